@@ -1,0 +1,62 @@
+"""Choosing the output folder, and refusing one in which a run would overwrite something."""
+
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from ds_toolkit.errors import UserError
+
+METRICS = "metrics.jsonl"
+RUN = "run.json"
+LOSS_CURVE = "loss.png"
+EVALUATION = "eval_results.json"
+PREDICTIONS = "predictions.jsonl"
+
+MODEL_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "model*.safetensors",
+    "adapter_model.safetensors",
+    "pytorch_model*.bin",
+    "tokenizer.json",
+    "chat_template.jinja",
+)
+# Left by a run that finished, and by one that may not have.
+RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
+PROGRESS = (METRICS, "checkpoint-*")
+
+
+def new_folder(label: str) -> Path:
+    """The first free runs/LABEL-N."""
+    for number in count(1):
+        folder = Path("runs") / f"{label}-{number}"
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"Cannot create {folder}: {error.strerror}. Choose a folder with --output_dir.") from None
+        break
+    return folder
+
+
+def require_room(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
+    """Refuse a folder that holds any of these, or that cannot be written. Creates nothing."""
+    taken = [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]
+    if taken:
+        raise UserError(f"{folder} already holds a run or a model ({taken[0]}), which stays untouched. {remedy}")
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
+
+
+def swap_folder(parent: Path) -> str:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.mkdtemp(prefix="nvme-swap-", dir=parent)
+    except OSError as error:
+        raise UserError(f"Cannot write to {parent}: {error.strerror}. Choose a folder with --nvme_path.") from None

@@ -1,0 +1,32 @@
+"""`ds-toolkit export`."""
+
+from pathlib import Path
+
+from ds_toolkit.cli.flags import Parser
+from ds_toolkit.errors import UserError
+
+EXPORT = "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in."
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def export(arguments: list[str]) -> int:
+    parser = Parser("export", EXPORT)
+    parser.add_argument("folder", nargs="?", help="a run's output folder, or one of its checkpoints")
+    parser.add_argument("--model_name_or_path", help="the same, as a flag")
+    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=[*_PRECISIONS, *_PRECISIONS.values()], help="default: the (base) model's")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
+    flags = parser.read(arguments)
+    if bool(flags["folder"]) == bool(flags["model_name_or_path"]):
+        raise UserError("Name one folder to export: `ds-toolkit export RUN --output_dir NEW`.")
+
+    from ds_toolkit.compat.startup import quiet_libraries
+    from ds_toolkit.models.export import export as write
+
+    quiet_libraries(is_main=True)
+    precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
+    write(
+        flags["folder"] or flags["model_name_or_path"], Path(flags["output_dir"]), precision, flags["trust_remote_code"]
+    )
+    print(f"Wrote {flags['output_dir']}.")
+    return 0

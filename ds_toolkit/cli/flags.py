@@ -1,0 +1,169 @@
+"""Command lines and settings files, read into `Settings`."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+
+import yaml
+
+from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.files import open_text, require_file
+from ds_toolkit.settings import FLAGS, Settings
+from ds_toolkit.trainer_flags import FORWARDED, REFUSED
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class Parser(argparse.ArgumentParser):
+    """`--some-flag` is `--some_flag`, nothing is abbreviated, and a mistake is one message."""
+
+    def __init__(self, command: str, description: str, **options: Any) -> None:
+        super().__init__(prog=f"ds-toolkit {command}", description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: list[str]) -> dict[str, Any]:
+        spelt = [
+            re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in arguments
+        ]
+        known = [option for action in self._actions for option in action.option_strings]
+        for word in spelt:
+            flag = re.match(r"--\w+(?==|$)", word)
+            if flag and flag[0] not in known:
+                self.error(f"There is no flag {flag[0]}.{suggestion(flag[0], known)}".rstrip("."))
+        return vars(self.parse_args(spelt))
+
+
+def _plain_type(annotation: Any) -> Any:
+    if get_origin(annotation) in (Union, UnionType):
+        return next(member for member in get_args(annotation) if member is not NoneType)
+    return annotation
+
+
+_TYPES = {name: _plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(
+        command,
+        description,
+        usage="%(prog)s [SETTINGS.yaml] [flags]",
+        epilog=f"These TrainingArguments work as in transformers: --{', --'.join(FORWARDED)}.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("file", nargs="?", metavar="SETTINGS", help="a YAML or JSON file of flags; flags override it")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON, and nothing else")
+    groups: dict[str, Any] = {}
+    for name in (*_TYPES, *REFUSED):
+        kind = _TYPES.get(name)
+        options: dict[str, Any] = {"help": argparse.SUPPRESS}
+        if kind in (bool, None):
+            options |= {"nargs": "?", "const": True}
+            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+        elif kind == list[str]:
+            options["nargs"] = "+"
+        target: Any = parser
+        if name in FLAGS:
+            group, text, default = FLAGS[name].metadata["group"], FLAGS[name].metadata["help"], FLAGS[name].default
+            target = groups[group] = groups.get(group) or parser.add_argument_group(group)
+            options["help"] = text + (f" (default: {default})" if default else "")
+            options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS[kind]
+        target.add_argument(f"--{name}", **options)
+    return parser
+
+
+_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT"}
+
+
+def read_settings(command: str, description: str, arguments: list[str]) -> tuple[Settings, bool]:
+    """The settings, and whether --json was given."""
+    flags = _parser(command, description).read(arguments)
+    wants_json = flags.pop("json", False)
+    raw = (_read_file(flags.pop("file")) if "file" in flags else {}) | flags
+    values = {}
+    for name, value in raw.items():
+        if name in REFUSED:
+            refusal = REFUSED[name]
+            if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
+                raise UserError(f"--{name} is not supported. {refusal.reason}")
+        elif value is not None:
+            values[name] = _convert(name, value)
+    return Settings.of(values), wants_json
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Scalars stay text until their flag's type is known: YAML would read `no`, `007` and `1e-4` by its own rules."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
+        start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    if Path(path).suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
+    require_file(path, "The settings file")
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        content = json.loads(text) if path.lower().endswith(".json") else yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{path}{place}: {getattr(error, 'problem', None) or first_line(error)}. Correct it.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must map flag names to values, such as `learning_rate: 1e-4`.")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    for name in values:
+        if name not in _TYPES and name not in REFUSED:
+            hint = (
+                " A DeepSpeed file goes after --deepspeed."
+                if "zero_optimization" in values
+                else suggestion(name, _TYPES)
+            )
+            raise UserError(f"{path}: there is no setting {name!r}.{hint} See `ds-toolkit train --help`.")
+    return values
+
+
+def _convert(name: str, value: Any) -> Any:
+    kind = _TYPES[name]
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}.get(kind, "text")
+    try:
+        if kind is dict:
+            mapping = json.loads(value) if isinstance(value, str) else value
+            return {key: _nested(item) for key, item in mapping.items()}
+        if kind == list[str]:
+            return [str(item) for item in (value if isinstance(value, list) else [value])]
+        if get_origin(kind) is Literal:
+            wanted = " or ".join(get_args(kind))
+            return get_args(kind)[get_args(kind).index(value)]
+        if isinstance(value, dict | list):
+            raise TypeError
+        if kind is bool:
+            return _TRUTH[str(value).lower()]
+        if kind is int:
+            return int(str(value).removesuffix(".0"))
+        return kind(str(value))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UserError(f"--{name} is {value!r}. Give {wanted}.") from None
+
+
+def _nested(value: Any) -> Any:
+    """Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return value

@@ -1,0 +1,51 @@
+"""The `ds-toolkit` command."""
+
+import sys
+import traceback
+from collections.abc import Callable
+
+from ds_toolkit import __version__, launch
+from ds_toolkit.cli import config, export, train
+from ds_toolkit.errors import ToolkitError, UserError, suggestion
+from ds_toolkit.text import printable
+
+_COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
+    "train": (train.train, train.TRAIN),
+    "evaluate": (train.evaluate, train.EVALUATE),
+    "config": (config.config, config.CONFIG),
+    "export": (export.export, export.EXPORT),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # The deepspeed launcher puts its flag before the command.
+    if len(words) > 1 and words[0].startswith(("--local_rank=", "--local-rank=")):
+        words[:2] = words[1], words[0]
+    try:
+        return _dispatch(words)
+    except ToolkitError as error:
+        message = f"error: {printable(str(error))}"
+        launch.report_once(lambda: print(message, file=sys.stderr, flush=True))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        # When one rank fails, the others fail in their next collective. Only the first failure says anything.
+        launch.report_once(traceback.print_exc)
+        return 1
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] in ("-h", "--help"):
+        print("usage: ds-toolkit COMMAND [flags]\n\nFine-tune Hugging Face models on DeepSpeed.\n")
+        for name, (_, description) in _COMMANDS.items():
+            print(f"  {name:<10}{description}")
+        print("\n`ds-toolkit COMMAND --help` lists a command's flags.")
+        return 0
+    if words[0] == "--version":
+        print(__version__)
+        return 0
+    if words[0] not in _COMMANDS:
+        raise UserError(f"There is no command {words[0]!r}.{suggestion(words[0], _COMMANDS)} See `ds-toolkit --help`.")
+    return _COMMANDS[words[0]][0](words[1:])

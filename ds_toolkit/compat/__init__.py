@@ -1,0 +1,1 @@
+"""Workarounds for libraries. Each has its reason here, and a test in tests/test_compat.py."""

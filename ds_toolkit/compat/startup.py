@@ -1,0 +1,48 @@
+"""Getting the libraries to start quietly, and to agree on the ranks."""
+
+import logging
+import os
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def init_process_group(device: torch.device, timeout: timedelta) -> None:
+    """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
+    if device.type == "cuda":
+        dist.init_process_group("nccl", timeout=timeout, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=timeout)
+
+
+def init_deepspeed() -> None:
+    """Attach DeepSpeed to the group. ZeRO-3 needs this before `from_pretrained`."""
+    import deepspeed
+
+    # On CPUs DeepSpeed would compile this for a minute and leave its buffers in /dev/shm. Only inference uses it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), verbose=False)
+
+
+def group_store() -> dist.Store:
+    """The group's key-value store, which torch offers no public way to. torchrun keeps it over restarts."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"ds_toolkit/{attempt}", dist.distributed_c10d._get_default_store())
+
+
+def quiet_libraries(is_main: bool) -> None:
+    """Keep the first rank's warnings, and drop progress bars and the remarks that libraries make to each other."""
+    import datasets
+    import transformers
+
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
+    # rouge-score announces its tokenizer through absl, which would turn on logging for everyone.
+    logging.getLogger("absl").setLevel(logging.WARNING)
+    if not is_main:
+        transformers.logging.set_verbosity_error()
+        warnings.simplefilter("ignore")

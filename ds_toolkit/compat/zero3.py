@@ -1,0 +1,57 @@
+"""Reaching parameters that ZeRO-3 has sharded. On any other model these do nothing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Size, Tensor, nn
+
+# Stands among a parameter's active modules, whose ids count from zero; DeepSpeed releases no parameter that has one.
+_HOLDER = -1
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def full_shape(parameter: Tensor) -> Size:
+    """A sharded parameter reports itself as empty."""
+    return Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:
+    """Make parameters whole, on all ranks together. With `write`, the first rank's changes are kept."""
+    sharded = [parameter for parameter in parameters if is_sharded(parameter)]
+    if not sharded:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def outside_training(engine: nn.Module) -> Iterator[None]:
+    """Run forward passes between steps without spoiling ZeRO-3's prefetching, or gathering for every token.
+
+    DeepSpeed prefetches by the order of modules in the last pass, which a forward-only pass leaves incomplete. It also
+    releases each parameter after use; a model within `stage3_max_live_parameters` is kept whole here instead.
+    """
+    parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
+    if not parameters:
+        yield
+        return
+    sharding: Any = engine.optimizer
+    offload = getattr(sharding, "parameter_offload", sharding)
+    coordinator = offload.get_param_coordinator()
+
+    def forget_order() -> None:
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+
+    forget_order()
+    if sum(parameter.ds_numel for parameter in parameters) <= offload._max_available_parameters_in_numel:
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.add(_HOLDER)
+    yield
+    forget_order()
+    offload.partition_all_parameters()

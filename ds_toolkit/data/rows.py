@@ -1,0 +1,105 @@
+"""Tokenised rows, in an Arrow cache that is filled once and mapped by every rank."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import TypedDict
+
+import datasets
+import numpy as np
+from datasets.exceptions import DatasetGenerationError
+from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
+
+from ds_toolkit.data.readers import Source
+from ds_toolkit.data.shapes import BadRowError, Example, Shape, recognise
+from ds_toolkit.errors import UserError
+from ds_toolkit.settings import Settings
+
+
+class Row(TypedDict):
+    input_ids: list[int]
+    labels: list[int]
+    # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
+    source_size: int
+    target_size: int
+    # Terms that the row adds to the loss.
+    items: int
+    # Leading `input_ids` that generation starts from, and the text that it should produce.
+    prompt_size: int
+    reference: str | None
+    is_cut: bool
+
+
+_TOKENS = datasets.List(datasets.Value("int32"))
+_FEATURES = datasets.Features(
+    input_ids=_TOKENS,
+    labels=_TOKENS,
+    **dict.fromkeys(("source_size", "target_size", "items", "prompt_size"), datasets.Value("int32")),
+    reference=datasets.Value("string"),
+    is_cut=datasets.Value("bool"),
+    place=datasets.Value("string"),
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    source: Source
+    shape: Shape
+    fingerprint: str
+    table: datasets.Dataset
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def take(self, indices: Sequence[int]) -> list[Row]:
+        return [self.table[int(index)] for index in indices]
+
+    def column(self, name: str) -> NDArray[np.int64]:
+        return np.asarray(self.table.select_columns(name).with_format("numpy")[:][name], dtype=np.int64)
+
+    def sizes(self) -> NDArray[np.int64]:
+        return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
+
+    def select(self, indices: NDArray[np.int64]) -> "Rows":
+        return replace(self, table=self.table.select(indices, keep_in_memory=True))
+
+
+def load_rows(
+    source: Source,
+    settings: Settings,
+    encode: Callable[[Example], Row],
+    encoder_identity: object,
+    *,
+    limit: int | None = None,
+    needs_targets: bool = True,
+) -> Rows:
+    """`datasets` locks its cache, so of several ranks one tokenises while the rest wait."""
+    first = next(source.read(), None)
+    if first is None:
+        raise UserError(f"{source.name} has no rows. Add some, or name another file.")
+    try:
+        shape = recognise(first.fields, settings, source.name, needs_targets)
+    except BadRowError as problem:
+        raise UserError(f"{source.name}, {first.place}: {problem}.") from None
+
+    def encoded() -> Iterator[dict[str, object]]:
+        for record in islice(source.read(), limit):
+            try:
+                yield {**encode(shape.example(record.fields)), "place": record.place}
+            except BadRowError as problem:
+                raise UserError(f"{source.name}, {record.place}: {problem}.") from None
+
+    fingerprint = Hasher.hash((source.digest(), shape.description, limit, encoder_identity))
+    try:
+        table = datasets.Dataset.from_generator(encoded, _FEATURES, fingerprint=Hasher.hash((fingerprint, _code())))
+    except DatasetGenerationError as error:
+        raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
+    return Rows(source, shape, fingerprint, table)
+
+
+def _code() -> list[bytes]:
+    """The code that makes rows, so that an upgrade never trains on an older version's tokens."""
+    package = Path(__file__).parents[1]
+    return [path.read_bytes() for folder in ("data", "tasks") for path in sorted((package / folder).glob("*.py"))]

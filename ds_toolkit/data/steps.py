@@ -1,0 +1,70 @@
+"""Which rows make each optimizer step. That depends on the data, the seed and the global batch size alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
+
+Batch = dict[str, Any]
+
+
+class Step(TypedDict):
+    """One rank's share of a step, with the whole step's counts."""
+
+    micro_batches: list[Batch]
+    items: int
+    tokens: int
+    computed_tokens: int
+
+
+@dataclass
+class StepOrder:
+    """A sampler whose every element is the row indices of one step."""
+
+    row_count: int
+    global_batch_size: int
+    # None keeps the file's order.
+    seed: int | None
+    drop_last: bool = False
+    epoch: int = 0
+    first_step: int = 0
+
+    def __len__(self) -> int:
+        full, rest = divmod(self.row_count, self.global_batch_size)
+        return full + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[NDArray[np.int64]]:
+        order = np.arange(self.row_count)
+        if self.seed is not None:
+            # RandomState, because numpy promises never to change its streams.
+            np.random.RandomState([self.seed, self.epoch]).shuffle(order)
+        for step in range(self.first_step, len(self)):
+            yield order[step * self.global_batch_size : (step + 1) * self.global_batch_size]
+
+
+class StepBuilder(Dataset[Step]):
+    """Maps a step's row indices to this rank's micro-batches. Every rank derives the same schedule by itself."""
+
+    def __init__(self, rows: Rows, collate: Callable[[list[Row]], Batch], layout: Callable[[], Layout], rank: int):
+        self.rows, self.collate, self.layout, self.rank = rows, collate, layout, rank
+        self.sizes, self.items = rows.sizes(), rows.column("items")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: NDArray[np.int64]) -> Step:
+        sizes = [(source, target) for source, target in self.sizes[indices].tolist()]
+        layout = self.layout()
+        plan = schedule(sizes, layout)
+        return Step(
+            micro_batches=[self.collate(self.rows.take(indices[group].tolist())) for group in plan[self.rank]],
+            items=int(self.items[indices].sum()),
+            tokens=sum(map(sum, sizes)),
+            computed_tokens=sum(computed_tokens(group, sizes, layout.packed) for share in plan for group in share),
+        )

@@ -1,0 +1,41 @@
+"""The config that the engine gets: no "auto" is left in it."""
+
+from ds_toolkit.ds_config.generate import AUTO, Config, Sizing, fill_auto
+from ds_toolkit.errors import UserError
+from ds_toolkit.settings import Settings
+
+
+def resolve(config: Config, settings: Settings, sizing: Sizing | None, ranks: int, swap_folder: str) -> Config:
+    """Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy."""
+    resolved = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
+    zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
+    for key in ("offload_optimizer", "offload_param"):
+        if not zero.get(key):
+            zero.pop(key, None)
+        elif zero[key].get("device") == "nvme":
+            zero[key]["nvme_path"] = swap_folder
+    resolved |= {
+        # What cannot be sized gets DeepSpeed's default.
+        "zero_optimization": _without_auto(zero),
+        "bf16": (config.get("bf16") or {}) | {"enabled": settings.precision == "bf16"},
+        "fp16": (config.get("fp16") or {}) | {"enabled": settings.precision == "fp16"},
+        "gradient_clipping": settings.forwarded.get("max_grad_norm", 1.0),
+        # The number of micro-batches varies, so DeepSpeed is told where each step ends instead of counting.
+        "train_micro_batch_size_per_gpu": settings.per_device_train_batch_size,
+        "gradient_accumulation_steps": 1,
+        "train_batch_size": settings.per_device_train_batch_size * ranks,
+        # accelerate would replace any other offloaded optimizer with Adam.
+        "zero_force_ds_cpu_optimizer": settings.optim.startswith("adamw"),
+    }
+    for key, value in resolved.items():
+        if value == AUTO or (isinstance(value, dict) and _without_auto(value) != value):
+            raise UserError(f'{settings.deepspeed}: "auto" has no meaning in "{key}". Give a value, or remove the key.')
+    return resolved
+
+
+def _without_auto(config: Config) -> Config:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != AUTO
+    }

@@ -1,0 +1,131 @@
+"""Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
+
+import json
+from typing import Any, get_args
+
+import hjson
+
+from ds_toolkit.ds_config.generate import AUTO, Config
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.files import open_text, require_file
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Offload, Strategy
+
+# Keys that say the same as a flag.
+_FLAG_OF = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_COUNTS = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+_SECTIONS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
+_MODEL_PARALLEL = ("pipeline.stages", "tensor_parallel.autotp_size", "sequence_parallel_size")
+
+
+def read(path: str) -> Config:
+    require_file(path, "--deepspeed")
+    with open_text(path) as text:
+        try:
+            # DeepSpeed's own reader, which allows comments. It also turns 5e8 into an integer.
+            config: Config = json.loads(json.dumps(hjson.load(text)))
+        except (hjson.HjsonDecodeError, IndexError) as error:
+            raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} holds no JSON object. `ds-toolkit config` writes a file to start from.")
+    # DeepSpeed understands these old spellings and transformers does not, so the two would disagree.
+    if "bfloat16" in config:
+        config.setdefault("bf16", config.pop("bfloat16"))
+    for key in (*_SECTIONS, "zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+        if not isinstance(lookup(config, key), dict | None):
+            raise UserError(f'{path}: "{key}" must be an object. `ds-toolkit config` writes a file to start from.')
+    zero = config["zero_optimization"] = config.get("zero_optimization") or {}
+    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+        if zero.pop(old, False):
+            zero.setdefault(new, {"device": "cpu"})
+    return config
+
+
+def lookup(config: Config, key: str) -> Any:
+    """The value at a dotted key, or None where it is absent."""
+    value: Any = config
+    for part in key.split("."):
+        value = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def strategy_of(config: Config, path: str) -> Strategy:
+    stage = lookup(config, "zero_optimization.stage") or 0
+    if stage not in (0, 1, 2, 3):
+        raise UserError(f'{path}: "zero_optimization.stage" is {stage!r}. Set it to 0, 1, 2 or 3.')
+    for key in _MODEL_PARALLEL:
+        if lookup(config, key) not in (None, 0, 1):
+            raise UserError(f'{path}: "{key}" asks for model parallelism, which is not supported. Use ZeRO stage 3.')
+    optimizer, parameters = (_offload(config, path, key) for key in ("offload_optimizer", "offload_param"))
+    strategy = Strategy(zero_stage=stage, offload_optimizer=optimizer, offload_parameters=parameters)
+    if stage < 3 and (strategy.uses_nvme or parameters != "none"):
+        raise UserError(f"{path}: stage {stage} would ignore NVMe and parameter offload. Remove them, or use stage 3.")
+    if stage == 0 and strategy.offloads:
+        raise UserError(f"{path}: stage 0 would ignore optimizer offload. Remove it, or use stage 2.")
+    return strategy
+
+
+def _offload(config: Config, path: str, key: str) -> Offload:
+    device: Offload = lookup(config, f"zero_optimization.{key}.device") or "none"
+    if device not in get_args(Offload):
+        raise UserError(f'{path}: "{key}.device" is {device!r}. Set it to "cpu", "nvme" or "none".')
+    return device
+
+
+def merge_into(settings: Settings, config: Config, path: str) -> Settings:
+    """The file's values win over defaults. Against a flag that the user gave, neither wins."""
+    _check_optimizer(config, path)
+    current = settings.as_dict()
+    values: dict[str, Any] = {}
+    conflicts = []
+    for key, flag in _FLAG_OF.items():
+        value = lookup(config, key)
+        if value in (None, AUTO):
+            continue
+        kind = "true or false" if key.endswith("enabled") else "a whole number" if flag in _COUNTS else "a number"
+        if type(value) not in {"true or false": (bool,), "a whole number": (int,), "a number": (int, float)}[kind]:
+            raise UserError(f'{path}: "{key}" is {value!r}. Set it to {kind}, or to "auto".')
+        if flag in settings.given and current[flag] != value:
+            conflicts.append(f'"{key}" is {json.dumps(value)}, but --{flag} is {json.dumps(current[flag])}')
+        values.setdefault(flag, value)
+    for block, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
+        if config.get(block) and flag in settings.given and not str(current[flag]).startswith("adamw_torch"):
+            conflicts.append(
+                f'"{block}.type" is {json.dumps(config[block].get("type"))}, but --{flag} is {current[flag]}'
+            )
+    if conflicts:
+        raise UserError(
+            "\n  ".join([f"{path} and the flags disagree:", *conflicts]) + '\nDrop the flag, or set the key to "auto".'
+        )
+    return settings.updated(values)
+
+
+def _check_optimizer(config: Config, path: str) -> None:
+    """The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups."""
+    if not config.get("optimizer"):
+        return
+    kind = str(config["optimizer"].get("type"))
+    options = config["optimizer"].get("params") or {}
+    # DeepSpeed's "Adam" is AdamW too, unless told otherwise.
+    usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "torch_adam": options.get("torch_adam")}
+    other = [key for key in options if key not in ("lr", "betas", "eps", "weight_decay")]
+    if kind.lower() not in ("adam", "adamw") or any(options[key] != usual.get(key) for key in other):
+        raise UserError(
+            f'{path}: its "optimizer" ({", ".join([kind, *other])}) is not plain AdamW, so its result would depend '
+            "on the strategy. Remove the block, and choose with --optim."
+        )

@@ -1,0 +1,135 @@
+"""From settings to `TrainingArguments`, refusing before any weights load what the Trainer would refuse after."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
+
+from ds_toolkit.compat.native_ops import load_op, put_ninja_on_path
+from ds_toolkit.compat.startup import init_deepspeed
+from ds_toolkit.compat.trainer import forbid_data_parallel
+from ds_toolkit.ds_config.generate import Config, fill_auto
+from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.world import World
+
+# ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
+_ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
+_UNSHARDED_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+
+
+def training_arguments(
+    settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
+) -> TrainingArguments:
+    """While the result lives, transformers loads models under its DeepSpeed config."""
+    _check_optimizer(settings.optim, strategy)
+    if ds_config:
+        _check_deepspeed_config(ds_config, settings.deepspeed or strategy.name)
+    values: dict[str, Any] = {
+        "log_level_replica": "error",
+        # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
+        "ddp_broadcast_buffers": False,
+        **settings.forwarded,
+        **{name: getattr(settings, name) for name in ("output_dir", "optim", "seed", "logging_steps", "ddp_timeout")},
+        "per_device_train_batch_size": settings.per_device_train_batch_size,
+        "bf16": settings.precision == "bf16",
+        "fp16": settings.precision == "fp16",
+        "use_cpu": world.device.type == "cpu",
+        "deepspeed": copy.deepcopy(ds_config),
+        "logging_nan_inf_filter": False,
+        "log_on_each_node": False,
+        # Pruning waits until the newer checkpoint is whole: see `checkpoints.folders`.
+        "save_total_limit": None,
+    }
+    if strategy.uses_nvme:
+        # Such a checkpoint cannot be resumed, so its optimizer state would only take room.
+        values["save_only_model"] = True
+    try:
+        arguments = TrainingArguments(**values)
+        Trainer.get_optimizer_cls_and_kwargs(arguments)
+        get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, arguments.lr_scheduler_kwargs)
+    except (ValueError, TypeError, KeyError, ImportError) as error:
+        raise UserError(f"transformers refuses these flags: {' '.join(str(error).split())}") from error
+    if ds_config and arguments.save_only_model and arguments.load_best_model_at_end:
+        raise UserError(
+            "Under ZeRO, --load_best_model_at_end needs full checkpoints, which --save_only_model and NVMe offload do "
+            "not write. Drop it, and take the best checkpoint's folder, which is a model."
+        )
+    available = get_available_reporting_integrations()
+    for target in arguments.report_to or []:
+        if target not in available:
+            raise UserError(
+                f"--report_to {target} is not installed.{suggestion(target, available)} Install or drop it."
+            )
+    forbid_data_parallel(arguments)
+    return arguments
+
+
+def _stand_in_optimizer() -> torch.optim.Optimizer:
+    return torch.optim.AdamW([torch.zeros(1)])
+
+
+def _check_optimizer(name: str, strategy: Strategy) -> None:
+    known = _ELEMENTWISE_OPTIMIZERS + _UNSHARDED_OPTIMIZERS
+    if name not in known:
+        raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
+    if strategy.uses_deepspeed and name in _UNSHARDED_OPTIMIZERS:
+        raise UserError(
+            f"--optim {name} looks at whole tensors, which ZeRO cuts up, so it would train another model. "
+            f"Use --strategy ddp, or one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
+        )
+    if strategy.uses_nvme and not name.startswith("adamw"):
+        raise UserError(f"NVMe offload swaps Adam's state only. Drop --optim {name}, or use zero3-offload.")
+
+
+def _check_deepspeed_config(ds_config: Config, name: str) -> None:
+    init_deepspeed()
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    try:
+        DeepSpeedConfig(copy.deepcopy(ds_config))
+    except Exception as error:
+        reason = " ".join(str(error).partition("For further information")[0].split())
+        raise UserError(f"DeepSpeed refuses {name}: {reason.rstrip('.')}. Correct or remove that key.") from error
+
+
+def compile_ops(strategy: Strategy, settings: Settings, world: World, notify: Callable[[str], None]) -> None:
+    ops = ["async_io"] if strategy.uses_nvme else []
+    if strategy.offload_optimizer != "none" and settings.optim.startswith("adamw") and settings.do_train:
+        ops.append("cpu_adam")
+    put_ninja_on_path()
+    for op in ops:
+        world.on_each_machine(lambda: load_op(op, notify))  # noqa: B023 (called at once)
+
+
+SchedulerFactory = Callable[[Any, int], Any]
+
+
+def file_scheduler(block: Config, arguments: TrainingArguments, path: str) -> SchedulerFactory:
+    """The learning-rate schedule of a DeepSpeed file, to be stepped by the Trainer like any other."""
+    from deepspeed.runtime import lr_schedules
+
+    kind = str(block.get("type"))
+    if kind not in lr_schedules.VALID_LR_SCHEDULES:
+        raise UserError(
+            f'{path}: "scheduler.type" is {kind!r}. Choose from {", ".join(lr_schedules.VALID_LR_SCHEDULES)}.'
+        )
+
+    def create(optimizer: Any, steps: int) -> Any:
+        values = {
+            "warmup_min_lr": 0,
+            "warmup_max_lr": arguments.learning_rate,
+            "warmup_num_steps": max(1, arguments.get_warmup_steps(steps)),
+            "total_num_steps": steps,
+        }
+        return getattr(lr_schedules, kind)(optimizer, **fill_auto(block.get("params") or {}, values))
+
+    try:
+        create(_stand_in_optimizer(), 10**9)
+    except (TypeError, ValueError) as error:
+        raise UserError(f'{path}: DeepSpeed refuses "scheduler": {first_line(error)}. Correct it.') from error
+    return create

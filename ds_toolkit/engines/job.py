@@ -1,0 +1,45 @@
+"""Everything that an engine is given, besides the model."""
+
+from dataclasses import dataclass
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.schedule import Layout
+from ds_toolkit.data.steps import StepOrder
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.tasks.base import Task
+from ds_toolkit.world import World
+
+# The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
+_MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    strategy: Strategy
+    world: World
+    source: ModelSource
+    task: Task
+    train: Rows | None
+    validation: Rows | None
+    test: Rows | None
+
+    def step_order(self) -> StepOrder:
+        settings = self.settings
+        assert self.train is not None and settings.global_batch_size
+        seed = settings.seed if settings.data_seed is None else settings.data_seed
+        is_shuffled = settings.train_sampling_strategy == "random"
+        return StepOrder(
+            len(self.train), settings.global_batch_size, seed if is_shuffled else None, settings.dataloader_drop_last
+        )
+
+    def token_budget(self, rows: Rows, batch_size: int) -> int:
+        """Batch size x max length. A length that the user did not set is the longest that the rows have."""
+        source, target = rows.sizes().max(axis=0).tolist()
+        return batch_size * int((self.settings.max_length or source) + (self.settings.max_target_length or target))
+
+    def layout(self, token_budget: int) -> Layout:
+        cost = None if self.strategy.wants_fewest_micro_batches else _MICRO_BATCH_COST[self.world.device.type]
+        return Layout(self.world.size, token_budget, self.task.packs, cost)

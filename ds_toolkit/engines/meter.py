@@ -1,0 +1,114 @@
+"""Tokens, time and memory of the training steps. Evaluation and saving are left out of the time."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl
+
+from ds_toolkit import hardware
+from ds_toolkit.data.steps import Step
+from ds_toolkit.engines.state import State
+from ds_toolkit.tensor_memory import TensorLedger
+
+# Optimizer state appears in the first step, so the second is the first at full size. Both are slow: caches are cold,
+# and on a CPU every operator is being watched.
+WARM_UP_STEPS = 2
+
+
+@dataclass
+class Tally:
+    steps: int = 0
+    tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+
+class Meter(TrainerCallback):
+    def __init__(self, device: torch.device, state: Callable[[], State]) -> None:
+        self.device, self.state = device, state
+        self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
+        self.step: Step | None = None
+        self._clock = time.perf_counter()
+        self._ledger = TensorLedger() if device.type == "cpu" else None
+        self._watch = ExitStack()
+        self._cpu_peak = 0
+
+    @property
+    def steady(self) -> Tally:
+        """The steps after warm-up, if there were any."""
+        return self.warm if self.warm.steps else self.total
+
+    def take_unlogged(self) -> Tally:
+        tally, self.unlogged = self.unlogged, Tally()
+        return tally
+
+    def restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    @contextmanager
+    def watching_set_up(self) -> Iterator[None]:
+        """Engines allocate buffers in C++, which only a ledger that is open at the time can see."""
+        with self._watch:
+            self._open_ledger()
+            yield
+
+    def _open_ledger(self) -> None:
+        if self._ledger is not None:
+            self._watch.enter_context(self._ledger)
+
+    def _close_ledger(self) -> None:
+        self._watch.close()
+        if self._ledger is not None:
+            self._cpu_peak = self._ledger.peak_bytes(without=self.state().offloaded())
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._watch.close()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.total.steps == 0:
+            if self._ledger is None:
+                torch.cuda.reset_peak_memory_stats(self.device)
+            else:
+                self._ledger.restart_peak()
+            self.restart_clock()
+        if self.total.steps < WARM_UP_STEPS:
+            self._open_ledger()
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        assert self.step is not None
+        is_warm = self.total.steps >= WARM_UP_STEPS
+        if self.device.type == "cuda" and (not is_warm or control.should_log or control.should_evaluate):
+            torch.cuda.synchronize(self.device)
+        seconds = time.perf_counter() - self._clock
+        for tally in (self.total, self.unlogged, self.warm) if is_warm else (self.total, self.unlogged):
+            tally.steps += 1
+            tally.tokens += self.step["tokens"]
+            tally.computed_tokens += self.step["computed_tokens"]
+            tally.seconds += seconds
+        if not is_warm:
+            self._close_ledger()
+        self.restart_clock()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self.restart_clock()
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.restart_clock()
+
+    def peak_bytes(self) -> int:
+        return self._cpu_peak if self.device.type == "cpu" else torch.cuda.max_memory_allocated(self.device)
+
+    def memory(self) -> dict[str, int]:
+        return self.state().byte_counts() | {
+            "peak_bytes": self.peak_bytes(),
+            "process_peak_bytes": hardware.process_peak_bytes(self.device),
+            "peak_resident_bytes": hardware.peak_resident_bytes(),
+        }

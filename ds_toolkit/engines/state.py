@@ -1,0 +1,94 @@
+"""What a rank holds of the model and the optimizer. This is the only reader of the engines' insides."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ds_toolkit.compat.zero3 import gathered
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.tensor_memory import storages
+
+
+class State:
+    def __init__(self, model: nn.Module, optimizer: Any, strategy: Strategy) -> None:
+        self.model, self.strategy = model, strategy
+        # accelerate wraps the optimizer, and under ZeRO DeepSpeed does too.
+        self.outer = getattr(optimizer, "optimizer", optimizer)
+        self.inner = getattr(self.outer, "optimizer", self.outer)
+
+    def _shards(self) -> Iterator[Tensor]:
+        return (parameter.ds_tensor for parameter in self.model.parameters() if hasattr(parameter, "ds_tensor"))
+
+    def _optimizer_tensors(self) -> list[Tensor]:
+        masters = _attributes(self.outer, "fp32_partitioned_groups_flat", "single_partition_of_fp32_groups")
+        return [*masters, *_tensors(list(getattr(self.inner, "state", {}).values()))]
+
+    def offloaded(self) -> dict[int, int]:
+        """Storages that offloading keeps on the host. On a CPU rank nothing else tells them from the device's."""
+        tensors: list[Tensor] = []
+        if self.strategy.offload_optimizer != "none":
+            tensors += self._optimizer_tensors()
+            tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
+            tensors += _attributes(
+                self.outer,
+                "grad_partitions_flat_buffers",
+                "accumulated_grads_in_cpu",
+                "param_buffer_of_bit16_for_cpu_offload_groups",
+                "temp_grad_buffer_for_cpu_offload",
+                "optimizer_swapper.swap_buffer_manager.all_buffers",
+            )
+        if self.strategy.offload_parameters != "none":
+            tensors += self._shards()
+            tensors += _attributes(self.outer, "param_groups_fp16_flat_cpu_memory")
+            tensors += _attributes(
+                next(self.model.parameters()), "nvme_swapper.buffers", "nvme_swapper.partitioned_swap_buffer"
+            )
+        return storages(tensor for tensor in tensors if tensor.device.type == "cpu")
+
+    def byte_counts(self) -> dict[str, int]:
+        """Each storage counts once: on the host if it is offloaded, else as a parameter, else as optimizer state."""
+        host = self.offloaded()
+        parameters = storages([*self.model.parameters(), *self._shards()])
+        optimizer = storages(self._optimizer_tensors())
+        return {
+            "parameter_bytes": sum(size for key, size in parameters.items() if key not in host),
+            "optimizer_bytes": sum(
+                size for key, size in optimizer.items() if key not in host and key not in parameters
+            ),
+            "host_bytes": sum(host.values()),
+        }
+
+    def weights(self, *, keep: bool, trainable_only: bool) -> dict[str, Tensor]:
+        """Whole weights in host memory, tied ones as one tensor. Every rank calls this; those that `keep` get them."""
+        copies: dict[int, Tensor] = {}
+        weights = {}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if trainable_only and not tensor.requires_grad:
+                continue
+            if id(tensor) not in copies:
+                with gathered([tensor]):
+                    # ZeRO's parameters are views into buffers that it reuses.
+                    kept = tensor.detach().to("cpu", copy=self.strategy.uses_deepspeed) if keep else Tensor()
+                copies[id(tensor)] = kept
+            weights[name] = copies[id(tensor)]
+        return weights
+
+
+def _attributes(owner: Any, *paths: str) -> list[Tensor]:
+    """The tensors under dotted attributes, of which each ZeRO stage has its own few."""
+    found: list[Tensor] = []
+    for path in paths:
+        value = owner
+        for name in path.split("."):
+            value = getattr(value, name, None)
+        found += _tensors(value)
+    return found
+
+
+def _tensors(value: Any) -> Iterable[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -1,0 +1,215 @@
+"""The Hugging Face Trainer, with one dataloader item as one optimizer step of any number of micro-batches."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerControl, TrainingArguments
+
+from ds_toolkit.checkpoints.model_files import write_model
+from ds_toolkit.compat.trainer import mark_last_micro_batch, prepare_for_inference
+from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.steps import Step, StepBuilder, StepOrder
+from ds_toolkit.engines.arguments import SchedulerFactory
+from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.meter import Meter
+from ds_toolkit.engines.state import State
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.models.build import Model, is_adapter
+
+
+class StepLoader(DataLoader[Step]):
+    sampler: StepOrder
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.epoch = epoch
+
+
+class StepTrainer(Trainer):
+    def __init__(
+        self,
+        model: Model,
+        arguments: TrainingArguments,
+        job: Job,
+        evaluator: Evaluator,
+        notify: Callable[[str], None],
+        scheduler_factory: SchedulerFactory | None = None,
+    ) -> None:
+        self.job, self.evaluator, self.notify, self.scheduler_factory = job, evaluator, notify, scheduler_factory
+        self.meter = Meter(job.world.device, self.rank_state)
+        # Never reset, so that one non-finite step leaves it non-finite.
+        self.loss_so_far = torch.zeros((), device=job.world.device)
+        uses_cache = getattr(model.config, "use_cache", True)
+        super().__init__(model, arguments, eval_dataset=job.validation)  # type: ignore[arg-type]
+        # The Trainer turns this off, and the saved model would generate without a cache.
+        model.config.use_cache = uses_cache
+        self.remove_callback(PrinterCallback)
+        self.remove_callback(ProgressCallback)
+        self.add_callback(self.meter)
+        self.add_callback(_Supervisor(self))
+
+    def rank_state(self) -> State:
+        return State(self.model, self.optimizer, self.job.strategy)
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        with self.meter.watching_set_up():
+            return super().train(*arguments, **options)
+
+    def start_without_training(self) -> None:
+        prepare_for_inference(self)
+        self.verify_task()
+
+    def verify_task(self) -> None:
+        """Only now can the model run: until its engine exists, ZeRO-3 gathers nothing."""
+        with self.inferring():
+            notices = self.job.task.verify(self.model, self.job.world.device)
+        verdicts = self.job.world.gather(self.job.task.fast_paths())
+        if any(verdict != verdicts[0] for verdict in verdicts):
+            raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
+        for notice in notices:
+            self.notify(notice)
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad(), outside_training(self.model_wrapped):
+            yield
+
+    def get_train_dataloader(self) -> StepLoader:
+        return self._loader(self.job.step_order())
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> StepLoader:
+        return self._loader(replace(dataloader.sampler, first_step=num_batches))
+
+    def _loader(self, order: StepOrder) -> StepLoader:
+        job, arguments = self.job, self.args
+        assert job.train is not None
+        budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
+        has_workers = arguments.dataloader_num_workers > 0
+        return StepLoader(
+            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.world.rank),
+            sampler=order,
+            batch_size=None,
+            num_workers=arguments.dataloader_num_workers,
+            pin_memory=arguments.dataloader_pin_memory,
+            prefetch_factor=arguments.dataloader_prefetch_factor,
+            persistent_workers=arguments.dataloader_persistent_workers and has_workers,
+            multiprocessing_context="fork" if has_workers else None,
+            # Its own, so that starting an epoch does not move dropout's random stream.
+            generator=torch.Generator(),
+        )
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return self.job.step_order().global_batch_size
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.scheduler_factory is not None:
+            self.lr_scheduler = self.scheduler_factory(optimizer or self.optimizer, num_training_steps)
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        step: Step = inputs
+        self.meter.step = step
+        model.train()
+        # The step's loss is sum(ranks' sums) / items. Gradients and logged losses are averaged over the ranks, so each
+        # rank contributes its sum x ranks / items.
+        weight = self.job.world.size / step["items"]
+        total = torch.zeros((), device=self.job.world.device)
+        for number, batch in enumerate(step["micro_batches"], 1):
+            is_last = number == len(step["micro_batches"])
+            mark_last_micro_batch(self, is_last)
+            with nullcontext() if is_last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+                placed = send_to_device(batch, self.job.world.device, non_blocking=True)
+                loss = self.job.task.summed_loss(model, placed, training=True) * weight
+                self.accelerator.backward(loss)
+            total += loss.detach()
+        self.loss_so_far += total
+        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+        return total
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            if self.args.fp16 and self.accelerator.optimizer_step_was_skipped:
+                # The loss scaler dropped this step's gradient.
+                logs.pop("grad_norm", None)
+            self.require_finite(logs["loss"] + logs.get("grad_norm", 0.0))
+            tally = self.meter.take_unlogged()
+            logs |= {"tokens": tally.tokens, "seconds": tally.seconds}
+        # The Trainer cannot count operations in a step of micro-batches.
+        logs.pop("total_flos", None)
+        super().log(logs, start_time)
+
+    def require_finite(self, value: float) -> None:
+        """`value` must be the same on every rank, so that all stop together."""
+        if not math.isfinite(value):
+            advice = "Use --bf16 or fp32 instead of --fp16" if self.args.fp16 else "Lower --learning_rate"
+            raise ToolkitError(
+                f"The loss or its gradient stopped being finite by step {self.state.global_step}, and no model was "
+                f"saved after that. {advice}."
+            )
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        assert self.job.validation is not None
+        scores, _ = self.assess(self.job.validation, bool(self.job.settings.predict_with_generate))
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[str]]:
+        """The rows' scores, and with `generate` their predictions."""
+        scores: dict[str, float] = {}
+        predictions = []
+        with self.inferring():
+            if rows.column("items").any():
+                layout = self.job.layout(self.job.token_budget(rows, self.evaluator.batch_size))
+                scores["loss"] = self.evaluator.loss(self.model, rows, layout)
+            if generate:
+                predictions = self.evaluator.predictions(rows)
+                scores |= self.evaluator.scores(rows, predictions)
+        return scores | {"rows": len(rows)}, predictions
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        world, folder = self.job.world, Path(output_dir or str(self.args.output_dir))
+        weights = self.rank_state().weights(keep=world.is_main, trainable_only=is_adapter(self.model))
+        world.on_main(lambda: write_model(folder, self.model, weights, self.job.source.tokenizer))
+
+
+class _Supervisor(TrainerCallback):
+    """The parts of `StepTrainer` that the Trainer offers no method for."""
+
+    def __init__(self, trainer: StepTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        self.trainer.verify_task()
+        # With one seed, every rank would drop the same units.
+        torch.manual_seed(args.seed + self.trainer.job.world.rank)
+
+    def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
+        trainer = self.trainer
+        if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
+            # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
+            trainer.require_finite(math.nan)
+        if control.should_save or control.should_training_stop:
+            self._check_before_saving()
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
+
+    def on_epoch_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
+        self._check_before_saving()
+
+    def _check_before_saving(self) -> None:
+        self.trainer.require_finite(sum(self.trainer.job.world.gather(self.trainer.loss_so_far.item())))

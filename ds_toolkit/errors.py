@@ -1,0 +1,28 @@
+"""The errors that end a command with one message instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ToolkitError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UserError(ToolkitError):
+    """A mistake in the flags, the files or the environment."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest known word, or nothing when none is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's reason, short enough to quote inside a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].strip().rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,174 @@
+"""Starting ranks, finding the ones that a launcher started, and failing with one voice."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from ds_toolkit.errors import UserError
+
+if TYPE_CHECKING:
+    from ds_toolkit.settings import Settings
+    from ds_toolkit.world import World
+
+# Each launcher's names for rank, world size, local rank and ranks on this machine.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    # The step's task count, because a batch script has SLURM_NTASKS without being one of the tasks.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a launcher put this process."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    def environment(self) -> dict[str, str]:
+        values = (self.rank, self.size, self.local_rank, self.local_size)
+        # DeepSpeed counts CPU devices by LOCAL_SIZE.
+        return dict(zip(_LAUNCHERS[0], map(str, values), strict=True), LOCAL_SIZE=str(self.local_size))
+
+
+def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
+    for rank, size, local_rank, local_size in _LAUNCHERS:
+        if rank in environment and size in environment:
+            ranks = int(environment[size])
+            machines = int(environment.get("SLURM_STEP_NUM_NODES", 1))
+            here = int(environment.get(local_size) or environment.get("LOCAL_SIZE") or -(-ranks // machines))
+            index = int(environment[rank])
+            return Place(index, ranks, int(environment.get(local_rank, index % here)), here)
+    return None
+
+
+def must_start_ranks(devices: int | None) -> bool:
+    launched = (launched_place() or Place()).local_size
+    if devices is None or devices == launched:
+        return False
+    if launched > 1:
+        raise UserError(f"--devices is {devices}, but the launcher started {launched} ranks here. Drop --devices.")
+    if (launched_place() or Place()).size > 1:
+        raise UserError("--devices starts ranks on one machine only. Drop it, and let the launcher start every rank.")
+    return True
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def start_ranks(arguments: list[str], count: int) -> int:
+    """Run `ds-toolkit ARGUMENTS` as `count` ranks, and return the first failure's status.
+
+    torchrun would do, but it answers a mistyped flag with a page of traceback and status 1.
+    """
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
+    shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, "-m", "ds_toolkit", *arguments]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    ranks: list[subprocess.Popen[bytes]] = []
+    try:
+        for rank in range(count):
+            ranks.append(subprocess.Popen(command, env=shared | Place(rank, count, rank, count).environment()))
+        while True:
+            statuses = [process.poll() for process in ranks]
+            for rank, status in enumerate(statuses):
+                if status and status < 0:
+                    hint = " That is usually the system running out of memory." if -status == signal.SIGKILL else ""
+                    print(f"error: rank {rank} was ended by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
+                    return 128 - status
+                if status:
+                    return status
+            if None not in statuses:
+                return 0
+            time.sleep(0.1)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+
+
+def join_world(settings: "Settings", needs_group: bool) -> "World":
+    """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
+    import torch
+
+    from ds_toolkit import hardware
+    from ds_toolkit.compat.startup import init_process_group
+    from ds_toolkit.world import World
+
+    place = launched_place() or Place()
+    if torch.cuda.is_available() and not settings.use_cpu:
+        if place.local_size > torch.cuda.device_count():
+            raise UserError(
+                f"{place.local_size} ranks were started here, but {torch.cuda.device_count()} GPUs are visible. "
+                "Start one rank per GPU, or add --use_cpu."
+            )
+        device = torch.device("cuda", place.local_rank)
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.usable_cores() // place.local_size)))
+        if threads.isdigit():
+            torch.set_num_threads(int(threads))
+
+    if needs_group:
+        if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
+            raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
+        os.environ.update(place.environment())
+        init_process_group(device, timedelta(seconds=settings.ddp_timeout))
+    else:
+        # Left set, it makes accelerate wrap a lone process in DDP.
+        os.environ.pop("LOCAL_RANK", None)
+    return World(device, place.rank, place.size, place.local_rank, place.local_size)
+
+
+def _joined_group() -> Any:
+    """`torch.distributed` if this process is in a group. Looked up, since a failure is no reason to import torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_initialized() else None
+
+
+def leave_world() -> None:
+    if dist := _joined_group():
+        dist.destroy_process_group()
+
+
+def report_once(report: Callable[[], None]) -> None:
+    """Let the first rank that fails report, and hold the others until it has: launchers kill all when one exits."""
+    place = launched_place() or Place()
+    if place.size == 1:
+        report()
+    elif not _joined_group():
+        # Before the group forms, every rank fails on the same flags.
+        if place.rank == 0:
+            report()
+        else:
+            time.sleep(_GRACE_SECONDS)
+    else:
+        from ds_toolkit.compat.startup import group_store
+
+        # The store fails when the rank that serves it is gone, which has then spoken or been named by the launcher.
+        with suppress(RuntimeError):
+            store = group_store()
+            if store.add("failures", 1) == 1:
+                report()
+                store.set("reported", "")
+            store.wait(["reported"], timedelta(seconds=_GRACE_SECONDS))

@@ -1,0 +1,1 @@
+"""Building stock models, and the speed-ups applied to them from outside."""

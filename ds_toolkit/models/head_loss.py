@@ -1,0 +1,133 @@
+"""Summed cross-entropy that never holds the full logits.
+
+The model's own forward pass runs as usual, but for the length of one call its output head computes the loss instead:
+on supervised positions only, a chunk at a time. The head is still called exactly once, which ZeRO-3 needs of every rank,
+and the loss leaves as the model's output, where DeepSpeed and DDP attach their backward hooks.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, linear
+
+from ds_toolkit.models.logit_tail import TailStep, replay
+
+# Logits per chunk. A GPU needs larger products to stay busy; a CPU does better with what its allocator reuses.
+CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
+
+
+@dataclass(frozen=True)
+class Supervision:
+    # Indices into the flattened (row, position) axes, and the token wanted at each.
+    positions: Tensor
+    targets: Tensor
+    smoothing: float = 0.0
+
+    def pick(self, states: Tensor) -> Tensor:
+        return states.flatten(0, -2).index_select(0, self.positions)
+
+    def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
+        return cross_entropy(logits.float(), self.targets[part], reduction="sum", label_smoothing=self.smoothing)
+
+
+def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:
+    """The plain way, for a head that cannot be chunked. `caller` is the model or the engine around it."""
+
+    def to_loss(_module: nn.Module, _inputs: Any, output: Any) -> Tensor:
+        return wanted.loss(wanted.pick(output.logits))
+
+    with model.register_forward_hook(to_loss, prepend=True):
+        loss: Tensor = caller(**inputs)
+    return loss
+
+
+def chunked_loss(
+    caller: nn.Module, model: Any, inputs: dict[str, Any], wanted: Supervision, tail: list[TailStep]
+) -> Tensor:
+    head = model.get_output_embeddings()
+    losses: list[Tensor] = []
+
+    def head_forward(states: Tensor) -> Tensor:
+        needs_gradients = torch.is_grad_enabled()
+        loss: Tensor = _HeadLoss.apply(wanted.pick(states), head.weight, head.bias, wanted, tail, needs_gradients)
+        return loss
+
+    def set_loss_aside(_module: nn.Module, arguments: tuple[Tensor], loss: Tensor) -> Tensor:
+        # This runs after ZeRO-3's hooks, so the loss passes through them. The model goes on with logits of no position.
+        losses.append(loss)
+        return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
+
+    head.forward = head_forward
+    try:
+        with (
+            head.register_forward_hook(set_loss_aside),
+            model.register_forward_hook(lambda *_: losses.pop(), prepend=True),
+        ):
+            loss: Tensor = caller(**inputs)
+    finally:
+        del head.forward
+    return loss
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so that nothing is stored or computed twice.
+
+    The loss is a scalar, so backward only has to scale all three gradients by the one that arrives.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        wanted: Supervision,
+        tail: list[TailStep],
+        needs_gradients: bool,
+    ) -> Tensor:
+        device = states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        operands = (states, weight, bias)
+        # These sums are not yet divided by the token count, and could overflow fp16.
+        gradients = [
+            torch.zeros_like(operand, dtype=torch.float32 if dtype == torch.float16 else operand.dtype)
+            if operand is not None and needs_gradients and needed
+            else None
+            for operand, needed in zip(operands, ctx.needs_input_grad, strict=False)
+        ]
+        ctx.gradients, ctx.dtypes = gradients, [None if operand is None else operand.dtype for operand in operands]
+        of_states, of_weight, of_bias = gradients
+        states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+        total = states.new_zeros((), dtype=torch.float32)
+        chunk = max(1, CHUNK_ELEMENTS[device] // len(weight))
+        for start in range(0, len(states), chunk):
+            part = slice(start, start + chunk)
+            logits = linear(states[part], weight, bias).requires_grad_(needs_gradients)
+            with torch.set_grad_enabled(needs_gradients):
+                loss = wanted.loss(replay(tail, logits), part)
+            total += loss
+            if not needs_gradients:
+                continue
+            (of_logits,) = torch.autograd.grad(loss, logits)
+            if of_states is not None:
+                of_states[part] = of_logits @ weight
+            if of_weight is not None and of_weight.dtype == dtype:
+                of_weight.addmm_(of_logits.T, states[part])
+            elif of_weight is not None:
+                of_weight += of_logits.T @ states[part]
+            if of_bias is not None:
+                of_bias += of_logits.sum(dim=0, dtype=torch.float32)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # Dropping our references lets autograd take these tensors as the gradients without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [
+            None if gradient is None else gradient.mul_(scale).to(dtype)
+            for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
+        ]
+        return (*scaled, None, None, None)

@@ -1,0 +1,71 @@
+"""What a model does to its head's output before calling it logits: add a bias, scale, soft-cap.
+
+The steps are recorded from a real forward pass, so that they can be replayed on a chunk of positions.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# Each treats every position alike and alone. Names are bare: `mul` stands for `mul_` and `__mul__` too.
+_REPLAYABLE = {"add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv", "itruediv", "idiv", "tanh"}
+_REPLAYABLE |= {"sigmoid", "clamp", "float", "to", "contiguous"}
+_QUERIES = {"get", "size", "dim", "is_floating_point"}
+
+
+class TailStep(NamedTuple):
+    function: Callable[..., Tensor]
+    # The arguments after the logits.
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def replay(tail: list[TailStep], logits: Tensor) -> Tensor:
+    # Some steps work in place.
+    logits = logits.clone() if tail else logits
+    for step in tail:
+        logits = step.function(logits, *step.arguments, **step.options)
+    return logits
+
+
+def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[TailStep] | None:
+    """None if the model does anything else, such as using a trained weight or calling the head twice."""
+    recorder = _Recorder({buffer.data_ptr() for buffer in model.buffers()})
+    with (
+        head.register_forward_hook(lambda _module, _inputs, output: recorder.start(output)),
+        model.register_forward_hook(lambda _module, _inputs, output: recorder.stop(output.logits), prepend=True),
+        recorder,
+    ):
+        model(**inputs)
+    return recorder.steps if recorder.is_faithful else None
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, buffers: set[int]) -> None:
+        super().__init__()
+        self.buffers = buffers
+        self.steps: list[TailStep] = []
+        self.logits: Tensor | None = None
+        self.is_faithful = True
+
+    def start(self, output: Tensor) -> None:
+        self.is_faithful &= self.logits is None
+        self.logits = output
+
+    def stop(self, logits: Tensor) -> None:
+        self.is_faithful &= logits is self.logits
+        self.logits = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        operands = (*args, *kwargs.values())
+        name = getattr(func, "__name__", "").strip("_")
+        if self.logits is not None and name not in _QUERIES and any(value is self.logits for value in operands):
+            constant = all(value.data_ptr() in self.buffers for value in operands[1:] if isinstance(value, Tensor))
+            self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
+            self.steps.append(TailStep(func, tuple(args[1:]), kwargs))
+            self.logits = result
+        return result

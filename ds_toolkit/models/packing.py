@@ -1,0 +1,91 @@
+"""Rows laid end to end in one sequence, with attention computed row by row.
+
+Given restarting positions, transformers masks a packed sequence correctly, but SDPA then pays for the square of the
+whole pack, in time and in mask. The attention registered here calls the stock function once per row instead.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_IMPLEMENTATION = "sdpa_by_row"
+_row_lengths: ContextVar[list[int] | None] = ContextVar("row_lengths", default=None)
+
+
+class _RowMasks(NamedTuple):
+    """Travels to the layers in place of a mask, and so reaches them again when they are recomputed."""
+
+    lengths: list[int]
+    # None where a row is plainly causal.
+    masks: list[Tensor | None]
+
+
+def enable_packing(model: Any) -> str | None:
+    """Prepare the model for packed rows, or say why it takes none. Other calls behave as before."""
+    implementation = model.config._attn_implementation
+    if "flash" in implementation or "flex" in implementation:
+        # These find the rows from the positions by themselves.
+        return None
+    if implementation != "sdpa" or not model._can_set_attn_implementation():
+        return f"its {implementation} attention cannot be run row by row"
+    AttentionInterface.register(_IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+    model.set_attn_implementation(_IMPLEMENTATION)
+    return None
+
+
+def disable_packing(model: Any) -> None:
+    if model.config._attn_implementation == _IMPLEMENTATION:
+        model.set_attn_implementation("sdpa")
+
+
+def packed_inputs(rows: list[list[int]]) -> dict[str, Tensor]:
+    return {
+        "input_ids": torch.tensor([[token for row in rows for token in row]]),
+        "position_ids": torch.cat([torch.arange(len(row)) for row in rows])[None],
+    }
+
+
+@contextmanager
+def rows_of(lengths: list[int] | None) -> Iterator[None]:
+    """Tell forward passes within the block where the rows of their packed input end."""
+    token = _row_lengths.set(lengths)
+    try:
+        yield
+    finally:
+        _row_lengths.reset(token)
+
+
+def _mask(**request: Any) -> Any:
+    lengths = _row_lengths.get()
+    if lengths is None:
+        return sdpa_mask(**request)
+    window = request.get("local_size")
+
+    def row_mask(start: int, length: int) -> Tensor | None:
+        # `use_vmap` marks a pattern that the model has added to the causal one.
+        if (window is None or length < window) and not request.get("use_vmap"):
+            return None
+        span = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
+        return sdpa_mask(**request | span | {"allow_is_causal_skip": False})
+
+    starts = accumulate(lengths, initial=0)
+    return _RowMasks(lengths, [row_mask(start, length) for start, length in zip(starts, lengths, strict=False)])
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _RowMasks):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    pieces = (states.split(attention_mask.lengths, dim=2) for states in (query, key, value))
+    rows = zip(*pieces, attention_mask.masks, strict=True)
+    return torch.cat([sdpa_attention_forward(module, *row, **options)[0] for row in rows], dim=1), None

@@ -1,0 +1,109 @@
+"""Everything about a model that is known before its weights load: its config and its tokenizer."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.files import open_text, require_file
+from ds_toolkit.settings import Settings
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    # Where the weights are; for an adapter, its base model. None asks for random ones.
+    weights: str | None
+    adapter: str | None
+    config: PreTrainedConfig
+    # None for a bare config, which then takes tokenised rows only.
+    tokenizer: PreTrainedTokenizerBase | None
+
+    @property
+    def model_vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def vocabulary(self) -> int:
+        """Rows that the embeddings need, added tokens included."""
+        return max(self.model_vocabulary, len(self.tokenizer) if self.tokenizer is not None else 0)
+
+    @property
+    def position_limit(self) -> int | None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+
+@contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    """Turn the many ways in which transformers fails to find or read something into one message."""
+    if name.startswith((".", "/", "~")) and not Path(name).exists():
+        raise UserError(f"Cannot load the {what} {name}: there is no such folder. Check the path.")
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        remedy = "Give a hub name or a folder written by `save_pretrained`; a private model needs HF_TOKEN."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust that code, add --trust_remote_code."
+        elif isinstance(error, ImportError):
+            remedy = "Install what is missing."
+        raise UserError(f"Cannot load the {what} {name}: {first_line(error)}. {remedy}") from error
+
+
+def base_of_adapter(name: str) -> str | None:
+    found = cached_file(
+        name,
+        "adapter_config.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return str(json.loads(Path(found).read_text())["base_model_name_or_path"]) if found else None
+
+
+def open_model(settings: Settings) -> ModelSource:
+    name = settings.model_name_or_path or settings.config_name
+    assert name, "a default model is filled in before this"
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    with loading("model", name):
+        base = base_of_adapter(name) if settings.model_name_or_path else None
+    if base and settings.lora_rank:
+        raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
+    with loading("adapter's base model" if base else "model", base or name):
+        config = AutoConfig.from_pretrained(base or name, **options)
+
+    tokenizer = None
+    candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
+    for candidate in filter(_may_hold_tokenizer, candidates):
+        with loading("tokenizer", candidate):
+            tokenizer = AutoTokenizer.from_pretrained(candidate, **options)
+        _adapt_tokenizer(tokenizer, settings)
+        break
+    if tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
+        raise UserError(f"{settings.tokenizer_name or name} holds no tokenizer. Name one with --tokenizer_name.")
+    weights = None if settings.config_name else base or name
+    # An adapter records where its base is, and must find it from any working directory.
+    weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
+    return ModelSource(weights, name if base else None, config, tokenizer)
+
+
+def _may_hold_tokenizer(name: str) -> bool:
+    """From a folder with a config alone, transformers builds an empty tokenizer and says nothing."""
+    path = Path(name)
+    return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def _adapt_tokenizer(tokenizer: Any, settings: Settings) -> None:
+    if settings.add_tokens:
+        tokenizer.add_tokens(settings.add_tokens)
+    if settings.chat_template:
+        require_file(settings.chat_template, "--chat_template")
+        with open_text(settings.chat_template) as text:
+            tokenizer.chat_template = text.read()

@@ -1,0 +1,121 @@
+"""From settings to a job: everything that can be found wrong before any weights load."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ds_toolkit import hardware
+from ds_toolkit.data.readers import Source, dataset_sources, file_source
+from ds_toolkit.data.rows import Rows, load_rows
+from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.source import open_model
+from ds_toolkit.report import words
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.tasks import text_metrics
+from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.choose import choose_task
+from ds_toolkit.world import World
+
+Notify = Callable[[str], None]
+
+
+def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: Notify) -> Job:
+    settings = _with_precision(settings, world, notify)
+    sources = _sources(settings)
+    if settings.do_eval is None:
+        settings = replace(settings, do_eval="validation" in sources)
+    wanted = {
+        "train": settings.do_train,
+        "validation": settings.do_eval or (settings.do_train and _evaluates_while_training(settings)),
+        "test": settings.do_predict,
+    }
+    if not any(wanted.values()):
+        raise UserError(
+            "There is nothing to do. Give --train_file, --validation_file, or --test_file and --do_predict."
+        )
+    for split in wanted:
+        if wanted[split] and split not in sources:
+            raise UserError(f"These flags need {split} rows, and there are none. Give --{split}_file.")
+
+    source = open_model(settings)
+    task = choose_task(source, settings)
+    if settings.predict_with_generate is None:
+        settings = replace(
+            settings, predict_with_generate=task.generates_by_default and not settings.prediction_loss_only
+        )
+    _check_best_metric(settings)
+    if settings.fp16 and "t5" in source.config.model_type:
+        notify("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
+
+    rows = {split: _load(sources[split], split, settings, task, notify) if wanted[split] else None for split in wanted}
+    job = Job(settings, strategy, world, source, task, **rows)
+    if job.train is not None and not job.step_order():
+        raise UserError(
+            f"--dataloader_drop_last would drop all {len(job.train)} rows, since a step has "
+            f"{settings.global_batch_size}. Drop that flag, or lower --global_batch_size."
+        )
+    return job
+
+
+def _with_precision(settings: Settings, world: World, notify: Notify) -> Settings:
+    if settings.fp16 and world.device.type == "cpu":
+        raise UserError("fp16 does not run on CPUs. Drop --fp16 (or the DeepSpeed file's), or use --bf16.")
+    if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not settings.devices:
+        notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
+    if settings.bf16 is None:
+        return replace(settings, bf16=not settings.fp16 and all(world.gather(hardware.has_fast_bf16(world.device))))
+    return settings
+
+
+def _sources(settings: Settings) -> dict[str, Source]:
+    sources = {}
+    if settings.dataset_name:
+        sources = dataset_sources(settings.dataset_name, settings.dataset_config_name)
+    for split in ("train", "validation", "test"):
+        if path := getattr(settings, f"{split}_file"):
+            sources[split] = file_source(path, f"--{split}_file")
+    return sources
+
+
+def _evaluates_while_training(settings: Settings) -> bool:
+    return bool(settings.forwarded.get("eval_on_start") or settings.forwarded.get("eval_strategy", "no") != "no")
+
+
+def _check_best_metric(settings: Settings) -> None:
+    known = ("loss", *(text_metrics.NAMES if settings.predict_with_generate else ()))
+    metric = settings.forwarded.get("metric_for_best_model")
+    if metric is not None and metric.removeprefix("eval_") not in known:
+        raise UserError(
+            f"--metric_for_best_model is {metric}, which this run does not measure. Use {', '.join(known)}."
+        )
+    if settings.forwarded.get("save_strategy") == "best" and not (metric and _evaluates_while_training(settings)):
+        raise UserError("--save_strategy best needs --metric_for_best_model and --eval_strategy. Add them.")
+
+
+def _load(source: Source, split: str, settings: Settings, task: Task, notify: Notify) -> Rows:
+    limit = {
+        "train": settings.max_train_samples,
+        "validation": settings.max_eval_samples,
+        "test": settings.max_predict_samples,
+    }[split]
+    rows = load_rows(source, settings, task.encode, task.identity(), limit=limit, needs_targets=split != "test")
+    has_items = rows.column("items") > 0
+    if split == "test" or has_items.all():
+        return rows
+    empty = np.flatnonzero(~has_items)
+    cause, remedy = "it has no answer tokens", "Check its answers or labels."
+    if rows.column("is_cut")[empty].any():
+        cause, remedy = f"truncation to {task.max_length} tokens cuts off the whole answer", "Raise --max_length."
+    if not has_items.any():
+        raise UserError(f"No row of {source.name} has anything left to learn: {cause}. {remedy}")
+    places = ", ".join(rows.table[empty[:3].tolist()]["place"]) + (", ..." if len(empty) > 3 else "")
+    effect = "Leaving out" if split == "train" else "The validation loss passes over"
+    notify(
+        f"{effect} {words.counted(len(empty), 'row')} of {source.name} with nothing left to learn ({places}): "
+        f"{cause}. {remedy}"
+    )
+    return rows.select(np.flatnonzero(has_items)) if split == "train" else rows

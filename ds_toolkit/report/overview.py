@@ -1,0 +1,66 @@
+"""The header before a run, and the summary after it."""
+
+from typing import Any
+
+from torch import nn
+
+from ds_toolkit import hardware
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.meter import Meter
+from ds_toolkit.models.build import count_parameters
+from ds_toolkit.report import words
+from ds_toolkit.report.records import History, evaluation_entries, training_entries
+
+
+def header(job: Job, model: nn.Module) -> dict[str, str]:
+    settings, world = job.settings, job.world
+    total, trained = count_parameters(model), count_parameters(model, trainable_only=True)
+    name = settings.model_name_or_path or f"{settings.config_name} with random weights"
+    facts = {"model": f"{name}: {job.task.name}, {words.amount(total)} parameters"}
+    if job.train is not None and trained < total:
+        facts["model"] += f", {words.amount(trained)} trained"
+    for label, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
+        if rows is not None:
+            facts[label] = _rows(rows)
+    devices = words.counted(world.size, "CPU rank" if world.device.type == "cpu" else "GPU")
+    facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
+    if job.train is not None:
+        budget = job.token_budget(job.train, settings.per_device_train_batch_size)
+        facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
+    return facts
+
+
+def _rows(rows: Rows) -> str:
+    cut = int(rows.column("is_cut").sum())
+    tokens = words.counted(int(rows.sizes().sum()), "token")
+    description = f"{words.counted(len(rows), 'row')} ({rows.shape.description}), {tokens}"
+    return f"{rows.source.name}: {description}" + (f", {words.counted(cut, 'row')} cut to length" if cut else "")
+
+
+def summary(history: History, meter: Meter, ranks: list[dict[str, Any]]) -> dict[str, str]:
+    total = meter.total
+    facts = {
+        "trained": f"{words.counted(total.steps, 'step')}, {total.tokens:,} tokens in {words.duration(total.seconds)}"
+    }
+    if total.steps:
+        padding = 1 - total.tokens / total.computed_tokens
+        facts["speed"] = f"{meter.steady.tokens_per_second:,.0f} tokens/s, {padding:.0%} padding"
+        fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
+        facts["memory"] = (
+            f"peak {words.size(fullest['peak_bytes'])} of tensors on a rank: parameters "
+            f"{words.size(fullest['parameter_bytes'])}, optimizer {words.size(fullest['optimizer_bytes'])}"
+            + (f"; {words.size(fullest['host_bytes'])} offloaded to the host" if fullest["host_bytes"] else "")
+        )
+    if steps := training_entries(history):
+        facts["loss"] = _change(steps, "loss", 4)
+    if evaluations := evaluation_entries(history):
+        names = [name for name in ("loss", "rougeL", "bleu") if f"eval_{name}" in evaluations[-1]]
+        changes = (f"{name} {_change(evaluations, f'eval_{name}', 4 if name == 'loss' else 2)}" for name in names)
+        facts["validation"] = ", ".join(changes)
+    return facts
+
+
+def _change(entries: History, key: str, digits: int) -> str:
+    values = [entry[key] for entry in entries if key in entry]
+    return " -> ".join(f"{value:.{digits}f}" for value in (values[:1] + values[1:][-1:]))

@@ -1,0 +1,43 @@
+"""A bar, and a line for each logged step and evaluation."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+from ds_toolkit.engines.meter import Meter
+from ds_toolkit.report import words
+from ds_toolkit.report.screen import Screen
+
+
+class ProgressReport(TrainerCallback):
+    def __init__(self, screen: Screen, meter: Meter) -> None:
+        self.screen, self.meter = screen, meter
+
+    def _status(self, state: TrainerState) -> str:
+        steady = self.meter.steady
+        left = (state.max_steps - state.global_step) * steady.seconds / steady.steps
+        rate = f"{steady.tokens_per_second:,.0f} tokens/s"
+        return f"{rate}  {words.size(self.meter.peak_bytes())}  {words.duration(left)} left"
+
+    def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        self.bar = self.screen.bars.add_task("training", total=state.max_steps, completed=state.global_step, status="")
+
+    def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self.screen.shows_bars:
+            self.screen.bars.update(self.bar, completed=state.global_step, status=self._status(state))
+
+    def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
+        logs = details["logs"]
+        if "loss" in logs:
+            norm = f"{logs['grad_norm']:6.3f}" if "grad_norm" in logs else "     -"
+            self.screen.say(
+                f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  loss {logs['loss']:.4f}  "
+                f"grad norm {norm}  lr {logs['learning_rate']:.2e}"
+                + ("" if self.screen.shows_bars else f"  {self._status(state)}")
+            )
+
+    def on_evaluate(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
+        self.screen.say(f"validation at step {state.global_step}: {words.scores(details['metrics'])}")
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.screen.bars.remove_task(self.bar)

@@ -1,0 +1,118 @@
+"""The files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+import ds_toolkit
+from ds_toolkit import hardware
+from ds_toolkit.checkpoints.output_folder import METRICS
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.files import write_whole
+from ds_toolkit.trainer_flags import FORWARDED
+
+RUN_FORMAT_VERSION = 1
+_METRICS_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")
+_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datasets")
+
+History = list[dict[str, Any]]
+
+
+def training_entries(history: History) -> History:
+    return [entry for entry in history if "loss" in entry]
+
+
+def evaluation_entries(history: History) -> History:
+    return [entry for entry in history if "eval_rows" in entry]
+
+
+class MetricsFile(TrainerCallback):
+    """Starts from the history in the checkpoint, so that steps which are trained again appear once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / METRICS
+        self.is_started = False
+
+    def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
+        is_step = "loss" in details["logs"]
+        if self.is_started and is_step:
+            with self.path.open("a") as file:
+                file.write(_line(state.log_history[-1]))
+        elif is_step or "train_runtime" in details["logs"]:
+            write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
+            self.is_started = True
+
+
+def _line(entry: dict[str, Any]) -> str:
+    return json.dumps({key: entry.get(key) for key in _METRICS_KEYS}) + "\n"
+
+
+def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[str, int]]) -> dict[str, Any]:
+    job, meter = trainer.job, trainer.meter
+    arguments = trainer.args.to_dict()
+    splits = {"train": job.train, "validation": job.validation, "test": job.test}
+    return {
+        "format_version": RUN_FORMAT_VERSION,
+        "strategy": job.strategy.name,
+        "world_size": job.world.size,
+        "precision": job.settings.precision,
+        "settings": {name: arguments[name] for name in FORWARDED}
+        | job.settings.as_dict()
+        | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},
+        "deepspeed_config": ds_config,
+        "versions": {"ds_toolkit": ds_toolkit.__version__, "python": platform.python_version()}
+        | {library: version(library) for library in _LIBRARIES},
+        "hardware": hardware.describe(job.world.device),
+        "data": {split: _data_record(rows) for split, rows in splits.items() if rows is not None},
+        "fast_paths": job.task.fast_paths(),
+        "training": asdict(meter.total) | {"tokens_per_second": meter.steady.tokens_per_second},
+        "evaluations": evaluation_entries(trainer.state.log_history),
+        "ranks": ranks,
+    }
+
+
+def _data_record(rows: Rows) -> dict[str, Any]:
+    return {
+        "source": rows.source.name,
+        "shape": rows.shape.description,
+        "rows": len(rows),
+        "rows_cut": int(rows.column("is_cut").sum()),
+    }
+
+
+def write_predictions(path: Path, rows: Rows, predictions: list[str]) -> None:
+    """Each input row with its prediction, under a name that the row does not use."""
+    lines = []
+    for record, prediction in zip(rows.source.read(), predictions, strict=False):
+        name = "prediction"
+        while name in record.fields:
+            name = f"new_{name}"
+        lines.append(json.dumps(record.fields | {name: prediction}, ensure_ascii=False, default=str) + "\n")
+    write_whole(path, "".join(lines))
+
+
+def draw_loss_curve(path: Path, history: History, title: str) -> None:
+    # Imported here, on the one rank that draws.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for key, label in (("loss", "training"), ("eval_loss", "validation")):
+        points = [(entry["step"], entry[key]) for entry in history if key in entry]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 50 else "", markersize=4, label=label)
+            axes.legend(frameon=False)
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="step", ylabel="loss per token")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,248 @@
+"""One rank's run from start to finish. This is where a task meets a strategy."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ds_toolkit import hardware
+from ds_toolkit.checkpoints import folders, output_folder
+from ds_toolkit.compat.startup import quiet_libraries
+from ds_toolkit.ds_config.generate import Config, Sizing
+from ds_toolkit.ds_config.resolve import resolve
+from ds_toolkit.ds_config.user_file import lookup
+from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
+from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.files import write_json
+from ds_toolkit.models.build import Model, build_model, write_random_weights
+from ds_toolkit.prepare import prepare_job
+from ds_toolkit.report import overview, records, words
+from ds_toolkit.report.progress import ProgressReport
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.world import World
+
+_CHOOSE_ANOTHER = "Choose another --output_dir."
+
+
+def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
+    """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
+    quiet_libraries(world.is_main)
+    checkpoint = world.on_main(lambda: _check_output_folder(settings, screen.notify))
+    job = prepare_job(settings, strategy, world, screen.notify)
+    if checkpoint:
+        world.on_main(lambda: folders.require_same_run(checkpoint, _run_identity(job)))
+        screen.notify(f"Resuming from {checkpoint}.")
+
+    with ExitStack() as cleanup:
+        writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
+        job = replace(job, settings=replace(job.settings, output_dir=_output_dir(job, writes_files, cleanup)))
+        ds_config = _deepspeed_config(job, ds_template, cleanup)
+        trainer = _build_trainer(job, ds_config, ds_template.get("scheduler"), screen)
+        folder = Path(str(job.settings.output_dir))
+        screen.facts(overview.header(job, trainer.model) | ({"output": str(folder)} if writes_files else {}))
+
+        try:
+            with screen.showing_bars():
+                if job.train is None:
+                    trainer.start_without_training()
+                    samples = {}
+                else:
+                    samples = _train(trainer, folder, checkpoint, screen)
+                ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
+                scores = _evaluate_and_predict(trainer, folder)
+                samples |= _sample(trainer, "after" if samples else "answer")
+        except torch.OutOfMemoryError as error:
+            raise ToolkitError(
+                f"Rank {world.rank} ran out of memory. Lower --per_device_train_batch_size (keep --global_batch_size, "
+                "and the result stays the same), add --activation_checkpointing, or use zero3 or zero3-offload."
+            ) from error
+        if world.is_main:
+            _report(trainer, ds_config, ranks, scores, samples, screen)
+        # A launcher may end the first rank's writing if the others leave early.
+        world.gather(None)
+    return scores
+
+
+def _check_output_folder(settings: Settings, notify: Callable[[str], None]) -> Path | None:
+    """Refuse a folder in which anything would be lost, and find the checkpoint to resume from."""
+    request = settings.resume_from_checkpoint
+    if settings.output_dir is None:
+        if request == "latest":
+            raise UserError("--resume_from_checkpoint latest looks in the run's folder. Name it with --output_dir.")
+        return folders.find_checkpoint(request, Path(), notify) if request else None
+    folder = Path(settings.output_dir).expanduser()
+    if not settings.do_train:
+        written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
+        output_folder.require_room(folder, written, _CHOOSE_ANOTHER)
+        return None
+    checkpoint = folders.find_checkpoint(request, folder, notify) if request else None
+    if checkpoint is None and request:
+        output_folder.require_room(folder, output_folder.RESULTS, _CHOOSE_ANOTHER)
+    elif checkpoint is None or checkpoint.resolve().parent != folder.resolve():
+        remedy = "Choose another --output_dir, or continue that run with --resume_from_checkpoint latest."
+        output_folder.require_room(folder, output_folder.RESULTS + output_folder.PROGRESS, remedy)
+    else:
+        newest = [path for path in folders.checkpoints_in(folder) if folders.read_manifest(path)][-1:]
+        if newest and newest[0].name != checkpoint.resolve().name:
+            raise UserError(f"Resuming from {checkpoint} here would overwrite {newest[0]}. {_CHOOSE_ANOTHER}")
+    return checkpoint
+
+
+def _run_identity(job: Job) -> dict[str, Any]:
+    """What a checkpoint must share with the run that continues it."""
+    assert job.train is not None
+    settings = job.settings
+    names = ("precision", "global_batch_size", "optim", "lora_rank", "lora_target_modules", "freeze_embeddings")
+    return {name: getattr(settings, name) for name in (*names, "dataloader_drop_last")} | {
+        "model": job.source.weights or settings.config_name,
+        "strategy": job.strategy.name,
+        "world_size": job.world.size,
+        "rows": job.train.fingerprint,
+        "row_order_seed": job.step_order().seed,
+    }
+
+
+def _output_dir(job: Job, writes_files: bool, cleanup: ExitStack) -> str:
+    if job.settings.output_dir:
+        return str(Path(job.settings.output_dir).expanduser())
+    if not writes_files:
+        return cleanup.enter_context(tempfile.TemporaryDirectory())
+    label = Path(str(job.settings.model_name_or_path or job.settings.config_name)).resolve().name
+    folder = job.world.on_main(lambda: output_folder.new_folder(label))
+
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            folder.rmdir()
+
+    cleanup.callback(remove_if_empty)
+    return str(folder)
+
+
+def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config | None:
+    if not job.strategy.uses_deepspeed:
+        return None
+    settings, world = job.settings, job.world
+    swap_folder = ""
+    if job.strategy.uses_nvme:
+        in_file = (lookup(template, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
+        parent = next(
+            path for path in (settings.nvme_path, *in_file, settings.output_dir) if path not in (None, "auto")
+        )
+        # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
+        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(Path(str(parent))))
+        cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
+    memory = min(world.gather(hardware.memory_bytes(world.device, world.local_size)))
+    return resolve(template, settings, Sizing.of(job.source.config.to_dict(), memory), world.size, swap_folder)
+
+
+def _build_trainer(job: Job, ds_config: Config | None, scheduler_block: Config | None, screen: Screen) -> StepTrainer:
+    settings, world, strategy = job.settings, job.world, job.strategy
+    with_random_weights = job.source.weights is None
+    with ExitStack() as cleanup:
+        source = job.source
+        if with_random_weights:
+            # Before the arguments exist, since they turn on sharded construction.
+            weights = world.on_each_machine(lambda: write_random_weights(job.source, job.task.auto_class, settings))
+            cleanup.callback(shutil.rmtree, weights, ignore_errors=True)
+            source = replace(source, weights=weights)
+        arguments = training_arguments(settings, strategy, ds_config, world)
+        scheduler = file_scheduler(scheduler_block, arguments, str(settings.deepspeed)) if scheduler_block else None
+        compile_ops(strategy, settings, world, screen.notify)
+        model: Model = build_model(
+            source, job.task.auto_class, settings, engine_keeps_masters=strategy.uses_deepspeed, notify=screen.notify
+        )
+        world.gather(None)
+    in_lockstep = strategy.shards_parameters and world.size > 1
+    evaluator = Evaluator(job.task, world, settings.per_device_eval_batch_size, in_lockstep, screen.track)
+    return StepTrainer(model, arguments, job, evaluator, screen.notify, scheduler)
+
+
+def _train(trainer: StepTrainer, folder: Path, checkpoint: Path | None, screen: Screen) -> dict[str, str]:
+    job = trainer.job
+    samples: dict[str, str] = {}
+
+    class FirstSample(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            samples.update(_sample(trainer, "before"))
+
+    limit = job.settings.forwarded.get("save_total_limit")
+    trainer.add_callback(folders.CheckpointSealer(job.world, _run_identity(job), limit))
+    trainer.add_callback(FirstSample())
+    if job.world.is_main:
+        trainer.add_callback(records.MetricsFile(folder))
+        trainer.add_callback(ProgressReport(screen, trainer.meter))
+    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    trainer.save_model()
+    return samples
+
+
+def _sample(trainer: StepTrainer, label: str) -> dict[str, str]:
+    job, prompt = trainer.job, trainer.job.settings.sample_prompt
+    if not prompt or job.source.tokenizer is None:
+        return {}
+    rows = next(rows for rows in (job.train, job.validation, job.test) if rows is not None)
+    with trainer.inferring():
+        (answer,) = job.task.predict(
+            [job.task.encode(rows.shape.ask(prompt))], in_lockstep=trainer.evaluator.in_lockstep
+        )
+    return {"prompt": prompt, label: answer}
+
+
+def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float]:
+    job = trainer.job
+    scores: dict[str, float] = {}
+    if job.validation is not None and job.settings.do_eval:
+        last = records.evaluation_entries(trainer.state.log_history)[-1:]
+        is_current = last and last[0]["step"] == trainer.state.global_step and not trainer.args.load_best_model_at_end
+        scores = (
+            {key: value for key, value in last[0].items() if key.startswith("eval_")}
+            if is_current
+            else trainer.evaluate()
+        )
+    if job.test is not None:
+        test_scores, predictions = trainer.assess(job.test, generate=True)
+        scores |= {f"test_{name}": value for name, value in test_scores.items()}
+        if job.world.is_main:
+            records.write_predictions(folder / output_folder.PREDICTIONS, job.test, predictions)
+    return scores
+
+
+def _report(
+    trainer: StepTrainer,
+    ds_config: Config | None,
+    ranks: list[dict[str, int]],
+    scores: dict[str, float],
+    samples: dict[str, str],
+    screen: Screen,
+) -> None:
+    job, history = trainer.job, trainer.state.log_history
+    folder = Path(str(job.settings.output_dir))
+    if scores:
+        write_json(folder / output_folder.EVALUATION, scores)
+    facts = {}
+    for label, prefix in (("validation", "eval_"), ("test", "test_")):
+        if part := {name: value for name, value in scores.items() if name.startswith(prefix)}:
+            facts[label] = words.scores(part)
+    if job.train is not None:
+        title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
+        records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
+        write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks))
+        summary = overview.summary(history, trainer.meter, ranks)
+        facts = (
+            summary | {label: text for label, text in facts.items() if label not in summary} | {"saved": str(folder)}
+        )
+    if job.test is not None:
+        facts["predictions"] = str(folder / output_folder.PREDICTIONS)
+    screen.say()
+    screen.facts(facts | samples)

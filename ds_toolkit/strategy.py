@@ -1,0 +1,65 @@
+"""A strategy is data: what is sharded and what is offloaded. Its names are presets."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ds_toolkit.errors import UserError, suggestion
+
+Offload = Literal["none", "cpu", "nvme"]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    data_parallel: bool = True
+    zero_stage: int = 0
+    offload_optimizer: Offload = "none"
+    offload_parameters: Offload = "none"
+
+    @property
+    def name(self) -> str:
+        if not self.uses_deepspeed:
+            return "ddp" if self.data_parallel else "single"
+        suffix = "-nvme" if self.uses_nvme else "-offload" if self.offloads else ""
+        return f"zero{self.zero_stage}{suffix}"
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.zero_stage > 0
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.zero_stage == 3
+
+    @property
+    def offloads(self) -> bool:
+        return (self.offload_optimizer, self.offload_parameters) != ("none", "none")
+
+    @property
+    def uses_nvme(self) -> bool:
+        return "nvme" in (self.offload_optimizer, self.offload_parameters)
+
+    @property
+    def wants_fewest_micro_batches(self) -> bool:
+        """From stage 2 on, every micro-batch exchanges the whole gradient."""
+        return self.zero_stage >= 2
+
+
+PRESETS = {
+    strategy.name: strategy
+    for strategy in (
+        Strategy(data_parallel=False),
+        Strategy(),
+        Strategy(zero_stage=1),
+        Strategy(zero_stage=2),
+        Strategy(zero_stage=3),
+        Strategy(zero_stage=2, offload_optimizer="cpu"),
+        Strategy(zero_stage=3, offload_optimizer="cpu", offload_parameters="cpu"),
+        Strategy(zero_stage=3, offload_optimizer="nvme", offload_parameters="nvme"),
+    )
+}
+
+
+def preset(name: str) -> Strategy:
+    if name not in PRESETS:
+        raise UserError(f"There is no strategy {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
+    return PRESETS[name]

@@ -1,0 +1,148 @@
+"""Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
+
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.shapes import IGNORED, BadRowError, Chat, Example, Pair, Text, Tokens
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.packing import disable_packing, enable_packing, packed_inputs, rows_of
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.chat import encode_chat
+from ds_toolkit.tasks.language_model import LanguageModelTask, padded
+
+
+class CausalLM(LanguageModelTask):
+    name = "causal_lm"
+    auto_class = AutoModelForCausalLM
+    generates_by_default = False
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        super().__init__(source, settings)
+        if settings.max_target_length:
+            raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
+        if source.position_limit and not settings.generation_max_length:
+            # Prompt and answer share the positions.
+            self.max_new_tokens = min(self.max_new_tokens, source.position_limit // 2)
+
+    def encode(self, example: Example) -> Row:
+        tokens, labels = self._tokens_and_labels(example)
+        self.check_vocabulary(tokens, labels)
+        if not tokens:
+            raise BadRowError("it has no tokens. Remove the row")
+        # Generation starts where the last answer does; where nothing follows, it continues the whole row.
+        last = max((at for at, label in enumerate(labels) if label != IGNORED), default=len(tokens))
+        start = max((at for at in range(last) if labels[at] == IGNORED), default=0) + 1
+        is_open = last == len(tokens) or (isinstance(example, Chat) and example.messages[-1]["role"] != "assistant")
+        kept = min(len(tokens), self.max_length)
+        return Row(
+            input_ids=tokens[:kept],
+            labels=labels[:kept],
+            source_size=kept,
+            target_size=0,
+            # Nothing predicts the first token.
+            items=sum(label != IGNORED for label in labels[1:kept]),
+            prompt_size=kept if is_open else min(start, kept),
+            reference=None if is_open else self.decode(labels[start:]).strip(),
+            is_cut=kept < len(tokens),
+        )
+
+    def _tokens_and_labels(self, example: Example) -> tuple[list[int], list[int]]:
+        match example:
+            case Tokens(tokens, labels, mask):
+                if labels is not None and len(labels) != len(tokens):
+                    raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
+                real = mask or [1] * len(tokens)
+                return list(compress(tokens, real)), list(compress(labels or tokens, real))
+            case Chat(messages):
+                return encode_chat(self.tokenizer, messages)
+            case Text(text):
+                tokens = self._opening(text) + self._end()
+                return tokens, tokens
+            case Pair(source, target, is_prompt):
+                # Tokenised apart, so that the prompt has the tokens that it will have when it stands alone.
+                prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")
+                answer = [] if target is None else self._plain(target) + self._end()
+                return prompt + answer, [IGNORED] * len(prompt) + answer
+
+    def _plain(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() else tokens
+
+    def _opening(self, text: str) -> list[int]:
+        """With the tokenizer's start token, if it has one, and without its end token."""
+        tokens: list[int] = self.tokenizer(self.settings.source_prefix + text, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
+
+    def _end(self) -> list[int]:
+        if self.tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
+        return [self.tokenizer.eos_token_id]
+
+    def collate(self, rows: list[Row]) -> Batch:
+        tokens = [row["input_ids"] for row in rows] or [[self.pad_id] * 2]
+        wanted = [[*row["labels"][1:], IGNORED] for row in rows] or [[IGNORED] * 2]
+        if self.packs:
+            flat = torch.tensor([label for row in wanted for label in row])
+            return self.batch(packed_inputs(tokens), flat, row_lengths=[len(row) for row in tokens])
+        mask = padded([[1] * len(row) for row in tokens], 0)
+        return self.batch({"input_ids": padded(tokens, self.pad_id), "attention_mask": mask}, padded(wanted, IGNORED))
+
+    def probe_row(self, length: int) -> Row:
+        tokens = self.probe_tokens(length, seed=length)
+        return self.encode(Tokens(tokens, [IGNORED, IGNORED, *tokens[2:]]))
+
+    def verify(self, model: Any, device: torch.device) -> list[str]:
+        self.packs = False
+        notices = super().verify(model, device)
+        first, other, second = self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
+        alone = self._logits({"input_ids": torch.tensor([second])})
+        changed = self._logits({"input_ids": torch.tensor([second[:3] + other[:2]])})
+        if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
+            raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
+
+        obstacle = enable_packing(model) or self._packing_fault(first, other, second, alone)
+        self.packs = obstacle is None
+        if obstacle:
+            disable_packing(model)
+            notices.append(f"Rows are length-sorted and padded, not packed: {obstacle}.")
+        return notices
+
+    def _packing_fault(self, first: list[int], other: list[int], second: list[int], alone: Tensor) -> str | None:
+        try:
+            with rows_of([len(first), len(second)]):
+                packed, repacked = (self._logits(packed_inputs([lead, second]))[len(lead) :] for lead in (first, other))
+        except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
+            return f"the model fails on a packed sequence ({first_line(error)})"
+        if self._differ(packed, repacked, coarse_tolerance=1e-2):
+            return "packed rows would see each other"
+        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
+        if self._differ(packed, alone, coarse_tolerance=5e-2):
+            return "a packed row would not get its own positions"
+        return None
+
+    def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self.model(**self.model_inputs({"inputs": inputs})).logits[0].float()
+        return logits
+
+    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
+        tolerance = coarse_tolerance if self.is_rounded_coarsely else 1e-4
+        return not (first - second).norm() <= tolerance * second.norm()
+
+    def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
+        limit = self.source.position_limit
+        room = max(1, limit - self.max_new_tokens) if limit else self.max_length
+        prompts = [row["input_ids"][: row["prompt_size"]][-room:] for row in rows]
+        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep)]
+
+    def adapt_generation(self, config: Any) -> None:
+        learnt = getattr(self.source.tokenizer, "eos_token_id", None)
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        if learnt is not None and learnt not in ends:
+            config.eos_token_id = [learnt, *(token for token in ends if token is not None)]

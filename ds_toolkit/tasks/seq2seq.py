@@ -1,0 +1,126 @@
+"""Encoder-decoders: summarisation, translation, and any other text to text."""
+
+from itertools import compress
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.shapes import IGNORED, BadRowError, Example, Pair, Tokens
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.language_model import LanguageModelTask, padded
+
+# The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.
+_USUAL_MAX_LENGTH = 512
+
+
+class Seq2Seq(LanguageModelTask):
+    name = "seq2seq"
+    auto_class = AutoModelForSeq2SeqLM
+    generates_by_default = True
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        super().__init__(source, settings)
+        self.max_length = self._length("max_length", source.position_limit or _USUAL_MAX_LENGTH)
+        # Multilingual tokenizers, such as mBART's, mark each text with its language.
+        self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
+        if self.marks_languages and settings.source_lang and settings.target_lang:
+            try:
+                self.tokenizer.src_lang, self.tokenizer.tgt_lang = settings.source_lang, settings.target_lang
+                is_known = all(
+                    self.tokenizer.unk_token_id not in self._tokenise("", self.max_length, side)[0]
+                    for side in ("text", "text_target")
+                )
+            except KeyError:
+                is_known = False
+            if not is_known:
+                raise UserError(
+                    "The tokenizer does not know --source_lang or --target_lang. Use the model's own codes."
+                )
+        elif self.marks_languages and not getattr(source.tokenizer, "tgt_lang", None):
+            raise UserError("This model's tokenizer marks languages. Give --source_lang and --target_lang.")
+
+    def encode(self, example: Example) -> Row:
+        match example:
+            case Tokens(tokens, given, mask):
+                tokens = list(compress(tokens, mask or [1] * len(tokens)))
+                labels = list(given or [])
+                while labels and labels[-1] == IGNORED:
+                    labels.pop()
+                self.check_vocabulary(tokens, labels)
+                reference = None if given is None else self.decode(labels)
+                is_cut = len(tokens) > self.max_length or len(labels) > self.max_target_length
+                tokens, labels = tokens[: self.max_length], labels[: self.max_target_length]
+            case Pair(source, reference):
+                tokens, is_cut = self._tokenise(self.settings.source_prefix + source, self.max_length, "text")
+                labels = []
+                if reference is not None:
+                    labels, is_target_cut = self._tokenise(reference, self.max_target_length, "text_target")
+                    is_cut |= is_target_cut
+                    end = self.tokenizer.eos_token_id
+                    if end is not None and end not in labels[-2:] and len(labels) < self.max_target_length:
+                        labels.append(end)
+            case _:
+                raise UserError(
+                    "An encoder-decoder needs a source and a target in each row. Name them with --source_column and "
+                    "--target_column, or use a decoder model."
+                )
+        if not tokens:
+            raise BadRowError("its source has no tokens. Remove the row")
+        return Row(
+            input_ids=tokens,
+            labels=labels,
+            source_size=len(tokens),
+            target_size=max(1, len(labels)),
+            items=sum(label != IGNORED for label in labels),
+            prompt_size=len(tokens),
+            reference=reference,
+            is_cut=is_cut,
+        )
+
+    def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
+        """The tokenizer truncates, so that its closing tokens survive."""
+        tokens = self.tokenizer(**{side: text}, verbose=False)["input_ids"]
+        if len(tokens) <= limit:
+            return tokens, False
+        return self.tokenizer(**{side: text}, truncation=True, max_length=limit)["input_ids"], True
+
+    def collate(self, rows: list[Row]) -> Batch:
+        tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
+        wanted = padded([row["labels"] or [IGNORED] for row in rows] or [[IGNORED]], IGNORED)
+        # mBART starts from a row's last real label, so a row without any needs a stand-in.
+        shown = wanted.clone()
+        shown[(wanted == IGNORED).all(dim=1), 0] = self.probe_tokens(1, seed=0)[0]
+        mask = padded([[1] * len(row) for row in tokens], 0)
+        return self.batch({"input_ids": padded(tokens, self.pad_id), "attention_mask": mask}, wanted, labels=shown)
+
+    def model_inputs(self, batch: Batch) -> dict[str, Any]:
+        labels = batch["labels"].to(self.device)
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            shifted = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        else:
+            start = torch.full_like(labels[:, :1], self.source.config.decoder_start_token_id)
+            shifted = torch.cat([start, labels[:, :-1]], dim=1)
+            shifted = shifted.masked_fill(shifted == IGNORED, self.pad_id)
+        return super().model_inputs(batch) | {"decoder_input_ids": shifted}
+
+    def probe_row(self, length: int) -> Row:
+        return self.encode(Tokens(self.probe_tokens(length + 2, seed=length), self.probe_tokens(length, seed=0)))
+
+    def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
+        return [
+            self.decode(tokens).strip() for tokens in self.generate([row["input_ids"] for row in rows], in_lockstep)
+        ]
+
+    def adapt_generation(self, config: Any) -> None:
+        if self.marks_languages:
+            empty_target = self._tokenise("", self.max_target_length, "text_target")[0]
+            if empty_target[0] == self.tokenizer.eos_token_id:
+                # The language's code closes a target, and the model moves it to the front (mBART).
+                config.decoder_start_token_id = empty_target[-1]
+            else:
+                config.forced_bos_token_id = empty_target[0]

@@ -1,0 +1,22 @@
+"""ROUGE and BLEU, from 0 to 100."""
+
+from statistics import fmean
+
+_ROUGE = ("rouge1", "rouge2", "rougeL")
+NAMES = (*_ROUGE, "bleu")
+
+
+def rouge_and_bleu(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
+    # Imported here, because NLTK takes a second that most runs need not spend.
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+    from sacrebleu import corpus_bleu
+
+    scorer = RougeScorer(_ROUGE, tokenizer=DefaultTokenizer(use_stemmer=True))
+    scores = [
+        scorer.score(reference, prediction) for prediction, reference in zip(predictions, references, strict=True)
+    ]
+    rouge = {name: 100 * fmean(score[name].fmeasure for score in scores) for name in _ROUGE}
+    # Chinese and Japanese have no spaces to split at.
+    splitter = {"zh": "zh", "ja": "char"}.get((language or "")[:2], "13a")
+    return rouge | {"bleu": corpus_bleu(predictions, [references], tokenize=splitter, force=True).score}
