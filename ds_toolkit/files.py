@@ -18,15 +18,18 @@ def require_file(path: str, flag: str) -> None:
 
 
 @contextmanager
-def open_text(path: str | Path, newline: str | None = None) -> Iterator[TextIO]:
-    """Open UTF-8, or UTF-16 with a byte-order mark. Other encodings cannot be told apart, so they are refused."""
+def open_text(path: str | Path) -> Iterator[TextIO]:
+    """Open UTF-8, or UTF-16 with a byte-order mark. Other encodings cannot be told apart, so they are refused.
+
+    Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows.
+    """
     try:
         with open(path, "rb") as raw:
             start = raw.read(1024)
         is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if b"\0" in start and not is_utf16:
             raise UnicodeError
-        with open(path, encoding="utf-16" if is_utf16 else "utf-8-sig", newline=newline) as text:
+        with open(path, encoding="utf-16" if is_utf16 else "utf-8-sig") as text:
             yield text
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

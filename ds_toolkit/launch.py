@@ -105,6 +105,8 @@ def start_ranks(arguments: list[str], count: int) -> int:
 
 def join_world(settings: "Settings", needs_group: bool) -> "World":
     """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
+    # Read when torch is imported. Its C++ warnings come once per rank, and its errors still show.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch
 
     from ds_toolkit import hardware

@@ -1,5 +1,6 @@
 """Writing a model or an adapter as `from_pretrained` expects it."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,11 @@ def write_model(folder: Path, model: Any, weights: dict[str, Tensor], tokenizer:
             model.save_pretrained(staging, state_dict=weights, **options)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
-            for path in sorted(Path(staging).iterdir(), key=lambda path: path.name in _CONFIGS):
+            paths = sorted(Path(staging).iterdir(), key=lambda path: path.name in _CONFIGS)
+            for path in paths:
+                if path.suffix == ".safetensors":
+                    # safetensors ignores the umask, and leaves weights that only their owner can read.
+                    shutil.copymode(paths[-1], path)
                 # peft's model card is an empty form, and the user may have a README here.
                 if path.name != "README.md":
                     path.replace(folder / path.name)

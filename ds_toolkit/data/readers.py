@@ -114,7 +114,7 @@ def _read_table(path: str, usual_separator: str) -> Iterator[Record]:
     heading = next(_lines(path), (0, ""))[1]
     separator = max((usual_separator, ",", ";", "\t"), key=heading.count)
     csv.field_size_limit(2**31 - 1)
-    with open_text(path, newline="") as text:
+    with open_text(path) as text:
         table = csv.reader(text, delimiter=separator, strict=True)
         header: list[str] = []
         try:

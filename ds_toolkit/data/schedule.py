@@ -29,7 +29,7 @@ def schedule(sizes: list[Size], layout: Layout) -> list[list[Group]]:
     if max(map(sum, sizes)) > layout.token_budget:
         raise ValueError("The token budget does not hold the largest row.")
     groups = _pack(sizes, layout) if layout.packed else _sort_and_cut(sizes, layout)
-    # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing back and forth evens the totals.
+    # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing to and fro evens the totals.
     groups.sort(key=lambda group: -computed_tokens(group, sizes, layout.packed))
     rounds = [groups[start : start + layout.ranks] for start in range(0, len(groups), layout.ranks)]
     return [

@@ -45,18 +45,21 @@ class Tokens:
 Example = Text | Pair | Chat | Tokens
 
 
+_ask = partial(Pair, target=None)
+_continue = partial(Pair, target=None, is_prompt=True)
+
+
 @dataclass(frozen=True)
 class Shape:
     description: str
     build: Callable[[Fields], Example]
     # Puts a question in the form that the rows have.
-    ask: Callable[[str], Example] = partial(Pair, target=None)
+    ask: Callable[[str], Example] = _ask
 
     def example(self, fields: Fields) -> Example:
         return self.build(_by_plain_name(fields))
 
 
-_continue = partial(Pair, target=None, is_prompt=True)
 _PAIRS = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -129,7 +132,7 @@ def _pair_shape(source: str, target: str | None) -> Shape:
         return Pair(_text(fields, source), _text(fields, target) if target else None, is_prompt)
 
     is_prompt = source == "prompt"
-    return Shape(f"{source} -> {target}" if target else source, build, partial(Pair, target=None, is_prompt=is_prompt))
+    return Shape(f"{source} -> {target}" if target else source, build, _continue if is_prompt else _ask)
 
 
 def _translation_shape(first: Any, settings: Settings, name: str) -> Shape:

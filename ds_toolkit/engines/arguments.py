@@ -51,7 +51,7 @@ def training_arguments(
     try:
         arguments = TrainingArguments(**values)
         Trainer.get_optimizer_cls_and_kwargs(arguments)
-        get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, arguments.lr_scheduler_kwargs)
+        get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, values.get("lr_scheduler_kwargs"))
     except (ValueError, TypeError, KeyError, ImportError) as error:
         raise UserError(f"transformers refuses these flags: {' '.join(str(error).split())}") from error
     if ds_config and arguments.save_only_model and arguments.load_best_model_at_end:

@@ -36,6 +36,9 @@ class StepLoader(DataLoader[Step]):
 
 
 class StepTrainer(Trainer):
+    model: Any
+    optimizer: Any
+
     def __init__(
         self,
         model: Model,
@@ -49,8 +52,9 @@ class StepTrainer(Trainer):
         self.meter = Meter(job.world.device, self.rank_state)
         # Never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
+        self.learning_rate = 0.0
         uses_cache = getattr(model.config, "use_cache", True)
-        super().__init__(model, arguments, eval_dataset=job.validation)  # type: ignore[arg-type]
+        super().__init__(model, arguments, eval_dataset=job.validation)
         # The Trainer turns this off, and the saved model would generate without a cache.
         model.config.use_cache = uses_cache
         self.remove_callback(PrinterCallback)
@@ -120,6 +124,8 @@ class StepTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
         self.meter.step = step
+        # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
+        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         model.train()
         # The step's loss is sum(ranks' sums) / items. Gradients and logged losses are averaged over the ranks, so each
         # rank contributes its sum x ranks / items.
@@ -145,7 +151,7 @@ class StepTrainer(Trainer):
                 logs.pop("grad_norm", None)
             self.require_finite(logs["loss"] + logs.get("grad_norm", 0.0))
             tally = self.meter.take_unlogged()
-            logs |= {"tokens": tally.tokens, "seconds": tally.seconds}
+            logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
         # The Trainer cannot count operations in a step of micro-batches.
         logs.pop("total_flos", None)
         super().log(logs, start_time)

@@ -1,7 +1,7 @@
 """Summed cross-entropy that never holds the full logits.
 
 The model's own forward pass runs as usual, but for the length of one call its output head computes the loss instead:
-on supervised positions only, a chunk at a time. The head is still called exactly once, which ZeRO-3 needs of every rank,
+on supervised positions only, a chunk at a time. The head is still called exactly once, as ZeRO-3 needs of every rank,
 and the loss leaves as the model's output, where DeepSpeed and DDP attach their backward hooks.
 """
 
@@ -51,7 +51,8 @@ def chunked_loss(
 
     def head_forward(states: Tensor) -> Tensor:
         needs_gradients = torch.is_grad_enabled()
-        loss: Tensor = _HeadLoss.apply(wanted.pick(states), head.weight, head.bias, wanted, tail, needs_gradients)
+        operands = (wanted.pick(states), head.weight, head.bias)
+        loss: Tensor = _HeadLoss.apply(*operands, wanted, tail, needs_gradients)  # type: ignore[no-untyped-call]
         return loss
 
     def set_loss_aside(_module: nn.Module, arguments: tuple[Tensor], loss: Tensor) -> Tensor:

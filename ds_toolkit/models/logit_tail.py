@@ -64,8 +64,10 @@ class _Recorder(TorchFunctionMode):
         operands = (*args, *kwargs.values())
         name = getattr(func, "__name__", "").strip("_")
         if self.logits is not None and name not in _QUERIES and any(value is self.logits for value in operands):
-            constant = all(value.data_ptr() in self.buffers for value in operands[1:] if isinstance(value, Tensor))
-            self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
-            self.steps.append(TailStep(func, tuple(args[1:]), kwargs))
+            # ZeRO-3 marks the output of any wrapper around the model with a `detach`, which is no step of the model's.
+            if name != "detach":
+                constant = all(value.data_ptr() in self.buffers for value in operands[1:] if isinstance(value, Tensor))
+                self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
+                self.steps.append(TailStep(func, tuple(args[1:]), kwargs))
             self.logits = result
         return result

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 _IMPLEMENTATION = "sdpa_by_row"
+_ALWAYS_BUILD: dict[str, Any] = {"allow_is_causal_skip": False}
 _row_lengths: ContextVar[list[int] | None] = ContextVar("row_lengths", default=None)
 
 
@@ -74,8 +75,8 @@ def _mask(**request: Any) -> Any:
         # `use_vmap` marks a pattern that the model has added to the causal one.
         if (window is None or length < window) and not request.get("use_vmap"):
             return None
-        span = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
-        return sdpa_mask(**request | span | {"allow_is_causal_skip": False})
+        span: dict[str, Any] = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
+        return sdpa_mask(**request | span | _ALWAYS_BUILD)
 
     starts = accumulate(lengths, initial=0)
     return _RowMasks(lengths, [row_mask(start, length) for start, length in zip(starts, lengths, strict=False)])

@@ -1,7 +1,6 @@
 """A conversation through the model's chat template, with labels on the assistant's turns."""
 
 import re
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -55,7 +54,8 @@ def _render(tokenizer: Any, messages: list[Fields], cue: bool = False) -> str:
 
 def _answer_span(tokenizer: Any, messages: list[Fields], text: str) -> tuple[int, int]:
     """Where the last of `messages`, with the marker that closes it, lies in the whole conversation's text."""
-    start = len(commonprefix([_render(tokenizer, messages[:-1], cue=True), text]))
+    before = _render(tokenizer, messages[:-1], cue=True)
+    start = next((at for at, pair in enumerate(zip(before, text, strict=False)) if pair[0] != pair[1]), len(before))
     through = _render(tokenizer, messages).rstrip()
     content = messages[-1]["content"].strip()
     if text.startswith(through) and content in through[start:]:

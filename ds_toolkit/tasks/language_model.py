@@ -123,6 +123,7 @@ class LanguageModelTask(Task):
         wanted = self._supervision(batch)
         expected = float(wanted.loss(wanted.pick(own.logits)))
         self._require_own_loss(own.loss, expected / len(wanted.targets))
+        self._require_rows_apart(rows, expected)
 
         obstacle = self._try_chunking(batch, expected)
         if obstacle is None:
@@ -140,6 +141,14 @@ class LanguageModelTask(Task):
                 f"The model's own loss ({float(own):.6g}) is not the cross-entropy of its logits ({expected:.6g}), so "
                 "the result would depend on how rows are batched. Turn off any extra term in its config.json, such as "
                 "output_router_logits."
+            )
+
+    def _require_rows_apart(self, rows: list[Row], together: float) -> None:
+        alone = sum(float(self.summed_loss(self.model, self.collate([row]), training=False)) for row in rows)
+        if not abs(alone - together) <= (5e-2 if self.is_rounded_coarsely else 1e-4) * together:
+            raise UserError(
+                "This model gives a row another loss beside other rows or padding than alone, so the result would "
+                "depend on the strategy. Use another model, or try --attn_implementation eager."
             )
 
     def _try_chunking(self, batch: Batch, expected: float) -> str | None:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test test-fast lint format configs benchmark-stock
+
+install: $(INSTALLED)
+
+# torch goes first: DeepSpeed's build looks for it, and an open range would take a newer one.
+$(INSTALLED): setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.
+demo: install
+	$(BIN)/python train.py --deepspeed ds_configs/zero3.json \
+		--devices $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
+
+test: install
+	$(BIN)/pytest
+
+test-fast: install
+	$(BIN)/pytest -m 'not slow'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+configs: install
+	for name in $(STRATEGIES); do $(BIN)/ds-toolkit config --strategy $$name > ds_configs/$$name.json || exit; done
+
+# DATA is a JSON array of Alpaca rows: see docs/results.md.
+benchmark-stock: install
+	$(BIN)/python benchmarks/against_stock.py "$(DATA)"

@@ -1,0 +1,48 @@
+import os
+import tempfile
+from functools import cache
+
+import pytest
+
+# Before `datasets` is imported, here or in a rank. Tests start with a cold cache and leave the user's alone.
+_DATASETS_CACHE = tempfile.TemporaryDirectory(prefix="ds_toolkit-tests-")
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+
+
+def pytest_unconfigure():
+    _DATASETS_CACHE.cleanup()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Makes a tiny model's folder, once for each kind and change of config."""
+    from tests import tiny
+
+    @cache
+    def make(kind, **changes):
+        folder = tmp_path_factory.mktemp(kind)
+        model = tiny.model(kind, **changes)
+        model.save_pretrained(folder)
+        tiny.tokenizer(appends_end=model.config.is_encoder_decoder).save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def job(model_folder, tmp_path):
+    """The flags of the reference recipe on a tiny model, and its rows."""
+    from tests import tiny
+    from tests.ranks import write_lines
+    from tests.reference import RECIPE
+
+    def make(kind="llama", **changes):
+        rows = tiny.token_rows(kind)
+        values = RECIPE | {
+            "model_name_or_path": model_folder(kind, **changes),
+            "train_file": write_lines(tmp_path / "train.jsonl", rows),
+            "output_dir": tmp_path / "out",
+        }
+        return values, rows
+
+    return make

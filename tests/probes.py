@@ -1,0 +1,55 @@
+"""Functions that tests run on each rank of a job."""
+
+import contextlib
+import os
+
+import deepspeed
+import torch
+import transformers
+
+from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.ds_config.generate import generate
+from ds_toolkit.ds_config.resolve import resolve
+from ds_toolkit.engines.arguments import training_arguments
+from ds_toolkit.engines.state import State
+from ds_toolkit.launch import join_world
+from ds_toolkit.models.build import build_model, count_parameters
+from ds_toolkit.models.source import open_model
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS
+
+
+def say(value):
+    os.write(1, f"{value}\n".encode())
+
+
+def sharded_model(folder):
+    settings, strategy = Settings(model_name_or_path=folder), PRESETS["zero3"]
+    world = join_world(settings, needs_group=True)
+    arguments = training_arguments(
+        settings, strategy, resolve(generate(strategy), settings, None, world.size, ""), world
+    )
+    auto_class = transformers.AutoModelForCausalLM
+    return build_model(open_model(settings), auto_class, settings, engine_keeps_masters=True, notify=print), arguments
+
+
+def loaded_bytes(folder):
+    """The share of the model that this rank holds before any engine exists."""
+    model, _ = sharded_model(folder)
+    say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * count_parameters(model)))
+
+
+def stock_world_size():
+    say(transformers.TrainingArguments(output_dir="unused").world_size)
+
+
+def head_size_after_a_pass(folder, is_held):
+    """Within the block, and after it."""
+    model, arguments = sharded_model(folder)
+    config = arguments.hf_deepspeed_config.config
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    with torch.no_grad(), outside_training(engine) if is_held else contextlib.nullcontext():
+        model(torch.tensor([[5, 6]]))
+        say(model.lm_head.weight.numel())
+    say(model.lm_head.weight.numel())

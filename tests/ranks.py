@@ -1,0 +1,120 @@
+"""Running the real command on real ranks."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ds_toolkit.launch import Place, free_port
+
+ROOT = Path(__file__).parents[1]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.warm"])
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def refused(self, *phrases, status=2):
+        """One message, with these phrases in it, and no traceback."""
+        assert self.status == status, self.out + self.err
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        for phrase in phrases:
+            assert phrase in self.err, self.err
+
+
+def flags(**values):
+    words = []
+    for name, value in values.items():
+        if value is not None:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def _rank(work, arguments, environment, logs, folder):
+    os.environ |= environment
+    os.chdir(folder)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(logs) / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.exit(work(*arguments))
+
+
+def _main(*words):
+    from ds_toolkit.cli.main import main
+
+    return main(list(words))
+
+
+def on_ranks(work, arguments, ranks=1, timeout=120, environment=None):
+    """Fork `work` as each rank of a job. One rank gets no launcher's variables, as under plain python."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | (environment or {})
+    with tempfile.TemporaryDirectory() as logs:
+        for name in ("out", "err"):
+            (Path(logs) / name).touch()
+        places = [Place(rank, ranks, rank, ranks).environment() if ranks > 1 else {} for rank in range(ranks)]
+        processes = [
+            _CONTEXT.Process(target=_rank, args=(work, arguments, shared | place, logs, os.getcwd()))
+            for place in places
+        ]
+        try:
+            for process in processes:
+                process.start()
+            deadline = time.monotonic() + timeout
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            statuses = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+        out, err = ((Path(logs) / name).read_text() for name in ("out", "err"))
+    assert None not in statuses, f"timed out\n{out}{err}"
+    return Result(next(filter(None, statuses), 0), out, err)
+
+
+def toolkit(command, *words, ranks=1, environment=None, **values):
+    # An op may have to compile first.
+    offloads = any(kind in f"{values.get('strategy')}{values.get('deepspeed')}" for kind in ("offload", "nvme"))
+    return on_ranks(_main, [command, *map(str, words), *flags(**values)], ranks, 800 if offloads else 120, environment)
+
+
+def shell(*words, timeout=300, cwd=ROOT, environment=None):
+    """A real process, for launchers. Its children go with it if it hangs."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path} | (environment or {})
+    pipe = subprocess.PIPE
+    with psutil.Popen([*map(str, words)], cwd=cwd, env=variables, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            for started in (*process.children(recursive=True), process):
+                started.kill()
+            raise
+    return Result(process.returncode, out, err)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,20 @@
+"""Tasks around a model in this process."""
+
+import torch
+
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.choose import choose_task
+from tests import tiny
+
+
+def task_for(model, tokenizer=None, **values):
+    tokenizer = tokenizer or tiny.tokenizer(appends_end=model.config.is_encoder_decoder)
+    return choose_task(ModelSource("tiny", None, model.config, tokenizer), Settings.of(values))
+
+
+def verified(model, **values):
+    """The task, and the notices of its verification."""
+    task = task_for(model, **values)
+    with torch.no_grad():
+        return task, task.verify(model.eval(), torch.device("cpu"))

@@ -1,0 +1,78 @@
+"""Each workaround works, and the library still needs it."""
+
+import inspect
+import shutil
+import threading
+
+import pytest
+import torch
+import transformers
+from accelerate.utils import DeepSpeedEngineWrapper
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.torch import build_shm_op
+from torch.utils.file_baton import FileBaton
+
+from ds_toolkit.compat import native_ops
+from ds_toolkit.compat.trainer import forbid_data_parallel
+from ds_toolkit.errors import UserError
+from tests import probes, tiny
+from tests.ranks import on_ranks
+
+
+@pytest.mark.slow
+def test_accelerate_still_counts_no_cpu_ranks():
+    assert on_ranks(probes.stock_world_size, [], ranks=2).succeeded().out.split() == ["1", "1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_held", [False, True])
+def test_zero3_releases_parameters_between_tokens_unless_they_are_held(is_held, model_folder):
+    out = on_ranks(probes.head_size_after_a_pass, [str(model_folder("llama")), is_held]).succeeded().out
+    assert out.split()[-2:] == [str(tiny.VOCABULARY * 32 * is_held), "0"]
+
+
+def test_several_gpus_in_one_process_would_mean_data_parallel(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    trainer = transformers.Trainer(tiny.model("gpt2"), arguments)
+    arguments._n_gpu = 4
+    assert isinstance(trainer._wrap_model(trainer.model), torch.nn.DataParallel)
+    forbid_data_parallel(arguments)
+    assert trainer._wrap_model(trainer.model) is trainer.model
+
+
+def test_the_private_switches_are_still_the_only_ones():
+    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
+    assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
+    assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
+    assert not hasattr(torch.distributed, "get_default_store")
+
+
+def test_a_killed_build_blocks_torch_until_its_lock_is_removed(tmp_path):
+    (tmp_path / "lock").touch()
+    baton = FileBaton(str(tmp_path / "lock"))
+    assert not baton.try_acquire()
+    waiter = threading.Thread(target=baton.wait, daemon=True)
+    waiter.start()
+    native_ops.remove_stale_lock(tmp_path)
+    waiter.join(10)
+    assert not waiter.is_alive()
+
+
+def test_missing_libaio_is_named(monkeypatch):
+    builder = get_accelerator().get_op_builder("AsyncIOBuilder")
+    monkeypatch.setattr(builder, "has_function", lambda *_, **__: False)
+    with pytest.raises(UserError, match="apt install libaio-dev"):
+        native_ops.load_op("async_io", print)
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UserError, match=r"Install g\+\+"):
+        native_ops.load_op("cpu_adam", print)
+
+
+def test_ninja_is_found_without_activating_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert not shutil.which("ninja")
+    native_ops.put_ninja_on_path()
+    assert shutil.which("ninja")

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
+from ds_toolkit.data.steps import StepOrder
+
+
+def decoder(*lengths):
+    return [(length, 0) for length in lengths]
+
+
+def loads(plan, sizes, packed):
+    return [[computed_tokens(group, sizes, packed) for group in share] for share in plan]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 200), st.integers(0, 50)), min_size=1, max_size=70),
+    ranks=st.integers(1, 9),
+    batch=st.integers(1, 8),
+    packed=st.booleans(),
+    cost=st.sampled_from([None, 0, 64]),
+)
+def test_each_row_once_within_the_budget_and_in_step(sizes, ranks, batch, packed, cost):
+    budget = batch * max(map(sum, sizes))
+    plan = schedule(sizes, Layout(ranks, budget, packed, cost))
+    assert sorted(row for share in plan for group in share for row in group) == list(range(len(sizes)))
+    assert len(plan) == ranks and len({len(share) for share in plan}) == 1
+    assert max(map(max, loads(plan, sizes, packed))) <= budget
+    assert all(any(groups) for groups in zip(*plan, strict=True)), "a round in which no rank works"
+
+
+def test_packing_balances_ranks_in_one_micro_batch():
+    sizes = decoder(300, 300, 200, 200, 200)
+    assert loads(schedule(sizes, Layout(2, 600, packed=True)), sizes, True) == [[600], [600]]
+
+
+def test_a_step_that_overflows_takes_one_more_round():
+    sizes = decoder(*[100] * 9)
+    assert [len(share) for share in schedule(sizes, Layout(2, 400, packed=True))] == [2, 2]
+
+
+def test_padded_rows_are_grouped_by_length():
+    sizes = decoder(100, *[10] * 10)
+    assert loads(schedule(sizes, Layout(2, 2000)), sizes, False) == [[100], [100]]
+
+
+def test_the_strategy_decides_whether_less_padding_is_worth_a_micro_batch():
+    sizes = decoder(500, 500, *[20] * 10)
+    assert loads(schedule(sizes, Layout(1, 6000)), sizes, False) == [[6000]]
+    assert sum(loads(schedule(sizes, Layout(1, 6000, micro_batch_cost=64)), sizes, False)[0]) == 1200
+
+
+def test_a_budget_below_one_row_is_a_fault():
+    with pytest.raises(ValueError, match="largest row"):
+        schedule(decoder(10), Layout(1, 9, packed=True))
+
+
+def test_an_epoch_has_each_row_once_and_its_own_order():
+    first, second = (list(StepOrder(21, 8, seed=1, epoch=epoch)) for epoch in (0, 1))
+    assert [len(step) for step in first] == [8, 8, 5]
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(21))
+    assert first[0].tolist() != second[0].tolist()
+    assert [step.tolist() for step in StepOrder(21, 8, seed=1, first_step=2)] == [first[2].tolist()]
+
+
+def test_the_order_of_rows_is_fixed_for_good():
+    """Checkpoints hold a step number, which must mean the same rows in every release."""
+    assert next(iter(StepOrder(10, 10, seed=42))).tolist() == [5, 0, 6, 4, 2, 7, 3, 1, 8, 9]
+
+
+def test_drop_last():
+    assert [len(step) for step in StepOrder(21, 8, seed=None, drop_last=True)] == [8, 8]

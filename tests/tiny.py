@@ -1,0 +1,105 @@
+"""Tiny random models with dropout off, a byte-level tokenizer, and rows of very uneven lengths."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+PAD, END, START = 0, 1, 2
+VOCABULARY = 259
+_IDS = {"vocab_size": VOCABULARY, "eos_token_id": END, "bos_token_id": START}
+_DECODER = _IDS | {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "pad_token_id": None,
+}
+_BART = _IDS | {
+    "d_model": 32,
+    "max_position_embeddings": 128,
+    "dropout": 0.0,
+    "pad_token_id": PAD,
+    "decoder_start_token_id": END,
+    "forced_eos_token_id": None,
+    "init_std": 0.1,
+    **{f"{stack}_layers": 2 for stack in ("encoder", "decoder")},
+    **{f"{stack}_attention_heads": 4 for stack in ("encoder", "decoder")},
+    **{f"{stack}_ffn_dim": 48 for stack in ("encoder", "decoder")},
+}
+CONFIGS = {
+    "gpt2": _IDS
+    | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128, "initializer_range": 0.1}
+    | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+    "llama": _DECODER,
+    "t5": _IDS
+    | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+    | {"decoder_start_token_id": PAD},
+    "bart": _BART,
+    "mbart": _BART,
+    "m2m_100": _BART | {"attention_dropout": 0.0, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+    "mistral": _DECODER | {"sliding_window": 8},
+    "qwen2": _DECODER,
+    "gemma2": _DECODER
+    | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": None},
+    "cohere": _DECODER | {"logit_scale": 0.3},
+    "granite": _DECODER | {"logits_scaling": 3.0},
+    "phi": _DECODER,
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "bloom": _IDS | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def tokenizer(appends_end=False):
+    """It has no pad token, like GPT-2's."""
+    tokens = ["<pad>", "</s>", "<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    if appends_end:
+        backend.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", END)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", bos_token="<s>", extra_special_tokens=["<pad>"]
+    )
+
+
+def auto_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def model(kind, **changes):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+    torch.manual_seed(0)
+    built = auto_class(config).from_config(config)
+    if hasattr(built, "final_logits_bias"):
+        built.final_logits_bias.normal_()
+    return built
+
+
+def load(folder):
+    """With plain transformers, and with every weight accounted for."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    loaded, report = auto_class(config).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return loaded
+
+
+def token_rows(kind, count=23):
+    generator = random.Random(count)
+
+    def tokens(*lengths):
+        return [generator.randrange(3, VOCABULARY) for _ in range(generator.choice(lengths))]
+
+    rows = []
+    for _ in range(count):
+        source, target = tokens(1, 2, 5, 11, 37), [*tokens(0, 1, 3, 9, 22), END]
+        if "decoder_start_token_id" in CONFIGS[kind]:
+            rows.append({"input_ids": source, "labels": target})
+        else:
+            rows.append({"input_ids": source + target, "labels": [-100] * len(source) + target})
+    return rows
