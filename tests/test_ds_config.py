@@ -78,6 +78,7 @@ def test_one_message_lists_every_disagreement(tmp_path):
     ("config", "phrase"),
     [
         ('{"a": ', "not valid JSON"),
+        ("", "no JSON object"),
         ([], "no JSON object"),
         ({"zero_optimization": True}, "must be an object"),
         ({"zero_optimization": {"stage": 4}}, "0, 1, 2 or 3"),

@@ -28,6 +28,7 @@ def read(path):
         ("a.json", LINES),
         ("a.JSON", json.dumps(ROWS, indent=2, ensure_ascii=False)),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(",N", ", N").replace(",n", ", n").replace(",c", ", c")),
         ("a.csv", 'prompt ; completion\n"Say ""é"", twice\nplease";NA\n007;null\n'),
         ("a.tsv", 'prompt\tcompletion\n"Say ""é"", twice\nplease"\tNA\n007\tnull\n'),
     ],

@@ -1,5 +1,6 @@
 """The `ds-toolkit` command."""
 
+import io
 import sys
 import traceback
 from collections.abc import Callable
@@ -22,6 +23,9 @@ def main(arguments: list[str] | None = None) -> int:
     # The deepspeed launcher puts its flag before the command.
     if len(words) > 1 and words[0].startswith(("--local_rank=", "--local-rank=")):
         words[:2] = words[1], words[0]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's answer must not end a run because the terminal lacks one of its letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(words)
     except ToolkitError as error:

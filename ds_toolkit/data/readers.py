@@ -115,7 +115,8 @@ def _read_table(path: str, usual_separator: str) -> Iterator[Record]:
     separator = max((usual_separator, ",", ";", "\t"), key=heading.count)
     csv.field_size_limit(2**31 - 1)
     with open_text(path) as text:
-        table = csv.reader(text, delimiter=separator, strict=True)
+        # A header with spaces after its separators shows that they belong to the layout, not to the cells.
+        table = csv.reader(text, delimiter=separator, skipinitialspace=f"{separator} " in heading, strict=True)
         header: list[str] = []
         try:
             for cells in table:

@@ -40,8 +40,8 @@ def read(path: str) -> Config:
             config: Config = json.loads(json.dumps(hjson.load(text)))
         except (hjson.HjsonDecodeError, IndexError) as error:
             raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{path} holds no JSON object. `ds-toolkit config` writes a file to start from.")
+    if not config or not isinstance(config, dict):
+        raise UserError(f"{path} holds no JSON object with settings. `ds-toolkit config` writes a file to start from.")
     # DeepSpeed understands these old spellings and transformers does not, so the two would disagree.
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
