@@ -49,6 +49,8 @@ def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) ->
         defaults.append("a short run on a small model-written sample (choose with --train_file)")
     if defaults:
         notify(f"Using the defaults: {', and '.join(defaults)}.")
+    if settings.config_name and settings.lora_rank:
+        notify("The random base weights are not saved, so this adapter serves for timing only.")
     if settings.do_train is None:
         settings = replace(settings, do_train=bool(settings.train_file or settings.dataset_name))
     _refuse_idle_flags(settings)
@@ -70,7 +72,7 @@ def _refuse_idle_flags(settings: Settings) -> None:
         raise UserError("The run would have no steps. Give a positive --max_steps or --num_train_epochs.")
 
 
-def choose_strategy(settings: Settings, ranks: int) -> tuple[Settings, Strategy, Config]:
+def choose_strategy(settings: Settings, ranks: int, notify: Callable[[str], None]) -> tuple[Settings, Strategy, Config]:
     """The strategy, its DeepSpeed config with any "auto" still in it, and the settings with that config's values."""
     if settings.deepspeed is not None:
         config = user_file.read(settings.deepspeed)
@@ -89,6 +91,9 @@ def choose_strategy(settings: Settings, ranks: int) -> tuple[Settings, Strategy,
         )
     if settings.nvme_path and not strategy.uses_nvme:
         raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
+    for flag in settings.given & {"ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"}:
+        if strategy.uses_deepspeed or not strategy.data_parallel:
+            notify(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
     if not settings.do_train and not strategy.shards_parameters:
         # Without training there is no optimizer state or gradient to shard.
         strategy = PRESETS["ddp" if ranks > 1 else "single"]

@@ -103,6 +103,12 @@ def _load(source: Source, split: str, settings: Settings, task: Task, notify: No
         "test": settings.max_predict_samples,
     }[split]
     rows = load_rows(source, settings, task.encode, task.identity(), limit=limit, needs_targets=split != "test")
+    is_generated = split == "test" or (split == "validation" and settings.predict_with_generate)
+    if is_generated and (long := int((rows.column("prompt_size") > task.max_prompt_length).sum())):
+        notify(
+            f"Generation reads only the last {task.max_prompt_length} tokens of {words.counted(long, 'prompt')} in "
+            f"{source.name}, to leave room for the answer. Lower --generation_max_length to read more."
+        )
     has_items = rows.column("items") > 0
     if split == "test" or has_items.all():
         return rows

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from ds_toolkit import hardware
 from ds_toolkit.checkpoints import folders, output_folder
-from ds_toolkit.compat.startup import quiet_libraries
+from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
 from ds_toolkit.ds_config.generate import Config, Sizing
 from ds_toolkit.ds_config.resolve import resolve
 from ds_toolkit.ds_config.user_file import lookup
@@ -38,13 +38,15 @@ _CHOOSE_ANOTHER = "Choose another --output_dir."
 def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
     quiet_libraries(world.is_main)
+    if dropped := drop_accelerate_settings():
+        screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
     checkpoint = world.on_main(lambda: _check_output_folder(settings, screen.notify))
     job = prepare_job(settings, strategy, world, screen.notify)
     if checkpoint:
         world.on_main(lambda: folders.require_same_run(checkpoint, _run_identity(job)))
         screen.notify(f"Resuming from {checkpoint}.")
 
-    with ExitStack() as cleanup:
+    with _explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         job = replace(job, settings=replace(job.settings, output_dir=_output_dir(job, writes_files, cleanup)))
         ds_config = _deepspeed_config(job, ds_template, cleanup)
@@ -52,26 +54,32 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
         folder = Path(str(job.settings.output_dir))
         screen.facts(overview.header(job, trainer.model) | ({"output": str(folder)} if writes_files else {}))
 
-        try:
-            with screen.showing_bars():
-                if job.train is None:
-                    trainer.start_without_training()
-                    samples = {}
-                else:
-                    samples = _train(trainer, folder, checkpoint, screen)
-                ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
-                scores = _evaluate_and_predict(trainer, folder)
-                samples |= _sample(trainer, "after" if samples else "answer")
-        except torch.OutOfMemoryError as error:
-            raise ToolkitError(
-                f"Rank {world.rank} ran out of memory. Lower --per_device_train_batch_size (keep --global_batch_size, "
-                "and the result stays the same), add --activation_checkpointing, or use zero3 or zero3-offload."
-            ) from error
+        with screen.showing_bars():
+            if job.train is None:
+                trainer.start_without_training()
+                samples = {}
+            else:
+                samples = _train(trainer, folder, checkpoint, screen)
+            ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
+            scores = _evaluate_and_predict(trainer, folder)
+            samples |= _sample(trainer, "after" if samples else "answer")
         if world.is_main:
             _report(trainer, ds_config, ranks, scores, samples, screen)
         # A launcher may end the first rank's writing if the others leave early.
         world.gather(None)
     return scores
+
+
+@contextmanager
+def _explaining_out_of_memory(world: World) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ToolkitError(
+            f"Rank {world.rank} ran out of memory. If no step ran, use --strategy zero3, zero3-offload or --lora_rank. "
+            "Otherwise add --activation_checkpointing, or lower --per_device_train_batch_size and keep "
+            "--global_batch_size; neither changes the result."
+        ) from error
 
 
 def _check_output_folder(settings: Settings, notify: Callable[[str], None]) -> Path | None:
@@ -182,6 +190,8 @@ def _train(trainer: StepTrainer, folder: Path, checkpoint: Path | None, screen: 
     if job.world.is_main:
         trainer.add_callback(records.MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
+    job.world.on_main(lambda: folders.set_aside_incomplete(folder, screen.notify))
+    trainer.resumed_step = folders.step_of(checkpoint) if checkpoint else 0
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     trainer.save_model()
     return samples

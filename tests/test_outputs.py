@@ -111,6 +111,14 @@ def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path
         assert json.loads(again.out) == pytest.approx(scores, rel=1e-5)
 
 
+def test_generation_with_fp32_embeddings_on_a_bf16_base_and_a_long_prompt(job):
+    values, _ = job()
+    write_lines(values["train_file"], [{"prompt": "a" * 100, "completion": "<new>"}])
+    values |= {"add_tokens": "<new>", "lora_rank": 2, "bf16": True, "test_file": values["train_file"]}
+    assert "last 64 tokens of 1 prompt" in toolkit("train", do_predict=True, **values).succeeded().out
+    assert len(read_lines(values["output_dir"] / "predictions.jsonl")) == 1
+
+
 def test_a_bare_config_trains_on_tokenised_rows(job, tmp_path):
     values, _ = job("gpt2")
     (tmp_path / "bare").mkdir()

@@ -88,6 +88,13 @@ def test_accumulation_changes_nothing(batch, accumulation, job):
     check(values, rows)
 
 
+def test_an_accelerate_config_does_not_outvote_the_flags(job):
+    values, rows = job()
+    environment = {"ACCELERATE_MIXED_PRECISION": "bf16", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}
+    assert "mixed_precision=bf16" in toolkit("train", ranks=2, environment=environment, **values).succeeded().out
+    check(values, rows)
+
+
 def test_label_smoothing(job):
     values, rows = job("bart")
     toolkit("train", ranks=2, strategy="zero2", label_smoothing_factor=0.1, **values).succeeded()

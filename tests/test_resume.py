@@ -40,6 +40,7 @@ def test_a_resumed_run_is_the_same_run(strategy, ranks, lora_rank, job, tmp_path
 
     assert "Passing over" in toolkit("train", **values | {"output_dir": crashed}).succeeded().out
     assert outcome(crashed) == outcome(whole)
+    assert next((crashed / "set-aside-1-checkpoint-6").glob("*.safetensors")).read_bytes() == b"cut short"
 
 
 def test_an_offloaded_optimizer_resumes(job, tmp_path):
@@ -64,6 +65,14 @@ def test_a_scheduler_in_the_file_continues(job, tmp_path):
     assert outcome(tmp_path / "again") == outcome(values["output_dir"])
     rates = [line["learning_rate"] / 3e-3 for line in read_lines(tmp_path / "again" / "metrics.jsonl")]
     assert rates == pytest.approx([0, 0, 1, 1, 0.75, 0.5])
+
+
+def test_a_run_that_ended_within_an_epoch_stays_ended(job):
+    values = job()[0] | {"max_steps": 4, "lr_scheduler_type": "constant", "save_strategy": "steps"}
+    toolkit("train", **values).succeeded()
+    before = outcome(values["output_dir"])
+    toolkit("train", resume_from_checkpoint="latest", **values).succeeded()
+    assert outcome(values["output_dir"]) == before
 
 
 def test_what_cannot_continue_is_refused(job, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,18 @@ def find_checkpoint(request: str, output_dir: Path, notify: Callable[[str], None
         notify(f"Passing over {checkpoint}, which is incomplete or damaged.")
     notify(f"There is no checkpoint in {output_dir}, so training starts afresh.")
     return None
+
+
+def step_of(checkpoint: Path) -> int:
+    return int((read_manifest(checkpoint) or {})["step"])
+
+
+def set_aside_incomplete(output_dir: Path, notify: Callable[[str], None]) -> None:
+    """The run will write folders of these names. They may be another program's checkpoints, so they are kept."""
+    for checkpoint in checkpoints_in(output_dir):
+        if read_manifest(checkpoint) is None:
+            names = (checkpoint.with_name(f"set-aside-{number}-{checkpoint.name}") for number in count(1))
+            notify(f"Moved {checkpoint} to {checkpoint.rename(next(name for name in names if not name.exists()))}.")
 
 
 def require_same_run(checkpoint: Path, run: dict[str, Any]) -> None:

@@ -17,12 +17,21 @@ def init_process_group(device: torch.device, timeout: timedelta) -> None:
         dist.init_process_group("gloo", timeout=timeout)
 
 
+def drop_accelerate_settings() -> list[str]:
+    """`accelerate launch` passes its config in variables that would outvote the flags. Returns those that were set."""
+    names = ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP", "USE_MEGATRON_LM", "GRADIENT_ACCUMULATION_STEPS")
+    values = {name: os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
+    return [f"{name.lower()}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]
+
+
 def init_deepspeed() -> None:
     """Attach DeepSpeed to the group. ZeRO-3 needs this before `from_pretrained`."""
     import deepspeed
 
     # On CPUs DeepSpeed would compile this for a minute and leave its buffers in /dev/shm. Only inference uses it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Reading the table probes every op, which on GPUs is slow and loud.
+    if dist.get_backend() == "gloo":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 

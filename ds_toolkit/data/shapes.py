@@ -79,6 +79,8 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
     found = f"{source} has the columns {', '.join(map(repr, fields))}"
     if settings.source_column or settings.target_column:
         return _named_shape(columns, settings, found, needs_targets)
+    if settings.source_prefix and columns.keys() & {"input_ids", "messages"}:
+        raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
     if "input_ids" in columns:
         return Shape("tokenised", partial(_tokens, has_labels="labels" in columns), _continue)
     if "messages" in columns:

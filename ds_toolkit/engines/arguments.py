@@ -27,6 +27,8 @@ def training_arguments(
 ) -> TrainingArguments:
     """While the result lives, transformers loads models under its DeepSpeed config."""
     _check_optimizer(settings.optim, strategy)
+    if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
+        raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")
     if ds_config:
         _check_deepspeed_config(ds_config, settings.deepspeed or strategy.name)
     values: dict[str, Any] = {
@@ -45,6 +47,9 @@ def training_arguments(
         # Pruning waits until the newer checkpoint is whole: see `checkpoints.folders`.
         "save_total_limit": None,
     }
+    if settings.fp16 and not ds_config and settings.optim == "adamw_torch_fused":
+        # The fused step skips an overflow unseen, so the schedule would move on and the step would look like a failure.
+        values["optim"] = "adamw_torch"
     if strategy.uses_nvme:
         # Such a checkpoint cannot be resumed, so its optimizer state would only take room.
         values["save_only_model"] = True

@@ -53,6 +53,7 @@ class StepTrainer(Trainer):
         # Never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0
+        self.resumed_step = 0
         uses_cache = getattr(model.config, "use_cache", True)
         super().__init__(model, arguments, eval_dataset=job.validation)
         # The Trainer turns this off, and the saved model would generate without a cache.
@@ -68,6 +69,11 @@ class StepTrainer(Trainer):
     def train(self, *arguments: Any, **options: Any) -> Any:
         with self.meter.watching_set_up():
             return super().train(*arguments, **options)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        # The Trainer looks at `max_steps` only after a step, so a finished run would train one more.
+        return (0 if self.resumed_step >= max_steps else epochs, *others, max_steps)
 
     def start_without_training(self) -> None:
         prepare_for_inference(self)
@@ -86,7 +92,7 @@ class StepTrainer(Trainer):
     @contextmanager
     def inferring(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), outside_training(self.model_wrapped):
+        with torch.no_grad(), self.accelerator.autocast(), outside_training(self.model_wrapped):
             yield
 
     def get_train_dataloader(self) -> StepLoader:

@@ -18,6 +18,8 @@ class Task(ABC):
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
     max_length: int
     max_target_length: int
+    # Generation reads this many of a prompt's last tokens.
+    max_prompt_length: int
     generates_by_default: ClassVar[bool]
 
     @abstractmethod

@@ -27,9 +27,13 @@ class CausalLM(LanguageModelTask):
         super().__init__(source, settings)
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
-        if source.position_limit and not settings.generation_max_length:
-            # Prompt and answer share the positions.
-            self.max_new_tokens = min(self.max_new_tokens, source.position_limit // 2)
+        # Prompt and answer share the positions.
+        limit = source.position_limit
+        if limit and not settings.generation_max_length:
+            self.max_new_tokens = min(self.max_new_tokens, limit // 2)
+        self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
+        if self.max_prompt_length < 1:
+            raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
 
     def encode(self, example: Example) -> Row:
         tokens, labels = self._tokens_and_labels(example)
@@ -136,9 +140,7 @@ class CausalLM(LanguageModelTask):
         return not (first - second).norm() <= tolerance * second.norm()
 
     def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
-        limit = self.source.position_limit
-        room = max(1, limit - self.max_new_tokens) if limit else self.max_length
-        prompts = [row["input_ids"][: row["prompt_size"]][-room:] for row in rows]
+        prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
         return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep)]
 
     def adapt_generation(self, config: Any) -> None:

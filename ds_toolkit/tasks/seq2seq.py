@@ -26,6 +26,7 @@ class Seq2Seq(LanguageModelTask):
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings)
         self.max_length = self._length("max_length", source.position_limit or _USUAL_MAX_LENGTH)
+        self.max_prompt_length = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
         if self.marks_languages and settings.source_lang and settings.target_lang:
