@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
-STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme
+STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo test test-fast lint format configs benchmark-stock

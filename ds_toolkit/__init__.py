@@ -1,5 +1,20 @@
 """Fine-tune Hugging Face models on DeepSpeed: any strategy, the same model."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ds_toolkit.errors import UserError
+
+if TYPE_CHECKING:
+    from ds_toolkit.parallel.dispatch import deparallelize, parallelize, placement_table
+
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = ["UserError", "__version__", "deparallelize", "parallelize", "placement_table"]
+
+
+def __getattr__(name: str) -> Any:
+    """These import torch, which the command line often has no need of."""
+    if name in __all__:
+        return getattr(import_module("ds_toolkit.parallel.dispatch"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,7 @@ from ds_toolkit.ds_config import user_file
 from ds_toolkit.ds_config.generate import Config, generate
 from ds_toolkit.errors import UserError
 from ds_toolkit.files import require_file
+from ds_toolkit.layout import with_group_size, with_split
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS, Strategy, preset
 
@@ -72,19 +73,27 @@ def _refuse_idle_flags(settings: Settings) -> None:
         raise UserError("The run would have no steps. Give a positive --max_steps or --num_train_epochs.")
 
 
-def choose_strategy(settings: Settings, ranks: int, notify: Callable[[str], None]) -> tuple[Settings, Strategy, Config]:
+def choose_strategy(
+    settings: Settings, ranks: int, notify: Callable[[str], None], gpus_per_rank: int = 0
+) -> tuple[Settings, Strategy, Config]:
     """The strategy, its DeepSpeed config with any "auto" still in it, and the settings with that config's values."""
     if settings.deepspeed is not None:
         config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
-        if settings.strategy and preset(settings.strategy).name != strategy.name:
+        named = preset(settings.strategy) if settings.strategy else strategy
+        if named.split != "none" and strategy.split == "none":
+            strategy = replace(strategy, split=named.split)
+        if named.name != strategy.name:
             raise UserError(
                 f"--strategy is {settings.strategy}, but {settings.deepspeed} is {strategy.name}. Drop one."
             )
         settings = user_file.merge_into(settings, config, settings.deepspeed)
+        strategy = with_split(strategy, settings)
     else:
-        strategy = preset(settings.strategy or ("ddp" if ranks > 1 else "single"))
+        strategy = with_split(preset(settings.strategy or ("ddp" if ranks > 1 else "single")), settings)
         config = generate(strategy)
+    if strategy.split != "none":
+        strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank, notify)
     if ranks > 1 and not strategy.data_parallel:
         raise UserError(
             f"--strategy single on {ranks} ranks would train {ranks} unrelated copies. Use ddp or one rank."
@@ -94,20 +103,20 @@ def choose_strategy(settings: Settings, ranks: int, notify: Callable[[str], None
     for flag in settings.given & {"ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"}:
         if strategy.uses_deepspeed or not strategy.data_parallel:
             notify(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
-    if not settings.do_train and not strategy.shards_parameters:
+    if not settings.do_train and not (strategy.shards_parameters or strategy.has_stages):
         # Without training there is no optimizer state or gradient to shard.
         strategy = PRESETS["ddp" if ranks > 1 else "single"]
-    return _with_global_batch(settings, ranks), strategy, config
+    return _with_global_batch(settings, ranks // strategy.ranks_per_replica), strategy, config
 
 
-def _with_global_batch(settings: Settings, ranks: int) -> Settings:
+def _with_global_batch(settings: Settings, replicas: int) -> Settings:
     batch, accumulation = settings.per_device_train_batch_size, settings.gradient_accumulation_steps
-    product = batch * accumulation * ranks
+    product = batch * accumulation * replicas
     if settings.global_batch_size is None:
         return replace(settings, global_batch_size=product)
     if accumulation > 1 and settings.global_batch_size != product:
         raise UserError(
             f"The global batch is {settings.global_batch_size}, but {batch} rows x {accumulation} accumulation steps x "
-            f"{ranks} ranks is {product}. Drop the accumulation steps: the number of micro-batches is derived."
+            f"{replicas} replicas is {product}. Drop the accumulation steps: the number of micro-batches is derived."
         )
     return settings

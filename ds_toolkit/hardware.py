@@ -18,6 +18,17 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+def visible_gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def free_bytes(device: torch.device) -> int:
+    """What other processes have left of the device."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().total)
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     # `torch.cuda.is_bf16_supported` also counts emulation, which is slower than fp32.
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -103,10 +103,24 @@ def start_ranks(arguments: list[str], count: int) -> int:
             process.wait()
 
 
+def _quiet_torch() -> None:
+    """Read when torch is imported. Its C++ warnings come once per rank, and its errors still show."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+def gpus_per_rank(settings: "Settings") -> int:
+    """Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early."""
+    if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
+        return 0
+    _quiet_torch()
+    from ds_toolkit import hardware
+
+    return len(hardware.visible_gpus()) // (settings.devices or (launched_place() or Place()).local_size)
+
+
 def join_world(settings: "Settings", needs_group: bool) -> "World":
     """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
-    # Read when torch is imported. Its C++ warnings come once per rank, and its errors still show.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    _quiet_torch()
     import torch
 
     from ds_toolkit import hardware

@@ -1,6 +1,5 @@
-"""One rank's run from start to finish. This is where a task meets a strategy."""
+"""One rank's run from start to finish."""
 
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,19 +10,14 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ds_toolkit import hardware
+from ds_toolkit.assemble import assemble, choose_placement
 from ds_toolkit.checkpoints import folders, output_folder
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
-from ds_toolkit.ds_config.generate import Config, Sizing
-from ds_toolkit.ds_config.resolve import resolve
-from ds_toolkit.ds_config.user_file import lookup
-from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
-from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.files import write_json
-from ds_toolkit.models.build import Model, build_model, write_random_weights
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.progress import ProgressReport
@@ -42,6 +36,8 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
         screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
     checkpoint = world.on_main(lambda: _check_output_folder(settings, screen.notify))
     job = prepare_job(settings, strategy, world, screen.notify)
+    if strategy.has_stages:
+        job = replace(job, placement=choose_placement(job, screen.notify))
     if checkpoint:
         world.on_main(lambda: folders.require_same_run(checkpoint, _run_identity(job)))
         screen.notify(f"Resuming from {checkpoint}.")
@@ -49,10 +45,11 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
     with _explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         job = replace(job, settings=replace(job.settings, output_dir=_output_dir(job, writes_files, cleanup)))
-        ds_config = _deepspeed_config(job, ds_template, cleanup)
-        trainer = _build_trainer(job, ds_config, ds_template.get("scheduler"), screen)
-        folder = Path(str(job.settings.output_dir))
-        screen.facts(overview.header(job, trainer.model) | ({"output": str(folder)} if writes_files else {}))
+        assembly = assemble(job, ds_template, screen, cleanup)
+        trainer, folder = assembly.trainer, Path(str(job.settings.output_dir))
+        with trainer.whole_network():
+            facts = overview.header(job, trainer.network, assembly.table)
+        screen.facts(facts | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars():
             if job.train is None:
@@ -64,7 +61,7 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
             scores = _evaluate_and_predict(trainer, folder)
             samples |= _sample(trainer, "after" if samples else "answer")
         if world.is_main:
-            _report(trainer, ds_config, ranks, scores, samples, screen)
+            _report(trainer, assembly.ds_config, ranks, scores, samples, screen)
         # A launcher may end the first rank's writing if the others leave early.
         world.gather(None)
     return scores
@@ -116,6 +113,9 @@ def _run_identity(job: Job) -> dict[str, Any]:
         "model": job.source.weights or settings.config_name,
         "strategy": job.strategy.name,
         "world_size": job.world.size,
+        "replicas": job.replicas,
+        "zero_stage": job.strategy.zero_stage,
+        "block_devices": job.placement.devices if job.placement else None,
         "rows": job.train.fingerprint,
         "row_order_seed": job.step_order().seed,
     }
@@ -135,45 +135,6 @@ def _output_dir(job: Job, writes_files: bool, cleanup: ExitStack) -> str:
 
     cleanup.callback(remove_if_empty)
     return str(folder)
-
-
-def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config | None:
-    if not job.strategy.uses_deepspeed:
-        return None
-    settings, world = job.settings, job.world
-    swap_folder = ""
-    if job.strategy.uses_nvme:
-        in_file = (lookup(template, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
-        parent = next(
-            path for path in (settings.nvme_path, *in_file, settings.output_dir) if path not in (None, "auto")
-        )
-        # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
-        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(Path(str(parent))))
-        cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
-    memory = min(world.gather(hardware.memory_bytes(world.device, world.local_size)))
-    return resolve(template, settings, Sizing.of(job.source.config.to_dict(), memory), world.size, swap_folder)
-
-
-def _build_trainer(job: Job, ds_config: Config | None, scheduler_block: Config | None, screen: Screen) -> StepTrainer:
-    settings, world, strategy = job.settings, job.world, job.strategy
-    with_random_weights = job.source.weights is None
-    with ExitStack() as cleanup:
-        source = job.source
-        if with_random_weights:
-            # Before the arguments exist, since they turn on sharded construction.
-            weights = world.on_each_machine(lambda: write_random_weights(job.source, job.task.auto_class, settings))
-            cleanup.callback(shutil.rmtree, weights, ignore_errors=True)
-            source = replace(source, weights=weights)
-        arguments = training_arguments(settings, strategy, ds_config, world)
-        scheduler = file_scheduler(scheduler_block, arguments, str(settings.deepspeed)) if scheduler_block else None
-        compile_ops(strategy, settings, world, screen.notify)
-        model: Model = build_model(
-            source, job.task.auto_class, settings, engine_keeps_masters=strategy.uses_deepspeed, notify=screen.notify
-        )
-        world.gather(None)
-    in_lockstep = strategy.shards_parameters and world.size > 1
-    evaluator = Evaluator(job.task, world, settings.per_device_eval_batch_size, in_lockstep, screen.track)
-    return StepTrainer(model, arguments, job, evaluator, screen.notify, scheduler)
 
 
 def _train(trainer: StepTrainer, folder: Path, checkpoint: Path | None, screen: Screen) -> dict[str, str]:

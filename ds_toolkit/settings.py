@@ -50,6 +50,9 @@ class Settings:
     strategy: str | None = _flag(None, "devices", f"{', '.join(PRESETS)} (default: single, or ddp on several ranks)")
     deepspeed: str | None = _flag(None, "devices", "a DeepSpeed JSON file; it implies the strategy")
     devices: int | None = _flag(None, "devices", "start this many ranks here; not needed under a launcher", 1)
+    pipeline_stages: int | None = _flag(None, "devices", "mp, pipeline: devices per replica (default: all)", 1)
+    tensor_parallel: int | None = _flag(None, "devices", "tp: devices per replica (default: all)", 1)
+    device_map: str | None = _flag(None, "devices", "mp, pipeline: each device's layers, as JSON or its file")
     use_cpu: bool = _flag(False, "devices", "use CPU ranks even where there are GPUs")
     bf16: bool | None = _flag(None, "devices", "default: on where the GPU has it natively")
     fp16: bool | None = _flag(None, "devices", "half precision with loss scaling, for older GPUs")
@@ -59,7 +62,9 @@ class Settings:
 
     output_dir: str | None = _flag(None, "training", "default: a new folder under runs/")
     do_train: bool | None = _flag(None, "training", "default: when there are training rows")
-    global_batch_size: int | None = _flag(None, "training", "rows per step (default: batch x accumulation x ranks)", 1)
+    global_batch_size: int | None = _flag(
+        None, "training", "rows per step (default: batch x accumulation x replicas)", 1
+    )
     per_device_train_batch_size: int = _flag(8, "training", "a micro-batch holds this many longest rows' tokens", 1)
     gradient_accumulation_steps: int = _flag(1, "training", "a factor of the default global batch", 1)
     optim: str = _flag("adamw_torch_fused", "training", "as in transformers")

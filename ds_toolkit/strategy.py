@@ -1,4 +1,4 @@
-"""A strategy is data: what is sharded and what is offloaded. Its names are presets."""
+"""A strategy is data: what is sharded, offloaded and split. Its names are presets."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +14,14 @@ class Strategy:
     zero_stage: int = 0
     offload_optimizer: Offload = "none"
     offload_parameters: Offload = "none"
+    split: Literal["none", "mp", "pipeline", "tp"] = "none"
+    # The devices that hold one copy of the model between them.
+    group_size: int = 1
 
     @property
     def name(self) -> str:
+        if self.split != "none":
+            return self.split
         if not self.uses_deepspeed:
             return "ddp" if self.data_parallel else "single"
         suffix = "-nvme" if self.uses_nvme else "-offload" if self.offloads else ""
@@ -39,9 +44,27 @@ class Strategy:
         return "nvme" in (self.offload_optimizer, self.offload_parameters)
 
     @property
+    def has_stages(self) -> bool:
+        return self.split in ("mp", "pipeline")
+
+    @property
+    def is_in_process(self) -> bool:
+        """Naive model parallelism with all of a replica's devices in one process, and not as ranks."""
+        return self.split == "mp" and not self.uses_deepspeed
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return 1 if self.is_in_process else self.group_size
+
+    @property
     def wants_fewest_micro_batches(self) -> bool:
         """From stage 2 on, every micro-batch exchanges the whole gradient."""
         return self.zero_stage >= 2
+
+    @property
+    def least_micro_batches(self) -> int:
+        """S stages idle for S - 1 of every M + S - 1 slots, so M = 4 S keeps them busy at least four fifths of the time."""
+        return 4 * self.group_size if self.split == "pipeline" and self.group_size > 1 else 1
 
 
 PRESETS = {
@@ -55,6 +78,9 @@ PRESETS = {
         Strategy(zero_stage=2, offload_optimizer="cpu"),
         Strategy(zero_stage=3, offload_optimizer="cpu", offload_parameters="cpu"),
         Strategy(zero_stage=3, offload_optimizer="nvme", offload_parameters="nvme"),
+        Strategy(zero_stage=1, split="mp"),
+        Strategy(zero_stage=1, split="pipeline"),
+        Strategy(zero_stage=1, split="tp"),
     )
 }
 

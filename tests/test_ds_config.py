@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
@@ -12,7 +13,7 @@ from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS
 from tests.ranks import ROOT, read_json
 
-ZERO = [name for name, strategy in PRESETS.items() if strategy.uses_deepspeed]
+ZERO = [name for name, strategy in PRESETS.items() if strategy.uses_deepspeed and name != "mp"]
 
 
 def choose(config, tmp_path, **values):
@@ -32,8 +33,8 @@ def test_shipped_files_are_what_config_writes(capsys):
 @pytest.mark.parametrize("sizing", [None, Sizing(32, 100), Sizing(768, 50257, 2**34), Sizing(4096, 128256, 80 * 2**30)])
 def test_deepspeed_parses_every_preset(name, sizing, tmp_path):
     settings, strategy, template = choose(generate(PRESETS[name], sizing), tmp_path)
-    assert strategy == PRESETS[name]
-    config = resolve(template, settings, sizing, ranks=1, swap_folder=str(tmp_path))
+    assert replace(strategy, group_size=1) == PRESETS[name]
+    config = resolve(template, settings, strategy, sizing, swap_folder=str(tmp_path))
     assert '"auto"' not in json.dumps(config)
     assert DeepSpeedConfig(config).zero_optimization_stage == strategy.zero_stage
 
@@ -85,7 +86,11 @@ def test_one_message_lists_every_disagreement(tmp_path):
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "would ignore"),
         ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}, "would ignore"),
         ({"optimizer": {"type": "Lamb"}}, "not plain AdamW"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "model parallelism"),
+        ({"sequence_parallel_size": 2}, "sequence parallelism"),
+        ({"pipeline": {"stages": 2}, "zero_optimization": {"stage": 2}}, "must keep them whole"),
+        ({"pipeline": {"stages": 2}, "tensor_parallel": {"autotp_size": 2}}, "inside stages"),
+        ({"pipeline": {"stages": 3}}, "--devices 3"),
+        ({"tensor_parallel": {"autotp_size": 2}, "zero_optimization": {"stage": 3}}, "stage 1 or 2"),
         ({"train_batch_size": "many"}, "whole number"),
         ({"train_batch_size": 10, "gradient_accumulation_steps": 4}, "global batch is 10"),
     ],

@@ -13,7 +13,7 @@ from ds_toolkit.tensor_memory import TensorLedger
 from tests import reference, tiny
 from tests.tasks import verified
 
-PADDED = ("t5", "bart", "mbart", "m2m_100", "gemma2", "lfm2", "bloom")
+PADDED = ("t5", "bart", "mbart", "pegasus", "marian", "blenderbot", "m2m_100", "gemma2", "lfm2", "bloom")
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,13 @@ from typing import Any
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.ds_config.generate import Sizing, generate
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.strategy import PRESETS, preset
+from ds_toolkit.strategy import PRESETS, Strategy, preset
 
 CONFIG = "Write the DeepSpeed JSON of a strategy."
 
 
 def config(arguments: list[str]) -> int:
-    names = ", ".join(name for name, strategy in PRESETS.items() if strategy.uses_deepspeed)
+    names = ", ".join(name for name, strategy in PRESETS.items() if _has_file(strategy))
     parser = Parser("config", CONFIG)
     parser.add_argument("--strategy", default="zero3", help=f"{names} (default: zero3)")
     parser.add_argument("--model_name_or_path", help='size the buckets to this model, instead of leaving them "auto"')
@@ -25,8 +25,8 @@ def config(arguments: list[str]) -> int:
     flags = parser.read(arguments)
 
     strategy = preset(flags["strategy"])
-    if not strategy.uses_deepspeed:
-        raise UserError(f"{strategy.name} runs without DeepSpeed. Train with --strategy, or choose from {names}.")
+    if not _has_file(strategy):
+        raise UserError(f"{strategy.name} has no DeepSpeed file. Train with --strategy, or choose from {names}.")
     if flags["nvme_path"] and not strategy.uses_nvme:
         raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
     sizing = None
@@ -51,6 +51,10 @@ def config(arguments: list[str]) -> int:
             f"Cannot write {flags['output_file']}: {error.strerror}. Choose another --output_file."
         ) from None
     return 0
+
+
+def _has_file(strategy: Strategy) -> bool:
+    return strategy.uses_deepspeed and strategy.split != "mp"
 
 
 def _parse_size(text: str) -> int:

@@ -148,6 +148,8 @@ def _convert(name: str, value: Any) -> Any:
         if get_origin(kind) is Literal:
             wanted = " or ".join(get_args(kind))
             return get_args(kind)[get_args(kind).index(value)]
+        if name == "device_map" and isinstance(value, dict):
+            return json.dumps(_nested(value))
         if isinstance(value, dict | list):
             raise TypeError
         if kind is bool:
@@ -161,6 +163,10 @@ def _convert(name: str, value: Any) -> Any:
 
 def _nested(value: Any) -> Any:
     """Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one."""
+    if isinstance(value, dict):
+        return {key: _nested(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_nested(item) for item in value]
     if not isinstance(value, str):
         return value
     try:

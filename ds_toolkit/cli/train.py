@@ -25,7 +25,9 @@ def _run(command: str, description: str, arguments: list[str]) -> int:
     ranks = settings.devices if settings.devices and starts_ranks else (launch.launched_place() or launch.Place()).size
     notices: list[str] = []
     settings = defaults.complete(settings, command == "train", notices.append)
-    settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, notices.append)
+    settings, strategy, ds_template = defaults.choose_strategy(
+        settings, ranks, notices.append, launch.gpus_per_rank(settings)
+    )
     if starts_ranks:
         return launch.start_ranks([command, *arguments], ranks)
 

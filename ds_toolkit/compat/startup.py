@@ -50,6 +50,8 @@ def quiet_libraries(is_main: bool) -> None:
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
+    # peft, on an adapter's layers in blocks that belong to other stages.
+    warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")
     # GPT-2's class name matches no loss, and the default that transformers announces is the right one.
     logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "`loss_type=None`" not in str(record.msg))
     # rouge-score announces its tokenizer through absl, which would turn on logging for everyone.

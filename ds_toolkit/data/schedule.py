@@ -19,6 +19,8 @@ class Layout:
     packed: bool = False
     # Padding that one more micro-batch must save to be worth it. None: use as few as the budget allows.
     micro_batch_cost: int | None = None
+    # Micro-batches that each rank should have at least, as far as the rows go.
+    least_micro_batches: int = 1
 
 
 def schedule(sizes: list[Size], layout: Layout) -> list[list[Group]]:
@@ -44,11 +46,15 @@ def computed_tokens(group: Group, sizes: list[Size], packed: bool) -> int:
     return len(group) * (max(sizes[row][0] for row in group) + max(sizes[row][1] for row in group))
 
 
+def _least_rounds(sizes: list[Size], layout: Layout) -> int:
+    return min(layout.least_micro_batches, -(-len(sizes) // layout.ranks))
+
+
 def _pack(sizes: list[Size], layout: Layout) -> list[Group]:
     lengths = [sum(size) for size in sizes]
     longest_first = sorted(range(len(sizes)), key=lambda row: -lengths[row])
     # This ends, at the latest when every row has a group to itself.
-    for rounds in count(-(-sum(lengths) // (layout.token_budget * layout.ranks))):
+    for rounds in count(max(_least_rounds(sizes, layout), -(-sum(lengths) // (layout.token_budget * layout.ranks)))):
         groups: list[Group] = [[] for _ in range(rounds * layout.ranks)]
         lightest = [(0, index) for index in range(len(groups))]
         for row in longest_first:
@@ -98,13 +104,17 @@ def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
         limits = range(max(map(sum, sizes)), layout.token_budget + 1)
         places = rounds * layout.ranks
         groups = cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= places)])
+        while len(groups) < min(places, len(sizes)) and rounds <= layout.least_micro_batches > 1:
+            # One long row sets the limit, under which the short ones need fewer groups than a pipeline wants.
+            longest = max(groups, key=len)
+            groups.append([longest.pop() for _ in range(len(longest) // 2)])
         return groups + [[] for _ in range(-len(groups) % layout.ranks)]
 
     def duration(groups: list[Group], micro_batch_cost: int) -> int:
         costs = sorted((computed_tokens(group, sizes, packed=False) for group in groups), reverse=True)
         return sum(slowest + micro_batch_cost for slowest in costs[:: layout.ranks])
 
-    fewest = -(-len(cut(layout.token_budget)) // layout.ranks)
+    fewest = max(_least_rounds(sizes, layout), -(-len(cut(layout.token_budget)) // layout.ranks))
     best = cut_evenly(fewest)
     if layout.micro_batch_cost is not None:
         for rounds in count(fewest + 1):

@@ -49,7 +49,7 @@ class Sizing:
 
 def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | None = None) -> Config:
     """What depends on the run, or on a model that is not known yet, is left as "auto"."""
-    zero: Config = {"stage": strategy.zero_stage, "overlap_comm": True, "contiguous_gradients": True}
+    zero: Config = {"stage": strategy.zero_stage, "overlap_comm": not strategy.has_stages, "contiguous_gradients": True}
     zero["reduce_bucket_size"] = AUTO
     if strategy.shards_parameters:
         zero |= {
@@ -72,7 +72,12 @@ def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | 
             zero[key]["nvme_path"] = nvme_path or AUTO
     if strategy.offload_parameters == "nvme":
         zero["offload_param"]["buffer_size"] = AUTO
+    layouts: dict[str, Config] = {
+        "pipeline": {"pipeline": {"stages": AUTO}},
+        "tp": {"tensor_parallel": {"autotp_size": AUTO}},
+    }
     return {
+        **layouts.get(strategy.split, {}),
         "zero_optimization": fill_auto(zero, sizing.values()) if sizing else zero,
         "bf16": {"enabled": AUTO},
         "fp16": {"enabled": AUTO},

@@ -3,17 +3,27 @@
 from ds_toolkit.ds_config.generate import AUTO, Config, Sizing, fill_auto
 from ds_toolkit.errors import UserError
 from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+
+# Read from the file as settings. DeepSpeed derives its own batch size, and ignores `pipeline.stages`.
+_TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor_parallel")
 
 
-def resolve(config: Config, settings: Settings, sizing: Sizing | None, ranks: int, swap_folder: str) -> Config:
+def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
     """Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy."""
-    resolved = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
+    resolved = {key: value for key, value in config.items() if key not in _TAKEN_OVER}
     zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
     for key in ("offload_optimizer", "offload_param"):
         if not zero.get(key):
             zero.pop(key, None)
         elif zero[key].get("device") == "nvme":
             zero[key]["nvme_path"] = swap_folder
+    zero["stage"] = strategy.zero_stage
+    if strategy.has_stages:
+        # Gradients must stay whole until those of tied weights have been summed over the stages.
+        zero["overlap_comm"] = False
+    if strategy.split == "tp":
+        resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
     resolved |= {
         # What cannot be sized gets DeepSpeed's default.
         "zero_optimization": _without_auto(zero),
@@ -23,7 +33,6 @@ def resolve(config: Config, settings: Settings, sizing: Sizing | None, ranks: in
         # The number of micro-batches varies, so DeepSpeed is told where each step ends instead of counting.
         "train_micro_batch_size_per_gpu": settings.per_device_train_batch_size,
         "gradient_accumulation_steps": 1,
-        "train_batch_size": settings.per_device_train_batch_size * ranks,
         # accelerate would replace any other offloaded optimizer with Adam.
         "zero_force_ds_cpu_optimizer": settings.optim.startswith("adamw"),
     }

@@ -1,6 +1,7 @@
 """Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
 
 import json
+from dataclasses import replace
 from typing import Any, get_args
 
 import hjson
@@ -16,6 +17,8 @@ _FLAG_OF = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "pipeline.stages": "pipeline_stages",
+    "tensor_parallel.autotp_size": "tensor_parallel",
     "gradient_clipping": "max_grad_norm",
     "bf16.enabled": "bf16",
     "fp16.enabled": "fp16",
@@ -27,9 +30,15 @@ _FLAG_OF = {
     "scheduler.params.warmup_max_lr": "learning_rate",
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
-_COUNTS = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+_COUNTS = (
+    "global_batch_size",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "pipeline_stages",
+    "tensor_parallel",
+)
 _SECTIONS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
-_MODEL_PARALLEL = ("pipeline.stages", "tensor_parallel.autotp_size", "sequence_parallel_size")
+_SECTIONS += ("pipeline", "tensor_parallel")
 
 
 def read(path: str) -> Config:
@@ -68,16 +77,18 @@ def strategy_of(config: Config, path: str) -> Strategy:
     stage = lookup(config, "zero_optimization.stage") or 0
     if stage not in (0, 1, 2, 3):
         raise UserError(f'{path}: "zero_optimization.stage" is {stage!r}. Set it to 0, 1, 2 or 3.')
-    for key in _MODEL_PARALLEL:
-        if lookup(config, key) not in (None, 0, 1):
-            raise UserError(f'{path}: "{key}" asks for model parallelism, which is not supported. Use ZeRO stage 3.')
+    if lookup(config, "sequence_parallel_size") not in (None, 1):
+        raise UserError(f'{path}: sequence parallelism is not supported. Remove "sequence_parallel_size".')
     optimizer, parameters = (_offload(config, path, key) for key in ("offload_optimizer", "offload_param"))
     strategy = Strategy(zero_stage=stage, offload_optimizer=optimizer, offload_parameters=parameters)
     if stage < 3 and (strategy.uses_nvme or parameters != "none"):
         raise UserError(f"{path}: stage {stage} would ignore NVMe and parameter offload. Remove them, or use stage 3.")
     if stage == 0 and strategy.offloads:
         raise UserError(f"{path}: stage 0 would ignore optimizer offload. Remove it, or use stage 2.")
-    return strategy
+    # A size of "auto" leaves the size open, but still asks for that kind of split.
+    if lookup(config, "pipeline.stages") not in (None, 1):
+        return replace(strategy, split="pipeline")
+    return strategy if lookup(config, "tensor_parallel.autotp_size") in (None, 0, 1) else replace(strategy, split="tp")
 
 
 def _offload(config: Config, path: str, key: str) -> Offload:
@@ -95,7 +106,7 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
     conflicts = []
     for key, flag in _FLAG_OF.items():
         value = lookup(config, key)
-        if value in (None, AUTO):
+        if value in (None, AUTO) or (value == 0 and flag == "tensor_parallel"):
             continue
         kind = "true or false" if key.endswith("enabled") else "a whole number" if flag in _COUNTS else "a number"
         if type(value) not in {"true or false": (bool,), "a whole number": (int,), "a number": (int, float)}[kind]:

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from ds_toolkit import hardware
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import StepOrder
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.base import Task
@@ -25,6 +29,30 @@ class Job:
     train: Rows | None
     validation: Rows | None
     test: Rows | None
+    placement: Placement | None = None
+
+    @property
+    def replicas(self) -> int:
+        """The copies of the model, over which a step's rows are spread."""
+        return self.world.size // self.strategy.ranks_per_replica
+
+    @property
+    def replica(self) -> int:
+        """DeepSpeed numbers a tensor-parallel group's ranks together, and a pipeline's stage by stage."""
+        if self.strategy.split == "tp":
+            return self.world.rank // self.strategy.group_size
+        return self.world.rank % self.replicas
+
+    @property
+    def stage(self) -> int:
+        return self.world.rank // self.replicas
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """This rank's. A group starts at the rank's own GPU, where the Trainer and NCCL expect it."""
+        if not self.strategy.is_in_process:
+            return [self.world.device]
+        return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
 
     def step_order(self) -> StepOrder:
         settings = self.settings
@@ -42,4 +70,4 @@ class Job:
 
     def layout(self, token_budget: int) -> Layout:
         cost = None if self.strategy.wants_fewest_micro_batches else _MICRO_BATCH_COST[self.world.device.type]
-        return Layout(self.world.size, token_budget, self.task.packs, cost)
+        return Layout(self.replicas, token_budget, self.task.packs, cost, self.strategy.least_micro_batches)

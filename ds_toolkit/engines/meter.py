@@ -22,6 +22,7 @@ WARM_UP_STEPS = 2
 @dataclass
 class Tally:
     steps: int = 0
+    micro_batches: int = 0
     tokens: int = 0
     computed_tokens: int = 0
     seconds: float = 0.0
@@ -32,12 +33,13 @@ class Tally:
 
 
 class Meter(TrainerCallback):
-    def __init__(self, device: torch.device, state: Callable[[], State]) -> None:
-        self.device, self.state = device, state
+    def __init__(self, devices: list[torch.device], state: Callable[[], State]) -> None:
+        self.devices, self.state = devices, state
         self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
         self.step: Step | None = None
         self._clock = time.perf_counter()
-        self._ledger = TensorLedger() if device.type == "cpu" else None
+        self._ledger = TensorLedger() if devices[0].type == "cpu" else None
+        self._gpus = [device for device in devices if device.type == "cuda"]
         self._watch = ExitStack()
         self._cpu_peak = 0
 
@@ -74,9 +76,9 @@ class Meter(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self.total.steps == 0:
-            if self._ledger is None:
-                torch.cuda.reset_peak_memory_stats(self.device)
-            else:
+            for gpu in self._gpus:
+                torch.cuda.reset_peak_memory_stats(gpu)
+            if self._ledger is not None:
                 self._ledger.restart_peak()
             self.restart_clock()
         if self.total.steps < WARM_UP_STEPS:
@@ -85,11 +87,13 @@ class Meter(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         assert self.step is not None
         is_warm = self.total.steps >= WARM_UP_STEPS
-        if self.device.type == "cuda" and (not is_warm or control.should_log or control.should_evaluate):
-            torch.cuda.synchronize(self.device)
+        if not is_warm or control.should_log or control.should_evaluate:
+            for gpu in self._gpus:
+                torch.cuda.synchronize(gpu)
         seconds = time.perf_counter() - self._clock
         for tally in (self.total, self.unlogged, self.warm) if is_warm else (self.total, self.unlogged):
             tally.steps += 1
+            tally.micro_batches += len(self.step["micro_batches"])
             tally.tokens += self.step["tokens"]
             tally.computed_tokens += self.step["computed_tokens"]
             tally.seconds += seconds
@@ -104,11 +108,12 @@ class Meter(TrainerCallback):
         self.restart_clock()
 
     def peak_bytes(self) -> int:
-        return self._cpu_peak if self.device.type == "cpu" else torch.cuda.max_memory_allocated(self.device)
+        """Of the fullest device, where a rank has several."""
+        return max((torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus), default=self._cpu_peak)
 
     def memory(self) -> dict[str, int]:
         return self.state().byte_counts() | {
             "peak_bytes": self.peak_bytes(),
-            "process_peak_bytes": hardware.process_peak_bytes(self.device),
+            "process_peak_bytes": max(map(hardware.process_peak_bytes, self.devices)),
             "peak_resident_bytes": hardware.peak_resident_bytes(),
         }

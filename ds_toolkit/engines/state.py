@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ds_toolkit.compat.pipeline import tensor_shards_gathered
 from ds_toolkit.compat.zero3 import gathered
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.tensor_memory import storages
@@ -67,7 +68,7 @@ class State:
             if trainable_only and not tensor.requires_grad:
                 continue
             if id(tensor) not in copies:
-                with gathered([tensor]):
+                with gathered([tensor]), tensor_shards_gathered(self.model.get_submodule(name.rpartition(".")[0])):
                     # ZeRO's parameters are views into buffers that it reuses.
                     kept = tensor.detach().to("cpu", copy=self.strategy.uses_deepspeed) if keep else Tensor()
                 copies[id(tensor)] = kept

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,14 @@ from ds_toolkit.checkpoints.model_files import write_model
 from ds_toolkit.compat.trainer import mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import Step, StepBuilder, StepOrder
+from ds_toolkit.data.steps import Batch, Step, StepBuilder, StepOrder
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.models.build import Model, is_adapter
+from ds_toolkit.models.build import is_adapter
 
 
 class StepLoader(DataLoader[Step]):
@@ -41,7 +41,7 @@ class StepTrainer(Trainer):
 
     def __init__(
         self,
-        model: Model,
+        model: Any,
         arguments: TrainingArguments,
         job: Job,
         evaluator: Evaluator,
@@ -49,7 +49,7 @@ class StepTrainer(Trainer):
         scheduler_factory: SchedulerFactory | None = None,
     ) -> None:
         self.job, self.evaluator, self.notify, self.scheduler_factory = job, evaluator, notify, scheduler_factory
-        self.meter = Meter(job.world.device, self.rank_state)
+        self.meter = Meter(job.devices, self.rank_state)
         # Never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0
@@ -63,8 +63,17 @@ class StepTrainer(Trainer):
         self.add_callback(self.meter)
         self.add_callback(_Supervisor(self))
 
+    @property
+    def network(self) -> Any:
+        """The Hugging Face model, without any engine's wrapping."""
+        return self.model
+
+    def whole_network(self) -> AbstractContextManager[None]:
+        """Within this, `network` lists every parameter, though perhaps without its data."""
+        return nullcontext()
+
     def rank_state(self) -> State:
-        return State(self.model, self.optimizer, self.job.strategy)
+        return State(self.network, self.optimizer, self.job.strategy)
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         with self.meter.watching_set_up():
@@ -82,7 +91,7 @@ class StepTrainer(Trainer):
     def verify_task(self) -> None:
         """Only now can the model run: until its engine exists, ZeRO-3 gathers nothing."""
         with self.inferring():
-            notices = self.job.task.verify(self.model, self.job.world.device)
+            notices = self.job.task.verify(self.network, self.job.world.device)
         verdicts = self.job.world.gather(self.job.task.fast_paths())
         if any(verdict != verdicts[0] for verdict in verdicts):
             raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
@@ -107,7 +116,7 @@ class StepTrainer(Trainer):
         budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
-            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.world.rank),
+            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.replica),
             sampler=order,
             batch_size=None,
             num_workers=arguments.dataloader_num_workers,
@@ -133,21 +142,24 @@ class StepTrainer(Trainer):
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         model.train()
-        # The step's loss is sum(ranks' sums) / items. Gradients and logged losses are averaged over the ranks, so each
-        # rank contributes its sum x ranks / items.
-        weight = self.job.world.size / step["items"]
+        # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
+        # each contributes its sum x replicas / items.
+        total = self.run_micro_batches(model, step["micro_batches"], self.job.replicas / step["items"])
+        self.loss_so_far += total
+        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+        return total
+
+    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
         total = torch.zeros((), device=self.job.world.device)
-        for number, batch in enumerate(step["micro_batches"], 1):
-            is_last = number == len(step["micro_batches"])
+        for number, batch in enumerate(batches, 1):
+            is_last = number == len(batches)
             mark_last_micro_batch(self, is_last)
             with nullcontext() if is_last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
                 placed = send_to_device(batch, self.job.world.device, non_blocking=True)
                 loss = self.job.task.summed_loss(model, placed, training=True) * weight
                 self.accelerator.backward(loss)
             total += loss.detach()
-        self.loss_so_far += total
-        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
-            clear_device_cache()
         return total
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -187,17 +199,20 @@ class StepTrainer(Trainer):
         predictions = []
         with self.inferring():
             if rows.column("items").any():
-                layout = self.job.layout(self.job.token_budget(rows, self.evaluator.batch_size))
-                scores["loss"] = self.evaluator.loss(self.model, rows, layout)
+                scores["loss"] = self.evaluator.loss(self.network, rows)
             if generate:
                 predictions = self.evaluator.predictions(rows)
                 scores |= self.evaluator.scores(rows, predictions)
         return scores | {"rows": len(rows)}, predictions
 
+    def whole_weights(self) -> dict[str, Tensor]:
+        """What is to be saved, on the first rank. Every rank calls this."""
+        return self.rank_state().weights(keep=self.job.world.is_main, trainable_only=is_adapter(self.network))
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        world, folder = self.job.world, Path(output_dir or str(self.args.output_dir))
-        weights = self.rank_state().weights(keep=world.is_main, trainable_only=is_adapter(self.model))
-        world.on_main(lambda: write_model(folder, self.model, weights, self.job.source.tokenizer))
+        folder, weights = Path(output_dir or str(self.args.output_dir)), self.whole_weights()
+        with self.whole_network():
+            self.job.world.on_main(lambda: write_model(folder, self.network, weights, self.job.source.tokenizer))
 
 
 class _Supervisor(TrainerCallback):
@@ -208,8 +223,9 @@ class _Supervisor(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self.trainer.verify_task()
-        # With one seed, every rank would drop the same units.
-        torch.manual_seed(args.seed + self.trainer.job.world.rank)
+        job = self.trainer.job
+        # With one seed, every rank would drop the same units. The shards of one layer must.
+        torch.manual_seed(args.seed + (job.replica if job.strategy.split == "tp" else job.world.rank))
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
         trainer = self.trainer

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel, set_seed
 
+from ds_toolkit.compat.pipeline import without_blocks
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.settings import Settings
 
@@ -39,23 +41,32 @@ def build_model(
     *,
     engine_keeps_masters: bool,
     notify: Callable[[str], None],
+    absent_blocks: Sequence[str] = (),
 ) -> Model:
-    """Under an active ZeRO-3 config, transformers shards each weight as it loads."""
+    """Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights."""
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
     # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
     low_precision = engine_keeps_masters or has_adapter
     if _turn_off_layerdrop(source.config):
         notify("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
+    outline = (
+        skeleton(auto_class, source.config, trust_remote_code=settings.trust_remote_code) if absent_blocks else None
+    )
+    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else auto_class
     set_seed(settings.seed)
     with loading("model", source.weights):
-        model: Any = auto_class.from_pretrained(
+        model: Any = loader.from_pretrained(
             source.weights,
             config=source.config,
             dtype=DTYPES[settings.precision if low_precision else "fp32"],
             attn_implementation=settings.attn_implementation,
             trust_remote_code=settings.trust_remote_code,
         )
+    if outline is not None:
+        model.__class__ = type(outline)
+        for path in absent_blocks:
+            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
     grew = _grow_embeddings(model, source.vocabulary)
     if settings.freeze_embeddings:
         for module in model.modules():
@@ -127,6 +138,11 @@ def _add_lora(model: PreTrainedModel, settings: Settings, in_fp32: bool) -> Any:
         return get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
     except ValueError as error:
         raise UserError(f"Cannot add LoRA: {first_line(error)}. Check --lora_target_modules.") from error
+
+
+def base_model(model: nn.Module) -> Any:
+    """The transformers model, from under any adapter's wrapper."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def is_adapter(model: nn.Module) -> bool:

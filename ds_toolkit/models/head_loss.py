@@ -26,10 +26,11 @@ class Supervision:
     smoothing: float = 0.0
 
     def pick(self, states: Tensor) -> Tensor:
-        return states.flatten(0, -2).index_select(0, self.positions)
+        return states.flatten(0, -2).index_select(0, self.positions.to(states.device))
 
     def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
-        return cross_entropy(logits.float(), self.targets[part], reduction="sum", label_smoothing=self.smoothing)
+        targets = self.targets[part].to(logits.device)
+        return cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
 
 
 def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:
@@ -60,7 +61,10 @@ def chunked_loss(
         losses.append(loss)
         return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
 
-    head.forward = head_forward
+    # A head that lives on another rank keeps the forward that its relay gave it.
+    is_here = isinstance(head.weight, nn.Parameter)
+    if is_here:
+        head.forward = head_forward
     try:
         with (
             head.register_forward_hook(set_loss_aside),
@@ -68,8 +72,13 @@ def chunked_loss(
         ):
             loss: Tensor = caller(**inputs)
     finally:
-        del head.forward
+        if is_here:
+            del head.forward
     return loss
+
+
+def _is_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -89,7 +98,7 @@ class _HeadLoss(torch.autograd.Function):
         needs_gradients: bool,
     ) -> Tensor:
         device = states.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = torch.get_autocast_dtype(device) if _is_autocast(device) else weight.dtype
         operands = (states, weight, bias)
         # These sums are not yet divided by the token count, and could overflow fp16.
         gradients = [
@@ -103,7 +112,7 @@ class _HeadLoss(torch.autograd.Function):
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
         total = states.new_zeros((), dtype=torch.float32)
-        chunk = max(1, CHUNK_ELEMENTS[device] // len(weight))
+        chunk = max(1, CHUNK_ELEMENTS["cpu" if device == "cpu" else "cuda"] // len(weight))
         for start in range(0, len(states), chunk):
             part = slice(start, start + chunk)
             logits = linear(states[part], weight, bias).requires_grad_(needs_gradients)

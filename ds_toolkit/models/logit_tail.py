@@ -6,6 +6,7 @@ The steps are recorded from a real forward pass, so that they can be replayed on
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -26,13 +27,14 @@ def replay(tail: list[TailStep], logits: Tensor) -> Tensor:
     # Some steps work in place.
     logits = logits.clone() if tail else logits
     for step in tail:
-        logits = step.function(logits, *step.arguments, **step.options)
+        # Under a device map, a bias may live on another device than the head.
+        logits = step.function(logits, *send_to_device(step.arguments, logits.device), **step.options)
     return logits
 
 
 def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[TailStep] | None:
     """None if the model does anything else, such as using a trained weight or calling the head twice."""
-    recorder = _Recorder({buffer.data_ptr() for buffer in model.buffers()})
+    recorder = _Recorder({id(buffer): buffer for buffer in model.buffers()})
     with (
         head.register_forward_hook(lambda _module, _inputs, output: recorder.start(output)),
         model.register_forward_hook(lambda _module, _inputs, output: recorder.stop(output.logits), prepend=True),
@@ -43,7 +45,7 @@ def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> li
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, buffers: set[int]) -> None:
+    def __init__(self, buffers: dict[int, Tensor]) -> None:
         super().__init__()
         self.buffers = buffers
         self.steps: list[TailStep] = []
@@ -66,8 +68,10 @@ class _Recorder(TorchFunctionMode):
         if self.logits is not None and name not in _QUERIES and any(value is self.logits for value in operands):
             # ZeRO-3 marks the output of any wrapper around the model with a `detach`, which is no step of the model's.
             if name != "detach":
-                constant = all(value.data_ptr() in self.buffers for value in operands[1:] if isinstance(value, Tensor))
+                constant = all(id(value) in self.buffers for value in operands[1:] if isinstance(value, Tensor))
                 self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
                 self.steps.append(TailStep(func, tuple(args[1:]), kwargs))
             self.logits = result
+        elif name == "to" and isinstance(args[0], Tensor) and id(args[0]) in self.buffers:
+            self.buffers[id(result)] = result
         return result

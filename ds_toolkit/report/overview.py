@@ -13,7 +13,7 @@ from ds_toolkit.report import words
 from ds_toolkit.report.records import History, evaluation_entries, training_entries
 
 
-def header(job: Job, model: nn.Module) -> dict[str, str]:
+def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
     settings, world = job.settings, job.world
     total, trained = count_parameters(model), count_parameters(model, trainable_only=True)
     name = settings.model_name_or_path or f"{settings.config_name} with random weights"
@@ -23,12 +23,23 @@ def header(job: Job, model: nn.Module) -> dict[str, str]:
     for label, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
         if rows is not None:
             facts[label] = _rows(rows)
-    devices = words.counted(world.size, "CPU rank" if world.device.type == "cpu" else "GPU")
+    devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
+    if job.strategy.split != "none":
+        facts["layout"] = _layout(job) + (f"\n{table}" if table else "")
     if job.train is not None:
         budget = job.token_budget(job.train, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
     return facts
+
+
+def _layout(job: Job) -> str:
+    strategy = job.strategy
+    layout = words.counted(strategy.group_size, "stage" if strategy.has_stages else "tensor shard")
+    if strategy.split == "mp":
+        layout += " in one process" if strategy.is_in_process else " as ranks, one micro-batch in flight"
+    zero = f" under ZeRO-{strategy.zero_stage}" if strategy.uses_deepspeed and job.replicas > 1 else ""
+    return f"{layout} x {words.counted(job.replicas, 'replica')}{zero}"
 
 
 def _rows(rows: Rows) -> str:

@@ -62,6 +62,11 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
         "format_version": RUN_FORMAT_VERSION,
         "strategy": job.strategy.name,
         "world_size": job.world.size,
+        "layout": {
+            "replicas": job.replicas,
+            "devices_per_replica": job.strategy.group_size,
+            "block_devices": job.placement.devices if job.placement else None,
+        },
         "precision": job.settings.precision,
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()

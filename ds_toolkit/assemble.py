@@ -1,0 +1,151 @@
+"""From a job to its trainer. This is where a task meets a strategy."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_toolkit import hardware
+from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
+from ds_toolkit.ds_config.generate import Config, Sizing
+from ds_toolkit.ds_config.resolve import resolve
+from ds_toolkit.ds_config.user_file import lookup
+from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
+from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError
+from ds_toolkit.layout import read_device_map
+from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.build import build_model, write_random_weights
+from ds_toolkit.models.skeleton import skeleton
+from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
+from ds_toolkit.parallel.dispatch import place
+from ds_toolkit.parallel.stage import Stage
+from ds_toolkit.parallel.tensor import partition_config
+from ds_toolkit.report.screen import Screen
+
+
+@dataclass(frozen=True)
+class Assembly:
+    trainer: StepTrainer
+    ds_config: Config | None
+    # What lives where, for a model in stages.
+    table: str | None
+
+
+def assemble(job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack) -> Assembly:
+    """What goes on `cleanup` must outlive the training."""
+    settings, world, strategy = job.settings, job.world, job.strategy
+    ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
+    placement = job.placement
+    with ExitStack() as loaded:
+        source = job.source
+        if source.weights is None:
+            # Before the arguments exist, since they turn on sharded construction.
+            weights = world.on_each_machine(lambda: write_random_weights(job.source, job.task.auto_class, settings))
+            loaded.callback(shutil.rmtree, weights, ignore_errors=True)
+            source = replace(source, weights=weights)
+        arguments = training_arguments(settings, strategy, ds_config, world)
+        block = ds_template.get("scheduler")
+        scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
+        compile_ops(strategy, settings, world, screen.notify)
+        absent = []
+        if placement and not strategy.is_in_process:
+            absent = [
+                b.path for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True) if at != job.stage
+            ]
+        model: Any = build_model(
+            source,
+            job.task.auto_class,
+            settings,
+            engine_keeps_masters=strategy.uses_deepspeed,
+            notify=screen.notify,
+            absent_blocks=absent,
+        )
+        world.gather(None)
+
+    trainer_class, table = StepTrainer, None
+    if placement and strategy.is_in_process:
+        allow_ddp_over_several_devices()
+        place(model, placement, job.devices)
+        table = placement.table([str(device) for device in job.devices], copies_tied_weights=False)
+    elif placement:
+        # Imported here, since it imports DeepSpeed.
+        from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
+
+        trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.stage, world.device))
+        table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
+    evaluator = Evaluator(job, screen.track)
+    return Assembly(trainer_class(model, arguments, job, evaluator, screen.notify, scheduler), ds_config, table)
+
+
+def _skeleton(job: Job) -> Any:
+    options = {"trust_remote_code": job.settings.trust_remote_code, "attn_implementation": "eager"}
+    return skeleton(job.task.auto_class, job.source.config, **options)
+
+
+def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
+    settings, world, strategy = job.settings, job.world, job.strategy
+    swap_folder = ""
+    if strategy.uses_nvme:
+        in_file = (lookup(template, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
+        parent = next(
+            path for path in (settings.nvme_path, *in_file, settings.output_dir) if path not in (None, "auto")
+        )
+        # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
+        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(Path(str(parent))))
+        cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
+    memory = min(world.gather(hardware.memory_bytes(world.device, world.local_size)))
+    config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
+    if strategy.split == "tp":
+        if job.source.adapter:
+            raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
+        config["tensor_parallel"]["partition_config"] = partition_config(_skeleton(job), strategy.group_size)
+    return config
+
+
+def choose_placement(job: Job, notify: Callable[[str], None]) -> Placement:
+    """The same on every rank, from the config alone."""
+    settings, strategy, world = job.settings, job.strategy, job.world
+    rows = next(rows for rows in (job.train, job.validation, job.test) if rows is not None)
+    source, target = rows.sizes().mean(axis=0).tolist()
+    anatomy = study(_skeleton(job), Shape(source, target, float(rows.column("items").mean())))
+    if settings.device_map:
+        placement = explicit_placement(anatomy, read_device_map(settings.device_map), strategy.group_size)
+        order = [device for device, _ in placement.runs()]
+        if not strategy.is_in_process and order != list(range(strategy.group_size)):
+            raise UserError(
+                f"This map visits the devices in the order {order}, which takes one process on GPUs. Where stages are "
+                "ranks, number the runs of layers 0, 1, 2, ... as they run, with one rank for each."
+            )
+        return placement
+
+    if strategy.is_in_process:
+        shares = world.gather([hardware.memory_bytes(device, 1) for device in job.devices])
+        capacities = [min(column) for column in zip(*shares, strict=True)]
+    else:
+        memories = world.gather((job.stage, hardware.memory_bytes(world.device, world.local_size)))
+        capacities = [min(size for at, size in memories if at == stage) for stage in range(strategy.group_size)]
+    width = torch.finfo(torch.float32 if settings.precision == "fp32" else torch.bfloat16).bits // 8
+    trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
+    footprint = Footprint(
+        bytes_per_weight=16 if trains_all else width,
+        bytes_per_activation=width,
+        tokens=job.token_budget(rows, settings.per_device_train_batch_size),
+        is_pipelined=strategy.split == "pipeline",
+        recomputes=not settings.do_train
+        or any(settings.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient")),
+    )
+    placement, fill = automatic_placement(anatomy, capacities, footprint)
+    if fill > 1:
+        notify(
+            f"By a rough estimate the fullest device needs {fill:.1f} times its memory. If it runs out, add "
+            "--activation_checkpointing or lower --per_device_train_batch_size."
+        )
+    return placement

@@ -1,0 +1,63 @@
+"""What DeepSpeed's pipeline and tensor parallelism, and transformers' loader, offer no switch for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+
+def without_blocks(model_class: Any, paths: list[str]) -> Any:
+    """A class whose `from_pretrained` never reads these blocks. A device map would read them, and then drop them."""
+
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:  # noqa: N807
+        model_class.__init__(self, *arguments, **options)
+        for path in paths:
+            self.set_submodule(path, nn.Module())
+        # Checkpoints may or may not have the base model's prefix.
+        ignored = [rf"(^|\.){path.removeprefix(self.base_model_prefix + '.')}\." for path in paths]
+        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
+
+    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
+
+
+def run_one_micro_batch_at_a_time(engine: Any) -> None:
+    """Naive model parallelism on the pipeline engine, which has no setting for its schedule."""
+    from deepspeed.runtime.pipe import schedule
+
+    class OneAtATime(schedule.PipeSchedule):
+        def num_pipe_buffers(self) -> int:
+            return 1
+
+        def steps(self) -> Iterator[list[Any]]:
+            first, last = self.is_first_stage, self.is_last_stage
+            instructions = (
+                (schedule.LoadMicroBatch, first or last),
+                (schedule.RecvActivation, not first),
+                (schedule.ForwardPass, True),
+                (schedule.SendActivation, not last),
+                (schedule.RecvGrad, not last),
+                (schedule.BackwardPass, True),
+                (schedule.SendGrad, not first),
+            )
+            for _ in range(self.micro_batches):
+                yield [instruction(0) for instruction, applies in instructions if applies]
+            yield [schedule.ReduceTiedGrads(), schedule.ReduceGrads(), schedule.OptimizerStep()]
+
+    engine._train_schedule = lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
+
+
+def allow_ddp_over_several_devices() -> None:
+    """accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts."""
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+
+
+def tensor_shards_gathered(module: nn.Module) -> AbstractContextManager[Any]:
+    """Make an AutoTP layer's own parameters whole, on all ranks together."""
+    parameters = list(module.parameters(recurse=False))
+    if not any(hasattr(parameter, "gather_params") for parameter in parameters):
+        return nullcontext()
+    from deepspeed.module_inject.layers import GatherReplacedLayerParams
+
+    return GatherReplacedLayerParams(parameters, module)  # type: ignore[no-any-return]

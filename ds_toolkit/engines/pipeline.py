@@ -1,0 +1,154 @@
+"""The Trainer's pipeline sibling: a step is one `train_batch` of DeepSpeed's pipeline engine. All else is shared."""
+
+import io
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import send_to_device
+from deepspeed.pipe import PipelineModule
+from torch import Tensor, nn
+
+from ds_toolkit.compat.pipeline import run_one_micro_batch_at_a_time
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.build import is_adapter
+from ds_toolkit.parallel.relay import relay
+from ds_toolkit.parallel.stage import Stage
+
+
+class StagedModel(PipelineModule):
+    """A pipeline of one layer per stage, of which this rank has its own."""
+
+    def __init__(self, stage: Stage) -> None:
+        layers = [stage if index == stage.index else nn.Identity() for index in range(len(stage.spans))]
+        # It prints its layers.
+        with redirect_stdout(io.StringIO()):
+            super().__init__(layers, num_stages=len(layers), partition_method="uniform", dynamic_shape=True)
+        self.config = stage.model.config
+        self.summed: list[tuple[nn.Parameter, Any]] = []
+        grid = self.mpu()
+        for parameter, holders in stage.shared:
+            # Every rank takes part in making every group.
+            for replica in range(grid.data_parallel_size):
+                ranks = [grid.stage_to_global(stage_id=holder, data=replica) for holder in holders]
+                group = dist.new_group(ranks)
+                if self.global_rank in ranks:
+                    self.summed.append((parameter, group))
+                    # Only one copy counts towards the gradient norm.
+                    parameter.ds_pipe_replicated = self.global_rank != ranks[0]  # type: ignore[attr-defined]
+
+    @property
+    def stage(self) -> Stage:
+        stage: Stage = self.forward_funcs[0]
+        return stage
+
+    def get_tied_weights_and_groups(self) -> list[tuple[nn.Parameter, Any]]:
+        for parameter, _ in self.summed:
+            # The engine passes over a weight without a gradient, while the other stages wait for it.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return self.summed
+
+    def activation_checkpointing_enable(self, **options: Any) -> None:
+        model: Any = self.stage.model
+        model.activation_checkpointing_enable(**options)
+
+
+class PipelineTrainer(StepTrainer):
+    model: StagedModel
+
+    @property
+    def network(self) -> Any:
+        return self.model.stage.model
+
+    def whole_network(self) -> AbstractContextManager[None]:
+        return self.model.stage.outlined()
+
+    def _stage_ranks(self) -> list[int]:
+        return [self.model.mpu().stage_to_global(stage_id=stage) for stage in range(self.model.num_stages)]
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        optimizer = super().create_optimizer(model)
+        # ZeRO sums the norm of each parameter group over the stages, and would wait for a stage that lacks one.
+        kinds = self.job.world.gather([bool(group["params"]) for group in optimizer.param_groups])
+        if any(kind != kinds[0] for kind in kinds):
+            raise UserError(
+                "Some stage has nothing to train, or none of the norms and biases that others train. Let "
+                "--lora_target_modules name layers of every block, or use --strategy zero3."
+            )
+        return optimizer
+
+    def start_without_training(self) -> None:
+        self.verify_task()
+
+    def verify_task(self) -> None:
+        super().verify_task()
+        if self.job.train is None:
+            return
+        if self.job.strategy.split == "mp":
+            run_one_micro_batch_at_a_time(self.model_wrapped)
+        # Training passes on what the trace saw crossing, and the relay what the blocks return. The two must agree.
+        shortest = int(self.job.train.sizes().sum(axis=1).argmin())
+        batch = self.job.task.collate(self.job.train.take([shortest]))
+        with self.inferring():
+            expected = float(self.job.task.summed_loss(self.network, batch, training=False))
+        try:
+            found = float(self.model_wrapped.eval_batch(self._feed([batch], 1, training=False), num_micro_batches=1))
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
+            ) from error
+        if not abs(found - expected) <= (1e-4 if self.job.settings.precision == "fp32" else 2e-2) * expected:
+            raise UserError(
+                f"Run in stages, this model's loss is {found:.6g} instead of {expected:.6g}: more passes between its "
+                "blocks than their arguments. Use --strategy zero3."
+            )
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        group = self.model.mpu().get_pipe_parallel_group()
+        with super().inferring(), relay(self.model.stage, self._stage_ranks(), group, self.job.world.device):
+            yield
+
+    def _feed(self, batches: list[Batch], weight: float, training: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks."""
+
+        def loss(batch: Batch) -> Tensor:
+            placed = send_to_device(batch, self.job.world.device, non_blocking=True)
+            return self.job.task.summed_loss(self.network, placed, training=training) * weight
+
+        self.model.stage.pending = (partial(loss, batch) for batch in batches)
+        return repeat((torch.zeros(1), torch.zeros(1)))
+
+    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
+        model.set_train_batch_size(len(batches) * model.micro_batch_size * self.job.replicas)
+        # The engine averages over micro-batches, where the step wants their sum.
+        loss: Tensor = model.train_batch(self._feed(batches, weight * len(batches), training=True))
+        return loss
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        """The first replica's stages send theirs to the first rank, a tensor at a time."""
+        if self.job.replica > 0:
+            return {}
+        weights, ranks = (
+            self.rank_state().weights(keep=True, trainable_only=is_adapter(self.network)),
+            self._stage_ranks(),
+        )
+        if not self.job.world.is_main:
+            for item in (*weights.items(), None):
+                dist.send_object_list([item], ranks[0])
+            return {}
+        for rank in ranks[1:]:
+            entry: list[Any] = [None]
+            while dist.recv_object_list(entry, rank) is not None and entry[0] is not None:
+                weights[entry[0][0]] = entry[0][1]
+        for names in self.model.stage.ties:
+            if held := [weights[name] for name in names if name in weights]:
+                weights |= dict.fromkeys(names, held[0])
+        return weights

@@ -1,0 +1,47 @@
+"""A model without weights, and a forward pass through it that costs next to nothing at any size."""
+
+import copy
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def skeleton(model_class: Any, config: Any, **options: Any) -> Any:
+    """Parameters are on the meta device, and tied. `model_class` is a model's class or an auto class."""
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    with init_empty_weights(include_buffers=False):
+        model = build(copy.deepcopy(config), dtype=torch.float32, **options)
+    model.tie_weights()
+    return model
+
+
+def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
+    """Give each parameter slot one zero, broadcast to its shape; tied slots get one each. Returns their names.
+
+    Unlike meta or fake tensors, these are real, so a forward pass may branch on values.
+    """
+    names: dict[Tensor, str] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        path, _, slot = name.rpartition(".")
+        model.get_submodule(path)._parameters[slot] = nn.Parameter(torch.zeros(()).expand(parameter.shape))
+    for name, parameter in model.named_parameters():
+        names[parameter] = name
+    return names
+
+
+class CountedProducts(TorchDispatchMode):
+    """Counts the operations of matrix products, and answers each with zeros instead of computing it."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _PRODUCTS:
+            return func(*args, **(kwargs or {}))
+        left, right = args[-2:]
+        self.flops += 2 * left.numel() * right.shape[-1]
+        return left.new_zeros(*left.shape[:-1], right.shape[-1])

@@ -1,0 +1,1 @@
+"""Spreading one unmodified model over devices: maps, stages and tensor shards."""

@@ -1,0 +1,158 @@
+"""Which device each block lives on: a user's map checked, or one chosen to fit."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.anatomy import Anatomy
+
+_FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}.'
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What training keeps on a device besides one copy of the weights."""
+
+    # fp32 weights, gradients and Adam's two moments; mixed precision comes to the same.
+    bytes_per_weight: float = 16
+    bytes_per_activation: float = 4
+    tokens: int = 1024
+    # Under the one-forward-one-backward schedule, stage s of S holds the activations of S - s micro-batches.
+    is_pipelined: bool = False
+    # Activation checkpointing keeps one block's activations at a time.
+    recomputes: bool = False
+
+    def bytes_of(self, anatomy: Anatomy, span: range, stages_from_here: int) -> float:
+        per_block = [anatomy.blocks[index].activations for index in span]
+        kept = max(per_block) if self.recomputes else sum(per_block) * (stages_from_here if self.is_pipelined else 1)
+        return anatomy.elements_of(span) * self.bytes_per_weight + kept * self.tokens * self.bytes_per_activation
+
+
+@dataclass(frozen=True)
+class Placement:
+    anatomy: Anatomy
+    # The device of each block, in the order in which they run.
+    devices: list[int]
+
+    def runs(self) -> list[tuple[int, range]]:
+        """Each unbroken run of blocks on one device."""
+        runs = [(device, list(run)) for device, run in groupby(range(len(self.devices)), self.devices.__getitem__)]
+        return [(device, range(run[0], run[-1] + 1)) for device, run in runs]
+
+    def part_devices(self) -> dict[str, int]:
+        """For one process, where a weight exists once: parts that share one go with the first of them."""
+        anatomy = self.anatomy
+        homes: dict[str, int] = {}
+        devices: dict[str, int] = {}
+        for block, device in zip(anatomy.blocks, self.devices, strict=True):
+            for part in (block.path, *sorted(block.surroundings - devices.keys())):
+                weights = anatomy.parts[part].values()
+                devices[part] = next((homes[weight] for weight in weights if weight in homes), device)
+                homes |= dict.fromkeys(weights, devices[part])
+        return devices
+
+    def table(self, labels: list[str], copies_tied_weights: bool) -> str:
+        anatomy = self.anatomy
+        blocks = {block.path for block in anatomy.blocks}
+        total_flops = sum(block.flops for block in anatomy.blocks) or 1
+        rows = [("device", "blocks", "parameters", "compute", "other modules")]
+        for device in sorted(set(self.devices)):
+            spans = [span for owner, span in self.runs() if owner == device]
+            parts = {part for part, owner in self.part_devices().items() if owner == device}
+            if copies_tied_weights:
+                parts = {part for span in spans for part in anatomy.parts_of(span)}
+            elements = sum(anatomy.elements[w] for w in {w for part in parts for w in anatomy.parts[part].values()})
+            ranges = []
+            for span in spans:
+                for stack, members in groupby((anatomy.blocks[index] for index in span), lambda block: block.stack):
+                    first, *rest = (block.index for block in members)
+                    ranges.append(f"{stack} {first}" + (f"-{rest[-1]}" if rest else ""))
+            share = sum(anatomy.blocks[index].flops for span in spans for index in span) / total_flops
+            others = ", ".join(part for part in anatomy.parts if part in parts - blocks)
+            rows.append((labels[device], ", ".join(ranges), f"{elements:,}", f"{share:.0%}", others))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> Placement:
+    depths = Counter(block.stack for block in anatomy.blocks)
+    if not isinstance(device_map, dict):
+        raise UserError(f"The device map is not a mapping. {_FORMS}")
+    if len(depths) == 1 and not any(isinstance(value, dict) for value in device_map.values()):
+        device_map = {next(iter(depths)): device_map}
+    if device_map.keys() != depths.keys() or not all(isinstance(value, dict) for value in device_map.values()):
+        raise UserError(f"The device map must place this model's {' and '.join(depths)}, and nothing else. {_FORMS}")
+
+    problems = []
+    device_of: dict[tuple[str, int], int] = {}
+    for stack, depth in depths.items():
+        named: list[int] = []
+        for device, layers in device_map[stack].items():
+            if not isinstance(layers, list | tuple | range) or any(type(layer) is not int for layer in layers):
+                raise UserError(f"The device map gives device {device} {layers!r}, not a list of layers. {_FORMS}")
+            if not str(device).isdigit() or int(device) >= device_count:
+                problems.append(f"there is no device {device}, only 0 to {device_count - 1}")
+            else:
+                device_of |= {(stack, layer): int(device) for layer in layers}
+            named += layers
+        for fault, layers in (
+            ("are missing", set(range(depth)) - set(named)),
+            ("are repeated", {layer for layer in named if named.count(layer) > 1}),
+            (f"do not exist, since it has 0 to {depth - 1}", set(named) - set(range(depth))),
+        ):
+            if layers:
+                problems.append(f"{stack} layers {sorted(layers)} {fault}")
+    if problems:
+        raise UserError(f"The device map is wrong: {'; '.join(dict.fromkeys(problems))}. Put each layer on one device.")
+    placement = Placement(anatomy, [device_of[block.stack, block.index] for block in anatomy.blocks])
+    for _, span in placement.runs()[1:]:
+        block = anatomy.blocks[span.start]
+        if not block.can_start_stage:
+            raise UserError(
+                f"The model cannot be cut before {block.stack} layer {block.index}: later layers use more of the "
+                "earlier ones than that layer's arguments. Drop the device map to have possible cuts chosen."
+            )
+    return placement
+
+
+def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> tuple[Placement, float]:
+    """One run of blocks per device, and the estimated share of its memory that the fullest device uses.
+
+    A pipeline is as fast as its slowest stage, so among cuts that fit it takes the one that balances compute. Without
+    pipelining, time does not depend on the cuts, and they leave the fullest device as much room as possible.
+    """
+    count, stages = len(anatomy.blocks), len(capacities)
+
+    @cache
+    def fill(stage: int, span: range) -> float:
+        return footprint.bytes_of(anatomy, span, stages - stage) / capacities[stage]
+
+    def cost(stage: int, span: range) -> tuple[float, float]:
+        if not footprint.is_pipelined:
+            return 0, fill(stage, span)
+        return max(1, fill(stage, span)), sum(anatomy.blocks[index].flops for index in span)
+
+    @cache
+    def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:
+        """The least worst cost of the stages from this one on, with their spans."""
+        if stage == stages - 1:
+            return cost(stage, range(start, count)), [range(start, count)]
+        options = [
+            (max(cost(stage, range(start, stop)), rest[0]), [range(start, stop), *rest[1]])
+            for stop in range(start + 1, count)
+            if anatomy.blocks[stop].can_start_stage and (rest := best(stage + 1, stop))
+        ]
+        return min(options, key=lambda option: option[0], default=None)
+
+    if (chosen := best(0, 0)) is None:
+        most = 1 + sum(block.can_start_stage for block in anatomy.blocks[1:])
+        why = "" if most == count else ", since later layers use more of the earlier ones than a layer's arguments"
+        raise UserError(
+            f"The model's {count} blocks allow at most {most} stages{why}, not {stages}. Lower --pipeline_stages, or "
+            "use --strategy zero3."
+        )
+    placement = Placement(anatomy, [stage for stage, span in enumerate(chosen[1]) for _ in span])
+    return placement, max(fill(stage, span) for stage, span in enumerate(chosen[1]))

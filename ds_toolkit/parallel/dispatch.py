@@ -1,0 +1,153 @@
+"""Naive model parallelism in one process: modules live on several devices, and their inputs follow by hooks.
+
+accelerate's dispatch has the same shape, but it copies every argument at every module. For a decoder that is the
+encoder's whole output, once per layer and generated token. These hooks copy a tensor to a device once.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ds_toolkit import hardware
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.skeleton import skeleton
+from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class _Dispatch:
+    table: str
+    hooks: ExitStack
+
+
+def parallelize(
+    model: Module,
+    device_map: Mapping[Any, Any] | None = None,
+    devices: Sequence[str | int | torch.device] | None = None,
+) -> Module:
+    """Spread a Hugging Face model over `devices` (by default every GPU), in place, for training or generation.
+
+    `device_map` gives each device's layers, by its position in `devices`: `{0: [0, 1], 1: [2, 3]}`, or one such map
+    under "encoder" and one under "decoder". Without it, layers are divided by the devices' free memory, with room for
+    training. Inputs may be on any device, and outputs are on `model.main_device`. Create the optimizer afterwards.
+    """
+    targets = [torch.device(device) for device in devices or ()] or hardware.visible_gpus()
+    if not targets:
+        raise UserError(
+            "There is no GPU to spread the model over. On CPU ranks, use `train --strategy mp --devices N`."
+        )
+    if any(device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count() for device in targets):
+        raise UserError(f"Of the devices {devices}, only {torch.cuda.device_count()} GPUs exist. Name those.")
+    base = base_model(model)
+    anatomy = study(skeleton(type(base), base.config, attn_implementation="eager"), Shape())
+    if device_map is not None:
+        placement = explicit_placement(anatomy, dict(device_map), len(targets))
+    else:
+        targets = targets[: len(anatomy.blocks)]
+        placement, _ = automatic_placement(anatomy, [hardware.free_bytes(device) for device in targets], Footprint())
+    place(model, placement, targets)
+    return model
+
+
+def deparallelize(model: Module) -> Module:
+    """Undo `parallelize`, and bring the model to the CPU."""
+    if _remove_hooks(model):
+        model.cpu()
+        torch.cuda.empty_cache()
+    return model
+
+
+def placement_table(model: nn.Module) -> str:
+    """What lives where in a parallelised model."""
+    dispatch = vars(base_model(model)).get("_dispatch")
+    if dispatch is None:
+        raise UserError("This model is not spread over devices. Call parallelize(model) first.")
+    return str(dispatch.table)
+
+
+def _remove_hooks(model: nn.Module) -> bool:
+    base = base_model(model)
+    if "_dispatch" not in vars(base):
+        return False
+    base._dispatch.hooks.close()
+    del base._dispatch, base.main_device, base.hf_device_map
+    return True
+
+
+def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -> None:
+    _remove_hooks(model)
+    base, courier, hooks = base_model(model), _Courier(), ExitStack()
+    device_of = {base.get_submodule(part): devices[index] for part, index in placement.part_devices().items()}
+    main = devices[placement.devices[0]]
+    moved: dict[Tensor, Tensor] = {}
+
+    def move(module: nn.Module, device: torch.device) -> None:
+        device = device_of.get(module, device)
+        for slots in (module._parameters, module._buffers):
+            for name, tensor in slots.items():
+                if tensor is not None:
+                    if tensor not in moved:
+                        moved[tensor] = _on_device(tensor, device)
+                    slots[name] = moved[tensor]  # type: ignore[assignment]
+        for child in module.children():
+            move(child, device)
+
+    move(base, main)
+    # `generate` calls the encoder by itself.
+    entrances = [model, base, *([base.get_encoder()] if base.config.is_encoder_decoder else [])]
+    for module, device in (dict.fromkeys(entrances, main) | device_of).items():
+        hooks.enter_context(module.register_forward_pre_hook(partial(courier.bring_inputs, device), with_kwargs=True))
+    for module in dict.fromkeys(entrances[:2]):
+        hooks.enter_context(module.register_forward_hook(lambda _module, _inputs, output: courier.bring(output, main)))
+    base.main_device = main
+    # transformers and accelerate leave a model that has this where it is.
+    base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
+    base._dispatch = _Dispatch(placement.table([str(device) for device in devices], copies_tied_weights=False), hooks)
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    copy = tensor.detach().to(device)
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+
+class _Courier:
+    """Remembers each copy for as long as its original lives. A cache is no tensor, so each layer's stays in place."""
+
+    def __init__(self) -> None:
+        self.copies = WeakIdKeyDictionary()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Courier, ()
+
+    def bring_inputs(self, device: torch.device, _module: nn.Module, arguments: Any, options: Any) -> Any:
+        return self.bring((arguments, options), device)
+
+    def bring(self, nested: Any, device: torch.device) -> Any:
+        return recursively_apply(self._copy, nested, device)
+
+    def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        if tensor.device == device:
+            return tensor
+        copies = self.copies.setdefault(tensor, {})
+        stamp = (_version(tensor), tensor.requires_grad and torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        if device not in copies or copies[device][1:] != (stamp, _version(copies[device][0])):
+            copy = tensor.to(device, copy=True)
+            copies[device] = (copy, stamp, _version(copy))
+        kept: Tensor = copies[device][0]
+        return kept
+
+
+def _version(tensor: Tensor) -> int:
+    """Counts changes in place, after which a copy is out of date."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,76 @@
+"""Inference on a model whose stages are ranks: all run the same call, and each module's owner sends its result to the rest.
+
+Within a relay the model behaves on every rank as if it were whole, so evaluation and `generate` need no code of their own.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from transformers.cache_utils import Cache, DynamicLayer
+
+from ds_toolkit.models.anatomy import by_slot
+from ds_toolkit.models.build import base_model
+from ds_toolkit.parallel.stage import Stage, skipped
+
+
+@contextmanager
+def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> Iterator[None]:
+    """`ranks` are those of this replica's stages, in order, and `group` is theirs."""
+    anatomy, base = stage.anatomy, base_model(stage.model)
+    owners = [number for number, span in enumerate(stage.spans) for _ in span]
+
+    def share(output: Any, owner: int) -> Any:
+        is_mine = owner == stage.index
+        outline = [tree_map(lambda v: v.to("meta") if isinstance(v, Tensor) else None, output) if is_mine else None]
+        dist.broadcast_object_list(outline, ranks[owner], group)
+        if not is_mine:
+            output = tree_map_only(Tensor, lambda v: torch.empty(v.shape, dtype=v.dtype, device=device), outline[0])
+        for value in tree_leaves(output):
+            if isinstance(value, Tensor):
+                dist.broadcast(value.contiguous(), ranks[owner], group)
+        return output
+
+    def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        outline, slots = anatomy.blocks[index], by_slot(arguments, options)
+        if owners[index] == stage.index:
+            output = block(*arguments, **options)
+        else:
+            output = skipped(outline, slots)
+            _lengthen_cache(slots, outline.index)
+        following = [(owners[at], anatomy.blocks[at].stack) for at in range(index + 1, len(owners))[:1]]
+        return output if following == [(owners[index], outline.stack)] else share(output, owners[index])
+
+    def share_result(owner: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        return share(output, owner)
+
+    # The ranks of a replica must sample the same tokens.
+    with ExitStack() as undo, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed = torch.randint(2**31, (), device=device)
+        dist.broadcast(seed, ranks[0], group)
+        torch.manual_seed(int(seed))
+        holdings = [anatomy.parts_of(span) for span in stage.spans]
+        for part in anatomy.parts.keys() - anatomy.everywhere - {block.path for block in anatomy.blocks}:
+            owner = next(number for number, parts in enumerate(holdings) if part in parts)
+            module = base.get_submodule(part)
+            undo.enter_context(module.register_forward_hook(partial(share_result, owner)))
+            if part not in holdings[stage.index]:
+                module.forward = lambda *_, **__: None
+                undo.callback(delattr, module, "forward")
+        undo.enter_context(stage.intercepting(call))
+        yield
+
+
+def _lengthen_cache(slots: dict[Any, Any], layer: int) -> None:
+    """Positions and masks come from the cache's length, so a skipped layer keeps one number per token in it."""
+    cache = next((value for value in slots.values() if isinstance(value, Cache)), None)
+    cache = getattr(cache, "self_attention_cache", cache)
+    if cache is not None and (layer >= len(cache.layers) or isinstance(cache.layers[layer], DynamicLayer)):
+        hidden = next(iter(slots.values()))
+        marker = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+        cache.update(marker, marker, layer)

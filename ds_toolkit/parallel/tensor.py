@@ -1,0 +1,49 @@
+"""Which layers DeepSpeed's AutoTP shards: those in the model's own plan. Embeddings and the head stay whole."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from ds_toolkit.errors import UserError
+
+_PARTITIONS = {"colwise": "column", "rowwise": "row"}
+
+
+def partition_config(model: Any, size: int) -> dict[str, Any]:
+    """AutoTP's `partition_config` for a skeleton, unless sharding it would not be exact."""
+    config = model.config
+
+    def refuse(reason: str) -> UserError:
+        return UserError(
+            f"{type(model).__name__} cannot run tensor-parallel: {reason}. Use --strategy pipeline or zero3."
+        )
+
+    plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if "embedding" not in style}
+    if not plan:
+        raise refuse("transformers has no tensor-parallel plan for it")
+    if other := sorted(set(plan.values()) - _PARTITIONS.keys()):
+        raise refuse(f"its plan needs {', '.join(other)}, and only plain column and row shards are supported")
+    for name in ("num_attention_heads", "num_key_value_heads"):
+        if (getattr(config, name, None) or size) % size:
+            raise UserError(f"The model's {name} is {getattr(config, name)}. Give a --tensor_parallel that divides it.")
+
+    patterns = {name: r".*\." + re.escape(name).replace(r"\*", r"\d+") for name in plan}
+    sharded = {path for path, _ in model.named_modules() if any(re.fullmatch(p, path) for p in patterns.values())}
+    if not sharded or any(type(model.get_submodule(path)) is not nn.Linear for path in sharded):
+        raise refuse("its plan does not name plain linear layers")
+    # Between a column layer and its row layer each rank sees its own heads only, and would learn a weight there apart.
+    for parent in {path.rpartition(".")[0] for path in sharded}:
+        for name, _ in model.get_submodule(parent).named_parameters(prefix=parent):
+            if name.rpartition(".")[0] not in sharded:
+                raise refuse(f"{name} lies between sharded layers")
+    return {
+        "use_default_specs": False,
+        "layer_specs": [
+            {
+                "patterns": [patterns[name] + r"\.weight$" for name in plan if plan[name] == style],
+                "partition_type": kind,
+            }
+            for style, kind in _PARTITIONS.items()
+        ],
+    }

@@ -1,0 +1,78 @@
+"""Stages and tensor shards on ranks equal one plain PyTorch process."""
+
+import json
+
+import pytest
+
+from tests import reference, tiny
+from tests.ranks import read_json, toolkit
+
+pytestmark = pytest.mark.slow
+
+DEEPER = {
+    "gpt2": {"n_layer": 4},
+    "llama": {"num_hidden_layers": 4, "tie_word_embeddings": True},
+    "t5": {"num_layers": 3, "num_decoder_layers": 2},
+    "bart": {"encoder_layers": 3},
+}
+
+
+def trained(job, kind, ranks, tolerance=reference.TOLERANCE, **changes):
+    values, rows = job(kind, **DEEPER.get(kind, {}))
+    values |= changes
+    result = toolkit("train", ranks=ranks, **values).succeeded()
+    assert result.err == ""
+    folders = (values["output_dir"], values["model_name_or_path"])
+    reference.assert_same_training(*folders, rows, values.get("lora_rank", 0), tolerance=tolerance)
+    return read_json(values["output_dir"] / "run.json"), result.out
+
+
+@pytest.mark.parametrize("kind", DEEPER)
+@pytest.mark.parametrize("strategy", ["pipeline", "mp"])
+@pytest.mark.parametrize(("stages", "replicas"), [(2, 1), (3, 1), (2, 2)])
+def test_stages_equal_one_process(kind, strategy, stages, replicas, job):
+    record, out = trained(job, kind, stages * replicas, strategy=strategy, pipeline_stages=stages)
+    assert (record["strategy"], record["layout"]["replicas"]) == (strategy, replicas)
+    assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": kind in ("gpt2", "llama")}
+    assert ("one micro-batch in flight" in out) == (strategy == "mp")
+
+
+@pytest.mark.parametrize("kind", ["mbart", "pegasus", "marian", "blenderbot"])
+@pytest.mark.parametrize("strategy", ["pipeline", "mp"])
+def test_the_bart_family(kind, strategy, job):
+    trained(job, kind, 2, strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    "device_map",
+    [
+        {"encoder": {0: [0], 1: [1, 2]}, "decoder": {1: [0, 1]}},
+        {"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}},
+        {"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}},
+    ],
+    ids=["in the encoder", "between the stacks", "in the decoder"],
+)
+def test_cuts_anywhere_with_lora_and_checkpointing(device_map, job):
+    options = {"device_map": json.dumps(device_map), "lora_rank": 4, "activation_checkpointing": True}
+    record, _ = trained(job, "t5", 2, strategy="pipeline", **options)
+    assert record["layout"]["block_devices"].count(0) == sum(len(stack.get(0, ())) for stack in device_map.values())
+
+
+def test_bf16_follows_fp32(job):
+    trained(job, "llama", 2, tolerance=5e-2, strategy="pipeline", bf16=True, activation_checkpointing=True)
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), (4, "tp"), (4, "zero2")])
+def test_tensor_parallel_equals_one_process(ranks, strategy, job):
+    """A checkpoint on the way gathers the shards, which must not disturb them."""
+    record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2, save_strategy="steps", save_steps=2)
+    assert (record["strategy"], record["layout"]["replicas"]) == ("tp", ranks // 2)
+    assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": True}
+
+
+def test_a_stage_holds_its_share_and_the_tied_weights(job):
+    record, _ = trained(job, "llama", 2, strategy="pipeline", device_map="{0: [0, 1, 2], 1: [3]}")
+    model = tiny.model("llama", **DEEPER["llama"])
+    block, tied, norm = (4 * reference.weights(model, name).numel() for name in ("layers.0", "embed", "model.norm"))
+    assert [rank["parameter_bytes"] for rank in record["ranks"]] == [3 * block + tied, block + tied + norm]
+    assert record["training"]["micro_batches"] >= 2 * (8 + 8 + 1)
