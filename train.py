@@ -2,7 +2,7 @@
 
 import sys
 
-from ds_toolkit.cli.main import main
+from ds_toolkit.cli.main import entry
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    entry(["train", *sys.argv[1:]])

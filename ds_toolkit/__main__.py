@@ -1,6 +1,4 @@
-import sys
-
-from ds_toolkit.cli.main import main
+from ds_toolkit.cli.main import entry
 
 if __name__ == "__main__":
-    sys.exit(main())
+    entry()

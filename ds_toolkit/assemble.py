@@ -23,7 +23,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.layout import read_device_map
 from ds_toolkit.models.anatomy import Shape, study
 from ds_toolkit.models.build import build_model, write_random_weights
-from ds_toolkit.models.skeleton import skeleton
+from ds_toolkit.models.skeleton import traceable_skeleton
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.stage import Stage
@@ -86,8 +86,7 @@ def assemble(job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack) 
 
 
 def _skeleton(job: Job) -> Any:
-    options = {"trust_remote_code": job.settings.trust_remote_code, "attn_implementation": "eager"}
-    return skeleton(job.task.auto_class, job.source.config, **options)
+    return traceable_skeleton(job.task.auto_class, job.source.config, trust_remote_code=job.settings.trust_remote_code)
 
 
 def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:

@@ -1,5 +1,6 @@
 """Starting ranks, finding the ones that a launcher started, and failing with one voice."""
 
+import atexit
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ds_toolkit.errors import UserError
 
@@ -165,6 +166,20 @@ def _joined_group() -> Any:
 def leave_world() -> None:
     if dist := _joined_group():
         dist.destroy_process_group()
+
+
+def exit_process(status: int) -> NoReturn:
+    """Exit without tearing the interpreter down, if torch has run.
+
+    A gloo thread that is still letting go of a tensor at that point aborts the process, and a finished run would fail.
+    """
+    if "torch" not in sys.modules:
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def report_once(report: Callable[[], None]) -> None:

@@ -56,8 +56,9 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
         raise UserError("--strategy single keeps the model on one device. Use mp, pipeline or tp with these flags.")
     if wants_stages and (strategy.zero_stage > 1 or strategy.offloads):
         raise UserError(
-            f"A pipeline cannot run under {replace(strategy, split='none').name}: a stage adds up the gradients of many "
-            "micro-batches and shares those of tied weights, so it must keep them whole. Use ZeRO stage 1 without offload."
+            f"A pipeline cannot run under {replace(strategy, split='none').name}: a stage adds up the gradients of "
+            "many micro-batches and shares those of tied weights, so it must keep them whole. Use ZeRO stage 1, "
+            "without offload."
         )
     if wants_shards and (strategy.zero_stage > 2 or strategy.offloads):
         raise UserError("Tensor parallelism runs with ZeRO stage 1 or 2, without offload. Use one of those.")

@@ -52,7 +52,7 @@ def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: No
         notify("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
 
     rows = {split: _load(sources[split], split, settings, task, notify) if wanted[split] else None for split in wanted}
-    job = Job(settings, strategy, world, source, task, **rows)
+    job = Job(settings, strategy, world, source, task, rows["train"], rows["validation"], rows["test"])
     if job.train is not None and not job.step_order():
         raise UserError(
             f"--dataloader_drop_last would drop all {len(job.train)} rows, since a step has "

@@ -63,7 +63,7 @@ class Strategy:
 
     @property
     def least_micro_batches(self) -> int:
-        """S stages idle for S - 1 of every M + S - 1 slots, so M = 4 S keeps them busy at least four fifths of the time."""
+        """S stages idle for S - 1 in M + S - 1 slots, so M = 4 S keeps them busy over four fifths of the time."""
         return 4 * self.group_size if self.split == "pipeline" and self.group_size > 1 else 1
 
 

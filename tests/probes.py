@@ -7,6 +7,8 @@ import deepspeed
 import torch
 import transformers
 
+from ds_toolkit import hardware
+from ds_toolkit.cli.main import main
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.ds_config.generate import generate
 from ds_toolkit.ds_config.resolve import resolve
@@ -35,6 +37,12 @@ def loaded_bytes(folder):
     """The share of the model that this rank holds before any engine exists."""
     model, _ = sharded_model(folder)
     say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * count_parameters(model)))
+
+
+def train_with_cpus_for_gpus(count, *words):
+    """The path that GPUs take, with numbered CPU devices in their place."""
+    hardware.visible_gpus = lambda: [torch.device("cpu", index) for index in range(count)]
+    return main(["train", *words])
 
 
 def stock_world_size():

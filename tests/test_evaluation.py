@@ -20,7 +20,7 @@ def own_prediction(model, tokenizer, source, beams):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "ranks", "kind"),
-    [("single", 1, "gpt2"), ("ddp", 3, "t5"), ("zero3", 2, "llama"), ("zero2", 2, "bart")],
+    [("single", 1, "gpt2"), ("ddp", 3, "t5"), ("zero3", 2, "llama"), ("zero2", 2, "bart"), ("pipeline", 2, "t5")],
 )
 def test_evaluate_alone(strategy, ranks, kind, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -37,7 +37,15 @@ def test_evaluate_alone(strategy, ranks, kind, model_folder, tmp_path, monkeypat
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "kind", "beams", "lora_rank"),
-    [("zero3", "bart", 3, 0), ("zero3", "llama", 1, 2), ("zero3-offload", "t5", 1, 0), ("ddp", "gpt2", 2, 0)],
+    [
+        ("zero3", "bart", 3, 0),
+        ("zero3", "llama", 1, 2),
+        ("zero3-offload", "t5", 1, 0),
+        ("ddp", "gpt2", 2, 0),
+        ("pipeline", "t5", 2, 0),
+        ("mp", "gpt2", 2, 2),
+        ("tp", "llama", 2, 0),
+    ],
 )
 def test_training_then_scores_and_predictions(strategy, kind, beams, lora_rank, job, tmp_path):
     """Answers of 1 to 11 tokens make the ranks stop at different times, and the fifth row leaves one idle."""

@@ -30,6 +30,9 @@ def snapshot(folder):
         ({"optim_args": "a=1"}, "takes no --optim_args"),
         ({"source_prefix": "a"}, "no --source_prefix"),
         ({"generation_max_length": 128}, "leaves no prompt"),
+        ({"strategy": "zero3", "pipeline_stages": 2}, "must keep them whole"),
+        ({"device_map": "{0: [1], 1: [0]}"}, "in the order [1, 0]"),
+        ({"strategy": "tp", "lora_rank": 2}, "does not shard LoRA"),
         ({"fp16": True}, "does not run on CPUs"),
         ({"task": "seq2seq"}, "does causal_lm"),
         ({"max_length": 4096}, "128 positions"),
@@ -75,7 +78,7 @@ def test_some_rows_with_nothing_to_learn_are_named_and_left_out(job):
     assert (data["rows"], data["rows_cut"]) == (2, 2)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "pipeline"])
 def test_a_run_that_diverges_stops_on_every_rank_and_saves_no_model(strategy, job):
     values, _ = job()
     values |= {"learning_rate": 1e30, "logging_steps": 100}

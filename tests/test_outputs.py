@@ -8,6 +8,9 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ds_toolkit.models.build import build_model
+from ds_toolkit.models.source import open_model
+from ds_toolkit.settings import Settings
 from tests import reference, tiny
 from tests.probes import loaded_bytes
 from tests.ranks import on_ranks, read_json, read_lines, toolkit, write_lines
@@ -81,7 +84,8 @@ def test_zero3_shards_weights_as_they_load(job):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kind"), [("zero3", "gpt2"), ("zero3", "bart"), ("ddp", "llama"), ("zero2", "t5")]
+    ("strategy", "kind"),
+    [("zero3", "gpt2"), ("zero3", "bart"), ("ddp", "llama"), ("zero2", "t5"), ("pipeline", "bart")],
 )
 def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path):
     values, _ = job(kind)
@@ -109,6 +113,24 @@ def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path
         options = {"model_name_or_path": folder, "validation_file": values["train_file"], **layout}
         again = toolkit("evaluate", "--json", "--prediction_loss_only", **options).succeeded()
         assert json.loads(again.out) == pytest.approx(scores, rel=1e-5)
+
+
+def test_a_stage_never_reads_the_other_blocks(model_folder):
+    folder = model_folder("llama", num_hidden_layers=4)
+    settings = Settings(model_name_or_path=str(folder))
+    absent = ["model.layers.0", "model.layers.3"]
+    model = build_model(
+        open_model(settings),
+        transformers.AutoModelForCausalLM,
+        settings,
+        engine_keeps_masters=True,
+        notify=print,
+        absent_blocks=absent,
+    )
+    assert type(model) is transformers.LlamaForCausalLM
+    for name, weight in tiny.load(folder).named_parameters():
+        loaded = model.get_parameter(name)
+        assert loaded.is_meta if name.startswith(tuple(absent)) else torch.equal(loaded, weight)
 
 
 def test_generation_with_fp32_embeddings_on_a_bf16_base_and_a_long_prompt(job):

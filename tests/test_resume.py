@@ -23,7 +23,7 @@ def names(folder):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "lora_rank"),
-    [("single", 1, 0), ("ddp", 2, 2), ("zero2", 2, 0), ("zero3", 2, 0), ("zero3", 2, 2)],
+    [("single", 1, 0), ("ddp", 2, 2), ("zero2", 2, 0), ("zero3", 2, 0), ("zero3", 2, 2), ("pipeline", 2, 2)],
 )
 def test_a_resumed_run_is_the_same_run(strategy, ranks, lora_rank, job, tmp_path):
     """To the bit, with dropout on and the newest checkpoint damaged."""
@@ -92,7 +92,7 @@ def test_what_cannot_continue_is_refused(job, tmp_path):
     toolkit("train", **latest).refused("weights only")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "pipeline", "tp"])
 def test_the_best_checkpoint_is_kept_and_saved(strategy, job):
     values, rows = job()
     values |= {"validation_file": values["train_file"], "eval_strategy": "epoch", "save_strategy": "epoch"}

@@ -21,13 +21,15 @@ def loads(plan, sizes, packed):
     ranks=st.integers(1, 9),
     batch=st.integers(1, 8),
     packed=st.booleans(),
+    least=st.sampled_from([1, 8]),
     cost=st.sampled_from([None, 0, 64]),
 )
-def test_each_row_once_within_the_budget_and_in_step(sizes, ranks, batch, packed, cost):
+def test_each_row_once_within_the_budget_and_in_step(sizes, ranks, batch, packed, least, cost):
     budget = batch * max(map(sum, sizes))
-    plan = schedule(sizes, Layout(ranks, budget, packed, cost))
+    plan = schedule(sizes, Layout(ranks, budget, packed, cost, least))
     assert sorted(row for share in plan for group in share for row in group) == list(range(len(sizes)))
     assert len(plan) == ranks and len({len(share) for share in plan}) == 1
+    assert len(plan[0]) >= min(least, len(sizes) // ranks)
     assert max(map(max, loads(plan, sizes, packed))) <= budget
     assert all(any(groups) for groups in zip(*plan, strict=True)), "a round in which no rank works"
 

@@ -56,6 +56,21 @@ CONFIGS = {
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "bloom": _IDS | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
+_SMALL = _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Architectures that only the pipeline's tests try.
+MORE = {
+    "qwen3": _DECODER | {"head_dim": 8},
+    "opt": _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0, "pad_token_id": PAD},
+    "gpt_neox": _SMALL | {"intermediate_size": 48},
+    "falcon": _SMALL,
+    "mamba": _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "umt5": CONFIGS["t5"],
+    "xlm": {"vocab_size": VOCABULARY, "emb_dim": 32, "n_layers": 2, "n_heads": 4, "causal": True},
+    "gemma3n_text": _DECODER
+    | {"head_dim": 8, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
+    | {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2, "activation_sparsity_pattern": [0.0] * 2},
+}
+KINDS = CONFIGS | MORE
 
 
 def tokenizer(appends_end=False):
@@ -76,7 +91,7 @@ def auto_class(config):
 
 
 def model(kind, **changes):
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **KINDS[kind] | changes)
     torch.manual_seed(0)
     built = auto_class(config).from_config(config)
     if hasattr(built, "final_logits_bias"):
@@ -101,7 +116,7 @@ def token_rows(kind, count=23):
     rows = []
     for _ in range(count):
         source, target = tokens(1, 2, 5, 11, 37), [*tokens(0, 1, 3, 9, 22), END]
-        if "decoder_start_token_id" in CONFIGS[kind]:
+        if "decoder_start_token_id" in KINDS[kind]:
             rows.append({"input_ids": source, "labels": target})
         else:
             rows.append({"input_ids": source + target, "labels": [-100] * len(source) + target})

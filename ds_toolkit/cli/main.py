@@ -4,6 +4,7 @@ import io
 import sys
 import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
 from ds_toolkit import __version__, launch
 from ds_toolkit.cli import config, export, train
@@ -16,6 +17,10 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "config": (config.config, config.CONFIG),
     "export": (export.export, export.EXPORT),
 }
+
+
+def entry(arguments: list[str] | None = None) -> NoReturn:
+    launch.exit_process(main(arguments))
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -37,8 +37,17 @@ _COUNTS = (
     "pipeline_stages",
     "tensor_parallel",
 )
-_SECTIONS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
-_SECTIONS += ("pipeline", "tensor_parallel")
+_SECTIONS = (
+    "zero_optimization",
+    "bf16",
+    "fp16",
+    "optimizer",
+    "optimizer.params",
+    "scheduler",
+    "scheduler.params",
+    "pipeline",
+    "tensor_parallel",
+)
 
 
 def read(path: str) -> Config:

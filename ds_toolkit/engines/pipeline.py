@@ -62,6 +62,7 @@ class StagedModel(PipelineModule):
 
 class PipelineTrainer(StepTrainer):
     model: StagedModel
+    model_wrapped: Any
 
     @property
     def network(self) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros
+from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros, separate_aliases
 
 # A block's argument, by position or by name.
 Slot = int | str
@@ -86,6 +86,7 @@ def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, A
 
 def study(model: Any, shape: Shape) -> Anatomy:
     """`model` is a skeleton, which this uses up."""
+    separate_aliases(model)
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
     elements = {name: parameter.numel() for parameter, name in first_name.items()}

@@ -67,6 +67,8 @@ def build_model(
         model.__class__ = type(outline)
         for path in absent_blocks:
             model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
+    # Loading makes Marian's table of positions trainable, and saving would then leave it out.
+    model._keys_to_ignore_on_save = None
     grew = _grow_embeddings(model, source.vocabulary)
     if settings.freeze_embeddings:
         for module in model.modules():

@@ -20,6 +20,22 @@ def skeleton(model_class: Any, config: Any, **options: Any) -> Any:
     return model
 
 
+def traceable_skeleton(model_class: Any, config: Any, **options: Any) -> Any:
+    """With the plainest kernels, which take any layout of weights."""
+    return skeleton(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
+
+
+def separate_aliases(model: nn.Module) -> None:
+    """A layer that sits at several paths becomes one layer per path, all with the same weights."""
+    seen = set()
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if module in seen and module._parameters and not module._modules:
+            twin = copy.copy(module)
+            vars(twin).update({name: value.copy() for name, value in vars(twin).items() if isinstance(value, dict)})
+            model.set_submodule(path, twin)
+        seen.add(module)
+
+
 def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
     """Give each parameter slot one zero, broadcast to its shape; tied slots get one each. Returns their names.
 
@@ -37,7 +53,9 @@ def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
 class CountedProducts(TorchDispatchMode):
     """Counts the operations of matrix products, and answers each with zeros instead of computing it."""
 
-    flops = 0
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _PRODUCTS:

@@ -151,8 +151,8 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
         most = 1 + sum(block.can_start_stage for block in anatomy.blocks[1:])
         why = "" if most == count else ", since later layers use more of the earlier ones than a layer's arguments"
         raise UserError(
-            f"The model's {count} blocks allow at most {most} stages{why}, not {stages}. Lower --pipeline_stages, or "
-            "use --strategy zero3."
+            f"The model's {count} blocks allow at most {most} stage{'s' * (most > 1)}{why}, not {stages}. "
+            "Lower --pipeline_stages, or use --strategy zero3."
         )
     placement = Placement(anatomy, [stage for stage, span in enumerate(chosen[1]) for _ in span])
     return placement, max(fill(stage, span) for stage, span in enumerate(chosen[1]))

@@ -1,6 +1,6 @@
-"""Inference on a model whose stages are ranks: all run the same call, and each module's owner sends its result to the rest.
+"""Inference on stages: every rank runs the same call, and each module's owner sends its result to the rest.
 
-Within a relay the model behaves on every rank as if it were whole, so evaluation and `generate` need no code of their own.
+Within a relay the model behaves on every rank as if it were whole, so evaluation and `generate` work as they are.
 """
 
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
         for part in anatomy.parts.keys() - anatomy.everywhere - {block.path for block in anatomy.blocks}:
             owner = next(number for number, parts in enumerate(holdings) if part in parts)
             module = base.get_submodule(part)
-            undo.enter_context(module.register_forward_hook(partial(share_result, owner)))
+            undo.enter_context(module.register_forward_hook(partial(share_result, owner), prepend=True))
             if part not in holdings[stage.index]:
                 module.forward = lambda *_, **__: None
                 undo.callback(delattr, module, "forward")

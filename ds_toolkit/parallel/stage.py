@@ -1,6 +1,6 @@
 """One rank's stage of an unmodified model.
 
-Every stage runs the model's own forward pass. Blocks of earlier stages are skipped; at the stage's first block, received
+Every stage runs the model's own forward pass. Earlier stages' blocks are skipped; at the stage's first block, received
 tensors replace the arguments that depend on earlier weights; at the next stage's first block, those arguments are taken
 and the pass ends. Whatever stands in for another stage's work is NaN, so using it by mistake cannot go unseen.
 """
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.models.anatomy import Block, Slot, by_slot, owning_part
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.skeleton import separate_aliases
 from ds_toolkit.parallel.device_map import Placement
 
 # All crossing tensors as one, since the engine runs a backward pass for each; and a row of dtype and shape for each.
@@ -33,6 +34,7 @@ class Stage(nn.Module):
         self.spans = [span for _, span in placement.runs()]
         self.span = self.spans[index]
         base, own_parts = base_model(model), self.anatomy.parts_of(self.span)
+        separate_aliases(base)
         self.ties = [names for names in _names_by_parameter(model).values() if len(names) > 1]
         # Weights that several stages hold, with those stages: their gradients must be summed.
         parts_by_stage = [self.anatomy.parts_of(span) for span in self.spans]
