@@ -17,6 +17,8 @@ from ds_toolkit.launch import Place, free_port
 ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.warm"])
+# The fork server imports from wherever the first test stands, and says nothing if it cannot.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
 
 @dataclass

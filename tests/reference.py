@@ -1,5 +1,7 @@
 """One plain PyTorch process, a row at a time, on the model's own loss. It uses nothing from the toolkit."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -53,7 +55,7 @@ def train(model, rows, smoothing=0.0, optimizer_class=None):
     steps = [rows[start : start + size] for start in range(0, len(rows), size)] * RECIPE["num_train_epochs"]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # As is usual, norms and biases do not decay; T5's table of position biases is one of them.
-    exempt = {p for name, p in model.named_parameters() if p.ndim == 1 or "bias" in name}
+    exempt = {p for name, p in model.named_parameters() if re.search("bias|norm|ln_", name)}
     groups = [
         {"params": [p for p in trained if p not in exempt], "weight_decay": RECIPE["weight_decay"]},
         {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
