@@ -17,6 +17,7 @@ from ds_toolkit.errors import UserError
 
 if TYPE_CHECKING:
     from ds_toolkit.settings import Settings
+    from ds_toolkit.strategy import Strategy
     from ds_toolkit.world import World
 
 # Each launcher's names for rank, world size, local rank and ranks on this machine.
@@ -119,7 +120,7 @@ def gpus_per_rank(settings: "Settings") -> int:
     return len(hardware.visible_gpus()) // (settings.devices or (launched_place() or Place()).local_size)
 
 
-def join_world(settings: "Settings", needs_group: bool) -> "World":
+def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
     _quiet_torch()
     import torch
@@ -144,13 +145,13 @@ def join_world(settings: "Settings", needs_group: bool) -> "World":
         if threads.isdigit():
             torch.set_num_threads(int(threads))
 
-    if needs_group:
+    if strategy.data_parallel:
         if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
             raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
         os.environ.update(place.environment())
-        init_process_group(device, timedelta(seconds=settings.ddp_timeout))
+        init_process_group(device, timedelta(seconds=settings.ddp_timeout), strategy.is_in_process)
     else:
         # Left set, it makes accelerate wrap a lone process in DDP.
         os.environ.pop("LOCAL_RANK", None)

@@ -7,9 +7,11 @@ import threading
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from accelerate.utils import DeepSpeedEngineWrapper
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.torch import build_shm_op
+from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch.utils.file_baton import FileBaton
 
 from ds_toolkit.compat import native_ops
@@ -44,6 +46,11 @@ def test_the_private_switches_are_still_the_only_ones():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
     assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
+    assert "self.args.device if self.args.world_size > 1" in inspect.getsource(
+        transformers.Trainer._load_optimizer_and_scheduler
+    )
+    assert "ACCELERATE_BYPASS_DEVICE_MAP" in inspect.getsource(Accelerator.prepare_model)
+    assert "schedule.TrainSchedule(" in inspect.getsource(PipelineEngine._train_schedule)
     assert not hasattr(torch.distributed, "get_default_store")
 
 

@@ -53,6 +53,13 @@ def test_buckets_grow_with_the_model_and_shrink_with_the_device(tmp_path):
     assert bucket(4096, "16GB") * 4 == 16 * 2**30 / 64
 
 
+def test_a_pipeline_refuses_a_gradient_type_that_would_untie_weights(tmp_path):
+    config = {"pipeline": {"stages": 2}, "fp16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    settings, strategy, template = choose(config, tmp_path)
+    with pytest.raises(UserError, match="tied weights"):
+        resolve(template, settings, strategy, None, "")
+
+
 def test_the_file_wins_over_defaults(tmp_path):
     text = """{ // as people write them
       "train_batch_size": 32, "gradient_clipping": 0.5, "bfloat16": {"enabled": true},

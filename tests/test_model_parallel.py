@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ds_toolkit.report.words import amount
 from tests import reference, tiny
 from tests.ranks import read_json, toolkit
 
@@ -35,6 +36,7 @@ def test_stages_equal_one_process(kind, strategy, stages, replicas, job):
     record, out = trained(job, kind, stages * replicas, strategy=strategy, pipeline_stages=stages)
     assert (record["strategy"], record["layout"]["replicas"]) == (strategy, replicas)
     assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": kind in ("gpt2", "llama")}
+    assert f"{amount(tiny.model(kind, **DEEPER[kind]).num_parameters())} parameters" in out
     assert ("one micro-batch in flight" in out) == (strategy == "mp")
 
 

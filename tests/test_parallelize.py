@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_toolkit
 from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.head_loss import Supervision, chunked_loss
+from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.parallel.device_map import explicit_placement
 from ds_toolkit.parallel.dispatch import place
@@ -21,6 +23,7 @@ FLAT = {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}
 SPLIT = {"encoder": {0: [0], 1: [1]}, "decoder": {0: [0], 1: [1]}}
 CASES = [("gpt2", {0: [0], 1: [1]}), ("llama", {0: [0], 1: [1]}), ("llama", {1: [0], 0: [1]})]
 CASES += [(kind, device_map) for kind in ("t5", "bart") for device_map in (FLAT, SPLIT)]
+CASES += [("pegasus", SPLIT), ("marian", SPLIT), ("blenderbot", SPLIT)]
 CPUS = ["cpu:0", "cpu:1"]
 FAKE = [torch.device("meta:0"), torch.device("meta:1")]
 
@@ -62,7 +65,17 @@ def test_every_tensor_is_where_it_is_needed(kind, device_map, fake_model):
     output.loss.backward()
     assert output.logits.device == model.main_device
     assert {parameter.device for parameter in model.parameters()} == set(FAKE)
-    assert all(parameter.grad.device == parameter.device for parameter in model.parameters())
+    assert all(p.grad.device == p.device for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("kind", ["mbart", "phi"])
+def test_the_chunked_loss_with_a_head_on_another_device(kind, fake_model):
+    model = fake_model(kind, SPLIT if kind == "mbart" else {0: [0], 1: [1]}, tie_word_embeddings=False)
+    tokens = torch.ones(2, 5, dtype=torch.long, device=FAKE[0])
+    inputs = {"input_ids": tokens, "use_cache": False} | ({"decoder_input_ids": tokens} if kind == "mbart" else {})
+    tail = record_tail(model, model.lm_head, inputs)
+    chunked_loss(model, model, inputs, Supervision(tokens[0], tokens[0]), tail).backward()
+    assert model.lm_head.weight.grad.device == FAKE[1]
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
@@ -113,7 +126,9 @@ def test_saving_and_undoing(tmp_path):
     assert model.main_device == torch.device("cpu:0") and "cpu:1" in ds_toolkit.placement_table(model)
     model.save_pretrained(tmp_path)
     assert torch.equal(reference.weights(tiny.load(tmp_path)), reference.weights(model))
+    model.generate(torch.tensor([[5]]), max_new_tokens=2)
     ds_toolkit.deparallelize(model)
+    assert not hasattr(model.encoder, "_hf_hook")
     assert not hasattr(model, "main_device") and model.lm_head.weight is model.shared.weight
     assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
 

@@ -32,7 +32,7 @@ def _run(command: str, description: str, arguments: list[str]) -> int:
         return launch.start_ranks([command, *arguments], ranks)
 
     with redirect_stdout(sys.stderr if wants_json else sys.stdout):
-        world = launch.join_world(settings, needs_group=strategy.data_parallel)
+        world = launch.join_world(settings, strategy)
         # Imported late, so that mistakes in the flags are answered at once.
         from ds_toolkit.report.screen import Screen
         from ds_toolkit.run import run

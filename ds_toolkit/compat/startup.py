@@ -9,9 +9,13 @@ import torch
 import torch.distributed as dist
 
 
-def init_process_group(device: torch.device, timeout: timedelta) -> None:
+def init_process_group(device: torch.device, timeout: timedelta, has_more_devices: bool) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
-    if device.type == "cuda":
+    if device.type == "cuda" and has_more_devices:
+        # A group with a `device_id` refuses tensors on the rank's other GPUs. The barrier tells it the main one.
+        dist.init_process_group("nccl", timeout=timeout)
+        dist.barrier(device_ids=[device.index])
+    elif device.type == "cuda":
         dist.init_process_group("nccl", timeout=timeout, device_id=device)
     else:
         dist.init_process_group("gloo", timeout=timeout)

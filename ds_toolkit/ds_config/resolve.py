@@ -22,6 +22,11 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
     if strategy.has_stages:
         # Gradients must stay whole until those of tied weights have been summed over the stages.
         zero["overlap_comm"] = False
+        if (config.get("data_types") or {}).get("grad_accum_dtype") not in (None, settings.precision):
+            raise UserError(
+                f'{settings.deepspeed}: with another "grad_accum_dtype" than the model\'s, stages would not sum the '
+                "gradients of tied weights. Remove that key."
+            )
     if strategy.split == "tp":
         resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
     resolved |= {

@@ -38,7 +38,7 @@ class StagedModel(PipelineModule):
             for replica in range(grid.data_parallel_size):
                 ranks = [grid.stage_to_global(stage_id=holder, data=replica) for holder in holders]
                 group = dist.new_group(ranks)
-                if self.global_rank in ranks:
+                if parameter is not None and self.global_rank in ranks:
                     self.summed.append((parameter, group))
                     # Only one copy counts towards the gradient norm.
                     parameter.ds_pipe_replicated = self.global_rank != ranks[0]  # type: ignore[attr-defined]

@@ -12,10 +12,10 @@ from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerControl, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
 from ds_toolkit.checkpoints.model_files import write_model
-from ds_toolkit.compat.trainer import mark_last_micro_batch, prepare_for_inference
+from ds_toolkit.compat.trainer import HostResumingTrainer, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Step, StepBuilder, StepOrder
@@ -35,7 +35,7 @@ class StepLoader(DataLoader[Step]):
         self.sampler.epoch = epoch
 
 
-class StepTrainer(Trainer):
+class StepTrainer(HostResumingTrainer):
     model: Any
     optimizer: Any
 

@@ -48,10 +48,13 @@ class Placement:
         homes: dict[str, int] = {}
         devices: dict[str, int] = {}
         for block, device in zip(anatomy.blocks, self.devices, strict=True):
-            for part in (block.path, *sorted(block.surroundings - devices.keys())):
-                weights = anatomy.parts[part].values()
-                devices[part] = next((homes[weight] for weight in weights if weight in homes), device)
-                homes |= dict.fromkeys(weights, devices[part])
+            others = sorted(block.surroundings - devices.keys() - {anatomy.head})
+            # A decoder adds its positions to its tied token embeddings, so the modules between blocks stay together.
+            for group in ([block.path], others, block.surroundings & {anatomy.head}):
+                weights = [weight for part in group for weight in anatomy.parts[part].values()]
+                home = next((homes[weight] for weight in weights if weight in homes), device)
+                devices |= dict.fromkeys(group, home)
+                homes = dict.fromkeys(weights, home) | homes
         return devices
 
     def table(self, labels: list[str], copies_tied_weights: bool) -> str:

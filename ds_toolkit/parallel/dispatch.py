@@ -4,6 +4,7 @@ accelerate's dispatch has the same shape, but it copies every argument at every 
 encoder's whole output, once per layer and generated token. These hooks copy a tensor to a device once.
 """
 
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -81,6 +83,9 @@ def _remove_hooks(model: nn.Module) -> bool:
     if "_dispatch" not in vars(base):
         return False
     base._dispatch.hooks.close()
+    if base.config.is_encoder_decoder:
+        # `generate` adds one of accelerate's wherever it sees a device map.
+        remove_hook_from_module(base.get_encoder())
     del base._dispatch, base.main_device, base.hf_device_map
     return True
 
@@ -90,6 +95,7 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
     base, courier, hooks = base_model(model), _Courier(), ExitStack()
     device_of = {base.get_submodule(part): devices[index] for part, index in placement.part_devices().items()}
     main = devices[placement.devices[0]]
+    head_device = device_of.get(base.get_output_embeddings(), main)
     moved: dict[Tensor, Tensor] = {}
 
     def move(module: nn.Module, device: torch.device) -> None:
@@ -98,7 +104,9 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
             for name, tensor in slots.items():
                 if tensor is not None:
                     if tensor not in moved:
-                        moved[tensor] = _on_device(tensor, device)
+                        # What the model itself holds, such as BART's bias, goes onto the logits.
+                        is_beside_head = module is base and slots is module._buffers
+                        moved[tensor] = _on_device(tensor, head_device if is_beside_head else device)
                     slots[name] = moved[tensor]  # type: ignore[assignment]
         for child in module.children():
             move(child, device)
@@ -134,7 +142,14 @@ class _Courier:
         return self.bring((arguments, options), device)
 
     def bring(self, nested: Any, device: torch.device) -> Any:
-        return recursively_apply(self._copy, nested, device)
+        return recursively_apply(self._move, nested, device, test_type=lambda item: isinstance(item, Tensor | UserDict))
+
+    def _move(self, item: Tensor | UserDict[Any, Any], device: torch.device) -> Any:
+        if isinstance(item, Tensor):
+            return self._copy(item, device)
+        # Some blocks write into such a mapping for later ones to read, so it must stay the same object.
+        item.data.update(self.bring(item.data, device))
+        return item
 
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.device == device:

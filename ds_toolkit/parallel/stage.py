@@ -36,22 +36,23 @@ class Stage(nn.Module):
         base, own_parts = base_model(model), self.anatomy.parts_of(self.span)
         separate_aliases(base)
         self.ties = [names for names in _names_by_parameter(model).values() if len(names) > 1]
-        # Weights that several stages hold, with those stages: their gradients must be summed.
+        # Weights that several stages hold (None if not this one), with those stages: their gradients must be summed.
         parts_by_stage = [self.anatomy.parts_of(span) for span in self.spans]
-        self.shared: list[tuple[nn.Parameter, list[int]]] = []
+        self.shared: list[tuple[nn.Parameter | None, list[int]]] = []
         self._absent: list[tuple[nn.Module, str, nn.Parameter, Tensor]] = []
         for parameter, names in _names_by_parameter(base).items():
             parts = [owning_part(name, self.anatomy.parts) for name in names]
             holders = [stage for stage, held in enumerate(parts_by_stage) if held.intersection(parts)]
             if len(holders) > 1 and parameter.requires_grad:
-                self.shared.append((parameter, holders))
+                self.shared.append((parameter if index in holders else None, holders))
+            outline = (
+                parameter if index in holders else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            )
             for name, part in zip(names, parts, strict=True):
                 if part not in own_parts:
                     path, _, slot = name.rpartition(".")
-                    outline = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
                     poison = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(parameter.shape)
                     self._absent.append((base.get_submodule(path), slot, outline, poison))
-        self.shared = [(p if index in holders else nn.Parameter(Tensor()), holders) for p, holders in self.shared]
         self._remove_absent()
         for number, block in enumerate(self.anatomy.blocks):
             if number not in self.span:

@@ -94,8 +94,10 @@ class LanguageModelTask(Task):
         wanted = self._supervision(batch, self.settings.label_smoothing_factor if training else 0.0)
         with rows_of(batch.get("row_lengths")):
             if self.tail is None:
-                return full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
-            return chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
+                loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
+            else:
+                loss = chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
+        return loss.to(self.device)
 
     def probe_tokens(self, length: int, seed: int) -> list[int]:
         """Ordinary tokens, since special ones sit at either end of a vocabulary."""
