@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-fast lint format configs benchmark-stock
+.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check benchmark-stock
 
 install: $(INSTALLED)
 
@@ -39,6 +40,21 @@ format: install
 
 configs: install
 	for name in $(STRATEGIES); do $(BIN)/ds-toolkit config --strategy $$name > ds_configs/$$name.json || exit; done
+
+# FLAGS go to `ds-toolkit benchmark`, such as FLAGS="--devices 1 2 4".
+benchmark: install
+	$(BIN)/ds-toolkit benchmark $(FLAGS)
+
+regression: install
+	$(BIN)/ds-toolkit benchmark benchmarks/suites/regression.yaml --baseline $(BASELINE) --no_timing_gate
+
+# After a change that is meant to cost more, or costs less.
+regression-baseline: install
+	$(BIN)/ds-toolkit benchmark benchmarks/suites/regression.yaml --json > $(BASELINE).partial
+	mv $(BASELINE).partial $(BASELINE)
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py
 
 # DATA is a JSON array of Alpaca rows: see docs/results.md.
 benchmark-stock: install

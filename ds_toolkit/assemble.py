@@ -23,7 +23,6 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.layout import read_device_map
 from ds_toolkit.models.anatomy import Shape, study
 from ds_toolkit.models.build import build_model, write_random_weights
-from ds_toolkit.models.skeleton import traceable_skeleton
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.stage import Stage
@@ -39,9 +38,13 @@ class Assembly:
     table: str | None
 
 
-def assemble(job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack) -> Assembly:
+def assemble(
+    job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack, trainer_class: type[StepTrainer] = StepTrainer
+) -> Assembly:
     """What goes on `cleanup` must outlive the training."""
     settings, world, strategy = job.settings, job.world, job.strategy
+    for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
+        torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     placement = job.placement
     with ExitStack() as loaded:
@@ -70,7 +73,7 @@ def assemble(job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack) 
         )
         world.gather(None)
 
-    trainer_class, table = StepTrainer, None
+    table = None
     if placement and strategy.is_in_process:
         allow_ddp_over_several_devices()
         place(model, placement, job.devices)
@@ -85,10 +88,6 @@ def assemble(job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack) 
     return Assembly(trainer_class(model, arguments, job, evaluator, screen.notify, scheduler), ds_config, table)
 
 
-def _skeleton(job: Job) -> Any:
-    return traceable_skeleton(job.task.auto_class, job.source.config, trust_remote_code=job.settings.trust_remote_code)
-
-
 def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     settings, world, strategy = job.settings, job.world, job.strategy
     swap_folder = ""
@@ -100,12 +99,12 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
         # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
         swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(Path(str(parent))))
         cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
-    memory = min(world.gather(hardware.memory_bytes(world.device, world.local_size)))
+    memory = min(world.gather(job.capacity(world.device)))
     config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
     if strategy.split == "tp":
         if job.source.adapter:
             raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
-        config["tensor_parallel"]["partition_config"] = partition_config(_skeleton(job), strategy.group_size)
+        config["tensor_parallel"]["partition_config"] = partition_config(job.skeleton(), strategy.group_size)
     return config
 
 
@@ -114,7 +113,7 @@ def choose_placement(job: Job, notify: Callable[[str], None]) -> Placement:
     settings, strategy, world = job.settings, job.strategy, job.world
     rows = next(rows for rows in (job.train, job.validation, job.test) if rows is not None)
     source, target = rows.sizes().mean(axis=0).tolist()
-    anatomy = study(_skeleton(job), Shape(source, target, float(rows.column("items").mean())))
+    anatomy = study(job.skeleton(), Shape(source, target, float(rows.column("items").mean())))
     if settings.device_map:
         placement = explicit_placement(anatomy, read_device_map(settings.device_map), strategy.group_size)
         order = [device for device, _ in placement.runs()]
@@ -126,10 +125,10 @@ def choose_placement(job: Job, notify: Callable[[str], None]) -> Placement:
         return placement
 
     if strategy.is_in_process:
-        shares = world.gather([hardware.memory_bytes(device, 1) for device in job.devices])
+        shares = world.gather([job.capacity(device) for device in job.devices])
         capacities = [min(column) for column in zip(*shares, strict=True)]
     else:
-        memories = world.gather((job.stage, hardware.memory_bytes(world.device, world.local_size)))
+        memories = world.gather((job.stage, job.capacity(world.device)))
         capacities = [min(size for at, size in memories if at == stage) for stage in range(strategy.group_size)]
     width = torch.finfo(torch.float32 if settings.precision == "fp32" else torch.bfloat16).bits // 8
     trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)

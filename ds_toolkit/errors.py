@@ -16,6 +16,10 @@ class UserError(ToolkitError):
     exit_status = 2
 
 
+class OutOfMemoryError(ToolkitError):
+    """A device, or the --memory_limit that stands in for one, is too small for the job."""
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""
     nearest = get_close_matches(word, list(known), n=1)

@@ -3,13 +3,18 @@
 import os
 import platform
 import resource
-from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
-import pynvml
 import torch
+
+import ds_toolkit
+from ds_toolkit import nvml
+
+CPU = torch.device("cpu")
+_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datasets")
 
 
 def usable_cores() -> int:
@@ -44,22 +49,44 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
+    return _cpu_fact("model name") or platform.machine()
+
+
+def _cpu_fact(name: str) -> str | None:
+    facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    return next((value.strip() for key, _, value in facts if key.strip() == name), None)
+
+
+def _device_model(device: torch.device) -> str:
+    """Virtual machines give several generations of processor one name."""
+    if device.type == "cuda":
+        return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
+    return f"family {_cpu_fact('cpu family')}, model {_cpu_fact('model')}" if _cpu_fact("model") else platform.machine()
 
 
 def describe(device: torch.device) -> dict[str, Any]:
     return {
         "device_type": device.type,
         "device_name": device_name(device),
+        "device_model": _device_model(device),
         "device_memory_bytes": memory_bytes(device, local_ranks=1),
         "host_memory_bytes": psutil.virtual_memory().total,
         "cores": usable_cores(),
         "threads_per_rank": torch.get_num_threads(),
         "platform": platform.platform(),
     }
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "ds_toolkit": ds_toolkit.__version__} | {
+        library: version(library) for library in _LIBRARIES
+    }
+
+
+def synchronise(devices: list[torch.device]) -> None:
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
 
 def peak_resident_bytes() -> int:
@@ -71,19 +98,5 @@ def process_peak_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return peak_resident_bytes()
     # NVML knows the present only; what it sees beyond torch's pool is the context, which does not shrink.
-    outside_pool = max(0, _nvml_process_bytes(device) - torch.cuda.memory_reserved(device))
+    outside_pool = max(0, (nvml.process_bytes(device) or 0) - torch.cuda.memory_reserved(device))
     return torch.cuda.max_memory_reserved(device) + outside_pool
-
-
-def _nvml_process_bytes(device: torch.device) -> int:
-    """Zero where NVML cannot tell: without a driver, or in a container, whose process ids it does not use."""
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            # By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES.
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        finally:
-            pynvml.nvmlShutdown()
-        return sum(process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid())
-    return 0

@@ -16,7 +16,7 @@ from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
 from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.errors import OutOfMemoryError, UserError
 from ds_toolkit.files import write_json
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
@@ -31,13 +31,8 @@ _CHOOSE_ANOTHER = "Choose another --output_dir."
 
 def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
-    quiet_libraries(world.is_main)
-    if dropped := drop_accelerate_settings():
-        screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
     checkpoint = world.on_main(lambda: _check_output_folder(settings, screen.notify))
-    job = prepare_job(settings, strategy, world, screen.notify)
-    if strategy.has_stages:
-        job = replace(job, placement=choose_placement(job, screen.notify))
+    job = _placed_job(settings, strategy, world, screen)
     if checkpoint:
         world.on_main(lambda: folders.require_same_run(checkpoint, _run_identity(job)))
         screen.notify(f"Resuming from {checkpoint}.")
@@ -68,11 +63,39 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
 
 
 @contextmanager
+def rehearsal(
+    settings: Settings,
+    strategy: Strategy,
+    ds_template: Config,
+    world: World,
+    screen: Screen,
+    trainer_class: type[StepTrainer] = StepTrainer,
+) -> Iterator[StepTrainer]:
+    """The trainer that `run` would use, for taking measurements. It leaves no file behind."""
+    job = _placed_job(settings, strategy, world, screen)
+    with _explaining_out_of_memory(world), ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        job = replace(job, settings=replace(job.settings, output_dir=folder))
+        yield assemble(job, ds_template, screen, cleanup, trainer_class).trainer
+        world.gather(None)
+
+
+def _placed_job(settings: Settings, strategy: Strategy, world: World, screen: Screen) -> Job:
+    quiet_libraries(world.is_main)
+    if dropped := drop_accelerate_settings():
+        screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
+    job = prepare_job(settings, strategy, world, screen.notify)
+    return replace(job, placement=choose_placement(job, screen.notify)) if strategy.has_stages else job
+
+
+@contextmanager
 def _explaining_out_of_memory(world: World) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise ToolkitError(
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise OutOfMemoryError(
             f"Rank {world.rank} ran out of memory. If no step ran, use --strategy zero3, zero3-offload or --lora_rank. "
             "Otherwise add --activation_checkpointing, or lower --per_device_train_batch_size and keep "
             "--global_batch_size; neither changes the result."

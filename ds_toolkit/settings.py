@@ -1,6 +1,7 @@
 """Every setting of a run, with its type, default and help. Importing this does not import torch."""
 
 import math
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -9,6 +10,14 @@ from ds_toolkit.strategy import PRESETS
 from ds_toolkit.trainer_flags import FORWARDED
 
 Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def parse_size(text: str, flag: str) -> int:
+    """Device memory is sold in binary units under either name."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
+    if not size or not float(size[1]):
+        raise UserError(f"{flag} is {text!r}. Give a size with its unit, such as 24GB.")
+    return int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2].upper())))
 
 
 def _flag(default: Any, group: str, text: str, at_least: float | None = None) -> Any:
@@ -24,6 +33,7 @@ class Settings:
     attn_implementation: str | None = _flag(None, "model", "sdpa, eager, flash_attention_2, ...")
     add_tokens: list[str] | None = _flag(None, "model", "tokens to add to the vocabulary")
     freeze_embeddings: bool = _flag(False, "model", "do not train token and position embeddings")
+    disable_dropout: bool = _flag(False, "model", "set every dropout rate in the model's config to zero")
     lora_rank: int = _flag(0, "model", "train a LoRA adapter of this rank instead of the whole model", 0)
     lora_alpha: float | None = _flag(None, "model", "LoRA scale (default: twice the rank)", 0)
     lora_dropout: float = _flag(0.0, "model", "dropout on the adapter's input", 0)
@@ -56,6 +66,7 @@ class Settings:
     use_cpu: bool = _flag(False, "devices", "use CPU ranks even where there are GPUs")
     bf16: bool | None = _flag(None, "devices", "default: on where the GPU has it natively")
     fp16: bool | None = _flag(None, "devices", "half precision with loss scaling, for older GPUs")
+    memory_limit: str | None = _flag(None, "devices", "treat each device as one of this size, such as 8GB")
     nvme_path: str | None = _flag(None, "devices", "zero3-nvme: a folder on a fast disk (default: the output folder)")
     ddp_timeout: int = _flag(1800, "devices", "seconds that a rank waits for the others", 1)
     local_rank: int = _flag(-1, "devices", "passed by the deepspeed launcher")
@@ -110,7 +121,13 @@ class Settings:
     def precision(self) -> Precision:
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
 
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_size(self.memory_limit, "--memory_limit")
+
     def __post_init__(self) -> None:
+        if self.memory_limit is not None:
+            parse_size(self.memory_limit, "--memory_limit")
         for name, value in self.as_dict().items():
             least = FLAGS[name].metadata["at_least"] if name in FLAGS else _FORWARDED_AT_LEAST.get(name)
             if least is not None and value is not None and not least <= value < math.inf:
@@ -147,4 +164,5 @@ _EXCLUSIVE = (
     ("bf16", "fp16"),
     ("predict_with_generate", "prediction_loss_only"),
     ("add_tokens", "freeze_embeddings"),
+    ("disable_dropout", "lora_dropout"),
 )

@@ -16,7 +16,7 @@ from ds_toolkit.launch import Place, free_port
 
 ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.warm"])
+_CONTEXT.set_forkserver_preload(["ds_toolkit.bench.preload"])
 # The fork server imports from wherever the first test stands, and says nothing if it cannot.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
@@ -107,6 +107,19 @@ def shell(*words, timeout=300, cwd=ROOT, environment=None):
                 started.kill()
             raise
     return Result(process.returncode, out, err)
+
+
+def all_end(pids, seconds=30):
+    def is_gone(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    deadline = time.monotonic() + seconds
+    while not all(map(is_gone, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return all(map(is_gone, pids))
 
 
 def read_lines(path):

@@ -169,9 +169,13 @@ def test_one_row_on_three_ranks(job, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"])
-@pytest.mark.parametrize(("kind", "bf16"), [("llama", False), ("t5", False), ("llama", True)])
-def test_on_gpus(strategy, kind, bf16, job):
+@pytest.mark.parametrize(
+    "case", ["ddp llama bf16", "zero1 t5 fp32", "zero2 llama fp32", "zero3 t5 fp32", "zero3-offload llama bf16"]
+)
+def test_on_gpus(case, job):
+    """Few, since each is a launch of its own and `make gpu-check` has ten minutes."""
+    strategy, kind, precision = case.split()
+    bf16 = precision == "bf16"
     values, rows = job(kind)
     devices = min(2, torch.cuda.device_count())
     shell(

@@ -1,13 +1,13 @@
 """`ds-toolkit config`."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.ds_config.generate import Sizing, generate
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.settings import parse_size
 from ds_toolkit.strategy import PRESETS, Strategy, preset
 
 CONFIG = "Write the DeepSpeed JSON of a strategy."
@@ -31,9 +31,8 @@ def config(arguments: list[str]) -> int:
         raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
     sizing = None
     if model := flags["model_name_or_path"]:
-        sizing = Sizing.of(
-            _model_config(model), _parse_size(flags["device_memory"]) if flags["device_memory"] else None
-        )
+        memory = parse_size(flags["device_memory"], "--device_memory") if flags["device_memory"] else None
+        sizing = Sizing.of(_model_config(model), memory)
         if sizing is None:
             raise UserError(f'The config of {model} gives no hidden size. Drop the model to keep the sizes "auto".')
     elif flags["device_memory"]:
@@ -55,14 +54,6 @@ def config(arguments: list[str]) -> int:
 
 def _has_file(strategy: Strategy) -> bool:
     return strategy.uses_deepspeed and strategy.split != "mp"
-
-
-def _parse_size(text: str) -> int:
-    """Device memory is sold in binary units under either name."""
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
-    if not size or not float(size[1]):
-        raise UserError(f"--device_memory is {text!r}. Give a size with its unit, such as 24GB.")
-    return int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2].upper())))
 
 
 def _model_config(name: str) -> dict[str, Any]:

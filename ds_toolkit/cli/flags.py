@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Container
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
@@ -56,9 +57,14 @@ def _parser(command: str, description: str) -> Parser:
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("file", nargs="?", metavar="SETTINGS", help="a YAML or JSON file of flags; flags override it")
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON, and nothing else")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+    add_settings(parser)
+    return parser
+
+
+def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
     groups: dict[str, Any] = {}
-    for name in (*_TYPES, *REFUSED):
+    for name in (name for name in (*_TYPES, *REFUSED) if name not in without):
         kind = _TYPES.get(name)
         options: dict[str, Any] = {"help": argparse.SUPPRESS}
         if kind in (bool, None):
@@ -67,13 +73,12 @@ def _parser(command: str, description: str) -> Parser:
         elif kind == list[str]:
             options["nargs"] = "+"
         target: Any = parser
-        if name in FLAGS:
+        if name in FLAGS and shows_help:
             group, text, default = FLAGS[name].metadata["group"], FLAGS[name].metadata["help"], FLAGS[name].default
             target = groups[group] = groups.get(group) or parser.add_argument_group(group)
             options["help"] = text + (f" (default: {default})" if default else "")
             options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS[kind]
         target.add_argument(f"--{name}", **options)
-    return parser
 
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT"}
@@ -83,7 +88,14 @@ def read_settings(command: str, description: str, arguments: list[str]) -> tuple
     """The settings, and whether --json was given."""
     flags = _parser(command, description).read(arguments)
     wants_json = flags.pop("json", False)
-    raw = (_read_file(flags.pop("file")) if "file" in flags else {}) | flags
+    in_file = {}
+    if "file" in flags:
+        path = flags.pop("file")
+        in_file = known_settings(read_mapping(path), path)
+    return Settings.of(typed_values(in_file | flags)), wants_json
+
+
+def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
     values = {}
     for name, value in raw.items():
         if name in REFUSED:
@@ -92,7 +104,7 @@ def read_settings(command: str, description: str, arguments: list[str]) -> tuple
                 raise UserError(f"--{name} is not supported. {refusal.reason}")
         elif value is not None:
             values[name] = _convert(name, value)
-    return Settings.of(values), wants_json
+    return values
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -110,7 +122,7 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_file(path: str) -> dict[str, Any]:
+def read_mapping(path: str) -> dict[str, Any]:
     if Path(path).suffix.lower() not in (".yaml", ".yml", ".json"):
         raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
     require_file(path, "The settings file")
@@ -124,7 +136,10 @@ def _read_file(path: str) -> dict[str, Any]:
         raise UserError(f"{path}{place}: {getattr(error, 'problem', None) or first_line(error)}. Correct it.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must map flag names to values, such as `learning_rate: 1e-4`.")
-    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    return {str(key).replace("-", "_"): value for key, value in content.items()}
+
+
+def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
     for name in values:
         if name not in _TYPES and name not in REFUSED:
             hint = (

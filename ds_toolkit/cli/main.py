@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ds_toolkit import __version__, launch
-from ds_toolkit.cli import config, export, train
+from ds_toolkit.cli import benchmark, config, doctor, export, train
 from ds_toolkit.errors import ToolkitError, UserError, suggestion
 from ds_toolkit.text import printable
 
@@ -15,6 +15,8 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "train": (train.train, train.TRAIN),
     "evaluate": (train.evaluate, train.EVALUATE),
     "config": (config.config, config.CONFIG),
+    "benchmark": (benchmark.benchmark, benchmark.BENCHMARK),
+    "doctor": (doctor.doctor, doctor.DOCTOR),
     "export": (export.export, export.EXPORT),
 }
 
@@ -49,7 +51,7 @@ def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
         print("usage: ds-toolkit COMMAND [flags]\n\nFine-tune Hugging Face models on DeepSpeed.\n")
         for name, (_, description) in _COMMANDS.items():
-            print(f"  {name:<10}{description}")
+            print(f"  {name:<11}{description}")
         print("\n`ds-toolkit COMMAND --help` lists a command's flags.")
         return 0
     if words[0] == "--version":

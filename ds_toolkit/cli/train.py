@@ -1,30 +1,33 @@
 """`ds-toolkit train` and `ds-toolkit evaluate`."""
 
 import json
+import pkgutil
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from ds_toolkit import defaults, launch
 from ds_toolkit.cli.flags import read_settings
+from ds_toolkit.settings import Settings
 
 TRAIN = "Fine-tune a model. With no flags, a small model on a small sample."
 EVALUATE = "Score a model or adapter on validation rows, or write predictions for test rows."
 
 
 def train(arguments: list[str]) -> int:
-    return _run("train", TRAIN, arguments)
+    return on_ranks("train", arguments, *read_settings("train", TRAIN, arguments), "ds_toolkit.run:run")
 
 
 def evaluate(arguments: list[str]) -> int:
-    return _run("evaluate", EVALUATE, arguments)
+    return on_ranks("evaluate", arguments, *read_settings("evaluate", EVALUATE, arguments), "ds_toolkit.run:run")
 
 
-def _run(command: str, description: str, arguments: list[str]) -> int:
-    settings, wants_json = read_settings(command, description, arguments)
+def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json: bool, work: str, **extra: Any) -> int:
+    """Start the ranks, or be one of them. `work` is imported late, so that a wrong flag is answered at once."""
     starts_ranks = launch.must_start_ranks(settings.devices)
     ranks = settings.devices if settings.devices and starts_ranks else (launch.launched_place() or launch.Place()).size
     notices: list[str] = []
-    settings = defaults.complete(settings, command == "train", notices.append)
+    settings = defaults.complete(settings, command != "evaluate", notices.append)
     settings, strategy, ds_template = defaults.choose_strategy(
         settings, ranks, notices.append, launch.gpus_per_rank(settings)
     )
@@ -33,15 +36,15 @@ def _run(command: str, description: str, arguments: list[str]) -> int:
 
     with redirect_stdout(sys.stderr if wants_json else sys.stdout):
         world = launch.join_world(settings, strategy)
-        # Imported late, so that mistakes in the flags are answered at once.
         from ds_toolkit.report.screen import Screen
-        from ds_toolkit.run import run
 
         screen = Screen(world.is_main, shows_bars=not settings.forwarded.get("disable_tqdm"))
-        for notice in notices:
+        for notice in notices if extra.get("has_job", True) else []:
             screen.notify(notice)
-        scores = run(settings, strategy, ds_template, world, screen)
+        result = pkgutil.resolve_name(work)(settings, strategy, ds_template, world, screen, **extra)
     if wants_json and world.is_main:
-        print(json.dumps(scores, indent=2))
+        print(json.dumps(result, indent=2), flush=True)
+    # A launcher would cut the first rank's words short if another left with a failure.
+    world.gather(None)
     launch.leave_world()
-    return 0
+    return int(result.get("ok") is False)

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -14,18 +15,44 @@ from ds_toolkit.errors import UserError, first_line
 _BUILDERS = {"cpu_adam": "CPUAdamBuilder", "pin_memory": "PinMemoryBuilder", "async_io": "AsyncIOBuilder"}
 
 
+def compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def _builder(name: str) -> Any:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator().create_op_builder(_BUILDERS[name])
+
+
+def has_libaio() -> bool:
+    builder = _builder("async_io")
+    # It would print advice of its own.
+    builder.warning = lambda _: None
+    return bool(builder.is_compatible())
+
+
+def _build_folder(name: str) -> Path:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    return Path(_get_build_directory(name, verbose=False))
+
+
+def is_built(name: str) -> bool:
+    from deepspeed.git_version_info import installed_ops
+
+    return bool(installed_ops.get(name)) or (_build_folder(name) / f"{name}.so").exists()
+
+
 def load_op(name: str, notify: Callable[[str], None]) -> None:
     """Compile the op if need be, and say so first."""
-    from deepspeed.accelerator import get_accelerator
     from deepspeed.git_version_info import installed_ops
-    from torch.utils.cpp_extension import _get_build_directory
 
     if installed_ops.get(name):
         return
-    builder = get_accelerator().create_op_builder(_BUILDERS[name])
-    if not shutil.which(os.environ.get("CXX", "c++")):
+    if not compiler():
         raise UserError(f"Offloading compiles DeepSpeed's {name}, and there is no C++ compiler. Install g++.")
-    if name == "async_io" and not builder.is_compatible():
+    if name == "async_io" and not has_libaio():
         raise UserError(
             "NVMe offload needs the libaio headers. Install them (`apt install libaio-dev` on Debian and Ubuntu, "
             "`dnf install libaio-devel` on Fedora), or use --strategy zero3-offload."
@@ -33,13 +60,13 @@ def load_op(name: str, notify: Callable[[str], None]) -> None:
     if name == "async_io":
         # Its builder would compile this one too, unannounced.
         load_op("pin_memory", notify)
-    folder = Path(_get_build_directory(name, verbose=False))
+    folder = _build_folder(name)
     with FileLock(folder.with_suffix(".ds_toolkit.lock")):
         remove_stale_lock(folder)
-        if not (folder / f"{name}.so").exists():
+        if not is_built(name):
             notify(f"Compiling DeepSpeed's {name} op. This takes a few minutes, once.")
         try:
-            builder.load(verbose=False)
+            _builder(name).load(verbose=False)
         except RuntimeError as error:
             raise UserError(
                 f"DeepSpeed's {name} op did not compile ({first_line(error)[:200]}). "
@@ -53,11 +80,18 @@ def put_ninja_on_path() -> None:
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
 
 
-def remove_stale_lock(folder: Path) -> None:
+def _is_stale(lock: Path) -> bool:
     """torch waits for ever on a `lock` file. A live build has its ninja running in the folder."""
-    lock = folder / "lock"
-    if lock.exists() and not any(
-        process.info["cwd"] == str(folder.resolve()) and process.info["name"] == "ninja"
+    return lock.exists() and not any(
+        process.info["cwd"] == str(lock.parent.resolve()) and process.info["name"] == "ninja"
         for process in psutil.process_iter(["name", "cwd"])
-    ):
-        lock.unlink(missing_ok=True)
+    )
+
+
+def stale_locks() -> list[Path]:
+    return [lock for lock in sorted(_build_folder("cpu_adam").parent.glob("*/lock")) if _is_stale(lock)]
+
+
+def remove_stale_lock(folder: Path) -> None:
+    if _is_stale(folder / "lock"):
+        (folder / "lock").unlink(missing_ok=True)

@@ -18,6 +18,8 @@ class Step(TypedDict):
     """One rank's share of a step, with the whole step's counts."""
 
     micro_batches: list[Batch]
+    own_computed_tokens: int
+    rows: int
     items: int
     tokens: int
     computed_tokens: int
@@ -62,9 +64,12 @@ class StepBuilder(Dataset[Step]):
         sizes = [(source, target) for source, target in self.sizes[indices].tolist()]
         layout = self.layout()
         plan = schedule(sizes, layout)
+        computed = [sum(computed_tokens(group, sizes, layout.packed) for group in share) for share in plan]
         return Step(
             micro_batches=[self.collate(self.rows.take(indices[group].tolist())) for group in plan[self.rank]],
+            own_computed_tokens=computed[self.rank],
+            rows=len(sizes),
             items=int(self.items[indices].sum()),
             tokens=sum(map(sum, sizes)),
-            computed_tokens=sum(computed_tokens(group, sizes, layout.packed) for share in plan for group in share),
+            computed_tokens=sum(computed),
         )

@@ -40,7 +40,7 @@ class Evaluator:
         by_replica = dict(job.world.gather((job.replica, total.item())))
         return sum(by_replica.values()) / int(builder.items.sum())
 
-    def predictions(self, rows: Rows) -> list[str]:
+    def predictions(self, rows: Rows, beams: int | None = None) -> list[str]:
         """One per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
@@ -49,7 +49,7 @@ class Evaluator:
         for start in self.track(range(0, len(rows), stride), "generating"):
             indices = order[start : start + stride][job.replica :: job.replicas]
             if indices or self.in_lockstep:
-                texts = job.task.predict(rows.take(indices), in_lockstep=self.in_lockstep)
+                texts = job.task.predict(rows.take(indices), in_lockstep=self.in_lockstep, beams=beams)
                 mine.update(zip(indices, texts, strict=True))
         everyone = {index: text for share in job.world.gather(mine) for index, text in share.items()}
         return [everyone[index] for index in range(len(rows))]

@@ -1,6 +1,7 @@
 """Everything that an engine is given, besides the model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from ds_toolkit import hardware
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import StepOrder
+from ds_toolkit.models.skeleton import traceable_skeleton
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.settings import Settings
@@ -53,6 +55,15 @@ class Job:
         if not self.strategy.is_in_process:
             return [self.world.device]
         return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
+
+    def capacity(self, device: torch.device) -> int:
+        """The bytes of one of this rank's devices that the job may take."""
+        whole = hardware.memory_bytes(device, self.world.local_size)
+        return min(whole, self.settings.memory_limit_bytes or whole)
+
+    def skeleton(self) -> Any:
+        trusted = self.settings.trust_remote_code
+        return traceable_skeleton(self.task.auto_class, self.source.config, trust_remote_code=trusted)
 
     def step_order(self) -> StepOrder:
         settings = self.settings

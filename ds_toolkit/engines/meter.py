@@ -33,15 +33,18 @@ class Tally:
 
 
 class Meter(TrainerCallback):
-    def __init__(self, devices: list[torch.device], state: Callable[[], State]) -> None:
-        self.devices, self.state = devices, state
+    def __init__(self, devices: list[torch.device], state: Callable[[], State], memory_limit: int | None) -> None:
+        self.devices, self.state, self.memory_limit = devices, state, memory_limit
         self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
         self.step: Step | None = None
         self._clock = time.perf_counter()
         self._ledger = TensorLedger() if devices[0].type == "cpu" else None
-        self._gpus = [device for device in devices if device.type == "cuda"]
         self._watch = ExitStack()
         self._cpu_peak = 0
+
+    @property
+    def _gpus(self) -> list[torch.device]:
+        return [device for device in self.devices if device.type == "cuda"]
 
     @property
     def steady(self) -> Tally:
@@ -70,6 +73,8 @@ class Meter(TrainerCallback):
         self._watch.close()
         if self._ledger is not None:
             self._cpu_peak = self._ledger.peak_bytes(without=self.state().offloaded())
+            if self.memory_limit and self._cpu_peak > self.memory_limit:
+                raise torch.OutOfMemoryError(f"tensors took {self._cpu_peak} bytes of {self.memory_limit}")
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._watch.close()
@@ -88,8 +93,7 @@ class Meter(TrainerCallback):
         assert self.step is not None
         is_warm = self.total.steps >= WARM_UP_STEPS
         if not is_warm or control.should_log or control.should_evaluate:
-            for gpu in self._gpus:
-                torch.cuda.synchronize(gpu)
+            hardware.synchronise(self.devices)
         seconds = time.perf_counter() - self._clock
         for tally in (self.total, self.unlogged, self.warm) if is_warm else (self.total, self.unlogged):
             tally.steps += 1

@@ -49,7 +49,7 @@ class StepTrainer(HostResumingTrainer):
         scheduler_factory: SchedulerFactory | None = None,
     ) -> None:
         self.job, self.evaluator, self.notify, self.scheduler_factory = job, evaluator, notify, scheduler_factory
-        self.meter = Meter(job.devices, self.rank_state)
+        self.meter = Meter(job.devices, self.rank_state, job.settings.memory_limit_bytes)
         # Never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0

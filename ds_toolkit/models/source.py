@@ -78,6 +78,8 @@ def open_model(settings: Settings) -> ModelSource:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
     with loading("adapter's base model" if base else "model", base or name):
         config = AutoConfig.from_pretrained(base or name, **options)
+    if settings.disable_dropout:
+        _disable_dropout(config)
 
     tokenizer = None
     candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
@@ -92,6 +94,14 @@ def open_model(settings: Settings) -> ModelSource:
     # An adapter records where its base is, and must find it from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
     return ModelSource(weights, name if base else None, config, tokenizer)
+
+
+def _disable_dropout(config: PreTrainedConfig) -> None:
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            _disable_dropout(value)
+        elif isinstance(value, float) and any(word in name for word in ("dropout", "pdrop", "jitter_noise")):
+            setattr(config, name, 0.0)
 
 
 def _may_hold_tokenizer(name: str) -> bool:

@@ -1,15 +1,12 @@
 """The files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
 
 import json
-import platform
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-import ds_toolkit
 from ds_toolkit import hardware
 from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.data.rows import Rows
@@ -20,7 +17,6 @@ from ds_toolkit.trainer_flags import FORWARDED
 
 RUN_FORMAT_VERSION = 1
 _METRICS_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")
-_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datasets")
 
 History = list[dict[str, Any]]
 
@@ -72,8 +68,7 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
         | job.settings.as_dict()
         | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},
         "deepspeed_config": ds_config,
-        "versions": {"ds_toolkit": ds_toolkit.__version__, "python": platform.python_version()}
-        | {library: version(library) for library in _LIBRARIES},
+        "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
         "data": {split: _data_record(rows) for split, rows in splits.items() if rows is not None},
         "fast_paths": job.task.fast_paths(),

@@ -4,7 +4,25 @@ from collections.abc import Mapping
 
 
 def size(byte_count: float) -> str:
-    return f"{byte_count / 2**30:.1f} GiB" if byte_count >= 2**30 else f"{byte_count / 2**20:.0f} MiB"
+    if byte_count >= 2**30:
+        return f"{byte_count / 2**30:.1f} GiB"
+    if byte_count >= 2**20:
+        return f"{byte_count / 2**20:.{int(byte_count < 10 * 2**20)}f} MiB"
+    return f"{byte_count / 2**10:.0f} KiB"
+
+
+def short_time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.0f} ms" if seconds >= 2e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def rate(flops: float) -> str:
+    return f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.0f} GFLOP/s"
+
+
+def link(measured: Mapping[str, float]) -> str:
+    return f"{size(measured['bytes_per_second'])}/s, {short_time(measured['latency_seconds'])} latency"
 
 
 def duration(seconds: float) -> str:

@@ -42,7 +42,7 @@ class Task(ABC):
         """The sum over the batch's items. `caller` is the verified model or the engine around it."""
 
     @abstractmethod
-    def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
+    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
         """With `in_lockstep`, every rank runs as many forward passes as the slowest, even given no rows."""
 
     @abstractmethod

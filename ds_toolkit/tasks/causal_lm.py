@@ -139,9 +139,9 @@ class CausalLM(LanguageModelTask):
         tolerance = coarse_tolerance if self.is_rounded_coarsely else 1e-4
         return not (first - second).norm() <= tolerance * second.norm()
 
-    def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
+    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
         prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
-        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep)]
+        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep, beams)]
 
     def adapt_generation(self, config: Any) -> None:
         learnt = getattr(self.source.tokenizer, "eos_token_id", None)

@@ -172,14 +172,14 @@ class LanguageModelTask(Task):
     def fast_paths(self) -> dict[str, bool]:
         return {"chunked_loss": self.tail is not None, "packed_rows": self.packs}
 
-    def generate(self, prompts: list[list[int]], in_lockstep: bool) -> list[list[int]]:
+    def generate(self, prompts: list[list[int]], in_lockstep: bool, beams: int | None) -> list[list[int]]:
         """The new tokens for each prompt. Search is deterministic, unless the user's generation config samples."""
         config = copy.deepcopy(self.generation_config or self.model.generation_config)
         if self.generation_config is None:
             config.do_sample, config.temperature, config.top_k, config.top_p = False, None, None, None
         if self.generation_config is None or self.settings.generation_max_length or not config.max_new_tokens:
             config.max_new_tokens = self.max_new_tokens
-        config.num_beams = self.settings.generation_num_beams or config.num_beams
+        config.num_beams = beams or self.settings.generation_num_beams or config.num_beams
         config.update(pad_token_id=self.pad_id, use_cache=True, num_return_sequences=1, max_length=None)
 
         is_decoder = not self.source.config.is_encoder_decoder

@@ -112,10 +112,9 @@ class Seq2Seq(LanguageModelTask):
     def probe_row(self, length: int) -> Row:
         return self.encode(Tokens(self.probe_tokens(length + 2, seed=length), self.probe_tokens(length, seed=0)))
 
-    def predict(self, rows: list[Row], *, in_lockstep: bool) -> list[str]:
-        return [
-            self.decode(tokens).strip() for tokens in self.generate([row["input_ids"] for row in rows], in_lockstep)
-        ]
+    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
+        prompts = [row["input_ids"] for row in rows]
+        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep, beams)]
 
     def adapt_generation(self, config: Any) -> None:
         if self.marks_languages:

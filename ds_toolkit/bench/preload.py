@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that a rank starts in milliseconds instead of twenty seconds."""
+"""Imported once by a fork server, so that a CPU rank starts in milliseconds instead of twenty seconds."""
 
 import os
 
@@ -16,8 +16,8 @@ import transformers
 
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
-    "ds_toolkit.run",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "rouge_score.rouge_scorer",

@@ -1,0 +1,67 @@
+"""`nn.DataParallel`, as a baseline: the stock Trainer falls into it when one process sees several GPUs."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_toolkit import hardware
+from ds_toolkit.data.shapes import IGNORED
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.models.build import DTYPES
+from ds_toolkit.models.packing import disable_packing
+
+
+class _SummedLoss(nn.Module):
+    """From full logits, on each replica's own GPU, as a stock model takes its loss."""
+
+    def __init__(self, model: nn.Module, precision: str) -> None:
+        super().__init__()
+        self.model, self.precision = model, precision
+
+    def forward(self, wanted: Tensor, **inputs: Any) -> Tensor:
+        # Autocast is per thread, and accelerate's wrapper of `forward` is bound to the original, not to this replica.
+        with torch.autocast(wanted.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
+            logits = type(self.model).forward(self.model, **inputs).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten(), reduction="sum")[None]
+
+
+class DataParallelTrainer(StepTrainer):
+    """Each padded micro-batch is cut over the GPUs, to which the model is copied anew."""
+
+    gpu_count = 1
+
+    @classmethod
+    def over(cls, gpu_count: int) -> type["DataParallelTrainer"]:
+        return type(cls.__name__, (cls,), {"gpu_count": gpu_count})
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.gpus = hardware.visible_gpus()[: self.gpu_count]
+        self.meter.devices = self.gpus or self.meter.devices
+        settings = self.job.settings
+        batch = settings.per_device_train_batch_size * self.gpu_count
+        self.job = replace(self.job, settings=replace(settings, per_device_train_batch_size=batch))
+
+    def verify_task(self) -> None:
+        super().verify_task()
+        if self.job.task.packs:
+            self.job.task.packs = False
+            disable_packing(self.network)
+
+    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
+        task: Any = self.job.task
+        spread = nn.DataParallel(_SummedLoss(self.network, self.job.settings.precision), self.gpus)
+        total = torch.zeros((), device=self.job.world.device)
+        for batch in batches:
+            inputs = task.model_inputs(batch)
+            wanted = torch.full(inputs.get("decoder_input_ids", inputs["input_ids"]).shape, IGNORED)
+            wanted.view(-1)[batch["positions"]] = batch["targets"]
+            # It cuts tensors by rows, and would give GPUs that get no row the other arguments alone.
+            spread.device_ids = [gpu.index for gpu in self.gpus[: len(wanted.chunk(self.gpu_count))]]
+            loss = spread(wanted.to(total.device), **inputs).sum() * weight
+            self.accelerator.backward(loss)
+            total += loss.detach()
+        return total

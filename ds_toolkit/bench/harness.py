@@ -1,0 +1,154 @@
+"""Running a suite, with a journal from which an interrupted one goes on."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock, Timeout
+
+from ds_toolkit import hardware
+from ds_toolkit.bench.processes import Launcher, Outcome
+from ds_toolkit.bench.results import Results, summarise
+from ds_toolkit.bench.search import largest_batch
+from ds_toolkit.bench.suite import Cell, Suite
+from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.files import write_json
+from ds_toolkit.settings import parse_size
+
+RESULTS, MARKDOWN, PAGE = "results.json", "results.md", "results.html"
+_JOURNAL, _LOGS = "journal.json", "logs"
+# Downloads and compilers are at work in these runs.
+_SET_UP_SECONDS = 3600
+
+
+def _identity(suite: Suite) -> dict[str, Any]:
+    """What runs must share to go into one report. The time limit may be raised in between."""
+    device = hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU)
+    machine = {"device": device, "cores": hardware.usable_cores(), "versions": hardware.versions()}
+    return asdict(suite) | {"timeout": None} | machine
+
+
+def _read_journal(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / _JOURNAL).read_text()))
+    return None
+
+
+@contextmanager
+def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
+    """The named folder, or else that of an interrupted run of this suite, or else a new one."""
+    identity = _identity(suite)
+
+    def continues(folder: Path) -> bool:
+        return (_read_journal(folder) or {}).get("identity") == identity
+
+    if output_dir is None:
+        folder = next(filter(continues, sorted(Path("runs").glob("benchmark-*"))), None)
+        folder = folder or output_folder.new_folder("benchmark")
+    else:
+        folder = Path(output_dir).expanduser()
+    if not continues(folder):
+        output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), "Choose another --output_dir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another benchmark is running in {folder}. Wait for it: timings need the machine.") from None
+    try:
+        yield folder
+        (folder / _JOURNAL).unlink()
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+        for empty in (folder / _LOGS, folder):
+            with suppress(OSError):
+                empty.rmdir()
+
+
+class Harness:
+    def __init__(self, suite: Suite, folder: Path, say: Callable[[str], None]) -> None:
+        self.suite, self.folder, self.say = suite, folder, say
+        self.launcher = Launcher(suite.on_gpus, suite.devices[-1])
+        self.journal = _read_journal(folder) or {"identity": _identity(suite), "runs": {}}
+        (folder / _LOGS).mkdir(exist_ok=True)
+
+    def run(self) -> Results:
+        suite, cells = self.suite, self.suite.cells()
+        if self.journal["runs"]:
+            self.say(f"Continuing the interrupted benchmark in {self.folder}.")
+        self.say(f"Reading the workloads and measuring the machine, for {len(cells)} cells x {suite.repeats} repeats.")
+        workloads = self._set_up("workloads", "describe_workloads", [suite], 1)
+        precisions = sorted({workload["precision"] for workload in workloads.values()})
+        machine = self._set_up("machine", "describe_machine", [suite, precisions], suite.devices[-1])
+        machine = machine | {"cores": hardware.usable_cores()}
+
+        repeats: dict[Cell, list[Outcome]] = {cell: [] for cell in cells}
+        for repeat in range(suite.repeats):
+            # To and fro, so that a machine that drifts favours no cell.
+            for cell in cells[:: -1 if repeat % 2 else 1]:
+                if all(outcome["status"] == "ok" for outcome in repeats[cell]):
+                    repeats[cell].append(self._cell_run(cell, f"repeat {repeat + 1}", "time_cell", []))
+        batches = {
+            cell: self._search(cell, workloads[cell.workload], machine)
+            for cell in cells
+            if suite.max_batch_size and repeats[cell][-1]["status"] in ("ok", "out of memory")
+        }
+        return summarise(suite, workloads, machine, hardware.versions(), repeats, batches)
+
+    def _search(self, cell: Cell, workload: dict[str, Any], machine: dict[str, Any]) -> dict[str, Any]:
+        flags = self.suite.workloads[cell.workload]
+        limit = flags.get("memory_limit")
+        if limit is None and not self.suite.on_gpus:
+            # A CPU rank that outgrows the host brings the system down with it, so stay well short.
+            limit = f"{psutil.virtual_memory().total // 2**20 // (3 * self.suite.devices[-1])}MB"
+        capacity = min(device["memory_bytes"] for device in machine["devices"])
+        return largest_batch(
+            lambda batch: self._cell_run(cell, f"batch {batch}", "peak_at_batch", [workload, batch, limit]),
+            min(capacity, parse_size(limit, "--memory_limit")) if limit else capacity,
+            flags.get("per_device_train_batch_size", 8),
+            self.suite.max_batch_size,
+        )
+
+    def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
+        if key not in self.journal["runs"]:
+            log = self.folder / _LOGS / f"{key}.log"
+            outcome = self.launcher.run(f"ds_toolkit.bench.trial:{function}", arguments, ranks, _SET_UP_SECONDS, log)
+            if outcome["status"] == "refused":
+                raise UserError(outcome["reason"])
+            if outcome["status"] != "ok":
+                kept = shutil.move(log, self.folder / log.name) if log.exists() else None
+                raise ToolkitError(f"The benchmark could not start. {outcome['reason']}" + f" See {kept}." * bool(kept))
+            self._note(key, outcome)
+        return self.journal["runs"][key]["value"]
+
+    def _cell_run(self, cell: Cell, label: str, function: str, arguments: list[Any]) -> Outcome:
+        key = f"{cell.name}, {label}"
+        if key not in self.journal["runs"]:
+            log = self.folder / _LOGS / f"{len(self.journal['runs'])}.log"
+            launch = partial(self.launcher.run, f"ds_toolkit.bench.trial:{function}", [self.suite, cell, *arguments])
+            outcome = launch(self.suite.ranks(cell), self.suite.timeout, log)
+            if log.exists():
+                outcome["reason"] += f" See {log.relative_to(self.folder)}."
+            self._note(key, outcome)
+            self.say(f"{key}: {_gist(outcome)}")
+        noted: Outcome = self.journal["runs"][key]
+        return noted
+
+    def _note(self, key: str, outcome: Outcome) -> None:
+        self.journal["runs"][key] = outcome
+        write_json(self.folder / _JOURNAL, self.journal)
+
+
+def _gist(outcome: Outcome) -> str:
+    if outcome["status"] != "ok":
+        return outcome["status"]
+    value = outcome["value"]
+    return f"{value['tokens_per_step'] / value['step_seconds']:,.0f} tokens/s" if isinstance(value, dict) else "fits"

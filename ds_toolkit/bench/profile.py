@@ -1,0 +1,129 @@
+"""Timing a few steps of the real trainer: warm-up, then timed steps as they are, then steps that are taken apart."""
+
+import functools
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerState
+
+from ds_toolkit import hardware, nvml
+from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.compat.collectives import blocking_collectives
+from ds_toolkit.data.steps import Step
+from ds_toolkit.engines.meter import WARM_UP_STEPS
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.report.records import training_entries
+
+_DISSECTED_STEPS = 2
+
+
+def total_steps(timed_steps: int) -> int:
+    return WARM_UP_STEPS + timed_steps + _DISSECTED_STEPS
+
+
+@dataclass
+class _Record:
+    """One rank's."""
+
+    seconds: list[float] = field(default_factory=list)
+    dissections: list[Dissection] = field(default_factory=list)
+    utilisation: float | None = None
+
+
+class _Profiler(TrainerCallback):
+    """A step's time runs from the previous step's log line, at which the ranks meet, to its own end."""
+
+    def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:
+        self.trainer, self.timed = trainer, range(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)
+        self.record, self.utilisation = _Record(), nvml.Utilisation(trainer.meter.devices)
+        self.steps: list[Step] = []
+        self._started = 0.0
+        self._watch = ExitStack()
+
+    def _now(self) -> float:
+        self._synchronise()
+        return time.perf_counter()
+
+    def _synchronise(self) -> None:
+        hardware.synchronise(self.trainer.meter.devices)
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        self._started = self._now()
+
+    def on_step_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.global_step == self.timed.start:
+            self.utilisation.start()
+        if state.global_step < self.timed.stop:
+            return
+        step = Dissection(data_seconds=self._now() - self._started)
+        self.record.dissections.append(step)
+        self._watch.enter_context(blocking_collectives(self._synchronise, step.exchanges.append))
+        self._time_optimizer(step)
+        self._started = self._now() - step.data_seconds
+
+    def _time_optimizer(self, step: Dissection) -> None:
+        optimizer = self.trainer.rank_state().outer
+        original = optimizer.step
+
+        @functools.wraps(original)
+        def timed(*arguments: Any, **options: Any) -> Any:
+            started, earlier = self._now(), len(step.exchanges)
+            result = original(*arguments, **options)
+            step.optimizer_seconds += self._now() - started - sum(each.seconds for each in step.exchanges[earlier:])
+            return result
+
+        optimizer.step = timed
+        self._watch.callback(setattr, optimizer, "step", original)
+
+    def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        seconds, step = self._now() - self._started, self.trainer.meter.step
+        assert step is not None
+        self._watch.close()
+        if state.global_step - 1 in self.timed:
+            self.record.seconds.append(seconds)
+            self.steps.append(step)
+        elif self.record.dissections:
+            self.record.dissections[-1].seconds = seconds
+            self.record.dissections[-1].tokens = step["own_computed_tokens"]
+        if state.global_step == self.timed.stop:
+            self.record.utilisation = self.utilisation.stop()
+
+
+def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
+    """Train `total_steps`, logging each. Every rank calls this, and gets the same figures."""
+    profiler, world = _Profiler(trainer, timed_steps), trainer.job.world
+    # First, so that what other callbacks do after a step is no part of it.
+    trainer.callback_handler.callbacks.insert(0, profiler)
+    trainer.train()
+    records = world.gather(profiler.record)
+    seconds = fmean(map(max, zip(*(record.seconds for record in records), strict=True)))
+    dissections = [record.dissections for record in records]
+    exchanges = [[each for step in steps for each in step.exchanges] for steps in dissections]
+    utilisations = [record.utilisation for record in records if record.utilisation is not None]
+    history, steps = training_entries(trainer.state.log_history), profiler.steps
+    return {
+        "step_seconds": seconds,
+        "tokens_per_step": fmean(step["tokens"] for step in steps),
+        "rows_per_step": fmean(step["rows"] for step in steps),
+        "micro_batches_per_step": fmean(len(step["micro_batches"]) for step in steps),
+        "padding_share": 1 - sum(step["tokens"] for step in steps) / sum(step["computed_tokens"] for step in steps),
+        "sent_bytes_per_step": sum(each.sent_bytes for own in exchanges for each in own) / _DISSECTED_STEPS,
+        "collectives_per_step": max(map(len, exchanges)) / _DISSECTED_STEPS,
+        "gpu_utilisation": fmean(utilisations) if utilisations else None,
+        "rank_seconds": split_seconds(dissections, seconds if world.device.type == "cuda" else None),
+        "rank_tokens": [fmean(step.tokens for step in steps) for steps in dissections],
+        "losses": [entry["loss"] for entry in history],
+        "first_grad_norm": history[0].get("grad_norm"),
+        "ranks": world.gather(trainer.meter.memory()),
+        "stray_gpus": world.gather(_stray_gpus(trainer.meter.devices)),
+    }
+
+
+def _stray_gpus(own: list[torch.device]) -> list[int]:
+    """GPUs on which this process has a CUDA context, of some hundred MB, that it has no use for."""
+    others = [gpu for gpu in hardware.visible_gpus() if gpu not in own]
+    return [gpu.index for gpu in others if torch._C._cuda_hasPrimaryContext(gpu.index)]  # type: ignore[attr-defined]

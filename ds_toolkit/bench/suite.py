@@ -1,0 +1,147 @@
+"""What a benchmark compares: workloads x strategies x device counts. None of this imports torch."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.files import require_file
+from ds_toolkit.strategy import PRESETS
+
+Flags = dict[str, Any]
+
+SUITES = Path(__file__).parent / "suites"
+# `nn.DataParallel`, which the toolkit itself never trains with.
+DATA_PARALLEL = "dataparallel"
+_USUAL = ("single", DATA_PARALLEL, "mp", "ddp", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload", "pipeline")
+_NEED_SEVERAL = (DATA_PARALLEL, "mp", "pipeline", "tp")
+# Flags that belong to some strategies, and would turn the others into something else.
+_ONLY_FOR = {
+    "pipeline_stages": ("mp", "pipeline"),
+    "device_map": ("mp", "pipeline"),
+    "tensor_parallel": ("tp",),
+    "nvme_path": ("zero3-nvme",),
+}
+# A rehearsal is a few steps that leave nothing behind, so these flags of `train` have no meaning in it.
+NOT_REHEARSED = (
+    *("output_dir", "resume_from_checkpoint", "max_steps", "num_train_epochs", "do_train", "sample_prompt"),
+    *("validation_file", "test_file", "do_eval", "do_predict", "eval_strategy", "eval_steps", "eval_on_start"),
+    *("max_eval_samples", "max_predict_samples", "load_best_model_at_end", "metric_for_best_model"),
+    *("save_strategy", "save_steps", "logging_strategy", "logging_steps", "report_to"),
+)
+REHEARSAL: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False, "disable_tqdm": True}
+
+
+@dataclass(frozen=True)
+class Cell:
+    workload: str
+    strategy: str
+    devices: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}: {self.strategy} x{self.devices}"
+
+
+def _option(default: int, text: str, at_least: int) -> Any:
+    return field(default=default, metadata={"help": text, "at_least": at_least})
+
+
+@dataclass(frozen=True)
+class Suite:
+    # By name, the flags of `train` that each has.
+    workloads: dict[str, Flags]
+    strategies: list[str]
+    devices: list[int]
+    on_gpus: bool
+    repeats: int = _option(3, "fresh runs of each cell", 1)
+    steps: int = _option(4, "timed steps in each run", 1)
+    eval_rows: int = _option(8, "rows to generate for, with 1 and with 4 beams; 0 for none", 0)
+    max_batch_size: int = _option(1024, "search for the largest batch that fits up to this; 0 for no search", 0)
+    timeout: int = _option(900, "seconds that one run may take", 1)
+
+    def cells(self) -> list[Cell]:
+        """Every workload also runs on one device, which the other cells are held against."""
+        layouts = [("single", 1)] + [
+            (strategy, count)
+            for count in self.devices
+            for strategy in self.strategies
+            if strategy != "single" and (count > 1 or strategy not in _NEED_SEVERAL)
+        ]
+        return [Cell(workload, *layout) for workload in self.workloads for layout in layouts]
+
+    def ranks(self, cell: Cell) -> int:
+        if cell.strategy == "mp" and self.on_gpus:
+            return max(1, cell.devices // int(self.workloads[cell.workload].get("pipeline_stages", cell.devices)))
+        return 1 if cell.strategy == DATA_PARALLEL else cell.devices
+
+    def flags(self, cell: Cell) -> Flags:
+        """For `train`. A strategy that is not a preset is a DeepSpeed file."""
+        given = self.workloads[cell.workload]
+        flags = {name: value for name, value in given.items() if cell.strategy in _ONLY_FOR.get(name, (cell.strategy,))}
+        if cell.strategy == "mp" and "device_map" not in flags:
+            flags.setdefault("pipeline_stages", cell.devices)
+        name = "single" if cell.strategy == DATA_PARALLEL else cell.strategy
+        flags |= {"strategy": name} if name in PRESETS else {"deepspeed": name}
+        return flags | REHEARSAL | {"disable_dropout": True, "use_cpu": not self.on_gpus}
+
+
+def make_suite(
+    workloads: dict[str, Flags], strategies: list[str], devices: list[int], gpus: int, options: dict[str, int]
+) -> Suite:
+    """`gpus` is how many there are to use. Empty lists get what suits the machine."""
+    devices = sorted(set(devices)) or [gpus or 2]
+    if devices[0] < 1 or devices[-1] > gpus > 0:
+        most = f" to {gpus}, the GPUs that are visible" if gpus else " up"
+        raise UserError(f"--devices has {devices[0] if devices[0] < 1 else devices[-1]}. Give counts from 1{most}.")
+    known = (*PRESETS, DATA_PARALLEL)
+    for name in strategies:
+        if name.endswith(".json"):
+            require_file(name, "--strategies")
+        elif name not in known:
+            raise UserError(
+                f"There is no strategy {name!r}.{suggestion(name, known)} Choose from {', '.join(known)}, or name a "
+                "DeepSpeed .json file."
+            )
+    if DATA_PARALLEL in strategies and not gpus:
+        raise UserError(f"{DATA_PARALLEL} needs GPUs. Drop it from --strategies.")
+    for name, value in options.items():
+        if value < (least := OPTIONS[name]["at_least"]):
+            raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
+    usual = [name for name in _USUAL if gpus or name != DATA_PARALLEL]
+    complete = {name: _with_global_batch(_checked(flags), devices[-1]) for name, flags in workloads.items()}
+    return Suite(complete, list(dict.fromkeys(strategies)) or usual, devices, gpus > 0, **options)
+
+
+def _checked(flags: Flags) -> Flags:
+    for name in (*NOT_REHEARSED, "strategy", "deepspeed", "devices"):
+        if name in flags:
+            raise UserError(f"The benchmark sets --{name} itself. Drop it; see `ds-toolkit benchmark --help`.")
+    if not (flags.get("model_name_or_path") or flags.get("config_name")):
+        raise UserError("A workload has no model. Give it a model_name_or_path or a config_name.")
+    return flags
+
+
+def _with_global_batch(flags: Flags, devices: int) -> Flags:
+    """The same for every cell, where `train` would let it grow with the devices."""
+    if "global_batch_size" in flags:
+        return flags
+    rows = flags.get("per_device_train_batch_size", 8) * flags.get("gradient_accumulation_steps", 1) * devices
+    return {name: flags[name] for name in flags if name != "gradient_accumulation_steps"} | {"global_batch_size": rows}
+
+
+OPTIONS = {name: option.metadata for name, option in Suite.__dataclass_fields__.items() if option.metadata}
+
+
+def as_record(suite: Suite) -> dict[str, Any]:
+    """With models and data by their last names, so that it is the same wherever the files lie."""
+
+    def short(flags: Flags) -> Flags:
+        return flags | {
+            name: Path(flags[name]).name for name in PATH_FLAGS if name in flags and Path(flags[name]).exists()
+        }
+
+    return asdict(suite) | {"workloads": {name: short(flags) for name, flags in suite.workloads.items()}}
+
+
+PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "train_file", "dataset_name", "chat_template")

@@ -1,0 +1,122 @@
+"""The results as plain words and cells, which the terminal, Markdown and the page each set in their own way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ds_toolkit.bench.results import Figures, Results, label
+from ds_toolkit.report import words
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """One workload's."""
+
+    title: str
+    description: str
+    tables: list[Table]
+    failures: list[str]
+    recommendation: str
+    cells: list[Figures]
+
+
+def _of(key: str, show: Callable[[Any], str]) -> Callable[[Figures], str | None]:
+    return lambda cell: None if cell.get(key) is None else show(cell[key])
+
+
+def _loss(cell: Figures) -> str:
+    if cell["status"] != "ok":
+        return str(cell["status"])
+    if cell["loss_reference"] == cell["name"] and cell["loss_agrees"]:
+        return "reference"
+    if cell["loss_agrees"]:
+        return f"agrees ({cell['loss_difference']:.0e})" if cell["loss_difference"] else "identical"
+    return f"DIFFERS ({max(cell['loss_difference'], cell['grad_norm_difference']):.0e})"
+
+
+def _beams(count: str) -> Callable[[Figures], str | None]:
+    return lambda cell: words.short_time(cell["eval_seconds"][count]) if cell.get("eval_seconds") else None
+
+
+_PERCENT = "{:.0%}".format
+_SPEED = {
+    "tokens/s": _of("tokens_per_second", "{:,.0f}".format),
+    "spread": _of("spread", _PERCENT),
+    "samples/s": _of("samples_per_second", "{:,.1f}".format),
+    "step": _of("step_seconds", words.short_time),
+    "speed-up": _of("speedup", "{:.2f}x".format),
+    "efficiency": _of("scaling_efficiency", _PERCENT),
+    "MFU": _of("mfu", _PERCENT),
+    "GPU busy": _of("gpu_utilisation", _PERCENT),
+    "loss": _loss,
+}
+_COSTS = {
+    "tensors": _of("peak_bytes", words.size),
+    "process": _of("process_peak_bytes", words.size),
+    "offloaded": lambda cell: words.size(cell["host_bytes"]) if cell.get("host_bytes") else None,
+    "max batch": _of("largest_batch", lambda batch: f"{batch['rows']}{'' if batch['is_limit'] else '+'}"),
+    "sent/step": lambda cell: words.size(cell["sent_bytes_per_step"]) if cell.get("sent_bytes_per_step") else None,
+    "collectives": lambda cell: f"{cell['collectives_per_step']:,.0f}" if cell.get("collectives_per_step") else None,
+    "1 beam": _beams("1"),
+    "4 beams": _beams("4"),
+}
+
+
+def _table(cells: list[Figures], columns: dict[str, Callable[[Figures], str | None]]) -> Table:
+    """Without the columns that no cell has a figure for."""
+    filled = {title: [show(cell) for cell in cells] for title, show in columns.items()}
+    filled = {title: texts for title, texts in filled.items() if any(texts)}
+    rows = [[label(cell), *(texts[at] or "-" for texts in filled.values())] for at, cell in enumerate(cells)]
+    return Table(["strategy", *filled], rows)
+
+
+def sections(results: Results) -> list[Section]:
+    made = []
+    for name, workload in results["workloads"].items():
+        flags = results["suite"]["workloads"][name]
+        cells = [cell for cell in results["cells"] if cell["workload"] == name]
+        model = flags.get("model_name_or_path") or f"{workload['architecture']} with random weights"
+        description = (
+            f"{model}, {words.amount(workload['parameters'])} parameters, {workload['precision']}, on "
+            f"{flags.get('train_file') or flags.get('dataset_name') or 'made-up rows'}: "
+            f"{workload['global_batch_size']} rows and {workload['tokens_per_step']:,.0f} tokens a step"
+            + (f", {flags['memory_limit']} a device." if "memory_limit" in flags else ".")
+        )
+        failures = [f"{label(cell)}: {cell['status']}. {cell['reason']}" for cell in cells if cell["status"] != "ok"]
+        tables = [table for columns in (_SPEED, _COSTS) if len((table := _table(cells, columns)).header) > 1]
+        made.append(Section(name, description, tables, failures, results["recommendations"][name], cells))
+    return made
+
+
+def preamble(results: Results) -> list[str]:
+    hardware, suite = results["hardware"], results["suite"]
+    devices = hardware["devices"]
+    names = ", ".join(dict.fromkeys(device["name"] for device in devices))
+    if hardware["device_type"] == "cpu":
+        machine = (
+            f"{names} ({hardware['device_model']}), no GPU. A device is a CPU rank on "
+            f"{words.counted(hardware['threads_per_rank'], 'core')} of {hardware['cores']}, the same in every cell"
+            + (", and devices share cores, so speed-ups mean little" if len(devices) > hardware["cores"] else "")
+            + "; mp runs its stages as ranks, one micro-batch at a time."
+        )
+    else:
+        machine = f"{len(devices)} x {names}, {words.size(devices[0]['memory_bytes'])}, driver {hardware['driver']}."
+    rates = ", ".join(
+        f"{words.rate(fmean(device['matmul_flops'][precision] for device in devices))} in {precision}"
+        for precision in devices[0]["matmul_flops"]
+    )
+    link = hardware["interconnect"]
+    return [
+        machine,
+        f"Matrix products: {rates} a device." + (f" All-reduce: {words.link(link)}." if link else ""),
+        f"Medians of {words.counted(suite['repeats'], 'fresh run')} of {words.counted(suite['steps'], 'timed step')}, "
+        "with dropout off. Memory is the fullest rank's peak.",
+        ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + f"; {results['date']}.",
+    ]

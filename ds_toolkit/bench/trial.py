@@ -1,0 +1,161 @@
+"""What the harness runs on its ranks. Each function gets fresh processes, and returns what JSON can hold."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ds_toolkit import defaults, hardware, launch, nvml
+from ds_toolkit.bench import machine, rows
+from ds_toolkit.bench.data_parallel import DataParallelTrainer
+from ds_toolkit.bench.profile import profile, total_steps
+from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
+from ds_toolkit.compat.startup import init_deepspeed, quiet_libraries
+from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.engines.arguments import compile_ops
+from ds_toolkit.engines.meter import WARM_UP_STEPS
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import count_parameters
+from ds_toolkit.models.flops import forward_flops
+from ds_toolkit.models.source import open_model
+from ds_toolkit.prepare import prepare_job
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.run import rehearsal
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.world import World
+
+_SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128
+_GENERATED_TOKENS = 16
+
+
+def _settled(flags: Flags) -> tuple[Settings, Strategy, Config, World]:
+    settings = defaults.complete(Settings.of(flags), trains=True, notify=print)
+    ranks = (launch.launched_place() or launch.Place()).size
+    settings, strategy, template = defaults.choose_strategy(settings, ranks, print, launch.gpus_per_rank(settings))
+    return settings, strategy, template, launch.join_world(settings, strategy)
+
+
+@contextmanager
+def _trainer(cell: Cell, flags: Flags) -> Iterator[StepTrainer]:
+    settings, strategy, template, world = _settled(flags)
+    kind = DataParallelTrainer.over(cell.devices) if cell.strategy == DATA_PARALLEL else StepTrainer
+    with rehearsal(settings, strategy, template, world, Screen(world.is_main), kind) as trainer:
+        yield trainer
+
+
+def _with_rows(suite: Suite, cell: Cell) -> Flags:
+    """A workload without data gets made-up rows, the same in every run."""
+    flags = {"generation_max_length": _GENERATED_TOKENS} | suite.flags(cell) | {"max_steps": total_steps(suite.steps)}
+    if flags.get("train_file") or flags.get("dataset_name"):
+        return flags
+    source = open_model(Settings.of(flags))
+    length = flags.get("max_length", min(_SYNTHETIC_LENGTH, source.position_limit or _SYNTHETIC_LENGTH))
+    limits = (length // 2, length - length // 2)
+    if source.config.is_encoder_decoder:
+        limits = (length, flags.get("max_target_length", min(_SYNTHETIC_TARGET_LENGTH, length)))
+    lengths = rows.uneven_lengths(flags["global_batch_size"] * flags["max_steps"], limits)
+    return flags | _made_up(lengths, source.model_vocabulary, source.config.is_encoder_decoder)
+
+
+def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool) -> Flags:
+    """In the temporary folder that the launcher clears, so that the user's cache does not fill up with them."""
+    folder = Path(tempfile.mkdtemp())
+    datasets.config.HF_DATASETS_CACHE = folder
+    return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder)}
+
+
+def describe_workloads(suite: Suite) -> dict[str, Any]:
+    """On one rank. A mistake that would end every cell ends this instead."""
+    quiet_libraries(is_main=True)
+    described = {}
+    for name in suite.workloads:
+        settings, strategy, _, world = _settled(_with_rows(suite, Cell(name, "single", 1)))
+        job = prepare_job(settings, strategy, world, print)
+        assert job.train is not None
+        skeleton, sizes = job.skeleton(), job.train.sizes()
+        parameters = count_parameters(skeleton)
+        # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
+        passes = 2 if settings.lora_rank or job.source.adapter else 3
+        flops = passes * forward_flops(skeleton, sizes, job.train.column("items"))
+        order = chain.from_iterable(replace(job.step_order(), epoch=epoch) for epoch in count())
+        timed = list(islice(order, WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
+        described[name] = {
+            "architecture": job.source.config.model_type,
+            "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
+            "parameters": parameters,
+            "vocabulary": job.source.model_vocabulary,
+            "precision": job.settings.precision,
+            "global_batch_size": settings.global_batch_size,
+            "tokens_per_step": float(np.mean([sizes[step].sum() for step in timed])),
+            "flops_per_step": float(np.mean([flops[step].sum() for step in timed])),
+            "longest_row": [
+                settings.max_length or int(sizes[:, 0].max()),
+                settings.max_target_length or int(sizes[:, 1].max()),
+            ],
+        }
+    return described
+
+
+def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
+    """On the most ranks that a cell has. Ops are compiled now, outside any cell's time limit."""
+    settings = Settings(use_cpu=not suite.on_gpus, do_train=True)
+    world = launch.join_world(settings, PRESETS["ddp"])
+    for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
+        init_deepspeed()
+        # The cells that need the op will say why it is missing.
+        with suppress(UserError):
+            compile_ops(strategy, settings, world, print)
+    described = hardware.describe(world.device) | {"driver": nvml.driver_version()}
+    return described | machine.survey(world, precisions)
+
+
+def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
+    with _trainer(cell, _with_rows(suite, cell)) as trainer:
+        measured = profile(trainer, suite.steps)
+        beams = (1, 4) if suite.eval_rows else ()
+        return measured | {"eval_seconds": {str(n): _generation_seconds(trainer, suite.eval_rows, n) for n in beams}}
+
+
+def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> float:
+    job = trainer.job
+    assert job.train is not None
+    chosen = job.train.select(np.arange(min(row_count, len(job.train))))
+    job.world.gather(None)
+    started = time.perf_counter()
+    with trainer.inferring():
+        trainer.evaluator.predictions(chosen, beams)
+    return max(job.world.gather(time.perf_counter() - started))
+
+
+def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int, memory_limit: str | None) -> int:
+    """The fullest rank's peak in the worst step: full micro-batches of longest rows, accumulating gradients."""
+    preset = PRESETS.get(cell.strategy, Strategy())
+    micro_batches = max(2, replace(preset, group_size=cell.devices).least_micro_batches)
+    per_replica = suite.workloads[cell.workload].get(
+        "tensor_parallel" if preset.split == "tp" else "pipeline_stages", cell.devices
+    )
+    step_rows = batch * micro_batches * (cell.devices if preset.split == "none" else cell.devices // per_replica)
+    source, target = workload["longest_row"]
+    longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
+    # The first step is there to make the optimizer's state, which the shortest rows do as well.
+    lengths = [(1, 1)] * step_rows + [longest] * step_rows
+    about_data = ("dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
+    flags = {
+        name: value
+        for name, value in suite.flags(cell).items()
+        if name not in (*about_data, "max_train_samples", "gradient_accumulation_steps")
+    }
+    flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
+    flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
+    with _trainer(cell, flags | {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}) as trainer:
+        trainer.train()
+        return max(trainer.job.world.gather(trainer.meter.peak_bytes()))

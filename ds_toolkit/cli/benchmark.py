@@ -1,0 +1,136 @@
+"""`ds-toolkit benchmark`."""
+
+import argparse
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ds_toolkit import launch
+from ds_toolkit.bench.suite import OPTIONS, PATH_FLAGS, SUITES, Flags, Suite, make_suite
+from ds_toolkit.cli.flags import Parser, add_settings, known_settings, read_mapping, typed_values
+from ds_toolkit.errors import UserError
+from ds_toolkit.files import require_file, write_json, write_whole
+from ds_toolkit.settings import Settings
+from ds_toolkit.text import printable
+
+BENCHMARK = "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees."
+_EPILOG = (
+    "Flags of `train` apply to every workload: --memory_limit, --train_file, --global_batch_size, --lora_rank, ... "
+    "--model_name_or_path or --config_name without a suite makes a workload of its own; without data it gets "
+    "made-up rows."
+)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "benchmark",
+        BENCHMARK,
+        usage="%(prog)s [SUITE.yaml] [flags]",
+        epilog=_EPILOG,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("file", nargs="?", metavar="SUITE", help="default: the suite for this machine")
+    parser.add_argument("--strategies", "--strategy", nargs="+", metavar="NAME", help="names or DeepSpeed .json files")
+    parser.add_argument("--devices", nargs="+", metavar="N", help="counts (default: all GPUs, or 2 CPU ranks)")
+    for name, option in OPTIONS.items():
+        parser.add_argument(f"--{name}", metavar="N", help=f"{option['help']} (default: {getattr(Suite, name)})")
+    parser.add_argument("--output_dir", help="default: a new runs/benchmark-N, or an interrupted one")
+    parser.add_argument("--baseline", metavar="FILE", help="an earlier results.json; a regression gives status 1")
+    parser.add_argument("--no_timing_gate", action="store_true", help="compare everything with it but speed")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON, and nothing else")
+    add_settings(parser, without=("strategy", "devices", "output_dir"), shows_help=False)
+    return parser
+
+
+def benchmark(arguments: list[str]) -> int:
+    flags = _parser().read(arguments)
+    wants_json, gates_timing = flags.pop("json", False), not flags.pop("no_timing_gate", False)
+    output_dir, baseline_file = flags.pop("output_dir", None), flags.pop("baseline", None)
+    if (launch.launched_place() or launch.Place()).size > 1:
+        raise UserError("The benchmark starts its own ranks. Run it without a launcher, and give --devices.")
+    suite = _suite(flags)
+
+    from ds_toolkit.bench import harness, regression, reports
+
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr if wants_json else sys.stdout, flush=True)
+
+    baseline = regression.read_baseline(baseline_file, suite) if baseline_file is not None else None
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with harness.results_folder(suite, output_dir) as folder:
+        results = harness.Harness(suite, folder, say).run()
+        comparison = regression.compare(results, baseline, gates_timing) if baseline else regression.Comparison()
+        results |= {"comparison": asdict(comparison)} if baseline else {}
+        write_json(folder / harness.RESULTS, results)
+        write_whole(folder / harness.MARKDOWN, reports.markdown(results))
+        write_whole(folder / harness.PAGE, reports.page(results))
+    if wants_json:
+        print(json.dumps(results, indent=2))
+    else:
+        say(f"\n{reports.terminal(results)}\n")
+    say(f"Wrote {harness.RESULTS}, {harness.MARKDOWN} and {harness.PAGE} to {folder}.")
+    for note in comparison.notes:
+        say(f"note: {note}")
+    for found in comparison.regressions:
+        print(f"regression: {printable(found)}", file=sys.stderr)
+    if baseline and not comparison.regressions:
+        say(f"No regression against {baseline_file}.")
+    return int(bool(comparison.regressions) or all(cell["status"] != "ok" for cell in results["cells"]))
+
+
+def _suite(flags: dict[str, Any]) -> Suite:
+    """A suite file's top level holds the same keys as the command line, which overrides it and its workloads."""
+    path = flags.pop("file", None)
+    own = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
+    given = typed_values(flags)
+    Settings.of(given)
+    model = given.get("model_name_or_path") or given.get("config_name")
+    if path is None and not model:
+        path = str(SUITES / ("gpu.yaml" if _gpu_count(given) else "cpu.yaml"))
+    content = read_mapping(path) if path else {}
+    own = {name: content.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in content} | own
+    listed = content.pop("workloads", None) or {_model_name(model or "model"): {}}
+    if not isinstance(listed, dict) or not all(isinstance(workload, dict) for workload in listed.values()):
+        raise UserError(f"{path}: `workloads` must map each name to its flags, such as `small: {{config_name: ...}}`.")
+    workloads = {str(name): _from_file(content | workload, str(path)) | given for name, workload in listed.items()}
+    for workload in workloads.values():
+        Settings.of(workload)
+        if "train_file" in workload:
+            require_file(workload["train_file"], "--train_file")
+    devices = [_number("devices", word) for word in _words(own.pop("devices", []))]
+    strategies = _words(own.pop("strategies", []))
+    options = {name: _number(name, value) for name, value in own.items()}
+    return make_suite(workloads, strategies, devices, min(map(_gpu_count, workloads.values())), options)
+
+
+def _model_name(model: str) -> str:
+    path = Path(model).resolve()
+    return path.parent.name if path.name == "config.json" else path.name
+
+
+def _from_file(raw: dict[str, Any], path: str) -> Flags:
+    """Files that a suite names are looked for beside it first."""
+    flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
+    beside = {name: Path(path).parent / flags[name] for name in PATH_FLAGS if name in flags}
+    return flags | {name: str(found.resolve()) for name, found in beside.items() if found.exists()}
+
+
+def _gpu_count(flags: Flags) -> int:
+    from ds_toolkit import hardware
+
+    return 0 if flags.get("use_cpu") else len(hardware.visible_gpus())
+
+
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+def _number(flag: str, value: Any) -> int:
+    try:
+        return int(str(value))
+    except ValueError:
+        raise UserError(f"--{flag} is {value!r}. Give a whole number.") from None

@@ -1,0 +1,1 @@
+"""Is the installation sound, and why is this job slow?"""

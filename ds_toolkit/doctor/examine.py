@@ -1,0 +1,74 @@
+"""The doctor's visit, on every rank, and its report."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from ds_toolkit import hardware
+from ds_toolkit.bench import machine
+from ds_toolkit.bench.profile import profile, total_steps
+from ds_toolkit.bench.split import shares
+from ds_toolkit.bench.suite import NOT_REHEARSED, REHEARSAL
+from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
+from ds_toolkit.doctor.installation import Check, check_installation
+from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.report import words
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.run import rehearsal
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.world import World
+
+_TIMED_STEPS = 2
+
+
+def examine(
+    settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen, has_job: bool
+) -> dict[str, Any]:
+    checks: list[Check] = world.on_main(check_installation)
+    screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
+    uses_bf16 = all(world.gather(hardware.has_fast_bf16(world.device))) if settings.bf16 is None else settings.bf16
+    precision = "bf16" if uses_bf16 and not settings.fp16 else settings.precision
+    survey = machine.survey(world, [precision])
+    rates = ", ".join(words.rate(device["matmul_flops"][precision]) for device in survey["devices"])
+    link = words.link(survey["interconnect"]) if survey["interconnect"] else "not measured on one rank"
+    screen.facts({"matmul": f"{rates} in {precision}", "all-reduce": link})
+
+    is_sound = all(check.status != "failed" for check in checks)
+    job: dict[str, Any] | None = None
+    used = [world.device]
+    if has_job and is_sound:
+        screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
+        with rehearsal(_short_run(settings), strategy, ds_template, world, screen) as trainer:
+            measured, used = profile(trainer, _TIMED_STEPS), trainer.job.devices
+        assert settings.global_batch_size
+        workers = settings.forwarded.get("dataloader_num_workers", 0)
+        job = {"strategy": strategy.name, "time_shares": shares(measured["rank_seconds"])} | measured
+        job |= asdict(diagnose(measured, strategy, settings.global_batch_size, workers))
+    busy = {device.index for devices in world.gather(used) for device in devices}
+    idle = [gpu.index for gpu in hardware.visible_gpus() if gpu.index not in busy and not settings.use_cpu]
+    warnings = list(device_warnings(survey["devices"], idle, job["stray_gpus"] if job else []))
+    if job:
+        _show(job, screen)
+    for warning in warnings:
+        screen.facts({"warning": warning})
+    return {"ok": is_sound, "checks": [asdict(check) for check in checks], **survey, "warnings": warnings, "job": job}
+
+
+def _short_run(settings: Settings) -> Settings:
+    """The job's steps, without its evaluation, files and length."""
+    own = {name: getattr(Settings(), name) for name in NOT_REHEARSED if hasattr(settings, name)}
+    forwarded = {name: value for name, value in settings.forwarded.items() if name not in NOT_REHEARSED}
+    values = own | REHEARSAL | {"do_train": True, "max_steps": total_steps(_TIMED_STEPS)}
+    return replace(settings, forwarded=forwarded).updated(values)
+
+
+def _show(job: dict[str, Any], screen: Screen) -> None:
+    speed = f"{job['tokens_per_step'] / job['step_seconds']:,.0f} tokens/s"
+    busy = f", GPUs busy {job['gpu_utilisation']:.0%} of the time" if job["gpu_utilisation"] is not None else ""
+    facts = {"step": f"{words.short_time(job['step_seconds'])} under {job['strategy']}, {speed}{busy}"}
+    splits = {"time": job["time_shares"]}
+    if len(job["rank_seconds"]) > 1:
+        splits |= {f"  rank {rank}": shares([split]) for rank, split in enumerate(job["rank_seconds"])}
+    for label, split in splits.items():
+        facts[label] = "  ".join(f"{part} {share:4.0%}" for part, share in split.items())
+    screen.facts(facts | {"diagnosis": job["message"]})

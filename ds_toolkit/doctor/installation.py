@@ -1,0 +1,91 @@
+"""Checks of what training needs from the machine. They change nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ds_toolkit import hardware, nvml
+from ds_toolkit.compat import native_ops
+from ds_toolkit.errors import first_line
+from ds_toolkit.report import words
+
+# Docker's default is 64 MiB, which NCCL and loader workers outgrow.
+_LEAST_SHARED_MEMORY = 2**30
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    # A warning costs a feature or speed; after a failure, training does not start.
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def check_installation() -> list[Check]:
+    versions = ", ".join(f"{name} {version}" for name, version in hardware.versions().items())
+    return [Check("versions", "ok", versions), *_devices(), _compiler(), *_deepspeed(), _shared_memory(), _locks()]
+
+
+def _devices() -> Iterator[Check]:
+    driver, gpus = nvml.driver_version(), hardware.visible_gpus() if torch.cuda.is_available() else []
+    if gpus:
+        yield Check("devices", "ok", ", ".join(f"{gpu.index}: {hardware.device_name(gpu)}" for gpu in gpus))
+        yield Check("driver", "ok", f"{driver or 'not known to NVML'}, with torch for CUDA {torch.version.cuda}")
+        return
+    cores = words.counted(hardware.usable_cores(), "core")
+    yield Check("devices", "ok", f"no GPU; {cores} of {hardware.device_name(hardware.CPU)}")
+    if driver is None:
+        yield Check("driver", "ok", "no NVIDIA driver, so ranks run on the CPU")
+    elif torch.version.cuda is None:
+        yield Check("driver", "warning", f"{driver}, but torch is built for CPUs only. Install its CUDA build.")
+    elif "CUDA_VISIBLE_DEVICES" in os.environ:
+        hidden = f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']!r} names no usable GPU"
+        yield Check("driver", "warning", f"{driver}, but {hidden}. Correct or unset it.")
+    else:
+        detail = f"{driver} does not run torch's CUDA {torch.version.cuda}. Update it, or install torch for its CUDA."
+        yield Check("driver", "warning", detail)
+
+
+def _compiler() -> Check:
+    if compiler := native_ops.compiler():
+        return Check("compiler", "ok", compiler)
+    return Check("compiler", "warning", "There is no C++ compiler, which offloading needs. Install g++.")
+
+
+def _deepspeed() -> Iterator[Check]:
+    try:
+        import deepspeed  # noqa: F401 (that it imports is the check)
+    except Exception as error:
+        yield Check("deepspeed", "failed", f"It does not import ({first_line(error)}). Run `make install` again.")
+        return
+    states = {op: "built" if native_ops.is_built(op) else "compiled on first use" for op in ("cpu_adam", "async_io")}
+    yield Check("ops", "ok", ", ".join(f"{op} {state}" for op, state in states.items()))
+    if native_ops.has_libaio():
+        yield Check("libaio", "ok", "found")
+    else:
+        yield Check("libaio", "warning", "Its headers are missing, which zero3-nvme needs. Install libaio-dev.")
+
+
+def _shared_memory(folder: Path = Path("/dev/shm")) -> Check:
+    free = shutil.disk_usage(folder).free if folder.is_dir() else 0
+    if free >= _LEAST_SHARED_MEMORY:
+        return Check("shm", "ok", f"{words.size(free)} free in {folder}")
+    return Check(
+        "shm",
+        "warning",
+        f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data. Start the "
+        "container with --shm-size=8g.",
+    )
+
+
+def _locks() -> Check:
+    stale = native_ops.stale_locks()
+    if not stale:
+        return Check("locks", "ok", "no stale build lock")
+    detail = f"A killed build left {', '.join(map(str, stale))}, on which other programs wait for ever. Delete it."
+    return Check("locks", "warning", detail)

@@ -1,0 +1,40 @@
+"""The operations that a model needs for some rows: without padding, recomputation, or logits that nothing reads."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros, separate_aliases
+
+_TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
+
+
+def forward_flops(skeleton: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
+    """For each row, given its tokens in the two stacks and how many reach the loss. This uses the skeleton up.
+
+    Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
+    """
+    separate_aliases(skeleton)
+    fill_with_zeros(skeleton.eval())
+    has_target = skeleton.config.is_encoder_decoder
+    traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
+    counts = []
+    for source, target in traced.tolist():
+        inputs = {"input_ids": source} | ({"decoder_input_ids": target} if has_target else {})
+        with torch.no_grad(), CountedProducts() as products:
+            skeleton(**{name: torch.full((1, length), 3) for name, length in inputs.items()}, use_cache=False)
+        counts.append(products.flops)
+    coefficients = np.linalg.lstsq(_terms(traced), np.array(counts, dtype=np.float64))[0]
+    head = skeleton.get_output_embeddings()
+    per_logit_row = 2 * head.weight.numel() if isinstance(head, nn.Linear) else 0
+    unread = sizes[:, 1 if has_target else 0] - supervised
+    flops: NDArray[np.float64] = _terms(sizes) @ coefficients - per_logit_row * unread
+    return flops
+
+
+def _terms(sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+    source, target = sizes.astype(np.float64).T
+    return np.stack([source, target, source**2, target**2, source * target], axis=1)

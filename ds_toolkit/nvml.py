@@ -1,0 +1,72 @@
+"""What NVIDIA's management library knows of a GPU. Every answer is None where it cannot tell."""
+
+import os
+import statistics
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import pynvml
+import torch
+
+T = TypeVar("T")
+# NVML averages utilisation over at least a sixth of a second.
+_SAMPLE_SECONDS = 0.1
+
+
+def _ask(question: Callable[[], T]) -> T | None:
+    """NVML counts its initialisations, so these calls may overlap."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return question()
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+def _handle(device: torch.device) -> Any:
+    """By the UUID that CUDA reports, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+    uuid = torch.cuda.get_device_properties(device).uuid
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except pynvml.NVMLError_NotFound:
+        return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+
+
+def driver_version() -> str | None:
+    return _ask(lambda: str(pynvml.nvmlSystemGetDriverVersion()))
+
+
+def process_bytes(device: torch.device) -> int | None:
+    """What this process, which must be using the device, holds on it now."""
+    processes = _ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(_handle(device))) or []
+    # In a container NVML reports the host's process ids. A lone process can then only be this one.
+    own = [process for process in processes if process.pid == os.getpid()] or processes
+    return own[0].usedGpuMemory if len(own) == 1 else None
+
+
+class Utilisation:
+    """The share of the time between `start` and `stop` in which a kernel ran, on average over some GPUs."""
+
+    def __init__(self, devices: list[torch.device]) -> None:
+        self.gpus = [device for device in devices if device.type == "cuda"]
+        self.samples: list[int] = []
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=_ask, args=[self._sample], daemon=True)
+
+    def _sample(self) -> None:
+        handles = [_handle(gpu) for gpu in self.gpus]
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            self.samples += [pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles]
+
+    def start(self) -> None:
+        if self.gpus:
+            self._thread.start()
+
+    def stop(self) -> float | None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        return statistics.fmean(self.samples) / 100 if self.samples else None
