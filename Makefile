@@ -6,7 +6,7 @@ BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check benchmark-stock
+.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints benchmark-stock
 
 install: $(INSTALLED)
 
@@ -55,6 +55,12 @@ regression-baseline: install
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py
+
+soak: install
+	$(BIN)/python benchmarks/soak.py
+
+benchmark-checkpoints: install
+	$(BIN)/python benchmarks/checkpoint_cost.py
 
 # DATA is a JSON array of Alpaca rows: see docs/results.md.
 benchmark-stock: install

@@ -1,6 +1,7 @@
 """From a job to its trainer. This is where a task meets a strategy."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import torch
 
 from ds_toolkit import hardware
 from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.checkpoints.export import unpack_checkpoint
+from ds_toolkit.checkpoints.store import is_checkpoint, writing
 from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.ds_config.generate import Config, Sizing
 from ds_toolkit.ds_config.resolve import resolve
@@ -54,6 +57,9 @@ def assemble(
             weights = world.on_each_machine(lambda: write_random_weights(job.source, job.task.auto_class, settings))
             loaded.callback(shutil.rmtree, weights, ignore_errors=True)
             source = replace(source, weights=weights)
+        elif is_checkpoint(name := source.adapter or source.weights):
+            unpacked = _unpacked(job, name, loaded)
+            source = replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
         arguments = training_arguments(settings, strategy, ds_config, world)
         block = ds_template.get("scheduler")
         scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
@@ -86,6 +92,22 @@ def assemble(
         table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
     evaluator = Evaluator(job, screen.track)
     return Assembly(trainer_class(model, arguments, job, evaluator, screen.notify, scheduler), ds_config, table)
+
+
+def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:
+    """A checkpoint that is given as the model becomes a plain folder first, on each machine."""
+    if job.settings.lora_rank:
+        raise UserError(
+            f"An adapter must find its base again, and {name} is a checkpoint. `ds-toolkit export` it first."
+        )
+
+    def unpack() -> str:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ds_toolkit-checkpoint-")))
+        with writing("the checkpoint's model", folder):
+            unpack_checkpoint(name, folder, job.settings.trust_remote_code, torch.float32)
+        return str(folder)
+
+    return job.world.on_each_machine(unpack)
 
 
 def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:

@@ -62,6 +62,7 @@ def _refuse_idle_flags(settings: Settings) -> None:
     for needed, flags in (
         ("lora_rank", ("lora_alpha", "lora_dropout", "lora_target_modules")),
         ("dataset_name", ("dataset_config_name",)),
+        ("resume_from_checkpoint", ("allow_changes",)),
         ("do_predict", ("test_file", "max_predict_samples")),
     ):
         for flag in flags:
@@ -119,4 +120,5 @@ def _with_global_batch(settings: Settings, replicas: int) -> Settings:
             f"The global batch is {settings.global_batch_size}, but {batch} rows x {accumulation} accumulation steps x "
             f"{replicas} replicas is {product}. Drop the accumulation steps: the number of micro-batches is derived."
         )
-    return settings
+    # Even if a DeepSpeed file set it: only a derived one gives way to a checkpoint's.
+    return replace(settings, given=settings.given | {"global_batch_size"})

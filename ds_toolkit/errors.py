@@ -8,6 +8,7 @@ class ToolkitError(Exception):
     """A failure whose message names the cause and the remedy."""
 
     exit_status = 1
+    label = "error"
 
 
 class UserError(ToolkitError):
@@ -18,6 +19,16 @@ class UserError(ToolkitError):
 
 class OutOfMemoryError(ToolkitError):
     """A device, or the --memory_limit that stands in for one, is too small for the job."""
+
+
+class StoppedError(ToolkitError):
+    """The run was asked to stop. It did not finish, so it exits as shells report that signal."""
+
+    label = "stopped"
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number, self.exit_status = signal_number, 128 + signal_number
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -14,8 +14,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ds_toolkit.errors import UserError
+from ds_toolkit.stopping import OWN_LAUNCHER, watch_launcher
 
 if TYPE_CHECKING:
+    from ds_toolkit.lifeline import Lifeline
     from ds_toolkit.settings import Settings
     from ds_toolkit.strategy import Strategy
     from ds_toolkit.world import World
@@ -30,6 +32,10 @@ _LAUNCHERS = (
 )
 LAUNCHER_VARIABLES = (*(name for names in _LAUNCHERS for name in names), "LOCAL_SIZE", "TORCHELASTIC_")
 _GRACE_SECONDS = 5
+# The backend gives up this much later than the lifeline, which can name the rank that hangs.
+_BACKEND_PATIENCE_SECONDS = 60
+
+_lifeline: "Lifeline | None" = None
 
 
 @dataclass(frozen=True)
@@ -81,25 +87,38 @@ def start_ranks(arguments: list[str], count: int) -> int:
     torchrun would do, but it answers a mistyped flag with a page of traceback and status 1.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
-    shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), OWN_LAUNCHER: str(os.getpid())}
     command = [sys.executable, "-m", "ds_toolkit", *arguments]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ranks: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        received.append(number)
+        if received.count(signal.SIGINT) > 1:
+            sys.exit(128 + number)
+        for process in ranks:
+            # Not SIGINT, which the ranks may have had from the terminal already, and would count as a second one.
+            process.terminate()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
     try:
         for rank in range(count):
-            ranks.append(subprocess.Popen(command, env=shared | Place(rank, count, rank, count).environment()))
-        while True:
-            statuses = [process.poll() for process in ranks]
-            for rank, status in enumerate(statuses):
-                if status and status < 0:
-                    hint = " That is usually the system running out of memory." if -status == signal.SIGKILL else ""
-                    print(f"error: rank {rank} was ended by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
-                    return 128 - status
-                if status:
-                    return status
-            if None not in statuses:
-                return 0
+            if not received:
+                ranks.append(subprocess.Popen(command, env=shared | Place(rank, count, rank, count).environment()))
+        while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
             time.sleep(0.1)
+        rank, status = min(
+            enumerate(statuses), key=lambda entry: (not entry[1], entry[1]), default=(0, -signal.SIGTERM)
+        )
+        if status and status < 0 and not received:
+            hint = " That is usually the system running out of memory." if -status == signal.SIGKILL else ""
+            print(f"error: rank {rank} was ended by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
+        # The others end by themselves, and may have something to clean up.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(process.poll() is None for process in ranks) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return 128 - status if status and status < 0 else status or 0
     finally:
         for process in ranks:
             process.kill()
@@ -152,7 +171,8 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
         os.environ.update(place.environment())
-        init_process_group(device, timedelta(seconds=settings.ddp_timeout), strategy.is_in_process)
+        timeout = timedelta(seconds=settings.ddp_timeout + _BACKEND_PATIENCE_SECONDS)
+        init_process_group(device, timeout, strategy.is_in_process)
     else:
         # Left set, it makes accelerate wrap a lone process in DDP.
         os.environ.pop("LOCAL_RANK", None)
@@ -165,7 +185,20 @@ def _joined_group() -> Any:
     return dist if dist is not None and dist.is_initialized() else None
 
 
-def leave_world() -> None:
+def keep_watch(world: "World", timeout: int) -> None:
+    """From now on this rank ends soon after any other rank or its launcher does."""
+    global _lifeline
+    from ds_toolkit.lifeline import Lifeline
+
+    watch_launcher()
+    _lifeline = Lifeline(world, timeout) if world.size > 1 else None
+
+
+def leave_world(world: "World") -> None:
+    if _lifeline:
+        _lifeline.release()
+    # A launcher would cut the first rank's words short if another left with a failure.
+    world.gather(None)
     if dist := _joined_group():
         dist.destroy_process_group()
 
@@ -184,7 +217,17 @@ def exit_process(status: int) -> NoReturn:
     os._exit(status)
 
 
-def report_once(report: Callable[[], None]) -> None:
+def fail(report: Callable[[], None], status: int, may_be_an_echo: bool = False) -> int:
+    """Report unless another rank has, and take the other ranks along. Returns the status to exit with."""
+    if may_be_an_echo and _lifeline and (earlier := _lifeline.status_if_ended()):
+        return earlier
+    _report_once(report)
+    if _lifeline:
+        _lifeline.end_all(status)
+    return status
+
+
+def _report_once(report: Callable[[], None]) -> None:
     """Let the first rank that fails report, and hold the others until it has: launchers kill all when one exits."""
     place = launched_place() or Place()
     if place.size == 1:

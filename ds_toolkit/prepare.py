@@ -52,6 +52,8 @@ def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: No
         notify("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
 
     rows = {split: _load(sources[split], split, settings, task, notify) if wanted[split] else None for split in wanted}
+    if len(set(world.gather(tuple(each.fingerprint for each in rows.values() if each is not None)))) > 1:
+        raise UserError("The machines read different rows or tokenizers from the same paths. Give all the same files.")
     job = Job(settings, strategy, world, source, task, rows["train"], rows["validation"], rows["test"])
     if job.train is not None and not job.step_order():
         raise UserError(

@@ -1,8 +1,9 @@
 """One rank's run from start to finish."""
 
+import shlex
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from ds_toolkit import claim, stopping
 from ds_toolkit.assemble import assemble, choose_placement
 from ds_toolkit.checkpoints import folders, output_folder
+from ds_toolkit.checkpoints.identity import changes_from, run_identity
+from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
 from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.errors import OutOfMemoryError, UserError
+from ds_toolkit.errors import OutOfMemoryError, StoppedError
 from ds_toolkit.files import write_json
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
@@ -26,22 +30,20 @@ from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.world import World
 
-_CHOOSE_ANOTHER = "Choose another --output_dir."
-
 
 def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
-    checkpoint = world.on_main(lambda: _check_output_folder(settings, screen.notify))
-    job = _placed_job(settings, strategy, world, screen)
-    if checkpoint:
-        world.on_main(lambda: folders.require_same_run(checkpoint, _run_identity(job)))
-        screen.notify(f"Resuming from {checkpoint}.")
-
     with _explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
-        job = replace(job, settings=replace(job.settings, output_dir=_output_dir(job, writes_files, cleanup)))
+        folder, checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)
+        settings = replace(settings, output_dir=str(folder))
+        if checkpoint and "global_batch_size" not in settings.given:
+            settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
+        job = _placed_job(settings, strategy, world, screen)
+        if job.train is not None:
+            job = _continuing(job, checkpoint, ds_template, screen)
         assembly = assemble(job, ds_template, screen, cleanup)
-        trainer, folder = assembly.trainer, Path(str(job.settings.output_dir))
+        trainer = assembly.trainer
         with trainer.whole_network():
             facts = overview.header(job, trainer.network, assembly.table)
         screen.facts(facts | ({"output": str(folder)} if writes_files else {}))
@@ -51,7 +53,7 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
                 trainer.start_without_training()
                 samples = {}
             else:
-                samples = _train(trainer, folder, checkpoint, screen)
+                samples = _train(trainer, folder, screen, cleanup)
             ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
             scores = _evaluate_and_predict(trainer, folder)
             samples |= _sample(trainer, "after" if samples else "answer")
@@ -102,82 +104,49 @@ def _explaining_out_of_memory(world: World) -> Iterator[None]:
         ) from error
 
 
-def _check_output_folder(settings: Settings, notify: Callable[[str], None]) -> Path | None:
-    """Refuse a folder in which anything would be lost, and find the checkpoint to resume from."""
-    request = settings.resume_from_checkpoint
-    if settings.output_dir is None:
-        if request == "latest":
-            raise UserError("--resume_from_checkpoint latest looks in the run's folder. Name it with --output_dir.")
-        return folders.find_checkpoint(request, Path(), notify) if request else None
-    folder = Path(settings.output_dir).expanduser()
-    if not settings.do_train:
-        written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
-        output_folder.require_room(folder, written, _CHOOSE_ANOTHER)
-        return None
-    checkpoint = folders.find_checkpoint(request, folder, notify) if request else None
-    if checkpoint is None and request:
-        output_folder.require_room(folder, output_folder.RESULTS, _CHOOSE_ANOTHER)
-    elif checkpoint is None or checkpoint.resolve().parent != folder.resolve():
-        remedy = "Choose another --output_dir, or continue that run with --resume_from_checkpoint latest."
-        output_folder.require_room(folder, output_folder.RESULTS + output_folder.PROGRESS, remedy)
-    else:
-        newest = [path for path in folders.checkpoints_in(folder) if folders.read_manifest(path)][-1:]
-        if newest and newest[0].name != checkpoint.resolve().name:
-            raise UserError(f"Resuming from {checkpoint} here would overwrite {newest[0]}. {_CHOOSE_ANOTHER}")
-    return checkpoint
+def _continuing(job: Job, checkpoint: Checkpoint | None, ds_template: Config, screen: Screen) -> Job:
+    rows, seed = job.train, job.step_order().seed
+    assert rows is not None
+    identity = job.world.on_main(lambda: run_identity(job.settings, rows.digest(), seed, ds_template.get("scheduler")))
+    if checkpoint:
+        changes = changes_from(checkpoint, identity, job.settings.allow_changes)
+        before = checkpoint.state["written_by"]
+        screen.notify(
+            f"Resuming from {checkpoint.path}, written under {before['strategy']} on "
+            f"{words.counted(before['world_size'], 'rank')} in {before['precision']}, with a global batch of "
+            f"{checkpoint.state['run']['global_batch_size']}."
+        )
+        if changes:
+            screen.notify(f"Going on as another run: {'; '.join(changes)}.")
+    return replace(job, identity=identity, resumed=checkpoint)
 
 
-def _run_identity(job: Job) -> dict[str, Any]:
-    """What a checkpoint must share with the run that continues it."""
-    assert job.train is not None
-    settings = job.settings
-    names = ("precision", "global_batch_size", "optim", "lora_rank", "lora_target_modules", "freeze_embeddings")
-    return {name: getattr(settings, name) for name in (*names, "dataloader_drop_last")} | {
-        "model": job.source.weights or settings.config_name,
-        "strategy": job.strategy.name,
-        "world_size": job.world.size,
-        "replicas": job.replicas,
-        "zero_stage": job.strategy.zero_stage,
-        "block_devices": job.placement.devices if job.placement else None,
-        "rows": job.train.fingerprint,
-        "row_order_seed": job.step_order().seed,
-    }
-
-
-def _output_dir(job: Job, writes_files: bool, cleanup: ExitStack) -> str:
-    if job.settings.output_dir:
-        return str(Path(job.settings.output_dir).expanduser())
-    if not writes_files:
-        return cleanup.enter_context(tempfile.TemporaryDirectory())
-    label = Path(str(job.settings.model_name_or_path or job.settings.config_name)).resolve().name
-    folder = job.world.on_main(lambda: output_folder.new_folder(label))
-
-    def remove_if_empty() -> None:
-        with suppress(OSError):
-            folder.rmdir()
-
-    cleanup.callback(remove_if_empty)
-    return str(folder)
-
-
-def _train(trainer: StepTrainer, folder: Path, checkpoint: Path | None, screen: Screen) -> dict[str, str]:
+def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
     job = trainer.job
     samples: dict[str, str] = {}
 
-    class FirstSample(TrainerCallback):
+    class Beginning(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             samples.update(_sample(trainer, "before"))
+            # Until now there was nothing to save, and a signal ended the run at once.
+            cleanup.enter_context(stopping.deferring_signals())
 
-    limit = job.settings.forwarded.get("save_total_limit")
-    trainer.add_callback(folders.CheckpointSealer(job.world, _run_identity(job), limit))
-    trainer.add_callback(FirstSample())
+    trainer.add_callback(Beginning())
     if job.world.is_main:
         trainer.add_callback(records.MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-    job.world.on_main(lambda: folders.set_aside_incomplete(folder, screen.notify))
-    trainer.resumed_step = folders.step_of(checkpoint) if checkpoint else 0
-    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-    trainer.save_model()
+    job.world.on_main(lambda: folders.clear_the_way(folder, job.resumed.step if job.resumed else 0, screen.notify))
+    claim.note_launch(folder, job.world)
+    try:
+        trainer.train()
+    except StoppedError as stop:
+        if not trainer.state.global_step:
+            raise
+        saved = trainer.checkpointer.save(with_optimizer=True)
+        advice = f"Saved {saved.path}. Go on with the same command and --resume_from_checkpoint latest"
+        place = "" if "output_dir" in job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
+        raise StoppedError(f"{stop} {advice}{place}.", stop.signal_number) from None
+    trainer.checkpointer.save_model()
     return samples
 
 
@@ -208,6 +177,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
         if job.world.is_main:
+            folder.mkdir(parents=True, exist_ok=True)
             records.write_predictions(folder / output_folder.PREDICTIONS, job.test, predictions)
     return scores
 
@@ -223,6 +193,7 @@ def _report(
     job, history = trainer.job, trainer.state.log_history
     folder = Path(str(job.settings.output_dir))
     if scores:
+        folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / output_folder.EVALUATION, scores)
     facts = {}
     for label, prefix in (("validation", "eval_"), ("test", "test_")):
@@ -232,6 +203,7 @@ def _report(
         title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
         write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks))
+        (folder / claim.LAUNCHES).unlink(missing_ok=True)
         summary = overview.summary(history, trainer.meter, ranks)
         facts = (
             summary | {label: text for label, text in facts.items() if label not in summary} | {"saved": str(folder)}

@@ -68,7 +68,7 @@ class Settings:
     fp16: bool | None = _flag(None, "devices", "half precision with loss scaling, for older GPUs")
     memory_limit: str | None = _flag(None, "devices", "treat each device as one of this size, such as 8GB")
     nvme_path: str | None = _flag(None, "devices", "zero3-nvme: a folder on a fast disk (default: the output folder)")
-    ddp_timeout: int = _flag(1800, "devices", "seconds that a rank waits for the others", 1)
+    ddp_timeout: int = _flag(1800, "devices", "seconds that the ranks wait for one that hangs", 1)
     local_rank: int = _flag(-1, "devices", "passed by the deepspeed launcher")
 
     output_dir: str | None = _flag(None, "training", "default: a new folder under runs/")
@@ -86,6 +86,7 @@ class Settings:
     dataloader_drop_last: bool = _flag(False, "training", "leave out an epoch's last, short step")
     logging_steps: float = _flag(10, "training", "log every N steps, or every fraction of the run", 0)
     resume_from_checkpoint: str | None = _flag(None, "training", "a checkpoint folder, or 'latest'")
+    allow_changes: bool = _flag(False, "training", "resume even with other data, global batch or hyperparameters")
 
     do_eval: bool | None = _flag(None, "evaluation", "default: when there are validation rows")
     do_predict: bool = _flag(False, "evaluation", "write predictions.jsonl for the test rows")

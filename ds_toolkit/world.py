@@ -1,11 +1,13 @@
 """This rank among the others. A world of one answers the same calls without a process group."""
 
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ds_toolkit.errors import ToolkitError
 
@@ -32,24 +34,32 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Run on the first rank alone. The others wait, and share its result or its error."""
-        return self._delegate(work, worker=0)
+    def maxima(self, values: Tensor) -> list[float]:
+        """Each element's largest value on any rank. Much cheaper than `gather`."""
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.tolist()
 
-    def on_each_machine(self, work: Callable[[], T]) -> T:
-        """As `on_main`, on each machine's first rank: for work that fills a local disk."""
-        return self._delegate(work, worker=self.rank - self.local_rank)
-
-    def _delegate(self, work: Callable[[], T], worker: int) -> T:
-        outcome: Any = None
-        if self.rank == worker:
-            try:
-                outcome = work()
-            except ToolkitError as error:
-                outcome = error
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the work fails on any, all raise the first one's error."""
+        outcome: Any
+        try:
+            outcome = work()
+        except ToolkitError as error:
+            outcome = error
         outcomes = self.gather(outcome)
         for failure in outcomes:
             if isinstance(failure, ToolkitError):
                 raise failure
-        result: T = outcomes[worker]
-        return result
+        return outcomes
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run on the first rank alone. The others wait, and share its result or its error."""
+        return cast(T, self.on_every_rank(lambda: work() if self.is_main else None)[0])
+
+    def on_each_machine(self, work: Callable[[], T]) -> T:
+        """As `on_main`, on each machine's first rank: for work that fills a local disk."""
+        host = socket.gethostname()
+        outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)
+        # Launchers may deal ranks to machines in turn, and containers may share a name.
+        return next(each[1] for each in reversed(outcomes[: self.rank + 1]) if each and each[0] == host)

@@ -3,18 +3,14 @@
 import contextlib
 import json
 import os
-import time
 
 import deepspeed
 import torch
 import transformers
 
-from ds_toolkit import hardware
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.bench.trial import time_cell
-from ds_toolkit.cli.main import main
 from ds_toolkit.compat.zero3 import outside_training
-from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.ds_config.generate import generate
 from ds_toolkit.ds_config.resolve import resolve
 from ds_toolkit.engines.arguments import training_arguments
@@ -24,7 +20,6 @@ from ds_toolkit.models.build import build_model, count_parameters
 from ds_toolkit.models.source import open_model
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS
-from ds_toolkit.tasks.language_model import LanguageModelTask
 
 
 def say(value):
@@ -45,30 +40,9 @@ def loaded_bytes(folder):
     say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * count_parameters(model)))
 
 
-def train_with_cpus_for_gpus(count, *words):
-    """The path that GPUs take, with numbered CPU devices in their place."""
-    hardware.visible_gpus = lambda: [torch.device("cpu", index) for index in range(count)]
-    return main(["train", *words])
-
-
 def cell_losses(flags, strategy):
     suite = Suite({"mine": flags}, [strategy], [1], on_gpus=False, steps=1, eval_rows=0)
     say(json.dumps(time_cell(suite, Cell("mine", strategy, 1))["losses"]))
-
-
-def with_fault(fault, ranks, *words):
-    """Run a command with a loader or a model that dawdles, on the ranks named."""
-    owner, name = {"loader": (StepBuilder, "__getitem__"), "model": (LanguageModelTask, "_supervision")}[fault]
-    original = getattr(owner, name)
-
-    def slowly(self, *arguments):
-        if fault == "loader" or torch.is_grad_enabled():
-            time.sleep(0.4)
-        return original(self, *arguments)
-
-    if int(os.environ["RANK"]) in ranks:
-        setattr(owner, name, slowly)
-    return main(list(words))
 
 
 def stock_world_size():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,9 +56,11 @@ def _rank(work, arguments, environment, logs, folder):
     sys.exit(work(*arguments))
 
 
-def _main(*words):
+def _main(plant, *words):
     from ds_toolkit.cli.main import main
 
+    if plant:
+        plant()
     return main(list(words))
 
 
@@ -88,25 +91,43 @@ def on_ranks(work, arguments, ranks=1, timeout=120, environment=None):
     return Result(next(filter(None, statuses), 0), out, err)
 
 
-def toolkit(command, *words, ranks=1, environment=None, **values):
+def toolkit(command, *words, ranks=1, environment=None, plant=None, **values):
+    """Each rank calls `plant` first: see `tests.plants`."""
     # An op may have to compile first.
     offloads = any(kind in f"{values.get('strategy')}{values.get('deepspeed')}" for kind in ("offload", "nvme"))
-    return on_ranks(_main, [command, *map(str, words), *flags(**values)], ranks, 800 if offloads else 120, environment)
+    arguments = [plant, command, *map(str, words), *flags(**values)]
+    return on_ranks(_main, arguments, ranks, 800 if offloads else 120, environment)
 
 
-def shell(*words, timeout=300, cwd=ROOT, environment=None):
-    """A real process, for launchers. Its children go with it if it hangs."""
+@contextmanager
+def started(*words, cwd=ROOT, environment=None):
+    """A real process, for launchers. Whatever is left of it and its children is ended afterwards."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     variables = os.environ | {"PATH": path} | (environment or {})
     pipe = subprocess.PIPE
     with psutil.Popen([*map(str, words)], cwd=cwd, env=variables, stdout=pipe, stderr=pipe, text=True) as process:
         try:
-            out, err = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            for started in (*process.children(recursive=True), process):
-                started.kill()
-            raise
+            yield process
+        finally:
+            for each in (*process.children(recursive=True), process) if process.poll() is None else ():
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
+def finished(process, timeout=300):
+    out, err = process.communicate(timeout=timeout)
     return Result(process.returncode, out, err)
+
+
+def shell(*words, timeout=300, **options):
+    with started(*words, **options) as process:
+        return finished(process, timeout)
+
+
+def wait_for(path, process):
+    while not path.exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.02)
 
 
 def all_end(pids, seconds=30):

@@ -2,6 +2,7 @@
 
 import inspect
 import shutil
+import sys
 import threading
 
 import pytest
@@ -15,7 +16,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch.utils.file_baton import FileBaton
 
 from ds_toolkit.compat import native_ops
-from ds_toolkit.compat.trainer import forbid_data_parallel
+from ds_toolkit.compat.trainer import OpenTrainer, forbid_data_parallel
 from ds_toolkit.errors import UserError
 from tests import probes, tiny
 from tests.ranks import on_ranks
@@ -46,9 +47,9 @@ def test_the_private_switches_are_still_the_only_ones():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
     assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
-    assert "self.args.device if self.args.world_size > 1" in inspect.getsource(
-        transformers.Trainer._load_optimizer_and_scheduler
-    )
+    overridden = [name for name in vars(OpenTrainer) if name.startswith("_") and not name.startswith("__")]
+    assert len(overridden) == 6 and all(hasattr(transformers.Trainer, name) for name in overridden)
+    assert "PrefixStore" not in inspect.getsource(sys.modules["torch.distributed.rendezvous"])
     assert "ACCELERATE_BYPASS_DEVICE_MAP" in inspect.getsource(Accelerator.prepare_model)
     assert "schedule.TrainSchedule(" in inspect.getsource(PipelineEngine._train_schedule)
     assert not hasattr(torch.distributed, "get_default_store")

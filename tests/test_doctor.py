@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -7,8 +8,8 @@ from ds_toolkit.compat.collectives import Exchange
 from ds_toolkit.doctor import installation
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.strategy import PRESETS, Strategy
-from tests import probes
-from tests.ranks import flags, on_ranks, toolkit, write_lines
+from tests import plants
+from tests.ranks import toolkit, write_lines
 
 
 @pytest.mark.slow
@@ -23,7 +24,7 @@ from tests.ranks import flags, on_ranks, toolkit, write_lines
 def test_a_planted_fault_is_named(fault, ranks, cause, phrase, job):
     """The faults take some twenty times as long as the rest of a step."""
     values = job()[0] | {"per_device_train_batch_size": 8, "max_train_samples": 22}
-    result = on_ranks(probes.with_fault, [fault, ranks, "doctor", "--json", *flags(**values)], 2).succeeded()
+    result = toolkit("doctor", "--json", ranks=2, plant=partial(plants.dawdle, fault, ranks), **values).succeeded()
     found = json.loads(result.out)["job"]
     assert found["cause"] == cause and phrase in found["message"]
     assert not values["output_dir"].exists()

@@ -4,6 +4,8 @@ Fake tensors on meta:0 and meta:1 catch a misplaced tensor as two GPUs would. Fo
 hooks copy real tensors.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -16,8 +18,8 @@ from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.parallel.device_map import explicit_placement
 from ds_toolkit.parallel.dispatch import place
-from tests import probes, reference, tiny
-from tests.ranks import flags, on_ranks, read_json, shell
+from tests import plants, reference, tiny
+from tests.ranks import flags, read_json, shell, toolkit
 
 FLAT = {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}
 SPLIT = {"encoder": {0: [0], 1: [1]}, "decoder": {0: [0], 1: [1]}}
@@ -140,7 +142,7 @@ def test_the_command_in_one_process_per_replica(kind, replicas, lora_rank, job):
     values |= {"strategy": "mp", "lora_rank": lora_rank, "pipeline_stages": 2}
     if kind != "llama":
         values["device_map"] = str(SPLIT)
-    out = on_ranks(probes.train_with_cpus_for_gpus, [2 * replicas, *flags(**values)], replicas).succeeded().out
+    out = toolkit("train", ranks=replicas, plant=partial(plants.cpus_for_gpus, 2 * replicas), **values).succeeded().out
     assert "2 stages in one process" in out and f"cpu:{replicas}" in out
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows, lora_rank)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock, Timeout
 
 from ds_toolkit import hardware
 from ds_toolkit.bench.processes import Launcher, Outcome
@@ -50,27 +49,22 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
         return (_read_journal(folder) or {}).get("identity") == identity
 
     if output_dir is None:
-        folder = next(filter(continues, sorted(Path("runs").glob("benchmark-*"))), None)
+        folder = next(filter(continues, sorted(output_folder.RUNS.glob("benchmark-*"))), None)
         folder = folder or output_folder.new_folder("benchmark")
     else:
         folder = Path(output_dir).expanduser()
     if not continues(folder):
-        output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), "Choose another --output_dir.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", blocking=False)
+        output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER)
     try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another benchmark is running in {folder}. Wait for it: timings need the machine.") from None
-    try:
-        yield folder
-        (folder / _JOURNAL).unlink()
+        with output_folder.held(folder):
+            try:
+                yield folder
+            finally:
+                output_folder.remove_if_empty(folder / _LOGS)
+            (folder / _JOURNAL).unlink()
     finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
-        for empty in (folder / _LOGS, folder):
-            with suppress(OSError):
-                empty.rmdir()
+        if output_dir is None:
+            output_folder.remove_if_empty(folder)
 
 
 class Harness:

@@ -105,6 +105,8 @@ def _rank(
 ) -> None:
     os.setsid()
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # As in a process of its own. Under the other methods, a lock that a library makes outlives a rank that is killed.
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.clear()
     os.environ |= environment | {"TMPDIR": str(scratch)}
     tempfile.tempdir = str(scratch)

@@ -24,7 +24,15 @@ _ONLY_FOR = {
 }
 # A rehearsal is a few steps that leave nothing behind, so these flags of `train` have no meaning in it.
 NOT_REHEARSED = (
-    *("output_dir", "resume_from_checkpoint", "max_steps", "num_train_epochs", "do_train", "sample_prompt"),
+    *(
+        "output_dir",
+        "resume_from_checkpoint",
+        "allow_changes",
+        "max_steps",
+        "num_train_epochs",
+        "do_train",
+        "sample_prompt",
+    ),
     *("validation_file", "test_file", "do_eval", "do_predict", "eval_strategy", "eval_steps", "eval_on_start"),
     *("max_eval_samples", "max_predict_samples", "load_best_model_at_end", "metric_for_best_model"),
     *("save_strategy", "save_steps", "logging_strategy", "logging_steps", "report_to"),

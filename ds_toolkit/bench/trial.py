@@ -45,9 +45,9 @@ def _settled(flags: Flags) -> tuple[Settings, Strategy, Config, World]:
 
 
 @contextmanager
-def _trainer(cell: Cell, flags: Flags) -> Iterator[StepTrainer]:
+def trainer_for(flags: Flags, cell: Cell | None = None) -> Iterator[StepTrainer]:
     settings, strategy, template, world = _settled(flags)
-    kind = DataParallelTrainer.over(cell.devices) if cell.strategy == DATA_PARALLEL else StepTrainer
+    kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
     with rehearsal(settings, strategy, template, world, Screen(world.is_main), kind) as trainer:
         yield trainer
 
@@ -119,7 +119,7 @@ def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
 
 
 def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
-    with _trainer(cell, _with_rows(suite, cell)) as trainer:
+    with trainer_for(_with_rows(suite, cell), cell) as trainer:
         measured = profile(trainer, suite.steps)
         beams = (1, 4) if suite.eval_rows else ()
         return measured | {"eval_seconds": {str(n): _generation_seconds(trainer, suite.eval_rows, n) for n in beams}}
@@ -156,6 +156,6 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     }
     flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
     flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
-    with _trainer(cell, flags | {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}) as trainer:
+    with trainer_for(flags | {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}, cell) as trainer:
         trainer.train()
         return max(trainer.job.world.gather(trainer.meter.peak_bytes()))

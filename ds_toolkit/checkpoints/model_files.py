@@ -1,39 +1,115 @@
-"""Writing a model or an adapter as `from_pretrained` expects it."""
+"""Writing a model or an adapter as `from_pretrained` expects it, with one layer in memory at a time."""
 
+import json
 import shutil
-import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
-from ds_toolkit.errors import ToolkitError, first_line
-from ds_toolkit.models.build import is_adapter, token_parameters
+from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
+from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
+from ds_toolkit.models.build import base_model, is_adapter, token_parameters
 
-_CONFIGS = ("config.json", "adapter_config.json")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_INDEX = "model.safetensors.index.json"
+_FILE_BYTES = 5 * 10**9
 
 
-def write_model(folder: Path, model: Any, weights: dict[str, Tensor], tokenizer: Any) -> None:
-    """Files are moved in once all are written, the config last: a folder that loads is a whole one."""
-    options = {}
+def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
+    """Everything but the weights."""
+    base_model(model).save_pretrained(folder, state_dict={})
+    (folder / "model.safetensors").unlink(missing_ok=True)
     if is_adapter(model):
-        options["save_embedding_layers"] = any(parameter.requires_grad for parameter in token_parameters(model))
+        model.active_peft_config.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def write_weights(
+    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype | None
+) -> None:
+    """Beside the model's description. `model` may be a skeleton: it only knows its architecture's names on disk."""
+    config = json.loads((folder / CONFIG).read_text())
+    dtype = dtype or getattr(torch, config["dtype"])
+    (folder / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
+
+    # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
+    families: dict[str, list[str]] = {}
+    for name in outlines:
+        families.setdefault(".".join(name.split(".")[:-2]), []).append(name)
+    files: list[tuple[list[list[str]], dict[str, Outline]]] = []
+    for names in families.values():
+        blanks = {name: torch.empty(outlines[name].shape, dtype=outlines[name].dtype, device="meta") for name in names}
+        stored = {
+            name: Outline(tuple(blank.shape), dtype if blank.is_floating_point() else blank.dtype)
+            for name, blank in revert_weight_conversion(model, blanks).items()
+        }
+        if not files or sum(each.nbytes for each in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
+            files.append(([], {}))
+        files[-1][0].append(names)
+        files[-1][1].update(stored)
+
+    def tensors(members: list[list[str]]) -> Iterator[Tensor]:
+        for names in members:
+            yield from revert_weight_conversion(model, {name: read(name) for name in names}).values()
+
+    places: dict[str, str] = {}
+    for number, (members, stored) in enumerate(files, 1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        write_tensors(folder / name, stored, tensors(members))
+        places |= dict.fromkeys(stored, name)
+    if len(files) > 1:
+        size = sum(each.nbytes for _, stored in files for each in stored.values())
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+
+
+def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """The checkpoint's model or adapter, into an empty folder. `model` may be a skeleton."""
+    for name in checkpoint.description:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint.path / name, folder / name)
+    outlines = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
+    if not is_adapter(model):
+        write_weights(folder, model, outlines, checkpoint.read, dtype)
+        return
+    weights = {name: checkpoint.read(name) for name in outlines}
+    weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
+    names = dict(map(reversed, model.named_parameters()))  # type: ignore[arg-type, var-annotated]
+    has_embeddings = any(names.get(parameter) in weights for parameter in token_parameters(model))
+    model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
+    # safetensors ignores the umask, and leaves weights that only their owner can read.
+    shutil.copymode(folder / CONFIG, folder / "adapter_model.safetensors")
+    # These are the base model's, and peft's model card is an empty form.
+    for leftover in (CONFIG, "generation_config.json", "README.md"):
+        (folder / leftover).unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(partial: Path) -> Iterator[Path]:
+    shutil.rmtree(partial, ignore_errors=True)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-            model.save_pretrained(staging, state_dict=weights, **options)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(staging)
-            paths = sorted(Path(staging).iterdir(), key=lambda path: path.name in _CONFIGS)
-            for path in paths:
-                if path.suffix == ".safetensors":
-                    # safetensors ignores the umask, and leaves weights that only their owner can read.
-                    shutil.copymode(paths[-1], path)
-                # peft's model card is an empty form, and the user may have a README here.
-                if path.name != "README.md":
-                    path.replace(folder / path.name)
-    except (OSError, SafetensorError) as error:
-        raise ToolkitError(
-            f"Cannot write the model to {folder}: {first_line(error)}. Check the disk's room."
-        ) from error
+        partial.mkdir(parents=True)
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def move_model_in(staged: Path, folder: Path) -> None:
+    """Without its config a folder does not load, so an earlier model's goes first and the new one's comes last."""
+    paths = sorted(staged.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG))
+    sync(*paths)
+    for pattern in (paths[-1].name, _INDEX, "model.safetensors", "model-*-of-*.safetensors"):
+        for earlier in folder.glob(pattern):
+            earlier.unlink()
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(folder / path.name, ignore_errors=True)
+        if path is paths[-1]:
+            sync(folder)
+        path.replace(folder / path.name)
+    sync(folder)

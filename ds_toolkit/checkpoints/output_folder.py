@@ -1,10 +1,19 @@
 """Choosing the output folder, and refusing one in which a run would overwrite something."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from ds_toolkit.errors import UserError
+
+RUNS = Path("runs")
+CHOOSE_ANOTHER = "Choose another --output_dir."
+# For the ranks of a run that was just killed to be gone.
+_LOCK_SECONDS = 3
 
 METRICS = "metrics.jsonl"
 RUN = "run.json"
@@ -31,7 +40,7 @@ PROGRESS = (METRICS, "checkpoint-*")
 def new_folder(label: str) -> Path:
     """The first free runs/LABEL-N."""
     for number in count(1):
-        folder = Path("runs") / f"{label}-{number}"
+        folder = RUNS / f"{label}-{number}"
         try:
             folder.mkdir(parents=True)
         except FileExistsError:
@@ -52,6 +61,29 @@ def require_room(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """For this process alone, until it ends in whatever way. Folders that this made and that stay empty go again."""
+    require_room(folder, (), CHOOSE_ANOTHER)
+    with ExitStack() as undo:
+        for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+            undo.callback(remove_if_empty, missing)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            undo.enter_context(FileLock(folder / ".lock", timeout=_LOCK_SECONDS))
+        except Timeout:
+            raise UserError(
+                f"Another run is writing to {folder}. Wait for it, or choose another --output_dir."
+            ) from None
+        undo.callback((folder / ".lock").unlink, missing_ok=True)
+        yield
 
 
 def swap_folder(parent: Path) -> str:

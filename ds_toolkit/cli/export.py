@@ -20,8 +20,8 @@ def export(arguments: list[str]) -> int:
     if bool(flags["folder"]) == bool(flags["model_name_or_path"]):
         raise UserError("Name one folder to export: `ds-toolkit export RUN --output_dir NEW`.")
 
+    from ds_toolkit.checkpoints.export import export as write
     from ds_toolkit.compat.startup import quiet_libraries
-    from ds_toolkit.models.export import export as write
 
     quiet_libraries(is_main=True)
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])

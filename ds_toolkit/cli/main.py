@@ -1,5 +1,6 @@
 """The `ds-toolkit` command."""
 
+import errno
 import io
 import sys
 import traceback
@@ -36,15 +37,19 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return _dispatch(words)
     except ToolkitError as error:
-        message = f"error: {printable(str(error))}"
-        launch.report_once(lambda: print(message, file=sys.stderr, flush=True))
-        return error.exit_status
+        return _fail(error)
     except KeyboardInterrupt:
-        return 130
-    except Exception:
+        return launch.fail(lambda: None, 130)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _fail(ToolkitError(f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room."))
         # When one rank fails, the others fail in their next collective. Only the first failure says anything.
-        launch.report_once(traceback.print_exc)
-        return 1
+        return launch.fail(traceback.print_exc, 1, may_be_an_echo=isinstance(error, RuntimeError))
+
+
+def _fail(error: ToolkitError) -> int:
+    message = f"{error.label}: {printable(str(error))}"
+    return launch.fail(lambda: print(message, file=sys.stderr, flush=True), error.exit_status)
 
 
 def _dispatch(words: list[str]) -> int:

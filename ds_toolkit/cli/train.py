@@ -36,6 +36,7 @@ def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json:
 
     with redirect_stdout(sys.stderr if wants_json else sys.stdout):
         world = launch.join_world(settings, strategy)
+        launch.keep_watch(world, settings.ddp_timeout)
         from ds_toolkit.report.screen import Screen
 
         screen = Screen(world.is_main, shows_bars=not settings.forwarded.get("disable_tqdm"))
@@ -44,7 +45,5 @@ def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json:
         result = pkgutil.resolve_name(work)(settings, strategy, ds_template, world, screen, **extra)
     if wants_json and world.is_main:
         print(json.dumps(result, indent=2), flush=True)
-    # A launcher would cut the first rank's words short if another left with a failure.
-    world.gather(None)
-    launch.leave_world()
+    launch.leave_world(world)
     return int(result.get("ok") is False)

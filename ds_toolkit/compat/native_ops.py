@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from filelock import FileLock
 
 from ds_toolkit.errors import UserError, first_line
@@ -72,6 +73,16 @@ def load_op(name: str, notify: Callable[[str], None]) -> None:
                 f"DeepSpeed's {name} op did not compile ({first_line(error)[:200]}). "
                 f"Run `ninja -C {folder}` to see why, or use a strategy without offload."
             ) from error
+
+
+def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
+    """CPU Adam keeps its bias correction in C++, as a running product. After a jump it would take a power instead,
+    which rounds differently."""
+    if type(optimizer).__name__ == "DeepSpeedCPUAdam":
+        nothing = [torch.zeros(1) for _ in range(4)]
+        betas = optimizer.param_groups[0]["betas"]
+        for step in range(1, steps + 1):
+            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *nothing)
 
 
 def put_ninja_on_path() -> None:

@@ -1,8 +1,7 @@
-"""What DeepSpeed's pipeline and tensor parallelism, and transformers' loader, offer no switch for."""
+"""What DeepSpeed's pipeline engine, accelerate and transformers' loader offer no switch for."""
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -51,13 +50,3 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
 def allow_ddp_over_several_devices() -> None:
     """accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts."""
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
-
-
-def tensor_shards_gathered(module: nn.Module) -> AbstractContextManager[Any]:
-    """Make an AutoTP layer's own parameters whole, on all ranks together."""
-    parameters = list(module.parameters(recurse=False))
-    if not any(hasattr(parameter, "gather_params") for parameter in parameters):
-        return nullcontext()
-    from deepspeed.module_inject.layers import GatherReplacedLayerParams
-
-    return GatherReplacedLayerParams(parameters, module)  # type: ignore[no-any-return]

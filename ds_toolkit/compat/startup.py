@@ -2,8 +2,11 @@
 
 import logging
 import os
+import time
+import uuid
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,14 +14,46 @@ import torch.distributed as dist
 
 def init_process_group(device: torch.device, timeout: timedelta, has_more_devices: bool) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        store = dist.PrefixStore(_new_generation(store, rank, size), store)
+    options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
+    # DeepSpeed's own groups name no timeout, and NCCL's default would end a wait that --ddp_timeout allows.
+    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if device.type == "cuda" and has_more_devices:
         # A group with a `device_id` refuses tensors on the rank's other GPUs. The barrier tells it the main one.
-        dist.init_process_group("nccl", timeout=timeout)
+        dist.init_process_group("nccl", **options)
         dist.barrier(device_ids=[device.index])
     elif device.type == "cuda":
-        dist.init_process_group("nccl", timeout=timeout, device_id=device)
+        dist.init_process_group("nccl", device_id=device, **options)
     else:
-        dist.init_process_group("gloo", timeout=timeout)
+        dist.init_process_group("gloo", **options)
+
+
+def _new_generation(store: dist.Store, rank: int, size: int) -> str:
+    """A name that this launch's ranks share. torchrun's store outlives a restart, with the dead ranks' addresses in it.
+
+    Its count of restarts would not do, since that differs between machines.
+    """
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"ds_toolkit/hello/{rank}", name)
+        generation = store.get(f"ds_toolkit/answer/{name}").decode()
+        store.set(f"ds_toolkit/{generation}/{rank}", "")
+        return generation
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"ds_toolkit/{name}/{other}"]) and time.monotonic() < deadline:
+            # A greeting may be a dead rank's, until the new one replaces it.
+            store.set(f"ds_toolkit/answer/{store.get(f'ds_toolkit/hello/{other}').decode()}", name)
+            time.sleep(0.002)
+    return name
+
+
+def collectives_started() -> int:
+    """By this rank, in all its groups."""
+    return sum(group._get_sequence_number_for_group() for group in list(dist.distributed_c10d._world.pg_map))
 
 
 def drop_accelerate_settings() -> list[str]:
@@ -40,9 +75,8 @@ def init_deepspeed() -> None:
 
 
 def group_store() -> dist.Store:
-    """The group's key-value store, which torch offers no public way to. torchrun keeps it over restarts."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"ds_toolkit/{attempt}", dist.distributed_c10d._get_default_store())
+    """The group's key-value store, which torch offers no public way to."""
+    return dist.PrefixStore("ds_toolkit", dist.distributed_c10d._get_default_store())
 
 
 def quiet_libraries(is_main: bool) -> None:

@@ -1,9 +1,9 @@
 """The only uses of the Trainer's and accelerate's private parts."""
 
-import torch
+from typing import Any
+
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_init
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 
 def forbid_data_parallel(arguments: TrainingArguments) -> None:
@@ -20,16 +20,53 @@ def prepare_for_inference(trainer: Trainer) -> None:
         trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
 
 
-class HostResumingTrainer(Trainer):
-    """With several ranks the Trainer reads the optimizer's state onto one GPU, which a split model does not fit."""
+class OpenTrainer(Trainer):
+    """Hands saving and resuming to a subclass. The Trainer's own checkpoints are pickles, and fit one layout."""
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or self.is_deepspeed_enabled:
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        for owner, name in ((self.optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
-            assert owner is not None
-            owner.load_state_dict(torch.load(f"{checkpoint}/{name}", map_location="cpu", weights_only=True))
+    def start_position(self) -> tuple[int, int]:
+        """Fill in `state`, and return the epoch and its step at which to start."""
+        raise NotImplementedError
+
+    def save_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def load_best_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def note_grad_norm(self, norm: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def unlogged_loss(self) -> tuple[float, int]:
+        """This rank's sum of the steps' losses since the last log line, and that line's step."""
+        return self._tr_loss.item(), self._globalstep_last_logged
+
+    @unlogged_loss.setter
+    def unlogged_loss(self, value: tuple[float, int]) -> None:
+        self._tr_loss.fill_(value[0])
+        self._globalstep_last_logged = value[1]
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        super()._init_training_state(*arguments, **options)
+        return self.start_position()
+
+    def _run_epoch(self, *arguments: Any, **options: Any) -> None:
+        # It starts within an epoch only if it is given a checkpoint's name.
+        super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Each step seeds itself."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.save_checkpoint()
+
+    def _load_best_model(self) -> None:
+        self.load_best_checkpoint()
+
+    def _get_grad_norm(self, *arguments: Any, **options: Any) -> Any:
+        norm = super()._get_grad_norm(*arguments, **options)
+        self.note_grad_norm(norm)
+        return norm
 
 
 def mark_last_micro_batch(trainer: Trainer, is_last: bool) -> None:

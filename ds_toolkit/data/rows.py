@@ -8,6 +8,7 @@ from typing import TypedDict
 
 import datasets
 import numpy as np
+import xxhash
 from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
@@ -61,6 +62,15 @@ class Rows:
 
     def sizes(self) -> NDArray[np.int64]:
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
+
+    def digest(self) -> str:
+        """Of the tokens alone, so that it outlasts a moved file or an upgrade, which `fingerprint` need not."""
+        columns = ("input_ids", "labels")
+        parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
+        for batch in self.table.select_columns(list(columns)).with_format("arrow").iter(10_000):
+            for (column, part), digest in parts.items():
+                digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4"))
+        return xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in parts.values()))
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
         return replace(self, table=self.table.select(indices, keep_in_memory=True))

@@ -1,8 +1,8 @@
 """Which rows make each optimizer step. That depends on the data, the seed and the global batch size alone."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,13 @@ class Step(TypedDict):
     computed_tokens: int
 
 
+class Position(NamedTuple):
+    """The next row to train on, by its place in an epoch's order."""
+
+    epoch: int = 0
+    row: int = 0
+
+
 @dataclass
 class StepOrder:
     """A sampler whose every element is the row indices of one step."""
@@ -35,19 +42,28 @@ class StepOrder:
     seed: int | None
     drop_last: bool = False
     epoch: int = 0
-    first_step: int = 0
+    start: Position = field(default_factory=Position)
 
     def __len__(self) -> int:
-        full, rest = divmod(self.row_count, self.global_batch_size)
+        return self.steps_from(0)
+
+    def steps_from(self, row: int) -> int:
+        """To the end of the epoch."""
+        full, rest = divmod(self.row_count - row, self.global_batch_size)
         return full + bool(rest and not self.drop_last)
+
+    def after(self, position: Position, rows: int) -> Position:
+        row = position.row + rows
+        return Position(position.epoch, row) if self.steps_from(row) > 0 else Position(position.epoch + 1)
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         order = np.arange(self.row_count)
         if self.seed is not None:
             # RandomState, because numpy promises never to change its streams.
             np.random.RandomState([self.seed, self.epoch]).shuffle(order)
-        for step in range(self.first_step, len(self)):
-            yield order[step * self.global_batch_size : (step + 1) * self.global_batch_size]
+        first = self.start.row if self.epoch == self.start.epoch else 0
+        for step in range(self.steps_from(first)):
+            yield order[first + step * self.global_batch_size :][: self.global_batch_size]
 
 
 class StepBuilder(Dataset[Step]):

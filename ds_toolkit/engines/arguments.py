@@ -35,6 +35,11 @@ def training_arguments(
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
         "ddp_broadcast_buffers": False,
+        # Otherwise DDP regroups its buckets after a step, so that a resumed run would add up in another order.
+        "ddp_find_unused_parameters": not any(
+            settings.forwarded.get(f"{name}_checkpointing_kwargs", {}).get("use_reentrant")
+            for name in ("activation", "gradient")
+        ),
         **settings.forwarded,
         **{name: getattr(settings, name) for name in ("output_dir", "optim", "seed", "logging_steps", "ddp_timeout")},
         "per_device_train_batch_size": settings.per_device_train_batch_size,
@@ -50,20 +55,12 @@ def training_arguments(
     if settings.fp16 and not ds_config and settings.optim == "adamw_torch_fused":
         # The fused step skips an overflow unseen, so the schedule would move on and the step would look like a failure.
         values["optim"] = "adamw_torch"
-    if strategy.uses_nvme:
-        # Such a checkpoint cannot be resumed, so its optimizer state would only take room.
-        values["save_only_model"] = True
     try:
         arguments = TrainingArguments(**values)
         Trainer.get_optimizer_cls_and_kwargs(arguments)
         get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, values.get("lr_scheduler_kwargs"))
     except (ValueError, TypeError, KeyError, ImportError) as error:
         raise UserError(f"transformers refuses these flags: {' '.join(str(error).split())}") from error
-    if ds_config and arguments.save_only_model and arguments.load_best_model_at_end:
-        raise UserError(
-            "Under ZeRO, --load_best_model_at_end needs full checkpoints, which --save_only_model and NVMe offload do "
-            "not write. Drop it, and take the best checkpoint's folder, which is a model."
-        )
     available = get_available_reporting_integrations()
     for target in arguments.report_to or []:
         if target not in available:

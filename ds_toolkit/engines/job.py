@@ -1,14 +1,15 @@
 """Everything that an engine is given, besides the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ds_toolkit import hardware
+from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import StepOrder
+from ds_toolkit.data.steps import Position, StepOrder
 from ds_toolkit.models.skeleton import traceable_skeleton
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.device_map import Placement
@@ -32,6 +33,9 @@ class Job:
     validation: Rows | None
     test: Rows | None
     placement: Placement | None = None
+    # What its checkpoints must share with a run that continues them, and the one that it continues itself.
+    identity: dict[str, Any] = field(default_factory=dict)
+    resumed: Checkpoint | None = None
 
     @property
     def replicas(self) -> int:
@@ -70,9 +74,15 @@ class Job:
         assert self.train is not None and settings.global_batch_size
         seed = settings.seed if settings.data_seed is None else settings.data_seed
         is_shuffled = settings.train_sampling_strategy == "random"
-        return StepOrder(
+        order = StepOrder(
             len(self.train), settings.global_batch_size, seed if is_shuffled else None, settings.dataloader_drop_last
         )
+        if self.resumed:
+            left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
+            # In other rows, or another order, the place means nothing.
+            is_same = (run["rows"], run["row_order_seed"]) == (self.identity["rows"], order.seed)
+            order.start = order.after(left_at, 0) if is_same else Position(left_at.epoch)
+        return order
 
     def token_budget(self, rows: Rows, batch_size: int) -> int:
         """Batch size x max length. A length that the user did not set is the longest that the rows have."""

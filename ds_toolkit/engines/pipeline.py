@@ -17,7 +17,6 @@ from ds_toolkit.compat.pipeline import run_one_micro_batch_at_a_time
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.build import is_adapter
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 
@@ -132,24 +131,3 @@ class PipelineTrainer(StepTrainer):
         # The engine averages over micro-batches, where the step wants their sum.
         loss: Tensor = model.train_batch(self._feed(batches, weight * len(batches), training=True))
         return loss
-
-    def whole_weights(self) -> dict[str, Tensor]:
-        """The first replica's stages send theirs to the first rank, a tensor at a time."""
-        if self.job.replica > 0:
-            return {}
-        weights, ranks = (
-            self.rank_state().weights(keep=True, trainable_only=is_adapter(self.network)),
-            self._stage_ranks(),
-        )
-        if not self.job.world.is_main:
-            for item in (*weights.items(), None):
-                dist.send_object_list([item], ranks[0])
-            return {}
-        for rank in ranks[1:]:
-            entry: list[Any] = [None]
-            while dist.recv_object_list(entry, rank) is not None and entry[0] is not None:
-                weights[entry[0][0]] = entry[0][1]
-        for names in self.model.stage.ties:
-            if held := [weights[name] for name in names if name in weights]:
-                weights |= dict.fromkeys(names, held[0])
-        return weights

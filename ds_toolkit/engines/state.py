@@ -1,12 +1,10 @@
-"""What a rank holds of the model and the optimizer. This is the only reader of the engines' insides."""
+"""What a rank holds of the model and the optimizer. Only this and `holdings` read the engines' insides."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from ds_toolkit.compat.pipeline import tensor_shards_gathered
-from ds_toolkit.compat.zero3 import gathered
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.tensor_memory import storages
 
@@ -59,21 +57,6 @@ class State:
             ),
             "host_bytes": sum(host.values()),
         }
-
-    def weights(self, *, keep: bool, trainable_only: bool) -> dict[str, Tensor]:
-        """Whole weights in host memory, tied ones as one tensor. Every rank calls this; those that `keep` get them."""
-        copies: dict[int, Tensor] = {}
-        weights = {}
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if trainable_only and not tensor.requires_grad:
-                continue
-            if id(tensor) not in copies:
-                with gathered([tensor]), tensor_shards_gathered(self.model.get_submodule(name.rpartition(".")[0])):
-                    # ZeRO's parameters are views into buffers that it reuses.
-                    kept = tensor.detach().to("cpu", copy=self.strategy.uses_deepspeed) if keep else Tensor()
-                copies[id(tensor)] = kept
-            weights[name] = copies[id(tensor)]
-        return weights
 
 
 def _attributes(owner: Any, *paths: str) -> list[Tensor]:

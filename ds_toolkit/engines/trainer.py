@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
@@ -14,18 +16,19 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
-from ds_toolkit.checkpoints.model_files import write_model
-from ds_toolkit.compat.trainer import HostResumingTrainer, mark_last_micro_batch, prepare_for_inference
+from ds_toolkit import stopping
+from ds_toolkit.compat.trainer import OpenTrainer, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import Batch, Step, StepBuilder, StepOrder
+from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder, StepOrder
 from ds_toolkit.engines.arguments import SchedulerFactory
-from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.checkpointing import Checkpointer
+from ds_toolkit.engines.evaluation import Evaluator, Tracker
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Meter
+from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
-from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.models.build import is_adapter
+from ds_toolkit.errors import StoppedError, ToolkitError, UserError
 
 
 class StepLoader(DataLoader[Step]):
@@ -35,9 +38,10 @@ class StepLoader(DataLoader[Step]):
         self.sampler.epoch = epoch
 
 
-class StepTrainer(HostResumingTrainer):
+class StepTrainer(OpenTrainer):
     model: Any
     optimizer: Any
+    schedule: Schedule
 
     def __init__(
         self,
@@ -48,16 +52,19 @@ class StepTrainer(HostResumingTrainer):
         notify: Callable[[str], None],
         scheduler_factory: SchedulerFactory | None = None,
     ) -> None:
-        self.job, self.evaluator, self.notify, self.scheduler_factory = job, evaluator, notify, scheduler_factory
+        self.job, self.notify, self.scheduler_factory = job, notify, scheduler_factory
+        self.evaluator = replace(evaluator, track=partial(self._stoppable, evaluator.track))
         self.meter = Meter(job.devices, self.rank_state, job.settings.memory_limit_bytes)
-        # Never reset, so that one non-finite step leaves it non-finite.
+        # Losses and gradient norms, never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0
-        self.resumed_step = 0
+        self.position = Position()
+        self.stop_signal = 0
         uses_cache = getattr(model.config, "use_cache", True)
         super().__init__(model, arguments, eval_dataset=job.validation)
         # The Trainer turns this off, and the saved model would generate without a cache.
         model.config.use_cache = uses_cache
+        self.checkpointer = Checkpointer(self)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.add_callback(self.meter)
@@ -80,9 +87,20 @@ class StepTrainer(HostResumingTrainer):
             return super().train(*arguments, **options)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        # The Trainer looks at `max_steps` only after a step, so a finished run would train one more.
-        return (0 if self.resumed_step >= max_steps else epochs, *others, max_steps)
+        """Counted from where the run stands, since a resumed one may have other rows or another batch than before."""
+        _, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        order, done = dataloader.sampler, self.job.resumed.step if self.job.resumed else 0
+        self.position = order.start
+        passed = (order.start.epoch + 1) * len(order) - order.steps_from(order.start.row)
+        left = max_steps - (done if args.max_steps > 0 else passed)
+        # The Trainer looks at `max_steps` only after a step, so a finished run must have no epoch to enter.
+        return (-(-(passed + left) // len(order)) if left > 0 else 0, *others, done + max(0, left))
+
+    def start_position(self) -> tuple[int, int]:
+        if self.job.resumed:
+            self.checkpointer.restore_progress(self.job.resumed)
+        order = self.job.step_order()
+        return order.start.epoch, len(order) - order.steps_from(order.start.row)
 
     def start_without_training(self) -> None:
         prepare_for_inference(self)
@@ -104,28 +122,25 @@ class StepTrainer(HostResumingTrainer):
         with torch.no_grad(), self.accelerator.autocast(), outside_training(self.model_wrapped):
             yield
 
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """The order knows where it starts."""
+        return dataloader
+
     def get_train_dataloader(self) -> StepLoader:
-        return self._loader(self.job.step_order())
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> StepLoader:
-        return self._loader(replace(dataloader.sampler, first_step=num_batches))
-
-    def _loader(self, order: StepOrder) -> StepLoader:
         job, arguments = self.job, self.args
         assert job.train is not None
         budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
             StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.replica),
-            sampler=order,
+            sampler=job.step_order(),
             batch_size=None,
             num_workers=arguments.dataloader_num_workers,
             pin_memory=arguments.dataloader_pin_memory,
             prefetch_factor=arguments.dataloader_prefetch_factor,
             persistent_workers=arguments.dataloader_persistent_workers and has_workers,
             multiprocessing_context="fork" if has_workers else None,
-            # Its own, so that starting an epoch does not move dropout's random stream.
-            generator=torch.Generator(),
+            worker_init_fn=stopping.shield_loader_worker,
         )
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -139,6 +154,7 @@ class StepTrainer(HostResumingTrainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
         self.meter.step = step
+        self.position = self.job.step_order().after(self.position, step["rows"])
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         model.train()
@@ -205,14 +221,33 @@ class StepTrainer(HostResumingTrainer):
                 scores |= self.evaluator.scores(rows, predictions)
         return scores | {"rows": len(rows)}, predictions
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """What is to be saved, on the first rank. Every rank calls this."""
-        return self.rank_state().weights(keep=self.job.world.is_main, trainable_only=is_adapter(self.network))
+    def save_checkpoint(self) -> None:
+        self.checkpointer.save(with_optimizer=not self.args.save_only_model)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder, weights = Path(output_dir or str(self.args.output_dir)), self.whole_weights()
-        with self.whole_network():
-            self.job.world.on_main(lambda: write_model(folder, self.network, weights, self.job.source.tokenizer))
+    def load_best_checkpoint(self) -> None:
+        self.checkpointer.load_weights(Path(str(self.state.best_model_checkpoint)))
+
+    def note_grad_norm(self, norm: Any) -> None:
+        # fp16's loss scaler expects a gradient to overflow now and then.
+        if norm is not None and not self.args.fp16:
+            self.loss_so_far += norm.to(self.loss_so_far.device).sum() if isinstance(norm, Tensor) else norm
+
+    def agree_on_going_on(self) -> None:
+        """On all ranks together, so that they stop at the same step."""
+        concerns = torch.stack([self.loss_so_far.new_tensor(stopping.requested()), 1.0 * ~self.loss_so_far.isfinite()])
+        signal_number, has_diverged = self.job.world.maxima(concerns)
+        self.require_finite(math.nan if has_diverged else 0)
+        self.stop_signal = int(signal_number)
+
+    def stop_if_asked(self) -> None:
+        if self.stop_signal:
+            raise StoppedError(f"at step {self.state.global_step}.", self.stop_signal)
+
+    def _stoppable(self, track: Tracker, positions: range, description: str) -> Iterator[int]:
+        for position in track(positions, description):
+            self.agree_on_going_on()
+            self.stop_if_asked()
+            yield position
 
 
 class _Supervisor(TrainerCallback):
@@ -221,23 +256,27 @@ class _Supervisor(TrainerCallback):
     def __init__(self, trainer: StepTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        self.trainer.verify_task()
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self.trainer
+        trainer.schedule = Schedule(trainer.lr_scheduler)
+        if trainer.job.resumed:
+            trainer.checkpointer.restore(trainer.job.resumed)
+        trainer.verify_task()
+
+    def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         job = self.trainer.job
-        # With one seed, every rank would drop the same units. The shards of one layer must.
-        torch.manual_seed(args.seed + (job.replica if job.strategy.split == "tp" else job.world.rank))
+        # Only now are the last step's log line and checkpoint behind it.
+        self.trainer.stop_if_asked()
+        self.trainer.checkpointer.current = None
+        # With one seed, every rank would drop the same units; the shards of one layer must. With a seed for each step,
+        # the step's number is all the random state that there is to save.
+        stream = job.replica if job.strategy.split == "tp" else job.world.rank
+        torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
         trainer = self.trainer
         if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
             # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
-            trainer.require_finite(math.nan)
-        if control.should_save or control.should_training_stop:
-            self._check_before_saving()
+            trainer.loss_so_far += math.nan
+        trainer.agree_on_going_on()
         control.should_log |= control.should_training_stop and args.logging_strategy != "no"
-
-    def on_epoch_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
-        self._check_before_saving()
-
-    def _check_before_saving(self) -> None:
-        self.trainer.require_finite(sum(self.trainer.job.world.gather(self.trainer.loss_so_far.item())))

@@ -42,6 +42,7 @@ def build_model(
     engine_keeps_masters: bool,
     notify: Callable[[str], None],
     absent_blocks: Sequence[str] = (),
+    as_stored: bool = False,
 ) -> Model:
     """Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights."""
     assert source.weights
@@ -59,7 +60,7 @@ def build_model(
         model: Any = loader.from_pretrained(
             source.weights,
             config=source.config,
-            dtype=DTYPES[settings.precision if low_precision else "fp32"],
+            dtype="auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"],
             attn_implementation=settings.attn_implementation,
             trust_remote_code=settings.trust_remote_code,
         )
@@ -77,7 +78,9 @@ def build_model(
     embeddings = token_parameters(model)
     set_seed(settings.seed)
     if source.adapter:
-        # An adapter that added tokens carries whole embeddings.
+        # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
+        for parameter in embeddings if as_stored else []:
+            parameter.data = parameter.data.float()
         with loading("adapter", source.adapter), gathered(embeddings, write=True):
             model = PeftModel.from_pretrained(
                 model,

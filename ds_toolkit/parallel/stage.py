@@ -35,7 +35,6 @@ class Stage(nn.Module):
         self.span = self.spans[index]
         base, own_parts = base_model(model), self.anatomy.parts_of(self.span)
         separate_aliases(base)
-        self.ties = [names for names in _names_by_parameter(model).values() if len(names) > 1]
         # Weights that several stages hold (None if not this one), with those stages: their gradients must be summed.
         parts_by_stage = [self.anatomy.parts_of(span) for span in self.spans]
         self.shared: list[tuple[nn.Parameter | None, list[int]]] = []

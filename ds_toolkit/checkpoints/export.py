@@ -1,0 +1,104 @@
+"""Turning a checkpoint, a run or an adapter into a plain model, in one process."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from ds_toolkit import hardware
+from ds_toolkit.checkpoints.folders import open_whole
+from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, describe_model, staging, unpack, write_weights
+from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
+from ds_toolkit.checkpoints.tensor_files import Outline, sync
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import DTYPES, build_model, is_adapter, token_parameters
+from ds_toolkit.models.skeleton import skeleton
+from ds_toolkit.models.source import loading, open_model
+from ds_toolkit.settings import Settings
+from ds_toolkit.world import World
+
+
+def export(name: str, output_dir: Path, precision: str | None, trust_remote_code: bool) -> None:
+    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
+        raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
+    dtype = DTYPES[precision] if precision else None
+    try:
+        with staging(partial_path(output_dir.resolve())) as staged:
+            if not is_checkpoint(name):
+                _export_model(name, staged, dtype, trust_remote_code)
+            elif (Path(name) / ADAPTER_CONFIG).exists():
+                with tempfile.TemporaryDirectory() as adapter:
+                    unpack_checkpoint(name, Path(adapter), trust_remote_code)
+                    _export_model(adapter, staged, dtype, trust_remote_code)
+            else:
+                unpack_checkpoint(name, staged, trust_remote_code, dtype)
+            sync(*staged.iterdir(), staged)
+            staged.replace(output_dir.resolve())
+    except OSError as error:
+        raise UserError(f"Cannot write {output_dir}: {error.strerror}. Choose another --output_dir.") from error
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:
+    checkpoint = open_whole(Path(name), World(hardware.CPU))
+    with loading("model", name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        model = skeleton(_auto_class(config), config, trust_remote_code=trust_remote_code)
+    if (checkpoint.path / ADAPTER_CONFIG).exists():
+        adapter = PeftConfig.from_pretrained(name)
+        # peft takes the base's name from the model.
+        model.name_or_path = adapter.base_model_name_or_path
+        model = get_peft_model(model, adapter, low_cpu_mem_usage=True)
+    unpack(checkpoint, model, folder, dtype)
+
+
+def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool) -> None:
+    """Weights that are loaded in the type that they are stored in stay mapped from their file, and take no memory."""
+    settings = Settings(model_name_or_path=name, trust_remote_code=trust_remote_code)
+    source = open_model(settings)
+    dtype = dtype or source.config.dtype or torch.float32
+    model: Any = build_model(
+        source, _auto_class(source.config), settings, engine_keeps_masters=False, notify=lambda _: None, as_stored=True
+    )
+    merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
+    if is_adapter(model):
+        model, merge = _merging_lazily(model)
+    describe_model(folder, model, source.tokenizer)
+    tensors = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    by_name = dict(reversed(tensors.values()))
+
+    def read(name: str) -> Tensor:
+        merge(model.get_submodule(name.rpartition(".")[0]))
+        tensor: Tensor = by_name[name].data
+        by_name[name].data = tensor.new_empty(0)
+        return tensor
+
+    write_weights(folder, model, {name: Outline.of(tensor) for name, tensor in by_name.items()}, read, dtype)
+
+
+def _merging_lazily(model: Any) -> tuple[Any, Callable[[nn.Module], None]]:
+    """The base model, and a function that merges the adapter into one of its layers: in fp32, to be rounded once."""
+    adapters: dict[nn.Module, list[Any]] = defaultdict(list)
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer):
+            adapters[module.get_base_layer()].append(module)
+    embeddings = set(token_parameters(model))
+    if any(parameter in embeddings for layer in adapters for parameter in layer.parameters()):
+        # Merging into these may untie them, which peft sees to only for a whole model.
+        return model.float().merge_and_unload(), lambda _: None
+
+    def merge(layer: nn.Module) -> None:
+        for adapter in adapters.pop(layer, []):
+            adapter.float().merge()
+
+    return model.unload(), merge

@@ -1,0 +1,89 @@
+"""Writing safetensors files a tensor at a time, and durably. The library's writer wants all tensors at once."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+}
+# As much as is ever copied to the host, or converted, at once.
+_CHUNK_ELEMENTS = 2**22
+
+
+class Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Outline":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable[Tensor]) -> dict[str, int | str]:
+    """`tensors` come in the outlines' order, and are cast to their types. Returns the file's `fingerprint`."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for name, outline in outlines.items():
+        offsets = [size, size := size + outline.nbytes]
+        header[name] = {"dtype": _CODES[outline.dtype], "shape": outline.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+
+        def write(data: bytes | memoryview) -> None:
+            file.write(data)
+            digest.update(data)
+
+        write(len(text).to_bytes(8, "little") + text)
+        for outline, tensor in zip(outlines.values(), tensors, strict=True):
+            assert tuple(tensor.shape) == outline.shape
+            for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
+                write(chunk.to("cpu", outline.dtype).view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": 8 + len(text) + size, "xxh3_128": digest.hexdigest()}
+
+
+def fingerprint(path: Path) -> dict[str, int | str]:
+    digest, size = xxhash.xxh3_128(), 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+            size += len(chunk)
+    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
+def sync(*paths: Path) -> None:
+    """See files, or the names in folders, onto the disk: else a rename may outlive a power cut, and they not."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            # Some network filesystems cannot sync a folder.
+            if not path.is_dir():
+                raise
+        finally:
+            os.close(descriptor)

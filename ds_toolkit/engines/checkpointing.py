@@ -1,0 +1,134 @@
+"""Saving a trainer's run and taking it up again, the same way for every engine."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ds_toolkit import hardware
+from ds_toolkit.checkpoints import folders, model_files
+from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
+from ds_toolkit.engines.meter import Tally
+from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
+from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
+
+if TYPE_CHECKING:
+    from ds_toolkit.engines.trainer import StepTrainer
+
+_PROGRESS = ("epoch", "log_history", "best_metric", "best_global_step")
+
+
+class Checkpointer:
+    def __init__(self, trainer: "StepTrainer") -> None:
+        self.trainer, self.job, self.folder = trainer, trainer.job, Path(str(trainer.args.output_dir))
+        # A checkpoint in this folder of the weights as they are now, if there is one.
+        self.current: Checkpoint | None = None
+
+    def _tensors(self) -> tuple[RankTensors, dict[str, str]]:
+        with self.trainer.whole_network():
+            names, tied = names_of(self.trainer.network)
+        return RankTensors(self.trainer.rank_state(), self.job, names), tied
+
+    def _loss_scaler(self) -> Any:
+        return getattr(self.trainer.rank_state().outer, "loss_scaler", self.trainer.accelerator.scaler)
+
+    def save(self, with_optimizer: bool) -> Checkpoint:
+        trainer, state = self.trainer, self.trainer.state
+        if self.current and (self.current.state["resumable"] or not with_optimizer):
+            return self.current
+        path = folders.path_of(self.folder, state.global_step)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
+        self.current = self._write(path, with_optimizer)
+        limit = trainer.job.settings.forwarded.get("save_total_limit")
+        self.job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))
+        return self.current
+
+    def _write(self, path: Path, with_optimizer: bool) -> Checkpoint:
+        trainer, job = self.trainer, self.job
+        tensors, tied = self._tensors()
+        tensors.share_out_writing()
+        loss_sum, logged_step = trainer.unlogged_loss
+        state = {
+            "step": trainer.state.global_step,
+            "resumable": with_optimizer,
+            "run": job.identity,
+            "written_by": {
+                "strategy": job.strategy.name,
+                "world_size": job.world.size,
+                "precision": job.settings.precision,
+                "versions": hardware.versions(),
+            },
+            "total_steps": trainer.state.max_steps,
+            "position": trainer.position._asdict(),
+            "schedule": trainer.schedule.record(),
+            "loss_scale": loss_scale_of(self._loss_scaler()),
+            "progress": {name: getattr(trainer.state, name) for name in _PROGRESS},
+            "unlogged": {
+                "after_step": logged_step,
+                "loss_sums": job.world.gather(loss_sum),
+                "tally": asdict(trainer.meter.unlogged),
+            },
+            "tied": tied,
+        }
+
+        def describe(folder: Path, catalogues: list[Catalogue]) -> dict[str, Any]:
+            with trainer.whole_network():
+                model_files.describe_model(folder, trainer.network, job.source.tokenizer)
+            return state | {
+                "tensors": {name: kinds for each in catalogues for name, kinds in each.tensors.items()},
+                "optimizer": {name: scalars for each in catalogues for name, scalars in each.scalars.items()},
+            }
+
+        return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
+
+    def restore_progress(self, checkpoint: Checkpoint) -> None:
+        """What the Trainer needs before its engine exists."""
+        state = self.trainer.state
+        vars(state).update({name: checkpoint.state["progress"][name] for name in _PROGRESS})
+        state.global_step = checkpoint.step
+        if state.best_global_step:
+            best = folders.path_of(checkpoint.path.resolve().parent, state.best_global_step)
+            if self.job.world.on_main(lambda: not Checkpoint(best).damage()):
+                state.best_model_checkpoint = str(best)
+            elif self.trainer.args.load_best_model_at_end:
+                self.trainer.notify(f"{best} is gone, so the best model will be the best from here on.")
+                state.best_metric = state.best_global_step = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        trainer, world, state = self.trainer, self.job.world, checkpoint.state
+        self._tensors()[0].read(checkpoint, with_optimizer=True)
+        trainer.schedule.replay(state["schedule"])
+        restore_loss_scale(self._loss_scaler(), state["loss_scale"])
+        sums = state["unlogged"]["loss_sums"]
+        own_sum = sums[world.rank] if len(sums) == world.size else sum(sums) / len(sums)
+        trainer.unlogged_loss = own_sum, state["unlogged"]["after_step"]
+        trainer.meter.unlogged = Tally(**state["unlogged"]["tally"])
+        if world.on_main(lambda: checkpoint.path.resolve().parent == self.folder.resolve()):
+            self.current = checkpoint
+        if state["total_steps"] != trainer.state.max_steps:
+            trainer.notify(
+                f"The run had {state['total_steps']} steps, and now has {trainer.state.max_steps}. The learning rate "
+                "follows the new length."
+            )
+
+    def load_weights(self, path: Path) -> None:
+        self.current = folders.open_whole(path, self.job.world)
+        self._tensors()[0].read(self.current, with_optimizer=False)
+
+    def save_model(self) -> None:
+        """The ranks write their shares as for a checkpoint, and the first joins them a layer at a time."""
+        trainer, world = self.trainer, self.job.world
+        source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
+
+        def join() -> None:
+            try:
+                with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
+                    with trainer.whole_network():
+                        model_files.unpack(source, trainer.network, staged)
+                    model_files.move_model_in(staged, self.folder)
+            finally:
+                if source is not self.current:
+                    shutil.rmtree(source.path)
+
+        world.on_main(join)

@@ -1,0 +1,180 @@
+"""Between the tensors that a rank holds and a checkpoint's, which go by the model's own names."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
+from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
+from ds_toolkit.compat.native_ops import catch_up_cpu_adam
+from ds_toolkit.compat.zero3 import gathered, is_sharded
+from ds_toolkit.engines.holdings import Holding, holdings, publish, window_of
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.state import State
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import is_adapter
+
+
+@dataclass
+class Catalogue:
+    """What one rank wrote, by parameter name."""
+
+    tensors: dict[str, dict[str, tuple[tuple[int, ...], str]]] = field(default_factory=dict)
+    # The optimizer's plain numbers, such as its count of steps.
+    scalars: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+def names_of(model: nn.Module) -> tuple[dict[int, str], dict[str, str]]:
+    """Each tensor's name by its id, and for tied ones their other names. Of an adapter, only what it trains."""
+    names: dict[int, str] = {}
+    tied = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (tensor.requires_grad or not is_adapter(model)) and names.setdefault(id(tensor), name) != name:
+            tied[name] = names[id(tensor)]
+    return names, tied
+
+
+class RankTensors:
+    def __init__(self, state: State, job: Job, names: dict[int, str]) -> None:
+        self.state, self.job, self.names = state, job, names
+        self.held: dict[str, Tensor] = {}
+        self.windows: dict[str, Window] = {}
+        for path, tensor in state.model.state_dict(keep_vars=True).items():
+            if name := names.get(id(tensor)):
+                self.held[name] = tensor
+                self.windows[name] = window_of(tensor, state.model.get_submodule(path.rpartition(".")[0]))
+        self._written: set[str] = set()
+        self._untrained: list[Piece] = []
+
+    def _cohort(self, tensor: Tensor) -> Hashable:
+        """The ranks that hold one copy of this rank's window on the tensor between them."""
+        job = self.job
+        if not (tensor.requires_grad and job.strategy.uses_deepspeed):
+            return ("rank", job.world.rank)
+        return ("replicas of", job.world.rank % job.strategy.group_size if job.strategy.split == "tp" else job.stage)
+
+    def share_out_writing(self) -> None:
+        """On all ranks together. Of the copies of a tensor one is written, by those who have least to write so far."""
+        own = {(name, self.windows[name]): self._cohort(tensor) for name, tensor in self.held.items()}
+        candidates: dict[tuple[str, Window], dict[Hashable, None]] = {}
+        for claims in self.job.world.gather(own):
+            for part, cohort in claims.items():
+                candidates.setdefault(part, {})[cohort] = None
+        loads = Counter[Hashable]()
+        for (name, window), cohorts in candidates.items():
+            writer = min(cohorts, key=loads.__getitem__)
+            loads[writer] += torch.Size(window.whole_shape).numel()
+            if own.get((name, window)) == writer:
+                self._written.add(name)
+        for name, tensor in self.held.items():
+            if not tensor.requires_grad:
+                # ZeRO-3 shards frozen weights too, and keeps no master of them.
+                with gathered([tensor]):
+                    if name in self._written:
+                        values = tensor.detach().to("cpu", copy=True) if is_sharded(tensor) else tensor.detach()
+                        self._untrained += self.windows[name].pieces(f"{WEIGHT}/{name}", values.reshape(-1))
+
+    def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
+        catalogue, files = Catalogue(), Files()
+        for name, tensor in self.held.items():
+            if name in self._written and not tensor.requires_grad:
+                catalogue.tensors[name] = {WEIGHT: (self.windows[name].whole_shape, _dtype_name(tensor))}
+
+        def write(pieces: list[Piece]) -> None:
+            if pieces:
+                name = shard_name(self.job.world.rank, len(files))
+                files[name] = write_pieces(folder / name, pieces)
+
+        for some in holdings(self.state, changes_them=False):
+            write([piece for holding in some for piece in self._pieces(holding, with_optimizer, catalogue)])
+        write(self._untrained)
+        return files, catalogue
+
+    def _pieces(self, holding: Holding, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
+        state = holding.optimizer.state.get(holding.master, {}) if with_optimizer else {}
+        moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
+        scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
+        for parameter, start, at, length in holding.fragments:
+            name = self.names[id(parameter)]
+            if name not in self._written:
+                continue
+            catalogue.scalars[name] = scalars
+            for kind, tensor in ({WEIGHT: holding.master} | moments).items():
+                window, run = self.windows[name], tensor.detach().reshape(-1)
+                if tensor.shape == holding.master.shape:
+                    run = run[at : at + length]
+                else:
+                    # Adafactor and 8-bit Adam, which never run on shards, have state of other shapes.
+                    window = Window.over(tensor.shape)
+                catalogue.tensors.setdefault(name, {})[kind] = (window.whole_shape, _dtype_name(tensor))
+                yield from window.pieces(f"{kind}/{name}", run, start)
+
+    @torch.no_grad()
+    def read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
+        """On all ranks together. Frozen weights stay as they were loaded."""
+        self.job.world.on_every_rank(lambda: self._read(checkpoint, with_optimizer))
+        publish(self.state)
+
+    def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
+        for name, tensor in self.held.items():
+            stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), self.windows[name].whole_shape
+            if stored is None or stored.shape != shape:
+                raise UserError(
+                    f"{checkpoint.path} is of another model: its {name} is {stored.shape if stored else 'missing'}, "
+                    f"and this one's is {shape}. Give the model that it was trained from."
+                )
+            if not isinstance(tensor, nn.Parameter):
+                tensor.copy_(checkpoint.read(name))
+        read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
+        for some in holdings(self.state, changes_them=True):
+            for holding in some:
+                read(checkpoint, holding, with_optimizer)
+        if with_optimizer:
+            catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
+
+    def _read_whole(self, checkpoint: Checkpoint, holding: Holding, with_optimizer: bool) -> None:
+        name = self.names[id(holding.master)]
+        holding.master.copy_(checkpoint.read(name))
+        if with_optimizer:
+            for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
+                holding.state[kind] = checkpoint.read(name, kind).to(holding.master.device)
+            _set_scalars(holding, checkpoint.state["optimizer"][name])
+
+    def _read_shards(self, checkpoint: Checkpoint, holding: Holding, with_optimizer: bool) -> None:
+        targets = {WEIGHT: holding.master.data}
+        if with_optimizer:
+            kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
+            # A parameter that no gradient has reached has no moments, which is as if they were zero.
+            holding.state.update({kind: torch.zeros_like(holding.master.data) for kind in sorted(kinds)})
+            targets |= {kind: holding.state[kind] for kind in kinds}
+            _set_scalars(holding, _common_scalars(checkpoint))
+        for parameter, start, at, length in holding.fragments:
+            name = self.names[id(parameter)]
+            for kind in targets.keys() & checkpoint.outlines[name].keys():
+                for piece in self.windows[name].pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
+                    checkpoint.reader.fill(piece)
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
+    """A flat master has one count of steps for all its parameters."""
+    return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
+
+
+def _set_scalars(holding: Holding, scalars: dict[str, float]) -> None:
+    values: dict[str, Any] = dict(scalars)
+    if "step" in values and type(holding.optimizer).__module__.startswith("torch.optim"):
+        # A tensor for each master, since it is counted up in place.
+        device = holding.master.device if holding.optimizer.defaults.get("fused") else "cpu"
+        values["step"] = torch.tensor(values["step"], dtype=torch.float32, device=device)
+    elif "step" in values:
+        values["step"] = int(values["step"])
+    holding.state.update(values)

@@ -1,0 +1,116 @@
+"""Being asked to stop: by a signal, or by a launcher that is gone. None of this imports torch."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+# `--devices` sets this to the id of the process that starts the ranks.
+OWN_LAUNCHER = "DS_TOOLKIT_LAUNCHER"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Without a launcher nobody would end a rank that is stuck, so it has this long to finish its step and save.
+_ORPHAN_SECONDS = 25
+
+_is_deferring = False
+_request = 0
+
+
+def requested() -> int:
+    """The number of the signal that this rank should stop for, or 0. The ranks must agree on when."""
+    return _request
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """SIGTERM and Ctrl-C only make a request. A second Ctrl-C exits at once; launchers send SIGTERM of their own."""
+    global _is_deferring, _request
+    # Python's handlers wait for the main thread, which may be stuck in a collective. This pipe is written at once.
+    ours, interpreters = socket.socketpair()
+    interpreters.setblocking(False)
+    listener = threading.Thread(target=_listen, args=[ours], daemon=True)
+    earlier_pipe = signal.set_wakeup_fd(interpreters.fileno())
+    earlier = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+    for number in _SIGNALS:
+        signal.siginterrupt(number, False)
+    _is_deferring, _request = True, 0
+    listener.start()
+    try:
+        yield
+    finally:
+        _is_deferring = False
+        signal.set_wakeup_fd(earlier_pipe)
+        interpreters.shutdown(socket.SHUT_WR)
+        listener.join()
+        ours.close()
+        interpreters.close()
+        # A rank that has stopped is on its way out, and the launcher's own SIGTERM must not cut its message short.
+        for number, handler in earlier.items() if not _request else ():
+            signal.signal(number, handler)
+
+
+def _listen(pipe: socket.socket) -> None:
+    global _request
+    interrupts = 0
+    while numbers := pipe.recv(64):
+        for number in filter(_SIGNALS.__contains__, numbers):
+            interrupts += number == signal.SIGINT
+            if interrupts > 1:
+                os._exit(128 + signal.SIGINT)
+            _request = _request or number
+
+
+def shield_loader_worker(_worker: int) -> None:
+    """Terminals and schedulers signal every process of a job, and a worker that died would fail the last step."""
+    signal.set_wakeup_fd(-1)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo(_SIGNALS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+
+
+def watch_launcher() -> None:
+    """Launchers that are killed leave their ranks running, and `deepspeed` does so even on SIGTERM."""
+    if launchers := _launchers():
+        threading.Thread(target=_outlive, args=[launchers], daemon=True).start()
+
+
+def _launchers() -> list[psutil.Process]:
+    """Only known ones, since a shell that started a rank in the background may well end before it."""
+    parents = psutil.Process().parents()[:2]
+    with suppress(psutil.Error, IndexError):
+        if "deepspeed.launcher.launch" in parents[0].cmdline():
+            return [
+                each
+                for each in parents
+                if any("deepspeed" in word for word in each.cmdline()[:3]) or each is parents[0]
+            ]
+    is_launched = any(name in os.environ for name in (OWN_LAUNCHER, "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"))
+    return parents[:1] if is_launched else []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _outlive(launchers: list[psutil.Process]) -> None:
+    global _request
+    while all(map(_is_alive, launchers)):
+        time.sleep(0.5)
+    if _request:
+        # It passed a signal on and left. The save may take as long as it needs.
+        return
+    if _is_deferring:
+        _request = signal.SIGHUP
+        time.sleep(_ORPHAN_SECONDS)
+    os._exit(128 + signal.SIGHUP)
