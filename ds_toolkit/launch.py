@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -27,7 +28,7 @@ _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     # The step's task count, because a batch script has SLURM_NTASKS without being one of the tasks.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
 LAUNCHER_VARIABLES = (*(name for names in _LAUNCHERS for name in names), "LOCAL_SIZE", "TORCHELASTIC_")
@@ -57,8 +58,12 @@ def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
     for rank, size, local_rank, local_size in _LAUNCHERS:
         if rank in environment and size in environment:
             ranks = int(environment[size])
-            machines = int(environment.get("SLURM_STEP_NUM_NODES", 1))
-            here = int(environment.get(local_size) or environment.get("LOCAL_SIZE") or -(-ranks // machines))
+            # SLURM lists every machine's count, with runs shortened: "4(x2),3".
+            listed = re.findall(
+                r"(\d+)(?:\(x(\d+)\))?", environment.get(local_size) or environment.get("LOCAL_SIZE", "")
+            )
+            counts = [int(count) for count, times in listed for _ in range(int(times or 1))] or [ranks]
+            here = counts[int(environment.get("SLURM_NODEID", 0)) if len(counts) > 1 else 0]
             index = int(environment[rank])
             return Place(index, ranks, int(environment.get(local_rank, index % here)), here)
     return None

@@ -5,7 +5,9 @@ process's connection and gives up on a silent machine, so a rank that is merely 
 """
 
 import json
+import linecache
 import os
+import re
 import secrets
 import socket
 import sys
@@ -164,9 +166,13 @@ def _own_beat() -> dict[str, Any]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
     code, line = stack[0]
+    # NCCL's collectives return at once, and a rank waits where it next wants a value from its GPU.
+    awaits_gpu = code.co_name == "synchronize" or re.search(
+        r"\.(item|tolist)\(", linecache.getline(code.co_filename, line)
+    )
     return {
         "collectives": collectives_started(),
-        "is_waiting": any("/torch/distributed/" in each.co_filename for each, _ in stack),
+        "is_waiting": bool(awaits_gpu) or any("/torch/distributed/" in each.co_filename for each, _ in stack),
         "place": f"{code.co_filename}:{line} in {code.co_name}",
         "host": socket.gethostname(),
     }

@@ -1,5 +1,6 @@
 """One rank's run from start to finish."""
 
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +30,9 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.world import World
+
+# From the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
@@ -95,7 +99,7 @@ def _explaining_out_of_memory(world: World) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         raise OutOfMemoryError(
             f"Rank {world.rank} ran out of memory. If no step ran, use --strategy zero3, zero3-offload or --lora_rank. "

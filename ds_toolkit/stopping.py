@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import psutil
 
@@ -18,11 +18,16 @@ _ORPHAN_SECONDS = 25
 
 _is_deferring = False
 _request = 0
+_saving = threading.Lock()
 
 
 def requested() -> int:
     """The number of the signal that this rank should stop for, or 0. The ranks must agree on when."""
     return _request
+
+
+def saving() -> AbstractContextManager[object]:
+    return _saving
 
 
 @contextmanager
@@ -107,10 +112,11 @@ def _outlive(launchers: list[psutil.Process]) -> None:
     global _request
     while all(map(_is_alive, launchers)):
         time.sleep(0.5)
-    if _request:
-        # It passed a signal on and left. The save may take as long as it needs.
-        return
-    if _is_deferring:
-        _request = signal.SIGHUP
+    was_signalled = bool(_request)
+    if _is_deferring or was_signalled:
+        _request = _request or signal.SIGHUP
         time.sleep(_ORPHAN_SECONDS)
+    # A launcher that passed a signal on and left has not died, and the save that it asked for may take its time.
+    while was_signalled and _saving.locked():
+        time.sleep(_ORPHAN_SECONDS / 5)
     os._exit(128 + signal.SIGHUP)

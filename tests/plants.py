@@ -13,6 +13,7 @@ import torch
 from ds_toolkit import hardware, stopping
 from ds_toolkit.checkpoints import store
 from ds_toolkit.data.steps import StepBuilder
+from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 
@@ -46,7 +47,8 @@ def in_step(step, rank, action, *arguments):
 
 
 def in_evaluation(action, *arguments):
-    _before(StepTrainer, "assess", lambda *_: action(*arguments))
+    """Between its loss and its generation."""
+    _before(Evaluator, "predictions", lambda *_: action(*arguments))
 
 
 def send(*names):

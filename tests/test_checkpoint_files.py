@@ -96,6 +96,13 @@ def test_ranks_share_the_writing_and_nothing_is_pickled(job):
     assert max(shares) < 0.6 * sum(shares)
 
 
+def test_a_generation_config_that_transformers_would_not_save(tmp_path):
+    model = tiny.model("gpt2")
+    model.generation_config.temperature = 0.7
+    model_files.describe_model(tmp_path, model, None)
+    assert read_json(tmp_path / "generation_config.json")["temperature"] == 0.7
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[-3] ^= 1

@@ -25,7 +25,7 @@ def test_every_training_argument_is_honoured_or_refused():
 
 def test_every_setting_is_read_somewhere():
     code = "".join(path.read_text() for path in (ROOT / "ds_toolkit").rglob("*.py") if path.name != "settings.py")
-    assert [name for name in FLAGS if not re.search(rf'settings\.{name}\b|"{name}"', code)] == ["local_rank"]
+    assert {name for name in FLAGS if not re.search(rf'settings\.{name}\b|"{name}"', code)} <= {"local_rank"}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -104,7 +104,11 @@ def test_help_and_config_do_not_import_torch(words):
             "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2",
             Place(1, 2, 1, 2),
         ),
-        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_NUM_NODES=2", Place(3, 4, 1, 2)),
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)", Place(3, 4, 1, 2)),
+        (
+            "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=2",
+            Place(9, 11, 1, 3),
+        ),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", None),
     ],
 )

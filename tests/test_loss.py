@@ -26,7 +26,8 @@ def batch_of(task, rows):
 
 
 def gradients(model, loss):
-    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
 
 
 def assert_exact(task, model, rows, smoothing=0.0):

@@ -202,7 +202,9 @@ def test_another_batch_or_other_rows_go_on_from_the_right_row(job):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "pipeline", "tp"])
 def test_the_best_checkpoint_is_kept_and_saved(strategy, job):
     values, rows = job()
-    values |= {"validation_file": values["train_file"], "eval_strategy": "epoch", "save_strategy": "epoch"}
+    values |= {"validation_file": values["train_file"], "eval_strategy": "steps", "eval_steps": 3}
+    # The best falls between two of these.
+    values |= {"save_strategy": "steps", "save_steps": 6}
     values |= {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
     toolkit("train", ranks=2, strategy=strategy, **values).succeeded()
     folder = values["output_dir"]

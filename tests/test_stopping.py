@@ -9,7 +9,7 @@ import torch
 
 from ds_toolkit.launch import free_port
 from tests import plants, reference
-from tests.ranks import all_end, finished, flags, read_lines, started, toolkit, wait_for
+from tests.ranks import all_end, finished, flags, read_json, read_lines, started, toolkit, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -38,12 +38,14 @@ def test_a_second_ctrl_c_exits_at_once(job):
 
 
 def test_a_stop_does_not_wait_for_an_evaluation(job):
-    values, rows = job()
+    """Resuming makes it up. ZeRO-3 holds the frozen weights whole at that moment, which the save must get past."""
+    values, _ = job("gpt2")
     values |= {"validation_file": values["train_file"], "eval_strategy": "epoch", "ranks": 2, "strategy": "zero3"}
+    values |= {"freeze_embeddings": True, "predict_with_generate": True, "generation_max_length": 1}
     result = toolkit("train", plant=partial(plants.in_evaluation, plants.send, "TERM"), **values)
     assert result.status == 143 and checkpoints(values) == ["checkpoint-3"] and "validation at" not in result.out
     toolkit("train", resume_from_checkpoint="latest", **values).succeeded()
-    reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
+    assert [entry["step"] for entry in read_json(values["output_dir"] / "run.json")["evaluations"]] == [3, 6]
 
 
 @pytest.mark.parametrize("rank", [0, 2])

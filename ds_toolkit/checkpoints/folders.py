@@ -48,7 +48,7 @@ def clear_the_way(folder: Path, resumed_step: int, notify: Callable[[str], None]
     """Checkpoints beyond the resumed one have been found damaged, and the run will want their names."""
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)
     for path in (path_of(folder, step) for step in steps_in(folder) if step > resumed_step):
         notify(f"Moved {path} to {set_aside(path)}.")
 
@@ -56,6 +56,6 @@ def clear_the_way(folder: Path, resumed_step: int, notify: Callable[[str], None]
 def prune(folder: Path, limit: int | None, best_step: int | None) -> None:
     for step in whole_steps_in(folder)[:-limit] if limit and limit > 0 else []:
         if step != best_step:
-            # Renamed first, so that no checkpoint is ever half there.
+            # Renamed first, so that no checkpoint is ever half there. NFS keeps a file that is open elsewhere.
             path = path_of(folder, step)
-            shutil.rmtree(path.rename(partial_path(path)))
+            shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)

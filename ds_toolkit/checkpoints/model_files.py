@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
@@ -22,7 +23,14 @@ _FILE_BYTES = 5 * 10**9
 
 def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
     """Everything but the weights."""
-    base_model(model).save_pretrained(folder, state_dict={})
+    base = base_model(model)
+    # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
+    generation, base.generation_config = base.generation_config, GenerationConfig()
+    try:
+        base.save_pretrained(folder, state_dict={})
+    finally:
+        base.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
     (folder / "model.safetensors").unlink(missing_ok=True)
     if is_adapter(model):
         model.active_peft_config.save_pretrained(folder)

@@ -80,8 +80,11 @@ def held(folder: Path) -> Iterator[None]:
             undo.enter_context(FileLock(folder / ".lock", timeout=_LOCK_SECONDS))
         except Timeout:
             raise UserError(
-                f"Another run is writing to {folder}. Wait for it, or choose another --output_dir."
+                f"Another run is writing to {folder}. Wait for it, or choose another --output_dir. If none is, this "
+                f"filesystem does not release a killed run's lock: delete {folder / '.lock'}."
             ) from None
+        except OSError as error:
+            raise UserError(f"Cannot lock {folder}: {error.strerror}. {CHOOSE_ANOTHER}") from None
         undo.callback((folder / ".lock").unlink, missing_ok=True)
         yield
 

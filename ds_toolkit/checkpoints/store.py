@@ -81,8 +81,15 @@ class Checkpoint:
     def damage(self, share: slice = slice(0)) -> str | None:
         """What is wrong, if anything. Sizes are always checked, and checksums for this share of the files."""
         try:
+            return self._damage(share)
+        except OSError as error:
+            # This may pass, and is no reason to give the checkpoint up.
+            raise UserError(f"Cannot read {self.path}: {error.strerror}. Check its disk and permissions.") from None
+
+    def _damage(self, share: slice) -> str | None:
+        try:
             sizes = {name: facts["bytes"] for name, facts in self.files.items()}
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
             return f"it has no readable {MANIFEST}"
         summed = set(sorted(sizes)[share])
         for name, size in sizes.items():
@@ -93,9 +100,6 @@ class Checkpoint:
                     return f"{name} does not match its checksum"
             except FileNotFoundError:
                 return f"{name} is missing"
-            except OSError as error:
-                # This may pass, and is no reason to give the checkpoint up.
-                raise UserError(f"Cannot read {self.path / name}: {error.strerror}. Check its permissions.") from None
         return None
 
     def damage_seen_by(self, world: World) -> str | None:

@@ -60,7 +60,9 @@ def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable
         for outline, tensor in zip(outlines.values(), tensors, strict=True):
             assert tuple(tensor.shape) == outline.shape
             for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
-                write(chunk.to("cpu", outline.dtype).view(torch.uint8).numpy().data)
+                # A single element counts as contiguous at any stride, but its bytes can be viewed only at 1.
+                flat = chunk.to("cpu", outline.dtype).contiguous().as_strided(chunk.shape, (1,))
+                write(flat.view(torch.uint8).numpy().data)
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": 8 + len(text) + size, "xxh3_128": digest.hexdigest()}

@@ -60,6 +60,17 @@ class OpenTrainer(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.save_checkpoint()
 
+    def _determine_best_metric(self, *arguments: Any, **options: Any) -> bool:
+        is_best = super()._determine_best_metric(*arguments, **options)
+        # The Trainer would count a best model that it has not saved.
+        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        return is_best
+
+    def evaluate_as_scheduled(self) -> None:
+        """With all that follows from it: the best metric, a scheduler that goes by one, and a checkpoint."""
+        self.control.should_evaluate = True
+        self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, 0, None, 0.0)
+
     def _load_best_model(self) -> None:
         self.load_best_checkpoint()
 

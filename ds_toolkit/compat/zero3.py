@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Size, Tensor, nn
 
+from ds_toolkit.errors import StoppedError
+
 # Stands among a parameter's active modules, whose ids count from zero; DeepSpeed releases no parameter that has one.
 _HOLDER = -1
 
@@ -52,6 +54,15 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     if sum(parameter.ds_numel for parameter in parameters) <= offload._max_available_parameters_in_numel:
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(_HOLDER)
-    yield
-    forget_order()
-    offload.partition_all_parameters()
+
+    def release() -> None:
+        forget_order()
+        offload.partition_all_parameters()
+
+    try:
+        yield
+    except StoppedError:
+        # A save follows. After any other error the ranks are out of step, and releasing could wait for ever.
+        release()
+        raise
+    release()

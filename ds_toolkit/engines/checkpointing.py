@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ds_toolkit import hardware
+from ds_toolkit import hardware, stopping
 from ds_toolkit.checkpoints import folders, model_files
 from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
 from ds_toolkit.engines.meter import Tally
@@ -34,12 +34,13 @@ class Checkpointer:
 
     def save(self, with_optimizer: bool) -> Checkpoint:
         trainer, state = self.trainer, self.trainer.state
-        if self.current and (self.current.state["resumable"] or not with_optimizer):
-            return self.current
         path = folders.path_of(self.folder, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        self.current = self._write(path, with_optimizer)
+        if self.current and (self.current.state["resumable"] or not with_optimizer):
+            return self.current
+        with stopping.saving():
+            self.current = self._write(path, with_optimizer)
         limit = trainer.job.settings.forwarded.get("save_total_limit")
         self.job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))
         return self.current
@@ -69,6 +70,7 @@ class Checkpointer:
                 "loss_sums": job.world.gather(loss_sum),
                 "tally": asdict(trainer.meter.unlogged),
             },
+            "evaluation_due": trainer.control.should_evaluate,
             "tied": tied,
         }
 

@@ -83,6 +83,9 @@ class StepTrainer(OpenTrainer):
         return State(self.network, self.optimizer, self.job.strategy)
 
     def train(self, *arguments: Any, **options: Any) -> Any:
+        if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
+            # Last, since the other callbacks must have begun.
+            self.add_callback(_OwedEvaluation(self))
         with self.meter.watching_set_up():
             return super().train(*arguments, **options)
 
@@ -248,6 +251,16 @@ class StepTrainer(OpenTrainer):
             self.agree_on_going_on()
             self.stop_if_asked()
             yield position
+
+
+class _OwedEvaluation(TrainerCallback):
+    """The one that a stop broke off."""
+
+    def __init__(self, trainer: StepTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.evaluate_as_scheduled()
 
 
 class _Supervisor(TrainerCallback):
