@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,10 +22,7 @@ from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
-from ds_toolkit.layout import read_device_map
-from ds_toolkit.models.anatomy import Shape, study
 from ds_toolkit.models.build import build_model, write_random_weights
-from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
@@ -128,44 +124,3 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
             raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
         config["tensor_parallel"]["partition_config"] = partition_config(job.skeleton(), strategy.group_size)
     return config
-
-
-def choose_placement(job: Job, notify: Callable[[str], None]) -> Placement:
-    """The same on every rank, from the config alone."""
-    settings, strategy, world = job.settings, job.strategy, job.world
-    rows = next(rows for rows in (job.train, job.validation, job.test) if rows is not None)
-    source, target = rows.sizes().mean(axis=0).tolist()
-    anatomy = study(job.skeleton(), Shape(source, target, float(rows.column("items").mean())))
-    if settings.device_map:
-        placement = explicit_placement(anatomy, read_device_map(settings.device_map), strategy.group_size)
-        order = [device for device, _ in placement.runs()]
-        if not strategy.is_in_process and order != list(range(strategy.group_size)):
-            raise UserError(
-                f"This map visits the devices in the order {order}, which takes one process on GPUs. Where stages are "
-                "ranks, number the runs of layers 0, 1, 2, ... as they run, with one rank for each."
-            )
-        return placement
-
-    if strategy.is_in_process:
-        shares = world.gather([job.capacity(device) for device in job.devices])
-        capacities = [min(column) for column in zip(*shares, strict=True)]
-    else:
-        memories = world.gather((job.stage, job.capacity(world.device)))
-        capacities = [min(size for at, size in memories if at == stage) for stage in range(strategy.group_size)]
-    width = torch.finfo(torch.float32 if settings.precision == "fp32" else torch.bfloat16).bits // 8
-    trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
-    footprint = Footprint(
-        bytes_per_weight=16 if trains_all else width,
-        bytes_per_activation=width,
-        tokens=job.token_budget(rows, settings.per_device_train_batch_size),
-        is_pipelined=strategy.split == "pipeline",
-        recomputes=not settings.do_train
-        or any(settings.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient")),
-    )
-    placement, fill = automatic_placement(anatomy, capacities, footprint)
-    if fill > 1:
-        notify(
-            f"By a rough estimate the fullest device needs {fill:.1f} times its memory. If it runs out, add "
-            "--activation_checkpointing or lower --per_device_train_batch_size."
-        )
-    return placement

@@ -77,7 +77,12 @@ def _refuse_idle_flags(settings: Settings) -> None:
 def choose_strategy(
     settings: Settings, ranks: int, notify: Callable[[str], None], gpus_per_rank: int = 0
 ) -> tuple[Settings, Strategy, Config]:
-    """The strategy, its DeepSpeed config with any "auto" still in it, and the settings with that config's values."""
+    """The strategy, its DeepSpeed config with any "auto" still in it, and the settings with that config's values.
+
+    Their `strategy` is "auto" where the choice is still open.
+    """
+    if settings.strategy == "auto":
+        settings = replace(settings, strategy=None)
     if settings.deepspeed is not None:
         config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
@@ -93,13 +98,16 @@ def choose_strategy(
     else:
         strategy = with_split(preset(settings.strategy or ("ddp" if ranks > 1 else "single")), settings)
         config = generate(strategy)
+        if settings.strategy is None and strategy.split == "none" and settings.do_train:
+            # The planner may replace this strategy, but the global batch stays the one that follows from it.
+            settings = replace(settings, strategy="auto")
     if strategy.split != "none":
         strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank, notify)
     if ranks > 1 and not strategy.data_parallel:
         raise UserError(
             f"--strategy single on {ranks} ranks would train {ranks} unrelated copies. Use ddp or one rank."
         )
-    if settings.nvme_path and not strategy.uses_nvme:
+    if settings.nvme_path and not strategy.uses_nvme and settings.strategy != "auto":
         raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
     for flag in settings.given & {"ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"}:
         if strategy.uses_deepspeed or not strategy.data_parallel:

@@ -37,6 +37,15 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
+def write_new(path: str, text: str) -> None:
+    """For --output_file, which never overwrites."""
+    try:
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output_file.") from None
+
+
 def write_json(path: Path, content: Any) -> None:
     write_whole(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 

@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback
 
 from ds_toolkit import claim, stopping
-from ds_toolkit.assemble import assemble, choose_placement
+from ds_toolkit.assemble import assemble
 from ds_toolkit.checkpoints import folders, output_folder
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
@@ -23,6 +23,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError, StoppedError
 from ds_toolkit.files import write_json
+from ds_toolkit.planner.forecast import Forecast, settle
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.progress import ProgressReport
@@ -43,9 +44,10 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
-        job = _placed_job(settings, strategy, world, screen)
+        job = _prepared_job(settings, strategy, world, screen)
         if job.train is not None:
             job = _continuing(job, checkpoint, ds_template, screen)
+        job, ds_template, forecast = settle(job, ds_template, screen.notify, predicts=True)
         assembly = assemble(job, ds_template, screen, cleanup)
         trainer = assembly.trainer
         with trainer.whole_network():
@@ -62,7 +64,7 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
             scores = _evaluate_and_predict(trainer, folder)
             samples |= _sample(trainer, "after" if samples else "answer")
         if world.is_main:
-            _report(trainer, assembly.ds_config, ranks, scores, samples, screen)
+            _report(trainer, assembly.ds_config, forecast, ranks, scores, samples, screen)
         # A launcher may end the first rank's writing if the others leave early.
         world.gather(None)
     return scores
@@ -78,7 +80,8 @@ def rehearsal(
     trainer_class: type[StepTrainer] = StepTrainer,
 ) -> Iterator[StepTrainer]:
     """The trainer that `run` would use, for taking measurements. It leaves no file behind."""
-    job = _placed_job(settings, strategy, world, screen)
+    job = _prepared_job(settings, strategy, world, screen)
+    job, ds_template, _ = settle(job, ds_template, screen.notify, predicts=False)
     with _explaining_out_of_memory(world), ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         job = replace(job, settings=replace(job.settings, output_dir=folder))
@@ -86,12 +89,11 @@ def rehearsal(
         world.gather(None)
 
 
-def _placed_job(settings: Settings, strategy: Strategy, world: World, screen: Screen) -> Job:
+def _prepared_job(settings: Settings, strategy: Strategy, world: World, screen: Screen) -> Job:
     quiet_libraries(world.is_main)
     if dropped := drop_accelerate_settings():
         screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
-    job = prepare_job(settings, strategy, world, screen.notify)
-    return replace(job, placement=choose_placement(job, screen.notify)) if strategy.has_stages else job
+    return prepare_job(settings, strategy, world, screen.notify)
 
 
 @contextmanager
@@ -158,10 +160,9 @@ def _sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     job, prompt = trainer.job, trainer.job.settings.sample_prompt
     if not prompt or job.source.tokenizer is None:
         return {}
-    rows = next(rows for rows in (job.train, job.validation, job.test) if rows is not None)
     with trainer.inferring():
         (answer,) = job.task.predict(
-            [job.task.encode(rows.shape.ask(prompt))], in_lockstep=trainer.evaluator.in_lockstep
+            [job.task.encode(job.rows.shape.ask(prompt))], in_lockstep=trainer.evaluator.in_lockstep
         )
     return {"prompt": prompt, label: answer}
 
@@ -189,6 +190,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
 def _report(
     trainer: StepTrainer,
     ds_config: Config | None,
+    forecast: Forecast | None,
     ranks: list[dict[str, int]],
     scores: dict[str, float],
     samples: dict[str, str],
@@ -206,7 +208,8 @@ def _report(
     if job.train is not None:
         title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
-        write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks))
+        plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
+        write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks) | {"plan": plan})
         (folder / claim.LAUNCHES).unlink(missing_ok=True)
         summary = overview.summary(history, trainer.meter, ranks)
         facts = (

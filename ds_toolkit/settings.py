@@ -57,7 +57,7 @@ class Settings:
     max_eval_samples: int | None = _flag(None, "data", "use the first N validation rows", 1)
     max_predict_samples: int | None = _flag(None, "data", "use the first N test rows", 1)
 
-    strategy: str | None = _flag(None, "devices", f"{', '.join(PRESETS)} (default: single, or ddp on several ranks)")
+    strategy: str | None = _flag(None, "devices", f"{', '.join(PRESETS)}, or auto (the default)")
     deepspeed: str | None = _flag(None, "devices", "a DeepSpeed JSON file; it implies the strategy")
     devices: int | None = _flag(None, "devices", "start this many ranks here; not needed under a launcher", 1)
     pipeline_stages: int | None = _flag(None, "devices", "mp, pipeline: devices per replica (default: all)", 1)
@@ -121,6 +121,10 @@ class Settings:
     @property
     def precision(self) -> Precision:
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+
+    @property
+    def recomputes(self) -> bool:
+        return any(self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient"))
 
     @property
     def memory_limit_bytes(self) -> int | None:

@@ -1,40 +1,28 @@
 """The results for a terminal, as Markdown, and as one HTML page. Users' names stay text in all three."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
 
 from ds_toolkit.bench import charts
 from ds_toolkit.bench.results import Results
-from ds_toolkit.bench.tables import Table, preamble, sections
-from ds_toolkit.text import printable
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
-
-
-def _aligned(table: Table) -> Iterator[str]:
-    rows = [[_one_line(text) for text in row] for row in (table.header, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *others in rows:
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+from ds_toolkit.bench.tables import preamble, sections
+from ds_toolkit.text import aligned, one_line
 
 
 def terminal(results: Results) -> str:
     lines = preamble(results)
     for section in sections(results):
-        lines += ["", _one_line(f"{section.title}: {section.description}")]
+        lines += ["", one_line(f"{section.title}: {section.description}")]
         for table in section.tables:
-            lines += ["", *_aligned(table)]
-        lines += ["", *map(_one_line, (*section.failures, section.recommendation))]
+            lines += ["", *aligned([table.header, *table.rows])]
+        lines += ["", *map(one_line, (*section.failures, section.recommendation))]
     return "\n".join(lines)
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
 
 
 def markdown(results: Results) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.ds_config.generate import Sizing, generate
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.files import write_new
 from ds_toolkit.settings import parse_size
 from ds_toolkit.strategy import PRESETS, Strategy, preset
 
@@ -41,14 +42,8 @@ def config(arguments: list[str]) -> int:
     text = json.dumps(generate(strategy, sizing, flags["nvme_path"]), indent=2)
     if flags["output_file"] is None:
         print(text)
-        return 0
-    try:
-        with open(flags["output_file"], "x") as file:
-            print(text, file=file)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {flags['output_file']}: {error.strerror}. Choose another --output_file."
-        ) from None
+    else:
+        write_new(flags["output_file"], text + "\n")
     return 0
 
 

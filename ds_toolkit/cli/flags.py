@@ -48,7 +48,7 @@ def _plain_type(annotation: Any) -> Any:
 _TYPES = {name: _plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
 
 
-def _parser(command: str, description: str) -> Parser:
+def settings_parser(command: str, description: str) -> Parser:
     parser = Parser(
         command,
         description,
@@ -86,13 +86,17 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", li
 
 def read_settings(command: str, description: str, arguments: list[str]) -> tuple[Settings, bool]:
     """The settings, and whether --json was given."""
-    flags = _parser(command, description).read(arguments)
+    flags = settings_parser(command, description).read(arguments)
     wants_json = flags.pop("json", False)
+    return settings_from(flags), wants_json
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
     in_file = {}
     if "file" in flags:
         path = flags.pop("file")
         in_file = known_settings(read_mapping(path), path)
-    return Settings.of(typed_values(in_file | flags)), wants_json
+    return Settings.of(typed_values(in_file | flags))
 
 
 def typed_values(raw: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,14 @@ def init_process_group(device: torch.device, timeout: timedelta, has_more_device
         dist.init_process_group("gloo", **options)
 
 
+def init_lone_group(device: torch.device) -> None:
+    """For a process that started without a group, and turns out to need DeepSpeed."""
+    if not dist.is_initialized():
+        os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": str(device.index or 0), "LOCAL_SIZE": "1"}
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        init_process_group(device, dist.constants.default_pg_timeout, has_more_devices=False)
+
+
 def _new_generation(store: dist.Store, rank: int, size: int) -> str:
     """A name that this launch's ranks share. torchrun's store outlives a restart, with the dead ranks' addresses in it.
 

@@ -39,7 +39,7 @@ def examine(
     if has_job and is_sound:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
         with rehearsal(_short_run(settings), strategy, ds_template, world, screen) as trainer:
-            measured, used = profile(trainer, _TIMED_STEPS), trainer.job.devices
+            measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)
         job = {"strategy": strategy.name, "time_shares": shares(measured["rank_seconds"])} | measured

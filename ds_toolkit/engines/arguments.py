@@ -26,7 +26,7 @@ def training_arguments(
     settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
 ) -> TrainingArguments:
     """While the result lives, transformers loads models under its DeepSpeed config."""
-    _check_optimizer(settings.optim, strategy)
+    check_optimizer(settings.optim, strategy)
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
         raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")
     if ds_config:
@@ -75,7 +75,7 @@ def _stand_in_optimizer() -> torch.optim.Optimizer:
     return torch.optim.AdamW([torch.zeros(1)])
 
 
-def _check_optimizer(name: str, strategy: Strategy) -> None:
+def check_optimizer(name: str, strategy: Strategy) -> None:
     known = _ELEMENTWISE_OPTIMIZERS + _UNSHARDED_OPTIMIZERS
     if name not in known:
         raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")

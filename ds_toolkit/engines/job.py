@@ -38,6 +38,11 @@ class Job:
     resumed: Checkpoint | None = None
 
     @property
+    def rows(self) -> Rows:
+        """Those that the job is mainly about."""
+        return next(rows for rows in (self.train, self.validation, self.test) if rows is not None)
+
+    @property
     def replicas(self) -> int:
         """The copies of the model, over which a step's rows are spread."""
         return self.world.size // self.strategy.ranks_per_replica

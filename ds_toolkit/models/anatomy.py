@@ -61,6 +61,7 @@ class Anatomy:
     # Parts whose weights others read directly, so that every stage needs them.
     everywhere: set[str]
     head: str | None
+    _counted: dict[range, int] = field(default_factory=dict, compare=False, repr=False)
 
     def parts_of(self, span: range) -> set[str]:
         blocks = self.blocks[span.start : span.stop]
@@ -70,7 +71,9 @@ class Anatomy:
         return {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
 
     def elements_of(self, span: range) -> int:
-        return sum(self.elements[weight] for weight in self.weights_of(span))
+        if span not in self._counted:
+            self._counted[span] = sum(self.elements[weight] for weight in self.weights_of(span))
+        return self._counted[span]
 
 
 def owning_part(name: str, parts: Iterable[str]) -> str:

@@ -72,9 +72,7 @@ def build_model(
     model._keys_to_ignore_on_save = None
     grew = _grow_embeddings(model, source.vocabulary)
     if settings.freeze_embeddings:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                module.requires_grad_(False)
+        freeze_embeddings(model)
     embeddings = token_parameters(model)
     set_seed(settings.seed)
     if source.adapter:
@@ -90,7 +88,7 @@ def build_model(
                 torch_device="cpu",
             )
     elif settings.lora_rank:
-        model = _add_lora(model, settings, in_fp32=not engine_keeps_masters)
+        model = add_lora(model, settings, in_fp32=not engine_keeps_masters)
     if has_adapter and (settings.add_tokens or grew):
         # Frozen, the new tokens would never come to mean anything.
         for parameter in embeddings:
@@ -99,6 +97,12 @@ def build_model(
                 parameter.data = parameter.data.float()
     built: Model = model
     return built
+
+
+def freeze_embeddings(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.requires_grad_(False)
 
 
 def token_parameters(model: Any) -> list[nn.Parameter]:
@@ -131,7 +135,7 @@ def _grow_embeddings(model: Any, vocabulary: int) -> bool:
     return True
 
 
-def _add_lora(model: PreTrainedModel, settings: Settings, in_fp32: bool) -> Any:
+def add_lora(model: PreTrainedModel, settings: Settings, in_fp32: bool) -> Any:
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         r=settings.lora_rank,

@@ -68,7 +68,7 @@ def base_of_adapter(name: str) -> str | None:
     return str(json.loads(Path(found).read_text())["base_model_name_or_path"]) if found else None
 
 
-def open_model(settings: Settings) -> ModelSource:
+def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     name = settings.model_name_or_path or settings.config_name
     assert name, "a default model is filled in before this"
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -83,12 +83,12 @@ def open_model(settings: Settings) -> ModelSource:
 
     tokenizer = None
     candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
-    for candidate in filter(_may_hold_tokenizer, candidates):
+    for candidate in filter(_may_hold_tokenizer, candidates if with_tokenizer else []):
         with loading("tokenizer", candidate):
             tokenizer = AutoTokenizer.from_pretrained(candidate, **options)
         _adapt_tokenizer(tokenizer, settings)
         break
-    if tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
+    if with_tokenizer and tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
         raise UserError(f"{settings.tokenizer_name or name} holds no tokenizer. Name one with --tokenizer_name.")
     weights = None if settings.config_name else base or name
     # An adapter records where its base is, and must find it from any working directory.

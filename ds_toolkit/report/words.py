@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 
 def size(byte_count: float) -> str:
+    if byte_count >= 2**40:
+        return f"{byte_count / 2**40:.1f} TiB"
     if byte_count >= 2**30:
         return f"{byte_count / 2**30:.1f} GiB"
     if byte_count >= 2**20:

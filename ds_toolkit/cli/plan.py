@@ -1,0 +1,111 @@
+"""`ds-toolkit plan`."""
+
+import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ds_toolkit import defaults
+from ds_toolkit.cli.flags import settings_from, settings_parser
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.files import write_new
+from ds_toolkit.settings import Settings, parse_size
+from ds_toolkit.text import printable
+
+if TYPE_CHECKING:
+    from ds_toolkit.planner.cluster import Cluster
+
+PLAN = "Predict each strategy's memory and speed from the model's config, and print the command to run."
+_OWN = {
+    "gpus": "one node's, such as 8xV100-16GB or 8GB,24GB (default: this machine's)",
+    "nodes": "how many such nodes (default: 1)",
+    "host_memory": "a node's, such as 256GB",
+    "interconnect": "within a node: nvlink, pcie, or a rate such as 25GB/s",
+    "network": "into a node: infiniband (the default), ethernet, or a rate such as 400Gb/s",
+    "output_file": "a new file for the best plan's DeepSpeed JSON",
+}
+_SURVEY_SECONDS = 600
+
+
+def plan(arguments: list[str]) -> int:
+    parser = settings_parser("plan", PLAN)
+    group = parser.add_argument_group("plan")
+    for name, text in _OWN.items():
+        group.add_argument(f"--{name}", metavar="TEXT", help=text)
+    group.add_argument("--calibrate", action="store_true", help="measure this machine's rates first")
+    flags = parser.read(arguments)
+    own = {name: flags.pop(name) for name in (*_OWN, "calibrate", "json") if name in flags}
+    settings, notices = settings_from(flags), list[str]()
+    if settings.train_file or settings.dataset_name or not (settings.model_name_or_path or settings.config_name):
+        settings = defaults.complete(settings, trains=True, notify=notices.append)
+    if settings.do_train is False:
+        raise UserError("`plan` is for training. Give --train_file, or no data at all.")
+
+    with redirect_stdout(sys.stderr):
+        answer = _answer(replace(settings, do_train=True), own, notices)
+    if "output_file" in own:
+        if answer["deepspeed_config"] is None:
+            raise UserError(
+                f"The best plan is {answer['candidates'][0]['strategy']}, which has no DeepSpeed file. Drop "
+                "--output_file, or name a --strategy."
+            )
+        write_new(own["output_file"], json.dumps(answer["deepspeed_config"], indent=2) + "\n")
+    for notice in notices:
+        print(f"note: {printable(notice)}", file=sys.stderr)
+    from ds_toolkit.report.plan import describe
+
+    print(json.dumps(answer, indent=2) if "json" in own else printable(describe(answer)))
+    return 0
+
+
+def _answer(settings: Settings, own: dict[str, Any], notices: list[str]) -> dict[str, Any]:
+    from ds_toolkit.planner.answer import answer, job_for
+
+    cluster = _cluster(settings, own)
+    ranks, gpus_per_rank = len(cluster.devices), 0
+    if settings.strategy == "single":
+        ranks = 1
+    elif cluster.on_gpus and (settings.strategy == "mp" or (settings.device_map and not settings.strategy)):
+        gpus_per_rank = min(cluster.per_node, settings.pipeline_stages or cluster.per_node)
+        ranks //= gpus_per_rank
+    settings, strategy, template = defaults.choose_strategy(settings, ranks, notices.append, gpus_per_rank)
+    job = job_for(settings, strategy, cluster, notices.append)
+    if "calibrate" in own:
+        cluster = cluster.calibrated(_survey(cluster, job.settings.precision))
+    return answer(job, cluster, template)
+
+
+def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
+    from ds_toolkit.planner.cluster import described, parse_link, this_machine
+
+    nodes = str(own.get("nodes", 1))
+    if not nodes.isdecimal() or not int(nodes):
+        raise UserError(f"--nodes is {nodes!r}. Give a whole number of at least 1.")
+    if "gpus" in own and (clash := settings.given & {"devices", "use_cpu"} | own.keys() & {"calibrate"}):
+        raise UserError(f"--{min(clash)} is about this machine, and --gpus describes another. Drop one.")
+    if "gpus" in own:
+        cluster = described(own["gpus"], int(nodes))
+    else:
+        cluster = this_machine(settings.devices, settings.use_cpu)
+        cluster = replace(cluster, devices=cluster.devices * int(nodes), nodes=int(nodes))
+    if "host_memory" in own:
+        cluster = replace(cluster, host_bytes=parse_size(own["host_memory"], "--host_memory"))
+    if "interconnect" in own:
+        cluster = replace(cluster, link=parse_link(own["interconnect"], "--interconnect"))
+    return replace(cluster, network=parse_link(own["network"], "--network")) if "network" in own else cluster
+
+
+def _survey(cluster: "Cluster", precision: str) -> dict[str, Any]:
+    from ds_toolkit.bench.processes import Launcher
+    from ds_toolkit.bench.suite import Suite
+
+    suite = Suite({}, [], [cluster.per_node], cluster.on_gpus)
+    with tempfile.TemporaryDirectory() as folder:
+        launcher, function = Launcher(cluster.on_gpus, cluster.per_node), "ds_toolkit.bench.trial:describe_machine"
+        outcome = launcher.run(function, [suite, [precision]], cluster.per_node, _SURVEY_SECONDS, Path(folder) / "log")
+    if outcome["status"] != "ok":
+        raise ToolkitError(f"The machine could not be measured. {outcome['reason']} Run `ds-toolkit doctor`.")
+    return dict(outcome["value"], devices=outcome["value"]["devices"] * cluster.nodes)

@@ -1,0 +1,1 @@
+"""Predicting a job's memory and speed from its config alone."""

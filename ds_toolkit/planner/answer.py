@@ -1,0 +1,166 @@
+"""`ds-toolkit plan`: the ranking, the command to run, and what would fit where nothing does."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import torch
+
+from ds_toolkit.compat.startup import quiet_libraries
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.ds_config.generate import Config, Sizing, generate
+from ds_toolkit.engines.arguments import check_optimizer
+from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.source import open_model
+from ds_toolkit.planner.choose import layouts, survey, title, tuned
+from ds_toolkit.planner.cluster import Cluster
+from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.prepare import prepare_job
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.tasks.choose import choose_task
+from ds_toolkit.world import World
+
+_MOST_DEVICES = 4096
+_LORA_RANK = 16
+
+
+def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Callable[[str], None]) -> Job:
+    """Without data, every row is as long as allowed, and all of it is learnt."""
+    quiet_libraries(is_main=True)
+    world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
+    if settings.bf16 is None:
+        settings = replace(settings, bf16=not settings.fp16 and min(each.generation for each in cluster.devices) >= 8)
+    if settings.train_file or settings.dataset_name:
+        return prepare_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
+    source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
+    task = choose_task(source, settings)
+    target = task.max_target_length * bool(source.config.is_encoder_decoder)
+    row = {"source_size": task.max_length, "target_size": target, "items": target or task.max_length - 1}
+    assert settings.global_batch_size
+    table = datasets.Dataset.from_dict({name: [value] * settings.global_batch_size for name, value in row.items()})
+    unnamed: Any = None
+    return Job(settings, strategy, world, source, task, Rows(unnamed, unnamed, "", table), None, None)
+
+
+def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
+    predictor, settings = Predictor(job, cluster), job.settings
+    refusals: dict[str, str] = {}
+    given = template if settings.strategy != "auto" else None
+    if given is None:
+        candidates, refusals = survey(predictor, list(layouts(predictor, settings)))
+    else:
+        check_optimizer(settings.optim, job.strategy)
+        candidates = [predictor.predict(job.strategy, settings, given)]
+    records = [
+        _record(each, predictor.largest_batch(each.strategy, each.settings, given), settings, cluster)
+        for each in candidates
+    ]
+    best, (source, target) = candidates[0], job.rows.sizes().max(axis=0).tolist()
+    config = None
+    if best.strategy.uses_deepspeed and best.strategy.split != "mp":
+        sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
+        config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
+    return {
+        "model": settings.model_name_or_path or settings.config_name,
+        "parameters": predictor.parameters(),
+        "precision": settings.precision,
+        "global_batch_size": settings.global_batch_size,
+        "longest_row": [source, target],
+        "has_data": bool(settings.train_file or settings.dataset_name),
+        "hardware": {
+            "devices": [{"name": each.name, "memory_bytes": each.memory_bytes} for each in cluster.devices],
+            "device_type": job.world.device.type,
+            "nodes": cluster.nodes,
+            "host_bytes": cluster.host_bytes,
+        },
+        "speed_basis": "calibrated" if cluster.is_calibrated else "datasheets",
+        "candidates": records,
+        "refused": refusals,
+        "would_fit": [] if best.fits else list(_remedies(predictor, is_open=given is None)),
+        "deepspeed_config": config,
+    }
+
+
+def _record(candidate: Candidate, largest_batch: int, given: Settings, cluster: Cluster) -> dict[str, Any]:
+    strategy, settings = candidate.strategy, candidate.settings
+    figures = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
+    return {
+        "strategy": strategy.name,
+        "fits": candidate.fits,
+        **{
+            name: getattr(candidate, name) for name in (*figures, "sent_bytes_per_step", "tokens_per_second", "devices")
+        },
+        "title": title(candidate),
+        "devices_per_replica": strategy.group_size,
+        "per_device_train_batch_size": settings.per_device_train_batch_size,
+        "activation_checkpointing": settings.recomputes,
+        "largest_batch": largest_batch,
+        "command": _command(candidate, given, cluster),
+    }
+
+
+def _command(candidate: Candidate, given: Settings, cluster: Cluster) -> str:
+    strategy, settings = candidate.strategy, candidate.settings
+    values = {name: value for name, value in given.as_dict().items() if name in given.given}
+    values = {name: values[name] for name in values if name not in ("devices", "gradient_accumulation_steps")}
+    if not settings.deepspeed:
+        values["strategy"] = strategy.name
+    if strategy.split != "none" and not settings.device_map:
+        values["tensor_parallel" if strategy.split == "tp" else "pipeline_stages"] = strategy.group_size
+    values |= {name: getattr(settings, name) for name in ("global_batch_size", "per_device_train_batch_size")}
+    values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
+    ranks = candidate.devices // (strategy.group_size if strategy.is_in_process else 1)
+    start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
+    if cluster.nodes > 1 and candidate.devices > 1:
+        start = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py".split()
+    return shlex.join([*start, *(word for name, value in values.items() for word in _flag(name, value))])
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [f"--{name}", *value]
+    text = json.dumps(value) if isinstance(value, dict | bool) else str(value)
+    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", *[text] * (value is not True)]
+
+
+def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
+    """Each is one change that is enough by itself."""
+    job, cluster = predictor.job, predictor.cluster
+    free = replace(job.settings, given=job.settings.given - {"per_device_train_batch_size", "activation_checkpointing"})
+
+    def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
+        for name in names:
+            with suppress(UserError):
+                if (found := tuned(predictor, PRESETS[name], settings)).fits:
+                    recomputing = " --activation_checkpointing" * found.settings.recomputes
+                    batch = found.settings.per_device_train_batch_size
+                    return f"--strategy {name} --per_device_train_batch_size {batch}{recomputing}"
+        return None
+
+    lean = ("zero3", "zero3-offload") if len(cluster.devices) > 1 else ("single", "zero3-offload")
+    if (not is_open or free != job.settings) and (flags := fitting(predictor, free, lean)):
+        yield flags
+        return
+    changes: dict[str, dict[str, Any]] = {}
+    if free.precision == "fp32" and cluster.on_gpus:
+        half = "bf16" if min(each.generation for each in cluster.devices) >= 8 else "fp16"
+        changes[f"--{half}"] = {half: True}
+    if not (free.lora_rank or job.source.adapter):
+        changes[f"--lora_rank {_LORA_RANK}"] = {"lora_rank": _LORA_RANK}
+    for words, values in changes.items():
+        settings = free.updated(values)
+        if flags := fitting(Predictor(replace(job, settings=settings), cluster), settings, lean):
+            yield f"{words} {flags}"
+    factor = 2
+    while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:
+        larger = replace(cluster, devices=cluster.devices * factor, nodes=cluster.nodes * factor)
+        if flags := fitting(predictor.on(larger), free, ("zero3",)):
+            yield f"{len(larger.devices)} such devices, with {flags}"
+            return
+        factor *= 2

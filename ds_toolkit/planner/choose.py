@@ -1,0 +1,118 @@
+"""Every strategy that the devices allow, each with its best options, ranked."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ds_toolkit.compat import native_ops
+from ds_toolkit.engines.arguments import check_optimizer
+from ds_toolkit.errors import UserError
+from ds_toolkit.layout import with_split
+from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.report import words
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS, Strategy
+
+_MOST_STAGES = 16
+# Estimates this close are a tie, which the plainer strategy wins.
+_TIE = 0.05
+
+
+def layouts(predictor: Predictor, settings: Settings) -> Iterator[Strategy]:
+    """Plainest first."""
+    cluster, count = predictor.cluster, len(predictor.cluster.devices)
+    for name, preset in PRESETS.items():
+        if preset.split == "none" and (count > 1 or name not in ("ddp", "zero1", "zero2", "zero3")):
+            yield preset
+    sizes = [size for size in range(2, count + 1) if count % size == 0]
+    for size in sizes:
+        if size <= _MOST_STAGES:
+            yield replace(PRESETS["pipeline"], group_size=size)
+    for size in sizes:
+        if size <= cluster.per_node and not predictor.job.source.adapter:
+            yield replace(PRESETS["tp"], group_size=size)
+    if 1 < cluster.per_node <= _MOST_STAGES:
+        in_process = {"zero_stage": 0, "data_parallel": cluster.nodes > 1} if cluster.on_gpus else {}
+        yield replace(PRESETS["mp"], group_size=cluster.per_node, **in_process)  # type: ignore[arg-type]
+
+
+def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candidate:
+    """As given if that fits. Otherwise the fastest with smaller micro-batches or recomputation, where the user left
+    those open: neither changes the result."""
+    check_optimizer(settings.optim, strategy)
+    with_split(strategy, settings)
+    tried = [predictor.predict(strategy, settings)]
+    options = [settings]
+    if not settings.given & {"activation_checkpointing", "gradient_checkpointing"}:
+        options.append(settings.updated({"activation_checkpointing": True}))
+    for option in options if not tried[0].fits else []:
+        # Some models cannot recompute.
+        with suppress(UntraceableError):
+            batch = settings.per_device_train_batch_size
+            if "per_device_train_batch_size" not in settings.given:
+                batch = min(batch, max(1, predictor.largest_batch(strategy, option)))
+            tried.append(predictor.predict(strategy, option.updated({"per_device_train_batch_size": batch})))
+    return ranked(tried)[0]
+
+
+def ranked(candidates: list[Candidate]) -> list[Candidate]:
+    """Those that fit, fastest first, and then the others, nearest to fitting first."""
+    fitting = [each for each in candidates if each.fits]
+    order = []
+    while fitting:
+        pace = max(each.tokens_per_second for each in fitting) * (1 - _TIE)
+        order.append(fitting.pop(next(at for at, each in enumerate(fitting) if each.tokens_per_second >= pace)))
+    return order + sorted(
+        (each for each in candidates if not each.fits), key=lambda c: c.needed_bytes / c.capacity_bytes
+    )
+
+
+def survey(predictor: Predictor, strategies: list[Strategy]) -> tuple[list[Candidate], dict[str, str]]:
+    """The ranking, and why each of the other strategies would be refused."""
+    candidates, refusals = [], {}
+    for strategy in strategies:
+        try:
+            candidates.append(tuned(predictor, strategy, predictor.job.settings))
+        except UserError as error:
+            if isinstance(error, UntraceableError) and not candidates:
+                raise
+            refusals.setdefault(strategy.name, str(error))
+    return ranked(candidates), {
+        name: why for name, why in refusals.items() if name not in {c.strategy.name for c in candidates}
+    }
+
+
+def title(candidate: Candidate) -> str:
+    strategy = candidate.strategy
+    return strategy.name + (
+        f" {strategy.group_size}x{candidate.devices // strategy.group_size}" if strategy.split != "none" else ""
+    )
+
+
+def automatic(predictor: Predictor) -> tuple[Candidate, str]:
+    """For the ranks that are running, and the reason in one line."""
+    settings, count = predictor.job.settings, len(predictor.cluster.devices)
+    plain = tuned(predictor, PRESETS["ddp" if count > 1 else "single"], settings)
+    is_roomy = plain.fits and plain.settings == settings
+
+    def is_open(strategy: Strategy) -> bool:
+        if strategy.offloads or strategy.split == "tp":
+            # These only save memory.
+            has_means = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)
+            return not is_roomy and (has_means or not strategy.offloads)
+        # Naive model parallelism is never faster than the pipeline.
+        return strategy.split != "mp" and (strategy.data_parallel or count == 1)
+
+    best = survey(predictor, [strategy for strategy in layouts(predictor, settings) if is_open(strategy)])[0][0]
+    need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} a device"
+    changes = [f" with micro-batches of {best.settings.per_device_train_batch_size}"] * (
+        best.settings.per_device_train_batch_size != settings.per_device_train_batch_size
+    ) + [" with activation checkpointing"] * (best.settings.recomputes != settings.recomputes)
+    reason = f"auto chose {title(best)}{' and'.join(changes)}: "
+    reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"
+    if not is_roomy and best.strategy != plain.strategy:
+        reason += f"; {plain.strategy.name} does not fit as given"
+    alone = tuned(predictor, PRESETS["single"], settings)
+    if count > 1 and alone.fits and alone.tokens_per_second > (1 + _TIE) * best.tokens_per_second:
+        reason += f". One device would be about {alone.tokens_per_second / best.tokens_per_second:.1f}x as fast"
+    return best, reason + "."

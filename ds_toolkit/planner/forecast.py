@@ -1,0 +1,87 @@
+"""A run's own plan, made on its first rank before any weights load."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from ds_toolkit.compat.startup import init_lone_group
+from ds_toolkit.ds_config.generate import Config, generate
+from ds_toolkit.engines.job import Job
+from ds_toolkit.planner.choose import automatic
+from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
+from ds_toolkit.planner.placement import anatomy_of, choose_placement
+from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.report import words
+
+
+@dataclass(frozen=True)
+class Forecast:
+    candidate: Candidate
+    # Why --strategy auto chose it.
+    reason: str | None = None
+
+    def beside(self, measured_peak_bytes: int) -> dict[str, object]:
+        return {
+            "predicted_peak_bytes": self.candidate.peak_bytes,
+            "measured_peak_bytes": measured_peak_bytes,
+            "predicted_parts": self.candidate.parts,
+            "predicted_to_fit": self.candidate.fits,
+            "predicted_tokens_per_second": self.candidate.tokens_per_second,
+            "reason": self.reason,
+        }
+
+
+def running_cluster(job: Job) -> Cluster:
+    """Numbered as ranks are, stage by stage, even where one rank has several devices."""
+    world = job.world
+    own = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
+    by_rank, hosts = zip(*world.gather((own, socket.gethostname())), strict=True)
+    return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
+
+
+def settle(
+    job: Job, template: Config, notify: Callable[[str], None], predicts: bool
+) -> tuple[Job, Config, Forecast | None]:
+    """The job with its strategy chosen and its blocks placed. A model that cannot be traced trains all the same."""
+    cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
+
+    def placed(job: Job) -> Job:
+        return (
+            replace(job, placement=choose_placement(job, anatomy_of(job), cluster)) if job.strategy.has_stages else job
+        )
+
+    def plan() -> Forecast | None:
+        predictor = Predictor(job, cluster)
+        try:
+            if is_automatic:
+                return Forecast(*automatic(predictor))
+            return Forecast(predictor.predict(job.strategy, job.settings, template))
+        except UntraceableError as error:
+            notify(
+                f"There is no plan of this run's memory{f', so auto takes {job.strategy.name}' * is_automatic}. {error}"
+            )
+            return None
+
+    job = placed(job)
+    forecast = job.world.on_main(plan) if job.train is not None and (predicts or is_automatic) else None
+    if forecast is None:
+        return job, template, None
+    chosen = forecast.candidate
+    if forecast.reason:
+        notify(forecast.reason)
+        job, template = (
+            placed(replace(job, strategy=chosen.strategy, settings=chosen.settings)),
+            generate(chosen.strategy),
+        )
+        if chosen.strategy.data_parallel:
+            init_lone_group(job.world.device)
+    if not chosen.fits:
+        lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device of {words.size(chosen.capacity_bytes)}"
+        offloaded = f", and {words.size(chosen.host_bytes)} of the host's" if chosen.host_bytes else ""
+        notify(
+            f"This run is predicted not to fit: it needs {lacking}{offloaded}. `ds-toolkit plan` with the same flags, "
+            "and no strategy, lists what would."
+        )
+    return job, template, forecast

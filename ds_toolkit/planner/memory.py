@@ -1,0 +1,70 @@
+"""One device's step, played through for its peak."""
+
+from collections.abc import Iterator
+
+from ds_toolkit.planner.holders import Holder, Setup, holder_class
+from ds_toolkit.planner.shapes import Shape
+from ds_toolkit.planner.timeline import Moment, Share, Timeline
+
+_PASS_PARTS = ("activations", "loss", "gradients")
+
+
+def play_step(
+    timeline: Timeline, share: Share, setup: Setup, shapes: list[Shape], replica: int, in_flight: int, has_stepped: bool
+) -> Holder:
+    """`in_flight` micro-batches run forward before the first runs backward."""
+    holder = holder_class(setup.strategy)(setup, share, replica, has_stepped)
+    tally = holder.tally
+    tally.add("buffers", timeline.trace.buffer_bytes)
+    # They come largest first, and by the second backward pass everything that accumulates is there.
+    shapes = shapes[: in_flight + 1] + shapes[in_flight + 1 :][-1:]
+    held = [[0.0, 0.0, 0.0] for _ in shapes]
+
+    def play(moments: list[Moment], number: int, offset: int) -> None:
+        costs, own = timeline.costs(shapes[number]), held[number]
+        for at, moment in enumerate(moments, offset):
+            if moment.weight in share.weights:
+                assert moment.weight is not None
+                holder.use(moment.weight, at)
+                if moment.event == "gradient":
+                    holder.gradient(moment.weight)
+            high = costs.high[moment.span]
+            if tally.total + sum(high) > tally.peak:
+                tally.peak = tally.total + sum(high)
+                tally.at_peak = tally.held | {
+                    part: tally.held[part] + n for part, n in zip(_PASS_PARTS, high, strict=True)
+                }
+            for index, size in enumerate(costs.net[moment.span]):
+                if size:
+                    own[index] += size
+                    tally.held[_PASS_PARTS[index]] += size
+                    tally.total += size
+
+    def receive(block: int | None, number: int) -> None:
+        if block is not None:
+            size = timeline.crossing_bytes(shapes[number], block)
+            held[number][0] += size
+            tally.add("activations", size)
+
+    for is_forward, number in _order(len(shapes), in_flight):
+        if is_forward:
+            holder.begin_forward()
+            receive(share.entry, number)
+            play(share.forward, number, 0)
+            continue
+        holder.is_last = number == len(shapes) - 1
+        receive(share.exit, number)
+        play(share.backward, number, len(share.forward))
+        for part, size in zip(_PASS_PARTS, held[number], strict=True):
+            tally.add(part, -size)
+        holder.end_backward()
+    holder.step()
+    return holder
+
+
+def _order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:
+    for number in range(count + in_flight - 1):
+        if number < count:
+            yield True, number
+        if number >= in_flight - 1:
+            yield False, number - in_flight + 1

@@ -1,0 +1,138 @@
+"""The job's model without weights: its parameters as an engine will hold them, and a few blocks of it to trace."""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from peft import PeftConfig, get_peft_model
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ds_toolkit.engines.job import Job
+from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
+from ds_toolkit.models.skeleton import separate_aliases, skeleton
+
+# The first and the last of a stack differ from the rest: T5's first has the position bias, say.
+_TRACED_BLOCKS = 3
+
+
+class Variant(NamedTuple):
+    """What, beyond the job's own flags, changes a pass."""
+
+    # DeepSpeed casts the whole model. Elsewhere trained weights stay in fp32.
+    is_cast: bool
+    autocasts: bool
+    recomputes: bool
+    # Stages hold a copy each of a tied weight.
+    unties: bool
+    tensor_shards: int
+    # Of the GPU, or 0 for a CPU.
+    generation: int
+    # Whether rows outgrow a sliding window, and so need a mask.
+    masks_windows: bool
+
+
+@dataclass(frozen=True)
+class Weight:
+    # Tied weights have several.
+    names: list[str]
+    shape: list[int]
+    width: int
+    is_trained: bool
+
+    @property
+    def elements(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+def outline_model(job: Job) -> Any:
+    settings, source = job.settings, job.source
+    config = copy.deepcopy(source.config)
+    config.get_text_config().vocab_size = source.vocabulary
+    # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
+    attention = "eager" if settings.attn_implementation == "eager" else None
+    options = {"attn_implementation": attention, "experts_implementation": "batched_mm"}
+    model = skeleton(job.task.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    if settings.freeze_embeddings:
+        freeze_embeddings(model)
+    embeddings = token_parameters(model)
+    with torch.device("meta"):
+        if source.adapter:
+            adapter = PeftConfig.from_pretrained(source.adapter)
+            adapter.inference_mode = False
+            model = get_peft_model(model, adapter)
+        elif settings.lora_rank:
+            model = add_lora(model, settings, in_fp32=True)
+    if is_adapter(model) and (settings.add_tokens or source.vocabulary > source.model_vocabulary):
+        for parameter in embeddings:
+            parameter.requires_grad_(True)
+    return model
+
+
+def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
+    base = base_model(model)
+    plan = (base.config.base_model_tp_plan or {}) if variant.tensor_shards > 1 else {}
+    cuts = {
+        re.escape(name).replace(r"\*", r"\d+"): int(style == "rowwise")
+        for name, style in plan.items()
+        if "embed" not in style
+    }
+    weights: dict[nn.Parameter, Weight] = {}
+    for name, parameter in base.named_parameters(remove_duplicate=False):
+        shape = list(parameter.shape)
+        for pattern, dimension in cuts.items():
+            if dimension < len(shape) and re.search(rf"\.{pattern}\.\w+$", name):
+                shape[dimension] //= variant.tensor_shards
+        is_narrow = job.settings.precision != "fp32" and (
+            variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
+        )
+        weights.setdefault(parameter, Weight([], shape, 2 if is_narrow else 4, parameter.requires_grad)).names.append(
+            name
+        )
+    return list(weights.values())
+
+
+def _stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
+    stacks: dict[str, nn.ModuleList] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{outer}.") for outer in stacks):
+            stacks[path] = module
+    return stacks
+
+
+def block_paths(model: nn.Module) -> list[str]:
+    return [f"{path}.{index}" for path, stack in _stacks(model).items() for index in range(len(stack))]
+
+
+def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
+    """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
+    stacks = _stacks(base_model(model))
+    stand_ins = {}
+    for path, stack in stacks.items():
+        last = min(len(stack), _TRACED_BLOCKS) - 1
+        stand_ins |= {
+            f"{path}.{index}": f"{path}.{last if index == len(stack) - 1 else min(index, 1)}"
+            for index in range(len(stack))
+        }
+    # The blocks that are left out are not copied first.
+    small = copy.deepcopy(model, {id(block): block for stack in stacks.values() for block in stack[_TRACED_BLOCKS:]})
+    base = base_model(small)
+    for stack in _stacks(base).values():
+        del stack[_TRACED_BLOCKS:]
+    separate_aliases(base)
+    if variant.masks_windows:
+        base.config.get_text_config().sliding_window = 2
+
+    by_name = {name: weight for weight in weights for name in weight.names}
+    made: dict[str, nn.Parameter] = {}
+    for name, _ in list(base.named_parameters(remove_duplicate=False)):
+        weight, (path, _, slot) = by_name[name], name.rpartition(".")
+        with fakes:
+            blank = torch.empty(weight.shape, dtype=torch.bfloat16 if weight.width == 2 else torch.float32)
+            fresh = nn.Parameter(blank, weight.is_trained)
+        base.get_submodule(path)._parameters[slot] = made.setdefault(name if variant.unties else weight.names[0], fresh)
+    if variant.recomputes:
+        small.activation_checkpointing_enable()
+    return small, stand_ins

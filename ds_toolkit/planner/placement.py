@@ -1,0 +1,45 @@
+"""Where a job's blocks go. A run and its plan both ask here, so that they agree."""
+
+from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import UserError
+from ds_toolkit.layout import read_device_map
+from ds_toolkit.models.anatomy import Anatomy, Shape, study
+from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
+from ds_toolkit.planner.cluster import Cluster
+
+
+def anatomy_of(job: Job) -> Anatomy:
+    source, target = job.rows.sizes().mean(axis=0).tolist()
+    return study(job.skeleton(), Shape(source, target, float(job.rows.column("items").mean())))
+
+
+def capacities(job: Job, cluster: Cluster) -> list[int]:
+    """Of each stage's smallest device. Devices are numbered stage by stage, and without stages all are one."""
+    stages = job.strategy.group_size if job.strategy.has_stages else 1
+    sizes = [min(each.memory_bytes, job.settings.memory_limit_bytes or each.memory_bytes) for each in cluster.devices]
+    return [
+        min(sizes[stage * job.replicas :][: job.replicas if stages > 1 else job.world.size]) for stage in range(stages)
+    ]
+
+
+def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
+    settings, strategy = job.settings, job.strategy
+    if settings.device_map:
+        placement = explicit_placement(anatomy, read_device_map(settings.device_map), strategy.group_size)
+        order = [device for device, _ in placement.runs()]
+        if not strategy.is_in_process and order != list(range(strategy.group_size)):
+            raise UserError(
+                f"This map visits the devices in the order {order}, which takes one process on GPUs. Where stages are "
+                "ranks, number the runs of layers 0, 1, 2, ... as they run, with one rank for each."
+            )
+        return placement
+    width = 4 if settings.precision == "fp32" else 2
+    trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
+    footprint = Footprint(
+        bytes_per_weight=16 if trains_all else width,
+        bytes_per_activation=width,
+        tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
+        is_pipelined=strategy.split == "pipeline",
+        recomputes=settings.recomputes or not settings.do_train,
+    )
+    return automatic_placement(anatomy, capacities(job, cluster), footprint)[0]

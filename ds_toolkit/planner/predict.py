@@ -1,0 +1,266 @@
+"""The prediction for one strategy with its options."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from itertools import chain, count, islice
+from statistics import fmean
+from typing import Any
+
+from ds_toolkit.data.schedule import Layout, schedule
+from ds_toolkit.ds_config.generate import Config, Sizing, generate
+from ds_toolkit.ds_config.resolve import resolve
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.meter import WARM_UP_STEPS
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.anatomy import Anatomy, owning_part
+from ds_toolkit.parallel.tensor import partition_config
+from ds_toolkit.planner.cluster import Cluster
+from ds_toolkit.planner.holders import PARTS, Holder, Setup
+from ds_toolkit.planner.memory import play_step
+from ds_toolkit.planner.outline import Variant
+from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
+from ds_toolkit.planner.shapes import Shape, shape_of
+from ds_toolkit.planner.speed import step_cost
+from ds_toolkit.planner.timeline import Share, Timeline, share_of
+from ds_toolkit.planner.trace import Tracer
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS, Strategy
+
+# Steps that are scheduled to find the fullest and the mean.
+_SAMPLED_STEPS = 16
+_LARGEST_BATCH = 4096
+# Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
+_CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
+
+
+class UntraceableError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Candidate:
+    strategy: Strategy
+    settings: Settings
+    devices: int
+    fits: bool
+    # Of the fullest rank, over the steps that run.json measures, and that peak by purpose.
+    peak_bytes: int
+    parts: dict[str, int]
+    # Of the device that is nearest to its capacity, in the fullest step.
+    needed_bytes: int
+    allowance_bytes: int
+    capacity_bytes: int
+    # For each node.
+    host_bytes: int
+    nvme_bytes: int
+    sent_bytes_per_step: int
+    tokens_per_second: float
+
+
+@dataclass
+class _Case:
+    """A strategy with its options, worked out as far as no micro-batch matters."""
+
+    job: Job
+    timeline: Timeline
+    setup: Setup
+    shares: list[Share]
+    capacities: list[int]
+    played: dict[Any, Holder] = field(default_factory=dict)
+
+    def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> Holder:
+        strategy = self.job.strategy
+        in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.split == "pipeline" else 1
+        # Only ZeRO-1 and ZeRO-2 treat replicas differently.
+        key = (stage, tuple(shapes), replica * (strategy.zero_stage in (1, 2)), has_stepped)
+        if key not in self.played:
+            self.played[key] = play_step(
+                self.timeline, self.shares[stage], self.setup, shapes, replica, in_flight, has_stepped
+            )
+        return self.played[key]
+
+    def fullest(self, shapes: list[Shape]) -> list[Holder]:
+        """By stage. The ends of a partitioned model hold its largest weights."""
+        ends = {0, self.job.replicas - 1}
+        by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
+        return [max(holders, key=lambda holder: holder.tally.peak) for holders in by_stage]
+
+
+class Predictor:
+    """For one model, its rows and one cluster. The job's own strategy and world do not matter."""
+
+    def __init__(self, job: Job, cluster: Cluster) -> None:
+        assert job.train is not None
+        self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
+        self._sizes, self._items = job.train.sizes(), job.train.column("items")
+        epochs = chain.from_iterable(
+            replace(job.step_order(), epoch=epoch) for epoch in count(job.step_order().start.epoch)
+        )
+        steps = job.settings.forwarded.get("max_steps", 0)
+        self._steps = list(islice(epochs, min(_SAMPLED_STEPS, steps) if steps > 0 else _SAMPLED_STEPS))
+        self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
+
+    def on(self, cluster: Cluster) -> "Predictor":
+        other = Predictor(self.job, cluster)
+        other.tracer = self.tracer
+        return other
+
+    def parameters(self) -> int:
+        return sum(
+            weight.elements for weight in self._case(PRESETS["single"], self.job.settings, None).timeline.weights
+        )
+
+    @cached_property
+    def _anatomy(self) -> Anatomy:
+        return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        return self.job.skeleton()
+
+    def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
+        """Raises the `UserError` with which a run would be refused."""
+        case, cluster = self._case(strategy, settings, template), self.cluster
+        job = case.job
+        steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size))
+        fullest = case.fullest(max((shapes for step in steps for shapes in step), key=_bulk))
+        holders = fullest
+        if not cluster.on_gpus:
+            holders = [
+                case.play(stage, shapes, replica, has_stepped=number > 0 or job.resumed is not None)
+                for number, step in enumerate(steps[:WARM_UP_STEPS])
+                for replica, shapes in enumerate(step)
+                for stage in range(len(case.shares))
+            ]
+        top = max(holders, key=lambda holder: holder.tally.peak).tally
+        needed, capacity = self._tightest(case, [holder.tally.peak for holder in fullest])
+        per_node = min(cluster.per_node, job.world.size)
+        host, disk = (per_node * max(getattr(each, name) for each in fullest) for name in ("host_bytes", "disk_bytes"))
+        shares_host = 0 if cluster.on_gpus else per_node * (needed + self._allowance(job, needed))
+        costs = [
+            step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
+            for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
+        ]
+        tokens = fmean(self._sizes[step].sum() for step in self._steps[:4])
+        return Candidate(
+            strategy,
+            settings,
+            job.world.size * (strategy.group_size if strategy.is_in_process else 1),
+            fits=needed + self._allowance(job, needed) <= capacity and host + shares_host <= cluster.host_bytes,
+            peak_bytes=round(top.peak),
+            parts={part: round(top.at_peak[part]) for part in PARTS},
+            needed_bytes=round(needed),
+            allowance_bytes=round(self._allowance(job, needed)),
+            capacity_bytes=capacity,
+            host_bytes=round(host),
+            nvme_bytes=round(disk),
+            sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
+            tokens_per_second=tokens / fmean(cost.seconds for cost in costs),
+        )
+
+    def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
+        """The most longest rows in a micro-batch that fit, in a step of many such."""
+        case = self._case(strategy, settings, template)
+        source, target = self._sizes.max(axis=0).tolist()
+        row = (settings.max_length or source, settings.max_target_length or target)
+
+        def fits(batch: int) -> bool:
+            shape = shape_of([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
+            holders = case.fullest([shape] * max(2, strategy.least_micro_batches))
+            needed, capacity = self._tightest(case, [holder.tally.peak for holder in holders])
+            return needed + self._allowance(case.job, needed) <= capacity
+
+        low, high = 0, 1
+        while high <= _LARGEST_BATCH and fits(high):
+            low, high = high, 4 * high
+        while high - low > 1 and low < _LARGEST_BATCH:
+            low, high = (middle, high) if fits(middle := (low + high) // 2) else (low, middle)
+        return low
+
+    def _tightest(self, case: _Case, peaks: list[float]) -> tuple[float, int]:
+        return max(zip(peaks, case.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
+
+    def _allowance(self, job: Job, peak: float) -> float:
+        """A --memory_limit bounds a GPU's allocator, and a CPU's tensors, and nothing else."""
+        if job.settings.memory_limit:
+            return _GPU_SLACK * peak * self.cluster.on_gpus
+        if self.cluster.on_gpus:
+            return _CONTEXT_BYTES + _NCCL_BYTES * (job.world.size > 1) + _GPU_SLACK * peak
+        return _CONTEXT_BYTES + _CPU_SLACK * peak
+
+    def _case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
+        cluster, devices = self.cluster, len(self.cluster.devices)
+        ranks = devices // (strategy.group_size if strategy.is_in_process else 1) if strategy.data_parallel else 1
+        job = replace(self.job, strategy=strategy, settings=settings, world=replace(self.job.world, rank=0, size=ranks))
+        sizes, config = capacities(job, cluster), None
+        if strategy.uses_deepspeed:
+            sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
+            config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
+        if strategy.split == "tp":
+            partition_config(self._skeleton, strategy.group_size)
+        window = getattr(job.source.config.get_text_config(), "sliding_window", None)
+        timeline = self._timeline(
+            Variant(
+                is_cast=strategy.uses_deepspeed and settings.precision != "fp32",
+                autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
+                recomputes=settings.recomputes,
+                unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
+                tensor_shards=strategy.group_size if strategy.split == "tp" else 1,
+                generation=min(device.generation for device in cluster.devices),
+                masks_windows=bool(window and self._sizes[:, 0].max() >= window),
+            )
+        )
+        setup = Setup(
+            strategy, (config or {}).get("zero_optimization", {}), settings.optim, job.replicas, cluster.on_gpus
+        )
+        return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
+
+    def _make_timeline(self, variant: Variant) -> Timeline:
+        try:
+            return Timeline(self.tracer.trace(variant), self.cluster.on_gpus)
+        except Exception as error:
+            # A model's own code runs here, on tensors without values, and may fail in any way.
+            raise UntraceableError(
+                f"This model cannot be traced without its weights ({first_line(error)[:200]}). Measure it with "
+                "`ds-toolkit benchmark` instead."
+            ) from error
+
+    def _shares(self, job: Job, timeline: Timeline) -> list[Share]:
+        if not job.strategy.has_stages:
+            return [share_of(timeline)]
+        anatomy = self._anatomy
+        placement = choose_placement(job, anatomy, self.cluster)
+        parts = [{owning_part(name, anatomy.parts) for name in weight.names} for weight in timeline.weights]
+        shares = []
+        for stage in range(job.strategy.group_size):
+            blocks = {index for index, device in enumerate(placement.devices) if device == stage}
+            own = {part for device, span in placement.runs() if device == stage for part in anatomy.parts_of(span)}
+            if job.strategy.is_in_process:
+                own = {part for part, device in placement.part_devices().items() if device == stage}
+            shares.append(share_of(timeline, blocks, {index for index, names in enumerate(parts) if names & own}))
+        return shares
+
+    def _layout(self, case: _Case, batch: int) -> Layout:
+        job = case.job
+        return replace(job.layout(job.token_budget(job.rows, batch)), packed=case.timeline.trace.packs)
+
+    def _schedule(self, layout: Layout) -> list[list[list[Shape]]]:
+        """By step and replica, the micro-batches."""
+
+        @cache
+        def shapes(rows: tuple[tuple[int, int, int], ...]) -> list[list[Shape]]:
+            return [
+                [
+                    shape_of([rows[i][:2] for i in group], sum(rows[i][2] for i in group), layout.packed)
+                    for group in share
+                ]
+                for share in schedule([row[:2] for row in rows], layout)
+            ]
+
+        pairs = (zip(self._sizes[step].tolist(), self._items[step].tolist(), strict=True) for step in self._steps)
+        return [shapes(tuple((source, target, items) for (source, target), items in step)) for step in pairs]
+
+
+def _bulk(shapes: list[Shape]) -> tuple[bool, int]:
+    """A second micro-batch runs beside the first one's gradients."""
+    return len(shapes) > 1, sum(shape.tokens for shape in shapes[:2])

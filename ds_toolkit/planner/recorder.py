@@ -1,0 +1,130 @@
+"""One forward and backward pass on fake tensors, as a list of allocations, releases and landmarks."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from ds_toolkit.models.anatomy import by_slot
+
+# What an entry counts. The first three are bytes that come and go, and the rest only add up.
+ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
+_ATTENTION_PASSES = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (0, 2),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 5),
+}
+
+
+class Amount(NamedTuple):
+    kind: int
+    size: int
+
+
+class Landmark(NamedTuple):
+    """A block's "forward" or "backward" begins, a parameter is in "use", or its "gradient" is handed over."""
+
+    event: str
+    name: str
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module, blocks: list[str], head: nn.Module | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.model, self.blocks, self.head = model, blocks, head
+        self.entries: list[Amount | Landmark] = []
+        self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
+        self._is_backward = self._is_in_head = False
+
+    def record(self, forward: Callable[[], Tensor]) -> list[Amount | Landmark]:
+        with ExitStack() as undo:
+            self._watch(undo)
+            # A collection would release tensors at other moments in each pass.
+            gc.disable()
+            undo.callback(gc.enable)
+            with self:
+                self.entries.append(Landmark("forward", self.blocks[0]))
+                loss = forward()
+                self._is_backward = True
+                self.entries.append(Landmark("backward", self.blocks[-1]))
+                loss.backward()  # type: ignore[no-untyped-call]
+        return list(self.entries)
+
+    def _watch(self, undo: ExitStack) -> None:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        for index, path in enumerate(self.blocks):
+            block = self.model.get_submodule(path)
+            undo.enter_context(block.register_forward_pre_hook(partial(self._enter, index), with_kwargs=True))
+            undo.enter_context(block.register_forward_hook(partial(self._on_way_back, [Landmark("backward", path)])))
+        for module in self.model.modules():
+            if uses := [Landmark("use", names[parameter]) for parameter in module.parameters(recurse=False)]:
+                undo.enter_context(module.register_forward_pre_hook(lambda *_, uses=uses: self.entries.extend(uses)))
+                undo.enter_context(module.register_forward_hook(partial(self._on_way_back, uses)))
+        for parameter, name in names.items():
+            if parameter.requires_grad:
+                undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._hand_over, name)))
+        if self.head is not None:
+            undo.enter_context(self.head.register_forward_pre_hook(lambda *_: setattr(self, "_is_in_head", True)))
+
+    def _enter(self, index: int, _block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        # Activation checkpointing runs the block again.
+        if self._is_backward:
+            return
+        self.entries.append(Landmark("forward", self.blocks[index]))
+        hidden, *others = (value for value in by_slot(arguments, options).values() if isinstance(value, Tensor))
+        crossing = [hidden, *(tensor for tensor in others if tensor.requires_grad)]
+        self.entries += [Amount(CROSSING, tensor.numel() * tensor.itemsize) for tensor in crossing]
+        if index:
+            self._on_way_back([Landmark("backward", self.blocks[index - 1])], None, None, hidden)
+
+    def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
+        first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
+        if first is not None and first.requires_grad and not self._is_backward:
+            first.register_hook(lambda _: self.entries.extend(landmarks))  # type: ignore[no-untyped-call]
+
+    def _hand_over(self, name: str, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.entries.append(Landmark("gradient", name))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default:
+            # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
+            return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
+        result = func(*args, **(kwargs or {}))
+        if func.namespace != "aten":
+            return result
+        is_loss = self._is_in_head and not self._is_backward
+        self.entries.append(Amount(OPERATORS, 1))
+        if flops := _flops(func.overloadpacket, args, kwargs or {}, result):
+            self.entries.append(Amount(HEAD_FLOPS if is_loss else FLOPS, flops))
+        # A view of something older is no allocation.
+        inputs = {id(value.untyped_storage()) for value in tree_leaves(args) if isinstance(value, Tensor)}
+        for tensor in (value for value in tree_leaves(result) if isinstance(value, Tensor)):
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._known and id(storage) not in inputs:
+                self._known.add(id(storage))
+                kind = LOSS if is_loss else GRADIENTS if self._is_backward else ACTIVATIONS
+                self.entries.append(Amount(kind, storage.nbytes()))
+                weakref.finalize(storage, self._release, id(storage), Amount(kind, -storage.nbytes())).atexit = False
+        return result
+
+    def _release(self, key: int, amount: Amount) -> None:
+        self._known.discard(key)
+        self.entries.append(amount)
+
+
+def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) -> int:
+    if operator in _ATTENTION_PASSES:
+        at, products = _ATTENTION_PASSES[operator]
+        query, key = arguments[at : at + 2]
+        is_causal = options.get("is_causal") or any(value is True for value in arguments)
+        return int(2 * products * query.numel() * key.shape[2] // (2 if is_causal else 1))
+    formula = flop_registry.get(torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator)
+    return int(formula(*arguments, **options, out_val=result)) if formula else 0

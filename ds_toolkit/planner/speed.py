@@ -1,0 +1,129 @@
+"""A step's traffic and time. The time is an estimate, good for ranking: its rates are measured or assumed, not its sum."""
+
+from dataclasses import dataclass
+
+from ds_toolkit.planner.cluster import Cluster, Device
+from ds_toolkit.planner.holders import Setup
+from ds_toolkit.planner.shapes import Shape
+from ds_toolkit.planner.timeline import Share, Timeline
+
+# Assumed, in seconds: Python's time for an operator, ZeRO-3's hooks on a module, and the start of a collective.
+_OPERATOR, _HOOKS = 10e-6, 300e-6
+_LATENCY = {True: 30e-6, False: 300e-6}
+# Assumed, in bytes a second: between a GPU and its host, of a host's memory, and of an NVMe disk.
+_HOST_LINK, _HOST_MEMORY, _DISK = 12e9, 100e9, 3e9
+# Adam reads a weight, a gradient and two moments, and writes three. ZeRO also copies for the norm, the partition and back.
+_UPDATE_BYTES, _ZERO_UPDATE_BYTES = 28, 64
+
+
+@dataclass(frozen=True)
+class StepCost:
+    seconds: float
+    # By all ranks together.
+    sent_bytes: float
+
+
+def step_cost(
+    timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape], cluster: Cluster, precision: str
+) -> StepCost:
+    """`shapes` are the busiest replica's micro-batches, and `shares` its stages."""
+    strategy = setup.strategy
+    # Data parallelism goes by its slowest device.
+    device = min(cluster.devices, key=lambda each: each.flops[precision])
+    by_shape = {
+        shape: [_pass_seconds(timeline, share, shape, device, precision) for share in shares] for shape in set(shapes)
+    }
+    passes = [by_shape[shape] for shape in shapes]
+    compute = sum(map(sum, passes))
+    if strategy.split == "pipeline":
+        # The slowest stage sets the pace, after the first micro-batch has filled the others.
+        compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
+    if strategy.shards_parameters:
+        hooks = len(shapes) * timeline.trace.modules * _HOOKS
+        compute = max(compute, hooks) if cluster.on_gpus else compute + hooks
+
+    within = _sent_within_replica(timeline, shares, setup, shapes)
+    between = [_sent_between_replicas(share, setup, len(shapes)) for share in shares]
+    ring = setup.replicas * (strategy.group_size if strategy.split == "tp" else 1)
+    exchange = max(sent / cluster.bandwidth(ring) + count * _LATENCY[cluster.on_gpus] for sent, count in between)
+    if cluster.on_gpus and not strategy.has_stages:
+        # It runs beside the backward pass, about half of the time, of the micro-batches that exchange.
+        hidden = compute / 2 / (1 if strategy.wants_fewest_micro_batches else len(shapes))
+        exchange = max(exchange - hidden, exchange / 4)
+    span = strategy.group_size if strategy.split == "tp" else len(cluster.devices)
+    inner = within / strategy.group_size / cluster.bandwidth(span)
+    update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
+    shards = strategy.group_size if strategy.split == "tp" else 1
+    sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
+    return StepCost(compute + exchange + inner + update, sent)
+
+
+def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:
+    costs, spans = timeline.costs(shape), [moment.span for moment in (*share.forward, *share.backward)]
+    flops, written, operators = (
+        sum(map(figures.__getitem__, spans)) for figures in (costs.flops, costs.written_bytes, costs.operators)
+    )
+    # What is written is read about twice.
+    work = flops / device.flops[precision] + 3 * written / device.memory_bandwidth
+    return max(work, operators * _OPERATOR) if device.generation else work + operators * _OPERATOR
+
+
+def _sizes(share: Share) -> tuple[float, float, float]:
+    """Bytes of all weights, and bytes and elements of the trained ones."""
+    trained = [weight for weight in share.weights.values() if weight.is_trained]
+    return (
+        sum(weight.elements * weight.width for weight in share.weights.values()),
+        sum(weight.elements * weight.width for weight in trained),
+        sum(weight.elements for weight in trained),
+    )
+
+
+def _gathers(share: Share, setup: Setup) -> float:
+    """Bytes of parameters for one micro-batch: what does not stay whole for the backward pass comes twice."""
+    everything, trained, count = _sizes(share)
+    return everything + max(0, everything - setup.size("stage3_max_live_parameters") * trained / count)
+
+
+def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
+    """One rank's bytes and collectives. A ring sends a message once to gather or scatter it, and twice to sum it."""
+    if setup.replicas == 1:
+        return 0, 0
+    _, trained, count = _sizes(share)
+    # DeepSpeed's stages 1 and 2 sum whole buckets, and then gather the new weights.
+    messages = (2 * trained, 3 * trained, (2 * micro_batches + 1) * trained, 0.0)[setup.strategy.zero_stage]
+    if setup.strategy.shards_parameters:
+        messages = micro_batches * (_gathers(share, setup) + trained)
+    bucket = setup.size("reduce_bucket_size") * trained / count if setup.strategy.uses_deepspeed else 25 * 2**20
+    return messages * (setup.replicas - 1) / setup.replicas, 1 + messages / bucket
+
+
+def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape]) -> float:
+    size = setup.strategy.group_size
+    if setup.strategy.split == "tp":
+        # A sum of the hidden states for each sharded layer: forward for those cut by rows, backward for the others.
+        layers = sum(len(weight.shape) == 2 for weight in shares[0].weights.values()) - 2
+        return sum(timeline.crossing_bytes(shape, 0) for shape in shapes) * layers * 2 * (size - 1)
+    entries = [share.entry for share in shares if share.entry]
+    crossing = 2 * sum(
+        shapes.count(shape) * timeline.crossing_bytes(shape, at) for shape in set(shapes) for at in entries
+    )
+    holders = {index: sum(index in share.weights for share in shares) for share in shares for index in share.weights}
+    tied = [(timeline.weights[index], count) for index, count in holders.items() if count > 1]
+    return crossing + sum(
+        2 * (count - 1) * weight.elements * weight.width for weight, count in tied if weight.is_trained
+    )
+
+
+def _update_seconds(share: Share, setup: Setup, micro_batches: int, device: Device, cluster: Cluster) -> float:
+    strategy, (_, trained, count) = setup.strategy, _sizes(share)
+    if not strategy.uses_deepspeed:
+        return count * _UPDATE_BYTES / device.memory_bandwidth
+    own = count / setup.replicas
+    if not strategy.offloads:
+        return own * _ZERO_UPDATE_BYTES / device.memory_bandwidth
+    moved = (2 * micro_batches + 1) * trained / setup.replicas
+    if strategy.offload_parameters != "none":
+        moved += micro_batches * _gathers(share, setup) / setup.replicas
+    memory = _HOST_MEMORY / cluster.per_node if cluster.on_gpus else device.memory_bandwidth
+    seconds = own * _ZERO_UPDATE_BYTES / memory + moved / (_HOST_LINK if cluster.on_gpus else memory)
+    return seconds + strategy.uses_nvme * (own * _UPDATE_BYTES + moved) * cluster.per_node / _DISK

@@ -1,0 +1,179 @@
+"""What a model allocates in a training pass, for any micro-batch, from two small passes through three of its blocks.
+
+The second pass has each of its sizes multiplied by another prime. The ratio of a tensor's two sizes then tells which
+product of rows, lengths and supervised positions it grows with.
+"""
+
+import copy
+import json
+import warnings
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import datasets
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from ds_toolkit import hardware
+from ds_toolkit.data.shapes import Tokens
+from ds_toolkit.engines.job import Job
+from ds_toolkit.files import write_whole
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
+from ds_toolkit.models.logit_tail import record_tail
+from ds_toolkit.models.packing import enable_packing
+from ds_toolkit.planner.kernels import GpuKernels
+from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
+from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, Amount, Landmark, Recorder
+from ds_toolkit.planner.shapes import Shape, shape_of
+
+
+class _Pass(NamedTuple):
+    rows: int
+    source: int
+    target: int
+    chunks: tuple[int, int]
+
+
+_PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
+_SETTINGS = (
+    "lora_rank",
+    "lora_dropout",
+    "lora_target_modules",
+    "freeze_embeddings",
+    "attn_implementation",
+    "precision",
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """What happens from one landmark to the next: for each amount its kind, its term of the shape, and a factor."""
+
+    event: str
+    name: str
+    amounts: list[tuple[int, int, float]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    weights: list[Weight]
+    # Every block of the whole model, with the traced one that stands for it.
+    blocks: dict[str, str]
+    spans: list[Span]
+    packs: bool
+    vocabulary: int
+    buffer_bytes: int
+    modules: int
+
+
+class Tracer:
+    """Traces are kept on disk, beside tokenised rows, since every run wants one before it starts."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._traces: dict[Variant, Trace] = {}
+        self._outline: Any = None
+
+    def trace(self, variant: Variant) -> Trace:
+        if variant not in self._traces:
+            path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-traces" / f"{self._key(variant)}.json"
+            try:
+                stored = json.loads(path.read_text())
+            except (OSError, ValueError):
+                stored = asdict(self._run(variant))
+                with suppress(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_whole(path, json.dumps(stored))
+            lists = {"weights": [Weight(**each) for each in stored["weights"]]}
+            self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**each) for each in stored["spans"]]})
+        return self._traces[variant]
+
+    def _key(self, variant: Variant) -> str:
+        job, package = self.job, Path(__file__).parents[1]
+        config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
+        facts = [config, job.source.vocabulary, job.source.adapter, bool(job.settings.add_tokens), variant]
+        facts += [bool(job.settings.label_smoothing_factor), *(getattr(job.settings, name) for name in _SETTINGS)]
+        digest = xxhash.xxh3_128(json.dumps([*facts, hardware.versions()], default=str).encode())
+        for path in sorted(
+            path for folder in ("models", "tasks", "planner") for path in (package / folder).glob("*.py")
+        ):
+            digest.update(path.read_bytes())
+        return digest.hexdigest()
+
+    def _run(self, variant: Variant) -> Trace:
+        if self._outline is None:
+            self._outline = outline_model(self.job)
+        weights, modules = weights_of(self._outline, self.job, variant), len(list(self._outline.modules()))
+        fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        model, blocks = cut_down(self._outline, weights, variant, fakes)
+        base = base_model(model)
+        task: Any = copy.copy(self.job.task)
+        task.model, task.device, task.tail = model, hardware.CPU, None
+        task.packs = not base.config.is_encoder_decoder and enable_packing(base) is None
+        with warnings.catch_warnings(action="ignore"):
+            recorded = [_record(task, sizes, variant, fakes) for sizes in _PASSES]
+        buffers = sum(buffer.nbytes for buffer in base_model(self._outline).buffers())
+        return Trace(weights, blocks, _spans(*recorded), task.packs, self.job.source.vocabulary, buffers, modules)
+
+
+def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) -> tuple[list[Any], Any]:
+    """The pass's entries, and the terms of its shape."""
+    model, base = task.model.train(), base_model(task.model)
+    # Attention runs row by row in a pack, so another count of rows would be other operators.
+    count = _PASSES[0].rows if task.packs else sizes.rows
+    target, items = sizes.target * base.config.is_encoder_decoder, sum(sizes.chunks)
+    task.max_length = task.max_target_length = sizes.source
+    row = task.encode(Tokens(task.probe_tokens(sizes.source, 0), task.probe_tokens(target, 0) or None))
+    batch = task.collate([row] * count)
+    batch |= {"positions": batch["positions"][:items].clone(), "targets": batch["targets"][:items].clone()}
+    head = base.get_output_embeddings()
+    with ExitStack() as context:
+        context.enter_context(fakes)
+        batch = tree_map_only(Tensor, fakes.from_tensor, batch)
+        kernels = GpuKernels(variant.generation >= 8) if variant.generation else None
+        if type(head) is nn.Linear:
+            context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * head.out_features))
+            with torch.no_grad(), _autocast(variant), Recorder(base, [], None):
+                task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
+
+        def forward() -> Tensor:
+            with _autocast(variant):
+                loss: Tensor = task.summed_loss(model, batch, training=True)
+            return loss
+
+        if kernels:
+            context.enter_context(kernels)
+        entries = Recorder(base, block_paths(base), head).record(forward)
+    shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
+    return entries, shape.terms(sizes.chunks[0])
+
+
+def _autocast(variant: Variant) -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=variant.autocasts)
+
+
+def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any]) -> list[Span]:
+    known = np.flatnonzero(small[1])
+    growths = np.log(large[1][known] / small[1][known])
+    spans: list[Span] = []
+    for first, second in zip(small[0], large[0], strict=True):
+        if type(first) is not type(second) or first[0] != second[0]:
+            raise ValueError("it runs other operators on longer rows")
+        if isinstance(first, Landmark):
+            spans.append(Span(first.event, first.name, []))
+        elif isinstance(first, Amount) and first.size:
+            term = int(known[np.abs(growths - np.log(second.size / first.size)).argmin()])
+            kind = first.kind
+            if kind in (LOSS, GRADIENTS):
+                # What does not grow with the rows there is of a weight's size.
+                kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
+            spans[-1].amounts.append((kind, term, second.size / float(large[1][term])))
+    return spans

@@ -1,0 +1,69 @@
+"""A plan in words and tables."""
+
+from collections import Counter
+from typing import Any
+
+from ds_toolkit.report import words
+from ds_toolkit.text import aligned
+
+_BASES = {
+    "calibrated": "rates measured here",
+    "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
+}
+
+
+def describe(plan: dict[str, Any]) -> str:
+    hardware, candidates = plan["hardware"], plan["candidates"]
+    kinds = Counter(f"{device['name']} ({words.size(device['memory_bytes'])})" for device in hardware["devices"])
+    devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
+    lines = [
+        f"model       {plan['model']}: {words.amount(plan['parameters'])} parameters, {plan['precision']}",
+        f"batch       {plan['global_batch_size']} rows a step, of {'up to ' * plan['has_data']}{lengths} tokens",
+        f"hardware    {devices}{' as CPU ranks' * (hardware['device_type'] == 'cpu')} in "
+        f"{words.counted(hardware['nodes'], 'node')} with {words.size(hardware['host_bytes'])} of host memory",
+        "",
+        "Predicted peak of tensors on the fullest device:",
+        *aligned(
+            [["strategy", *candidates[0]["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]
+        ),
+        "",
+        f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
+        *aligned(
+            [
+                ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s"],
+                *map(_speed, candidates),
+            ]
+        ),
+        *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
+        "",
+    ]
+    if candidates[0]["fits"]:
+        lines += ["Run" + (":" if plan["has_data"] else ", with your --train_file:"), f"  {candidates[0]['command']}"]
+    elif plan["would_fit"]:
+        lines += ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
+    else:
+        lines.append("This does not fit, and no single change is enough. Lower --max_length, or take larger devices.")
+    return "\n".join(lines)
+
+
+def _size(byte_count: int) -> str:
+    return words.size(byte_count) if byte_count >= 512 else "-"
+
+
+def _memory(candidate: dict[str, Any]) -> list[str]:
+    totals = (candidate[f"{name}_bytes"] for name in ("peak", "allowance", "host", "nvme"))
+    return [candidate["title"], *map(_size, (*candidate["parts"].values(), *totals))]
+
+
+def _speed(candidate: dict[str, Any]) -> list[str]:
+    has_room = candidate["needed_bytes"] + candidate["allowance_bytes"] <= candidate["capacity_bytes"]
+    return [
+        candidate["title"],
+        "yes" if candidate["fits"] else "not the host" if has_room else "no",
+        str(candidate["per_device_train_batch_size"]),
+        str(candidate["largest_batch"]),
+        "yes" if candidate["activation_checkpointing"] else "no",
+        _size(candidate["sent_bytes_per_step"]),
+        f"{candidate['tokens_per_second']:,.0f}" if candidate["fits"] else "-",
+    ]
