@@ -6,7 +6,7 @@ BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints benchmark-stock
+.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-stock
 
 install: $(INSTALLED)
 
@@ -61,6 +61,9 @@ soak: install
 
 benchmark-checkpoints: install
 	$(BIN)/python benchmarks/checkpoint_cost.py
+
+planner-accuracy: install
+	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md
 
 # DATA is a JSON array of Alpaca rows: see docs/results.md.
 benchmark-stock: install

@@ -6,6 +6,9 @@ from typing import Literal
 from ds_toolkit.errors import UserError, suggestion
 
 Offload = Literal["none", "cpu", "nvme"]
+# ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
+_ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
+_UNSHARDED_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 
 
 @dataclass(frozen=True)
@@ -89,3 +92,16 @@ def preset(name: str) -> Strategy:
     if name not in PRESETS:
         raise UserError(f"There is no strategy {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
     return PRESETS[name]
+
+
+def check_optimizer(name: str, strategy: Strategy) -> None:
+    known = _ELEMENTWISE_OPTIMIZERS + _UNSHARDED_OPTIMIZERS
+    if name not in known:
+        raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
+    if strategy.uses_deepspeed and name in _UNSHARDED_OPTIMIZERS:
+        raise UserError(
+            f"--optim {name} looks at whole tensors, which ZeRO cuts up, so it would train another model. "
+            f"Use --strategy ddp, or one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
+        )
+    if strategy.uses_nvme and not name.startswith("adamw"):
+        raise UserError(f"NVMe offload swaps Adam's state only. Drop --optim {name}, or use zero3-offload.")

@@ -16,10 +16,10 @@ from ds_toolkit.bench import reports
 from ds_toolkit.bench.processes import core_shares
 from ds_toolkit.bench.regression import compare
 from ds_toolkit.bench.results import _agreement, recommend
-from ds_toolkit.bench.search import largest_batch
 from ds_toolkit.bench.suite import Cell, make_suite
 from ds_toolkit.models.flops import forward_flops
 from ds_toolkit.models.skeleton import traceable_skeleton
+from ds_toolkit.planner.search import largest_batch
 from tests import tiny
 from tests.ranks import ROOT, read_json
 

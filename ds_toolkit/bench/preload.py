@@ -18,6 +18,7 @@ for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
+    "ds_toolkit.planner.answer",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "rouge_score.rouge_scorer",

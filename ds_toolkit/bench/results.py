@@ -44,6 +44,7 @@ def summarise(
                 "status": outcomes[-1]["status"],
                 "reason": outcomes[-1].get("reason"),
                 "largest_batch": batches.get(cell),
+                "predicted_peak_bytes": workload["predicted_peak_bytes"].get(cell.name),
             }
             if reference and cell in runs:
                 figures |= _speed(runs[cell], cell.devices, alone, workload["flops_per_step"] / rate)
@@ -57,7 +58,10 @@ def summarise(
         "hardware": machine,
         "versions": versions,
         "suite": as_record(suite),
-        "workloads": workloads,
+        "workloads": {
+            name: {key: value for key, value in workload.items() if key != "predicted_peak_bytes"}
+            for name, workload in workloads.items()
+        },
         "cells": cells,
         "recommendations": {
             name: recommend([cell for cell in cells if cell["workload"] == name]) for name in workloads

@@ -59,6 +59,7 @@ _SPEED = {
 }
 _COSTS = {
     "tensors": _of("peak_bytes", words.size),
+    "predicted": _of("predicted_peak_bytes", words.size),
     "process": _of("process_peak_bytes", words.size),
     "offloaded": lambda cell: words.size(cell["host_bytes"]) if cell.get("host_bytes") else None,
     "max batch": _of("largest_batch", lambda batch: f"{batch['rows']}{'' if batch['is_limit'] else '+'}"),
@@ -91,8 +92,17 @@ def sections(results: Results) -> list[Section]:
         )
         failures = [f"{label(cell)}: {cell['status']}. {cell['reason']}" for cell in cells if cell["status"] != "ok"]
         tables = [table for columns in (_SPEED, _COSTS) if len((table := _table(cells, columns)).header) > 1]
-        made.append(Section(name, description, tables, failures, results["recommendations"][name], cells))
+        advice = results["recommendations"][name] + _on_auto(workload.get("auto"), cells)
+        made.append(Section(name, description, tables, failures, advice, cells))
     return made
+
+
+def _on_auto(choice: str | None, cells: list[Figures]) -> str:
+    rates = {cell["name"]: cell["tokens_per_second"] for cell in cells if cell["status"] == "ok"}
+    if choice is None:
+        return ""
+    share = f", at {rates[choice] / max(rates.values()):.0%} of the fastest" if choice in rates else ""
+    return f" --strategy auto takes {choice.rpartition(': ')[2]}{share}."
 
 
 def preamble(results: Results) -> list[str]:

@@ -1,5 +1,6 @@
 """What the harness runs on its ranks. Each function gets fresh processes, and returns what JSON can hold."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,12 +21,16 @@ from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
 from ds_toolkit.compat.startup import init_deepspeed, quiet_libraries
 from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.arguments import compile_ops
+from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import count_parameters
 from ds_toolkit.models.flops import forward_flops
 from ds_toolkit.models.source import open_model
+from ds_toolkit.planner.choose import automatic
+from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
+from ds_toolkit.planner.predict import Predictor
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.run import rehearsal
@@ -52,9 +57,13 @@ def trainer_for(flags: Flags, cell: Cell | None = None) -> Iterator[StepTrainer]
         yield trainer
 
 
+def _with_steps(suite: Suite, cell: Cell) -> Flags:
+    return {"generation_max_length": _GENERATED_TOKENS} | suite.flags(cell) | {"max_steps": total_steps(suite.steps)}
+
+
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
     """A workload without data gets made-up rows, the same in every run."""
-    flags = {"generation_max_length": _GENERATED_TOKENS} | suite.flags(cell) | {"max_steps": total_steps(suite.steps)}
+    flags = _with_steps(suite, cell)
     if flags.get("train_file") or flags.get("dataset_name"):
         return flags
     source = open_model(Settings.of(flags))
@@ -97,12 +106,39 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             "global_batch_size": settings.global_batch_size,
             "tokens_per_step": float(np.mean([sizes[step].sum() for step in timed])),
             "flops_per_step": float(np.mean([flops[step].sum() for step in timed])),
+            **_forecasts(suite, name, job),
             "longest_row": [
                 settings.max_length or int(sizes[:, 0].max()),
                 settings.max_target_length or int(sizes[:, 1].max()),
             ],
         }
     return described
+
+
+def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
+    """Each cell's predicted peak, and what --strategy auto would take on the most devices."""
+    predictor = Predictor(job, this_machine(1, not suite.on_gpus))
+    # A device has the same cores in every cell.
+    threads = len(os.sched_getaffinity(0))
+
+    def on(devices: int) -> Predictor:
+        if suite.on_gpus:
+            return predictor.on(this_machine(devices, use_cpu=False))
+        return predictor.on(cluster_of([detected_device(hardware.CPU, devices, threads)] * devices, 1))
+
+    peaks, choice = {}, None
+    for cell in (cell for cell in suite.cells() if cell.workload == workload and cell.strategy != DATA_PARALLEL):
+        # A cell that would be refused says so itself, and a model that cannot be traced has no forecast.
+        with suppress(UserError):
+            ranks, flags = suite.ranks(cell), _with_steps(suite, cell) | {"bf16": job.settings.bf16}
+            settings, strategy, template = defaults.choose_strategy(
+                replace(Settings.of(flags), do_train=True), ranks, print, suite.on_gpus * cell.devices // ranks
+            )
+            peaks[cell.name] = on(cell.devices).predict(strategy, settings, template).peak_bytes
+    with suppress(UserError):
+        chosen = automatic(on(suite.devices[-1]), tunes=False)[0]
+        choice = Cell(workload, chosen.strategy.name, chosen.devices).name
+    return {"predicted_peak_bytes": peaks, "auto": choice}
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:

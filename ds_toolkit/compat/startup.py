@@ -102,6 +102,8 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "`loss_type=None`" not in str(record.msg))
     # rouge-score announces its tokenizer through absl, which would turn on logging for everyone.
     logging.getLogger("absl").setLevel(logging.WARNING)
+    # It prints a traceback for an operator that a plan cannot trace, which then says so itself.
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     if not is_main:
         transformers.logging.set_verbosity_error()
         warnings.simplefilter("ignore")

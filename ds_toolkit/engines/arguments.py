@@ -14,12 +14,8 @@ from ds_toolkit.compat.trainer import forbid_data_parallel
 from ds_toolkit.ds_config.generate import Config, fill_auto
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
+from ds_toolkit.strategy import Strategy, check_optimizer
 from ds_toolkit.world import World
-
-# ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
-_ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
-_UNSHARDED_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 
 
 def training_arguments(
@@ -73,19 +69,6 @@ def training_arguments(
 
 def _stand_in_optimizer() -> torch.optim.Optimizer:
     return torch.optim.AdamW([torch.zeros(1)])
-
-
-def check_optimizer(name: str, strategy: Strategy) -> None:
-    known = _ELEMENTWISE_OPTIMIZERS + _UNSHARDED_OPTIMIZERS
-    if name not in known:
-        raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
-    if strategy.uses_deepspeed and name in _UNSHARDED_OPTIMIZERS:
-        raise UserError(
-            f"--optim {name} looks at whole tensors, which ZeRO cuts up, so it would train another model. "
-            f"Use --strategy ddp, or one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
-        )
-    if strategy.uses_nvme and not name.startswith("adamw"):
-        raise UserError(f"NVMe offload swaps Adam's state only. Drop --optim {name}, or use zero3-offload.")
 
 
 def _check_deepspeed_config(ds_config: Config, name: str) -> None:

@@ -22,7 +22,8 @@ from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros, separat
 # A block's argument, by position or by name.
 Slot = int | str
 _Edge = tuple[Any, int]
-_TRACED_TOKENS = 32
+# The trace does compute with its activations, so a large model gets fewer tokens.
+_TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
 
 class Shape(NamedTuple):
@@ -94,7 +95,7 @@ def study(model: Any, shape: Shape) -> Anatomy:
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
     elements = {name: parameter.numel() for parameter, name in first_name.items()}
     names = fill_with_zeros(model.eval())
-    inputs = _inputs(model, shape)
+    inputs = _inputs(model, shape, _FEW_TOKENS if sum(elements.values()) > _LARGE_MODEL else _TRACED_TOKENS)
     try:
         blocks, called = _find_blocks(model, inputs)
         reached = _trace(model, inputs, blocks, shape)
@@ -127,9 +128,9 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
     return UserError(f"{type(model).__name__} cannot be split into stages: {reason}. Use --strategy zero3.")
 
 
-def _inputs(model: Any, shape: Shape) -> dict[str, Any]:
+def _inputs(model: Any, shape: Shape, length: int) -> dict[str, Any]:
     def tokens(share: float) -> Tensor:
-        return torch.full((1, max(2, round(_TRACED_TOKENS * share))), model.config.get_text_config().vocab_size // 3)
+        return torch.full((1, max(2, round(length * share))), model.config.get_text_config().vocab_size // 3)
 
     if not model.config.is_encoder_decoder:
         return {"input_ids": tokens(1), "use_cache": False}
@@ -193,9 +194,10 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Shape
     head = model.get_output_embeddings()
     head_flops = 2 * logits.shape[1] * head.weight.numel() if isinstance(head, nn.Linear) else 0
     supervised = shape.supervised / (shape.target if model.config.is_encoder_decoder else shape.source)
+    tokens = sum(value.numel() for value in inputs.values() if isinstance(value, Tensor))
     ends = [*marks[1:], products.flops - head_flops * (1 - supervised)]
     for index, (block, start, end) in enumerate(zip(blocks, [0, *marks[1:]], ends, strict=True)):
-        block.flops, block.activations = (end - start) / _TRACED_TOKENS, kept[index] / _TRACED_TOKENS
+        block.flops, block.activations = (end - start) / tokens, kept[index] / tokens
     exits = [*entries[1:], {_edge(logits)}]
     return [_leaves(start, stop) for start, stop in zip(exits, [set(), *entries[1:]], strict=True)]
 

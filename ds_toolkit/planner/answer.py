@@ -13,16 +13,15 @@ import torch
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.ds_config.generate import Config, Sizing, generate
-from ds_toolkit.engines.arguments import check_optimizer
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import layouts, survey, title, tuned
+from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.strategy import PRESETS, Strategy, check_optimizer
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.world import World
 
@@ -53,7 +52,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     refusals: dict[str, str] = {}
     given = template if settings.strategy != "auto" else None
     if given is None:
-        candidates, refusals = survey(predictor, list(layouts(predictor, settings)))
+        candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
     else:
         check_optimizer(settings.optim, job.strategy)
         candidates = [predictor.predict(job.strategy, settings, given)]
@@ -132,7 +131,7 @@ def _flag(name: str, value: Any) -> list[str]:
 def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
     """Each is one change that is enough by itself."""
     job, cluster = predictor.job, predictor.cluster
-    free = replace(job.settings, given=job.settings.given - {"per_device_train_batch_size", "activation_checkpointing"})
+    free = replace(job.settings, given=job.settings.given - TUNED)
 
     def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
         for name in names:

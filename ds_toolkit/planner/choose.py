@@ -5,32 +5,33 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ds_toolkit.compat import native_ops
-from ds_toolkit.engines.arguments import check_optimizer
 from ds_toolkit.errors import UserError
 from ds_toolkit.layout import with_split
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report import words
 from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.strategy import PRESETS, Strategy, check_optimizer
 
-_MOST_STAGES = 16
+# Flags that a plan may set, unless the user has.
+TUNED = {"per_device_train_batch_size", "activation_checkpointing"}
+_MOST_STAGES, _LAYOUTS = 16, 3
 # Estimates this close are a tie, which the plainer strategy wins.
 _TIE = 0.05
 
 
-def layouts(predictor: Predictor, settings: Settings) -> Iterator[Strategy]:
+def layouts(predictor: Predictor) -> Iterator[Strategy]:
     """Plainest first."""
     cluster, count = predictor.cluster, len(predictor.cluster.devices)
-    for name, preset in PRESETS.items():
-        if preset.split == "none" and (count > 1 or name not in ("ddp", "zero1", "zero2", "zero3")):
-            yield preset
-    sizes = [size for size in range(2, count + 1) if count % size == 0]
-    for size in sizes:
-        if size <= _MOST_STAGES:
-            yield replace(PRESETS["pipeline"], group_size=size)
-    for size in sizes:
-        if size <= cluster.per_node and not predictor.job.source.adapter:
-            yield replace(PRESETS["tp"], group_size=size)
+    yield from (PRESETS[name] for name in (("single", "ddp", "zero1", "zero2", "zero3") if count > 1 else ("single",)))
+    sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]
+    yield from (replace(PRESETS["pipeline"], group_size=size) for size in sizes[-_LAYOUTS:])
+    config = predictor.job.source.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 0)
+    # Its use is to save memory, so only the widest that stays within a node.
+    widths = [size for size in sizes if cluster.per_node % size == 0 and heads % size == 0]
+    if widths and not predictor.job.source.adapter:
+        yield replace(PRESETS["tp"], group_size=widths[-1])
+    yield from (preset for preset in PRESETS.values() if preset.offloads)
     if 1 < cluster.per_node <= _MOST_STAGES:
         in_process = {"zero_stage": 0, "data_parallel": cluster.nodes > 1} if cluster.on_gpus else {}
         yield replace(PRESETS["mp"], group_size=cluster.per_node, **in_process)  # type: ignore[arg-type]
@@ -67,12 +68,14 @@ def ranked(candidates: list[Candidate]) -> list[Candidate]:
     )
 
 
-def survey(predictor: Predictor, strategies: list[Strategy]) -> tuple[list[Candidate], dict[str, str]]:
+def survey(
+    predictor: Predictor, settings: Settings, strategies: list[Strategy]
+) -> tuple[list[Candidate], dict[str, str]]:
     """The ranking, and why each of the other strategies would be refused."""
     candidates, refusals = [], {}
     for strategy in strategies:
         try:
-            candidates.append(tuned(predictor, strategy, predictor.job.settings))
+            candidates.append(tuned(predictor, strategy, settings))
         except UserError as error:
             if isinstance(error, UntraceableError) and not candidates:
                 raise
@@ -89,9 +92,10 @@ def title(candidate: Candidate) -> str:
     )
 
 
-def automatic(predictor: Predictor) -> tuple[Candidate, str]:
+def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]:
     """For the ranks that are running, and the reason in one line."""
     settings, count = predictor.job.settings, len(predictor.cluster.devices)
+    settings = settings if tunes else replace(settings, given=settings.given | TUNED)
     plain = tuned(predictor, PRESETS["ddp" if count > 1 else "single"], settings)
     is_roomy = plain.fits and plain.settings == settings
 
@@ -103,7 +107,7 @@ def automatic(predictor: Predictor) -> tuple[Candidate, str]:
         # Naive model parallelism is never faster than the pipeline.
         return strategy.split != "mp" and (strategy.data_parallel or count == 1)
 
-    best = survey(predictor, [strategy for strategy in layouts(predictor, settings) if is_open(strategy)])[0][0]
+    best = survey(predictor, settings, [strategy for strategy in layouts(predictor) if is_open(strategy)])[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} a device"
     changes = [f" with micro-batches of {best.settings.per_device_train_batch_size}"] * (
         best.settings.per_device_train_batch_size != settings.per_device_train_batch_size

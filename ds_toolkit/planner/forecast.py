@@ -78,7 +78,8 @@ def settle(
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)
     if not chosen.fits:
-        lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device of {words.size(chosen.capacity_bytes)}"
+        lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device"
+        lacking += f" of {words.size(chosen.capacity_bytes)}"
         offloaded = f", and {words.size(chosen.host_bytes)} of the host's" if chosen.host_bytes else ""
         notify(
             f"This run is predicted not to fit: it needs {lacking}{offloaded}. `ds-toolkit plan` with the same flags, "

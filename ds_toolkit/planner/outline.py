@@ -14,9 +14,6 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
 from ds_toolkit.models.skeleton import separate_aliases, skeleton
 
-# The first and the last of a stack differ from the rest: T5's first has the position bias, say.
-_TRACED_BLOCKS = 3
-
 
 class Variant(NamedTuple):
     """What, beyond the job's own flags, changes a pass."""
@@ -53,7 +50,7 @@ def outline_model(job: Job) -> Any:
     config.get_text_config().vocab_size = source.vocabulary
     # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
     attention = "eager" if settings.attn_implementation == "eager" else None
-    options = {"attn_implementation": attention, "experts_implementation": "batched_mm"}
+    options = {"attn_implementation": attention}
     model = skeleton(job.task.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
     if settings.freeze_embeddings:
         freeze_embeddings(model)
@@ -106,21 +103,26 @@ def block_paths(model: nn.Module) -> list[str]:
     return [f"{path}.{index}" for path, stack in _stacks(model).items() for index in range(len(stack))]
 
 
+def _stand_ins(stack: nn.ModuleList) -> list[int]:
+    """The first and the last block stand apart, since passes begin and end there. The others go by their weights."""
+    kinds = [[(name, parameter.shape) for name, parameter in block.named_parameters()] for block in stack]
+    inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
+    return [0, *inner, kinds.index(kinds[-1], max(inner, default=0) + 1)] if len(stack) > 1 else [0]
+
+
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
     """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
     stacks = _stacks(base_model(model))
-    stand_ins = {}
-    for path, stack in stacks.items():
-        last = min(len(stack), _TRACED_BLOCKS) - 1
-        stand_ins |= {
-            f"{path}.{index}": f"{path}.{last if index == len(stack) - 1 else min(index, 1)}"
-            for index in range(len(stack))
-        }
+    chosen = {path: _stand_ins(stack) for path, stack in stacks.items()}
+    stand_ins = {
+        f"{path}.{at}": f"{path}.{other}" for path, others in chosen.items() for at, other in enumerate(others)
+    }
     # The blocks that are left out are not copied first.
-    small = copy.deepcopy(model, {id(block): block for stack in stacks.values() for block in stack[_TRACED_BLOCKS:]})
+    left_out = [block for path, stack in stacks.items() for block in stack[max(chosen[path]) + 1 :]]
+    small = copy.deepcopy(model, {id(block): block for block in left_out})
     base = base_model(small)
-    for stack in _stacks(base).values():
-        del stack[_TRACED_BLOCKS:]
+    for path, stack in _stacks(base).items():
+        del stack[max(chosen[path]) + 1 :]
     separate_aliases(base)
     if variant.masks_windows:
         base.config.get_text_config().sliding_window = 2

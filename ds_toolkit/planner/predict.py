@@ -19,6 +19,7 @@ from ds_toolkit.planner.holders import PARTS, Holder, Setup
 from ds_toolkit.planner.memory import play_step
 from ds_toolkit.planner.outline import Variant
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
+from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
@@ -98,6 +99,7 @@ class Predictor:
         )
         steps = job.settings.forwarded.get("max_steps", 0)
         self._steps = list(islice(epochs, min(_SAMPLED_STEPS, steps) if steps > 0 else _SAMPLED_STEPS))
+        self._cases: dict[str, _Case] = {}
         self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
 
     def on(self, cluster: Cluster) -> "Predictor":
@@ -159,23 +161,19 @@ class Predictor:
         )
 
     def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-        """The most longest rows in a micro-batch that fit, in a step of many such."""
+        """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
         case = self._case(strategy, settings, template)
         source, target = self._sizes.max(axis=0).tolist()
         row = (settings.max_length or source, settings.max_target_length or target)
 
-        def fits(batch: int) -> bool:
+        def attempt(batch: int) -> dict[str, Any]:
             shape = shape_of([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
             holders = case.fullest([shape] * max(2, strategy.least_micro_batches))
             needed, capacity = self._tightest(case, [holder.tally.peak for holder in holders])
-            return needed + self._allowance(case.job, needed) <= capacity
+            fill = (needed + self._allowance(case.job, needed)) / capacity
+            return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}
 
-        low, high = 0, 1
-        while high <= _LARGEST_BATCH and fits(high):
-            low, high = high, 4 * high
-        while high - low > 1 and low < _LARGEST_BATCH:
-            low, high = (middle, high) if fits(middle := (low + high) // 2) else (low, middle)
-        return low
+        return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
 
     def _tightest(self, case: _Case, peaks: list[float]) -> tuple[float, int]:
         return max(zip(peaks, case.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
@@ -189,6 +187,12 @@ class Predictor:
         return _CONTEXT_BYTES + _CPU_SLACK * peak
 
     def _case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
+        key = repr((strategy, settings, template))
+        if key not in self._cases:
+            self._cases[key] = self._new_case(strategy, settings, template)
+        return self._cases[key]
+
+    def _new_case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
         cluster, devices = self.cluster, len(self.cluster.devices)
         ranks = devices // (strategy.group_size if strategy.is_in_process else 1) if strategy.data_parallel else 1
         job = replace(self.job, strategy=strategy, settings=settings, world=replace(self.job.world, rank=0, size=ranks))

@@ -97,7 +97,12 @@ class Recorder(TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
-        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._grouped_mm.default:
+            # The product of a mixture's experts, whose fake form takes bf16 only.
+            left, right, ends = args[:3]
+            result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
+        else:
+            result = func(*args, **(kwargs or {}))
         if func.namespace != "aten":
             return result
         is_loss = self._is_in_head and not self._is_backward
@@ -126,5 +131,7 @@ def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) 
         query, key = arguments[at : at + 2]
         is_causal = options.get("is_causal") or any(value is True for value in arguments)
         return int(2 * products * query.numel() * key.shape[2] // (2 if is_causal else 1))
+    if operator is torch.ops.aten._grouped_mm:
+        return int(2 * arguments[0].numel() * arguments[1].shape[-1])
     formula = flop_registry.get(torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator)
     return int(formula(*arguments, **options, out_val=result)) if formula else 0

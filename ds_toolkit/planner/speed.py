@@ -1,4 +1,4 @@
-"""A step's traffic and time. The time is an estimate, good for ranking: its rates are measured or assumed, not its sum."""
+"""A step's traffic and time. The time is an estimate from a few rates, good for ranking."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _OPERATOR, _HOOKS = 10e-6, 300e-6
 _LATENCY = {True: 30e-6, False: 300e-6}
 # Assumed, in bytes a second: between a GPU and its host, of a host's memory, and of an NVMe disk.
 _HOST_LINK, _HOST_MEMORY, _DISK = 12e9, 100e9, 3e9
-# Adam reads a weight, a gradient and two moments, and writes three. ZeRO also copies for the norm, the partition and back.
+# Adam reads a weight, a gradient and two moments, and writes three. ZeRO adds copies: for the norm, in and out.
 _UPDATE_BYTES, _ZERO_UPDATE_BYTES = 28, 64
 
 

@@ -1,4 +1,4 @@
-"""What a model allocates in a training pass, for any micro-batch, from two small passes through three of its blocks.
+"""What a model allocates in a training pass, for any micro-batch, from two small passes through a few of its blocks.
 
 The second pass has each of its sizes multiplied by another prime. The ratio of a tensor's two sizes then tells which
 product of rows, lengths and supervised positions it grows with.
@@ -29,7 +29,7 @@ from ds_toolkit.models.build import base_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.packing import enable_packing
-from ds_toolkit.planner.kernels import GpuKernels
+from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, Amount, Landmark, Recorder
 from ds_toolkit.planner.shapes import Shape, shape_of
@@ -138,7 +138,8 @@ def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) ->
     with ExitStack() as context:
         context.enter_context(fakes)
         batch = tree_map_only(Tensor, fakes.from_tensor, batch)
-        kernels = GpuKernels(variant.generation >= 8) if variant.generation else None
+        if variant.generation:
+            context.enter_context(gpu_kernels(variant.generation))
         if type(head) is nn.Linear:
             context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * head.out_features))
             with torch.no_grad(), _autocast(variant), Recorder(base, [], None):
@@ -149,8 +150,6 @@ def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) ->
                 loss: Tensor = task.summed_loss(model, batch, training=True)
             return loss
 
-        if kernels:
-            context.enter_context(kernels)
         entries = Recorder(base, block_paths(base), head).record(forward)
     shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
     return entries, shape.terms(sizes.chunks[0])

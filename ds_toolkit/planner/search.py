@@ -1,18 +1,18 @@
-"""Finding the largest batch that fits, in few tries: each costs a launch."""
+"""Finding the largest batch that fits, in few tries: each costs a launch or a simulation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
-
-from ds_toolkit.bench.processes import Outcome
 
 # Larger batches are found to within this share.
 _PRECISION = 0.05
 _FASTEST_GROWTH = 8
 
 
-def largest_batch(attempt: Callable[[int], Outcome], capacity: int, start: int, ceiling: int) -> dict[str, Any]:
-    """`attempt` gives a batch's peak bytes. The answer has run; `is_limit` says that a slightly larger one did not."""
-    peaks: dict[int, int] = {}
+def largest_batch(
+    attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int
+) -> dict[str, Any]:
+    """`attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit."""
+    peaks: dict[int, float] = {}
     fits, fails, batch = 0, ceiling + 1, min(start, ceiling)
     while fails - fits > max(1, _PRECISION * fits):
         outcome = attempt(batch)
@@ -26,7 +26,7 @@ def largest_batch(attempt: Callable[[int], Outcome], capacity: int, start: int, 
     return {"rows": fits, "is_limit": fails <= ceiling}
 
 
-def _next_batch(peaks: dict[int, int], capacity: int, fails: int, has_failed: bool) -> int:
+def _next_batch(peaks: dict[int, float], capacity: float, fails: int, has_failed: bool) -> int:
     """Memory grows in a line with the batch, so follow the last two that fit. Halve where that line has misled."""
     fits = max(peaks, default=0)
     guess = fails if has_failed else 2 * fits

@@ -1,0 +1,84 @@
+"""Predicted against measured peak tensor bytes, over real runs on CPU ranks. Prints a Markdown table."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ds_toolkit.bench.processes import Launcher
+from ds_toolkit.bench.rows import uneven_lengths, write_rows
+from ds_toolkit.cli.main import main as toolkit
+from ds_toolkit.strategy import PRESETS
+
+MODELS = Path(__file__).parent / "suites" / "models"
+# At the short length the model's own state takes most of the memory, and at the long one activations do.
+LENGTHS = (64, 384)
+OPTIONS = ("", "--activation_checkpointing", "--lora_rank=8", "--bf16", "--lora_rank=8 --activation_checkpointing")
+ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
+
+
+def cases() -> Iterator[tuple[str, str, int, int, str]]:
+    """Each strategy with each model that it takes, while lengths and options go round."""
+    lengths, options = cycle((*LENGTHS, *LENGTHS, *LENGTHS[::-1], *LENGTHS[::-1])), cycle(OPTIONS)
+    for strategy in PRESETS:
+        for model in ("llama-5m", "gpt2-6m", "t5-5m", "bart-7m") if strategy != "tp" else ():
+            yield (
+                strategy,
+                model,
+                1 if strategy == "single" else 3 if model == "gpt2-6m" else 2,
+                next(lengths),
+                next(options),
+            )
+    yield from (("tp", "llama-5m", 2, length, option) for length, option in zip(LENGTHS, OPTIONS, strict=False))
+
+
+def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:
+    strategy, model, _, length, options = case
+    config = MODELS / f"{model}.json"
+    has_target = not model.startswith(("llama", "gpt2"))
+    limits = (length, length // 4) if has_target else (length // 2, length // 2)
+    vocabulary = json.loads(config.read_text())["vocab_size"]
+    rows = write_rows(folder / "rows.jsonl", uneven_lengths(2 * ROWS, limits), vocabulary, has_target)
+    flags = {"config_name": config, "train_file": rows, "strategy": strategy, "global_batch_size": ROWS, "max_steps": 2}
+    flags |= {"per_device_train_batch_size": 2, "save_strategy": "no", "use_cpu": True}
+    return [*(f"--{name}={value}" for name, value in flags.items()), *options.split()]
+
+
+def train(*words: str) -> None:
+    if toolkit(["train", *words]):
+        raise RuntimeError("The run failed.")
+
+
+def measure(case: tuple[str, str, int, int, str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        words = [*arguments(case, folder), f"--output_dir={folder / 'run'}"]
+        if (
+            Launcher(False, case[2]).run("planner_accuracy:train", words, case[2], 900, folder / "log")["status"]
+            != "ok"
+        ):
+            sys.exit((folder / "log").read_text())
+        return dict(json.loads((folder / "run" / "run.json").read_text())["plan"])
+
+
+def main() -> int:
+    print("# Predicted and measured peaks\n\nWritten by `make planner-accuracy`, on CPU ranks. Sizes are in MiB.\n")
+    print("| strategy | model | ranks | length | options | predicted | measured | error |")
+    print("|---|---|--:|--:|---|--:|--:|--:|")
+    errors = []
+    for case in cases():
+        plan = measure(case)
+        predicted, measured = plan["predicted_peak_bytes"] / 2**20, plan["measured_peak_bytes"] / 2**20
+        errors.append(abs(predicted / measured - 1))
+        figures = (f"{predicted:.1f}", f"{measured:.1f}", f"{predicted / measured - 1:+.1%}")
+        print(f"| {' | '.join(map(str, (*case, *figures)))} |", flush=True)
+    print(f"\nOver {len(errors)} runs the mean error is {fmean(errors):.1%}, and the worst {max(errors):.1%}.")
+    return int(fmean(errors) > MEAN_LIMIT or max(errors) > WORST_LIMIT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
