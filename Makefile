@@ -6,7 +6,7 @@ BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-stock
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-stock
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ demo: install
 		--devices $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 test: install
+	$(BIN)/pytest -m 'not exhaustive'
+
+test-all: install
 	$(BIN)/pytest
 
 test-fast: install

@@ -26,13 +26,10 @@ def cases() -> Iterator[tuple[str, str, int, int, str]]:
     lengths, options = cycle((*LENGTHS, *LENGTHS, *LENGTHS[::-1], *LENGTHS[::-1])), cycle(OPTIONS)
     for strategy in PRESETS:
         for model in ("llama-5m", "gpt2-6m", "t5-5m", "bart-7m") if strategy != "tp" else ():
-            yield (
-                strategy,
-                model,
-                1 if strategy == "single" else 3 if model == "gpt2-6m" else 2,
-                next(lengths),
-                next(options),
-            )
+            ranks = 1 if strategy == "single" else 3 if model == "gpt2-6m" else 2
+            length, option = next(lengths), next(options)
+            # Most CPUs emulate bf16, slowly.
+            yield strategy, model, ranks, LENGTHS[0] if option == "--bf16" else length, option
     yield from (("tp", "llama-5m", 2, length, option) for length, option in zip(LENGTHS, OPTIONS, strict=False))
 
 

@@ -165,6 +165,8 @@ def _death(rank: int) -> str:
 def _own_beat() -> dict[str, Any]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
+    # A frame that is held keeps its tensors alive.
+    del frame
     code, line = stack[0]
     # NCCL's collectives return at once, and a rank waits where it next wants a value from its GPU.
     awaits_gpu = code.co_name == "synchronize" or re.search(

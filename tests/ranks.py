@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 from ds_toolkit.launch import Place, free_port
 
@@ -40,6 +41,10 @@ class Result:
             assert phrase in self.err, self.err
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def flags(**values):
     words = []
     for name, value in values.items():
@@ -56,9 +61,14 @@ def _rank(work, arguments, environment, logs, folder):
     sys.exit(work(*arguments))
 
 
-def _main(plant, *words):
+def _main(plant, plans, *words):
+    from ds_toolkit import run
     from ds_toolkit.cli.main import main
 
+    if not plans:
+        # Tracing a tiny model takes as long as training it. --strategy auto still plans.
+        settle = run.settle
+        run.settle = lambda *arguments, predicts: settle(*arguments, predicts=False)
     if plant:
         plant()
     return main(list(words))
@@ -91,11 +101,11 @@ def on_ranks(work, arguments, ranks=1, timeout=120, environment=None):
     return Result(next(filter(None, statuses), 0), out, err)
 
 
-def toolkit(command, *words, ranks=1, environment=None, plant=None, **values):
+def toolkit(command, *words, ranks=1, environment=None, plant=None, plans=False, **values):
     """Each rank calls `plant` first: see `tests.plants`."""
     # An op may have to compile first.
     offloads = any(kind in f"{values.get('strategy')}{values.get('deepspeed')}" for kind in ("offload", "nvme"))
-    arguments = [plant, command, *map(str, words), *flags(**values)]
+    arguments = [plant, plans, command, *map(str, words), *flags(**values)]
     return on_ranks(_main, arguments, ranks, 800 if offloads else 120, environment)
 
 

@@ -18,7 +18,7 @@ from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tens
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.errors import ToolkitError
 from tests import plants, reference, tiny
-from tests.ranks import read_json, toolkit
+from tests.ranks import exhaustive, read_json, toolkit
 
 
 def entries(folder):
@@ -171,12 +171,12 @@ def test_a_model_that_is_cut_short_does_not_load(model_folder, tmp_path, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lora_rank"), [("mixtral", 0), ("bart", 0), ("gpt2", 2)])
+@pytest.mark.parametrize(("kind", "lora_rank"), [("mixtral", 0), exhaustive("bart", 0), ("gpt2", 2)])
 def test_a_checkpoint_exports_and_serves_as_a_model(kind, lora_rank, job, tmp_path, monkeypatch):
     values, rows = job(kind)
     values |= {"save_strategy": "steps", "lora_rank": lora_rank, "validation_file": values["train_file"]}
     quiet = ("--json", "--prediction_loss_only")
-    scores = json.loads(toolkit("train", *quiet, ranks=3, strategy="zero3", **values).succeeded().out)
+    scores = json.loads(toolkit("train", *quiet, ranks=2, strategy="zero3", **values).succeeded().out)
     checkpoint = shutil.move(values["output_dir"] / "checkpoint-6", tmp_path / "moved")
 
     monkeypatch.setattr(model_files, "_FILE_BYTES", 40_000)

@@ -7,7 +7,7 @@ import torch
 
 from ds_toolkit.tasks.text_metrics import rouge_and_bleu
 from tests import reference, tiny
-from tests.ranks import read_json, read_lines, toolkit, write_lines
+from tests.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
 
 
 def own_prediction(model, tokenizer, source, beams):
@@ -40,10 +40,10 @@ def test_evaluate_alone(strategy, ranks, kind, model_folder, tmp_path, monkeypat
     [
         ("zero3", "bart", 3, 0),
         ("zero3", "llama", 1, 2),
-        ("zero3-offload", "t5", 1, 0),
+        exhaustive("zero3-offload", "t5", 1, 0),
         ("ddp", "gpt2", 2, 0),
         ("pipeline", "t5", 2, 0),
-        ("mp", "gpt2", 2, 2),
+        exhaustive("mp", "gpt2", 2, 2),
         ("tp", "llama", 2, 0),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 
 from ds_toolkit.launch import free_port
 from tests import reference, tiny
-from tests.ranks import ROOT, flags, read_json, read_lines, shell
+from tests.ranks import ROOT, exhaustive, flags, read_json, read_lines, shell
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,9 @@ def command(launcher):
     }[launcher].split()
 
 
-@pytest.mark.parametrize(("launcher", "strategy"), [("deepspeed", "zero3"), ("torchrun", None), ("devices", "zero2")])
+@pytest.mark.parametrize(
+    ("launcher", "strategy"), [exhaustive("deepspeed", "zero3"), exhaustive("torchrun", None), ("devices", "zero2")]
+)
 def test_two_ranks_train_one_model(launcher, strategy, job):
     values, rows = job()
     result = shell(*command(launcher), *flags(strategy=strategy, use_cpu=True, **values)).succeeded()

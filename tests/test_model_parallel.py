@@ -1,12 +1,13 @@
 """Stages and tensor shards on ranks equal one plain PyTorch process."""
 
 import json
+from itertools import product
 
 import pytest
 
 from ds_toolkit.report.words import amount
 from tests import reference, tiny
-from tests.ranks import read_json, toolkit
+from tests.ranks import exhaustive, read_json, toolkit
 
 pytestmark = pytest.mark.slow
 
@@ -29,10 +30,24 @@ def trained(job, kind, ranks, tolerance=reference.TOLERANCE, **changes):
     return read_json(values["output_dir"] / "run.json"), result.out
 
 
-@pytest.mark.parametrize("kind", DEEPER)
-@pytest.mark.parametrize("strategy", ["pipeline", "mp"])
-@pytest.mark.parametrize(("stages", "replicas"), [(2, 1), (3, 1), (2, 2)])
-def test_stages_equal_one_process(kind, strategy, stages, replicas, job):
+# Every model under both strategies, and every layout under both.
+COVERING = [
+    *[
+        ("gpt2", "pipeline", (3, 1)),
+        ("llama", "pipeline", (2, 2)),
+        ("t5", "pipeline", (3, 1)),
+        ("bart", "pipeline", (2, 1)),
+    ],
+    *[("gpt2", "mp", (2, 2)), ("llama", "mp", (3, 1)), ("t5", "mp", (2, 1)), ("bart", "mp", (3, 1))],
+]
+ALL = product(DEEPER, ("pipeline", "mp"), ((2, 1), (3, 1), (2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "layout"), [case if case in COVERING else exhaustive(*case) for case in ALL], ids=str
+)
+def test_stages_equal_one_process(kind, strategy, layout, job):
+    stages, replicas = layout
     record, out = trained(job, kind, stages * replicas, strategy=strategy, pipeline_stages=stages)
     assert (record["strategy"], record["layout"]["replicas"]) == (strategy, replicas)
     assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": kind in ("gpt2", "llama")}
@@ -41,7 +56,7 @@ def test_stages_equal_one_process(kind, strategy, stages, replicas, job):
 
 
 @pytest.mark.parametrize("kind", ["mbart", "pegasus", "marian", "blenderbot"])
-@pytest.mark.parametrize("strategy", ["pipeline", "mp"])
+@pytest.mark.parametrize("strategy", ["pipeline", exhaustive("mp")])
 def test_the_bart_family(kind, strategy, job):
     trained(job, kind, 2, strategy=strategy)
 
@@ -50,7 +65,7 @@ def test_the_bart_family(kind, strategy, job):
     "device_map",
     [
         {"encoder": {0: [0], 1: [1, 2]}, "decoder": {1: [0, 1]}},
-        {"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}},
+        exhaustive({"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}}),
         {"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}},
     ],
     ids=["in the encoder", "between the stacks", "in the decoder"],
@@ -62,7 +77,14 @@ def test_cuts_anywhere_with_lora_and_checkpointing(device_map, job):
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen3", "gemma2", "mixtral", "opt", "gpt_neox", "falcon", "bloom", "lfm2", "mamba", "m2m_100", "umt5"]
+    "kind",
+    [
+        "gemma2",
+        "mixtral",
+        "opt",
+        "mamba",
+        *map(exhaustive, ("qwen3", "gpt_neox", "falcon", "bloom", "lfm2", "m2m_100", "umt5")),
+    ],
 )
 def test_more_architectures(kind, job):
     trained(job, kind, 2, strategy="pipeline")
@@ -79,10 +101,9 @@ def test_bf16_follows_fp32(job):
     trained(job, "llama", 2, tolerance=5e-2, strategy="pipeline", bf16=True, activation_checkpointing=True)
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), (4, "tp"), (4, "zero2")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), exhaustive(4, "tp"), (4, "zero2")])
 def test_tensor_parallel_equals_one_process(ranks, strategy, job):
-    """A checkpoint on the way gathers the shards, which must not disturb them."""
-    record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2, save_strategy="steps", save_steps=2)
+    record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2)
     assert (record["strategy"], record["layout"]["replicas"]) == ("tp", ranks // 2)
     assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": True}
 

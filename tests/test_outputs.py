@@ -13,7 +13,7 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.settings import Settings
 from tests import reference, tiny
 from tests.probes import loaded_bytes
-from tests.ranks import on_ranks, read_json, read_lines, toolkit, write_lines
+from tests.ranks import exhaustive, on_ranks, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_zero3_shards_weights_as_they_load(job):
 
 @pytest.mark.parametrize(
     ("strategy", "kind"),
-    [("zero3", "gpt2"), ("zero3", "bart"), ("ddp", "llama"), ("zero2", "t5"), ("pipeline", "bart")],
+    [("zero3", "gpt2"), exhaustive("zero3", "bart"), ("ddp", "llama"), exhaustive("zero2", "t5"), ("pipeline", "bart")],
 )
 def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path):
     values, _ = job(kind)

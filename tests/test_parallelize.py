@@ -19,7 +19,7 @@ from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.parallel.device_map import explicit_placement
 from ds_toolkit.parallel.dispatch import place
 from tests import plants, reference, tiny
-from tests.ranks import flags, read_json, shell, toolkit
+from tests.ranks import exhaustive, flags, read_json, shell, toolkit
 
 FLAT = {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}
 SPLIT = {"encoder": {0: [0], 1: [1]}, "decoder": {0: [0], 1: [1]}}
@@ -136,7 +136,7 @@ def test_saving_and_undoing(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "replicas", "lora_rank"), [("llama", 1, 0), ("bart", 2, 0), ("t5", 2, 4)])
+@pytest.mark.parametrize(("kind", "replicas", "lora_rank"), [("llama", 1, 0), exhaustive("bart", 2, 0), ("t5", 2, 4)])
 def test_the_command_in_one_process_per_replica(kind, replicas, lora_rank, job):
     values, rows = job(kind)
     values |= {"strategy": "mp", "lora_rank": lora_rank, "pipeline_stages": 2}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.ranks import ROOT, flags, read_json, read_lines, shell, toolkit, write_lines
+from tests.ranks import ROOT, exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -34,20 +34,22 @@ def shipped_config(strategy, tmp_path):
     return path
 
 
+# The first two columns have every strategy, model and count of ranks, with and without LoRA.
 CASES = """
-    single         1 gpt2   -    | single         1 t5    lora | single         1 bart  -    | single 1 llama lora
-    ddp            1 llama  -    | ddp            2 t5    -    | ddp            2 gpt2  lora | ddp    3 bart  -
-    zero1          1 bart   lora | zero1          2 llama -    | zero1          3 t5    -    | zero1  3 gpt2  lora
-    zero2          1 t5     -    | zero2          2 bart  -    | zero2          2 llama lora | zero2  3 gpt2  -
-    zero3          1 gpt2   -    | zero3          2 gpt2  -    | zero3          2 t5    -    | zero3  2 bart  lora
-    zero3          3 llama  -    | zero3          3 bart  -    | zero3          3 t5    lora | zero3  2 llama lora
-    zero2-offload  1 llama  -    | zero2-offload  2 gpt2  -    | zero2-offload  3 t5    lora | zero2-offload 2 bart -
-    zero3-offload  1 t5     -    | zero3-offload  2 llama -    | zero3-offload  3 bart  -    | zero3-offload 2 gpt2 lora
-    zero3-nvme     1 bart   -    | zero3-nvme     2 gpt2  -    | zero3-nvme     3 t5    -    | zero3-nvme 2 llama lora
+    single        1 gpt2  -    | single        1 t5    lora | single        1 bart  -    | single        1 llama lora
+    ddp           2 gpt2  lora | ddp           3 bart  -    | ddp           1 llama -    | ddp           2 t5    -
+    zero1         1 bart  lora | zero1         3 t5    -    | zero1         2 llama -    | zero1         3 gpt2  lora
+    zero2         2 llama lora | zero2         3 gpt2  -    | zero2         1 t5    -    | zero2         2 bart  -
+    zero3         1 gpt2  -    | zero3         2 t5    -    | zero3         2 gpt2  -    | zero3         3 t5    lora
+    zero3         3 llama -    | zero3         2 bart  lora | zero3         3 bart  -    | zero3         2 llama lora
+    zero2-offload 2 bart  -    | zero2-offload 3 t5    lora | zero2-offload 1 llama -    | zero2-offload 2 gpt2  -
+    zero3-offload 1 t5    -    | zero3-offload 2 gpt2  lora | zero3-offload 2 llama -    | zero3-offload 3 bart  -
+    zero3-nvme    1 bart  -    | zero3-nvme    2 llama lora | zero3-nvme    2 gpt2  -    | zero3-nvme    3 t5    -
 """
+CELLS = [" ".join(case.split()) for case in CASES.strip().replace("\n", "|").split("|")]
 
 
-@pytest.mark.parametrize("case", [" ".join(case.split()) for case in CASES.strip().replace("\n", "|").split("|")])
+@pytest.mark.parametrize("case", [case if at % 4 < 2 else exhaustive(case) for at, case in enumerate(CELLS)])
 def test_strategy_equals_one_process(case, job, tmp_path):
     strategy, ranks, kind, lora = case.split()
     values, rows = job(kind)
@@ -65,13 +67,14 @@ def test_strategy_equals_one_process(case, job, tmp_path):
 @pytest.mark.parametrize("path", sorted((ROOT / "ds_configs").glob("*.json")), ids=lambda path: path.name)
 def test_shipped_config_trains_as_it_is(path, job):
     values, rows = job("llama", tie_word_embeddings=True)
-    skip_without_libaio(toolkit("train", ranks=2, deepspeed=path, **values)).succeeded()
+    skip_without_libaio(toolkit("train", ranks=2, deepspeed=path, plans=True, **values)).succeeded()
+    assert read_json(values["output_dir"] / "run.json")["plan"]["predicted_to_fit"]
     saved = check(values, rows)
     assert saved.lm_head.weight is saved.model.embed_tokens.weight
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kind", "lora_rank"), [("zero3", "llama", 4), ("zero3", "t5", 0), ("ddp", "gpt2", 4)]
+    ("strategy", "kind", "lora_rank"), [("zero3", "llama", 4), exhaustive("zero3", "t5", 0), ("ddp", "gpt2", 4)]
 )
 def test_activation_checkpointing(strategy, kind, lora_rank, job):
     values, rows = job(kind)
@@ -116,7 +119,7 @@ def test_frozen_embeddings(job):
     assert torch.equal(check(values, rows, model=model).transformer.wte.weight, model.transformer.wte.weight)
 
 
-@pytest.mark.parametrize("kind", ["mbart", "m2m_100", "gemma2", "mixtral", "lfm2", "bloom"])
+@pytest.mark.parametrize("kind", ["mbart", "mixtral", *map(exhaustive, ("m2m_100", "gemma2", "lfm2", "bloom"))])
 def test_other_architectures_under_zero3(kind, job):
     values, rows = job(kind)
     toolkit("train", ranks=2, strategy="zero3", **values).succeeded()
@@ -130,7 +133,7 @@ def test_layerdrop_is_turned_off(job, model_folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kind", "lora_rank"), [("ddp", "llama", 4), ("zero2", "t5", 0), ("zero3", "llama", 4)]
+    ("strategy", "kind", "lora_rank"), [("ddp", "llama", 4), exhaustive("zero2", "t5", 0), ("zero3", "llama", 4)]
 )
 def test_bf16_follows_fp32(strategy, kind, lora_rank, job):
     """bf16 keeps 8 bits, so it is held to 5% and not to 1e-4."""

@@ -52,7 +52,7 @@ def sized_job(tmp_path):
 )
 def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_job, plan, tmp_path):
     values = sized_job(model, length) | options | {"strategy": strategy}
-    toolkit("train", ranks=2, output_dir=tmp_path / "out", **values).succeeded()
+    toolkit("train", ranks=2, plans=True, output_dir=tmp_path / "out", **values).succeeded()
     record = read_json(tmp_path / "out" / "run.json")
     measured = max(rank["peak_bytes"] for rank in record["ranks"])
     (candidate,) = json.loads(plan("--json", devices=2, **values).succeeded().out)["candidates"]
@@ -67,7 +67,9 @@ def test_the_plan_moves_with_the_buckets(sized_job, tmp_path):
     for bucket in (10**5, 10**7):
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2, "reduce_bucket_size": bucket}}))
         folder = tmp_path / str(bucket)
-        toolkit("train", deepspeed=tmp_path / "ds.json", output_dir=folder, **sized_job("llama-5m", 32)).succeeded()
+        toolkit(
+            "train", deepspeed=tmp_path / "ds.json", plans=True, output_dir=folder, **sized_job("llama-5m", 32)
+        ).succeeded()
         peaks.append(read_json(folder / "run.json")["plan"])
         assert peaks[-1]["predicted_peak_bytes"] == pytest.approx(peaks[-1]["measured_peak_bytes"], rel=0.05)
     assert peaks[1]["predicted_peak_bytes"] > 1.1 * peaks[0]["predicted_peak_bytes"]
@@ -89,7 +91,7 @@ def test_auto_finds_what_fits_and_trains_the_same_model(ranks, job, plan):
 
 @pytest.mark.slow
 def test_a_run_that_will_not_fit_is_warned_before_it_loads(job):
-    result = toolkit("train", strategy="single", memory_limit="0.1MB", **job()[0])
+    result = toolkit("train", plans=True, strategy="single", memory_limit="0.1MB", **job()[0])
     result.refused("ran out of memory", status=1)
     assert result.out.index("predicted not to fit") < result.out.index("model  ")
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import plants, reference, tiny
-from tests.ranks import ROOT, read_json, read_lines, toolkit, write_lines
+from tests.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -54,14 +54,15 @@ def assert_rejoins(folder, whole):
         "single 1 optim=adafactor",
         "ddp 3 activation_checkpointing=true",
         "zero1 2 bf16=true",
-        "zero2 3 optim=adagrad",
+        exhaustive("zero2 3 optim=adagrad"),
         "zero3 2 freeze_embeddings=true bf16=true",
-        "zero3 3 lora_rank=2",
+        exhaustive("zero3 3 lora_rank=2"),
         "zero2-offload 2",
-        "zero3-offload 2",
+        exhaustive("zero3-offload 2"),
         "zero3-nvme 2",
-        "mp 2 lora_rank=2",
-        "pipeline 4 pipeline_stages=2",
+        exhaustive("mp 2 lora_rank=2"),
+        "pipeline 2 lora_rank=2",
+        exhaustive("pipeline 4 pipeline_stages=2"),
         "tp 2",
     ],
 )
@@ -199,7 +200,7 @@ def test_another_batch_or_other_rows_go_on_from_the_right_row(job):
     assert tokens == [sum(len(row["input_ids"]) for row in step) for step in steps]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero3", "pipeline", "tp"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", exhaustive("pipeline"), exhaustive("tp")])
 def test_the_best_checkpoint_is_kept_and_saved(strategy, job):
     values, rows = job()
     values |= {"validation_file": values["train_file"], "eval_strategy": "steps", "eval_steps": 3}

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
-from ds_toolkit.data.steps import StepOrder
+from ds_toolkit.data.steps import Position, StepOrder
 
 
 def decoder(*lengths):
@@ -65,7 +65,7 @@ def test_an_epoch_has_each_row_once_and_its_own_order():
     assert [len(step) for step in first] == [8, 8, 5]
     assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(21))
     assert first[0].tolist() != second[0].tolist()
-    assert [step.tolist() for step in StepOrder(21, 8, seed=1, first_step=2)] == [first[2].tolist()]
+    assert [step.tolist() for step in StepOrder(21, 8, seed=1, start=Position(0, 16))] == [first[2].tolist()]
 
 
 def test_the_order_of_rows_is_fixed_for_good():

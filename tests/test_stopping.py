@@ -9,7 +9,7 @@ import torch
 
 from ds_toolkit.launch import free_port
 from tests import plants, reference
-from tests.ranks import all_end, finished, flags, read_json, read_lines, started, toolkit, wait_for
+from tests.ranks import all_end, exhaustive, finished, flags, read_json, read_lines, started, toolkit, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +77,7 @@ def test_a_hang_ends_at_the_timeout_and_names_the_rank(strategy, ranks, rank, jo
     assert ", and for" not in result.err
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "devices"])
+@pytest.mark.parametrize("launcher", ["deepspeed", exhaustive("devices")])
 def test_sigterm_to_the_launcher_saves_and_leaves_no_rank(launcher, job):
     """`deepspeed` just dies of it, and the ranks must notice."""
     values = job()[0] | ENDLESS

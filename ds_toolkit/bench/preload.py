@@ -9,18 +9,19 @@ os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 import functools
 import gc
 import importlib
+import io
 
 import cpuinfo
 import deepspeed
 import transformers
+from matplotlib.figure import Figure
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
     "ds_toolkit.planner.answer",
-    "matplotlib.backends.backend_agg",
-    "matplotlib.figure",
     "rouge_score.rouge_scorer",
 ):
     importlib.import_module(module)
@@ -29,4 +30,7 @@ cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 assert deepspeed.ops.__compatible_ops__
 for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"):
     getattr(transformers, name)
+# These build tables and load fonts on first use.
+get_checkpoint_conversion_mapping("llama")
+Figure(layout="constrained").subplots().figure.savefig(io.BytesIO())
 gc.freeze()

@@ -1,9 +1,10 @@
 """`ds-toolkit plan`."""
 
+import gc
 import json
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,10 @@ def plan(arguments: list[str]) -> int:
     if settings.do_train is False:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), ExitStack() as undo:
+        # Imports and traces make millions of objects that stay, and collecting among them is slow.
+        gc.disable()
+        undo.callback(gc.enable)
         answer = _answer(replace(settings, do_train=True), own, notices)
     if "output_file" in own:
         if answer["deepspeed_config"] is None:

@@ -149,6 +149,11 @@ class StepTrainer(OpenTrainer):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self.job.step_order().global_batch_size
 
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """The Trainer knows norms by a few names, and would decay one that is called `norm_f`."""
+        norms = {path for path, module in model.named_modules() if type(module).__name__.endswith("Norm")}
+        return [name for name in super().get_decay_parameter_names(model) if name.rpartition(".")[0] not in norms]
+
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.scheduler_factory is not None:
             self.lr_scheduler = self.scheduler_factory(optimizer or self.optimizer, num_training_steps)

@@ -34,6 +34,15 @@ class Shape(NamedTuple):
     supervised: float = 1.0
 
 
+class Totals(NamedTuple):
+    """Of a run of blocks."""
+
+    elements: int
+    flops: float
+    activations: float
+    largest_activations: float
+
+
 @dataclass
 class Block:
     """A block, and the figures of its segment."""
@@ -62,7 +71,7 @@ class Anatomy:
     # Parts whose weights others read directly, so that every stage needs them.
     everywhere: set[str]
     head: str | None
-    _counted: dict[range, int] = field(default_factory=dict, compare=False, repr=False)
+    _totals: dict[range, Totals] = field(default_factory=dict, compare=False, repr=False)
 
     def parts_of(self, span: range) -> set[str]:
         blocks = self.blocks[span.start : span.stop]
@@ -71,10 +80,14 @@ class Anatomy:
     def weights_of(self, span: range) -> set[str]:
         return {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
 
-    def elements_of(self, span: range) -> int:
-        if span not in self._counted:
-            self._counted[span] = sum(self.elements[weight] for weight in self.weights_of(span))
-        return self._counted[span]
+    def totals(self, span: range) -> Totals:
+        """Remembered, since a search for cuts asks for every span many times."""
+        if span not in self._totals:
+            activations = [self.blocks[index].activations for index in span]
+            elements = sum(self.elements[weight] for weight in self.weights_of(span))
+            flops = sum(self.blocks[index].flops for index in span)
+            self._totals[span] = Totals(elements, flops, sum(activations), max(activations))
+        return self._totals[span]
 
 
 def owning_part(name: str, parts: Iterable[str]) -> str:

@@ -26,9 +26,9 @@ class Footprint:
     recomputes: bool = False
 
     def bytes_of(self, anatomy: Anatomy, span: range, stages_from_here: int) -> float:
-        per_block = [anatomy.blocks[index].activations for index in span]
-        kept = max(per_block) if self.recomputes else sum(per_block) * (stages_from_here if self.is_pipelined else 1)
-        return anatomy.elements_of(span) * self.bytes_per_weight + kept * self.tokens * self.bytes_per_activation
+        totals, in_flight = anatomy.totals(span), stages_from_here if self.is_pipelined else 1
+        kept = totals.largest_activations if self.recomputes else totals.activations * in_flight
+        return totals.elements * self.bytes_per_weight + kept * self.tokens * self.bytes_per_activation
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
     def cost(stage: int, span: range) -> tuple[float, float]:
         if not footprint.is_pipelined:
             return 0, fill(stage, span)
-        return max(1, fill(stage, span)), sum(anatomy.blocks[index].flops for index in span)
+        return max(1, fill(stage, span)), anatomy.totals(span).flops
 
     @cache
     def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:

@@ -46,7 +46,8 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
     options = [settings]
     if not settings.given & {"activation_checkpointing", "gradient_checkpointing"}:
         options.append(settings.updated({"activation_checkpointing": True}))
-    for option in options if not tried[0].fits else []:
+    is_hopeless = tried[0].parts["parameters"] + tried[0].parts["optimizer"] > tried[0].capacity_bytes
+    for option in options if not (tried[0].fits or is_hopeless) else []:
         # Some models cannot recompute.
         with suppress(UntraceableError):
             batch = settings.per_device_train_batch_size

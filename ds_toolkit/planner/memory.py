@@ -14,18 +14,25 @@ def play_step(
 ) -> Holder:
     """`in_flight` micro-batches run forward before the first runs backward."""
     holder = holder_class(setup.strategy)(setup, share, replica, has_stepped)
-    tally = holder.tally
+    tally, gathers = holder.tally, setup.strategy.shards_parameters
     tally.add("buffers", timeline.trace.buffer_bytes)
-    # They come largest first, and by the second backward pass everything that accumulates is there.
-    shapes = shapes[: in_flight + 1] + shapes[in_flight + 1 :][-1:]
+    # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
+    # those with the largest loss and the largest attention, and the one that ends the step, can matter.
+    rest = shapes[in_flight + 1 :]
+    notable = [max(rest, key=lambda s: s.items), max(rest, key=lambda s: s.rows * s.square), rest[-1]] if rest else []
+    shapes = shapes[: in_flight + 1] + list(dict.fromkeys(notable))
+    if setup.strategy.has_stages and not setup.strategy.is_in_process:
+        # The pipeline engine receives into buffers of its own, and keeps its copy for the last micro-batch.
+        ends = (block for block in (share.entry, share.entry, share.exit) if block is not None)
+        tally.add("buffers", sum(max(timeline.crossing_bytes(shape, block) for shape in shapes) for block in ends))
     held = [[0.0, 0.0, 0.0] for _ in shapes]
 
     def play(moments: list[Moment], number: int, offset: int) -> None:
         costs, own = timeline.costs(shapes[number]), held[number]
         for at, moment in enumerate(moments, offset):
-            if moment.weight in share.weights:
-                assert moment.weight is not None
-                holder.use(moment.weight, at)
+            if moment.weight is not None and moment.weight in share.weights:
+                if gathers:
+                    holder.use(moment.weight, at)
                 if moment.event == "gradient":
                     holder.gradient(moment.weight)
             high = costs.high[moment.span]

@@ -124,6 +124,7 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
     for path, stack in _stacks(base).items():
         del stack[max(chosen[path]) + 1 :]
     separate_aliases(base)
+    base.config.use_cache = False
     if variant.masks_windows:
         base.config.get_text_config().sliding_window = 2
 

@@ -35,20 +35,29 @@ class Landmark(NamedTuple):
     name: str
 
 
+class Release(NamedTuple):
+    """Of the allocation at this index among the entries."""
+
+    entry: int
+
+
+Entry = Amount | Landmark | Release
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, blocks: list[str], head: nn.Module | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.blocks, self.head = model, blocks, head
-        self.entries: list[Amount | Landmark] = []
+        self.entries: list[Entry] = []
         self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
         self._is_backward = self._is_in_head = False
 
-    def record(self, forward: Callable[[], Tensor]) -> list[Amount | Landmark]:
+    def record(self, forward: Callable[[], Tensor]) -> list[Entry]:
         with ExitStack() as undo:
             self._watch(undo)
             # A collection would release tensors at other moments in each pass.
+            undo.callback(gc.enable if gc.isenabled() else gc.disable)
             gc.disable()
-            undo.callback(gc.enable)
             with self:
                 self.entries.append(Landmark("forward", self.blocks[0]))
                 loss = forward()
@@ -117,12 +126,12 @@ class Recorder(TorchDispatchMode):
                 self._known.add(id(storage))
                 kind = LOSS if is_loss else GRADIENTS if self._is_backward else ACTIVATIONS
                 self.entries.append(Amount(kind, storage.nbytes()))
-                weakref.finalize(storage, self._release, id(storage), Amount(kind, -storage.nbytes())).atexit = False
+                weakref.finalize(storage, self._release, id(storage), len(self.entries) - 1).atexit = False
         return result
 
-    def _release(self, key: int, amount: Amount) -> None:
+    def _release(self, key: int, entry: int) -> None:
         self._known.discard(key)
-        self.entries.append(amount)
+        self.entries.append(Release(entry))
 
 
 def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) -> int:

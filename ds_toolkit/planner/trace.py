@@ -31,8 +31,12 @@ from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.packing import enable_packing
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
-from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, Amount, Landmark, Recorder
+from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
 from ds_toolkit.planner.shapes import Shape, shape_of
+
+
+class _UnlikePassesError(Exception):
+    pass
 
 
 class _Pass(NamedTuple):
@@ -43,6 +47,7 @@ class _Pass(NamedTuple):
 
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
+_AN_OPERATOR = Amount(OPERATORS, 1)
 _SETTINGS = (
     "lora_rank",
     "lora_dropout",
@@ -81,6 +86,8 @@ class Tracer:
         self.job = job
         self._traces: dict[Variant, Trace] = {}
         self._outline: Any = None
+        # Once a pass has shown that nothing follows the head, later ones need not look.
+        self._has_plain_head = False
 
     def trace(self, variant: Variant) -> Trace:
         if variant not in self._traces:
@@ -116,12 +123,17 @@ class Tracer:
         model, blocks = cut_down(self._outline, weights, variant, fakes)
         base = base_model(model)
         task: Any = copy.copy(self.job.task)
-        task.model, task.device, task.tail = model, hardware.CPU, None
+        task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
         task.packs = not base.config.is_encoder_decoder and enable_packing(base) is None
         with warnings.catch_warnings(action="ignore"):
-            recorded = [_record(task, sizes, variant, fakes) for sizes in _PASSES]
+            try:
+                spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
+            except _UnlikePassesError:
+                # Autograd copies a gradient that something else holds, as a thread that looks at this stack may.
+                spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
+        self._has_plain_head = task.tail == []
         buffers = sum(buffer.nbytes for buffer in base_model(self._outline).buffers())
-        return Trace(weights, blocks, _spans(*recorded), task.packs, self.job.source.vocabulary, buffers, modules)
+        return Trace(weights, blocks, spans, task.packs, self.job.source.vocabulary, buffers, modules)
 
 
 def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) -> tuple[list[Any], Any]:
@@ -162,17 +174,25 @@ def _autocast(variant: Variant) -> torch.autocast:
 def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any]) -> list[Span]:
     known = np.flatnonzero(small[1])
     growths = np.log(large[1][known] / small[1][known])
+    # Releases and bare operators are left out of the pairing, since they vary with who else holds a tensor.
+    earlier = iter([entry for entry in small[0] if not isinstance(entry, Release) and entry != _AN_OPERATOR])
     spans: list[Span] = []
-    for first, second in zip(small[0], large[0], strict=True):
-        if type(first) is not type(second) or first[0] != second[0]:
-            raise ValueError("it runs other operators on longer rows")
-        if isinstance(first, Landmark):
-            spans.append(Span(first.event, first.name, []))
-        elif isinstance(first, Amount) and first.size:
-            term = int(known[np.abs(growths - np.log(second.size / first.size)).argmin()])
-            kind = first.kind
+    amounts: dict[int, tuple[int, int, float]] = {}
+    for at, entry in enumerate(large[0]):
+        if isinstance(entry, Release):
+            if made := amounts.get(entry.entry):
+                spans[-1].amounts.append((*made[:2], -made[2]))
+            continue
+        twin: Any = entry if entry == _AN_OPERATOR else next(earlier, None)
+        if type(twin) is not type(entry) or twin[0] != entry[0]:
+            raise _UnlikePassesError("it runs other operators on longer rows")
+        if isinstance(entry, Landmark):
+            spans.append(Span(entry.event, entry.name, []))
+        elif twin.size and entry.size:
+            term, kind = int(known[np.abs(growths - np.log(entry.size / twin.size)).argmin()]), entry.kind
             if kind in (LOSS, GRADIENTS):
                 # What does not grow with the rows there is of a weight's size.
                 kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
-            spans[-1].amounts.append((kind, term, second.size / float(large[1][term])))
+            amounts[at] = (kind, term, entry.size / float(large[1][term]))
+            spans[-1].amounts.append(amounts[at])
     return spans
