@@ -40,7 +40,7 @@ def test_an_encoder_decoder_of_unequal_depths():
     assert [len(block.crossing) for block in found.blocks] == [1, 2, 2, 2, 3]
     assert found.blocks[2].surroundings == {"encoder.final_layer_norm", "decoder.embed_tokens"}
     assert found.parts["lm_head"] == {"lm_head.weight": "shared.weight"}
-    assert found.elements_of(range(5)) == tiny.model("t5", num_layers=3, num_decoder_layers=2).num_parameters()
+    assert found.totals(range(5)).elements == tiny.model("t5", num_layers=3, num_decoder_layers=2).num_parameters()
 
 
 def test_flops_count_the_head_on_supervised_positions():
@@ -64,7 +64,7 @@ def test_a_small_card_beside_a_large_one(is_pipelined):
     (_, small), (_, large) = placement.runs()
     assert fill <= 1 and len(small) < len(large) / 2
     # Weights alone would let the small card take the whole model.
-    assert 4 * found.elements_of(range(22)) < 8 * GIB and 16 * found.elements_of(small) < 8 * GIB
+    assert 4 * found.totals(range(22)).elements < 8 * GIB and 16 * found.totals(small).elements < 8 * GIB
 
 
 @pytest.mark.parametrize(

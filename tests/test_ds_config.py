@@ -105,3 +105,7 @@ def test_one_message_lists_every_disagreement(tmp_path):
 def test_refusals(config, phrase, tmp_path):
     with pytest.raises(UserError, match=phrase):
         choose(config, tmp_path)
+
+
+def test_buckets_are_even_for_any_memory_size():
+    assert Sizing(4096, 1000, device_memory=256 * 12345).values()["allgather_bucket_size"] == 12346

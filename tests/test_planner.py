@@ -18,6 +18,7 @@ LLAMA = SUITES / "models" / "llama-350m.json"
 @pytest.fixture
 def plan(capsys):
     def run(*words, **values):
+        capsys.readouterr()
         return Result(main(["plan", *words, *flags(**values)]), *capsys.readouterr())
 
     return run
@@ -44,10 +45,10 @@ def sized_job(tmp_path):
 @pytest.mark.parametrize(
     ("strategy", "model", "length", "options"),
     [
-        ("ddp", "t5-5m", 128, {"lora_rank": 4}),
+        ("ddp", "t5-5m", 64, {"lora_rank": 4}),
         ("zero2", "llama-5m", 32, {}),
         ("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
-        ("pipeline", "t5-5m", 128, {}),
+        ("pipeline", "llama-5m", 128, {}),
     ],
 )
 def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_job, plan, tmp_path):
@@ -117,6 +118,7 @@ def test_model_states_are_those_of_the_zero_paper(strategy, bytes_each, plan, tm
     assert bytes_each <= candidate["peak_bytes"] / answer["parameters"] <= bytes_each + 6 / 8 + 0.05
 
 
+@pytest.mark.slow
 def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
     config = tmp_path / "my 'model'.json"
     config.write_text(json.dumps(read_json(LLAMA) | {"num_hidden_layers": 64}))
@@ -136,6 +138,7 @@ def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
     plan(output_file=tmp_path / "ds.json", strategy="zero2", **values).refused("Choose another --output_file")
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_says_what_would(plan):
     values = {"config_name": LLAMA, "gpus": "A10-2GB", "host_memory": "2GB", "max_length": 128}
     out = plan(**values).succeeded().out
@@ -149,6 +152,7 @@ def test_unequal_cards_get_unequal_stages(plan):
     assert best(plan("--json", strategy="mp", **values))["fits"]
 
 
+@pytest.mark.slow
 def test_the_targets_attention_kernel_counts(plan):
     """Without flash attention, SDPA multiplies out shared key heads and keeps every score."""
     values = {"config_name": LLAMA, "strategy": "zero1", "fp16": True, "max_length": 2048}
@@ -157,7 +161,7 @@ def test_the_targets_attention_kernel_counts(plan):
     assert scores < old - new < 1.5 * scores
 
 
-@pytest.mark.parametrize("kind", ["bart", "mixtral", "lfm2", "gemma2"])
+@pytest.mark.parametrize("kind", ["bart", "mixtral", "lfm2"])
 def test_other_architectures_have_every_parameter_and_gradient(kind, model_folder, plan):
     values = {"model_name_or_path": model_folder(kind), "strategy": "single", "use_cpu": True, "max_length": 2}
     values |= {

@@ -32,5 +32,7 @@ for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration"
     getattr(transformers, name)
 # These build tables and load fonts on first use.
 get_checkpoint_conversion_mapping("llama")
-Figure(layout="constrained").subplots().figure.savefig(io.BytesIO())
+figure = Figure(layout="constrained")
+figure.subplots()
+figure.savefig(io.BytesIO())
 gc.freeze()

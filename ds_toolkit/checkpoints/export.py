@@ -66,7 +66,8 @@ def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remo
     """Weights that are loaded in the type that they are stored in stay mapped from their file, and take no memory."""
     settings = Settings(model_name_or_path=name, trust_remote_code=trust_remote_code)
     source = open_model(settings)
-    dtype = dtype or source.config.dtype or torch.float32
+    stored: Any = source.config.dtype
+    dtype = dtype or stored or torch.float32
     model: Any = build_model(
         source, _auto_class(source.config), settings, engine_keeps_masters=False, notify=lambda _: None, as_stored=True
     )

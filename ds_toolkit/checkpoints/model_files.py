@@ -87,7 +87,7 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
         return
     weights = {name: checkpoint.read(name) for name in outlines}
     weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
-    names = dict(map(reversed, model.named_parameters()))  # type: ignore[arg-type, var-annotated]
+    names = {parameter: name for name, parameter in model.named_parameters()}
     has_embeddings = any(names.get(parameter) in weights for parameter in token_parameters(model))
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
     # safetensors ignores the umask, and leaves weights that only their owner can read.

@@ -17,7 +17,7 @@ def init_process_group(device: torch.device, timeout: timedelta, has_more_device
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        store = dist.PrefixStore(_new_generation(store, rank, size), store)
+        store = dist.PrefixStore(_new_generation(store, rank, size, timeout), store)
     options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
     # DeepSpeed's own groups name no timeout, and NCCL's default would end a wait that --ddp_timeout allows.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
@@ -39,7 +39,7 @@ def init_lone_group(device: torch.device) -> None:
         init_process_group(device, dist.constants.default_pg_timeout, has_more_devices=False)
 
 
-def _new_generation(store: dist.Store, rank: int, size: int) -> str:
+def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
     """A name that this launch's ranks share. torchrun's store outlives a restart, with the dead ranks' addresses in it.
 
     Its count of restarts would not do, since that differs between machines.
@@ -50,7 +50,7 @@ def _new_generation(store: dist.Store, rank: int, size: int) -> str:
         generation = store.get(f"ds_toolkit/answer/{name}").decode()
         store.set(f"ds_toolkit/{generation}/{rank}", "")
         return generation
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     for other in range(1, size):
         while not store.check([f"ds_toolkit/{name}/{other}"]) and time.monotonic() < deadline:
             # A greeting may be a dead rank's, until the new one replaces it.
@@ -61,7 +61,8 @@ def _new_generation(store: dist.Store, rank: int, size: int) -> str:
 
 def collectives_started() -> int:
     """By this rank, in all its groups."""
-    return sum(group._get_sequence_number_for_group() for group in list(dist.distributed_c10d._world.pg_map))
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def drop_accelerate_settings() -> list[str]:

@@ -52,7 +52,7 @@ class OpenTrainer(Trainer):
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
         # It starts within an epoch only if it is given a checkpoint's name.
-        super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})
+        super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})  # type: ignore[no-untyped-call]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Each step seeds itself."""
@@ -75,7 +75,7 @@ class OpenTrainer(Trainer):
         self.load_best_checkpoint()
 
     def _get_grad_norm(self, *arguments: Any, **options: Any) -> Any:
-        norm = super()._get_grad_norm(*arguments, **options)
+        norm = super()._get_grad_norm(*arguments, **options)  # type: ignore[no-untyped-call]
         self.note_grad_norm(norm)
         return norm
 

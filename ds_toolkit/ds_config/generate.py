@@ -29,6 +29,8 @@ class Sizing:
         # with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the device.
         block = 12 * self.hidden_size**2
         bucket = min(block, self.device_memory // 256 if self.device_memory else 2**28)
+        # DeepSpeed asserts that it is even.
+        bucket += bucket % 2
         # Parameters that stay gathered from forward to backward are fetched once, not twice: allow 1/8 of the device.
         live = self.device_memory // 32 if self.device_memory else 10**9
         embedding = self.vocab_size * self.hidden_size

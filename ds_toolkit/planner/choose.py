@@ -73,7 +73,7 @@ def survey(
     predictor: Predictor, settings: Settings, strategies: list[Strategy]
 ) -> tuple[list[Candidate], dict[str, str]]:
     """The ranking, and why each of the other strategies would be refused."""
-    candidates, refusals = [], {}
+    candidates, refusals = [], dict[str, str]()
     for strategy in strategies:
         try:
             candidates.append(tuned(predictor, strategy, settings))

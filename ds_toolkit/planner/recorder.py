@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
                 loss = forward()
                 self._is_backward = True
                 self.entries.append(Landmark("backward", self.blocks[-1]))
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
         return list(self.entries)
 
     def _watch(self, undo: ExitStack) -> None:
@@ -96,7 +96,7 @@ class Recorder(TorchDispatchMode):
     def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
         first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
         if first is not None and first.requires_grad and not self._is_backward:
-            first.register_hook(lambda _: self.entries.extend(landmarks))  # type: ignore[no-untyped-call]
+            first.register_hook(lambda _: self.entries.extend(landmarks))
 
     def _hand_over(self, name: str, parameter: Tensor) -> None:
         parameter.grad = None
