@@ -173,6 +173,12 @@ def test_other_architectures_have_every_parameter_and_gradient(kind, model_folde
     assert (parts["parameters"], parts["optimizer"]) == (weights, 2 * weights) and parts["gradients"] >= weights
 
 
+def test_a_stage_with_nothing_to_train_rules_the_pipeline_out(model_folder, plan):
+    values = {"model_name_or_path": model_folder("llama"), "gpus": "4xT4", "lora_rank": 2}
+    answer = json.loads(plan("--json", lora_target_modules="layers.1.mlp.up_proj", **values).succeeded().out)
+    assert answer["refused"].keys() >= {"pipeline"} and answer["candidates"][0]["fits"]
+
+
 def test_hardware_in_words():
     cluster = described("2xV100-32GB, rtx 4090,8GB", nodes=2)
     assert [(each.name, each.memory_bytes >> 30) for each in cluster.devices[:4]] == [
@@ -189,6 +195,7 @@ def test_hardware_in_words():
         ({"gpus": "8xV10"}, "Did you mean V100"),
         ({"gpus": "8x"}, "Write it as"),
         ({"gpus": "0xA100"}, "Write it as"),
+        ({"gpus": "A100", "optim": "adamw_hf"}, "not supported"),
         ({"gpus": "A100", "devices": 2}, "Drop one"),
         ({"nodes": "0"}, "at least 1"),
         ({"interconnect": "fast"}, "such as 25GB/s"),

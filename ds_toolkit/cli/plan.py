@@ -73,7 +73,8 @@ def _answer(settings: Settings, own: dict[str, Any], notices: list[str]) -> dict
     if settings.strategy == "single":
         ranks = 1
     elif cluster.on_gpus and (settings.strategy == "mp" or (settings.device_map and not settings.strategy)):
-        gpus_per_rank = min(cluster.per_node, settings.pipeline_stages or cluster.per_node)
+        stages = settings.pipeline_stages or cluster.per_node
+        gpus_per_rank = stages if stages <= cluster.per_node else 1
         ranks //= gpus_per_rank
     settings, strategy, template = defaults.choose_strategy(settings, ranks, notices.append, gpus_per_rank)
     job = job_for(settings, strategy, cluster, notices.append)

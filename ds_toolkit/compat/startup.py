@@ -35,7 +35,9 @@ def init_lone_group(device: torch.device) -> None:
     """For a process that started without a group, and turns out to need DeepSpeed."""
     if not dist.is_initialized():
         os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": str(device.index or 0), "LOCAL_SIZE": "1"}
-        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        # Under torchrun these name its store.
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", "0")
         init_process_group(device, dist.constants.default_pg_timeout, has_more_devices=False)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.ds_config.generate import Config, Sizing, generate
+from ds_toolkit.ds_config.generate import Config, Sizing, fill_auto, generate
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
@@ -49,12 +49,12 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Ca
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     predictor, settings = Predictor(job, cluster), job.settings
+    check_optimizer(settings.optim, job.strategy)
     refusals: dict[str, str] = {}
     given = template if settings.strategy != "auto" else None
     if given is None:
         candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
     else:
-        check_optimizer(settings.optim, job.strategy)
         candidates = [predictor.predict(job.strategy, settings, given)]
     records = [
         _record(each, predictor.largest_batch(each.strategy, each.settings, given), settings, cluster)
@@ -65,6 +65,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     if best.strategy.uses_deepspeed and best.strategy.split != "mp":
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
         config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
+        config = fill_auto(config, dict.fromkeys(("stages", "autotp_size"), best.strategy.group_size))
     return {
         "model": settings.model_name_or_path or settings.config_name,
         "parameters": predictor.parameters(),
@@ -106,7 +107,7 @@ def _record(candidate: Candidate, largest_batch: int, given: Settings, cluster: 
 
 def _command(candidate: Candidate, given: Settings, cluster: Cluster) -> str:
     strategy, settings = candidate.strategy, candidate.settings
-    values = {name: value for name, value in given.as_dict().items() if name in given.given}
+    values = {name: value for name, value in given.as_dict().items() if name in given.given and value is not None}
     values = {name: values[name] for name in values if name not in ("devices", "gradient_accumulation_steps")}
     if not settings.deepspeed:
         values["strategy"] = strategy.name
@@ -132,6 +133,7 @@ def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
     """Each is one change that is enough by itself."""
     job, cluster = predictor.job, predictor.cluster
     free = replace(job.settings, given=job.settings.given - TUNED)
+    free = free.updated(dict.fromkeys(("pipeline_stages", "tensor_parallel", "device_map", "deepspeed")))
 
     def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
         for name in names:

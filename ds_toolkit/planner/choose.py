@@ -64,9 +64,7 @@ def ranked(candidates: list[Candidate]) -> list[Candidate]:
     while fitting:
         pace = max(each.tokens_per_second for each in fitting) * (1 - _TIE)
         order.append(fitting.pop(next(at for at, each in enumerate(fitting) if each.tokens_per_second >= pace)))
-    return order + sorted(
-        (each for each in candidates if not each.fits), key=lambda c: c.needed_bytes / c.capacity_bytes
-    )
+    return order + sorted((each for each in candidates if not each.fits), key=lambda each: each.fill)
 
 
 def survey(
@@ -101,6 +99,10 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     is_roomy = plain.fits and plain.settings == settings
 
     def is_open(strategy: Strategy) -> bool:
+        if (
+            settings.pipeline_stages if strategy.has_stages else strategy.split == "tp" and settings.tensor_parallel
+        ) == 1:
+            return False
         if strategy.offloads or strategy.split == "tp":
             # These only save memory.
             has_means = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)

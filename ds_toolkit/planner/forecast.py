@@ -9,6 +9,7 @@ import torch
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.ds_config.generate import Config, generate
 from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
@@ -53,15 +54,16 @@ def settle(
         )
 
     def plan() -> Forecast | None:
-        predictor = Predictor(job, cluster)
         try:
             if is_automatic:
-                return Forecast(*automatic(predictor))
-            return Forecast(predictor.predict(job.strategy, job.settings, template))
-        except UntraceableError as error:
-            notify(
-                f"There is no plan of this run's memory{f', so auto takes {job.strategy.name}' * is_automatic}. {error}"
-            )
+                # From the run's first step, so that the same command chooses the same after a restart.
+                return Forecast(*automatic(Predictor(replace(job, resumed=None), cluster)))
+            return Forecast(Predictor(job, cluster).predict(job.strategy, job.settings, template))
+        except Exception as error:
+            # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
+            if isinstance(error, UntraceableError) or not isinstance(error, UserError):
+                choice = f", so auto takes {job.strategy.name}" * is_automatic
+                notify(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
             return None
 
     job = placed(job)

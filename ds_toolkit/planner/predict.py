@@ -43,7 +43,8 @@ class Candidate:
     strategy: Strategy
     settings: Settings
     devices: int
-    fits: bool
+    # The share of its capacity that the fullest device, or the host, needs.
+    fill: float
     # Of the fullest rank, over the steps that run.json measures, and that peak by purpose.
     peak_bytes: int
     parts: dict[str, int]
@@ -56,6 +57,10 @@ class Candidate:
     nvme_bytes: int
     sent_bytes_per_step: int
     tokens_per_second: float
+
+    @property
+    def fits(self) -> bool:
+        return self.fill <= 1
 
 
 @dataclass
@@ -148,7 +153,7 @@ class Predictor:
             strategy,
             settings,
             job.world.size * (strategy.group_size if strategy.is_in_process else 1),
-            fits=needed + self._allowance(job, needed) <= capacity and host + shares_host <= cluster.host_bytes,
+            fill=max((needed + self._allowance(job, needed)) / capacity, (host + shares_host) / cluster.host_bytes),
             peak_bytes=round(top.peak),
             parts={part: round(top.at_peak[part]) for part in PARTS},
             needed_bytes=round(needed),
@@ -237,11 +242,18 @@ class Predictor:
         parts = [{owning_part(name, anatomy.parts) for name in weight.names} for weight in timeline.weights]
         shares = []
         for stage in range(job.strategy.group_size):
-            blocks = {index for index, device in enumerate(placement.devices) if device == stage}
+            # By path, since a model may have stacks that text never passes through.
+            paths = {block.path for block, at in zip(anatomy.blocks, placement.devices, strict=True) if at == stage}
+            blocks = {index for index, path in enumerate(timeline.blocks) if path in paths}
             own = {part for device, span in placement.runs() if device == stage for part in anatomy.parts_of(span)}
             if job.strategy.is_in_process:
                 own = {part for part, device in placement.part_devices().items() if device == stage}
             shares.append(share_of(timeline, blocks, {index for index, names in enumerate(parts) if names & own}))
+        if job.strategy.uses_deepspeed and not all(any(w.is_trained for w in each.weights.values()) for each in shares):
+            raise UserError(
+                "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
+                "--strategy zero3."
+            )
         return shares
 
     def _layout(self, case: _Case, batch: int) -> Layout:
