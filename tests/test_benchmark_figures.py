@@ -69,6 +69,18 @@ def test_the_search_finds_the_largest_batch(capacity, hidden):
     assert found["is_limit"] == (truth < 1024) or truth > 1024 / 1.05
 
 
+@pytest.mark.parametrize(("predicted", "tries"), [(10, 2), (11, 2), (4, 4), (30, 8)])
+def test_a_prediction_shortens_the_search_and_does_not_decide_it(predicted, tries):
+    tried = []
+
+    def attempt(batch):
+        tried.append(batch)
+        return {"status": "ok", "value": batch} if batch <= 10 else {"status": "out of memory"}
+
+    assert largest_batch(attempt, 10, predicted, 1024, is_near=True) == {"rows": 10, "is_limit": True}
+    assert len(tried) <= tries
+
+
 def test_a_search_that_is_cut_short_claims_no_limit():
     def attempt(batch):
         return {"status": "ok", "value": batch} if batch < 20 else {"status": "timed out"}

@@ -104,11 +104,13 @@ class Harness:
             # A CPU rank that outgrows the host brings the system down with it, so stay well short.
             limit = f"{psutil.virtual_memory().total // 2**20 // (3 * self.suite.devices[-1])}MB"
         capacity = min(device["memory_bytes"] for device in machine["devices"])
+        predicted = workload["predicted_batches"].get(cell.name)
         return largest_batch(
             lambda batch: self._cell_run(cell, f"batch {batch}", "peak_at_batch", [workload, batch, limit]),
             min(capacity, parse_size(limit, "--memory_limit")) if limit else capacity,
-            flags.get("per_device_train_batch_size", 8),
+            flags.get("per_device_train_batch_size", 8) if predicted is None else max(1, predicted),
             self.suite.max_batch_size,
+            is_near=predicted is not None,
         )
 
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:

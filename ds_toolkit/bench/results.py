@@ -59,7 +59,7 @@ def summarise(
         "versions": versions,
         "suite": as_record(suite),
         "workloads": {
-            name: {key: value for key, value in workload.items() if key != "predicted_peak_bytes"}
+            name: {key: value for key, value in workload.items() if not key.startswith("predicted_")}
             for name, workload in workloads.items()
         },
         "cells": cells,

@@ -126,7 +126,7 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
             return predictor.on(this_machine(devices, use_cpu=False))
         return predictor.on(cluster_of([detected_device(hardware.CPU, devices, threads)] * devices, 1))
 
-    peaks, choice = {}, None
+    peaks, batches, choice = {}, {}, None
     for cell in (cell for cell in suite.cells() if cell.workload == workload and cell.strategy != DATA_PARALLEL):
         # A cell that would be refused says so itself, and a model that cannot be traced has no forecast.
         with suppress(UserError):
@@ -134,11 +134,14 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
             settings, strategy, template = defaults.choose_strategy(
                 replace(Settings.of(flags), do_train=True), ranks, print, suite.on_gpus * cell.devices // ranks
             )
-            peaks[cell.name] = on(cell.devices).predict(strategy, settings, template).peak_bytes
+            own = on(cell.devices)
+            peaks[cell.name] = own.predict(strategy, settings, template).peak_bytes
+            if suite.max_batch_size and (suite.on_gpus or settings.memory_limit):
+                batches[cell.name] = own.largest_batch(strategy, settings, template)
     with suppress(UserError):
         chosen = automatic(on(suite.devices[-1]), tunes=False)[0]
         choice = Cell(workload, chosen.strategy.name, chosen.devices).name
-    return {"predicted_peak_bytes": peaks, "auto": choice}
+    return {"predicted_peak_bytes": peaks, "predicted_batches": batches, "auto": choice}
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:

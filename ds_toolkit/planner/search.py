@@ -9,9 +9,12 @@ _FASTEST_GROWTH = 8
 
 
 def largest_batch(
-    attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int
+    attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int, is_near: bool = False
 ) -> dict[str, Any]:
-    """`attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit."""
+    """`attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit.
+
+    With `is_near`, `start` is a prediction of the answer, and its neighbour is tried next.
+    """
     peaks: dict[int, float] = {}
     fits, fails, batch = 0, ceiling + 1, min(start, ceiling)
     while fails - fits > max(1, _PRECISION * fits):
@@ -23,6 +26,9 @@ def largest_batch(
         else:
             return {"rows": fits, "is_limit": False}
         batch = _next_batch(peaks, capacity, fails, has_failed=fails <= ceiling)
+        if is_near:
+            is_near, margin = False, max(1, int(_PRECISION * start))
+            batch = min(fits + margin, ceiling) if fits else max(1, fails - margin)
     return {"rows": fits, "is_limit": fails <= ceiling}
 
 
