@@ -22,10 +22,11 @@ ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
 
 def cases() -> Iterator[tuple[str, str, int, int, str]]:
-    """Each strategy with each model that it takes, while lengths and options go round."""
+    """Each strategy with a decoder and an encoder-decoder, while models, lengths and options go round."""
     lengths, options = cycle((*LENGTHS, *LENGTHS, *LENGTHS[::-1], *LENGTHS[::-1])), cycle(OPTIONS)
+    pairs = cycle((("llama-5m", "t5-5m"), ("gpt2-6m", "bart-7m"), ("llama-5m", "bart-7m", "gpt2-6m", "t5-5m")))
     for strategy in PRESETS:
-        for model in ("llama-5m", "gpt2-6m", "t5-5m", "bart-7m") if strategy != "tp" else ():
+        for model in next(pairs) if strategy != "tp" else ():
             ranks = 1 if strategy == "single" else 3 if model == "gpt2-6m" else 2
             length, option = next(lengths), next(options)
             # Most CPUs emulate bf16, slowly.

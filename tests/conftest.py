@@ -13,6 +13,14 @@ def pytest_unconfigure():
     _DATASETS_CACHE.cleanup()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """DeepSpeed's NVMe op takes four minutes to compile, which `make test` has no room for."""
+    for item in items:
+        if "nvme" in item.name and item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Makes a tiny model's folder, once for each kind and change of config."""

@@ -74,6 +74,7 @@ def test_hosts_with_separate_folders_are_refused_before_training(hosts, job, tmp
     assert not [path for folder in folders for path in folder.iterdir()]
 
 
+@pytest.mark.exhaustive
 def test_a_lost_machine_ends_the_run_on_both(hosts, job):
     """Nothing closes a connection here, so gloo alone would wait for half an hour."""
     cut = partial(plants.on_own_machine, hosts, None, partial(plants.in_step, 2, 1, plants.cut_the_cable, CABLE))

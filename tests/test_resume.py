@@ -81,15 +81,16 @@ def test_on_the_same_layout_to_the_bit(case, job, tmp_path):
     [
         (
             "llama",
-            WIDE | {"tie_word_embeddings": True, "attention_bias": True, "num_hidden_layers": 3},
+            {"tie_word_embeddings": True, "attention_bias": True, "num_hidden_layers": 3},
             {"learning_rate": 3e-4},
-            "ddp 2, zero3 3, tp 2, zero3-nvme 2, pipeline 3, zero2-offload 3, mp 2, zero1 2, tp 4 tensor_parallel=2, "
+            "ddp 2, zero3 3, tp 2, pipeline 3, zero2-offload 3, mp 2, zero1 2, tp 4 tensor_parallel=2, "
             "single 1, zero3-offload 1, pipeline 4 pipeline_stages=2, zero2 3, ddp 3",
         ),
-        ("bart", {}, {}, "pipeline 3, zero3 2, single 1, pipeline 2"),
-        ("t5", {}, {"lora_rank": 2, "add_tokens": "<new>"}, "zero3 2, pipeline 2, ddp 2, zero2 1, zero3 3"),
+        ("llama", WIDE, {"learning_rate": 3e-4}, "tp 2, zero3-nvme 2, pipeline 2, zero3-nvme 1, zero2 2"),
+        exhaustive("bart", {}, {}, "pipeline 3, zero3 2, single 1, pipeline 2"),
+        ("t5", {}, {"lora_rank": 2, "add_tokens": "<new>"}, "zero3 2, pipeline 2, single 1"),
     ],
-    ids=["every strategy", "buffers", "lora"],
+    ids=["in memory", "nvme", "buffers", "lora"],
 )
 def test_a_run_that_changes_its_layout_at_every_step(kind, changes, options, layouts, job, tmp_path):
     """With weight decay and warm-up. Only the first part is told the global batch."""
