@@ -164,7 +164,8 @@ def _death(rank: int) -> str:
 
 def _own_beat() -> dict[str, Any]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
+    # Between two lines, a frame has no number.
+    stack = [(each.f_code, line or 0) for each, line in traceback.walk_stack(frame)]
     # A frame that is held keeps its tensors alive.
     del frame
     code, line = stack[0]

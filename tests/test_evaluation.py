@@ -39,7 +39,7 @@ def test_evaluate_alone(strategy, ranks, kind, model_folder, tmp_path, monkeypat
     ("strategy", "kind", "beams", "lora_rank"),
     [
         ("zero3", "bart", 3, 0),
-        ("zero3", "llama", 1, 2),
+        exhaustive("zero3", "llama", 1, 2),
         exhaustive("zero3-offload", "t5", 1, 0),
         ("ddp", "gpt2", 2, 0),
         ("pipeline", "t5", 2, 0),

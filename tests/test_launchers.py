@@ -30,11 +30,14 @@ def test_two_ranks_train_one_model(launcher, strategy, job):
     assert launcher == "torchrun" or result.err == ""
 
 
-@pytest.mark.parametrize(("launcher", "mistake"), [("deepspeed", "--max_length 999"), ("devices", "--max_lenght 9")])
+@pytest.mark.parametrize(
+    ("launcher", "mistake"), [exhaustive("deepspeed", "--max_length 999"), ("devices", "--max_lenght 9")]
+)
 def test_a_mistake_is_status_2_and_one_message(launcher, mistake, job):
     shell(*command(launcher), *flags(use_cpu=True, **job()[0]), *mistake.split()).refused("--max_length")
 
 
+@pytest.mark.exhaustive
 def test_the_command_on_the_front_page(tmp_path):
     """With no other flag than a cap on its length. It downloads the default model."""
     words = [

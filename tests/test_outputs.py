@@ -85,7 +85,13 @@ def test_zero3_shards_weights_as_they_load(job):
 
 @pytest.mark.parametrize(
     ("strategy", "kind"),
-    [("zero3", "gpt2"), exhaustive("zero3", "bart"), ("ddp", "llama"), exhaustive("zero2", "t5"), ("pipeline", "bart")],
+    [
+        ("zero3", "gpt2"),
+        exhaustive("zero3", "bart"),
+        ("ddp", "llama"),
+        exhaustive("zero2", "t5"),
+        exhaustive("pipeline", "bart"),
+    ],
 )
 def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path):
     values, _ = job(kind)

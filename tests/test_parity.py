@@ -126,6 +126,7 @@ def test_other_architectures_under_zero3(kind, job):
     check(values, rows)
 
 
+@pytest.mark.exhaustive
 def test_layerdrop_is_turned_off(job, model_folder):
     values, rows = job("bart", encoder_layerdrop=0.5, decoder_layerdrop=0.5)
     assert "LayerDrop is off" in toolkit("train", ranks=2, strategy="zero3", **values).succeeded().out

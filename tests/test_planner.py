@@ -98,6 +98,7 @@ def test_a_run_that_will_not_fit_is_warned_before_it_loads(job):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_that_cannot_be_traced_trains_without_a_plan(job, plan):
     values = job("mamba")[0] | {"max_steps": 1}
     assert "no plan of this run's memory, so auto takes single" in toolkit("train", **values).succeeded().out
@@ -139,6 +140,7 @@ def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_when_nothing_fits_it_says_what_would(plan):
     values = {"config_name": LLAMA, "gpus": "A10-2GB", "host_memory": "2GB", "max_length": 128}
     out = plan(**values).succeeded().out
@@ -153,6 +155,7 @@ def test_unequal_cards_get_unequal_stages(plan):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_targets_attention_kernel_counts(plan):
     """Without flash attention, SDPA multiplies out shared key heads and keeps every score."""
     values = {"config_name": LLAMA, "strategy": "zero1", "fp16": True, "max_length": 2048}

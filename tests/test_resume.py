@@ -107,6 +107,7 @@ def test_a_run_that_changes_its_layout_at_every_step(kind, changes, options, lay
     assert_rejoins(values["output_dir"], tmp_path / "whole")
 
 
+@pytest.mark.exhaustive
 def test_several_devices_in_one_process(job):
     values, rows = job("t5")
     values |= {"resume_from_checkpoint": "latest"}

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from ds_toolkit import lifeline
 from ds_toolkit.launch import free_port
 from tests import plants, reference
 from tests.ranks import all_end, exhaustive, finished, flags, read_json, read_lines, started, toolkit, wait_for
@@ -69,7 +70,7 @@ def test_out_of_memory_says_what_to_change(error, job):
     result.refused("Rank 1 ran out of memory", "--per_device_train_batch_size", status=1)
 
 
-@pytest.mark.parametrize(("strategy", "ranks", "rank"), [("ddp", 3, 2), ("pipeline", 2, 0)])
+@pytest.mark.parametrize(("strategy", "ranks", "rank"), [("ddp", 3, 2), exhaustive("pipeline", 2, 0)])
 def test_a_hang_ends_at_the_timeout_and_names_the_rank(strategy, ranks, rank, job):
     hang = partial(plants.in_step, 2, rank, plants.hang)
     result = toolkit("train", ranks=ranks, strategy=strategy, ddp_timeout=4, plant=hang, **job()[0])
@@ -93,3 +94,8 @@ def test_sigterm_to_the_launcher_saves_and_leaves_no_rank(launcher, job):
                 os.kill(pid, signal.SIGKILL)
         assert finished(process).err.count("stopped: at step") == 1
     assert checkpoints(values) == [f"checkpoint-{read_lines(values['output_dir'] / 'metrics.jsonl')[-1]['step']}"]
+
+
+def test_a_beat_survives_a_frame_without_a_line(monkeypatch):
+    monkeypatch.setattr(lifeline.traceback, "walk_stack", lambda frame: [(frame, None)])
+    assert ":0 in " in lifeline._own_beat()["place"]
