@@ -49,7 +49,6 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
     from ds_toolkit.bench.rows import write_rows
     from ds_toolkit.bench.trial import trainer_for
     from ds_toolkit.checkpoints import folders
-    from ds_toolkit.checkpoints.export import export
     from ds_toolkit.models.build import count_parameters
 
     rows = write_rows(Path(tempfile.mkdtemp()) / "rows.jsonl", [(4, 4)] * 2, 512, False)
@@ -62,7 +61,6 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
         tasks: dict[str, Callable[[], object]] = {
             "save": lambda: saver.save(with_optimizer=True),
             "verify and load": lambda: saver.restore(folders.open_whole(path, world)),
-            "export": lambda: world.on_main(lambda: export(str(path), saver.folder / "plain", None, False)),
         }
         by_rank = {name: world.gather(cost(work)) for name, work in tasks.items()}
         return {
@@ -72,15 +70,24 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
         }
 
 
+def in_one_process(scratch: str) -> dict[str, Any]:
+    from ds_toolkit.checkpoints.export import export
+
+    return {"export": cost(lambda: export(f"{scratch}/checkpoint-1", Path(scratch) / "plain", None, False))}
+
+
 def measure(shape: tuple[int, ...]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "config.json"
         config.write_text(json.dumps(COMMON | dict(zip(KEYS, shape, strict=True))))
         log = Path(scratch) / "log"
-        outcome = Launcher(False, 2).run("checkpoint_cost:on_each_rank", [str(config), scratch], 2, 900, log)
-        if outcome["status"] != "ok":
-            sys.exit(log.read_text() if log.exists() else outcome["reason"])
-    return dict(outcome["value"])
+        figures: dict[str, Any] = {}
+        for work, arguments, ranks in (("on_each_rank", [str(config), scratch], 2), ("in_one_process", [scratch], 1)):
+            outcome = Launcher(False, 2).run(f"checkpoint_cost:{work}", arguments, ranks, 900, log)
+            if outcome["status"] != "ok":
+                sys.exit(log.read_text() if log.exists() else outcome["reason"])
+            figures |= outcome["value"]
+    return figures
 
 
 def medians(values: list[Any]) -> Any:

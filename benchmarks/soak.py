@@ -40,6 +40,8 @@ FORKS.set_forkserver_preload(["ds_toolkit.bench.preload"])
 
 def rank(words: list[str], environment: dict[str, str], log: Path) -> None:
     os.environ |= environment
+    # Under the other methods, a lock that a library makes outlives a rank that is killed.
+    multiprocessing.set_start_method("fork", force=True)
     tempfile.tempdir = str(log.parent)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
