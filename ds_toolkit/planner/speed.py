@@ -7,8 +7,9 @@ from ds_toolkit.planner.holders import Setup
 from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.timeline import Share, Timeline
 
-# Assumed, in seconds: Python's time for an operator, ZeRO-3's hooks on a module, and the start of a collective.
-_OPERATOR, _HOOKS = 10e-6, 300e-6
+# In seconds, as on a Zen 3 core: Python's time for an operator, and ZeRO-3's hooks on a module in a micro-batch.
+_OPERATOR, _HOOKS = 10e-6, 1e-3
+# The start of a collective, on GPUs and on CPUs.
 _LATENCY = {True: 30e-6, False: 300e-6}
 # Assumed, in bytes a second: between a GPU and its host, of a host's memory, and of an NVMe disk.
 _HOST_LINK, _HOST_MEMORY, _DISK = 12e9, 100e9, 3e9
@@ -46,6 +47,9 @@ def step_cost(
     between = [_sent_between_replicas(share, setup, len(shapes)) for share in shares]
     ring = setup.replicas * (strategy.group_size if strategy.split == "tp" else 1)
     exchange = max(sent / cluster.bandwidth(ring) + count * _LATENCY[cluster.on_gpus] for sent, count in between)
+    if strategy.shards_parameters and not cluster.on_gpus:
+        # gloo scatters by summing everything, so the half of the traffic that is gradients goes twice.
+        exchange *= 1.5
     if cluster.on_gpus and not strategy.has_stages:
         # It runs beside the backward pass, about half of the time, of the micro-batches that exchange.
         hidden = compute / 2 / (1 if strategy.wants_fewest_micro_batches else len(shapes))
