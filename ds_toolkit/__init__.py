@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from ds_toolkit.errors import UserError
 
 if TYPE_CHECKING:
+    from ds_toolkit.api.generation import generate
+    from ds_toolkit.api.model import Model
     from ds_toolkit.parallel.dispatch import deparallelize, parallelize, placement_table
 
 __version__ = "0.1.0"
 
-__all__ = ["UserError", "__version__", "deparallelize", "parallelize", "placement_table"]
+__all__ = ["Model", "UserError", "__version__", "deparallelize", "generate", "parallelize", "placement_table"]
+
+_HOMES = {"Model": "api.model", "generate": "api.generation"}
 
 
 def __getattr__(name: str) -> Any:
     """These import torch, which the command line often has no need of."""
     if name in __all__:
-        return getattr(import_module("ds_toolkit.parallel.dispatch"), name)
+        return getattr(import_module(f"ds_toolkit.{_HOMES.get(name, 'parallel.dispatch')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -38,9 +38,14 @@ class Assembly:
 
 
 def assemble(
-    job: Job, ds_template: Config, screen: Screen, cleanup: ExitStack, trainer_class: type[StepTrainer] = StepTrainer
+    job: Job,
+    ds_template: Config,
+    screen: Screen,
+    cleanup: ExitStack,
+    trainer_class: type[StepTrainer] = StepTrainer,
+    model: Any = None,
 ) -> Assembly:
-    """What goes on `cleanup` must outlive the training."""
+    """What goes on `cleanup` must outlive the training. A given `model` stands for the job's, and is used up."""
     settings, world, strategy = job.settings, job.world, job.strategy
     for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
         torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
@@ -48,12 +53,12 @@ def assemble(
     placement = job.placement
     with ExitStack() as loaded:
         source = job.source
-        if source.weights is None:
+        if model is None and source.weights is None:
             # Before the arguments exist, since they turn on sharded construction.
-            weights = world.on_each_machine(lambda: write_random_weights(job.source, job.task.auto_class, settings))
+            weights = world.on_each_machine(lambda: write_random_weights(job.source, settings))
             loaded.callback(shutil.rmtree, weights, ignore_errors=True)
             source = replace(source, weights=weights)
-        elif is_checkpoint(name := source.adapter or source.weights):
+        elif model is None and is_checkpoint(name := str(source.adapter or source.weights)):
             unpacked = _unpacked(job, name, loaded)
             source = replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
         arguments = training_arguments(settings, strategy, ds_config, world)
@@ -65,14 +70,9 @@ def assemble(
             absent = [
                 b.path for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True) if at != job.stage
             ]
-        model: Any = build_model(
-            source,
-            job.task.auto_class,
-            settings,
-            engine_keeps_masters=strategy.uses_deepspeed,
-            notify=screen.notify,
-            absent_blocks=absent,
-        )
+        if model is None:
+            options: dict[str, Any] = {"engine_keeps_masters": strategy.uses_deepspeed, "absent_blocks": absent}
+            model = build_model(source, settings, notify=screen.notify, **options)
         world.gather(None)
 
     table = None

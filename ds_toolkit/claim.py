@@ -38,7 +38,7 @@ def claim_output(
         world.on_main(lambda: output_folder.require_room(folder, written, CHOOSE_ANOTHER))
         return folder, None
 
-    _require_shared(folder, world)
+    require_shared(folder, world, "--output_dir")
     request = settings.resume_from_checkpoint
     if world.on_main(lambda: _has_run_in(folder, agents)):
         notify("torchrun has restarted the ranks.")
@@ -90,7 +90,7 @@ def _take(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
     return folder
 
 
-def _require_shared(folder: Path, world: World) -> None:
+def require_shared(folder: Path, world: World, flag: str) -> None:
     if world.size == world.local_size:
         return
     probe = folder / world.on_main(lambda: f".probe-{uuid.uuid4().hex}")
@@ -108,8 +108,8 @@ def _require_shared(folder: Path, world: World) -> None:
     for rank, (seen, host) in enumerate(views):
         if not seen:
             raise UserError(
-                f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank writes its share of a "
-                "checkpoint or a model there. Give an --output_dir on a filesystem that all machines share."
+                f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank writes its share "
+                f"there. Give an {flag} on a filesystem that all machines share."
             )
 
 

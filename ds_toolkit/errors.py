@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class ToolkitError(Exception):
@@ -35,6 +36,11 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def require_extra(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(f"This task needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
 
 
 def first_line(error: BaseException) -> str:

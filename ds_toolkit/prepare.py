@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,21 +12,29 @@ from ds_toolkit.data.readers import Source, dataset_sources, file_source
 from ds_toolkit.data.rows import Rows, load_rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.source import open_model
+from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.report import words
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
-from ds_toolkit.tasks import text_metrics
-from ds_toolkit.tasks.base import Task
 from ds_toolkit.tasks.choose import choose_task
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.world import World
 
 Notify = Callable[[str], None]
 
 
-def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: Notify) -> Job:
-    settings = _with_precision(settings, world, notify)
-    sources = _sources(settings)
+def prepare_job(
+    settings: Settings,
+    strategy: Strategy,
+    world: World,
+    notify: Notify,
+    sources: dict[str, Source] | None = None,
+    source: ModelSource | None = None,
+) -> Job:
+    """Rows and model are those that the settings name, unless they are given."""
+    settings = with_precision(settings, world, notify)
+    sources = sources or _sources(settings)
     if settings.do_eval is None:
         settings = replace(settings, do_eval="validation" in sources)
     wanted = {
@@ -41,20 +50,21 @@ def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: No
         if wanted[split] and split not in sources:
             raise UserError(f"These flags need {split} rows, and there are none. Give --{split}_file.")
 
-    source = open_model(settings)
-    task = choose_task(source, settings)
+    task = choose_task(source or open_model(settings), settings, sources["train"] if settings.do_train else None)
     if settings.predict_with_generate is None:
-        settings = replace(
-            settings, predict_with_generate=task.generates_by_default and not settings.prediction_loss_only
-        )
-    _check_best_metric(settings)
-    if settings.fp16 and "t5" in source.config.model_type:
+        generates = task.generates_by_default and not settings.prediction_loss_only
+        task.settings = replace(task.settings, predict_with_generate=generates)
+    settings = task.settings
+    _check_best_metric(settings, task)
+    if settings.fp16 and "t5" in task.source.config.model_type:
         notify("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
+    for notice in task.notices:
+        notify(notice)
 
-    rows = {split: _load(sources[split], split, settings, task, notify) if wanted[split] else None for split in wanted}
+    rows = {split: load_split(sources[split], split, task, notify) if wanted[split] else None for split in wanted}
     if len(set(world.gather(tuple(each.fingerprint for each in rows.values() if each is not None)))) > 1:
         raise UserError("The machines read different rows or tokenizers from the same paths. Give all the same files.")
-    job = Job(settings, strategy, world, source, task, rows["train"], rows["validation"], rows["test"])
+    job = Job(settings, strategy, world, task, rows["train"], rows["validation"], rows["test"])
     if job.train is not None and not job.step_order():
         raise UserError(
             f"--dataloader_drop_last would drop all {len(job.train)} rows, since a step has "
@@ -63,7 +73,7 @@ def prepare_job(settings: Settings, strategy: Strategy, world: World, notify: No
     return job
 
 
-def _with_precision(settings: Settings, world: World, notify: Notify) -> Settings:
+def with_precision(settings: Settings, world: World, notify: Notify) -> Settings:
     if settings.fp16 and world.device.type == "cpu":
         raise UserError("fp16 does not run on CPUs. Drop --fp16 (or the DeepSpeed file's), or use --bf16.")
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not settings.devices:
@@ -87,8 +97,8 @@ def _evaluates_while_training(settings: Settings) -> bool:
     return bool(settings.forwarded.get("eval_on_start") or settings.forwarded.get("eval_strategy", "no") != "no")
 
 
-def _check_best_metric(settings: Settings) -> None:
-    known = ("loss", *(text_metrics.NAMES if settings.predict_with_generate else ()))
+def _check_best_metric(settings: Settings, task: TextTask) -> None:
+    known = ("loss", *(() if settings.prediction_loss_only else task.score_names))
     metric = settings.forwarded.get("metric_for_best_model")
     if metric is not None and metric.removeprefix("eval_") not in known:
         raise UserError(
@@ -98,19 +108,26 @@ def _check_best_metric(settings: Settings) -> None:
         raise UserError("--save_strategy best needs --metric_for_best_model and --eval_strategy. Add them.")
 
 
-def _load(source: Source, split: str, settings: Settings, task: Task, notify: Notify) -> Rows:
+def note_long_prompts(rows: Rows, task: LanguageModelTask, flag: str, notify: Notify) -> None:
+    if long := int((rows.column("prompt_size") > task.max_prompt_length).sum()):
+        notify(
+            f"Generation reads only the last {task.max_prompt_length} tokens of {words.counted(long, 'prompt')} in "
+            f"{rows.source.name}, to leave room for the answer. Lower {flag} to read more."
+        )
+
+
+def load_split(source: Source, split: str, task: TextTask, notify: Notify) -> Rows:
+    settings = task.settings
     limit = {
         "train": settings.max_train_samples,
         "validation": settings.max_eval_samples,
         "test": settings.max_predict_samples,
     }[split]
-    rows = load_rows(source, settings, task.encode, task.identity(), limit=limit, needs_targets=split != "test")
+    recognise = partial(task.recognise, source=source.name, split=split)
+    rows = load_rows(source, recognise, task.encode, task.identity(), limit=limit)
     is_generated = split == "test" or (split == "validation" and settings.predict_with_generate)
-    if is_generated and (long := int((rows.column("prompt_size") > task.max_prompt_length).sum())):
-        notify(
-            f"Generation reads only the last {task.max_prompt_length} tokens of {words.counted(long, 'prompt')} in "
-            f"{source.name}, to leave room for the answer. Lower --generation_max_length to read more."
-        )
+    if is_generated and isinstance(task, LanguageModelTask):
+        note_long_prompts(rows, task, "--generation_max_length", notify)
     has_items = rows.column("items") > 0
     if split == "test" or has_items.all():
         return rows

@@ -3,7 +3,7 @@
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,9 @@ from ds_toolkit.checkpoints import folders, output_folder
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+from ds_toolkit.data.rows import Rows
 from ds_toolkit.ds_config.generate import Config
-from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError, StoppedError
 from ds_toolkit.files import write_json
@@ -27,6 +28,7 @@ from ds_toolkit.planner.forecast import Forecast, settle
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.progress import ProgressReport
+from ds_toolkit.report.samples import SampleReport, sample
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
@@ -34,11 +36,15 @@ from ds_toolkit.world import World
 
 # From the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
+_TRAIN_IN_LESS = (
+    "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
+    "lower --per_device_train_batch_size and keep --global_batch_size; neither changes the result."
+)
 
 
 def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
-    with _explaining_out_of_memory(world), ExitStack() as cleanup:
+    with explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         folder, checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)
         settings = replace(settings, output_dir=str(folder))
@@ -46,7 +52,7 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
         job = _prepared_job(settings, strategy, world, screen)
         if job.train is not None:
-            job = _continuing(job, checkpoint, ds_template, screen)
+            job = continuing(job, checkpoint, ds_template, screen)
         job, ds_template, forecast = settle(job, ds_template, screen.notify, predicts=True)
         assembly = assemble(job, ds_template, screen, cleanup)
         trainer = assembly.trainer
@@ -62,7 +68,7 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
                 samples = _train(trainer, folder, screen, cleanup)
             ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
             scores = _evaluate_and_predict(trainer, folder)
-            samples |= _sample(trainer, "after" if samples else "answer")
+            samples |= sample(trainer, "after" if samples else "answer")
         if world.is_main:
             _report(trainer, assembly.ds_config, forecast, ranks, scores, samples, screen)
         # A launcher may end the first rank's writing if the others leave early.
@@ -78,11 +84,13 @@ def rehearsal(
     world: World,
     screen: Screen,
     trainer_class: type[StepTrainer] = StepTrainer,
+    choose_rows: Callable[[Rows], Rows] | None = None,
 ) -> Iterator[StepTrainer]:
     """The trainer that `run` would use, for taking measurements. It leaves no file behind."""
     job = _prepared_job(settings, strategy, world, screen)
+    job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
     job, ds_template, _ = settle(job, ds_template, screen.notify, predicts=False)
-    with _explaining_out_of_memory(world), ExitStack() as cleanup:
+    with explaining_out_of_memory(world), ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         job = replace(job, settings=replace(job.settings, output_dir=folder))
         yield assemble(job, ds_template, screen, cleanup, trainer_class).trainer
@@ -97,20 +105,16 @@ def _prepared_job(settings: Settings, strategy: Strategy, world: World, screen: 
 
 
 @contextmanager
-def _explaining_out_of_memory(world: World) -> Iterator[None]:
+def explaining_out_of_memory(world: World, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
-        raise OutOfMemoryError(
-            f"Rank {world.rank} ran out of memory. If no step ran, use --strategy zero3, zero3-offload or --lora_rank. "
-            "Otherwise add --activation_checkpointing, or lower --per_device_train_batch_size and keep "
-            "--global_batch_size; neither changes the result."
-        ) from error
+        raise OutOfMemoryError(f"Rank {world.rank} ran out of memory. {advice}") from error
 
 
-def _continuing(job: Job, checkpoint: Checkpoint | None, ds_template: Config, screen: Screen) -> Job:
+def continuing(job: Job, checkpoint: Checkpoint | None, ds_template: Config, screen: Screen) -> Job:
     rows, seed = job.train, job.step_order().seed
     assert rows is not None
     identity = job.world.on_main(lambda: run_identity(job.settings, rows.digest(), seed, ds_template.get("scheduler")))
@@ -124,6 +128,7 @@ def _continuing(job: Job, checkpoint: Checkpoint | None, ds_template: Config, sc
         )
         if changes:
             screen.notify(f"Going on as another run: {'; '.join(changes)}.")
+        job = replace(job, began=Beginning(*checkpoint.state.get("began", ())))
     return replace(job, identity=identity, resumed=checkpoint)
 
 
@@ -131,17 +136,18 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
     job = trainer.job
     samples: dict[str, str] = {}
 
-    class Beginning(TrainerCallback):
+    class Start(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            samples.update(_sample(trainer, "before"))
+            samples.update(sample(trainer, "before"))
             # Until now there was nothing to save, and a signal ended the run at once.
             cleanup.enter_context(stopping.deferring_signals())
 
-    trainer.add_callback(Beginning())
+    trainer.add_callback(Start())
+    trainer.add_callback(SampleReport(trainer, screen))
     if job.world.is_main:
         trainer.add_callback(records.MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-    job.world.on_main(lambda: folders.clear_the_way(folder, job.resumed.step if job.resumed else 0, screen.notify))
+    job.world.on_main(lambda: folders.clear_the_way(folder, job.steps_done, screen.notify))
     claim.note_launch(folder, job.world)
     try:
         trainer.train()
@@ -154,17 +160,6 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
         raise StoppedError(f"{stop} {advice}{place}.", stop.signal_number) from None
     trainer.checkpointer.save_model()
     return samples
-
-
-def _sample(trainer: StepTrainer, label: str) -> dict[str, str]:
-    job, prompt = trainer.job, trainer.job.settings.sample_prompt
-    if not prompt or job.source.tokenizer is None:
-        return {}
-    with trainer.inferring():
-        (answer,) = job.task.predict(
-            [job.task.encode(job.rows.shape.ask(prompt))], in_lockstep=trainer.evaluator.in_lockstep
-        )
-    return {"prompt": prompt, label: answer}
 
 
 def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float]:
@@ -183,7 +178,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
         if job.world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
-            records.write_predictions(folder / output_folder.PREDICTIONS, job.test, predictions)
+            records.write_predictions(folder / output_folder.PREDICTIONS, job.test, map(job.task.present, predictions))
     return scores
 
 
@@ -211,7 +206,7 @@ def _report(
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks) | {"plan": plan})
         (folder / claim.LAUNCHES).unlink(missing_ok=True)
-        summary = overview.summary(history, trainer.meter, ranks)
+        summary = overview.summary(history, trainer.meter, ranks, job.task.score_names)
         facts = (
             summary | {label: text for label, text in facts.items() if label not in summary} | {"saved": str(folder)}
         )

@@ -10,6 +10,10 @@ from ds_toolkit.strategy import PRESETS
 from ds_toolkit.trainer_flags import FORWARDED
 
 Precision = Literal["fp32", "bf16", "fp16"]
+TaskName = Literal["causal_lm", "seq2seq", "classification", "embedding"]
+Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
+EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
+Pooling = Literal["mean", "cls", "max", "lasttoken"]
 
 
 def parse_size(text: str, flag: str) -> int:
@@ -39,14 +43,14 @@ class Settings:
     lora_dropout: float = _flag(0.0, "model", "dropout on the adapter's input", 0)
     lora_target_modules: list[str] | None = _flag(None, "model", "default: every linear layer but the head")
 
-    task: Literal["causal_lm", "seq2seq"] | None = _flag(None, "data", "default: inferred from the model")
+    task: TaskName | None = _flag(None, "data", "default: inferred from the model and the columns")
     train_file: str | None = _flag(None, "data", ".jsonl, .json, .csv, .tsv, .parquet or .txt")
     validation_file: str | None = _flag(None, "data", "rows to evaluate on")
     test_file: str | None = _flag(None, "data", "rows for --do_predict")
     dataset_name: str | None = _flag(None, "data", "a `datasets` name or saved folder, instead of files")
     dataset_config_name: str | None = _flag(None, "data", "the dataset's configuration")
     source_column: str | None = _flag(None, "data", "the input column, where it is not recognised")
-    target_column: str | None = _flag(None, "data", "the answer column, where it is not recognised")
+    target_column: str | None = _flag(None, "data", "the answer or label column, where it is not recognised")
     source_prefix: str = _flag("", "data", "text put before every source, such as 'summarize: '")
     source_lang: str | None = _flag(None, "data", "translation: the source language's code")
     target_lang: str | None = _flag(None, "data", "translation: the target language's code")
@@ -56,6 +60,13 @@ class Settings:
     max_train_samples: int | None = _flag(None, "data", "use the first N training rows", 1)
     max_eval_samples: int | None = _flag(None, "data", "use the first N validation rows", 1)
     max_predict_samples: int | None = _flag(None, "data", "use the first N test rows", 1)
+
+    text_columns: list[str] | None = _flag(None, "labels", "a row's texts, where they are not recognised")
+    problem_type: Problem | None = _flag(None, "labels", "classification (default: inferred from the labels)")
+    label_separator: str | None = _flag(None, "labels", "classification: what stands between a cell's labels")
+    embedding_loss: EmbeddingLoss | None = _flag(None, "labels", "default: softmax for classes, cosine for scores")
+    similarity_scale: float = _flag(20.0, "labels", "in_batch: the factor from cosines to logits", 0)
+    pooling: Pooling | None = _flag(None, "labels", "embedding, from a plain model (default: mean, or lasttoken)")
 
     strategy: str | None = _flag(None, "devices", f"{', '.join(PRESETS)}, or auto (the default)")
     deepspeed: str | None = _flag(None, "devices", "a DeepSpeed JSON file; it implies the strategy")
@@ -97,6 +108,7 @@ class Settings:
     generation_num_beams: int | None = _flag(None, "evaluation", "default: the model's generation config", 1)
     generation_config: str | None = _flag(None, "evaluation", "a generation config's file, folder or hub name")
     sample_prompt: str | None = _flag(None, "evaluation", "show the answer to this before and after training")
+    sample_every: int | None = _flag(None, "evaluation", "and every N steps (default prompt: the first row's)", 1)
 
     # Values for the fields in `trainer_flags.FORWARDED`.
     forwarded: dict[str, Any] = field(default_factory=dict)
@@ -166,6 +178,7 @@ _BELOW = {"label_smoothing_factor": 1, "lora_dropout": 1, "adam_beta1": 1, "adam
 _EXCLUSIVE = (
     ("model_name_or_path", "config_name"),
     ("dataset_name", "train_file"),
+    ("source_column", "text_columns"),
     ("bf16", "fp16"),
     ("predict_with_generate", "prediction_loss_only"),
     ("add_tokens", "freeze_embeddings"),

@@ -31,7 +31,7 @@ def saving() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def deferring_signals() -> Iterator[None]:
+def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
     """SIGTERM and Ctrl-C only make a request. A second Ctrl-C exits at once; launchers send SIGTERM of their own."""
     global _is_deferring, _request
     # Python's handlers wait for the main thread, which may be stuck in a collective. This pipe is written at once.
@@ -53,6 +53,8 @@ def deferring_signals() -> Iterator[None]:
         listener.join()
         ours.close()
         interpreters.close()
+        if outlives_stop:
+            _request = 0
         # A rank that has stopped is on its way out, and the launcher's own SIGTERM must not cut its message short.
         for number, handler in earlier.items() if not _request else ():
             signal.signal(number, handler)

@@ -40,6 +40,12 @@ class World:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
 
+    def add_up(self, values: Tensor) -> Tensor:
+        """In place, over all ranks."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If the work fails on any, all raise the first one's error."""
         outcome: Any

@@ -24,11 +24,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Makes a tiny model's folder, once for each kind and change of config."""
-    from tests import tiny
+    from tests import encoders, tiny
 
     @cache
     def make(kind, **changes):
         folder = tmp_path_factory.mktemp(kind)
+        if kind in encoders.KINDS:
+            encoders.save(folder, kind, **changes)
+            return folder
         model = tiny.model(kind, **changes)
         model.save_pretrained(folder)
         tiny.tokenizer(appends_end=model.config.is_encoder_decoder).save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Faults that a rank sets up in itself before it runs the real command."""
 
 import ctypes
+import itertools
 import os
 import resource
 import signal
@@ -73,6 +74,11 @@ def die_before_sealing(step):
     if _rank() == 0:
         kill = lambda path, *_: f"checkpoint-{step}" in str(path) and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
         _before(store, "sync", kill)
+
+
+def die_in_batch(number):
+    calls = itertools.count(1)
+    _before(LanguageModelTask, "generate", lambda *_: next(calls) == number and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def fill_the_disk():

@@ -18,7 +18,7 @@ from ds_toolkit.launch import Place, free_port
 
 ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ds_toolkit.bench.preload"])
+_CONTEXT.set_forkserver_preload(["ds_toolkit.bench.preload", "sentence_transformers"])
 # The fork server imports from wherever the first test stands, and says nothing if it cannot.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 

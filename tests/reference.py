@@ -49,13 +49,13 @@ def with_lora(model, rank):
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
 
 
-def train(model, rows, smoothing=0.0, optimizer_class=None):
-    """Follows RECIPE, and returns a log like metrics.jsonl."""
+def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None):
+    """Follows RECIPE, and returns a log like metrics.jsonl. `loss` is that of a step's rows, if they are not tokens."""
     size = RECIPE["global_batch_size"]
     steps = [rows[start : start + size] for start in range(0, len(rows), size)] * RECIPE["num_train_epochs"]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # As is usual, norms and biases do not decay; T5's table of position biases is one of them.
-    exempt = {p for name, p in model.named_parameters() if re.search("bias|norm|ln_", name)}
+    exempt = {p for name, p in model.named_parameters() if re.search("bias|[Nn]orm|ln_", name)}
     groups = [
         {"params": [p for p in trained if p not in exempt], "weight_decay": RECIPE["weight_decay"]},
         {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
@@ -67,14 +67,16 @@ def train(model, rows, smoothing=0.0, optimizer_class=None):
         rate = RECIPE["learning_rate"] * (0 if index == 0 else (len(steps) - index) / (len(steps) - 1))
         for group in optimizer.param_groups:
             group["lr"] = rate
-        loss = mean_loss(model, step, smoothing)
-        loss.backward()
+        mean = loss(step) if loss else mean_loss(model, step, smoothing)
+        mean.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, RECIPE["max_grad_norm"])
         assert norm > RECIPE["max_grad_norm"]
         optimizer.step()
         optimizer.zero_grad()
-        tokens = sum(len(row["input_ids"]) + model.config.is_encoder_decoder * len(row["labels"]) for row in step)
-        log.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate, "tokens": tokens})
+        log.append({"loss": mean.item(), "grad_norm": norm.item(), "learning_rate": rate})
+        if not loss:
+            has_target = model.config.is_encoder_decoder
+            log[-1]["tokens"] = sum(len(row["input_ids"]) + has_target * len(row["labels"]) for row in step)
     return log
 
 
@@ -86,17 +88,20 @@ def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def assert_same_log(output, expected, tolerance=TOLERANCE):
+    logged = read_lines(output / "metrics.jsonl")
+    assert [line["step"] for line in logged] == list(range(1, len(expected) + 1))
+    for key in expected[0]:
+        assert [line[key] for line in logged] == pytest.approx([line[key] for line in expected], rel=tolerance), key
+
+
 def assert_same_training(output, folder, rows, lora_rank=0, model=None, tolerance=TOLERANCE, **options):
     """Loss, gradient norm, learning rate and tokens of each step, and the final weights (the adapter's, for LoRA)."""
     if model is None:
         model = with_lora(tiny.load(folder), lora_rank) if lora_rank else tiny.load(folder)
     only = "lora_" if lora_rank else ""
     initial = weights(model, only)
-    expected = train(model, rows, **options)
-    logged = read_lines(output / "metrics.jsonl")
-    assert [line["step"] for line in logged] == list(range(1, len(expected) + 1))
-    for key in expected[0]:
-        assert [line[key] for line in logged] == pytest.approx([line[key] for line in expected], rel=tolerance), key
+    assert_same_log(output, train(model, rows, **options), tolerance)
 
     saved = peft.PeftModel.from_pretrained(tiny.load(folder), output) if lora_rank else tiny.load(output)
     moved = distance(initial, weights(model, only))

@@ -2,7 +2,7 @@
 
 import torch
 
-from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.source import ModelSource, generating_task
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.choose import choose_task
 from tests import tiny
@@ -10,7 +10,8 @@ from tests import tiny
 
 def task_for(model, tokenizer=None, **values):
     tokenizer = tokenizer or tiny.tokenizer(appends_end=model.config.is_encoder_decoder)
-    return choose_task(ModelSource("tiny", None, model.config, tokenizer), Settings.of(values))
+    source = ModelSource("tiny", None, model.config, tokenizer, generating_task(model.config))
+    return choose_task(source, Settings.of(values))
 
 
 def verified(model, **values):

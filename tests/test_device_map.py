@@ -52,7 +52,7 @@ def test_flops_count_the_head_on_supervised_positions():
 
 def test_a_large_head_gets_fewer_blocks_beside_it():
     found = anatomy("llama", num_hidden_layers=12, vocab_size=1200)
-    assert depths(automatic_placement(found, [GIB, GIB], Footprint(is_pipelined=True))[0]) == [8, 4]
+    assert depths(automatic_placement(found, [GIB, GIB], Footprint(is_pipelined=True))) == [8, 4]
 
 
 @pytest.mark.parametrize("is_pipelined", [False, True])
@@ -60,9 +60,10 @@ def test_a_small_card_beside_a_large_one(is_pipelined):
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "vocab_size": 32000}
     found = anatomy("llama", num_hidden_layers=22, **sizes)
     footprint = Footprint(is_pipelined=is_pipelined)
-    placement, fill = automatic_placement(found, [8 * GIB, 24 * GIB], footprint)
+    placement = automatic_placement(found, [8 * GIB, 24 * GIB], footprint)
     (_, small), (_, large) = placement.runs()
-    assert fill <= 1 and len(small) < len(large) / 2
+    assert footprint.bytes_of(found, small, 2) <= 8 * GIB and footprint.bytes_of(found, large, 1) <= 24 * GIB
+    assert len(small) < len(large) / 2
     # Weights alone would let the small card take the whole model.
     assert 4 * found.totals(range(22)).elements < 8 * GIB and 16 * found.totals(small).elements < 8 * GIB
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from ds_toolkit.data.shapes import BadRowError, recognise
+from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.shapes import recognise
 from ds_toolkit.errors import UserError
 from tests import tiny
 from tests.tasks import task_for
@@ -109,7 +110,6 @@ def test_named_columns():
     [
         ({"foo": "a"}, "not recognised"),
         ({"question": "a", "answer": "b", "text": "c", "summary": "d"}, "question -> answer or text -> summary"),
-        ({"text": "a", "label": "b"}, "--task causal_lm"),
     ],
 )
 def test_unclear_columns_are_refused(fields, phrase):

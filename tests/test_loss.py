@@ -9,6 +9,9 @@ from ds_toolkit.data.shapes import Tokens
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import head_loss
 from ds_toolkit.models.packing import packed_inputs, rows_of
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.tensor_memory import TensorLedger
 from tests import reference, tiny
 from tests.tasks import verified
@@ -113,7 +116,8 @@ def test_a_model_whose_rows_affect_each_other_is_refused():
 def test_a_model_that_sees_the_future_is_refused():
     config = transformers.BertConfig(vocab_size=259, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
     with pytest.raises(UserError, match="sees later tokens"):
-        verified(transformers.BertLMHeadModel(config))
+        model = transformers.BertLMHeadModel(config).eval()
+        CausalLM(ModelSource(None, None, config, None, "causal_lm"), Settings()).verify(model, torch.device("cpu"))
 
 
 def test_the_full_logits_never_exist(monkeypatch):

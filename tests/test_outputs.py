@@ -127,7 +127,6 @@ def test_a_stage_never_reads_the_other_blocks(model_folder):
     absent = ["model.layers.0", "model.layers.3"]
     model = build_model(
         open_model(settings),
-        transformers.AutoModelForCausalLM,
         settings,
         engine_keeps_masters=True,
         notify=print,

@@ -74,7 +74,12 @@ def test_rows_are_tokenised_once_and_again_when_anything_changes(tmp_path):
     def load(**values):
         task = task_for(tiny.model("gpt2"), **values)
         source = file_source(str(path), "--train_file")
-        return load_rows(source, task.settings, lambda row: calls.append(row) or task.encode(row), task.identity())
+        return load_rows(
+            source,
+            lambda fields: task.recognise(fields, source.name, "train"),
+            lambda row: calls.append(row) or task.encode(row),
+            task.identity(),
+        )
 
     assert load().take([0]) == load().take([0]) and len(calls) == 1
     assert load(max_length=3).take([0])[0]["source_size"] == 3

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, count, islice
@@ -19,6 +19,7 @@ from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
 from ds_toolkit.compat.startup import init_deepspeed, quiet_libraries
+from ds_toolkit.data.rows import Rows
 from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.arguments import compile_ops
 from ds_toolkit.engines.job import Job
@@ -36,6 +37,7 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.run import rehearsal
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.world import World
 
 _SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128
@@ -50,15 +52,17 @@ def _settled(flags: Flags) -> tuple[Settings, Strategy, Config, World]:
 
 
 @contextmanager
-def trainer_for(flags: Flags, cell: Cell | None = None) -> Iterator[StepTrainer]:
+def trainer_for(
+    flags: Flags, cell: Cell | None = None, choose_rows: Callable[[Rows], Rows] | None = None
+) -> Iterator[StepTrainer]:
     settings, strategy, template, world = _settled(flags)
     kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
-    with rehearsal(settings, strategy, template, world, Screen(world.is_main), kind) as trainer:
+    with rehearsal(settings, strategy, template, world, Screen(world.is_main), kind, choose_rows) as trainer:
         yield trainer
 
 
 def _with_steps(suite: Suite, cell: Cell) -> Flags:
-    return {"generation_max_length": _GENERATED_TOKENS} | suite.flags(cell) | {"max_steps": total_steps(suite.steps)}
+    return suite.flags(cell) | {"max_steps": total_steps(suite.steps)}
 
 
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
@@ -67,6 +71,8 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
     if flags.get("train_file") or flags.get("dataset_name"):
         return flags
     source = open_model(Settings.of(flags))
+    if flags.get("task", source.task) in ("classification", "embedding") or source.is_encoder:
+        raise UserError(f"The workload {cell.workload} learns from labelled texts or pairs. Give it a train_file.")
     length = flags.get("max_length", min(_SYNTHETIC_LENGTH, source.position_limit or _SYNTHETIC_LENGTH))
     limits = (length // 2, length - length // 2)
     if source.config.is_encoder_decoder:
@@ -99,6 +105,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         timed = list(islice(order, WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
             "architecture": job.source.config.model_type,
+            "generates": job.task.generates,
             "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
             "parameters": parameters,
             "vocabulary": job.source.model_vocabulary,
@@ -117,6 +124,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
     """Each cell's predicted peak, and what --strategy auto would take on the most devices."""
+    job = replace(job, settings=replace(job.settings, strategy="auto"))
     predictor = Predictor(job, this_machine(1, not suite.on_gpus))
     # A device has the same cores in every cell.
     threads = len(os.sched_getaffinity(0))
@@ -160,13 +168,15 @@ def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
 def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
     with trainer_for(_with_rows(suite, cell), cell) as trainer:
         measured = profile(trainer, suite.steps)
-        beams = (1, 4) if suite.eval_rows else ()
+        beams = (1, 4) if suite.eval_rows and trainer.job.task.generates else ()
         return measured | {"eval_seconds": {str(n): _generation_seconds(trainer, suite.eval_rows, n) for n in beams}}
 
 
 def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> float:
     job = trainer.job
-    assert job.train is not None
+    assert job.train is not None and isinstance(job.task, LanguageModelTask)
+    if not job.settings.generation_max_length:
+        job.task.max_new_tokens = _GENERATED_TOKENS
     chosen = job.train.select(np.arange(min(row_count, len(job.train))))
     job.world.gather(None)
     started = time.perf_counter()
@@ -188,13 +198,20 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     # The first step is there to make the optimizer's state, which the shortest rows do as well.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
     about_data = ("dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
+    replaced = (*about_data, "max_train_samples") if workload["generates"] else ()
     flags = {
         name: value
         for name, value in suite.flags(cell).items()
-        if name not in (*about_data, "max_train_samples", "gradient_accumulation_steps")
+        if name not in (*replaced, "gradient_accumulation_steps")
     }
-    flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
+    if workload["generates"]:
+        flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
     flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
-    with trainer_for(flags | {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}, cell) as trainer:
+    flags |= {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}
+
+    def longest_rows(rows: Rows) -> Rows:
+        return rows.select(np.full(2 * step_rows, rows.sizes().sum(axis=1).argmax()))
+
+    with trainer_for(flags, cell, None if workload["generates"] else longest_rows) as trainer:
         trainer.train()
         return max(trainer.job.world.gather(trainer.meter.peak_bytes()))

@@ -10,11 +10,11 @@ import torch
 from peft import PeftConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig
 
 from ds_toolkit import hardware
 from ds_toolkit.checkpoints.folders import open_whole
-from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, describe_model, staging, unpack, write_weights
+from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
 from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.errors import UserError
@@ -39,21 +39,20 @@ def export(name: str, output_dir: Path, precision: str | None, trust_remote_code
                     _export_model(adapter, staged, dtype, trust_remote_code)
             else:
                 unpack_checkpoint(name, staged, trust_remote_code, dtype)
-            sync(*staged.iterdir(), staged)
+            sync(*staged.rglob("*"), staged)
             staged.replace(output_dir.resolve())
     except OSError as error:
         raise UserError(f"Cannot write {output_dir}: {error.strerror}. Choose another --output_dir.") from error
 
 
-def _auto_class(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-
-
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:
     checkpoint = open_whole(Path(name), World(hardware.CPU))
+    if CONFIG not in checkpoint.files:
+        raise UserError(f"{name} is of a module that is not a Hugging Face model. Resume its `fit`, and `save` that.")
+    source = open_model(Settings(model_name_or_path=name, trust_remote_code=trust_remote_code), with_tokenizer=False)
     with loading("model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        model = skeleton(_auto_class(config), config, trust_remote_code=trust_remote_code)
+        model = skeleton(source.auto_class, config, trust_remote_code=trust_remote_code)
     if (checkpoint.path / ADAPTER_CONFIG).exists():
         adapter = PeftConfig.from_pretrained(name)
         # peft takes the base's name from the model.
@@ -68,9 +67,7 @@ def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remo
     source = open_model(settings)
     stored: Any = source.config.dtype
     dtype = dtype or stored or torch.float32
-    model: Any = build_model(
-        source, _auto_class(source.config), settings, engine_keeps_masters=False, notify=lambda _: None, as_stored=True
-    )
+    model: Any = build_model(source, settings, engine_keeps_masters=False, notify=lambda _: None, as_stored=True)
     merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
     if is_adapter(model):
         model, merge = _merging_lazily(model)

@@ -20,6 +20,7 @@ _OWN = (
     "label_smoothing_factor",
     "lora_dropout",
     "disable_dropout",
+    *("task", "problem_type", "embedding_loss", "similarity_scale", "pooling"),
 )
 _FORWARDED = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
@@ -34,7 +35,7 @@ def run_identity(
     identity |= {name: settings.forwarded.get(name, getattr(TrainingArguments, name, None)) for name in _FORWARDED}
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
-        "model": _model_identity(str(settings.model_name_or_path or settings.config_name)),
+        "model": model_identity(str(settings.model_name_or_path or settings.config_name)),
         "rows": rows_digest,
         "row_order_seed": row_order_seed,
         "deepspeed_scheduler": file_scheduler or None,
@@ -42,7 +43,7 @@ def run_identity(
     return dict(json.loads(json.dumps(identity)))
 
 
-def _model_identity(name: str) -> str:
+def model_identity(name: str) -> str:
     """A folder may move, so it is known by its content: its configs, and the end of each file of weights."""
     path = Path(name)
     if not path.exists():

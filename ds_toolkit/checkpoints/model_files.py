@@ -2,19 +2,23 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
+from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, is_adapter, token_parameters
+from ds_toolkit.models.source import is_classifier
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
@@ -24,14 +28,16 @@ _FILE_BYTES = 5 * 10**9
 def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
     """Everything but the weights."""
     base = base_model(model)
+    if not isinstance(base, PreTrainedModel):
+        return
     # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
-    generation, base.generation_config = base.generation_config, GenerationConfig()
-    try:
+    with patch.object(base, "generation_config", GenerationConfig(), create=True):
         base.save_pretrained(folder, state_dict={})
-    finally:
-        base.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    if base.can_generate():
+        base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
     (folder / "model.safetensors").unlink(missing_ok=True)
+    if head := getattr(base, sentence.HEAD, None):
+        head.describe(folder)
     if is_adapter(model):
         model.active_peft_config.save_pretrained(folder)
     if tokenizer is not None:
@@ -48,8 +54,9 @@ def write_weights(
 
     # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
     families: dict[str, list[str]] = {}
-    for name in outlines:
+    for name in filterfalse(sentence.is_in_head, outlines):
         families.setdefault(".".join(name.split(".")[:-2]), []).append(name)
+    _write_head(folder, outlines, read, dtype)
     files: list[tuple[list[list[str]], dict[str, Outline]]] = []
     for names in families.values():
         blanks = {name: torch.empty(outlines[name].shape, dtype=outlines[name].dtype, device="meta") for name in names}
@@ -76,6 +83,12 @@ def write_weights(
         (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
 
 
+def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> None:
+    weights = {name: read(name).to(dtype) for name in filter(sentence.is_in_head, names)}
+    for path, tensors in sentence.head_files(folder, weights).items():
+        write_tensors(path, {name: Outline.of(tensor) for name, tensor in tensors.items()}, iter(tensors.values()))
+
+
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """The checkpoint's model or adapter, into an empty folder. `model` may be a skeleton."""
     for name in checkpoint.description:
@@ -85,15 +98,16 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
     if not is_adapter(model):
         write_weights(folder, model, outlines, checkpoint.read, dtype)
         return
-    weights = {name: checkpoint.read(name) for name in outlines}
+    _write_head(folder, outlines, checkpoint.read, torch.float32)
+    weights = {name: checkpoint.read(name) for name in filterfalse(sentence.is_in_head, outlines)}
     weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
     names = {parameter: name for name, parameter in model.named_parameters()}
     has_embeddings = any(names.get(parameter) in weights for parameter in token_parameters(model))
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
     # safetensors ignores the umask, and leaves weights that only their owner can read.
     shutil.copymode(folder / CONFIG, folder / "adapter_model.safetensors")
-    # These are the base model's, and peft's model card is an empty form.
-    for leftover in (CONFIG, "generation_config.json", "README.md"):
+    # These are the base model's, unless the config names a new head's labels. peft's model card is an empty form.
+    for leftover in ("generation_config.json", "README.md", *([] if is_classifier(model.config) else [CONFIG])):
         (folder / leftover).unlink(missing_ok=True)
 
 
@@ -109,8 +123,8 @@ def staging(partial: Path) -> Iterator[Path]:
 
 def move_model_in(staged: Path, folder: Path) -> None:
     """Without its config a folder does not load, so an earlier model's goes first and the new one's comes last."""
-    paths = sorted(staged.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG))
-    sync(*paths)
+    paths = sorted(staged.iterdir(), key=lambda path: (path.name == ADAPTER_CONFIG, path.name == CONFIG))
+    sync(*staged.rglob("*"))
     for pattern in (paths[-1].name, _INDEX, "model.safetensors", "model-*-of-*.safetensors"):
         for earlier in folder.glob(pattern):
             earlier.unlink()

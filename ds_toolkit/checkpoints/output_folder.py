@@ -31,6 +31,7 @@ MODEL_FILES = (
     "pytorch_model*.bin",
     "tokenizer.json",
     "chat_template.jinja",
+    "modules.json",
 )
 # Left by a run that finished, and by one that may not have.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)

@@ -10,9 +10,10 @@ from typing import Any
 
 from ds_toolkit import launch
 from ds_toolkit.bench.suite import OPTIONS, PATH_FLAGS, SUITES, Flags, Suite, make_suite
-from ds_toolkit.cli.flags import Parser, add_settings, known_settings, read_mapping, typed_values
+from ds_toolkit.cli.flags import Parser, add_settings, read_mapping
 from ds_toolkit.errors import UserError
 from ds_toolkit.files import require_file, write_json, write_whole
+from ds_toolkit.flag_values import known_settings, typed_values
 from ds_toolkit.settings import Settings
 from ds_toolkit.text import printable
 

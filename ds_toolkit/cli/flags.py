@@ -4,18 +4,17 @@ import argparse
 import json
 import re
 from collections.abc import Container
+from dataclasses import Field
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.files import open_text, require_file
+from ds_toolkit.flag_values import TYPES, known_settings, plain_type, typed_values
 from ds_toolkit.settings import FLAGS, Settings
 from ds_toolkit.trainer_flags import FORWARDED, REFUSED
-
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,15 +38,6 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(spelt))
 
 
-def _plain_type(annotation: Any) -> Any:
-    if get_origin(annotation) in (Union, UnionType):
-        return next(member for member in get_args(annotation) if member is not NoneType)
-    return annotation
-
-
-_TYPES = {name: _plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
-
-
 def settings_parser(command: str, description: str) -> Parser:
     parser = Parser(
         command,
@@ -64,21 +54,25 @@ def settings_parser(command: str, description: str) -> Parser:
 
 def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
     groups: dict[str, Any] = {}
-    for name in (name for name in (*_TYPES, *REFUSED) if name not in without):
-        kind = _TYPES.get(name)
-        options: dict[str, Any] = {"help": argparse.SUPPRESS}
-        if kind in (bool, None):
-            options |= {"nargs": "?", "const": True}
-            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
-        elif kind == list[str]:
-            options["nargs"] = "+"
-        target: Any = parser
-        if name in FLAGS and shows_help:
-            group, text, default = FLAGS[name].metadata["group"], FLAGS[name].metadata["help"], FLAGS[name].default
-            target = groups[group] = groups.get(group) or parser.add_argument_group(group)
-            options["help"] = text + (f" (default: {default})" if default else "")
-            options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS[kind]
-        target.add_argument(f"--{name}", **options)
+    for name in (name for name in (*TYPES, *REFUSED) if name not in without):
+        shown = FLAGS.get(name) if shows_help else None
+        if shown and (group := shown.metadata["group"]) not in groups:
+            groups[group] = parser.add_argument_group(group)
+        add_flag(parser, groups[shown.metadata["group"]] if shown else parser, name, TYPES.get(name), shown)
+
+
+def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
+    """Its value stays text. A flag of no known type may stand alone, like a switch."""
+    kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
+    if kind in (bool, None):
+        options |= {"nargs": "?", "const": True}
+        parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+    elif kind == list[str]:
+        options["nargs"] = "+"
+    if shown:
+        options["help"] = shown.metadata["help"] + (f" (default: {shown.default})" if shown.default else "")
+        options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS[kind]
+    group.add_argument(f"--{name}", **options)
 
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT"}
@@ -97,18 +91,6 @@ def settings_from(flags: dict[str, Any]) -> Settings:
         path = flags.pop("file")
         in_file = known_settings(read_mapping(path), path)
     return Settings.of(typed_values(in_file | flags))
-
-
-def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
-    values = {}
-    for name, value in raw.items():
-        if name in REFUSED:
-            refusal = REFUSED[name]
-            if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
-                raise UserError(f"--{name} is not supported. {refusal.reason}")
-        elif value is not None:
-            values[name] = _convert(name, value)
-    return values
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -141,54 +123,3 @@ def read_mapping(path: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must map flag names to values, such as `learning_rate: 1e-4`.")
     return {str(key).replace("-", "_"): value for key, value in content.items()}
-
-
-def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
-    for name in values:
-        if name not in _TYPES and name not in REFUSED:
-            hint = (
-                " A DeepSpeed file goes after --deepspeed."
-                if "zero_optimization" in values
-                else suggestion(name, _TYPES)
-            )
-            raise UserError(f"{path}: there is no setting {name!r}.{hint} See `ds-toolkit train --help`.")
-    return values
-
-
-def _convert(name: str, value: Any) -> Any:
-    kind = _TYPES[name]
-    wanted = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}.get(kind, "text")
-    try:
-        if kind is dict:
-            mapping = json.loads(value) if isinstance(value, str) else value
-            return {key: _nested(item) for key, item in mapping.items()}
-        if kind == list[str]:
-            return [str(item) for item in (value if isinstance(value, list) else [value])]
-        if get_origin(kind) is Literal:
-            wanted = " or ".join(get_args(kind))
-            return get_args(kind)[get_args(kind).index(value)]
-        if name == "device_map" and isinstance(value, dict):
-            return json.dumps(_nested(value))
-        if isinstance(value, dict | list):
-            raise TypeError
-        if kind is bool:
-            return _TRUTH[str(value).lower()]
-        if kind is int:
-            return int(str(value).removesuffix(".0"))
-        return kind(str(value))
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f"--{name} is {value!r}. Give {wanted}.") from None
-
-
-def _nested(value: Any) -> Any:
-    """Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one."""
-    if isinstance(value, dict):
-        return {key: _nested(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_nested(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value.lower())
-    except ValueError:
-        return value

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ds_toolkit import __version__, launch
-from ds_toolkit.cli import benchmark, config, doctor, export, plan, train
+from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
 from ds_toolkit.errors import ToolkitError, UserError, suggestion
 from ds_toolkit.text import printable
 
 _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "train": (train.train, train.TRAIN),
     "evaluate": (train.evaluate, train.EVALUATE),
+    "generate": (generate.generate, generate.GENERATE),
     "config": (config.config, config.CONFIG),
     "plan": (plan.plan, plan.PLAN),
     "benchmark": (benchmark.benchmark, benchmark.BENCHMARK),

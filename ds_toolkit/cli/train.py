@@ -27,7 +27,7 @@ def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json:
     starts_ranks = launch.must_start_ranks(settings.devices)
     ranks = settings.devices if settings.devices and starts_ranks else (launch.launched_place() or launch.Place()).size
     notices: list[str] = []
-    settings = defaults.complete(settings, command != "evaluate", notices.append)
+    settings = defaults.complete(settings, command not in ("evaluate", "generate"), notices.append)
     settings, strategy, ds_template = defaults.choose_strategy(
         settings, ranks, notices.append, launch.gpus_per_rank(settings)
     )

@@ -5,6 +5,8 @@ import os
 import time
 import uuid
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +16,8 @@ import torch.distributed as dist
 
 def init_process_group(device: torch.device, timeout: timedelta, has_more_devices: bool) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
+    if dist.is_initialized():
+        return
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -88,6 +92,21 @@ def init_deepspeed() -> None:
 def group_store() -> dist.Store:
     """The group's key-value store, which torch offers no public way to."""
     return dist.PrefixStore("ds_toolkit", dist.distributed_c10d._get_default_store())
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """transformers prints a table of the weights that it did not find or use, and has no switch for it."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in str(record.msg)
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def quiet_libraries(is_main: bool) -> None:

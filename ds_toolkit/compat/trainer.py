@@ -1,14 +1,29 @@
 """The only uses of the Trainer's and accelerate's private parts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedConfig, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_init
 
 
 def forbid_data_parallel(arguments: TrainingArguments) -> None:
     """A lone process that sees several GPUs would wrap the model in `nn.DataParallel`."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+@contextmanager
+def config_left_alone(model: Any) -> Iterator[None]:
+    """A new Trainer sets `use_cache` on whatever is called `config`, and the saved model would generate without one."""
+    config = getattr(model, "config", None)
+    if isinstance(config, PreTrainedConfig):
+        with patch.object(config, "use_cache", False, create=True):
+            yield
+    else:
+        with nullcontext() if config is None else patch.object(model, "config", None):
+            yield
 
 
 def prepare_for_inference(trainer: Trainer) -> None:
@@ -22,6 +37,25 @@ def prepare_for_inference(trainer: Trainer) -> None:
 
 class OpenTrainer(Trainer):
     """Hands saving and resuming to a subclass. The Trainer's own checkpoints are pickles, and fit one layout."""
+
+    # Whether an earlier `train` has made the engine and the optimizer.
+    goes_on = False
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        self.goes_on = self.optimizer is not None
+        # The Trainer begins by having accelerate destroy the engine.
+        with patch.object(self.accelerator, "free_memory") if self.goes_on else nullcontext():
+            return super().train(*arguments, **options)
+
+    def _prepare_for_training(self, max_steps: int, dataloader: Any, *arguments: Any) -> Any:
+        if not self.goes_on:
+            return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
+        optimizer: Any = self.optimizer
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = self.args.learning_rate
+        self.lr_scheduler = None
+        self.create_scheduler(max_steps)
+        return self.model_wrapped, dataloader
 
     def start_position(self) -> tuple[int, int]:
         """Fill in `state`, and return the epoch and its step at which to start."""

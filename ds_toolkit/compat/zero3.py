@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from torch import Size, Tensor, nn
 
@@ -19,6 +20,11 @@ def is_sharded(parameter: Tensor) -> bool:
 def full_shape(parameter: Tensor) -> Size:
     """A sharded parameter reports itself as empty."""
     return Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def unsharded_construction() -> AbstractContextManager[Any]:
+    """While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights."""
+    return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
 
 
 def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import datasets
 import pyarrow
 import pyarrow.parquet
+from datasets.fingerprint import Hasher
 
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.files import open_text, require_file
@@ -50,10 +51,24 @@ def dataset_sources(name: str, configuration: str | None) -> dict[str, Source]:
     except Exception as error:
         raise UserError(f"Cannot load the dataset {name}: {first_line(error)}. Check --dataset_name.") from error
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    return {
-        split: Source(f"{name} ({split})", partial(_numbered, rows, name), partial(str, rows._fingerprint))
-        for split, rows in splits.items()
-    }
+    return {split: dataset_source(f"{name} ({split})", rows) for split, rows in splits.items()}
+
+
+def dataset_source(name: str, rows: datasets.Dataset) -> Source:
+    return Source(name, partial(_with_class_names, rows.with_format(None), name), partial(str, rows._fingerprint))
+
+
+def listed_source(name: str, rows: list[Any]) -> Source:
+    return Source(name, partial(_numbered, rows, name), partial(Hasher.hash, rows))
+
+
+def _with_class_names(rows: datasets.Dataset, name: str) -> Iterator[Record]:
+    """`datasets` stores a class as its number, and no class as -1."""
+    named = {column: kind.names for column, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)}
+    for place, fields in _numbered(rows, name):
+        for column, names in named.items():
+            fields[column] = names[fields[column]] if fields[column] not in (None, -1) else None
+        yield Record(place, fields)
 
 
 def _file_digest(path: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import datasets
 import numpy as np
@@ -13,15 +13,19 @@ from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
-from ds_toolkit.data.readers import Source
-from ds_toolkit.data.shapes import BadRowError, Example, Shape, recognise
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
+from ds_toolkit.data.readers import Record, Source
+from ds_toolkit.data.shapes import Example, Shape
 from ds_toolkit.errors import UserError
-from ds_toolkit.settings import Settings
 
 
 class Row(TypedDict):
     input_ids: list[int]
+    # Tokens to predict, or classes.
     labels: list[int]
+    score: NotRequired[float | None]
+    # For a classifier each token's type, and for embeddings each text's length.
+    segments: NotRequired[list[int]]
     # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
     source_size: int
     target_size: int
@@ -37,6 +41,8 @@ _TOKENS = datasets.List(datasets.Value("int32"))
 _FEATURES = datasets.Features(
     input_ids=_TOKENS,
     labels=_TOKENS,
+    score=datasets.Value("float64"),
+    segments=_TOKENS,
     **dict.fromkeys(("source_size", "target_size", "items", "prompt_size"), datasets.Value("int32")),
     reference=datasets.Value("string"),
     is_cut=datasets.Value("bool"),
@@ -54,8 +60,16 @@ class Rows:
     def __len__(self) -> int:
         return len(self.table)
 
-    def take(self, indices: Sequence[int]) -> list[Row]:
-        return [self.table[int(index)] for index in indices]
+    def take(self, indices: Sequence[int]) -> list[Any]:
+        columns = self.table[[int(index) for index in indices]]
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+    def records(self) -> Iterator[Record]:
+        """What the rows were made from."""
+        return islice(self.source.read(), len(self))
+
+    def values(self, name: str) -> list[Any]:
+        return list(self.table.select_columns(name)[:][name])
 
     def column(self, name: str) -> NDArray[np.int64]:
         return np.asarray(self.table.select_columns(name).with_format("numpy")[:][name], dtype=np.int64)
@@ -67,37 +81,48 @@ class Rows:
         """Of the tokens alone, so that it outlasts a moved file or an upgrade, which `fingerprint` need not."""
         columns = ("input_ids", "labels")
         parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
-        for batch in self.table.select_columns(list(columns)).with_format("arrow").iter(10_000):
+        extras = []
+        for batch in self.table.select_columns([*columns, "segments", "score"]).with_format("arrow").iter(10_000):
+            for extra in (batch["segments"].combine_chunks().flatten(), batch["score"].drop_null()):
+                extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4"))
-        return xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in parts.values()))
+        return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
         return replace(self, table=self.table.select(indices, keep_in_memory=True))
 
 
-def load_rows(
-    source: Source,
-    settings: Settings,
-    encode: Callable[[Example], Row],
-    encoder_identity: object,
-    *,
-    limit: int | None = None,
-    needs_targets: bool = True,
-) -> Rows:
-    """`datasets` locks its cache, so of several ranks one tokenises while the rest wait."""
+def first_record(source: Source) -> Record:
     first = next(source.read(), None)
     if first is None:
         raise UserError(f"{source.name} has no rows. Add some, or name another file.")
     try:
-        shape = recognise(first.fields, settings, source.name, needs_targets)
+        by_plain_name(first.fields)
+    except BadRowError as problem:
+        raise UserError(f"{source.name}, {first.place}: {problem}.") from None
+    return first
+
+
+def load_rows(
+    source: Source,
+    recognise: Callable[[Fields], Shape],
+    encode: Callable[[Example], Row],
+    encoder_identity: object,
+    *,
+    limit: int | None = None,
+) -> Rows:
+    """`datasets` locks its cache, so of several ranks one tokenises while the rest wait."""
+    first = first_record(source)
+    try:
+        shape = recognise(first.fields)
     except BadRowError as problem:
         raise UserError(f"{source.name}, {first.place}: {problem}.") from None
 
     def encoded() -> Iterator[dict[str, object]]:
         for record in islice(source.read(), limit):
             try:
-                yield {**encode(shape.example(record.fields)), "place": record.place}
+                yield {"score": None, "segments": [], **encode(shape.example(record.fields)), "place": record.place}
             except BadRowError as problem:
                 raise UserError(f"{source.name}, {record.place}: {problem}.") from None
 

@@ -1,13 +1,18 @@
 """Saving a trainer's run and taking it up again, the same way for every engine."""
 
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from ds_toolkit import hardware, stopping
 from ds_toolkit.checkpoints import folders, model_files
 from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
+from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
@@ -20,9 +25,13 @@ _PROGRESS = ("epoch", "log_history", "best_metric", "best_global_step")
 
 class Checkpointer:
     def __init__(self, trainer: "StepTrainer") -> None:
-        self.trainer, self.job, self.folder = trainer, trainer.job, Path(str(trainer.args.output_dir))
+        self.trainer, self.folder = trainer, Path(str(trainer.args.output_dir))
         # A checkpoint in this folder of the weights as they are now, if there is one.
         self.current: Checkpoint | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.trainer.job
 
     def _tensors(self) -> tuple[RankTensors, dict[str, str]]:
         with self.trainer.whole_network():
@@ -61,6 +70,7 @@ class Checkpointer:
                 "versions": hardware.versions(),
             },
             "total_steps": trainer.state.max_steps,
+            "began": job.began,
             "position": trainer.position._asdict(),
             "schedule": trainer.schedule.record(),
             "loss_scale": loss_scale_of(self._loss_scaler()),
@@ -100,8 +110,10 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint) -> None:
         trainer, world, state = self.trainer, self.job.world, checkpoint.state
         self._tensors()[0].read(checkpoint, with_optimizer=True)
-        trainer.schedule.replay(state["schedule"])
         restore_loss_scale(self._loss_scaler(), state["loss_scale"])
+        if checkpoint.step == self.job.began.step:
+            return
+        trainer.schedule.replay(state["schedule"])
         sums = state["unlogged"]["loss_sums"]
         own_sum = sums[world.rank] if len(sums) == world.size else sum(sums) / len(sums)
         trainer.unlogged_loss = own_sum, state["unlogged"]["after_step"]
@@ -118,19 +130,29 @@ class Checkpointer:
         self.current = folders.open_whole(path, self.job.world)
         self._tensors()[0].read(self.current, with_optimizer=False)
 
+    @contextmanager
+    def weights(self) -> Iterator[Checkpoint]:
+        """A checkpoint with the weights as they are now, for as long as it is needed."""
+        source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
+        try:
+            yield source
+        finally:
+            if source is not self.current and self.job.world.is_main:
+                shutil.rmtree(source.path)
+
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """Weights that were changed outside. The optimizer's state stays."""
+        self.current = None
+        self._tensors()[0].assign(weights)
+
     def save_model(self) -> None:
         """The ranks write their shares as for a checkpoint, and the first joins them a layer at a time."""
-        trainer, world = self.trainer, self.job.world
-        source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
 
-        def join() -> None:
-            try:
-                with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
-                    with trainer.whole_network():
-                        model_files.unpack(source, trainer.network, staged)
-                    model_files.move_model_in(staged, self.folder)
-            finally:
-                if source is not self.current:
-                    shutil.rmtree(source.path)
+        def join(source: Checkpoint) -> None:
+            with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
+                with self.trainer.whole_network():
+                    model_files.unpack(source, self.trainer.network, staged)
+                model_files.move_model_in(staged, self.folder)
 
-        world.on_main(join)
+        with self.weights() as source:
+            self.job.world.on_main(lambda: join(source))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,25 +41,29 @@ class Evaluator:
         by_replica = dict(job.world.gather((job.replica, total.item())))
         return sum(by_replica.values()) / int(builder.items.sum())
 
-    def predictions(self, rows: Rows, beams: int | None = None) -> list[str]:
+    def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
         """One per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.replicas
-        mine: dict[int, str] = {}
-        for start in self.track(range(0, len(rows), stride), "generating"):
+        mine: dict[int, Any] = {}
+        for start in self.track(range(0, len(rows), stride), "generating" if job.task.generates else "predicting"):
             indices = order[start : start + stride][job.replica :: job.replicas]
             if indices or self.in_lockstep:
-                texts = job.task.predict(rows.take(indices), in_lockstep=self.in_lockstep, beams=beams)
-                mine.update(zip(indices, texts, strict=True))
-        everyone = {index: text for share in job.world.gather(mine) for index, text in share.items()}
+                # A rank without rows still keeps up with the collectives, on a row that is like the others'.
+                found = job.task.predict(rows.take(indices or order[-1:]), in_lockstep=self.in_lockstep, beams=beams)
+                mine.update(zip(indices, found, strict=False))
+        everyone = {index: each for share in job.world.gather(mine) for index, each in share.items()}
         return [everyone[index] for index in range(len(rows))]
 
-    def scores(self, rows: Rows, predictions: list[str]) -> dict[str, float]:
-        """Over the rows that have a reference."""
-        pairs = [pair for pair in zip(predictions, rows.table["reference"], strict=True) if pair[1] is not None]
-        if not pairs:
-            return {}
-        return self.job.world.on_main(
-            lambda: self.job.task.score([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-        )
+    def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
+        """The rows' scores and predictions. A task that generates has predictions only with `generate`."""
+        task, scores, predictions = self.job.task, dict[str, float](), []
+        if task.generates and rows.column("items").any():
+            scores["loss"] = self.loss(model, rows)
+        if generate or not task.generates:
+            predictions = self.predictions(rows)
+            scores |= self.job.world.on_main(lambda: task.score(predictions, rows))
+        if self.job.settings.prediction_loss_only and not generate:
+            scores = {name: value for name, value in scores.items() if name == "loss"}
+        return scores | {"rows": len(rows)}, predictions

@@ -1,7 +1,7 @@
 """Everything that an engine is given, besides the model."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,7 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.skeleton import traceable_skeleton
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.device_map import Placement
@@ -22,12 +23,18 @@ from ds_toolkit.world import World
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
 
 
+class Beginning(NamedTuple):
+    """Where a job's epochs and its learning-rate schedule start. Only a second `fit` has others before it."""
+
+    step: int = 0
+    epoch: int = 0
+
+
 @dataclass(frozen=True)
 class Job:
     settings: Settings
     strategy: Strategy
     world: World
-    source: ModelSource
     task: Task
     train: Rows | None
     validation: Rows | None
@@ -36,6 +43,22 @@ class Job:
     # What its checkpoints must share with a run that continues them, and the one that it continues itself.
     identity: dict[str, Any] = field(default_factory=dict)
     resumed: Checkpoint | None = None
+    began: Beginning = field(default_factory=Beginning)
+
+    def __post_init__(self) -> None:
+        if self.strategy.split != "none" and not self.task.can_be_split:
+            raise UserError(
+                f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "
+                "Use --strategy zero3, which shards it as well."
+            )
+
+    @property
+    def source(self) -> ModelSource:
+        return self.task.source
+
+    @property
+    def steps_done(self) -> int:
+        return self.resumed.step if self.resumed else self.began.step
 
     @property
     def rows(self) -> Rows:
@@ -72,7 +95,7 @@ class Job:
 
     def skeleton(self) -> Any:
         trusted = self.settings.trust_remote_code
-        return traceable_skeleton(self.task.auto_class, self.source.config, trust_remote_code=trusted)
+        return traceable_skeleton(self.source.auto_class, self.source.config, trust_remote_code=trusted)
 
     def step_order(self) -> StepOrder:
         settings = self.settings
@@ -82,7 +105,8 @@ class Job:
         order = StepOrder(
             len(self.train), settings.global_batch_size, seed if is_shuffled else None, settings.dataloader_drop_last
         )
-        if self.resumed:
+        order.start = Position(self.began.epoch)
+        if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
             # In other rows, or another order, the place means nothing.
             is_same = (run["rows"], run["row_order_seed"]) == (self.identity["rows"], order.seed)

@@ -1,7 +1,7 @@
 """Between the tensors that a rank holds and a checkpoint's, which go by the model's own names."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -118,6 +118,20 @@ class RankTensors:
     def read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         """On all ranks together. Frozen weights stay as they were loaded."""
         self.job.world.on_every_rank(lambda: self._read(checkpoint, with_optimizer))
+        publish(self.state)
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """On all ranks together, each with the whole of every weight."""
+        for name, tensor in self.held.items():
+            if not tensor.requires_grad:
+                with gathered([tensor], write=True):
+                    tensor.copy_(weights[name])
+        for some in holdings(self.state, changes_them=True):
+            for holding in some:
+                for parameter, start, at, length in holding.fragments:
+                    whole = weights[self.names[id(parameter)]]
+                    holding.master.data.view(-1)[at : at + length] = whole.reshape(-1)[start : start + length]
         publish(self.state)
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
 from ds_toolkit import stopping
-from ds_toolkit.compat.trainer import OpenTrainer, mark_last_micro_batch, prepare_for_inference
+from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder, StepOrder
@@ -60,10 +60,8 @@ class StepTrainer(OpenTrainer):
         self.learning_rate = 0.0
         self.position = Position()
         self.stop_signal = 0
-        uses_cache = getattr(model.config, "use_cache", True)
-        super().__init__(model, arguments, eval_dataset=job.validation)
-        # The Trainer turns this off, and the saved model would generate without a cache.
-        model.config.use_cache = uses_cache
+        with config_left_alone(model):
+            super().__init__(model, arguments, eval_dataset=job.validation)
         self.checkpointer = Checkpointer(self)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -82,6 +80,11 @@ class StepTrainer(OpenTrainer):
     def rank_state(self) -> State:
         return State(self.network, self.optimizer, self.job.strategy)
 
+    def take_on(self, job: Job) -> None:
+        """Other rows for the next `train`, which keeps the engine and the optimizer's state."""
+        self.job, self.evaluator = job, replace(self.evaluator, job=job)
+        self.eval_dataset, self.stop_signal = job.validation, 0
+
     def train(self, *arguments: Any, **options: Any) -> Any:
         if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
             # Last, since the other callbacks must have begun.
@@ -92,14 +95,15 @@ class StepTrainer(OpenTrainer):
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """Counted from where the run stands, since a resumed one may have other rows or another batch than before."""
         _, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        order, done = dataloader.sampler, self.job.resumed.step if self.job.resumed else 0
+        order, done, began = dataloader.sampler, self.job.steps_done, self.job.began
         self.position = order.start
         passed = (order.start.epoch + 1) * len(order) - order.steps_from(order.start.row)
-        left = max_steps - (done if args.max_steps > 0 else passed)
+        left = max_steps - (done - began.step if args.max_steps > 0 else passed - began.epoch * len(order))
         # The Trainer looks at `max_steps` only after a step, so a finished run must have no epoch to enter.
         return (-(-(passed + left) // len(order)) if left > 0 else 0, *others, done + max(0, left))
 
     def start_position(self) -> tuple[int, int]:
+        self.state.global_step = self.job.steps_done
         if self.job.resumed:
             self.checkpointer.restore_progress(self.job.resumed)
         order = self.job.step_order()
@@ -120,9 +124,14 @@ class StepTrainer(OpenTrainer):
             self.notify(notice)
 
     @contextmanager
+    def forward_only(self) -> Iterator[None]:
+        with torch.no_grad(), outside_training(self.model_wrapped):
+            yield
+
+    @contextmanager
     def inferring(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), self.accelerator.autocast(), outside_training(self.model_wrapped):
+        with self.accelerator.autocast(), self.forward_only():
             yield
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -155,6 +164,7 @@ class StepTrainer(OpenTrainer):
         return [name for name in super().get_decay_parameter_names(model) if name.rpartition(".")[0] not in norms]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        num_training_steps -= self.job.began.step
         if self.scheduler_factory is not None:
             self.lr_scheduler = self.scheduler_factory(optimizer or self.optimizer, num_training_steps)
         return super().create_scheduler(num_training_steps, optimizer)
@@ -168,7 +178,8 @@ class StepTrainer(OpenTrainer):
         model.train()
         # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
         # each contributes its sum x replicas / items.
-        total = self.run_micro_batches(model, step["micro_batches"], self.job.replicas / step["items"])
+        batches = self.job.task.couple(step["micro_batches"], self.job.world, self.forward_only)
+        total = self.run_micro_batches(model, batches, self.job.replicas / step["items"])
         self.loss_so_far += total
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
@@ -217,17 +228,9 @@ class StepTrainer(OpenTrainer):
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[str]]:
-        """The rows' scores, and with `generate` their predictions."""
-        scores: dict[str, float] = {}
-        predictions = []
+    def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         with self.inferring():
-            if rows.column("items").any():
-                scores["loss"] = self.evaluator.loss(self.network, rows)
-            if generate:
-                predictions = self.evaluator.predictions(rows)
-                scores |= self.evaluator.scores(rows, predictions)
-        return scores | {"rows": len(rows)}, predictions
+            return self.evaluator.assess(self.network, rows, generate)
 
     def save_checkpoint(self) -> None:
         self.checkpointer.save(with_optimizer=not self.args.save_only_model)
@@ -279,7 +282,8 @@ class _Supervisor(TrainerCallback):
         trainer.schedule = Schedule(trainer.lr_scheduler)
         if trainer.job.resumed:
             trainer.checkpointer.restore(trainer.job.resumed)
-        trainer.verify_task()
+        if not trainer.goes_on:
+            trainer.verify_task()
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         job = self.trainer.job

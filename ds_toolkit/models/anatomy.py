@@ -17,7 +17,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros, separate_aliases
+from ds_toolkit.models.skeleton import (
+    CountedProducts,
+    fill_with_zeros,
+    has_second_stack,
+    separate_aliases,
+    stand_in_inputs,
+)
 
 # A block's argument, by position or by name.
 Slot = int | str
@@ -142,13 +148,8 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
 
 
 def _inputs(model: Any, shape: Shape, length: int) -> dict[str, Any]:
-    def tokens(share: float) -> Tensor:
-        return torch.full((1, max(2, round(length * share))), model.config.get_text_config().vocab_size // 3)
-
-    if not model.config.is_encoder_decoder:
-        return {"input_ids": tokens(1), "use_cache": False}
-    share = shape.source / (shape.source + shape.target)
-    return {"input_ids": tokens(share), "decoder_input_ids": tokens(1 - share), "use_cache": False}
+    share = shape.source / (shape.source + shape.target) if has_second_stack(model) else 1
+    return stand_in_inputs(model, *(max(2, round(length * part)) for part in (share, 1 - share)))
 
 
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
@@ -168,7 +169,8 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
             stacks.append(path)
     order = [path.rpartition(".") for path in calls if path.rpartition(".")[0] in stacks]
     runs = [stack for at, (stack, _, _) in enumerate(order) if at == 0 or order[at - 1][0] != stack]
-    labels = ("encoder", "decoder") if model.config.is_encoder_decoder else ("decoder",)
+    is_encoder = bool(runs) and not model.can_generate() and any(word in runs[0] for word in ("encoder", "bert"))
+    labels = ("encoder", "decoder") if model.config.is_encoder_decoder else ("encoder" if is_encoder else "decoder",)
     if len(runs) != len(labels):
         raise _unsplittable(
             model, f"it is not one plain list of blocks per stack (found: {', '.join(stacks) or 'none'})"
@@ -206,7 +208,7 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Shape
     # The head runs on supervised positions only.
     head = model.get_output_embeddings()
     head_flops = 2 * logits.shape[1] * head.weight.numel() if isinstance(head, nn.Linear) else 0
-    supervised = shape.supervised / (shape.target if model.config.is_encoder_decoder else shape.source)
+    supervised = shape.supervised / (shape.target if has_second_stack(model) else shape.source)
     tokens = sum(value.numel() for value in inputs.values() if isinstance(value, Tensor))
     ends = [*marks[1:], products.flops - head_flops * (1 - supervised)]
     for index, (block, start, end) in enumerate(zip(blocks, [0, *marks[1:]], ends, strict=True)):

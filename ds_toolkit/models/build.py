@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,20 +12,26 @@ from torch import nn
 from transformers import PreTrainedModel, set_seed
 
 from ds_toolkit.compat.pipeline import without_blocks
+from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
+from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
+_PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 
 
-def write_random_weights(source: ModelSource, auto_class: Any, settings: Settings) -> str:
+def write_random_weights(source: ModelSource, settings: Settings) -> str:
     """Draw the weights once, into a temporary folder: built in shards, they would depend on the strategy."""
     set_seed(settings.seed)
-    model = auto_class.from_config(source.config, dtype=torch.float32, trust_remote_code=settings.trust_remote_code)
+    model = source.auto_class.from_config(
+        source.config, dtype=torch.float32, trust_remote_code=settings.trust_remote_code
+    )
     folder = tempfile.mkdtemp(prefix="ds_toolkit-random-")
     try:
         model.save_pretrained(folder)
@@ -36,7 +43,6 @@ def write_random_weights(source: ModelSource, auto_class: Any, settings: Setting
 
 def build_model(
     source: ModelSource,
-    auto_class: Any,
     settings: Settings,
     *,
     engine_keeps_masters: bool,
@@ -48,28 +54,13 @@ def build_model(
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
     # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
-    low_precision = engine_keeps_masters or has_adapter
-    if _turn_off_layerdrop(source.config):
+    low_precision = engine_keeps_masters or has_adapter or settings.do_train is False
+    if turn_off_layerdrop(source.config):
         notify("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
-    outline = (
-        skeleton(auto_class, source.config, trust_remote_code=settings.trust_remote_code) if absent_blocks else None
-    )
-    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else auto_class
-    set_seed(settings.seed)
-    with loading("model", source.weights):
-        model: Any = loader.from_pretrained(
-            source.weights,
-            config=source.config,
-            dtype="auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"],
-            attn_implementation=settings.attn_implementation,
-            trust_remote_code=settings.trust_remote_code,
-        )
-    if outline is not None:
-        model.__class__ = type(outline)
-        for path in absent_blocks:
-            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
-    # Loading makes Marian's table of positions trainable, and saving would then leave it out.
-    model._keys_to_ignore_on_save = None
+    dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
+    model, new_layers = _load(source, settings, dtype, absent_blocks)
+    if new_layers and source.task != "embedding" and not source.adapter:
+        notify(f"Starting from random weights in {', '.join(new_layers[:4])}{', ...' * (len(new_layers) > 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     if settings.freeze_embeddings:
         freeze_embeddings(model)
@@ -88,7 +79,12 @@ def build_model(
                 torch_device="cpu",
             )
     elif settings.lora_rank:
-        model = add_lora(model, settings, in_fp32=not engine_keeps_masters)
+        model = add_lora(model, settings, source.task, not engine_keeps_masters, new_layers)
+    if source.sentence:
+        set_seed(settings.seed)
+        with loading("model", stored := source.adapter or source.weights):
+            head = SentenceHead.load(source.sentence, source.config, stored)
+        attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
     if has_adapter and (settings.add_tokens or grew):
         # Frozen, the new tokens would never come to mean anything.
         for parameter in embeddings:
@@ -97,6 +93,48 @@ def build_model(
                 parameter.data = parameter.data.float()
     built: Model = model
     return built
+
+
+def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str]) -> tuple[Any, list[str]]:
+    """The stock model, and the layers in it that are new."""
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    hides_head = source.replaces_head or (source.task == "classification" and bool(source.adapter))
+    outline = skeleton(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
+    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
+    replaced = []
+    if outline is not None and hides_head:
+        options |= hiding(head := label_layer(outline))
+        replaced = [f"{head}.weight"]
+    set_seed(settings.seed)
+    # These tasks take a model's body without its head, on purpose.
+    quiet = without_load_report() if source.task in ("classification", "embedding") else nullcontext()
+    with loading("model", str(source.weights)), quiet:
+        model, report = loader.from_pretrained(
+            source.weights,
+            config=source.config,
+            dtype=dtype,
+            attn_implementation=settings.attn_implementation,
+            output_loading_info=True,
+            **options,
+        )
+    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
+        raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
+    new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
+    if outline is not None and absent_blocks:
+        model.__class__ = type(outline)
+        for path in absent_blocks:
+            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
+    # Loading makes Marian's table of positions trainable, and saving would then leave it out.
+    model._keys_to_ignore_on_save = None
+    if hides_head:
+        # Saving would undo the mapping, as it does an architecture's own.
+        kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
+        model._weight_conversions = kept
+    return model, new_layers
+
+
+def _prefix(model: Any) -> str:
+    return "" if model.base_model is model else str(model.base_model_prefix)
 
 
 def freeze_embeddings(model: nn.Module) -> None:
@@ -115,7 +153,7 @@ def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
     return sum(full_shape(p).numel() for p in model.parameters() if p.requires_grad or not trainable_only)
 
 
-def _turn_off_layerdrop(config: Any) -> bool:
+def turn_off_layerdrop(config: Any) -> bool:
     names = [name for name, value in config.to_dict().items() if name.endswith("layerdrop") and value]
     for name in names:
         setattr(config, name, 0.0)
@@ -135,9 +173,17 @@ def _grow_embeddings(model: Any, vocabulary: int) -> bool:
     return True
 
 
-def add_lora(model: PreTrainedModel, settings: Settings, in_fp32: bool) -> Any:
+def add_lora(
+    model: PreTrainedModel, settings: Settings, task: str, in_fp32: bool, new_layers: Sequence[str] = ()
+) -> Any:
+    """A classifier's head, and any other layer of it that the base model lacks, is trained and saved whole."""
+    whole = []
+    if task == "classification":
+        head = label_layer(model).partition(".")[0]
+        whole = [head, *(path for path in new_layers if path.partition(".")[0] != head)]
     config = LoraConfig(
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type=_PEFT_TASKS.get(task),
+        modules_to_save=whole or None,
         r=settings.lora_rank,
         lora_alpha=2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha,  # type: ignore[arg-type]
         lora_dropout=settings.lora_dropout,

@@ -7,7 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ds_toolkit.models.skeleton import CountedProducts, fill_with_zeros, separate_aliases
+from ds_toolkit.models.skeleton import (
+    CountedProducts,
+    fill_with_zeros,
+    has_second_stack,
+    separate_aliases,
+    stand_in_inputs,
+)
 
 _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
@@ -19,19 +25,20 @@ def forward_flops(skeleton: Any, sizes: NDArray[np.int64], supervised: NDArray[n
     """
     separate_aliases(skeleton)
     fill_with_zeros(skeleton.eval())
-    has_target = skeleton.config.is_encoder_decoder
+    has_target = has_second_stack(skeleton)
     traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
     counts = []
     for source, target in traced.tolist():
-        inputs = {"input_ids": source} | ({"decoder_input_ids": target} if has_target else {})
         with torch.no_grad(), CountedProducts() as products:
-            skeleton(**{name: torch.full((1, length), 3) for name, length in inputs.items()}, use_cache=False)
+            skeleton(**stand_in_inputs(skeleton, source, target))
         counts.append(products.flops)
     coefficients = np.linalg.lstsq(_terms(traced), np.array(counts, dtype=np.float64))[0]
     head = skeleton.get_output_embeddings()
     per_logit_row = 2 * head.weight.numel() if isinstance(head, nn.Linear) else 0
     unread = sizes[:, 1 if has_target else 0] - supervised
-    flops: NDArray[np.float64] = _terms(sizes) @ coefficients - per_logit_row * unread
+    # A pair of texts passes through one stack twice.
+    terms = _terms(sizes) if has_target else np.add(*(_terms(np.outer(each, (1, 0))) for each in sizes.T))
+    flops: NDArray[np.float64] = terms @ coefficients - per_logit_row * unread
     return flops
 
 

@@ -1,6 +1,7 @@
 """A model without weights, and a forward pass through it that costs next to nothing at any size."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ds_toolkit.compat.zero3 import unsharded_construction
+
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def skeleton(model_class: Any, config: Any, **options: Any) -> Any:
     """Parameters are on the meta device, and tied. `model_class` is a model's class or an auto class."""
     build = getattr(model_class, "from_config", None) or model_class._from_config
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), unsharded_construction():
         model = build(copy.deepcopy(config), dtype=torch.float32, **options)
     model.tie_weights()
     return model
@@ -23,6 +26,32 @@ def skeleton(model_class: Any, config: Any, **options: Any) -> Any:
 def traceable_skeleton(model_class: Any, config: Any, **options: Any) -> Any:
     """With the plainest kernels, which take any layout of weights."""
     return skeleton(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
+
+
+def without_cache(model: Any) -> dict[str, bool]:
+    """The argument that keeps a forward pass from storing keys and values, for a model that would."""
+    return {"use_cache": False} if model.can_generate() or "use_cache" in _arguments(model) else {}
+
+
+def _arguments(model: nn.Module) -> Any:
+    return inspect.signature(type(model).forward).parameters
+
+
+def has_second_stack(model: Any) -> bool:
+    """Whether it reads a target. A classifier feeds its decoder by itself."""
+    return bool(model.config.is_encoder_decoder and model.can_generate())
+
+
+def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
+    """One row of these lengths."""
+    config = model.config.get_text_config()
+    inputs = {"input_ids": torch.full((1, source), config.vocab_size // 3)}
+    if has_second_stack(model):
+        inputs["decoder_input_ids"] = torch.full((1, target), config.vocab_size // 3)
+    elif model.config.is_encoder_decoder:
+        # It classifies at the end token.
+        inputs["input_ids"][0, -1] = config.eos_token_id
+    return inputs | without_cache(model)
 
 
 def separate_aliases(model: nn.Module) -> None:

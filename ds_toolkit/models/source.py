@@ -7,15 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.files import open_text, require_file
+from ds_toolkit.models.sentence import SentenceRecipe, find_file
 from ds_toolkit.settings import Settings
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
+_AUTO_CLASSES = {
+    "causal_lm": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "classification": "AutoModelForSequenceClassification",
+    "embedding": "AutoModel",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,25 @@ class ModelSource:
     config: PreTrainedConfig
     # None for a bare config, which then takes tokenised rows only.
     tokenizer: PreTrainedTokenizerBase | None
+    # What to build: at first what is stored, and then what the job's task makes of that.
+    task: str
+    sentence: SentenceRecipe | None = None
+    # Whether a stored classifier's last layer is for other labels.
+    replaces_head: bool = False
+
+    @property
+    def auto_class(self) -> Any:
+        if self.task == "embedding" and type(self.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+            # Of T5, the encoder alone.
+            return transformers.AutoModelForTextEncoding
+        return getattr(transformers, _AUTO_CLASSES[self.task])
+
+    @property
+    def is_encoder(self) -> bool:
+        """BERT and its like also have a class that generates, which only a config with `is_decoder` is meant for."""
+        config = self.config
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+        return is_masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
 
     @property
     def model_vocabulary(self) -> int:
@@ -59,13 +85,16 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def base_of_adapter(name: str) -> str | None:
-    found = cached_file(
-        name,
-        "adapter_config.json",
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return str(json.loads(Path(found).read_text())["base_model_name_or_path"]) if found else None
+    found = find_file(name, "adapter_config.json")
+    return str(json.loads(found.read_text())["base_model_name_or_path"]) if found else None
+
+
+def generating_task(config: PreTrainedConfig) -> str:
+    return "seq2seq" if config.is_encoder_decoder else "causal_lm"
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
@@ -78,12 +107,21 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
     with loading("adapter's base model" if base else "model", base or name):
         config = AutoConfig.from_pretrained(base or name, **options)
+    with loading("model", name):
+        if (
+            base
+            and find_file(name, "config.json")
+            and is_classifier(own := AutoConfig.from_pretrained(name, **options))
+        ):
+            # It has the labels of the adapter's head.
+            config = own
+        sentence = None if settings.config_name or is_classifier(config) else SentenceRecipe.stored_in(name)
     if settings.disable_dropout:
         _disable_dropout(config)
 
     tokenizer = None
     candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
-    for candidate in filter(_may_hold_tokenizer, candidates if with_tokenizer else []):
+    for candidate in filter(may_hold_tokenizer, candidates if with_tokenizer else []):
         with loading("tokenizer", candidate):
             tokenizer = AutoTokenizer.from_pretrained(candidate, **options)
         _adapt_tokenizer(tokenizer, settings)
@@ -93,7 +131,8 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     weights = None if settings.config_name else base or name
     # An adapter records where its base is, and must find it from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
-    return ModelSource(weights, name if base else None, config, tokenizer)
+    task = "classification" if is_classifier(config) else "embedding" if sentence else generating_task(config)
+    return ModelSource(weights, name if base else None, config, tokenizer, task, sentence)
 
 
 def _disable_dropout(config: PreTrainedConfig) -> None:
@@ -104,7 +143,7 @@ def _disable_dropout(config: PreTrainedConfig) -> None:
             setattr(config, name, 0.0)
 
 
-def _may_hold_tokenizer(name: str) -> bool:
+def may_hold_tokenizer(name: str) -> bool:
     """From a folder with a config alone, transformers builds an empty tokenizer and says nothing."""
     path = Path(name)
     return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)

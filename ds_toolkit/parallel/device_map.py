@@ -121,8 +121,8 @@ def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> 
     return placement
 
 
-def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> tuple[Placement, float]:
-    """One run of blocks per device, and the estimated share of its memory that the fullest device uses.
+def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:
+    """One run of blocks per device.
 
     A pipeline is as fast as its slowest stage, so among cuts that fit it takes the one that balances compute. Without
     pipelining, time does not depend on the cuts, and they leave the fullest device as much room as possible.
@@ -157,5 +157,4 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
             f"The model's {count} blocks allow at most {most} stage{'s' * (most > 1)}{why}, not {stages}. "
             "Lower --pipeline_stages, or use --strategy zero3."
         )
-    placement = Placement(anatomy, [stage for stage, span in enumerate(chosen[1]) for _ in span])
-    return placement, max(fill(stage, span) for stage, span in enumerate(chosen[1]))
+    return Placement(anatomy, [stage for stage, span in enumerate(chosen[1]) for _ in span])

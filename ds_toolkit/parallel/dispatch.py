@@ -57,7 +57,7 @@ def parallelize(
         placement = explicit_placement(anatomy, dict(device_map), len(targets))
     else:
         targets = targets[: len(anatomy.blocks)]
-        placement, _ = automatic_placement(anatomy, [hardware.free_bytes(device) for device in targets], Footprint())
+        placement = automatic_placement(anatomy, [hardware.free_bytes(device) for device in targets], Footprint())
     place(model, placement, targets)
     return model
 

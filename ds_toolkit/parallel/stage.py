@@ -155,6 +155,8 @@ def _names_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def _pack(tensors: list[Tensor]) -> Parcel:
     rows = [[_DTYPES.index(t.dtype), *t.shape, *[-1] * (_MAX_DIMENSIONS - t.dim())] for t in tensors]
+    # A weight that crosses as it is, like DeBERTa's positions, would keep the engine's buffer as its gradient.
+    tensors = [tensor * 1 if tensor.is_leaf else tensor for tensor in tensors]
     return torch.cat([tensor.flatten() for tensor in tensors]), torch.tensor(rows, device=tensors[0].device)
 
 

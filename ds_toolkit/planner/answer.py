@@ -39,12 +39,13 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Ca
         return prepare_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
     task = choose_task(source, settings)
-    target = task.max_target_length * bool(source.config.is_encoder_decoder)
-    row = {"source_size": task.max_length, "target_size": target, "items": target or task.max_length - 1}
+    target = {"seq2seq": task.max_target_length, "embedding": task.max_length}.get(task.name, 0)
+    items = (target or task.max_length - 1) if task.generates else 1
+    row = {"source_size": task.max_length, "target_size": target, "items": items}
     assert settings.global_batch_size
     table = datasets.Dataset.from_dict({name: [value] * settings.global_batch_size for name, value in row.items()})
     unnamed: Any = None
-    return Job(settings, strategy, world, source, task, Rows(unnamed, unnamed, "", table), None, None)
+    return Job(task.settings, strategy, world, task, Rows(unnamed, unnamed, "", table), None, None)
 
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
+from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.skeleton import separate_aliases, skeleton
 
 
@@ -51,7 +52,7 @@ def outline_model(job: Job) -> Any:
     # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
     attention = "eager" if settings.attn_implementation == "eager" else None
     options = {"attn_implementation": attention}
-    model = skeleton(job.task.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    model = skeleton(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
     if settings.freeze_embeddings:
         freeze_embeddings(model)
     embeddings = token_parameters(model)
@@ -61,7 +62,9 @@ def outline_model(job: Job) -> Any:
             adapter.inference_mode = False
             model = get_peft_model(model, adapter)
         elif settings.lora_rank:
-            model = add_lora(model, settings, in_fp32=True)
+            model = add_lora(model, settings, source.task, in_fp32=True)
+        if source.sentence:
+            attach(base_model(model), SentenceHead.load(replace(source.sentence, classes=()), config, None))
     if is_adapter(model) and (settings.add_tokens or source.vocabulary > source.model_vocabulary):
         for parameter in embeddings:
             parameter.requires_grad_(True)

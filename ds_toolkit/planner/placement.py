@@ -42,4 +42,4 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
         is_pipelined=strategy.split == "pipeline",
         recomputes=settings.recomputes or not settings.do_train,
     )
-    return automatic_placement(anatomy, capacities(job, cluster), footprint)[0]
+    return automatic_placement(anatomy, capacities(job, cluster), footprint)

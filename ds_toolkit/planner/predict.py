@@ -99,6 +99,9 @@ class Predictor:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
         self._sizes, self._items = job.train.sizes(), job.train.column("items")
+        if job.task.name == "embedding":
+            # Its texts pass through one stack, so they are traced as one.
+            self._sizes = self._sizes.sum(axis=1, keepdims=True) * [1, 0]
         epochs = chain.from_iterable(
             replace(job.step_order(), epoch=epoch) for epoch in count(job.step_order().start.epoch)
         )
@@ -169,7 +172,7 @@ class Predictor:
         """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
         case = self._case(strategy, settings, template)
         source, target = self._sizes.max(axis=0).tolist()
-        row = (settings.max_length or source, settings.max_target_length or target)
+        row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
             shape = shape_of([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)

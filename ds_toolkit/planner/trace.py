@@ -22,13 +22,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from ds_toolkit import hardware
-from ds_toolkit.data.shapes import Tokens
 from ds_toolkit.engines.job import Job
 from ds_toolkit.files import write_whole
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.packing import enable_packing
+from ds_toolkit.models.skeleton import has_second_stack
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
@@ -106,7 +106,14 @@ class Tracer:
     def _key(self, variant: Variant) -> str:
         job, package = self.job, Path(__file__).parents[1]
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
-        facts = [config, job.source.vocabulary, job.source.adapter, bool(job.settings.add_tokens), variant]
+        facts = [
+            config,
+            job.task.name,
+            job.source.vocabulary,
+            job.source.adapter,
+            bool(job.settings.add_tokens),
+            variant,
+        ]
         facts += [bool(job.settings.label_smoothing_factor), *(getattr(job.settings, name) for name in _SETTINGS)]
         digest = xxhash.xxh3_128(json.dumps([*facts, hardware.versions()], default=str).encode())
         for path in sorted(
@@ -124,7 +131,7 @@ class Tracer:
         base = base_model(model)
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
-        task.packs = not base.config.is_encoder_decoder and enable_packing(base) is None
+        task.packs = task.name == "causal_lm" and enable_packing(base) is None
         with warnings.catch_warnings(action="ignore"):
             try:
                 spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
@@ -141,12 +148,11 @@ def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) ->
     model, base = task.model.train(), base_model(task.model)
     # Attention runs row by row in a pack, so another count of rows would be other operators.
     count = _PASSES[0].rows if task.packs else sizes.rows
-    target, items = sizes.target * base.config.is_encoder_decoder, sum(sizes.chunks)
-    task.max_length = task.max_target_length = sizes.source
-    row = task.encode(Tokens(task.probe_tokens(sizes.source, 0), task.probe_tokens(target, 0) or None))
-    batch = task.collate([row] * count)
-    batch |= {"positions": batch["positions"][:items].clone(), "targets": batch["targets"][:items].clone()}
-    head = base.get_output_embeddings()
+    target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
+    batch, head = task.probe_batch(count, sizes.source, target), None
+    if task.generates:
+        batch |= {"positions": batch["positions"][:items].clone(), "targets": batch["targets"][:items].clone()}
+        head = base.get_output_embeddings()
     with ExitStack() as context:
         context.enter_context(fakes)
         batch = tree_map_only(Tensor, fakes.from_tensor, batch)

@@ -23,6 +23,7 @@ def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
     for label, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
         if rows is not None:
             facts[label] = _rows(rows)
+    facts |= job.task.facts()
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
     if job.strategy.split != "none":
@@ -49,7 +50,9 @@ def _rows(rows: Rows) -> str:
     return f"{rows.source.name}: {description}" + (f", {words.counted(cut, 'row')} cut to length" if cut else "")
 
 
-def summary(history: History, meter: Meter, ranks: list[dict[str, Any]]) -> dict[str, str]:
+def summary(
+    history: History, meter: Meter, ranks: list[dict[str, Any]], score_names: tuple[str, ...]
+) -> dict[str, str]:
     total = meter.total
     facts = {
         "trained": f"{words.counted(total.steps, 'step')}, {total.tokens:,} tokens in {words.duration(total.seconds)}"
@@ -66,8 +69,8 @@ def summary(history: History, meter: Meter, ranks: list[dict[str, Any]]) -> dict
     if steps := training_entries(history):
         facts["loss"] = _change(steps, "loss", 4)
     if evaluations := evaluation_entries(history):
-        names = [name for name in ("loss", "rougeL", "bleu") if f"eval_{name}" in evaluations[-1]]
-        changes = (f"{name} {_change(evaluations, f'eval_{name}', 4 if name == 'loss' else 2)}" for name in names)
+        names = [name for name in ("loss", *score_names) if f"eval_{name}" in evaluations[-1]][:3]
+        changes = (f"{name} {_change(evaluations, f'eval_{name}', words.digits(name))}" for name in names)
         facts["validation"] = ", ".join(changes)
     return facts
 

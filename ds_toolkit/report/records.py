@@ -1,6 +1,7 @@
 """The files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -87,14 +88,16 @@ def _data_record(rows: Rows) -> dict[str, Any]:
     }
 
 
-def write_predictions(path: Path, rows: Rows, predictions: list[str]) -> None:
+def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:
     """Each input row with its prediction, under a name that the row does not use."""
     lines = []
-    for record, prediction in zip(rows.source.read(), predictions, strict=False):
-        name = "prediction"
-        while name in record.fields:
-            name = f"new_{name}"
-        lines.append(json.dumps(record.fields | {name: prediction}, ensure_ascii=False, default=str) + "\n")
+    for record, prediction in zip(rows.records(), predictions, strict=True):
+        fields = dict(record.fields)
+        for name, value in prediction.items():
+            while name in fields:
+                name = f"new_{name}"
+            fields[name] = value
+        lines.append(json.dumps(fields, ensure_ascii=False, default=str) + "\n")
     write_whole(path, "".join(lines))
 
 
@@ -111,7 +114,7 @@ def draw_loss_curve(path: Path, history: History, title: str) -> None:
             axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 50 else "", markersize=4, label=label)
             axes.legend(frameon=False)
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="step", ylabel="loss per token")
+    axes.set(xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -45,9 +45,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def digits(score: str) -> int:
+    """ROUGE and BLEU run to 100, and the others to 1."""
+    return 2 if score.startswith(("rouge", "bleu")) else 4
+
+
 def scores(metrics: Mapping[str, float]) -> str:
     named = {name.partition("_")[2]: value for name, value in metrics.items() if "_" in name}
     rows = counted(int(named.pop("rows")), "row")
-    return "  ".join(
-        [*(f"{name} {value:.{4 if name == 'loss' else 2}f}" for name, value in named.items()), f"({rows})"]
-    )
+    return "  ".join([*(f"{name} {value:.{digits(name)}f}" for name, value in named.items()), f"({rows})"])

@@ -1,53 +1,78 @@
 """What an engine may ask of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import Example
+from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.world import World
 
 
 class Task(ABC):
     name: ClassVar[str]
-    auto_class: ClassVar[Any]
+    # Whether its predictions are generated text. Otherwise they are outputs, from which the loss follows.
+    generates: ClassVar[bool] = False
+    generates_by_default: ClassVar[bool] = False
+    # Whether stages and tensor shards can hold its model.
+    can_be_split: ClassVar[bool] = True
     # Whether `collate` lays rows end to end. It is settled by `verify`.
     packs: bool = False
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
-    max_length: int
-    max_target_length: int
-    # Generation reads this many of a prompt's last tokens.
-    max_prompt_length: int
-    generates_by_default: ClassVar[bool]
+    max_length: int = 0
+    max_target_length: int = 0
+    model: Any
+    device: Any
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        """A task may settle both further, and the job then takes them from it."""
+        self.source, self.settings = source, settings
+        self.notices: list[str] = []
+
+    @property
+    @abstractmethod
+    def score_names(self) -> tuple[str, ...]:
+        """What `score` can return besides the loss, the most telling first."""
 
     @abstractmethod
-    def identity(self) -> object:
-        """Everything that `encode` depends on, as the key of its cache."""
-
-    @abstractmethod
-    def encode(self, example: Example) -> Row: ...
-
-    @abstractmethod
-    def collate(self, rows: list[Row]) -> Batch:
+    def collate(self, rows: list[Any]) -> Batch:
         """No rows make a batch of weight zero, with which an idle rank keeps up with the collectives."""
 
     @abstractmethod
     def verify(self, model: Any, device: Any) -> list[str]:
         """Test the fast paths on the placed model, on every rank, and keep those that are exact. Returns notices."""
 
+    def couple(
+        self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
+    ) -> list[Batch]:
+        """Before a step, on every rank: the phase in which a loss that spans rows looks at all of them."""
+        return batches
+
     @abstractmethod
     def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
         """The sum over the batch's items. `caller` is the verified model or the engine around it."""
 
     @abstractmethod
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
+    def predict(self, rows: list[Any], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
         """With `in_lockstep`, every rank runs as many forward passes as the slowest, even given no rows."""
 
     @abstractmethod
-    def score(self, predictions: list[str], references: list[str]) -> dict[str, float]: ...
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        """Over the rows that have an answer."""
 
-    @abstractmethod
+    def present(self, prediction: Any) -> dict[str, Any]:
+        """A prediction as users get it, under `prediction` and perhaps other names."""
+        return {"prediction": prediction}
+
     def fast_paths(self) -> dict[str, bool]:
         """What `verify` kept, for the run's record."""
+        return {}
+
+    def facts(self) -> dict[str, str]:
+        """For the run's header."""
+        return {}

@@ -5,23 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
+from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, BadRowError, Chat, Example, Pair, Text, Tokens
+from ds_toolkit.data.shapes import IGNORED, Chat, Example, Pair, Text, Tokens
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.packing import disable_packing, enable_packing, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.chat import encode_chat
-from ds_toolkit.tasks.language_model import LanguageModelTask, padded
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import padded
 
 
 class CausalLM(LanguageModelTask):
     name = "causal_lm"
-    auto_class = AutoModelForCausalLM
-    generates_by_default = False
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings)
@@ -74,6 +73,7 @@ class CausalLM(LanguageModelTask):
                 prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")
                 answer = [] if target is None else self._plain(target) + self._end()
                 return prompt + answer, [IGNORED] * len(prompt) + answer
+        raise TypeError(example)
 
     def _plain(self, text: str) -> list[int]:
         tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -95,8 +95,7 @@ class CausalLM(LanguageModelTask):
         if self.packs:
             flat = torch.tensor([label for row in wanted for label in row])
             return self.batch(packed_inputs(tokens), flat, row_lengths=[len(row) for row in tokens])
-        mask = padded([[1] * len(row) for row in tokens], 0)
-        return self.batch({"input_ids": padded(tokens, self.pad_id), "attention_mask": mask}, padded(wanted, IGNORED))
+        return self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
 
     def probe_row(self, length: int) -> Row:
         tokens = self.probe_tokens(length, seed=length)
@@ -138,10 +137,6 @@ class CausalLM(LanguageModelTask):
     def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
         tolerance = coarse_tolerance if self.is_rounded_coarsely else 1e-4
         return not (first - second).norm() <= tolerance * second.norm()
-
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
-        prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
-        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep, beams)]
 
     def adapt_generation(self, config: Any) -> None:
         learnt = getattr(self.source.tokenizer, "eos_token_id", None)

@@ -5,7 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ds_toolkit.data.shapes import IGNORED, BadRowError, Fields
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.shapes import IGNORED
 from ds_toolkit.errors import UserError, first_line
 
 

@@ -2,16 +2,17 @@
 
 import copy
 from abc import abstractmethod
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, BadRowError
+from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.shapes import IGNORED, Shape, Tokens, recognise
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss
@@ -19,58 +20,38 @@ from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.settings import Settings
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.text_metrics import rouge_and_bleu
+from ds_toolkit.tasks.text import TextTask, padded
+from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
 
 _DEFAULT_MAX_LENGTH = 2048
 _DEFAULT_MAX_TARGET_LENGTH = 256
 
 
-class LanguageModelTask(Task):
-    model: Any
-    device: torch.device
+class LanguageModelTask(TextTask):
+    generates = True
+    own_flags = (
+        *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
+        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+        *("sample_prompt", "sample_every"),
+    )
+    # Generation reads this many of a prompt's last tokens.
+    max_prompt_length: int
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        self.source, self.settings = source, settings
-        self.vocabulary = source.vocabulary
+        super().__init__(source, settings)
         self.max_length = self._length("max_length", _DEFAULT_MAX_LENGTH)
         self.max_target_length = self._length("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
         self.max_new_tokens = self._length("generation_max_length", self.max_target_length)
         self.generation_config = _read_generation_config(settings.generation_config)
-        # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
-        known = (getattr(source.config, "pad_token_id", None), getattr(source.tokenizer, "pad_token_id", None))
-        self.pad_id: int = next((token for token in known if token is not None and 0 <= token < self.vocabulary), 0)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
 
-    def _length(self, flag: str, default: int) -> int:
-        given, limit = getattr(self.settings, flag), self.source.position_limit
-        if given and limit and given > limit:
-            raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
-        return int(given or min(default, limit or default))
-
     @property
-    def tokenizer(self) -> Any:
-        if self.source.tokenizer is None:
-            raise UserError("Text needs a tokenizer, and the model has none. Name one with --tokenizer_name.")
-        return self.source.tokenizer
+    def score_names(self) -> tuple[str, ...]:
+        return NAMES if self.settings.predict_with_generate else ()
 
-    def identity(self) -> object:
-        tokenizer: Any = self.source.tokenizer
-        if hasattr(tokenizer, "backend_tokenizer"):
-            # The backend keeps the truncation of its last call, and that is no part of what it is.
-            tokenizer.backend_tokenizer.no_truncation()
-            content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
-            tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
-        options = (self.settings.source_prefix, self.settings.source_lang, self.settings.target_lang)
-        return (self.name, Hasher.hash(tokenizer), self.vocabulary, self.max_length, self.max_target_length, options)
-
-    def check_vocabulary(self, input_ids: list[int], labels: list[int]) -> None:
-        for token in (*input_ids, *(label for label in labels if label != IGNORED)):
-            if not 0 <= token < self.vocabulary:
-                raise BadRowError(
-                    f"token {token} is outside the model's vocabulary of {self.vocabulary}. Use the model's tokenizer"
-                )
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        return recognise(fields, self.settings, source, needs_targets=split != "test")
 
     def decode(self, tokens: list[int]) -> str:
         """Without a tokenizer, the ids stand for the text."""
@@ -99,10 +80,11 @@ class LanguageModelTask(Task):
                 loss = chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
         return loss.to(self.device)
 
-    def probe_tokens(self, length: int, seed: int) -> list[int]:
-        """Ordinary tokens, since special ones sit at either end of a vocabulary."""
-        generator = torch.Generator().manual_seed(seed)
-        return torch.randint(self.vocabulary // 4, self.vocabulary // 2, (length,), generator=generator).tolist()
+    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
+        unbounded = copy.copy(self)
+        unbounded.max_length = unbounded.max_target_length = source + target
+        row = unbounded.encode(Tokens(self.probe_tokens(source, 0), self.probe_tokens(target, 0) or None))
+        return self.collate([row] * rows)
 
     @abstractmethod
     def probe_row(self, length: int) -> Row: ...
@@ -110,10 +92,6 @@ class LanguageModelTask(Task):
     @abstractmethod
     def adapt_generation(self, config: Any) -> None:
         """Make a generation config start and stop as the model is taught to. The model is saved with it."""
-
-    @property
-    def is_rounded_coarsely(self) -> bool:
-        return self.settings.precision != "fp32" or bool(self.settings.forwarded.get("tf32"))
 
     def verify(self, model: Any, device: torch.device) -> list[str]:
         self.model, self.device = model, device
@@ -125,7 +103,8 @@ class LanguageModelTask(Task):
         wanted = self._supervision(batch)
         expected = float(wanted.loss(wanted.pick(own.logits)))
         self._require_own_loss(own.loss, expected / len(wanted.targets))
-        self._require_rows_apart(rows, expected)
+        alone = sum(float(self.summed_loss(model, self.collate([row]), training=False)) for row in rows)
+        self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
         obstacle = self._try_chunking(batch, expected)
         if obstacle is None:
@@ -143,14 +122,6 @@ class LanguageModelTask(Task):
                 f"The model's own loss ({float(own):.6g}) is not the cross-entropy of its logits ({expected:.6g}), so "
                 "the result would depend on how rows are batched. Turn off any extra term in its config.json, such as "
                 "output_router_logits."
-            )
-
-    def _require_rows_apart(self, rows: list[Row], together: float) -> None:
-        alone = sum(float(self.summed_loss(self.model, self.collate([row]), training=False)) for row in rows)
-        if not abs(alone - together) <= (5e-2 if self.is_rounded_coarsely else 1e-4) * together:
-            raise UserError(
-                "This model gives a row another loss beside other rows or padding than alone, so the result would "
-                "depend on the strategy. Use another model, or try --attn_implementation eager."
             )
 
     def _try_chunking(self, batch: Batch, expected: float) -> str | None:
@@ -172,38 +143,47 @@ class LanguageModelTask(Task):
     def fast_paths(self) -> dict[str, bool]:
         return {"chunked_loss": self.tail is not None, "packed_rows": self.packs}
 
-    def generate(self, prompts: list[list[int]], in_lockstep: bool, beams: int | None) -> list[list[int]]:
-        """The new tokens for each prompt. Search is deterministic, unless the user's generation config samples."""
+    def search_config(self, beams: int | None = None) -> Any:
+        """For evaluation, where search is deterministic unless the user's generation config samples."""
         config = copy.deepcopy(self.generation_config or self.model.generation_config)
         if self.generation_config is None:
             config.do_sample, config.temperature, config.top_k, config.top_p = False, None, None, None
         if self.generation_config is None or self.settings.generation_max_length or not config.max_new_tokens:
             config.max_new_tokens = self.max_new_tokens
         config.num_beams = beams or self.settings.generation_num_beams or config.num_beams
-        config.update(pad_token_id=self.pad_id, use_cache=True, num_return_sequences=1, max_length=None)
+        config.num_return_sequences = 1
+        return config
 
+    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
+        return [text.strip() for text in self.generate(rows, self.search_config(beams), in_lockstep)]
+
+    def generate(self, rows: list[Row], config: Any, in_lockstep: bool, **options: Any) -> list[str]:
+        """The new text of each sequence that the config asks for. `options` go to transformers."""
+        config.update(pad_token_id=self.pad_id, use_cache=True, max_length=None, return_dict_in_generate=False)
         is_decoder = not self.source.config.is_encoder_decoder
         side = "left" if is_decoder else "right"
+        prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
         fed = prompts or [self.probe_tokens(1, seed=0)]
-        inputs = padded(fed, self.pad_id, side).to(self.device)
+        mask = padded([[1] * len(prompt) for prompt in fed], 0, side)
+        # Rows are padded with a token of their own, since a repetition penalty counts padding too.
+        inputs = padded(fed, 0, side).where(mask.bool(), torch.tensor([prompt[:1] for prompt in fed]))
         output = self.model.generate(
-            input_ids=inputs,
-            attention_mask=padded([[1] * len(prompt) for prompt in fed], 0, side).to(self.device),
+            input_ids=inputs.to(self.device),
+            attention_mask=mask.to(self.device),
             generation_config=config,
             synced_gpus=in_lockstep,
+            **options,
         )
         stop = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
         ends = set(stop if isinstance(stop, list) else [stop])
-        new = output[: len(prompts), inputs.shape[1] if is_decoder else 1 :].tolist()
-        return [tokens[: next((at for at, token in enumerate(tokens) if token in ends), None)] for tokens in new]
+        new = output[:, inputs.shape[1] if is_decoder else 1 :].tolist() if prompts else []
+        return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
 
-    def score(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        return rouge_and_bleu(predictions, references, self.settings.target_lang)
-
-
-def padded(rows: list[list[int]], filler: int, side: str = "right") -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]
+        if not pairs:
+            return {}
+        return rouge_and_bleu([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
 
 
 def _read_generation_config(name: str | None) -> Any:

@@ -4,15 +4,16 @@ from itertools import compress
 from typing import Any
 
 import torch
-from transformers import AutoModelForSeq2SeqLM
 
+from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, BadRowError, Example, Pair, Tokens
+from ds_toolkit.data.shapes import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
-from ds_toolkit.tasks.language_model import LanguageModelTask, padded
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import padded
 
 # The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.
 _USUAL_MAX_LENGTH = 512
@@ -20,7 +21,6 @@ _USUAL_MAX_LENGTH = 512
 
 class Seq2Seq(LanguageModelTask):
     name = "seq2seq"
-    auto_class = AutoModelForSeq2SeqLM
     generates_by_default = True
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
@@ -84,11 +84,8 @@ class Seq2Seq(LanguageModelTask):
         )
 
     def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
-        """The tokenizer truncates, so that its closing tokens survive."""
-        tokens = self.tokenizer(**{side: text}, verbose=False)["input_ids"]
-        if len(tokens) <= limit:
-            return tokens, False
-        return self.tokenizer(**{side: text}, truncation=True, max_length=limit)["input_ids"], True
+        encoding, is_cut = self.tokenise(limit, **{side: text})
+        return encoding["input_ids"], is_cut
 
     def collate(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
@@ -96,8 +93,7 @@ class Seq2Seq(LanguageModelTask):
         # mBART starts from a row's last real label, so a row without any needs a stand-in.
         shown = wanted.clone()
         shown[(wanted == IGNORED).all(dim=1), 0] = self.probe_tokens(1, seed=0)[0]
-        mask = padded([[1] * len(row) for row in tokens], 0)
-        return self.batch({"input_ids": padded(tokens, self.pad_id), "attention_mask": mask}, wanted, labels=shown)
+        return self.batch(self.padded_inputs(tokens), wanted, labels=shown)
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         labels = batch["labels"].to(self.device)
@@ -111,10 +107,6 @@ class Seq2Seq(LanguageModelTask):
 
     def probe_row(self, length: int) -> Row:
         return self.encode(Tokens(self.probe_tokens(length + 2, seed=length), self.probe_tokens(length, seed=0)))
-
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[str]:
-        prompts = [row["input_ids"] for row in rows]
-        return [self.decode(tokens).strip() for tokens in self.generate(prompts, in_lockstep, beams)]
 
     def adapt_generation(self, config: Any) -> None:
         if self.marks_languages:

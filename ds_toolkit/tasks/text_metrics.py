@@ -3,7 +3,7 @@
 from statistics import fmean
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
-NAMES = (*_ROUGE, "bleu")
+NAMES = ("rougeL", "bleu", "rouge1", "rouge2")
 
 
 def rouge_and_bleu(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:

@@ -1,0 +1,30 @@
+"""`ds-toolkit generate`, from Python."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from ds_toolkit.api.crew import Crew
+from ds_toolkit.data.readers import listed_source
+from ds_toolkit.generation.request import read_request
+
+
+def generate(
+    model_name_or_path: str | os.PathLike[str],
+    prompts: str | Sequence[str | Mapping[str, Any]] | None = None,
+    *,
+    verbose: bool = True,
+    **flags: Any,
+) -> list[dict[str, Any]]:
+    """Each prompt's row with its `output`, in order. `flags` are those of the command, such as `devices=2`.
+
+    With an `output_file`, the rows are written there as well, and an interrupted call goes on where it stopped.
+    """
+    request, settings = read_request(flags | {"model_name_or_path": model_name_or_path})
+    source = None
+    if prompts is not None:
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        source = listed_source("The prompts", [{"prompt": each} if isinstance(each, str) else each for each in listed])
+    with closing(Crew(settings.devices)) as crew:
+        return list(crew.call("generate", settings, request, source, crew.scratch, verbose))

@@ -1,0 +1,273 @@
+"""`fit`, `evaluate`, `predict` and `save`, for a model that the caller has in memory."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import xxhash
+from safetensors.torch import save_model
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedModel
+
+from ds_toolkit.api.crew import Crew
+from ds_toolkit.api.subject import Data, Subject
+from ds_toolkit.checkpoints import model_files, output_folder
+from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.errors import UserError
+from ds_toolkit.flag_values import known_settings, typed_values
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
+from ds_toolkit.models.source import loading, may_hold_tokenizer
+from ds_toolkit.settings import FLAGS, Settings
+
+_DEFAULT_BATCH_SIZE = 32
+_CALLS_OWN = (
+    *("train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name"),
+    *("do_train", "do_eval", "do_predict", "num_train_epochs", "max_steps", "eval_strategy", "sample_prompt"),
+    *("gradient_accumulation_steps", "train_sampling_strategy"),
+)
+
+
+class History(dict[str, list[float]]):
+    """Each figure's values, by epoch: `loss`, `val_loss` and the like."""
+
+    @property
+    def history(self) -> Self:
+        """As in Keras."""
+        return self
+
+
+class Model:
+    """Trains a Hugging Face model, a SentenceTransformer or any `torch.nn.Module`, on any number of devices.
+
+    A plain module needs `loss(outputs, targets)`, and `targets` to name their column. `flags` are those of
+    `ds-toolkit train`, such as `devices=2, strategy="zero2"`. Ranks start on the first call, and stay until `close`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        targets: str | Sequence[str] | None = None,
+        inputs: Sequence[str] | None = None,
+        metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        tokenizer: Any = None,
+        verbose: bool = True,
+        **flags: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
+        for name in known_settings(flags, "Model"):
+            if name in FLAGS and FLAGS[name].metadata["group"] == "model":
+                raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
+            if name in _CALLS_OWN:
+                raise UserError(f"`{name}` follows from the calls here. Drop it, and see the arguments of `fit`.")
+        if loss is None:
+            if metrics or collate:
+                raise UserError("`metrics` and `collate` go with a `loss`. Give that too, or drop them.")
+            flags = {"target_column": targets, "text_columns": inputs and list(inputs)} | flags
+            self._subject = _transformer(model, tokenizer)
+        else:
+            self._subject = Subject(model, None, None, None, loss, metrics, targets, inputs, collate)
+            # Rounding a user's features to eight bits is for the user to ask for.
+            flags = {"bf16": False} | flags
+        self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
+        Settings.of(self._flags)
+        self._crew: Crew | None = None
+        # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
+        self._known: tuple[Any, str] | None = None
+        self._trains = False
+        self._recipe: SentenceRecipe | None = None
+
+    def fit(
+        self,
+        data: Any,
+        targets: Any = None,
+        *,
+        validation_data: Any = None,
+        epochs: float = 1,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+    ) -> History:
+        """Afterwards the caller's model has the new weights. Another call goes on with the optimizer's state.
+
+        `batch_size` is the rows of a step, on all devices together. After Ctrl-C, finished steps are kept.
+        """
+        if not epochs > 0 or (max_steps is not None and max_steps < 1):
+            raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
+        splits = {"train": self._subject.data(data, targets, "The training data")}
+        if validation_data is not None:
+            splits["validation"] = self._subject.data(validation_data, None, "The validation data")
+        rate = self._flags.get("learning_rate", 1e-3 if self._subject.loss else 5e-5)
+        values = {
+            "num_train_epochs": epochs,
+            "max_steps": max_steps or -1,
+            "learning_rate": rate if learning_rate is None else learning_rate,
+            "global_batch_size": self._flags.get("global_batch_size", _DEFAULT_BATCH_SIZE)
+            if batch_size is None
+            else batch_size,
+            "train_sampling_strategy": "random" if shuffle else "sequential",
+            "eval_strategy": "no" if validation_data is None else "steps" if "eval_steps" in self._flags else "epoch",
+        }
+        if self._subject.loss and "per_device_train_batch_size" not in self._flags:
+            values["per_device_train_batch_size"] = values["global_batch_size"]
+        values = typed_values(values)
+        crew = self._ready(splits, values)
+        result = crew.call("ask", "fit", splits, values, self.verbose)
+        self._take_weights(Checkpoint(result["weights"]))
+        crew.call("ask", "release")
+        if result["generation_config"] is not None:
+            base_model(self._subject.network).generation_config = result["generation_config"]
+        if result["is_stopped"]:
+            raise KeyboardInterrupt
+        return _history(result["log"])
+
+    def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
+        """The loss, the task's scores or the `metrics`, and the count of rows."""
+        rows = self._subject.data(data, targets, "The validation data")
+        return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
+
+    def predict(self, data: Any) -> Any:
+        """In the rows' order: a plain module's outputs as tensors, or a list of texts, labels or numbers."""
+        rows = self._subject.data(data, None, "The data")
+        return self._ready({"test": rows}).call("ask", "predict", rows)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """As `from_pretrained` or `SentenceTransformer` loads it. A plain module becomes `model.safetensors`."""
+        subject, path = self._subject, Path(folder).expanduser()
+        if not (self._crew or Crew(self._flags.get("devices"))).is_main:
+            return
+        output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
+        model: Any = self.model
+        with model_files.staging(path / ".model.partial") as staged:
+            if hasattr(model, "save_pretrained"):
+                model.save_pretrained(str(staged))
+            else:
+                save_model(model, str(staged / "model.safetensors"))
+            if subject.tokenizer is not None:
+                subject.tokenizer.save_pretrained(staged)
+            if self._recipe and subject.layers is None:
+                SentenceHead.load(self._recipe, model.config, None).describe(staged)
+            model_files.move_model_in(staged, path)
+
+    def close(self) -> None:
+        """End the ranks, and with them the optimizer's state. The model keeps its weights."""
+        if self._crew:
+            self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> Crew:
+        """Ranks that hold the model as the caller has it now."""
+        if self._crew is None or not self._crew.is_alive:
+            self._crew, self._known, self._trains = Crew(self._flags.get("devices")), None, False
+        crew, state = self._crew, self._state()
+        if self._known and self._trains and state[0] == self._known[0]:
+            if state != self._known:
+                crew.call("ask", "assign", {name: each.detach() for name, each in self._subject.tensors().items()})
+        elif state != self._known or training:
+            if self._trains:
+                warnings.warn(
+                    "The model's parameters are not those of the last call, so the optimizer starts anew.", stacklevel=3
+                )
+            self._known, self._trains = None, False
+            subject = self._subject if crew.starts_ranks else _copied(self._subject)
+            settled = crew.call("open", self._settings(training), subject, splits, self.verbose)
+            self._adopt(settled)
+            self._trains = training is not None
+        self._known = state
+        return crew
+
+    def _settings(self, training: dict[str, Any] | None) -> Settings:
+        usual: dict[str, Any] = {
+            "lr_scheduler_type": "constant_with_warmup",
+            "model_name_or_path": type(self.model).__name__,
+        }
+        usual["logging_strategy"] = "steps" if "logging_steps" in self._flags else "epoch"
+        usual["save_strategy"] = (
+            "no" if "output_dir" not in self._flags else "steps" if "save_steps" in self._flags else "epoch"
+        )
+        if self._subject.loss:
+            usual |= {"max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
+        flags = self._flags | (training or {}) | {"do_train": training is not None}
+        if flags.get("strategy", "auto") == "auto" and not flags.keys() & {
+            "deepspeed",
+            "pipeline_stages",
+            "device_map",
+        }:
+            flags["strategy"] = "ddp" if self._crew and self._crew.size > 1 else "single"
+        if training is None:
+            flags = {
+                name: flags[name] for name in flags if name not in ("resume_from_checkpoint", "load_best_model_at_end")
+            }
+        settings = Settings.of(flags).with_defaults(usual)
+        if settings.strategy == "tp" or settings.tensor_parallel:
+            raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
+        return settings
+
+    def _adopt(self, settled: dict[str, Any]) -> None:
+        if settled:
+            vars(base_model(self._subject.network).config).update(settled["config"])
+            tokenizer = self._subject.tokenizer
+            if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
+                tokenizer.pad_token = tokenizer.eos_token
+            self._recipe = settled["recipe"] and replace(settled["recipe"], classes=())
+
+    def _state(self) -> tuple[Any, str]:
+        tensors, digest = self._subject.tensors(), xxhash.xxh3_128()
+        for tensor in tensors.values():
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return [(name, tensor.shape, tensor.requires_grad) for name, tensor in tensors.items()], digest.hexdigest()
+
+    @torch.no_grad()
+    def _take_weights(self, checkpoint: Checkpoint) -> None:
+        for name, tensor in self._subject.tensors().items():
+            if name in checkpoint.outlines:
+                tensor.copy_(checkpoint.read(name))
+        self._known = self._state()
+
+
+def _transformer(model: Any, tokenizer: Any) -> Subject:
+    if type(model).__name__ == "SentenceTransformer":
+        encoder, *layers = model
+        settings = {"max_seq_length": model.max_seq_length, "do_lower_case": getattr(encoder, "do_lower_case", False)}
+        prompts = {"prompts": model.prompts, "default_prompt_name": model.default_prompt_name}
+        recipe = SentenceRecipe(encoder_settings=settings, model_settings=prompts)
+        return Subject(encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), recipe)
+    base = base_model(model)
+    if not isinstance(base, PreTrainedModel):
+        raise UserError(f"A {type(model).__name__} is not a Hugging Face model, so it needs a `loss` and `targets`.")
+    if tokenizer is None and base.name_or_path and may_hold_tokenizer(base.name_or_path):
+        with loading("tokenizer", base.name_or_path):
+            tokenizer = AutoTokenizer.from_pretrained(base.name_or_path)
+    return Subject(model, tokenizer)
+
+
+def _copied(subject: Subject) -> Subject:
+    """Engines shard, cast and wrap the model that they are given."""
+    network, layers, loss = copy.deepcopy((subject.network, subject.layers, subject.loss))
+    return replace(subject, network=network.cpu(), layers=layers, loss=loss)
+
+
+def _history(log: list[dict[str, Any]]) -> History:
+    history = History()
+    for entry in log:
+        for name, value in entry.items():
+            if name.startswith("eval_") and name != "eval_rows":
+                history.setdefault(name.replace("eval_", "val_", 1), []).append(value)
+            elif "loss" in entry and name in ("step", "epoch", "loss", "grad_norm", "learning_rate", "seconds"):
+                history.setdefault(name, []).append(value)
+    return history

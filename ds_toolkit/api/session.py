@@ -1,0 +1,204 @@
+"""A rank's side of a `Model`: one engine, which outlasts the calls that use it."""
+
+import copy
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_toolkit import claim, stopping
+from ds_toolkit.api.subject import Data, Subject
+from ds_toolkit.assemble import assemble
+from ds_toolkit.checkpoints import folders
+from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+from ds_toolkit.data.examples import ExampleRows, Examples
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.engines.job import Beginning, Job
+from ds_toolkit.errors import StoppedError, UserError
+from ds_toolkit.models import sentence
+from ds_toolkit.models.build import base_model, turn_off_layerdrop
+from ds_toolkit.models.source import ModelSource, generating_task
+from ds_toolkit.planner.forecast import settle
+from ds_toolkit.prepare import load_split, prepare_job, with_precision
+from ds_toolkit.report import records
+from ds_toolkit.report.progress import ProgressReport
+from ds_toolkit.report.samples import SampleReport
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.run import continuing, explaining_out_of_memory
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import Strategy
+from ds_toolkit.tasks.module import ModuleTask, stacked
+from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.world import World
+
+# What a task may settle in a model's config.
+_SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id")
+
+
+class Session:
+    def __init__(
+        self,
+        settings: Settings,
+        strategy: Strategy,
+        template: Config,
+        world: World,
+        screen: Screen,
+        subject: Subject,
+        data: Mapping[str, Data],
+    ) -> None:
+        """`data` has the first call's rows, from which the task is settled. The subject's network is used up."""
+        self.world, self.screen, self.template, self.held = world, screen, template, ExitStack()
+        quiet_libraries(world.is_main)
+        drop_accelerate_settings()
+        with explaining_out_of_memory(world), ExitStack() as cleanup:
+            writes_files = bool(settings.output_dir and settings.do_train)
+            if not writes_files:
+                scratch = world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
+                settings = replace(settings, output_dir=scratch)
+            folder, self.checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)
+            prepare = self._module_job if subject.loss else self._text_job
+            job = prepare(replace(settings, output_dir=str(folder)), strategy, subject, data)
+            job, self.template, _ = settle(job, template, screen.notify, predicts=False)
+            self.trainer = trainer = assemble(job, self.template, screen, cleanup, model=subject.network).trainer
+            if not settings.do_train:
+                trainer.start_without_training()
+            trainer.add_callback(SampleReport(trainer, screen))
+            if world.is_main:
+                trainer.add_callback(ProgressReport(screen, trainer.meter))
+            if world.is_main and writes_files:
+                trainer.add_callback(records.MetricsFile(folder))
+            self.cleanup = cleanup.pop_all()
+
+    def _module_job(self, settings: Settings, strategy: Strategy, subject: Subject, data: Mapping[str, Data]) -> Job:
+        assert subject.loss
+        settings = with_precision(settings, self.world, self.screen.notify)
+        task = ModuleTask(subject.network, subject.loss, subject.metrics or {}, settings)
+        rows = {split: _example_rows(content, split) for split, content in data.items()}
+        task.probe(next(iter(rows.values())))
+        return Job(settings, strategy, self.world, task, rows.get("train"), rows.get("validation"), rows.get("test"))
+
+    def _text_job(self, settings: Settings, strategy: Strategy, subject: Subject, data: Mapping[str, Any]) -> Job:
+        base = base_model(subject.network)
+        turn_off_layerdrop(base.config)
+        kind = generating_task(base.config) if base.can_generate() else "embedding"
+        kind = "classification" if type(base).__name__.endswith("ForSequenceClassification") else kind
+        if (kind == "embedding" and base.base_model is not base and "Encoder" not in type(base).__name__) or (
+            settings.task not in (None, kind)
+        ):
+            raise UserError(
+                f"A {type(base).__name__} does not do {settings.task or 'any task that is known here'}. Load it with "
+                "another auto class, or give a `loss` and `targets`."
+            )
+        source = ModelSource(base.name_or_path, None, base.config, subject.tokenizer, kind, subject.recipe)
+        if source.vocabulary > source.model_vocabulary:
+            raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
+        flags = {"task": kind, "do_eval": "validation" in data, "do_predict": "test" in data}
+        job = prepare_job(settings.updated(flags), strategy, self.world, self.screen.notify, dict(data), source)
+        if job.source.replaces_head:
+            count = job.source.config.num_labels
+            raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
+        vars(base.config).update({name: getattr(job.source.config, name, None) for name in _SETTLED})
+        if recipe := job.source.sentence:
+            torch.manual_seed(settings.seed)
+            if subject.layers:
+                sentence.attach(base, sentence.SentenceHead(recipe, list(subject.layers)))
+            else:
+                sentence.attach(base, sentence.SentenceHead.load(recipe, base.config, None))
+        return job
+
+    def configs(self) -> dict[str, Any]:
+        """What the caller's model must take over, to be saved as it was trained."""
+        job = self.trainer.job
+        if not isinstance(job.task, TextTask):
+            return {}
+        config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
+        return {"config": config if job.task.name == "classification" else {}, "recipe": job.source.sentence}
+
+    def _rows(self, content: Data, split: str) -> Rows:
+        task = self.trainer.job.task
+        if isinstance(task, TextTask) and not isinstance(content, Examples):
+            return load_split(content, split, task, self.screen.notify)
+        return _example_rows(content, split)
+
+    def fit(self, data: Mapping[str, Data], values: dict[str, Any], is_verbose: bool) -> dict[str, Any]:
+        """`values` are this call's flags. The weights that it returns last until `release`."""
+        trainer, job = self.trainer, self.trainer.job
+        self.screen.console.quiet = not (is_verbose and self.world.is_main)
+        rows = {split: self._rows(content, split) for split, content in data.items()}
+        settings = job.settings.updated(values)
+        job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
+        if isinstance(job.task, ModuleTask):
+            is_split = job.replicas > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
+            job.task.require_whole_steps_or_no_statistics(is_split)
+        job = self._beginning(job)
+        trainer.take_on(job)
+        for name in settings.forwarded.keys() & values.keys():
+            setattr(trainer.args, name, values[name])
+        self.world.on_main(
+            lambda: folders.clear_the_way(trainer.checkpointer.folder, job.steps_done, self.screen.notify)
+        )
+        is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
+        signals = stopping.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
+        with explaining_out_of_memory(self.world), self.screen.showing_bars(), signals:
+            try:
+                trainer.train()
+            except StoppedError:
+                is_stopped = True
+            weights = self.held.enter_context(trainer.checkpointer.weights())
+        network = base_model(trainer.network)
+        return {
+            "weights": weights.path,
+            "log": trainer.state.log_history,
+            "is_stopped": is_stopped,
+            "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
+        }
+
+    def _beginning(self, job: Job) -> Job:
+        """A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones."""
+        checkpoint, self.checkpoint = self.checkpoint, None
+        job = continuing(job, checkpoint, self.template, self.screen)
+        step, position = self.trainer.state.global_step, self.trainer.position._asdict()
+        if checkpoint:
+            if checkpoint.state["run"]["rows"] == job.identity["rows"]:
+                return job
+            step, position = checkpoint.step, checkpoint.state["position"]
+        return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"])))
+
+    def release(self) -> None:
+        self.world.gather(None)
+        self.held.close()
+
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        self.trainer.checkpointer.assign(weights)
+
+    def evaluate(self, content: Data) -> dict[str, float]:
+        rows = self._rows(content, "validation")
+        with explaining_out_of_memory(self.world), self.screen.showing_bars():
+            return self.trainer.assess(rows, bool(self.trainer.job.settings.predict_with_generate))[0]
+
+    def predict(self, content: Data) -> Any:
+        rows, task = self._rows(content, "test"), self.trainer.job.task
+        with explaining_out_of_memory(self.world), self.screen.showing_bars(), self.trainer.inferring():
+            predictions = self.trainer.evaluator.predictions(rows)
+        if isinstance(task, ModuleTask):
+            return stacked(predictions)
+        return [task.present(prediction)["prediction"] for prediction in predictions]
+
+    def close(self) -> None:
+        self.held.close()
+        self.cleanup.close()
+
+
+def _example_rows(content: Data, split: str) -> ExampleRows:
+    assert isinstance(content, Examples)
+    rows = ExampleRows.of(content, f"The {split} data")
+    if split != "test" and not rows.column("items").any():
+        named = f"has no column {content.targets!r}" if content.targets else "has no targets"
+        raise UserError(f"The {split} data {named}. Name their column with `targets`, or give (inputs, targets) pairs.")
+    return rows

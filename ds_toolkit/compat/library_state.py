@@ -1,0 +1,53 @@
+"""accelerate and transformers keep one engine's state in globals, and seed the whole process."""
+
+import os
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_VARIABLES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_DEEPSPEED_ZERO3_INIT")
+
+
+class LibraryState:
+    """That of one model which trains in its caller's process. Left in place, it would shard the next model loaded."""
+
+    def __init__(self) -> None:
+        self._states: list[dict[str, Any]] = [{}, {}, {}]
+        self._deepspeed: Any = None
+        self._variables: dict[str, str] = {}
+
+    def _swap(self) -> None:
+        from accelerate.state import AcceleratorState, GradientState, PartialState
+        from transformers.integrations import deepspeed
+
+        for owner, kept in zip((PartialState, AcceleratorState, GradientState), self._states, strict=True):
+            current = dict(owner._shared_state)
+            owner._shared_state.clear()
+            owner._shared_state.update(kept)
+            kept.clear()
+            kept.update(current)
+        self._deepspeed, deepspeed._hf_deepspeed_config_weak_ref = (
+            deepspeed._hf_deepspeed_config_weak_ref,
+            self._deepspeed,
+        )
+        variables = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
+        os.environ.update(self._variables)
+        self._variables = variables
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            undo.enter_context(torch.random.fork_rng(gpus))
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            undo.enter_context(warnings.catch_warnings())
+            undo.enter_context(torch.enable_grad())
+            self._swap()
+            undo.callback(self._swap)
+            yield

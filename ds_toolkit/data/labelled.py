@@ -1,0 +1,111 @@
+"""Recognising the columns of texts that are classified or compared."""
+
+from dataclasses import dataclass
+
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, plain_name, text_in
+from ds_toolkit.data.shapes import PAIRS, Labelled, Shape, columns_of, require_column, tokens_in
+from ds_toolkit.errors import UserError
+from ds_toolkit.settings import Settings
+
+_TRIPLETS = (
+    *((first, "positive", "negative") for first in ("anchor", "query")),
+    ("query", "pos", "neg"),
+    ("sent0", "sent1", "hard_neg"),
+)
+_PAIRS = (
+    *(
+        (f"{stem}{first}", f"{stem}{second}")
+        for stem in ("sentence", "text", "question")
+        for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+    ),
+    *(("query", second) for second in ("positive", "pos", "passage", "document")),
+    ("anchor", "positive"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("sent0", "sent1"),
+    ("text", "text_pair"),
+)
+_SINGLES = ("text", "sentence", "review", "content", "comment_text", "tweet", "utterance", "message")
+_LAST_RESORTS = ("question", "query", "document", "input")
+# In order of precedence, as `label` usually stands beside other facts about a row.
+_LABELS = (
+    ("label", "labels", "gold_label"),
+    ("category", "class", "intent", "sentiment", "emotion", "topic", "tags", "entailment_judgment", "is_duplicate"),
+)
+_SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
+
+
+@dataclass(frozen=True)
+class Columns:
+    # Empty for tokenised rows.
+    texts: tuple[str, ...]
+    label: str | None
+    score: str | None
+
+    def shape(self, learnt: str | None) -> Shape:
+        """`learnt` is the column that every row must fill."""
+
+        def build(fields: Fields) -> Labelled:
+            label, score = (fields.get(name) if name else None for name in (self.label, self.score))
+            if learnt and fields.get(learnt) is None:
+                raise BadRowError(f"{learnt!r} is missing. Fill it in, or remove the row")
+            texts = tuple(text_in(fields, name) for name in self.texts)
+            return Labelled(texts, label, score, None if texts else tokens_in(fields, has_labels=False))
+
+        targets = ", ".join(filter(None, (self.label, self.score)))
+        return Shape((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build)
+
+
+def labelled_columns(fields: Fields, settings: Settings, source: str, is_strict: bool = True) -> Columns:
+    """Unless `is_strict`, a file that lacks the named columns may have recognised ones."""
+    columns, found = by_plain_name(fields), columns_of(source, fields)
+    texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))
+    target = plain_name(settings.target_column) if settings.target_column else None
+    if not texts or not (is_strict or columns.keys() >= set(texts)):
+        texts = _recognised_texts(columns.keys() - {target}, found)
+    for name in texts:
+        require_column(name, "--text_columns" if settings.text_columns else "--source_column", columns, found)
+    if target and is_strict:
+        require_column(target, "--target_column", columns, found)
+    free = columns.keys() - set(texts)
+    if target in free:
+        scores = [name for name in _SCORES if name in free]
+        return Columns(texts, None, target) if target in scores else Columns(texts, target, next(iter(scores), None))
+    label = next(filter(None, (_only(names, free, found) for names in (*_LABELS, ("target",)))), None)
+    return Columns(texts, label, _only(_SCORES, free, found))
+
+
+def looks_labelled(fields: Fields) -> bool:
+    """Whether the rows are texts with a label or a score, and nothing that a language model would learn."""
+    columns = by_plain_name(fields)
+    is_for_generation = any(set(pair) <= columns.keys() for pair in PAIRS) or "messages" in columns
+    targets = [columns[name] for names in (*_LABELS, _SCORES) for name in names if name in columns]
+    if "input_ids" in columns:
+        return any(not isinstance(value, list) for value in targets)
+    is_paired = any(set(names) <= columns.keys() for names in _PAIRS)
+    # A corpus often has a quality score beside its texts.
+    has_label = any(name in columns for names in _LABELS for name in names)
+    return not is_for_generation and (is_paired or (has_label and bool(columns.keys() & set(_SINGLES))))
+
+
+def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
+    present = [name for name in names if name in columns]
+    if len(present) > 1:
+        raise UserError(f"{found}, and the label could be {' or '.join(present)}. Name it with --target_column.")
+    return present[0] if present else None
+
+
+def _recognised_texts(columns: set[str], found: str) -> tuple[str, ...]:
+    if "input_ids" in columns:
+        return ()
+    # Beside a text, `target` is a label.
+    answers = tuple(pair for pair in PAIRS if pair[1] != "target" or not columns & {"text", "input"})
+    for kinds in (_TRIPLETS, _PAIRS, answers, zip(_SINGLES), zip(_LAST_RESORTS)):
+        present = [names for names in kinds if columns.issuperset(names)]
+        if len(present) > 1:
+            readings = " or ".join(" with ".join(names) for names in present)
+            raise UserError(f"{found}, and the text could be {readings}. Name it with --text_columns.")
+        if present:
+            return present[0]
+    raise UserError(f"{found}, and none is recognised as a text. Name them with --text_columns and --target_column.")

@@ -1,0 +1,1 @@
+"""`ds-toolkit generate`: many prompts over many devices."""

@@ -1,0 +1,101 @@
+"""Outputs on their way to the output file. Each rank appends to a file of its own, from which a later run goes on."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from ds_toolkit.errors import UserError
+from ds_toolkit.files import write_json
+from ds_toolkit.generation.sampling import Sample
+
+_JOB = "job.json"
+# For the ranks of a run that was just killed to be gone.
+_LOCK_SECONDS = 3
+
+
+class Entry(NamedTuple):
+    """Where a text is, so that no text need stay in memory."""
+
+    file: Path
+    offset: int
+    digest: int
+
+
+class Journal:
+    def __init__(self, output: Path) -> None:
+        self.output, self.folder = output, output.with_name(f"{output.name}.partial")
+        self.entries: dict[Sample, Entry] = {}
+        self._read_to: dict[Path, int] = {}
+        # A new name for each run, since a killed one may have left half a line.
+        self._own = self.folder / f"{uuid.uuid4().hex}.jsonl"
+
+    @contextmanager
+    def held(self, job: dict[str, Any]) -> Iterator[None]:
+        """On one rank. `job` is all that the texts depend on."""
+        if self.output.exists():
+            raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
+        with ExitStack() as undo:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                undo.enter_context(FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS))
+            except Timeout:
+                raise UserError(f"Another run is writing {self.output}. Choose another --output_file.") from None
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write {self.folder}: {error.strerror}. Choose another --output_file."
+                ) from None
+            self._require_same(json.loads(json.dumps(job)))
+            try:
+                yield
+            finally:
+                if self.output.exists() or not any(self.folder.glob("*.jsonl")):
+                    shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _require_same(self, job: dict[str, Any]) -> None:
+        if not (self.folder / _JOB).exists():
+            if any(path.name != ".lock" for path in self.folder.iterdir()):
+                raise UserError(f"{self.folder} is in the way, and stays untouched. Choose another --output_file.")
+            write_json(self.folder / _JOB, job)
+        earlier = json.loads((self.folder / _JOB).read_text())
+        if changed := [name for name in earlier | job if earlier.get(name) != job.get(name)]:
+            raise UserError(
+                f"{self.folder} holds an interrupted job that differs in {', '.join(changed)}. Restore that to finish "
+                "it, or choose another --output_file."
+            )
+
+    def append(self, samples: list[Sample], texts: list[str]) -> None:
+        with self._own.open("a", encoding="ascii") as file:
+            file.writelines(json.dumps([*sample, text]) + "\n" for sample, text in zip(samples, texts, strict=True))
+
+    def catch_up(self) -> None:
+        for path in sorted(self.folder.glob("*.jsonl")):
+            with path.open("rb") as file:
+                offset = file.seek(self._read_to.get(path, 0))
+                for line in file:
+                    try:
+                        row, draw, text = json.loads(line)
+                    except ValueError:
+                        break
+                    self.entries[Sample(row, draw)] = Entry(path, offset, xxhash.xxh3_128_intdigest(text.encode()))
+                    offset += len(line)
+                self._read_to[path] = offset
+
+    def publish(self, lines: Iterable[tuple[dict[str, Any], Sample]]) -> None:
+        """Each sample's text beside these fields. The output file appears whole or not at all."""
+        whole = self.folder / "output"
+        with ExitStack() as opened:
+            files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}
+            target = opened.enter_context(whole.open("w", encoding="utf-8", errors="backslashreplace"))
+            for fields, sample in lines:
+                path, offset, _ = self.entries[sample]
+                files[path].seek(offset)
+                text = json.loads(files[path].readline())[2]
+                target.write(json.dumps(fields | {"output": text}, ensure_ascii=False, default=str) + "\n")
+        whole.replace(self.output)

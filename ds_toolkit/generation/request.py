@@ -1,0 +1,91 @@
+"""What to generate. None of this imports torch."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.flag_values import convert, typed_values
+from ds_toolkit.settings import Settings
+
+# Under transformers' names. Those that are not given come from the model's generation config.
+SAMPLING: dict[str, Any] = dict.fromkeys(
+    ("temperature", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), float
+) | {"top_k": int}
+SEARCH: dict[str, Any] = SAMPLING | {
+    "do_sample": bool,
+    "num_beams": int,
+    "max_new_tokens": int,
+    "min_new_tokens": int,
+    "repetition_penalty": float,
+    "no_repeat_ngram_size": int,
+    "length_penalty": float,
+    "early_stopping": bool,
+    "stop_strings": list[str],
+}
+# The flags of `train` that mean the same here.
+SHARED = (
+    *("model_name_or_path", "tokenizer_name", "trust_remote_code", "attn_implementation", "generation_config"),
+    *("source_column", "source_prefix", "source_lang", "target_lang", "chat_template", "max_length", "seed"),
+    *("devices", "strategy", "pipeline_stages", "device_map", "use_cpu", "bf16", "fp16", "memory_limit"),
+    *("ddp_timeout", "local_rank", "disable_tqdm"),
+)
+_ALIASES = {"num_return_sequences": "num_samples", "per_device_eval_batch_size": "batch_size"}
+_STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class Request:
+    input_file: str | None = _option(None, "rows of prompts; without any, the model starts from nothing")
+    prompt: str | None = _option(None, "one prompt, instead of a file")
+    output_file: str | None = _option(None, "a new JSON Lines file: each input row, with `output`")
+    num_samples: int = _option(1, "outputs for each prompt")
+    unique: bool = _option(False, "drop a prompt's repeated outputs, and sample others")
+    max_draws: int = _option(4, "with --unique: give up after this many times --num_samples")
+    batch_size: int = _option(16, "sequences that a device generates at once")
+    apply_chat_template: bool = _option(False, "put each plain prompt to the model as a user's turn")
+    search: dict[str, Any] = field(default_factory=dict)
+
+
+OPTIONS = {option.name: option for option in fields(Request) if option.metadata}
+TYPES = {name: option.type for name, option in OPTIONS.items()} | SEARCH
+FLAGS = (*TYPES, *_ALIASES, *SHARED)
+
+
+def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
+    for name in flags:
+        if name not in FLAGS:
+            raise UserError(f"`generate` has no setting {name!r}.{suggestion(name, FLAGS)}")
+    flags = {_ALIASES.get(name, name): value for name, value in flags.items() if value is not None}
+    own = {name: convert(name, value, TYPES[name]) for name, value in flags.items() if name in TYPES}
+    search = {name: own.pop(name) for name in SEARCH if name in own}
+    request = Request(**own, search=search)
+    _check(request, own.keys())
+    shared = typed_values({name: value for name, value in flags.items() if name in SHARED})
+    if not shared.get("model_name_or_path"):
+        raise UserError("Name the model with --model_name_or_path.")
+    if shared.get("strategy") not in _STRATEGIES:
+        raise UserError(f"--strategy {shared['strategy']} is for training. Drop it, or use mp, pipeline or zero3.")
+    shared |= {"do_train": False, "generation_max_length": search.get("max_new_tokens")}
+    return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
+
+
+def _check(request: Request, given: Any) -> None:
+    search = request.search
+    counts = {name: getattr(request, name) for name in ("num_samples", "max_draws", "batch_size")}
+    for name, value in (counts | {name: search.get(name, 1) for name in ("num_beams", "max_new_tokens")}).items():
+        if value < 1:
+            raise UserError(f"--{name} is {value}. Give a number of at least 1.")
+    for name in ("temperature", "repetition_penalty"):
+        if not search.get(name, 1) > 0:
+            hint = " For the likeliest tokens, use --do_sample false." * (name == "temperature")
+            raise UserError(f"--{name} is {search[name]}. Give a number above 0.{hint}")
+    if request.input_file and request.prompt is not None:
+        raise UserError("--input_file and --prompt exclude each other. Give one of them.")
+    if "max_draws" in given and not request.unique:
+        raise UserError("--max_draws does nothing without --unique. Add that, or drop --max_draws.")
+    if search.get("do_sample") is False and (idle := sorted(search.keys() & SAMPLING.keys())):
+        raise UserError(f"--{idle[0]} does nothing without sampling. Drop it, or drop --do_sample false.")

@@ -1,0 +1,118 @@
+"""Searching so that a sample's text depends on its prompt, the seed and its index, and on nothing beside it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.generation.request import SAMPLING, Request
+from ds_toolkit.tasks.language_model import LanguageModelTask
+
+# In transformers' order, each with the values at which it is off.
+_WARPERS = (
+    ("temperature", "TemperatureLogitsWarper", (1,)),
+    ("top_h", "TopHLogitsWarper", ()),
+    ("top_k", "TopKLogitsWarper", (0,)),
+    ("top_p", "TopPLogitsWarper", (1,)),
+    ("min_p", "MinPLogitsWarper", ()),
+    ("typical_p", "TypicalLogitsWarper", (1,)),
+    ("epsilon_cutoff", "EpsilonLogitsWarper", (0,)),
+    ("eta_cutoff", "EtaLogitsWarper", (0,)),
+)
+
+
+class Sample(NamedTuple):
+    row: int
+    draw: int
+
+
+def search_config(stored: Any, request: Request, max_new_tokens: int, has_prompts: bool) -> Any:
+    """The model's generation config under the flags, with transformers' own defaults filled in."""
+    config, given = copy.deepcopy(stored), request.search
+    config.update(**transformers.GenerationConfig._get_default_generation_params(), defaults_only=True)
+    vars(config).update(given, max_new_tokens=max_new_tokens, num_return_sequences=1)
+    wants_variety = (request.num_samples > 1 or not has_prompts) and "num_beams" not in given
+    if "do_sample" not in given and (given.keys() & SAMPLING.keys() or wants_variety):
+        config.do_sample = True
+    if config.do_sample and "num_beams" not in given:
+        config.num_beams = 1
+    if not config.do_sample and request.num_samples > config.num_beams:
+        raise UserError(
+            f"Without sampling a prompt has only {config.num_beams} best outputs, and --num_samples is "
+            f"{request.num_samples}. Add --do_sample, or raise --num_beams."
+        )
+    try:
+        _warpers(config, torch.device("cpu"))
+    except ValueError as error:
+        raise UserError(f"transformers refuses these flags: {first_line(error)}. Correct that.") from None
+    return config
+
+
+def _warpers(config: Any, device: torch.device) -> Any:
+    warpers = transformers.LogitsProcessorList()
+    for name, kind, off in _WARPERS if config.do_sample else ():
+        if (value := getattr(config, name)) not in (None, *off):
+            warpers.append(getattr(transformers, kind)(value, **({"device": device} if name == "eta_cutoff" else {})))
+    return warpers
+
+
+def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Request) -> list[list[Sample]]:
+    """Longest prompts first, so that there is little padding, and too large a batch fails at once."""
+    size = request.batch_size
+    if config.num_beams > 1:
+        # Beam sampling draws from the global stream. A prompt's best beams come from one search.
+        size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
+    # These would count padding.
+    takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
+    cut: list[list[Sample]] = []
+    for sample in sorted(samples, key=lambda each: (-lengths[each.row], each)):
+        if not cut or len(cut[-1]) == size or not (takes_padding or lengths[cut[-1][0].row] == lengths[sample.row]):
+            cut.append([])
+        cut[-1].append(sample)
+    return cut
+
+
+class _OwnStreams(transformers.LogitsProcessor):
+    """Samples each row from its own generator, as the maximum that greedy search then takes.
+
+    p / E with E exponential is largest at a token with probability p. Unlike a search in cumulative sums, that picks
+    another token under rounding only when the two largest are within the rounding of each other.
+    """
+
+    def __init__(self, warpers: Any, seeds: list[int], device: torch.device) -> None:
+        self.warpers = warpers
+        self.streams = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        noise: Tensor = torch.empty_like(scores)
+        for row, stream in zip(noise, self.streams, strict=True):
+            row.uniform_(generator=stream)
+        # A draw of exactly 0 would rule a token out, even the only one that is left.
+        return self.warpers(input_ids, scores) - noise.clamp_(min=1e-20).log_().neg_().log_()
+
+
+def draw(
+    task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, in_lockstep: bool
+) -> list[str]:
+    """The texts of these samples. `count` is how many each prompt gets."""
+    config, options = copy.deepcopy(config), dict[str, Any]()
+    if config.stop_strings:
+        options["tokenizer"] = task.tokenizer
+    seeds = [int(np.random.SeedSequence([task.settings.seed, *each]).generate_state(1, np.uint64)[0]) for each in batch]
+    if not config.do_sample:
+        prompts = list(dict.fromkeys(sample.row for sample in batch))
+        vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
+        texts = task.generate(rows.take(prompts), config, in_lockstep, **options)
+        return [texts[prompts.index(sample.row) * count + sample.draw] for sample in batch]
+    if config.num_beams > 1:
+        torch.manual_seed(seeds[0])
+    else:
+        options["logits_processor"] = [_OwnStreams(_warpers(config, task.device), seeds, task.device)]
+        vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
+    return task.generate(rows.take([sample.row for sample in batch]), config, in_lockstep, **options)

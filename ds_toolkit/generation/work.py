@@ -1,0 +1,200 @@
+"""One rank's part in a generation job."""
+
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ds_toolkit import claim, hardware
+from ds_toolkit.assemble import assemble
+from ds_toolkit.checkpoints.identity import model_identity
+from ds_toolkit.compat.startup import group_store, quiet_libraries
+from ds_toolkit.data.readers import Source
+from ds_toolkit.ds_config.generate import Config, generate
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import OutOfMemoryError
+from ds_toolkit.generation import sampling
+from ds_toolkit.generation.journal import Journal
+from ds_toolkit.generation.prompts import prompt_job, prompt_source
+from ds_toolkit.generation.request import Request
+from ds_toolkit.generation.sampling import Sample
+from ds_toolkit.models.build import DTYPES, count_parameters
+from ds_toolkit.planner.forecast import settle
+from ds_toolkit.report import overview, words
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.run import explaining_out_of_memory
+from ds_toolkit.settings import Settings
+from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.world import World
+
+# Of a device, at most this much goes to weights. The rest is for keys, values and activations.
+_WEIGHT_SHARE = 0.8
+_LOG_SECONDS = 30
+
+
+def run(
+    settings: Settings,
+    strategy: Strategy,
+    ds_template: Config,
+    world: World,
+    screen: Screen,
+    request: Request,
+    prompts: Source | None = None,
+) -> dict[str, Any]:
+    quiet_libraries(world.is_main)
+    prompts = prompts or prompt_source(request)
+    advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
+    with explaining_out_of_memory(world, advice), ExitStack() as cleanup:
+        settings = replace(settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
+        job = prompt_job(request, prompts, settings, strategy, world, screen.notify)
+        journal = Journal(Path(str(request.output_file)).expanduser())
+        world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
+        claim.require_shared(journal.folder, world, "--output_file")
+        if (spread := _spread_to_fit(job, screen)) != strategy:
+            job, ds_template = replace(job, strategy=spread), generate(spread)
+        job, ds_template, _ = settle(job, ds_template, screen.notify, predicts=False)
+        assembly = assemble(job, ds_template, screen, cleanup)
+        assembly.trainer.start_without_training()
+        with assembly.trainer.whole_network():
+            facts = overview.header(job, assembly.trainer.network, assembly.table)
+        screen.facts({"prompts" if label == "test" else label: text for label, text in facts.items()})
+        result = _Generation(assembly.trainer, request, journal, screen, prompts is not None).run()
+        world.gather(None)
+    screen.facts({"generated": _summary(result, request), "saved": str(journal.output)})
+    return result
+
+
+def _identity(job: Job, request: Request) -> dict[str, Any]:
+    options = {name: value for name, value in asdict(request).items() if name in ("num_samples", "unique")}
+    return (options | request.search) | {
+        "the model": model_identity(str(job.settings.model_name_or_path)),
+        "the prompts": job.rows.digest(),
+        **{name: getattr(job.settings, name) for name in ("seed", "precision", "generation_config", "max_length")},
+    }
+
+
+def _spread_to_fit(job: Job, screen: Screen) -> Strategy:
+    """Over the fewest devices that hold the weights, unless the user has chosen."""
+    settings, world = job.settings, job.world
+    if settings.strategy or job.strategy.split != "none":
+        return job.strategy
+    needed = count_parameters(job.skeleton()) * DTYPES[settings.precision].itemsize
+    room = _WEIGHT_SHARE * min(world.gather(job.capacity(world.device)))
+    if needed <= room:
+        return job.strategy
+    is_alone = world.size == 1 and world.device.type == "cuda"
+    devices = len(hardware.visible_gpus()) if is_alone else world.size
+    size = next((n for n in range(2, devices + 1) if (is_alone or devices % n == 0) and needed <= n * room), None)
+    if size is None:
+        halving = ", or --bf16" * (settings.precision == "fp32")
+        raise OutOfMemoryError(
+            f"The weights take {words.size(needed)}, and {words.counted(devices, 'device')} can hold "
+            f"{words.size(devices * room)} and still generate. Use more devices{halving}."
+        )
+    screen.notify(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
+    spread = replace(PRESETS["mp"], group_size=size)
+    return replace(spread, zero_stage=0, data_parallel=False) if is_alone else spread
+
+
+class _Generation:
+    def __init__(self, trainer: StepTrainer, request: Request, journal: Journal, screen: Screen, has_prompts: bool):
+        self.trainer, self.job, self.request, self.journal, self.screen = trainer, trainer.job, request, journal, screen
+        task = self.job.task
+        assert isinstance(task, LanguageModelTask)
+        stored = task.generation_config or task.model.generation_config
+        length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
+        self.task, self.config = task, sampling.search_config(stored, request, length, has_prompts)
+        self.lengths = self.job.rows.column("prompt_size").clip(max=task.max_prompt_length).tolist()
+
+    def run(self) -> dict[str, Any]:
+        world, started, drawn = self.job.world, time.perf_counter(), 0
+        with self.screen.showing_bars(), self.trainer.inferring():
+            while missing := world.on_main(self._missing):
+                if not drawn and self.journal.entries:
+                    self.screen.notify(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
+                self._generate(sampling.batches(missing, self.lengths, self.config, self.request))
+                drawn += len(missing)
+        return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
+
+    def _choose(self, row: int) -> tuple[list[Sample], list[Sample], int]:
+        """A prompt's samples to keep, those to draw next, and how many were repeats.
+
+        It takes the first distinct ones in the order of their indices, so no layout or interruption changes the choice.
+        """
+        wanted, is_unique = self.request.num_samples, self.request.unique
+        kept, missing, seen, repeats = list[Sample](), list[Sample](), set[int](), 0
+        for draw in range(wanted * (self.request.max_draws if is_unique and self.config.do_sample else 1)):
+            entry = self.journal.entries.get(sample := Sample(row, draw))
+            if len(kept) + len(missing) == wanted:
+                break
+            if entry is None:
+                missing.append(sample)
+            elif is_unique and entry.digest in seen:
+                repeats += 1
+            else:
+                kept.append(sample)
+                seen.add(entry.digest)
+        return kept, missing, repeats
+
+    def _missing(self) -> list[Sample]:
+        self.journal.catch_up()
+        return [sample for row in range(len(self.lengths)) for sample in self._choose(row)[1]]
+
+    def _turns(self, total: int) -> Iterator[int]:
+        """Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike."""
+        job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
+        if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
+            yield from range(job.replica, total + -total % job.replicas, job.replicas)
+        else:
+            store = group_store()
+            yield from (turn for turn in iter(lambda: min(store.add(name, 1) - 1, total), total))
+
+    def _generate(self, batches: list[list[Sample]]) -> None:
+        job, screen, logged = self.job, self.screen, time.monotonic()
+        bar = screen.bars.add_task("generating", total=len(batches), status="batches")
+        in_lockstep, wanted = self.trainer.evaluator.in_lockstep, self.request.num_samples
+        for turn in self._turns(len(batches)):
+            if turn < len(batches) or in_lockstep:
+                batch = batches[turn] if turn < len(batches) else batches[-1][:1]
+                texts = sampling.draw(self.task, job.rows, batch, self.config, wanted, in_lockstep)
+                if turn < len(batches) and (not job.strategy.has_stages or job.stage == 0):
+                    self.journal.append(batch, texts)
+            screen.bars.update(bar, completed=turn + 1)
+            if not screen.shows_bars and time.monotonic() - logged > _LOG_SECONDS:
+                screen.say(f"batch {turn + 1}/{len(batches)}")
+                logged = time.monotonic()
+        screen.bars.remove_task(bar)
+        job.world.gather(None)
+
+    def _publish(self) -> dict[str, Any]:
+        figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0}
+
+        def lines() -> Iterator[tuple[dict[str, Any], Sample]]:
+            for row, record in enumerate(self.job.rows.records()):
+                fields, (kept, _, repeats) = dict(record.fields), self._choose(row)
+                if "output" in fields:
+                    name = next(name for n in count(1) if (name := "original_" * n + "output") not in fields)
+                    fields[name] = fields.pop("output")
+                figures["outputs"] += len(kept)
+                figures["duplicates"] += repeats
+                yield from ((fields, sample) for sample in kept)
+
+        self.journal.publish(lines())
+        return figures | {"missing": len(self.lengths) * self.request.num_samples - figures["outputs"]}
+
+
+def _summary(result: dict[str, Any], request: Request) -> str:
+    text = f"{words.counted(result['outputs'], 'output')} for {words.counted(result['prompts'], 'prompt')}"
+    text += f" in {words.duration(result['seconds'])}"
+    if request.unique:
+        text += f"; dropped {words.counted(result['duplicates'], 'duplicate')}"
+    if result["missing"]:
+        text += f"; {result['missing']:,} short, for want of distinct ones. Raise --max_draws or --temperature"
+    return text

@@ -1,0 +1,215 @@
+"""One text or a pair, to a class, a set of classes or a number."""
+
+import copy
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.labelled import labelled_columns
+from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
+from ds_toolkit.data.readers import Source
+from ds_toolkit.data.rows import Row, Rows, first_record
+from ds_toolkit.data.shapes import Example, Labelled, Shape
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.skeleton import without_cache
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks import label_metrics
+from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
+from ds_toolkit.tasks.text import padded
+
+
+class Classification(LabelledTask):
+    name = "classification"
+    own_flags = ("text_columns", "problem_type", "label_separator", "label_smoothing_factor")
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, settings)
+        require_extra("sklearn", "classification")
+        self.max_length = self.text_limit()
+        stored = _stored_space(source.config, settings) if source.task == self.name else None
+        if training is None and stored is None and settings.do_train is False:
+            raise UserError("This model has no trained classifier. Train one first, with --train_file.")
+        # Without rows, as in a plan, the config's count of labels stands.
+        self.space = stored or _stored_space(source.config, settings)
+        replaces_head = False
+        if training is not None:
+            found = self._survey(training)
+            self.space = (stored and _continued(stored, found)) or found
+            replaces_head = stored is not None and self.space is found
+        if replaces_head and stored:
+            if source.adapter:
+                raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
+            self.notices.append(f"The model's head chooses {stored.describe()}, so it is replaced.")
+        if self.space.problem == SINGLE and len(self.space.names) < 2:
+            raise UserError(f"Every training row has the label {self.space.names[0]!r}. Add rows of other classes.")
+        if settings.label_smoothing_factor and self.space.problem != SINGLE:
+            raise UserError(f"--label_smoothing_factor is for one class a row, not {self.space.problem}. Drop it.")
+        self.settings = replace(settings, problem_type=self.space.problem)
+        self.source = replace(source, task=self.name, config=self._config(), sentence=None, replaces_head=replaces_head)
+
+    def _survey(self, rows: Source) -> LabelSpace:
+        problem = self.settings.problem_type
+        columns = labelled_columns(first_record(rows).fields, self.settings, rows.name)
+        target = self.choose_target(columns, rows.name, prefers_score=problem == REGRESSION)
+        if target is None:
+            raise UserError(f"No column of {rows.name} is recognised as its labels. Name it with --target_column.")
+        return self.survey_column(rows, target, problem or (REGRESSION if target == columns.score else None))
+
+    def _config(self) -> Any:
+        config: Any = copy.deepcopy(self.source.config)
+        config.problem_type = self.space.problem
+        config.id2label = dict(enumerate(self.space.names or ["score"]))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+        if getattr(config.get_text_config(), "pad_token_id", None) is None:
+            # A decoder classifies at the last token that is not this one.
+            tokenizer = self.source.tokenizer
+            if tokenizer is not None and tokenizer.pad_token is None:
+                tokenizer.pad_token = tokenizer.eos_token
+            self.pad_id = config.get_text_config().pad_token_id = getattr(tokenizer, "pad_token_id", None) or 0
+        return config
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return label_metrics.names_for(self.space)
+
+    def facts(self) -> dict[str, str]:
+        return {"labels": self.space.describe()}
+
+    def identity(self) -> object:
+        return super().identity(), repr(self.space)
+
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        columns = labelled_columns(fields, self.settings, source, is_strict=split != "test")
+        if len(columns.texts) > 2:
+            raise UserError(f"A classifier reads one text or two, and {source} has three. Choose with --text_columns.")
+        wants_score = self.space.problem == REGRESSION and not self.settings.target_column
+        target = (columns.score if wants_score else None) or columns.label or columns.score
+        if target is None and split != "test":
+            raise UserError(f"No column of {source} is recognised as its labels. Name it with --target_column.")
+        return replace(columns, label=target, score=None).shape(target if split != "test" else None)
+
+    def encode(self, example: Example) -> Row:
+        assert isinstance(example, Labelled)
+        if given := example.tokens:
+            real = given.attention_mask or [1] * len(given.input_ids)
+            tokens, types = (list(compress(each or [], real)) for each in (given.input_ids, given.token_type_ids))
+            self.check_vocabulary(tokens)
+            is_cut, tokens, types = len(tokens) > self.max_length, tokens[: self.max_length], types[: self.max_length]
+        else:
+            first, *others = example.texts
+            pair = others[0] if others else None
+            encoding, is_cut = self.tokenise(self.max_length, text=self.settings.source_prefix + first, text_pair=pair)
+            tokens, types = encoding["input_ids"], encoding.get("token_type_ids", [])
+        if self.source.config.is_encoder_decoder and self.source.config.eos_token_id not in tokens:
+            raise BadRowError("it has no end token, at which this model classifies. Use the model's tokenizer")
+        has_types = any(types) and getattr(self.source.config, "type_vocab_size", 0) > 1
+        row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), is_cut)
+        if example.label is not None and self.space.problem == REGRESSION:
+            row["score"], row["items"] = score_of(example.label), 1
+        elif example.label is not None:
+            row["labels"], row["items"] = self.space.indices(example.label), 1
+        return row
+
+    def _probe_row(self, length: int) -> Row:
+        tokens = self.probe_tokens(length, seed=length)
+        if self.source.config.is_encoder_decoder:
+            tokens[-1] = self.source.config.eos_token_id
+        return labelled_row(tokens, [], (length, 0), is_cut=False)
+
+    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
+        return self.collate([self._probe_row(source)] * rows)
+
+    def collate(self, rows: list[Row]) -> Batch:
+        rows = rows or [self._probe_row(2)]
+        inputs = self.padded_inputs([row["input_ids"] for row in rows])
+        if any(row["segments"] for row in rows):
+            inputs["token_type_ids"] = padded([row["segments"] or [0] * row["source_size"] for row in rows], 0)
+        targets = self._targets([row["labels"] for row in rows], [row.get("score") for row in rows])
+        return {"inputs": inputs, "targets": targets, "weights": torch.tensor([float(row["items"]) for row in rows])}
+
+    def _targets(self, labels: list[list[int]], scores: list[float | None]) -> Tensor:
+        if self.space.problem == REGRESSION:
+            return torch.tensor([score or 0.0 for score in scores])
+        if self.space.problem == SINGLE:
+            return torch.tensor([each[0] if each else 0 for each in labels])
+        targets = torch.zeros(len(labels), len(self.space.names))
+        targets[[row for row, each in enumerate(labels) for _ in each], [at for each in labels for at in each]] = 1
+        return targets
+
+    def _logits(self, caller: nn.Module, batch: Batch) -> Tensor:
+        inputs = {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()}
+        output = caller(**inputs, **without_cache(base_model(self.model)))
+        logits: Tensor = output.logits.to(self.device, torch.float32)
+        return logits
+
+    def _losses(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """By row. Their mean is the loss that transformers' classifiers compute."""
+        if self.space.problem == SINGLE:
+            return cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        if self.space.problem == MULTIPLE:
+            return binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
+        return mse_loss(logits[:, 0], targets, reduction="none")
+
+    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
+        smoothing = self.settings.label_smoothing_factor if training else 0.0
+        losses = self._losses(self._logits(caller, batch), batch["targets"].to(self.device), smoothing)
+        return torch.sum(losses * batch["weights"].to(self.device))
+
+    def verify(self, model: Any, device: torch.device) -> list[str]:
+        self.model, self.device = model, device
+        rows = [self._probe_row(7), self._probe_row(4)]
+        alone = torch.cat([self._logits(model, self.collate([row])) for row in rows])
+        self.require_rows_apart(alone, self._logits(model, self.collate(rows)))
+        return []
+
+    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
+        return list(self._logits(self.model, self.collate(rows))[: len(rows)].cpu().numpy())
+
+    def _probabilities(self, logits: Tensor) -> Any:
+        return (logits.softmax(dim=-1) if self.space.problem == SINGLE else logits.sigmoid()).numpy()
+
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        known = torch.from_numpy(rows.column("items") > 0)
+        if not known.any():
+            return {}
+        logits = torch.from_numpy(np.stack(predictions))[known]
+        targets = self._targets(rows.values("labels"), rows.values("score"))[known]
+        loss = {"loss": float(self._losses(logits, targets).double().mean())}
+        if not logits.isfinite().all():
+            return loss
+        if self.space.problem == REGRESSION:
+            return loss | label_metrics.correlations(logits[:, 0].numpy(), targets.numpy())
+        return loss | label_metrics.class_scores(self.space, self._probabilities(logits), targets.long().numpy())
+
+    def present(self, prediction: Any) -> dict[str, Any]:
+        if self.space.problem == REGRESSION:
+            return {"prediction": float(prediction[0])}
+        chances = dict(zip(self.space.names, self._probabilities(torch.from_numpy(prediction)).tolist(), strict=True))
+        chosen = [name for name, chance in chances.items() if chance > 0.5]
+        best = max(chances, key=chances.__getitem__)
+        return {"prediction": best if self.space.problem == SINGLE else chosen, "probabilities": chances}
+
+
+def _stored_space(config: Any, settings: Settings) -> LabelSpace:
+    problem = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
+    names = () if problem == REGRESSION else tuple(str(config.id2label[at]) for at in range(config.num_labels))
+    return LabelSpace(problem, names, settings.label_separator)
+
+
+def _continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
+    """The stored head's labels, if it can learn the rows'."""
+    is_unnamed = all(name == f"LABEL_{index}" for index, name in enumerate(stored.names))
+    if is_unnamed and len(stored.names) == len(found.names):
+        return replace(found)
+    if stored.problem == found.problem and all(stored.find(name) is not None for name in found.names):
+        return stored
+    return None

@@ -1,0 +1,65 @@
+"""What classification and sentence embeddings share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ds_toolkit.data.fields import BadRowError, by_plain_name
+from ds_toolkit.data.labelled import Columns
+from ds_toolkit.data.labels import LabelSpace, survey
+from ds_toolkit.data.readers import Source
+from ds_toolkit.data.rows import Row
+from ds_toolkit.settings import Problem
+from ds_toolkit.tasks.text import TextTask
+
+_USUAL_MAX_LENGTH = 512
+
+
+class LabelledTask(TextTask):
+    def text_limit(self, stored: int | None = None) -> int:
+        """RoBERTa's config counts two positions that no token can take, and only its tokenizer knows."""
+        limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
+        if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
+            limit -= 2
+        return self._length("max_length", stored or min(usable or _USUAL_MAX_LENGTH, limit or _USUAL_MAX_LENGTH), limit)
+
+    def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
+        """The column to learn. It says so where the rows have two, and no flag has chosen."""
+        settings = self.settings
+        if settings.target_column or not (columns.label and columns.score):
+            return columns.label or columns.score
+        chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
+        if not (settings.problem_type or settings.embedding_loss):
+            self.notices.append(
+                f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}."
+            )
+        return chosen
+
+    def survey_column(self, rows: Source, column: str, problem: Problem | None) -> LabelSpace:
+        """Of all rows, so that the classes do not depend on --max_train_samples."""
+
+        def values() -> Iterator[Any]:
+            for record in rows.read():
+                try:
+                    yield by_plain_name(record.fields).get(column)
+                except BadRowError:
+                    # Encoding names the row.
+                    continue
+
+        return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}")
+
+
+def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], is_cut: bool) -> Row:
+    """Without a target so far."""
+    if not sizes[0]:
+        raise BadRowError("its text has no tokens. Remove the row")
+    return Row(
+        input_ids=tokens,
+        labels=[],
+        segments=segments,
+        source_size=sizes[0],
+        target_size=sizes[1],
+        items=0,
+        prompt_size=len(tokens),
+        reference=None,
+        is_cut=is_cut,
+    )

@@ -1,0 +1,103 @@
+"""What the tasks on Hugging Face models share: the tokenizer, lengths, and the check that rows stay apart."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from datasets.fingerprint import Hasher
+from torch import Tensor, nn
+
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.shapes import IGNORED, Example, Shape
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.base import Task
+
+
+class TextTask(Task):
+    # The flags that mean something to this task and not to every other.
+    own_flags: ClassVar[tuple[str, ...]]
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        super().__init__(source, settings)
+        self.vocabulary = source.vocabulary
+        # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
+        known = (getattr(source.config, "pad_token_id", None), getattr(source.tokenizer, "pad_token_id", None))
+        self.pad_id: int = next((token for token in known if token is not None and 0 <= token < self.vocabulary), 0)
+
+    @abstractmethod
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        """The shape of a source, from its first record."""
+
+    @abstractmethod
+    def encode(self, example: Example) -> Row: ...
+
+    @abstractmethod
+    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
+        """Made-up rows of these lengths, for tracing."""
+
+    def _length(self, flag: str, default: int, limit: int | None = None) -> int:
+        given, limit = getattr(self.settings, flag), limit or self.source.position_limit
+        if given and limit and given > limit:
+            raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
+        return int(given or min(default, limit or default))
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.source.tokenizer is None:
+            raise UserError("Text needs a tokenizer, and the model has none. Name one with --tokenizer_name.")
+        return self.source.tokenizer
+
+    def identity(self) -> object:
+        """Everything that `encode` depends on, as the key of its cache."""
+        tokenizer: Any = self.source.tokenizer
+        if hasattr(tokenizer, "backend_tokenizer"):
+            # The backend keeps the truncation of its last call, and that is no part of what it is.
+            tokenizer.backend_tokenizer.no_truncation()
+            content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
+            tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
+        options = (self.settings.source_prefix, self.settings.source_lang, self.settings.target_lang)
+        return (self.name, Hasher.hash(tokenizer), self.vocabulary, self.max_length, self.max_target_length, options)
+
+    def tokenise(self, limit: int, **texts: Any) -> tuple[Any, bool]:
+        """The encoding, and whether it was cut. The tokenizer truncates, so that its closing tokens survive."""
+        encoding = self.tokenizer(**texts, verbose=False)
+        if len(encoding["input_ids"]) <= limit:
+            return encoding, False
+        return self.tokenizer(**texts, truncation=True, max_length=limit), True
+
+    def check_vocabulary(self, input_ids: list[int], labels: Iterable[int] = ()) -> None:
+        tokens = [*input_ids, *(label for label in labels if label != IGNORED)]
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocabulary:
+                raise BadRowError(
+                    f"token {token} is outside the model's vocabulary of {self.vocabulary}. Use the model's tokenizer"
+                )
+
+    def probe_tokens(self, length: int, seed: int) -> list[int]:
+        """Ordinary tokens, since special ones sit at either end of a vocabulary."""
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randint(self.vocabulary // 4, self.vocabulary // 2, (length,), generator=generator).tolist()
+
+    def padded_inputs(self, rows: list[list[int]]) -> dict[str, Tensor]:
+        return {"input_ids": padded(rows, self.pad_id), "attention_mask": padded([[1] * len(row) for row in rows], 0)}
+
+    @property
+    def is_rounded_coarsely(self) -> bool:
+        return self.settings.precision != "fp32" or bool(self.settings.forwarded.get("tf32"))
+
+    def require_rows_apart(self, alone: Tensor, together: Tensor) -> None:
+        if not (alone - together).norm() <= (5e-2 if self.is_rounded_coarsely else 1e-4) * together.norm():
+            raise UserError(
+                "This model gives a row another result beside other rows or padding than alone, so training would "
+                "depend on the strategy. Use another model, or try --attn_implementation eager."
+            )
+
+
+def padded(rows: list[list[int]], filler: int, side: str = "right") -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
