@@ -15,8 +15,7 @@ from ds_toolkit.checkpoints.export import unpack_checkpoint
 from ds_toolkit.checkpoints.store import is_checkpoint, writing
 from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.ds_config.generate import Config, Sizing
-from ds_toolkit.ds_config.resolve import resolve
-from ds_toolkit.ds_config.user_file import lookup
+from ds_toolkit.ds_config.resolve import nvme_parent, resolve
 from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
 from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.job import Job
@@ -110,12 +109,8 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     settings, world, strategy = job.settings, job.world, job.strategy
     swap_folder = ""
     if strategy.uses_nvme:
-        in_file = (lookup(template, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
-        parent = next(
-            path for path in (settings.nvme_path, *in_file, settings.output_dir) if path not in (None, "auto")
-        )
         # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
-        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(Path(str(parent))))
+        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(nvme_parent(template, settings)))
         cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
     memory = min(world.gather(job.capacity(world.device)))
     config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -43,6 +44,8 @@ def claim_output(
     if world.on_main(lambda: _has_run_in(folder, agents)):
         notify("torchrun has restarted the ranks.")
         request = "latest" if not request or world.on_main(lambda: folders.whole_steps_in(folder)) else request
+    if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
+        notify(f"Moved the earlier run to {aside}.")
     checkpoint = None
     if request == "latest":
         checkpoint = folders.find_latest(folder, world, notify)
@@ -50,6 +53,23 @@ def claim_output(
         checkpoint = folders.open_whole(Path(request).expanduser(), world)
     world.on_main(lambda: _require_room(folder, request, checkpoint))
     return folder, checkpoint
+
+
+def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
+    """Nothing is deleted. What is not a run's, such as data, stays."""
+    earlier = {
+        path for pattern in (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL) for path in folder.glob(pattern)
+    }
+    if not earlier:
+        return None
+    model = Path(str(settings.model_name_or_path or settings.config_name)).resolve()
+    if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
+        raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")
+    aside = next(path for number in count(1) if not (path := folder / f"replaced-{number}").exists())
+    aside.mkdir()
+    for path in earlier:
+        path.rename(aside / path.name)
+    return aside
 
 
 def note_launch(folder: Path, world: World) -> None:

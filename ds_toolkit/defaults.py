@@ -7,7 +7,7 @@ from pathlib import Path
 from ds_toolkit.ds_config import user_file
 from ds_toolkit.ds_config.generate import Config, generate
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import require_file
+from ds_toolkit.files import existing_paths
 from ds_toolkit.layout import with_group_size, with_split
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS, Strategy, preset
@@ -23,14 +23,16 @@ _SAMPLE_RUN = {
     "generation_max_length": 32,
     "sample_prompt": "What is a compiler?",
 }
-_DATA_FLAGS = ("train_file", "validation_file", "test_file")
+_DATA_FLAGS = ("train_file", "validation_file", "test_file", "data_dir")
 
 
 def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) -> Settings:
     """Fill in the model, the data and what to do with them."""
+    for remark in settings.remarks:
+        notify(remark)
     for flag in _DATA_FLAGS:
         if getattr(settings, flag) is not None:
-            require_file(getattr(settings, flag), f"--{flag}")
+            existing_paths(getattr(settings, flag), f"--{flag}")
     if not trains:
         if settings.do_train or settings.train_file or settings.resume_from_checkpoint:
             raise UserError("`evaluate` does not train. Give the rows as --validation_file, or use `train`.")
@@ -53,7 +55,7 @@ def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) ->
     if settings.config_name and settings.lora_rank:
         notify("The random base weights are not saved, so this adapter serves for timing only.")
     if settings.do_train is None:
-        settings = replace(settings, do_train=bool(settings.train_file or settings.dataset_name))
+        settings = replace(settings, do_train=settings.has_training_rows)
     _refuse_idle_flags(settings)
     return settings
 
@@ -84,7 +86,7 @@ def choose_strategy(
     if settings.strategy == "auto":
         settings = replace(settings, strategy=None)
     if settings.deepspeed is not None:
-        config = user_file.read(settings.deepspeed)
+        config = user_file.read(settings.deepspeed, notify)
         strategy = user_file.strategy_of(config, settings.deepspeed)
         named = preset(settings.strategy) if settings.strategy else strategy
         if named.split != "none" and strategy.split == "none":

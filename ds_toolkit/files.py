@@ -1,13 +1,24 @@
 """Reading text as people save it, and writing files whole."""
 
-import codecs
+import bz2
+import glob
+import gzip
+import io
 import json
-from collections.abc import Iterator
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, first_line
+
+COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+FENCE = r" *```\w* *\n"
+# A byte that is not UTF-8, as `surrogateescape` keeps it.
+_UNDECODED = "[\udc80-\udcff]"
 
 
 def require_file(path: str, flag: str) -> None:
@@ -17,24 +28,88 @@ def require_file(path: str, flag: str) -> None:
         raise UserError(f"{flag}: there is no file {path}. Check the path; relative ones start at {Path.cwd()}.")
 
 
-@contextmanager
-def open_text(path: str | Path) -> Iterator[TextIO]:
-    """Open UTF-8, or UTF-16 with a byte-order mark. Other encodings cannot be told apart, so they are refused.
+def existing_paths(name: str, flag: str) -> list[Path]:
+    """A file or a folder, a pattern's matches, or files that share a name, as train.source and train.target do."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        if not (path.is_file() or path.is_dir()):
+            raise UserError(
+                f"{flag}: {name} is a pipe or a device, and rows are read more than once. Save it as a file."
+            )
+        return [path]
+    if name and (found := sorted(map(Path, glob.glob(str(path), recursive=True)))):
+        return found
+    if path.name and (found := sorted(path.parent.glob(f"{glob.escape(path.name)}.*"))):
+        return found
+    raise UserError(f"{flag}: there is no file {name}. Check the path; relative ones start at {Path.cwd()}.")
 
-    Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows.
-    """
+
+@contextmanager
+def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
+    opener: Any = COMPRESSIONS.get(Path(path).suffix.lower(), open)
     try:
-        with open(path, "rb") as raw:
-            start = raw.read(1024)
-        is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if b"\0" in start and not is_utf16:
-            raise UnicodeError
-        with open(path, encoding="utf-16" if is_utf16 else "utf-8-sig") as text:
+        with opener(path, "rb") as file:
+            yield file
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.") from None
+
+
+def encoding_of(path: str | Path, notify: Callable[[str], None] | None = None) -> str:
+    """Unicode's encodings show in the bytes. Others do not, so Excel's usual one is assumed only aloud."""
+    with _open_bytes(path) as file:
+        encoding = json.detect_encoding(file.read(4))
+    if encoding != "utf-8":
+        return encoding
+    first_odd, has_utf8, is_western = None, False, True
+    with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        lines = 1
+        for chunk in iter(lambda: text.read(2**20), ""):
+            if not chunk.isascii():
+                if first_odd is None and (
+                    odd := re.search(f"[^\n]{{0,20}}{_UNDECODED}[^\n]{{0,20}}", chunk)
+                    if re.search(_UNDECODED, chunk)
+                    else None
+                ):
+                    first_odd = (lines + chunk.count("\n", 0, odd.start()), odd[0].encode(errors="surrogateescape"))
+                has_utf8 = has_utf8 or bool(re.search("[^\x00-\x7f\udc80-\udcff]", chunk))
+                # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
+                is_western = is_western and not re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk)
+            lines += chunk.count("\n")
+    if first_odd is None:
+        return encoding
+    if notify is None or has_utf8 or not is_western:
+        remedy = "Save it as UTF-8" + (", or name its --encoding, such as cp1251 or gb18030" if notify else "")
+        raise UserError(f"{path}, line {first_odd[0]}: not UTF-8 text. {remedy}.")
+    notify(
+        f"{path} is not UTF-8, and is read as Windows-1252. Line {first_odd[0]} then has "
+        f"{first_odd[1].decode('cp1252')!r}. If that is wrong, name its --encoding."
+    )
+    return "cp1252"
+
+
+@contextmanager
+def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows."""
+    encoding = encoding or encoding_of(path)
+    try:
+        with _open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
             yield text
     except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+        raise UserError(f"{path} is not {encoding} text throughout. Save it as UTF-8.") from None
+    except LookupError as error:
+        if isinstance(error, KeyError | IndexError):
+            raise
+        raise UserError(f"There is no --encoding {encoding}. Give one such as utf-8, cp1252 or gb18030.") from None
+
+
+def read_settings_text(path: str) -> str:
+    """Without a code fence around the whole, as from a chat or a README, and with its lines where they were."""
+    with open_text(path) as file:
+        text = file.read()
+    fenced = re.fullmatch(rf"(\s*?){FENCE}(.*\n)\s*```\s*", text, re.DOTALL)
+    return f"{fenced[1]}\n{fenced[2]}" if fenced else text
 
 
 def write_new(path: str, text: str) -> None:

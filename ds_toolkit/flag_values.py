@@ -1,10 +1,12 @@
 """Flags' values, from text or from Python, in the types that `Settings` has."""
 
 import json
+from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.old_flags import OLD_FLAGS, modernised
 from ds_toolkit.settings import FLAGS
 from ds_toolkit.trainer_flags import FORWARDED, REFUSED
 
@@ -20,9 +22,9 @@ def plain_type(annotation: Any) -> Any:
 TYPES = {name: plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
 
 
-def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
+def typed_values(raw: dict[str, Any], notify: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
     values = {}
-    for name, value in raw.items():
+    for name, value in modernised(raw, lambda value: _TRUTH.get(str(value).lower()) is False, notify).items():
         if name in REFUSED:
             refusal = REFUSED[name]
             if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
@@ -34,7 +36,7 @@ def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
 
 def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
     for name in values:
-        if name not in TYPES and name not in REFUSED:
+        if name not in (*TYPES, *REFUSED, *OLD_FLAGS):
             hint = (
                 " A DeepSpeed file goes after --deepspeed."
                 if "zero_optimization" in values
@@ -63,10 +65,16 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if kind is bool:
             return _TRUTH[str(value).lower()]
         if kind is int:
-            return int(str(value).removesuffix(".0"))
+            return int(str(value)) if str(value).isdigit() else _whole(float(str(value)))
         return kind(str(value))
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f"--{name} is {value!r}. Give {wanted}.") from None
+
+
+def _whole(number: float) -> int:
+    if not number.is_integer():
+        raise ValueError
+    return int(number)
 
 
 def _nested(value: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 
 import ds_toolkit
 from ds_toolkit import nvml
+from ds_toolkit.errors import UserError
 
 CPU = torch.device("cpu")
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datasets")
@@ -37,6 +38,13 @@ def free_bytes(device: torch.device) -> int:
 def has_fast_bf16(device: torch.device) -> bool:
     # `torch.cuda.is_bf16_supported` also counts emulation, which is slower than fp32.
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def require_precision(precision: str, device: torch.device) -> None:
+    if precision == "fp16" and device.type == "cpu":
+        raise UserError("fp16 does not run on CPUs. Drop --fp16 (or the DeepSpeed file's), or use --bf16.")
+    if precision == "bf16" and device.type == "cuda" and not has_fast_bf16(device):
+        raise UserError(f"A {device_name(device)} has no bf16. Drop --bf16 (or the DeepSpeed file's), or use --fp16.")
 
 
 def memory_bytes(device: torch.device, local_ranks: int) -> int:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ds_toolkit import hardware
-from ds_toolkit.data.readers import Source, dataset_sources, file_source
+from ds_toolkit.data.readers import dataset_sources, file_source, folder_sources
+from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Rows, load_rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
@@ -22,6 +23,7 @@ from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.world import World
 
 Notify = Callable[[str], None]
+_BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
 
 
 def prepare_job(
@@ -34,7 +36,8 @@ def prepare_job(
 ) -> Job:
     """Rows and model are those that the settings name, unless they are given."""
     settings = with_precision(settings, world, notify)
-    sources = sources or _sources(settings)
+    source = source or open_model(settings)
+    sources = sources or _sources(settings, source, notify)
     if settings.do_eval is None:
         settings = replace(settings, do_eval="validation" in sources)
     wanted = {
@@ -50,7 +53,7 @@ def prepare_job(
         if wanted[split] and split not in sources:
             raise UserError(f"These flags need {split} rows, and there are none. Give --{split}_file.")
 
-    task = choose_task(source or open_model(settings), settings, sources["train"] if settings.do_train else None)
+    task = choose_task(source, settings, sources["train"] if settings.do_train else None)
     if settings.predict_with_generate is None:
         generates = task.generates_by_default and not settings.prediction_loss_only
         task.settings = replace(task.settings, predict_with_generate=generates)
@@ -58,8 +61,6 @@ def prepare_job(
     _check_best_metric(settings, task)
     if settings.fp16 and "t5" in task.source.config.model_type:
         notify("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
-    for notice in task.notices:
-        notify(notice)
 
     rows = {split: load_split(sources[split], split, task, notify) if wanted[split] else None for split in wanted}
     if len(set(world.gather(tuple(each.fingerprint for each in rows.values() if each is not None)))) > 1:
@@ -74,8 +75,9 @@ def prepare_job(
 
 
 def with_precision(settings: Settings, world: World, notify: Notify) -> Settings:
-    if settings.fp16 and world.device.type == "cpu":
-        raise UserError("fp16 does not run on CPUs. Drop --fp16 (or the DeepSpeed file's), or use --bf16.")
+    if world.device.index is not None or world.device.type == "cpu":
+        # Otherwise the GPUs are only described, for a plan.
+        hardware.require_precision(settings.precision, world.device)
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not settings.devices:
         notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
     if settings.bf16 is None:
@@ -83,13 +85,16 @@ def with_precision(settings: Settings, world: World, notify: Notify) -> Settings
     return settings
 
 
-def _sources(settings: Settings) -> dict[str, Source]:
-    sources = {}
+def _sources(settings: Settings, model: ModelSource, notify: Notify) -> dict[str, Source]:
+    block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
+    reading, sources = replace(Reading.of(settings, notify), block_length=block_length), {}
     if settings.dataset_name:
-        sources = dataset_sources(settings.dataset_name, settings.dataset_config_name)
+        sources = dataset_sources(settings.dataset_name, settings.dataset_config_name, reading)
+    if settings.data_dir:
+        sources = folder_sources(settings.data_dir, reading)
     for split in ("train", "validation", "test"):
         if path := getattr(settings, f"{split}_file"):
-            sources[split] = file_source(path, f"--{split}_file")
+            sources[split] = file_source(path, f"--{split}_file", reading, split)
     return sources
 
 
@@ -108,6 +113,21 @@ def _check_best_metric(settings: Settings, task: TextTask) -> None:
         raise UserError("--save_strategy best needs --metric_for_best_model and --eval_strategy. Add them.")
 
 
+def _some(places: list[str]) -> str:
+    return "; ".join(places[:3]) + "; ..." * (len(places) > 3)
+
+
+def note_skipped(rows: Rows, task: TextTask, notify: Notify) -> None:
+    """And what the task has found so far."""
+    while task.notices:
+        notify(task.notices.pop(0))
+    if count := rows.skipped.count:
+        first = "".join(f"\n  {problem}." for problem in rows.skipped.problems)
+        notify(
+            f"Skipped {words.counted(count, 'bad row')} of {rows.source.name}{', first of all' * (count > 3)}:{first}"
+        )
+
+
 def note_long_prompts(rows: Rows, task: LanguageModelTask, flag: str, notify: Notify) -> None:
     if long := int((rows.column("prompt_size") > task.max_prompt_length).sum()):
         notify(
@@ -124,7 +144,11 @@ def load_split(source: Source, split: str, task: TextTask, notify: Notify) -> Ro
         "test": settings.max_predict_samples,
     }[split]
     recognise = partial(task.recognise, source=source.name, split=split)
-    rows = load_rows(source, recognise, task.encode, task.identity(), limit=limit)
+    workers = settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS)
+    rows = load_rows(source, recognise, task.encode, task.identity(), limit=limit, workers=workers)
+    note_skipped(rows, task, notify)
+    if split == "train" and (blank := rows.places_of_blank_answers()):
+        notify(f"An empty answer is learnt from {words.counted(len(blank), 'row')} of {source.name} ({_some(blank)}).")
     is_generated = split == "test" or (split == "validation" and settings.predict_with_generate)
     if is_generated and isinstance(task, LanguageModelTask):
         note_long_prompts(rows, task, "--generation_max_length", notify)
@@ -137,7 +161,7 @@ def load_split(source: Source, split: str, task: TextTask, notify: Notify) -> Ro
         cause, remedy = f"truncation to {task.max_length} tokens cuts off the whole answer", "Raise --max_length."
     if not has_items.any():
         raise UserError(f"No row of {source.name} has anything left to learn: {cause}. {remedy}")
-    places = ", ".join(rows.table[empty[:3].tolist()]["place"]) + (", ..." if len(empty) > 3 else "")
+    places = _some(rows.table[empty[:4].tolist()]["place"])
     effect = "Leaving out" if split == "train" else "The validation loss passes over"
     notify(
         f"{effect} {words.counted(len(empty), 'row')} of {source.name} with nothing left to learn ({places}): "

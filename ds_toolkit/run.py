@@ -27,6 +27,7 @@ from ds_toolkit.files import write_json
 from ds_toolkit.planner.forecast import Forecast, settle
 from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report import overview, records, words
+from ds_toolkit.report.dry_run import dry_run
 from ds_toolkit.report.progress import ProgressReport
 from ds_toolkit.report.samples import SampleReport, sample
 from ds_toolkit.report.screen import Screen
@@ -42,8 +43,10 @@ _TRAIN_IN_LESS = (
 )
 
 
-def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, float]:
+def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, Any]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
+    if settings.dry_run:
+        return dry_run(_prepared_job(settings, strategy, world, screen), screen)
     with explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         folder, checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)

@@ -44,14 +44,16 @@ class Settings:
     lora_target_modules: list[str] | None = _flag(None, "model", "default: every linear layer but the head")
 
     task: TaskName | None = _flag(None, "data", "default: inferred from the model and the columns")
-    train_file: str | None = _flag(None, "data", ".jsonl, .json, .csv, .tsv, .parquet or .txt")
+    train_file: str | None = _flag(None, "data", "a file, a folder or a pattern: JSON, CSV, Parquet, text, ...")
     validation_file: str | None = _flag(None, "data", "rows to evaluate on")
     test_file: str | None = _flag(None, "data", "rows for --do_predict")
+    data_dir: str | None = _flag(None, "data", "a folder whose files are named train, val and test")
     dataset_name: str | None = _flag(None, "data", "a `datasets` name or saved folder, instead of files")
     dataset_config_name: str | None = _flag(None, "data", "the dataset's configuration")
     source_column: str | None = _flag(None, "data", "the input column, where it is not recognised")
     target_column: str | None = _flag(None, "data", "the answer or label column, where it is not recognised")
     source_prefix: str = _flag("", "data", "text put before every source, such as 'summarize: '")
+    task_params: str | None = _flag(None, "data", "take the prefix from this entry of the model's task_specific_params")
     source_lang: str | None = _flag(None, "data", "translation: the source language's code")
     target_lang: str | None = _flag(None, "data", "translation: the target language's code")
     chat_template: str | None = _flag(None, "data", "a Jinja file to use as the tokenizer's chat template")
@@ -60,6 +62,10 @@ class Settings:
     max_train_samples: int | None = _flag(None, "data", "use the first N training rows", 1)
     max_eval_samples: int | None = _flag(None, "data", "use the first N validation rows", 1)
     max_predict_samples: int | None = _flag(None, "data", "use the first N test rows", 1)
+    encoding: str | None = _flag(None, "data", "of text files that are not Unicode, such as cp1251")
+    skip_bad_rows: bool = _flag(False, "data", "count and leave out rows that cannot be read, instead of stopping")
+    preprocessing_num_workers: int | None = _flag(None, "data", "processes that tokenise (default: the cores)", 1)
+    dry_run: bool = _flag(False, "data", "show rows as the model will see them, and stop")
 
     text_columns: list[str] | None = _flag(None, "labels", "a row's texts, where they are not recognised")
     problem_type: Problem | None = _flag(None, "labels", "classification (default: inferred from the labels)")
@@ -83,6 +89,7 @@ class Settings:
     local_rank: int = _flag(-1, "devices", "passed by the deepspeed launcher")
 
     output_dir: str | None = _flag(None, "training", "default: a new folder under runs/")
+    replace_run: bool = _flag(False, "training", "move an earlier run in --output_dir aside, instead of stopping")
     do_train: bool | None = _flag(None, "training", "default: when there are training rows")
     global_batch_size: int | None = _flag(
         None, "training", "rows per step (default: batch x accumulation x replicas)", 1
@@ -114,6 +121,8 @@ class Settings:
     forwarded: dict[str, Any] = field(default_factory=dict)
     # What the user set, as opposed to defaults: a DeepSpeed file may override only the latter.
     given: frozenset[str] = frozenset()
+    # For the user, about the flags as they were written.
+    remarks: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
@@ -129,6 +138,10 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FLAGS} | self.forwarded
+
+    @property
+    def has_training_rows(self) -> bool:
+        return bool(self.train_file or self.dataset_name or self.data_dir)
 
     @property
     def precision(self) -> Precision:
@@ -178,6 +191,7 @@ _BELOW = {"label_smoothing_factor": 1, "lora_dropout": 1, "adam_beta1": 1, "adam
 _EXCLUSIVE = (
     ("model_name_or_path", "config_name"),
     ("dataset_name", "train_file"),
+    ("dataset_name", "data_dir"),
     ("source_column", "text_columns"),
     ("bf16", "fp16"),
     ("predict_with_generate", "prediction_loss_only"),

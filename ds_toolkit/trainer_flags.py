@@ -120,5 +120,4 @@ REFUSED: dict[str, Refusal] = {
     "remove_unused_columns": Refusal(_COLUMNS, True),
     "label_names": Refusal(_COLUMNS),
     "length_column_name": Refusal(_SORTED),
-    "sortish_sampler": Refusal(_SORTED, False),
 }

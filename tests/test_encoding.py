@@ -125,7 +125,7 @@ def test_unclear_columns_are_refused(fields, phrase):
         ({"text": "\ud800"}, "surrogate"),
         ({"input_ids": [5, 9999]}, "vocabulary"),
         ({"input_ids": [5, 6], "labels": [5]}, "one label per token"),
-        ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, "history"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "history"),
     ],
 )
 def test_bad_rows(fields, phrase):

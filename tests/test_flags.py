@@ -8,6 +8,7 @@ from transformers import Seq2SeqTrainingArguments
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.errors import UserError
 from ds_toolkit.launch import Place, launched_place
+from ds_toolkit.old_flags import OLD_FLAGS
 from ds_toolkit.settings import FLAGS
 from ds_toolkit.trainer_flags import FORWARDED, REFUSED
 from tests.ranks import ROOT, shell
@@ -19,7 +20,7 @@ def parse(*words):
 
 def test_every_training_argument_is_honoured_or_refused():
     fields = {field.name for field in dataclasses.fields(Seq2SeqTrainingArguments)}
-    assert fields == (fields & FLAGS.keys()) | FORWARDED.keys() | REFUSED.keys()
+    assert fields == (fields & FLAGS.keys()) | FORWARDED.keys() | REFUSED.keys() | (fields & OLD_FLAGS.keys())
     assert not (FLAGS.keys() & FORWARDED.keys() or FLAGS.keys() & REFUSED.keys() or FORWARDED.keys() & REFUSED.keys())
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from ds_toolkit.data.shapes import Tokens
+from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import head_loss
 from ds_toolkit.models.packing import packed_inputs, rows_of

@@ -75,3 +75,13 @@ def test_the_order_of_rows_is_fixed_for_good():
 
 def test_drop_last():
     assert [len(step) for step in StepOrder(21, 8, seed=None, drop_last=True)] == [8, 8]
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(lengths=st.lists(st.integers(1, 99), min_size=1, max_size=60), batch=st.integers(1, 70), ranks=st.integers(1, 9))
+def test_an_epoch_has_every_row_once_on_some_rank(lengths, batch, ranks):
+    seen = []
+    for step in StepOrder(len(lengths), batch, seed=1):
+        plan = schedule(decoder(*(lengths[row] for row in step)), Layout(ranks, 2 * max(lengths)))
+        seen += [step[at] for share in plan for group in share for at in group]
+    assert sorted(seen) == list(range(len(lengths)))

@@ -18,6 +18,7 @@ from ds_toolkit.api.crew import Crew
 from ds_toolkit.api.subject import Data, Subject
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.flag_values import known_settings, typed_values
 from ds_toolkit.models.build import base_model
@@ -27,7 +28,7 @@ from ds_toolkit.settings import FLAGS, Settings
 
 _DEFAULT_BATCH_SIZE = 32
 _CALLS_OWN = (
-    *("train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name"),
+    *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_config_name", "dry_run"),
     *("do_train", "do_eval", "do_predict", "num_train_epochs", "max_steps", "eval_strategy", "sample_prompt"),
     *("gradient_accumulation_steps", "train_sampling_strategy"),
 )
@@ -79,7 +80,7 @@ class Model:
             # Rounding a user's features to eight bits is for the user to ask for.
             flags = {"bf16": False} | flags
         self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
-        Settings.of(self._flags)
+        self._reading = Reading.of(Settings.of(self._flags), warnings.warn)
         self._crew: Crew | None = None
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
@@ -104,9 +105,9 @@ class Model:
         """
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
-        splits = {"train": self._subject.data(data, targets, "The training data")}
+        splits = {"train": self._subject.data(data, targets, "The training data", self._reading)}
         if validation_data is not None:
-            splits["validation"] = self._subject.data(validation_data, None, "The validation data")
+            splits["validation"] = self._subject.data(validation_data, None, "The validation data", self._reading)
         rate = self._flags.get("learning_rate", 1e-3 if self._subject.loss else 5e-5)
         values = {
             "num_train_epochs": epochs,
@@ -133,12 +134,12 @@ class Model:
 
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """The loss, the task's scores or the `metrics`, and the count of rows."""
-        rows = self._subject.data(data, targets, "The validation data")
+        rows = self._subject.data(data, targets, "The validation data", self._reading)
         return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
         """In the rows' order: a plain module's outputs as tensors, or a list of texts, labels or numbers."""
-        rows = self._subject.data(data, None, "The data")
+        rows = self._subject.data(data, None, "The data", self._reading)
         return self._ready({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

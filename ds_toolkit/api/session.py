@@ -16,8 +16,8 @@ from ds_toolkit.api.subject import Data, Subject
 from ds_toolkit.assemble import assemble
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
-from ds_toolkit.data.examples import ExampleRows, Examples
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError

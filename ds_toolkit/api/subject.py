@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from ds_toolkit.data.examples import Examples, as_column, columns_of_records
-from ds_toolkit.data.readers import Source, dataset_source, file_source, listed_source
+from ds_toolkit.data.readers import dataset_source, file_source, listed_source
+from ds_toolkit.data.records import Reading, Source
+from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
@@ -43,18 +44,21 @@ class Subject:
             tensors |= self.layers.state_dict(prefix=f"{path}.{HEAD}.layers.".lstrip("."), keep_vars=True)
         return tensors
 
-    def data(self, content: Any, targets: Any, name: str) -> Data:
+    def data(self, content: Any, targets: Any, name: str, reading: Reading) -> Data:
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
             raise UserError(
                 f"{name} is a {type(content).__name__}, and every rank must be able to take any row. Give one dataset "
                 "that has a length, a dataframe or a file."
             )
-        return self._examples(content, targets, name) if self.loss else _records(content, targets, name)
+        if isinstance(content, str | os.PathLike) and targets is None:
+            source = file_source(
+                os.path.abspath(content), name, reading, "train" if "training" in name else "validation"
+            )
+            return self._examples(columns_of_records(source), None, name) if self.loss else source
+        return self._examples(content, targets, name) if self.loss else _records(content, targets, name, reading)
 
     def _examples(self, content: Any, targets: Any, name: str) -> Examples:
-        if isinstance(content, str | os.PathLike):
-            content = columns_of_records(file_source(os.fspath(content), name))
-        elif isinstance(content, TensorDataset) and not self.collate:
+        if isinstance(content, TensorDataset) and not self.collate:
             content = content.tensors
         options = (self.targets, self.inputs, self.collate)
         if targets is None and not isinstance(content, Mapping | tuple | Tensor | np.ndarray | pd.DataFrame):
@@ -80,13 +84,11 @@ def _columns(content: Any) -> Any:
     return tuple(map(_columns, content)) if isinstance(content, tuple) else as_column(content)
 
 
-def _records(content: Any, targets: Any, name: str) -> Source:
+def _records(content: Any, targets: Any, name: str, reading: Reading) -> Source:
     if isinstance(content, tuple) and len(content) == 2 and targets is None:
         content, targets = content
-    if targets is None and isinstance(content, str | os.PathLike):
-        return file_source(os.path.abspath(content), name)
     if targets is None and isinstance(content, datasets.Dataset):
-        return dataset_source(name, content)
+        return dataset_source(name, content, reading)
     if isinstance(content, Mapping):
         content = pd.DataFrame(content)
     if isinstance(content, pd.DataFrame):
@@ -99,7 +101,7 @@ def _records(content: Any, targets: Any, name: str) -> Source:
         if len(targets) != len(rows):
             raise UserError(f"{name} has {len(rows)} rows and {len(targets)} targets. Make them equally long.")
         rows = [row | {"label": _plain(label)} for row, label in zip(rows, list(targets), strict=True)]
-    return listed_source(name, rows)
+    return listed_source(name, rows, reading)
 
 
 def _plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_toolkit import hardware
-from ds_toolkit.data.shapes import IGNORED
+from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import DTYPES

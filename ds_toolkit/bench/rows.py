@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ds_toolkit.data.shapes import IGNORED
+from ds_toolkit.data.examples import IGNORED
 
 # Prompt or source tokens, and answer or target tokens.
 Lengths = tuple[int, int]

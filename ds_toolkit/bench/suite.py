@@ -32,6 +32,9 @@ NOT_REHEARSED = (
         "num_train_epochs",
         "do_train",
         "sample_prompt",
+        "sample_every",
+        "dry_run",
+        "replace_run",
     ),
     *("validation_file", "test_file", "do_eval", "do_predict", "eval_strategy", "eval_steps", "eval_on_start"),
     *("max_eval_samples", "max_predict_samples", "load_best_model_at_end", "metric_for_best_model"),
@@ -152,4 +155,12 @@ def as_record(suite: Suite) -> dict[str, Any]:
     return asdict(suite) | {"workloads": {name: short(flags) for name, flags in suite.workloads.items()}}
 
 
-PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "train_file", "dataset_name", "chat_template")
+PATH_FLAGS = (
+    "model_name_or_path",
+    "config_name",
+    "tokenizer_name",
+    "train_file",
+    "data_dir",
+    "dataset_name",
+    "chat_template",
+)

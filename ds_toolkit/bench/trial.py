@@ -68,7 +68,7 @@ def _with_steps(suite: Suite, cell: Cell) -> Flags:
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
     """A workload without data gets made-up rows, the same in every run."""
     flags = _with_steps(suite, cell)
-    if flags.get("train_file") or flags.get("dataset_name"):
+    if Settings.of(flags).has_training_rows:
         return flags
     source = open_model(Settings.of(flags))
     if flags.get("task", source.task) in ("classification", "embedding") or source.is_encoder:
@@ -197,7 +197,7 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
     # The first step is there to make the optimizer's state, which the shortest rows do as well.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
-    about_data = ("dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
+    about_data = ("data_dir", "dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
     replaced = (*about_data, "max_train_samples") if workload["generates"] else ()
     flags = {
         name: value

@@ -33,6 +33,10 @@ MODEL_FILES = (
     "chat_template.jinja",
     "modules.json",
 )
+BESIDE_A_MODEL = (
+    *("model.safetensors.index.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.spm", "*sentence_*.json", "softmax_head.*", "[0-9]_[A-Z]*"),
+)
 # Left by a run that finished, and by one that may not have.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
 PROGRESS = (METRICS, "checkpoint-*")

@@ -1,31 +1,40 @@
 """`ds-toolkit config`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from ds_toolkit.cli.flags import Parser
+from ds_toolkit.ds_config import user_file
 from ds_toolkit.ds_config.generate import Sizing, generate
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.files import write_new
 from ds_toolkit.settings import parse_size
 from ds_toolkit.strategy import PRESETS, Strategy, preset
+from ds_toolkit.text import printable
 
-CONFIG = "Write the DeepSpeed JSON of a strategy."
+CONFIG = "Write the DeepSpeed JSON of a strategy, or check one of yours."
 
 
 def config(arguments: list[str]) -> int:
     names = ", ".join(name for name, strategy in PRESETS.items() if _has_file(strategy))
     parser = Parser("config", CONFIG)
-    parser.add_argument("--strategy", default="zero3", help=f"{names} (default: zero3)")
+    parser.add_argument("--strategy", help=f"{names} (default: zero3)")
     parser.add_argument("--model_name_or_path", help='size the buckets to this model, instead of leaving them "auto"')
     parser.add_argument("--device_memory", metavar="SIZE", help="and to a device of this size, such as 24GB")
     parser.add_argument("--nvme_path", help="zero3-nvme: a folder on a fast disk")
     parser.add_argument("--output_file", help="a new file to write (default: standard output)")
-    parser.add_argument("--json", action="store_true", help="accepted for symmetry: the output is always JSON")
+    parser.add_argument("--check", metavar="FILE", help="instead: say what a run here would make of this file")
+    parser.add_argument("--json", action="store_true", help="with --check: print the findings as JSON")
     flags = parser.read(arguments)
+    if flags["check"] is not None:
+        if other := [name for name, value in flags.items() if value and name not in ("check", "json")]:
+            raise UserError(f"--{other[0]} is for writing a file, and --check reads one. Drop one of them.")
+        return _check(flags["check"], flags["json"])
 
-    strategy = preset(flags["strategy"])
+    strategy = preset(flags["strategy"] or "zero3")
     if not _has_file(strategy):
         raise UserError(f"{strategy.name} has no DeepSpeed file. Train with --strategy, or choose from {names}.")
     if flags["nvme_path"] and not strategy.uses_nvme:
@@ -44,6 +53,19 @@ def config(arguments: list[str]) -> int:
         print(text)
     else:
         write_new(flags["output_file"], text + "\n")
+    return 0
+
+
+def _check(path: str, wants_json: bool) -> int:
+    notices: list[str] = []
+    # A mistake in the file itself is answered before torch is imported.
+    user_file.read(path, lambda _: None)
+    with redirect_stdout(sys.stderr):
+        from ds_toolkit.engines.config_check import check_file
+
+        name = check_file(path, notices.append).name
+    lines = [*(f"note: {notice}" for notice in notices), f"{path} runs as {name} on this machine."]
+    print(json.dumps({"strategy": name, "notices": notices}, indent=2) if wants_json else printable("\n".join(lines)))
     return 0
 
 

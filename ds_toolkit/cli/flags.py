@@ -4,15 +4,16 @@ import argparse
 import json
 import re
 from collections.abc import Container
-from dataclasses import Field
+from dataclasses import Field, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.files import open_text, require_file
+from ds_toolkit.files import read_settings_text, require_file
 from ds_toolkit.flag_values import TYPES, known_settings, plain_type, typed_values
+from ds_toolkit.old_flags import OLD_FLAGS
 from ds_toolkit.settings import FLAGS, Settings
 from ds_toolkit.trainer_flags import FORWARDED, REFUSED
 
@@ -54,7 +55,7 @@ def settings_parser(command: str, description: str) -> Parser:
 
 def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
     groups: dict[str, Any] = {}
-    for name in (name for name in (*TYPES, *REFUSED) if name not in without):
+    for name in (name for name in (*TYPES, *REFUSED, *OLD_FLAGS) if name not in without):
         shown = FLAGS.get(name) if shows_help else None
         if shown and (group := shown.metadata["group"]) not in groups:
             groups[group] = parser.add_argument_group(group)
@@ -90,7 +91,9 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     if "file" in flags:
         path = flags.pop("file")
         in_file = known_settings(read_mapping(path), path)
-    return Settings.of(typed_values(in_file | flags))
+    remarks: list[str] = []
+    values = typed_values(in_file | flags, remarks.append)
+    return replace(Settings.of(values), remarks=tuple(remarks))
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -112,8 +115,10 @@ def read_mapping(path: str) -> dict[str, Any]:
     if Path(path).suffix.lower() not in (".yaml", ".yml", ".json"):
         raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
     require_file(path, "The settings file")
-    with open_text(path) as file:
-        text = file.read()
+    # Web pages set no-break spaces where YAML wants plain ones.
+    text = re.sub(
+        r"(?m)^[ \xa0]*(?:-|[\w-]+:)?[ \xa0]*", lambda lead: lead[0].replace("\xa0", " "), read_settings_text(path)
+    )
     try:
         content = json.loads(text) if path.lower().endswith(".json") else yaml.load(text, _TextLoader)
     except (yaml.YAMLError, ValueError) as error:

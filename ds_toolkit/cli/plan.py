@@ -40,7 +40,7 @@ def plan(arguments: list[str]) -> int:
     flags = parser.read(arguments)
     own = {name: flags.pop(name) for name in (*_OWN, "calibrate", "json") if name in flags}
     settings, notices = settings_from(flags), list[str]()
-    if settings.train_file or settings.dataset_name or not (settings.model_name_or_path or settings.config_name):
+    if settings.has_training_rows or not (settings.model_name_or_path or settings.config_name):
         settings = defaults.complete(settings, trains=True, notify=notices.append)
     if settings.do_train is False:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")

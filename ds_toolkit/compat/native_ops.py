@@ -45,12 +45,12 @@ def is_built(name: str) -> bool:
     return bool(installed_ops.get(name)) or (_build_folder(name) / f"{name}.so").exists()
 
 
-def load_op(name: str, notify: Callable[[str], None]) -> None:
-    """Compile the op if need be, and say so first."""
+def require_means(name: str) -> bool:
+    """To compile the op. Returns whether it needs compiling at all."""
     from deepspeed.git_version_info import installed_ops
 
     if installed_ops.get(name):
-        return
+        return False
     if not compiler():
         raise UserError(f"Offloading compiles DeepSpeed's {name}, and there is no C++ compiler. Install g++.")
     if name == "async_io" and not has_libaio():
@@ -58,6 +58,13 @@ def load_op(name: str, notify: Callable[[str], None]) -> None:
             "NVMe offload needs the libaio headers. Install them (`apt install libaio-dev` on Debian and Ubuntu, "
             "`dnf install libaio-devel` on Fedora), or use --strategy zero3-offload."
         )
+    return True
+
+
+def load_op(name: str, notify: Callable[[str], None]) -> None:
+    """Compile the op if need be, and say so first."""
+    if not require_means(name):
+        return
     if name == "async_io":
         # Its builder would compile this one too, unannounced.
         load_op("pin_memory", notify)

@@ -1,140 +1,99 @@
-"""The rows of a module that is not a Hugging Face model: tensors of any shape, which stay as their owner has them."""
+"""The kinds of row that tasks encode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import datasets
-import numpy as np
-import torch
-import xxhash
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import default_collate
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, integers_in
 
-from ds_toolkit.data.fields import number_of
-from ds_toolkit.data.readers import Source, listed_source
-from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.shapes import Shape
-from ds_toolkit.errors import UserError, first_line, suggestion
+IGNORED = -100
 
 
 @dataclass(frozen=True)
-class Examples:
-    """`content` is a dataset of items, or else (`is_columnar`) a tree of whole columns."""
-
-    content: Any
-    count: int
-    is_columnar: bool
-    # The columns to predict and to read, where rows are mappings.
-    targets: str | Sequence[str] | None
-    inputs: Sequence[str] | None
-    collate: Callable[[list[Any]], Any] | None
-
-    def batch(self, indices: list[int]) -> tuple[Any, Any]:
-        """The inputs, and the targets or None."""
-        if self.is_columnar:
-            chosen = np.array(indices)
-            batch = tree_map(lambda column: _taken(column, chosen), self.content)
-        else:
-            batch = (self.collate or default_collate)([self.content[index] for index in indices])
-        if isinstance(batch, Mapping):
-            return self._split(batch)
-        if isinstance(batch, tuple | list) and len(batch) > 1:
-            inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
-            return self._chosen(inputs) if isinstance(inputs, Mapping) else inputs, batch[-1]
-        return batch, None
-
-    def _split(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
-        names = [self.targets] if isinstance(self.targets, str) else list(self.targets or ())
-        targets = {name: batch[name] for name in names if name in batch}
-        inputs = self._chosen({name: value for name, value in batch.items() if name not in names})
-        if not names or len(targets) < len(names):
-            return inputs, None
-        return inputs, targets[self.targets] if isinstance(self.targets, str) else targets
-
-    def _chosen(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        for name in self.inputs or ():
-            if name not in inputs:
-                raise UserError(
-                    f"The data has no column {name!r}.{suggestion(name, map(str, inputs))} Correct `inputs`."
-                )
-        return {name: inputs[name] for name in self.inputs or inputs}
-
-
-def _taken(column: Any, indices: Any) -> Any:
-    values = column[indices]
-    return values.tolist() if isinstance(values, np.ndarray) else values
-
-
-def columns_of_records(source: Source) -> dict[str, Any]:
-    """A column whose every cell reads as a number becomes numbers, since a table's cells are text."""
-    columns: dict[str, list[Any]] = {}
-    places = []
-    for record in source.read():
-        places.append(record.place)
-        for name, value in record.fields.items():
-            columns.setdefault(name, [None] * (len(places) - 1)).append(value)
-        for values in columns.values():
-            values += [None] * (len(places) - len(values))
-    return {name: _numbers(values, name, source.name, places) for name, values in columns.items()}
-
-
-def _numbers(values: list[Any], name: str, source: str, places: list[str]) -> Any:
-    filled = [value for value in values if value not in (None, "")]
-    if filled and all(isinstance(value, str) and number_of(value) is not None for value in filled):
-        if len(filled) < len(values):
-            place = next(place for place, value in zip(places, values, strict=True) if value in (None, ""))
-            raise UserError(f"{source}, {place}: {name!r} is empty. Fill it in, or remove the row.")
-        is_whole = all(value.strip().lstrip("+-").isdigit() for value in values)
-        return np.array([int(value) if is_whole else number_of(value) for value in values])
-    return np.fromiter(values, dtype=object, count=len(values))
-
-
-def as_column(values: Any) -> Any:
-    """A tensor where the values are numbers, or equally long lists of them, and otherwise an array of objects."""
-    if isinstance(values, torch.Tensor):
-        return values.detach().cpu()
-    array = np.asarray(values)
-    if array.dtype == object:
-        try:
-            array = np.array(array.tolist())
-        except ValueError:
-            return array
-    return torch.from_numpy(np.array(array)) if array.dtype.kind in "biuf" else array.astype(object)
-
-
-class Item(NamedTuple):
-    examples: Examples
-    index: int  # type: ignore[assignment]
+class Text:
+    text: str
 
 
 @dataclass(frozen=True)
-class ExampleRows(Rows):
-    """Every row counts as one token and one term of the loss."""
+class Pair:
+    source: str
+    # None in a test file without answers.
+    target: str | None
+    # A prompt is continued as it stands; any other source is followed by a line break.
+    is_prompt: bool = False
 
-    examples: Examples
 
-    @classmethod
-    def of(cls, examples: Examples, name: str) -> "ExampleRows":
-        if not examples.count:
-            raise UserError(f"{name} has no rows. Add some.")
-        try:
-            has_targets = examples.batch([0, examples.count - 1])[1] is not None
-        except (TypeError, RuntimeError) as error:
-            raise UserError(f"The rows of {name} make no batch ({first_line(error)}). Give a `collate`.") from error
-        ones = np.ones(examples.count, np.int8)
-        sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "is_cut": 0 * ones}
-        table = datasets.Dataset.from_dict(sizes | {"items": has_targets * ones})
-        rows = cls(listed_source(name, []), Shape("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
-        return replace(rows, fingerprint=rows.digest())
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Fields]
+    tools: list[Any] | None = None
+    # Turns before this one are read and not learnt, whoever speaks.
+    first_learnt: int = 1
 
-    def take(self, indices: Sequence[int]) -> list[Any]:
-        return [Item(self.examples, int(index)) for index in indices]
 
-    def digest(self) -> str:
-        """Of columns, every row. A dataset may read a file or draw noise for each item, so its length must do."""
-        digest = xxhash.xxh3_128(str(len(self)).encode())
-        for column in tree_leaves(self.examples.content) if self.examples.is_columnar else []:
-            if isinstance(column, torch.Tensor):
-                digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: list[int]
+    labels: list[int] | None
+    attention_mask: list[int] | None = None
+    token_type_ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    texts: tuple[str, ...]
+    # As they were written.
+    label: Any
+    score: Any
+    # In place of texts.
+    tokens: Tokens | None = None
+
+
+Example = Text | Pair | Chat | Tokens | Labelled
+TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
+
+asked = partial(Pair, target=None)
+continued = partial(Pair, target=None, is_prompt=True)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a source's records become examples."""
+
+    description: str
+    build: Callable[[Fields], Example]
+    # Those that it reads.
+    columns: tuple[str | None, ...] = ()
+    # Puts a question in the form that the rows have.
+    ask: Callable[[str], Example] = asked
+
+    def example(self, fields: Fields) -> Example:
+        return self.build(by_plain_name(fields))
+
+
+def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
+    ids = integers_in(fields, "input_ids")
+    mask, types = (integers_in(fields, name) if fields.get(name) is not None else None for name in TOKEN_COLUMNS[2:])
+    if mask and (len(mask) != len(ids) or not any(mask)):
+        raise BadRowError('"attention_mask" must be as long as "input_ids", and not all zero')
+    if types and len(types) != len(ids):
+        raise BadRowError('"token_type_ids" must be as long as "input_ids"')
+    return Tokens(ids, integers_in(fields, "labels") if has_labels else None, mask, types)
+
+
+def as_prompt(example: Example) -> Example:
+    """What a model should go on from, without any answer that the row has."""
+    match example:
+        case Text(text):
+            return continued(text)
+        case Pair():
+            return replace(example, target=None)
+        case Chat(messages) if messages[-1]["role"] == "assistant" and len(messages) > 1:
+            return replace(example, messages=messages[:-1])
+        case Tokens(tokens, labels) if labels and len(labels) == len(tokens) and labels[0] == IGNORED:
+            length = next((at for at, label in enumerate(labels) if label != IGNORED), len(tokens))
+            return Tokens(tokens[:length], [IGNORED] * length, (example.attention_mask or [1] * length)[:length])
+        case Tokens(tokens):
+            return replace(example, labels=[IGNORED] * len(tokens))
+    return example

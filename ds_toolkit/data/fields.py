@@ -1,11 +1,21 @@
 """Taking one value out of a record, or saying what is wrong with it."""
 
+import ast
+import json
 import math
 import re
+import unicodedata
+import warnings
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from ds_toolkit.errors import UserError, suggestion
+
 Fields = dict[str, Any]
+# Far above real use: a long novel has three million characters, and a tool call nests some ten levels.
+MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
+TOO_LONG = f"it has more than {MOST_CHARACTERS:,} characters. Split it into several rows"
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
@@ -15,7 +25,7 @@ class BadRowError(Exception):
 
 @lru_cache(1024)
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def by_plain_name(fields: Fields) -> Fields:
@@ -25,28 +35,60 @@ def by_plain_name(fields: Fields) -> Fields:
     return plain
 
 
-def text_in(fields: Fields, column: str) -> str:
+def columns_of(source: str, fields: Fields) -> str:
+    names = [repr(str(name)[:40]) for name in fields]
+    return f"{source} has the columns {', '.join(names[:20])}" + ", ..." * (len(names) > 20)
+
+
+def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
+    if name not in columns:
+        raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")
+
+
+def is_blank(value: Any) -> bool:
+    """NaN is how pandas writes an empty cell."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
+    """Composed (NFC), since macOS may store an accent apart from its letter, and tokenizers tell the two apart."""
     value = fields.get(column)
-    if value is None:
-        raise BadRowError(f"{column!r} is missing. Fill it in, or remove the row")
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+    if is_blank(value) and not (may_be_blank and isinstance(value, str)):
+        raise BadRowError(
+            f"{column!r} is {'empty' if isinstance(value, str) else 'missing'}. Fill it in, or remove the row"
+        )
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRowError(f"{column!r} is {str(value)[:40]}, not text. Write it as a string")
+    if len(text := str(value)) > MOST_CHARACTERS:
+        raise BadRowError(TOO_LONG)
     try:
-        str(value).encode()
+        text.encode()
     except UnicodeEncodeError:
         raise BadRowError(f"{column!r} holds half of a surrogate pair. Remove that escape") from None
-    return str(value)
+    return unicodedata.normalize("NFC", text)
+
+
+def structured(value: Any) -> Any:
+    """A list or an object, also from a table's cell that has it as JSON or as Python prints it."""
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            with (
+                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                return parse(value.strip())
+    return value
 
 
 def integers_in(fields: Fields, column: str) -> list[int]:
-    values = fields.get(column)
-    if not values or not isinstance(values, list) or any(type(value) is not int for value in values):
+    values = structured(fields.get(column))
+    if not values or not isinstance(values, list) or set(map(type, values)) != {int}:
         raise BadRowError(f"{column!r} must be a list of one or more whole numbers")
     return values
 
 
 def number_of(value: Any) -> float | None:
     """A comma is a decimal comma here. Whoever sees the whole column tells that from a separator of thousands."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value.replace(",", "."))
+    if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
+        value = float(digits.replace(",", "."))
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

@@ -2,38 +2,20 @@
 
 from dataclasses import dataclass
 
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, plain_name, text_in
-from ds_toolkit.data.shapes import PAIRS, Labelled, Shape, columns_of, require_column, tokens_in
+from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, Shape, tokens_in
+from ds_toolkit.data.fields import (
+    BadRowError,
+    Fields,
+    by_plain_name,
+    columns_of,
+    is_blank,
+    plain_name,
+    require_column,
+    text_in,
+)
+from ds_toolkit.data.names import ANSWERED, CHATS, LABELS, LAST_RESORTS, PAIRS, SCORES, SINGLES, TRIPLETS
 from ds_toolkit.errors import UserError
 from ds_toolkit.settings import Settings
-
-_TRIPLETS = (
-    *((first, "positive", "negative") for first in ("anchor", "query")),
-    ("query", "pos", "neg"),
-    ("sent0", "sent1", "hard_neg"),
-)
-_PAIRS = (
-    *(
-        (f"{stem}{first}", f"{stem}{second}")
-        for stem in ("sentence", "text", "question")
-        for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
-    ),
-    *(("query", second) for second in ("positive", "pos", "passage", "document")),
-    ("anchor", "positive"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("question", "passage"),
-    ("sent0", "sent1"),
-    ("text", "text_pair"),
-)
-_SINGLES = ("text", "sentence", "review", "content", "comment_text", "tweet", "utterance", "message")
-_LAST_RESORTS = ("question", "query", "document", "input")
-# In order of precedence, as `label` usually stands beside other facts about a row.
-_LABELS = (
-    ("label", "labels", "gold_label"),
-    ("category", "class", "intent", "sentiment", "emotion", "topic", "tags", "entailment_judgment", "is_duplicate"),
-)
-_SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
 
 @dataclass(frozen=True)
@@ -48,13 +30,17 @@ class Columns:
 
         def build(fields: Fields) -> Labelled:
             label, score = (fields.get(name) if name else None for name in (self.label, self.score))
-            if learnt and fields.get(learnt) is None:
+            if not learnt:
+                # A test file may have the column, and leave it empty.
+                label, score = (None if is_blank(value) else value for value in (label, score))
+            elif fields.get(learnt) is None:
                 raise BadRowError(f"{learnt!r} is missing. Fill it in, or remove the row")
             texts = tuple(text_in(fields, name) for name in self.texts)
             return Labelled(texts, label, score, None if texts else tokens_in(fields, has_labels=False))
 
+        read = (*(self.texts or TOKEN_COLUMNS), self.label, self.score)
         targets = ", ".join(filter(None, (self.label, self.score)))
-        return Shape((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build)
+        return Shape((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build, read)
 
 
 def labelled_columns(fields: Fields, settings: Settings, source: str, is_strict: bool = True) -> Columns:
@@ -70,23 +56,25 @@ def labelled_columns(fields: Fields, settings: Settings, source: str, is_strict:
         require_column(target, "--target_column", columns, found)
     free = columns.keys() - set(texts)
     if target in free:
-        scores = [name for name in _SCORES if name in free]
+        scores = [name for name in SCORES if name in free]
         return Columns(texts, None, target) if target in scores else Columns(texts, target, next(iter(scores), None))
-    label = next(filter(None, (_only(names, free, found) for names in (*_LABELS, ("target",)))), None)
-    return Columns(texts, label, _only(_SCORES, free, found))
+    label = next(filter(None, (_only(names, free, found) for names in (*LABELS, ("target",)))), None)
+    return Columns(texts, label, _only(SCORES, free, found))
 
 
 def looks_labelled(fields: Fields) -> bool:
     """Whether the rows are texts with a label or a score, and nothing that a language model would learn."""
     columns = by_plain_name(fields)
-    is_for_generation = any(set(pair) <= columns.keys() for pair in PAIRS) or "messages" in columns
-    targets = [columns[name] for names in (*_LABELS, _SCORES) for name in names if name in columns]
+    is_for_generation = any(set(pair) <= columns.keys() for pair in ANSWERED) or bool(
+        columns.keys() & {*CHATS, "instruction"}
+    )
+    targets = [columns[name] for names in (*LABELS, SCORES) for name in names if name in columns]
     if "input_ids" in columns:
         return any(not isinstance(value, list) for value in targets)
-    is_paired = any(set(names) <= columns.keys() for names in _PAIRS)
+    is_paired = any(set(names) <= columns.keys() for names in PAIRS)
     # A corpus often has a quality score beside its texts.
-    has_label = any(name in columns for names in _LABELS for name in names)
-    return not is_for_generation and (is_paired or (has_label and bool(columns.keys() & set(_SINGLES))))
+    has_label = any(name in columns for names in LABELS for name in names)
+    return not is_for_generation and (is_paired or (has_label and bool(columns.keys() & set(SINGLES))))
 
 
 def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
@@ -100,8 +88,8 @@ def _recognised_texts(columns: set[str], found: str) -> tuple[str, ...]:
     if "input_ids" in columns:
         return ()
     # Beside a text, `target` is a label.
-    answers = tuple(pair for pair in PAIRS if pair[1] != "target" or not columns & {"text", "input"})
-    for kinds in (_TRIPLETS, _PAIRS, answers, zip(_SINGLES), zip(_LAST_RESORTS)):
+    answers = tuple(pair for pair in ANSWERED if pair[1] != "target" or not columns & {"text", "input"})
+    for kinds in (TRIPLETS, PAIRS, answers, zip(SINGLES), zip(LAST_RESORTS)):
         present = [names for names in kinds if columns.issuperset(names)]
         if len(present) > 1:
             readings = " or ".join(" with ".join(names) for names in present)

@@ -1,14 +1,13 @@
 """What a column of labels means: classes, sets of classes, or numbers."""
 
-import ast
 import re
+import unicodedata
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ds_toolkit.data.fields import BadRowError, number_of
+from ds_toolkit.data.fields import BadRowError, number_of, structured
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.settings import Problem
 
@@ -19,16 +18,14 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def _name(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    is_whole = isinstance(value, float) and value.is_integer()
+    return unicodedata.normalize("NFC", str(int(value) if is_whole else value).strip())
 
 
 def _members(value: Any, separator: str | None) -> list[Any] | None:
     """The labels of a cell that holds several: a list, a list as a spreadsheet has it, or separated text."""
-    if isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]"):
-        with suppress(ValueError, SyntaxError, RecursionError):
-            value = ast.literal_eval(value.strip())
-    if isinstance(value, list | tuple):
-        return list(value)
+    if isinstance(listed := structured(value), list | tuple):
+        return list(listed)
     return [part for part in _name(value).split(separator) if part.strip()] if separator else None
 
 
@@ -88,7 +85,7 @@ def _is_multi_hot(lists: list[list[Any]]) -> bool:
 
 def survey(values: Iterable[Any], problem: Problem | None, separator: str | None, column: str) -> LabelSpace:
     """The meaning of a whole column. `column` names it and its file, for messages."""
-    cells = list({repr(value): value for value in values if value is not None}.values())
+    cells = list({repr(value): value for value in values if value is not None and value == value}.values())
     lists = [members for cell in cells if (members := _members(cell, separator)) is not None]
     if problem == MULTIPLE or (problem is None and lists):
         if lists and _is_multi_hot(lists):

@@ -1,173 +1,137 @@
-"""Files and datasets as streams of records. Values stay as they were written: "NA" and "007" are text."""
+"""Files, datasets and lists as sources of records."""
 
-import csv
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
-import pyarrow
-import pyarrow.parquet
+import xxhash
 from datasets.fingerprint import Hasher
 
+from ds_toolkit.data.fields import plain_name
+from ds_toolkit.data.formats import binary, lines
+from ds_toolkit.data.formats.json_rows import numbered, read_json
+from ds_toolkit.data.formats.lines import TextFile
+from ds_toolkit.data.formats.tables import Table
+from ds_toolkit.data.locate import DataFile, find_files, find_splits, is_saved_dataset
+from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.files import open_text, require_file
+
+Scan = Callable[[], Iterator[Record]]
+_VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
 
 
-class Record(NamedTuple):
-    # "line 12" or "row 12", for messages.
-    place: str
-    fields: dict[str, Any]
+def file_source(name: str, flag: str, reading: Reading | None = None, split: str | None = None) -> Source:
+    reading = reading or Reading()
+    if is_saved_dataset(Path(name).expanduser()):
+        splits = dataset_sources(name, None, reading)
+        if len(splits) > 1 and split not in splits:
+            raise UserError(f"{flag}: {name} has the splits {', '.join(splits)}. Name one of their folders.")
+        return splits.get(str(split)) or next(iter(splits.values()))
+    return _files_source(find_files(name, flag, split, reading.languages), name, reading)
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    read: Callable[[], Iterator[Record]]
-    # Changes whenever the content does.
-    digest: Callable[[], str]
+def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
+    if is_saved_dataset(Path(name).expanduser()):
+        return dataset_sources(name, None, reading)
+    return {split: _files_source(files, name, reading) for split, files in find_splits(name, reading.languages).items()}
 
 
-def file_source(path: str, flag: str) -> Source:
-    require_file(path, flag)
-    reader = _READERS.get(Path(path).suffix.lower())
-    if reader is None:
-        raise UserError(f"{flag}: cannot tell the format of {path}. Use a name that ends in {', '.join(_READERS)}.")
-    return Source(path, partial(reader, path), partial(_file_digest, path))
+def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
+    # A file is looked over once, when it is first read.
+    scans: dict[DataFile, Scan] = {}
+
+    def scan() -> Iterator[Record]:
+        for file in files:
+            if file not in scans:
+                scans[file] = _open(file, reading)
+            records = scans[file]()
+            yield from records if len(files) == 1 else (r._replace(place=f"{file.path}, {r.place}") for r in records)
+
+    def digest() -> str:
+        contents = [(file.format, _checksum(file.path), file.target and _checksum(file.target)) for file in files]
+        return str(Hasher.hash((contents, reading.identity())))
+
+    label = f"{name} ({len(files)} files)"
+    if len(files) == 1:
+        label = str(files[0].path) + (f" with {files[0].target.name}" if files[0].target else "")
+    return Source(label, scan, digest, reading.skips_bad_rows)
 
 
-def dataset_sources(name: str, configuration: str | None) -> dict[str, Source]:
-    """The splits of a `datasets` name or folder."""
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
     try:
-        if any((Path(name) / marker).exists() for marker in ("dataset_dict.json", "state.json")):
-            loaded = datasets.load_from_disk(name)
-        else:
-            loaded = datasets.load_dataset(name, configuration)
+        with path.open("rb") as file:
+            while chunk := file.read(2**22):
+                digest.update(chunk)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    return digest.hexdigest()
+
+
+def _open(file: DataFile, reading: Reading) -> Scan:
+    if file.format == "parquet":
+        return partial(binary.read_parquet, file.path)
+    if file.format == "tokens":
+        return partial(binary.read_tokens, file.path, reading.block_length)
+    text = TextFile(file.path, reading)
+    if file.format == "aligned":
+        target = TextFile(file.target, reading) if file.target else None
+        if target:
+            lines.require_aligned(text, target)
+        return partial(lines.read_aligned, text, target)
+    if file.format == "json" or (file.format == "text" and _holds_json(text)):
+        return partial(read_json, text)
+    table = Table.of(text, "," if file.format == "csv" else "\t")
+    if table is None or (file.format == "text" and not table.is_certain):
+        return partial(lines.read_plain_text, text) if file.format == "text" else lambda: iter(())
+    table.announce()
+    return partial(table.records, table.has_bare_quotes())
+
+
+def _holds_json(text: TextFile) -> bool:
+    if not next((line for line in text.lines() if line and line.strip()), "").lstrip().startswith(("{", "[")):
+        return False
+    try:
+        records = list(islice(read_json(text), 3))
+    except UserError:
+        return False
+    return all(text.reading.columns.intersection(map(plain_name, record.fields)) for record in records)
+
+
+def dataset_sources(name: str, configuration: str | None, reading: Reading | None = None) -> dict[str, Source]:
+    """The splits of a `datasets` name or folder."""
+    path = Path(name).expanduser()
+    try:
+        loaded = (
+            datasets.load_from_disk(str(path)) if is_saved_dataset(path) else datasets.load_dataset(name, configuration)
+        )
     except Exception as error:
         raise UserError(f"Cannot load the dataset {name}: {first_line(error)}. Check --dataset_name.") from error
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    return {split: dataset_source(f"{name} ({split})", rows) for split, rows in splits.items()}
+    held_out = next((split for split in _VALIDATION_NAMES if split in splits), None)
+    return {
+        "validation" if split == held_out else str(split): dataset_source(f"{name} ({split})", rows, reading)
+        for split, rows in splits.items()
+    }
 
 
-def dataset_source(name: str, rows: datasets.Dataset) -> Source:
-    return Source(name, partial(_with_class_names, rows.with_format(None), name), partial(str, rows._fingerprint))
+def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = None) -> Source:
+    scan = partial(_with_class_names, rows.with_format(None))
+    return Source(name, scan, partial(str, rows._fingerprint), bool(reading and reading.skips_bad_rows))
 
 
-def listed_source(name: str, rows: list[Any]) -> Source:
-    return Source(name, partial(_numbered, rows, name), partial(Hasher.hash, rows))
+def listed_source(name: str, rows: list[Any], reading: Reading | None = None) -> Source:
+    return Source(name, partial(numbered, rows), partial(Hasher.hash, rows), bool(reading and reading.skips_bad_rows))
 
 
-def _with_class_names(rows: datasets.Dataset, name: str) -> Iterator[Record]:
+def _with_class_names(rows: datasets.Dataset) -> Iterator[Record]:
     """`datasets` stores a class as its number, and no class as -1."""
     named = {column: kind.names for column, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)}
-    for place, fields in _numbered(rows, name):
+    for record in numbered(rows):
         for column, names in named.items():
-            fields[column] = names[fields[column]] if fields[column] not in (None, -1) else None
-        yield Record(place, fields)
-
-
-def _file_digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return Path(path).suffix + hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _record(value: Any, path: str, place: str) -> Record:
-    if not isinstance(value, dict):
-        raise UserError(f'{path}, {place}: a row must be an object with named fields, such as {{"text": "..."}}.')
-    return Record(place, value)
-
-
-def _numbered(rows: Iterable[Any], path: str) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        yield _record(row, path, f"row {number}")
-
-
-def _lines(path: str) -> Iterator[tuple[int, str]]:
-    with open_text(path) as text:
-        yield from ((number, line.rstrip("\n")) for number, line in enumerate(text, 1) if line.strip())
-
-
-def _parse_json(text: str, path: str, first_line_number: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line_number + error.lineno - 1
-        raise UserError(
-            f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}). Write one object per line, "
-            "or one array of objects."
-        ) from None
-    except RecursionError:
-        raise UserError(f"{path}, line {first_line_number}: the JSON is nested too deeply. Flatten it.") from None
-
-
-def _read_json(path: str) -> Iterator[Record]:
-    """An array or one object per line, whichever the content is: both go by both names."""
-    lines = _lines(path)
-    first = next(lines, None)
-    if first is None:
-        return
-    if first[1].lstrip().startswith("["):
-        with open_text(path) as text:
-            rows = _parse_json(text.read(), path, 1)
-        yield from _numbered(rows, path)
-    else:
-        for number, line in chain([first], lines):
-            yield _record(_parse_json(line, path, number), path, f"line {number}")
-
-
-def _read_text(path: str) -> Iterator[Record]:
-    for number, line in _lines(path):
-        yield Record(f"line {number}", {"text": line})
-
-
-def _read_table(path: str, usual_separator: str) -> Iterator[Record]:
-    heading = next(_lines(path), (0, ""))[1]
-    separator = max((usual_separator, ",", ";", "\t"), key=heading.count)
-    csv.field_size_limit(2**31 - 1)
-    with open_text(path) as text:
-        # A header with spaces after its separators shows that they belong to the layout, not to the cells.
-        table = csv.reader(text, delimiter=separator, skipinitialspace=f"{separator} " in heading, strict=True)
-        header: list[str] = []
-        try:
-            for cells in table:
-                place = f"line {table.line_num}"
-                if not any(cell.strip() for cell in cells):
-                    continue
-                if not header:
-                    header = [cell.strip() for cell in cells]
-                    if repeated := [name for name in header if name and header.count(name) > 1]:
-                        raise UserError(f"{path}, {place}: two columns are named {repeated[0]!r}. Rename one.")
-                elif len(cells) != len(header):
-                    raise UserError(
-                        f"{path}, {place}: {len(cells)} cells under a header of {len(header)}. The first line must "
-                        f"name the columns, and a cell that holds {separator!r} needs double quotes around it."
-                    )
-                else:
-                    yield Record(place, {name: cell for name, cell in zip(header, cells, strict=True) if name})
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, line {table.line_num}: {error}. Put the cell in double quotes, and double those inside it."
-            ) from None
-
-
-def _read_parquet(path: str) -> Iterator[Record]:
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
-        yield from _numbered((row for batch in batches for row in batch.to_pylist()), path)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
-
-
-_READERS: dict[str, Callable[[str], Iterator[Record]]] = {
-    ".jsonl": _read_json,
-    ".json": _read_json,
-    ".csv": partial(_read_table, usual_separator=","),
-    ".tsv": partial(_read_table, usual_separator="\t"),
-    ".parquet": _read_parquet,
-    ".txt": _read_text,
-}
+            value = record.fields[column]
+            record.fields[column] = names[value] if value not in (None, -1) else None
+        yield record

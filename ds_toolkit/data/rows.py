@@ -1,22 +1,25 @@
 """Tokenised rows, in an Arrow cache that is filled once and mapped by every rank."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import datasets
 import numpy as np
+import pyarrow.compute
 import xxhash
-from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
-from ds_toolkit.data.readers import Record, Source
-from ds_toolkit.data.shapes import Example, Shape
+from ds_toolkit.data.cache import Skipped, encoded
+from ds_toolkit.data.examples import Example, Shape
+from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name
+from ds_toolkit.data.records import Record, Source
 from ds_toolkit.errors import UserError
+
+_SURVEYED_ROWS = 100
 
 
 class Row(TypedDict):
@@ -37,25 +40,14 @@ class Row(TypedDict):
     is_cut: bool
 
 
-_TOKENS = datasets.List(datasets.Value("int32"))
-_FEATURES = datasets.Features(
-    input_ids=_TOKENS,
-    labels=_TOKENS,
-    score=datasets.Value("float64"),
-    segments=_TOKENS,
-    **dict.fromkeys(("source_size", "target_size", "items", "prompt_size"), datasets.Value("int32")),
-    reference=datasets.Value("string"),
-    is_cut=datasets.Value("bool"),
-    place=datasets.Value("string"),
-)
-
-
 @dataclass(frozen=True)
 class Rows:
     source: Source
     shape: Shape
     fingerprint: str
     table: datasets.Dataset
+    skipped: Skipped = field(default_factory=Skipped, kw_only=True)
+    unread_columns: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -66,7 +58,17 @@ class Rows:
 
     def records(self) -> Iterator[Record]:
         """What the rows were made from."""
-        return islice(self.source.read(), len(self))
+        numbers = self.column("number")
+        wanted = np.zeros(numbers.max() + 1, dtype=bool)
+        wanted[numbers] = True
+        return compress(islice(self.source.scan(), len(wanted)), wanted)
+
+    def places_of_blank_answers(self) -> list[str]:
+        table = self.table.data
+        chosen = pyarrow.compute.and_(
+            pyarrow.compute.equal(table["reference"], ""), pyarrow.compute.greater(table["items"], 0)
+        )
+        return list(table["place"].filter(chosen).to_pylist())
 
     def values(self, name: str) -> list[Any]:
         return list(self.table.select_columns(name)[:][name])
@@ -82,7 +84,7 @@ class Rows:
         columns = ("input_ids", "labels")
         parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
         extras = []
-        for batch in self.table.select_columns([*columns, "segments", "score"]).with_format("arrow").iter(10_000):
+        for batch in self.table.select_columns([*columns, "segments", "score"]).with_format("arrow").iter(1000):
             for extra in (batch["segments"].combine_chunks().flatten(), batch["score"].drop_null()):
                 extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():
@@ -94,14 +96,17 @@ class Rows:
 
 
 def first_record(source: Source) -> Record:
-    first = next(source.read(), None)
-    if first is None:
+    """With the columns of the first hundred, so that a gap in the very first does not decide the shape."""
+    head = list(islice(source.read(), _SURVEYED_ROWS))
+    if not head:
+        if bad := next(source.scan(), None):
+            raise UserError(f"Every row of {source.name} is bad. The first, {bad.place}: {bad.problem}.")
         raise UserError(f"{source.name} has no rows. Add some, or name another file.")
-    try:
-        by_plain_name(first.fields)
-    except BadRowError as problem:
-        raise UserError(f"{source.name}, {first.place}: {problem}.") from None
-    return first
+    merged: dict[str, tuple[str, Any]] = {}
+    for name, value in (item for record in head for item in record.fields.items()):
+        if plain_name(str(name)) not in merged or is_blank(merged[plain_name(str(name))][1]):
+            merged[plain_name(str(name))] = (name, value)
+    return Record(head[0].place, dict(merged.values()))
 
 
 def load_rows(
@@ -111,30 +116,23 @@ def load_rows(
     encoder_identity: object,
     *,
     limit: int | None = None,
+    workers: int = 1,
 ) -> Rows:
-    """`datasets` locks its cache, so of several ranks one tokenises while the rest wait."""
     first = first_record(source)
     try:
         shape = recognise(first.fields)
     except BadRowError as problem:
         raise UserError(f"{source.name}, {first.place}: {problem}.") from None
-
-    def encoded() -> Iterator[dict[str, object]]:
-        for record in islice(source.read(), limit):
-            try:
-                yield {"score": None, "segments": [], **encode(shape.example(record.fields)), "place": record.place}
-            except BadRowError as problem:
-                raise UserError(f"{source.name}, {record.place}: {problem}.") from None
-
-    fingerprint = Hasher.hash((source.digest(), shape.description, limit, encoder_identity))
-    try:
-        table = datasets.Dataset.from_generator(encoded, _FEATURES, fingerprint=Hasher.hash((fingerprint, _code())))
-    except DatasetGenerationError as error:
-        raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
-    return Rows(source, shape, fingerprint, table)
+    fingerprint = Hasher.hash((source.digest(), shape.description, limit, source.skips_bad_rows, encoder_identity))
+    key = Hasher.hash((fingerprint, _code()))
+    table, skipped = encoded(source, lambda fields: encode(shape.example(fields)), key, limit, workers)
+    if not len(table):
+        raise UserError(f"Every row of {source.name} is bad. The first, {skipped.problems[0]}.")
+    unread = tuple(str(name) for name in first.fields if plain_name(str(name)) not in shape.columns)
+    return Rows(source, shape, fingerprint, table, skipped=skipped, unread_columns=unread)
 
 
 def _code() -> list[bytes]:
     """The code that makes rows, so that an upgrade never trains on an older version's tokens."""
     package = Path(__file__).parents[1]
-    return [path.read_bytes() for folder in ("data", "tasks") for path in sorted((package / folder).glob("*.py"))]
+    return [path.read_bytes() for folder in ("data", "tasks") for path in sorted((package / folder).rglob("*.py"))]

@@ -1,206 +1,168 @@
-"""Recognising what a file's columns mean, and turning each record into an example."""
+"""Recognising what the columns mean to a model that generates."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, integers_in, plain_name, text_in
-from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.data.chats import is_chat, tools_in, turns_in
+from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Pair, Shape, Text, asked, continued, tokens_in
+from ds_toolkit.data.fields import (
+    BadRowError,
+    Fields,
+    by_plain_name,
+    columns_of,
+    is_blank,
+    plain_name,
+    require_column,
+    structured,
+    text_in,
+)
+from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES
+from ds_toolkit.errors import UserError
 from ds_toolkit.settings import Settings
 
-IGNORED = -100
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True)
-class Pair:
-    source: str
-    # None in a test file without answers.
-    target: str | None
-    # A prompt is continued as it stands; any other source is followed by a line break.
-    is_prompt: bool = False
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Fields]
-
-
-@dataclass(frozen=True)
-class Tokens:
-    input_ids: list[int]
-    labels: list[int] | None
-    attention_mask: list[int] | None = None
-    token_type_ids: list[int] | None = None
-
-
-@dataclass(frozen=True)
-class Labelled:
-    texts: tuple[str, ...]
-    # As they were written.
-    label: Any
-    score: Any
-    # In place of texts.
-    tokens: Tokens | None = None
-
-
-Example = Text | Pair | Chat | Tokens | Labelled
-
-
-_ask = partial(Pair, target=None)
-_continue = partial(Pair, target=None, is_prompt=True)
-
-
-@dataclass(frozen=True)
-class Shape:
-    description: str
-    build: Callable[[Fields], Example]
-    # Puts a question in the form that the rows have.
-    ask: Callable[[str], Example] = _ask
-
-    def example(self, fields: Fields) -> Example:
-        return self.build(by_plain_name(fields))
-
-
-PAIRS = (
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("source", "target"),
-    ("input", "output"),
-    ("input", "target"),
-    ("article", "highlights"),
-    *((source, "summary") for source in ("dialogue", "article", "document", "text")),
-)
+CHAT = "chat"
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."
 
 
 def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> Shape:
-    """The shape of a source, from its first record."""
-    columns = by_plain_name(fields)
-    found = columns_of(source, fields)
+    """The shape of a source, from the columns of its first records."""
+    columns, found = by_plain_name(fields), columns_of(source, fields)
+    shape = _shape(columns, settings, found, needs_targets)
+    if settings.source_prefix and shape.description.startswith(("tokenised", CHAT)):
+        raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
+    return shape
+
+
+def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
     if settings.source_column or settings.target_column:
         return _named_shape(columns, settings, found, needs_targets)
-    if settings.source_prefix and columns.keys() & {"input_ids", "messages"}:
-        raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
     if "input_ids" in columns:
-        return Shape("tokenised", partial(tokens_in, has_labels="labels" in columns), _continue)
-    if "messages" in columns:
-        return Shape("chat messages", _chat, lambda text: Chat([{"role": "user", "content": text}]))
-    if "translation" in columns:
-        return _translation_shape(columns["translation"], settings, source)
-    if "instruction" in columns and ("output" in columns or not needs_targets):
-        return Shape("instruction, input -> output", partial(_alpaca, has_output="output" in columns))
-    pairs = [pair for pair in PAIRS if pair[0] in columns and pair[1] in columns]
+        return Shape("tokenised", partial(tokens_in, has_labels="labels" in columns), TOKEN_COLUMNS, continued)
+    chats = [name for name in CHATS if name in columns and (name == "messages" or is_chat(columns[name]))]
+    if len(chats) > 1:
+        raise UserError(f"{found}, and the chat could be {' or '.join(chats)}. Name it with --source_column.")
+    if chats:
+        return _chat_shape(chats[0], None)
+    if "translation" in columns and isinstance(texts := structured(columns["translation"]), dict):
+        return _translation_shape(texts, settings, found)
+    if (codes := _languages_among(columns, settings)) is not None:
+        return _pair_shape(columns, *codes)
+    replies = [name for name in REPLIES if name in columns]
+    if "instruction" in columns and (replies or not needs_targets):
+        return _instruction_shape(columns, replies, found)
+    pairs = [pair for pair in ANSWERED if columns.keys() >= set(pair)]
     if len(pairs) > 1:
         raise UserError(f"{found}, which could mean {' or '.join(map(' -> '.join, pairs))}. {_NAME_THE_COLUMNS}")
     if pairs:
-        return _pair_shape(*pairs[0])
-    if not needs_targets:
-        sources = {name for name, _ in PAIRS if name in columns}
-        if len(sources) == 1:
-            return _pair_shape(sources.pop(), None)
+        return _pair_shape(columns, *pairs[0])
+    sources = {name for name, _ in ANSWERED if name in columns}
+    if not needs_targets and len(sources) == 1 and sources != {"text"}:
+        return _pair_shape(columns, sources.pop(), None)
     if "text" in columns:
-        return Shape("text", partial(_plain_text, column="text"), _continue)
+        return _text_shape("text") if needs_targets else _pair_shape(columns, "text", None)
     raise UserError(f"{found}, which are not recognised. {_NAME_THE_COLUMNS}")
-
-
-def as_prompt(example: Example) -> Example:
-    """What a model should go on from, without any answer that the row has."""
-    match example:
-        case Text(text):
-            return _continue(text)
-        case Pair():
-            return replace(example, target=None)
-        case Chat(messages) if messages[-1]["role"] == "assistant" and len(messages) > 1:
-            return replace(example, messages=messages[:-1])
-        case Tokens(tokens, labels) if labels and len(labels) == len(tokens) and labels[0] == IGNORED:
-            length = next((at for at, label in enumerate(labels) if label != IGNORED), len(tokens))
-            return Tokens(tokens[:length], [IGNORED] * length, (example.attention_mask or [1] * length)[:length])
-        case Tokens(tokens):
-            return replace(example, labels=[IGNORED] * len(tokens))
-    return example
-
-
-def columns_of(source: str, fields: Fields) -> str:
-    return f"{source} has the columns {', '.join(map(repr, fields))}"
-
-
-def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
-    if name not in columns:
-        raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")
 
 
 def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
     if source is None:
-        raise UserError("--target_column needs --source_column beside it.")
-    for flag, name in (("--source_column", source), ("--target_column", target if needs_targets else None)):
-        if name:
-            require_column(name, flag, columns, found)
-    target = target or next((answer for name, answer in PAIRS if name == source and answer in columns), None)
-    if target is None and needs_targets:
-        return Shape(f"text in {source}", partial(_plain_text, column=source), _continue)
-    return _pair_shape(source, target if target in columns else None)
+        sources = list(
+            dict.fromkeys(name for name, _ in (*ANSWERED, ("instruction", "")) if name in columns.keys() - {target})
+        )
+        if len(sources) != 1:
+            raise UserError(f"{found}. --target_column needs --source_column beside it.")
+        source = sources[0]
+    require_column(source, "--source_column", columns, found)
+    if target and needs_targets:
+        require_column(target, "--target_column", columns, found)
+    target = target or next((answer for name, answer in ANSWERED if name == source and answer in columns), None)
+    if target is None and needs_targets and not is_chat(columns[source]):
+        return _text_shape(source)
+    return _pair_shape(columns, source, target if target in columns else None)
 
 
-def _pair_shape(source: str, target: str | None) -> Shape:
+def _text_shape(column: str) -> Shape:
+    return Shape(column, lambda fields: Text(text_in(fields, column, may_be_blank=True)), (column,), continued)
+
+
+def _pair_shape(columns: Fields, source: str, target: str | None) -> Shape:
+    if is_chat(columns[source]):
+        return _chat_shape(source, target)
+    context = "context" if source == "question" and "context" in columns else None
+    # Without an answer, a text is to be continued.
+    is_prompt = source == "prompt" or (source == "text" and target is None)
+
     def build(fields: Fields) -> Pair:
-        return Pair(text_in(fields, source), text_in(fields, target) if target else None, is_prompt)
+        before = "" if not context or is_blank(fields.get(context)) else text_in(fields, context) + "\n"
+        answer = text_in(fields, target, may_be_blank=True) if target else None
+        return Pair(before + text_in(fields, source), answer, is_prompt)
 
-    is_prompt = source == "prompt"
-    return Shape(f"{source} -> {target}" if target else source, build, _continue if is_prompt else _ask)
+    description = ", ".join(filter(None, (context, source))) + (f" -> {target}" if target else "")
+    return Shape(description, build, (context, source, target), continued if is_prompt else asked)
 
 
-def _translation_shape(first: Any, settings: Settings, name: str) -> Shape:
-    if not (settings.source_lang and settings.target_lang):
-        languages = ", ".join(first) if isinstance(first, dict) else "unknown languages"
-        raise UserError(f"{name} holds translations ({languages}). Choose with --source_lang and --target_lang.")
-    codes = (settings.source_lang, settings.target_lang)
+def _chat_shape(column: str, answer: str | None) -> Shape:
+    def build(fields: Fields) -> Chat:
+        turns = turns_in(fields, column)
+        if turns[0]["role"] != "system" and not is_blank(fields.get("system")):
+            turns.insert(0, {"role": "system", "content": text_in(fields, "system")})
+        if answer is None:
+            return Chat(turns, tools_in(fields))
+        is_listed = is_chat(fields.get(answer))
+        reply = turns_in(fields, answer) if is_listed else [{"role": "assistant", "content": text_in(fields, answer)}]
+        return Chat(turns + reply, tools_in(fields), len(turns))
+
+    description = f"{CHAT} in {column}" + (f" -> {answer}" if answer else "")
+    return Shape(description, build, (column, answer, "system", "tools"), _as_turn)
+
+
+def _as_turn(text: str) -> Chat:
+    return Chat([{"role": "user", "content": text}])
+
+
+def _languages_among(names: Fields, settings: Settings) -> tuple[str, str] | None:
+    """mBART's codes, such as en_XX, are longer than the data's."""
+    codes = [plain_name(code or "") for code in (settings.source_lang, settings.target_lang)]
+    source, target = (code if code in names else code.split("_")[0] for code in codes)
+    return (source, target) if source and source in names and target in names else None
+
+
+def _translation_shape(first: Fields, settings: Settings, found: str) -> Shape:
+    codes = _languages_among(by_plain_name(first), settings)
+    if codes is None:
+        raise UserError(
+            f"{found}, with translations between {' and '.join(first)}. Choose the direction with --source_lang and "
+            "--target_lang."
+        )
 
     def build(fields: Fields) -> Pair:
-        texts = fields.get("translation")
+        texts = structured(fields.get("translation"))
         if not isinstance(texts, dict):
             raise BadRowError('"translation" must be an object with a text per language')
-        # mBART's codes, such as en_XX, are longer than the data's.
-        source, target = (text_in(texts, code if code in texts else code.split("_")[0]) for code in codes)
-        return Pair(source, target)
+        return Pair(*(text_in(by_plain_name(texts), code) for code in codes))  # type: ignore[arg-type]
 
-    return Shape(f"translation {' -> '.join(codes)}", build)
+    return Shape(f"translation {' -> '.join(codes)}", build, ("translation",))
 
 
-def _plain_text(fields: Fields, column: str) -> Text:
-    return Text(text_in(fields, column))
+def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape:
+    if len(replies) > 1:
+        raise UserError(f"{found}, and the answer could be {' or '.join(replies)}. {_NAME_THE_COLUMNS}")
+    reply = next(iter(replies), None)
+
+    def build(fields: Fields) -> Pair:
+        def filled(*names: str) -> list[str]:
+            return [text_in(fields, name) for name in names if not is_blank(fields.get(name))]
+
+        parts = [*filled("system"), *_history(fields.get("history")), text_in(fields, "instruction"), *filled(*DETAILS)]
+        return Pair("\n".join(parts).strip(), text_in(fields, reply, may_be_blank=True) if reply else None)
+
+    read = ("system", "history", "instruction", *DETAILS)
+    description = ", ".join(name for name in read if name in columns) + (f" -> {reply}" if reply else "")
+    return Shape(description, build, (*read, reply))
 
 
-def _alpaca(fields: Fields, has_output: bool) -> Pair:
-    if fields.get("history"):
-        raise BadRowError('"history" would be lost in an Alpaca row. Write the conversation as "messages"')
-    parts = [text_in(fields, name) for name in ("system", "instruction", "input") if fields.get(name) is not None]
-    text_in(fields, "instruction")
-    return Pair("\n".join(part for part in parts if part).strip(), text_in(fields, "output") if has_output else None)
-
-
-def _chat(fields: Fields) -> Chat:
-    messages = fields.get("messages")
-    if not messages or not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
-        raise BadRowError('"messages" must be a list of objects with a "role" and a "content"')
-    return Chat([turn | {"role": text_in(turn, "role"), "content": text_in(turn, "content")} for turn in messages])
-
-
-def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
-    ids = integers_in(fields, "input_ids")
-    mask, types = (
-        integers_in(fields, name) if fields.get(name) is not None else None
-        for name in ("attention_mask", "token_type_ids")
-    )
-    if mask and (len(mask) != len(ids) or not any(mask)):
-        raise BadRowError('"attention_mask" must be as long as "input_ids", and not all zero')
-    if types and len(types) != len(ids):
-        raise BadRowError('"token_type_ids" must be as long as "input_ids"')
-    return Tokens(ids, integers_in(fields, "labels") if has_labels else None, mask, types)
+def _history(value: Any) -> list[str]:
+    exchanges = [] if is_blank(value) else structured(value)
+    if not isinstance(exchanges, list) or not all(isinstance(each, list) and len(each) == 2 for each in exchanges):
+        raise BadRowError('"history" must be a list of [question, answer] pairs')
+    return [text_in({"history": text}, "history") for each in exchanges for text in each]

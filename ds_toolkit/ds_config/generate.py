@@ -20,7 +20,9 @@ class Sizing:
     def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
         """From a model's config.json, unless it gives its width under no usual name."""
         text = model_config.get("text_config") or model_config
-        width = next((text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed") if text.get(key)), None)
+        width = next(
+            (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
+        )
         return cls(width, text.get("vocab_size") or 0, device_memory) if width else None
 
     def values(self) -> dict[str, int]:

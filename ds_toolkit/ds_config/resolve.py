@@ -1,6 +1,9 @@
 """The config that the engine gets: no "auto" is left in it."""
 
+from pathlib import Path
+
 from ds_toolkit.ds_config.generate import AUTO, Config, Sizing, fill_auto
+from ds_toolkit.ds_config.user_file import lookup
 from ds_toolkit.errors import UserError
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
@@ -45,6 +48,16 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
         if value == AUTO or (isinstance(value, dict) and _without_auto(value) != value):
             raise UserError(f'{settings.deepspeed}: "auto" has no meaning in "{key}". Give a value, or remove the key.')
     return resolved
+
+
+def nvme_parent(config: Config, settings: Settings) -> Path:
+    """Where a run's swap folder goes."""
+    in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
+    named = next((Path(path).expanduser() for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
+    if named and not (named.is_dir() or (named.absolute().parent.is_dir() and len(named.absolute().parts) > 2)):
+        # Made here, it would lie on the system's disk.
+        raise UserError(f"There is no folder {named} to offload to. Mount that disk, or name another with --nvme_path.")
+    return named or Path(str(settings.output_dir))
 
 
 def _without_auto(config: Config) -> Config:

@@ -1,14 +1,17 @@
 """Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
 
 import json
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
 import hjson
 
 from ds_toolkit.ds_config.generate import AUTO, Config
-from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.files import open_text, require_file
+from ds_toolkit.ds_config.normalise import normalise
+from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.files import read_settings_text, require_file
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Offload, Strategy
 
@@ -37,39 +40,32 @@ _COUNTS = (
     "pipeline_stages",
     "tensor_parallel",
 )
-_SECTIONS = (
-    "zero_optimization",
-    "bf16",
-    "fp16",
-    "optimizer",
-    "optimizer.params",
-    "scheduler",
-    "scheduler.params",
-    "pipeline",
-    "tensor_parallel",
-)
 
 
-def read(path: str) -> Config:
+def read(path: str, notify: Callable[[str], None]) -> Config:
     require_file(path, "--deepspeed")
-    with open_text(path) as text:
-        try:
-            # DeepSpeed's own reader, which allows comments. It also turns 5e8 into an integer.
-            config: Config = json.loads(json.dumps(hjson.load(text)))
-        except (hjson.HjsonDecodeError, IndexError) as error:
-            raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
-    if not config or not isinstance(config, dict):
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Config:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1 and not key.startswith(("_", "//", "#")):
+                raise UserError(f'{path}: "{key}" is set twice. Keep one.')
+        return dict(pairs)
+
+    try:
+        # DeepSpeed's own reader, which allows comments.
+        written = hjson.loads(read_settings_text(path), object_pairs_hook=without_repeats)
+    except (hjson.HjsonDecodeError, IndexError, RecursionError, OverflowError) as error:
+        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
+    if not written or not isinstance(written, dict):
         raise UserError(f"{path} holds no JSON object with settings. `ds-toolkit config` writes a file to start from.")
-    # DeepSpeed understands these old spellings and transformers does not, so the two would disagree.
-    if "bfloat16" in config:
-        config.setdefault("bf16", config.pop("bfloat16"))
-    for key in (*_SECTIONS, "zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
-        if not isinstance(lookup(config, key), dict | None):
-            raise UserError(f'{path}: "{key}" must be an object. `ds-toolkit config` writes a file to start from.')
-    zero = config["zero_optimization"] = config.get("zero_optimization") or {}
-    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-        if zero.pop(old, False):
-            zero.setdefault(new, {"device": "cpu"})
+    config, findings = normalise(written)
+    problems = [*findings.problems, *_optimizer_problems(config)]
+    if problems:
+        raise UserError(
+            f"{path}: {problems[0]}" if len(problems) == 1 else "\n  ".join([f"{path} cannot be used:", *problems])
+        )
+    for notice in findings.notices:
+        notify(f"{path}: {notice}")
     return config
 
 
@@ -86,8 +82,6 @@ def strategy_of(config: Config, path: str) -> Strategy:
     stage = lookup(config, "zero_optimization.stage") or 0
     if stage not in (0, 1, 2, 3):
         raise UserError(f'{path}: "zero_optimization.stage" is {stage!r}. Set it to 0, 1, 2 or 3.')
-    if lookup(config, "sequence_parallel_size") not in (None, 1):
-        raise UserError(f'{path}: sequence parallelism is not supported. Remove "sequence_parallel_size".')
     optimizer, parameters = (_offload(config, path, key) for key in ("offload_optimizer", "offload_param"))
     strategy = Strategy(zero_stage=stage, offload_optimizer=optimizer, offload_parameters=parameters)
     if stage < 3 and (strategy.uses_nvme or parameters != "none"):
@@ -109,7 +103,6 @@ def _offload(config: Config, path: str, key: str) -> Offload:
 
 def merge_into(settings: Settings, config: Config, path: str) -> Settings:
     """The file's values win over defaults. Against a flag that the user gave, neither wins."""
-    _check_optimizer(config, path)
     current = settings.as_dict()
     values: dict[str, Any] = {}
     conflicts = []
@@ -135,17 +128,29 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
     return settings.updated(values)
 
 
-def _check_optimizer(config: Config, path: str) -> None:
+def _optimizer_problems(config: Config) -> Iterator[str]:
     """The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups."""
     if not config.get("optimizer"):
         return
-    kind = str(config["optimizer"].get("type"))
-    options = config["optimizer"].get("params") or {}
-    # DeepSpeed's "Adam" is AdamW too, unless told otherwise.
-    usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "torch_adam": options.get("torch_adam")}
-    other = [key for key in options if key not in ("lr", "betas", "eps", "weight_decay")]
-    if kind.lower() not in ("adam", "adamw") or any(options[key] != usual.get(key) for key in other):
-        raise UserError(
-            f'{path}: its "optimizer" ({", ".join([kind, *other])}) is not plain AdamW, so its result would depend '
-            "on the strategy. Remove the block, and choose with --optim."
+    kind, options = str(config["optimizer"].get("type")), config["optimizer"].get("params") or {}
+    if kind.lower() not in ("adam", "adamw"):
+        yield (
+            f'Its "optimizer" is {kind}, and only Adam and AdamW blocks are read. Remove the block, and choose with '
+            "--optim; optimizers that look at whole tensors, such as LAMB, would train another model on shards."
         )
+        return
+    # DeepSpeed's "Adam" is AdamW too, unless told otherwise. Without decay the two are the same.
+    usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+    free = {
+        "lr",
+        "betas",
+        "eps",
+        "weight_decay",
+        "torch_adam",
+        *(() if options.get("weight_decay") else ["adam_w_mode"]),
+    }
+    for key in (key for key in options if key not in free):
+        if key not in usual:
+            yield f'Adam has no "optimizer.params.{key}".{suggestion(key, {*free, *usual}) or " Remove it."}'
+        elif options[key] != usual[key]:
+            yield f'With "optimizer.params.{key}" it is not plain AdamW, which every strategy trains with. Remove it.'

@@ -26,7 +26,7 @@ def training_arguments(
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
         raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")
     if ds_config:
-        _check_deepspeed_config(ds_config, settings.deepspeed or strategy.name)
+        check_deepspeed_config(ds_config, settings.deepspeed or strategy.name)
     values: dict[str, Any] = {
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
@@ -71,7 +71,7 @@ def _stand_in_optimizer() -> torch.optim.Optimizer:
     return torch.optim.AdamW([torch.zeros(1)])
 
 
-def _check_deepspeed_config(ds_config: Config, name: str) -> None:
+def check_deepspeed_config(ds_config: Config, name: str) -> None:
     init_deepspeed()
     from deepspeed.runtime.config import DeepSpeedConfig
 
@@ -82,12 +82,16 @@ def _check_deepspeed_config(ds_config: Config, name: str) -> None:
         raise UserError(f"DeepSpeed refuses {name}: {reason.rstrip('.')}. Correct or remove that key.") from error
 
 
-def compile_ops(strategy: Strategy, settings: Settings, world: World, notify: Callable[[str], None]) -> None:
+def needed_ops(strategy: Strategy, settings: Settings) -> list[str]:
     ops = ["async_io"] if strategy.uses_nvme else []
     if strategy.offload_optimizer != "none" and settings.optim.startswith("adamw") and settings.do_train:
         ops.append("cpu_adam")
+    return ops
+
+
+def compile_ops(strategy: Strategy, settings: Settings, world: World, notify: Callable[[str], None]) -> None:
     put_ninja_on_path()
-    for op in ops:
+    for op in needed_ops(strategy, settings):
         world.on_each_machine(lambda: load_op(op, notify))  # noqa: B023 (called at once)
 
 

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ds_toolkit.data.readers import Source, file_source, listed_source
+from ds_toolkit.data.examples import Chat, Example, Pair, Shape, Tokens, as_prompt
+from ds_toolkit.data.readers import file_source, listed_source
+from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, load_rows
-from ds_toolkit.data.shapes import Chat, Example, Pair, Shape, Tokens, as_prompt
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.source import open_model
-from ds_toolkit.prepare import note_long_prompts, with_precision
+from ds_toolkit.prepare import note_long_prompts, note_skipped, with_precision
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.choose import choose_task
@@ -19,9 +20,9 @@ from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.world import World
 
 
-def prompt_source(request: Request) -> Source | None:
+def prompt_source(request: Request, reading: Reading) -> Source | None:
     if request.input_file:
-        return file_source(request.input_file, "--input_file")
+        return file_source(request.input_file, "--input_file", reading, "test")
     return None if request.prompt is None else listed_source("--prompt", [{"prompt": request.prompt}])
 
 
@@ -58,6 +59,7 @@ def prompt_job(
     else:
         recognise = partial(task.recognise, source=prompts.name, split="test")
     rows = load_rows(prompts, recognise, encode, (task.identity(), "prompts", request.apply_chat_template))
+    note_skipped(rows, task, notify)
     note_long_prompts(rows, task, "--max_new_tokens", notify)
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)
 

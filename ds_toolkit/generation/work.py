@@ -14,7 +14,7 @@ from ds_toolkit import claim, hardware
 from ds_toolkit.assemble import assemble
 from ds_toolkit.checkpoints.identity import model_identity
 from ds_toolkit.compat.startup import group_store, quiet_libraries
-from ds_toolkit.data.readers import Source
+from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.ds_config.generate import Config, generate
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
@@ -49,7 +49,7 @@ def run(
     prompts: Source | None = None,
 ) -> dict[str, Any]:
     quiet_libraries(world.is_main)
-    prompts = prompts or prompt_source(request)
+    prompts = prompts or prompt_source(request, Reading.of(settings, screen.notify))
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
     with explaining_out_of_memory(world, advice), ExitStack() as cleanup:
         settings = replace(settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))

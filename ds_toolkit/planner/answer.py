@@ -35,7 +35,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Ca
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     if settings.bf16 is None:
         settings = replace(settings, bf16=not settings.fp16 and min(each.generation for each in cluster.devices) >= 8)
-    if settings.train_file or settings.dataset_name:
+    if settings.has_training_rows:
         return prepare_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
     task = choose_task(source, settings)
@@ -73,7 +73,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "precision": settings.precision,
         "global_batch_size": settings.global_batch_size,
         "longest_row": [source, target],
-        "has_data": bool(settings.train_file or settings.dataset_name),
+        "has_data": settings.has_training_rows,
         "hardware": {
             "devices": [{"name": each.name, "memory_bytes": each.memory_bytes} for each in cluster.devices],
             "device_type": job.world.device.type,

@@ -22,7 +22,7 @@ def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
         facts["model"] += f", {words.amount(trained)} trained"
     for label, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
         if rows is not None:
-            facts[label] = _rows(rows)
+            facts[label] = describe_rows(rows)
     facts |= job.task.facts()
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
@@ -43,10 +43,13 @@ def _layout(job: Job) -> str:
     return f"{layout} x {words.counted(job.replicas, 'replica')}{zero}"
 
 
-def _rows(rows: Rows) -> str:
+def describe_rows(rows: Rows) -> str:
     cut = int(rows.column("is_cut").sum())
     tokens = words.counted(int(rows.sizes().sum()), "token")
-    description = f"{words.counted(len(rows), 'row')} ({rows.shape.description}), {tokens}"
+    unread = ", ".join(rows.unread_columns[:6]) + ", ..." * (len(rows.unread_columns) > 6)
+    shape = rows.shape.description + f"; not read: {unread}" * bool(unread)
+    description = f"{words.counted(len(rows), 'row')} ({shape}), {tokens}"
+    description += f", {rows.skipped.count:,} skipped" * bool(rows.skipped.count)
     return f"{rows.source.name}: {description}" + (f", {words.counted(cut, 'row')} cut to length" if cut else "")
 
 

@@ -85,6 +85,7 @@ def _data_record(rows: Rows) -> dict[str, Any]:
         "shape": rows.shape.description,
         "rows": len(rows),
         "rows_cut": int(rows.column("is_cut").sum()),
+        "rows_skipped": rows.skipped.count,
     }
 
 

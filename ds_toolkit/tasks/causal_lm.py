@@ -1,22 +1,23 @@
 """Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
 
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Shape, Text, Tokens
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, Chat, Example, Pair, Text, Tokens
+from ds_toolkit.data.shapes import CHAT
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.packing import disable_packing, enable_packing, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
-from ds_toolkit.tasks.chat import encode_chat
+from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import padded
+from ds_toolkit.tasks.text import LEARNT, padded
 
 
 class CausalLM(LanguageModelTask):
@@ -33,6 +34,27 @@ class CausalLM(LanguageModelTask):
         self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
         if self.max_prompt_length < 1:
             raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        shape = super().recognise(fields, source, split)
+        if shape.description.startswith(CHAT) and not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = PLAIN_TEMPLATE
+            self.notices.append(
+                'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
+                "keeps that template; give another with --chat_template."
+            )
+        if split == "train" and str(by_plain_name(fields).get("label")).lower() in ("true", "false"):
+            self.notices.append(
+                f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples."
+            )
+        return shape
+
+    def show(self, row: Row) -> str:
+        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=True)
+        runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
+        return "".join(
+            (LEARNT if is_learnt else "{}").format(self.spell([t for t, _ in run])) for is_learnt, run in runs
+        )
 
     def encode(self, example: Example) -> Row:
         tokens, labels = self._tokens_and_labels(example)
@@ -63,11 +85,11 @@ class CausalLM(LanguageModelTask):
                     raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
                 real = mask or [1] * len(tokens)
                 return list(compress(tokens, real)), list(compress(labels or tokens, real))
-            case Chat(messages):
-                return encode_chat(self.tokenizer, messages)
+            case Chat():
+                return encode_chat(self.tokenizer, example)
             case Text(text):
                 tokens = self._opening(text) + self._end()
-                return tokens, tokens
+                return tokens, tokens if text.strip() else [IGNORED] * len(tokens)
             case Pair(source, target, is_prompt):
                 # Tokenised apart, so that the prompt has the tokens that it will have when it stands alone.
                 prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")

@@ -1,28 +1,40 @@
 """A conversation through the model's chat template, with labels on the assistant's turns."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
 
+from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError, Fields
-from ds_toolkit.data.shapes import IGNORED
 from ds_toolkit.errors import UserError, first_line
 
+# For a base model. Each turn ends with the end token, so that the model learns to stop.
+PLAIN_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% for turn in messages %}{{ turn.role | capitalize }}:{{ '\\n' }}{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "{{ eos_token if turn.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+Render = Callable[..., str]
 
-def encode_chat(tokenizer: Any, messages: list[Fields]) -> tuple[list[int], list[int]]:
+
+def encode_chat(tokenizer: Any, chat: Chat) -> tuple[list[int], list[int]]:
     """Tokens and labels. A conversation that ends with a question ends with the template's cue to answer."""
     if not tokenizer.chat_template:
-        raise UserError(
-            "The rows are chat messages, but the tokenizer has no chat template. Use the model's instruct version, or "
-            "give a Jinja file with --chat_template."
-        )
+        raise UserError("The tokenizer has no chat template. Use an instruct model, or give one with --chat_template.")
+    messages, render = chat.messages, partial(_render, tokenizer, chat.tools)
     is_answered = messages[-1]["role"] == "assistant"
-    text = _render(tokenizer, messages, cue=not is_answered)
+    text = render(messages, cue=not is_answered)
+    _require_tool_turns(messages, text)
     answers = [
-        _answer_span(tokenizer, messages[: index + 1], text)
+        _answer_span(tokenizer, render, messages[: index + 1], text)
         for index, message in enumerate(messages)
-        if message["role"] == "assistant" and index > 0
+        if message["role"] == "assistant" and index >= chat.first_learnt
     ]
     encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if "offset_mapping" not in encoding:
@@ -46,18 +58,30 @@ def _marker_ids(tokenizer: Any) -> set[int]:
     }
 
 
-def _render(tokenizer: Any, messages: list[Fields], cue: bool = False) -> str:
+def _require_tool_turns(messages: list[Fields], text: str) -> None:
+    """A template that knows nothing of tools drops their turns without a word."""
+    for turn in messages:
+        names = [call["function"]["name"] for call in turn.get("tool_calls", ())]
+        # A template may quote a result, which changes all but its words.
+        for word in (*names, *(re.findall(r"\w+", turn["content"], re.ASCII)[:1] if turn["role"] == "tool" else ())):
+            if word not in text:
+                raise BadRowError(
+                    "the chat template leaves out its tool turns. Give one that has them as --chat_template"
+                )
+
+
+def _render(tokenizer: Any, tools: list[Any] | None, messages: list[Fields], cue: bool = False) -> str:
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue))
-    except TemplateError as error:
+        return str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=cue))
+    except (TemplateError, TypeError, ValueError) as error:
         raise BadRowError(f"the chat template refuses it ({first_line(error)}). Correct the turns") from None
 
 
-def _answer_span(tokenizer: Any, messages: list[Fields], text: str) -> tuple[int, int]:
+def _answer_span(tokenizer: Any, render: Render, messages: list[Fields], text: str) -> tuple[int, int]:
     """Where the last of `messages`, with the marker that closes it, lies in the whole conversation's text."""
-    before = _render(tokenizer, messages[:-1], cue=True)
+    before = render(messages[:-1], cue=True)
     start = next((at for at, pair in enumerate(zip(before, text, strict=False)) if pair[0] != pair[1]), len(before))
-    through = _render(tokenizer, messages).rstrip()
+    through = render(messages).rstrip()
     content = messages[-1]["content"].strip()
     if text.startswith(through) and content in through[start:]:
         return start, len(through)

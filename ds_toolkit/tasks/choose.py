@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
-from ds_toolkit.data.readers import Source
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import first_record
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, generating_task

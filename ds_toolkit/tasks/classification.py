@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
+from ds_toolkit.data.examples import Example, Labelled, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labelled import labelled_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
-from ds_toolkit.data.readers import Source
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, first_record
-from ds_toolkit.data.shapes import Example, Labelled, Shape
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
@@ -118,6 +118,9 @@ class Classification(LabelledTask):
         elif example.label is not None:
             row["labels"], row["items"] = self.space.indices(example.label), 1
         return row
+
+    def show(self, row: Row) -> str:
+        return self.spell(row["input_ids"]) + self.show_target(row)
 
     def _probe_row(self, length: int) -> Row:
         tokens = self.probe_tokens(length, seed=length)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
+from ds_toolkit.data.examples import Example, Labelled, Shape
 from ds_toolkit.data.fields import Fields, by_plain_name, number_of
 from ds_toolkit.data.labelled import labelled_columns
 from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
-from ds_toolkit.data.readers import Source
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, first_record
-from ds_toolkit.data.shapes import Example, Labelled, Shape
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
@@ -144,6 +144,9 @@ class Embedding(LabelledTask):
         row["items"] = 1
         return row
 
+    def show(self, row: Row) -> str:
+        return "\n".join(map(self.spell, _texts_of(row))) + self.show_target(row)
+
     def _row(self, texts: list[list[int]], is_cut: bool = False) -> Row:
         lengths = [len(text) for text in texts]
         tokens = [token for text in texts for token in text]
@@ -158,7 +161,7 @@ class Embedding(LabelledTask):
     def collate(self, rows: list[Row]) -> Batch:
         """First texts are padded apart from the others, since a query is far shorter than its passages."""
         fed = rows or [self._probe_row(*[2] * self.width)]
-        texts = [[row["input_ids"][a:b] for a, b in pairwise(accumulate(row["segments"], initial=0))] for row in fed]
+        texts = [_texts_of(row) for row in fed]
         columns = ([row[0] for row in texts], [text for row in texts for text in row[1:]])
         return {
             "columns": [self.padded_inputs(column) for column in columns if column],
@@ -243,6 +246,10 @@ class Embedding(LabelledTask):
         if len(embeddings) == 1:
             return {"prediction": embeddings[0].tolist()}
         return {"prediction": _cosines(embeddings[None])[0, 1:].squeeze().tolist()}
+
+
+def _texts_of(row: Row) -> list[list[int]]:
+    return [row["input_ids"][start:stop] for start, stop in pairwise(accumulate(row["segments"], initial=0))]
 
 
 def _cosines(embeddings: Tensor) -> Tensor:

@@ -5,16 +5,23 @@ from typing import Any
 
 from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import Columns
-from ds_toolkit.data.labels import LabelSpace, survey
-from ds_toolkit.data.readers import Source
+from ds_toolkit.data.labels import MULTIPLE, LabelSpace, survey
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.settings import Problem
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.text import LEARNT, TextTask
 
 _USUAL_MAX_LENGTH = 512
 
 
 class LabelledTask(TextTask):
+    space: LabelSpace
+
+    def show_target(self, row: Row) -> str:
+        score = row.get("score")
+        names = [self.space.names[index] for index in row["labels"]] + ([] if score is None else [f"{score:g}"])
+        return f"\n{LEARNT.format(', '.join(names))}" if names or self.space.problem == MULTIPLE else ""
+
     def text_limit(self, stored: int | None = None) -> int:
         """RoBERTa's config counts two positions that no token can take, and only its tokenizer knows."""
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.shapes import IGNORED, Shape, Tokens, recognise
+from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
+from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import padded
+from ds_toolkit.tasks.text import LEARNT, padded
 
 # The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.
 _USUAL_MAX_LENGTH = 512
@@ -24,7 +24,10 @@ class Seq2Seq(LanguageModelTask):
     generates_by_default = True
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        super().__init__(source, settings)
+        stored = (getattr(source.config, "task_specific_params", None) or {}).get(settings.task_params) or {}
+        super().__init__(source, settings.with_defaults({"source_prefix": stored.get("prefix") or ""}))
+        if self.settings.source_prefix != settings.source_prefix:
+            self.notices.append(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
         self.max_length = self._length("max_length", source.position_limit or _USUAL_MAX_LENGTH)
         self.max_prompt_length = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
@@ -82,6 +85,9 @@ class Seq2Seq(LanguageModelTask):
             reference=reference,
             is_cut=is_cut,
         )
+
+    def show(self, row: Row) -> str:
+        return f"{self.spell(row['input_ids'])}\n{LEARNT.format(self.spell(row['labels']))}"
 
     def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
         encoding, is_cut = self.tokenise(limit, **{side: text})

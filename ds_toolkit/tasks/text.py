@@ -8,14 +8,16 @@ import torch
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 
+from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import IGNORED, Example, Shape
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Task
+
+LEARNT = "\u27e6{}\u27e7"
 
 
 class TextTask(Task):
@@ -37,6 +39,15 @@ class TextTask(Task):
     def encode(self, example: Example) -> Row: ...
 
     @abstractmethod
+    def show(self, row: Row) -> str:
+        """As the model reads it, with what it learns in `LEARNT`."""
+
+    def spell(self, tokens: list[int]) -> str:
+        """With special tokens. Without a tokenizer, the ids stand for the text."""
+        tokens = [token for token in tokens if token != IGNORED]
+        return str(self.tokenizer.decode(tokens)) if self.source.tokenizer else "".join(f"{token} " for token in tokens)
+
+    @abstractmethod
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         """Made-up rows of these lengths, for tracing."""
 
@@ -56,8 +67,9 @@ class TextTask(Task):
         """Everything that `encode` depends on, as the key of its cache."""
         tokenizer: Any = self.source.tokenizer
         if hasattr(tokenizer, "backend_tokenizer"):
-            # The backend keeps the truncation of its last call, and that is no part of what it is.
+            # The backend keeps the truncation and padding of its last call, which are no part of what it is.
             tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
             content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
             tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
         options = (self.settings.source_prefix, self.settings.source_lang, self.settings.target_lang)

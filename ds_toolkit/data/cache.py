@@ -1,0 +1,148 @@
+"""Encoding a source once, on all cores, into an Arrow file. What is in memory at a time does not depend on its size."""
+
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+from filelock import FileLock
+
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.records import Record, Source
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.files import write_json
+
+Encode = Callable[[Fields], Any]
+Chunk = list[tuple[int, Record]]
+_TOKENS = pyarrow.list_(pyarrow.int32())
+_SCHEMA = pyarrow.schema(
+    dict.fromkeys(("input_ids", "labels", "segments"), _TOKENS)
+    | dict.fromkeys(("source_size", "target_size", "items", "prompt_size"), pyarrow.int32())
+    | {"score": pyarrow.float64(), "reference": pyarrow.string(), "is_cut": pyarrow.bool_()}
+    # Where the row came from: in words, and among the source's records.
+    | {"place": pyarrow.string(), "number": pyarrow.int64()}
+)
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**20
+_NAMED_ROWS = 3
+# A forked worker finds its function here, which need not be one that can be pickled.
+_work: Callable[[Chunk], Any] | None = None
+
+
+@dataclass
+class Skipped:
+    count: int = 0
+    # The first few, each with its place.
+    problems: list[str] = field(default_factory=list)
+
+
+def encoded(
+    source: Source, encode: Encode, key: str, limit: int | None, workers: int
+) -> tuple[datasets.Dataset, Skipped]:
+    """Of several ranks, one encodes while the others wait. The file gets its name once it is whole."""
+    path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-rows" / f"{key}.arrow"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not (path.exists() and path.with_suffix(".json").exists()):
+                try:
+                    skipped = _write(path.with_suffix(".partial"), source, encode, limit, workers)
+                    write_json(path.with_suffix(".json"), asdict(skipped))
+                    path.with_suffix(".partial").replace(path)
+                finally:
+                    path.with_suffix(".partial").unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the tokenised rows to {path.parent}: {error.strerror}. Make room, or set HF_DATASETS_CACHE."
+        ) from None
+    return datasets.Dataset.from_file(str(path)), Skipped(**json.loads(path.with_suffix(".json").read_text()))
+
+
+def _write(path: Path, source: Source, encode: Encode, limit: int | None, workers: int) -> Skipped:
+    def work(chunk: Chunk) -> tuple[Any, list[Record]]:
+        rows, bad = [], []
+        for number, record in chunk:
+            try:
+                if record.problem:
+                    raise BadRowError(record.problem)
+                rows.append({"segments": [], **encode(record.fields), "place": record.place, "number": number})
+            except BadRowError as problem:
+                bad.append(Record(record.place, {}, str(problem)))
+        return pyarrow.RecordBatch.from_pylist(rows, _SCHEMA), bad
+
+    skipped = Skipped()
+    with path.open("wb") as file:
+        with pyarrow.ipc.new_stream(file, _SCHEMA) as writer:
+            for batch, bad in _mapped(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
+                if bad and not source.skips_bad_rows:
+                    raise source.refusal(bad[0].place, bad[0].problem)
+                skipped.count += len(bad)
+                skipped.problems += [f"{each.place}: {each.problem}" for each in bad][
+                    : _NAMED_ROWS - len(skipped.problems)
+                ]
+                if batch.num_rows:
+                    writer.write_batch(batch)
+        file.flush()
+        os.fsync(file.fileno())
+    return skipped
+
+
+def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    size = 0
+    for entry in records:
+        chunk.append(entry)
+        size += sum(len(value) if isinstance(value, str) else len(str(value)) for value in entry[1].fields.values())
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _mapped(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int) -> Iterator[Any]:
+    """In order, with two chunks in flight for each worker. A small source is not worth starting any."""
+    global _work
+    first = list(islice(chunks, 4))
+    if workers == 1 or len(first) < 4 or multiprocessing.current_process().daemon:
+        yield from map(work, chain(first, chunks))
+        return
+    _work, pending = work, deque[Future[Any]]()
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent)
+    try:
+        for chunk in chain(first, chunks):
+            pending.append(pool.submit(_do, chunk))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise ToolkitError("A process that tokenises rows was killed. Lower --preprocessing_num_workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _work = None
+
+
+def _do(chunk: Chunk) -> Any:
+    assert _work is not None
+    return _work(chunk)
+
+
+def _follow_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent: Any = multiprocessing.parent_process()
+
+    def leave() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=leave, daemon=True).start()

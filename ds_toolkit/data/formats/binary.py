@@ -1,0 +1,70 @@
+"""Parquet, and NumPy's arrays of tokens."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+from ds_toolkit.data.formats.json_rows import numbered
+from ds_toolkit.data.records import Record
+from ds_toolkit.errors import UserError, first_line
+
+_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    try:
+        batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20).iter_batches(batch_size=256)
+        yield from numbered(row for batch in batches for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
+
+
+def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
+    """A matrix has a row of tokens in each row. A flat array is one text, and is cut into blocks."""
+    try:
+        with ExitStack() as opened:
+            arrays: dict[str, IO[bytes]] = {"the array": opened.enter_context(path.open("rb"))}
+            if path.suffix.lower() == ".npz":
+                archive = opened.enter_context(zipfile.ZipFile(path))
+                arrays = {
+                    name.removesuffix(".npy"): opened.enter_context(archive.open(name)) for name in archive.namelist()
+                }
+            if "input_ids" in arrays:
+                columns = {name: _rows(arrays[name], path, block_length) for name in _COLUMNS if name in arrays}
+                yield from numbered(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+                return
+            if {"labels", "attention_mask"} & arrays.keys():
+                raise UserError(f"{path} has the arrays {', '.join(arrays)}. Name the one with the tokens input_ids.")
+            for name, stream in arrays.items():
+                for number, tokens in enumerate(_rows(stream, path, block_length), 1):
+                    yield Record(f"row {number} of {name}", {"input_ids": tokens})
+    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} is not a readable NumPy file: {first_line(error)}. Save it again.") from None
+
+
+def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
+    """NumPy would unpack a compressed array whole."""
+    formats: Any = np.lib.format
+    read_header = (
+        formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
+    )
+    shape, is_by_column, dtype = read_header(stream)
+    if dtype.kind not in "iub" or len(shape) not in (1, 2):
+        raise UserError(
+            f"{path} holds an array of {dtype} with the shape {shape}, and tokens are whole numbers in one or two "
+            "dimensions. Save rows of different lengths as `np.savez(file, *rows)`."
+        )
+    if is_by_column and len(shape) == 2:
+        yield from (row.astype(int).tolist() for row in np.frombuffer(stream.read(), dtype).reshape(shape, order="F"))
+        return
+    total, length = int(np.prod(shape)), shape[1] if len(shape) == 2 else block_length
+    for start in range(0, total, length or 1):
+        count = min(length, total - start)
+        yield np.frombuffer(stream.read(count * dtype.itemsize), dtype, count).astype(int).tolist()

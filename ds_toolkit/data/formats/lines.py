@@ -1,0 +1,89 @@
+"""Text files: their lines, plain text, and pairs of files that are aligned line by line."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import TextIO
+
+from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG
+from ds_toolkit.data.records import Reading, Record
+from ds_toolkit.errors import UserError
+from ds_toolkit.files import FENCE, encoding_of, open_text
+
+
+@dataclass
+class TextFile:
+    path: Path
+    reading: Reading
+
+    @cached_property
+    def encoding(self) -> str:
+        return self.reading.encoding or encoding_of(self.path, self.reading.notify)
+
+    @contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        with open_text(self.path, self.encoding) as text:
+            yield text
+
+    def lines(self) -> Iterator[str | None]:
+        """With their ends. None stands for one that is too long, of which little is ever in memory."""
+        with self.opened() as text:
+            for line in iter(partial(text.readline, MOST_CHARACTERS + 1), ""):
+                if len(line) <= MOST_CHARACTERS:
+                    # Files that were joined keep the byte-order mark of each.
+                    yield line.removeprefix("\ufeff")
+                    continue
+                yield None
+                while line and not line.endswith("\n"):
+                    line = text.readline(MOST_CHARACTERS)
+
+    def unfenced_lines(self) -> Iterator[str | None]:
+        """A code fence around the whole, as from a chat or a README, becomes two empty lines."""
+        is_fenced, has_begun, held = False, False, list[str]()
+        for line in self.lines():
+            if not has_begun and (line is None or line.strip()):
+                has_begun, is_fenced = True, bool(line and re.fullmatch(FENCE, line))
+                yield "\n" if is_fenced else line
+            elif is_fenced and line is not None and line.strip() == ("" if held else "```"):
+                held.append(line)
+            else:
+                yield from (*held, line)
+                held.clear()
+
+
+def read_plain_text(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), 1):
+        if line is None:
+            yield Record(f"line {number}", {}, TOO_LONG)
+        elif line.strip():
+            yield Record(f"line {number}", {"text": line.removesuffix("\n")})
+
+
+def read_aligned(source: TextFile, target: TextFile | None) -> Iterator[Record]:
+    files = {"source": source} | ({"target": target} if target else {})
+    for number, lines in enumerate(zip_longest(*(file.lines() for file in files.values()), fillvalue=""), 1):
+        texts = {name: (line or "").removesuffix("\n") for name, line in zip(files, lines, strict=True)}
+        blank = [files[name].path.name for name, text in texts.items() if not text.strip()]
+        if None in lines:
+            yield Record(f"line {number}", {}, TOO_LONG)
+        elif not blank:
+            yield Record(f"line {number}", texts)
+        elif len(blank) < len(files):
+            yield Record(f"line {number}", {}, f"it is empty in {blank[0]} alone. Fill it in, or remove it from both")
+
+
+def require_aligned(source: TextFile, target: TextFile) -> None:
+    """Before any row is used: after a lost line, every later pair is wrong and looks right."""
+    counts = [
+        max((number for number, line in enumerate(file.lines(), 1) if line is None or line.strip()), default=0)
+        for file in (source, target)
+    ]
+    if counts[0] != counts[1]:
+        raise UserError(
+            f"{source.path} has {counts[0]:,} lines and {target.path} has {counts[1]:,}, so they are not aligned. Give "
+            "each source one line, and its target the same line of the other file."
+        )

@@ -1,0 +1,166 @@
+"""CSV and TSV. The separator, the header's line and the meaning of quotes are read off the file."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG, plain_name
+from ds_toolkit.data.formats.lines import TextFile
+from ds_toolkit.data.records import Record
+from ds_toolkit.errors import UserError
+
+_SEPARATORS = (",", "\t", ";", "|")
+# Of a table with one column, whose cells may hold any of the others.
+_NO_SEPARATOR = "\x1f"
+_HEAD_LINES, _TITLE_LINES = 200, 20
+_QUOTED = re.compile(r' *"([^"]|"")*" *')
+
+
+class _Candidate(NamedTuple):
+    """A line as the header, under one separator. The best compares largest."""
+
+    known_names: int
+    is_table: bool
+    # The rows below with as many cells.
+    agreeing: int
+    is_usual: bool
+    earliness: int
+    separator: str
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    file: TextFile
+    separator: str
+    header_line: int
+    names: list[str]
+    # Whether the header is surely one: it has several known names, and most lines below have as many cells.
+    is_certain: bool
+    # Spaces after the header's separators show that they belong to the layout, not to the cells.
+    is_spaced: bool
+
+    @classmethod
+    def of(cls, file: TextFile, usual_separator: str) -> "Table | None":
+        """None for a file without text."""
+        head = [line or "\n" for line in islice(file.unfenced_lines(), _HEAD_LINES)]
+        filled = [at for at, line in enumerate(head) if line.strip(' \t\n,;|"')][:_TITLE_LINES]
+        if filled and (stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[filled[0]], re.IGNORECASE)):
+            separators, filled = [stated[1]], filled[1:]
+        else:
+            separators = list(_SEPARATORS)
+        candidates = [each for mark in separators for each in _candidates(head, filled, mark, usual_separator, file)]
+        if not candidates:
+            return None
+        best = max(candidates)
+        line = -best.earliness
+        is_column = len(best.names) == 1
+        if is_column and any(_is_always_split(head[line + 1 :], mark) for mark in separators):
+            is_column, best = False, best._replace(separator=usual_separator)
+        separator = _NO_SEPARATOR if is_column else best.separator
+        is_certain = best.known_names > 1 and 2 * best.agreeing >= len(_split(head[line + 1 :], best.separator))
+        return cls(file, separator, line + 1, best.names, is_certain, f"{separator} " in head[line])
+
+    def announce(self) -> None:
+        above = islice(self.file.unfenced_lines(), self.header_line - 1)
+        if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
+            self.file.reading.notify(
+                f"The header of {self.file.path} is line {self.header_line}. What is above it is left out."
+            )
+        if repeated := [name for name, count in Counter(filter(None, self.names)).items() if count > 1]:
+            raise UserError(
+                f"{self.file.path}, line {self.header_line}: two columns are named {repeated[0]!r}. Rename one."
+            )
+
+    def _body(self) -> Iterator[str]:
+        for number, line in islice(enumerate(self.file.unfenced_lines(), 1), self.header_line, None):
+            if line is None:
+                raise UserError(f"{self.file.path}, line {number}: {TOO_LONG}.")
+            yield line
+
+    def has_bare_quotes(self) -> bool:
+        """Many TSV files quote nothing, and a quote in them that was read as an opening one would swallow rows."""
+        if self.separator != "\t":
+            return False
+        balance = 0
+        for line in filter(str.strip, self._body()):
+            cells = line.removesuffix("\n").split("\t")
+            if len(cells) != len(self.names):
+                balance -= 1
+            elif '"' in line:
+                balance += any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+        return balance > 0
+
+    def records(self, has_bare_quotes: bool) -> Iterator[Record]:
+        csv.field_size_limit(MOST_CHARACTERS)
+        quoting = csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL
+        rows = csv.reader(
+            self._body(), delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
+        )
+        while True:
+            first = rows.line_num + 1
+            place = f"line {self.header_line + first}"
+            try:
+                cells = next(rows, None)
+            except csv.Error as error:
+                problem = f"{error}. Put the cell in double quotes, and double those inside it"
+                if rows.line_num > first:
+                    # Where the next row starts cannot be told, so this is no row to skip.
+                    raise UserError(f"{self.file.path}, {place}: a quote opens here, and then: {problem}.") from None
+                yield Record(place, {}, problem)
+                continue
+            if cells is None:
+                return
+            # Files that were joined repeat their header.
+            if any(map(str.strip, cells)) and (len(cells) == 1 or list(map(str.strip, cells)) != self.names):
+                yield self._record(place, cells)
+
+    def _record(self, place: str, cells: list[str]) -> Record:
+        width = len(self.names)
+        if any(self.names[len(cells) :]) or any(map(str.strip, cells[width:])) or self._overflows(cells):
+            return Record(
+                place,
+                {},
+                f"{len(cells)} cells under a header of {width}. A cell that holds {self.separator!r} or a line break "
+                "needs double quotes around it",
+            )
+        return Record(place, {name: cell for name, cell in zip(self.names, cells, strict=False) if name})
+
+    def _overflows(self, cells: list[str]) -> bool:
+        """Into the empty column that a separator at the end of each line makes."""
+        return not self.names[-1] and len(cells) >= len(self.names) and bool(cells[len(self.names) - 1].strip())
+
+
+def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
+    csv.field_size_limit(MOST_CHARACTERS)
+    try:
+        return [cells for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True) if any(cells)]
+    except csv.Error:
+        return []
+
+
+def _is_always_split(lines: list[str], separator: str) -> bool:
+    """Then the header has lost a name. Prose has a comma in some rows, and a space after it."""
+    rows = _split(lines, separator)
+    is_prose = any(f"{separator} " in line for line in lines)
+    return len(rows) > 2 and not is_prose and len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1
+
+
+def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
+    widest = 0
+    for at in filled:
+        names = [cell.strip() for cells in _split(head[at : at + 1], separator) for cell in cells]
+        named = sum(map(bool, names))
+        known = len({plain_name(name) for name in names} & file.reading.columns)
+        # A title has fewer cells than the header. A row below the header may have one that reads like a name.
+        if named > widest or known > 1 or (known == named == widest == 1):
+            agreeing = sum(len(cells) == len(names) for cells in _split(head[at + 1 :], separator))
+            is_table = named > 1 and (agreeing > 0 or at == filled[-1])
+            # Without a known name, nothing says that a full line above was no header.
+            if known or widest <= 1:
+                yield _Candidate(known, is_table, agreeing, separator == usual, -at, separator, names)
+        widest = max(widest, named)

@@ -1,0 +1,123 @@
+"""From what a flag names to files: one, a folder, a pattern, or a pair that is aligned by lines."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ds_toolkit.errors import UserError
+from ds_toolkit.files import COMPRESSIONS, existing_paths
+
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
+    ".csv": "csv",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".npy", ".npz"), "tokens"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
+_SIDES = ((".source", ".target"), (".src", ".tgt"), (".src", ".trg"))
+_LANGUAGE = re.compile(r"\.[a-z]{2}([_-][A-Za-z]{2,4})?")
+_SPLITS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test"}
+_NOT_DATA = re.compile(r"[._].*|(readme|license|sources|requirements|dataset_infos?|metadata)(\..*)?", re.IGNORECASE)
+Languages = tuple[str | None, str | None]
+
+
+class DataFile(NamedTuple):
+    path: Path
+    format: str
+    # Of aligned lines.
+    target: Path | None = None
+
+
+def _suffix(path: Path) -> str:
+    """Under that of any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    stem, _, packing = path.name.rpartition(_suffix(path))
+    return path.with_name(stem + suffix + packing)
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return any((path / marker).exists() for marker in ("dataset_dict.json", "state.json"))
+
+
+def _data_file(path: Path, languages: Languages) -> DataFile | None:
+    suffix = _suffix(path)
+    if suffix.lower() in FORMATS:
+        return DataFile(path, FORMATS[suffix.lower()])
+    source, target = languages
+    # mBART's codes, such as en_XX, are longer than the files'.
+    named = [(f".{source}", f".{target}"), (f".{source}"[:3], f".{target}"[:3])] if source and target else []
+    sides = [[_beside(path, side) for side in pair] for pair in (*_SIDES, *named) if suffix in pair]
+    for first, second in sorted(sides, key=lambda pair: not pair[1].is_file()):
+        if first.is_file():
+            return DataFile(first, "aligned", second if second.is_file() else None)
+    if not _LANGUAGE.fullmatch(suffix) or named:
+        return None
+    siblings = {each for each in path.parent.iterdir() if _LANGUAGE.fullmatch(_suffix(each))}
+    if found := sorted(_suffix(each)[1:] for each in siblings if each == _beside(path, _suffix(each)) and each != path):
+        raise UserError(
+            f"{path} could be translated into {' or '.join(found)}, or from that. Choose with --source_lang and "
+            "--target_lang."
+        )
+    return None
+
+
+def _inside(folder: Path) -> list[Path]:
+    def is_data(path: Path) -> bool:
+        return path.is_file() and not any(map(_NOT_DATA.fullmatch, path.relative_to(folder).parts))
+
+    return sorted(filter(is_data, folder.rglob("*")), key=_in_number_order)
+
+
+def _in_number_order(path: Path) -> list[object]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", str(path), flags=re.ASCII))]
+
+
+def _split_of(path: Path, folder: Path) -> str | None:
+    name = str(path.relative_to(folder)).lower()
+    found = [split for split, words in _SPLITS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name)]
+    return found[0] if len(found) == 1 else None
+
+
+def _files(paths: list[Path], name: str, flag: str, languages: Languages) -> list[DataFile]:
+    files = list(dict.fromkeys(filter(None, (_data_file(path, languages) for path in paths))))
+    if not files:
+        remedy = f"Use names that end in {', '.join(FORMATS)}, or .source beside .target"
+        if any(path.suffix.lower() in (".xlsx", ".xls", ".ods") for path in paths):
+            remedy = 'Save the sheet as "CSV UTF-8"'
+        raise UserError(f"{flag}: cannot tell the format of {name}. {remedy}.")
+    kinds = {file.format: file.path.name for file in files}
+    if len(kinds) > 1:
+        raise UserError(
+            f"{flag}: {name} has files of several formats ({', '.join(kinds.values())}), which may hold the same rows. "
+            f"Choose with a pattern, such as '*{files[0].path.suffix}'."
+        )
+    return files
+
+
+def find_files(name: str, flag: str, split: str | None, languages: Languages) -> list[DataFile]:
+    """Of a folder with files of several splits, only this split's: nobody means to train on the test rows."""
+    paths = []
+    for path in sorted(existing_paths(name, flag), key=_in_number_order):
+        inside = _inside(path) if path.is_dir() else [path]
+        splits = {each: _split_of(each, path) for each in inside} if path.is_dir() else {}
+        paths += (
+            [each for each in inside if splits[each] == split] if len(set(splits.values()) - {None}) > 1 else inside
+        )
+    return _files(paths, name, flag, languages)
+
+
+def find_splits(name: str, languages: Languages) -> dict[str, list[DataFile]]:
+    folder = Path(name).expanduser()
+    by_split: dict[str, list[Path]] = {}
+    for path in _inside(folder):
+        if (split := _split_of(path, folder)) and _data_file(path, languages):
+            by_split.setdefault(split, []).append(path)
+    if not by_split:
+        raise UserError(
+            f"--data_dir: {name} has no data files named train, val or test. Rename them, or give them as --train_file."
+        )
+    return {split: _files(paths, name, "--data_dir", languages) for split, paths in by_split.items()}

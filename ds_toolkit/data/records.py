@@ -1,0 +1,60 @@
+"""What readers yield, and what they need to know."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ds_toolkit.data.fields import Fields, plain_name
+from ds_toolkit.data.names import KNOWN
+from ds_toolkit.errors import UserError
+from ds_toolkit.settings import Settings
+
+
+class Record(NamedTuple):
+    # "line 12" or "row 12", for messages.
+    place: str
+    fields: Fields
+    # Why the row could not be read, with the remedy. The rows after it can.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    encoding: str | None = None
+    # Names that mark a header.
+    columns: frozenset[str] = KNOWN
+    languages: tuple[str | None, str | None] = (None, None)
+    # Of the rows that a stream of tokens is cut into.
+    block_length: int = 1024
+    skips_bad_rows: bool = False
+    notify: Callable[[str], None] = field(default=lambda _: None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings, notify: Callable[[str], None]) -> "Reading":
+        languages = (settings.source_lang, settings.target_lang)
+        named = (settings.source_column, settings.target_column, *(settings.text_columns or ()), *languages)
+        columns = KNOWN | {plain_name(name) for name in named if name}
+        return cls(settings.encoding, columns, languages, skips_bad_rows=settings.skip_bad_rows, notify=notify)
+
+    def identity(self) -> object:
+        return self.encoding, sorted(self.columns - KNOWN), self.languages, self.block_length
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    # Every record, with those that have a problem.
+    scan: Callable[[], Iterator[Record]]
+    # Changes whenever the records do.
+    digest: Callable[[], str]
+    skips_bad_rows: bool = False
+
+    def read(self) -> Iterator[Record]:
+        for record in self.scan():
+            if record.problem is None:
+                yield record
+            elif not self.skips_bad_rows:
+                raise self.refusal(record.place, record.problem)
+
+    def refusal(self, place: str, problem: object) -> UserError:
+        return UserError(f"{self.name}, {place}: {problem}. To leave out every bad row, add --skip_bad_rows.")

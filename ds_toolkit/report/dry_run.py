@@ -1,0 +1,56 @@
+"""`--dry_run`: a few rows as the model will see them, and the figures of all."""
+
+from typing import Any
+
+import numpy as np
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.job import Job
+from ds_toolkit.report import overview, words
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.text import LEARNT, TextTask
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1200
+
+
+def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
+    task, result = job.task, {}
+    assert isinstance(task, TextTask)
+    screen.facts({"task": f"{task.name}; what is learnt stands in {LEARNT.format('these brackets')}"} | task.facts())
+    for split, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
+        if rows is None:
+            continue
+        figures, longest = _figures(rows), int(rows.sizes().sum(axis=1).argmax())
+        chosen = rows.take(list(dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])))
+        result[split] = figures | {"examples": [{"place": row["place"], "text": task.show(row)} for row in chosen]}
+        lengths = ", ".join(f"{name} {count:,}" for name, count in figures["tokens_per_row"].items())
+        facts = {split: overview.describe_rows(rows), "tokens": f"{lengths} a row"}
+        if task.generates:
+            facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
+        limit = task.max_length if task.name != "seq2seq" else f"{task.max_length} + {task.max_target_length}"
+        facts["cut"] = (
+            f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
+        )
+        screen.say()
+        screen.facts(facts)
+        for example in result[split]["examples"]:
+            screen.facts({"row": f"{example['place']}\n{_shortened(example['text'])}"})
+    return result
+
+
+def _figures(rows: Rows) -> dict[str, Any]:
+    shares = {"least": 0, "median": 50, "95th percentile": 95, "most": 100}
+    lengths = np.percentile(rows.sizes().sum(axis=1), list(shares.values()), method="nearest").tolist()
+    return {
+        "shape": rows.shape.description,
+        "rows": len(rows),
+        "rows_cut": int(rows.column("is_cut").sum()),
+        "rows_skipped": rows.skipped.count,
+        "tokens_per_row": dict(zip(shares, lengths, strict=True)),
+        "learnt_tokens": int(rows.column("items").sum()),
+    }
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [{len(text) - 2 * half:,} more] {text[-half:]}"
