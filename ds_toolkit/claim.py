@@ -57,11 +57,13 @@ def claim_output(
 
 def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
     """Nothing is deleted. What is not a run's, such as data, stays."""
-    earlier = {
-        path for pattern in (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL) for path in folder.glob(pattern)
-    }
-    if not earlier:
+    traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
+    if not any(path for pattern in traces for path in folder.glob(pattern)):
         return None
+    named = {Path(value).resolve() for value in settings.as_dict().values() if isinstance(value, str) and value}
+    patterns = (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL)
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    earlier = {path for path in found if path.is_dir() or path.resolve() not in named}
     model = Path(str(settings.model_name_or_path or settings.config_name)).resolve()
     if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
         raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")

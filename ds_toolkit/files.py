@@ -62,29 +62,28 @@ def encoding_of(path: str | Path, notify: Callable[[str], None] | None = None) -
         encoding = json.detect_encoding(file.read(4))
     if encoding != "utf-8":
         return encoding
-    first_odd, has_utf8, is_western = None, False, True
+    first_odd, odd_count, valid_count, is_western, lines = None, 0, 0, True, 1
     with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        lines = 1
         for chunk in iter(lambda: text.read(2**20), ""):
-            if not chunk.isascii():
-                if first_odd is None and (
-                    odd := re.search(f"[^\n]{{0,20}}{_UNDECODED}[^\n]{{0,20}}", chunk)
-                    if re.search(_UNDECODED, chunk)
-                    else None
-                ):
-                    first_odd = (lines + chunk.count("\n", 0, odd.start()), odd[0].encode(errors="surrogateescape"))
-                has_utf8 = has_utf8 or bool(re.search("[^\x00-\x7f\udc80-\udcff]", chunk))
-                # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
-                is_western = is_western and not re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk)
+            odd = [] if chunk.isascii() else re.findall(_UNDECODED, chunk)
+            if odd and first_odd is None:
+                at = chunk.index(odd[0])
+                words = chunk[max(0, at - 20) : at].rpartition("\n")[2] + chunk[at : at + 20].partition("\n")[0]
+                first_odd = (lines + chunk.count("\n", 0, at), words.encode(errors="surrogateescape"))
+            odd_count += len(odd)
+            valid_count += len(chunk) - len(chunk.encode("ascii", "ignore")) - len(odd)
+            # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
+            is_western &= not (odd and re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk))
             lines += chunk.count("\n")
     if first_odd is None:
         return encoding
-    if notify is None or has_utf8 or not is_western:
-        remedy = "Save it as UTF-8" + (", or name its --encoding, such as cp1251 or gb18030" if notify else "")
+    # A few of its pairs of bytes are UTF-8 by chance. Many mean that two files were joined.
+    if notify is None or 2 * valid_count > odd_count or not is_western:
+        remedy = "Save it as UTF-8" + (", or name its --encoding, such as cp1252, cp1251 or gb18030" if notify else "")
         raise UserError(f"{path}, line {first_odd[0]}: not UTF-8 text. {remedy}.")
     notify(
         f"{path} is not UTF-8, and is read as Windows-1252. Line {first_odd[0]} then has "
-        f"{first_odd[1].decode('cp1252')!r}. If that is wrong, name its --encoding."
+        f"{first_odd[1].decode('cp1252', 'replace')!r}. If that is wrong, name its --encoding."
     )
     return "cp1252"
 

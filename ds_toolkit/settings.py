@@ -63,6 +63,7 @@ class Settings:
     max_eval_samples: int | None = _flag(None, "data", "use the first N validation rows", 1)
     max_predict_samples: int | None = _flag(None, "data", "use the first N test rows", 1)
     encoding: str | None = _flag(None, "data", "of text files that are not Unicode, such as cp1251")
+    quoting: bool | None = _flag(None, "data", "whether quotes in a table enclose cells (default: as the file shows)")
     skip_bad_rows: bool = _flag(False, "data", "count and leave out rows that cannot be read, instead of stopping")
     preprocessing_num_workers: int | None = _flag(None, "data", "processes that tokenise (default: the cores)", 1)
     dry_run: bool = _flag(False, "data", "show rows as the model will see them, and stop")

@@ -142,11 +142,13 @@ def test_a_trained_head_is_kept_for_rows_that_it_knows(model_folder, tmp_path):
     ("values", "options", "problem", "names"),
     [
         (["10", "2", "2"], {}, SINGLE, ("2", "10")),
-        ([1, 0.0, "1"], {}, SINGLE, ("0", "1")),
+        ([1, 0.0, "1", "1.0"], {}, SINGLE, ("0", "1")),
         (["007", "NA", "null"], {}, SINGLE, ("007", "NA", "null")),
         (["4,5", "3", "0,25"], {}, REGRESSION, ()),
         ([1, 2], {"problem": REGRESSION}, REGRESSION, ()),
         (["['a', 'b']", "[]"], {}, MULTIPLE, ("a", "b")),
+        (["['joy' 'anger']", "['joy']"], {}, MULTIPLE, ("anger", "joy")),
+        (["[0 1 0]", "[1 1 0]"], {}, MULTIPLE, ("0", "1", "2")),
         ([[0, 1, 1], [1, 0, 0]], {}, MULTIPLE, ("0", "1", "2")),
         (["a;b", "", "c"], {"separator": ";"}, MULTIPLE, ("a", "b", "c")),
     ],
@@ -167,6 +169,10 @@ def test_what_a_column_of_labels_means(values, options, problem, names):
 def test_labels_with_two_readings_are_refused(values, phrase):
     with pytest.raises(UserError, match=phrase):
         survey(values, None, None, "The column")
+
+
+def test_a_number_is_never_taken_for_an_index_among_numbers():
+    assert [survey(["-1.0", "0.0", "1.0"], None, None, "").indices(label) for label in (0, "1")] == [[1], [2]]
 
 
 def test_an_unknown_label_is_a_bad_row():

@@ -67,7 +67,10 @@ def test_every_spelling_gives_the_same_config(data, size, offloads, is_bf16):
         any_of(gather, f"stage3_{gather}", "stage3_gather_fp16_weights_on_model_save"): truth(True),
     } | any_of({"cpu_offload": truth(offloads)}, {"offload_optimizer": {"device": "cpu"} if offloads else None})
     written = {any_of("bf16", "bfloat16"): {"enabled": truth(is_bf16)}, "zero_optimization": zero}
-    normal, findings = normalise(written | any_of({}, {"_comment": "mine"}, {"amp": {"enabled": truth(False)}}))
+    normal, findings = normalise(
+        written
+        | any_of({}, {"_comment": "mine"}, {"compile": {"backend": "inductor"}}, {"amp": {"enabled": truth(False)}})
+    )
     assert json.dumps(normal, sort_keys=True) == json.dumps(today, sort_keys=True) and not findings.problems
     assert bool(findings.notices) >= ("bfloat16" in written)
 

@@ -176,6 +176,37 @@ def test_a_matrix_and_any_reduction(reduction):
     assert model.evaluate(pd.DataFrame(features.numpy()).assign(y=classes.numpy()))["loss"] == pytest.approx(wanted)
 
 
+def test_a_matrix_keeps_the_order_of_its_columns():
+    module, frame = nn.Linear(2, 1), pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 5.0]})
+    model = Model(module, loss=nn.MSELoss(reduction="sum"), targets="y", verbose=False)
+    torch.testing.assert_close(model.predict(frame), model.predict(frame[["b", "a"]]))
+    assert model.evaluate(frame.assign(y=0))["loss"] == pytest.approx(model.predict(frame).square().mean().item())
+
+
+def test_several_inputs_and_outputs():
+    class Two(nn.Bilinear):
+        def forward(self, first, second):
+            return super().forward(first, second), self.weight.norm(), None
+
+    module, inputs = Two(2, 3, 1), (torch.randn(5, 2), torch.randn(5, 3))
+    model = Model(module, loss=lambda outputs, y: (outputs[0][:, 0] - y).square(), verbose=False)
+    assert len(model.fit(inputs, torch.zeros(5), validation_data=(inputs, torch.zeros(5)))["val_loss"]) == 1
+    torch.testing.assert_close(model.predict(inputs)[0], module(*inputs)[0])
+
+
+def test_a_half_precision_module_keeps_small_updates_and_may_be_unfrozen(tmp_path):
+    module = nn.Linear(1, 1).bfloat16()
+    module.weight.data.fill_(1)
+    module.bias.requires_grad_(False)
+    model = Model(module, loss=lambda outputs, _: outputs, output_dir=tmp_path, verbose=False)
+    model.fit(torch.ones(50, 1), torch.ones(50), batch_size=1, learning_rate=1e-3)
+    assert module.weight.item() == pytest.approx(0.95, abs=0.004)
+    module.bias.requires_grad_(True)
+    with pytest.warns(UserWarning, match="starts anew"):
+        model.fit(torch.ones(1, 1), torch.ones(1))
+    assert (tmp_path / "replaced-1" / "checkpoint-50").exists() and (tmp_path / "checkpoint-1").exists()
+
+
 def test_two_calls_shuffle_as_one_would():
     first, second = Recommender(), Recommender()
     wrapped(first).fit(window(0), epochs=2, batch_size=5)

@@ -38,6 +38,12 @@ def test_search_equals_transformers_on_each_prompt_alone(kind, options, model_fo
     assert quietly(folder, PROMPTS, batch_size=4, **options) == wanted
 
 
+def test_a_row_ends_at_a_stop_string_whatever_the_others_do(model_folder):
+    run = partial(quietly, model_folder("gpt2", pad_token_id=40), PROMPTS, max_new_tokens=20, temperature=3)
+    rows = run(stop_strings=list("abcdefgh"))
+    assert rows == run(stop_strings=list("abcdefgh"), batch_size=1) != run()
+
+
 def test_an_adapter_generates(model_folder, tmp_path):
     model = reference.with_lora(tiny.load(model_folder("llama")), 4)
     for name, parameter in model.named_parameters():

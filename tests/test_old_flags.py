@@ -32,6 +32,11 @@ def test_old_flags_become_todays_with_a_notice():
     assert parse("--model_parallel false --warmup_ratio 0 --warmup_steps 5").given == {"warmup_steps"}
 
 
+def test_a_flag_overrides_its_old_name_in_a_file(tmp_path):
+    (tmp_path / "run.yaml").write_text("max_seq_length: 512")
+    assert parse(f"{tmp_path}/run.yaml --max_length 128").max_length == 128
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [("--max_source_length 9 --max_length 8", "both set"), ("--warmup_ratio 1", "below 1"), ("--sharded_ddp", "zero2")],

@@ -77,7 +77,7 @@ def test_any_table_comes_back_as_it_was_written(rows, mark, quoting, tmp_path_fa
     writer.writeheader()
     writer.writerows(rows)
     (path := tmp_path_factory.getbasetemp() / "table.csv").write_bytes(text.getvalue().encode())
-    assert read(path) == rows
+    assert read(path, quoting=True if mark == "\t" else None) == rows
 
 
 @seeded
@@ -104,14 +104,24 @@ def test_any_bytes_give_rows_or_one_message(tmp_path_factory, suffix, content):
 
 
 def test_quotes_in_a_tsv_that_quotes_nothing_are_text(tmp_path):
-    write(tmp_path, a__tsv='text\tlabel\n"He left\t1\nno\t0\nsaid Ann."\t1\n"Yes"\t0\n')
-    assert [row["text"] for row in read(tmp_path / "a.tsv")] == ['"He left', "no", 'said Ann."', '"Yes"']
+    text = 'text\tlabel\n"He left\t1\nsaid Ann."\t1\n'
+    write(tmp_path, a__tsv=text + 'a 5" nail\t0\n', b__tsv=text, c__tsv=text + '"a 5"" nail"\t0\n')
+    assert [row["text"] for row in read(tmp_path / "a.tsv")] == ['"He left', 'said Ann."', 'a 5" nail']
+    assert [row["text"] for row in read(tmp_path / "c.tsv")] == ["He left\t1\nsaid Ann.", 'a 5" nail']
+    with pytest.raises(UserError, match="--quoting"):
+        read(tmp_path / "b.tsv")
+    assert [len(read(tmp_path / "b.tsv", quoting=quoting)) for quoting in (True, False)] == [1, 2]
 
 
 def test_a_cell_that_reads_like_a_name_is_no_header(tmp_path):
     write(tmp_path, a__csv="body,kind\nWho?,question\ntext,other\n", b__csv="text\nOne, two\nanswer\n")
     assert [row["body"] for row in read(tmp_path / "a.csv")] == ["Who?", "text"]
     assert read(tmp_path / "b.csv") == [{"text": "One, two"}, {"text": "answer"}]
+
+
+def test_a_header_with_one_known_name(tmp_path):
+    write(tmp_path, a__txt="text\tstars\nhello\t1\n", a__csv="Reviews, March\n\ntext,stars\nhello,1\n")
+    assert read(tmp_path / "a.txt") == read(tmp_path / "a.csv") == [{"text": "hello", "stars": "1"}]
 
 
 def test_plain_text_stays_text(tmp_path):
@@ -139,6 +149,8 @@ def test_an_encoding_is_assumed_only_aloud(tmp_path):
         read(tmp_path / "a.txt", notify=notices.append)[1] == {"text": "café"}
         and "Line 2 then has 'café'" in notices[0]
     )
+    (tmp_path / "a.txt").write_bytes("Er sagte „Spaß“ für alle".encode("cp1252"))
+    assert read(tmp_path / "a.txt") == [{"text": "Er sagte „Spaß“ für alle"}]
     (tmp_path / "a.txt").write_bytes("слово".encode("cp1251"))
     with pytest.raises(UserError, match="--encoding"):
         read(tmp_path / "a.txt")
@@ -167,6 +179,9 @@ def test_token_arrays(tmp_path):
     assert [row["input_ids"] for row in read(tmp_path / "b.npy")] == [[0, 2, 4], [1, 3, 5]]
     np.savez(tmp_path / "c.npz", labels=[[-100, 2]], input_ids=[[1, 2]])
     assert read(tmp_path / "c.npz") == [{"input_ids": [1, 2], "labels": [-100, 2]}]
+    np.savez(tmp_path / "c.npz", train=[1, 2], test=[3, 4])
+    with pytest.raises(UserError, match="train, test"):
+        read(tmp_path / "c.npz")
     np.save(tmp_path / "d.npy", np.array([[1], [1, 2]], dtype=object))
     with pytest.raises(UserError, match="savez"):
         read(tmp_path / "d.npy")
@@ -178,6 +193,10 @@ def test_folders_and_patterns_keep_splits_apart(tmp_path):
     assert [record.fields for record in folder_sources(str(tmp_path), Reading())["validation"].read()] == [
         {"text": "d"}
     ]
+    write(tmp_path, more__txt="m", train__py="", train__sh="")
+    with pytest.raises(UserError, match="not clear which files"):
+        read(tmp_path)
+    (tmp_path / "more.txt").unlink()
     write(tmp_path, train__csv="text\nb")
     with pytest.raises(UserError, match="several formats"):
         read(tmp_path)

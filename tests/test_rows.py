@@ -74,6 +74,26 @@ def test_what_the_model_sees(row, shown):
     assert task.show(rows.take([0])[0]) == shown
 
 
+def test_a_call_is_learnt_where_the_template_rewrites_its_turn_and_a_weight_of_zero_is_not():
+    task = task_for(MODEL)
+    task.tokenizer.chat_template = (
+        "{% for t in messages %}{{ t.role[0] }}:{{ '<think>' if loop.last and t.role == 'assistant' }}{{ t.content }}"
+        "{% for call in t.tool_calls or [] %}{{ call.function.name }}(){% endfor %}</s>{% endfor %}"
+        "{{ 'a:' if add_generation_prompt }}"
+    )
+    calling, last = {"role": "assistant", "tool_calls": [CALL]}, {"role": "assistant", "content": "b", "weight": 0}
+    row = {"messages": [*turns(("user", "q")), calling, *turns(("tool", "2")), last]}
+    rows = load_split(listed_source("rows", [row]), "train", task, print)
+    assert task.show(rows.take([0])[0]) == "u:q</s>a:⟦add()</s>⟧t:2</s>a:<think>b</s>"
+
+
+def test_naming_one_column_of_an_instruction_keeps_the_others():
+    source = listed_source("rows", [{"instruction": "q", "input": "i", "output": "a"}])
+    for named in ({"source_column": "instruction"}, {"target_column": "output"}):
+        task, rows = load(source, **named)
+        assert task.show(rows.take([0])[0]) == "q\ni\n⟦a</s>⟧"
+
+
 def test_what_a_template_or_a_text_model_would_lose_is_refused():
     task = task_for(MODEL)
     task.tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"

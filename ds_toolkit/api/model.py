@@ -21,7 +21,7 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.flag_values import known_settings, typed_values
-from ds_toolkit.models.build import base_model
+from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import loading, may_hold_tokenizer
 from ds_toolkit.settings import FLAGS, Settings
@@ -85,6 +85,7 @@ class Model:
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
         self._trains = False
+        self._has_trained = self._has_only_predicted = self._classifies = False
         self._recipe: SentenceRecipe | None = None
 
     def fit(
@@ -158,10 +159,17 @@ class Model:
                 subject.tokenizer.save_pretrained(staged)
             if self._recipe and subject.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
+            if is_adapter(model) and self._classifies:
+                base_model(model).config.architectures = [type(base_model(model)).__name__]
+                base_model(model).config.save_pretrained(staged)
+            if (path / "README.md").exists():
+                (staged / "README.md").unlink(missing_ok=True)
+            output_folder.require_room(path, tuple(each.name for each in staged.iterdir()), "Choose another folder.")
             model_files.move_model_in(staged, path)
 
     def close(self) -> None:
         """End the ranks, and with them the optimizer's state. The model keeps its weights."""
+        self._trains = False
         if self._crew:
             self._crew.close()
 
@@ -174,12 +182,14 @@ class Model:
     def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> Crew:
         """Ranks that hold the model as the caller has it now."""
         if self._crew is None or not self._crew.is_alive:
+            if self._trains:
+                warnings.warn("The last call's error ended the ranks, so the optimizer starts anew.", stacklevel=3)
             self._crew, self._known, self._trains = Crew(self._flags.get("devices")), None, False
         crew, state = self._crew, self._state()
         if self._known and self._trains and state[0] == self._known[0]:
             if state != self._known:
                 crew.call("ask", "assign", {name: each.detach() for name, each in self._subject.tensors().items()})
-        elif state != self._known or training:
+        elif state != self._known or training or (self._has_only_predicted and "test" not in splits):
             if self._trains:
                 warnings.warn(
                     "The model's parameters are not those of the last call, so the optimizer starts anew.", stacklevel=3
@@ -188,7 +198,8 @@ class Model:
             subject = self._subject if crew.starts_ranks else _copied(self._subject)
             settled = crew.call("open", self._settings(training), subject, splits, self.verbose)
             self._adopt(settled)
-            self._trains = training is not None
+            self._trains, self._has_only_predicted = training is not None, "test" in splits
+            self._has_trained |= self._trains
         self._known = state
         return crew
 
@@ -214,6 +225,9 @@ class Model:
             flags = {
                 name: flags[name] for name in flags if name not in ("resume_from_checkpoint", "load_best_model_at_end")
             }
+        elif self._has_trained:
+            # The folder holds this model's own earlier steps, which a new optimizer does not go on from.
+            flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}
         settings = Settings.of(flags).with_defaults(usual)
         if settings.strategy == "tp" or settings.tensor_parallel:
             raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
@@ -222,6 +236,7 @@ class Model:
     def _adopt(self, settled: dict[str, Any]) -> None:
         if settled:
             vars(base_model(self._subject.network).config).update(settled["config"])
+            self._classifies = bool(settled["config"])
             tokenizer = self._subject.tokenizer
             if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
@@ -236,7 +251,8 @@ class Model:
     @torch.no_grad()
     def _take_weights(self, checkpoint: Checkpoint) -> None:
         for name, tensor in self._subject.tensors().items():
-            if name in checkpoint.outlines:
+            # DeepSpeed may hold frozen weights in half precision.
+            if name in checkpoint.outlines and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 tensor.copy_(checkpoint.read(name))
         self._known = self._state()
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_toolkit import claim, stopping
 from ds_toolkit.api.subject import Data, Subject
@@ -65,6 +65,7 @@ class Session:
             prepare = self._module_job if subject.loss else self._text_job
             job = prepare(replace(settings, output_dir=str(folder)), strategy, subject, data)
             job, self.template, _ = settle(job, template, screen.notify, predicts=False)
+            _give_masters(subject.network, job)
             self.trainer = trainer = assemble(job, self.template, screen, cleanup, model=subject.network).trainer
             if not settings.do_train:
                 trainer.start_without_training()
@@ -79,8 +80,8 @@ class Session:
         assert subject.loss
         settings = with_precision(settings, self.world, self.screen.notify)
         task = ModuleTask(subject.network, subject.loss, subject.metrics or {}, settings)
-        rows = {split: _example_rows(content, split) for split, content in data.items()}
-        task.probe(next(iter(rows.values())))
+        rows = {split: _example_rows(content, split, task) for split, content in data.items()}
+        task.probe(next(iter(rows.values())), self.world.device)
         return Job(settings, strategy, self.world, task, rows.get("train"), rows.get("validation"), rows.get("test"))
 
     def _text_job(self, settings: Settings, strategy: Strategy, subject: Subject, data: Mapping[str, Any]) -> Job:
@@ -124,7 +125,8 @@ class Session:
         task = self.trainer.job.task
         if isinstance(task, TextTask) and not isinstance(content, Examples):
             return load_split(content, split, task, self.screen.notify)
-        return _example_rows(content, split)
+        assert isinstance(task, ModuleTask)
+        return _example_rows(content, split, task)
 
     def fit(self, data: Mapping[str, Data], values: dict[str, Any], is_verbose: bool) -> dict[str, Any]:
         """`values` are this call's flags. The weights that it returns last until `release`."""
@@ -165,7 +167,9 @@ class Session:
         job = continuing(job, checkpoint, self.template, self.screen)
         step, position = self.trainer.state.global_step, self.trainer.position._asdict()
         if checkpoint:
-            if checkpoint.state["run"]["rows"] == job.identity["rows"]:
+            is_finished = checkpoint.step >= checkpoint.state["total_steps"]
+            may_differ = isinstance(job.train, ExampleRows) and not job.train.is_digested and job.settings.allow_changes
+            if checkpoint.state["run"]["rows"] == job.identity["rows"] and not (is_finished and may_differ):
                 return job
             step, position = checkpoint.step, checkpoint.state["position"]
         return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"])))
@@ -195,8 +199,20 @@ class Session:
         self.cleanup.close()
 
 
-def _example_rows(content: Data, split: str) -> ExampleRows:
+def _give_masters(network: nn.Module, job: Job) -> None:
+    """transformers loads many models in bf16, in which most updates round away. DeepSpeed keeps an fp32 copy itself."""
+    if job.settings.precision == "fp32":
+        network.float()
+    elif job.train is not None and not job.strategy.uses_deepspeed:
+        for parameter in (each for each in network.parameters() if each.requires_grad):
+            parameter.data = parameter.data.float()
+
+
+def _example_rows(content: Data, split: str, task: ModuleTask) -> ExampleRows:
     assert isinstance(content, Examples)
+    if split == "test" and isinstance(content.content, tuple) and len(content.content) == task.input_count:
+        # All of them are inputs.
+        content = replace(content, content=(content.content,))
     rows = ExampleRows.of(content, f"The {split} data")
     if split != "test" and not rows.column("items").any():
         named = f"has no column {content.targets!r}" if content.targets else "has no targets"

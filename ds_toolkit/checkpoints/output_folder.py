@@ -34,8 +34,9 @@ MODEL_FILES = (
     "modules.json",
 )
 BESIDE_A_MODEL = (
-    *("model.safetensors.index.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.spm", "*sentence_*.json", "softmax_head.*", "[0-9]_[A-Z]*"),
+    *("model.safetensors.index.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "*.model", "*.spm", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("softmax_head.*", *(f"[0-9]_{layer}" for layer in ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"))),
 )
 # Left by a run that finished, and by one that may not have.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)

@@ -92,7 +92,8 @@ def settings_from(flags: dict[str, Any]) -> Settings:
         path = flags.pop("file")
         in_file = known_settings(read_mapping(path), path)
     remarks: list[str] = []
-    values = typed_values(in_file | flags, remarks.append)
+    overridden = {name: value for name, value in in_file.items() if name not in flags}
+    values = typed_values(overridden, remarks.append) | typed_values(flags, remarks.append)
     return replace(Settings.of(values), remarks=tuple(remarks))
 
 

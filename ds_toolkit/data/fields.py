@@ -18,6 +18,8 @@ MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
 TOO_LONG = f"it has more than {MOST_CHARACTERS:,} characters. Split it into several rows"
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
+_LIST_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.}\]])(\s+(?=['"\d{[-]))?""")
+
 
 class BadRowError(Exception):
     """What is wrong with one row. Whoever knows the file and the line adds them."""
@@ -68,10 +70,15 @@ def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _python_literal(text: str) -> Any:
+    """NumPy prints no commas, and without them Python would join neighbouring strings into one."""
+    return ast.literal_eval(_LIST_MEMBER.sub(lambda member: member[1] + ("," if member[2] else ""), text))
+
+
 def structured(value: Any) -> Any:
-    """A list or an object, also from a table's cell that has it as JSON or as Python prints it."""
+    """A list or an object, also from a table's cell that has it as JSON, or as Python or NumPy prints it."""
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             with (
                 suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
                 warnings.catch_warnings(action="ignore"),

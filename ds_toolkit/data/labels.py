@@ -18,8 +18,8 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def _name(value: Any) -> str:
-    is_whole = isinstance(value, float) and value.is_integer()
-    return unicodedata.normalize("NFC", str(int(value) if is_whole else value).strip())
+    """pandas writes a column of whole numbers as 1.0 once it has held a gap."""
+    return unicodedata.normalize("NFC", re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()))
 
 
 def _members(value: Any, separator: str | None) -> list[Any] | None:
@@ -42,7 +42,11 @@ class LabelSpace:
         """A class goes by its name, in any case if that is enough, or by its number where names are no numbers."""
         indices = {name: index for index, name in enumerate(self.names)}
         folded = {name.casefold(): index for name, index in indices.items()}
-        numbered = {} if any(map(str.isdigit, self.names)) else {str(index): index for index in indices.values()}
+        numbered = (
+            {}
+            if any(number_of(name) is not None for name in self.names)
+            else {str(index): index for index in indices.values()}
+        )
         return numbered | (folded if len(folded) == len(indices) else {}) | indices
 
     def find(self, value: Any) -> int | None:

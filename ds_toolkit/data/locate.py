@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.files import COMPRESSIONS, existing_paths
 
@@ -16,7 +17,7 @@ FORMATS = {
     **dict.fromkeys((".txt", ".text"), "text"),
 }
 _SIDES = ((".source", ".target"), (".src", ".tgt"), (".src", ".trg"))
-_LANGUAGE = re.compile(r"\.[a-z]{2}([_-][A-Za-z]{2,4})?")
+_LANGUAGE = re.compile(r"\.(?!py|sh|md|js)[a-z]{2}([_-][A-Za-z]{2,4})?")
 _SPLITS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test"}
 _NOT_DATA = re.compile(r"[._].*|(readme|license|sources|requirements|dataset_infos?|metadata)(\..*)?", re.IGNORECASE)
 Languages = tuple[str | None, str | None]
@@ -89,6 +90,9 @@ def _files(paths: list[Path], name: str, flag: str, languages: Languages) -> lis
         if any(path.suffix.lower() in (".xlsx", ".xls", ".ods") for path in paths):
             remedy = 'Save the sheet as "CSV UTF-8"'
         raise UserError(f"{flag}: cannot tell the format of {name}. {remedy}.")
+    for file in files:
+        if file.path.suffix.lower() in COMPRESSIONS and file.path.with_suffix("") in {each.path for each in files}:
+            raise UserError(f"{flag}: {file.path} is there unpacked too, and would count twice. Choose with a pattern.")
     kinds = {file.format: file.path.name for file in files}
     if len(kinds) > 1:
         raise UserError(
@@ -98,16 +102,29 @@ def _files(paths: list[Path], name: str, flag: str, languages: Languages) -> lis
     return files
 
 
-def find_files(name: str, flag: str, split: str | None, languages: Languages) -> list[DataFile]:
-    """Of a folder with files of several splits, only this split's: nobody means to train on the test rows."""
+def find_files(name: str, flag: str, split: str | None, reading: Reading) -> list[DataFile]:
     paths = []
     for path in sorted(existing_paths(name, flag), key=_in_number_order):
-        inside = _inside(path) if path.is_dir() else [path]
-        splits = {each: _split_of(each, path) for each in inside} if path.is_dir() else {}
-        paths += (
-            [each for each in inside if splits[each] == split] if len(set(splits.values()) - {None}) > 1 else inside
-        )
-    return _files(paths, name, flag, languages)
+        paths += _of_split(path, flag, split, reading) if path.is_dir() else [path]
+    return _files(paths, name, flag, reading.languages)
+
+
+def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> list[Path]:
+    """Nobody means to train on the test rows, or to validate on the training rows."""
+    inside = [path for path in _inside(folder) if _data_file(path, reading.languages)] or _inside(folder)
+    marks = {path: _split_of(path, folder) for path in inside}
+    kinds = set(marks.values())
+    if len(kinds) < 2 and (kinds <= {split, None} or "train" not in {*kinds, split}):
+        return inside
+    wanted = kinds & {split, None}
+    if len(wanted) != 1:
+        examples = ", ".join({mark: path.name for path, mark in marks.items()}.values())
+        raise UserError(f"{flag}: it is not clear which files of {folder} are meant ({examples}). Give a pattern.")
+    others = [path.name for path in inside if marks[path] not in wanted]
+    reading.notify(
+        f"{flag} leaves out what is named after another split: {', '.join(others[:4])}{', ...' * (len(others) > 4)}."
+    )
+    return [path for path in inside if marks[path] in wanted]
 
 
 def find_splits(name: str, languages: Languages) -> dict[str, list[DataFile]]:

@@ -30,7 +30,7 @@ def file_source(name: str, flag: str, reading: Reading | None = None, split: str
         if len(splits) > 1 and split not in splits:
             raise UserError(f"{flag}: {name} has the splits {', '.join(splits)}. Name one of their folders.")
         return splits.get(str(split)) or next(iter(splits.values()))
-    return _files_source(find_files(name, flag, split, reading.languages), name, reading)
+    return _files_source(find_files(name, flag, split, reading), name, reading)
 
 
 def folder_sources(name: str, reading: Reading) -> dict[str, Source]:

@@ -1,8 +1,8 @@
 """What readers yield, and what they need to know."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.names import KNOWN
@@ -26,6 +26,8 @@ class Reading:
     languages: tuple[str | None, str | None] = (None, None)
     # Of the rows that a stream of tokens is cut into.
     block_length: int = 1024
+    # Whether a table's cells may be quoted. None leaves it to the file.
+    quoting: bool | None = None
     skips_bad_rows: bool = False
     notify: Callable[[str], None] = field(default=lambda _: None, compare=False, repr=False)
 
@@ -34,10 +36,15 @@ class Reading:
         languages = (settings.source_lang, settings.target_lang)
         named = (settings.source_column, settings.target_column, *(settings.text_columns or ()), *languages)
         columns = KNOWN | {plain_name(name) for name in named if name}
-        return cls(settings.encoding, columns, languages, skips_bad_rows=settings.skip_bad_rows, notify=notify)
+        options: dict[str, Any] = {
+            "quoting": settings.quoting,
+            "skips_bad_rows": settings.skip_bad_rows,
+            "notify": notify,
+        }
+        return replace(cls(settings.encoding, columns, languages), **options)
 
     def identity(self) -> object:
-        return self.encoding, sorted(self.columns - KNOWN), self.languages, self.block_length
+        return self.encoding, sorted(self.columns - KNOWN), self.languages, self.block_length, self.quoting
 
 
 @dataclass(frozen=True)

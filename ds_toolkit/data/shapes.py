@@ -65,10 +65,11 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
 
 def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
+    replies = [name for name in ([target] if target else REPLIES) if name in columns and name not in DETAILS]
+    if "instruction" in columns and source in (None, "instruction") and replies:
+        return _instruction_shape(columns, replies, found)
     if source is None:
-        sources = list(
-            dict.fromkeys(name for name, _ in (*ANSWERED, ("instruction", "")) if name in columns.keys() - {target})
-        )
+        sources = list(dict.fromkeys(name for name, _ in ANSWERED if name in columns.keys() - {target}))
         if len(sources) != 1:
             raise UserError(f"{found}. --target_column needs --source_column beside it.")
         source = sources[0]

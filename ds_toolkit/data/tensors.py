@@ -43,7 +43,7 @@ class Examples:
         if isinstance(batch, tuple | list) and len(batch) > 1:
             inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
             return self._chosen(inputs) if isinstance(inputs, Mapping) else inputs, batch[-1]
-        return batch, None
+        return batch[0] if isinstance(batch, tuple | list) else batch, None
 
     def _split(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         names = [self.targets] if isinstance(self.targets, str) else list(self.targets or ())
@@ -132,9 +132,13 @@ class ExampleRows(Rows):
     def take(self, indices: Sequence[int]) -> list[Any]:
         return [Item(self.examples, int(index)) for index in indices]
 
+    @property
+    def is_digested(self) -> bool:
+        """A torch dataset may read a file or draw noise for each item, so its length must do."""
+        return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
+
     def digest(self) -> str:
-        """Of columns, every row. A dataset may read a file or draw noise for each item, so its length must do."""
-        digest = xxhash.xxh3_128(str(len(self)).encode())
+        digest = xxhash.xxh3_128(f"{len(self)} {getattr(self.examples.content, '_fingerprint', '')}".encode())
         for column in tree_leaves(self.examples.content) if self.examples.is_columnar else []:
             if isinstance(column, torch.Tensor):
                 digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)

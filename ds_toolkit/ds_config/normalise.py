@@ -58,23 +58,29 @@ def _section(section: Config, path: str, findings: Findings) -> Config:
 
 
 def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -> bool:
-    is_off = (
-        value in (False, -1) or value == {} or (isinstance(value, dict) and _value("", value.get("enabled")) is False)
-    )
-    is_off |= key == "sequence_parallel_size" and value == 1
+    is_off = _is_off(key, value)
     if dotted in keys.REMOVED and not is_off:
         findings.problems.append(f'DeepSpeed has removed "{dotted}". Remove it. {keys.REMOVED[dotted]}'.strip())
     elif dotted in keys.UNSUPPORTED and not is_off:
         findings.problems.append(f'"{dotted}" is not supported: {keys.UNSUPPORTED[dotted]}. Remove it.')
     elif dotted in keys.NO_EFFECT:
         findings.notices.append(f'"{dotted}" has no effect. {keys.NO_EFFECT[dotted]}')
-    elif dotted not in keys.REMOVED and dotted not in keys.UNSUPPORTED:
+    elif dotted in keys.REMOVED or dotted in keys.UNSUPPORTED:
+        findings.notices.append(f'"{dotted}" turns nothing on, and is left out.')
+    else:
         if path not in keys.KNOWN or key in keys.KNOWN[path]:
             return True
         homes = [f'"{home}"' if home else "the top of the file" for home, names in keys.KNOWN.items() if key in names]
         remedy = f" Move it to {' or '.join(homes)}." if homes else suggestion(key, keys.KNOWN[path]) or " Remove it."
         findings.problems.append(f'DeepSpeed has no setting "{dotted}".{remedy}')
     return False
+
+
+def _is_off(key: str, value: Any) -> bool:
+    if not isinstance(value, dict):
+        return value in (False, -1) or (key == "sequence_parallel_size" and value == 1)
+    switch = value.get("deepcompile", False) if key == "compile" else value.get("enabled", bool(value))
+    return _value("", switch) in (False, AUTO)
 
 
 def _with_offload_sections(zero: Config, findings: Findings) -> Config:

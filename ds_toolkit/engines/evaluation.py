@@ -59,9 +59,9 @@ class Evaluator:
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """The rows' scores and predictions. A task that generates has predictions only with `generate`."""
         task, scores, predictions = self.job.task, dict[str, float](), []
-        if task.generates and rows.column("items").any():
+        if task.has_loss_pass and rows.column("items").any():
             scores["loss"] = self.loss(model, rows)
-        if generate or not task.generates:
+        if generate or (task.score_names and not task.generates):
             predictions = self.predictions(rows)
             scores |= self.job.world.on_main(lambda: task.score(predictions, rows))
         if self.job.settings.prediction_loss_only and not generate:

@@ -16,9 +16,11 @@ from ds_toolkit.world import World
 
 class Task(ABC):
     name: ClassVar[str]
-    # Whether its predictions are generated text. Otherwise they are outputs, from which the loss follows.
+    # Whether its predictions are generated text, and not the outputs of one forward pass.
     generates: ClassVar[bool] = False
     generates_by_default: ClassVar[bool] = False
+    # Whether evaluation takes the loss from a pass of its own, and not from `score`.
+    has_loss_pass: ClassVar[bool] = False
     # Whether stages and tensor shards can hold its model.
     can_be_split: ClassVar[bool] = True
     # Whether `collate` lays rows end to end. It is settled by `verify`.

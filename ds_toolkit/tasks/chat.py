@@ -34,7 +34,7 @@ def encode_chat(tokenizer: Any, chat: Chat) -> tuple[list[int], list[int]]:
     answers = [
         _answer_span(tokenizer, render, messages[: index + 1], text)
         for index, message in enumerate(messages)
-        if message["role"] == "assistant" and index >= chat.first_learnt
+        if message["role"] == "assistant" and index >= chat.first_learnt and message.get("weight") != 0
     ]
     encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if "offset_mapping" not in encoding:
@@ -87,10 +87,16 @@ def _answer_span(tokenizer: Any, render: Render, messages: list[Fields], text: s
         return start, len(through)
     # Some templates write a turn differently once others follow it; they drop its reasoning, say.
     content = content.rpartition("</think>")[2].strip()
-    found = text.find(content, start)
-    if found < 0 or not content:
+    found, calls = text.find(content, start), messages[-1].get("tool_calls")
+    if found < 0 or not (content or calls):
         raise BadRowError("the chat template rewrites an answer, which then cannot be found. Give tokenised rows")
     end = found + len(content)
     markers = tokenizer.convert_ids_to_tokens([token for token in _marker_ids(tokenizer) if token is not None])
-    closing = re.match(r"\s*(" + "|".join(map(re.escape, markers)) + ")", text[end:])
+    marker = "|".join(map(re.escape, markers))
+    if calls:
+        # The turn ends as it does when it is the last, some way after its last call.
+        last = re.findall(marker, through)[-1:] or ["\n"]
+        end = text.find(last[0], max(end, text.find(calls[-1]["function"]["name"], end)))
+        return found, len(text) if end < 0 else end + len(last[0])
+    closing = re.match(rf"\s*({marker})", text[end:])
     return found, end + (closing.end() if closing else 0)

@@ -29,7 +29,7 @@ _DEFAULT_MAX_TARGET_LENGTH = 256
 
 
 class LanguageModelTask(TextTask):
-    generates = True
+    generates = has_loss_pass = True
     own_flags = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
         *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
@@ -160,7 +160,11 @@ class LanguageModelTask(TextTask):
 
     def generate(self, rows: list[Row], config: Any, in_lockstep: bool, **options: Any) -> list[str]:
         """The new text of each sequence that the config asks for. `options` go to transformers."""
-        config.update(pad_token_id=self.pad_id, use_cache=True, max_length=None, return_dict_in_generate=False)
+        stop = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
+        ends = stop if isinstance(stop, list) else [stop]
+        # A row that ends at a stop string has no end token, unless what fills it up is one.
+        filler = self.pad_id if ends[0] is None else ends[0]
+        config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
         is_decoder = not self.source.config.is_encoder_decoder
         side = "left" if is_decoder else "right"
         prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
@@ -175,8 +179,6 @@ class LanguageModelTask(TextTask):
             synced_gpus=in_lockstep,
             **options,
         )
-        stop = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
-        ends = set(stop if isinstance(stop, list) else [stop])
         new = output[:, inputs.shape[1] if is_decoder else 1 :].tolist() if prompts else []
         return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
 

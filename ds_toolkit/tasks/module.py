@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from transformers import PreTrainedConfig
 
 from ds_toolkit.data.rows import Rows
@@ -27,6 +27,7 @@ _PROBED_ROWS = 8
 class ModuleTask(Task):
     name = "a plain module"
     can_be_split = False
+    has_loss_pass = True
 
     def __init__(self, model: nn.Module, loss: Function, metrics: Mapping[str, Function], settings: Settings) -> None:
         # DeepSpeed's buckets are sized by a transformer's block, of 12 h^2 parameters. Here that is the whole model.
@@ -36,8 +37,12 @@ class ModuleTask(Task):
         super().__init__(ModelSource(None, None, config, None, self.name), settings)
         self.model, self.device, self.loss, self.metrics = model, torch.device("cpu"), loss, metrics
         self.signature = inspect.signature(model.forward).parameters
-        # Whether the loss function adds up a batch's rows, and whether the module takes all columns as one matrix.
-        self.sums = self.stacks = False
+        self.input_count = sum(each.default is each.empty for each in self.signature.values())
+        self.loss_device = self.device
+        # Whether the loss function adds up a batch's rows.
+        self.sums = False
+        # The columns in their order, where the module takes them as one matrix.
+        self.stacked_columns: list[str] = []
         self.stand_in: Item | None = None
         for path, module in model.named_modules():
             if getattr(module, "sparse", False) is True:
@@ -58,15 +63,16 @@ class ModuleTask(Task):
                 )
 
     @torch.no_grad()
-    def probe(self, rows: ExampleRows) -> None:
+    def probe(self, rows: ExampleRows, loss_device: torch.device) -> None:
         """Before any engine has the module: how it takes its inputs, and what the loss function returns."""
         items = rows.take(np.unique(np.linspace(0, len(rows) - 1, _PROBED_ROWS, dtype=int)).tolist())
         self.stand_in, batch = items[0], self.collate(items)
+        self.loss_device = loss_device
         self.model.eval()
         try:
             outputs = self._outputs(self.model, batch)
         except (TypeError, AttributeError, KeyError, IndexError, RuntimeError) as error:
-            outputs, self.stacks = None, isinstance(batch["inputs"], Mapping)
+            outputs, self.stacked_columns = None, list(batch["inputs"]) if isinstance(batch["inputs"], Mapping) else []
             with suppress(TypeError, AttributeError, KeyError, IndexError, RuntimeError):
                 outputs = self._outputs(self.model, batch)
             if outputs is None:
@@ -76,6 +82,7 @@ class ModuleTask(Task):
                 ) from error
         if batch["targets"] is None:
             return
+        self.input_count = len(batch["inputs"]) if isinstance(batch["inputs"], tuple | list) else 1
         try:
             together = self._summed(outputs, batch["targets"], len(items))
             alone = sum(self.summed_loss(self.model, self.collate([item]), training=False) for item in items)
@@ -95,14 +102,16 @@ class ModuleTask(Task):
 
     def collate(self, rows: list[Any]) -> Batch:
         fed = rows or [self.stand_in]
-        inputs, targets = fed[0].examples.batch([item.index for item in fed])
+        inputs, targets = tree_map_only(Tensor, Tensor.cpu, fed[0].examples.batch([item.index for item in fed]))
         return {"inputs": inputs, "targets": targets, "rows": len(fed), "weight": float(bool(rows))}
 
     def _outputs(self, caller: nn.Module, batch: Batch) -> Any:
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         inputs = batch["inputs"]
-        if self.stacks:
-            inputs = torch.cat([column.reshape(batch["rows"], -1).to(dtype) for column in inputs.values()], dim=1)
+        if self.stacked_columns and isinstance(inputs, Mapping):
+            if missing := [name for name in self.stacked_columns if name not in inputs]:
+                raise UserError(f"The data lacks the column {missing[0]!r}, which the model reads. Add it.")
+            inputs = torch.cat([inputs[name].reshape(batch["rows"], -1).to(dtype) for name in self.stacked_columns], 1)
         inputs = tree_map_only(Tensor, lambda x: x.to(self.device, dtype if x.is_floating_point() else None), inputs)
         if isinstance(inputs, Mapping) and (named := self._by_name(inputs)) is not None:
             outputs = caller(**named)
@@ -128,7 +137,8 @@ class ModuleTask(Task):
         return targets
 
     def _summed(self, outputs: Any, targets: Any, rows: int) -> Tensor:
-        device = next(each.device for each in tree_leaves(outputs) if isinstance(each, Tensor))
+        device = self.loss_device
+        outputs = tree_map_only(Tensor, lambda x: x.to(device), outputs)
         function = self.loss.to(device) if isinstance(self.loss, nn.Module) else self.loss
         targets = tree_map_only(Tensor, lambda x: x.to(device), self._aligned(outputs, targets))
         loss: Tensor = function(getattr(outputs, "logits", outputs), targets)
@@ -145,25 +155,44 @@ class ModuleTask(Task):
     def predict(self, rows: list[Any], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
         outputs = self._outputs(self.model, self.collate(rows))
         leaves, structure = tree_flatten(getattr(outputs, "logits", outputs))
-        # One row's output has often lost its dimension to a `squeeze`.
-        columns = [(leaf if leaf.shape[:1] == (len(rows),) else leaf[None]).cpu().numpy() for leaf in leaves]
-        return [tree_unflatten(values, structure) for values in zip(*columns, strict=True)]
+        return [
+            tree_unflatten(values, structure) for values in zip(*(_by_row(x, len(rows)) for x in leaves), strict=True)
+        ]
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
-        if not rows.column("items").any():
-            return {}
         assert isinstance(rows, ExampleRows)
-        chunks = np.array_split(np.arange(len(rows)), -(-len(rows) // self.settings.per_device_eval_batch_size))
-        targets = tree_map(lambda *parts: torch.cat(parts), *(rows.examples.batch(c.tolist())[1] for c in chunks))
+        targets = []
+        for chunk in np.array_split(np.arange(len(rows)), -(-len(rows) // self.settings.per_device_eval_batch_size)):
+            leaves, structure = tree_flatten(rows.examples.batch(chunk.tolist())[1])
+            targets += [
+                tree_unflatten(each, structure) for each in zip(*(_by_row(x, len(chunk)) for x in leaves), strict=True)
+            ]
         outputs = stacked(predictions)
-        scores = {"loss": self._summed(outputs, targets, len(rows)) / len(rows)}
-        scores |= {name: metric(outputs, self._aligned(outputs, targets)) for name, metric in self.metrics.items()}
-        return {name: float(value) for name, value in scores.items()}
+        return {
+            name: float(metric(outputs, self._aligned(outputs, stacked(targets))))
+            for name, metric in self.metrics.items()
+        }
+
+
+def _by_row(value: Any, rows: int) -> list[Any]:
+    """What has no part for each row, such as an auxiliary loss, is None. One row may have lost its axis to a `squeeze`."""
+    if not isinstance(value, Tensor):
+        return [None] * rows
+    if value.shape[:1] == (rows,):
+        return list(value.cpu().numpy())
+    return [value.cpu().numpy()] if rows == 1 else [None] * rows
 
 
 def stacked(predictions: list[Any]) -> Any:
-    """As the module would return them for all rows at once."""
-    return tree_map(lambda *values: torch.from_numpy(np.stack(values)), *predictions)
+    """As the module would return them for all rows at once, or as a list where the rows' shapes differ."""
+
+    def join(*values: Any) -> Any:
+        if any(value is None for value in values):
+            return None
+        is_even = len({value.shape for value in values}) == 1
+        return torch.from_numpy(np.stack(values)) if is_even else [torch.from_numpy(value) for value in values]
+
+    return tree_map(join, *predictions)
 
 
 def _is_close(first: Any, second: Any) -> bool:

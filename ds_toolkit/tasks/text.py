@@ -103,7 +103,9 @@ class TextTask(Task):
         return self.settings.precision != "fp32" or bool(self.settings.forwarded.get("tf32"))
 
     def require_rows_apart(self, alone: Tensor, together: Tensor) -> None:
-        if not (alone - together).norm() <= (5e-2 if self.is_rounded_coarsely else 1e-4) * together.norm():
+        # A new head's logits may be near zero, while their rounding comes from states near one.
+        scale = together.norm().clamp(min=1)
+        if not (alone - together).norm() <= (5e-2 if self.is_rounded_coarsely else 1e-4) * scale:
             raise UserError(
                 "This model gives a row another result beside other rows or padding than alone, so training would "
                 "depend on the strategy. Use another model, or try --attn_implementation eager."

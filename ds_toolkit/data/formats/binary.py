@@ -1,5 +1,6 @@
 """Parquet, and NumPy's arrays of tokens."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -40,8 +41,10 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
                 columns = {name: _rows(arrays[name], path, block_length) for name in _COLUMNS if name in arrays}
                 yield from numbered(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
                 return
-            if {"labels", "attention_mask"} & arrays.keys():
-                raise UserError(f"{path} has the arrays {', '.join(arrays)}. Name the one with the tokens input_ids.")
+            if len(arrays) > 1 and not all(re.fullmatch(r"arr_\d+", name) for name in arrays):
+                raise UserError(
+                    f"{path} has the arrays {', '.join(arrays)}. Name the one to read input_ids, or give each a file."
+                )
             for name, stream in arrays.items():
                 for number, tokens in enumerate(_rows(stream, path, block_length), 1):
                     yield Record(f"row {number} of {name}", {"input_ids": tokens})

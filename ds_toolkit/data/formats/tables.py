@@ -39,7 +39,7 @@ class Table:
     separator: str
     header_line: int
     names: list[str]
-    # Whether the header is surely one: it has several known names, and most lines below have as many cells.
+    # Whether the header is surely one: it has known names, and the lines below have as many cells.
     is_certain: bool
     # Spaces after the header's separators show that they belong to the layout, not to the cells.
     is_spaced: bool
@@ -62,7 +62,9 @@ class Table:
         if is_column and any(_is_always_split(head[line + 1 :], mark) for mark in separators):
             is_column, best = False, best._replace(separator=usual_separator)
         separator = _NO_SEPARATOR if is_column else best.separator
-        is_certain = best.known_names > 1 and 2 * best.agreeing >= len(_split(head[line + 1 :], best.separator))
+        below = len(_split(head[line + 1 :], best.separator))
+        is_certain = best.known_names > 1 and 2 * best.agreeing >= below
+        is_certain |= best.known_names == 1 and best.is_table and separator == "	" and best.agreeing == below
         return cls(file, separator, line + 1, best.names, is_certain, f"{separator} " in head[line])
 
     def announce(self) -> None:
@@ -84,16 +86,32 @@ class Table:
 
     def has_bare_quotes(self) -> bool:
         """Many TSV files quote nothing, and a quote in them that was read as an opening one would swallow rows."""
-        if self.separator != "\t":
+        if self.file.reading.quoting is not None or self.separator != "\t":
+            return self.file.reading.quoting is False
+        lines = Counter(map(self._kind_of_line, filter(str.strip, self._body())))
+        if not (lines["inner quote"] or lines["open quote"]):
             return False
-        balance = 0
-        for line in filter(str.strip, self._body()):
-            cells = line.removesuffix("\n").split("\t")
-            if len(cells) != len(self.names):
-                balance -= 1
-            elif '"' in line:
-                balance += any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-        return balance > 0
+        try:
+            is_valid = all(record.problem is None for record in self.records(has_bare_quotes=False))
+        except UserError:
+            is_valid = False
+        if not is_valid:
+            return lines["inner quote"] + lines["open quote"] > lines["other width"]
+        if lines["other width"] or lines["doubled quote"] or lines["inner quote"]:
+            return not (lines["other width"] or lines["doubled quote"])
+        raise UserError(
+            f"In {self.file.path} a quote opens in one line and closes in a later one. That could be one cell of "
+            "several lines (add --quoting true), or quotes that are text (add --quoting false)."
+        )
+
+    def _kind_of_line(self, line: str) -> str:
+        cells = line.removesuffix("\n").split("\t")
+        if len(cells) != len(self.names):
+            return "other width"
+        bare = [cell.replace('""', "") for cell in cells if '"' in cell and not _QUOTED.fullmatch(cell)]
+        if any('"' in cell[1:-1] for cell in bare):
+            return "inner quote"
+        return "doubled quote" if '""' in line.replace('\t""', "") else "open quote" if bare else "plain"
 
     def records(self, has_bare_quotes: bool) -> Iterator[Record]:
         csv.field_size_limit(MOST_CHARACTERS)
@@ -157,7 +175,8 @@ def _candidates(head: list[str], filled: list[int], separator: str, usual: str, 
         named = sum(map(bool, names))
         known = len({plain_name(name) for name in names} & file.reading.columns)
         # A title has fewer cells than the header. A row below the header may have one that reads like a name.
-        if named > widest or known > 1 or (known == named == widest == 1):
+        follows_title = known == 1 and named == widest and (named == 1 or at - 1 not in filled)
+        if named > widest or known > 1 or follows_title:
             agreeing = sum(len(cells) == len(names) for cells in _split(head[at + 1 :], separator))
             is_table = named > 1 and (agreeing > 0 or at == filled[-1])
             # Without a known name, nothing says that a full line above was no header.
