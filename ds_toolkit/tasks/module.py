@@ -175,7 +175,7 @@ class ModuleTask(Task):
 
 
 def _by_row(value: Any, rows: int) -> list[Any]:
-    """What has no part for each row, such as an auxiliary loss, is None. One row may have lost its axis to a `squeeze`."""
+    """What has no part for each row, such as an auxiliary loss, is None. A lone row may have lost its axis."""
     if not isinstance(value, Tensor):
         return [None] * rows
     if value.shape[:1] == (rows,):
