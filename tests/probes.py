@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ds_toolkit.bench.suite import Cell, Suite
-from ds_toolkit.bench.trial import time_cell
+from ds_toolkit.bench.trial import time_cell, trainer_for
 from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.ds_config.generate import generate
 from ds_toolkit.ds_config.resolve import resolve
@@ -58,3 +58,18 @@ def head_size_after_a_pass(folder, is_held):
         model(torch.tensor([[5, 6]]))
         say(model.lm_head.weight.numel())
     say(model.lm_head.weight.numel())
+
+
+def gathers_by_micro_batch(flags):
+    """Of one sharded weight in the last step, and how much of it is left afterwards."""
+    with trainer_for(flags) as trainer:
+        block, seen = trainer.network.model.layers[0].mlp, []
+
+        def note(module, *_):
+            if module.training:
+                seen.append((trainer.state.global_step, module.weight.untyped_storage()))
+
+        block.up_proj.register_forward_hook(note, prepend=True)
+        trainer.train()
+        last = [storage for step, storage in seen if step == seen[-1][0]]
+        say(json.dumps([len(last), len(set(map(id, last))), block.up_proj.weight.numel()]))

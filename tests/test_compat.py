@@ -1,9 +1,11 @@
 """Each workaround works, and the library still needs it."""
 
 import inspect
+import json
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +34,19 @@ def test_accelerate_still_counts_no_cpu_ranks():
 def test_zero3_releases_parameters_between_tokens_unless_they_are_held(is_held, model_folder):
     out = on_ranks(probes.head_size_after_a_pass, [str(model_folder("llama")), is_held]).succeeded().out
     assert out.split()[-2:] == [str(tiny.VOCABULARY * 32 * is_held), "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("live_parameters", [10**9, 5000])
+def test_zero3_gathers_once_a_step_where_the_model_may_be_whole(live_parameters, job, tmp_path):
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_live_parameters": live_parameters}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    values = job()[0] | {"deepspeed": tmp_path / "ds.json", "per_device_train_batch_size": 1, "max_steps": 2}
+    flags = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    out = on_ranks(probes.gathers_by_micro_batch, [flags], ranks=2).succeeded().out
+    micro_batches, gathers, left = json.loads(out.splitlines()[-1])
+    assert micro_batches > 1 and left == 0
+    assert gathers == (1 if live_parameters == 10**9 else micro_batches)
 
 
 def test_several_gpus_in_one_process_would_mean_data_parallel(tmp_path):

@@ -1,5 +1,7 @@
 """The chunked loss and packed rows against each model's own loss, a row at a time."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ from torch import nn
 
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import head_loss
+from ds_toolkit.models import head_loss, packing
 from ds_toolkit.models.packing import packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
@@ -73,6 +75,46 @@ def test_a_packed_row_ignores_its_neighbour():
             model(**packed_inputs([lead, [7, 8, 9, 10]]), use_cache=False).logits for lead in ([4, 5, 6], [9, 9, 9])
         )
     assert torch.equal(first[0, 3:], second[0, 3:]) and not torch.equal(first[0, :3], second[0, :3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "is_taken"),
+    [("llama", {}, True), ("gpt2", {}, True), ("mistral", {"sliding_window": 2}, False)],
+)
+def test_the_variable_length_kernel_is_called_as_torch_documents_it(kind, changes, is_taken, monkeypatch):
+    def kernel(query, key, value, starts, key_starts, longest, longest_key, *, window_size, scale, enable_gqa):
+        assert starts.dtype == torch.int32 and starts is key_starts and window_size == (-1, 0)
+        assert longest == longest_key == starts.diff().max() and starts[-1] == len(query)
+        calls.append(len(starts) - 1)
+        pieces = (states.transpose(0, 1).split(starts.diff().tolist(), 1) for states in (query, key, value))
+        attend = partial(nn.functional.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=enable_gqa)
+        return torch.cat([attend(*row) for row in zip(*pieces, strict=True)], dim=1).transpose(0, 1)
+
+    calls, model = [], tiny.model(kind, **changes)
+    monkeypatch.setattr(packing, "_has_kernel", lambda *_: True)
+    monkeypatch.setattr(packing, "varlen_attn", kernel)
+    task, _ = verified(model)
+    assert task.packs
+    assert_exact(task, model, tiny.token_rows(kind, 5))
+    assert (5 in calls) == is_taken
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs Ampere")
+def test_the_variable_length_kernel_equals_attention_by_row(monkeypatch):
+    model, rows = tiny.model("llama").cuda(), [[3, 4, 5], [6] * 9, [7, 8]]
+    assert packing.enable_packing(model) is None
+
+    def run():
+        inputs = {name: tensor.cuda() for name, tensor in packing.packed_inputs(rows).items()}
+        with torch.autocast("cuda", torch.bfloat16), packing.rows_of(list(map(len, rows))):
+            return gradients(model, model(**inputs, use_cache=False).logits.float().square().sum())
+
+    packing._starts.cache_clear()
+    found = run()
+    assert packing._starts.cache_info().misses == 1
+    monkeypatch.setattr(packing, "_has_kernel", lambda *_: False)
+    assert reference.distance(found, run()) < 5e-2
 
 
 class Reshaped(transformers.LlamaForCausalLM):

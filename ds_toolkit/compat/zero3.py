@@ -37,6 +37,34 @@ def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractCo
     return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None)  # type: ignore[no-any-return]
 
 
+def _sharding(engine: nn.Module) -> Any:
+    optimizer: Any = engine.optimizer
+    return getattr(optimizer, "parameter_offload", optimizer)
+
+
+def _hold(parameters: list[Any], limit: int) -> None:
+    if sum(parameter.ds_numel for parameter in parameters) <= limit:
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.add(_HOLDER)
+
+
+@contextmanager
+def gathering_once(engine: nn.Module) -> Iterator[None]:
+    """For the micro-batches before a step's last, which then releases each parameter as its backward pass goes by.
+
+    A model within both limits is whole at the end of every forward pass anyway, so this saves gathers for little memory.
+    """
+    parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
+    if parameters:
+        sharding = _sharding(engine)
+        _hold(parameters, min(sharding._max_available_parameters_in_numel, sharding._max_reuse_distance_in_numel))
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.discard(_HOLDER)
+
+
 @contextmanager
 def outside_training(engine: nn.Module) -> Iterator[None]:
     """Run forward passes between steps without spoiling ZeRO-3's prefetching, or gathering for every token.
@@ -48,8 +76,7 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     if not parameters:
         yield
         return
-    sharding: Any = engine.optimizer
-    offload = getattr(sharding, "parameter_offload", sharding)
+    offload = _sharding(engine)
     coordinator = offload.get_param_coordinator()
 
     def forget_order() -> None:
@@ -57,9 +84,7 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
             coordinator._invalidate_trace()
 
     forget_order()
-    if sum(parameter.ds_numel for parameter in parameters) <= offload._max_available_parameters_in_numel:
-        for parameter in parameters:
-            parameter.ds_active_sub_modules.add(_HOLDER)
+    _hold(parameters, offload._max_available_parameters_in_numel)
 
     def release() -> None:
         forget_order()

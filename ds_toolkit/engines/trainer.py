@@ -18,7 +18,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 
 from ds_toolkit import stopping
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
-from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.compat.zero3 import gathering_once, outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder, StepOrder
 from ds_toolkit.engines.arguments import SchedulerFactory
@@ -187,10 +187,11 @@ class StepTrainer(OpenTrainer):
 
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
         total = torch.zeros((), device=self.job.world.device)
+        before_last = gathering_once if self.is_deepspeed_enabled else self.accelerator.no_sync
         for number, batch in enumerate(batches, 1):
             is_last = number == len(batches)
             mark_last_micro_batch(self, is_last)
-            with nullcontext() if is_last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+            with nullcontext() if is_last else before_last(model):
                 placed = send_to_device(batch, self.job.world.device, non_blocking=True)
                 loss = self.job.task.summed_loss(model, placed, training=True) * weight
                 self.accelerator.backward(loss)

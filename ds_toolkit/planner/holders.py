@@ -19,6 +19,7 @@ _DEFAULTS = {
     "reduce_bucket_size": 5e8,
     "stage3_param_persistence_threshold": 1e5,
     "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
     "sub_group_size": 1e9,
 }
 
@@ -55,6 +56,10 @@ class Setup:
 
     def size(self, key: str) -> float:
         return float(self.zero.get(key, _DEFAULTS[key]))
+
+    def gathers_once(self, elements: float) -> bool:
+        """Whether ZeRO-3 keeps a model of this size whole between a step's micro-batches."""
+        return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
 
     @property
     def state_width(self) -> int:
@@ -214,6 +219,7 @@ class Zero3(Holder):
         moments = [*share.forward, *share.backward]
         self.last_use = {each.weight: at for at, each in enumerate(moments) if each.weight in self.passing}
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
+        self.stays_whole = setup.gathers_once(sum(self.elements.values()))
         self.wanted = self.gathered = self.filled = 0.0
         self.finished: list[int] = []
         self.bucket: list[int] = []
@@ -265,7 +271,8 @@ class Zero3(Holder):
 
     def use(self, weight: int, moment: int) -> None:
         self.wanted -= sum(self.bytes[index] for index in self.finished)
-        self.finished = [weight] if self.last_use.get(weight) == moment else []
+        is_released = self.last_use.get(weight) == moment and (self.is_last or not self.stays_whole)
+        self.finished = [weight] * is_released
         self._gather(max(min(self.wanted, self.live_limit), self.bytes[weight] * (weight in self.passing)))
 
     def gradient(self, weight: int) -> None:
@@ -287,7 +294,8 @@ class Zero3(Holder):
 
     def end_backward(self) -> None:
         self._flush()
-        self._gather(0)
+        if self.is_last or not self.stays_whole:
+            self._gather(0)
 
     def step(self) -> None:
         if self.setup.strategy.offload_optimizer != "none":

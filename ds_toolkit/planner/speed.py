@@ -82,10 +82,13 @@ def _sizes(share: Share) -> tuple[float, float, float]:
     )
 
 
-def _gathers(share: Share, setup: Setup) -> float:
-    """Bytes of parameters for one micro-batch: what does not stay whole for the backward pass comes twice."""
+def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
+    """Bytes of parameters for one step: what does not stay whole for a backward pass comes twice in each micro-batch."""
     everything, trained, count = _sizes(share)
-    return everything + max(0, everything - setup.size("stage3_max_live_parameters") * trained / count)
+    if setup.gathers_once(everything * count / trained):
+        return everything
+    again = max(0, everything - setup.size("stage3_max_live_parameters") * trained / count)
+    return micro_batches * (everything + again)
 
 
 def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
@@ -96,7 +99,7 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
     # DeepSpeed's stages 1 and 2 sum whole buckets, and then gather the new weights.
     messages = (2 * trained, 3 * trained, (2 * micro_batches + 1) * trained, 0.0)[setup.strategy.zero_stage]
     if setup.strategy.shards_parameters:
-        messages = micro_batches * (_gathers(share, setup) + trained)
+        messages = _gathers(share, setup, micro_batches) + micro_batches * trained
     bucket = setup.size("reduce_bucket_size") * trained / count if setup.strategy.uses_deepspeed else 25 * 2**20
     return messages * (setup.replicas - 1) / setup.replicas, 1 + messages / bucket
 
@@ -127,7 +130,7 @@ def _update_seconds(share: Share, setup: Setup, micro_batches: int, device: Devi
         return own * _ZERO_UPDATE_BYTES / device.memory_bandwidth
     moved = (2 * micro_batches + 1) * trained / setup.replicas
     if strategy.offload_parameters != "none":
-        moved += micro_batches * _gathers(share, setup) / setup.replicas
+        moved += _gathers(share, setup, micro_batches) / setup.replicas
     memory = _HOST_MEMORY / cluster.per_node if cluster.on_gpus else device.memory_bandwidth
     seconds = own * _ZERO_UPDATE_BYTES / memory + moved / (_HOST_LINK if cluster.on_gpus else memory)
     return seconds + strategy.uses_nvme * (own * _UPDATE_BYTES + moved) * cluster.per_node / _DISK

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG, plain_name
 from ds_toolkit.data.formats.lines import TextFile
@@ -115,7 +115,7 @@ class Table:
 
     def records(self, has_bare_quotes: bool) -> Iterator[Record]:
         csv.field_size_limit(MOST_CHARACTERS)
-        quoting = csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL
         rows = csv.reader(
             self._body(), delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
         )

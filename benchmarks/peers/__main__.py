@@ -1,0 +1,42 @@
+"""This toolkit beside the stock Trainer and TRL, in turns. Prints Markdown. The method is in docs/results.md."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from peers.arms import Arm
+from peers.report import report
+from peers.workloads import WORKLOADS
+
+from ds_toolkit import hardware
+from ds_toolkit.bench.processes import Launcher
+
+_TIMEOUT_SECONDS = 1800
+
+
+def main() -> None:
+    files = " and ".join(workload.file for workload in WORKLOADS.values())
+    parser = argparse.ArgumentParser(prog="make benchmark-peers", description=__doc__)
+    parser.add_argument("data", type=Path, help=f"a folder with {files}")
+    parser.add_argument("--arms", type=Path, default=Path(__file__).with_name("arms.txt"), help="a file of arms")
+    parser.add_argument("--repeats", type=int, default=3)
+    flags = parser.parse_args()
+    if not all((flags.data / workload.file).is_file() for workload in WORKLOADS.values()):
+        parser.error(f"{flags.data} lacks {files}. Name their folder: make benchmark-peers DATA=FOLDER")
+    names = [name for line in flags.arms.read_text().splitlines() for name in line.partition("#")[0].split()]
+    rows = {name: workload.rows(flags.data) for name, workload in WORKLOADS.items()}
+    on_gpus = len(hardware.visible_gpus()) > 1
+    launcher, runs = Launcher(on_gpus, 2), {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        for name in names * flags.repeats:
+            arm = Arm.named(name)
+            outcome = launcher.run("peers.arms:measure", [name, rows[arm.workload]], arm.ranks, _TIMEOUT_SECONDS, log)
+            print(name, outcome, log.read_text() if log.exists() else "", file=sys.stderr, flush=True)
+            runs[name].append(outcome)
+    print(report(runs, hardware.visible_gpus()[0] if on_gpus else hardware.CPU))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The arms' figures, and the toolkit's ratios to its peers, as Markdown."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from statistics import median
+
+import torch
+from peers.arms import Arm
+
+from ds_toolkit import hardware
+from ds_toolkit.bench.processes import Outcome
+
+
+def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
+    machine = hardware.describe(device)
+    versions = hardware.versions() | {"trl": version("trl")}
+    lines = [
+        "# Beside the peers\n",
+        f"{machine['device_name']} ({machine['device_model']}); {', '.join(map(' '.join, versions.items()))}.",
+        "[Results](../../docs/results.md#beside-the-peers) gives the method.\n",
+        "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Peak GiB |",
+        "|---|---|---|--:|---|--:|---|--:|",
+    ]
+    speeds, peaks = {}, {}
+    for name, outcomes in runs.items():
+        arm, values = Arm.named(name), [outcome.get("value") for outcome in outcomes]
+        cells = [arm.workload, arm.strategy, arm.tool, str(arm.micro_batch), ", ".join(arm.options)]
+        if all(values):
+            each = [value["tokens_per_second"] for value in values]
+            speeds[arm], peaks[arm] = median(each), median(value["peak_bytes"] for value in values)
+            cells += [f"{speeds[arm]:.0f}", ", ".join(f"{speed:.0f}" for speed in each), f"{peaks[arm] / 2**30:.2f}"]
+        else:
+            cells += ["", ", ".join(outcome["status"] for outcome in outcomes), ""]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines += [
+        "\nThe toolkit's medians over those of arms with the same workload, strategy and CPU settings:\n",
+        "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock |",
+        "|---|--:|--:|--:|--:|",
+        *_ratios(speeds, peaks),
+    ]
+    return "\n".join(lines)
+
+
+def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
+    for arm in (arm for arm in speeds if arm.tool == "toolkit" and arm.ranks > 1):
+        tuning = ("untuned",) * ("untuned" in arm.options)
+        alike = [
+            other
+            for other in speeds
+            if other.workload == arm.workload and ("untuned" in other.options) == bool(tuning)
+        ]
+        stock = Arm(arm.workload, arm.strategy, "trainer", options=tuning)
+        peers = [other for other in alike if other.strategy == arm.strategy and other.tool != "toolkit"]
+        best = max((other for other in peers if other != stock), key=speeds.get, default=None)
+        single = next((other for other in alike if other.ranks == 1), None)
+        pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock))
+        cells = [f"{figures[arm] / figures[other]:.2f}x" if other in figures else "" for figures, other in pairs]
+        title = ", ".join((arm.workload, arm.strategy, f"micro-batch {arm.micro_batch}", *arm.options))
+        yield f"| {title} | {' | '.join(cells)} |"
