@@ -202,6 +202,16 @@ def test_folders_and_patterns_keep_splits_apart(tmp_path):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("marker", ["run.json", "metrics.jsonl", "tokenizer_config.json"])
+def test_a_run_inside_a_data_folder_is_not_data(tmp_path, marker):
+    (tmp_path / "rows.jsonl").write_text('{"text": "mine"}')
+    (tmp_path / "out").mkdir()
+    for name in (marker, "predictions.jsonl"):
+        (tmp_path / "out" / name).write_text('{"text": "a model wrote this"}')
+    assert read(tmp_path) == [{"text": "mine"}]
+    assert read(tmp_path / "out" / "predictions.jsonl") == [{"text": "a model wrote this"}]
+
+
 def test_parquet_and_saved_datasets(tmp_path):
     table = datasets.Dataset.from_list(ROWS)
     table.to_parquet(tmp_path / "a.parquet")

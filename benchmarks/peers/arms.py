@@ -4,18 +4,16 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import torch
 import transformers
 from peers.workloads import GLOBAL_BATCH, LEARNING_RATE, MAX_LENGTH, WORKLOADS, Row
 
-from ds_toolkit import cpu_tuning, hardware, launch
+from ds_toolkit import hardware, launch
 from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.settings import Settings
@@ -39,8 +37,7 @@ class Arm:
     # "trainer", "trl" or "toolkit".
     tool: str
     micro_batch: int = 4
-    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute" (activation checkpointing),
-    # and "untuned" (without `cpu_tuning`).
+    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute" (activation checkpointing).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -79,8 +76,7 @@ class Epochs(transformers.TrainerCallback):
 
 def measure(name: str, rows: list[Row]) -> dict[str, float]:
     arm = Arm.named(name)
-    with patch.object(cpu_tuning, "tune") if "untuned" in arm.options else nullcontext():
-        epochs = _toolkit(arm, rows) if arm.tool == "toolkit" else _peer(arm, rows)
+    epochs = _toolkit(arm, rows) if arm.tool == "toolkit" else _peer(arm, rows)
     return {
         "tokens_per_second": WORKLOADS[arm.workload].tokens(rows) / epochs.seconds,
         "peak_bytes": max(epochs.world.gather(hardware.process_peak_bytes(epochs.world.device))),
@@ -119,7 +115,7 @@ def _toolkit(arm: Arm, rows: list[Row]) -> Epochs:
 
 
 def _peer(arm: Arm, rows: list[Row]) -> Epochs:
-    """The toolkit only forms the process group, and applies its settings for the CPU."""
+    """The toolkit only forms the process group. Threads, cores and huge pages are the same for all."""
     workload, world = WORKLOADS[arm.workload], launch.join_world(Settings(), PRESETS[arm.strategy])
     recipe = _recipe(arm) | {
         "output_dir": tempfile.mkdtemp(),

@@ -33,7 +33,7 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
             cells += ["", ", ".join(outcome["status"] for outcome in outcomes), ""]
         lines.append(f"| {' | '.join(cells)} |")
     lines += [
-        "\nThe toolkit's medians over those of arms with the same workload, strategy and CPU settings:\n",
+        "\nThe toolkit's medians over those of arms with the same workload and strategy:\n",
         "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock |",
         "|---|--:|--:|--:|--:|",
         *_ratios(speeds, peaks),
@@ -43,15 +43,10 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
 
 def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
     for arm in (arm for arm in speeds if arm.tool == "toolkit" and arm.ranks > 1):
-        tuning = ("untuned",) * ("untuned" in arm.options)
-        alike = [
-            other
-            for other in speeds
-            if other.workload == arm.workload and ("untuned" in other.options) == bool(tuning)
-        ]
-        stock = Arm(arm.workload, arm.strategy, "trainer", options=tuning)
+        alike = [other for other in speeds if other.workload == arm.workload]
+        stock = Arm(arm.workload, arm.strategy, "trainer")
         peers = [other for other in alike if other.strategy == arm.strategy and other.tool != "toolkit"]
-        best = max((other for other in peers if other != stock), key=speeds.get, default=None)
+        best = max(peers, key=speeds.get, default=None)
         single = next((other for other in alike if other.ranks == 1), None)
         pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock))
         cells = [f"{figures[arm] / figures[other]:.2f}x" if other in figures else "" for figures, other in pairs]

@@ -20,6 +20,8 @@ _SIDES = ((".source", ".target"), (".src", ".tgt"), (".src", ".trg"))
 _LANGUAGE = re.compile(r"\.(?!py|sh|md|js)[a-z]{2}([_-][A-Za-z]{2,4})?")
 _SPLITS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test"}
 _NOT_DATA = re.compile(r"[._].*|(readme|license|sources|requirements|dataset_infos?|metadata)(\..*)?", re.IGNORECASE)
+# Of a run's or a model's folder, whose scores, predictions and vocabulary would pass for rows.
+_OUTPUT_MARKERS = ("run.json", "metrics.jsonl", "tokenizer_config.json", "trainer_state.json")
 Languages = tuple[str | None, str | None]
 
 
@@ -67,10 +69,13 @@ def _data_file(path: Path, languages: Languages) -> DataFile | None:
 
 
 def _inside(folder: Path) -> list[Path]:
-    def is_data(path: Path) -> bool:
-        return path.is_file() and not any(map(_NOT_DATA.fullmatch, path.relative_to(folder).parts))
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    outputs = {path.parent for path in files if path.name in _OUTPUT_MARKERS} - {folder}
 
-    return sorted(filter(is_data, folder.rglob("*")), key=_in_number_order)
+    def is_data(path: Path) -> bool:
+        return outputs.isdisjoint(path.parents) and not any(map(_NOT_DATA.fullmatch, path.relative_to(folder).parts))
+
+    return sorted(filter(is_data, files), key=_in_number_order)
 
 
 def _in_number_order(path: Path) -> list[object]:

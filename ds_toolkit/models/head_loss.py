@@ -32,6 +32,18 @@ class Supervision:
         targets = self.targets[part].to(logits.device)
         return cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
 
+    def loss_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        """The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size."""
+        targets = self.targets[part].to(logits.device)[:, None]
+        logs = logits.log_softmax(dim=1, dtype=torch.float32)
+        loss = (self.smoothing - 1) * logs.gather(1, targets).sum()
+        if self.smoothing:
+            loss -= self.smoothing * logs.mean(dim=1).sum()
+        gradient = logs.exp_().scatter_add_(1, targets, logs.new_full(targets.shape, self.smoothing - 1))
+        if self.smoothing:
+            gradient -= self.smoothing / logits.shape[1]
+        return loss, gradient.to(logits.dtype)
+
 
 def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:
     """The plain way, for a head that cannot be chunked. `caller` is the model or the engine around it."""
@@ -81,6 +93,14 @@ def _is_autocast(device: str) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
+def _through_tail(logits: Tensor, tail: list[TailStep], wanted: Supervision, part: slice) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient at the head's own logits."""
+    with torch.enable_grad():
+        final = replay(tail, logits.requires_grad_())
+    loss, gradient = wanted.loss_and_gradient(final.detach(), part)
+    return loss, gradient if final is logits else torch.autograd.grad(final, logits, gradient)[0]
+
+
 class _HeadLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so that nothing is stored or computed twice.
 
@@ -115,13 +135,11 @@ class _HeadLoss(torch.autograd.Function):
         chunk = max(1, CHUNK_ELEMENTS["cpu" if device == "cpu" else "cuda"] // len(weight))
         for start in range(0, len(states), chunk):
             part = slice(start, start + chunk)
-            logits = linear(states[part], weight, bias).requires_grad_(needs_gradients)
-            with torch.set_grad_enabled(needs_gradients):
-                loss = wanted.loss(replay(tail, logits), part)
-            total += loss
             if not needs_gradients:
+                total += wanted.loss(replay(tail, linear(states[part], weight, bias)), part)
                 continue
-            (of_logits,) = torch.autograd.grad(loss, logits)
+            loss, of_logits = _through_tail(linear(states[part], weight, bias), tail, wanted, part)
+            total += loss
             if of_states is not None:
                 of_states[part] = of_logits @ weight
             if of_weight is not None and of_weight.dtype == dtype:
@@ -130,6 +148,7 @@ class _HeadLoss(torch.autograd.Function):
                 of_weight += of_logits.T @ states[part]
             if of_bias is not None:
                 of_bias += of_logits.sum(dim=0, dtype=torch.float32)
+            del of_logits
         return total
 
     @staticmethod
