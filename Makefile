@@ -6,7 +6,7 @@ BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-stock
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-peers
 
 install: $(INSTALLED)
 
@@ -68,6 +68,7 @@ benchmark-checkpoints: install
 planner-accuracy: install
 	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md
 
-# DATA is a JSON array of Alpaca rows: see docs/results.md.
-benchmark-stock: install
-	$(BIN)/python benchmarks/against_stock.py "$(DATA)"
+# DATA is a folder with the two workloads' files: see docs/results.md.
+benchmark-peers: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
+	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ds_toolkit import torch_environment
 from ds_toolkit.errors import UserError
 from ds_toolkit.stopping import OWN_LAUNCHER, watch_launcher
 
@@ -130,16 +131,11 @@ def start_ranks(arguments: list[str], count: int) -> int:
             process.wait()
 
 
-def _quiet_torch() -> None:
-    """Read when torch is imported. Its C++ warnings come once per rank, and its errors still show."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-
-
 def gpus_per_rank(settings: "Settings") -> int:
     """Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early."""
     if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
         return 0
-    _quiet_torch()
+    torch_environment.set_defaults()
     from ds_toolkit import hardware
 
     return len(hardware.visible_gpus()) // (settings.devices or (launched_place() or Place()).local_size)
@@ -147,7 +143,7 @@ def gpus_per_rank(settings: "Settings") -> int:
 
 def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
-    _quiet_torch()
+    torch_environment.set_defaults()
     import torch
 
     from ds_toolkit import hardware

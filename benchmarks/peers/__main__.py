@@ -1,8 +1,10 @@
 """This toolkit beside the stock Trainer and TRL, in turns. Prints Markdown. The method is in docs/results.md."""
 
 import argparse
+import json
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from peers.arms import Arm
@@ -21,6 +23,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help=f"a folder with {files}")
     parser.add_argument("--arms", type=Path, default=Path(__file__).with_name("arms.txt"), help="a file of arms")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--journal", type=Path, help="keeps each outcome, so that an interrupted run continues")
     flags = parser.parse_args()
     if not all((flags.data / workload.file).is_file() for workload in WORKLOADS.values()):
         parser.error(f"{flags.data} lacks {files}. Name their folder: make benchmark-peers DATA=FOLDER")
@@ -29,12 +32,19 @@ def main() -> None:
     on_gpus = len(hardware.visible_gpus()) > 1
     launcher, runs = Launcher(on_gpus, 2), {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "log"
-        for name in names * flags.repeats:
+        log, journal = Path(folder) / "log", flags.journal or Path(folder) / "journal"
+        journal.touch()
+        for name, outcome in map(json.loads, journal.read_text().splitlines()):
+            runs.get(name, []).append(outcome)
+        for repeat, name in product(range(flags.repeats), names):
+            if len(runs[name]) > repeat:
+                continue
             arm = Arm.named(name)
             outcome = launcher.run("peers.arms:measure", [name, rows[arm.workload]], arm.ranks, _TIMEOUT_SECONDS, log)
-            print(name, outcome, log.read_text() if log.exists() else "", file=sys.stderr, flush=True)
+            print(name, outcome, "" if outcome["status"] == "ok" else log.read_text(), file=sys.stderr, flush=True)
             runs[name].append(outcome)
+            with journal.open("a") as file:
+                print(json.dumps([name, outcome]), file=file)
     print(report(runs, hardware.visible_gpus()[0] if on_gpus else hardware.CPU))
 
 

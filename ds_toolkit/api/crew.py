@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ds_toolkit import launch
+from ds_toolkit import launch, torch_environment
 from ds_toolkit.api.worker import Worker
 from ds_toolkit.compat.library_state import LibraryState
 from ds_toolkit.errors import ToolkitError, UserError
@@ -84,7 +84,7 @@ class Crew:
         shared = {name: value for name, value in os.environ.items() if not name.startswith(launch.LAUNCHER_VARIABLES)}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launch.free_port()), OWN_LAUNCHER: str(os.getpid())}
         shared |= {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path), "TMPDIR": str(self.scratch)}
-        shared.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        torch_environment.set_defaults(shared)
         for rank in range(self.size):
             ours, theirs = socket.socketpair()
             with theirs:

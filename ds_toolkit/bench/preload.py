@@ -2,9 +2,10 @@
 
 import os
 
+from ds_toolkit import torch_environment
+
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-# The command sets this too, but torch reads it on import.
-os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+torch_environment.set_defaults()
 
 import functools
 import gc
