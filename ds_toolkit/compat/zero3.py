@@ -52,7 +52,7 @@ def _hold(parameters: list[Any], limit: int) -> None:
 def gathering_once(engine: nn.Module) -> Iterator[None]:
     """For the micro-batches before a step's last, which then releases each parameter as its backward pass goes by.
 
-    A model within both limits is whole at the end of every forward pass anyway, so this saves gathers for little memory.
+    A model within both limits is whole at the end of every forward pass anyway, so this costs little memory.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if parameters:

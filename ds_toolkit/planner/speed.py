@@ -83,7 +83,7 @@ def _sizes(share: Share) -> tuple[float, float, float]:
 
 
 def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
-    """Bytes of parameters for one step: what does not stay whole for a backward pass comes twice in each micro-batch."""
+    """Bytes of parameters for one step: what does not stay whole for a backward pass comes twice a micro-batch."""
     everything, trained, count = _sizes(share)
     if setup.gathers_once(everything * count / trained):
         return everything
