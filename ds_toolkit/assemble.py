@@ -48,6 +48,7 @@ def assemble(
     settings, world, strategy = job.settings, job.world, job.strategy
     for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
         torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
+        cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     placement = job.placement
     with ExitStack() as loaded:

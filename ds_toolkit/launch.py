@@ -70,13 +70,17 @@ def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
     return None
 
 
+def own_place() -> Place:
+    return launched_place() or Place()
+
+
 def must_start_ranks(devices: int | None) -> bool:
-    launched = (launched_place() or Place()).local_size
+    launched = own_place().local_size
     if devices is None or devices == launched:
         return False
     if launched > 1:
         raise UserError(f"--devices is {devices}, but the launcher started {launched} ranks here. Drop --devices.")
-    if (launched_place() or Place()).size > 1:
+    if own_place().size > 1:
         raise UserError("--devices starts ranks on one machine only. Drop it, and let the launcher start every rank.")
     return True
 
@@ -138,7 +142,7 @@ def gpus_per_rank(settings: "Settings") -> int:
     torch_environment.set_defaults()
     from ds_toolkit import hardware
 
-    return len(hardware.visible_gpus()) // (settings.devices or (launched_place() or Place()).local_size)
+    return len(hardware.visible_gpus()) // (settings.devices or own_place().local_size)
 
 
 def join_world(settings: "Settings", strategy: "Strategy") -> "World":
@@ -150,7 +154,7 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     from ds_toolkit.compat.startup import init_process_group
     from ds_toolkit.world import World
 
-    place = launched_place() or Place()
+    place = own_place()
     if torch.cuda.is_available() and not settings.use_cpu:
         if place.local_size > torch.cuda.device_count():
             raise UserError(
@@ -162,9 +166,13 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     else:
         device = torch.device("cpu")
         os.environ["DS_ACCELERATOR"] = "cpu"
-        threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.usable_cores() // place.local_size)))
-        if threads.isdigit():
-            torch.set_num_threads(int(threads))
+    # Beside GPUs too, where an offloaded optimizer runs on these threads.
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // place.local_size))
+    if threads.isdigit():
+        torch.set_num_threads(int(threads))
+    if place.size > 1:
+        # A lone process may be a caller's, whose later ranks would inherit every core.
+        os.environ["OMP_NUM_THREADS"] = threads
 
     if strategy.data_parallel:
         if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
@@ -230,7 +238,7 @@ def fail(report: Callable[[], None], status: int, may_be_an_echo: bool = False) 
 
 def _report_once(report: Callable[[], None]) -> None:
     """Let the first rank that fails report, and hold the others until it has: launchers kill all when one exits."""
-    place = launched_place() or Place()
+    place = own_place()
     if place.size == 1:
         report()
     elif not _joined_group():

@@ -76,8 +76,6 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
 def with_group_size(
     strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int, notify: Callable[[str], None]
 ) -> Strategy:
-    if strategy.split == "none":
-        return strategy
     flag = "tensor_parallel" if strategy.split == "tp" else "pipeline_stages"
     size: int | None = getattr(settings, flag)
     if settings.device_map:

@@ -78,7 +78,8 @@ def with_precision(settings: Settings, world: World, notify: Notify) -> Settings
     if world.device.index is not None or world.device.type == "cpu":
         # Otherwise the GPUs are only described, for a plan.
         hardware.require_precision(settings.precision, world.device)
-    if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not settings.devices:
+    names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
+    if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
         notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
     if settings.bf16 is None:
         return replace(settings, bf16=not settings.fp16 and all(world.gather(hardware.has_fast_bf16(world.device))))

@@ -118,8 +118,12 @@ def test_a_plain_module_equals_one_process_over_two_windows(strategy, ranks, tmp
     on_ranks(two_windows, [strategy, tmp_path / "saved"], ranks, timeout=600).succeeded()
 
 
-def test_in_the_callers_own_process(tmp_path):
+def test_in_the_callers_own_process(tmp_path, monkeypatch):
+    inherited_by_later_ranks = {"OMP_NUM_THREADS", "DS_ACCELERATOR"}
+    for name in inherited_by_later_ranks:
+        monkeypatch.delenv(name, raising=False)
     two_windows("single", tmp_path / "saved")
+    assert not inherited_by_later_ranks & set(os.environ)
 
 
 def language_model(strategy, folder, output):

@@ -4,6 +4,7 @@ Fake tensors on meta:0 and meta:1 catch a misplaced tensor as two GPUs would. Fo
 hooks copy real tensors.
 """
 
+from collections import UserDict
 from functools import partial
 
 import pytest
@@ -17,7 +18,7 @@ from ds_toolkit.models.head_loss import Supervision, chunked_loss
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.parallel.device_map import explicit_placement
-from ds_toolkit.parallel.dispatch import place
+from ds_toolkit.parallel.dispatch import _Courier, place
 from tests import plants, reference, tiny
 from tests.ranks import exhaustive, flags, read_json, shell, toolkit
 
@@ -163,3 +164,10 @@ def test_on_gpus(strategy, kind, devices, job):
     shell("python", "train.py", *flags(**values)).succeeded()
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
     assert read_json(values["output_dir"] / "run.json")["layout"]["devices_per_replica"] == 2
+
+
+def test_a_mapping_that_blocks_share_stays_one_object():
+    shared = UserDict(layer=(torch.ones(2),))
+    _, options = _Courier().bring_inputs(torch.device("meta"), None, (), {"shared": shared, "mask": torch.ones(2)})
+    assert options["shared"] is shared
+    assert shared["layer"][0].is_meta and options["mask"].is_meta

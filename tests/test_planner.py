@@ -8,7 +8,7 @@ import pytest
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
-from ds_toolkit.planner.cluster import described, parse_link
+from ds_toolkit.planner.cluster import _DATASHEETS, _sheet_of, described, parse_link
 from tests import reference, tiny
 from tests.ranks import Result, flags, read_json, toolkit
 
@@ -207,3 +207,18 @@ def test_hardware_in_words():
 )
 def test_mistakes(values, phrase, plan):
     plan(config_name=LLAMA, **values).refused(phrase)
+
+
+@pytest.mark.parametrize(
+    ("name", "sheet"),
+    [
+        ("NVIDIA A100 80GB PCIe", "A100"),
+        ("Tesla V100-SXM2-16GB", "V100"),
+        ("NVIDIA GeForce RTX 3090", "RTX3090"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA RTX A1000", "A10"),
+        ("NVIDIA T400", "A10"),
+    ],
+)
+def test_a_card_gets_its_own_datasheet_or_the_stand_in(name, sheet):
+    assert _sheet_of(name) is _DATASHEETS[sheet]

@@ -30,8 +30,8 @@ class Crew:
 
     def __init__(self, devices: int | None) -> None:
         self.starts_ranks = launch.must_start_ranks(devices)
-        self.size = devices if devices and self.starts_ranks else (launch.launched_place() or launch.Place()).size
-        self.is_main = self.starts_ranks or (launch.launched_place() or launch.Place()).rank == 0
+        self.size = devices if devices and self.starts_ranks else launch.own_place().size
+        self.is_main = self.starts_ranks or launch.own_place().rank == 0
         self.scratch = Path(tempfile.mkdtemp(prefix="ds_toolkit-crew-"))
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lines: list[Connection] = []

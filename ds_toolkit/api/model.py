@@ -106,9 +106,9 @@ class Model:
         """
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
-        splits = {"train": self._subject.data(data, targets, "The training data", self._reading)}
+        splits = {"train": self._subject.data(data, targets, "train", self._reading)}
         if validation_data is not None:
-            splits["validation"] = self._subject.data(validation_data, None, "The validation data", self._reading)
+            splits["validation"] = self._subject.data(validation_data, None, "validation", self._reading)
         rate = self._flags.get("learning_rate", 1e-3 if self._subject.loss else 5e-5)
         values = {
             "num_train_epochs": epochs,
@@ -135,12 +135,12 @@ class Model:
 
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """The loss, the task's scores or the `metrics`, and the count of rows."""
-        rows = self._subject.data(data, targets, "The validation data", self._reading)
+        rows = self._subject.data(data, targets, "validation", self._reading)
         return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
         """In the rows' order: a plain module's outputs as tensors, or a list of texts, labels or numbers."""
-        rows = self._subject.data(data, None, "The data", self._reading)
+        rows = self._subject.data(data, None, "test", self._reading)
         return self._ready({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

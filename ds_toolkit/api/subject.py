@@ -44,16 +44,15 @@ class Subject:
             tensors |= self.layers.state_dict(prefix=f"{path}.{HEAD}.layers.".lstrip("."), keep_vars=True)
         return tensors
 
-    def data(self, content: Any, targets: Any, name: str, reading: Reading) -> Data:
+    def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
+        name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
             raise UserError(
                 f"{name} is a {type(content).__name__}, and every rank must be able to take any row. Give one dataset "
                 "that has a length, a dataframe or a file."
             )
         if isinstance(content, str | os.PathLike) and targets is None:
-            source = file_source(
-                os.path.abspath(content), name, reading, "train" if "training" in name else "validation"
-            )
+            source = file_source(os.path.abspath(content), name, reading, split)
             return self._examples(columns_of_records(source), None, name) if self.loss else source
         return self._examples(content, targets, name) if self.loss else _records(content, targets, name, reading)
 

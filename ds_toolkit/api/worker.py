@@ -32,7 +32,7 @@ class Worker:
         self.session: Session | None = None
 
     def _join(self, settings: Settings, is_verbose: bool) -> tuple[Settings, Strategy, Config, World, Screen]:
-        ranks, notices = (launch.launched_place() or launch.Place()).size, list[str]()
+        ranks, notices = launch.own_place().size, list[str]()
         settings, strategy, template = defaults.choose_strategy(
             settings, ranks, notices.append, launch.gpus_per_rank(settings)
         )
@@ -91,7 +91,7 @@ def _answer(worker: Worker, path: str) -> tuple[str, Any]:
         return "failure", error
     except Exception:
         return "failure", ToolkitError(f"A rank failed.\n\n{traceback.format_exc()}")
-    return "result", result if (launch.launched_place() or launch.Place()).rank == 0 else None
+    return "result", result if launch.own_place().rank == 0 else None
 
 
 def _serve(line: Connection) -> None:

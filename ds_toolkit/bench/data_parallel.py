@@ -10,6 +10,7 @@ from ds_toolkit import hardware
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import DTYPES
 from ds_toolkit.models.packing import disable_packing
 
@@ -39,6 +40,8 @@ class DataParallelTrainer(StepTrainer):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if not self.job.task.generates:
+            raise UserError("The dataparallel baseline trains language models only. Leave it out of --strategies.")
         self.gpus = hardware.visible_gpus()[: self.gpu_count]
         self.meter.devices = self.gpus or self.meter.devices
         settings = self.job.settings

@@ -46,7 +46,7 @@ _GENERATED_TOKENS = 16
 
 def _settled(flags: Flags) -> tuple[Settings, Strategy, Config, World]:
     settings = defaults.complete(Settings.of(flags), trains=True, notify=print)
-    ranks = (launch.launched_place() or launch.Place()).size
+    ranks = launch.own_place().size
     settings, strategy, template = defaults.choose_strategy(settings, ranks, print, launch.gpus_per_rank(settings))
     return settings, strategy, template, launch.join_world(settings, strategy)
 

@@ -24,8 +24,8 @@ WEIGHT = "weight"
 Files = dict[str, dict[str, int | str]]
 
 
-def is_checkpoint(name: str | Path | None) -> bool:
-    return name is not None and (Path(name) / MANIFEST).exists()
+def is_checkpoint(name: str | Path) -> bool:
+    return (Path(name) / MANIFEST).exists()
 
 
 def shard_name(rank: int, number: int) -> str:

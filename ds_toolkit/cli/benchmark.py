@@ -13,7 +13,7 @@ from ds_toolkit.bench.suite import OPTIONS, PATH_FLAGS, SUITES, Flags, Suite, ma
 from ds_toolkit.cli.flags import Parser, add_settings, read_mapping
 from ds_toolkit.errors import UserError
 from ds_toolkit.files import require_file, write_json, write_whole
-from ds_toolkit.flag_values import known_settings, typed_values
+from ds_toolkit.flag_values import convert, known_settings, typed_values
 from ds_toolkit.settings import Settings
 from ds_toolkit.text import printable
 
@@ -50,7 +50,7 @@ def benchmark(arguments: list[str]) -> int:
     flags = _parser().read(arguments)
     wants_json, gates_timing = flags.pop("json", False), not flags.pop("no_timing_gate", False)
     output_dir, baseline_file = flags.pop("output_dir", None), flags.pop("baseline", None)
-    if (launch.launched_place() or launch.Place()).size > 1:
+    if launch.own_place().size > 1:
         raise UserError("The benchmark starts its own ranks. Run it without a launcher, and give --devices.")
     suite = _suite(flags)
 
@@ -101,9 +101,9 @@ def _suite(flags: dict[str, Any]) -> Suite:
         Settings.of(workload)
         if "train_file" in workload:
             require_file(workload["train_file"], "--train_file")
-    devices = [_number("devices", word) for word in _words(own.pop("devices", []))]
+    devices = [convert("devices", word, int) for word in _words(own.pop("devices", []))]
     strategies = _words(own.pop("strategies", []))
-    options = {name: _number(name, value) for name, value in own.items()}
+    options = {name: convert(name, value, int) for name, value in own.items()}
     return make_suite(workloads, strategies, devices, min(map(_gpu_count, workloads.values())), options)
 
 
@@ -128,10 +128,3 @@ def _gpu_count(flags: Flags) -> int:
 def _words(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
     return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
-
-
-def _number(flag: str, value: Any) -> int:
-    try:
-        return int(str(value))
-    except ValueError:
-        raise UserError(f"--{flag} is {value!r}. Give a whole number.") from None

@@ -25,7 +25,7 @@ def evaluate(arguments: list[str]) -> int:
 def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json: bool, work: str, **extra: Any) -> int:
     """Start the ranks, or be one of them. `work` is imported late, so that a wrong flag is answered at once."""
     starts_ranks = launch.must_start_ranks(settings.devices)
-    ranks = settings.devices if settings.devices and starts_ranks else (launch.launched_place() or launch.Place()).size
+    ranks = settings.devices if settings.devices and starts_ranks else launch.own_place().size
     notices: list[str] = []
     settings = defaults.complete(settings, command not in ("evaluate", "generate"), notices.append)
     settings, strategy, ds_template = defaults.choose_strategy(

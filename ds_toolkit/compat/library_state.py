@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_VARIABLES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_DEEPSPEED_ZERO3_INIT")
+_VARIABLES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_DEEPSPEED_ZERO3_INIT", "ACCELERATE_BYPASS_DEVICE_MAP", "DS_ACCELERATOR")
 
 
 class LibraryState:
@@ -42,7 +42,7 @@ class LibraryState:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         with ExitStack() as undo:
-            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
             undo.enter_context(torch.random.fork_rng(gpus))
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())

@@ -92,7 +92,8 @@ class Meter(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         assert self.step is not None
         is_warm = self.total.steps >= WARM_UP_STEPS
-        if not is_warm or control.should_log or control.should_evaluate:
+        pauses = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
+        if not is_warm or pauses:
             hardware.synchronise(self.devices)
         seconds = time.perf_counter() - self._clock
         for tally in (self.total, self.unlogged, self.warm) if is_warm else (self.total, self.unlogged):

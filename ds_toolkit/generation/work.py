@@ -154,7 +154,7 @@ class _Generation:
             yield from range(job.replica, total + -total % job.replicas, job.replicas)
         else:
             store = group_store()
-            yield from (turn for turn in iter(lambda: min(store.add(name, 1) - 1, total), total))
+            yield from iter(lambda: min(store.add(name, 1) - 1, total), total)
 
     def _generate(self, batches: list[list[Sample]]) -> None:
         job, screen, logged = self.job, self.screen, time.monotonic()

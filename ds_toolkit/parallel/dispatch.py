@@ -139,17 +139,15 @@ class _Courier:
         return _Courier, ()
 
     def bring_inputs(self, device: torch.device, _module: nn.Module, arguments: Any, options: Any) -> Any:
-        return self.bring((arguments, options), device)
+        # Some blocks write into such a mapping for later ones to read, so it must stay the same object.
+        shared = {name: value for name, value in options.items() if isinstance(value, UserDict)}
+        for mapping in shared.values():
+            mapping.data.update(self.bring(mapping.data, device))
+        others = {name: value for name, value in options.items() if name not in shared}
+        return self.bring(arguments, device), self.bring(others, device) | shared
 
     def bring(self, nested: Any, device: torch.device) -> Any:
-        return recursively_apply(self._move, nested, device, test_type=lambda item: isinstance(item, Tensor | UserDict))
-
-    def _move(self, item: Tensor | UserDict[Any, Any], device: torch.device) -> Any:
-        if isinstance(item, Tensor):
-            return self._copy(item, device)
-        # Some blocks write into such a mapping for later ones to read, so it must stay the same object.
-        item.data.update(self.bring(item.data, device))
-        return item
+        return recursively_apply(self._copy, nested, device)
 
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.device == device:

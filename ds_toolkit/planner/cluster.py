@@ -100,8 +100,8 @@ def _gpu(name: str, sheet: _Datasheet, memory_bytes: int) -> Device:
 
 
 def _sheet_of(name: str) -> _Datasheet:
-    plain = re.sub(r"\W", "", name.upper())
-    return _DATASHEETS[max((key for key in _DATASHEETS if key in plain), key=len, default=_UNNAMED)]
+    named = (key for key in _DATASHEETS if re.search(r"\W?".join(key) + r"(?!\d)", name.upper()))
+    return _DATASHEETS[max(named, key=len, default=_UNNAMED)]
 
 
 def detected_device(device: torch.device, local_ranks: int, threads: int) -> Device:

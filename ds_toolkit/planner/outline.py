@@ -77,7 +77,7 @@ def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
     cuts = {
         re.escape(name).replace(r"\*", r"\d+"): int(style == "rowwise")
         for name, style in plan.items()
-        if "embed" not in style
+        if "embedding" not in style
     }
     weights: dict[nn.Parameter, Weight] = {}
     for name, parameter in base.named_parameters(remove_duplicate=False):

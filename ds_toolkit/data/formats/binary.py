@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from ds_toolkit.data.examples import TOKEN_COLUMNS
 from ds_toolkit.data.formats.json_rows import numbered
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, first_line
-
-_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
@@ -38,7 +37,7 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
                     name.removesuffix(".npy"): opened.enter_context(archive.open(name)) for name in archive.namelist()
                 }
             if "input_ids" in arrays:
-                columns = {name: _rows(arrays[name], path, block_length) for name in _COLUMNS if name in arrays}
+                columns = {name: _rows(arrays[name], path, block_length) for name in TOKEN_COLUMNS if name in arrays}
                 yield from numbered(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
                 return
             if len(arrays) > 1 and not all(re.fullmatch(r"arr_\d+", name) for name in arrays):
