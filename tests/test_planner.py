@@ -9,8 +9,8 @@ from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
 from ds_toolkit.planner.cluster import _DATASHEETS, _sheet_of, described, parse_link
-from tests import reference, tiny
-from tests.ranks import Result, flags, read_json, toolkit
+from tests import encoders, reference, tiny
+from tests.ranks import Result, flags, read_json, toolkit, write_lines
 
 LLAMA = SUITES / "models" / "llama-350m.json"
 
@@ -60,6 +60,17 @@ def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_j
     assert candidate["peak_bytes"] == record["plan"]["predicted_peak_bytes"] == pytest.approx(measured, rel=0.05)
     assert record["plan"]["measured_peak_bytes"] == measured
     assert sum(candidate["parts"].values()) == pytest.approx(candidate["peak_bytes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["classification", "embedding"])
+def test_the_plan_holds_for_encoders(task, model_folder, tmp_path):
+    rows = encoders.text_rows("sentence1", "sentence2", count=96, score=[0.1, 0.5, 0.9])
+    values = {"task": task, "train_file": write_lines(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"}
+    values |= {"model_name_or_path": model_folder("bert"), "global_batch_size": 48, "per_device_train_batch_size": 16}
+    toolkit("train", strategy="single", plans=True, max_steps=2, **values).succeeded()
+    plan = read_json(tmp_path / "out" / "run.json")["plan"]
+    assert plan["predicted_peak_bytes"] == pytest.approx(plan["measured_peak_bytes"], rel=0.05)
 
 
 @pytest.mark.slow

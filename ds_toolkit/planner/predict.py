@@ -99,9 +99,6 @@ class Predictor:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
         self._sizes, self._items = job.train.sizes(), job.train.column("items")
-        if job.task.name == "embedding":
-            # Its texts pass through one stack, so they are traced as one.
-            self._sizes = self._sizes.sum(axis=1, keepdims=True) * [1, 0]
         epochs = chain.from_iterable(
             replace(job.step_order(), epoch=epoch) for epoch in count(job.step_order().start.epoch)
         )
@@ -175,7 +172,7 @@ class Predictor:
         row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
-            shape = shape_of([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
+            shape = self._shape([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
             holders = case.fullest([shape] * max(2, strategy.least_micro_batches))
             needed, capacity = self._tightest(case, [holder.tally.peak for holder in holders])
             fill = (needed + self._allowance(case.job, needed)) / capacity
@@ -263,6 +260,13 @@ class Predictor:
         job = case.job
         return replace(job.layout(job.token_budget(job.rows, batch)), packed=case.timeline.trace.packs)
 
+    def _shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool) -> Shape:
+        shape = shape_of(sizes, items, is_packed)
+        if self.job.task.name == "embedding":
+            # Its columns are padded apart, and pass through the one stack that was traced.
+            return shape._replace(source=shape.source + shape.target, target=0, square=shape.square + shape.target**2)
+        return shape
+
     def _schedule(self, layout: Layout) -> list[list[list[Shape]]]:
         """By step and replica, the micro-batches."""
 
@@ -270,7 +274,7 @@ class Predictor:
         def shapes(rows: tuple[tuple[int, int, int], ...]) -> list[list[Shape]]:
             return [
                 [
-                    shape_of([rows[i][:2] for i in group], sum(rows[i][2] for i in group), layout.packed)
+                    self._shape([rows[i][:2] for i in group], sum(rows[i][2] for i in group), layout.packed)
                     for group in share
                 ]
                 for share in schedule([row[:2] for row in rows], layout)
