@@ -166,7 +166,6 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     else:
         device = torch.device("cpu")
         os.environ["DS_ACCELERATOR"] = "cpu"
-        torch_environment.map_large_tensors()
     # Beside GPUs too, where an offloaded optimizer runs on these threads.
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // place.local_size))
     if threads.isdigit():

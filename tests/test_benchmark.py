@@ -9,7 +9,6 @@ import time
 import psutil
 import pytest
 
-from ds_toolkit import torch_environment
 from ds_toolkit.bench.processes import Launcher
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
@@ -125,14 +124,6 @@ def test_a_failing_cell_leaves_no_process(fate, status, reason, tmp_path):
     assert outcome["status"] == status and reason in outcome["reason"]
     started = [pid for line in read_lines(pids) for pid in line]
     assert len(started) == 4 and all_end(started)
-
-
-@pytest.mark.slow
-def test_a_cell_has_the_environment_of_a_launched_rank(monkeypatch, tmp_path):
-    torch_environment.set_defaults(defaults := {})
-    for name, value in defaults.items():
-        monkeypatch.delenv(name, raising=False)
-        assert Launcher(False, 1).run("os:getenv", [name], 1, 100, tmp_path / "log")["value"] == value
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
-from ds_toolkit import torch_environment
 from ds_toolkit.errors import OutOfMemoryError, ToolkitError, UserError, first_line
 from ds_toolkit.files import write_json
 from ds_toolkit.launch import LAUNCHER_VARIABLES, Place, exit_process, free_port
@@ -51,8 +50,6 @@ class Launcher:
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
         """`function` is "module:name", and returns what JSON can hold. The log is kept only if something went wrong."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-        # A forked rank has torch already, which the fork server imported under the same defaults.
-        torch_environment.set_defaults(inherited)
         shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         log.write_text("")
         processes = []
