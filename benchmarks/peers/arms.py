@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 import torch
 import transformers
+from peers import operators
 from peers.workloads import GLOBAL_BATCH, LEARNING_RATE, MAX_LENGTH, WORKLOADS, Row
 
 from ds_toolkit import hardware, launch
@@ -37,7 +38,8 @@ class Arm:
     # "trainer", "trl" or "toolkit".
     tool: str
     micro_batch: int = 4
-    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute" (activation checkpointing).
+    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute" (activation checkpointing),
+    # "profile" (time by operator, which slows the arm a little).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -53,8 +55,9 @@ class Arm:
 class Epochs(transformers.TrainerCallback):
     """The first epoch warms up, on the ends of the rows. The second is timed, until the slower rank is done."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, arm: Arm) -> None:
         self.world, self.begun, self.started, self.seconds = world, 0, 0.0, 0.0
+        self.profiler = torch.profiler.profile() if "profile" in arm.options else None
 
     def _now(self) -> float:
         hardware.synchronise([self.world.device])
@@ -62,10 +65,14 @@ class Epochs(transformers.TrainerCallback):
         return time.perf_counter()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self.profiler and self.begun:
+            self.profiler.start()
         self.begun, self.started = self.begun + 1, self._now()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self.seconds = self._now() - self.started
+        if self.profiler and self.begun > 1:
+            self.profiler.stop()
 
     def shortening(self, collate: Callable[[list[Row]], Any]) -> Callable[[list[Row]], Any]:
         def short(row: Row) -> Row:
@@ -74,12 +81,13 @@ class Epochs(transformers.TrainerCallback):
         return lambda rows: collate(list(map(short, rows)) if self.begun == 1 else rows)
 
 
-def measure(name: str, rows: list[Row]) -> dict[str, float]:
+def measure(name: str, rows: list[Row]) -> dict[str, Any]:
     arm = Arm.named(name)
     epochs = _toolkit(arm, rows) if arm.tool == "toolkit" else _peer(arm, rows)
     return {
         "tokens_per_second": WORKLOADS[arm.workload].tokens(rows) / epochs.seconds,
         "peak_bytes": max(epochs.world.gather(hardware.process_peak_bytes(epochs.world.device))),
+        "shares": epochs.profiler and operators.shares(epochs.profiler, epochs.seconds),
     }
 
 
@@ -107,7 +115,7 @@ def _toolkit(arm: Arm, rows: list[Row]) -> Epochs:
         "max_length": MAX_LENGTH,
     }
     with trainer_for(flags) as trainer:
-        epochs, task = Epochs(trainer.job.world), trainer.job.task
+        epochs, task = Epochs(trainer.job.world, arm), trainer.job.task
         task.collate = epochs.shortening(task.collate)
         trainer.add_callback(epochs)
         trainer.train()
@@ -128,7 +136,7 @@ def _peer(arm: Arm, rows: list[Row]) -> Epochs:
         init_deepspeed()
         zero = _USUAL_ZERO[arm.strategy] | {"overlap_comm": True, "contiguous_gradients": True}
         recipe["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(_BATCH_KEYS, "auto")
-    epochs, flattens = Epochs(world), "flatten" in arm.options
+    epochs, flattens = Epochs(world, arm), "flatten" in arm.options
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 

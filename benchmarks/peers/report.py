@@ -5,6 +5,7 @@ from importlib.metadata import version
 from statistics import median
 
 import torch
+from peers import operators
 from peers.arms import Arm
 
 from ds_toolkit import hardware
@@ -21,7 +22,7 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
         "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Peak GiB |",
         "|---|---|---|--:|---|--:|---|--:|",
     ]
-    speeds, peaks = {}, {}
+    speeds, peaks, profiles = {}, {}, []
     for name, outcomes in runs.items():
         arm, values = Arm.named(name), [outcome.get("value") for outcome in outcomes]
         cells = [arm.workload, arm.strategy, arm.tool, str(arm.micro_batch), ", ".join(arm.options)]
@@ -29,15 +30,26 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
             each = [value["tokens_per_second"] for value in values]
             speeds[arm], peaks[arm] = median(each), median(value["peak_bytes"] for value in values)
             cells += [f"{speeds[arm]:.0f}", ", ".join(f"{speed:.0f}" for speed in each), f"{peaks[arm] / 2**30:.2f}"]
+            if shares := values[0].get("shares"):
+                profiles.append(f"| {name} | {' | '.join(f'{share:.0%}' for share in shares.values())} |")
         else:
             cells += ["", ", ".join(outcome["status"] for outcome in outcomes), ""]
         lines.append(f"| {' | '.join(cells)} |")
-    lines += [
-        "\nThe toolkit's medians over those of arms with the same workload and strategy:\n",
-        "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock |",
-        "|---|--:|--:|--:|--:|",
-        *_ratios(speeds, peaks),
-    ]
+    if ratios := list(_ratios(speeds, peaks)):
+        lines += [
+            "\nThe toolkit's medians over those of arms with the same workload and strategy:\n",
+            "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock |",
+            "|---|--:|--:|--:|--:|",
+            *ratios,
+        ]
+    if profiles:
+        kinds = [*operators.KINDS, operators.REST]
+        lines += [
+            "\nThe first rank's time:\n",
+            f"| Arm | {' | '.join(kinds)} |",
+            "|---|" + "--:|" * len(kinds),
+            *profiles,
+        ]
     return "\n".join(lines)
 
 
@@ -51,4 +63,5 @@ def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
         pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock))
         cells = [f"{figures[arm] / figures[other]:.2f}x" if other in figures else "" for figures, other in pairs]
         title = ", ".join((arm.workload, arm.strategy, f"micro-batch {arm.micro_batch}", *arm.options))
-        yield f"| {title} | {' | '.join(cells)} |"
+        if any(cells):
+            yield f"| {title} | {' | '.join(cells)} |"
