@@ -55,6 +55,11 @@ def test_the_strategy_decides_whether_less_padding_is_worth_a_micro_batch():
     assert sum(loads(schedule(sizes, Layout(1, 6000, micro_batch_cost=64)), sizes, False)[0]) == 1200
 
 
+def test_a_cut_that_saves_nothing_does_not_end_the_search():
+    sizes = decoder(400, 400, 400, 100)
+    assert sum(loads(schedule(sizes, Layout(1, 6000, micro_batch_cost=64)), sizes, False)[0]) == 1300
+
+
 def test_a_budget_below_one_row_is_a_fault():
     with pytest.raises(ValueError, match="largest row"):
         schedule(decoder(10), Layout(1, 9, packed=True))

@@ -9,6 +9,8 @@ from itertools import count
 Size = tuple[int, int]
 Group = list[int]
 
+_ROUNDS_AHEAD = 3
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -117,9 +119,11 @@ def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
     fewest = max(_least_rounds(sizes, layout), -(-len(cut(layout.token_budget)) // layout.ranks))
     best = cut_evenly(fewest)
     if layout.micro_batch_cost is not None:
+        # One more round may save nothing where two save much.
         for rounds in count(fewest + 1):
             finer = cut_evenly(rounds)
-            if duration(finer, layout.micro_batch_cost) >= duration(best, layout.micro_batch_cost):
+            if duration(finer, layout.micro_batch_cost) < duration(best, layout.micro_batch_cost):
+                best = finer
+            elif rounds >= len(best) // layout.ranks + _ROUNDS_AHEAD:
                 break
-            best = finer
     return best
