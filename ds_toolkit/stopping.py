@@ -26,6 +26,13 @@ def requested() -> int:
     return _request
 
 
+def join_in(signal_number: int) -> None:
+    """Adopt another rank's request, so that this one too is left to end in order when it finds its launcher gone."""
+    global _request
+    if _is_deferring:
+        _request = _request or signal_number
+
+
 def saving() -> AbstractContextManager[object]:
     return _saving
 

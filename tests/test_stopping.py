@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -94,6 +96,24 @@ def test_sigterm_to_the_launcher_saves_and_leaves_no_rank(launcher, job):
                 os.kill(pid, signal.SIGKILL)
         assert finished(process).err.count("stopped: at step") == 1
     assert checkpoints(values) == [f"checkpoint-{read_lines(values['output_dir'] / 'metrics.jsonl')[-1]['step']}"]
+
+
+LATE_TO_NOTICE = """
+import signal, threading
+from ds_toolkit import stopping
+with stopping.deferring_signals():
+    stopping.join_in({request})
+stopping._is_alive = lambda launcher: False
+watcher = threading.Thread(target=stopping._outlive, args=[["launcher"]], daemon=True)
+watcher.start()
+watcher.join({patience})
+"""
+
+
+@pytest.mark.parametrize(("request_", "patience", "status"), [("signal.SIGHUP", 0.5, 0), (0, 60, 129)])
+def test_a_rank_that_stopped_for_another_is_not_cut_short_as_an_orphan(request_, patience, status):
+    script = LATE_TO_NOTICE.format(request=request_, patience=patience)
+    assert subprocess.run([sys.executable, "-c", script], timeout=90, check=False).returncode == status
 
 
 def test_a_beat_survives_a_frame_without_a_line(monkeypatch):

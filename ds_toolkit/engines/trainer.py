@@ -250,6 +250,7 @@ class StepTrainer(OpenTrainer):
         signal_number, has_diverged = self.job.world.maxima(concerns)
         self.require_finite(math.nan if has_diverged else 0)
         self.stop_signal = int(signal_number)
+        stopping.join_in(self.stop_signal)
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
