@@ -8,7 +8,7 @@ from torch.profiler import profile
 KINDS = {
     "attention": ("attention", "bmm"),
     "matrix products": ("mm",),
-    "copies and fills": ("copy_", "cat", "fill_", "zero_"),
+    "copies and fills": ("copy_", "::cat", "fill_", "zero_"),
     "other operators": ("",),
 }
 REST = "waiting and Python"
