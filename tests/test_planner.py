@@ -48,6 +48,8 @@ def sized_job(tmp_path):
         ("ddp", "t5-5m", 64, {"lora_rank": 4}),
         ("zero2", "llama-5m", 32, {}),
         ("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
+        # The fullest moment is the exchange of the head's gradient.
+        ("zero3-offload", "llama-5m", 16, {"activation_checkpointing": True}),
         ("pipeline", "llama-5m", 128, {}),
     ],
 )

@@ -21,7 +21,8 @@ def play_step(
     rest = shapes[in_flight + 1 :]
     notable = [max(rest, key=lambda s: s.items), max(rest, key=lambda s: s.rows * s.square), rest[-1]] if rest else []
     shapes = shapes[: in_flight + 1] + list(dict.fromkeys(notable))
-    if setup.strategy.has_stages and not setup.strategy.is_in_process:
+    is_piped = setup.strategy.has_stages and not setup.strategy.is_in_process
+    if is_piped:
         # The pipeline engine receives into buffers of its own, and keeps its copy for the last micro-batch.
         ends = (block for block in (share.entry, share.entry, share.exit) if block is not None)
         tally.add("buffers", sum(max(timeline.crossing_bytes(shape, block) for shape in shapes) for block in ends))
@@ -47,20 +48,22 @@ def play_step(
                     tally.held[_PASS_PARTS[index]] += size
                     tally.total += size
 
-    def receive(block: int | None, number: int) -> None:
+    def cross(block: int | None, number: int, copies: int) -> None:
         if block is not None:
-            size = timeline.crossing_bytes(shapes[number], block)
+            size = copies * timeline.crossing_bytes(shapes[number], block)
             held[number][0] += size
             tally.add("activations", size)
 
     for is_forward, number in _order(len(shapes), in_flight):
         if is_forward:
             holder.begin_forward()
-            receive(share.entry, number)
+            # The pipeline engine copies what it receives, and again for the pass. What it sends is packed into one.
+            cross(share.entry, number, 1 + is_piped)
             play(share.forward, number, 0)
+            cross(share.exit, number, is_piped)
             continue
         holder.is_last = number == len(shapes) - 1
-        receive(share.exit, number)
+        cross(share.exit, number, not is_piped)
         play(share.backward, number, len(share.forward))
         for part, size in zip(_PASS_PARTS, held[number], strict=True):
             tally.add(part, -size)
