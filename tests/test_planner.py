@@ -50,6 +50,8 @@ def sized_job(tmp_path):
         ("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
         # The fullest moment is the exchange of the head's gradient.
         ("zero3-offload", "llama-5m", 16, {"activation_checkpointing": True}),
+        # Here it is while prefetched parameters are copied out of their buffer.
+        ("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
     ],
 )

@@ -15,6 +15,7 @@ NORM_WIDTH = 8
 _DEFAULTS = {
     "reduce_bucket_size": 5e8,
     "stage3_param_persistence_threshold": 1e5,
+    "stage3_prefetch_bucket_size": 5e7,
     "stage3_max_live_parameters": 1e9,
     "stage3_max_reuse_distance": 1e9,
     "sub_group_size": 1e9,
@@ -67,7 +68,7 @@ class Holder:
     """One process, or DDP: whole gradients, and under DDP as much again in buckets."""
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
-        self.setup, self.replica, self.tally = setup, replica, Tally()
+        self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
         self.elements = {index: weight.elements for index, weight in share.weights.items()}
         self.bytes = {index: self.elements[index] * weight.width for index, weight in share.weights.items()}
         self.trained = [index for index, weight in share.weights.items() if weight.is_trained]

@@ -1,7 +1,7 @@
 """ZeRO-3, after DeepSpeed's `stage3.py`."""
 
 from ds_toolkit.planner.holders.base import NORM_WIDTH, Holder
-from ds_toolkit.planner.timeline import Share
+from ds_toolkit.planner.timeline import Moment, Share
 
 
 class Zero3(Holder):
@@ -16,7 +16,12 @@ class Zero3(Holder):
         self.last_use = {each.weight: at for at, each in enumerate(moments) if each.weight in self.passing}
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
         self.stays_whole = setup.gathers_once(sum(self.elements.values()))
+        self.unpacking = self._prefetches(share.forward, 0)
+        if not self.stays_whole:
+            self.unpacking |= self._prefetches(share.backward, len(share.forward))
         self.wanted = self.gathered = self.filled = 0.0
+        self.is_prefetching = False
+        self.passes = 0
         self.finished: list[int] = []
         self.bucket: list[int] = []
 
@@ -57,18 +62,48 @@ class Zero3(Holder):
             largest = max(largest, size)
         return largest
 
+    def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, float]:
+        """Bytes that come and go, by moment.
+
+        Parameters that were prefetched together are copied out of one buffer at the first use of any, and the buffer
+        goes at the first use of the last.
+        """
+        first_use: dict[int, int] = {}
+        for at, moment in enumerate(moments, offset):
+            if moment.weight is not None and moment.weight in self.passing:
+                first_use.setdefault(moment.weight, at)
+        buckets: list[list[int]] = []
+        # The pass's first parameter is fetched alone.
+        filled = capacity = self.setup.size("stage3_prefetch_bucket_size")
+        for weight in list(first_use)[1:]:
+            if filled >= capacity:
+                buckets.append([])
+                filled = 0
+            buckets[-1].append(weight)
+            filled += self.elements[weight]
+        changes: dict[int, float] = {}
+        for bucket in (bucket for bucket in buckets if len(bucket) > 1):
+            size = sum(self.bytes[weight] for weight in bucket)
+            changes |= {first_use[bucket[0]]: size, first_use[bucket[-1]]: -size}
+        return changes
+
     def _gather(self, size: float) -> None:
         self.tally.add("parameters", self.gathers * (size - self.gathered))
         self.gathered = size
 
     def begin_forward(self) -> None:
         self.wanted, self.finished = sum(self.bytes[index] for index in self.passing if index in self.last_use), []
+        # The very first pass only records the order, and a model that stays whole is gathered in a step's first.
+        self.is_prefetching = self.has_stepped and not self.passes if self.stays_whole else True
+        self.passes += 1
 
     def use(self, weight: int, moment: int) -> None:
         self.wanted -= sum(self.bytes[index] for index in self.finished)
         is_released = self.last_use.get(weight) == moment and (self.is_last or not self.stays_whole)
         self.finished = [weight] * is_released
         self._gather(max(min(self.wanted, self.live_limit), self.bytes[weight] * (weight in self.passing)))
+        if self.is_prefetching and self.setup.replicas > 1:
+            self.tally.add("buffers", self.unpacking.get(moment, 0))
 
     def gradient(self, weight: int) -> None:
         self.tally.add("gradients", self.bytes[weight])
