@@ -197,6 +197,17 @@ def test_a_stage_with_nothing_to_train_rules_the_pipeline_out(model_folder, plan
     assert answer["refused"].keys() >= {"pipeline"} and answer["candidates"][0]["fits"]
 
 
+@pytest.mark.slow
+def test_calibration_changes_the_speed_and_not_the_memory(model_folder):
+    values = {"model_name_or_path": model_folder("llama"), "strategy": "ddp", "use_cpu": True, "devices": 2}
+    assumed, measured = (
+        json.loads(toolkit("plan", "--json", *words, **values).succeeded().out) for words in ((), ("--calibrate",))
+    )
+    assert (assumed["speed_basis"], measured["speed_basis"]) == ("datasheets", "calibrated")
+    (before,), (after,) = assumed["candidates"], measured["candidates"]
+    assert after["peak_bytes"] == before["peak_bytes"] and 0 < after["tokens_per_second"] != before["tokens_per_second"]
+
+
 def test_hardware_in_words():
     cluster = described("2xV100-32GB, rtx 4090,8GB", nodes=2)
     assert [(each.name, each.memory_bytes >> 30) for each in cluster.devices[:4]] == [
