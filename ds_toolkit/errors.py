@@ -31,6 +31,9 @@ class StoppedError(ToolkitError):
         super().__init__(message)
         self.signal_number, self.exit_status = signal_number, 128 + signal_number
 
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.signal_number)
+
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""

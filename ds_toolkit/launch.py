@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ds_toolkit import torch_environment
@@ -32,7 +33,7 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-LAUNCHER_VARIABLES = (*(name for names in _LAUNCHERS for name in names), "LOCAL_SIZE", "TORCHELASTIC_")
+_LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", "TORCHELASTIC_.*")))
 _GRACE_SECONDS = 5
 # The backend gives up this much later than the lifeline, which can name the rank that hangs.
 _BACKEND_PATIENCE_SECONDS = 60
@@ -91,13 +92,19 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def rank_environments(count: int) -> list[dict[str, str]]:
+    """For a new group on this machine, whatever launcher started this process."""
+    shared = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    # A lone rank is a plain process, which forms no group unless its strategy needs one.
+    return [shared | Place(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [shared]
+
+
 def start_ranks(arguments: list[str], count: int) -> int:
     """Run `ds-toolkit ARGUMENTS` as `count` ranks, and return the first failure's status.
 
     torchrun would do, but it answers a mistyped flag with a page of traceback and status 1.
     """
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
-    shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), OWN_LAUNCHER: str(os.getpid())}
     command = [sys.executable, "-m", "ds_toolkit", *arguments]
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
@@ -113,9 +120,9 @@ def start_ranks(arguments: list[str], count: int) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, pass_on)
     try:
-        for rank in range(count):
+        for environment in rank_environments(count):
             if not received:
-                ranks.append(subprocess.Popen(command, env=shared | Place(rank, count, rank, count).environment()))
+                ranks.append(subprocess.Popen(command, env=environment | {OWN_LAUNCHER: str(os.getpid())}))
         while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
             time.sleep(0.1)
         rank, status = min(

@@ -82,7 +82,7 @@ def with_precision(settings: Settings, world: World, notify: Notify) -> Settings
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
         notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
     if settings.bf16 is None:
-        return replace(settings, bf16=not settings.fp16 and all(world.gather(hardware.has_fast_bf16(world.device))))
+        return settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device))))
     return settings
 
 

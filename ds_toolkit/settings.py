@@ -137,6 +137,9 @@ class Settings:
     def with_defaults(self, values: dict[str, Any]) -> "Settings":
         return self.updated({name: value for name, value in values.items() if name not in self.given})
 
+    def with_precision(self, has_fast_bf16: bool) -> "Settings":
+        return replace(self, bf16=has_fast_bf16 and not self.fp16) if self.bf16 is None else self
+
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FLAGS} | self.forwarded
 
@@ -151,6 +154,13 @@ class Settings:
     @property
     def recomputes(self) -> bool:
         return any(self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient"))
+
+    @property
+    def ddp_keeps_buckets(self) -> bool:
+        """DDP regroups them after a step, unless it looks for unused parameters; reentrant passes forbid that."""
+        options = (self.forwarded.get(f"{name}_checkpointing_kwargs", {}) for name in ("activation", "gradient"))
+        is_reentrant = any(each.get("use_reentrant") for each in options)
+        return bool(self.forwarded.get("ddp_find_unused_parameters", not is_reentrant))
 
     @property
     def memory_limit_bytes(self) -> int | None:

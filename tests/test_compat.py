@@ -21,7 +21,7 @@ from ds_toolkit.compat import native_ops
 from ds_toolkit.compat.trainer import OpenTrainer, forbid_data_parallel
 from ds_toolkit.errors import UserError
 from tests import probes, tiny
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, read_json, toolkit
 
 
 @pytest.mark.slow
@@ -47,6 +47,19 @@ def test_zero3_gathers_once_a_step_where_the_model_may_be_whole(live_parameters,
     micro_batches, gathers, left = json.loads(out.splitlines()[-1])
     assert micro_batches > 1 and left == 0
     assert gathers == (1 if live_parameters == 10**9 else micro_batches)
+
+
+@pytest.mark.slow
+def test_ddp_holds_its_gradients_once(job, tmp_path):
+    values = job(hidden_size=256, intermediate_size=1024)[0] | {"strategy": "ddp", "max_steps": 2}
+    peaks = {}
+    for keeps_buckets in (True, False):
+        folder = tmp_path / str(keeps_buckets)
+        toolkit("train", ranks=2, ddp_find_unused_parameters=keeps_buckets, **values | {"output_dir": folder}).succeeded()
+        rank = read_json(folder / "run.json")["ranks"][0]
+        peaks[keeps_buckets] = rank["peak_bytes"] / rank["parameter_bytes"]
+    # Weights, two moments and gradients.
+    assert 4 < peaks[True] < 5 < peaks[False]
 
 
 def test_several_gpus_in_one_process_would_mean_data_parallel(tmp_path):

@@ -118,6 +118,40 @@ def test_a_plain_module_equals_one_process_over_two_windows(strategy, ranks, tmp
     on_ranks(two_windows, [strategy, tmp_path / "saved"], ranks, timeout=600).succeeded()
 
 
+class Branching(nn.Module):
+    """Rows with a negative first column take a layer of their own, and no row takes the third."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.common, self.rare, self.idle = (nn.Linear(2, 1) for _ in range(3))
+
+    def forward(self, rows):
+        return torch.stack([self.common(row) + (self.rare(row) if row[0] < 0 else 0) for row in rows])
+
+
+def branches():
+    module, plain = Branching(), Branching()
+    rows = torch.rand(24, 2)
+    # One micro-batch of one rank in the first and third steps, and none in the second and fourth.
+    rows[[0, 17], 0] = -1
+    targets = rows.sum(dim=1, keepdim=True)
+    with Model(module, loss=nn.MSELoss(), strategy="ddp", per_device_train_batch_size=1, weight_decay=0.1) as model:
+        model.fit(rows, targets, batch_size=6, learning_rate=0.05, shuffle=False)
+    groups = [{"params": list(plain.parameters())[at::2], "weight_decay": 0.1 * (1 - at)} for at in (0, 1)]
+    optimizer = torch.optim.AdamW(groups, lr=0.05)
+    for batch, wanted in zip(rows.split(6), targets.split(6), strict=True):
+        nn.functional.mse_loss(plain(batch), wanted).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert reference.distance(reference.weights(module), reference.weights(plain)) < 1e-5
+
+
+@pytest.mark.slow
+def test_ddp_passes_over_weights_that_a_step_did_not_use():
+    on_ranks(branches, [], ranks=2).succeeded()
+
+
 def test_in_the_callers_own_process(tmp_path, monkeypatch):
     inherited_by_later_ranks = {"OMP_NUM_THREADS", "DS_ACCELERATOR"}
     for name in inherited_by_later_ranks:

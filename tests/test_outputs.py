@@ -65,8 +65,8 @@ def test_sharding_is_measured(job, tmp_path):
 
     ddp = fullest("ddp", 2)
     assert (ddp["parameter_bytes"], ddp["optimizer_bytes"]) == (weights, pytest.approx(2 * weights, rel=1e-3))
-    # Weights, two moments, gradients and DDP's buckets.
-    assert ddp["peak_bytes"] >= 5 * weights
+    # Weights, two moments, and the gradients once.
+    assert 4 * weights <= ddp["peak_bytes"] < 5 * weights
     assert 3 * weights / 2 <= held(fullest("zero3", 2)) <= 0.7 * held(ddp)
     assert 3 * weights / 3 <= held(fullest("zero3", 3)) <= 0.5 * held(ddp)
 

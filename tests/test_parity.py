@@ -126,6 +126,17 @@ def test_other_architectures_under_zero3(kind, job):
     check(values, rows)
 
 
+@pytest.mark.parametrize(
+    ("strategy", "lora_rank"), [("ddp", 0), ("zero2", 0), exhaustive("zero3", 4), exhaustive("pipeline", 0)]
+)
+def test_weights_that_text_never_reaches_stay_as_they_are(strategy, lora_rank, job):
+    values, rows = job("gemma3")
+    toolkit("train", ranks=2, strategy=strategy, lora_rank=lora_rank, **values).succeeded()
+    saved, start = check(values | {"lora_rank": lora_rank}, rows), tiny.load(values["model_name_or_path"])
+    start = reference.with_lora(start, lora_rank) if lora_rank else start
+    assert torch.equal(reference.weights(saved, "vision_tower"), reference.weights(start, "vision_tower"))
+
+
 @pytest.mark.exhaustive
 def test_layerdrop_is_turned_off(job, model_folder):
     values, rows = job("bart", encoder_layerdrop=0.5, decoder_layerdrop=0.5)

@@ -1,6 +1,7 @@
 """However a run ends, all its ranks do, with one message."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from ds_toolkit import lifeline
+from ds_toolkit.errors import StoppedError
 from ds_toolkit.launch import free_port
 from tests import plants, reference
 from tests.ranks import all_end, exhaustive, finished, flags, read_json, read_lines, started, toolkit, wait_for
@@ -21,6 +23,11 @@ ENDLESS = {"max_steps": 10**6, "save_strategy": "no", "use_cpu": True}
 
 def checkpoints(values):
     return [path.name for path in values["output_dir"].glob("checkpoint-*")]
+
+
+def test_a_stop_passes_between_processes():
+    error = pickle.loads(pickle.dumps(StoppedError("at step 2.", signal.SIGTERM)))
+    assert (str(error), error.exit_status) == ("at step 2.", 143)
 
 
 def test_ctrl_c_and_the_launchers_sigterm_finish_the_step_and_save(job):

@@ -57,7 +57,7 @@ CONFIGS = {
     "bloom": _IDS | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 _SMALL = _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-# Architectures that only the pipeline's tests try.
+# Architectures that only a few tests try.
 MORE = {
     "qwen3": _DECODER | {"head_dim": 8},
     "opt": _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0, "pad_token_id": PAD},
@@ -66,6 +66,12 @@ MORE = {
     "mamba": _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "umt5": CONFIGS["t5"],
     "xlm": {"vocab_size": VOCABULARY, "emb_dim": 32, "n_layers": 2, "n_heads": 4, "causal": True},
+    "gemma3": {
+        "text_config": _DECODER | {"head_dim": 8, "layer_types": ["full_attention"] * 2},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+        | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
     "gemma3n_text": _DECODER
     | {"head_dim": 8, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
     | {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2, "activation_sparsity_pattern": [0.0] * 2},

@@ -81,18 +81,16 @@ class Crew:
             path.unlink(missing_ok=True)
 
     def _start(self) -> None:
-        shared = {name: value for name, value in os.environ.items() if not name.startswith(launch.LAUNCHER_VARIABLES)}
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launch.free_port()), OWN_LAUNCHER: str(os.getpid())}
-        shared |= {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path), "TMPDIR": str(self.scratch)}
-        torch_environment.set_defaults(shared)
-        for rank in range(self.size):
+        imports = os.pathsep.join(path or os.getcwd() for path in sys.path)
+        for environment in launch.rank_environments(self.size):
+            environment |= {OWN_LAUNCHER: str(os.getpid()), "PYTHONPATH": imports, "TMPDIR": str(self.scratch)}
+            torch_environment.set_defaults(environment)
             ours, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-m", "ds_toolkit.api.worker", str(theirs.fileno())]
-                place = launch.Place(rank, self.size, rank, self.size).environment()
                 # In a session of their own, so that Ctrl-C reaches the caller alone.
                 options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True}
-                self._processes.append(subprocess.Popen(command, env=shared | place, **options))
+                self._processes.append(subprocess.Popen(command, env=environment, **options))
             self._lines.append(Connection(ours.detach()))
 
     def _await(self) -> Any:

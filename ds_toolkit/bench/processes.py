@@ -18,7 +18,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from ds_toolkit.errors import OutOfMemoryError, ToolkitError, UserError, first_line
 from ds_toolkit.files import write_json
-from ds_toolkit.launch import LAUNCHER_VARIABLES, Place, exit_process, free_port
+from ds_toolkit.launch import exit_process, rank_environments
 
 Status = Literal["ok", "out of memory", "refused", "crashed", "timed out"]
 
@@ -49,16 +49,13 @@ class Launcher:
 
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
         """`function` is "module:name", and returns what JSON can hold. The log is kept only if something went wrong."""
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-        shared = inherited | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         log.write_text("")
         processes = []
         with tempfile.TemporaryDirectory(prefix="ds_toolkit-cell-") as scratch:
             try:
-                for rank in range(ranks):
-                    place = Place(rank, ranks, rank, ranks).environment() if ranks > 1 else {}
+                for rank, environment in enumerate(rank_environments(ranks)):
                     cores = self.shares[rank] if self.shares else None
-                    details = (function, arguments, shared | place, cores, Path(scratch), rank, log)
+                    details = (function, arguments, environment, cores, Path(scratch), rank, log)
                     process = self.context.Process(target=_rank, args=details)
                     process.start()
                     processes.append(process)

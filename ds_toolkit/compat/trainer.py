@@ -8,6 +8,8 @@ from unittest.mock import patch
 from transformers import PreTrainedConfig, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_init
 
+from ds_toolkit.compat.ddp import gradients_in_buckets
+
 
 def forbid_data_parallel(arguments: TrainingArguments) -> None:
     """A lone process that sees several GPUs would wrap the model in `nn.DataParallel`."""
@@ -49,7 +51,9 @@ class OpenTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, *arguments: Any) -> Any:
         if not self.goes_on:
-            return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
+            is_ddp = self.accelerator.num_processes > 1 and not self.is_deepspeed_enabled
+            with gradients_in_buckets(self) if is_ddp and self.args.ddp_find_unused_parameters else nullcontext():
+                return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
         optimizer: Any = self.optimizer
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.args.learning_rate

@@ -26,8 +26,7 @@ def examine(
 ) -> dict[str, Any]:
     checks: list[Check] = world.on_main(check_installation)
     screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
-    uses_bf16 = all(world.gather(hardware.has_fast_bf16(world.device))) if settings.bf16 is None else settings.bf16
-    precision = "bf16" if uses_bf16 and not settings.fp16 else settings.precision
+    precision = settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device)))).precision
     survey = machine.survey(world, [precision])
     rates = ", ".join(words.rate(device["matmul_flops"][precision]) for device in survey["devices"])
     link = words.link(survey["interconnect"]) if survey["interconnect"] else "not measured on one rank"

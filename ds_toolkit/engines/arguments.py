@@ -31,11 +31,8 @@ def training_arguments(
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
         "ddp_broadcast_buffers": False,
-        # Otherwise DDP regroups its buckets after a step, so that a resumed run would add up in another order.
-        "ddp_find_unused_parameters": not any(
-            settings.forwarded.get(f"{name}_checkpointing_kwargs", {}).get("use_reentrant")
-            for name in ("activation", "gradient")
-        ),
+        # In regrouped buckets, a resumed run would add up in another order.
+        "ddp_find_unused_parameters": settings.ddp_keeps_buckets,
         **settings.forwarded,
         **{name: getattr(settings, name) for name in ("output_dir", "optim", "seed", "logging_steps", "ddp_timeout")},
         "per_device_train_batch_size": settings.per_device_train_batch_size,

@@ -159,9 +159,14 @@ class StepTrainer(OpenTrainer):
         return self.job.step_order().global_batch_size
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        """The Trainer knows norms by a few names, and would decay one that is called `norm_f`."""
-        norms = {path for path, module in model.named_modules() if type(module).__name__.endswith("Norm")}
-        return [name for name in super().get_decay_parameter_names(model) if name.rpartition(".")[0] not in norms]
+        # The Trainer knows norms by a few names, and would decay one that is called `norm_f`.
+        exempt = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
+        kept = {parameter for module in exempt for parameter in module.parameters(recurse=False)}
+        if self.is_deepspeed_enabled and self.args.weight_decay:
+            # PyTorch passes over a parameter without a gradient. ZeRO gives it one of zeros, and would decay it.
+            kept.update(self.job.task.unreached_parameters(self.network))
+        decayed = set(super().get_decay_parameter_names(model))
+        return [name for name, parameter in model.named_parameters() if name in decayed and parameter not in kept]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         num_training_steps -= self.job.began.step

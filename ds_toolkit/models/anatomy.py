@@ -28,6 +28,7 @@ from ds_toolkit.models.skeleton import (
 # A block's argument, by position or by name.
 Slot = int | str
 _Edge = tuple[Any, int]
+TRACE_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)
 # The trace does compute with its activations, so a large model gets fewer tokens.
 _TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
@@ -118,7 +119,7 @@ def study(model: Any, shape: Shape) -> Anatomy:
     try:
         blocks, called = _find_blocks(model, inputs)
         reached = _trace(model, inputs, blocks, shape)
-    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, NotImplementedError) as error:
+    except TRACE_FAILURES as error:
         raise _unsplittable(model, f"a trace of its forward pass failed ({first_line(error)})") from error
 
     position = {block.path: index for index, block in enumerate(blocks)}
@@ -215,6 +216,10 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Shape
         block.flops, block.activations = (end - start) / tokens, kept[index] / tokens
     exits = [*entries[1:], {_edge(logits)}]
     return [_leaves(start, stop) for start, stop in zip(exits, [set(), *entries[1:]], strict=True)]
+
+
+def parameters_behind(tensor: Tensor) -> set[Tensor]:
+    return _leaves({_edge(tensor)}, set())
 
 
 def _edge(tensor: Tensor) -> _Edge:

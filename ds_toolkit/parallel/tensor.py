@@ -10,6 +10,12 @@ from ds_toolkit.errors import UserError
 _PARTITIONS = {"colwise": "column", "rowwise": "row"}
 
 
+def planned_styles(config: Any) -> dict[str, str]:
+    """How the model's own plan shards its layers, by a pattern of their paths."""
+    plan = (config.base_model_tp_plan or {}).items()
+    return {r".*\." + re.escape(name).replace(r"\*", r"\d+"): style for name, style in plan if "embedding" not in style}
+
+
 def partition_config(model: Any, size: int) -> dict[str, Any]:
     """AutoTP's `partition_config` for a skeleton, unless sharding it would not be exact."""
     config = model.config
@@ -19,7 +25,7 @@ def partition_config(model: Any, size: int) -> dict[str, Any]:
             f"{type(model).__name__} cannot run tensor-parallel: {reason}. Use --strategy pipeline or zero3."
         )
 
-    plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if "embedding" not in style}
+    plan = planned_styles(config)
     if not plan:
         raise refuse("transformers has no tensor-parallel plan for it")
     if other := sorted(set(plan.values()) - _PARTITIONS.keys()):
@@ -28,8 +34,7 @@ def partition_config(model: Any, size: int) -> dict[str, Any]:
         if (getattr(config, name, None) or size) % size:
             raise UserError(f"The model's {name} is {getattr(config, name)}. Give a --tensor_parallel that divides it.")
 
-    patterns = {name: r".*\." + re.escape(name).replace(r"\*", r"\d+") for name in plan}
-    sharded = {path for path, _ in model.named_modules() if any(re.fullmatch(p, path) for p in patterns.values())}
+    sharded = {path for path, _ in model.named_modules() if any(re.fullmatch(pattern, path) for pattern in plan)}
     if not sharded or any(type(model.get_submodule(path)) is not nn.Linear for path in sharded):
         raise refuse("its plan does not name plain linear layers")
     # Between a column layer and its row layer each rank sees its own heads only, and would learn a weight there apart.
@@ -41,7 +46,7 @@ def partition_config(model: Any, size: int) -> dict[str, Any]:
         "use_default_specs": False,
         "layer_specs": [
             {
-                "patterns": [patterns[name] + r"\.weight$" for name in plan if plan[name] == style],
+                "patterns": [pattern + r"\.weight$" for pattern in plan if plan[pattern] == style],
                 "partition_type": kind,
             }
             for style, kind in _PARTITIONS.items()

@@ -33,8 +33,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Ca
     """Without data, every row is as long as allowed, and all of it is learnt."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
-    if settings.bf16 is None:
-        settings = replace(settings, bf16=not settings.fp16 and min(each.generation for each in cluster.devices) >= 8)
+    settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
         return prepare_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
@@ -151,7 +150,7 @@ def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
         return
     changes: dict[str, dict[str, Any]] = {}
     if free.precision == "fp32" and cluster.on_gpus:
-        half = "bf16" if min(each.generation for each in cluster.devices) >= 8 else "fp16"
+        half = "bf16" if cluster.has_fast_bf16 else "fp16"
         changes[f"--{half}"] = {half: True}
     if not (free.lora_rank or job.source.adapter):
         changes[f"--lora_rank {_LORA_RANK}"] = {"lora_rank": _LORA_RANK}

@@ -83,6 +83,10 @@ class Cluster:
         """Of a ring over ranks that lie within `span` neighbouring devices."""
         return self.link if span <= self.per_node else min(self.link, self.network)
 
+    @property
+    def has_fast_bf16(self) -> bool:
+        return all(device.generation >= 8 for device in self.devices)
+
     def calibrated(self, survey: dict[str, Any]) -> "Cluster":
         """With the rates of `bench.machine.survey`."""
         devices = [

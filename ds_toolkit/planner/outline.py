@@ -14,6 +14,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.skeleton import separate_aliases, skeleton
+from ds_toolkit.parallel.tensor import planned_styles
 
 
 class Variant(NamedTuple):
@@ -73,17 +74,13 @@ def outline_model(job: Job) -> Any:
 
 def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
     base = base_model(model)
-    plan = (base.config.base_model_tp_plan or {}) if variant.tensor_shards > 1 else {}
-    cuts = {
-        re.escape(name).replace(r"\*", r"\d+"): int(style == "rowwise")
-        for name, style in plan.items()
-        if "embedding" not in style
-    }
+    plan = planned_styles(base.config) if variant.tensor_shards > 1 else {}
+    cuts = {pattern: int(style == "rowwise") for pattern, style in plan.items()}
     weights: dict[nn.Parameter, Weight] = {}
     for name, parameter in base.named_parameters(remove_duplicate=False):
         shape = list(parameter.shape)
         for pattern, dimension in cuts.items():
-            if dimension < len(shape) and re.search(rf"\.{pattern}\.\w+$", name):
+            if dimension < len(shape) and re.fullmatch(pattern, name.rpartition(".")[0]):
                 shape[dimension] //= variant.tensor_shards
         is_narrow = job.settings.precision != "fp32" and (
             variant.is_cast or (is_adapter(model) and not parameter.requires_grad)

@@ -219,9 +219,8 @@ class Predictor:
                 masks_windows=bool(window and self._sizes[:, 0].max() >= window),
             )
         )
-        setup = Setup(
-            strategy, (config or {}).get("zero_optimization", {}), settings.optim, job.replicas, cluster.on_gpus
-        )
+        zero = (config or {}).get("zero_optimization", {})
+        setup = Setup(strategy, zero, settings.optim, job.replicas, cluster.on_gpus, settings.ddp_keeps_buckets)
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
     def _make_timeline(self, variant: Variant) -> Timeline:

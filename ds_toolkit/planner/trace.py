@@ -117,7 +117,7 @@ class Tracer:
         facts += [bool(job.settings.label_smoothing_factor), *(getattr(job.settings, name) for name in _SETTINGS)]
         digest = xxhash.xxh3_128(json.dumps([*facts, hardware.versions()], default=str).encode())
         for path in sorted(
-            path for folder in ("models", "tasks", "planner") for path in (package / folder).glob("*.py")
+            path for folder in ("models", "parallel", "tasks", "planner") for path in (package / folder).glob("*.py")
         ):
             digest.update(path.read_bytes())
         return digest.hexdigest()

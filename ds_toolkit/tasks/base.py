@@ -49,6 +49,10 @@ class Task(ABC):
     def verify(self, model: Any, device: Any) -> list[str]:
         """Test the fast paths on the placed model, on every rank, and keep those that are exact. Returns notices."""
 
+    def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """Those that are known to get no gradient from any row."""
+        return []
+
     def couple(
         self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
     ) -> list[Batch]:

@@ -13,7 +13,9 @@ from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import base_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Task
 
@@ -30,6 +32,11 @@ class TextTask(Task):
         # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
         known = (getattr(source.config, "pad_token_id", None), getattr(source.tokenizer, "pad_token_id", None))
         self.pad_id: int = next((token for token in known if token is not None and 0 <= token < self.vocabulary), 0)
+
+    def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        paths = unreached_modules(self.source, self.settings.trust_remote_code)
+        modules = (module for path, module in base_model(model).named_modules() if path in paths)
+        return [parameter for module in modules for parameter in module.parameters()]
 
     @abstractmethod
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:

@@ -51,6 +51,7 @@ class Setup:
     optim: str
     replicas: int
     on_gpus: bool
+    ddp_keeps_buckets: bool
 
     def size(self, key: str) -> float:
         return float(self.zero.get(key, _DEFAULTS[key]))
@@ -65,7 +66,7 @@ class Setup:
 
 
 class Holder:
-    """One process, or DDP: whole gradients, and under DDP as much again in buckets."""
+    """One process, or DDP: whole gradients. DDP's live in its buckets, or beside them if it regroups those."""
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
         self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
@@ -76,7 +77,7 @@ class Holder:
         self.width = share.weights[self.trained[0]].width if self.trained else 4
         self.host_bytes = self.disk_bytes = 0.0
         self.whole: set[int] = set()
-        self.is_last = False
+        self.is_last = self.has_places = False
         # The optimizer makes its state in the first step.
         self.unmade_state = self.start(share)
         if has_stepped:
@@ -85,7 +86,9 @@ class Holder:
     def start(self, share: Share) -> float:
         """Add what is there before any step, and return the bytes of the optimizer's own state on the device."""
         self.tally.add("parameters", sum(self.bytes.values()))
-        self.tally.add("buffers", self.count * self.width * (self.setup.replicas > 1))
+        if self.setup.replicas > 1:
+            self.has_places = self.setup.ddp_keeps_buckets
+            self.tally.add("gradients" if self.has_places else "buffers", self.count * self.width)
         return self.count * self.setup.state_width
 
     def make_state(self) -> None:
@@ -99,7 +102,9 @@ class Holder:
         """`moment` counts through one micro-batch's two passes."""
 
     def gradient(self, weight: int) -> None:
-        if weight not in self.whole:
+        if self.has_places:
+            self.tally.briefly("gradients", self.bytes[weight])
+        elif weight not in self.whole:
             self.whole.add(weight)
             self.tally.add("gradients", self.bytes[weight])
 

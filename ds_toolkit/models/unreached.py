@@ -1,0 +1,44 @@
+"""The parts of a model that text never passes through, such as a vision tower."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from ds_toolkit.models.anatomy import TRACE_FAILURES, parameters_behind
+from ds_toolkit.models.skeleton import (
+    CountedProducts,
+    fill_with_zeros,
+    separate_aliases,
+    stand_in_inputs,
+    traceable_skeleton,
+)
+from ds_toolkit.models.source import ModelSource
+
+_TOKENS = 4
+
+
+def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]:
+    """The paths of the outermost, or none for a model that cannot be traced."""
+    try:
+        model = traceable_skeleton(source.auto_class, source.config, trust_remote_code=trust_remote_code)
+        separate_aliases(model)
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        names = fill_with_zeros(model.eval())
+        with torch.enable_grad(), CountedProducts(), saved_tensors_hooks(lambda _: None, lambda _: Tensor()):
+            output = model(**stand_in_inputs(model, _TOKENS, _TOKENS))[0]
+    except TRACE_FAILURES:
+        return []
+    reached = {weights[names[leaf]] for leaf in parameters_behind(output) if leaf in names}
+
+    def search(parent: nn.Module, prefix: str) -> Iterator[str]:
+        for name, module in parent.named_children():
+            held = {weights[each] for each, _ in module.named_parameters(prefix + name, remove_duplicate=False)}
+            if held and not held & reached:
+                yield prefix + name
+            # Other tokens may take other members of a collection, as with a mixture's experts.
+            elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
+                yield from search(module, f"{prefix}{name}.")
+
+    return list(search(model, ""))
