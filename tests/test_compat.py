@@ -55,7 +55,8 @@ def test_ddp_holds_its_gradients_once(job, tmp_path):
     peaks = {}
     for keeps_buckets in (True, False):
         folder = tmp_path / str(keeps_buckets)
-        toolkit("train", ranks=2, ddp_find_unused_parameters=keeps_buckets, **values | {"output_dir": folder}).succeeded()
+        values |= {"output_dir": folder, "ddp_find_unused_parameters": keeps_buckets}
+        toolkit("train", ranks=2, **values).succeeded()
         rank = read_json(folder / "run.json")["ranks"][0]
         peaks[keeps_buckets] = rank["peak_bytes"] / rank["parameter_bytes"]
     # Weights, two moments and gradients.
