@@ -156,10 +156,19 @@ class Settings:
         return any(self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient"))
 
     @property
+    def _recomputing_options(self) -> dict[str, Any]:
+        given = (self.forwarded.get(f"{name}_checkpointing_kwargs") for name in ("activation", "gradient"))
+        return next(filter(None, given), {})
+
+    @property
+    def recomputed_every(self) -> int:
+        """One block in so many is recomputed, or none."""
+        return int(self._recomputing_options.get("every_n_layers", 1)) * self.recomputes
+
+    @property
     def ddp_keeps_buckets(self) -> bool:
         """DDP regroups them after a step, unless it looks for unused parameters; reentrant passes forbid that."""
-        options = (self.forwarded.get(f"{name}_checkpointing_kwargs", {}) for name in ("activation", "gradient"))
-        is_reentrant = any(each.get("use_reentrant") for each in options)
+        is_reentrant = self._recomputing_options.get("use_reentrant")
         return bool(self.forwarded.get("ddp_find_unused_parameters", not is_reentrant))
 
     @property
@@ -175,6 +184,10 @@ class Settings:
                 raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
             if name in _BELOW and value is not None and value >= _BELOW[name]:
                 raise UserError(f"--{name} is {value}. Give a number below {_BELOW[name]}.")
+        if type(every := self._recomputing_options.get("every_n_layers", 1)) is not int or every < 1:
+            raise UserError(
+                f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."
+            )
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"--{first} and --{second} exclude each other. Give one of them.")

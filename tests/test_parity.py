@@ -83,6 +83,13 @@ def test_activation_checkpointing(strategy, kind, lora_rank, job):
     check(values, rows)
 
 
+def test_recomputing_some_blocks(job):
+    values, rows = job("llama")
+    values |= {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"every_n_layers": 2}'}
+    toolkit("train", ranks=2, strategy="zero3", **values).succeeded()
+    check(values, rows)
+
+
 @pytest.mark.parametrize(("batch", "accumulation"), [(11, 1), (1, 11)])
 def test_accumulation_changes_nothing(batch, accumulation, job):
     values, rows = job("t5")

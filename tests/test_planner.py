@@ -47,6 +47,12 @@ def sized_job(tmp_path):
     [
         ("ddp", "t5-5m", 64, {"lora_rank": 4}),
         ("zero2", "llama-5m", 32, {}),
+        (
+            "ddp",
+            "t5-5m",
+            256,
+            {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"every_n_layers": 3}'},
+        ),
         ("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
         # The fullest moment is the exchange of the head's gradient.
         ("zero3-offload", "llama-5m", 16, {"activation_checkpointing": True}),
@@ -227,6 +233,7 @@ def test_hardware_in_words():
         ({"gpus": "A100", "optim": "adamw_hf"}, "not supported"),
         ({"gpus": "A100", "devices": 2}, "Drop one"),
         ({"nodes": "0"}, "at least 1"),
+        ({"activation_checkpointing_kwargs": '{"every_n_layers": 0}'}, "every_n_layers is 0"),
         ({"interconnect": "fast"}, "such as 25GB/s"),
         ({"gpus": "3xA100", "strategy": "tp"}, "divides it"),
     ],

@@ -38,8 +38,8 @@ class Arm:
     # "trainer", "trl" or "toolkit".
     tool: str
     micro_batch: int = 4
-    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute" (activation checkpointing),
-    # "profile" (time by operator, which slows the arm a little).
+    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute=N" (activation
+    # checkpointing of every N-th block), "profile" (time by operator, which slows the arm a little).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -92,9 +92,10 @@ def measure(name: str, rows: list[Row]) -> dict[str, Any]:
 
 
 def _recipe(arm: Arm) -> dict[str, Any]:
-    return {
+    every = next((int(option.partition("=")[2]) for option in arm.options if option.startswith("recompute=")), 0)
+    recomputing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"every_n_layers": every}}
+    return (recomputing if every else {}) | {
         "per_device_train_batch_size": arm.micro_batch,
-        "activation_checkpointing": "recompute" in arm.options,
         "num_train_epochs": 2,
         "learning_rate": LEARNING_RATE,
         "save_strategy": "no",

@@ -9,14 +9,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor
-from transformers import Trainer
 
 
 @contextmanager
-def gradients_in_buckets(trainer: Trainer) -> Iterator[None]:
-    """Around the making of DDP, which must never regroup its buckets."""
+def gradients_in_buckets(trainer: Any) -> Iterator[None]:
+    """Around the Trainer's making of DDP, which must never regroup its buckets."""
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
     for parameter in trained:
@@ -25,7 +25,7 @@ def gradients_in_buckets(trainer: Trainer) -> Iterator[None]:
     try:
         yield
         for parameter in trained:
-            hook = parameter.register_post_accumulate_grad_hook(partial(_move_in, parameter.grad))  # type: ignore[no-untyped-call]
+            hook = parameter.register_post_accumulate_grad_hook(partial(_move_in, parameter.grad))
             weakref.finalize(trainer.model_wrapped, hook.remove)
     finally:
         for parameter in trained:

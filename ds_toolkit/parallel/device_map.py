@@ -22,12 +22,12 @@ class Footprint:
     tokens: int = 1024
     # Under the one-forward-one-backward schedule, stage s of S holds the activations of S - s micro-batches.
     is_pipelined: bool = False
-    # Activation checkpointing keeps one block's activations at a time.
-    recomputes: bool = False
+    # The share of the blocks that keep their activations. The others have them one at a time.
+    keeping: float = 1.0
 
     def bytes_of(self, anatomy: Anatomy, span: range, stages_from_here: int) -> float:
         totals, in_flight = anatomy.totals(span), stages_from_here if self.is_pipelined else 1
-        kept = totals.largest_activations if self.recomputes else totals.activations * in_flight
+        kept = max(totals.largest_activations, self.keeping * totals.activations * in_flight)
         return totals.elements * self.bytes_per_weight + kept * self.tokens * self.bytes_per_activation
 
 

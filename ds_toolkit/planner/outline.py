@@ -9,6 +9,7 @@ import torch
 from peft import PeftConfig, get_peft_model
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
@@ -23,7 +24,7 @@ class Variant(NamedTuple):
     # DeepSpeed casts the whole model. Elsewhere trained weights stay in fp32.
     is_cast: bool
     autocasts: bool
-    recomputes: bool
+    recomputed_every: int
     # Stages hold a copy each of a tied weight.
     unties: bool
     tensor_shards: int
@@ -103,17 +104,25 @@ def block_paths(model: nn.Module) -> list[str]:
     return [f"{path}.{index}" for path, stack in _stacks(model).items() for index in range(len(stack))]
 
 
-def _stand_ins(stack: nn.ModuleList) -> list[int]:
-    """The first and the last block stand apart, since passes begin and end there. The others go by their weights."""
-    kinds = [[(name, parameter.shape) for name, parameter in block.named_parameters()] for block in stack]
+def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
+    """Those that keep their activations where only one in `every` is recomputed, counted as transformers does."""
+    layers = [
+        (module, path) for path, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
+    ]
+    return dict(layer for at, layer in enumerate(layers) if every and at % every)
+
+
+def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
+    """The first and the last block stand apart, since passes begin and end there. The others go by what they hold."""
+    kinds = [(block in spared, [(name, each.shape) for name, each in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
     return [0, *inner, kinds.index(kinds[-1], max(inner, default=0) + 1)] if len(stack) > 1 else [0]
 
 
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
     """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
-    stacks = _stacks(base_model(model))
-    chosen = {path: _stand_ins(stack) for path, stack in stacks.items()}
+    stacks, spared = _stacks(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
+    chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}
     stand_ins = {
         f"{path}.{at}": f"{path}.{other}" for path, others in chosen.items() for at, other in enumerate(others)
     }
@@ -136,6 +145,9 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
             blank = torch.empty(weight.shape, dtype=torch.bfloat16 if weight.width == 2 else torch.float32)
             fresh = nn.Parameter(blank, weight.is_trained)
         base.get_submodule(path)._parameters[slot] = made.setdefault(name if variant.unties else weight.names[0], fresh)
-    if variant.recomputes:
+    if variant.recomputed_every:
         small.activation_checkpointing_enable()
+        for path, module in base.named_modules():
+            if path in spared.values():
+                module.gradient_checkpointing = False
     return small, stand_ins

@@ -40,6 +40,6 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
         bytes_per_activation=width,
         tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
         is_pipelined=strategy.split == "pipeline",
-        recomputes=settings.recomputes or not settings.do_train,
+        keeping=(1 - 1 / settings.recomputed_every if settings.recomputes else 1) if settings.do_train else 0,
     )
     return automatic_placement(anatomy, capacities(job, cluster), footprint)

@@ -212,7 +212,7 @@ class Predictor:
             Variant(
                 is_cast=strategy.uses_deepspeed and settings.precision != "fp32",
                 autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
-                recomputes=settings.recomputes,
+                recomputed_every=settings.recomputed_every,
                 unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
                 tensor_shards=strategy.group_size if strategy.split == "tp" else 1,
                 generation=min(device.generation for device in cluster.devices),
