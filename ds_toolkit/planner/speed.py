@@ -9,8 +9,9 @@ from ds_toolkit.planner.timeline import Share, Timeline
 
 # In seconds, as on a Zen 3 core: Python's time for an operator, and ZeRO-3's hooks on a module in a micro-batch.
 _OPERATOR, _HOOKS = 10e-6, 1e-3
-# The start of a collective, on GPUs and on CPUs.
-_LATENCY = {True: 30e-6, False: 300e-6}
+# The start of a collective, on GPUs and on CPUs. The latter is the mean of a tiny one between matrix products, when
+# gloo's threads wait for the cores: ten times what it takes on idle ranks.
+_LATENCY = {True: 30e-6, False: 3e-3}
 # Assumed, in bytes a second: between a GPU and its host, of a host's memory, and of an NVMe disk.
 _HOST_LINK, _HOST_MEMORY, _DISK = 12e9, 100e9, 3e9
 # Adam reads a weight, a gradient and two moments, and writes three. ZeRO adds copies: for the norm, in and out.
@@ -96,12 +97,14 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
-    # DeepSpeed's stages 1 and 2 sum whole buckets, and then gather the new weights.
-    messages = (2 * trained, 3 * trained, (2 * micro_batches + 1) * trained, 0.0)[setup.strategy.zero_stage]
+    gradients = trained * (micro_batches if setup.strategy.wants_fewest_micro_batches else 1)
     if setup.strategy.shards_parameters:
-        messages = _gathers(share, setup, micro_batches) + micro_batches * trained
+        messages = in_buckets = _gathers(share, setup, micro_batches) + gradients
+    else:
+        # DeepSpeed's stages 1 and 2 sum whole buckets as DDP does, and then gather the new weights at once.
+        messages, in_buckets = 2 * gradients + trained * setup.strategy.uses_deepspeed, gradients
     bucket = setup.size("reduce_bucket_size") * trained / count if setup.strategy.uses_deepspeed else 25 * 2**20
-    return messages * (setup.replicas - 1) / setup.replicas, 1 + messages / bucket
+    return messages * (setup.replicas - 1) / setup.replicas, 1 + in_buckets / bucket
 
 
 def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape]) -> float:
