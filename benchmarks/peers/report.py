@@ -59,7 +59,7 @@ def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
         stock = Arm(arm.workload, arm.strategy, "trainer")
         peers = [other for other in alike if other.strategy == arm.strategy and other.tool != "toolkit"]
         best = max(peers, key=speeds.get, default=None)
-        single = next((other for other in alike if other.ranks == 1 and arm.strategy == "ddp"), None)
+        single = next((other for other in alike if other.ranks == 1), None)
         pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock))
         cells = [f"{figures[arm] / figures[other]:.2f}x" if other in figures else "" for figures, other in pairs]
         title = ", ".join((arm.workload, arm.strategy, f"micro-batch {arm.micro_batch}", *arm.options))
