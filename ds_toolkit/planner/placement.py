@@ -35,11 +35,12 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
         return placement
     width = 4 if settings.precision == "fp32" else 2
     trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
+    keeping = 1 - 1 / settings.recomputed_every if settings.recomputes else 1
     footprint = Footprint(
         bytes_per_weight=16 if trains_all else width,
         bytes_per_activation=width,
         tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
         is_pipelined=strategy.split == "pipeline",
-        keeping=(1 - 1 / settings.recomputed_every if settings.recomputes else 1) if settings.do_train else 0,
+        keeping=keeping if settings.do_train else 0,
     )
     return automatic_placement(anatomy, capacities(job, cluster), footprint)

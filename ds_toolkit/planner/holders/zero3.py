@@ -16,12 +16,13 @@ class Zero3(Holder):
         self.last_use = {each.weight: at for at, each in enumerate(moments) if each.weight in self.passing}
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
         self.stays_whole = setup.gathers_once(sum(self.elements.values()))
-        self.unpacking = self._prefetches(share.forward, 0)
-        if not self.stays_whole:
+        # A run's very first pass only records the order.
+        self.unpacking: dict[int, float] = {}
+        if ranks > 1 and (self.has_stepped or not self.stays_whole):
+            self.unpacking = self._prefetches(share.forward, 0)
+        if ranks > 1 and not self.stays_whole:
             self.unpacking |= self._prefetches(share.backward, len(share.forward))
         self.wanted = self.gathered = self.filled = 0.0
-        self.is_prefetching = False
-        self.passes = 0
         self.finished: list[int] = []
         self.bucket: list[int] = []
 
@@ -93,17 +94,13 @@ class Zero3(Holder):
 
     def begin_forward(self) -> None:
         self.wanted, self.finished = sum(self.bytes[index] for index in self.passing if index in self.last_use), []
-        # The very first pass only records the order, and a model that stays whole is gathered in a step's first.
-        self.is_prefetching = self.has_stepped and not self.passes if self.stays_whole else True
-        self.passes += 1
 
     def use(self, weight: int, moment: int) -> None:
         self.wanted -= sum(self.bytes[index] for index in self.finished)
         is_released = self.last_use.get(weight) == moment and (self.is_last or not self.stays_whole)
         self.finished = [weight] * is_released
         self._gather(max(min(self.wanted, self.live_limit), self.bytes[weight] * (weight in self.passing)))
-        if self.is_prefetching and self.setup.replicas > 1:
-            self.tally.add("buffers", self.unpacking.get(moment, 0))
+        self.tally.add("buffers", self.unpacking.get(moment, 0))
 
     def gradient(self, weight: int) -> None:
         self.tally.add("gradients", self.bytes[weight])
@@ -125,6 +122,9 @@ class Zero3(Holder):
 
     def end_backward(self) -> None:
         self._flush()
+        if self.stays_whole:
+            # The step's other passes fetch nothing.
+            self.unpacking = {}
         if self.is_last or not self.stays_whole:
             self._gather(0)
 
