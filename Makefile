@@ -4,17 +4,18 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-peers
 
 install: $(INSTALLED)
 
-# torch goes first: DeepSpeed's build looks for it, and an open range would take a newer one.
+# torch goes first: DeepSpeed's build looks for it, and pip's own choice may not suit the GPUs.
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,classification,embedding]'
+	PYTHONPATH=. $(BIN)/python scripts/install_torch.py "$$(PATH='$(OWN_PATH)' command -v $(PYTHON))"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,classification,embedding,metrics,tensorboard]'
 	touch $@
 
 # Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.

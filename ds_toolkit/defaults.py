@@ -56,6 +56,8 @@ def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) ->
         notify("The random base weights are not saved, so this adapter serves for timing only.")
     if settings.do_train is None:
         settings = replace(settings, do_train=settings.has_training_rows)
+    if settings.kernel_flag and not settings.do_train:
+        notify(f"{settings.kernel_flag} applies to training steps, and this run has none.")
     _refuse_idle_flags(settings)
     return settings
 

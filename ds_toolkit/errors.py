@@ -41,9 +41,9 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
-def require_extra(module: str, extra: str) -> None:
+def require_extra(module: str, extra: str, user: str = "This task") -> None:
     if find_spec(module) is None:
-        raise UserError(f"This task needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
+        raise UserError(f"{user} needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
 
 
 def first_line(error: BaseException) -> str:

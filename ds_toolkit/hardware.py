@@ -11,7 +11,7 @@ import psutil
 import torch
 
 import ds_toolkit
-from ds_toolkit import nvml
+from ds_toolkit import cgroup, nvml
 from ds_toolkit.errors import UserError
 
 CPU = torch.device("cpu")
@@ -21,17 +21,23 @@ _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datas
 def usable_cores() -> int:
     """Physical cores that this process may run on."""
     allowed = len(os.sched_getaffinity(0))
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(1, int(min(allowed, psutil.cpu_count(logical=False) or allowed, cgroup.cpu_limit())))
+
+
+def host_bytes() -> int:
+    """The host's memory, or the part of it that a container or batch job may use."""
+    return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
 
 
 def visible_gpus() -> list[torch.device]:
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    # The count alone comes from NVML, which also sees cards on a driver that torch cannot use.
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
 
 
 def free_bytes(device: torch.device) -> int:
     """What other processes have left of the device."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().total)
+        return host_bytes()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
@@ -51,7 +57,7 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
     """The memory that one rank may count on; CPU ranks share the host's."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total // local_ranks)
+    return host_bytes() // local_ranks
 
 
 def device_name(device: torch.device) -> str:
@@ -78,7 +84,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "device_name": device_name(device),
         "device_model": _device_model(device),
         "device_memory_bytes": memory_bytes(device, local_ranks=1),
-        "host_memory_bytes": psutil.virtual_memory().total,
+        "host_memory_bytes": host_bytes(),
         "cores": usable_cores(),
         "threads_per_rank": torch.get_num_threads(),
         "platform": platform.platform(),

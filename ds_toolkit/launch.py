@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -33,7 +33,9 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-_LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", "TORCHELASTIC_.*")))
+# Libraries take LOCAL_RANK for the index of the rank's GPU. Where that is another number, this keeps the rank's.
+_OWN_LOCAL_RANK = "DS_TOOLKIT_LOCAL_RANK"
+_LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", _OWN_LOCAL_RANK, "TORCHELASTIC_.*")))
 _GRACE_SECONDS = 5
 # The backend gives up this much later than the lifeline, which can name the rank that hangs.
 _BACKEND_PATIENCE_SECONDS = 60
@@ -50,10 +52,17 @@ class Place:
     local_rank: int = 0
     local_size: int = 1
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, gpu: int | None = None) -> dict[str, str]:
         values = (self.rank, self.size, self.local_rank, self.local_size)
         # DeepSpeed counts CPU devices by LOCAL_SIZE.
-        return dict(zip(_LAUNCHERS[0], map(str, values), strict=True), LOCAL_SIZE=str(self.local_size))
+        variables = dict(zip(_LAUNCHERS[0], map(str, values), strict=True), LOCAL_SIZE=str(self.local_size))
+        if gpu in (None, self.local_rank):
+            return variables
+        # DeepSpeed insists that Open MPI's name for it agrees.
+        return variables | {
+            _OWN_LOCAL_RANK: str(self.local_rank),
+            **dict.fromkeys(("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), str(gpu)),
+        }
 
 
 def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
@@ -67,7 +76,8 @@ def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
             counts = [int(count) for count, times in listed for _ in range(int(times or 1))] or [ranks]
             here = counts[int(environment.get("SLURM_NODEID", 0)) if len(counts) > 1 else 0]
             index = int(environment[rank])
-            return Place(index, ranks, int(environment.get(local_rank, index % here)), here)
+            local = environment.get(_OWN_LOCAL_RANK, environment.get(local_rank, index % here))
+            return Place(index, ranks, int(local), here)
     return None
 
 
@@ -157,22 +167,11 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     torch_environment.set_defaults()
     import torch
 
-    from ds_toolkit import hardware
-    from ds_toolkit.compat.startup import init_process_group
+    from ds_toolkit import hardware, rank_device
     from ds_toolkit.world import World
 
     place = own_place()
-    if torch.cuda.is_available() and not settings.use_cpu:
-        if place.local_size > torch.cuda.device_count():
-            raise UserError(
-                f"{place.local_size} ranks were started here, but {torch.cuda.device_count()} GPUs are visible. "
-                "Start one rank per GPU, or add --use_cpu."
-            )
-        device = torch.device("cuda", place.local_rank)
-        torch.cuda.set_device(device)
-    else:
-        device = torch.device("cpu")
-        os.environ["DS_ACCELERATOR"] = "cpu"
+    device = rank_device.take_device(settings, place.local_rank, place.local_size)
     # Beside GPUs too, where an offloaded optimizer runs on these threads.
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // place.local_size))
     if threads.isdigit():
@@ -181,18 +180,35 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
         # A lone process may be a caller's, whose later ranks would inherit every core.
         os.environ["OMP_NUM_THREADS"] = threads
 
+    world = World(device, place.rank, place.size, place.local_rank, place.local_size)
     if strategy.data_parallel:
-        if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
-            raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
-        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-        os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
-        os.environ.update(place.environment())
-        timeout = timedelta(seconds=settings.ddp_timeout + _BACKEND_PATIENCE_SECONDS)
-        init_process_group(device, timeout, strategy.is_in_process)
-    else:
-        # Left set, it makes accelerate wrap a lone process in DDP.
-        os.environ.pop("LOCAL_RANK", None)
-    return World(device, place.rank, place.size, place.local_rank, place.local_size)
+        return _in_group(world, place, settings, strategy)
+    # Left set, it makes accelerate wrap a lone process in DDP.
+    os.environ.pop("LOCAL_RANK", None)
+    return world
+
+
+def _in_group(world: "World", place: Place, settings: "Settings", strategy: "Strategy") -> "World":
+    from ds_toolkit import hardware, rank_device
+    from ds_toolkit.compat import startup
+
+    if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
+        raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
+    os.environ.update(place.environment(world.device.index))
+    on_gpu, timeout = world.device.type == "cuda", timedelta(seconds=settings.ddp_timeout + _BACKEND_PATIENCE_SECONDS)
+    backend = settings.ddp_backend or ("nccl" if on_gpu else "gloo")
+    # A group that is bound to a GPU connects at once, and refuses tensors on the rank's other GPUs.
+    is_bound = backend == "nccl" and not strategy.is_in_process and len(hardware.visible_gpus()) >= place.local_size
+    startup.init_process_group(backend, world.device if is_bound else None, timeout)
+    if place.size > 1:
+        world = replace(world, host_group=startup.host_group())
+    if on_gpu:
+        world = replace(world, ranks_on_gpu=rank_device.ranks_on_gpu(world, backend))
+    if backend == "nccl" and not is_bound:
+        startup.connect_on(world.device)
+    return world
 
 
 def _joined_group() -> Any:

@@ -47,6 +47,11 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
     wants_shards = strategy.split == "tp" or (settings.tensor_parallel or 1) > 1
     if not (wants_stages or wants_shards):
         return strategy
+    if settings.kernel_flag and settings.do_train:
+        raise UserError(
+            f"{settings.kernel_flag} needs whole blocks on every device, so it goes with neither stages nor tensor "
+            "parallelism. Drop it, or use --strategy zero3."
+        )
     if wants_stages and wants_shards:
         raise UserError(
             "Tensor parallelism cannot run inside stages: DeepSpeed's AutoTP replaces the process grid that its "

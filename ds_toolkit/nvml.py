@@ -5,7 +5,8 @@ import statistics
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 import torch
@@ -13,6 +14,8 @@ import torch
 T = TypeVar("T")
 # NVML averages utilisation over at least a sixth of a second.
 _SAMPLE_SECONDS = 0.1
+# A second, over one link from Volta to Hopper. Later ones are faster.
+_NVLINK_BYTES = 25e9
 
 
 def _ask(question: Callable[[], T]) -> T | None:
@@ -45,6 +48,51 @@ def process_bytes(device: torch.device) -> int | None:
     # In a container NVML reports the host's process ids. A lone process can then only be this one.
     own = [process for process in processes if process.pid == os.getpid()] or processes
     return own[0].usedGpuMemory if len(own) == 1 else None
+
+
+class Links(NamedTuple):
+    """A GPU's connections, in bytes a second one way."""
+
+    pcie: float
+    nvlink: float
+    # Whether all its NVLinks end at one other GPU, as those of a bridge between two PCIe cards do.
+    is_bridged: bool
+
+
+def links(device: torch.device) -> Links | None:
+    return _ask(lambda: _links(_handle(device)))
+
+
+def _links(handle: Any) -> Links:
+    # A lane carries 1 GB/s in the third generation, and twice as much in each next one.
+    lane = 1e9 * 2.0 ** (pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle) - 3)
+    # A card answers with an error for a link that it does not have.
+    possible = range(pynvml.NVML_NVLINK_MAX_LINKS)
+    active = [link for link in possible if _ask(partial(pynvml.nvmlDeviceGetNvLinkState, handle, link))]
+    ends = {_ask(partial(_gpu_at_end, handle, link)) for link in active}
+    pcie = lane * pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+    return Links(pcie, len(active) * _NVLINK_BYTES, is_bridged=len(ends) == 1 and None not in ends)
+
+
+def _gpu_at_end(handle: Any, link: int) -> str | None:
+    if pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) != pynvml.NVML_NVLINK_DEVICE_TYPE_GPU:
+        return None
+    return str(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link).busId)
+
+
+def top_clock(device: torch.device) -> float | None:
+    """Of its multiprocessors, in hertz."""
+    return _ask(lambda: 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(_handle(device), pynvml.NVML_CLOCK_SM))
+
+
+def memory_bandwidth(device: torch.device) -> float | None:
+    """In bytes a second, from two transfers a cycle."""
+
+    def bandwidth(handle: Any) -> float:
+        cycles = 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+        return float(2 * cycles * pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8)
+
+    return _ask(lambda: bandwidth(_handle(device)))
 
 
 class Utilisation:

@@ -12,6 +12,7 @@ from ds_toolkit.data.readers import dataset_sources, file_source, folder_sources
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Rows, load_rows
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.kernels import require_kernels
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.report import words
@@ -20,6 +21,7 @@ from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.text_metrics import require_metrics
 from ds_toolkit.world import World
 
 Notify = Callable[[str], None]
@@ -78,6 +80,7 @@ def with_precision(settings: Settings, world: World, notify: Notify) -> Settings
     if world.device.index is not None or world.device.type == "cpu":
         # Otherwise the GPUs are only described, for a plan.
         hardware.require_precision(settings.precision, world.device)
+        require_kernels(settings, world.device)
     names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
         notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
@@ -152,6 +155,8 @@ def load_split(source: Source, split: str, task: TextTask, notify: Notify) -> Ro
         notify(f"An empty answer is learnt from {words.counted(len(blank), 'row')} of {source.name} ({_some(blank)}).")
     is_generated = split == "test" or (split == "validation" and settings.predict_with_generate)
     if is_generated and isinstance(task, LanguageModelTask):
+        if any(reference is not None for reference in rows.values("reference")):
+            require_metrics()
         note_long_prompts(rows, task, "--generation_max_length", notify)
     has_items = rows.column("items") > 0
     if split == "test" or has_items.all():

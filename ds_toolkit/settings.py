@@ -84,6 +84,9 @@ class Settings:
     use_cpu: bool = _flag(False, "devices", "use CPU ranks even where there are GPUs")
     bf16: bool | None = _flag(None, "devices", "default: on where the GPU has it natively")
     fp16: bool | None = _flag(None, "devices", "half precision with loss scaling, for older GPUs")
+    torch_compile: bool = _flag(False, "devices", "train with each block compiled, once for all lengths")
+    use_liger_kernel: bool = _flag(False, "devices", "GPUs: train with Liger's norm, rotary and MLP kernels")
+    ddp_backend: Literal["nccl", "gloo"] | None = _flag(None, "devices", "gloo lets ranks share a GPU, for tests")
     memory_limit: str | None = _flag(None, "devices", "treat each device as one of this size, such as 8GB")
     nvme_path: str | None = _flag(None, "devices", "zero3-nvme: a folder on a fast disk (default: the output folder)")
     ddp_timeout: int = _flag(1800, "devices", "seconds that the ranks wait for one that hangs", 1)
@@ -152,6 +155,11 @@ class Settings:
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
 
     @property
+    def kernel_flag(self) -> str | None:
+        """The flag that replaces the model's own kernels in training, if one is given."""
+        return "--torch_compile" if self.torch_compile else "--use_liger_kernel" if self.use_liger_kernel else None
+
+    @property
     def recomputes(self) -> bool:
         return any(self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient"))
 
@@ -218,6 +226,7 @@ _EXCLUSIVE = (
     ("dataset_name", "data_dir"),
     ("source_column", "text_columns"),
     ("bf16", "fp16"),
+    ("torch_compile", "use_liger_kernel"),
     ("predict_with_generate", "prediction_loss_only"),
     ("add_tokens", "freeze_embeddings"),
     ("disable_dropout", "lora_dropout"),

@@ -26,6 +26,11 @@ class TensorLedger(TorchDispatchMode):
         self._entries: list[tuple[int, int]] = []
         self._first_counted = 0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would run eagerly for as long as a ledger is open."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for value in result if isinstance(result, tuple | list) else (result,):

@@ -68,8 +68,6 @@ _HUB = "Nothing is uploaded; run `hf upload REPO OUTPUT_DIR` afterwards."
 _NO_LOGITS = "Evaluation never collects logits, so there is nothing to tune."
 _COLUMNS = "Columns are recognised, or named with --source_column and --target_column."
 _SORTED = "Each step's rows are already packed or length-sorted, and balanced over the ranks."
-_COMPILE = "Micro-batches change shape at every step, and the compiled path has not been shown to be exact."
-_LIGER = "The loss is already fused with the output head, and Liger's other kernels have not been shown to be exact."
 _FSDP = "Sharding is DeepSpeed's here; use --strategy zero3."
 _LAYOUT = "Use --strategy or --deepspeed."
 _EVAL_PRECISION = "Evaluation runs in the run's precision; use --bf16 or --fp16."
@@ -79,7 +77,6 @@ REFUSED: dict[str, Refusal] = {
     "fsdp_config": Refusal(_FSDP),
     "parallelism_config": Refusal(_LAYOUT),
     "accelerator_config": Refusal(_LAYOUT),
-    "ddp_backend": Refusal("The backend is NCCL on GPUs and gloo on CPUs."),
     "ddp_static_graph": Refusal("A static graph cannot follow a varying number of micro-batches.", False),
     "average_tokens_across_devices": Refusal("A step's loss is always the mean over all of its tokens.", True),
     "auto_find_batch_size": Refusal(
@@ -88,11 +85,9 @@ REFUSED: dict[str, Refusal] = {
     "optim_target_modules": Refusal("Optimizers that project or reshape gradients are not supported."),
     "bf16_full_eval": Refusal(_EVAL_PRECISION, False),
     "fp16_full_eval": Refusal(_EVAL_PRECISION, False),
-    "torch_compile": Refusal(_COMPILE, False),
-    "torch_compile_backend": Refusal(_COMPILE),
-    "torch_compile_mode": Refusal(_COMPILE),
-    "use_liger_kernel": Refusal(_LIGER, False),
-    "liger_kernel_config": Refusal(_LIGER),
+    "torch_compile_backend": Refusal("--torch_compile compiles with Inductor, the only backend that is tested."),
+    "torch_compile_mode": Refusal("CUDA graphs and autotuning need fixed shapes; use --torch_compile alone."),
+    "liger_kernel_config": Refusal("--use_liger_kernel takes Liger's norm, rotary and MLP kernels, and not its loss."),
     "use_cache": Refusal("Training keeps no key-value cache, and generation always does.", False),
     "log_on_each_node": Refusal("Only the first rank logs.", False),
     "logging_nan_inf_filter": Refusal("A non-finite loss stops the run instead of being hidden.", False),

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,6 +21,10 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    # A gloo group for values on the host. Over NCCL each exchange would wait for all that the GPU has queued.
+    host_group: Any = field(default=None, compare=False, repr=False)
+    # The ranks that use this one's GPU, which is more than one only over gloo.
+    ranks_on_gpu: int = 1
 
     @property
     def is_main(self) -> bool:
@@ -31,14 +35,16 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def maxima(self, values: Tensor) -> list[float]:
-        """Each element's largest value on any rank. Much cheaper than `gather`."""
-        if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX)
-        return values.tolist()
+    def maximum(self, value: int) -> int:
+        """The largest of the ranks' values. Much cheaper than `gather`."""
+        if self.size == 1:
+            return value
+        largest = torch.tensor([value], dtype=torch.int64, device="cpu")
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.host_group)
+        return int(largest)
 
     def add_up(self, values: Tensor) -> Tensor:
         """In place, over all ranks."""

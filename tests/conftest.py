@@ -9,6 +9,26 @@ _DATASETS_CACHE = tempfile.TemporaryDirectory(prefix="ds_toolkit-tests-")
 os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the `gpu` tests on the CPU, where they can")
+
+
+def pytest_configure(config):
+    """Only `-m gpu` sees the GPUs. The other tests are about CPU ranks in fp32, on any machine."""
+    if config.option.rehearse or not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def device(request):
+    """Where a `gpu` test runs."""
+    import torch
+
+    if not (torch.cuda.is_available() or request.config.option.rehearse):
+        pytest.skip("needs a GPU, and `-m gpu`")
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def pytest_unconfigure():
     _DATASETS_CACHE.cleanup()
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import weakref
 
 import deepspeed
 import torch
@@ -16,7 +17,7 @@ from ds_toolkit.ds_config.resolve import resolve
 from ds_toolkit.engines.arguments import training_arguments
 from ds_toolkit.engines.state import State
 from ds_toolkit.launch import join_world
-from ds_toolkit.models.build import build_model, count_parameters
+from ds_toolkit.models.build import base_model, build_model, count_parameters
 from ds_toolkit.models.source import open_model
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS
@@ -73,3 +74,33 @@ def gathers_by_micro_batch(flags):
         trainer.train()
         last = [storage for step, storage in seen if step == seen[-1][0]]
         say(json.dumps([len(last), len(set(map(id, last))), block.up_proj.weight.numel()]))
+
+
+def block_gathers(flags):
+    """The shares of a block that single collectives carried, and how often a released block's memory lived on."""
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
+
+    name, shares, storages, kept = "_PartitionedParameterCoordinator__all_gather_params_", set(), [], []
+    gather = getattr(Coordinator, name)
+    with trainer_for(flags) as trainer:
+        base = base_model(trainer.network)
+        blocks = base.model.layers
+
+        def noting(coordinator, parameters, *arguments, **options):
+            missing = {each for each in parameters if each.ds_status.name == "NOT_AVAILABLE"}
+            for own in (set(block.parameters()) for block in blocks if trainer.network.training):
+                shares.add(len(own & missing) / len(own))
+            gather(coordinator, parameters, *arguments, **options)
+
+        def note_storage(block, *_):
+            storages[:] = [weakref.ref(block.mlp.up_proj.weight.untyped_storage())]
+
+        def note_if_alive(*_):
+            kept.append(storages[0]() is not None and storages[0]().nbytes() > 0)
+
+        setattr(Coordinator, name, noting)
+        blocks[0].register_forward_hook(note_storage, prepend=True)
+        base.lm_head.register_forward_pre_hook(lambda head, _: note_if_alive() if head.training else None)
+        trainer.train()
+    assert kept
+    say(json.dumps([sorted(shares - {0}), sum(kept)]))

@@ -103,10 +103,11 @@ def on_ranks(work, arguments, ranks=1, timeout=120, environment=None):
 
 def toolkit(command, *words, ranks=1, environment=None, plant=None, plans=False, **values):
     """Each rank calls `plant` first: see `tests.plants`."""
-    # An op may have to compile first.
+    # An op or a graph may have to compile first.
     offloads = any(kind in f"{values.get('strategy')}{values.get('deepspeed')}" for kind in ("offload", "nvme"))
+    is_long = offloads or values.get("torch_compile")
     arguments = [plant, plans, command, *map(str, words), *flags(**values)]
-    return on_ranks(_main, arguments, ranks, 800 if offloads else 120, environment)
+    return on_ranks(_main, arguments, ranks, 800 if is_long else 120, environment)
 
 
 @contextmanager

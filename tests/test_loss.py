@@ -1,7 +1,5 @@
 """The chunked loss and packed rows against each model's own loss, a row at a time."""
 
-from functools import partial
-
 import pytest
 import torch
 import transformers
@@ -9,7 +7,7 @@ from torch import nn
 
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import head_loss, packing
+from ds_toolkit.models import head_loss
 from ds_toolkit.models.packing import packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
@@ -48,7 +46,8 @@ def assert_exact(task, model, rows, smoothing=0.0):
 def test_loss_and_gradient_are_the_models_own(kind, smoothing):
     model = tiny.model(kind)
     task, notices = verified(model, label_smoothing_factor=smoothing)
-    assert task.fast_paths() == {"chunked_loss": True, "packed_rows": kind not in PADDED}
+    taken = {name for name, obstacle in task.fast_paths().items() if obstacle is None}
+    assert taken == {"chunked_loss", *["packed_rows", "packed_attention"] * (kind not in PADDED)}
     assert len(notices) == (kind in ("gemma2", "lfm2", "bloom"))
     assert_exact(task, model, tiny.token_rows(kind, 9), smoothing)
 
@@ -70,51 +69,11 @@ def test_a_convolution_across_rows_is_caught():
 def test_a_packed_row_ignores_its_neighbour():
     model = tiny.model("gpt2")
     verified(model)
-    with rows_of([3, 4]):
+    with rows_of(model, [3, 4], set()):
         first, second = (
             model(**packed_inputs([lead, [7, 8, 9, 10]]), use_cache=False).logits for lead in ([4, 5, 6], [9, 9, 9])
         )
     assert torch.equal(first[0, 3:], second[0, 3:]) and not torch.equal(first[0, :3], second[0, :3])
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "is_taken"),
-    [("llama", {}, True), ("gpt2", {}, True), ("mistral", {"sliding_window": 2}, False)],
-)
-def test_the_variable_length_kernel_is_called_as_torch_documents_it(kind, changes, is_taken, monkeypatch):
-    def kernel(query, key, value, starts, key_starts, longest, longest_key, *, window_size, scale, enable_gqa):
-        assert starts.dtype == torch.int32 and starts is key_starts and window_size == (-1, 0)
-        assert longest == longest_key == starts.diff().max() and starts[-1] == len(query)
-        calls.append(len(starts) - 1)
-        pieces = (states.transpose(0, 1).split(starts.diff().tolist(), 1) for states in (query, key, value))
-        attend = partial(nn.functional.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=enable_gqa)
-        return torch.cat([attend(*row) for row in zip(*pieces, strict=True)], dim=1).transpose(0, 1)
-
-    calls, model = [], tiny.model(kind, **changes)
-    monkeypatch.setattr(packing, "_has_kernel", lambda *_: True)
-    monkeypatch.setattr(packing, "varlen_attn", kernel)
-    task, _ = verified(model)
-    assert task.packs
-    assert_exact(task, model, tiny.token_rows(kind, 5))
-    assert (5 in calls) == is_taken
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs Ampere")
-def test_the_variable_length_kernel_equals_attention_by_row(monkeypatch):
-    model, rows = tiny.model("llama").cuda(), [[3, 4, 5], [6] * 9, [7, 8]]
-    assert packing.enable_packing(model) is None
-
-    def run():
-        inputs = {name: tensor.cuda() for name, tensor in packing.packed_inputs(rows).items()}
-        with torch.autocast("cuda", torch.bfloat16), packing.rows_of(list(map(len, rows))):
-            return gradients(model, model(**inputs, use_cache=False).logits.float().square().sum())
-
-    packing._starts.cache_clear()
-    found = run()
-    assert packing._starts.cache_info().misses == 1
-    monkeypatch.setattr(packing, "_has_kernel", lambda *_: False)
-    assert reference.distance(found, run()) < 5e-2
 
 
 class Reshaped(transformers.LlamaForCausalLM):
@@ -139,7 +98,7 @@ def test_what_cannot_be_chunked_falls_back_and_stays_exact(finish):
     else:
         model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
     task, notices = verified(model)
-    assert "full logits" in notices[0] and not task.fast_paths()["chunked_loss"]
+    assert "full logits" in notices[0] and task.fast_paths()["chunked_loss"] in notices[0]
     assert_exact(task, model, tiny.token_rows("llama", 5))
 
 

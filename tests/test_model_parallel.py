@@ -50,7 +50,7 @@ def test_stages_equal_one_process(kind, strategy, layout, job):
     stages, replicas = layout
     record, out = trained(job, kind, stages * replicas, strategy=strategy, pipeline_stages=stages)
     assert (record["strategy"], record["layout"]["replicas"]) == (strategy, replicas)
-    assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": kind in ("gpt2", "llama")}
+    assert record["fast_paths"].items() >= {("chunked_loss", True), ("packed_rows", kind in ("gpt2", "llama"))}
     assert f"{amount(tiny.model(kind, **DEEPER[kind]).num_parameters())} parameters" in out
     assert ("one micro-batch in flight" in out) == (strategy == "mp")
 
@@ -105,7 +105,7 @@ def test_bf16_follows_fp32(job):
 def test_tensor_parallel_equals_one_process(ranks, strategy, job):
     record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2)
     assert (record["strategy"], record["layout"]["replicas"]) == ("tp", ranks // 2)
-    assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": True}
+    assert record["fast_paths"].items() >= {("chunked_loss", True), ("packed_rows", True), ("packed_attention", True)}
 
 
 def test_a_stage_holds_its_share_and_the_tied_weights(job):

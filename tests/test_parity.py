@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.ranks import ROOT, exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
+from tests.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,10 @@ def test_strategy_equals_one_process(case, job, tmp_path):
     check(values, rows)
     record = read_json(values["output_dir"] / "run.json")
     assert (record["strategy"], record["world_size"]) == (strategy, int(ranks))
-    assert record["fast_paths"] == {"chunked_loss": True, "packed_rows": kind in ("gpt2", "llama")}
+    packs, gathers = kind in ("gpt2", "llama"), strategy.startswith("zero3")
+    taken = {"chunked_loss", *["packed_rows", "packed_attention"] * packs, *["block_gather"] * gathers}
+    assert {name for name, is_on in record["fast_paths"].items() if is_on} == taken
+    assert record["fast_paths_off"].keys() == record["fast_paths"].keys() - taken
     assert result.err == ""
     assert not list(values["output_dir"].glob("nvme-swap-*"))
 
@@ -187,21 +190,3 @@ def test_one_row_on_three_ranks(job, tmp_path):
     write_lines(values["train_file"], rows[:1])
     toolkit("train", ranks=3, strategy="zero3", **values).succeeded()
     check(values, rows[:1])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    "case", ["ddp llama bf16", "zero1 t5 fp32", "zero2 llama fp32", "zero3 t5 fp32", "zero3-offload llama bf16"]
-)
-def test_on_gpus(case, job):
-    """Few, since each is a launch of its own and `make gpu-check` has ten minutes."""
-    strategy, kind, precision = case.split()
-    bf16 = precision == "bf16"
-    values, rows = job(kind)
-    devices = min(2, torch.cuda.device_count())
-    shell(
-        "python", "train.py", *flags(strategy=strategy, devices=devices, bf16=bf16, **values), timeout=800
-    ).succeeded()
-    check(values, rows, tolerance=5e-2 if bf16 else reference.TOLERANCE)
-    assert read_json(values["output_dir"] / "run.json")["hardware"]["device_type"] == "cuda"

@@ -275,7 +275,10 @@ def _transformer(model: Any, tokenizer: Any) -> Subject:
 
 def _copied(subject: Subject) -> Subject:
     """Engines shard, cast and wrap the model that they are given."""
-    network, layers, loss = copy.deepcopy((subject.network, subject.layers, subject.loss))
+    # A GPU that holds the caller's weights may have no room for a second copy.
+    on_gpus = (p for p in subject.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
+    on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}
+    network, layers, loss = copy.deepcopy((subject.network, subject.layers, subject.loss), on_host)
     return replace(subject, network=network.cpu(), layers=layers, loss=loss)
 
 

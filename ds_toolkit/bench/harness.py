@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ds_toolkit import hardware
 from ds_toolkit.bench.processes import Launcher, Outcome
 from ds_toolkit.bench.results import Results, summarise
@@ -102,7 +100,7 @@ class Harness:
         limit = flags.get("memory_limit")
         if limit is None and not self.suite.on_gpus:
             # A CPU rank that outgrows the host brings the system down with it, so stay well short.
-            limit = f"{psutil.virtual_memory().total // 2**20 // (3 * self.suite.devices[-1])}MB"
+            limit = f"{hardware.host_bytes() // 2**20 // (3 * self.suite.devices[-1])}MB"
         capacity = min(device["memory_bytes"] for device in machine["devices"])
         predicted = workload["predicted_batches"].get(cell.name)
         return largest_batch(

@@ -9,7 +9,7 @@ torch_environment.set_defaults()
 
 import functools
 import gc
-import importlib
+import importlib.util
 import io
 
 import cpuinfo
@@ -23,7 +23,7 @@ for module in (
     "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
     "ds_toolkit.planner.answer",
-    "rouge_score.rouge_scorer",
+    *["rouge_score.rouge_scorer"] * bool(importlib.util.find_spec("rouge_score")),
 ):
     importlib.import_module(module)
 # Each of these starts programs that take a second to say the same again.

@@ -120,9 +120,12 @@ def _from_file(raw: dict[str, Any], path: str) -> Flags:
 
 
 def _gpu_count(flags: Flags) -> int:
-    from ds_toolkit import hardware
+    from ds_toolkit import hardware, rank_device
 
-    return 0 if flags.get("use_cpu") else len(hardware.visible_gpus())
+    if flags.get("use_cpu"):
+        return 0
+    rank_device.require_usable_gpus()
+    return len(hardware.visible_gpus())
 
 
 def _words(value: Any) -> list[str]:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ds_toolkit import launch
+from ds_toolkit import launch, torch_environment
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.cli.train import on_ranks
 from ds_toolkit.errors import UserError
 
 DOCTOR = "Check the installation and the interconnect. With a job's flags, say what slows its steps down."
-_ABOUT_THE_MACHINE = {"devices", "use_cpu", "local_rank", "bf16", "fp16", "ddp_timeout"}
+_ABOUT_THE_MACHINE = {"devices", "use_cpu", "local_rank", "bf16", "fp16", "ddp_timeout", "ddp_backend"}
 
 
 def doctor(arguments: list[str]) -> int:
@@ -16,9 +16,13 @@ def doctor(arguments: list[str]) -> int:
     has_job = bool(settings.given - _ABOUT_THE_MACHINE)
     if settings.do_train is False or (settings.validation_file and not (settings.train_file or settings.dataset_name)):
         raise UserError("`doctor` times training steps. Give --train_file, and drop --do_train false.")
-    if not (has_job or settings.devices or launch.launched_place()):
-        from ds_toolkit import hardware
+    torch_environment.set_defaults()
+    from ds_toolkit import hardware, rank_device
 
+    if rank_device.gpu_fault():
+        # The report names the fault, and the rest of the machine is still worth checking.
+        settings, arguments = replace(settings, use_cpu=True), [*arguments, *["--use_cpu"] * (not settings.use_cpu)]
+    if not (has_job or settings.devices or launch.launched_place()):
         count = (0 if settings.use_cpu else len(hardware.visible_gpus())) or min(2, hardware.usable_cores())
         settings = replace(settings, devices=count)
     return on_ranks("doctor", arguments, settings, wants_json, "ds_toolkit.doctor.examine:examine", has_job=has_job)

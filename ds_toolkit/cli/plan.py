@@ -97,9 +97,9 @@ def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
         cluster = this_machine(settings.devices, settings.use_cpu)
         cluster = replace(cluster, devices=cluster.devices * int(nodes), nodes=int(nodes))
     if "host_memory" in own:
-        cluster = replace(cluster, host_bytes=parse_size(own["host_memory"], "--host_memory"))
+        cluster = cluster.knowing("host", host_bytes=parse_size(own["host_memory"], "--host_memory"))
     if "interconnect" in own:
-        cluster = replace(cluster, link=parse_link(own["interconnect"], "--interconnect"))
+        cluster = cluster.knowing("link", link=parse_link(own["interconnect"], "--interconnect"))
     return replace(cluster, network=parse_link(own["network"], "--network")) if "network" in own else cluster
 
 

@@ -8,13 +8,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ds_toolkit.errors import UserError, first_line
 
-def init_process_group(device: torch.device, timeout: timedelta, has_more_devices: bool) -> None:
+
+def init_process_group(backend: str, bound_gpu: torch.device | None, timeout: timedelta) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
     if dist.is_initialized():
         return
@@ -25,14 +28,28 @@ def init_process_group(device: torch.device, timeout: timedelta, has_more_device
     options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
     # DeepSpeed's own groups name no timeout, and NCCL's default would end a wait that --ddp_timeout allows.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-    if device.type == "cuda" and has_more_devices:
-        # A group with a `device_id` refuses tensors on the rank's other GPUs. The barrier tells it the main one.
-        dist.init_process_group("nccl", **options)
-        dist.barrier(device_ids=[device.index])
-    elif device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device, **options)
-    else:
-        dist.init_process_group("gloo", **options)
+    dist.init_process_group(backend, device_id=bound_gpu, **options)
+
+
+def connect_on(gpu: torch.device) -> None:
+    """Tell an NCCL group that is bound to no GPU which one is the rank's own."""
+    dist.barrier(device_ids=[gpu.index])
+
+
+def host_group() -> Any:
+    """A gloo group of all ranks, made once for each default group."""
+    return _gloo_beside(dist.group.WORLD)
+
+
+@cache
+def _gloo_beside(_default: Any) -> Any:
+    try:
+        return dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        raise UserError(
+            f"The ranks cannot reach each other over gloo ({first_line(error)}). Set GLOO_SOCKET_IFNAME to the "
+            "network interface between the machines."
+        ) from error
 
 
 def init_lone_group(device: torch.device) -> None:
@@ -42,7 +59,8 @@ def init_lone_group(device: torch.device) -> None:
         # Under torchrun these name its store.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
-        init_process_group(device, dist.constants.default_pg_timeout, has_more_devices=False)
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        init_process_group(backend, gpu, dist.constants.default_pg_timeout)
 
 
 def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
@@ -81,11 +99,14 @@ def drop_accelerate_settings() -> list[str]:
 def init_deepspeed() -> None:
     """Attach DeepSpeed to the group. ZeRO-3 needs this before `from_pretrained`."""
     import deepspeed
+    from deepspeed.comm import custom_collective
 
     # On CPUs DeepSpeed would compile this for a minute and leave its buffers in /dev/shm. Only inference uses it.
     # Reading the table probes every op, which on GPUs is slow and loud.
-    if dist.get_backend() == "gloo":
+    if deepspeed.get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Its twin on GPUs, which a tensor-parallel pair would compile unasked, and silently do without if that fails.
+    custom_collective._state["failed"] = True
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 

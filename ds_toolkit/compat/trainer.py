@@ -1,7 +1,7 @@
 """The only uses of the Trainer's and accelerate's private parts."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -52,7 +52,8 @@ class OpenTrainer(Trainer):
     def _prepare_for_training(self, max_steps: int, dataloader: Any, *arguments: Any) -> Any:
         if not self.goes_on:
             is_ddp = self.accelerator.num_processes > 1 and not self.is_deepspeed_enabled
-            with gradients_in_buckets(self) if is_ddp and self.args.ddp_find_unused_parameters else nullcontext():
+            has_buckets = is_ddp and self.args.ddp_find_unused_parameters
+            with gradients_in_buckets(self) if has_buckets else self.making_engine():
                 return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
         optimizer: Any = self.optimizer
         for group in optimizer.param_groups:
@@ -60,6 +61,10 @@ class OpenTrainer(Trainer):
         self.lr_scheduler = None
         self.create_scheduler(max_steps)
         return self.model_wrapped, dataloader
+
+    def making_engine(self) -> AbstractContextManager[None]:
+        """Surrounds the making of a DeepSpeed engine."""
+        raise NotImplementedError
 
     def start_position(self) -> tuple[int, int]:
         """Fill in `state`, and return the epoch and its step at which to start."""

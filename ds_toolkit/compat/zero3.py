@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Size, Tensor, nn
 
 from ds_toolkit.errors import StoppedError
@@ -25,6 +26,11 @@ def full_shape(parameter: Tensor) -> Size:
 def unsharded_construction() -> AbstractContextManager[Any]:
     """While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights."""
     return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
+
+
+def stock_linear() -> AbstractContextManager[Any]:
+    """Undo ZeRO-3's replacement of `F.linear`, whose backward pass asks questions that a compiled graph cannot."""
+    return patch("torch.nn.functional.linear", torch._C._nn.linear)
 
 
 def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:

@@ -1,6 +1,5 @@
 """Checks of what training needs from the machine. They change nothing."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +8,10 @@ from typing import Literal
 
 import torch
 
-from ds_toolkit import hardware, nvml
+from ds_toolkit import hardware, nvml, torch_build
 from ds_toolkit.compat import native_ops
 from ds_toolkit.errors import first_line
+from ds_toolkit.rank_device import gpu_fault
 from ds_toolkit.report import words
 
 # Docker's default is 64 MiB, which NCCL and loader workers outgrow.
@@ -32,29 +32,23 @@ def check_installation() -> list[Check]:
 
 
 def _devices() -> Iterator[Check]:
-    driver, gpus = nvml.driver_version(), hardware.visible_gpus() if torch.cuda.is_available() else []
-    if gpus:
-        yield Check("devices", "ok", ", ".join(f"{gpu.index}: {hardware.device_name(gpu)}" for gpu in gpus))
+    driver, gpus = nvml.driver_version(), hardware.visible_gpus()
+    cpu = f"no GPU; {words.counted(hardware.usable_cores(), 'core')} of {hardware.device_name(hardware.CPU)}"
+    yield Check("devices", "ok", ", ".join(f"{gpu.index}: {hardware.device_name(gpu)}" for gpu in gpus) or cpu)
+    if fault := gpu_fault():
+        yield Check("driver", "warning", f"{fault}. Until then, only --use_cpu trains.")
+    elif gpus:
         yield Check("driver", "ok", f"{driver or 'not known to NVML'}, with torch for CUDA {torch.version.cuda}")
-        return
-    cores = words.counted(hardware.usable_cores(), "core")
-    yield Check("devices", "ok", f"no GPU; {cores} of {hardware.device_name(hardware.CPU)}")
-    if driver is None:
-        yield Check("driver", "ok", "no NVIDIA driver, so ranks run on the CPU")
-    elif torch.version.cuda is None:
-        yield Check("driver", "warning", f"{driver}, but torch is built for CPUs only. Install its CUDA build.")
-    elif "CUDA_VISIBLE_DEVICES" in os.environ:
-        hidden = f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']!r} names no usable GPU"
-        yield Check("driver", "warning", f"{driver}, but {hidden}. Correct or unset it.")
+    elif driver and torch_build.are_hidden():
+        yield Check("driver", "warning", f"{driver}, but CUDA_VISIBLE_DEVICES hides every GPU. Unset it to use them.")
     else:
-        detail = f"{driver} does not run torch's CUDA {torch.version.cuda}. Update it, or install torch for its CUDA."
-        yield Check("driver", "warning", detail)
+        yield Check("driver", "ok", "no NVIDIA GPU, so ranks run on the CPU")
 
 
 def _compiler() -> Check:
     if compiler := native_ops.compiler():
         return Check("compiler", "ok", compiler)
-    return Check("compiler", "warning", "There is no C++ compiler, which offloading needs. Install g++.")
+    return Check("compiler", "warning", "Offloading and --torch_compile need a C++ compiler. Install g++.")
 
 
 def _deepspeed() -> Iterator[Check]:

@@ -74,7 +74,7 @@ UNSUPPORTED = {
     "bf16.bf16_optimizer_states": _INEXACT,
     **{f"{_ZERO}.zero_quantized_{key}": _INEXACT for key in ("weights", "nontrainable_weights", "gradients")},
     f"{_ZERO}.zenflow": _INEXACT,
-    **dict.fromkeys(("autotuning", "hybrid_engine", "compile", "expert_parallel", "datastates"), _ELSEWHERE),
+    **dict.fromkeys(("autotuning", "hybrid_engine", "expert_parallel", "datastates"), _ELSEWHERE),
     **dict.fromkeys(
         (f"{_ZERO}.{key}" for key in ("reflow", "legacy_stage1", "offload_optimizer.super_offload")), _ELSEWHERE
     ),
@@ -82,6 +82,7 @@ UNSUPPORTED = {
 _CHECKPOINTS = "Checkpoints are the toolkit's own, and resume under any layout."
 NO_EFFECT = {
     "activation_checkpointing": "Hugging Face models do not read it; use --activation_checkpointing.",
+    "compile": "DeepCompile is not used; --torch_compile compiles each block, under any ZeRO stage.",
     "dataloader_drop_last": "Use --dataloader_drop_last.",
     "checkpoint": _CHECKPOINTS,
     **{

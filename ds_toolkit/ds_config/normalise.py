@@ -79,8 +79,7 @@ def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -
 def _is_off(key: str, value: Any) -> bool:
     if not isinstance(value, dict):
         return value in (False, -1) or (key == "sequence_parallel_size" and value == 1)
-    switch = value.get("deepcompile", False) if key == "compile" else value.get("enabled", bool(value))
-    return _value("", switch) in (False, AUTO)
+    return _value("", value.get("enabled", bool(value))) in (False, AUTO)
 
 
 def _with_offload_sections(zero: Config, findings: Findings) -> Config:

@@ -32,6 +32,8 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
             )
     if strategy.split == "tp":
         resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
+    # DeepSpeed's throughput timer, which nothing here reads, waits for the GPU before every micro-batch.
+    resolved.setdefault("timers", {"throughput": {"enabled": False}})
     resolved |= {
         # What cannot be sized gets DeepSpeed's default.
         "zero_optimization": _without_auto(zero),

@@ -12,7 +12,7 @@ from ds_toolkit.compat.native_ops import load_op, put_ninja_on_path
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.compat.trainer import forbid_data_parallel
 from ds_toolkit.ds_config.generate import Config, fill_auto
-from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import Strategy, check_optimizer
 from ds_toolkit.world import World
@@ -54,6 +54,8 @@ def training_arguments(
         get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, values.get("lr_scheduler_kwargs"))
     except (ValueError, TypeError, KeyError, ImportError) as error:
         raise UserError(f"transformers refuses these flags: {' '.join(str(error).split())}") from error
+    if "tensorboard" in (arguments.report_to or []):
+        require_extra("tensorboard", "tensorboard", "--report_to tensorboard")
     available = get_available_reporting_integrations()
     for target in arguments.report_to or []:
         if target not in available:

@@ -56,6 +56,7 @@ class Checkpointer:
 
     def _write(self, path: Path, with_optimizer: bool) -> Checkpoint:
         trainer, job = self.trainer, self.job
+        trainer.require_finite()
         tensors, tied = self._tensors()
         tensors.share_out_writing()
         loss_sum, logged_step = trainer.unlogged_loss

@@ -90,7 +90,7 @@ class Job:
 
     def capacity(self, device: torch.device) -> int:
         """The bytes of one of this rank's devices that the job may take."""
-        whole = hardware.memory_bytes(device, self.world.local_size)
+        whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
         return min(whole, self.settings.memory_limit_bytes or whole)
 
     def skeleton(self) -> Any:

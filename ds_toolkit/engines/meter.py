@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit import hardware
+from ds_toolkit.compat.compiler import graphs_compiled
 from ds_toolkit.data.steps import Step
 from ds_toolkit.engines.state import State
 from ds_toolkit.tensor_memory import TensorLedger
@@ -41,6 +42,9 @@ class Meter(TrainerCallback):
         self._ledger = TensorLedger() if devices[0].type == "cpu" else None
         self._watch = ExitStack()
         self._cpu_peak = 0
+        # By step, for those in which `torch.compile` made any.
+        self.graphs_compiled: dict[int, int] = {}
+        self._graphs_before = graphs_compiled()
 
     @property
     def _gpus(self) -> list[torch.device]:
@@ -102,6 +106,9 @@ class Meter(TrainerCallback):
             tally.tokens += self.step["tokens"]
             tally.computed_tokens += self.step["computed_tokens"]
             tally.seconds += seconds
+        if new_graphs := graphs_compiled() - self._graphs_before:
+            self.graphs_compiled[state.global_step] = new_graphs
+            self._graphs_before += new_graphs
         if not is_warm:
             self._close_ledger()
         self.restart_clock()

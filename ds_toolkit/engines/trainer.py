@@ -13,29 +13,26 @@ import torch
 from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
 from ds_toolkit import stopping
+from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import gathering_once, outside_training
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder, StepOrder
+from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.evaluation import Evaluator, Tracker
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
+from ds_toolkit.engines.loader import StepLoader
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError, UserError
-
-
-class StepLoader(DataLoader[Step]):
-    sampler: StepOrder
-
-    def set_epoch(self, epoch: int) -> None:
-        self.sampler.epoch = epoch
+from ds_toolkit.models.blocks import blocks_of
+from ds_toolkit.tasks.base import Obstacles
 
 
 class StepTrainer(OpenTrainer):
@@ -60,6 +57,7 @@ class StepTrainer(OpenTrainer):
         self.learning_rate = 0.0
         self.position = Position()
         self.stop_signal = 0
+        self.kernels = Kernels()
         with config_left_alone(model):
             super().__init__(model, arguments, eval_dataset=job.validation)
         self.checkpointer = Checkpointer(self)
@@ -89,7 +87,7 @@ class StepTrainer(OpenTrainer):
         if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
             # Last, since the other callbacks must have begun.
             self.add_callback(_OwedEvaluation(self))
-        with self.meter.watching_set_up():
+        with self.meter.watching_set_up(), without_cudnn_attention():
             return super().train(*arguments, **options)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
@@ -109,19 +107,32 @@ class StepTrainer(OpenTrainer):
         order = self.job.step_order()
         return order.start.epoch, len(order) - order.steps_from(order.start.row)
 
+    def making_engine(self) -> AbstractContextManager[None]:
+        return gathering_by_block(blocks_of(self.network)) if self.job.strategy.shards_parameters else nullcontext()
+
     def start_without_training(self) -> None:
-        prepare_for_inference(self)
+        with self.making_engine():
+            prepare_for_inference(self)
         self.verify_task()
 
     def verify_task(self) -> None:
         """Only now can the model run: until its engine exists, ZeRO-3 gathers nothing."""
         with self.inferring():
             notices = self.job.task.verify(self.network, self.job.world.device)
-        verdicts = self.job.world.gather(self.job.task.fast_paths())
+        verdicts = self.job.world.gather(self.job.task.obstacles)
         if any(verdict != verdicts[0] for verdict in verdicts):
             raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
+        if self.job.train is not None:
+            with self.inferring():
+                notices += self.kernels.choose(self.job, self.network)
         for notice in notices:
             self.notify(notice)
+
+    def fast_paths(self) -> Obstacles:
+        gathering = None if blocks_of(self.network) else NO_BLOCKS
+        if not self.job.strategy.shards_parameters:
+            gathering = "only ZeRO-3 gathers parameters"
+        return self.job.task.fast_paths() | self.kernels.obstacles | {"block_gather": gathering}
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
@@ -131,7 +142,7 @@ class StepTrainer(OpenTrainer):
     @contextmanager
     def inferring(self) -> Iterator[None]:
         self.model.eval()
-        with self.accelerator.autocast(), self.forward_only():
+        with self.accelerator.autocast(), self.forward_only(), without_cudnn_attention():
             yield
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -145,6 +156,7 @@ class StepTrainer(OpenTrainer):
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
             StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.replica),
+            ahead_for=None if job.task.reads_through_user_code else job.world.device,
             sampler=job.step_order(),
             batch_size=None,
             num_workers=arguments.dataloader_num_workers,
@@ -183,8 +195,9 @@ class StepTrainer(OpenTrainer):
         model.train()
         # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
         # each contributes its sum x replicas / items.
-        batches = self.job.task.couple(step["micro_batches"], self.job.world, self.forward_only)
-        total = self.run_micro_batches(model, batches, self.job.replicas / step["items"])
+        with self.kernels.applied():
+            batches = self.job.task.couple(step["micro_batches"], self.job.world, self.forward_only)
+            total = self.run_micro_batches(model, batches, self.job.replicas / step["items"])
         self.loss_so_far += total
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
@@ -208,16 +221,16 @@ class StepTrainer(OpenTrainer):
             if self.args.fp16 and self.accelerator.optimizer_step_was_skipped:
                 # The loss scaler dropped this step's gradient.
                 logs.pop("grad_norm", None)
-            self.require_finite(logs["loss"] + logs.get("grad_norm", 0.0))
+            self.require_finite()
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
         # The Trainer cannot count operations in a step of micro-batches.
         logs.pop("total_flos", None)
         super().log(logs, start_time)
 
-    def require_finite(self, value: float) -> None:
-        """`value` must be the same on every rank, so that all stop together."""
-        if not math.isfinite(value):
+    def require_finite(self) -> None:
+        """Stop all ranks if any step so far was not finite. It waits for the device, so only logs and saves ask."""
+        if self.job.world.maximum(not math.isfinite(self.loss_so_far.item())):
             advice = "Use --bf16 or fp32 instead of --fp16" if self.args.fp16 else "Lower --learning_rate"
             raise ToolkitError(
                 f"The loss or its gradient stopped being finite by step {self.state.global_step}, and no model was "
@@ -228,6 +241,7 @@ class StepTrainer(OpenTrainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         assert self.job.validation is not None
+        self.require_finite()
         scores, _ = self.assess(self.job.validation, bool(self.job.settings.predict_with_generate))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         self.log(dict(metrics))
@@ -250,11 +264,8 @@ class StepTrainer(OpenTrainer):
             self.loss_so_far += norm.to(self.loss_so_far.device).sum() if isinstance(norm, Tensor) else norm
 
     def agree_on_going_on(self) -> None:
-        """On all ranks together, so that they stop at the same step."""
-        concerns = torch.stack([self.loss_so_far.new_tensor(stopping.requested()), 1.0 * ~self.loss_so_far.isfinite()])
-        signal_number, has_diverged = self.job.world.maxima(concerns)
-        self.require_finite(math.nan if has_diverged else 0)
-        self.stop_signal = int(signal_number)
+        """On all ranks together, so that they stop at the same step. The hosts agree while the devices work on."""
+        self.stop_signal = self.job.world.maximum(stopping.requested())
         stopping.join_in(self.stop_signal)
 
     def stop_if_asked(self) -> None:

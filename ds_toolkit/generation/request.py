@@ -27,7 +27,7 @@ SHARED = (
     *("model_name_or_path", "tokenizer_name", "trust_remote_code", "attn_implementation", "generation_config"),
     *("source_column", "source_prefix", "source_lang", "target_lang", "chat_template", "max_length", "seed"),
     *("devices", "strategy", "pipeline_stages", "device_map", "use_cpu", "bf16", "fp16", "memory_limit"),
-    *("ddp_timeout", "local_rank", "disable_tqdm", "encoding", "quoting", "skip_bad_rows"),
+    *("ddp_timeout", "ddp_backend", "local_rank", "disable_tqdm", "encoding", "quoting", "skip_bad_rows"),
 )
 _ALIASES = {"num_return_sequences": "num_samples", "per_device_eval_batch_size": "batch_size"}
 _STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")

@@ -1,5 +1,6 @@
 """Building the model to train. Given one seed, it starts from the same weights under every strategy."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel, set_seed
@@ -98,6 +100,7 @@ def build_model(
 def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str]) -> tuple[Any, list[str]]:
     """The stock model, and the layers in it that are new."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    _require_attention(settings.attn_implementation)
     hides_head = source.replaces_head or (source.task == "classification" and bool(source.adapter))
     outline = skeleton(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
     loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
@@ -115,6 +118,8 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
             dtype=dtype,
             attn_implementation=settings.attn_implementation,
             output_loading_info=True,
+            # Beside a GPU, transformers would fetch kernels from the hub and run them.
+            use_kernels=False,
             **options,
         )
     if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
@@ -131,6 +136,16 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
         kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
         model._weight_conversions = kept
     return model, new_layers
+
+
+def _require_attention(name: str | None) -> None:
+    """In place of a flash attention that is not installed, transformers would fetch one from the hub."""
+    flash = re.fullmatch(r"flash_attention_([234])", name or "")
+    if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
+        raise UserError(
+            f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
+            "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
+        )
 
 
 def _prefix(model: Any) -> str:

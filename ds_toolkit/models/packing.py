@@ -1,44 +1,54 @@
-"""Rows laid end to end in one sequence, with attention computed row by row.
+"""Rows laid end to end in one sequence, and an attention implementation for transformers that keeps them apart.
 
 Given restarting positions, transformers masks a packed sequence correctly, but SDPA then pays for the square of the
-whole pack, in time and in mask. The attention registered here calls the stock function once per row instead, or
-torch's variable-length kernel once for all rows, where a GPU has it.
+whole pack, in time and in mask. The implementation registered here gives the rows' bounds to `packed_attention`. What
+that operator cannot do goes to the stock function, a row at a time.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 from transformers.masking_utils import sdpa_mask
 
+from ds_toolkit.compat.masks import without_search_for_rows
+from ds_toolkit.models.attention import Capability, capability_of, kernel_obstacle, packed_attention
+
 _IMPLEMENTATION = "sdpa_by_row"
-_ALWAYS_BUILD: dict[str, Any] = {"allow_is_causal_skip": False}
-# Options of an attention call that the variable-length kernel has no means for.
-_BEYOND_THE_KERNEL = ("softcap", "position_bias", "s_aux", "output_attentions")
-_row_lengths: ContextVar[list[int] | None] = ContextVar("row_lengths", default=None)
+# Options of an attention call that the operator has no means for.
+_BEYOND_THE_OPERATOR = ("softcap", "position_bias", "s_aux", "output_attentions")
+_pack: ContextVar[tuple[list[int], set[str]] | None] = ContextVar("pack", default=None)
 
 
-class _RowMasks(NamedTuple):
-    """Travels to the layers in place of a mask, and so reaches them again when they are recomputed."""
+@dataclass(frozen=True)
+class RowBounds:
+    """The rows of a pack. It travels to the layers in place of a mask, and so reaches them when they are recomputed."""
 
+    on_host: Tensor
+    on_device: Tensor
+    capability: Capability
+    # A sliding window's length, or 0.
+    window: int
+    # Whether rows need a mask that is neither causal nor a sliding window.
+    has_other_pattern: bool
+    # For `_attend_by_row`: the rows, what transformers asked of the mask function, and where to note why it ran.
     lengths: list[int]
-    # None where a row is plainly causal.
-    masks: list[Tensor | None]
+    request: dict[str, Any]
+    obstacles: set[str]
 
 
 def enable_packing(model: Any) -> str | None:
     """Prepare the model for packed rows, or say why it takes none. Other calls behave as before."""
     implementation = model.config._attn_implementation
-    if "flash" in implementation or "flex" in implementation:
-        # These find the rows from the positions by themselves.
+    # Flash and flex attention find the rows from the positions by themselves.
+    if implementation == _IMPLEMENTATION or "flash" in implementation or "flex" in implementation:
         return None
     if implementation != "sdpa" or not model._can_set_attn_implementation():
         return f"its {implementation} attention cannot be run row by row"
@@ -49,8 +59,12 @@ def enable_packing(model: Any) -> str | None:
 
 
 def disable_packing(model: Any) -> None:
-    if model.config._attn_implementation == _IMPLEMENTATION:
+    if _takes_bounds(model):
         model.set_attn_implementation("sdpa")
+
+
+def _takes_bounds(model: Any) -> bool:
+    return bool(model.config._attn_implementation == _IMPLEMENTATION)
 
 
 def packed_inputs(rows: list[list[int]]) -> dict[str, Tensor]:
@@ -61,66 +75,84 @@ def packed_inputs(rows: list[list[int]]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def rows_of(lengths: list[int] | None) -> Iterator[None]:
-    """Tell forward passes within the block where the rows of their packed input end."""
-    token = _row_lengths.set(lengths)
-    try:
+def rows_of(model: Any, lengths: list[int] | None, obstacles: set[str]) -> Iterator[None]:
+    """Tell the model's forward passes within the block how long the rows of their packed input are.
+
+    `obstacles` gains the reasons for which they do without `packed_attention`.
+    """
+    if lengths is None or not _takes_bounds(model):
+        obstacles.update([f"{model.config._attn_implementation} finds the rows by itself"] if lengths else [])
         yield
+        return
+    token = _pack.set((lengths, obstacles))
+    try:
+        with without_search_for_rows():
+            yield
     finally:
-        _row_lengths.reset(token)
+        _pack.reset(token)
+
+
+def is_from_reading_the_mask(error: Exception) -> bool:
+    """Whether the model's own code took `RowBounds` for a tensor, as one does that builds on its mask."""
+    return isinstance(error, TypeError | AttributeError) and RowBounds.__name__ in str(error)
 
 
 def _mask(**request: Any) -> Any:
-    lengths = _row_lengths.get()
-    if lengths is None:
+    if (pack := _pack.get()) is None:
         return sdpa_mask(**request)
-    window = request.get("local_size")
-
-    def row_mask(start: int, length: int) -> Tensor | None:
-        # `use_vmap` marks a pattern that the model has added to the causal one.
-        if (window is None or length < window) and not request.get("use_vmap"):
-            return None
-        span: dict[str, Any] = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
-        return sdpa_mask(**request | span | _ALWAYS_BUILD)
-
-    starts = accumulate(lengths, initial=0)
-    return _RowMasks(lengths, [row_mask(start, length) for start, length in zip(starts, lengths, strict=False)])
+    lengths, obstacles = pack
+    device, reach = torch.device(request["device"]), request.get("local_size") or 0
+    # From pinned memory, the copy does not wait for the device.
+    bounds = torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, pin_memory=device.type == "cuda")
+    is_chunked = reach == getattr(request["config"], "attention_chunk_size", None)
+    # `use_vmap` marks a pattern that the model has added to the causal one.
+    has_other_pattern = bool(request.get("use_vmap")) or (is_chunked and max(lengths) > reach)
+    on_device = bounds.to(device, non_blocking=True)
+    return RowBounds(bounds, on_device, capability_of(device), reach, has_other_pattern, lengths, request, obstacles)
 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _RowMasks):
+    if not isinstance(attention_mask, RowBounds):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
-    is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
-    is_plain = is_causal and all(mask is None for mask in attention_mask.masks) and not options.get("dropout")
-    has_extras = any(options.get(name) is not None and options[name] is not False for name in _BEYOND_THE_KERNEL)
-    if is_plain and not has_extras and _has_kernel(query, value, dtype):
-        starts, longest = _starts(tuple(attention_mask.lengths), query.device), max(attention_mask.lengths)
-        by_token = [states[0].transpose(0, 1).to(dtype) for states in (query, key, value)]
-        causal: dict[str, Any] = {"window_size": (-1, 0), "scale": options.get("scaling"), "enable_gqa": True}
-        output: Any = varlen_attn(by_token[0], by_token[1], by_token[2], starts, starts, longest, longest, **causal)
-        return output[None], None
-    pieces = (states.split(attention_mask.lengths, dim=2) for states in (query, key, value))
-    rows = zip(*pieces, attention_mask.masks, strict=True)
-    return torch.cat([sdpa_attention_forward(module, *row, **options)[0] for row in rows], dim=1), None
+    rows, device = attention_mask, query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    lack = kernel_obstacle(rows.capability, dtype, query.shape[-1], value.shape[-1])
+    if obstacle := lack or _model_obstacle(module, rows, options):
+        # Only flash attention shares keys among heads. Given fewer, a GPU's SDPA would keep each row's whole square.
+        repeats = query.shape[1] // key.shape[1] if lack and rows.capability else 1
+        return _attend_by_row(module, (query, key, value), rows, options, repeats, obstacle), None
+    by_token = [states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value)]
+    output, _ = packed_attention(*by_token, rows.on_host, rows.on_device, rows.window, options.get("scaling"))
+    return output[None], None
 
 
-def _has_kernel(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
-    """Flash attention's, in the sizes that it can run backward on every GPU from Ampere on."""
-    width = query.shape[-1]
-    return (
-        query.is_cuda
-        and dtype in (torch.bfloat16, torch.float16)
-        and width == value.shape[-1] <= 128
-        and width % 8 == 0
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+def _model_obstacle(module: nn.Module, rows: RowBounds, options: dict[str, Any]) -> str | None:
+    if options.get("dropout"):
+        return "the model has dropout in its attention"
+    if rows.has_other_pattern or options.get("is_causal") is False or not getattr(module, "is_causal", True):
+        return "the model's mask is neither causal nor a sliding window"
+    for name in _BEYOND_THE_OPERATOR:
+        if options.get(name) is not None and options[name] is not False:
+            return f"the model's attention takes {name}"
+    return None
 
 
-@lru_cache(maxsize=16)
-def _starts(lengths: tuple[int, ...], device: torch.device) -> Tensor:
-    """Cached, so that a micro-batch's layers share one copy to the device."""
-    return torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32).to(device, non_blocking=True)
+# Compiled, the loop would make a graph for each count of rows.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_by_row(
+    module: nn.Module, states: tuple[Tensor, ...], rows: RowBounds, options: dict[str, Any], repeats: int, reason: str
+) -> Tensor:
+    rows.obstacles.add(reason)
+    outputs = []
+    for query, key, value in zip(*(each.split(rows.lengths, dim=2) for each in states), strict=True):
+        length, mask = query.shape[2], None
+        if rows.has_other_pattern or 0 < rows.window < length:
+            alone: dict[str, Any] = {"q_length": length, "kv_length": length, "allow_is_causal_skip": False}
+            mask = sdpa_mask(**rows.request | alone)
+        elif use_gqa_in_sdpa(None, key, value):
+            # In the other cases the stock function repeats them itself.
+            key, value = repeat_kv(key, repeats), repeat_kv(value, repeats)
+        outputs.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
+    return torch.cat(outputs, dim=1)

@@ -80,6 +80,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
             "host_bytes": cluster.host_bytes,
         },
         "speed_basis": "calibrated" if cluster.is_calibrated else "datasheets",
+        "assumptions": predictor.assumptions(),
         "candidates": records,
         "refused": refusals,
         "would_fit": [] if best.fits else list(_remedies(predictor, is_open=given is None)),

@@ -1,48 +1,19 @@
 """The hardware that a plan is for: detected, or described in words."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import psutil
 import torch
 
 from ds_toolkit import hardware
 from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.planner.cards import DATASHEETS, PCIE4, UNNAMED, Datasheet, examined
+from ds_toolkit.rank_device import require_usable_gpus
 from ds_toolkit.settings import parse_size
 
 _GIB = 2**30
-
-
-class _Datasheet(NamedTuple):
-    gigabytes: int
-    # Dense TFLOP/s, with tensor cores for half precision.
-    fp32: float
-    half: float
-    # GB/s: of its memory, and one way to its neighbours in the usual server.
-    memory: float
-    link: float
-    generation: int
-
-
-_PCIE3, _PCIE4 = 16, 32
-_DATASHEETS = {
-    "T4": _Datasheet(16, 8.1, 65, 320, _PCIE3, 7),
-    "V100": _Datasheet(16, 15.7, 125, 900, 150, 7),
-    "TITANRTX": _Datasheet(24, 16.3, 130, 672, _PCIE3, 7),
-    "RTX3090": _Datasheet(24, 35.6, 71, 936, _PCIE4, 8),
-    "RTX4090": _Datasheet(24, 82.6, 165, 1008, _PCIE4, 8),
-    "A10": _Datasheet(24, 31.2, 125, 600, _PCIE4, 8),
-    "A6000": _Datasheet(48, 38.7, 155, 768, _PCIE4, 8),
-    "L4": _Datasheet(24, 30.3, 121, 300, _PCIE4, 8),
-    "L40S": _Datasheet(48, 91.6, 362, 864, _PCIE4, 8),
-    "A100": _Datasheet(40, 19.5, 312, 1555, 300, 8),
-    "H100": _Datasheet(80, 67, 989, 3350, 450, 9),
-    "H200": _Datasheet(140, 67, 989, 4800, 450, 9),
-}
-# What stands in for a card that is known by its size alone.
-_UNNAMED = "A10"
-_LINKS = {"nvlink": 300, "pcie": _PCIE4, "infiniband": 25, "ethernet": 1.25}
+_LINKS = {"nvlink": 300, "pcie": PCIE4, "infiniband": 25, "ethernet": 1.25}
 # Assumed: the share of a datasheet's rates that large products and collectives reach, and a plain server core.
 _REACHED = 0.7
 _CORE_FLOPS, _CORE_BANDWIDTH, _GLOO_BANDWIDTH = 50e9, 10e9, 1e9
@@ -57,6 +28,11 @@ class Device:
     memory_bandwidth: float
     # CUDA's major compute capability, or 0 for a CPU rank.
     generation: int = 0
+    # Bytes a second to a neighbour, and to the farthest of several.
+    link: float = _GLOO_BANDWIDTH
+    far_link: float = _GLOO_BANDWIDTH
+    # What is not known of it, in words, by "rates" or "link".
+    guesses: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -70,6 +46,12 @@ class Cluster:
     link: float
     network: float = _LINKS["infiniband"] * 1e9 * _REACHED
     is_calibrated: bool = False
+    # As a device's, and also by "host".
+    guesses: dict[str, str] = field(default_factory=dict)
+
+    def knowing(self, subject: str, **values: Any) -> "Cluster":
+        """With figures that replace a guess."""
+        return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 
     @property
     def on_gpus(self) -> bool:
@@ -94,36 +76,39 @@ class Cluster:
             for device, measured in zip(self.devices, survey["devices"], strict=True)
         ]
         link = survey["interconnect"]["bytes_per_second"] if survey["interconnect"] else self.link
-        return replace(self, devices=devices, link=link, is_calibrated=True)
+        return self.knowing("rates", devices=devices, is_calibrated=True).knowing("link", link=link)
 
 
-def _gpu(name: str, sheet: _Datasheet, memory_bytes: int) -> Device:
+def _gpu(name: str, sheet: Datasheet, memory_bytes: int, guesses: dict[str, str]) -> Device:
     rates = {"fp32": sheet.fp32, "bf16": sheet.half if sheet.generation > 7 else sheet.fp32, "fp16": sheet.half}
     flops = {precision: rate * 1e12 * _REACHED for precision, rate in rates.items()}
-    return Device(name, memory_bytes, flops, sheet.memory * 1e9 * _REACHED, sheet.generation)
-
-
-def _sheet_of(name: str) -> _Datasheet:
-    named = (key for key in _DATASHEETS if re.search(r"\W?".join(key) + r"(?!\d)", name.upper()))
-    return _DATASHEETS[max(named, key=len, default=_UNNAMED)]
+    memory, link, far_link = (
+        rate * 1e9 * _REACHED for rate in (sheet.memory, sheet.link, sheet.far_link or sheet.link)
+    )
+    return Device(name, memory_bytes, flops, memory, sheet.generation, link, far_link, guesses)
 
 
 def detected_device(device: torch.device, local_ranks: int, threads: int) -> Device:
     name, memory = hardware.device_name(device), hardware.memory_bytes(device, local_ranks)
     if device.type == "cuda":
-        return _gpu(name, _sheet_of(name)._replace(generation=torch.cuda.get_device_capability(device)[0]), memory)
+        sheet, guesses = examined(device)
+        return _gpu(name, sheet, memory, guesses)
     rate = _CORE_FLOPS * threads
     return Device(name, memory, {"fp32": rate, "bf16": rate / 2, "fp16": rate / 2}, _CORE_BANDWIDTH * threads**0.5)
 
 
 def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None) -> Cluster:
-    link = min(_sheet_of(device.name).link for device in devices) * 1e9 * _REACHED
-    host = host_bytes or int(psutil.virtual_memory().total)
-    return Cluster(devices, nodes, host, link if devices[0].generation else _GLOO_BANDWIDTH)
+    per_node = len(devices) // nodes
+    link = min(device.link if per_node <= 2 else device.far_link for device in devices)
+    guesses = {subject: text for device in devices for subject, text in device.guesses.items()}
+    cluster = Cluster(devices, nodes, host_bytes or hardware.host_bytes(), link, guesses=guesses)
+    return cluster if per_node > 1 else cluster.knowing("link")
 
 
 def this_machine(count: int | None, use_cpu: bool) -> Cluster:
     """All its GPUs unless `count` says fewer, or else CPU ranks."""
+    if not use_cpu:
+        require_usable_gpus(count)
     gpus = [] if use_cpu else hardware.visible_gpus()
     if gpus and (count or 0) > len(gpus):
         raise UserError(f"--devices is {count}, and {len(gpus)} GPUs are visible. Describe others with --gpus.")
@@ -143,15 +128,19 @@ def described(text: str, nodes: int) -> Cluster:
         if not parts or not (parts[2] or parts[3]) or not int(parts[1] or 1):
             raise UserError(f"--gpus has {entry!r}. Write it as 8xV100-16GB, 4xA100 or 8GB,24GB.")
         name = (parts[2] or "").replace(" ", "")
-        if name and name not in _DATASHEETS:
+        if name and name not in DATASHEETS:
             raise UserError(
-                f"There is no datasheet of {name}.{suggestion(name, _DATASHEETS)} Give its size alone, such as "
-                f"2x24GB, or one of {', '.join(_DATASHEETS)}."
+                f"There is no datasheet of {name}.{suggestion(name, DATASHEETS)} Give its size alone, such as "
+                f"2x24GB, or one of {', '.join(DATASHEETS)}."
             )
-        sheet = _DATASHEETS[name or _UNNAMED]
+        sheet = DATASHEETS[name or UNNAMED]
         memory = parse_size(parts[3], "--gpus") if parts[3] else sheet.gigabytes * _GIB
-        devices += [_gpu(name or "GPU", sheet, memory)] * int(parts[1] or 1)
-    return cluster_of(devices * nodes, nodes, max(64 * _GIB, 2 * sum(device.memory_bytes for device in devices)))
+        guesses = {"link": f"the GPUs are linked at {sheet.link:.0f} GB/s (--interconnect)"}
+        guesses |= {} if name else {"rates": f"a GPU given by its size is as fast as an {UNNAMED}"}
+        devices += [_gpu(name or "GPU", sheet, memory, guesses)] * int(parts[1] or 1)
+    cluster = cluster_of(devices * nodes, nodes, max(64 * _GIB, 2 * sum(device.memory_bytes for device in devices)))
+    host = f"a node has {cluster.host_bytes // _GIB} GB of host memory (--host_memory)"
+    return replace(cluster, guesses=cluster.guesses | {"host": host})
 
 
 def parse_link(text: str, flag: str) -> float:

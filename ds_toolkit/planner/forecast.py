@@ -21,7 +21,8 @@ from ds_toolkit.report import words
 class Forecast:
     candidate: Candidate
     # Why --strategy auto chose it.
-    reason: str | None = None
+    reason: str | None
+    assumptions: list[str]
 
     def beside(self, measured_peak_bytes: int) -> dict[str, object]:
         return {
@@ -31,6 +32,7 @@ class Forecast:
             "predicted_to_fit": self.candidate.fits,
             "predicted_tokens_per_second": self.candidate.tokens_per_second,
             "reason": self.reason,
+            "assumptions": self.assumptions,
         }
 
 
@@ -38,6 +40,7 @@ def running_cluster(job: Job) -> Cluster:
     """Numbered as ranks are, stage by stage, even where one rank has several devices."""
     world = job.world
     own = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
+    own = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in own]
     by_rank, hosts = zip(*world.gather((own, socket.gethostname())), strict=True)
     return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
 
@@ -57,8 +60,10 @@ def settle(
         try:
             if is_automatic:
                 # From the run's first step, so that the same command chooses the same after a restart.
-                return Forecast(*automatic(Predictor(replace(job, resumed=None), cluster)))
-            return Forecast(Predictor(job, cluster).predict(job.strategy, job.settings, template))
+                predictor = Predictor(replace(job, resumed=None), cluster)
+                return Forecast(*automatic(predictor), predictor.assumptions())
+            predictor = Predictor(job, cluster)
+            return Forecast(predictor.predict(job.strategy, job.settings, template), None, predictor.assumptions())
         except Exception as error:
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
@@ -72,7 +77,7 @@ def settle(
         return job, template, None
     chosen = forecast.candidate
     if forecast.reason:
-        notify(forecast.reason)
+        notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
         job, template = (
             placed(replace(job, strategy=chosen.strategy, settings=chosen.settings)),
             generate(chosen.strategy),

@@ -1,6 +1,7 @@
 """What a GPU's kernels keep for the backward pass, where that differs from the CPU's on which models are traced."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -9,11 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ds_toolkit.models import packing
 
-def gpu_kernels(generation: int) -> AbstractContextManager[Any]:
+
+@contextmanager
+def gpu_kernels(generation: int) -> Iterator[None]:
     """Patched in, since a function mode would be off while a block is recomputed."""
     attention = partial(_attention, has_flash=generation >= 8)
-    return patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout)
+    with (
+        patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
+        patch.object(packing, "capability_of", lambda _device: (generation, 0)),
+    ):
+        yield
 
 
 def _attention(

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.engines.job import Job
+from ds_toolkit.models.blocks import stacks_of
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.skeleton import separate_aliases, skeleton
@@ -92,16 +93,8 @@ def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
     return list(weights.values())
 
 
-def _stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
-    stacks: dict[str, nn.ModuleList] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{outer}.") for outer in stacks):
-            stacks[path] = module
-    return stacks
-
-
 def block_paths(model: nn.Module) -> list[str]:
-    return [f"{path}.{index}" for path, stack in _stacks(model).items() for index in range(len(stack))]
+    return [f"{path}.{index}" for path, stack in stacks_of(model).items() for index in range(len(stack))]
 
 
 def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
@@ -121,7 +114,7 @@ def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
 
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
     """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
-    stacks, spared = _stacks(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
+    stacks, spared = stacks_of(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
     chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}
     stand_ins = {
         f"{path}.{at}": f"{path}.{other}" for path, others in chosen.items() for at, other in enumerate(others)
@@ -130,7 +123,7 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
     left_out = [block for path, stack in stacks.items() for block in stack[max(chosen[path]) + 1 :]]
     small = copy.deepcopy(model, {id(block): block for block in left_out})
     base = base_model(small)
-    for path, stack in _stacks(base).items():
+    for path, stack in stacks_of(base).items():
         del stack[max(chosen[path]) + 1 :]
     separate_aliases(base)
     base.config.use_cache = False

@@ -112,6 +112,11 @@ class Predictor:
         other.tracer = self.tracer
         return other
 
+    def assumptions(self) -> list[str]:
+        """What the predictions take for granted, as clauses."""
+        flag = self.job.settings.kernel_flag
+        return [*self.cluster.guesses.values(), *[f"{flag}, which is not modelled, changes nothing"] * bool(flag)]
+
     def parameters(self) -> int:
         return sum(
             weight.elements for weight in self._case(PRESETS["single"], self.job.settings, None).timeline.weights

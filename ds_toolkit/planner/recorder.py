@@ -112,7 +112,7 @@ class Recorder(TorchDispatchMode):
             result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
         else:
             result = func(*args, **(kwargs or {}))
-        if func.namespace != "aten":
+        if func.namespace not in ("aten", "ds_toolkit"):
             return result
         is_loss = self._is_in_head and not self._is_backward
         self.entries.append(Amount(OPERATORS, 1))

@@ -1,9 +1,9 @@
 """A trace, stretched to the whole model and to one micro-batch's shape."""
 
 from collections.abc import Container
-from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -48,6 +48,14 @@ class Timeline:
         self.forward, self.backward = self._moments("forward"), self._moments("backward")
         self._amounts = [np.array(span.amounts, dtype=np.float64).reshape(-1, 3) for span in trace.spans]
         self.costs = cache(self._costs)
+
+    @cached_property
+    def owners(self) -> dict[int, int]:
+        """The block of each weight that lies in exactly one."""
+        numbers = {path: number for number, path in enumerate(self.blocks)}
+        paths = (list(accumulate(weight.names[0].split("."), "{}.{}".format)) for weight in self.weights)
+        found = ((index, numbers[path]) for index, above in enumerate(paths) for path in above if path in numbers)
+        return {index: number for index, number in found if len(self.weights[index].names) == 1}
 
     def _moments(self, direction: str) -> list[Moment]:
         indices = {name: index for index, weight in enumerate(self.weights) for name in weight.names}
@@ -101,11 +109,13 @@ class Share:
     # The blocks at which a pass enters from, and leaves for, another device.
     entry: int | None = None
     exit: int | None = None
+    # For the weights within blocks, the block.
+    owners: dict[int, int] = field(default_factory=dict)
 
 
 def share_of(timeline: Timeline, blocks: Container[int] | None = None, weights: Container[int] | None = None) -> Share:
     if blocks is None or weights is None:
-        return Share(timeline.forward, timeline.backward, dict(enumerate(timeline.weights)))
+        return Share(timeline.forward, timeline.backward, dict(enumerate(timeline.weights)), owners=timeline.owners)
     forward, backward = ([m for m in moments if m.block in blocks] for moments in (timeline.forward, timeline.backward))
     held = {index: weight for index, weight in enumerate(timeline.weights) if index in weights}
     after = forward[-1].block + 1

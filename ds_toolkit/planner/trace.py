@@ -146,7 +146,7 @@ class Tracer:
 def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) -> tuple[list[Any], Any]:
     """The pass's entries, and the terms of its shape."""
     model, base = task.model.train(), base_model(task.model)
-    # Attention runs row by row in a pack, so another count of rows would be other operators.
+    # Attention may run row by row in a pack, so another count of rows would be other operators.
     count = _PASSES[0].rows if task.packs else sizes.rows
     target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
     batch, head = task.probe_batch(count, sizes.source, target), None

@@ -36,6 +36,7 @@ def describe(plan: dict[str, Any]) -> str:
             ]
         ),
         *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
+        *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         "",
     ]
     if candidates[0]["fits"]:

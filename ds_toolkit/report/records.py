@@ -52,7 +52,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 
 def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[str, int]]) -> dict[str, Any]:
-    job, meter = trainer.job, trainer.meter
+    job, meter, fast_paths = trainer.job, trainer.meter, trainer.fast_paths()
     arguments = trainer.args.to_dict()
     splits = {"train": job.train, "validation": job.validation, "test": job.test}
     return {
@@ -72,8 +72,10 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
         "data": {split: _data_record(rows) for split, rows in splits.items() if rows is not None},
-        "fast_paths": job.task.fast_paths(),
-        "training": asdict(meter.total) | {"tokens_per_second": meter.steady.tokens_per_second},
+        "fast_paths": {name: obstacle is None for name, obstacle in fast_paths.items()},
+        "fast_paths_off": {name: obstacle for name, obstacle in fast_paths.items() if obstacle},
+        "training": asdict(meter.total)
+        | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
         "evaluations": evaluation_entries(trainer.state.log_history),
         "ranks": ranks,
     }

@@ -13,6 +13,9 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.world import World
 
+# By fast path: why it is off, or None where it is on.
+Obstacles = dict[str, str | None]
+
 
 class Task(ABC):
     name: ClassVar[str]
@@ -23,6 +26,8 @@ class Task(ABC):
     has_loss_pass: ClassVar[bool] = False
     # Whether stages and tensor shards can hold its model.
     can_be_split: ClassVar[bool] = True
+    # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
+    reads_through_user_code: ClassVar[bool] = False
     # Whether `collate` lays rows end to end. It is settled by `verify`.
     packs: bool = False
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
@@ -35,6 +40,8 @@ class Task(ABC):
         """A task may settle both further, and the job then takes them from it."""
         self.source, self.settings = source, settings
         self.notices: list[str] = []
+        # As `verify` found them. All ranks must find the same.
+        self.obstacles: Obstacles = {}
 
     @property
     @abstractmethod
@@ -75,9 +82,9 @@ class Task(ABC):
         """A prediction as users get it, under `prediction` and perhaps other names."""
         return {"prediction": prediction}
 
-    def fast_paths(self) -> dict[str, bool]:
-        """What `verify` kept, for the run's record."""
-        return {}
+    def fast_paths(self) -> Obstacles:
+        """The task's fast paths as the passes so far have taken them, for the run's record."""
+        return self.obstacles
 
     def facts(self) -> dict[str, str]:
         """For the run's header."""

@@ -11,8 +11,8 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.shapes import CHAT
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.packing import disable_packing, enable_packing, packed_inputs, rows_of
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.packing import disable_packing, enable_packing, is_from_reading_the_mask, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
@@ -133,18 +133,22 @@ class CausalLM(LanguageModelTask):
             raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
 
         obstacle = enable_packing(model) or self._packing_fault(first, other, second, alone)
-        self.packs = obstacle is None
+        self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
         if obstacle:
             disable_packing(model)
             notices.append(f"Rows are length-sorted and padded, not packed: {obstacle}.")
+        elif device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
+            notices.append(f"Attention runs without the variable-length kernel: {slower}.")
         return notices
 
     def _packing_fault(self, first: list[int], other: list[int], second: list[int], alone: Tensor) -> str | None:
         try:
-            with rows_of([len(first), len(second)]):
+            with rows_of(self.model, [len(first), len(second)], self.attention_obstacles):
                 packed, repacked = (self._logits(packed_inputs([lead, second]))[len(lead) :] for lead in (first, other))
-        except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
-            return f"the model fails on a packed sequence ({first_line(error)})"
+        except Exception as error:
+            if not is_from_reading_the_mask(error):
+                raise
+            return "the model's layers compute with the attention mask"
         if self._differ(packed, repacked, coarse_tolerance=1e-2):
             return "packed rows would see each other"
         # Other shapes run other kernels, so this comparison has more rounding in it than the one above.

@@ -15,12 +15,13 @@ from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask, padded
 from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
 
@@ -46,6 +47,8 @@ class LanguageModelTask(TextTask):
         self.generation_config = _read_generation_config(settings.generation_config)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
+        self.obstacles["packed_rows"] = "an encoder-decoder's rows are padded"
+        self.attention_obstacles: set[str] = set()
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -74,7 +77,7 @@ class LanguageModelTask(TextTask):
 
     def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
         wanted = self._supervision(batch, self.settings.label_smoothing_factor if training else 0.0)
-        with rows_of(batch.get("row_lengths")):
+        with rows_of(self.model, batch.get("row_lengths"), self.attention_obstacles):
             if self.tail is None:
                 loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
             else:
@@ -107,7 +110,7 @@ class LanguageModelTask(TextTask):
         alone = sum(float(self.summed_loss(model, self.collate([row]), training=False)) for row in rows)
         self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
-        obstacle = self._try_chunking(batch, expected)
+        self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, expected)
         if obstacle is None:
             return []
         self.tail = None
@@ -133,16 +136,14 @@ class LanguageModelTask(TextTask):
         self.tail = record_tail(self.model, head, self.model_inputs(self.collate([self.probe_row(3)])))
         if self.tail is None:
             return "what the model does after its output head cannot be done in chunks"
-        try:
-            found = float(self.summed_loss(self.model, batch, training=False))
-        except (RuntimeError, IndexError, ValueError) as error:
-            return f"the chunked loss failed ({first_line(error)})"
+        found = float(self.summed_loss(self.model, batch, training=False))
         if not abs(found - expected) <= (5e-3 if self.is_rounded_coarsely else 1e-5) * expected:
             return "the chunked loss differs from the model's own"
         return None
 
-    def fast_paths(self) -> dict[str, bool]:
-        return {"chunked_loss": self.tail is not None, "packed_rows": self.packs}
+    def fast_paths(self) -> Obstacles:
+        attention = "; ".join(sorted(self.attention_obstacles)) if self.packs else "rows are not packed"
+        return self.obstacles | {"packed_attention": attention or None}
 
     def search_config(self, beams: int | None = None) -> Any:
         """For evaluation, where search is deterministic unless the user's generation config samples."""

@@ -27,7 +27,7 @@ _PROBED_ROWS = 8
 class ModuleTask(Task):
     name = "a plain module"
     can_be_split = False
-    has_loss_pass = True
+    has_loss_pass = reads_through_user_code = True
 
     def __init__(self, model: nn.Module, loss: Function, metrics: Mapping[str, Function], settings: Settings) -> None:
         # DeepSpeed's buckets are sized by a transformer's block, of 12 h^2 parameters. Here that is the whole model.

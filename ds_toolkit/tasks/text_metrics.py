@@ -2,11 +2,19 @@
 
 from statistics import fmean
 
+from ds_toolkit.errors import require_extra
+
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 NAMES = ("rougeL", "bleu", "rouge1", "rouge2")
 
 
+def require_metrics() -> None:
+    for module in ("rouge_score", "sacrebleu"):
+        require_extra(module, "metrics", "Scoring generated text")
+
+
 def rouge_and_bleu(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
+    require_metrics()
     # Imported here, because NLTK takes a second that most runs need not spend.
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer

@@ -1,11 +1,17 @@
 """ZeRO-3, after DeepSpeed's `stage3.py`."""
 
+from collections import Counter
+from collections.abc import Hashable
+
 from ds_toolkit.planner.holders.base import NORM_WIDTH, Holder
 from ds_toolkit.planner.timeline import Moment, Share
 
 
 class Zero3(Holder):
-    """Prefetching runs ahead until `stage3_max_live_parameters` are whole, and each goes after its last use."""
+    """Prefetching runs ahead until `stage3_max_live_parameters` are whole, and each unit goes after its last use.
+
+    A unit is a block's weights, or one weight outside the blocks.
+    """
 
     def start(self, share: Share) -> float:
         setup, strategy, ranks = self.setup, self.setup.strategy, self.setup.replicas
@@ -13,17 +19,21 @@ class Zero3(Holder):
         threshold = setup.size("stage3_param_persistence_threshold")
         self.passing = {index for index, count in self.elements.items() if count > threshold}
         moments = [*share.forward, *share.backward]
-        self.last_use = {each.weight: at for at, each in enumerate(moments) if each.weight in self.passing}
+        self.units = {i: ("block", share.owners[i]) if i in share.owners else i for i in self.passing}
+        self.unit_bytes: Counter[Hashable] = Counter()
+        for index, unit in self.units.items():
+            self.unit_bytes[unit] += self.bytes[index]
+        self.last_use = {self._unit(each.weight): at for at, each in enumerate(moments) if each.weight in self.units}
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
         self.stays_whole = setup.gathers_once(sum(self.elements.values()))
         # A run's very first pass only records the order.
-        self.unpacking: dict[int, float] = {}
+        self.unpacking: dict[int, list[float]] = {}
         if ranks > 1 and (self.has_stepped or not self.stays_whole):
             self.unpacking = self._prefetches(share.forward, 0)
         if ranks > 1 and not self.stays_whole:
             self.unpacking |= self._prefetches(share.backward, len(share.forward))
         self.wanted = self.gathered = self.filled = 0.0
-        self.finished: list[int] = []
+        self.finished = 0.0
         self.bucket: list[int] = []
 
         shards = sum(self.bytes.values()) / ranks
@@ -54,6 +64,9 @@ class Zero3(Holder):
             ) * self.width - shards
         return 0
 
+    def _unit(self, weight: int | None) -> Hashable:
+        return None if weight is None else self.units.get(weight)
+
     def _sub_group(self) -> float:
         """The largest. A group is closed by the parameter that fills it."""
         largest = size = 0.0
@@ -63,29 +76,30 @@ class Zero3(Holder):
             largest = max(largest, size)
         return largest
 
-    def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, float]:
+    def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
         """Bytes that come and go, by moment.
 
-        Parameters that were prefetched together are copied out of one buffer at the first use of any, and the buffer
-        goes at the first use of the last.
+        Parameters that were fetched together are copied out of one buffer at the first use of any, and the buffer
+        goes at the first use of the last unit.
         """
-        first_use: dict[int, int] = {}
+        first_use: dict[Hashable, int] = {}
         for at, moment in enumerate(moments, offset):
-            if moment.weight is not None and moment.weight in self.passing:
-                first_use.setdefault(moment.weight, at)
-        buckets: list[list[int]] = []
-        # The pass's first parameter is fetched alone.
-        filled = capacity = self.setup.size("stage3_prefetch_bucket_size")
-        for weight in list(first_use)[1:]:
+            if moment.weight is not None and moment.weight in self.units:
+                first_use.setdefault(self.units[moment.weight], at)
+        buckets: list[list[Hashable]] = []
+        # The pass's first unit is fetched alone.
+        filled = capacity = self.setup.size("stage3_prefetch_bucket_size") * self.width
+        for unit in first_use:
             if filled >= capacity:
+                filled = 0 if buckets else capacity
                 buckets.append([])
-                filled = 0
-            buckets[-1].append(weight)
-            filled += self.elements[weight]
-        changes: dict[int, float] = {}
-        for bucket in (bucket for bucket in buckets if len(bucket) > 1):
-            size = sum(self.bytes[weight] for weight in bucket)
-            changes |= {first_use[bucket[0]]: size, first_use[bucket[-1]]: -size}
+            buckets[-1].append(unit)
+            filled += self.unit_bytes[unit]
+        changes: dict[int, list[float]] = {}
+        for bucket in (bucket for bucket in buckets if len(bucket) > 1 or not isinstance(bucket[0], int)):
+            size = sum(self.unit_bytes[unit] for unit in bucket)
+            changes.setdefault(first_use[bucket[0]], []).append(size)
+            changes.setdefault(first_use[bucket[-1]], []).append(-size)
         return changes
 
     def _gather(self, size: float) -> None:
@@ -93,14 +107,16 @@ class Zero3(Holder):
         self.gathered = size
 
     def begin_forward(self) -> None:
-        self.wanted, self.finished = sum(self.bytes[index] for index in self.passing if index in self.last_use), []
+        self.wanted, self.finished = sum(self.unit_bytes[unit] for unit in self.last_use), 0
 
     def use(self, weight: int, moment: int) -> None:
-        self.wanted -= sum(self.bytes[index] for index in self.finished)
-        is_released = self.last_use.get(weight) == moment and (self.is_last or not self.stays_whole)
-        self.finished = [weight] * is_released
-        self._gather(max(min(self.wanted, self.live_limit), self.bytes[weight] * (weight in self.passing)))
-        self.tally.add("buffers", self.unpacking.get(moment, 0))
+        unit = self._unit(weight)
+        self.wanted -= self.finished
+        is_released = self.last_use.get(unit) == moment and (self.is_last or not self.stays_whole)
+        self.finished = self.unit_bytes[unit] * is_released
+        self._gather(max(min(self.wanted, self.live_limit), self.unit_bytes[unit]))
+        for size in self.unpacking.get(moment, ()):
+            self.tally.add("buffers", size)
 
     def gradient(self, weight: int) -> None:
         self.tally.add("gradients", self.bytes[weight])

@@ -1,0 +1,85 @@
+"""The kernels that training passes run with: the model's own, compiled blocks, or Liger's."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from ds_toolkit.engines.job import Job
+from ds_toolkit.models.blocks import blocks_of
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.compiled import CompiledBlocks, require_compiler
+from ds_toolkit.models.liger import LigerKernels, liger_obstacle, require_liger
+from ds_toolkit.settings import Settings
+from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.text import TextTask
+
+NO_BLOCKS = "the model is not made of transformers' blocks"
+_PROBED_TOKENS = 12
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """cuDNN, SDPA's first choice from Hopper on, builds a plan for each shape, and here shapes hardly ever repeat."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def require_kernels(settings: Settings, device: torch.device) -> None:
+    """Refuse the flags that this machine cannot honour, before any weights load."""
+    if settings.torch_compile and settings.do_train:
+        require_compiler(device)
+    if settings.use_liger_kernel and settings.do_train:
+        require_liger(device)
+
+
+class Kernels:
+    """What --torch_compile and --use_liger_kernel change in a model. `choose` settles it, and `applied` turns it on."""
+
+    def __init__(self) -> None:
+        self.obstacles: Obstacles = {
+            "torch_compile": "--torch_compile was not given",
+            "liger_kernels": "--use_liger_kernel was not given",
+        }
+        self._chosen: CompiledBlocks | LigerKernels | None = None
+
+    def choose(self, job: Job, model: nn.Module) -> list[str]:
+        """On all ranks together, once the task has verified the model. Returns notices."""
+        if job.settings.torch_compile:
+            blocks = blocks_of(model)
+            self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
+            self.obstacles["torch_compile"] = None if blocks else NO_BLOCKS
+            return [] if blocks else [f"Nothing is compiled: {NO_BLOCKS}."]
+        if job.settings.use_liger_kernel:
+            self.obstacles["liger_kernels"] = obstacle = self._try_liger(job, model)
+            return [f"Training without Liger's kernels: {obstacle}."] if obstacle else []
+        return []
+
+    def applied(self) -> AbstractContextManager[None]:
+        return self._chosen.applied() if self._chosen else nullcontext()
+
+    def _try_liger(self, job: Job, model: nn.Module) -> str | None:
+        task = job.task
+        if not (isinstance(task, TextTask) and blocks_of(model)):
+            return NO_BLOCKS
+        if obstacle := liger_obstacle(base_model(model)):
+            return obstacle
+        kernels, expected = LigerKernels(base_model(model)), _last_states(task)
+        with kernels.applied():
+            found = _last_states(task)
+        is_close = (found - expected).norm() <= (5e-2 if task.is_rounded_coarsely else 1e-4) * expected.norm()
+        if not all(job.world.gather(bool(is_close))):
+            return "with them the model computes something else"
+        self._chosen = kernels
+        return None
+
+
+def _last_states(task: TextTask) -> Tensor:
+    """What the model's body makes of a made-up row. An untrained head's loss would hide a difference in it."""
+    outputs: list[Any] = []
+    base = base_model(task.model)
+    with base.base_model.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        task.summed_loss(task.model, task.probe_batch(1, _PROBED_TOKENS, 0), training=False)
+    states: Tensor = tree_leaves(outputs)[0].float()
+    return states

@@ -1,0 +1,101 @@
+"""Which build of torch suits this machine's driver and GPUs. It needs no torch, since `make install` asks first."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Capability = tuple[int, int]
+# The version that is installed where none suits, and the range that is kept.
+NEWEST, SUPPORTED = "2.13.0", ((2, 11), (2, 13))
+# By CUDA's major version. Within one, a build also runs on drivers for earlier minor versions.
+_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
+_ANSWER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Gpus:
+    driver: str
+    capabilities: tuple[Capability, ...]
+
+
+class Build(NamedTuple):
+    version: str
+    # None for a build for CPUs only.
+    cuda: str | None
+    # As torch lists them: "sm_80" for machine code, "compute_90" for code that a driver compiles for later cards.
+    architectures: Sequence[str]
+
+
+# By the names that torch publishes them under. pip takes the first unless it is told otherwise.
+BUILDS = {
+    "cu130": Build(NEWEST, "13.0", [f"sm_{number}" for number in (75, 80, 86, 90, 100, 120)]),
+    "cu126": Build(NEWEST, "12.6", [f"sm_{number}" for number in (50, 60, 70, 75, 80, 86, 90)]),
+}
+DEFAULT_BUILD = next(iter(BUILDS))
+
+
+def machine_gpus() -> Gpus | None:
+    """What the driver reports, whether or not torch can use it. None where there is no GPU."""
+    if not (drivers := _query("driver_version")):
+        return None
+    # A driver that cannot tell the capability is older than any build here.
+    pairs = (text.partition(".") for text in _query("compute_cap"))
+    return Gpus(drivers[0], tuple((int(major), int(minor)) for major, dot, minor in pairs if dot))
+
+
+def _query(field: str) -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_ANSWER_SECONDS)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+def are_hidden() -> bool:
+    """Whether the user has asked CUDA to see no GPU."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+
+
+def has_kernels(build: Build, capability: Capability) -> bool:
+    """Machine code runs on later cards of its major version only."""
+    for kind, _, digits in (name.rstrip("af").partition("_") for name in build.architectures):
+        built = divmod(int(digits), 10)
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return True
+    return False
+
+
+def mismatch(build: Build, gpus: Gpus) -> str | None:
+    """Why this build cannot use these GPUs, if it cannot."""
+    if build.cuda is None:
+        return f"This machine has GPUs (driver {gpus.driver}), but torch {build.version} is built for CPUs only"
+    name = f"torch {build.version} for CUDA {build.cuda}"
+    least = _LEAST_DRIVER.get(int(build.cuda.partition(".")[0]), 0)
+    if int(gpus.driver.partition(".")[0]) < least:
+        return f"The NVIDIA driver is {gpus.driver}, and {name} needs {least} or later"
+    for major, minor in gpus.capabilities:
+        if not has_kernels(build, (major, minor)):
+            return f"{name} has no kernels for a GPU of compute capability {major}.{minor}"
+    return None
+
+
+def suitable_build(gpus: Gpus) -> str | None:
+    return next((name for name, build in BUILDS.items() if not mismatch(build, gpus)), None)
+
+
+def install_commands(name: str) -> list[list[str]]:
+    """For the active environment. uv knows where each build is published."""
+    by_uv = ["uv", "pip", "install", "--reinstall-package", "torch", "--torch-backend", name, f"torch=={NEWEST}"]
+    return [["pip", "install", "uv"], by_uv]
+
+
+def remedy(gpus: Gpus) -> str:
+    if name := suitable_build(gpus):
+        return f"Run `{' && '.join(map(' '.join, install_commands(name)))}`"
+    newest = str(max(_LEAST_DRIVER.values()))
+    if suitable_build(Gpus(newest, gpus.capabilities)):
+        return f"Update the driver to {newest} or later"
+    return "Install a torch that is built for these GPUs"
