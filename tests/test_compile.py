@@ -96,7 +96,12 @@ def test_a_run_resumes_with_and_without_compiling(starts_compiled, job, tmp_path
     ("is_compiled", "lora_rank"), [(False, 0), (False, 4), exhaustive(True, 0), exhaustive(True, 4)]
 )
 def test_zero3_gathers_a_block_at_once_and_frees_it(is_compiled, lora_rank, job, tmp_path):
-    values = job(num_hidden_layers=4)[0] | {"deepspeed": shipped_config("zero3", tmp_path), "max_steps": 3}
+    """A block has 7,744 parameters, so that prefetching by size alone would cut through each."""
+    sizes = {"param_persistence_threshold": 0, "max_reuse_distance": 0, "prefetch_bucket_size": 3000}
+    sizes["max_live_parameters"] = 20_000
+    zero = {"stage": 3} | {f"stage3_{name}": size for name, size in sizes.items()}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    values = job(num_hidden_layers=4)[0] | {"deepspeed": tmp_path / "ds.json", "max_steps": 3}
     values |= {"torch_compile": is_compiled, "lora_rank": lora_rank}
     flags = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
     out = on_ranks(probes.block_gathers, [flags], ranks=2, timeout=400).succeeded().out
@@ -116,7 +121,7 @@ def test_zero3_gathers_a_block_at_once_and_frees_it(is_compiled, lora_rank, job,
 )
 @slow
 def test_what_cannot_be_honoured_is_refused(flags, phrase, job):
-    toolkit("train", ranks=2, **job()[0], **flags).refused(phrase)
+    toolkit("train", **job()[0], **flags).refused(phrase)
 
 
 @slow

@@ -116,6 +116,34 @@ def test_in_a_container_only_a_lone_process_is_taken_for_this_one(sizes, expecte
     assert nvml.process_bytes(FIRST) == expected
 
 
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [([], (32e9, 0, False)), (["bus1"] * 12, (32e9, 300e9, True)), ([None] * 18, (32e9, 450e9, False))],
+)
+def test_links_are_pcie_a_bridge_or_a_switch(ends, expected, driver, monkeypatch):
+    def state(_handle, link):
+        if link >= len(ends):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT if ends else pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return pynvml.NVML_FEATURE_ENABLED
+
+    kinds = pynvml.NVML_NVLINK_DEVICE_TYPE_GPU, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+    for name, function in {
+        "MaxPcieLinkGeneration": lambda _: 4,
+        "MaxPcieLinkWidth": lambda _: 16,
+        "NvLinkState": state,
+        "NvLinkRemoteDeviceType": lambda _, link: kinds[ends[link] is None],
+        "NvLinkRemotePciInfo": lambda _, link: SimpleNamespace(busId=ends[link]),
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", function)
+    assert nvml.links(FIRST) == expected
+
+
+def test_memory_bandwidth_is_an_h100s_from_its_clock_and_bus(driver, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxClockInfo", lambda _, kind: {pynvml.NVML_CLOCK_MEM: 2619}[kind])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryBusWidth", lambda _: 5120)
+    assert nvml.memory_bandwidth(FIRST) == pytest.approx(3350e9, rel=0.01)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
