@@ -8,7 +8,8 @@ import pytest
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
-from ds_toolkit.planner.cluster import _DATASHEETS, _sheet_of, described, parse_link
+from ds_toolkit.planner.cards import DATASHEETS, datasheet_of
+from ds_toolkit.planner.cluster import described, parse_link
 from tests import encoders, reference, tiny
 from tests.ranks import Result, flags, read_json, toolkit, write_lines
 
@@ -254,4 +255,4 @@ def test_mistakes(values, phrase, plan):
     ],
 )
 def test_a_card_gets_its_own_datasheet_or_the_stand_in(name, sheet):
-    assert _sheet_of(name) is _DATASHEETS[sheet]
+    assert datasheet_of(name) is DATASHEETS.get(sheet)
