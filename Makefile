@@ -4,17 +4,21 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
+BUNDLE := dist/gpu-bundle
+BUNDLE_PYTHON ?= 3.12
+BUNDLE_VENV := build/gpu-check
 OWN_PATH := $(PATH)
+MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline gpu-check soak benchmark-checkpoints planner-accuracy benchmark-peers
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints planner-accuracy benchmark-peers
 
 install: $(INSTALLED)
 
 # torch goes first: DeepSpeed's build looks for it, and pip's own choice may not suit the GPUs.
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	PYTHONPATH=. $(BIN)/python scripts/install_torch.py "$$(PATH='$(OWN_PATH)' command -v $(PYTHON))"
+	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,classification,embedding,metrics,tensorboard]'
 	touch $@
 
@@ -57,8 +61,26 @@ regression-baseline: install
 	$(BIN)/ds-toolkit benchmark benchmarks/suites/regression.yaml --json > $(BASELINE).partial
 	mv $(BASELINE).partial $(BASELINE)
 
-gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py
+# Liger without its dependencies: Triton comes with a torch for CUDA, and must be that torch's own.
+peers: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps liger-kernel
+
+gpu-bundle: peers
+	$(BIN)/python scripts/gpu_bundle.py $(BUNDLE) --pack_for $(BUNDLE_PYTHON)
+
+$(BUNDLE_VENV)/.installed: $(wildcard $(BUNDLE)/*)
+	$(MACHINE_PYTHON) scripts/gpu_bundle.py $(BUNDLE) --install_into $(BUNDLE_VENV)
+	touch $@
+
+# From the bundle if there is one, with no network. FLAGS name parts, such as FLAGS="tests plan": see docs/gpus.md.
+ifeq ($(wildcard $(BUNDLE)/*.whl),)
+gpu-check: peers
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check $(FLAGS)
+else
+gpu-check: $(BUNDLE_VENV)/.installed
+	PYTHONPATH=benchmarks PATH='$(abspath $(BUNDLE_VENV))/bin:$(OWN_PATH)' python -m gpu_check $(FLAGS)
+endif
 
 soak: install
 	$(BIN)/python benchmarks/soak.py
@@ -70,6 +92,5 @@ planner-accuracy: install
 	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md
 
 # DATA is a folder with the two workloads' files: see docs/results.md.
-benchmark-peers: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
+benchmark-peers: peers
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)

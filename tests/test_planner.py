@@ -250,9 +250,10 @@ def test_mistakes(values, phrase, plan):
         ("Tesla V100-SXM2-16GB", "V100"),
         ("NVIDIA GeForce RTX 3090", "RTX3090"),
         ("NVIDIA L40S", "L40S"),
-        ("NVIDIA RTX A1000", "A10"),
-        ("NVIDIA T400", "A10"),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA T400", None),
+        ("NVIDIA H100 PCIe", None),
     ],
 )
-def test_a_card_gets_its_own_datasheet_or_the_stand_in(name, sheet):
+def test_a_card_gets_its_own_datasheet_or_none(name, sheet):
     assert datasheet_of(name) is DATASHEETS.get(sheet)

@@ -40,7 +40,8 @@ def main() -> None:
             if len(runs[name]) > repeat:
                 continue
             arm = Arm.named(name)
-            outcome = launcher.run("peers.arms:measure", [name, rows[arm.workload]], arm.ranks, _TIMEOUT_SECONDS, log)
+            arguments = [name, WORKLOADS[arm.workload], rows[arm.workload]]
+            outcome = launcher.run("peers.arms:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
             print(name, outcome, "" if outcome["status"] == "ok" else log.read_text(), file=sys.stderr, flush=True)
             runs[name].append(outcome)
             with journal.open("a") as file:

@@ -1,6 +1,8 @@
 """One way to train a workload, as it runs on each rank."""
 
 import json
+import math
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -9,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 from peers import operators
-from peers.workloads import GLOBAL_BATCH, LEARNING_RATE, MAX_LENGTH, WORKLOADS, Row
+from peers.workloads import LEARNING_RATE, MAX_LENGTH, Row, Workload
 
 from ds_toolkit import hardware, launch
 from ds_toolkit.bench.trial import trainer_for
@@ -39,7 +42,8 @@ class Arm:
     tool: str
     micro_batch: int = 4
     # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute=N" (activation
-    # checkpointing of every N-th block), "profile" (time by operator, which slows the arm a little).
+    # checkpointing of every N-th block), "pack" (TRL's packing), "compile", "liger", and "profile" (time by operator,
+    # which slows the arm a little).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -53,9 +57,11 @@ class Arm:
 
 
 class Epochs(transformers.TrainerCallback):
-    """The first epoch warms up, on the ends of the rows. The second is timed, until the slower rank is done."""
+    """The first epoch warms up, perhaps on the ends of the rows. The second is timed, until the slower rank is done."""
 
-    def __init__(self, world: World, arm: Arm) -> None:
+    def __init__(self, world: World, arm: Arm, workload: Workload) -> None:
+        self.shortens = not (workload.warms_up_in_full or "compile" in arm.options)
+        self.warm_up_seconds = 0.0
         self.world, self.begun, self.started, self.seconds = world, 0, 0.0, 0.0
         self.profiler = torch.profiler.profile() if "profile" in arm.options else None
 
@@ -67,6 +73,9 @@ class Epochs(transformers.TrainerCallback):
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if self.profiler and self.begun:
             self.profiler.start()
+        if not self.begun and self.world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        self.warm_up_seconds = self.seconds
         self.begun, self.started = self.begun + 1, self._now()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -78,87 +87,123 @@ class Epochs(transformers.TrainerCallback):
         def short(row: Row) -> Row:
             return {**row, **{key: row[key][-_WARM_UP_TOKENS:] for key in ("input_ids", "labels")}}
 
-        return lambda rows: collate(list(map(short, rows)) if self.begun == 1 else rows)
+        return lambda rows: collate(list(map(short, rows)) if self.begun == 1 and self.shortens else rows)
 
 
-def measure(name: str, rows: list[Row]) -> dict[str, Any]:
+def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
     arm = Arm.named(name)
-    epochs = _toolkit(arm, rows) if arm.tool == "toolkit" else _peer(arm, rows)
-    return {
-        "tokens_per_second": WORKLOADS[arm.workload].tokens(rows) / epochs.seconds,
+    epochs, figures = _toolkit(name, workload, rows) if arm.tool == "toolkit" else _peer(arm, workload, rows)
+    return figures | {
+        "tokens_per_second": workload.tokens(rows) / epochs.seconds,
+        "warm_up_seconds": epochs.warm_up_seconds,
         "peak_bytes": max(epochs.world.gather(hardware.process_peak_bytes(epochs.world.device))),
         "shares": epochs.profiler and operators.shares(epochs.profiler, epochs.seconds),
+        "kernels": epochs.profiler and operators.kernels(epochs.profiler, epochs.seconds),
     }
 
 
-def _recipe(arm: Arm) -> dict[str, Any]:
+def _recipe(arm: Arm, workload: Workload) -> dict[str, Any]:
     every = next((int(option.partition("=")[2]) for option in arm.options if option.startswith("recompute=")), 0)
-    recomputing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"every_n_layers": every}}
-    return (recomputing if every else {}) | {
+    return ({"activation_checkpointing_kwargs": {"every_n_layers": every}} if every else {}) | {
+        # TRL would recompute unless it is told not to.
+        "activation_checkpointing": bool(every),
         "per_device_train_batch_size": arm.micro_batch,
         "num_train_epochs": 2,
         "learning_rate": LEARNING_RATE,
         "save_strategy": "no",
         "logging_strategy": "no",
         "disable_tqdm": True,
-        "bf16": False,
+        "bf16": workload.is_bf16,
+        "torch_compile": "compile" in arm.options,
+        "use_liger_kernel": "liger" in arm.options,
     }
 
 
-def _toolkit(arm: Arm, rows: list[Row]) -> Epochs:
-    folder = datasets.config.HF_DATASETS_CACHE = Path(tempfile.mkdtemp())
+def toolkit_flags(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
+    arm, folder = Arm.named(name), Path(tempfile.mkdtemp())
+    datasets.config.HF_DATASETS_CACHE = folder
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = _recipe(arm) | {
-        "model_name_or_path": WORKLOADS[arm.workload].model,
+    return _recipe(arm, workload) | {
+        "model_name_or_path": workload.model,
         "train_file": str(folder / "rows.jsonl"),
         "strategy": arm.strategy,
-        "global_batch_size": GLOBAL_BATCH,
+        "global_batch_size": workload.global_batch,
         "max_length": MAX_LENGTH,
+        "lora_rank": workload.lora_rank,
     }
-    with trainer_for(flags) as trainer:
-        epochs, task = Epochs(trainer.job.world, arm), trainer.job.task
+
+
+def _toolkit(name: str, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
+    with trainer_for(toolkit_flags(name, workload, rows)) as trainer:
+        epochs, task = Epochs(trainer.job.world, Arm.named(name), workload), trainer.job.task
         task.collate = epochs.shortening(task.collate)
         trainer.add_callback(epochs)
-        trainer.train()
-    return epochs
+        loss = trainer.train().training_loss
+        facts = {"fast_paths": trainer.fast_paths(), "graphs_compiled": trainer.meter.graphs_compiled}
+        return epochs, facts | {"loss": loss, "tensor_peak_bytes": trainer.meter.peak_bytes()}
 
 
-def _peer(arm: Arm, rows: list[Row]) -> Epochs:
+def _batching(arm: Arm, workload: Workload, rows: list[Row], ranks: int) -> dict[str, int]:
+    """Packs are not rows, so a step gets as many as hold its rows' tokens, in even micro-batches."""
+    if "pack" not in arm.options:
+        return {"gradient_accumulation_steps": workload.global_batch // arm.micro_batch // ranks}
+    packs = workload.tokens(rows) / len(rows) * workload.global_batch / MAX_LENGTH / ranks
+    count = math.ceil(packs / arm.micro_batch)
+    return {"gradient_accumulation_steps": count, "per_device_train_batch_size": math.ceil(packs / count)}
+
+
+def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
     """The toolkit only forms the process group. Threads, cores and huge pages are the same for all."""
-    workload, world = WORKLOADS[arm.workload], launch.join_world(Settings(), PRESETS[arm.strategy])
-    recipe = _recipe(arm) | {
+    world = launch.join_world(Settings(), PRESETS[arm.strategy])
+    recipe = _recipe(arm, workload) | _batching(arm, workload, rows, world.size)
+    recipe |= {
         "output_dir": tempfile.mkdtemp(),
-        "gradient_accumulation_steps": GLOBAL_BATCH // arm.micro_batch // world.size,
         "train_sampling_strategy": "batch_rebalance" if "rebalance" in arm.options else "random",
         "use_cpu": world.device.type == "cpu",
         "report_to": "none",
     }
+    if "compile" in arm.options:
+        # Block by block, as ours. A whole 8B model would compile for longer than its arm may take.
+        os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"
     if arm.strategy in _USUAL_ZERO:
         init_deepspeed()
         zero = _USUAL_ZERO[arm.strategy] | {"overlap_comm": True, "contiguous_gradients": True}
         recipe["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(_BATCH_KEYS, "auto")
-    epochs, flattens = Epochs(world, arm), "flatten" in arm.options
+    epochs, flattens = Epochs(world, arm, workload), "flatten" in arm.options
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-
-    def model() -> Any:
-        """After the arguments, so that ZeRO-3 shards it as it loads."""
-        kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
-        return kind.from_pretrained(workload.model, dtype=torch.float32)
 
     if arm.tool == "trl":
         import trl
 
-        arguments = trl.SFTConfig(**recipe, padding_free=flattens, max_length=None)
+        packing = {"packing": True, "max_length": MAX_LENGTH} if "pack" in arm.options else {"max_length": None}
+        arguments = trl.SFTConfig(**recipe, **packing, padding_free=flattens)
         table = datasets.Dataset.from_list(rows)
-        trainer = trl.SFTTrainer(model(), arguments, train_dataset=table, processing_class=tokenizer)
+        trainer = trl.SFTTrainer(_model(arm, workload), arguments, train_dataset=table, processing_class=tokenizer)
     else:
         arguments = transformers.TrainingArguments(**recipe)
         padding, flattening = transformers.DataCollatorForSeq2Seq(tokenizer), transformers.DataCollatorWithFlattening()
-        trainer = transformers.Trainer(model(), arguments, flattening if flattens else padding, rows)
+        trainer = transformers.Trainer(_model(arm, workload), arguments, flattening if flattens else padding, rows)
     if trainer.accelerator.num_processes != world.size:
         raise RuntimeError("accelerate does not count the ranks, and would train them apart.")
     trainer.data_collator = epochs.shortening(trainer.data_collator)
     trainer.add_callback(epochs)
-    trainer.train()
-    return epochs
+    loss, on_gpu = trainer.train().training_loss, world.device.type == "cuda"
+    return epochs, {"loss": loss, "tensor_peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None}
+
+
+def _model(arm: Arm, workload: Workload) -> Any:
+    """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads. Trained weights are fp32."""
+    kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
+    has_flash = "pack" in arm.options and transformers.utils.is_flash_attn_2_available()
+    model = kind.from_pretrained(
+        workload.model,
+        dtype=torch.bfloat16 if workload.is_bf16 and workload.lora_rank else torch.float32,
+        attn_implementation="flash_attention_2" if has_flash else None,
+        # Hub kernels would need a network.
+        use_kernels=False,
+    )
+    if rank := workload.lora_rank:
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        return peft.get_peft_model(model, adapter)
+    return model

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 Row = dict[str, Any]
-ROWS, GLOBAL_BATCH, LEARNING_RATE = 32, 16, 1e-5
+ROWS, LEARNING_RATE = 32, 1e-5
 MAX_LENGTH, MAX_TARGET_LENGTH = 512, 128
 
 
@@ -18,6 +18,11 @@ class Workload:
     model: str
     file: str
     is_seq2seq: bool
+    global_batch: int = 16
+    lora_rank: int = 0
+    is_bf16: bool = False
+    # Otherwise the first epoch takes only the rows' ends, unless the arm has to compile for their real lengths.
+    warms_up_in_full: bool = False
 
     def rows(self, folder: Path) -> list[Row]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
