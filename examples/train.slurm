@@ -2,7 +2,7 @@
 # From the repository's root: sbatch examples/train.slurm --model_name_or_path MODEL --train_file train.jsonl
 #SBATCH --job-name=fine-tune
 #SBATCH --nodes=2
-# One task per GPU. Not --gpus-per-task, which hides a node's other GPUs from each rank and from NCCL.
+# One task per GPU. --gpus-per-task=1 works too, but hides a node's other GPUs from NCCL, which may cost speed.
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
