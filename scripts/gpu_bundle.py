@@ -28,7 +28,8 @@ def needed(python: str) -> dict[str, str]:
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    versions, seen, waiting = {}, set(), [(name, "") for name in _WANTED]
+    versions: dict[str, str] = {}
+    seen, waiting = set(), [(name, "") for name in _WANTED]
     while waiting:
         name, extra = waiting.pop()
         name = canonicalize_name(name)

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -110,3 +111,8 @@ def as_slurm_task():
     names = {"RANK": "PROCID", "WORLD_SIZE": "STEP_NUM_TASKS", "LOCAL_RANK": "LOCALID"}
     os.environ |= {f"SLURM_{theirs}": os.environ.pop(ours) for ours, theirs in names.items()}
     del os.environ["LOCAL_WORLD_SIZE"], os.environ["LOCAL_SIZE"]
+
+
+def uninstall(module):
+    """`find_spec` then finds nothing, and an import fails."""
+    sys.modules[module] = None

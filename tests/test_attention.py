@@ -103,6 +103,12 @@ def test_a_card_without_the_kernel_attends_by_row_and_says_why(kind, monkeypatch
     assert_exact(task, model, tiny.token_rows(kind, 5))
 
 
+@pytest.mark.parametrize(("kind", "phrase"), [("doge", "compute with the attention mask"), ("inkling_text", "bias")])
+def test_a_model_that_works_on_the_square_of_its_input_is_padded(kind, phrase):
+    task, _ = verified(tiny.model(kind))
+    assert not task.packs and phrase in task.fast_paths()["packed_rows"]
+
+
 @pytest.mark.parametrize(("module", "name"), [(packing, "packed_attention"), (language_model, "chunked_loss")])
 def test_a_bug_in_a_fast_path_is_an_error(module, name, monkeypatch):
     def broken(*_):

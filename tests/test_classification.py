@@ -59,18 +59,21 @@ def output_of(model, tokenizer, row, labelled=True):
         *map(exhaustive, ("single 1 t5 binary", "zero1 3 roberta pairs", "zero3 3 gpt2 multiple", "tp 2 llama binary")),
         *map(exhaustive, ("mp 2 deberta-v2 numbers", "pipeline 2 bart binary", "pipeline 4 gpt2 pairs lora")),
         *map(exhaustive, ("zero2-offload 2 bert pairs", "zero3-offload 2 roberta numbers", "zero3-nvme 2 bert binary")),
+        exhaustive("zero3 2 bert pairs compile"),
     ],
 )
 def test_classifier_equals_one_process(case, model_folder, tmp_path):
-    strategy, ranks, kind, problem, *lora = case.split()
+    strategy, ranks, kind, problem, *options = case.split()
+    lora = "lora" in options
     folder, rows, output = model_folder(kind), ROWS[problem], tmp_path / "out"
     file = write_lines(tmp_path / "rows.jsonl", rows)
     values = reference.RECIPE | {"train_file": file, "validation_file": file, "output_dir": output}
-    values |= {"lora_rank": 4 * len(lora), "pipeline_stages": 2 if ranks == "4" else None}
+    values |= {"lora_rank": 4 * lora, "pipeline_stages": 2 if ranks == "4" else None}
+    values["torch_compile"] = "compile" in options
     result = toolkit("train", ranks=int(ranks), model_name_or_path=folder, strategy=strategy, **values).succeeded()
     assert result.err == "" or "nvme" in strategy
 
-    model, tokenizer = initial(folder, rows, lora_rank=4 * len(lora)), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = initial(folder, rows, lora_rank=4 * lora), AutoTokenizer.from_pretrained(folder)
     log = reference.train(
         model, rows, loss=lambda step: sum(output_of(model, tokenizer, r).loss for r in step) / len(step)
     )

@@ -16,6 +16,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.torch import build_shm_op
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch.utils.file_baton import FileBaton
+from transformers import masking_utils
 
 from ds_toolkit.compat import native_ops
 from ds_toolkit.compat.trainer import OpenTrainer, forbid_data_parallel
@@ -82,6 +83,8 @@ def test_the_private_switches_are_still_the_only_ones():
     assert "ACCELERATE_BYPASS_DEVICE_MAP" in inspect.getsource(Accelerator.prepare_model)
     assert "schedule.TrainSchedule(" in inspect.getsource(PipelineEngine._train_schedule)
     assert not hasattr(torch.distributed, "get_default_store")
+    assert "find_packed_sequence_indices(" in inspect.getsource(masking_utils._preprocess_mask_arguments)
+    assert ".all()" in inspect.getsource(masking_utils.find_packed_sequence_indices)
 
 
 def test_a_killed_build_blocks_torch_until_its_lock_is_removed(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from tests import probes, reference, tiny
 from tests.ranks import exhaustive, on_ranks, read_json, read_lines, toolkit
-from tests.test_parity import check, shipped_config
+from tests.test_parity import check, shipped_config, skip_without_libaio
 
 slow = pytest.mark.slow
 
@@ -107,6 +107,17 @@ def test_zero3_gathers_a_block_at_once_and_frees_it(is_compiled, lora_rank, job,
     out = on_ranks(probes.block_gathers, [flags], ranks=2, timeout=400).succeeded().out
     shares, kept = json.loads(out.splitlines()[-1])
     assert shares == [1.0] and kept == 0
+
+
+@slow
+def test_blocks_are_gathered_from_nvme_with_fewer_buffers_than_they_have_parameters(job, tmp_path):
+    values, rows = job()
+    config = read_json(path := shipped_config("zero3-nvme", tmp_path))
+    config["zero_optimization"]["offload_param"] |= {"max_in_cpu": 0, "buffer_count": 5}
+    path.write_text(json.dumps(config))
+    values |= {"deepspeed": path}
+    skip_without_libaio(toolkit("train", ranks=2, **values)).succeeded()
+    check(values, rows)
 
 
 @pytest.mark.parametrize(

@@ -60,16 +60,17 @@ def body(model):
             exhaustive, ("single 1 triplets plain", "ddp 3 softmax plain", "ddp 2 cosine plain", "zero1 2 pairs stored")
         ),
         *map(exhaustive, ("zero2 2 softmax plain", "zero2 3 pairs plain", "zero3 2 cosine plain")),
-        exhaustive("zero3-offload 2 pairs plain"),
+        *map(exhaustive, ("zero3-offload 2 pairs plain", "zero3 2 triplets plain compile")),
     ],
 )
 def test_embeddings_equal_one_process_of_sentence_transformers(case, model_folder, tmp_path):
-    strategy, ranks, kind, start = case.split()
+    strategy, ranks, kind, start, *options = case.split()
     folder, rows, output = model_folder("bert"), ROWS[kind], tmp_path / "out"
     folder = stored_model(folder, tmp_path / "stored") if start == "stored" else folder
     values = reference.RECIPE | {"model_name_or_path": folder, "output_dir": output, "task": "embedding"}
     values |= {"train_file": write_lines(tmp_path / "rows.jsonl", rows), "strategy": strategy}
     values["validation_file"] = write_lines(tmp_path / "scored.jsonl", ROWS["cosine"])
+    values["torch_compile"] = "compile" in options
     # A last step of one pair would have no negatives, and so no gradient.
     rows = rows[:22] if kind == "pairs" else rows
     assert toolkit("train", ranks=int(ranks), max_train_samples=len(rows), **values).succeeded().err == ""

@@ -1,7 +1,10 @@
 """A mistake gets status 2 and one message, from two ranks as from one, and leaves the disk as it was."""
 
+from functools import partial
+
 import pytest
 
+from tests import plants
 from tests.ranks import read_json, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
@@ -54,6 +57,20 @@ def test_refused_once(changes, phrase, job, tmp_path, monkeypatch):
     before = snapshot(tmp_path)
     toolkit("train", ranks=2, **values).refused(phrase)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "changes"),
+    [
+        ("sacrebleu", "metrics", {"predict_with_generate": True}),
+        ("tensorboard", "tensorboard", {"report_to": "tensorboard"}),
+    ],
+)
+def test_a_missing_extra_is_named_before_training(module, extra, changes, job):
+    values = job()[0] | changes
+    result = toolkit("train", plant=partial(plants.uninstall, module), validation_file=values["train_file"], **values)
+    result.refused(f"pip install 'ds_toolkit[{extra}]'")
+    assert not values["output_dir"].exists()
 
 
 def test_a_finished_run_is_never_overwritten(job):

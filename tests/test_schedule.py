@@ -1,10 +1,14 @@
+import threading
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
 from ds_toolkit.data.steps import Position, StepOrder
+from ds_toolkit.engines.loader import StepLoader
 
 
 def decoder(*lengths):
@@ -90,3 +94,21 @@ def test_an_epoch_has_every_row_once_on_some_rank(lengths, batch, ranks):
         plan = schedule(decoder(*(lengths[row] for row in step)), Layout(ranks, 2 * max(lengths)))
         seen += [step[at] for share in plan for group in share for at in group]
     assert sorted(seen) == list(range(len(lengths)))
+
+
+def test_the_next_step_is_built_on_another_thread_and_its_error_arrives_in_turn():
+    built = [threading.Event() for _ in range(3)]
+
+    class Steps:
+        def __getitem__(self, index):
+            built[index].set()
+            if index == 2:
+                raise ValueError("a bad step")
+            return {"thread": threading.get_ident()}
+
+    steps = iter(StepLoader(Steps(), ahead_for=torch.device("cpu"), sampler=range(3), batch_size=None))
+    assert next(steps)["thread"] != threading.get_ident()
+    assert built[1].wait(10) and not built[2].is_set()
+    next(steps)
+    with pytest.raises(ValueError, match="a bad step"):
+        next(steps)

@@ -64,6 +64,9 @@ MORE = {
     "gpt_neox": _SMALL | {"intermediate_size": 48},
     "falcon": _SMALL,
     "mamba": _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "doge": _DECODER,
+    "inkling_text": _DECODER
+    | {"head_dim": 8, "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "umt5": CONFIGS["t5"],
     "xlm": {"vocab_size": VOCABULARY, "emb_dim": 32, "n_layers": 2, "n_heads": 4, "causal": True},
     "gemma3": {

@@ -23,8 +23,12 @@ from ds_toolkit.models.attention import Capability, capability_of, kernel_obstac
 
 _IMPLEMENTATION = "sdpa_by_row"
 # Options of an attention call that the operator has no means for.
-_BEYOND_THE_OPERATOR = ("softcap", "position_bias", "s_aux", "output_attentions")
+_BEYOND_THE_OPERATOR = ("softcap", "s_aux", "output_attentions")
 _pack: ContextVar[tuple[list[int], set[str]] | None] = ContextVar("pack", default=None)
+
+
+class _PairwiseBiasError(Exception):
+    """The model made a bias of the square of the whole pack, which costs more than padding would."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,14 @@ def rows_of(model: Any, lengths: list[int] | None, obstacles: set[str]) -> Itera
         _pack.reset(token)
 
 
-def is_from_reading_the_mask(error: Exception) -> bool:
-    """Whether the model's own code took `RowBounds` for a tensor, as one does that builds on its mask."""
-    return isinstance(error, TypeError | AttributeError) and RowBounds.__name__ in str(error)
+def known_lack(error: Exception) -> str | None:
+    """Why the model takes no packed rows, if that is what this error of a packed forward pass means."""
+    if isinstance(error, _PairwiseBiasError):
+        return "the model's attention has a bias for each pair of tokens"
+    # The model's own code took `RowBounds` for a tensor, as one does that builds on its mask.
+    if isinstance(error, TypeError | AttributeError) and RowBounds.__name__ in str(error):
+        return "the model's layers compute with the attention mask"
+    return None
 
 
 def _mask(**request: Any) -> Any:
@@ -116,6 +125,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, RowBounds):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    if options.get("position_bias") is not None:
+        raise _PairwiseBiasError
     rows, device = attention_mask, query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     lack = kernel_obstacle(rows.capability, dtype, query.shape[-1], value.shape[-1])

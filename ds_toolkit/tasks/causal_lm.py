@@ -12,7 +12,7 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.data.shapes import CHAT
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.packing import disable_packing, enable_packing, is_from_reading_the_mask, packed_inputs, rows_of
+from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
@@ -146,9 +146,9 @@ class CausalLM(LanguageModelTask):
             with rows_of(self.model, [len(first), len(second)], self.attention_obstacles):
                 packed, repacked = (self._logits(packed_inputs([lead, second]))[len(lead) :] for lead in (first, other))
         except Exception as error:
-            if not is_from_reading_the_mask(error):
-                raise
-            return "the model's layers compute with the attention mask"
+            if lack := known_lack(error):
+                return lack
+            raise
         if self._differ(packed, repacked, coarse_tolerance=1e-2):
             return "packed rows would see each other"
         # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
