@@ -78,6 +78,8 @@ ifeq ($(wildcard $(BUNDLE)/*.whl),)
 gpu-check: peers
 	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check $(FLAGS)
 else
+# Containers often forbid bytecode, and each of the check's many processes would compile transformers anew.
+gpu-check: export PYTHONDONTWRITEBYTECODE =
 gpu-check: $(BUNDLE_VENV)/.installed
 	PYTHONPATH=benchmarks PATH='$(abspath $(BUNDLE_VENV))/bin:$(OWN_PATH)' python -m gpu_check $(FLAGS)
 endif

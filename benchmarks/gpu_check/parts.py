@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -112,12 +113,17 @@ class Part:
         self.note(**made["value"], arms=arms)
 
         def measure(arm: str, rows: int) -> Outcome:
-            arguments = [arm, shape.workload(work / "model"), shape.rows()[:rows]]
-            return self._call(arm, "peers.arms:measure", arguments, work)
+            # Triton's interpreter has no bf16.
+            workload = replace(shape.workload(work / "model"), is_bf16=not (self.is_rehearsal and "/liger" in arm))
+            return self._call(arm, "peers.arms:measure", [arm, workload, shape.rows()[:rows]], work)
 
-        for arm in shape.arms(name):
+        # Nor can the interpreter be compiled.
+        for arm in (arm for arm in shape.arms(name) if not (self.is_rehearsal and "/liger/compile" in arm)):
             arms[arm] = measure(arm, shape.row_count)
-            self.note()
+            off = arms[arm].get("value", {}).get("fast_paths", {})
+            wanted = ["packed_attention", "chunked_loss", *["liger_kernels"] * ("/liger" in arm)]
+            reasons = "; ".join(f"no {path}, since {off[path]}" for path in wanted if off.get(path))
+            self.note(fault=f"{arm}: {reasons}" if reasons else None)
         ours = {arm: outcome["value"] for arm, outcome in arms.items() if "/toolkit/" in arm and "value" in outcome}
         losses = [figures["loss"] for figures in ours.values()]
         if losses and not max(losses) - min(losses) <= _LOSS_TOLERANCE * min(losses):

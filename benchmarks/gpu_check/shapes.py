@@ -1,7 +1,8 @@
 """The models, rows and arms that the check times."""
 
 import json
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ class Shape:
     stock_micro_batch: int
     # In an epoch.
     steps: int
+    # A factor of the rows' lengths.
+    scale: float = 1.0
 
     @property
     def config(self) -> Path:
@@ -34,7 +37,8 @@ class Shape:
         return self.steps * self.global_batch
 
     def scaled_down(self) -> "Shape":
-        return replace(self, config_name="llama-tiny", global_batch=4, micro_batch=2, stock_micro_batch=2, steps=2)
+        """For a rehearsal, in which Triton's interpreter trains a few tokens a second."""
+        return Shape("llama-tiny", self.lora_rank, 4, micro_batch=2, stock_micro_batch=2, steps=2, scale=1 / 16)
 
     def workload(self, model: Path) -> Workload:
         return Workload(str(model), "", False, self.global_batch, self.lora_rank, is_bf16=True, warms_up_in_full=True)
@@ -45,7 +49,7 @@ class Shape:
         rows = []
         for _ in range(self.row_count):
             prompt, answer = (
-                round(np.interp(generator.rand(), np.linspace(0, 1, len(lengths)), lengths))
+                math.ceil(self.scale * np.interp(generator.rand(), np.linspace(0, 1, len(lengths)), lengths))
                 for lengths in (_PROMPTS, _ANSWERS)
             )
             tokens = (vocabulary // 4 + generator.zipf(1.3, prompt + answer) % (vocabulary // 2)).tolist()[:MAX_LENGTH]

@@ -20,6 +20,7 @@ from peers.workloads import LEARNING_RATE, MAX_LENGTH, Row, Workload
 from ds_toolkit import hardware, launch
 from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.compat.startup import init_deepspeed
+from ds_toolkit.models.liger import require_liger
 from ds_toolkit.settings import Settings
 from ds_toolkit.strategy import PRESETS
 from ds_toolkit.world import World
@@ -162,6 +163,8 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
         "use_cpu": world.device.type == "cpu",
         "report_to": "none",
     }
+    if "liger" in arm.options:
+        require_liger(world.device)
     if "compile" in arm.options:
         # Block by block, as ours. A whole 8B model would compile for longer than its arm may take.
         os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"

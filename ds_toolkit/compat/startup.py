@@ -147,6 +147,8 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("absl").setLevel(logging.WARNING)
     # It prints a traceback for an operator that a plan cannot trace, which then says so itself.
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+    # It warns of each backend that is not installed, such as the one for Ascend's NPUs.
+    logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
     if not is_main:
         transformers.logging.set_verbosity_error()
         warnings.simplefilter("ignore")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ds_toolkit.compat.triton_interpreter import complete_interpreter
 from ds_toolkit.errors import UserError, require_extra
 
 
@@ -17,6 +18,8 @@ def require_liger(device: torch.device) -> None:
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError("Liger's kernels run on GPUs only. Drop --use_liger_kernel, or use --torch_compile.")
     require_extra("liger_kernel", "liger", "--use_liger_kernel")
+    if device.type != "cuda":
+        complete_interpreter()
 
 
 def liger_obstacle(model: Any) -> str | None:
