@@ -149,6 +149,8 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     # It warns of each backend that is not installed, such as the one for Ascend's NPUs.
     logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
+    # A CUDA build of torch says this on every CPU rank that loads an op.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     if not is_main:
         transformers.logging.set_verbosity_error()
         warnings.simplefilter("ignore")
