@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ds_toolkit.bench.processes import Launcher
+from ds_toolkit.distributed.spawn import Launcher
 
 # The larger has SmolLM2-135M's shape.
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "num_attention_heads")

@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ds_toolkit import hardware
-from ds_toolkit.bench.processes import Launcher
 from ds_toolkit.cli.main import main as toolkit
+from ds_toolkit.distributed.spawn import Launcher
+from ds_toolkit.utils import hardware
 
 REPEATS = 3
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ds_toolkit.bench.processes import Launcher
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.cli.main import main as toolkit
-from ds_toolkit.strategy import PRESETS
+from ds_toolkit.config.strategy import PRESETS
+from ds_toolkit.distributed.spawn import Launcher
 
 MODELS = Path(__file__).parent / "suites" / "models"
 # At the short length the model's own state takes most of the memory, and at the long one activations do.

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.cli.main import entry
-from ds_toolkit.launch import Place, free_port
+from ds_toolkit.distributed.launch import Place, free_port
 
 MODEL = Path(__file__).parent / "suites" / "models" / "llama-tiny.json"
 LAYOUTS = (

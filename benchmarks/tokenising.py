@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from ds_toolkit.defaults import SAMPLE
+from ds_toolkit.config.defaults import SAMPLE
 
 _SAMPLES_A_ROW = 12
 

@@ -12,28 +12,28 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ds_toolkit import claim, stopping
-from ds_toolkit.assemble import assemble
-from ds_toolkit.checkpoints import folders, output_folder
+from ds_toolkit.builders.job import build_job
+from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.checkpoints import folders, output_folder, resume
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.distributed import signals
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError, StoppedError
-from ds_toolkit.files import write_json
-from ds_toolkit.planner.forecast import Forecast, settle
-from ds_toolkit.prepare import prepare_job
+from ds_toolkit.planner.forecast import Forecast, resolve_strategy
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.dry_run import dry_run
 from ds_toolkit.report.progress import ProgressReport
 from ds_toolkit.report.samples import SampleReport, sample
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
-from ds_toolkit.world import World
+from ds_toolkit.utils.files import write_json
 
 # From the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
@@ -49,18 +49,18 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
         return dry_run(_prepared_job(settings, strategy, world, screen), screen)
     with explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
-        folder, checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)
+        folder, checkpoint = resume.prepare_output_dir(settings, world, screen.notify, cleanup)
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
         job = _prepared_job(settings, strategy, world, screen)
         if job.train is not None:
             job = continuing(job, checkpoint, ds_template, screen)
-        job, ds_template, forecast = settle(job, ds_template, screen.notify, predicts=True)
-        assembly = assemble(job, ds_template, screen, cleanup)
-        trainer = assembly.trainer
+        job, ds_template, forecast = resolve_strategy(job, ds_template, screen.notify, predicts=True)
+        built = build_trainer(job, ds_template, screen, cleanup)
+        trainer = built.trainer
         with trainer.whole_network():
-            facts = overview.header(job, trainer.network, assembly.table)
+            facts = overview.header(job, trainer.network, built.table)
         screen.facts(facts | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars():
@@ -73,14 +73,14 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
         if world.is_main:
-            _report(trainer, assembly.ds_config, forecast, ranks, scores, samples, screen)
+            _report(trainer, built.ds_config, forecast, ranks, scores, samples, screen)
         # A launcher may end the first rank's writing if the others leave early.
-        world.gather(None)
+        world.barrier()
     return scores
 
 
 @contextmanager
-def rehearsal(
+def temporary_trainer(
     settings: Settings,
     strategy: Strategy,
     ds_template: Config,
@@ -92,19 +92,19 @@ def rehearsal(
     """The trainer that `run` would use, for taking measurements. It leaves no file behind."""
     job = _prepared_job(settings, strategy, world, screen)
     job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
-    job, ds_template, _ = settle(job, ds_template, screen.notify, predicts=False)
+    job, ds_template, _ = resolve_strategy(job, ds_template, screen.notify, predicts=False)
     with explaining_out_of_memory(world), ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         job = replace(job, settings=replace(job.settings, output_dir=folder))
-        yield assemble(job, ds_template, screen, cleanup, trainer_class).trainer
-        world.gather(None)
+        yield build_trainer(job, ds_template, screen, cleanup, trainer_class).trainer
+        world.barrier()
 
 
 def _prepared_job(settings: Settings, strategy: Strategy, world: World, screen: Screen) -> Job:
     quiet_libraries(world.is_main)
     if dropped := drop_accelerate_settings():
         screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
-    return prepare_job(settings, strategy, world, screen.notify)
+    return build_job(settings, strategy, world, screen.notify)
 
 
 @contextmanager
@@ -143,15 +143,15 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             samples.update(sample(trainer, "before"))
             # Until now there was nothing to save, and a signal ended the run at once.
-            cleanup.enter_context(stopping.deferring_signals())
+            cleanup.enter_context(signals.deferring_signals())
 
     trainer.add_callback(Start())
     trainer.add_callback(SampleReport(trainer, screen))
     if job.world.is_main:
         trainer.add_callback(records.MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-    job.world.on_main(lambda: folders.clear_the_way(folder, job.steps_done, screen.notify))
-    claim.note_launch(folder, job.world)
+    job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done, screen.notify))
+    resume.note_launch(folder, job.world)
     try:
         trainer.train()
     except StoppedError as stop:
@@ -208,7 +208,7 @@ def _report(
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks) | {"plan": plan})
-        (folder / claim.LAUNCHES).unlink(missing_ok=True)
+        (folder / resume.LAUNCHES).unlink(missing_ok=True)
         summary = overview.summary(history, trainer.meter, ranks, job.task.score_names)
         facts = (
             summary | {label: text for label, text in facts.items() if label not in summary} | {"saved": str(folder)}

@@ -10,8 +10,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ds_toolkit import torch_build
-from ds_toolkit.torch_build import Build, Gpus
+from ds_toolkit.utils import torch_build
+from ds_toolkit.utils.torch_build import Build, Gpus
 
 _DESCRIBE = """
 import json, torch

@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Makes a tiny model's folder, once for each kind and change of config."""
-    from tests import encoders, tiny
+    from tests.support import encoders, tiny
 
     @cache
     def make(kind, **changes):
@@ -63,9 +63,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def job(model_folder, tmp_path):
     """The flags of the reference recipe on a tiny model, and its rows."""
-    from tests import tiny
-    from tests.ranks import write_lines
-    from tests.reference import RECIPE
+    from tests.support import tiny
+    from tests.support.ranks import write_lines
+    from tests.support.reference import RECIPE
 
     def make(kind="llama", **changes):
         rows = tiny.token_rows(kind)

@@ -9,10 +9,10 @@ from pathlib import Path
 from gpu_check import parts
 from gpu_check.report import report
 
-from ds_toolkit import rank_device
 from ds_toolkit.checkpoints.output_folder import new_folder
-from ds_toolkit.files import write_whole
-from ds_toolkit.hardware import visible_gpus
+from ds_toolkit.distributed import rank_device
+from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.hardware import visible_gpus
 
 
 def main() -> int:

@@ -16,9 +16,9 @@ from unittest.mock import patch
 
 from gpu_check.shapes import ROOT, SHAPES, Shape
 
-from ds_toolkit import hardware
-from ds_toolkit.bench.processes import Launcher, Outcome
-from ds_toolkit.files import write_json
+from ds_toolkit.distributed.spawn import Launcher, Outcome
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.files import write_json
 
 # They add up to 24 minutes. A rehearsal compiles C++ and interprets Triton, and gets several times as long.
 SECONDS = {"tests": 420, "speed-1b": 450, "speed-8b": 480, "plan": 90}
@@ -82,7 +82,7 @@ class Part:
         return outcome
 
     def _test(self) -> None:
-        files = [path.relative_to(ROOT) for path in ROOT.glob("tests/*.py") if "mark.gpu" in path.read_text()]
+        files = [path.relative_to(ROOT) for path in ROOT.glob("tests/*/*.py") if "mark.gpu" in path.read_text()]
         workers = max(1, min(_TEST_WORKERS, hardware.usable_cores() // 2))
         # `timeout` interrupts pytest, which then still prints what has failed.
         command = ["timeout", "--signal=INT", "--kill-after=10", f"{self._left() - 10:.0f}", sys.executable, "-u"]

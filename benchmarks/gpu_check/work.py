@@ -11,15 +11,17 @@ from peers.arms import toolkit_flags
 from peers.workloads import MAX_LENGTH
 from tokenizers import Tokenizer, models
 
-from ds_toolkit import defaults, hardware, launch, nvml
 from ds_toolkit.bench import machine
+from ds_toolkit.config import defaults
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS
+from ds_toolkit.distributed import launch
 from ds_toolkit.models.flops import forward_flops
-from ds_toolkit.models.skeleton import traceable_skeleton
+from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.planner import answer, cards
 from ds_toolkit.planner.cluster import this_machine
 from ds_toolkit.planner.predict import Predictor
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS
+from ds_toolkit.utils import hardware, nvml
 
 
 def _describe_model(shape: Shape, folder: Path) -> Any:
@@ -42,7 +44,7 @@ def set_up(shape: Shape, folder: Path) -> dict[str, Any]:
     rows = shape.rows()
     sizes = np.array([(len(row["input_ids"]), 0) for row in rows])
     learnt = np.array([sum(label != -100 for label in row["labels"]) for row in rows])
-    forward = forward_flops(traceable_skeleton(transformers.AutoModelForCausalLM, config), sizes, learnt).sum()
+    forward = forward_flops(traceable_meta_model(transformers.AutoModelForCausalLM, config), sizes, learnt).sum()
     measured = machine.survey(world, ["bf16"])["devices"][0]["matmul_flops"]["bf16"]
     return {
         "flops_per_token": float((2 if shape.lora_rank else 3) * forward / sizes.sum()),

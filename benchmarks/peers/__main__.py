@@ -11,8 +11,8 @@ from peers.arms import Arm
 from peers.report import report
 from peers.workloads import WORKLOADS
 
-from ds_toolkit import hardware
-from ds_toolkit.bench.processes import Launcher
+from ds_toolkit.distributed.spawn import Launcher
+from ds_toolkit.utils import hardware
 
 _TIMEOUT_SECONDS = 1800
 

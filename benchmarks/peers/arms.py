@@ -17,13 +17,14 @@ import transformers
 from peers import operators
 from peers.workloads import LEARNING_RATE, MAX_LENGTH, Row, Workload
 
-from ds_toolkit import hardware, launch
 from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.compat.startup import init_deepspeed
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS
+from ds_toolkit.distributed import launch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.models.liger import require_liger
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware
 
 _WARM_UP_TOKENS = 16
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
@@ -68,7 +69,7 @@ class Epochs(transformers.TrainerCallback):
 
     def _now(self) -> float:
         hardware.synchronise([self.world.device])
-        self.world.gather(None)
+        self.world.barrier()
         return time.perf_counter()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:

@@ -8,8 +8,8 @@ import torch
 from peers import operators
 from peers.arms import Arm
 
-from ds_toolkit import hardware
-from ds_toolkit.bench.processes import Outcome
+from ds_toolkit.distributed.spawn import Outcome
+from ds_toolkit.utils import hardware
 
 
 def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from ds_toolkit.api.crew import Crew
+from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.data.readers import listed_source
 from ds_toolkit.generation.request import read_request
 
@@ -26,5 +26,5 @@ def generate(
     if prompts is not None:
         listed = [prompts] if isinstance(prompts, str) else prompts
         source = listed_source("The prompts", [{"prompt": each} if isinstance(each, str) else each for each in listed])
-    with closing(Crew(settings.devices)) as crew:
-        return list(crew.call("generate", settings, request, source, crew.scratch, verbose))
+    with closing(WorkerPool(settings.devices)) as pool:
+        return list(pool.call("generate", settings, request, source, pool.scratch, verbose))

@@ -14,17 +14,17 @@ from safetensors.torch import save_model
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
-from ds_toolkit.api.crew import Crew
-from ds_toolkit.api.subject import Data, Subject
+from ds_toolkit.api.bundle import Data, ModelBundle
+from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.parsing import known_settings, typed_values
+from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
-from ds_toolkit.flag_values import known_settings, typed_values
 from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import loading, may_hold_tokenizer
-from ds_toolkit.settings import FLAGS, Settings
 
 _DEFAULT_BATCH_SIZE = 32
 _CALLS_OWN = (
@@ -74,14 +74,14 @@ class Model:
             if metrics or collate:
                 raise UserError("`metrics` and `collate` go with a `loss`. Give that too, or drop them.")
             flags = {"target_column": targets, "text_columns": inputs and list(inputs)} | flags
-            self._subject = _transformer(model, tokenizer)
+            self._bundle = _transformer(model, tokenizer)
         else:
-            self._subject = Subject(model, None, None, None, loss, metrics, targets, inputs, collate)
+            self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # Rounding a user's features to eight bits is for the user to ask for.
             flags = {"bf16": False} | flags
         self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
         self._reading = Reading.of(Settings.of(self._flags), warnings.warn)
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
         self._trains = False
@@ -106,10 +106,10 @@ class Model:
         """
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
-        splits = {"train": self._subject.data(data, targets, "train", self._reading)}
+        splits = {"train": self._bundle.data(data, targets, "train", self._reading)}
         if validation_data is not None:
-            splits["validation"] = self._subject.data(validation_data, None, "validation", self._reading)
-        rate = self._flags.get("learning_rate", 1e-3 if self._subject.loss else 5e-5)
+            splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
+        rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else 5e-5)
         values = {
             "num_train_epochs": epochs,
             "max_steps": max_steps or -1,
@@ -120,33 +120,33 @@ class Model:
             "train_sampling_strategy": "random" if shuffle else "sequential",
             "eval_strategy": "no" if validation_data is None else "steps" if "eval_steps" in self._flags else "epoch",
         }
-        if self._subject.loss and "per_device_train_batch_size" not in self._flags:
+        if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
             values["per_device_train_batch_size"] = values["global_batch_size"]
         values = typed_values(values)
-        crew = self._ready(splits, values)
-        result = crew.call("ask", "fit", splits, values, self.verbose)
+        pool = self._ready(splits, values)
+        result = pool.call("ask", "fit", splits, values, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
-        crew.call("ask", "release")
+        pool.call("ask", "release")
         if result["generation_config"] is not None:
-            base_model(self._subject.network).generation_config = result["generation_config"]
+            base_model(self._bundle.network).generation_config = result["generation_config"]
         if result["is_stopped"]:
             raise KeyboardInterrupt
         return _history(result["log"])
 
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """The loss, the task's scores or the `metrics`, and the count of rows."""
-        rows = self._subject.data(data, targets, "validation", self._reading)
+        rows = self._bundle.data(data, targets, "validation", self._reading)
         return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
         """In the rows' order: a plain module's outputs as tensors, or a list of texts, labels or numbers."""
-        rows = self._subject.data(data, None, "test", self._reading)
+        rows = self._bundle.data(data, None, "test", self._reading)
         return self._ready({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """As `from_pretrained` or `SentenceTransformer` loads it. A plain module becomes `model.safetensors`."""
-        subject, path = self._subject, Path(folder).expanduser()
-        if not (self._crew or Crew(self._flags.get("devices"))).is_main:
+        bundle, path = self._bundle, Path(folder).expanduser()
+        if not (self._pool or WorkerPool(self._flags.get("devices"))).is_main:
             return
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
@@ -155,9 +155,9 @@ class Model:
                 model.save_pretrained(str(staged))
             else:
                 save_model(model, str(staged / "model.safetensors"))
-            if subject.tokenizer is not None:
-                subject.tokenizer.save_pretrained(staged)
-            if self._recipe and subject.layers is None:
+            if bundle.tokenizer is not None:
+                bundle.tokenizer.save_pretrained(staged)
+            if self._recipe and bundle.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
             if is_adapter(model) and self._classifies:
                 base_model(model).config.architectures = [type(base_model(model)).__name__]
@@ -170,8 +170,8 @@ class Model:
     def close(self) -> None:
         """End the ranks, and with them the optimizer's state. The model keeps its weights."""
         self._trains = False
-        if self._crew:
-            self._crew.close()
+        if self._pool:
+            self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -179,29 +179,29 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> Crew:
+    def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
         """Ranks that hold the model as the caller has it now."""
-        if self._crew is None or not self._crew.is_alive:
+        if self._pool is None or not self._pool.is_alive:
             if self._trains:
                 warnings.warn("The last call's error ended the ranks, so the optimizer starts anew.", stacklevel=3)
-            self._crew, self._known, self._trains = Crew(self._flags.get("devices")), None, False
-        crew, state = self._crew, self._state()
+            self._pool, self._known, self._trains = WorkerPool(self._flags.get("devices")), None, False
+        pool, state = self._pool, self._state()
         if self._known and self._trains and state[0] == self._known[0]:
             if state != self._known:
-                crew.call("ask", "assign", {name: each.detach() for name, each in self._subject.tensors().items()})
+                pool.call("ask", "assign", {name: each.detach() for name, each in self._bundle.tensors().items()})
         elif state != self._known or training or (self._has_only_predicted and "test" not in splits):
             if self._trains:
                 warnings.warn(
                     "The model's parameters are not those of the last call, so the optimizer starts anew.", stacklevel=3
                 )
             self._known, self._trains = None, False
-            subject = self._subject if crew.starts_ranks else _copied(self._subject)
-            settled = crew.call("open", self._settings(training), subject, splits, self.verbose)
+            bundle = self._bundle if pool.starts_ranks else _copied(self._bundle)
+            settled = pool.call("open", self._settings(training), bundle, splits, self.verbose)
             self._adopt(settled)
             self._trains, self._has_only_predicted = training is not None, "test" in splits
             self._has_trained |= self._trains
         self._known = state
-        return crew
+        return pool
 
     def _settings(self, training: dict[str, Any] | None) -> Settings:
         usual: dict[str, Any] = {
@@ -212,7 +212,7 @@ class Model:
         usual["save_strategy"] = (
             "no" if "output_dir" not in self._flags else "steps" if "save_steps" in self._flags else "epoch"
         )
-        if self._subject.loss:
+        if self._bundle.loss:
             usual |= {"max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
         flags = self._flags | (training or {}) | {"do_train": training is not None}
         if flags.get("strategy", "auto") == "auto" and not flags.keys() & {
@@ -220,7 +220,7 @@ class Model:
             "pipeline_stages",
             "device_map",
         }:
-            flags["strategy"] = "ddp" if self._crew and self._crew.size > 1 else "single"
+            flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
             flags = {
                 name: flags[name] for name in flags if name not in ("resume_from_checkpoint", "load_best_model_at_end")
@@ -235,51 +235,51 @@ class Model:
 
     def _adopt(self, settled: dict[str, Any]) -> None:
         if settled:
-            vars(base_model(self._subject.network).config).update(settled["config"])
+            vars(base_model(self._bundle.network).config).update(settled["config"])
             self._classifies = bool(settled["config"])
-            tokenizer = self._subject.tokenizer
+            tokenizer = self._bundle.tokenizer
             if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
             self._recipe = settled["recipe"] and replace(settled["recipe"], classes=())
 
     def _state(self) -> tuple[Any, str]:
-        tensors, digest = self._subject.tensors(), xxhash.xxh3_128()
+        tensors, digest = self._bundle.tensors(), xxhash.xxh3_128()
         for tensor in tensors.values():
             digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         return [(name, tensor.shape, tensor.requires_grad) for name, tensor in tensors.items()], digest.hexdigest()
 
     @torch.no_grad()
     def _take_weights(self, checkpoint: Checkpoint) -> None:
-        for name, tensor in self._subject.tensors().items():
+        for name, tensor in self._bundle.tensors().items():
             # DeepSpeed may hold frozen weights in half precision.
             if name in checkpoint.outlines and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 tensor.copy_(checkpoint.read(name))
         self._known = self._state()
 
 
-def _transformer(model: Any, tokenizer: Any) -> Subject:
+def _transformer(model: Any, tokenizer: Any) -> ModelBundle:
     if type(model).__name__ == "SentenceTransformer":
         encoder, *layers = model
         settings = {"max_seq_length": model.max_seq_length, "do_lower_case": getattr(encoder, "do_lower_case", False)}
         prompts = {"prompts": model.prompts, "default_prompt_name": model.default_prompt_name}
         recipe = SentenceRecipe(encoder_settings=settings, model_settings=prompts)
-        return Subject(encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), recipe)
+        return ModelBundle(encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), recipe)
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         raise UserError(f"A {type(model).__name__} is not a Hugging Face model, so it needs a `loss` and `targets`.")
     if tokenizer is None and base.name_or_path and may_hold_tokenizer(base.name_or_path):
         with loading("tokenizer", base.name_or_path):
             tokenizer = AutoTokenizer.from_pretrained(base.name_or_path)
-    return Subject(model, tokenizer)
+    return ModelBundle(model, tokenizer)
 
 
-def _copied(subject: Subject) -> Subject:
+def _copied(bundle: ModelBundle) -> ModelBundle:
     """Engines shard, cast and wrap the model that they are given."""
     # A GPU that holds the caller's weights may have no room for a second copy.
-    on_gpus = (p for p in subject.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
+    on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}
-    network, layers, loss = copy.deepcopy((subject.network, subject.layers, subject.loss), on_host)
-    return replace(subject, network=network.cpu(), layers=layers, loss=loss)
+    network, layers, loss = copy.deepcopy((bundle.network, bundle.layers, bundle.loss), on_host)
+    return replace(bundle, network=network.cpu(), layers=layers, loss=loss)
 
 
 def _history(log: list[dict[str, Any]]) -> History:

@@ -11,31 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit import claim, stopping
-from ds_toolkit.api.subject import Data, Subject
-from ds_toolkit.assemble import assemble
-from ds_toolkit.checkpoints import folders
+from ds_toolkit.api.bundle import Data, ModelBundle
+from ds_toolkit.builders.job import build_job, load_split, with_precision
+from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.checkpoints import folders, resume
 from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
-from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.distributed import signals
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource, generating_task
-from ds_toolkit.planner.forecast import settle
-from ds_toolkit.prepare import load_split, prepare_job, with_precision
+from ds_toolkit.planner.forecast import resolve_strategy
 from ds_toolkit.report import records
 from ds_toolkit.report.progress import ProgressReport
 from ds_toolkit.report.samples import SampleReport
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.run import continuing, explaining_out_of_memory
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.text import TextTask
-from ds_toolkit.world import World
 
 # What a task may settle in a model's config.
 _SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id")
@@ -49,10 +49,10 @@ class Session:
         template: Config,
         world: World,
         screen: Screen,
-        subject: Subject,
+        bundle: ModelBundle,
         data: Mapping[str, Data],
     ) -> None:
-        """`data` has the first call's rows, from which the task is settled. The subject's network is used up."""
+        """`data` has the first call's rows, from which the task is settled. The bundle's network is used up."""
         self.world, self.screen, self.template, self.held = world, screen, template, ExitStack()
         quiet_libraries(world.is_main)
         drop_accelerate_settings()
@@ -61,12 +61,12 @@ class Session:
             if not writes_files:
                 scratch = world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
-            folder, self.checkpoint = claim.claim_output(settings, world, screen.notify, cleanup)
-            prepare = self._module_job if subject.loss else self._text_job
-            job = prepare(replace(settings, output_dir=str(folder)), strategy, subject, data)
-            job, self.template, _ = settle(job, template, screen.notify, predicts=False)
-            _give_masters(subject.network, job)
-            self.trainer = trainer = assemble(job, self.template, screen, cleanup, model=subject.network).trainer
+            folder, self.checkpoint = resume.prepare_output_dir(settings, world, screen.notify, cleanup)
+            prepare = self._module_job if bundle.loss else self._text_job
+            job = prepare(replace(settings, output_dir=str(folder)), strategy, bundle, data)
+            job, self.template, _ = resolve_strategy(job, template, screen.notify, predicts=False)
+            _give_masters(bundle.network, job)
+            self.trainer = trainer = build_trainer(job, self.template, screen, cleanup, model=bundle.network).trainer
             if not settings.do_train:
                 trainer.start_without_training()
             trainer.add_callback(SampleReport(trainer, screen))
@@ -76,16 +76,16 @@ class Session:
                 trainer.add_callback(records.MetricsFile(folder))
             self.cleanup = cleanup.pop_all()
 
-    def _module_job(self, settings: Settings, strategy: Strategy, subject: Subject, data: Mapping[str, Data]) -> Job:
-        assert subject.loss
+    def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Data]) -> Job:
+        assert bundle.loss
         settings = with_precision(settings, self.world, self.screen.notify)
-        task = ModuleTask(subject.network, subject.loss, subject.metrics or {}, settings)
+        task = ModuleTask(bundle.network, bundle.loss, bundle.metrics or {}, settings)
         rows = {split: _example_rows(content, split, task) for split, content in data.items()}
         task.probe(next(iter(rows.values())), self.world.device)
         return Job(settings, strategy, self.world, task, rows.get("train"), rows.get("validation"), rows.get("test"))
 
-    def _text_job(self, settings: Settings, strategy: Strategy, subject: Subject, data: Mapping[str, Any]) -> Job:
-        base = base_model(subject.network)
+    def _text_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Any]) -> Job:
+        base = base_model(bundle.network)
         turn_off_layerdrop(base.config)
         kind = generating_task(base.config) if base.can_generate() else "embedding"
         kind = "classification" if type(base).__name__.endswith("ForSequenceClassification") else kind
@@ -96,19 +96,19 @@ class Session:
                 f"A {type(base).__name__} does not do {settings.task or 'any task that is known here'}. Load it with "
                 "another auto class, or give a `loss` and `targets`."
             )
-        source = ModelSource(base.name_or_path, None, base.config, subject.tokenizer, kind, subject.recipe)
+        source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, kind, bundle.recipe)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         flags = {"task": kind, "do_eval": "validation" in data, "do_predict": "test" in data}
-        job = prepare_job(settings.updated(flags), strategy, self.world, self.screen.notify, dict(data), source)
+        job = build_job(settings.updated(flags), strategy, self.world, self.screen.notify, dict(data), source)
         if job.source.replaces_head:
             count = job.source.config.num_labels
             raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
         vars(base.config).update({name: getattr(job.source.config, name, None) for name in _SETTLED})
         if recipe := job.source.sentence:
             torch.manual_seed(settings.seed)
-            if subject.layers:
-                sentence.attach(base, sentence.SentenceHead(recipe, list(subject.layers)))
+            if bundle.layers:
+                sentence.attach(base, sentence.SentenceHead(recipe, list(bundle.layers)))
             else:
                 sentence.attach(base, sentence.SentenceHead.load(recipe, base.config, None))
         return job
@@ -139,15 +139,15 @@ class Session:
             is_split = job.replicas > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
             job.task.require_whole_steps_or_no_statistics(is_split)
         job = self._beginning(job)
-        trainer.take_on(job)
+        trainer.set_job(job)
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
         self.world.on_main(
-            lambda: folders.clear_the_way(trainer.checkpointer.folder, job.steps_done, self.screen.notify)
+            lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done, self.screen.notify)
         )
         is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
-        signals = stopping.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
-        with explaining_out_of_memory(self.world), self.screen.showing_bars(), signals:
+        deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
+        with explaining_out_of_memory(self.world), self.screen.showing_bars(), deferring:
             try:
                 trainer.train()
             except StoppedError:
@@ -175,7 +175,7 @@ class Session:
         return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"])))
 
     def release(self) -> None:
-        self.world.gather(None)
+        self.world.barrier()
         self.held.close()
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""One rank of a crew. Run as a program, it takes calls from the process that started it."""
+"""One rank of a pool. Run as a program, it takes calls from the process that started it."""
 
 import io
 import json
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import torch
 
-from ds_toolkit import defaults, launch, stopping
-from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.config import defaults
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.distributed import launch, signals
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
-from ds_toolkit.world import World
 
 if TYPE_CHECKING:
     from ds_toolkit.api.session import Session
@@ -51,12 +52,12 @@ class Worker:
         # By bytes, since a text may hold line separators that JSON leaves as they are.
         return world.on_main(lambda: [json.loads(line) for line in Path(path).expanduser().read_bytes().splitlines()])
 
-    def open(self, settings: Settings, subject: Any, data: Any, is_verbose: bool) -> Any:
+    def open(self, settings: Settings, bundle: Any, data: Any, is_verbose: bool) -> Any:
         self.close()
         joined = self._join(settings, is_verbose)
         from ds_toolkit.api.session import Session
 
-        self.session = Session(*joined, subject, data)
+        self.session = Session(*joined, bundle, data)
         return self.session.configs()
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -95,7 +96,7 @@ def _answer(worker: Worker, path: str) -> tuple[str, Any]:
 
 
 def _serve(line: Connection) -> None:
-    stopping.watch_launcher()
+    signals.watch_launcher()
     sys.stdout, worker = _Relay(line), Worker()
     with suppress(EOFError, OSError):
         while True:

@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ds_toolkit.bench.results import Figures, label
 from ds_toolkit.bench.split import PARTS
-from ds_toolkit.text import printable
+from ds_toolkit.utils.text import printable
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#666666", "#F0E442", "#000000")

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit import hardware
-from ds_toolkit.bench.processes import Launcher, Outcome
 from ds_toolkit.bench.results import Results, summarise
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.config.settings import parse_size
+from ds_toolkit.distributed.spawn import Launcher, Outcome
 from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.files import write_json
 from ds_toolkit.planner.search import largest_batch
-from ds_toolkit.settings import parse_size
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.files import write_json
 
 RESULTS, MARKDOWN, PAGE = "results.json", "results.md", "results.html"
 _JOURNAL, _LOGS = "journal.json", "logs"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_toolkit import hardware
+from ds_toolkit.distributed.world import World
 from ds_toolkit.models.build import DTYPES
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware
 
 # Large enough to run at the device's full rate.
 _MATRIX_SIDE = {"cpu": 1024, "cuda": 4096}
@@ -29,7 +29,7 @@ def survey(world: World, precisions: list[str]) -> dict[str, Any]:
 
 
 def _best_seconds(world: World, work: Callable[[], object]) -> float:
-    world.gather(None)
+    world.barrier()
     times = []
     for _ in range(_TRIES):
         hardware.synchronise([world.device])

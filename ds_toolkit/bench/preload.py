@@ -2,7 +2,7 @@
 
 import os
 
-from ds_toolkit import torch_environment
+from ds_toolkit.utils import torch_environment
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 torch_environment.set_defaults()

@@ -1,4 +1,4 @@
-"""Holding results against a baseline, on the figures that a noisy machine leaves alone."""
+"""OptimizerShard results against a baseline, on the figures that a noisy machine leaves alone."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from ds_toolkit.bench.results import FORMAT_VERSION, Figures, Results
 from ds_toolkit.bench.suite import Suite, as_record
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import open_text, require_file
+from ds_toolkit.utils.files import open_text, require_file
 
 # By how much each may grow. The peak alone is not exact: when a buffer is released depends on other threads.
 _COSTS = {

@@ -8,7 +8,7 @@ import jinja2
 from ds_toolkit.bench import charts
 from ds_toolkit.bench.results import Results
 from ds_toolkit.bench.tables import preamble, sections
-from ds_toolkit.text import aligned, one_line
+from ds_toolkit.utils.text import aligned, one_line
 
 
 def terminal(results: Results) -> str:

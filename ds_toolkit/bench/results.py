@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 from statistics import fmean, median
 from typing import Any
 
-from ds_toolkit.bench.processes import Outcome
 from ds_toolkit.bench.split import PARTS, shares
 from ds_toolkit.bench.suite import Cell, Suite, as_record
+from ds_toolkit.distributed.spawn import Outcome
 
 FORMAT_VERSION = 1
 Results = dict[str, Any]

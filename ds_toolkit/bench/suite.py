@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError, suggestion
-from ds_toolkit.files import require_file
-from ds_toolkit.strategy import PRESETS
+from ds_toolkit.utils.files import require_file
 
 Flags = dict[str, Any]
 

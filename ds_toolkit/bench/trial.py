@@ -13,14 +13,19 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ds_toolkit import defaults, hardware, launch, nvml
 from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
+from ds_toolkit.builders.job import build_job
 from ds_toolkit.compat.startup import init_deepspeed, quiet_libraries
+from ds_toolkit.config import defaults
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.ds_config.generate import Config
+from ds_toolkit.distributed import launch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.arguments import compile_ops
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
@@ -32,13 +37,10 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
-from ds_toolkit.prepare import prepare_job
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import rehearsal
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy
+from ds_toolkit.run import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware, nvml
 
 _SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128
 _GENERATED_TOKENS = 16
@@ -57,7 +59,7 @@ def trainer_for(
 ) -> Iterator[StepTrainer]:
     settings, strategy, template, world = _settled(flags)
     kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
-    with rehearsal(settings, strategy, template, world, Screen(world.is_main), kind, choose_rows) as trainer:
+    with temporary_trainer(settings, strategy, template, world, Screen(world.is_main), kind, choose_rows) as trainer:
         yield trainer
 
 
@@ -94,13 +96,13 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
     described = {}
     for name in suite.workloads:
         settings, strategy, _, world = _settled(_with_rows(suite, Cell(name, "single", 1)))
-        job = prepare_job(settings, strategy, world, print)
+        job = build_job(settings, strategy, world, print)
         assert job.train is not None
-        skeleton, sizes = job.skeleton(), job.train.sizes()
-        parameters = count_parameters(skeleton)
+        meta_model, sizes = job.meta_model(), job.train.sizes()
+        parameters = count_parameters(meta_model)
         # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
         passes = 2 if settings.lora_rank or job.source.adapter else 3
-        flops = passes * forward_flops(skeleton, sizes, job.train.column("items"))
+        flops = passes * forward_flops(meta_model, sizes, job.train.column("items"))
         order = chain.from_iterable(replace(job.step_order(), epoch=epoch) for epoch in count())
         timed = list(islice(order, WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
@@ -178,7 +180,7 @@ def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> flo
     if not job.settings.generation_max_length:
         job.task.max_new_tokens = _GENERATED_TOKENS
     chosen = job.train.select(np.arange(min(row_count, len(job.train))))
-    job.world.gather(None)
+    job.world.barrier()
     started = time.perf_counter()
     with trainer.inferring():
         trainer.evaluator.predictions(chosen, beams)

@@ -12,17 +12,17 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from ds_toolkit import hardware
 from ds_toolkit.checkpoints.folders import open_whole
 from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
 from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import DTYPES, build_model, is_adapter, token_parameters
-from ds_toolkit.models.skeleton import skeleton
+from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import loading, open_model
-from ds_toolkit.settings import Settings
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware
 
 
 def export(name: str, output_dir: Path, precision: str | None, trust_remote_code: bool) -> None:
@@ -52,7 +52,7 @@ def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: t
     source = open_model(Settings(model_name_or_path=name, trust_remote_code=trust_remote_code), with_tokenizer=False)
     with loading("model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        model = skeleton(source.auto_class, config, trust_remote_code=trust_remote_code)
+        model = meta_model(source.auto_class, config, trust_remote_code=trust_remote_code)
     if (checkpoint.path / ADAPTER_CONFIG).exists():
         adapter = PeftConfig.from_pretrained(name)
         # peft takes the base's name from the model.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ds_toolkit.checkpoints.store import Checkpoint, partial_path, set_aside
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-from ds_toolkit.world import World
 
 # What a run that was killed may have been writing or deleting.
 _LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
@@ -44,7 +44,7 @@ def find_latest(folder: Path, world: World, notify: Callable[[str], None]) -> Ch
     return None
 
 
-def clear_the_way(folder: Path, resumed_step: int, notify: Callable[[str], None]) -> None:
+def set_aside_later_checkpoints(folder: Path, resumed_step: int, notify: Callable[[str], None]) -> None:
     """Checkpoints beyond the resumed one have been found damaged, and the run will want their names."""
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):

@@ -8,8 +8,8 @@ import xxhash
 from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
-from ds_toolkit.settings import Settings
 
 # With another value, the stored tensors would not fit or would mean something else.
 _FIXED = ("optim", "lora_rank", "lora_alpha", "lora_target_modules", "freeze_embeddings", "add_tokens")

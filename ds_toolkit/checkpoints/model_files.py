@@ -47,7 +47,7 @@ def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
 def write_weights(
     folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype | None
 ) -> None:
-    """Beside the model's description. `model` may be a skeleton: it only knows its architecture's names on disk."""
+    """Beside the model's description. `model` may be a meta model: it only knows its architecture's names on disk."""
     config = json.loads((folder / CONFIG).read_text())
     dtype = dtype or getattr(torch, config["dtype"])
     (folder / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
@@ -90,7 +90,7 @@ def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor
 
 
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """The checkpoint's model or adapter, into an empty folder. `model` may be a skeleton."""
+    """The checkpoint's model or adapter, into an empty folder. `model` may be a meta model."""
     for name in checkpoint.description:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ds_toolkit.checkpoints.pieces import PieceReader, Window
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, sync
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError, first_line
-from ds_toolkit.world import World
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"

@@ -8,14 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit import launch
 from ds_toolkit.bench.suite import OPTIONS, PATH_FLAGS, SUITES, Flags, Suite, make_suite
 from ds_toolkit.cli.flags import Parser, add_settings, read_mapping
+from ds_toolkit.config.parsing import convert, known_settings, typed_values
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import require_file, write_json, write_whole
-from ds_toolkit.flag_values import convert, known_settings, typed_values
-from ds_toolkit.settings import Settings
-from ds_toolkit.text import printable
+from ds_toolkit.utils.files import require_file, write_json, write_whole
+from ds_toolkit.utils.text import printable
 
 BENCHMARK = "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees."
 _EPILOG = (
@@ -120,7 +120,8 @@ def _from_file(raw: dict[str, Any], path: str) -> Flags:
 
 
 def _gpu_count(flags: Flags) -> int:
-    from ds_toolkit import hardware, rank_device
+    from ds_toolkit.distributed import rank_device
+    from ds_toolkit.utils import hardware
 
     if flags.get("use_cpu"):
         return 0

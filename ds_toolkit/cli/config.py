@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.cli.flags import Parser
-from ds_toolkit.ds_config import user_file
-from ds_toolkit.ds_config.generate import Sizing, generate
+from ds_toolkit.config.deepspeed import user_file
+from ds_toolkit.config.deepspeed.generate import Sizing, generate
+from ds_toolkit.config.settings import parse_size
+from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.files import write_new
-from ds_toolkit.settings import parse_size
-from ds_toolkit.strategy import PRESETS, Strategy, preset
-from ds_toolkit.text import printable
+from ds_toolkit.utils.files import write_new
+from ds_toolkit.utils.text import printable
 
 CONFIG = "Write the DeepSpeed JSON of a strategy, or check one of yours."
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from ds_toolkit import launch, torch_environment
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.cli.train import on_ranks
+from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import torch_environment
 
 DOCTOR = "Check the installation and the interconnect. With a job's flags, say what slows its steps down."
 _ABOUT_THE_MACHINE = {"devices", "use_cpu", "local_rank", "bf16", "fp16", "ddp_timeout", "ddp_backend"}
@@ -17,7 +18,8 @@ def doctor(arguments: list[str]) -> int:
     if settings.do_train is False or (settings.validation_file and not (settings.train_file or settings.dataset_name)):
         raise UserError("`doctor` times training steps. Give --train_file, and drop --do_train false.")
     torch_environment.set_defaults()
-    from ds_toolkit import hardware, rank_device
+    from ds_toolkit.distributed import rank_device
+    from ds_toolkit.utils import hardware
 
     if rank_device.gpu_fault():
         # The report names the fault, and the rest of the machine is still worth checking.

@@ -10,12 +10,12 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
+from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
+from ds_toolkit.config.parsing import TYPES, known_settings, plain_type, typed_values
+from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.files import read_settings_text, require_file
-from ds_toolkit.flag_values import TYPES, known_settings, plain_type, typed_values
-from ds_toolkit.old_flags import OLD_FLAGS
-from ds_toolkit.settings import FLAGS, Settings
-from ds_toolkit.trainer_flags import FORWARDED, REFUSED
+from ds_toolkit.utils.files import read_settings_text, require_file
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,7 +55,7 @@ def settings_parser(command: str, description: str) -> Parser:
 
 def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
     groups: dict[str, Any] = {}
-    for name in (name for name in (*TYPES, *REFUSED, *OLD_FLAGS) if name not in without):
+    for name in (name for name in (*TYPES, *REFUSED, *LEGACY_FLAGS) if name not in without):
         shown = FLAGS.get(name) if shows_help else None
         if shown and (group := shown.metadata["group"]) not in groups:
             groups[group] = parser.add_argument_group(group)

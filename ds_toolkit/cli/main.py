@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ds_toolkit import __version__, launch
+from ds_toolkit import __version__
 from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
+from ds_toolkit.distributed import launch
 from ds_toolkit.errors import ToolkitError, UserError, suggestion
-from ds_toolkit.text import printable
+from ds_toolkit.utils.text import printable
 
 _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "train": (train.train, train.TRAIN),

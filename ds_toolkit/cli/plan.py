@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ds_toolkit import defaults
 from ds_toolkit.cli.flags import settings_from, settings_parser
+from ds_toolkit.config import defaults
+from ds_toolkit.config.settings import Settings, parse_size
 from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.files import write_new
-from ds_toolkit.settings import Settings, parse_size
-from ds_toolkit.text import printable
+from ds_toolkit.utils.files import write_new
+from ds_toolkit.utils.text import printable
 
 if TYPE_CHECKING:
     from ds_toolkit.planner.cluster import Cluster
@@ -104,8 +104,8 @@ def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
 
 
 def _survey(cluster: "Cluster", precision: str) -> dict[str, Any]:
-    from ds_toolkit.bench.processes import Launcher
     from ds_toolkit.bench.suite import Suite
+    from ds_toolkit.distributed.spawn import Launcher
 
     suite = Suite({}, [], [cluster.per_node], cluster.on_gpus)
     with tempfile.TemporaryDirectory() as folder:

@@ -6,9 +6,10 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from ds_toolkit import defaults, launch
 from ds_toolkit.cli.flags import read_settings
-from ds_toolkit.settings import Settings
+from ds_toolkit.config import defaults
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed import launch
 
 TRAIN = "Fine-tune a model. With no flags, a small model on a small sample."
 EVALUATE = "Score a model or adapter on validation rows, or write predictions for test rows."
@@ -36,7 +37,7 @@ def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json:
 
     with redirect_stdout(sys.stderr if wants_json else sys.stdout):
         world = launch.join_world(settings, strategy)
-        launch.keep_watch(world, settings.ddp_timeout)
+        launch.start_watchdog(world, settings.ddp_timeout)
         from ds_toolkit.report.screen import Screen
 
         screen = Screen(world.is_main, shows_bars=not settings.forwarded.get("disable_tqdm"))

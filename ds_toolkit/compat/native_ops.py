@@ -45,7 +45,7 @@ def is_built(name: str) -> bool:
     return bool(installed_ops.get(name)) or (_build_folder(name) / f"{name}.so").exists()
 
 
-def require_means(name: str) -> bool:
+def require_build_tools(name: str) -> bool:
     """To compile the op. Returns whether it needs compiling at all."""
     from deepspeed.git_version_info import installed_ops
 
@@ -63,7 +63,7 @@ def require_means(name: str) -> bool:
 
 def load_op(name: str, notify: Callable[[str], None]) -> None:
     """Compile the op if need be, and say so first."""
-    if not require_means(name):
+    if not require_build_tools(name):
         return
     if name == "async_io":
         # Its builder would compile this one too, unannounced.

@@ -41,16 +41,16 @@ class OpenTrainer(Trainer):
     """Hands saving and resuming to a subclass. The Trainer's own checkpoints are pickles, and fit one layout."""
 
     # Whether an earlier `train` has made the engine and the optimizer.
-    goes_on = False
+    engine_initialized = False
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        self.goes_on = self.optimizer is not None
+        self.engine_initialized = self.optimizer is not None
         # The Trainer begins by having accelerate destroy the engine.
-        with patch.object(self.accelerator, "free_memory") if self.goes_on else nullcontext():
+        with patch.object(self.accelerator, "free_memory") if self.engine_initialized else nullcontext():
             return super().train(*arguments, **options)
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, *arguments: Any) -> Any:
-        if not self.goes_on:
+        if not self.engine_initialized:
             is_ddp = self.accelerator.num_processes > 1 and not self.is_deepspeed_enabled
             has_buckets = is_ddp and self.args.ddp_find_unused_parameters
             with gradients_in_buckets(self) if has_buckets else self.making_engine():

@@ -21,7 +21,7 @@ from filelock import FileLock
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.files import write_json
+from ds_toolkit.utils.files import write_json
 
 Encode = Callable[[Fields], Any]
 Chunk = list[tuple[int, Record]]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, Shape, tokens_in
 from ds_toolkit.data.fields import (
     BadRowError,
@@ -15,7 +16,6 @@ from ds_toolkit.data.fields import (
 )
 from ds_toolkit.data.names import ANSWERED, CHATS, LABELS, LAST_RESORTS, PAIRS, SCORES, SINGLES, TRIPLETS
 from ds_toolkit.errors import UserError
-from ds_toolkit.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import COMPRESSIONS, existing_paths
+from ds_toolkit.utils.files import COMPRESSIONS, existing_paths
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.names import KNOWN
 from ds_toolkit.errors import UserError
-from ds_toolkit.settings import Settings
 
 
 class Record(NamedTuple):

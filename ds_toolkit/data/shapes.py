@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.chats import is_chat, tools_in, turns_in
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Pair, Shape, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import (
@@ -18,7 +19,6 @@ from ds_toolkit.data.fields import (
 )
 from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES
 from ds_toolkit.errors import UserError
-from ds_toolkit.settings import Settings
 
 CHAT = "chat"
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from ds_toolkit.bench.split import shares
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.report import words
-from ds_toolkit.strategy import Strategy
 
 # An overhead below this share of a step is not worth a change.
 _NOTABLE = 0.15

@@ -3,20 +3,20 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from ds_toolkit import hardware
 from ds_toolkit.bench import machine
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.split import shares
 from ds_toolkit.bench.suite import NOT_REHEARSED, REHEARSAL
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
-from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.report import words
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import rehearsal
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
-from ds_toolkit.world import World
+from ds_toolkit.run import temporary_trainer
+from ds_toolkit.utils import hardware
 
 _TIMED_STEPS = 2
 
@@ -37,7 +37,7 @@ def examine(
     used = [world.device]
     if has_job and is_sound:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
-        with rehearsal(_short_run(settings), strategy, ds_template, world, screen) as trainer:
+        with temporary_trainer(_short_run(settings), strategy, ds_template, world, screen) as trainer:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)

@@ -8,11 +8,11 @@ from typing import Literal
 
 import torch
 
-from ds_toolkit import hardware, nvml, torch_build
 from ds_toolkit.compat import native_ops
+from ds_toolkit.distributed.rank_device import gpu_fault
 from ds_toolkit.errors import first_line
-from ds_toolkit.rank_device import gpu_fault
 from ds_toolkit.report import words
+from ds_toolkit.utils import hardware, nvml, torch_build
 
 # Docker's default is 64 MiB, which NCCL and loader workers outgrow.
 _LEAST_SHARED_MEMORY = 2**30

@@ -11,11 +11,11 @@ from transformers.integrations import get_available_reporting_integrations
 from ds_toolkit.compat.native_ops import load_op, put_ninja_on_path
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.compat.trainer import forbid_data_parallel
-from ds_toolkit.ds_config.generate import Config, fill_auto
+from ds_toolkit.config.deepspeed.generate import Config, fill_auto
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy, check_optimizer
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy, check_optimizer
-from ds_toolkit.world import World
 
 
 def training_arguments(

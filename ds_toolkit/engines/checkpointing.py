@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ds_toolkit import hardware, stopping
 from ds_toolkit.checkpoints import folders, model_files
 from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
+from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
+from ds_toolkit.utils import hardware
 
 if TYPE_CHECKING:
     from ds_toolkit.engines.trainer import StepTrainer
@@ -48,7 +49,7 @@ class Checkpointer:
             state.best_model_checkpoint = str(path)
         if self.current and (self.current.state["resumable"] or not with_optimizer):
             return self.current
-        with stopping.saving():
+        with signals.saving():
             self.current = self._write(path, with_optimizer)
         limit = trainer.job.settings.forwarded.get("save_total_limit")
         self.job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))

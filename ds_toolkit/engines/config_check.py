@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import torch
 
-from ds_toolkit import hardware
-from ds_toolkit.compat.native_ops import require_means
+from ds_toolkit.compat.native_ops import require_build_tools
 from ds_toolkit.compat.startup import init_lone_group
-from ds_toolkit.ds_config import user_file
-from ds_toolkit.ds_config.resolve import nvme_parent, resolve
+from ds_toolkit.config.deepspeed import user_file
+from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
+from ds_toolkit.config.parallelism import with_split
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.engines.arguments import check_deepspeed_config, file_scheduler, needed_ops
-from ds_toolkit.layout import with_split
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
+from ds_toolkit.utils import hardware
 
 
 def check_file(path: str, notify: Callable[[str], None]) -> Strategy:
@@ -27,7 +27,7 @@ def check_file(path: str, notify: Callable[[str], None]) -> Strategy:
     if strategy.uses_nvme:
         nvme_parent(config, settings)
     for op in needed_ops(strategy, settings):
-        require_means(op)
+        require_build_tools(op)
     with tempfile.TemporaryDirectory() as folder:
         if block := config.get("scheduler"):
             file_scheduler(block, TrainingArguments(folder, use_cpu=True), path)

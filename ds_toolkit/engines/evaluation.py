@@ -22,7 +22,7 @@ class Evaluator:
     track: Tracker
 
     @property
-    def in_lockstep(self) -> bool:
+    def synced_gpus(self) -> bool:
         """Sharded parameters need every rank in every forward pass."""
         return self.job.strategy.shards_parameters and self.job.world.size > 1
 
@@ -49,9 +49,9 @@ class Evaluator:
         mine: dict[int, Any] = {}
         for start in self.track(range(0, len(rows), stride), "generating" if job.task.generates else "predicting"):
             indices = order[start : start + stride][job.replica :: job.replicas]
-            if indices or self.in_lockstep:
+            if indices or self.synced_gpus:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
-                found = job.task.predict(rows.take(indices or order[-1:]), in_lockstep=self.in_lockstep, beams=beams)
+                found = job.task.predict(rows.take(indices or order[-1:]), synced_gpus=self.synced_gpus, beams=beams)
                 mine.update(zip(indices, found, strict=False))
         everyone = {index: each for share in job.world.gather(mine) for index, each in share.items()}
         return [everyone[index] for index in range(len(rows))]

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_toolkit import hardware
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.skeleton import traceable_skeleton
+from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.device_map import Placement
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.base import Task
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
@@ -93,9 +93,9 @@ class Job:
         whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
         return min(whole, self.settings.memory_limit_bytes or whole)
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         trusted = self.settings.trust_remote_code
-        return traceable_skeleton(self.source.auto_class, self.source.config, trust_remote_code=trusted)
+        return traceable_meta_model(self.source.auto_class, self.source.config, trust_remote_code=trusted)
 
     def step_order(self) -> StepOrder:
         settings = self.settings

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.models.liger import LigerKernels, liger_obstacle, require_liger
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl
 
-from ds_toolkit import hardware
 from ds_toolkit.compat.compiler import graphs_compiled
 from ds_toolkit.data.steps import Step
 from ds_toolkit.engines.state import State
-from ds_toolkit.tensor_memory import TensorLedger
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.tensor_memory import TensorLedger
 
 # Optimizer state appears in the first step, so the second is the first at full size. Both are slow: caches are cold,
 # and on a CPU every operator is being watched.

@@ -1,12 +1,12 @@
-"""What a rank holds of the model and the optimizer. Only this and `holdings` read the engines' insides."""
+"""What a rank holds of the model and the optimizer. Only this and `optimizer_shards` read the engines' insides."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from ds_toolkit.strategy import Strategy
-from ds_toolkit.tensor_memory import storages
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.utils.tensor_memory import storages
 
 
 class State:

@@ -13,8 +13,8 @@ from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
 from ds_toolkit.compat.native_ops import catch_up_cpu_adam
 from ds_toolkit.compat.zero3 import gathered, is_sharded
-from ds_toolkit.engines.holdings import Holding, holdings, publish, window_of
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.optimizer_shards import OptimizerShard, optimizer_shards, publish, window_of
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import is_adapter
@@ -90,12 +90,12 @@ class RankTensors:
                 name = shard_name(self.job.world.rank, len(files))
                 files[name] = write_pieces(folder / name, pieces)
 
-        for some in holdings(self.state, changes_them=False):
+        for some in optimizer_shards(self.state, changes_them=False):
             write([piece for holding in some for piece in self._pieces(holding, with_optimizer, catalogue)])
         write(self._untrained)
         return files, catalogue
 
-    def _pieces(self, holding: Holding, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
+    def _pieces(self, holding: OptimizerShard, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
         state = holding.optimizer.state.get(holding.master, {}) if with_optimizer else {}
         moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
         scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
@@ -127,7 +127,7 @@ class RankTensors:
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
                     tensor.copy_(weights[name])
-        for some in holdings(self.state, changes_them=True):
+        for some in optimizer_shards(self.state, changes_them=True):
             for holding in some:
                 for parameter, start, at, length in holding.fragments:
                     whole = weights[self.names[id(parameter)]]
@@ -145,13 +145,13 @@ class RankTensors:
             if not isinstance(tensor, nn.Parameter):
                 tensor.copy_(checkpoint.read(name))
         read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
-        for some in holdings(self.state, changes_them=True):
+        for some in optimizer_shards(self.state, changes_them=True):
             for holding in some:
                 read(checkpoint, holding, with_optimizer)
         if with_optimizer:
             catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
 
-    def _read_whole(self, checkpoint: Checkpoint, holding: Holding, with_optimizer: bool) -> None:
+    def _read_whole(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:
         name = self.names[id(holding.master)]
         holding.master.copy_(checkpoint.read(name))
         if with_optimizer:
@@ -159,7 +159,7 @@ class RankTensors:
                 holding.state[kind] = checkpoint.read(name, kind).to(holding.master.device)
             _set_scalars(holding, checkpoint.state["optimizer"][name])
 
-    def _read_shards(self, checkpoint: Checkpoint, holding: Holding, with_optimizer: bool) -> None:
+    def _read_shards(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:
         targets = {WEIGHT: holding.master.data}
         if with_optimizer:
             kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
@@ -183,7 +183,7 @@ def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 
 
-def _set_scalars(holding: Holding, scalars: dict[str, float]) -> None:
+def _set_scalars(holding: OptimizerShard, scalars: dict[str, float]) -> None:
     values: dict[str, Any] = dict(scalars)
     if "step" in values and type(holding.optimizer).__module__.startswith("torch.optim"):
         # A tensor for each master, since it is counted up in place.

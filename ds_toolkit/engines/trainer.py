@@ -15,12 +15,12 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
-from ds_toolkit import stopping
 from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import gathering_once, outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
+from ds_toolkit.distributed import signals
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.evaluation import Evaluator, Tracker
@@ -78,7 +78,7 @@ class StepTrainer(OpenTrainer):
     def rank_state(self) -> State:
         return State(self.network, self.optimizer, self.job.strategy)
 
-    def take_on(self, job: Job) -> None:
+    def set_job(self, job: Job) -> None:
         """Other rows for the next `train`, which keeps the engine and the optimizer's state."""
         self.job, self.evaluator = job, replace(self.evaluator, job=job)
         self.eval_dataset, self.stop_signal = job.validation, 0
@@ -164,7 +164,7 @@ class StepTrainer(OpenTrainer):
             prefetch_factor=arguments.dataloader_prefetch_factor,
             persistent_workers=arguments.dataloader_persistent_workers and has_workers,
             multiprocessing_context="fork" if has_workers else None,
-            worker_init_fn=stopping.shield_loader_worker,
+            worker_init_fn=signals.shield_loader_worker,
         )
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -196,7 +196,7 @@ class StepTrainer(OpenTrainer):
         # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
         # each contributes its sum x replicas / items.
         with self.kernels.applied():
-            batches = self.job.task.couple(step["micro_batches"], self.job.world, self.forward_only)
+            batches = self.job.task.prepare_step(step["micro_batches"], self.job.world, self.forward_only)
             total = self.run_micro_batches(model, batches, self.job.replicas / step["items"])
         self.loss_so_far += total
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
@@ -263,10 +263,10 @@ class StepTrainer(OpenTrainer):
         if norm is not None and not self.args.fp16:
             self.loss_so_far += norm.to(self.loss_so_far.device).sum() if isinstance(norm, Tensor) else norm
 
-    def agree_on_going_on(self) -> None:
+    def sync_stop_request(self) -> None:
         """On all ranks together, so that they stop at the same step. The hosts agree while the devices work on."""
-        self.stop_signal = self.job.world.maximum(stopping.requested())
-        stopping.join_in(self.stop_signal)
+        self.stop_signal = self.job.world.maximum(signals.requested())
+        signals.join_in(self.stop_signal)
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
@@ -274,7 +274,7 @@ class StepTrainer(OpenTrainer):
 
     def _stoppable(self, track: Tracker, positions: range, description: str) -> Iterator[int]:
         for position in track(positions, description):
-            self.agree_on_going_on()
+            self.sync_stop_request()
             self.stop_if_asked()
             yield position
 
@@ -300,7 +300,7 @@ class _Supervisor(TrainerCallback):
         trainer.schedule = Schedule(trainer.lr_scheduler)
         if trainer.job.resumed:
             trainer.checkpointer.restore(trainer.job.resumed)
-        if not trainer.goes_on:
+        if not trainer.engine_initialized:
             trainer.verify_task()
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
@@ -318,5 +318,5 @@ class _Supervisor(TrainerCallback):
         if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
             # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
             trainer.loss_so_far += math.nan
-        trainer.agree_on_going_on()
+        trainer.sync_stop_request()
         control.should_log |= control.should_training_stop and args.logging_strategy != "no"

@@ -12,8 +12,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import write_json
 from ds_toolkit.generation.sampling import Sample
+from ds_toolkit.utils.files import write_json
 
 _JOB = "job.json"
 # For the ranks of a run that was just killed to be gone.

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ds_toolkit.builders.job import note_long_prompts, note_skipped, with_precision
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.examples import Chat, Example, Pair, Shape, Tokens, as_prompt
 from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, load_rows
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.source import open_model
-from ds_toolkit.prepare import note_long_prompts, note_skipped, with_precision
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import Strategy
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.world import World
 
 
 def prompt_source(request: Request, reading: Reading) -> Source | None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ds_toolkit.config.parsing import convert, typed_values
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, suggestion
-from ds_toolkit.flag_values import convert, typed_values
-from ds_toolkit.settings import Settings
 
 # Under transformers' names. Those that are not given come from the model's generation config.
 SAMPLING: dict[str, Any] = dict.fromkeys(

@@ -98,7 +98,7 @@ class _OwnStreams(transformers.LogitsProcessor):
 
 
 def draw(
-    task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, in_lockstep: bool
+    task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, synced_gpus: bool
 ) -> list[str]:
     """The texts of these samples. `count` is how many each prompt gets."""
     config, options = copy.deepcopy(config), dict[str, Any]()
@@ -108,11 +108,11 @@ def draw(
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
-        texts = task.generate(rows.take(prompts), config, in_lockstep, **options)
+        texts = task.generate(rows.take(prompts), config, synced_gpus, **options)
         return [texts[prompts.index(sample.row) * count + sample.draw] for sample in batch]
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
     else:
         options["logits_processor"] = [_OwnStreams(_warpers(config, task.device), seeds, task.device)]
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
-    return task.generate(rows.take([sample.row for sample in batch]), config, in_lockstep, **options)
+    return task.generate(rows.take([sample.row for sample in batch]), config, synced_gpus, **options)

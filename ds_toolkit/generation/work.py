@@ -10,12 +10,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit import claim, hardware
-from ds_toolkit.assemble import assemble
+from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.checkpoints import resume
 from ds_toolkit.checkpoints.identity import model_identity
 from ds_toolkit.compat.startup import group_store, quiet_libraries
+from ds_toolkit.config.deepspeed.generate import Config, generate
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.records import Reading, Source
-from ds_toolkit.ds_config.generate import Config, generate
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError
@@ -25,14 +28,12 @@ from ds_toolkit.generation.prompts import prompt_job, prompt_source
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, count_parameters
-from ds_toolkit.planner.forecast import settle
+from ds_toolkit.planner.forecast import resolve_strategy
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.run import explaining_out_of_memory
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.world import World
+from ds_toolkit.utils import hardware
 
 # Of a device, at most this much goes to weights. The rest is for keys, values and activations.
 _WEIGHT_SHARE = 0.8
@@ -56,17 +57,17 @@ def run(
         job = prompt_job(request, prompts, settings, strategy, world, screen.notify)
         journal = Journal(Path(str(request.output_file)).expanduser())
         world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
-        claim.require_shared(journal.folder, world, "--output_file")
+        resume.require_shared(journal.folder, world, "--output_file")
         if (spread := _spread_to_fit(job, screen)) != strategy:
             job, ds_template = replace(job, strategy=spread), generate(spread)
-        job, ds_template, _ = settle(job, ds_template, screen.notify, predicts=False)
-        assembly = assemble(job, ds_template, screen, cleanup)
-        assembly.trainer.start_without_training()
-        with assembly.trainer.whole_network():
-            facts = overview.header(job, assembly.trainer.network, assembly.table)
+        job, ds_template, _ = resolve_strategy(job, ds_template, screen.notify, predicts=False)
+        built = build_trainer(job, ds_template, screen, cleanup)
+        built.trainer.start_without_training()
+        with built.trainer.whole_network():
+            facts = overview.header(job, built.trainer.network, built.table)
         screen.facts({"prompts" if label == "test" else label: text for label, text in facts.items()})
-        result = _Generation(assembly.trainer, request, journal, screen, prompts is not None).run()
-        world.gather(None)
+        result = _Generation(built.trainer, request, journal, screen, prompts is not None).run()
+        world.barrier()
     screen.facts({"generated": _summary(result, request), "saved": str(journal.output)})
     return result
 
@@ -85,7 +86,7 @@ def _spread_to_fit(job: Job, screen: Screen) -> Strategy:
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.split != "none":
         return job.strategy
-    needed = count_parameters(job.skeleton()) * DTYPES[settings.precision].itemsize
+    needed = count_parameters(job.meta_model()) * DTYPES[settings.precision].itemsize
     room = _WEIGHT_SHARE * min(world.gather(job.capacity(world.device)))
     if needed <= room:
         return job.strategy
@@ -159,11 +160,11 @@ class _Generation:
     def _generate(self, batches: list[list[Sample]]) -> None:
         job, screen, logged = self.job, self.screen, time.monotonic()
         bar = screen.bars.add_task("generating", total=len(batches), status="batches")
-        in_lockstep, wanted = self.trainer.evaluator.in_lockstep, self.request.num_samples
+        synced_gpus, wanted = self.trainer.evaluator.synced_gpus, self.request.num_samples
         for turn in self._turns(len(batches)):
-            if turn < len(batches) or in_lockstep:
+            if turn < len(batches) or synced_gpus:
                 batch = batches[turn] if turn < len(batches) else batches[-1][:1]
-                texts = sampling.draw(self.task, job.rows, batch, self.config, wanted, in_lockstep)
+                texts = sampling.draw(self.task, job.rows, batch, self.config, wanted, synced_gpus)
                 if turn < len(batches) and (not job.strategy.has_stages or job.stage == 0):
                     self.journal.append(batch, texts)
             screen.bars.update(bar, completed=turn + 1)
@@ -171,7 +172,7 @@ class _Generation:
                 screen.say(f"batch {turn + 1}/{len(batches)}")
                 logged = time.monotonic()
         screen.bars.remove_task(bar)
-        job.world.gather(None)
+        job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
         figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0}

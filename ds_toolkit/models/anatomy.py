@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.skeleton import (
+from ds_toolkit.models.meta_model import (
     CountedProducts,
     fill_with_zeros,
     has_second_stack,
@@ -109,7 +109,7 @@ def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, A
 
 
 def study(model: Any, shape: Shape) -> Anatomy:
-    """`model` is a skeleton, which this uses up."""
+    """`model` is a meta model, which this uses up."""
     separate_aliases(model)
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}

@@ -16,12 +16,12 @@ from transformers import PreTrainedModel, set_seed
 from ds_toolkit.compat.pipeline import without_blocks
 from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.zero3 import full_shape, gathered
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
 from ds_toolkit.models.sentence import SentenceHead, attach
-from ds_toolkit.models.skeleton import skeleton
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
@@ -102,7 +102,7 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     _require_attention(settings.attn_implementation)
     hides_head = source.replaces_head or (source.task == "classification" and bool(source.adapter))
-    outline = skeleton(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
+    outline = meta_model(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
     loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
     replaced = []
     if outline is not None and hides_head:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ds_toolkit.models.skeleton import (
+from ds_toolkit.models.meta_model import (
     CountedProducts,
     fill_with_zeros,
     has_second_stack,
@@ -18,22 +18,22 @@ from ds_toolkit.models.skeleton import (
 _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
 
-def forward_flops(skeleton: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each row, given its tokens in the two stacks and how many reach the loss. This uses the skeleton up.
+def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
+    """For each row, given its tokens in the two stacks and how many reach the loss. This uses the meta model up.
 
     Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
     """
-    separate_aliases(skeleton)
-    fill_with_zeros(skeleton.eval())
-    has_target = has_second_stack(skeleton)
+    separate_aliases(meta_model)
+    fill_with_zeros(meta_model.eval())
+    has_target = has_second_stack(meta_model)
     traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
     counts = []
     for source, target in traced.tolist():
         with torch.no_grad(), CountedProducts() as products:
-            skeleton(**stand_in_inputs(skeleton, source, target))
+            meta_model(**stand_in_inputs(meta_model, source, target))
         counts.append(products.flops)
     coefficients = np.linalg.lstsq(_terms(traced), np.array(counts, dtype=np.float64))[0]
-    head = skeleton.get_output_embeddings()
+    head = meta_model.get_output_embeddings()
     per_logit_row = 2 * head.weight.numel() if isinstance(head, nn.Linear) else 0
     unread = sizes[:, 1 if has_target else 0] - supervised
     # A pair of texts passes through one stack twice.

@@ -11,10 +11,10 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.files import open_text, require_file
 from ds_toolkit.models.sentence import SentenceRecipe, find_file
-from ds_toolkit.settings import Settings
+from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
 _AUTO_CLASSES = {

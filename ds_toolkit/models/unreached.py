@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ds_toolkit.models.anatomy import TRACE_FAILURES, parameters_behind
-from ds_toolkit.models.skeleton import (
+from ds_toolkit.models.meta_model import (
     CountedProducts,
     fill_with_zeros,
     separate_aliases,
     stand_in_inputs,
-    traceable_skeleton,
+    traceable_meta_model,
 )
 from ds_toolkit.models.source import ModelSource
 
@@ -22,7 +22,7 @@ _TOKENS = 4
 def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]:
     """The paths of the outermost, or none for a model that cannot be traced."""
     try:
-        model = traceable_skeleton(source.auto_class, source.config, trust_remote_code=trust_remote_code)
+        model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
         separate_aliases(model)
         weights = dict(model.named_parameters(remove_duplicate=False))
         names = fill_with_zeros(model.eval())

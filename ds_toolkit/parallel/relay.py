@@ -54,12 +54,12 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
         seed = torch.randint(2**31, (), device=device)
         dist.broadcast(seed, ranks[0], group)
         torch.manual_seed(int(seed))
-        holdings = [anatomy.parts_of(span) for span in stage.spans]
+        parts_by_stage = [anatomy.parts_of(span) for span in stage.spans]
         for part in anatomy.parts.keys() - anatomy.everywhere - {block.path for block in anatomy.blocks}:
-            owner = next(number for number, parts in enumerate(holdings) if part in parts)
+            owner = next(number for number, parts in enumerate(parts_by_stage) if part in parts)
             module = base.get_submodule(part)
             undo.enter_context(module.register_forward_hook(partial(share_result, owner), prepend=True))
-            if part not in holdings[stage.index]:
+            if part not in parts_by_stage[stage.index]:
                 module.forward = lambda *_, **__: None
                 undo.callback(delattr, module, "forward")
         undo.enter_context(stage.intercepting(call))

@@ -17,7 +17,7 @@ def planned_styles(config: Any) -> dict[str, str]:
 
 
 def partition_config(model: Any, size: int) -> dict[str, Any]:
-    """AutoTP's `partition_config` for a skeleton, unless sharding it would not be exact."""
+    """AutoTP's `partition_config` for a meta model, unless sharding it would not be exact."""
     config = model.config
 
     def refuse(reason: str) -> UserError:

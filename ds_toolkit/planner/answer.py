@@ -10,20 +10,20 @@ from typing import Any
 import datasets
 import torch
 
+from ds_toolkit.builders.job import build_job
 from ds_toolkit.compat.startup import quiet_libraries
+from ds_toolkit.config.deepspeed.generate import Config, Sizing, fill_auto, generate
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy, check_optimizer
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.ds_config.generate import Config, Sizing, fill_auto, generate
+from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor
-from ds_toolkit.prepare import prepare_job
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy, check_optimizer
 from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.world import World
 
 _MOST_DEVICES = 4096
 _LORA_RANK = 16
@@ -35,7 +35,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Ca
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
-        return prepare_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
+        return build_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
     task = choose_task(source, settings)
     target = {"seq2seq": task.max_target_length, "embedding": task.max_length}.get(task.name, 0)

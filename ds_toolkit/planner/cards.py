@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ds_toolkit import nvml
+from ds_toolkit.utils import nvml
 
 
 class Datasheet(NamedTuple):

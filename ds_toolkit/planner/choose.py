@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ds_toolkit.compat import native_ops
+from ds_toolkit.config.parallelism import with_split
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy, check_optimizer
 from ds_toolkit.errors import UserError
-from ds_toolkit.layout import with_split
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report import words
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy, check_optimizer
 
 # Flags that a plan may set, unless the user has.
 TUNED = {"per_device_train_batch_size", "activation_checkpointing"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ds_toolkit import hardware
+from ds_toolkit.config.settings import parse_size
+from ds_toolkit.distributed.rank_device import require_usable_gpus
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.planner.cards import DATASHEETS, PCIE4, UNNAMED, Datasheet, examined
-from ds_toolkit.rank_device import require_usable_gpus
-from ds_toolkit.settings import parse_size
+from ds_toolkit.utils import hardware
 
 _GIB = 2**30
 _LINKS = {"nvlink": 300, "pcie": PCIE4, "infiniband": 25, "ethernet": 1.25}
@@ -49,9 +49,9 @@ class Cluster:
     # As a device's, and also by "host".
     guesses: dict[str, str] = field(default_factory=dict)
 
-    def knowing(self, subject: str, **values: Any) -> "Cluster":
+    def knowing(self, bundle: str, **values: Any) -> "Cluster":
         """With figures that replace a guess."""
-        return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
+        return replace(self, guesses={key: text for key, text in self.guesses.items() if key != bundle}, **values)
 
     @property
     def on_gpus(self) -> bool:
@@ -100,7 +100,7 @@ def detected_device(device: torch.device, local_ranks: int, threads: int) -> Dev
 def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None) -> Cluster:
     per_node = len(devices) // nodes
     link = min(device.link if per_node <= 2 else device.far_link for device in devices)
-    guesses = {subject: text for device in devices for subject, text in device.guesses.items()}
+    guesses = {bundle: text for device in devices for bundle, text in device.guesses.items()}
     cluster = Cluster(devices, nodes, host_bytes or hardware.host_bytes(), link, guesses=guesses)
     return cluster if per_node > 1 else cluster.knowing("link")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ds_toolkit.compat.startup import init_lone_group
-from ds_toolkit.ds_config.generate import Config, generate
+from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.planner.choose import automatic
@@ -45,7 +45,7 @@ def running_cluster(job: Job) -> Cluster:
     return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
 
 
-def settle(
+def resolve_strategy(
     job: Job, template: Config, notify: Callable[[str], None], predicts: bool
 ) -> tuple[Job, Config, Forecast | None]:
     """The job with its strategy chosen and its blocks placed. A model that cannot be traced trains all the same."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.holders import Holder, Setup, holder_class
+from ds_toolkit.planner.memory_models import MemoryModel, Setup, memory_model_class
 from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.timeline import Moment, Share, Timeline
 
@@ -11,10 +11,10 @@ _PASS_PARTS = ("activations", "loss", "gradients")
 
 def play_step(
     timeline: Timeline, share: Share, setup: Setup, shapes: list[Shape], replica: int, in_flight: int, has_stepped: bool
-) -> Holder:
+) -> MemoryModel:
     """`in_flight` micro-batches run forward before the first runs backward."""
-    holder = holder_class(setup.strategy)(setup, share, replica, has_stepped)
-    tally, gathers = holder.tally, setup.strategy.shards_parameters
+    memory = memory_model_class(setup.strategy)(setup, share, replica, has_stepped)
+    tally, gathers = memory.tally, setup.strategy.shards_parameters
     tally.add("buffers", timeline.trace.buffer_bytes)
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
@@ -33,9 +33,9 @@ def play_step(
         for at, moment in enumerate(moments, offset):
             if moment.weight is not None and moment.weight in share.weights:
                 if gathers:
-                    holder.use(moment.weight, at)
+                    memory.use(moment.weight, at)
                 if moment.event == "gradient":
-                    holder.gradient(moment.weight)
+                    memory.gradient(moment.weight)
             high = costs.high[moment.span]
             if tally.total + sum(high) > tally.peak:
                 tally.peak = tally.total + sum(high)
@@ -56,20 +56,20 @@ def play_step(
 
     for is_forward, number in _order(len(shapes), in_flight):
         if is_forward:
-            holder.begin_forward()
+            memory.begin_forward()
             # The pipeline engine copies what it receives, and again for the pass. What it sends is packed into one.
             cross(share.entry, number, 1 + is_piped)
             play(share.forward, number, 0)
             cross(share.exit, number, is_piped)
             continue
-        holder.is_last = number == len(shapes) - 1
+        memory.is_last = number == len(shapes) - 1
         cross(share.exit, number, not is_piped)
         play(share.backward, number, len(share.forward))
         for part, size in zip(_PASS_PARTS, held[number], strict=True):
             tally.add(part, -size)
-        holder.end_backward()
-    holder.step()
-    return holder
+        memory.end_backward()
+    memory.step()
+    return memory
 
 
 def _order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:

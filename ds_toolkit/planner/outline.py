@@ -14,8 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import stacks_of
 from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
+from ds_toolkit.models.meta_model import meta_model, separate_aliases
 from ds_toolkit.models.sentence import SentenceHead, attach
-from ds_toolkit.models.skeleton import separate_aliases, skeleton
 from ds_toolkit.parallel.tensor import planned_styles
 
 
@@ -55,7 +55,7 @@ def outline_model(job: Job) -> Any:
     # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
     attention = "eager" if settings.attn_implementation == "eager" else None
     options = {"attn_implementation": attention}
-    model = skeleton(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    model = meta_model(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
     if settings.freeze_embeddings:
         freeze_embeddings(model)
     embeddings = token_parameters(model)

@@ -1,8 +1,8 @@
 """Where a job's blocks go. A run and its plan both ask here, so that they agree."""
 
+from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
-from ds_toolkit.layout import read_device_map
 from ds_toolkit.models.anatomy import Anatomy, Shape, study
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.planner.cluster import Cluster
@@ -10,7 +10,7 @@ from ds_toolkit.planner.cluster import Cluster
 
 def anatomy_of(job: Job) -> Anatomy:
     source, target = job.rows.sizes().mean(axis=0).tolist()
-    return study(job.skeleton(), Shape(source, target, float(job.rows.column("items").mean())))
+    return study(job.meta_model(), Shape(source, target, float(job.rows.column("items").mean())))
 
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:

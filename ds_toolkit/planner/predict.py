@@ -6,17 +6,19 @@ from itertools import chain, count, islice
 from statistics import fmean
 from typing import Any
 
+from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
+from ds_toolkit.config.deepspeed.resolve import resolve
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.schedule import Layout, schedule
-from ds_toolkit.ds_config.generate import Config, Sizing, generate
-from ds_toolkit.ds_config.resolve import resolve
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.holders import PARTS, Holder, Setup
 from ds_toolkit.planner.memory import play_step
+from ds_toolkit.planner.memory_models import PARTS, MemoryModel, Setup
 from ds_toolkit.planner.outline import Variant
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.search import largest_batch
@@ -24,8 +26,6 @@ from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
-from ds_toolkit.settings import Settings
-from ds_toolkit.strategy import PRESETS, Strategy
 
 # Steps that are scheduled to find the fullest and the mean.
 _SAMPLED_STEPS = 16
@@ -72,9 +72,9 @@ class _Case:
     setup: Setup
     shares: list[Share]
     capacities: list[int]
-    played: dict[Any, Holder] = field(default_factory=dict)
+    played: dict[Any, MemoryModel] = field(default_factory=dict)
 
-    def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> Holder:
+    def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
         strategy = self.job.strategy
         in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.split == "pipeline" else 1
         # Only ZeRO-1 and ZeRO-2 treat replicas differently.
@@ -85,11 +85,11 @@ class _Case:
             )
         return self.played[key]
 
-    def fullest(self, shapes: list[Shape]) -> list[Holder]:
+    def fullest(self, shapes: list[Shape]) -> list[MemoryModel]:
         """By stage. The ends of a partitioned model hold its largest weights."""
         ends = {0, self.job.replicas - 1}
         by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
-        return [max(holders, key=lambda holder: holder.tally.peak) for holders in by_stage]
+        return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
 
 
 class Predictor:
@@ -127,8 +127,8 @@ class Predictor:
         return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
 
     @cached_property
-    def _skeleton(self) -> Any:
-        return self.job.skeleton()
+    def _meta_model(self) -> Any:
+        return self.job.meta_model()
 
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
         """Raises the `UserError` with which a run would be refused."""
@@ -136,16 +136,16 @@ class Predictor:
         job = case.job
         steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size))
         fullest = case.fullest(max((shapes for step in steps for shapes in step), key=_bulk))
-        holders = fullest
+        memories = fullest
         if not cluster.on_gpus:
-            holders = [
+            memories = [
                 case.play(stage, shapes, replica, has_stepped=number > 0 or job.resumed is not None)
                 for number, step in enumerate(steps[:WARM_UP_STEPS])
                 for replica, shapes in enumerate(step)
                 for stage in range(len(case.shares))
             ]
-        top = max(holders, key=lambda holder: holder.tally.peak).tally
-        needed, capacity = self._tightest(case, [holder.tally.peak for holder in fullest])
+        top = max(memories, key=lambda memory: memory.tally.peak).tally
+        needed, capacity = self._tightest(case, [memory.tally.peak for memory in fullest])
         per_node = min(cluster.per_node, job.world.size)
         host, disk = (per_node * max(getattr(each, name) for each in fullest) for name in ("host_bytes", "disk_bytes"))
         shares_host = 0 if cluster.on_gpus else per_node * (needed + self._allowance(job, needed))
@@ -178,8 +178,8 @@ class Predictor:
 
         def attempt(batch: int) -> dict[str, Any]:
             shape = self._shape([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
-            holders = case.fullest([shape] * max(2, strategy.least_micro_batches))
-            needed, capacity = self._tightest(case, [holder.tally.peak for holder in holders])
+            memories = case.fullest([shape] * max(2, strategy.least_micro_batches))
+            needed, capacity = self._tightest(case, [memory.tally.peak for memory in memories])
             fill = (needed + self._allowance(case.job, needed)) / capacity
             return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}
 
@@ -211,7 +211,7 @@ class Predictor:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
             config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
         if strategy.split == "tp":
-            partition_config(self._skeleton, strategy.group_size)
+            partition_config(self._meta_model, strategy.group_size)
         window = getattr(job.source.config.get_text_config(), "sliding_window", None)
         timeline = self._timeline(
             Variant(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ds_toolkit.planner.cluster import Cluster, Device
-from ds_toolkit.planner.holders import Setup
+from ds_toolkit.planner.memory_models import Setup
 from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.timeline import Share, Timeline
 

@@ -21,18 +21,18 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from ds_toolkit import hardware
 from ds_toolkit.engines.job import Job
-from ds_toolkit.files import write_whole
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
+from ds_toolkit.models.meta_model import has_second_stack
 from ds_toolkit.models.packing import enable_packing
-from ds_toolkit.models.skeleton import has_second_stack
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
 from ds_toolkit.planner.shapes import Shape, shape_of
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.files import write_whole
 
 
 class _UnlikePassesError(Exception):

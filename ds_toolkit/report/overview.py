@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from ds_toolkit import hardware
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.models.build import count_parameters
 from ds_toolkit.report import words
 from ds_toolkit.report.records import History, evaluation_entries, training_entries
+from ds_toolkit.utils import hardware
 
 
 def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ds_toolkit.report import words
-from ds_toolkit.text import aligned
+from ds_toolkit.utils.text import aligned
 
 _BASES = {
     "calibrated": "rates measured here",

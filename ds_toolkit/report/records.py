@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-from ds_toolkit import hardware
 from ds_toolkit.checkpoints.output_folder import METRICS
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.ds_config.generate import Config
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.files import write_whole
-from ds_toolkit.trainer_flags import FORWARDED
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.files import write_whole
 
 RUN_FORMAT_VERSION = 1
 _METRICS_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")

@@ -27,7 +27,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     else:
         return {}
     with trainer.inferring():
-        (answer,) = task.predict([row], in_lockstep=trainer.evaluator.in_lockstep)
+        (answer,) = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)
     return {"prompt": prompt, label: answer}
 
 

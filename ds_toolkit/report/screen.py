@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from ds_toolkit.text import printable
+from ds_toolkit.utils.text import printable
 
 
 class Screen:
@@ -38,12 +38,12 @@ class Screen:
         self.console.print(Text(printable(text)))
 
     def notify(self, text: str) -> None:
-        self.console.print(Text.assemble(("note: ", "yellow"), printable(text)))
+        self.console.print(Text.build_trainer(("note: ", "yellow"), printable(text)))
 
     def facts(self, facts: Mapping[str, str]) -> None:
         for label, value in facts.items():
             indented = printable(value).replace("\n", "\n" + " " * 12)
-            self.console.print(Text.assemble((f"{label:<12}", "bold"), indented))
+            self.console.print(Text.build_trainer((f"{label:<12}", "bold"), indented))
 
     def track(self, positions: range, description: str) -> Iterable[int]:
         bar = self.bars.add_task(description, total=len(positions), status="")

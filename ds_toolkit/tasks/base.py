@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
-from ds_toolkit.world import World
 
 # By fast path: why it is off, or None where it is on.
 Obstacles = dict[str, str | None]
@@ -60,7 +60,7 @@ class Task(ABC):
         """Those that are known to get no gradient from any row."""
         return []
 
-    def couple(
+    def prepare_step(
         self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
     ) -> list[Batch]:
         """Before a step, on every rank: the phase in which a loss that spans rows looks at all of them."""
@@ -71,8 +71,8 @@ class Task(ABC):
         """The sum over the batch's items. `caller` is the verified model or the engine around it."""
 
     @abstractmethod
-    def predict(self, rows: list[Any], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
-        """With `in_lockstep`, every rank runs as many forward passes as the slowest, even given no rows."""
+    def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        """With `synced_gpus`, every rank runs as many forward passes as the slowest, even given no rows."""
 
     @abstractmethod
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Shape, Text, Tokens
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
 from ds_toolkit.data.rows import Row
@@ -14,7 +15,6 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import LEARNT, padded

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import first_record
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, generating_task
-from ds_toolkit.settings import FLAGS, Settings
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.tasks.classification import Classification
 from ds_toolkit.tasks.embedding import Embedding

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Example, Labelled, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labelled import labelled_columns
@@ -19,9 +20,8 @@ from ds_toolkit.data.rows import Row, Rows, first_record
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
-from ds_toolkit.models.skeleton import without_cache
+from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks import label_metrics
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
 from ds_toolkit.tasks.text import padded
@@ -174,7 +174,7 @@ class Classification(LabelledTask):
         self.require_rows_apart(alone, self._logits(model, self.collate(rows)))
         return []
 
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
+    def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         return list(self._logits(self.model, self.collate(rows))[: len(rows)].cpu().numpy())
 
     def _probabilities(self, logits: Tensor) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Example, Labelled, Shape
 from ds_toolkit.data.fields import Fields, by_plain_name, number_of
 from ds_toolkit.data.labelled import labelled_columns
@@ -20,16 +21,15 @@ from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, first_record
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
-from ds_toolkit.models.skeleton import without_cache
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.in_batch import CachedStep, ranking_loss
 from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
-from ds_toolkit.world import World
 
 
 class Embedding(LabelledTask):
@@ -190,7 +190,7 @@ class Embedding(LabelledTask):
         low, high = self.space.bounds
         return (_cosines(outputs["embeddings"])[:, -1] - (scores - low) / (high - low)).square()
 
-    def couple(
+    def prepare_step(
         self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
     ) -> list[Batch]:
         if self.loss != "in_batch":
@@ -213,7 +213,7 @@ class Embedding(LabelledTask):
         self.require_rows_apart(alone, self._outputs(model, self.collate(rows))["embeddings"])
         return []
 
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
+    def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = {name: each.cpu().numpy() for name, each in self._outputs(self.model, self.collate(rows)).items()}
         return [{name: values[at] for name, values in outputs.items()} for at in range(len(rows))]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from ds_toolkit.world import World
+from ds_toolkit.distributed.world import World
 
 
 def ranking_loss(embeddings: Tensor, anchors: slice, scale: float) -> Tensor:
@@ -57,11 +57,11 @@ class CachedStep:
     def _exchange(self, own: list[Tensor]) -> None:
         everything = own[0].new_zeros(self.row_count, *own[0].shape[1:])
         everything[self.places[0].start : self.places[-1].stop] = torch.cat(own)
-        self.world.add_up(everything).requires_grad_()
+        self.world.all_reduce_sum(everything).requires_grad_()
         self.gradient, self.losses = torch.zeros_like(everything), list[Tensor]()
         # A micro-batch's rows at a time, so that the matrix of all similarities never exists.
         for place in self.places:
             loss = ranking_loss(everything, place, self.scale)
             self.gradient += torch.autograd.grad(loss, everything)[0]
             self.losses.append(loss.detach())
-        self.world.add_up(self.gradient)
+        self.world.all_reduce_sum(self.gradient)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ds_toolkit.config.settings import Problem
 from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import Columns
 from ds_toolkit.data.labels import MULTIPLE, LabelSpace, survey
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
-from ds_toolkit.settings import Problem
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 _USUAL_MAX_LENGTH = 512

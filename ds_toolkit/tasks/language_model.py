@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.rows import Row, Rows
@@ -20,7 +21,6 @@ from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_l
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask, padded
 from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
@@ -156,10 +156,10 @@ class LanguageModelTask(TextTask):
         config.num_return_sequences = 1
         return config
 
-    def predict(self, rows: list[Row], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
-        return [text.strip() for text in self.generate(rows, self.search_config(beams), in_lockstep)]
+    def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        return [text.strip() for text in self.generate(rows, self.search_config(beams), synced_gpus)]
 
-    def generate(self, rows: list[Row], config: Any, in_lockstep: bool, **options: Any) -> list[str]:
+    def generate(self, rows: list[Row], config: Any, synced_gpus: bool, **options: Any) -> list[str]:
         """The new text of each sequence that the config asks for. `options` go to transformers."""
         stop = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
         ends = stop if isinstance(stop, list) else [stop]
@@ -177,7 +177,7 @@ class LanguageModelTask(TextTask):
             input_ids=inputs.to(self.device),
             attention_mask=mask.to(self.device),
             generation_config=config,
-            synced_gpus=in_lockstep,
+            synced_gpus=synced_gpus,
             **options,
         )
         new = output[:, inputs.shape[1] if is_decoder else 1 :].tolist() if prompts else []

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from transformers import PreTrainedConfig
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.data.tensors import ExampleRows, Item
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Task
 
 Function = Callable[[Any, Any], Any]
@@ -152,7 +152,7 @@ class ModuleTask(Task):
         self.model, self.device = model, device
         return []
 
-    def predict(self, rows: list[Any], *, in_lockstep: bool, beams: int | None = None) -> list[Any]:
+    def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = self._outputs(self.model, self.collate(rows))
         leaves, structure = tree_flatten(getattr(outputs, "logits", outputs))
         return [

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import LEARNT, padded
 

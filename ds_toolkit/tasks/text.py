@@ -8,6 +8,7 @@ import torch
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
@@ -16,7 +17,6 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
-from ds_toolkit.settings import Settings
 from ds_toolkit.tasks.base import Task
 
 LEARNT = "\u27e6{}\u27e7"

@@ -12,7 +12,7 @@ from typing import TextIO
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG
 from ds_toolkit.data.records import Reading, Record
 from ds_toolkit.errors import UserError
-from ds_toolkit.files import FENCE, encoding_of, open_text
+from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
 
 @dataclass

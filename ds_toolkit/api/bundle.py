@@ -1,0 +1,109 @@
+"""The caller's model and data, in the form in which the ranks get them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from ds_toolkit.data.readers import dataset_source, file_source, listed_source
+from ds_toolkit.data.records import Reading, Source
+from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.sentence import HEAD, SentenceRecipe
+
+Data = Source | Examples
+
+
+@dataclass(frozen=True)
+class ModelBundle:
+    network: Any
+    tokenizer: Any = None
+    # Of a SentenceTransformer, what follows its encoder.
+    layers: nn.Sequential | None = None
+    recipe: SentenceRecipe | None = None
+    # With a loss, the network is a plain module, whatever its class.
+    loss: Callable[[Any, Any], Any] | None = None
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
+    targets: str | Sequence[str] | None = None
+    inputs: Sequence[str] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint."""
+        tensors = dict(self.network.state_dict(keep_vars=True))
+        if self.layers is not None:
+            path = next(path for path, module in self.network.named_modules() if module is base_model(self.network))
+            tensors |= self.layers.state_dict(prefix=f"{path}.{HEAD}.layers.".lstrip("."), keep_vars=True)
+        return tensors
+
+    def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
+        name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
+        if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
+            raise UserError(
+                f"{name} is a {type(content).__name__}, and every rank must be able to take any row. Give one dataset "
+                "that has a length, a dataframe or a file."
+            )
+        if isinstance(content, str | os.PathLike) and targets is None:
+            source = file_source(os.path.abspath(content), name, reading, split)
+            return self._examples(columns_of_records(source), None, name) if self.loss else source
+        return self._examples(content, targets, name) if self.loss else _records(content, targets, name, reading)
+
+    def _examples(self, content: Any, targets: Any, name: str) -> Examples:
+        if isinstance(content, TensorDataset) and not self.collate:
+            content = content.tensors
+        options = (self.targets, self.inputs, self.collate)
+        if targets is None and not isinstance(content, Mapping | tuple | Tensor | np.ndarray | pd.DataFrame):
+            if not (hasattr(content, "__len__") and hasattr(content, "__getitem__")):
+                raise UserError(f"{name} is a {type(content).__name__}. Give a dataset, a dataframe, arrays or a file.")
+            if isinstance(content, datasets.Dataset) and not self.collate:
+                content = content.with_format("torch")
+            elif isinstance(content, list) and content and isinstance(content[0], Mapping) and not self.collate:
+                return self._examples(pd.DataFrame(content), None, name)
+            return Examples(content, len(content), False, *options)
+        tree = _columns(content if targets is None else (content, targets))
+        counts = {len(column) for column in torch.utils._pytree.tree_leaves(tree)}
+        if len(counts) > 1:
+            raise UserError(f"The columns of {name} have {min(counts)} to {max(counts)} rows. Make them equally long.")
+        return Examples(tree, counts.pop() if counts else 0, True, *options)
+
+
+def _columns(content: Any) -> Any:
+    if isinstance(content, Mapping | pd.DataFrame):
+        return {str(name): _columns(column) for name, column in content.items()}
+    if isinstance(content, list) and content and not isinstance(content[0], Tensor):
+        content = np.fromiter(content, dtype=object, count=len(content))
+    return tuple(map(_columns, content)) if isinstance(content, tuple) else as_column(content)
+
+
+def _records(content: Any, targets: Any, name: str, reading: Reading) -> Source:
+    if isinstance(content, tuple) and len(content) == 2 and targets is None:
+        content, targets = content
+    if targets is None and isinstance(content, datasets.Dataset):
+        return dataset_source(name, content, reading)
+    if isinstance(content, Mapping):
+        content = pd.DataFrame(content)
+    if isinstance(content, pd.DataFrame):
+        content = content.astype(object).where(content.notna(), None).to_dict("records")
+    if isinstance(content, str | os.PathLike) or not hasattr(content, "__len__"):
+        raise UserError(f"{name} is a {type(content).__name__}. Give a dataset, a dataframe, a list, or a file alone.")
+    items = content.tolist() if hasattr(content, "tolist") else [content[index] for index in range(len(content))]
+    rows = [{"text": item} if isinstance(item, str) else _plain(item) for item in items]
+    if targets is not None:
+        if len(targets) != len(rows):
+            raise UserError(f"{name} has {len(rows)} rows and {len(targets)} targets. Make them equally long.")
+        rows = [row | {"label": _plain(label)} for row, label in zip(rows, list(targets), strict=True)]
+    return listed_source(name, rows, reading)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items()}
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value

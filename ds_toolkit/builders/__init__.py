@@ -1,0 +1,1 @@
+"""From settings to a job, and from a job to its trainer."""

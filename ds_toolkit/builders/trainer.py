@@ -1,0 +1,122 @@
+"""From a job to its trainer. This is where a task meets a strategy."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.checkpoints.export import unpack_checkpoint
+from ds_toolkit.checkpoints.store import is_checkpoint, writing
+from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
+from ds_toolkit.config.deepspeed.generate import Config, Sizing
+from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
+from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
+from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import build_model, write_random_weights
+from ds_toolkit.parallel.dispatch import place
+from ds_toolkit.parallel.stage import Stage
+from ds_toolkit.parallel.tensor import partition_config
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.utils import hardware
+
+
+@dataclass(frozen=True)
+class BuiltTrainer:
+    trainer: StepTrainer
+    ds_config: Config | None
+    # What lives where, for a model in stages.
+    table: str | None
+
+
+def build_trainer(
+    job: Job,
+    ds_template: Config,
+    screen: Screen,
+    cleanup: ExitStack,
+    trainer_class: type[StepTrainer] = StepTrainer,
+    model: Any = None,
+) -> BuiltTrainer:
+    """What goes on `cleanup` must outlive the training. A given `model` stands for the job's, and is used up."""
+    settings, world, strategy = job.settings, job.world, job.strategy
+    for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
+        torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
+        cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
+    ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
+    placement = job.placement
+    with ExitStack() as loaded:
+        source = job.source
+        if model is None and source.weights is None:
+            # Before the arguments exist, since they turn on sharded construction.
+            weights = world.on_each_machine(lambda: write_random_weights(job.source, settings))
+            loaded.callback(shutil.rmtree, weights, ignore_errors=True)
+            source = replace(source, weights=weights)
+        elif model is None and is_checkpoint(name := str(source.adapter or source.weights)):
+            unpacked = _unpacked(job, name, loaded)
+            source = replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
+        arguments = training_arguments(settings, strategy, ds_config, world)
+        block = ds_template.get("scheduler")
+        scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
+        compile_ops(strategy, settings, world, screen.notify)
+        absent = []
+        if placement and not strategy.is_in_process:
+            absent = [
+                b.path for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True) if at != job.stage
+            ]
+        if model is None:
+            options: dict[str, Any] = {"engine_keeps_masters": strategy.uses_deepspeed, "absent_blocks": absent}
+            model = build_model(source, settings, notify=screen.notify, **options)
+        world.barrier()
+
+    table = None
+    if placement and strategy.is_in_process:
+        allow_ddp_over_several_devices()
+        place(model, placement, job.devices)
+        table = placement.table([str(device) for device in job.devices], copies_tied_weights=False)
+    elif placement:
+        # Imported here, since it imports DeepSpeed.
+        from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
+
+        trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.stage, world.device))
+        table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
+    evaluator = Evaluator(job, screen.track)
+    return BuiltTrainer(trainer_class(model, arguments, job, evaluator, screen.notify, scheduler), ds_config, table)
+
+
+def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:
+    """A checkpoint that is given as the model becomes a plain folder first, on each machine."""
+    if job.settings.lora_rank:
+        raise UserError(
+            f"An adapter must find its base again, and {name} is a checkpoint. `ds-toolkit export` it first."
+        )
+
+    def unpack() -> str:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ds_toolkit-checkpoint-")))
+        with writing("the checkpoint's model", folder):
+            unpack_checkpoint(name, folder, job.settings.trust_remote_code, torch.float32)
+        return str(folder)
+
+    return job.world.on_each_machine(unpack)
+
+
+def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
+    settings, world, strategy = job.settings, job.world, job.strategy
+    swap_folder = ""
+    if strategy.uses_nvme:
+        # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
+        swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(nvme_parent(template, settings)))
+        cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
+    memory = min(world.gather(job.capacity(world.device)))
+    config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
+    if strategy.split == "tp":
+        if job.source.adapter:
+            raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
+        config["tensor_parallel"]["partition_config"] = partition_config(job.meta_model(), strategy.group_size)
+    return config

@@ -1,0 +1,146 @@
+"""Taking the output folder for one run, and finding the checkpoint that the run goes on from."""
+
+import os
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import psutil
+
+from ds_toolkit.checkpoints import folders, output_folder
+from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, PROGRESS, RESULTS
+from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed.world import World
+from ds_toolkit.errors import UserError
+
+Notify = Callable[[str], None]
+# The torchrun agents that have run in a folder, for as long as its run is unfinished.
+LAUNCHES = ".launches"
+# A network filesystem may take a moment to show a new file on another machine.
+_PROBE_SECONDS = 5
+
+
+def prepare_output_dir(
+    settings: Settings, world: World, notify: Notify, cleanup: ExitStack
+) -> tuple[Path, Checkpoint | None]:
+    """Refuses a folder in which anything would be lost. What goes on `cleanup` must outlive the run."""
+    if not (settings.do_train or settings.do_predict or settings.output_dir):
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
+    agents = set(world.gather(_torchrun_agent())) - {""}
+    folder = world.on_main(lambda: _take(settings, agents, cleanup))
+    if not settings.do_train:
+        written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
+        world.on_main(lambda: output_folder.require_room(folder, written, CHOOSE_ANOTHER))
+        return folder, None
+
+    require_shared(folder, world, "--output_dir")
+    request = settings.resume_from_checkpoint
+    if world.on_main(lambda: _has_run_in(folder, agents)):
+        notify("torchrun has restarted the ranks.")
+        request = "latest" if not request or world.on_main(lambda: folders.whole_steps_in(folder)) else request
+    if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
+        notify(f"Moved the earlier run to {aside}.")
+    checkpoint = None
+    if request == "latest":
+        checkpoint = folders.find_latest(folder, world, notify)
+    elif request:
+        checkpoint = folders.open_whole(Path(request).expanduser(), world)
+    world.on_main(lambda: _require_room(folder, request, checkpoint))
+    return folder, checkpoint
+
+
+def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
+    """Nothing is deleted. What is not a run's, such as data, stays."""
+    traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
+    if not any(path for pattern in traces for path in folder.glob(pattern)):
+        return None
+    named = {Path(value).resolve() for value in settings.as_dict().values() if isinstance(value, str) and value}
+    patterns = (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL)
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    earlier = {path for path in found if path.is_dir() or path.resolve() not in named}
+    model = Path(str(settings.model_name_or_path or settings.config_name)).resolve()
+    if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
+        raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")
+    aside = next(path for number in count(1) if not (path := folder / f"replaced-{number}").exists())
+    aside.mkdir()
+    for path in earlier:
+        path.rename(aside / path.name)
+    return aside
+
+
+def note_launch(folder: Path, world: World) -> None:
+    """From now on, ranks that the same torchrun starts again go on from the folder's latest checkpoint."""
+    agents = set(world.gather(_torchrun_agent())) - {""}
+    if agents and world.is_main:
+        with (folder / LAUNCHES).open("a") as file:
+            file.writelines(f"{agent}\n" for agent in agents)
+
+
+def _torchrun_agent() -> str:
+    """torchrun's own count of restarts leaves out those for a machine that came or went."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return ""
+    parents = psutil.Process().parents()
+    agent = next((each for each in parents if each.name() in ("pt_elastic", "torchrun")), parents[0])
+    return f"{socket.gethostname()}/{agent.pid}/{agent.create_time():.0f}"
+
+
+def _has_run_in(folder: Path, agents: set[str]) -> bool:
+    return (folder / LAUNCHES).exists() and bool(agents.intersection((folder / LAUNCHES).read_text().split()))
+
+
+def _take(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
+    if settings.output_dir:
+        folder = Path(settings.output_dir).expanduser()
+    elif settings.resume_from_checkpoint == "latest":
+        raise UserError("--resume_from_checkpoint latest looks in the run's folder. Name it with --output_dir.")
+    elif restarted := [path for path in output_folder.RUNS.glob("*") if agents and _has_run_in(path, agents)]:
+        folder = restarted[0]
+    else:
+        folder = output_folder.new_folder(Path(str(settings.model_name_or_path or settings.config_name)).resolve().name)
+        cleanup.callback(output_folder.remove_if_empty, folder)
+    if settings.do_train:
+        cleanup.enter_context(output_folder.held(folder))
+    else:
+        output_folder.require_room(folder, (), CHOOSE_ANOTHER)
+    return folder
+
+
+def require_shared(folder: Path, world: World, flag: str) -> None:
+    if world.size == world.local_size:
+        return
+    probe = folder / world.on_main(lambda: f".probe-{uuid.uuid4().hex}")
+
+    def sees_probe() -> bool:
+        deadline = time.monotonic() + _PROBE_SECONDS
+        # Listed, since NFS remembers for a minute that a name was not there.
+        while not (seen := probe in folder.glob(".probe-*")) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return seen
+
+    world.on_main(probe.touch)
+    views = world.gather((sees_probe(), socket.gethostname()))
+    world.on_main(probe.unlink)
+    for rank, (seen, host) in enumerate(views):
+        if not seen:
+            raise UserError(
+                f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank writes its share "
+                f"there. Give an {flag} on a filesystem that all machines share."
+            )
+
+
+def _require_room(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:
+    if checkpoint is None and request:
+        output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)
+    elif checkpoint is None or checkpoint.path.resolve().parent != folder.resolve():
+        remedy = "Choose another --output_dir, or continue that run with --resume_from_checkpoint latest."
+        output_folder.require_room(folder, RESULTS + PROGRESS, remedy)
+    elif request != "latest" and (newer := [step for step in folders.whole_steps_in(folder) if step > checkpoint.step]):
+        newest = folders.path_of(folder, newer[-1])
+        raise UserError(f"Resuming from {checkpoint.path} here would overwrite {newest}. {CHOOSE_ANOTHER}")

@@ -1,0 +1,1 @@
+"""Settings and strategies as plain data. Nothing here imports torch."""

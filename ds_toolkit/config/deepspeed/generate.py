@@ -1,0 +1,100 @@
+"""The DeepSpeed JSON of a strategy, with its buffers sized to the model and the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ds_toolkit.config.strategy import Strategy
+
+AUTO = "auto"
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sizing:
+    hidden_size: int
+    vocab_size: int
+    device_memory: int | None = None
+
+    @classmethod
+    def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
+        """From a model's config.json, unless it gives its width under no usual name."""
+        text = model_config.get("text_config") or model_config
+        width = next(
+            (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
+        )
+        return cls(width, text.get("vocab_size") or 0, device_memory) if width else None
+
+    def values(self) -> dict[str, int]:
+        """Sizes in elements, by their key under `zero_optimization`."""
+        # A block has about 12 h^2 parameters. Collectives of that size run near the link's rate and still overlap
+        # with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the device.
+        block = 12 * self.hidden_size**2
+        bucket = min(block, self.device_memory // 256 if self.device_memory else 2**28)
+        # DeepSpeed asserts that it is even.
+        bucket += bucket % 2
+        # Parameters that stay gathered from forward to backward are fetched once, not twice: allow 1/8 of the device.
+        live = self.device_memory // 32 if self.device_memory else 10**9
+        embedding = self.vocab_size * self.hidden_size
+        return {
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            # Biases and norms, which are not worth a collective each.
+            "stage3_param_persistence_threshold": 10 * self.hidden_size,
+            "stage3_max_live_parameters": live,
+            "stage3_max_reuse_distance": live,
+            # The optimizer steps through its shard in groups of this size, and needs buffers as large.
+            "sub_group_size": 8 * bucket,
+            # An NVMe buffer must hold the largest parameter's shard; added tokens get some room.
+            "buffer_size": max(block, embedding + 1024 * self.hidden_size),
+        }
+
+
+def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | None = None) -> Config:
+    """What depends on the run, or on a model that is not known yet, is left as "auto"."""
+    zero: Config = {"stage": strategy.zero_stage, "overlap_comm": not strategy.has_stages, "contiguous_gradients": True}
+    zero["reduce_bucket_size"] = AUTO
+    if strategy.shards_parameters:
+        zero |= {
+            "stage3_prefetch_bucket_size": AUTO,
+            "stage3_param_persistence_threshold": AUTO,
+            "stage3_max_live_parameters": AUTO,
+            "stage3_max_reuse_distance": AUTO,
+            "sub_group_size": AUTO,
+            "stage3_gather_16bit_weights_on_model_save": True,
+        }
+    else:
+        zero["allgather_bucket_size"] = AUTO
+    for key, device in (
+        ("offload_optimizer", strategy.offload_optimizer),
+        ("offload_param", strategy.offload_parameters),
+    ):
+        if device != "none":
+            zero[key] = {"device": device, "pin_memory": True}
+        if device == "nvme":
+            zero[key]["nvme_path"] = nvme_path or AUTO
+    if strategy.offload_parameters == "nvme":
+        zero["offload_param"]["buffer_size"] = AUTO
+    layouts: dict[str, Config] = {
+        "pipeline": {"pipeline": {"stages": AUTO}},
+        "tp": {"tensor_parallel": {"autotp_size": AUTO}},
+    }
+    return {
+        **layouts.get(strategy.split, {}),
+        "zero_optimization": fill_auto(zero, sizing.values()) if sizing else zero,
+        "bf16": {"enabled": AUTO},
+        "fp16": {"enabled": AUTO},
+        "gradient_clipping": AUTO,
+        "train_batch_size": AUTO,
+        "train_micro_batch_size_per_gpu": AUTO,
+        "gradient_accumulation_steps": AUTO,
+    }
+
+
+def fill_auto(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy in which each "auto", at any depth, has the value that goes by its key."""
+    return {
+        key: fill_auto(value, values) if isinstance(value, dict) else values.get(key, AUTO) if value == AUTO else value
+        for key, value in config.items()
+    }

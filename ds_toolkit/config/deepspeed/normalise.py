@@ -1,0 +1,105 @@
+"""A DeepSpeed file in today's spelling, with all that is wrong in it named at once.
+
+DeepSpeed passes over a key that it does not know at the top, and transformers over old spellings that DeepSpeed obeys.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ds_toolkit.config.deepspeed import keys
+from ds_toolkit.config.deepspeed.generate import AUTO, Config
+from ds_toolkit.errors import suggestion
+
+_SECTIONS = {*keys.KNOWN, "optimizer.params", "scheduler.params", "pipeline", "tensor_parallel", "data_types"}
+_WORDS = {"true": True, "false": False, "none": None, "null": None, AUTO: AUTO}
+_TEXTS = ("device", "nvme_path", "type", "output_path", "job_name", "project", "team", "group")
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def normalise(config: Config) -> tuple[Config, Findings]:
+    findings = Findings()
+    normal = _section(config, "", findings)
+    zero = normal.setdefault("zero_optimization", {})
+    stage = zero.get("stage", 0)
+    ignored = {0: zero.keys() - {"stage", "offload_optimizer", "offload_param"}, 3: keys.STAGES_1_AND_2_ONLY}
+    if type(stage) is int and (idle := [key for key in zero if key in ignored.get(stage, keys.STAGE_3_ONLY)]):
+        listed = ", ".join(f'"{key}"' for key in idle)
+        findings.notices.append(f'Stage {stage} ignores {listed}. Remove that, or set another "stage".')
+    return normal, findings
+
+
+def _section(section: Config, path: str, findings: Findings) -> Config:
+    normal: Config = {}
+    if path == "zero_optimization":
+        section = _with_offload_sections(section, findings)
+    for key, raw in section.items():
+        dotted, value = f"{path}.{key}".lstrip("."), _value(key, raw)
+        if key.startswith(("_", "//", "#")) or key == "comment" or value is None:
+            continue
+        if dotted in keys.RENAMED:
+            key = keys.RENAMED[dotted]
+            findings.notices.append(f'"{dotted}" is read as "{key}", its name today.')
+            if _value(key, section.get(key, raw)) != value:
+                findings.problems.append(f'"{dotted}" and "{key}" are the same setting, and differ. Keep one.')
+            dotted = f"{path}.{key}".lstrip(".")
+        if not _is_kept(dotted, key, value, path, findings):
+            continue
+        if dotted in _SECTIONS and not isinstance(value, dict):
+            findings.problems.append(f'"{dotted}" must be an object. `ds-toolkit config` writes a file to start from.')
+        else:
+            normal[key] = _section(value, dotted, findings) if isinstance(value, dict) else value
+    return normal
+
+
+def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -> bool:
+    is_off = _is_off(key, value)
+    if dotted in keys.REMOVED and not is_off:
+        findings.problems.append(f'DeepSpeed has removed "{dotted}". Remove it. {keys.REMOVED[dotted]}'.strip())
+    elif dotted in keys.UNSUPPORTED and not is_off:
+        findings.problems.append(f'"{dotted}" is not supported: {keys.UNSUPPORTED[dotted]}. Remove it.')
+    elif dotted in keys.NO_EFFECT:
+        findings.notices.append(f'"{dotted}" has no effect. {keys.NO_EFFECT[dotted]}')
+    elif dotted in keys.REMOVED or dotted in keys.UNSUPPORTED:
+        findings.notices.append(f'"{dotted}" turns nothing on, and is left out.')
+    else:
+        if path not in keys.KNOWN or key in keys.KNOWN[path]:
+            return True
+        homes = [f'"{home}"' if home else "the top of the file" for home, names in keys.KNOWN.items() if key in names]
+        remedy = f" Move it to {' or '.join(homes)}." if homes else suggestion(key, keys.KNOWN[path]) or " Remove it."
+        findings.problems.append(f'DeepSpeed has no setting "{dotted}".{remedy}')
+    return False
+
+
+def _is_off(key: str, value: Any) -> bool:
+    if not isinstance(value, dict):
+        return value in (False, -1) or (key == "sequence_parallel_size" and value == 1)
+    return _value("", value.get("enabled", bool(value))) in (False, AUTO)
+
+
+def _with_offload_sections(zero: Config, findings: Findings) -> Config:
+    zero = dict(zero)
+    pinning = {"pin_memory": zero.pop("cpu_offload_use_pin_memory")} if "cpu_offload_use_pin_memory" in zero else {}
+    for old, new in keys.OFFLOAD_SWITCHES.items():
+        if old in zero and _value(old, zero.pop(old)):
+            findings.notices.append(f'"zero_optimization.{old}" is read as "{new}": {{"device": "cpu"}}.')
+            section = zero[new] = zero.get(new) or {"device": "cpu"} | pinning
+            if isinstance(section, dict) and section.get("device") != "cpu":
+                findings.problems.append(f'"{old}" is on, and the device of "{new}" is not "cpu". Keep one.')
+    return zero
+
+
+def _value(key: str, value: Any) -> Any:
+    """Numbers and truth values that were written as text or as Python has them, and floats that stand for integers."""
+    if isinstance(value, list):
+        return [_value(key, each) for each in value]
+    if isinstance(value, str) and key not in _TEXTS:
+        # Without quotes, DeepSpeed's reader takes the rest of the line for text.
+        word = value.strip().removesuffix(",").lower()
+        value = float(word) if re.fullmatch(r"-?\d+(\.\d*)?(e[+-]?\d+)?", word, re.ASCII) else _WORDS.get(word, value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

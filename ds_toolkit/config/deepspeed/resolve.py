@@ -1,0 +1,70 @@
+"""The config that the engine gets: no "auto" is left in it."""
+
+from pathlib import Path
+
+from ds_toolkit.config.deepspeed.generate import AUTO, Config, Sizing, fill_auto
+from ds_toolkit.config.deepspeed.user_file import lookup
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.errors import UserError
+
+# Read from the file as settings. DeepSpeed derives its own batch size, and ignores `pipeline.stages`.
+_TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor_parallel")
+
+
+def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
+    """Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy."""
+    resolved = {key: value for key, value in config.items() if key not in _TAKEN_OVER}
+    zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
+    for key in ("offload_optimizer", "offload_param"):
+        if not zero.get(key):
+            zero.pop(key, None)
+        elif zero[key].get("device") == "nvme":
+            zero[key]["nvme_path"] = swap_folder
+    zero["stage"] = strategy.zero_stage
+    if strategy.has_stages:
+        # Gradients must stay whole until those of tied weights have been summed over the stages.
+        zero["overlap_comm"] = False
+        if (config.get("data_types") or {}).get("grad_accum_dtype") not in (None, settings.precision):
+            raise UserError(
+                f'{settings.deepspeed}: with another "grad_accum_dtype" than the model\'s, stages would not sum the '
+                "gradients of tied weights. Remove that key."
+            )
+    if strategy.split == "tp":
+        resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
+    # DeepSpeed's throughput timer, which nothing here reads, waits for the GPU before every micro-batch.
+    resolved.setdefault("timers", {"throughput": {"enabled": False}})
+    resolved |= {
+        # What cannot be sized gets DeepSpeed's default.
+        "zero_optimization": _without_auto(zero),
+        "bf16": (config.get("bf16") or {}) | {"enabled": settings.precision == "bf16"},
+        "fp16": (config.get("fp16") or {}) | {"enabled": settings.precision == "fp16"},
+        "gradient_clipping": settings.forwarded.get("max_grad_norm", 1.0),
+        # The number of micro-batches varies, so DeepSpeed is told where each step ends instead of counting.
+        "train_micro_batch_size_per_gpu": settings.per_device_train_batch_size,
+        "gradient_accumulation_steps": 1,
+        # accelerate would replace any other offloaded optimizer with Adam.
+        "zero_force_ds_cpu_optimizer": settings.optim.startswith("adamw"),
+    }
+    for key, value in resolved.items():
+        if value == AUTO or (isinstance(value, dict) and _without_auto(value) != value):
+            raise UserError(f'{settings.deepspeed}: "auto" has no meaning in "{key}". Give a value, or remove the key.')
+    return resolved
+
+
+def nvme_parent(config: Config, settings: Settings) -> Path:
+    """Where a run's swap folder goes."""
+    in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
+    named = next((Path(path).expanduser() for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
+    if named and not (named.is_dir() or (named.absolute().parent.is_dir() and len(named.absolute().parts) > 2)):
+        # Made here, it would lie on the system's disk.
+        raise UserError(f"There is no folder {named} to offload to. Mount that disk, or name another with --nvme_path.")
+    return named or Path(str(settings.output_dir))
+
+
+def _without_auto(config: Config) -> Config:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != AUTO
+    }

@@ -1,0 +1,156 @@
+"""Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, get_args
+
+import hjson
+
+from ds_toolkit.config.deepspeed.generate import AUTO, Config
+from ds_toolkit.config.deepspeed.normalise import normalise
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Offload, Strategy
+from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.utils.files import read_settings_text, require_file
+
+# Keys that say the same as a flag.
+_FLAG_OF = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "pipeline.stages": "pipeline_stages",
+    "tensor_parallel.autotp_size": "tensor_parallel",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_COUNTS = (
+    "global_batch_size",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "pipeline_stages",
+    "tensor_parallel",
+)
+
+
+def read(path: str, notify: Callable[[str], None]) -> Config:
+    require_file(path, "--deepspeed")
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Config:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1 and not key.startswith(("_", "//", "#")):
+                raise UserError(f'{path}: "{key}" is set twice. Keep one.')
+        return dict(pairs)
+
+    try:
+        # DeepSpeed's own reader, which allows comments.
+        written = hjson.loads(read_settings_text(path), object_pairs_hook=without_repeats)
+    except (hjson.HjsonDecodeError, IndexError, RecursionError, OverflowError) as error:
+        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
+    if not written or not isinstance(written, dict):
+        raise UserError(f"{path} holds no JSON object with settings. `ds-toolkit config` writes a file to start from.")
+    config, findings = normalise(written)
+    problems = [*findings.problems, *_optimizer_problems(config)]
+    if problems:
+        raise UserError(
+            f"{path}: {problems[0]}" if len(problems) == 1 else "\n  ".join([f"{path} cannot be used:", *problems])
+        )
+    for notice in findings.notices:
+        notify(f"{path}: {notice}")
+    return config
+
+
+def lookup(config: Config, key: str) -> Any:
+    """The value at a dotted key, or None where it is absent."""
+    value: Any = config
+    for part in key.split("."):
+        value = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def strategy_of(config: Config, path: str) -> Strategy:
+    stage = lookup(config, "zero_optimization.stage") or 0
+    if stage not in (0, 1, 2, 3):
+        raise UserError(f'{path}: "zero_optimization.stage" is {stage!r}. Set it to 0, 1, 2 or 3.')
+    optimizer, parameters = (_offload(config, path, key) for key in ("offload_optimizer", "offload_param"))
+    strategy = Strategy(zero_stage=stage, offload_optimizer=optimizer, offload_parameters=parameters)
+    if stage < 3 and (strategy.uses_nvme or parameters != "none"):
+        raise UserError(f"{path}: stage {stage} would ignore NVMe and parameter offload. Remove them, or use stage 3.")
+    if stage == 0 and strategy.offloads:
+        raise UserError(f"{path}: stage 0 would ignore optimizer offload. Remove it, or use stage 2.")
+    # A size of "auto" leaves the size open, but still asks for that kind of split.
+    if lookup(config, "pipeline.stages") not in (None, 1):
+        return replace(strategy, split="pipeline")
+    return strategy if lookup(config, "tensor_parallel.autotp_size") in (None, 0, 1) else replace(strategy, split="tp")
+
+
+def _offload(config: Config, path: str, key: str) -> Offload:
+    device: Offload = lookup(config, f"zero_optimization.{key}.device") or "none"
+    if device not in get_args(Offload):
+        raise UserError(f'{path}: "{key}.device" is {device!r}. Set it to "cpu", "nvme" or "none".')
+    return device
+
+
+def merge_into(settings: Settings, config: Config, path: str) -> Settings:
+    """The file's values win over defaults. Against a flag that the user gave, neither wins."""
+    current = settings.as_dict()
+    values: dict[str, Any] = {}
+    conflicts = []
+    for key, flag in _FLAG_OF.items():
+        value = lookup(config, key)
+        if value in (None, AUTO) or (value == 0 and flag == "tensor_parallel"):
+            continue
+        kind = "true or false" if key.endswith("enabled") else "a whole number" if flag in _COUNTS else "a number"
+        if type(value) not in {"true or false": (bool,), "a whole number": (int,), "a number": (int, float)}[kind]:
+            raise UserError(f'{path}: "{key}" is {value!r}. Set it to {kind}, or to "auto".')
+        if flag in settings.given and current[flag] != value:
+            conflicts.append(f'"{key}" is {json.dumps(value)}, but --{flag} is {json.dumps(current[flag])}')
+        values.setdefault(flag, value)
+    for block, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
+        if config.get(block) and flag in settings.given and not str(current[flag]).startswith("adamw_torch"):
+            conflicts.append(
+                f'"{block}.type" is {json.dumps(config[block].get("type"))}, but --{flag} is {current[flag]}'
+            )
+    if conflicts:
+        raise UserError(
+            "\n  ".join([f"{path} and the flags disagree:", *conflicts]) + '\nDrop the flag, or set the key to "auto".'
+        )
+    return settings.updated(values)
+
+
+def _optimizer_problems(config: Config) -> Iterator[str]:
+    """The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups."""
+    if not config.get("optimizer"):
+        return
+    kind, options = str(config["optimizer"].get("type")), config["optimizer"].get("params") or {}
+    if kind.lower() not in ("adam", "adamw"):
+        yield (
+            f'Its "optimizer" is {kind}, and only Adam and AdamW blocks are read. Remove the block, and choose with '
+            "--optim; optimizers that look at whole tensors, such as LAMB, would train another model on shards."
+        )
+        return
+    # DeepSpeed's "Adam" is AdamW too, unless told otherwise. Without decay the two are the same.
+    usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+    free = {
+        "lr",
+        "betas",
+        "eps",
+        "weight_decay",
+        "torch_adam",
+        *(() if options.get("weight_decay") else ["adam_w_mode"]),
+    }
+    for key in (key for key in options if key not in free):
+        if key not in usual:
+            yield f'Adam has no "optimizer.params.{key}".{suggestion(key, {*free, *usual}) or " Remove it."}'
+        elif options[key] != usual[key]:
+            yield f'With "optimizer.params.{key}" it is not plain AdamW, which every strategy trains with. Remove it.'

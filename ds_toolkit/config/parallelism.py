@@ -1,0 +1,103 @@
+"""Settling how many devices make one copy of the model. None of this imports torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.utils.files import open_text, require_file
+
+
+def read_device_map(text: str) -> Any:
+    """JSON or YAML, given as it is or in a file. Unlike JSON, YAML takes the bare numbers that people write as keys."""
+    if not text.lstrip().startswith("{"):
+        require_file(text, "--device_map")
+        with open_text(Path(text)) as file:
+            text = file.read()
+    try:
+        return yaml.load(text.replace(":", ": "), _NoRepeats)
+    except yaml.YAMLError as error:
+        reason = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"Cannot read --device_map: {reason}. Write it as {{0: [0, 1], 1: [2, 3]}}.") from None
+
+
+class _NoRepeats(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.YAMLError("a key is there twice")
+        return mapping
+
+
+def _devices_in(device_map: Any) -> set[str]:
+    if not isinstance(device_map, dict):
+        return set()
+    nested = [value for value in device_map.values() if isinstance(value, dict)]
+    return {str(device) for stack in nested or [device_map] for device in stack}
+
+
+def with_split(strategy: Strategy, settings: Settings) -> Strategy:
+    """A layout flag implies its kind of model parallelism, on top of a ZeRO stage that allows it."""
+    wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
+    wants_shards = strategy.split == "tp" or (settings.tensor_parallel or 1) > 1
+    if not (wants_stages or wants_shards):
+        return strategy
+    if settings.kernel_flag and settings.do_train:
+        raise UserError(
+            f"{settings.kernel_flag} needs whole blocks on every device, so it goes with neither stages nor tensor "
+            "parallelism. Drop it, or use --strategy zero3."
+        )
+    if wants_stages and wants_shards:
+        raise UserError(
+            "Tensor parallelism cannot run inside stages: DeepSpeed's AutoTP replaces the process grid that its "
+            "pipeline engine stands on. Keep one of the two."
+        )
+    if settings.strategy == "single":
+        raise UserError("--strategy single keeps the model on one device. Use mp, pipeline or tp with these flags.")
+    if wants_stages and (strategy.zero_stage > 1 or strategy.offloads):
+        raise UserError(
+            f"A pipeline cannot run under {replace(strategy, split='none').name}: a stage adds up the gradients of "
+            "many micro-batches and shares those of tied weights, so it must keep them whole. Use ZeRO stage 1, "
+            "without offload."
+        )
+    if wants_shards and (strategy.zero_stage > 2 or strategy.offloads):
+        raise UserError("Tensor parallelism runs with ZeRO stage 1 or 2, without offload. Use one of those.")
+    if wants_shards and settings.lora_rank:
+        raise UserError("AutoTP does not shard LoRA's layers. Drop --lora_rank, or use --strategy pipeline or zero3.")
+    if wants_stages and settings.forwarded.get("neftune_noise_alpha"):
+        raise UserError("--neftune_noise_alpha does not work across stages. Drop it, or use --strategy zero3.")
+    split = strategy.split
+    if split == "none":
+        split = "tp" if wants_shards else "pipeline" if settings.pipeline_stages or not settings.device_map else "mp"
+    # Without ZeRO, DeepSpeed clips by the first stage's norm and does not report it.
+    return replace(strategy, split=split, zero_stage=max(1, strategy.zero_stage))
+
+
+def with_group_size(
+    strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int, notify: Callable[[str], None]
+) -> Strategy:
+    flag = "tensor_parallel" if strategy.split == "tp" else "pipeline_stages"
+    size: int | None = getattr(settings, flag)
+    if settings.device_map:
+        named = _devices_in(read_device_map(settings.device_map))
+        mapped = 1 + max((int(device) for device in named if device.isdigit()), default=0)
+        if size not in (None, mapped):
+            raise UserError(f"--pipeline_stages is {size}, but --device_map uses {mapped} devices. Drop one of them.")
+        flag, size = "device_map", mapped
+    if strategy.split == "mp" and 1 < (size or (gpus_per_rank if ranks == 1 else 0)) <= gpus_per_rank:
+        # Each rank has GPUs enough for a whole replica.
+        return replace(strategy, zero_stage=0, data_parallel=ranks > 1, group_size=size or gpus_per_rank)
+    size = size or ranks
+    if ranks % size:
+        raise UserError(
+            f"--{flag} spreads the model over {size} devices, and there {'is 1' if ranks == 1 else f'are {ranks}'} to "
+            f"run on. Start {size} ranks, or a multiple for replicas: --devices {size}."
+        )
+    if size == 1:
+        notify(f"With one device per replica, {strategy.name} has nothing to split. Start more ranks with --devices.")
+    return replace(strategy, group_size=size)

@@ -1,0 +1,1 @@
+"""Ranks: starting them, joining them in a group, watching and stopping them."""

@@ -1,0 +1,81 @@
+"""This rank among the others. A world of one answers the same calls without a process group."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_toolkit.errors import ToolkitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    # A gloo group for values on the host. Over NCCL each exchange would wait for all that the GPU has queued.
+    host_group: Any = field(default=None, compare=False, repr=False)
+    # The ranks that use this one's GPU, which is more than one only over gloo.
+    ranks_on_gpu: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank, in rank order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    def maximum(self, value: int) -> int:
+        """The largest of the ranks' values. Much cheaper than `gather`."""
+        if self.size == 1:
+            return value
+        largest = torch.tensor([value], dtype=torch.int64, device="cpu")
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.host_group)
+        return int(largest)
+
+    def barrier(self) -> None:
+        """Wait until every rank has called this. It does not wait for the device."""
+        self.maximum(0)
+
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
+        """In place, over all ranks."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the work fails on any, all raise the first one's error."""
+        outcome: Any
+        try:
+            outcome = work()
+        except ToolkitError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for failure in outcomes:
+            if isinstance(failure, ToolkitError):
+                raise failure
+        return outcomes
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run on the first rank alone. The others wait, and share its result or its error."""
+        return cast(T, self.on_every_rank(lambda: work() if self.is_main else None)[0])
+
+    def on_each_machine(self, work: Callable[[], T]) -> T:
+        """As `on_main`, on each machine's first rank: for work that fills a local disk."""
+        host = socket.gethostname()
+        outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)
+        # Launchers may deal ranks to machines in turn, and containers may share a name.
+        return next(each[1] for each in reversed(outcomes[: self.rank + 1]) if each and each[0] == host)

@@ -1,0 +1,121 @@
+"""The tally, and the engines that shard nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.planner.timeline import Share
+
+PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
+# Bytes of state for each trained element. Adafactor's is a row and a column for each matrix.
+_STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
+_EIGHT_BIT_STATE = 2
+# DeepSpeed takes each gradient's norm from a copy in fp64.
+NORM_WIDTH = 8
+_DEFAULTS = {
+    "reduce_bucket_size": 5e8,
+    "stage3_param_persistence_threshold": 1e5,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+    "sub_group_size": 1e9,
+}
+
+
+@dataclass
+class Tally:
+    held: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
+    total: float = 0.0
+    peak: float = 0.0
+    at_peak: dict[str, float] = field(default_factory=dict)
+
+    def add(self, part: str, size: float) -> None:
+        self.held[part] += size
+        self.total += size
+        if self.total > self.peak:
+            self.peak, self.at_peak = self.total, dict(self.held)
+
+    def set(self, part: str, size: float) -> None:
+        self.add(part, size - self.held[part])
+
+    def briefly(self, part: str, size: float) -> None:
+        self.add(part, size)
+        self.add(part, -size)
+
+
+@dataclass(frozen=True)
+class Setup:
+    strategy: Strategy
+    # The resolved `zero_optimization` block.
+    zero: dict[str, Any]
+    optim: str
+    replicas: int
+    on_gpus: bool
+    ddp_keeps_buckets: bool
+
+    def size(self, key: str) -> float:
+        return float(self.zero.get(key, _DEFAULTS[key]))
+
+    def gathers_once(self, elements: float) -> bool:
+        """Whether ZeRO-3 keeps a model of this size whole between a step's micro-batches."""
+        return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
+
+    @property
+    def state_width(self) -> int:
+        return _STATE_BYTES.get(self.optim.removesuffix("_fused"), _EIGHT_BIT_STATE)
+
+
+class MemoryModel:
+    """One process, or DDP: whole gradients. DDP's live in its buckets, or beside them if it regroups those."""
+
+    def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
+        self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
+        self.elements = {index: weight.elements for index, weight in share.weights.items()}
+        self.bytes = {index: self.elements[index] * weight.width for index, weight in share.weights.items()}
+        self.trained = [index for index, weight in share.weights.items() if weight.is_trained]
+        self.count = sum(self.elements[index] for index in self.trained)
+        self.width = share.weights[self.trained[0]].width if self.trained else 4
+        self.host_bytes = self.disk_bytes = 0.0
+        self.whole: set[int] = set()
+        self.is_last = self.has_places = False
+        # The optimizer makes its state in the first step.
+        self.unmade_state = self.start(share)
+        if has_stepped:
+            self.make_state()
+
+    def start(self, share: Share) -> float:
+        """Add what is there before any step, and return the bytes of the optimizer's own state on the device."""
+        self.tally.add("parameters", sum(self.bytes.values()))
+        if self.setup.replicas > 1:
+            self.has_places = self.setup.ddp_keeps_buckets
+            self.tally.add("gradients" if self.has_places else "buffers", self.count * self.width)
+        return self.count * self.setup.state_width
+
+    def make_state(self) -> None:
+        self.tally.add("optimizer", self.unmade_state)
+        self.unmade_state = 0
+
+    def begin_forward(self) -> None:
+        pass
+
+    def use(self, weight: int, moment: int) -> None:
+        """`moment` counts through one micro-batch's two passes."""
+
+    def gradient(self, weight: int) -> None:
+        if self.has_places:
+            self.tally.briefly("gradients", self.bytes[weight])
+        elif weight not in self.whole:
+            self.whole.add(weight)
+            self.tally.add("gradients", self.bytes[weight])
+
+    def end_backward(self) -> None:
+        pass
+
+    def step(self) -> None:
+        self.make_state()
+        self.update(self.count, max((self.elements[index] for index in self.trained), default=0))
+
+    def update(self, elements: float, largest: float) -> None:
+        """Unfused, an optimizer takes a square root beside its state: of all at once on a GPU, else one by one."""
+        if not self.setup.optim.endswith("_fused") and self.setup.optim != "sgd":
+            self.tally.briefly("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))

@@ -1,0 +1,1 @@
+"""Files, text and hardware, with no knowledge of training."""

@@ -1,0 +1,117 @@
+import dataclasses
+import re
+import sys
+
+import pytest
+from transformers import Seq2SeqTrainingArguments
+
+from ds_toolkit.cli.flags import read_settings
+from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
+from ds_toolkit.config.settings import FLAGS
+from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
+from ds_toolkit.distributed.launch import Place, launched_place
+from ds_toolkit.errors import UserError
+from tests.support.ranks import ROOT, shell
+
+
+def parse(*words):
+    return read_settings("train", "", list(map(str, words)))[0]
+
+
+def test_every_training_argument_is_honoured_or_refused():
+    fields = {field.name for field in dataclasses.fields(Seq2SeqTrainingArguments)}
+    assert fields == (fields & FLAGS.keys()) | FORWARDED.keys() | REFUSED.keys() | (fields & LEGACY_FLAGS.keys())
+    assert not (FLAGS.keys() & FORWARDED.keys() or FLAGS.keys() & REFUSED.keys() or FORWARDED.keys() & REFUSED.keys())
+
+
+def test_every_setting_is_read_somewhere():
+    code = "".join(path.read_text() for path in (ROOT / "ds_toolkit").rglob("*.py") if path.name != "settings.py")
+    assert {name for name in FLAGS if not re.search(rf'settings\.{name}\b|"{name}"', code)} <= {"local_rank"}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refused_flag_gives_its_reason(name):
+    harmless = REFUSED[name].harmless
+    with pytest.raises(UserError, match=re.escape(REFUSED[name].reason)):
+        parse(f"--{name}", not harmless if isinstance(harmless, bool) else "something")
+    if harmless is not None:
+        assert parse(f"--{name}", harmless).given == frozenset()
+
+
+def test_spellings():
+    settings = parse("--max-length=9", "--bf16", "--use_cpu", "False", "--no-do-eval", "--source_prefix", "a-b: ")
+    assert (settings.max_length, settings.bf16, settings.use_cpu, settings.do_eval) == (9, True, False, False)
+    assert settings.source_prefix == "a-b: "
+
+
+def test_flags_override_a_file_whose_text_stays_text(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(
+        "learning-rate: 1e-4\nseed: 1\nsave_strategy: no\nrun_name: 007\nbf16: yes\nmax_length:\n"
+        "lr_scheduler_kwargs: {min_lr: 1e-6}\nreport_to: none\n"
+    )
+    settings = parse("--local_rank=0", path, "--seed", 2)
+    assert (settings.seed, settings.bf16, settings.max_length) == (2, True, None)
+    assert settings.forwarded == {
+        "learning_rate": 1e-4,
+        "save_strategy": "no",
+        "run_name": "007",
+        "lr_scheduler_kwargs": {"min_lr": 1e-6},
+        "report_to": ["none"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("--learnin_rate 1", "Did you mean --learning_rate"),
+        ("--learning 1", "no flag --learning"),
+        ("--max_steps many", "whole number"),
+        ("--learning_rate nan", "at least 0"),
+        ("--global_batch_size 0", "at least 1"),
+        ("--label_smoothing_factor 1", "below 1"),
+        ("--task translate", "causal_lm or seq2seq"),
+        ("--bf16 --fp16", "exclude each other"),
+        ("--source_prefix two words", "Quote"),
+        ("--seed", "expected one argument"),
+    ],
+)
+def test_mistakes(words, phrase):
+    with pytest.raises(UserError, match=phrase):
+        parse(*words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [("sead: 1", "Did you mean seed"), ("seed: 1\nseed: 2", "set twice"), ("- a", "must map"), ("a: [", "line 1")],
+)
+def test_mistakes_in_a_file(text, phrase, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=phrase):
+        parse(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("words", ["--help", "train --help", "export --help", "config"])
+def test_help_and_config_do_not_import_torch(words):
+    result = shell(sys.executable, "-X", "importtime", "-m", "ds_toolkit", *words.split()).succeeded()
+    assert result.out and not re.search(r"\| +(torch|transformers)$", result.err, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("environment", "place"),
+    [
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_SIZE=4", Place(5, 8, 1, 4)),
+        (
+            "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2",
+            Place(1, 2, 1, 2),
+        ),
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)", Place(3, 4, 1, 2)),
+        (
+            "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=2",
+            Place(9, 11, 1, 3),
+        ),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", None),
+    ],
+)
+def test_ranks_are_found_under_every_launcher(environment, place):
+    assert launched_place(dict(pair.split("=") for pair in environment.split())) == place

@@ -1,0 +1,77 @@
+"""The real command on a GPU equals one plain process on the CPU. With --rehearse, the same launches run on the CPU."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from ds_toolkit.utils import hardware
+from tests.engines.test_parity import check, shipped_config
+from tests.support import reference
+from tests.support.ranks import flags, read_json, shell
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+# bf16 keeps 8 bits.
+TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2}
+
+
+@pytest.fixture
+def train(job, device, tmp_path):
+    """Trains, holds the result against the reference, and returns run.json."""
+
+    def run(strategy, precision, kind="llama", devices=None, environment=None, **options):
+        if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
+            pytest.skip("needs an Ampere GPU")
+        values, rows = job(kind)
+        values |= {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
+        values |= {"devices": devices or (1 if strategy == "single" else min(2, torch.cuda.device_count() or 1))}
+        values |= {"bf16": precision == "bf16", "per_device_train_batch_size": 2, **options}
+        shell("python", "train.py", *flags(**values), timeout=500, environment=environment).succeeded()
+        check(values, rows, tolerance=TOLERANCES[precision])
+        record = read_json(values["output_dir"] / "run.json")
+        assert (record["hardware"]["device_type"], record["precision"]) == (device.type, precision)
+        return record
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("strategy", ["zero3-offload", "single", "zero2", "zero3"])
+def test_strategy(strategy, precision, train, device):
+    paths = train(strategy, precision)["fast_paths"]
+    assert paths["chunked_loss"] and paths["packed_rows"]
+    assert paths["packed_attention"] == (precision == "bf16" or device.type == "cpu")
+
+
+def test_padded_rows(train):
+    assert not train("zero2", "fp32", "t5")["fast_paths"]["packed_rows"]
+
+
+@pytest.mark.parametrize(("strategy", "precision", "lora_rank"), [("single", "bf16", 0), ("zero3", "fp32", 4)])
+def test_compiled(strategy, precision, lora_rank, train):
+    record = train(strategy, precision, torch_compile=True, lora_rank=lora_rank)
+    assert record["training"]["graphs_compiled"].keys() in ({"1"}, {"1", "2"})
+
+
+@pytest.mark.skipif(not (find_spec("liger_kernel") and find_spec("triton")), reason="needs the `liger` extra")
+@pytest.mark.parametrize(("strategy", "lora_rank"), [("single", 0), ("zero3", 4)])
+def test_liger(strategy, lora_rank, train, device):
+    """Triton's interpreter has no bf16."""
+    on_cpu = device.type == "cpu"
+    precision = "fp32" if on_cpu or lora_rank else "bf16"
+    environment = {"TRITON_INTERPRET": "1"} if on_cpu else None
+    record = train(strategy, precision, environment=environment, use_liger_kernel=True, lora_rank=lora_rank)
+    assert record["fast_paths"]["liger_kernels"], record["fast_paths_off"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_two_ranks_over_gloo(strategy, train):
+    """On one card they share it, which shows what sharding does there. NCCL refuses that."""
+    assert train(strategy, "fp32", devices=2, ddp_backend="gloo")["world_size"] == 2
+
+
+def test_more_ranks_than_gpus_are_refused(job, device):
+    if device.type == "cpu":
+        pytest.skip("CPU ranks may be any number")
+    words = flags(strategy="ddp", devices=torch.cuda.device_count() + 1, **job()[0])
+    shell("python", "train.py", *words).refused("one rank per GPU")

@@ -1,0 +1,143 @@
+"""The chunked loss and packed rows against each model's own loss, a row at a time."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import Tokens
+from ds_toolkit.errors import UserError
+from ds_toolkit.models import head_loss
+from ds_toolkit.models.packing import packed_inputs, rows_of
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.causal_lm import CausalLM
+from ds_toolkit.utils.tensor_memory import TensorLedger
+from tests.support import reference, tiny
+from tests.support.tasks import verified
+
+PADDED = ("t5", "bart", "mbart", "pegasus", "marian", "blenderbot", "m2m_100", "gemma2", "lfm2", "bloom")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(head_loss.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
+
+
+def batch_of(task, rows):
+    return task.collate([task.encode(Tokens(**row)) for row in rows])
+
+
+def gradients(model, loss):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
+
+
+def assert_exact(task, model, rows, smoothing=0.0):
+    # Scaled, as every step's loss is: the head's gradient must follow.
+    expected = 0.37 * sum(reference.row_loss(model, row, smoothing)[0] for row in rows)
+    found = 0.37 * task.summed_loss(model, batch_of(task, rows), training=True)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert reference.distance(gradients(model, found), gradients(model, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", tiny.CONFIGS)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_loss_and_gradient_are_the_models_own(kind, smoothing):
+    model = tiny.model(kind)
+    task, notices = verified(model, label_smoothing_factor=smoothing)
+    taken = {name for name, obstacle in task.fast_paths().items() if obstacle is None}
+    assert taken == {"chunked_loss", *["packed_rows", "packed_attention"] * (kind not in PADDED)}
+    assert len(notices) == (kind in ("gemma2", "lfm2", "bloom"))
+    assert_exact(task, model, tiny.token_rows(kind, 9), smoothing)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "t5", "mbart"])
+def test_an_idle_rank_has_a_zero_gradient_for_every_parameter(kind):
+    model = tiny.model(kind)
+    task, _ = verified(model)
+    loss = task.summed_loss(model, task.collate([]), training=True)
+    assert loss.item() == 0
+    assert not gradients(model, loss).any()
+
+
+def test_a_convolution_across_rows_is_caught():
+    _, (notice,) = verified(tiny.model("lfm2"))
+    assert "see each other" in notice
+
+
+def test_a_packed_row_ignores_its_neighbour():
+    model = tiny.model("gpt2")
+    verified(model)
+    with rows_of(model, [3, 4], set()):
+        first, second = (
+            model(**packed_inputs([lead, [7, 8, 9, 10]]), use_cache=False).logits for lead in ([4, 5, 6], [9, 9, 9])
+        )
+    assert torch.equal(first[0, 3:], second[0, 3:]) and not torch.equal(first[0, :3], second[0, :3])
+
+
+class Reshaped(transformers.LlamaForCausalLM):
+    """A model with its own idea of what follows the head."""
+
+    def forward(self, input_ids, labels=None, **options):
+        output = super().forward(input_ids, **options)
+        output.logits = self.finish(output.logits)
+        loss = None if labels is None else self.loss_function(output.logits, labels, tiny.VOCABULARY)
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=output.logits)
+
+
+@pytest.mark.parametrize("finish", ["trained temperature", "running mean", "wrapped head"])
+def test_what_cannot_be_chunked_falls_back_and_stays_exact(finish):
+    model = Reshaped(tiny.model("llama").config)
+    model.finish = lambda logits: logits
+    if finish == "trained temperature":
+        model.temperature = nn.Parameter(torch.zeros(()))
+        model.finish = lambda logits: logits * model.temperature.exp()
+    elif finish == "running mean":
+        model.finish = lambda logits: logits + logits.cumsum(dim=1)
+    else:
+        model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
+    task, notices = verified(model)
+    assert "full logits" in notices[0] and task.fast_paths()["chunked_loss"] in notices[0]
+    assert_exact(task, model, tiny.token_rows("llama", 5))
+
+
+def test_a_loss_that_depends_on_the_batch_is_refused():
+    with pytest.raises(UserError, match="output_router_logits"):
+        verified(tiny.model("mixtral", output_router_logits=True))
+
+
+def test_a_model_whose_rows_affect_each_other_is_refused():
+    model = Reshaped(tiny.model("llama").config)
+    model.finish = lambda logits: logits + logits.mean(dim=0)
+    with pytest.raises(UserError, match="beside other rows"):
+        verified(model)
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    config = transformers.BertConfig(vocab_size=259, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
+    with pytest.raises(UserError, match="sees later tokens"):
+        model = transformers.BertLMHeadModel(config).eval()
+        CausalLM(ModelSource(None, None, config, None, "causal_lm"), Settings()).verify(model, torch.device("cpu"))
+
+
+def test_the_full_logits_never_exist(monkeypatch):
+    vocabulary, length = 20_000, 1000
+    monkeypatch.setitem(head_loss.CHUNK_ELEMENTS, "cpu", 20 * vocabulary)
+    model = tiny.model("llama", vocab_size=vocabulary)
+    task, _ = verified(model)
+    batch = batch_of(task, [{"input_ids": [5] * (length // 10), "labels": None}] * 10)
+    with TensorLedger() as ledger:
+        task.summed_loss(model, batch, training=True).backward()
+    assert 0 < ledger.peak_bytes(without=()) < 4 * vocabulary * length / 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_gradients_reach_fp32_weights(dtype):
+    model = tiny.model("phi")
+    task, _ = verified(model)
+    rows = tiny.token_rows("phi", 5)
+    expected = gradients(model, sum(reference.row_loss(model, row)[0] for row in rows))
+    with torch.autocast("cpu", dtype):
+        loss = task.summed_loss(model, batch_of(task, rows), training=True)
+    assert reference.distance(gradients(model, loss), expected) < 5e-2

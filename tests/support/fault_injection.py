@@ -1,0 +1,119 @@
+"""Faults that a rank sets up in itself before it runs the real command."""
+
+import ctypes
+import itertools
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+
+from ds_toolkit.checkpoints import store
+from ds_toolkit.data.steps import StepBuilder
+from ds_toolkit.distributed import signals
+from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.utils import hardware
+
+
+def _rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def injected(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, injected)
+
+
+def dawdle(where, ranks):
+    if _rank() in ranks and where == "loader":
+        _before(StepBuilder, "__getitem__", lambda *_: time.sleep(0.4))
+    elif _rank() in ranks:
+        _before(LanguageModelTask, "_supervision", lambda *_: time.sleep(0.4 * torch.is_grad_enabled()))
+
+
+def in_step(step, rank, action, *arguments):
+    if _rank() == rank:
+        _before(
+            StepTrainer, "training_step", lambda self, *_: self.state.global_step + 1 == step and action(*arguments)
+        )
+
+
+def in_evaluation(action, *arguments):
+    """Between its loss and its generation."""
+    _before(Evaluator, "predictions", lambda *_: action(*arguments))
+
+
+def send(*names):
+    """To the rank and its loader workers, as a terminal or a scheduler does: from outside."""
+    family = [os.getpid(), *(child.pid for child in psutil.Process().children())]
+    for name in names:
+        subprocess.run(["sh", "-c", f"kill -{name} {' '.join(map(str, family))}"], check=True)
+        time.sleep(0.1)
+    while not signals.requested():
+        time.sleep(0.01)
+
+
+def fail(error):
+    raise error
+
+
+def hang():
+    time.sleep(100)
+
+
+def die_before_sealing(step):
+    if _rank() == 0:
+        kill = lambda path, *_: f"checkpoint-{step}" in str(path) and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+        _before(store, "sync", kill)
+
+
+def die_in_batch(number):
+    calls = itertools.count(1)
+    _before(LanguageModelTask, "generate", lambda *_: next(calls) == number and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def cpus_for_gpus(count, then=None):
+    """The path that several GPUs in one process take, with numbered CPU devices in their place."""
+    hardware.visible_gpus = lambda: [torch.device("cpu", index) for index in range(count)]
+    if then:
+        then()
+
+
+def on_own_machine(namespaces, folders=None, then=None):
+    """Each rank alone in a network namespace, and perhaps in a working directory of its own."""
+    assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespaces[_rank()]}", os.O_RDONLY), 0) == 0
+    os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
+    if folders:
+        os.chdir(folders[_rank()])
+    if then:
+        then()
+
+
+def cut_the_cable(device):
+    subprocess.run(["ip", "link", "set", device, "down"], check=True)
+
+
+def as_slurm_task():
+    names = {"RANK": "PROCID", "WORLD_SIZE": "STEP_NUM_TASKS", "LOCAL_RANK": "LOCALID"}
+    os.environ |= {f"SLURM_{theirs}": os.environ.pop(ours) for ours, theirs in names.items()}
+    del os.environ["LOCAL_WORLD_SIZE"], os.environ["LOCAL_SIZE"]
+
+
+def uninstall(module):
+    """`find_spec` then finds nothing, and an import fails."""
+    sys.modules[module] = None
