@@ -1,74 +1,51 @@
 """One rank's run from start to finish."""
 
-import re
 import shlex
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
-from ds_toolkit.builders.job import build_job
-from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.builders.job import build_job, resumed_job
+from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
-from ds_toolkit.checkpoints.identity import changes_from, run_identity
-from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
 from ds_toolkit.config.deepspeed.generate import Config
-from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed import signals
-from ds_toolkit.distributed.world import World
-from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.errors import OutOfMemoryError, StoppedError
-from ds_toolkit.planner.forecast import Forecast, resolve_strategy
+from ds_toolkit.errors import StoppedError
+from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.dry_run import dry_run
-from ds_toolkit.report.progress import ProgressReport
-from ds_toolkit.report.samples import SampleReport, sample
+from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.startup import add_reports, explaining_out_of_memory, open_trainer
 from ds_toolkit.utils.files import write_json
 
-# From the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
-_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
-_TRAIN_IN_LESS = (
-    "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
-    "lower --per_device_train_batch_size and keep --global_batch_size; neither changes the result."
-)
 
-
-def run(settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen) -> dict[str, Any]:
+def run(context: RunContext) -> dict[str, Any]:
     """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
+    settings, world, screen = context.settings, context.world, context.screen
     if settings.dry_run:
-        return dry_run(_prepared_job(settings, strategy, world, screen), screen)
+        return dry_run(build_job(settings, context.strategy, world), screen)
     with explaining_out_of_memory(world), ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
-        folder, checkpoint = resume.prepare_output_dir(settings, world, screen.notify, cleanup)
+        folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
-        job = _prepared_job(settings, strategy, world, screen)
+        job = build_job(settings, context.strategy, world)
         if job.train is not None:
-            job = continuing(job, checkpoint, ds_template, screen)
-        job, ds_template, forecast = resolve_strategy(job, ds_template, screen.notify, predicts=True)
-        built = build_trainer(job, ds_template, screen, cleanup)
+            job = resumed_job(job, checkpoint, context.ds_template)
+        built, forecast = open_trainer(context, job, cleanup, predicts=True)
         trainer = built.trainer
         with trainer.whole_network():
-            facts = overview.header(job, trainer.network, built.table)
+            facts = overview.header(trainer.job, trainer.network, built.table)
         screen.facts(facts | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars():
-            if job.train is None:
-                trainer.start_without_training()
-                samples = {}
-            else:
-                samples = _train(trainer, folder, screen, cleanup)
+            samples = _train(trainer, folder, screen, cleanup) if job.train is not None else {}
             ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
@@ -77,62 +54,6 @@ def run(settings: Settings, strategy: Strategy, ds_template: Config, world: Worl
         # A launcher may end the first rank's writing if the others leave early.
         world.barrier()
     return scores
-
-
-@contextmanager
-def temporary_trainer(
-    settings: Settings,
-    strategy: Strategy,
-    ds_template: Config,
-    world: World,
-    screen: Screen,
-    trainer_class: type[StepTrainer] = StepTrainer,
-    choose_rows: Callable[[Rows], Rows] | None = None,
-) -> Iterator[StepTrainer]:
-    """The trainer that `run` would use, for taking measurements. It leaves no file behind."""
-    job = _prepared_job(settings, strategy, world, screen)
-    job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
-    job, ds_template, _ = resolve_strategy(job, ds_template, screen.notify, predicts=False)
-    with explaining_out_of_memory(world), ExitStack() as cleanup:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-        job = replace(job, settings=replace(job.settings, output_dir=folder))
-        yield build_trainer(job, ds_template, screen, cleanup, trainer_class).trainer
-        world.barrier()
-
-
-def _prepared_job(settings: Settings, strategy: Strategy, world: World, screen: Screen) -> Job:
-    quiet_libraries(world.is_main)
-    if dropped := drop_accelerate_settings():
-        screen.notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
-    return build_job(settings, strategy, world, screen.notify)
-
-
-@contextmanager
-def explaining_out_of_memory(world: World, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error))):
-            raise
-        raise OutOfMemoryError(f"Rank {world.rank} ran out of memory. {advice}") from error
-
-
-def continuing(job: Job, checkpoint: Checkpoint | None, ds_template: Config, screen: Screen) -> Job:
-    rows, seed = job.train, job.step_order().seed
-    assert rows is not None
-    identity = job.world.on_main(lambda: run_identity(job.settings, rows.digest(), seed, ds_template.get("scheduler")))
-    if checkpoint:
-        changes = changes_from(checkpoint, identity, job.settings.allow_changes)
-        before = checkpoint.state["written_by"]
-        screen.notify(
-            f"Resuming from {checkpoint.path}, written under {before['strategy']} on "
-            f"{words.counted(before['world_size'], 'rank')} in {before['precision']}, with a global batch of "
-            f"{checkpoint.state['run']['global_batch_size']}."
-        )
-        if changes:
-            screen.notify(f"Going on as another run: {'; '.join(changes)}.")
-        job = replace(job, began=Beginning(*checkpoint.state.get("began", ())))
-    return replace(job, identity=identity, resumed=checkpoint)
 
 
 def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
@@ -146,11 +67,8 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
             cleanup.enter_context(signals.deferring_signals())
 
     trainer.add_callback(Start())
-    trainer.add_callback(SampleReport(trainer, screen))
-    if job.world.is_main:
-        trainer.add_callback(records.MetricsFile(folder))
-        trainer.add_callback(ProgressReport(screen, trainer.meter))
-    job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done, screen.notify))
+    add_reports(trainer, screen, folder)
+    job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
     resume.note_launch(folder, job.world)
     try:
         trainer.train()

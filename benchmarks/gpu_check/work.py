@@ -60,9 +60,9 @@ def predict(shape: Shape, folder: Path) -> dict[str, Any]:
     _describe_model(shape, folder)
     flags = toolkit_flags(shape.arms("")[0], shape.workload(folder), shape.rows())
     flags["config_name"] = flags.pop("model_name_or_path")
-    settings, strategy, _ = defaults.choose_strategy(defaults.complete(Settings.of(flags), True, print), 1, print, 0)
+    settings, strategy, _ = defaults.choose_strategy(defaults.complete(Settings.of(flags), True), 1, 0)
     cluster = this_machine(1, use_cpu=False)
-    job = answer.job_for(settings, strategy, cluster, print)
+    job = answer.job_for(settings, strategy, cluster)
     predictor = Predictor(job, cluster)
     candidate = predictor.predict(strategy, job.settings)
     figures = {name: getattr(candidate, name) for name in ("peak_bytes", "parts", "tokens_per_second")}

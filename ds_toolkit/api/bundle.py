@@ -1,6 +1,7 @@
 """The caller's model and data, in the form in which the ranks get them."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
+from ds_toolkit.utils import notices
 
 Data = Source | Examples
 
@@ -44,6 +46,7 @@ class ModelBundle:
             tensors |= self.layers.state_dict(prefix=f"{path}.{HEAD}.layers.".lstrip("."), keep_vars=True)
         return tensors
 
+    @notices.shown(warnings.warn)
     def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
         name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):

@@ -21,10 +21,13 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.parsing import known_settings, typed_values
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.records import Reading
+from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import loading, may_hold_tokenizer
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.utils import notices
 
 _DEFAULT_BATCH_SIZE = 32
 _CALLS_OWN = (
@@ -79,8 +82,9 @@ class Model:
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # Rounding a user's features to eight bits is for the user to ask for.
             flags = {"bf16": False} | flags
-        self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
-        self._reading = Reading.of(Settings.of(self._flags), warnings.warn)
+        with notices.shown(Screen(verbose and launch.own_place().rank == 0).notice):
+            self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
+        self._reading = Reading.of(Settings.of(self._flags))
         self._pool: WorkerPool | None = None
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None

@@ -51,7 +51,7 @@ class WorkerPool:
         try:
             if self._worker is not None:
                 with self._state.swapped_in():
-                    return getattr(self._worker, method)(*arguments)
+                    return self._worker.call(method, *arguments)
             with self._parcel((method, arguments)) as path:
                 if not self._processes:
                     self._start()

@@ -9,31 +9,23 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_toolkit.api.bundle import Data, ModelBundle
-from ds_toolkit.builders.job import build_job, load_split, with_precision
-from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.builders.job import build_job, load_split, resumed_job, with_precision
+from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, resume
-from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
-from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
-from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource, generating_task
-from ds_toolkit.planner.forecast import resolve_strategy
-from ds_toolkit.report import records
-from ds_toolkit.report.progress import ProgressReport
-from ds_toolkit.report.samples import SampleReport
-from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import continuing, explaining_out_of_memory
+from ds_toolkit.startup import add_reports, explaining_out_of_memory, open_trainer
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.text import TextTask
 
@@ -42,43 +34,27 @@ _SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id")
 
 
 class Session:
-    def __init__(
-        self,
-        settings: Settings,
-        strategy: Strategy,
-        template: Config,
-        world: World,
-        screen: Screen,
-        bundle: ModelBundle,
-        data: Mapping[str, Data],
-    ) -> None:
-        """`data` has the first call's rows, from which the task is settled. The bundle's network is used up."""
-        self.world, self.screen, self.template, self.held = world, screen, template, ExitStack()
-        quiet_libraries(world.is_main)
-        drop_accelerate_settings()
-        with explaining_out_of_memory(world), ExitStack() as cleanup:
+    """Holds a rank's trainer between the calls of a `Model`."""
+
+    def __init__(self, context: RunContext, bundle: ModelBundle, data: Mapping[str, Data]) -> None:
+        """Build the trainer. `data` has the first call's rows, which decide the task. The network is consumed."""
+        self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
+        settings = context.settings
+        with explaining_out_of_memory(self.world), ExitStack() as cleanup:
             writes_files = bool(settings.output_dir and settings.do_train)
             if not writes_files:
-                scratch = world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
+                scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
-            folder, self.checkpoint = resume.prepare_output_dir(settings, world, screen.notify, cleanup)
-            prepare = self._module_job if bundle.loss else self._text_job
-            job = prepare(replace(settings, output_dir=str(folder)), strategy, bundle, data)
-            job, self.template, _ = resolve_strategy(job, template, screen.notify, predicts=False)
-            _give_masters(bundle.network, job)
-            self.trainer = trainer = build_trainer(job, self.template, screen, cleanup, model=bundle.network).trainer
-            if not settings.do_train:
-                trainer.start_without_training()
-            trainer.add_callback(SampleReport(trainer, screen))
-            if world.is_main:
-                trainer.add_callback(ProgressReport(screen, trainer.meter))
-            if world.is_main and writes_files:
-                trainer.add_callback(records.MetricsFile(folder))
+            folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
+            build = self._module_job if bundle.loss else self._text_job
+            job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
+            self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0].trainer
+            add_reports(self.trainer, self.screen, folder if writes_files else None)
             self.cleanup = cleanup.pop_all()
 
     def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Data]) -> Job:
         assert bundle.loss
-        settings = with_precision(settings, self.world, self.screen.notify)
+        settings = with_precision(settings, self.world)
         task = ModuleTask(bundle.network, bundle.loss, bundle.metrics or {}, settings)
         rows = {split: _example_rows(content, split, task) for split, content in data.items()}
         task.probe(next(iter(rows.values())), self.world.device)
@@ -100,7 +76,7 @@ class Session:
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         flags = {"task": kind, "do_eval": "validation" in data, "do_predict": "test" in data}
-        job = build_job(settings.updated(flags), strategy, self.world, self.screen.notify, dict(data), source)
+        job = build_job(settings.updated(flags), strategy, self.world, dict(data), source)
         if job.source.replaces_head:
             count = job.source.config.num_labels
             raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
@@ -124,7 +100,7 @@ class Session:
     def _rows(self, content: Data, split: str) -> Rows:
         task = self.trainer.job.task
         if isinstance(task, TextTask) and not isinstance(content, Examples):
-            return load_split(content, split, task, self.screen.notify)
+            return load_split(content, split, task)
         assert isinstance(task, ModuleTask)
         return _example_rows(content, split, task)
 
@@ -142,9 +118,7 @@ class Session:
         trainer.set_job(job)
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
-        self.world.on_main(
-            lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done, self.screen.notify)
-        )
+        self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
         is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
         with explaining_out_of_memory(self.world), self.screen.showing_bars(), deferring:
@@ -164,7 +138,7 @@ class Session:
     def _beginning(self, job: Job) -> Job:
         """A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones."""
         checkpoint, self.checkpoint = self.checkpoint, None
-        job = continuing(job, checkpoint, self.template, self.screen)
+        job = resumed_job(job, checkpoint, self.context.ds_template)
         step, position = self.trainer.state.global_step, self.trainer.position._asdict()
         if checkpoint:
             is_finished = checkpoint.step >= checkpoint.state["total_steps"]
@@ -197,15 +171,6 @@ class Session:
     def close(self) -> None:
         self.held.close()
         self.cleanup.close()
-
-
-def _give_masters(network: nn.Module, job: Job) -> None:
-    """transformers loads many models in bf16, in which most updates round away. DeepSpeed keeps an fp32 copy itself."""
-    if job.settings.precision == "fp32":
-        network.float()
-    elif job.train is not None and not job.strategy.uses_deepspeed:
-        for parameter in (each for each in network.parameters() if each.requires_grad):
-            parameter.data = parameter.data.float()
 
 
 def _example_rows(content: Data, split: str, task: ModuleTask) -> ExampleRows:

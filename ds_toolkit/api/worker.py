@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -13,55 +14,50 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import torch
 
-from ds_toolkit.config import defaults
-from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.builders.rank import init_rank
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed import launch, signals
-from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError
-from ds_toolkit.report.screen import Screen
 
 if TYPE_CHECKING:
     from ds_toolkit.api.session import Session
 
 
 class Worker:
-    """What needs transformers' Trainer is imported late, since a caller whose ranks are elsewhere has no use for it."""
+    """Does a rank's part of each call. It imports the Trainer late, which a caller with ranks elsewhere never needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, report_hang: Callable[[str], None] | None = None) -> None:
         self.session: Session | None = None
+        self.report_hang = report_hang
 
-    def _join(self, settings: Settings, is_verbose: bool) -> tuple[Settings, Strategy, Config, World, Screen]:
-        ranks, notices = launch.own_place().size, list[str]()
-        settings, strategy, template = defaults.choose_strategy(
-            settings, ranks, notices.append, launch.gpus_per_rank(settings)
-        )
-        world = launch.join_world(settings, strategy)
-        screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))
-        for notice in notices:
-            screen.notify(notice)
-        return settings, strategy, template, world, screen
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Run one of the methods below. Between calls no watchdog runs, since the caller may pause or exit."""
+        try:
+            return getattr(self, method)(*arguments)
+        finally:
+            launch.stop_watchdog()
 
     def generate(self, settings: Settings, request: Any, prompts: Any, scratch: Path, is_verbose: bool) -> list[Any]:
-        joined = self._join(settings, is_verbose)
-        from ds_toolkit.generation.work import run
+        with init_rank(settings, is_verbose, self.report_hang) as context:
+            from ds_toolkit.generation.work import run
 
-        world, path = joined[3], request.output_file or str(joined[3].gather(scratch)[0] / "outputs.jsonl")
-        run(*joined, replace(request, output_file=path), prompts)
-        # By bytes, since a text may hold line separators that JSON leaves as they are.
-        return world.on_main(lambda: [json.loads(line) for line in Path(path).expanduser().read_bytes().splitlines()])
+            path = Path(request.output_file or context.world.gather(scratch)[0] / "outputs.jsonl").expanduser()
+            run(context, replace(request, output_file=str(path)), prompts)
+            # By bytes, since a text may hold line separators that JSON leaves as they are.
+            return context.world.on_main(lambda: [json.loads(line) for line in path.read_bytes().splitlines()])
 
     def open(self, settings: Settings, bundle: Any, data: Any, is_verbose: bool) -> Any:
         self.close()
-        joined = self._join(settings, is_verbose)
-        from ds_toolkit.api.session import Session
+        with init_rank(settings, is_verbose, self.report_hang) as context:
+            from ds_toolkit.api.session import Session
 
-        self.session = Session(*joined, bundle, data)
-        return self.session.configs()
+            self.session = Session(context, bundle, data)
+            return self.session.configs()
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.session, method)(*arguments)
+        assert self.session is not None
+        with self.session.context.active():
+            return getattr(self.session, method)(*arguments)
 
     def close(self) -> None:
         if self.session is not None:
@@ -85,7 +81,7 @@ class _Relay(io.StringIO):
 def _answer(worker: Worker, path: str) -> tuple[str, Any]:
     try:
         method, arguments = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-        result = getattr(worker, method)(*arguments)
+        result = worker.call(method, *arguments)
     except UserError as error:
         return "mistake", error
     except ToolkitError as error:
@@ -97,7 +93,7 @@ def _answer(worker: Worker, path: str) -> tuple[str, Any]:
 
 def _serve(line: Connection) -> None:
     signals.watch_launcher()
-    sys.stdout, worker = _Relay(line), Worker()
+    sys.stdout, worker = _Relay(line), Worker(lambda message: line.send(("failure", ToolkitError(message))))
     with suppress(EOFError, OSError):
         while True:
             line.send_bytes(cloudpickle.dumps(_answer(worker, line.recv())))

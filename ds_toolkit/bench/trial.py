@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
@@ -18,14 +18,12 @@ from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
 from ds_toolkit.builders.job import build_job
-from ds_toolkit.compat.startup import init_deepspeed, quiet_libraries
+from ds_toolkit.builders.rank import RunContext, init_rank
+from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config import defaults
-from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.distributed import launch
-from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.arguments import compile_ops
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
@@ -37,8 +35,7 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
-from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import temporary_trainer
+from ds_toolkit.startup import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware, nvml
 
@@ -46,20 +43,16 @@ _SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128
 _GENERATED_TOKENS = 16
 
 
-def _settled(flags: Flags) -> tuple[Settings, Strategy, Config, World]:
-    settings = defaults.complete(Settings.of(flags), trains=True, notify=print)
-    ranks = launch.own_place().size
-    settings, strategy, template = defaults.choose_strategy(settings, ranks, print, launch.gpus_per_rank(settings))
-    return settings, strategy, template, launch.join_world(settings, strategy)
+def _init_rank(flags: Flags) -> AbstractContextManager[RunContext]:
+    return init_rank(defaults.complete(Settings.of(flags), trains=True))
 
 
 @contextmanager
 def trainer_for(
     flags: Flags, cell: Cell | None = None, choose_rows: Callable[[Rows], Rows] | None = None
 ) -> Iterator[StepTrainer]:
-    settings, strategy, template, world = _settled(flags)
     kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
-    with temporary_trainer(settings, strategy, template, world, Screen(world.is_main), kind, choose_rows) as trainer:
+    with _init_rank(flags) as context, temporary_trainer(context, kind, choose_rows) as trainer:
         yield trainer
 
 
@@ -92,11 +85,10 @@ def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: b
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
     """On one rank. A mistake that would end every cell ends this instead."""
-    quiet_libraries(is_main=True)
     described = {}
     for name in suite.workloads:
-        settings, strategy, _, world = _settled(_with_rows(suite, Cell(name, "single", 1)))
-        job = build_job(settings, strategy, world, print)
+        with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
+            job = build_job(settings := context.settings, context.strategy, context.world)
         assert job.train is not None
         meta_model, sizes = job.meta_model(), job.train.sizes()
         parameters = count_parameters(meta_model)
@@ -142,7 +134,7 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
         with suppress(UserError):
             ranks, flags = suite.ranks(cell), _with_steps(suite, cell) | {"bf16": job.settings.bf16}
             settings, strategy, template = defaults.choose_strategy(
-                replace(Settings.of(flags), do_train=True), ranks, print, suite.on_gpus * cell.devices // ranks
+                replace(Settings.of(flags), do_train=True), ranks, suite.on_gpus * cell.devices // ranks
             )
             own = on(cell.devices)
             peaks[cell.name] = own.predict(strategy, settings, template).peak_bytes
@@ -156,15 +148,14 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
     """On the most ranks that a cell has. Ops are compiled now, outside any cell's time limit."""
-    settings = Settings(use_cpu=not suite.on_gpus, do_train=True)
-    world = launch.join_world(settings, PRESETS["ddp"])
-    for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
-        init_deepspeed()
-        # The cells that need the op will say why it is missing.
-        with suppress(UserError):
-            compile_ops(strategy, settings, world, print)
-    described = hardware.describe(world.device) | {"driver": nvml.driver_version()}
-    return described | machine.survey(world, precisions)
+    with init_rank(Settings(use_cpu=not suite.on_gpus, do_train=True, strategy="ddp")) as context:
+        for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
+            init_deepspeed()
+            # The cells that need the op will say why it is missing.
+            with suppress(UserError):
+                compile_ops(strategy, context.settings, context.world)
+        described = hardware.describe(context.world.device) | {"driver": nvml.driver_version()}
+        return described | machine.survey(context.world, precisions)
 
 
 def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import unpack_checkpoint
@@ -64,7 +65,7 @@ def build_trainer(
         arguments = training_arguments(settings, strategy, ds_config, world)
         block = ds_template.get("scheduler")
         scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
-        compile_ops(strategy, settings, world, screen.notify)
+        compile_ops(strategy, settings, world)
         absent = []
         if placement and not strategy.is_in_process:
             absent = [
@@ -72,7 +73,9 @@ def build_trainer(
             ]
         if model is None:
             options: dict[str, Any] = {"engine_keeps_masters": strategy.uses_deepspeed, "absent_blocks": absent}
-            model = build_model(source, settings, notify=screen.notify, **options)
+            model = build_model(source, settings, **options)
+        else:
+            _upcast_trained_weights(model, job)
         world.barrier()
 
     table = None
@@ -87,7 +90,16 @@ def build_trainer(
         trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.stage, world.device))
         table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
     evaluator = Evaluator(job, screen.track)
-    return BuiltTrainer(trainer_class(model, arguments, job, evaluator, screen.notify, scheduler), ds_config, table)
+    return BuiltTrainer(trainer_class(model, arguments, job, evaluator, scheduler), ds_config, table)
+
+
+def _upcast_trained_weights(model: nn.Module, job: Job) -> None:
+    """Give a caller's model fp32 master weights, unless DeepSpeed keeps them. In bf16 most updates would round away."""
+    if job.settings.precision == "fp32":
+        model.float()
+    elif job.train is not None and not job.strategy.uses_deepspeed:
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter.data = parameter.data.float()
 
 
 def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:

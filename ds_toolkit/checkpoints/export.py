@@ -67,7 +67,7 @@ def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remo
     source = open_model(settings)
     stored: Any = source.config.dtype
     dtype = dtype or stored or torch.float32
-    model: Any = build_model(source, settings, engine_keeps_masters=False, notify=lambda _: None, as_stored=True)
+    model: Any = build_model(source, settings, engine_keeps_masters=False, as_stored=True)
     merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
     if is_adapter(model):
         model, merge = _merging_lazily(model)

@@ -1,12 +1,14 @@
 """A run's `checkpoint-N` folders: finding the one to resume from, and clearing the others away."""
 
+import logging
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from ds_toolkit.checkpoints.store import Checkpoint, partial_path, set_aside
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # What a run that was killed may have been writing or deleting.
 _LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
@@ -34,23 +36,23 @@ def open_whole(path: Path, world: World) -> Checkpoint:
     return checkpoint
 
 
-def find_latest(folder: Path, world: World, notify: Callable[[str], None]) -> Checkpoint | None:
+def find_latest(folder: Path, world: World) -> Checkpoint | None:
     for step in reversed(world.on_main(lambda: steps_in(folder))):
         checkpoint = Checkpoint(path_of(folder, step))
         if not (damage := checkpoint.damage_seen_by(world)):
             return checkpoint
-        notify(f"Passing over {checkpoint.path}: {damage}.")
-    notify(f"There is no checkpoint in {folder}, so training starts afresh.")
+        logger.info(f"Passing over {checkpoint.path}: {damage}.")
+    logger.info(f"There is no checkpoint in {folder}, so training starts afresh.")
     return None
 
 
-def set_aside_later_checkpoints(folder: Path, resumed_step: int, notify: Callable[[str], None]) -> None:
+def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
     """Checkpoints beyond the resumed one have been found damaged, and the run will want their names."""
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):
             shutil.rmtree(path, ignore_errors=True)
     for path in (path_of(folder, step) for step in steps_in(folder) if step > resumed_step):
-        notify(f"Moved {path} to {set_aside(path)}.")
+        logger.info(f"Moved {path} to {set_aside(path)}.")
 
 
 def prune(folder: Path, limit: int | None, best_step: int | None) -> None:

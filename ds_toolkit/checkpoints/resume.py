@@ -1,11 +1,11 @@
 """Taking the output folder for one run, and finding the checkpoint that the run goes on from."""
 
+import logging
 import os
 import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -19,16 +19,15 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 
-Notify = Callable[[str], None]
+logger = logging.getLogger(__name__)
+
 # The torchrun agents that have run in a folder, for as long as its run is unfinished.
 LAUNCHES = ".launches"
 # A network filesystem may take a moment to show a new file on another machine.
 _PROBE_SECONDS = 5
 
 
-def prepare_output_dir(
-    settings: Settings, world: World, notify: Notify, cleanup: ExitStack
-) -> tuple[Path, Checkpoint | None]:
+def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> tuple[Path, Checkpoint | None]:
     """Refuses a folder in which anything would be lost. What goes on `cleanup` must outlive the run."""
     if not (settings.do_train or settings.do_predict or settings.output_dir):
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
@@ -42,13 +41,13 @@ def prepare_output_dir(
     require_shared(folder, world, "--output_dir")
     request = settings.resume_from_checkpoint
     if world.on_main(lambda: _has_run_in(folder, agents)):
-        notify("torchrun has restarted the ranks.")
+        logger.info("torchrun has restarted the ranks.")
         request = "latest" if not request or world.on_main(lambda: folders.whole_steps_in(folder)) else request
     if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
-        notify(f"Moved the earlier run to {aside}.")
+        logger.info(f"Moved the earlier run to {aside}.")
     checkpoint = None
     if request == "latest":
-        checkpoint = folders.find_latest(folder, world, notify)
+        checkpoint = folders.find_latest(folder, world)
     elif request:
         checkpoint = folders.open_whole(Path(request).expanduser(), world)
     world.on_main(lambda: _require_room(folder, request, checkpoint))

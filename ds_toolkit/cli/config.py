@@ -12,6 +12,7 @@ from ds_toolkit.config.deepspeed.generate import Sizing, generate
 from ds_toolkit.config.settings import parse_size
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_new
 from ds_toolkit.utils.text import printable
 
@@ -57,15 +58,14 @@ def config(arguments: list[str]) -> int:
 
 
 def _check(path: str, wants_json: bool) -> int:
-    notices: list[str] = []
-    # A mistake in the file itself is answered before torch is imported.
-    user_file.read(path, lambda _: None)
-    with redirect_stdout(sys.stderr):
+    with notices.held() as found, redirect_stdout(sys.stderr):
+        # A mistake in the file itself is answered before torch is imported.
+        content = user_file.read(path)
         from ds_toolkit.engines.config_check import check_file
 
-        name = check_file(path, notices.append).name
-    lines = [*(f"note: {notice}" for notice in notices), f"{path} runs as {name} on this machine."]
-    print(json.dumps({"strategy": name, "notices": notices}, indent=2) if wants_json else printable("\n".join(lines)))
+        name = check_file(path, content).name
+    lines = [*(f"note: {notice}" for notice in found), f"{path} runs as {name} on this machine."]
+    print(json.dumps({"strategy": name, "notices": found}, indent=2) if wants_json else printable("\n".join(lines)))
     return 0
 
 

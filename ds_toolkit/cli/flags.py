@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Container
-from dataclasses import Field, replace
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -91,10 +91,8 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     if "file" in flags:
         path = flags.pop("file")
         in_file = known_settings(read_mapping(path), path)
-    remarks: list[str] = []
     overridden = {name: value for name, value in in_file.items() if name not in flags}
-    values = typed_values(overridden, remarks.append) | typed_values(flags, remarks.append)
-    return replace(Settings.of(values), remarks=tuple(remarks))
+    return Settings.of(typed_values(overridden) | typed_values(flags))
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -11,6 +11,7 @@ from ds_toolkit import __version__
 from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import ToolkitError, UserError, suggestion
+from ds_toolkit.utils import notices
 from ds_toolkit.utils.text import printable
 
 _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
@@ -38,7 +39,8 @@ def main(arguments: list[str] | None = None) -> int:
         # A model's answer must not end a run because the terminal lacks one of its letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _dispatch(words)
+        with notices.held():
+            return _dispatch(words)
     except ToolkitError as error:
         return _fail(error)
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from ds_toolkit.cli.flags import settings_from, settings_parser
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings, parse_size
 from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_new
 from ds_toolkit.utils.text import printable
 
@@ -39,9 +40,9 @@ def plan(arguments: list[str]) -> int:
     group.add_argument("--calibrate", action="store_true", help="measure this machine's rates first")
     flags = parser.read(arguments)
     own = {name: flags.pop(name) for name in (*_OWN, "calibrate", "json") if name in flags}
-    settings, notices = settings_from(flags), list[str]()
+    settings = settings_from(flags)
     if settings.has_training_rows or not (settings.model_name_or_path or settings.config_name):
-        settings = defaults.complete(settings, trains=True, notify=notices.append)
+        settings = defaults.complete(settings, trains=True)
     if settings.do_train is False:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")
 
@@ -49,7 +50,7 @@ def plan(arguments: list[str]) -> int:
         # Imports and traces make millions of objects that stay, and collecting among them is slow.
         gc.disable()
         undo.callback(gc.enable)
-        answer = _answer(replace(settings, do_train=True), own, notices)
+        answer = _answer(replace(settings, do_train=True), own)
     if "output_file" in own:
         if answer["deepspeed_config"] is None:
             raise UserError(
@@ -57,15 +58,15 @@ def plan(arguments: list[str]) -> int:
                 "--output_file, or name a --strategy."
             )
         write_new(own["output_file"], json.dumps(answer["deepspeed_config"], indent=2) + "\n")
-    for notice in notices:
-        print(f"note: {printable(notice)}", file=sys.stderr)
+    with notices.held() as remarks:
+        sys.stderr.writelines(f"note: {printable(remark)}\n" for remark in remarks)
     from ds_toolkit.report.plan import describe
 
     print(json.dumps(answer, indent=2) if "json" in own else printable(describe(answer)))
     return 0
 
 
-def _answer(settings: Settings, own: dict[str, Any], notices: list[str]) -> dict[str, Any]:
+def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
     from ds_toolkit.planner.answer import answer, job_for
 
     cluster = _cluster(settings, own)
@@ -76,8 +77,8 @@ def _answer(settings: Settings, own: dict[str, Any], notices: list[str]) -> dict
         stages = settings.pipeline_stages or cluster.per_node
         gpus_per_rank = stages if stages <= cluster.per_node else 1
         ranks //= gpus_per_rank
-    settings, strategy, template = defaults.choose_strategy(settings, ranks, notices.append, gpus_per_rank)
-    job = job_for(settings, strategy, cluster, notices.append)
+    settings, strategy, template = defaults.choose_strategy(settings, ranks, gpus_per_rank)
+    job = job_for(settings, strategy, cluster)
     if "calibrate" in own:
         cluster = cluster.calibrated(_survey(cluster, job.settings.precision))
     return answer(job, cluster, template)

@@ -1,9 +1,9 @@
 """DeepSpeed compiles its C++ ops on first use: silently, for minutes, and behind a lock that outlives a kill."""
 
+import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from filelock import FileLock
 
 from ds_toolkit.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 _BUILDERS = {"cpu_adam": "CPUAdamBuilder", "pin_memory": "PinMemoryBuilder", "async_io": "AsyncIOBuilder"}
 
@@ -61,18 +63,18 @@ def require_build_tools(name: str) -> bool:
     return True
 
 
-def load_op(name: str, notify: Callable[[str], None]) -> None:
+def load_op(name: str) -> None:
     """Compile the op if need be, and say so first."""
     if not require_build_tools(name):
         return
     if name == "async_io":
         # Its builder would compile this one too, unannounced.
-        load_op("pin_memory", notify)
+        load_op("pin_memory")
     folder = _build_folder(name)
     with FileLock(folder.with_suffix(".ds_toolkit.lock")):
         remove_stale_lock(folder)
         if not is_built(name):
-            notify(f"Compiling DeepSpeed's {name} op. This takes a few minutes, once.")
+            logger.info(f"Compiling DeepSpeed's {name} op. This takes a few minutes, once.")
         try:
             _builder(name).load(verbose=False)
         except RuntimeError as error:

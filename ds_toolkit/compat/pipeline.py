@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from torch import nn
+
+from ds_toolkit.utils.waiting import waiting
 
 
 def without_blocks(model_class: Any, paths: list[str]) -> Any:
@@ -45,6 +48,14 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
             yield [schedule.ReduceTiedGrads(), schedule.ReduceGrads(), schedule.OptimizerStep()]
 
     engine._train_schedule = lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
+
+
+@cache
+def mark_transfers_as_waiting() -> None:
+    """Tell the watchdog of a stage's sends and receives, which the backends do not count as collectives."""
+    from deepspeed.runtime.pipe import p2p
+
+    p2p.send, p2p.recv = waiting()(p2p.send), waiting()(p2p.recv)
 
 
 def allow_ddp_over_several_devices() -> None:

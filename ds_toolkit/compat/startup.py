@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 from ds_toolkit.errors import UserError, first_line
 
+logger = logging.getLogger(__name__)
+
 
 def init_process_group(backend: str, bound_gpu: torch.device | None, timeout: timedelta) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
@@ -89,11 +91,12 @@ def collectives_started() -> int:
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
-def drop_accelerate_settings() -> list[str]:
-    """`accelerate launch` passes its config in variables that would outvote the flags. Returns those that were set."""
+def drop_accelerate_settings() -> None:
+    """Unset the variables in which `accelerate launch` passes its config, since they would outvote the flags."""
     names = ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP", "USE_MEGATRON_LM", "GRADIENT_ACCUMULATION_STEPS")
-    values = {name: os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
-    return [f"{name.lower()}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]
+    values = {name.lower(): os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
+    if dropped := [f"{name}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]:
+        logger.info(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
 
 
 def init_deepspeed() -> None:

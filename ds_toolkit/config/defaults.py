@@ -1,6 +1,6 @@
 """Completing what the user left out, and refusing flags that do not go together. None of this imports torch."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SAMPLE = Path(__file__).parents[1] / "data" / "sample"
@@ -26,10 +28,8 @@ _SAMPLE_RUN = {
 _DATA_FLAGS = ("train_file", "validation_file", "test_file", "data_dir")
 
 
-def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) -> Settings:
+def complete(settings: Settings, trains: bool) -> Settings:
     """Fill in the model, the data and what to do with them."""
-    for remark in settings.remarks:
-        notify(remark)
     for flag in _DATA_FLAGS:
         if getattr(settings, flag) is not None:
             existing_paths(getattr(settings, flag), f"--{flag}")
@@ -51,13 +51,13 @@ def complete(settings: Settings, trains: bool, notify: Callable[[str], None]) ->
             settings = settings.with_defaults({"global_batch_size": 8})
         defaults.append("a short run on a small model-written sample (choose with --train_file)")
     if defaults:
-        notify(f"Using the defaults: {', and '.join(defaults)}.")
+        logger.info(f"Using the defaults: {', and '.join(defaults)}.")
     if settings.config_name and settings.lora_rank:
-        notify("The random base weights are not saved, so this adapter serves for timing only.")
+        logger.info("The random base weights are not saved, so this adapter serves for timing only.")
     if settings.do_train is None:
         settings = replace(settings, do_train=settings.has_training_rows)
     if settings.kernel_flag and not settings.do_train:
-        notify(f"{settings.kernel_flag} applies to training steps, and this run has none.")
+        logger.info(f"{settings.kernel_flag} applies to training steps, and this run has none.")
     _refuse_idle_flags(settings)
     return settings
 
@@ -78,9 +78,7 @@ def _refuse_idle_flags(settings: Settings) -> None:
         raise UserError("The run would have no steps. Give a positive --max_steps or --num_train_epochs.")
 
 
-def choose_strategy(
-    settings: Settings, ranks: int, notify: Callable[[str], None], gpus_per_rank: int = 0
-) -> tuple[Settings, Strategy, Config]:
+def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> tuple[Settings, Strategy, Config]:
     """The strategy, its DeepSpeed config with any "auto" still in it, and the settings with that config's values.
 
     Their `strategy` is "auto" where the choice is still open.
@@ -88,7 +86,7 @@ def choose_strategy(
     if settings.strategy == "auto":
         settings = replace(settings, strategy=None)
     if settings.deepspeed is not None:
-        config = user_file.read(settings.deepspeed, notify)
+        config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
         named = preset(settings.strategy) if settings.strategy else strategy
         if named.split != "none" and strategy.split == "none":
@@ -106,7 +104,7 @@ def choose_strategy(
             # The planner may replace this strategy, but the global batch stays the one that follows from it.
             settings = replace(settings, strategy="auto")
     if strategy.split != "none":
-        strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank, notify)
+        strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank)
     if ranks > 1 and not strategy.data_parallel:
         raise UserError(
             f"--strategy single on {ranks} ranks would train {ranks} unrelated copies. Use ddp or one rank."
@@ -115,7 +113,7 @@ def choose_strategy(
         raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
     for flag in settings.given & {"ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"}:
         if strategy.uses_deepspeed or not strategy.data_parallel:
-            notify(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
+            logger.info(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
     if not settings.do_train and not (strategy.shards_parameters or strategy.has_stages):
         # Without training there is no optimizer state or gradient to shard.
         strategy = PRESETS["ddp" if ranks > 1 else "single"]

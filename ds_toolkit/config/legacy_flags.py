@@ -1,10 +1,13 @@
 """Flags of older Hugging Face example scripts, in today's terms."""
 
+import logging
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ds_toolkit.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 class Old(NamedTuple):
@@ -73,9 +76,7 @@ LEGACY_FLAGS: dict[str, Old] = {
 _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a-zA-Z_]+))?")
 
 
-def translate_legacy_flags(
-    raw: dict[str, Any], is_off: Callable[[Any], bool], notify: Callable[[str], None]
-) -> dict[str, Any]:
+def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -> dict[str, Any]:
     values = {name: value for name, value in raw.items() if name not in LEGACY_FLAGS}
     origins = {name: name for name in values}
     for name, value in raw.items():
@@ -86,7 +87,7 @@ def translate_legacy_flags(
         if old.is_refused:
             raise UserError(f"--{name} is not supported. {old.remark}")
         if old.name is None:
-            notify(f"--{name} is not needed: {old.remark}.")
+            logger.info(f"--{name} is not needed: {old.remark}.")
             continue
         if name == "warmup_ratio" and not re.fullmatch(r"0?\.\d+|\d+(\.\d+)?e-\d+", str(value)):
             raise UserError(f"--warmup_ratio is {value!r}. Give a share of the run below 1, or --warmup_steps.")
@@ -99,9 +100,11 @@ def translate_legacy_flags(
                 f"--{origins[old.name]} and --{name} both set --{old.name}, to {earlier} and {value}. Drop one."
             )
         values[old.name], origins[old.name] = value, name
-        notify(f"--{name} is --{old.name}{f' {value}' * (old.means not in (None, True))} today. {old.remark}".strip())
+        logger.info(
+            f"--{name} is --{old.name}{f' {value}' * (old.means not in (None, True))} today. {old.remark}".strip()
+        )
     if task := _OLD_TASK.fullmatch(str(values.get("task"))):
         languages = {"source_lang": task[2], "target_lang": task[3]} if task[2] else {}
         values = languages | values | {"task": None, "task_params": task[0]}
-        notify(f"--task {task[0]} is --task_params {task[0]} today. The task itself follows from the model.")
+        logger.info(f"--task {task[0]} is --task_params {task[0]} today. The task itself follows from the model.")
     return values

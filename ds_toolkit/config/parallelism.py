@@ -1,6 +1,6 @@
 """Settling how many devices make one copy of the model. None of this imports torch."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.files import open_text, require_file
+
+logger = logging.getLogger(__name__)
 
 
 def read_device_map(text: str) -> Any:
@@ -78,9 +80,7 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
     return replace(strategy, split=split, zero_stage=max(1, strategy.zero_stage))
 
 
-def with_group_size(
-    strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int, notify: Callable[[str], None]
-) -> Strategy:
+def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int) -> Strategy:
     flag = "tensor_parallel" if strategy.split == "tp" else "pipeline_stages"
     size: int | None = getattr(settings, flag)
     if settings.device_map:
@@ -99,5 +99,7 @@ def with_group_size(
             f"run on. Start {size} ranks, or a multiple for replicas: --devices {size}."
         )
     if size == 1:
-        notify(f"With one device per replica, {strategy.name} has nothing to split. Start more ranks with --devices.")
+        logger.info(
+            f"With one device per replica, {strategy.name} has nothing to split. Start more ranks with --devices."
+        )
     return replace(strategy, group_size=size)

@@ -1,7 +1,6 @@
 """Flags' values, from text or from Python, in the types that `Settings` has."""
 
 import json
-from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -22,11 +21,9 @@ def plain_type(annotation: Any) -> Any:
 TYPES = {name: plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
 
 
-def typed_values(raw: dict[str, Any], notify: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
+def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
     values = {}
-    for name, value in translate_legacy_flags(
-        raw, lambda value: _TRUTH.get(str(value).lower()) is False, notify
-    ).items():
+    for name, value in translate_legacy_flags(raw, lambda value: _TRUTH.get(str(value).lower()) is False).items():
         if name in REFUSED:
             refusal = REFUSED[name]
             if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):

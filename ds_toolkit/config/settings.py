@@ -125,8 +125,6 @@ class Settings:
     forwarded: dict[str, Any] = field(default_factory=dict)
     # What the user set, as opposed to defaults: a DeepSpeed file may override only the latter.
     given: frozenset[str] = frozenset()
-    # For the user, about the flags as they were written.
-    remarks: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":

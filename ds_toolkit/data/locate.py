@@ -1,5 +1,6 @@
 """From what a flag names to files: one, a folder, a pattern, or a pair that is aligned by lines."""
 
+import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import COMPRESSIONS, existing_paths
+
+logger = logging.getLogger(__name__)
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
@@ -126,7 +129,7 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
         examples = ", ".join({mark: path.name for path, mark in marks.items()}.values())
         raise UserError(f"{flag}: it is not clear which files of {folder} are meant ({examples}). Give a pattern.")
     others = [path.name for path in inside if marks[path] not in wanted]
-    reading.notify(
+    logger.info(
         f"{flag} leaves out what is named after another split: {', '.join(others[:4])}{', ...' * (len(others) > 4)}."
     )
     return [path for path in inside if marks[path] in wanted]

@@ -1,8 +1,8 @@
 """What readers yield, and what they need to know."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import Fields, plain_name
@@ -29,19 +29,15 @@ class Reading:
     # Whether a table's cells may be quoted. None leaves it to the file.
     quoting: bool | None = None
     skips_bad_rows: bool = False
-    notify: Callable[[str], None] = field(default=lambda _: None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, settings: Settings, notify: Callable[[str], None]) -> "Reading":
+    def of(cls, settings: Settings) -> "Reading":
         languages = (settings.source_lang, settings.target_lang)
         named = (settings.source_column, settings.target_column, *(settings.text_columns or ()), *languages)
         columns = KNOWN | {plain_name(name) for name in named if name}
-        options: dict[str, Any] = {
-            "quoting": settings.quoting,
-            "skips_bad_rows": settings.skip_bad_rows,
-            "notify": notify,
-        }
-        return replace(cls(settings.encoding, columns, languages), **options)
+        return cls(
+            settings.encoding, columns, languages, quoting=settings.quoting, skips_bad_rows=settings.skip_bad_rows
+        )
 
     def identity(self) -> object:
         return self.encoding, sorted(self.columns - KNOWN), self.languages, self.block_length, self.quoting

@@ -219,18 +219,23 @@ def _joined_group() -> Any:
     return dist if dist is not None and dist.is_initialized() else None
 
 
-def start_watchdog(world: "World", timeout: int) -> None:
-    """From now on this rank ends soon after any other rank or its launcher does."""
+def start_watchdog(world: "World", timeout: int, report: Callable[[str], None] | None) -> None:
+    """From now on, end this rank soon after another rank or its launcher ends or hangs. All ranks call this."""
     global _watchdog
     from ds_toolkit.distributed.watchdog import Watchdog
 
     watch_launcher()
-    _watchdog = Watchdog(world, timeout) if world.size > 1 else None
+    _watchdog = Watchdog(world, timeout, report) if world.size > 1 else None
+
+
+def stop_watchdog() -> None:
+    global _watchdog
+    if _watchdog:
+        _watchdog.release()
+    _watchdog = None
 
 
 def leave_world(world: "World") -> None:
-    if _watchdog:
-        _watchdog.release()
     # A launcher would cut the first rank's words short if another left with a failure.
     world.barrier()
     if dist := _joined_group():

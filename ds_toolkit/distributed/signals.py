@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 
 import psutil
 
@@ -91,6 +92,7 @@ def shield_loader_worker(_worker: int) -> None:
     threading.Thread(target=obey_only_the_rank, daemon=True).start()
 
 
+@cache
 def watch_launcher() -> None:
     """Launchers that are killed leave their ranks running, and `deepspeed` does so even on SIGTERM."""
     if launchers := _launchers():

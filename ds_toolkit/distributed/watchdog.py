@@ -5,23 +5,22 @@ process's connection and gives up on a silent machine, so a rank that is merely 
 """
 
 import json
-import linecache
 import os
-import re
 import secrets
 import socket
 import sys
 import threading
 import time
-import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
 from typing import Any
 
-from ds_toolkit.compat.startup import collectives_started, group_store
+from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.distributed.signals import OWN_LAUNCHER
 from ds_toolkit.distributed.world import World
+from ds_toolkit.utils.waiting import is_waiting
 
 _BEAT_SECONDS = 1
 _UNREACHABLE_SECONDS = 20
@@ -30,9 +29,11 @@ _GRACE_SECONDS = 3
 
 
 class Watchdog:
-    def __init__(self, world: World, timeout: float) -> None:
-        """On all ranks together. `timeout` is how long they wait for each other."""
-        self.world, self.timeout = world, timeout
+    """Threads that exchange heartbeats with the other ranks, and end this one if any of them is lost."""
+
+    def __init__(self, world: World, timeout: float, report: Callable[[str], None] | None) -> None:
+        """Start watching, on all ranks together. `timeout` is how long they may wait for each other."""
+        self.world, self.timeout, self.report = world, timeout, report or _print_error
         self._peers: dict[Connection, int] = {}
         # By rank: the last beat, with when it was heard.
         self._beats: dict[int, dict[str, Any]] = {}
@@ -40,21 +41,16 @@ class Watchdog:
         self._sending = threading.Lock()
         self._released, self._ended = threading.Event(), threading.Event()
         self._status = 1
-        store, is_alone = group_store(), world.size == world.local_size
-        if world.is_main:
-            key = secrets.token_hex().encode()
-            listener = Listener(("127.0.0.1" if is_alone else "0.0.0.0", 0), backlog=world.size, authkey=key)
-            store.set("watchdog", f"{listener.address[1]} {key.decode()}")
-            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-        else:
-            port, key = store.get("watchdog").split()
-            address = ("127.0.0.1" if is_alone else os.environ["MASTER_ADDR"], int(port))
-            threading.Thread(target=self._connect, args=[address, key], daemon=True).start()
+        port, key = world.on_main(self._listen)
+        if not world.is_main:
+            host = "127.0.0.1" if world.size == world.local_size else os.environ["MASTER_ADDR"]
+            threading.Thread(target=self._connect, args=[(host, port), key], daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def release(self) -> None:
-        """Once every rank has called this, they may exit."""
+        """Stop watching, and tell the others that this rank may now exit."""
         self._released.set()
+        self._send({"released": True})
 
     def end_all(self, status: int) -> None:
         """This rank has failed, and the failure has been reported."""
@@ -65,12 +61,21 @@ class Watchdog:
         """A collective that has just failed may only be the echo of another rank's end, which has been reported."""
         return self._status if self._ended.wait(2 * _BEAT_SECONDS) else None
 
+    def _listen(self) -> tuple[int, bytes]:
+        world, key = self.world, secrets.token_bytes()
+        host = "127.0.0.1" if world.size == world.local_size else "0.0.0.0"
+        listener = Listener((host, 0), backlog=world.size, authkey=key)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        return int(listener.address[1]), key
+
     def _accept(self, listener: Listener) -> None:
+        expected = self.world.size - 1
         with listener:
-            while len(self._peers) < self.world.size - 1:
+            while expected:
                 with suppress(OSError, EOFError, AuthenticationError):
                     connection: Any = listener.accept()
                     self._add(connection, int(connection.recv_bytes()))
+                    expected -= 1
 
     def _connect(self, address: tuple[str, int], key: bytes) -> None:
         # Behind a firewall the run goes on without, and ends by the backend's own timeout.
@@ -82,7 +87,10 @@ class Watchdog:
     def _add(self, connection: Connection, rank: int) -> None:
         with socket.socket(fileno=os.dup(connection.fileno())) as line:
             line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_SECONDS)
-        self._peers = self._peers | {connection: rank}
+        with self._sending:
+            self._peers[connection] = rank
+        if self._released.is_set():
+            self.release()
 
     def _send(self, message: dict[str, Any]) -> None:
         with self._sending:
@@ -106,15 +114,21 @@ class Watchdog:
         try:
             message = json.loads(connection.recv_bytes())
         except (OSError, EOFError):
-            del self._peers[connection]
+            self._forget(connection)
             # Our own launcher knows what ended the rank, and says so.
             death = None if OWN_LAUNCHER in os.environ else _death(rank)
             self._end(1, death)
             return
         if "end" in message:
             self._end(message["end"], None)
+        elif "released" in message:
+            self._forget(connection)
         else:
             self._hear(rank, message)
+
+    def _forget(self, connection: Connection) -> None:
+        with self._sending:
+            self._beats.pop(self._peers.pop(connection), None)
 
     def _hear(self, rank: int, beat: dict[str, Any]) -> None:
         if beat["collectives"] != self._beats.get(rank, {}).get("collectives"):
@@ -147,12 +161,16 @@ class Watchdog:
             return
         # The first rank speaks for all. If it is the one that is lost, the second does.
         if message and self.world.rank <= 1:
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            self.report(message)
         self._send({"end": status})
         self._status = status
         self._ended.set()
         time.sleep(_GRACE_SECONDS)
         os._exit(status)
+
+
+def _print_error(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
 
 
 def _death(rank: int) -> str:
@@ -163,19 +181,14 @@ def _death(rank: int) -> str:
 
 
 def _own_beat() -> dict[str, Any]:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
     # Between two lines, a frame has no number.
-    stack = [(each.f_code, line or 0) for each, line in traceback.walk_stack(frame)]
+    code, line = frame.f_code, frame.f_lineno or 0
     # A frame that is held keeps its tensors alive.
     del frame
-    code, line = stack[0]
-    # NCCL's collectives return at once, and a rank waits where it next wants a value from its GPU.
-    awaits_gpu = code.co_name == "synchronize" or re.search(
-        r"\.(item|tolist)\(", linecache.getline(code.co_filename, line)
-    )
     return {
         "collectives": collectives_started(),
-        "is_waiting": bool(awaits_gpu) or any("/torch/distributed/" in each.co_filename for each, _ in stack),
+        "is_waiting": is_waiting(),
         "place": f"{code.co_filename}:{line} in {code.co_name}",
         "host": socket.gethostname(),
     }

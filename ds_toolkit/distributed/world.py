@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_toolkit.errors import ToolkitError
+from ds_toolkit.utils.waiting import waiting
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @waiting()
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank, in rank order."""
         if self.size == 1:
@@ -38,6 +40,7 @@ class World:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    @waiting()
     def maximum(self, value: int) -> int:
         """The largest of the ranks' values. Much cheaper than `gather`."""
         if self.size == 1:
@@ -50,6 +53,7 @@ class World:
         """Wait until every rank has called this. It does not wait for the device."""
         self.maximum(0)
 
+    @waiting()
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         """In place, over all ranks."""
         if self.size > 1:

@@ -7,23 +7,21 @@ from ds_toolkit.bench import machine
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.split import shares
 from ds_toolkit.bench.suite import NOT_REHEARSED, REHEARSAL
-from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
 from ds_toolkit.report import words
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import temporary_trainer
+from ds_toolkit.startup import temporary_trainer
 from ds_toolkit.utils import hardware
 
 _TIMED_STEPS = 2
 
 
-def examine(
-    settings: Settings, strategy: Strategy, ds_template: Config, world: World, screen: Screen, has_job: bool
-) -> dict[str, Any]:
+def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
+    """Check the installation and the devices, and time a few steps of the job if there is one."""
+    settings, world, screen = context.settings, context.world, context.screen
     checks: list[Check] = world.on_main(check_installation)
     screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
     precision = settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device)))).precision
@@ -37,7 +35,7 @@ def examine(
     used = [world.device]
     if has_job and is_sound:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
-        with temporary_trainer(_short_run(settings), strategy, ds_template, world, screen) as trainer:
+        with temporary_trainer(replace(context, settings=_short_run(settings))) as trainer:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)

@@ -88,10 +88,10 @@ def needed_ops(strategy: Strategy, settings: Settings) -> list[str]:
     return ops
 
 
-def compile_ops(strategy: Strategy, settings: Settings, world: World, notify: Callable[[str], None]) -> None:
+def compile_ops(strategy: Strategy, settings: Settings, world: World) -> None:
     put_ninja_on_path()
     for op in needed_ops(strategy, settings):
-        world.on_each_machine(lambda: load_op(op, notify))  # noqa: B023 (called at once)
+        world.on_each_machine(lambda: load_op(op))  # noqa: B023 (called at once)
 
 
 SchedulerFactory = Callable[[Any, int], Any]

@@ -1,5 +1,6 @@
 """Saving a trainer's run and taking it up again, the same way for every engine."""
 
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from ds_toolkit.utils import hardware
 
 if TYPE_CHECKING:
     from ds_toolkit.engines.trainer import StepTrainer
+
+logger = logging.getLogger(__name__)
 
 _PROGRESS = ("epoch", "log_history", "best_metric", "best_global_step")
 
@@ -106,7 +109,7 @@ class Checkpointer:
             if self.job.world.on_main(lambda: not Checkpoint(best).damage()):
                 state.best_model_checkpoint = str(best)
             elif self.trainer.args.load_best_model_at_end:
-                self.trainer.notify(f"{best} is gone, so the best model will be the best from here on.")
+                logger.info(f"{best} is gone, so the best model will be the best from here on.")
                 state.best_metric = state.best_global_step = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -123,7 +126,7 @@ class Checkpointer:
         if world.on_main(lambda: checkpoint.path.resolve().parent == self.folder.resolve()):
             self.current = checkpoint
         if state["total_steps"] != trainer.state.max_steps:
-            trainer.notify(
+            logger.info(
                 f"The run had {state['total_steps']} steps, and now has {trainer.state.max_steps}. The learning rate "
                 "follows the new length."
             )

@@ -1,13 +1,13 @@
 """`ds-toolkit config --check`: what a run would say of a DeepSpeed file on this machine, without a model."""
 
 import tempfile
-from collections.abc import Callable
 
 import torch
 
 from ds_toolkit.compat.native_ops import require_build_tools
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed import user_file
+from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
@@ -16,10 +16,9 @@ from ds_toolkit.engines.arguments import check_deepspeed_config, file_scheduler,
 from ds_toolkit.utils import hardware
 
 
-def check_file(path: str, notify: Callable[[str], None]) -> Strategy:
+def check_file(path: str, config: Config) -> Strategy:
     from transformers import TrainingArguments
 
-    config = user_file.read(path, notify)
     settings = user_file.merge_into(Settings(deepspeed=path, do_train=True), config, path)
     strategy = with_split(user_file.strategy_of(config, path), settings)
     device = next(iter(hardware.visible_gpus()), hardware.CPU)

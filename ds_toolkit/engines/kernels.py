@@ -1,5 +1,6 @@
 """The kernels that training passes run with: the model's own, compiled blocks, or Liger's."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +17,8 @@ from ds_toolkit.models.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.models.liger import LigerKernels, liger_obstacle, require_liger
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask
+
+logger = logging.getLogger(__name__)
 
 NO_BLOCKS = "the model is not made of transformers' blocks"
 _PROBED_TOKENS = 12
@@ -44,17 +47,18 @@ class Kernels:
         }
         self._chosen: CompiledBlocks | LigerKernels | None = None
 
-    def choose(self, job: Job, model: nn.Module) -> list[str]:
-        """On all ranks together, once the task has verified the model. Returns notices."""
+    def choose(self, job: Job, model: nn.Module) -> None:
+        """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
         if job.settings.torch_compile:
             blocks = blocks_of(model)
             self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
             self.obstacles["torch_compile"] = None if blocks else NO_BLOCKS
-            return [] if blocks else [f"Nothing is compiled: {NO_BLOCKS}."]
-        if job.settings.use_liger_kernel:
+            if not blocks:
+                logger.info(f"Nothing is compiled: {NO_BLOCKS}.")
+        elif job.settings.use_liger_kernel:
             self.obstacles["liger_kernels"] = obstacle = self._try_liger(job, model)
-            return [f"Training without Liger's kernels: {obstacle}."] if obstacle else []
-        return []
+            if obstacle:
+                logger.info(f"Training without Liger's kernels: {obstacle}.")
 
     def applied(self) -> AbstractContextManager[None]:
         return self._chosen.applied() if self._chosen else nullcontext()

@@ -13,7 +13,7 @@ from accelerate.utils import send_to_device
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
-from ds_toolkit.compat.pipeline import run_one_micro_batch_at_a_time
+from ds_toolkit.compat.pipeline import mark_transfers_as_waiting, run_one_micro_batch_at_a_time
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError, first_line
@@ -29,6 +29,7 @@ class StagedModel(PipelineModule):
         # It prints its layers.
         with redirect_stdout(io.StringIO()):
             super().__init__(layers, num_stages=len(layers), partition_method="uniform", dynamic_shape=True)
+        mark_transfers_as_waiting()
         self.config = stage.model.config
         self.summed: list[tuple[nn.Parameter, Any]] = []
         grid = self.mpu()

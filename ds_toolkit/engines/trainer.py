@@ -1,7 +1,7 @@
 """The Hugging Face Trainer, with one dataloader item as one optimizer step of any number of micro-batches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError, UserError
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.utils.waiting import waiting
 
 
 class StepTrainer(OpenTrainer):
@@ -46,10 +47,9 @@ class StepTrainer(OpenTrainer):
         arguments: TrainingArguments,
         job: Job,
         evaluator: Evaluator,
-        notify: Callable[[str], None],
         scheduler_factory: SchedulerFactory | None = None,
     ) -> None:
-        self.job, self.notify, self.scheduler_factory = job, notify, scheduler_factory
+        self.job, self.scheduler_factory = job, scheduler_factory
         self.evaluator = replace(evaluator, track=partial(self._stoppable, evaluator.track))
         self.meter = Meter(job.devices, self.rank_state, job.settings.memory_limit_bytes)
         # Losses and gradient norms, never reset, so that one non-finite step leaves it non-finite.
@@ -118,15 +118,13 @@ class StepTrainer(OpenTrainer):
     def verify_task(self) -> None:
         """Only now can the model run: until its engine exists, ZeRO-3 gathers nothing."""
         with self.inferring():
-            notices = self.job.task.verify(self.network, self.job.world.device)
+            self.job.task.verify(self.network, self.job.world.device)
         verdicts = self.job.world.gather(self.job.task.obstacles)
         if any(verdict != verdicts[0] for verdict in verdicts):
             raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
         if self.job.train is not None:
             with self.inferring():
-                notices += self.kernels.choose(self.job, self.network)
-        for notice in notices:
-            self.notify(notice)
+                self.kernels.choose(self.job, self.network)
 
     def fast_paths(self) -> Obstacles:
         gathering = None if blocks_of(self.network) else NO_BLOCKS
@@ -230,7 +228,9 @@ class StepTrainer(OpenTrainer):
 
     def require_finite(self) -> None:
         """Stop all ranks if any step so far was not finite. It waits for the device, so only logs and saves ask."""
-        if self.job.world.maximum(not math.isfinite(self.loss_so_far.item())):
+        with waiting():
+            is_finite = math.isfinite(self.loss_so_far.item())
+        if self.job.world.maximum(not is_finite):
             advice = "Use --bf16 or fp32 instead of --fp16" if self.args.fp16 else "Lower --learning_rate"
             raise ToolkitError(
                 f"The loss or its gradient stopped being finite by step {self.state.global_step}, and no model was "

@@ -1,6 +1,5 @@
 """From a request to a job whose rows are prompts."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -32,7 +31,6 @@ def prompt_job(
     settings: Settings,
     strategy: Strategy,
     world: World,
-    notify: Callable[[str], None],
 ) -> Job:
     source = open_model(settings)
     if source.task not in ("causal_lm", "seq2seq") or source.is_encoder:
@@ -40,7 +38,7 @@ def prompt_job(
             f"{settings.model_name_or_path} does not generate text. For its predictions, use `ds-toolkit evaluate "
             "--test_file FILE --do_predict`."
         )
-    task = choose_task(source, with_precision(settings, world, notify))
+    task = choose_task(source, with_precision(settings, world))
     assert isinstance(task, LanguageModelTask)
     if not source.config.is_encoder_decoder:
         # A decoder goes on from a prompt's end, which encoding would cut off.
@@ -59,8 +57,8 @@ def prompt_job(
     else:
         recognise = partial(task.recognise, source=prompts.name, split="test")
     rows = load_rows(prompts, recognise, encode, (task.identity(), "prompts", request.apply_chat_template))
-    note_skipped(rows, task, notify)
-    note_long_prompts(rows, task, "--max_new_tokens", notify)
+    note_skipped(rows)
+    note_long_prompts(rows, task, "--max_new_tokens")
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)
 
 

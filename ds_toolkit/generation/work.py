@@ -1,5 +1,6 @@
 """One rank's part in a generation job."""
 
+import logging
 import tempfile
 import time
 import uuid
@@ -10,15 +11,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import resume
 from ds_toolkit.checkpoints.identity import model_identity
-from ds_toolkit.compat.startup import group_store, quiet_libraries
-from ds_toolkit.config.deepspeed.generate import Config, generate
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.compat.startup import group_store
+from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.records import Reading, Source
-from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError
@@ -28,43 +27,35 @@ from ds_toolkit.generation.prompts import prompt_job, prompt_source
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, count_parameters
-from ds_toolkit.planner.forecast import resolve_strategy
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.run import explaining_out_of_memory
+from ds_toolkit.startup import explaining_out_of_memory, open_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware
+
+logger = logging.getLogger(__name__)
 
 # Of a device, at most this much goes to weights. The rest is for keys, values and activations.
 _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
 
 
-def run(
-    settings: Settings,
-    strategy: Strategy,
-    ds_template: Config,
-    world: World,
-    screen: Screen,
-    request: Request,
-    prompts: Source | None = None,
-) -> dict[str, Any]:
-    quiet_libraries(world.is_main)
-    prompts = prompts or prompt_source(request, Reading.of(settings, screen.notify))
+def run(context: RunContext, request: Request, prompts: Source | None = None) -> dict[str, Any]:
+    """Generate what the journal lacks, and write the output file. Returns the counts."""
+    settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
+    prompts = prompts or prompt_source(request, Reading.of(settings))
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
     with explaining_out_of_memory(world, advice), ExitStack() as cleanup:
         settings = replace(settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
-        job = prompt_job(request, prompts, settings, strategy, world, screen.notify)
+        job = prompt_job(request, prompts, settings, strategy, world)
         journal = Journal(Path(str(request.output_file)).expanduser())
         world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
         resume.require_shared(journal.folder, world, "--output_file")
-        if (spread := _spread_to_fit(job, screen)) != strategy:
-            job, ds_template = replace(job, strategy=spread), generate(spread)
-        job, ds_template, _ = resolve_strategy(job, ds_template, screen.notify, predicts=False)
-        built = build_trainer(job, ds_template, screen, cleanup)
-        built.trainer.start_without_training()
+        if (spread := _spread_to_fit(job)) != strategy:
+            job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
+        built, _ = open_trainer(context, job, cleanup)
         with built.trainer.whole_network():
-            facts = overview.header(job, built.trainer.network, built.table)
+            facts = overview.header(built.trainer.job, built.trainer.network, built.table)
         screen.facts({"prompts" if label == "test" else label: text for label, text in facts.items()})
         result = _Generation(built.trainer, request, journal, screen, prompts is not None).run()
         world.barrier()
@@ -81,7 +72,7 @@ def _identity(job: Job, request: Request) -> dict[str, Any]:
     }
 
 
-def _spread_to_fit(job: Job, screen: Screen) -> Strategy:
+def _spread_to_fit(job: Job) -> Strategy:
     """Over the fewest devices that hold the weights, unless the user has chosen."""
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.split != "none":
@@ -99,7 +90,7 @@ def _spread_to_fit(job: Job, screen: Screen) -> Strategy:
             f"The weights take {words.size(needed)}, and {words.counted(devices, 'device')} can hold "
             f"{words.size(devices * room)} and still generate. Use more devices{halving}."
         )
-    screen.notify(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
+    logger.info(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
     spread = replace(PRESETS["mp"], group_size=size)
     return replace(spread, zero_stage=0, data_parallel=False) if is_alone else spread
 
@@ -119,7 +110,7 @@ class _Generation:
         with self.screen.showing_bars(), self.trainer.inferring():
             while missing := world.on_main(self._missing):
                 if not drawn and self.journal.entries:
-                    self.screen.notify(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
+                    logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
                 self._generate(sampling.batches(missing, self.lengths, self.config, self.request))
                 drawn += len(missing)
         return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}

@@ -1,9 +1,10 @@
 """Building the model to train. Given one seed, it starts from the same weights under every strategy."""
 
+import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,6 +23,8 @@ from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource, loading
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
@@ -48,7 +51,6 @@ def build_model(
     settings: Settings,
     *,
     engine_keeps_masters: bool,
-    notify: Callable[[str], None],
     absent_blocks: Sequence[str] = (),
     as_stored: bool = False,
 ) -> Model:
@@ -58,11 +60,11 @@ def build_model(
     # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
     low_precision = engine_keeps_masters or has_adapter or settings.do_train is False
     if turn_off_layerdrop(source.config):
-        notify("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
+        logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = _load(source, settings, dtype, absent_blocks)
     if new_layers and source.task != "embedding" and not source.adapter:
-        notify(f"Starting from random weights in {', '.join(new_layers[:4])}{', ...' * (len(new_layers) > 4)}.")
+        logger.info(f"Starting from random weights in {', '.join(new_layers[:4])}{', ...' * (len(new_layers) > 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     if settings.freeze_embeddings:
         freeze_embeddings(model)

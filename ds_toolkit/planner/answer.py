@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -29,13 +29,13 @@ _MOST_DEVICES = 4096
 _LORA_RANK = 16
 
 
-def job_for(settings: Settings, strategy: Strategy, cluster: Cluster, notify: Callable[[str], None]) -> Job:
+def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     """Without data, every row is as long as allowed, and all of it is learnt."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
-        return build_job(replace(settings, devices=len(cluster.devices)), strategy, world, notify)
+        return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
     task = choose_task(source, settings)
     target = {"seq2seq": task.max_target_length, "embedding": task.max_length}.get(task.name, 0)

@@ -1,7 +1,7 @@
 """A run's own plan, made on its first rank before any weights load."""
 
+import logging
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +15,8 @@ from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report import words
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,7 @@ def running_cluster(job: Job) -> Cluster:
     return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
 
 
-def resolve_strategy(
-    job: Job, template: Config, notify: Callable[[str], None], predicts: bool
-) -> tuple[Job, Config, Forecast | None]:
+def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
     """The job with its strategy chosen and its blocks placed. A model that cannot be traced trains all the same."""
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
@@ -68,7 +68,7 @@ def resolve_strategy(
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
                 choice = f", so auto takes {job.strategy.name}" * is_automatic
-                notify(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
+                logger.info(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
             return None
 
     job = placed(job)
@@ -77,7 +77,7 @@ def resolve_strategy(
         return job, template, None
     chosen = forecast.candidate
     if forecast.reason:
-        notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
+        logger.info(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
         job, template = (
             placed(replace(job, strategy=chosen.strategy, settings=chosen.settings)),
             generate(chosen.strategy),
@@ -88,7 +88,7 @@ def resolve_strategy(
         lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device"
         lacking += f" of {words.size(chosen.capacity_bytes)}"
         offloaded = f", and {words.size(chosen.host_bytes)} of the host's" if chosen.host_bytes else ""
-        notify(
+        logger.info(
             f"This run is predicted not to fit: it needs {lacking}{offloaded}. `ds-toolkit plan` with the same flags, "
             "and no strategy, lists what would."
         )

@@ -37,7 +37,7 @@ class Screen:
     def say(self, text: str = "") -> None:
         self.console.print(Text(printable(text)))
 
-    def notify(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         self.console.print(Text.build_trainer(("note: ", "yellow"), printable(text)))
 
     def facts(self, facts: Mapping[str, str]) -> None:

@@ -39,7 +39,6 @@ class Task(ABC):
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         """A task may settle both further, and the job then takes them from it."""
         self.source, self.settings = source, settings
-        self.notices: list[str] = []
         # As `verify` found them. All ranks must find the same.
         self.obstacles: Obstacles = {}
 
@@ -52,9 +51,9 @@ class Task(ABC):
     def collate(self, rows: list[Any]) -> Batch:
         """No rows make a batch of weight zero, with which an idle rank keeps up with the collectives."""
 
-    @abstractmethod
-    def verify(self, model: Any, device: Any) -> list[str]:
-        """Test the fast paths on the placed model, on every rank, and keep those that are exact. Returns notices."""
+    def verify(self, model: Any, device: Any) -> None:
+        """Take the placed model, on every rank. A subclass tests its fast paths here, and keeps the exact ones."""
+        self.model, self.device = model, device
 
     def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """Those that are known to get no gradient from any row."""

@@ -1,5 +1,6 @@
 """Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
 
+import logging
 from itertools import compress, groupby
 from typing import Any
 
@@ -18,6 +19,8 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import LEARNT, padded
+
+logger = logging.getLogger(__name__)
 
 
 class CausalLM(LanguageModelTask):
@@ -39,14 +42,12 @@ class CausalLM(LanguageModelTask):
         shape = super().recognise(fields, source, split)
         if shape.description.startswith(CHAT) and not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
-            self.notices.append(
+            logger.info(
                 'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
                 "keeps that template; give another with --chat_template."
             )
         if split == "train" and str(by_plain_name(fields).get("label")).lower() in ("true", "false"):
-            self.notices.append(
-                f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples."
-            )
+            logger.info(f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples.")
         return shape
 
     def show(self, row: Row) -> str:
@@ -123,9 +124,9 @@ class CausalLM(LanguageModelTask):
         tokens = self.probe_tokens(length, seed=length)
         return self.encode(Tokens(tokens, [IGNORED, IGNORED, *tokens[2:]]))
 
-    def verify(self, model: Any, device: torch.device) -> list[str]:
+    def verify(self, model: Any, device: torch.device) -> None:
         self.packs = False
-        notices = super().verify(model, device)
+        super().verify(model, device)
         first, other, second = self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
         alone = self._logits({"input_ids": torch.tensor([second])})
         changed = self._logits({"input_ids": torch.tensor([second[:3] + other[:2]])})
@@ -136,10 +137,9 @@ class CausalLM(LanguageModelTask):
         self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
         if obstacle:
             disable_packing(model)
-            notices.append(f"Rows are length-sorted and padded, not packed: {obstacle}.")
+            logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
         elif device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
-            notices.append(f"Attention runs without the variable-length kernel: {slower}.")
-        return notices
+            logger.info(f"Attention runs without the variable-length kernel: {slower}.")
 
     def _packing_fault(self, first: list[int], other: list[int], second: list[int], alone: Tensor) -> str | None:
         try:

@@ -1,6 +1,7 @@
 """One text or a pair, to a class, a set of classes or a number."""
 
 import copy
+import logging
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -26,6 +27,8 @@ from ds_toolkit.tasks import label_metrics
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
 from ds_toolkit.tasks.text import padded
 
+logger = logging.getLogger(__name__)
+
 
 class Classification(LabelledTask):
     name = "classification"
@@ -48,7 +51,7 @@ class Classification(LabelledTask):
         if replaces_head and stored:
             if source.adapter:
                 raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
-            self.notices.append(f"The model's head chooses {stored.describe()}, so it is replaced.")
+            logger.info(f"The model's head chooses {stored.describe()}, so it is replaced.")
         if self.space.problem == SINGLE and len(self.space.names) < 2:
             raise UserError(f"Every training row has the label {self.space.names[0]!r}. Add rows of other classes.")
         if settings.label_smoothing_factor and self.space.problem != SINGLE:
@@ -167,12 +170,11 @@ class Classification(LabelledTask):
         losses = self._losses(self._logits(caller, batch), batch["targets"].to(self.device), smoothing)
         return torch.sum(losses * batch["weights"].to(self.device))
 
-    def verify(self, model: Any, device: torch.device) -> list[str]:
-        self.model, self.device = model, device
+    def verify(self, model: Any, device: torch.device) -> None:
+        super().verify(model, device)
         rows = [self._probe_row(7), self._probe_row(4)]
         alone = torch.cat([self._logits(model, self.collate([row])) for row in rows])
         self.require_rows_apart(alone, self._logits(model, self.collate(rows)))
-        return []
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         return list(self._logits(self.model, self.collate(rows))[: len(rows)].cpu().numpy())

@@ -1,5 +1,6 @@
 """Sentence embeddings, with sentence-transformers' softmax, cosine and in-batch losses."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,6 +31,8 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.in_batch import CachedStep, ranking_loss
 from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
+
+logger = logging.getLogger(__name__)
 
 
 class Embedding(LabelledTask):
@@ -80,7 +83,7 @@ class Embedding(LabelledTask):
         if loss == "in_batch" or (loss is None and target is None):
             self.loss = "in_batch"
             if target:
-                self.notices.append(f"In-batch negatives take every pair for a match, whatever its {target}.")
+                logger.info(f"In-batch negatives take every pair for a match, whatever its {target}.")
             if self.width == 2 and self.settings.global_batch_size == 1:
                 raise UserError("In a step of one pair there are no negatives. Raise --global_batch_size.")
             return
@@ -206,12 +209,11 @@ class Embedding(LabelledTask):
         targets = (batch[name].to(self.device) for name in ("classes", "scores"))
         return self._losses(self._outputs(caller, batch), *targets)[: batch["rows"]].sum()
 
-    def verify(self, model: Any, device: torch.device) -> list[str]:
-        self.model, self.device = model, device
+    def verify(self, model: Any, device: torch.device) -> None:
+        super().verify(model, device)
         rows = [self._probe_row(7, 3), self._probe_row(4, 6)]
         alone = torch.cat([self._outputs(model, self.collate([row]))["embeddings"] for row in rows])
         self.require_rows_apart(alone, self._outputs(model, self.collate(rows))["embeddings"])
-        return []
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = {name: each.cpu().numpy() for name, each in self._outputs(self.model, self.collate(rows)).items()}

@@ -1,5 +1,6 @@
 """What classification and sentence embeddings share."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from ds_toolkit.data.labels import MULTIPLE, LabelSpace, survey
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.tasks.text import LEARNT, TextTask
+
+logger = logging.getLogger(__name__)
 
 _USUAL_MAX_LENGTH = 512
 
@@ -36,9 +39,7 @@ class LabelledTask(TextTask):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
         if not (settings.problem_type or settings.embedding_loss):
-            self.notices.append(
-                f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}."
-            )
+            logger.info(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
     def survey_column(self, rows: Source, column: str, problem: Problem | None) -> LabelSpace:

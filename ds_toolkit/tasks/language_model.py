@@ -1,6 +1,7 @@
 """What the tasks that predict tokens share: the loss, its verification, generation and its scores."""
 
 import copy
+import logging
 from abc import abstractmethod
 from itertools import takewhile
 from pathlib import Path
@@ -24,6 +25,8 @@ from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask, padded
 from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_LENGTH = 2048
 _DEFAULT_MAX_TARGET_LENGTH = 256
@@ -97,8 +100,8 @@ class LanguageModelTask(TextTask):
     def adapt_generation(self, config: Any) -> None:
         """Make a generation config start and stop as the model is taught to. The model is saved with it."""
 
-    def verify(self, model: Any, device: torch.device) -> list[str]:
-        self.model, self.device = model, device
+    def verify(self, model: Any, device: torch.device) -> None:
+        super().verify(model, device)
         self.adapt_generation(model.generation_config)
         rows = [self.probe_row(7), self.probe_row(4)]
         batch = self.collate(rows)
@@ -111,10 +114,9 @@ class LanguageModelTask(TextTask):
         self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
         self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, expected)
-        if obstacle is None:
-            return []
-        self.tail = None
-        return [f"The loss uses the full logits, which takes more memory: {obstacle}."]
+        if obstacle:
+            self.tail = None
+            logger.info(f"The loss uses the full logits, which takes more memory: {obstacle}.")
 
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():

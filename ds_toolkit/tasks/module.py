@@ -148,10 +148,6 @@ class ModuleTask(Task):
         loss: Tensor = self._summed(self._outputs(caller, batch), batch["targets"], batch["rows"]) * batch["weight"]
         return loss
 
-    def verify(self, model: Any, device: Any) -> list[str]:
-        self.model, self.device = model, device
-        return []
-
     def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = self._outputs(self.model, self.collate(rows))
         leaves, structure = tree_flatten(getattr(outputs, "logits", outputs))

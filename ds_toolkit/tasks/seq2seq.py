@@ -1,5 +1,6 @@
 """Encoder-decoders: summarisation, translation, and any other text to text."""
 
+import logging
 from itertools import compress
 from typing import Any
 
@@ -15,6 +16,8 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import LEARNT, padded
 
+logger = logging.getLogger(__name__)
+
 # The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.
 _USUAL_MAX_LENGTH = 512
 
@@ -27,7 +30,7 @@ class Seq2Seq(LanguageModelTask):
         stored = (getattr(source.config, "task_specific_params", None) or {}).get(settings.task_params) or {}
         super().__init__(source, settings.with_defaults({"source_prefix": stored.get("prefix") or ""}))
         if self.settings.source_prefix != settings.source_prefix:
-            self.notices.append(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
+            logger.info(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
         self.max_length = self._length("max_length", source.position_limit or _USUAL_MAX_LENGTH)
         self.max_prompt_length = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.

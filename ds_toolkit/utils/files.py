@@ -5,15 +5,18 @@ import glob
 import gzip
 import io
 import json
+import logging
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from ds_toolkit.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
@@ -56,7 +59,7 @@ def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.") from None
 
 
-def encoding_of(path: str | Path, notify: Callable[[str], None] | None = None) -> str:
+def encoding_of(path: str | Path, may_guess: bool = False) -> str:
     """Unicode's encodings show in the bytes. Others do not, so Excel's usual one is assumed only aloud."""
     with _open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
@@ -78,10 +81,10 @@ def encoding_of(path: str | Path, notify: Callable[[str], None] | None = None) -
     if first_odd is None:
         return encoding
     # A few of its pairs of bytes are UTF-8 by chance. Many mean that two files were joined.
-    if notify is None or 2 * valid_count > odd_count or not is_western:
-        remedy = "Save it as UTF-8" + (", or name its --encoding, such as cp1252, cp1251 or gb18030" if notify else "")
+    if not may_guess or 2 * valid_count > odd_count or not is_western:
+        remedy = "Save it as UTF-8" + ", or name its --encoding, such as cp1252, cp1251 or gb18030" * may_guess
         raise UserError(f"{path}, line {first_odd[0]}: not UTF-8 text. {remedy}.")
-    notify(
+    logger.info(
         f"{path} is not UTF-8, and is read as Windows-1252. Line {first_odd[0]} then has "
         f"{first_odd[1].decode('cp1252', 'replace')!r}. If that is wrong, name its --encoding."
     )

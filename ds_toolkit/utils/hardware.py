@@ -13,6 +13,7 @@ import torch
 import ds_toolkit
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import cgroup, nvml
+from ds_toolkit.utils.waiting import waiting
 
 CPU = torch.device("cpu")
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datasets")
@@ -97,6 +98,7 @@ def versions() -> dict[str, str]:
     }
 
 
+@waiting()
 def synchronise(devices: list[torch.device]) -> None:
     for device in devices:
         if device.type == "cuda":

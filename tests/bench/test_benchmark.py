@@ -133,7 +133,8 @@ def test_ranks_go_with_a_killed_harness(tmp_path):
     pids = tmp_path / "pids"
     script = (
         "from pathlib import Path; from ds_toolkit.distributed.spawn import Launcher; import sys; "
-        "Launcher(True, 1).run('tests.support.rank_failures:fail_on_last_rank', ['hang', sys.argv[1]], 1, 100, Path(sys.argv[1] + '.log'))"
+        "Launcher(True, 1).run('tests.support.rank_failures:fail_on_last_rank', "
+        "['hang', sys.argv[1]], 1, 100, Path(sys.argv[1] + '.log'))"
     )
     with psutil.Popen([sys.executable, "-c", script, pids], env=os.environ | {"TMPDIR": str(tmp_path)}) as harness:
         while not (pids.exists() and pids.read_text()):

@@ -102,13 +102,13 @@ def test_missing_libaio_is_named(monkeypatch):
     builder = get_accelerator().get_op_builder("AsyncIOBuilder")
     monkeypatch.setattr(builder, "has_function", lambda *_, **__: False)
     with pytest.raises(UserError, match="apt install libaio-dev"):
-        native_ops.load_op("async_io", print)
+        native_ops.load_op("async_io")
 
 
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"Install g\+\+"):
-        native_ops.load_op("cpu_adam", print)
+        native_ops.load_op("cpu_adam")
 
 
 def test_ninja_is_found_without_activating_the_environment(monkeypatch, tmp_path):

@@ -19,7 +19,7 @@ ZERO = [name for name, strategy in PRESETS.items() if strategy.uses_deepspeed an
 def choose(config, tmp_path, **values):
     path = tmp_path / "ds.json"
     path.write_text(config if isinstance(config, str) else json.dumps(config))
-    return choose_strategy(Settings.of({"deepspeed": str(path), "do_train": True} | values), 2, print)
+    return choose_strategy(Settings.of({"deepspeed": str(path), "do_train": True} | values), 2)
 
 
 def test_shipped_files_are_what_config_writes(capsys):

@@ -4,6 +4,7 @@ from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import TYPES
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import notices
 from tests.support import tiny
 from tests.support.ranks import read_json, read_lines, toolkit
 
@@ -25,10 +26,11 @@ def test_the_table_leads_from_no_flag_of_today_to_one():
 
 
 def test_old_flags_become_todays_with_a_notice():
-    settings = parse("--warmup_ratio 0.1 --n_train -1 --eval_beams 4 --group_by_length --task translation_en_to_ro")
+    with notices.held() as found:
+        settings = parse("--warmup_ratio 0.1 --n_train -1 --eval_beams 4 --group_by_length --task translation_en_to_ro")
     assert settings.forwarded == {"warmup_steps": 0.1} and settings.generation_num_beams == 4
     assert (settings.max_train_samples, settings.source_lang, settings.target_lang) == (None, "en", "ro")
-    assert len(settings.remarks) == 4 and "--eval_beams is --generation_num_beams today." in settings.remarks
+    assert len(found) == 4 and "--eval_beams is --generation_num_beams today." in found
     assert parse("--model_parallel false --warmup_ratio 0 --warmup_steps 5").given == {"warmup_steps"}
 
 

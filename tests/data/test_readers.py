@@ -14,6 +14,7 @@ from ds_toolkit.data.formats import json_rows
 from ds_toolkit.data.readers import file_source, folder_sources
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import notices
 
 ROWS = [{"prompt": 'Say "é", twice\nplease', "completion": "NA"}, {"prompt": "007", "completion": "null"}]
 CSV = 'prompt,completion\n"Say ""é"", twice\nplease",NA\n\n007,null\n,\n'
@@ -143,12 +144,9 @@ def test_one_row_is_no_dataframe(row, tmp_path):
 
 
 def test_an_encoding_is_assumed_only_aloud(tmp_path):
-    notices = []
     (tmp_path / "a.txt").write_bytes(b"one\ncaf\xe9\n")
-    assert (
-        read(tmp_path / "a.txt", notify=notices.append)[1] == {"text": "café"}
-        and "Line 2 then has 'café'" in notices[0]
-    )
+    with notices.held() as found:
+        assert read(tmp_path / "a.txt")[1] == {"text": "café"} and "Line 2 then has 'café'" in found[0]
     (tmp_path / "a.txt").write_bytes("Er sagte „Spaß“ für alle".encode("cp1252"))
     assert read(tmp_path / "a.txt") == [{"text": "Er sagte „Spaß“ für alle"}]
     (tmp_path / "a.txt").write_bytes("слово".encode("cp1251"))

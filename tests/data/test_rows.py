@@ -9,6 +9,7 @@ from ds_toolkit.data import cache
 from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.notices import held
 from tests.support import tiny
 from tests.support.ranks import toolkit, write_lines
 from tests.support.tasks import task_for
@@ -18,9 +19,9 @@ CALL = {"name": "add", "arguments": {"a": 1}}
 CALLED = 'User:\nq\nAssistant:\n⟦{"name": "add", "arguments": {"a": 1}}</s>⟧\nTool:\n2\nAssistant:\n⟦a</s>⟧\n'
 
 
-def load(source, notices=None, **values):
+def load(source, **values):
     task = task_for(MODEL, **values)
-    return task, load_split(source, "train", task, ([] if notices is None else notices).append)
+    return task, load_split(source, "train", task)
 
 
 def turns(*pairs, keys=("role", "content")):
@@ -83,7 +84,7 @@ def test_a_call_is_learnt_where_the_template_rewrites_its_turn_and_a_weight_of_z
     )
     calling, last = {"role": "assistant", "tool_calls": [CALL]}, {"role": "assistant", "content": "b", "weight": 0}
     row = {"messages": [*turns(("user", "q")), calling, *turns(("tool", "2")), last]}
-    rows = load_split(listed_source("rows", [row]), "train", task, print)
+    rows = load_split(listed_source("rows", [row]), "train", task)
     assert task.show(rows.take([0])[0]) == "u:q</s>a:⟦add()</s>⟧t:2</s>a:<think>b</s>"
 
 
@@ -100,15 +101,16 @@ def test_what_a_template_or_a_text_model_would_lose_is_refused():
     for turn, phrase in (({"tool_calls": [CALL]}, "tool turns"), ({"content": [{"type": "image"}]}, "'image'")):
         row = {"messages": [*turns(("user", "q")), {"role": "assistant"} | turn]}
         with pytest.raises(UserError, match=phrase):
-            load_split(listed_source("rows", [row]), "train", task, print)
+            load_split(listed_source("rows", [row]), "train", task)
 
 
 def test_bad_rows_stop_the_run_or_are_counted(tmp_path):
-    path, notices = tmp_path / "a.jsonl", []
+    path = tmp_path / "a.jsonl"
     path.write_text('{"prompt": "a"}\n{"prompt": "b", "completion": ""}\n{broken\n{"prompt": "c", "completion": "d"}\n')
     with pytest.raises(UserError, match=r"a\.jsonl, line 3: not valid JSON.*--skip_bad_rows"):
         load(file_source(str(path), "--train_file"))
-    _, rows = load(file_source(str(path), "--train_file", Reading(skips_bad_rows=True)), notices)
+    with held() as notices:
+        _, rows = load(file_source(str(path), "--train_file", Reading(skips_bad_rows=True)))
     assert [record.fields["prompt"] for record in rows.records()] == ["b", "c"]
     assert "Skipped 2 bad rows" in notices[0] and "line 1: 'completion' is missing" in notices[0]
     assert "empty answer" in notices[1] and "line 2" in notices[1]

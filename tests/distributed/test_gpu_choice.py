@@ -138,7 +138,7 @@ def test_no_kernels_are_fetched_from_the_hub(model_folder, monkeypatch):
     asked = []
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, wanted, *__: asked.append(wanted))
     settings = Settings(model_name_or_path=str(model_folder("llama")))
-    build_model(open_model(settings), settings, engine_keeps_masters=False, notify=print)
+    build_model(open_model(settings), settings, engine_keeps_masters=False)
     transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama"))
     assert asked == [False, True]
 

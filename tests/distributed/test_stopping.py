@@ -5,16 +5,31 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import ds_toolkit
 from ds_toolkit.distributed import watchdog
 from ds_toolkit.distributed.launch import free_port
 from ds_toolkit.errors import StoppedError
-from tests.support import fault_injection, reference
-from tests.support.ranks import all_end, exhaustive, finished, flags, read_json, read_lines, started, toolkit, wait_for
+from tests.support import fault_injection, reference, tiny
+from tests.support.ranks import (
+    all_end,
+    exhaustive,
+    finished,
+    flags,
+    on_ranks,
+    read_json,
+    read_lines,
+    started,
+    toolkit,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -130,5 +145,30 @@ def test_a_rank_that_stopped_for_another_is_not_cut_short_as_an_orphan(request_,
 
 
 def test_a_beat_survives_a_frame_without_a_line(monkeypatch):
-    monkeypatch.setattr(watchdog.traceback, "walk_stack", lambda frame: [(frame, None)])
-    assert ":0 in " in watchdog._own_beat()["place"]
+    frame = SimpleNamespace(f_code=checkpoints.__code__, f_lineno=None)
+    monkeypatch.setattr(sys, "_current_frames", lambda: {threading.main_thread().ident: frame})
+    assert ":0 in checkpoints" in watchdog._own_beat()["place"]
+
+
+def fit_with_a_hang(folder, rows):
+    fault_injection.in_step(2, 1, fault_injection.hang)
+    ds_toolkit.Model(tiny.load(folder), ddp_timeout=4, verbose=False).fit(rows, batch_size=4)
+
+
+def test_a_hang_in_the_python_interface_names_the_rank(model_folder):
+    result = on_ranks(fit_with_a_hang, [model_folder("llama"), tiny.token_rows("llama")], ranks=2)
+    result.refused("waited 4 s for rank 1 on", "in hang", status=1)
+
+
+def evaluate_and_part(folder, rows):
+    model = ds_toolkit.Model(tiny.load(folder), verbose=False)
+    model.evaluate(rows)
+    if os.environ["RANK"] == "0":
+        # Longer than the watchdog takes to end a rank whose peer is gone.
+        time.sleep(4.5)
+        print("still here")
+
+
+def test_between_calls_a_rank_may_outlive_the_others(model_folder):
+    result = on_ranks(evaluate_and_part, [model_folder("llama"), tiny.token_rows("llama")], ranks=2).succeeded()
+    assert "still here" in result.out and "error" not in result.err

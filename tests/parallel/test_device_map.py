@@ -143,5 +143,5 @@ def test_tensor_parallelism_is_refused_where_it_would_not_be_exact(kind, size, p
     ],
 )
 def test_leftover_ranks_become_replicas(values, ranks, gpus_per_rank, expected):
-    settings, strategy, _ = choose_strategy(Settings.of(values | {"do_train": True}), ranks, print, gpus_per_rank)
+    settings, strategy, _ = choose_strategy(Settings.of(values | {"do_train": True}), ranks, gpus_per_rank)
     assert (strategy.name, strategy.is_in_process, strategy.group_size, settings.global_batch_size) == expected

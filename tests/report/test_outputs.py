@@ -125,13 +125,7 @@ def test_a_stage_never_reads_the_other_blocks(model_folder):
     folder = model_folder("llama", num_hidden_layers=4)
     settings = Settings(model_name_or_path=str(folder))
     absent = ["model.layers.0", "model.layers.3"]
-    model = build_model(
-        open_model(settings),
-        settings,
-        engine_keeps_masters=True,
-        notify=print,
-        absent_blocks=absent,
-    )
+    model = build_model(open_model(settings), settings, engine_keeps_masters=True, absent_blocks=absent)
     assert type(model) is transformers.LlamaForCausalLM
     for name, weight in tiny.load(folder).named_parameters():
         loaded = model.get_parameter(name)

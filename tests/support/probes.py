@@ -31,7 +31,7 @@ def sharded_model(folder):
     settings, strategy = Settings(model_name_or_path=folder), PRESETS["zero3"]
     world = join_world(settings, strategy)
     arguments = training_arguments(settings, strategy, resolve(generate(strategy), settings, strategy, None, ""), world)
-    return build_model(open_model(settings), settings, engine_keeps_masters=True, notify=print), arguments
+    return build_model(open_model(settings), settings, engine_keeps_masters=True), arguments
 
 
 def loaded_bytes(folder):

@@ -62,13 +62,13 @@ def _rank(work, arguments, environment, logs, folder):
 
 
 def _main(inject, plans, *words):
-    from ds_toolkit import run
+    from ds_toolkit import startup
     from ds_toolkit.cli.main import main
 
     if not plans:
         # Tracing a tiny model takes as long as training it. --strategy auto still plans.
-        resolve = run.resolve_strategy
-        run.resolve_strategy = lambda *arguments, predicts: resolve(*arguments, predicts=False)
+        resolve = startup.resolve_strategy
+        startup.resolve_strategy = lambda *arguments, predicts: resolve(*arguments, predicts=False)
     if inject:
         inject()
     return main(list(words))

@@ -5,6 +5,7 @@ import torch
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.source import ModelSource, generating_task
 from ds_toolkit.tasks.choose import choose_task
+from ds_toolkit.utils import notices
 from tests.support import tiny
 
 
@@ -17,5 +18,6 @@ def task_for(model, tokenizer=None, **values):
 def verified(model, **values):
     """The task, and the notices of its verification."""
     task = task_for(model, **values)
-    with torch.no_grad():
-        return task, task.verify(model.eval(), torch.device("cpu"))
+    with torch.no_grad(), notices.held() as found:
+        task.verify(model.eval(), torch.device("cpu"))
+    return task, found

@@ -34,7 +34,7 @@ def task_of(folder, rows, **values):
 def initial(folder, rows, **values):
     """A new head has no stock value, so the reference starts from the one that a lone process draws."""
     task = task_of(folder, rows, **values)
-    return build_model(task.source, task.settings, engine_keeps_masters=False, notify=print)
+    return build_model(task.source, task.settings, engine_keeps_masters=False)
 
 
 def output_of(model, tokenizer, row, labelled=True):

@@ -1,8 +1,9 @@
 """Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
 
 import json
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,6 +15,8 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Offload, Strategy
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.utils.files import read_settings_text, require_file
+
+logger = logging.getLogger(__name__)
 
 # Keys that say the same as a flag.
 _FLAG_OF = {
@@ -42,7 +45,7 @@ _COUNTS = (
 )
 
 
-def read(path: str, notify: Callable[[str], None]) -> Config:
+def read(path: str) -> Config:
     require_file(path, "--deepspeed")
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> Config:
@@ -65,7 +68,7 @@ def read(path: str, notify: Callable[[str], None]) -> Config:
             f"{path}: {problems[0]}" if len(problems) == 1 else "\n  ".join([f"{path} cannot be used:", *problems])
         )
     for notice in findings.notices:
-        notify(f"{path}: {notice}")
+        logger.info(f"{path}: {notice}")
     return config
 
 

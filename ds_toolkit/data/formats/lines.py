@@ -22,7 +22,7 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        return self.reading.encoding or encoding_of(self.path, self.reading.notify)
+        return self.reading.encoding or encoding_of(self.path, may_guess=True)
 
     @contextmanager
     def opened(self) -> Iterator[TextIO]:

@@ -1,6 +1,7 @@
 """CSV and TSV. The separator, the header's line and the meaning of quotes are read off the file."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,8 @@ from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG, plain_name
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", "\t", ";", "|")
 # Of a table with one column, whose cells may hold any of the others.
@@ -70,9 +73,7 @@ class Table:
     def announce(self) -> None:
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
-            self.file.reading.notify(
-                f"The header of {self.file.path} is line {self.header_line}. What is above it is left out."
-            )
+            logger.info(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
         if repeated := [name for name, count in Counter(filter(None, self.names)).items() if count > 1]:
             raise UserError(
                 f"{self.file.path}, line {self.header_line}: two columns are named {repeated[0]!r}. Rename one."

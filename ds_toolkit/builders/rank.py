@@ -1,0 +1,59 @@
+"""The start-up of a rank, shared by every entry point. Importing this does not import torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ds_toolkit.config import defaults
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.distributed import launch
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.utils import notices
+
+if TYPE_CHECKING:
+    from ds_toolkit.distributed.world import World
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """A started rank: its settings and strategy, its place among the others, and its terminal."""
+
+    settings: Settings
+    strategy: Strategy
+    # The DeepSpeed config, with any "auto" still in it.
+    ds_template: Config
+    world: "World"
+    screen: Screen
+    # Takes the watchdog's message before it ends the rank. By default that goes to standard error.
+    report_hang: Callable[[str], None] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Show notices and watch the other ranks. After an error the watchdog runs on, for `launch.fail` to use."""
+        with notices.shown(self.screen.notice):
+            launch.start_watchdog(self.world, self.settings.ddp_timeout, self.report_hang)
+            yield
+            launch.stop_watchdog()
+
+
+@contextmanager
+def init_rank(
+    settings: Settings, is_verbose: bool = True, report_hang: Callable[[str], None] | None = None
+) -> Iterator[RunContext]:
+    """Choose the strategy, take a device and join the other ranks. The context is active within the block."""
+    with notices.held():
+        ranks, gpus = launch.own_place().size, launch.gpus_per_rank(settings)
+        settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, gpus)
+        world = launch.join_world(settings, strategy)
+        screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))
+        context = RunContext(settings, strategy, ds_template, world, screen, report_hang)
+        with context.active():
+            # Imported only now, since it imports torch.
+            from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+
+            quiet_libraries(world.is_main)
+            drop_accelerate_settings()
+            yield context

@@ -1,0 +1,46 @@
+"""Where notices go. A notice is an INFO record of the package's loggers, which tells the user of a choice or a risk."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_LOGGER = logging.getLogger("ds_toolkit")
+
+
+class _Handler(logging.Handler):
+    def __init__(self, show: Callable[[str], object] | None) -> None:
+        super().__init__()
+        self.held: list[str] = []
+        self.show = show or self.held.append
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(record.getMessage())
+
+
+@contextmanager
+def held() -> Iterator[list[str]]:
+    """Collect notices in a list, until a `shown` block inside this one shows them."""
+    with _handled_by(_Handler(None)) as handler:
+        yield handler.held
+
+
+@contextmanager
+def shown(show: Callable[[str], object]) -> Iterator[None]:
+    """Pass each notice to `show`, starting with those that are held."""
+    with _handled_by(_Handler(show)):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: _Handler) -> Iterator[_Handler]:
+    earlier = _LOGGER.handlers, _LOGGER.level, _LOGGER.propagate
+    for outer in _LOGGER.handlers:
+        while isinstance(outer, _Handler) and outer.held:
+            handler.show(outer.held.pop(0))
+    _LOGGER.handlers, _LOGGER.propagate = [handler], False
+    _LOGGER.setLevel(logging.INFO)
+    try:
+        yield handler
+    finally:
+        _LOGGER.handlers, level, _LOGGER.propagate = earlier
+        _LOGGER.setLevel(level)
