@@ -292,6 +292,6 @@ def _history(log: list[dict[str, Any]]) -> History:
         for name, value in entry.items():
             if name.startswith("eval_") and name != "eval_rows":
                 history.setdefault(name.replace("eval_", "val_", 1), []).append(value)
-            elif "loss" in entry and name in ("step", "epoch", "loss", "grad_norm", "learning_rate", "seconds"):
+            elif "loss" in entry and name != "tokens":
                 history.setdefault(name, []).append(value)
     return history

@@ -24,9 +24,12 @@ from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, turn_off_layerdrop
-from ds_toolkit.models.source import ModelSource, generating_task
+from ds_toolkit.models.heads import Head, head_of
+from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, explaining_out_of_memory, open_trainer
+from ds_toolkit.tasks.choose import USUAL_TASKS
 from ds_toolkit.tasks.module import ModuleTask, stacked
+from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.text import TextTask
 
 # What a task may settle in a model's config.
@@ -63,19 +66,20 @@ class Session:
     def _text_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Any]) -> Job:
         base = base_model(bundle.network)
         turn_off_layerdrop(base.config)
-        kind = generating_task(base.config) if base.can_generate() else "embedding"
-        kind = "classification" if type(base).__name__.endswith("ForSequenceClassification") else kind
-        if (kind == "embedding" and base.base_model is not base and "Encoder" not in type(base).__name__) or (
-            settings.task not in (None, kind)
-        ):
+        head = head_of(base)
+        if head is None or (settings.task and task_class(settings.task).head is not head):
             raise UserError(
                 f"A {type(base).__name__} does not do {settings.task or 'any task that is known here'}. Load it with "
                 "another auto class, or give a `loss` and `targets`."
             )
-        source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, kind, bundle.recipe)
+        source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
-        flags = {"task": kind, "do_eval": "validation" in data, "do_predict": "test" in data}
+        flags = {
+            "task": settings.task or USUAL_TASKS[head],
+            "do_eval": "validation" in data,
+            "do_predict": "test" in data,
+        }
         job = build_job(settings.updated(flags), strategy, self.world, dict(data), source)
         if job.source.replaces_head:
             count = job.source.config.num_labels
@@ -95,7 +99,7 @@ class Session:
         if not isinstance(job.task, TextTask):
             return {}
         config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
-        return {"config": config if job.task.name == "classification" else {}, "recipe": job.source.sentence}
+        return {"config": config if job.source.head is Head.CLASSIFIER else {}, "recipe": job.source.sentence}
 
     def _rows(self, content: Data, split: str) -> Rows:
         task = self.trainer.job.task
@@ -112,7 +116,7 @@ class Session:
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
         if isinstance(job.task, ModuleTask):
-            is_split = job.replicas > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
+            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
             job.task.require_whole_steps_or_no_statistics(is_split)
         job = self._beginning(job)
         trainer.set_job(job)

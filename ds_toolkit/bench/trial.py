@@ -37,6 +37,7 @@ from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
 from ds_toolkit.startup import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.utils import hardware, nvml
 
 _SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128
@@ -66,7 +67,8 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
     if Settings.of(flags).has_training_rows:
         return flags
     source = open_model(Settings.of(flags))
-    if flags.get("task", source.task) in ("classification", "embedding") or source.is_encoder:
+    head = task_class(flags["task"]).head if "task" in flags else source.head
+    if not head.generates or source.is_encoder:
         raise UserError(f"The workload {cell.workload} learns from labelled texts or pairs. Give it a train_file.")
     length = flags.get("max_length", min(_SYNTHETIC_LENGTH, source.position_limit or _SYNTHETIC_LENGTH))
     limits = (length // 2, length - length // 2)
@@ -182,10 +184,8 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     """The fullest rank's peak in the worst step: full micro-batches of longest rows, accumulating gradients."""
     preset = PRESETS.get(cell.strategy, Strategy())
     micro_batches = max(2, replace(preset, group_size=cell.devices).least_micro_batches)
-    per_replica = suite.workloads[cell.workload].get(
-        "tensor_parallel" if preset.split == "tp" else "pipeline_stages", cell.devices
-    )
-    step_rows = batch * micro_batches * (cell.devices if preset.split == "none" else cell.devices // per_replica)
+    per_replica = suite.workloads[cell.workload].get(preset.size_flag, cell.devices)
+    step_rows = batch * micro_batches * (cell.devices if not preset.is_split else cell.devices // per_replica)
     source, target = workload["longest_row"]
     longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
     # The first step is there to make the optimizer's state, which the shortest rows do as well.

@@ -69,7 +69,9 @@ def build_trainer(
         absent = []
         if placement and not strategy.is_in_process:
             absent = [
-                b.path for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True) if at != job.stage
+                b.path
+                for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True)
+                if at != job.dims.stage
             ]
         if model is None:
             options: dict[str, Any] = {"engine_keeps_masters": strategy.uses_deepspeed, "absent_blocks": absent}
@@ -87,7 +89,7 @@ def build_trainer(
         # Imported here, since it imports DeepSpeed.
         from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
 
-        trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.stage, world.device))
+        trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
         table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
     evaluator = Evaluator(job, screen.track)
     return BuiltTrainer(trainer_class(model, arguments, job, evaluator, scheduler), ds_config, table)
@@ -127,7 +129,7 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
         cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
     memory = min(world.gather(job.capacity(world.device)))
     config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
-    if strategy.split == "tp":
+    if strategy.shards_tensors:
         if job.source.adapter:
             raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
         config["tensor_parallel"]["partition_config"] = partition_config(job.meta_model(), strategy.group_size)

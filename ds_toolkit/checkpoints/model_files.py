@@ -18,7 +18,7 @@ from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, is_adapter, token_parameters
-from ds_toolkit.models.source import is_classifier
+from ds_toolkit.models.heads import is_classifier
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _INDEX = "model.safetensors.index.json"

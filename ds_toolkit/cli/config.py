@@ -70,7 +70,7 @@ def _check(path: str, wants_json: bool) -> int:
 
 
 def _has_file(strategy: Strategy) -> bool:
-    return strategy.uses_deepspeed and strategy.split != "mp"
+    return strategy.uses_deepspeed and not strategy.is_naive
 
 
 def _model_config(name: str) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
         config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
         named = preset(settings.strategy) if settings.strategy else strategy
-        if named.split != "none" and strategy.split == "none":
+        if named.is_split and not strategy.is_split:
             strategy = replace(strategy, split=named.split)
         if named.name != strategy.name:
             raise UserError(
@@ -100,10 +100,10 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
     else:
         strategy = with_split(preset(settings.strategy or ("ddp" if ranks > 1 else "single")), settings)
         config = generate(strategy)
-        if settings.strategy is None and strategy.split == "none" and settings.do_train:
+        if settings.strategy is None and not strategy.is_split and settings.do_train:
             # The planner may replace this strategy, but the global batch stays the one that follows from it.
             settings = replace(settings, strategy="auto")
-    if strategy.split != "none":
+    if strategy.is_split:
         strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank)
     if ranks > 1 and not strategy.data_parallel:
         raise UserError(

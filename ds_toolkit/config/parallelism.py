@@ -46,7 +46,7 @@ def _devices_in(device_map: Any) -> set[str]:
 def with_split(strategy: Strategy, settings: Settings) -> Strategy:
     """A layout flag implies its kind of model parallelism, on top of a ZeRO stage that allows it."""
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
-    wants_shards = strategy.split == "tp" or (settings.tensor_parallel or 1) > 1
+    wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
     if not (wants_stages or wants_shards):
         return strategy
     if settings.kernel_flag and settings.do_train:
@@ -81,7 +81,7 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
 
 
 def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int) -> Strategy:
-    flag = "tensor_parallel" if strategy.split == "tp" else "pipeline_stages"
+    flag = strategy.size_flag
     size: int | None = getattr(settings, flag)
     if settings.device_map:
         named = _devices_in(read_device_map(settings.device_map))
@@ -89,7 +89,7 @@ def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per
         if size not in (None, mapped):
             raise UserError(f"--pipeline_stages is {size}, but --device_map uses {mapped} devices. Drop one of them.")
         flag, size = "device_map", mapped
-    if strategy.split == "mp" and 1 < (size or (gpus_per_rank if ranks == 1 else 0)) <= gpus_per_rank:
+    if strategy.is_naive and 1 < (size or (gpus_per_rank if ranks == 1 else 0)) <= gpus_per_rank:
         # Each rank has GPUs enough for a whole replica.
         return replace(strategy, zero_stage=0, data_parallel=ranks > 1, group_size=size or gpus_per_rank)
     size = size or ranks

@@ -10,7 +10,6 @@ from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
-TaskName = Literal["causal_lm", "seq2seq", "classification", "embedding"]
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
@@ -43,7 +42,7 @@ class Settings:
     lora_dropout: float = _flag(0.0, "model", "dropout on the adapter's input", 0)
     lora_target_modules: list[str] | None = _flag(None, "model", "default: every linear layer but the head")
 
-    task: TaskName | None = _flag(None, "data", "default: inferred from the model and the columns")
+    task: str | None = _flag(None, "data", "a task's name or .py file (default: inferred from the model and columns)")
     train_file: str | None = _flag(None, "data", "a file, a folder or a pattern: JSON, CSV, Parquet, text, ...")
     validation_file: str | None = _flag(None, "data", "rows to evaluate on")
     test_file: str | None = _flag(None, "data", "rows for --do_predict")

@@ -12,7 +12,48 @@ _UNSHARDED_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_ada
 
 
 @dataclass(frozen=True)
+class ParallelDims:
+    """The grid of a job's ranks, and one rank's place in it.
+
+    As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are no part of it.
+    """
+
+    data: int
+    pipeline: int
+    tensor: int
+    rank: int
+
+    @property
+    def stage(self) -> int:
+        return self.rank // (self.data * self.tensor)
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tensor % self.data
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.tensor
+
+    def rank_at(self, stage: int, replica: int) -> int:
+        """The rank with this one's tensor shard in that stage and replica."""
+        return (stage * self.data + replica) * self.tensor + self.shard
+
+    @property
+    def data_group(self) -> tuple[int, ...]:
+        """The ranks that hold the same part of the model as this one."""
+        return tuple(self.rank_at(self.stage, replica) for replica in range(self.data))
+
+    @property
+    def pipeline_group(self) -> list[int]:
+        """The ranks of this one's pipeline, by stage."""
+        return [self.rank_at(stage, self.replica) for stage in range(self.pipeline)]
+
+
+@dataclass(frozen=True)
 class Strategy:
+    """How a job spreads its model, gradients and optimizer state over devices."""
+
     data_parallel: bool = True
     zero_stage: int = 0
     offload_optimizer: Offload = "none"
@@ -49,6 +90,45 @@ class Strategy:
     @property
     def has_stages(self) -> bool:
         return self.split in ("mp", "pipeline")
+
+    @property
+    def is_split(self) -> bool:
+        return self.split != "none"
+
+    @property
+    def shards_tensors(self) -> bool:
+        return self.split == "tp"
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether several micro-batches are in flight in its stages at once."""
+        return self.split == "pipeline"
+
+    @property
+    def is_naive(self) -> bool:
+        """Whether its stages take turns."""
+        return self.split == "mp"
+
+    @property
+    def tensor_size(self) -> int:
+        return self.group_size if self.shards_tensors else 1
+
+    @property
+    def stage_count(self) -> int:
+        return self.group_size if self.has_stages else 1
+
+    @property
+    def devices_per_rank(self) -> int:
+        return self.group_size if self.is_in_process else 1
+
+    @property
+    def size_flag(self) -> str:
+        """The flag that sets `group_size`."""
+        return "tensor_parallel" if self.shards_tensors else "pipeline_stages"
+
+    def dims(self, ranks: int, rank: int) -> ParallelDims:
+        pipeline = self.stage_count // self.devices_per_rank
+        return ParallelDims(ranks // (pipeline * self.tensor_size), pipeline, self.tensor_size, rank)
 
     @property
     def is_in_process(self) -> bool:

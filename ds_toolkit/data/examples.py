@@ -44,8 +44,8 @@ class Tokens:
 class Labelled:
     texts: tuple[str, ...]
     # As they were written.
-    label: Any
-    score: Any
+    label: Any = None
+    score: Any = None
     # In place of texts.
     tokens: Tokens | None = None
 

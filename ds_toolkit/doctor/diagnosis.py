@@ -62,7 +62,7 @@ def _slow_loader(lead: str, workers: int) -> Diagnosis:
 
 
 def _traffic(profile: dict[str, Any], strategy: Strategy, enough: int) -> str:
-    if strategy.split == "tp":
+    if strategy.shards_tensors:
         return "the exchange of activations within layers, which needs NVLink: use the pipeline or ZeRO"
     if strategy.has_stages:
         return f"passing activations and summing shared gradients: raise the global batch to {enough}"
@@ -86,7 +86,7 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, lead: str, global_batc
     lead = f"{lead} waiting"
     if excess("data") > max(excess("compute"), _NOTABLE * sum(splits[last].values())):
         return _slow_loader(f"{lead} for rank {last} to load its data", workers)
-    if strategy.split == "mp":
+    if strategy.is_naive:
         return Diagnosis(
             "idle stages", f"{lead}, as the stages of naive model parallelism take turns: use the pipeline."
         )

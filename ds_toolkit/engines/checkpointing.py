@@ -15,6 +15,7 @@ from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
+from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
 from ds_toolkit.utils import hardware
@@ -84,6 +85,7 @@ class Checkpointer:
                 "after_step": logged_step,
                 "loss_sums": job.world.gather(loss_sum),
                 "tally": asdict(trainer.meter.unlogged),
+                "metrics": trainer.metric_sums.totals(job),
             },
             "evaluation_due": trainer.control.should_evaluate,
             "tied": tied,
@@ -123,6 +125,7 @@ class Checkpointer:
         own_sum = sums[world.rank] if len(sums) == world.size else sum(sums) / len(sums)
         trainer.unlogged_loss = own_sum, state["unlogged"]["after_step"]
         trainer.meter.unlogged = Tally(**state["unlogged"]["tally"])
+        trainer.metric_sums = MetricSums(**state["unlogged"].get("metrics", {}))
         if world.on_main(lambda: checkpoint.path.resolve().parent == self.folder.resolve()):
             self.current = checkpoint
         if state["total_steps"] != trainer.state.max_steps:

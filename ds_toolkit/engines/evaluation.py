@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.metric_sums import MetricSums
 
 # Shows how far a named loop has come.
 Tracker = Callable[[range, str], Iterable[int]]
@@ -26,29 +26,28 @@ class Evaluator:
         """Sharded parameters need every rank in every forward pass."""
         return self.job.strategy.shards_parameters and self.job.world.size > 1
 
-    def loss(self, model: nn.Module, rows: Rows) -> float:
-        """The mean over all items of all rows."""
+    def loss(self, model: nn.Module, rows: Rows) -> dict[str, float]:
+        """The loss and its metrics, as means over all items of all rows."""
         job, batch_size = self.job, self.job.settings.per_device_eval_batch_size
         layout = replace(job.layout(job.token_budget(rows, batch_size)), least_micro_batches=1)
-        builder = StepBuilder(rows, job.task.collate, lambda: layout, job.replica)
+        builder = StepBuilder(rows, job.task.collate, lambda: layout, job.dims.replica)
         order = np.argsort(-builder.sizes.sum(axis=1), kind="stable")
-        stride = batch_size * job.replicas
-        total = torch.zeros((), dtype=torch.float64, device=job.world.device)
+        stride = batch_size * job.dims.data
+        sums = MetricSums(int(builder.items.sum()))
         for start in self.track(range(0, len(rows), stride), "evaluating"):
             for batch in builder[order[start : start + stride]]["micro_batches"]:
-                total += job.task.summed_loss(model, batch, training=False)
-        # The ranks of one replica hold the same sum.
-        by_replica = dict(job.world.gather((job.replica, total.item())))
-        return sum(by_replica.values()) / int(builder.items.sum())
+                loss = job.task.compute_loss(model, batch, training=False)
+                sums.add({"loss": loss.total, **loss.metrics})
+        return sums.means(job)
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
         """One per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
-        stride = job.settings.per_device_eval_batch_size * job.replicas
+        stride = job.settings.per_device_eval_batch_size * job.dims.data
         mine: dict[int, Any] = {}
         for start in self.track(range(0, len(rows), stride), "generating" if job.task.generates else "predicting"):
-            indices = order[start : start + stride][job.replica :: job.replicas]
+            indices = order[start : start + stride][job.dims.replica :: job.dims.data]
             if indices or self.synced_gpus:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
                 found = job.task.predict(rows.take(indices or order[-1:]), synced_gpus=self.synced_gpus, beams=beams)
@@ -60,7 +59,7 @@ class Evaluator:
         """The rows' scores and predictions. A task that generates has predictions only with `generate`."""
         task, scores, predictions = self.job.task, dict[str, float](), []
         if task.has_loss_pass and rows.column("items").any():
-            scores["loss"] = self.loss(model, rows)
+            scores |= self.loss(model, rows)
         if generate or (task.score_names and not task.generates):
             predictions = self.predictions(rows)
             scores |= self.job.world.on_main(lambda: task.score(predictions, rows))

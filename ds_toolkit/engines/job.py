@@ -7,7 +7,7 @@ import torch
 
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder
@@ -46,7 +46,7 @@ class Job:
     began: Beginning = field(default_factory=Beginning)
 
     def __post_init__(self) -> None:
-        if self.strategy.split != "none" and not self.task.can_be_split:
+        if self.strategy.is_split and not self.task.can_be_split:
             raise UserError(
                 f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "
                 "Use --strategy zero3, which shards it as well."
@@ -66,20 +66,8 @@ class Job:
         return next(rows for rows in (self.train, self.validation, self.test) if rows is not None)
 
     @property
-    def replicas(self) -> int:
-        """The copies of the model, over which a step's rows are spread."""
-        return self.world.size // self.strategy.ranks_per_replica
-
-    @property
-    def replica(self) -> int:
-        """DeepSpeed numbers a tensor-parallel group's ranks together, and a pipeline's stage by stage."""
-        if self.strategy.split == "tp":
-            return self.world.rank // self.strategy.group_size
-        return self.world.rank % self.replicas
-
-    @property
-    def stage(self) -> int:
-        return self.world.rank // self.replicas
+    def dims(self) -> ParallelDims:
+        return self.strategy.dims(self.world.size, self.world.rank)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -120,4 +108,4 @@ class Job:
 
     def layout(self, token_budget: int) -> Layout:
         cost = None if self.strategy.wants_fewest_micro_batches else _MICRO_BATCH_COST[self.world.device.type]
-        return Layout(self.replicas, token_budget, self.task.packs, cost, self.strategy.least_micro_batches)
+        return Layout(self.dims.data, token_budget, self.task.packs, cost, self.strategy.least_micro_batches)

@@ -84,6 +84,6 @@ def _last_states(task: TextTask) -> Tensor:
     outputs: list[Any] = []
     base = base_model(task.model)
     with base.base_model.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        task.summed_loss(task.model, task.probe_batch(1, _PROBED_TOKENS, 0), training=False)
+        task.compute_loss(task.model, task.probe_batch(1, _PROBED_TOKENS, 0), training=False)
     states: Tensor = tree_leaves(outputs)[0].float()
     return states

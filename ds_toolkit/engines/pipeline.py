@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import send_to_device
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
@@ -71,9 +70,6 @@ class PipelineTrainer(StepTrainer):
     def whole_network(self) -> AbstractContextManager[None]:
         return self.model.stage.outlined()
 
-    def _stage_ranks(self) -> list[int]:
-        return [self.model.mpu().stage_to_global(stage_id=stage) for stage in range(self.model.num_stages)]
-
     def create_optimizer(self, model: Any = None) -> Any:
         optimizer = super().create_optimizer(model)
         # ZeRO sums the norm of each parameter group over the stages, and would wait for a stage that lacks one.
@@ -92,13 +88,13 @@ class PipelineTrainer(StepTrainer):
         super().verify_task()
         if self.job.train is None:
             return
-        if self.job.strategy.split == "mp":
+        if self.job.strategy.is_naive:
             run_one_micro_batch_at_a_time(self.model_wrapped)
         # Training passes on what the trace saw crossing, and the relay what the blocks return. The two must agree.
         shortest = int(self.job.train.sizes().sum(axis=1).argmin())
         batch = self.job.task.collate(self.job.train.take([shortest]))
         with self.inferring():
-            expected = float(self.job.task.summed_loss(self.network, batch, training=False))
+            expected = float(self.job.task.compute_loss(self.network, batch, training=False).total)
         try:
             found = float(self.model_wrapped.eval_batch(self._feed([batch], 1, training=False), num_micro_batches=1))
         except (TypeError, KeyError, AttributeError, ValueError) as error:
@@ -114,21 +110,18 @@ class PipelineTrainer(StepTrainer):
     @contextmanager
     def inferring(self) -> Iterator[None]:
         group = self.model.mpu().get_pipe_parallel_group()
-        with super().inferring(), relay(self.model.stage, self._stage_ranks(), group, self.job.world.device):
+        with super().inferring(), relay(self.model.stage, self.job.dims.pipeline_group, group, self.job.world.device):
             yield
 
     def _feed(self, batches: list[Batch], weight: float, training: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks."""
-
-        def loss(batch: Batch) -> Tensor:
-            placed = send_to_device(batch, self.job.world.device, non_blocking=True)
-            return self.job.task.summed_loss(self.network, placed, training=training) * weight
-
-        self.model.stage.pending = (partial(loss, batch) for batch in batches)
+        self.model.stage.pending = (
+            partial(self.weighted_loss, self.network, each, weight, training) for each in batches
+        )
         return repeat((torch.zeros(1), torch.zeros(1)))
 
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
-        model.set_train_batch_size(len(batches) * model.micro_batch_size * self.job.replicas)
+        model.set_train_batch_size(len(batches) * model.micro_batch_size * self.job.dims.data)
         # The engine averages over micro-batches, where the step wants their sum.
         loss: Tensor = model.train_batch(self._feed(batches, weight * len(batches), training=True))
         return loss

@@ -55,8 +55,8 @@ class RankTensors:
         """The ranks that hold one copy of this rank's window on the tensor between them."""
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
-            return ("rank", job.world.rank)
-        return ("replicas of", job.world.rank % job.strategy.group_size if job.strategy.split == "tp" else job.stage)
+            return (job.world.rank,)
+        return job.dims.data_group
 
     def share_out_writing(self) -> None:
         """On all ranks together. Of the copies of a tensor one is written, by those who have least to write so far."""

@@ -28,6 +28,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.engines.loader import StepLoader
 from ds_toolkit.engines.meter import Meter
+from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError, UserError
@@ -57,7 +58,7 @@ class StepTrainer(OpenTrainer):
         self.learning_rate = 0.0
         self.position = Position()
         self.stop_signal = 0
-        self.kernels = Kernels()
+        self.kernels, self.metric_sums = Kernels(), MetricSums()
         with config_left_alone(model):
             super().__init__(model, arguments, eval_dataset=job.validation)
         self.checkpointer = Checkpointer(self)
@@ -153,7 +154,7 @@ class StepTrainer(OpenTrainer):
         budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
-            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.replica),
+            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.dims.replica),
             ahead_for=None if job.task.reads_through_user_code else job.world.device,
             sampler=job.step_order(),
             batch_size=None,
@@ -187,6 +188,7 @@ class StepTrainer(OpenTrainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
         self.meter.step = step
+        self.metric_sums.items += step["items"]
         self.position = self.job.step_order().after(self.position, step["rows"])
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
@@ -195,7 +197,7 @@ class StepTrainer(OpenTrainer):
         # each contributes its sum x replicas / items.
         with self.kernels.applied():
             batches = self.job.task.prepare_step(step["micro_batches"], self.job.world, self.forward_only)
-            total = self.run_micro_batches(model, batches, self.job.replicas / step["items"])
+            total = self.run_micro_batches(model, batches, self.job.dims.data / step["items"])
         self.loss_so_far += total
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
@@ -208,11 +210,18 @@ class StepTrainer(OpenTrainer):
             is_last = number == len(batches)
             mark_last_micro_batch(self, is_last)
             with nullcontext() if is_last else before_last(model):
-                placed = send_to_device(batch, self.job.world.device, non_blocking=True)
-                loss = self.job.task.summed_loss(model, placed, training=True) * weight
+                loss = self.weighted_loss(model, batch, weight, training=True)
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
+
+    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float, training: bool) -> Tensor:
+        """Run one micro-batch forward. In training, its metrics are kept for the next log line."""
+        placed = send_to_device(batch, self.job.world.device, non_blocking=True)
+        loss = self.job.task.compute_loss(caller, placed, training=training)
+        if training:
+            self.metric_sums.add(loss.metrics)
+        return loss.total * weight
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -222,6 +231,8 @@ class StepTrainer(OpenTrainer):
             self.require_finite()
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
+            logs |= self.metric_sums.means(self.job)
+            self.metric_sums = MetricSums()
         # The Trainer cannot count operations in a step of micro-batches.
         logs.pop("total_flos", None)
         super().log(logs, start_time)
@@ -310,7 +321,7 @@ class _Supervisor(TrainerCallback):
         self.trainer.checkpointer.current = None
         # With one seed, every rank would drop the same units; the shards of one layer must. With a seed for each step,
         # the step's number is all the random state that there is to save.
-        stream = job.replica if job.strategy.split == "tp" else job.world.rank
+        stream = job.world.rank // job.dims.tensor
         torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:

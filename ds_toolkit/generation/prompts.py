@@ -33,7 +33,7 @@ def prompt_job(
     world: World,
 ) -> Job:
     source = open_model(settings)
-    if source.task not in ("causal_lm", "seq2seq") or source.is_encoder:
+    if not source.head.generates or source.is_encoder:
         raise UserError(
             f"{settings.model_name_or_path} does not generate text. For its predictions, use `ds-toolkit evaluate "
             "--test_file FILE --do_predict`."

@@ -75,7 +75,7 @@ def _identity(job: Job, request: Request) -> dict[str, Any]:
 def _spread_to_fit(job: Job) -> Strategy:
     """Over the fewest devices that hold the weights, unless the user has chosen."""
     settings, world = job.settings, job.world
-    if settings.strategy or job.strategy.split != "none":
+    if settings.strategy or job.strategy.is_split:
         return job.strategy
     needed = count_parameters(job.meta_model()) * DTYPES[settings.precision].itemsize
     room = _WEIGHT_SHARE * min(world.gather(job.capacity(world.device)))
@@ -143,7 +143,7 @@ class _Generation:
         """Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike."""
         job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
         if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
-            yield from range(job.replica, total + -total % job.replicas, job.replicas)
+            yield from range(job.dims.replica, total + -total % job.dims.data, job.dims.data)
         else:
             store = group_store()
             yield from iter(lambda: min(store.add(name, 1) - 1, total), total)
@@ -156,7 +156,7 @@ class _Generation:
             if turn < len(batches) or synced_gpus:
                 batch = batches[turn] if turn < len(batches) else batches[-1][:1]
                 texts = sampling.draw(self.task, job.rows, batch, self.config, wanted, synced_gpus)
-                if turn < len(batches) and (not job.strategy.has_stages or job.stage == 0):
+                if turn < len(batches) and job.dims.stage == 0:
                     self.journal.append(batch, texts)
             screen.bars.update(bar, completed=turn + 1)
             if not screen.shows_bars and time.monotonic() - logged > _LOG_SECONDS:

@@ -1,16 +1,18 @@
 """Building the model to train. Given one seed, it starts from the same weights under every strategy."""
 
+import copy
 import logging
 import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel, set_seed
 
@@ -19,6 +21,7 @@ from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
 from ds_toolkit.models.sentence import SentenceHead, attach
@@ -28,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
-_PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 
 
 def write_random_weights(source: ModelSource, settings: Settings) -> str:
@@ -63,14 +65,44 @@ def build_model(
         logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = _load(source, settings, dtype, absent_blocks)
-    if new_layers and source.task != "embedding" and not source.adapter:
+    if new_layers and source.head is not Head.NONE and not source.adapter:
         logger.info(f"Starting from random weights in {', '.join(new_layers[:4])}{', ...' * (len(new_layers) > 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
+    set_seed(settings.seed)
+    return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)
+
+
+def build_meta_model(source: ModelSource, settings: Settings) -> Model:
+    """Build what `build_model` does, with its parameters on the meta device."""
+    config = copy.deepcopy(source.config)
+    config.get_text_config().vocab_size = source.vocabulary
+    # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
+    options = {"attn_implementation": "eager" if settings.attn_implementation == "eager" else None}
+    model = meta_model(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    # A pass is traced through one column of texts, and the softmax loss's layer takes two.
+    source = replace(source, weights=None, sentence=source.sentence and replace(source.sentence, classes=()))
+    with torch.device("meta"):
+        return _prepare_for_training(model, source, settings, grew=source.vocabulary > source.model_vocabulary)
+
+
+def _prepare_for_training(
+    model: Any,
+    source: ModelSource,
+    settings: Settings,
+    grew: bool,
+    new_layers: Sequence[str] = (),
+    engine_keeps_masters: bool = False,
+    as_stored: bool = False,
+) -> Model:
+    """Freeze weights, and add the adapter and the sentence head. Without `source.weights`, none of theirs are read."""
     if settings.freeze_embeddings:
         freeze_embeddings(model)
     embeddings = token_parameters(model)
-    set_seed(settings.seed)
-    if source.adapter:
+    if source.adapter and not source.weights:
+        adapter = PeftConfig.from_pretrained(source.adapter)
+        adapter.inference_mode = False
+        model = get_peft_model(model, adapter)
+    elif source.adapter:
         # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
         for parameter in embeddings if as_stored else []:
             parameter.data = parameter.data.float()
@@ -83,13 +115,14 @@ def build_model(
                 torch_device="cpu",
             )
     elif settings.lora_rank:
-        model = add_lora(model, settings, source.task, not engine_keeps_masters, new_layers)
+        model = _add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
     if source.sentence:
         set_seed(settings.seed)
-        with loading("model", stored := source.adapter or source.weights):
+        stored = source.weights and (source.adapter or source.weights)
+        with loading("model", stored or ""):
             head = SentenceHead.load(source.sentence, source.config, stored)
         attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
-    if has_adapter and (settings.add_tokens or grew):
+    if is_adapter(model) and (settings.add_tokens or grew):
         # Frozen, the new tokens would never come to mean anything.
         for parameter in embeddings:
             parameter.requires_grad_(True)
@@ -103,7 +136,7 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
     """The stock model, and the layers in it that are new."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     _require_attention(settings.attn_implementation)
-    hides_head = source.replaces_head or (source.task == "classification" and bool(source.adapter))
+    hides_head = source.replaces_head or (source.head is Head.CLASSIFIER and bool(source.adapter))
     outline = meta_model(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
     loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
     replaced = []
@@ -112,7 +145,7 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
         replaced = [f"{head}.weight"]
     set_seed(settings.seed)
     # These tasks take a model's body without its head, on purpose.
-    quiet = without_load_report() if source.task in ("classification", "embedding") else nullcontext()
+    quiet = nullcontext() if source.head.generates else without_load_report()
     with loading("model", str(source.weights)), quiet:
         model, report = loader.from_pretrained(
             source.weights,
@@ -190,16 +223,14 @@ def _grow_embeddings(model: Any, vocabulary: int) -> bool:
     return True
 
 
-def add_lora(
-    model: PreTrainedModel, settings: Settings, task: str, in_fp32: bool, new_layers: Sequence[str] = ()
-) -> Any:
-    """A classifier's head, and any other layer of it that the base model lacks, is trained and saved whole."""
+def _add_lora(model: PreTrainedModel, settings: Settings, head: Head, in_fp32: bool, new_layers: Sequence[str]) -> Any:
+    """Wrap the model in a new adapter. A classifier's head, and any other new layer of it, is trained whole."""
     whole = []
-    if task == "classification":
-        head = label_layer(model).partition(".")[0]
-        whole = [head, *(path for path in new_layers if path.partition(".")[0] != head)]
+    if head is Head.CLASSIFIER:
+        top = label_layer(model).partition(".")[0]
+        whole = [top, *(path for path in new_layers if path.partition(".")[0] != top)]
     config = LoraConfig(
-        task_type=_PEFT_TASKS.get(task),
+        task_type=head.peft_task_type,
         modules_to_save=whole or None,
         r=settings.lora_rank,
         lora_alpha=2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha,  # type: ignore[arg-type]

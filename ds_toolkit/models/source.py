@@ -13,16 +13,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.heads import Head, is_classifier, language_head
 from ds_toolkit.models.sentence import SentenceRecipe, find_file
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
-_AUTO_CLASSES = {
-    "causal_lm": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "classification": "AutoModelForSequenceClassification",
-    "embedding": "AutoModel",
-}
 
 
 @dataclass(frozen=True)
@@ -34,17 +29,14 @@ class ModelSource:
     # None for a bare config, which then takes tokenised rows only.
     tokenizer: PreTrainedTokenizerBase | None
     # What to build: at first what is stored, and then what the job's task makes of that.
-    task: str
+    head: Head
     sentence: SentenceRecipe | None = None
     # Whether a stored classifier's last layer is for other labels.
     replaces_head: bool = False
 
     @property
     def auto_class(self) -> Any:
-        if self.task == "embedding" and type(self.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-            # Of T5, the encoder alone.
-            return transformers.AutoModelForTextEncoding
-        return getattr(transformers, _AUTO_CLASSES[self.task])
+        return self.head.auto_class(self.config)
 
     @property
     def is_encoder(self) -> bool:
@@ -89,14 +81,6 @@ def base_of_adapter(name: str) -> str | None:
     return str(json.loads(found.read_text())["base_model_name_or_path"]) if found else None
 
 
-def generating_task(config: PreTrainedConfig) -> str:
-    return "seq2seq" if config.is_encoder_decoder else "causal_lm"
-
-
-def is_classifier(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
 def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     name = settings.model_name_or_path or settings.config_name
     assert name, "a default model is filled in before this"
@@ -131,8 +115,8 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     weights = None if settings.config_name else base or name
     # An adapter records where its base is, and must find it from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
-    task = "classification" if is_classifier(config) else "embedding" if sentence else generating_task(config)
-    return ModelSource(weights, name if base else None, config, tokenizer, task, sentence)
+    head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
+    return ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
 
 
 def _disable_dropout(config: PreTrainedConfig) -> None:

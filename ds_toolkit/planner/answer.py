@@ -38,7 +38,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
         return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
     task = choose_task(source, settings)
-    target = {"seq2seq": task.max_target_length, "embedding": task.max_length}.get(task.name, 0)
+    target = task.longest_target()
     items = (target or task.max_length - 1) if task.generates else 1
     row = {"source_size": task.max_length, "target_size": target, "items": items}
     assert settings.global_batch_size
@@ -62,7 +62,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     ]
     best, (source, target) = candidates[0], job.rows.sizes().max(axis=0).tolist()
     config = None
-    if best.strategy.uses_deepspeed and best.strategy.split != "mp":
+    if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
         config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
         config = fill_auto(config, dict.fromkeys(("stages", "autotp_size"), best.strategy.group_size))
@@ -112,11 +112,11 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster) -> str:
     values = {name: values[name] for name in values if name not in ("devices", "gradient_accumulation_steps")}
     if not settings.deepspeed:
         values["strategy"] = strategy.name
-    if strategy.split != "none" and not settings.device_map:
-        values["tensor_parallel" if strategy.split == "tp" else "pipeline_stages"] = strategy.group_size
+    if strategy.is_split and not settings.device_map:
+        values[strategy.size_flag] = strategy.group_size
     values |= {name: getattr(settings, name) for name in ("global_batch_size", "per_device_train_batch_size")}
     values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
-    ranks = candidate.devices // (strategy.group_size if strategy.is_in_process else 1)
+    ranks = candidate.devices // strategy.devices_per_rank
     start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
     if cluster.nodes > 1 and candidate.devices > 1:
         start = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py".split()

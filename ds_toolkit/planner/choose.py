@@ -87,7 +87,7 @@ def survey(
 def title(candidate: Candidate) -> str:
     strategy = candidate.strategy
     return strategy.name + (
-        f" {strategy.group_size}x{candidate.devices // strategy.group_size}" if strategy.split != "none" else ""
+        f" {strategy.group_size}x{candidate.devices // strategy.group_size}" if strategy.is_split else ""
     )
 
 
@@ -99,16 +99,14 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     is_roomy = plain.fits and plain.settings == settings
 
     def is_open(strategy: Strategy) -> bool:
-        if (
-            settings.pipeline_stages if strategy.has_stages else strategy.split == "tp" and settings.tensor_parallel
-        ) == 1:
+        if strategy.is_split and getattr(settings, strategy.size_flag) == 1:
             return False
-        if strategy.offloads or strategy.split == "tp":
+        if strategy.offloads or strategy.shards_tensors:
             # These only save memory.
             has_means = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)
             return not is_roomy and (has_means or not strategy.offloads)
         # Naive model parallelism is never faster than the pipeline.
-        return strategy.split != "mp" and (strategy.data_parallel or count == 1)
+        return not strategy.is_naive and (strategy.data_parallel or count == 1)
 
     best = survey(predictor, settings, [strategy for strategy in layouts(predictor) if is_open(strategy)])[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} a device"

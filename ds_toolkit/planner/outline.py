@@ -2,20 +2,18 @@
 
 import copy
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftConfig, get_peft_model
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import stacks_of
-from ds_toolkit.models.build import add_lora, base_model, freeze_embeddings, is_adapter, token_parameters
-from ds_toolkit.models.meta_model import meta_model, separate_aliases
-from ds_toolkit.models.sentence import SentenceHead, attach
+from ds_toolkit.models.build import base_model, is_adapter
+from ds_toolkit.models.meta_model import separate_aliases
 from ds_toolkit.parallel.tensor import planned_styles
 
 
@@ -46,32 +44,6 @@ class Weight:
     @property
     def elements(self) -> int:
         return torch.Size(self.shape).numel()
-
-
-def outline_model(job: Job) -> Any:
-    settings, source = job.settings, job.source
-    config = copy.deepcopy(source.config)
-    config.get_text_config().vocab_size = source.vocabulary
-    # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
-    attention = "eager" if settings.attn_implementation == "eager" else None
-    options = {"attn_implementation": attention}
-    model = meta_model(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
-    if settings.freeze_embeddings:
-        freeze_embeddings(model)
-    embeddings = token_parameters(model)
-    with torch.device("meta"):
-        if source.adapter:
-            adapter = PeftConfig.from_pretrained(source.adapter)
-            adapter.inference_mode = False
-            model = get_peft_model(model, adapter)
-        elif settings.lora_rank:
-            model = add_lora(model, settings, source.task, in_fp32=True)
-        if source.sentence:
-            attach(base_model(model), SentenceHead.load(replace(source.sentence, classes=()), config, None))
-    if is_adapter(model) and (settings.add_tokens or source.vocabulary > source.model_vocabulary):
-        for parameter in embeddings:
-            parameter.requires_grad_(True)
-    return model
 
 
 def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:

@@ -15,10 +15,11 @@ def anatomy_of(job: Job) -> Anatomy:
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:
     """Of each stage's smallest device. Devices are numbered stage by stage, and without stages all are one."""
-    stages = job.strategy.group_size if job.strategy.has_stages else 1
+    stages = job.strategy.stage_count
     sizes = [min(each.memory_bytes, job.settings.memory_limit_bytes or each.memory_bytes) for each in cluster.devices]
     return [
-        min(sizes[stage * job.replicas :][: job.replicas if stages > 1 else job.world.size]) for stage in range(stages)
+        min(sizes[stage * job.dims.data :][: job.dims.data if stages > 1 else job.world.size])
+        for stage in range(stages)
     ]
 
 
@@ -40,7 +41,7 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
         bytes_per_weight=16 if trains_all else width,
         bytes_per_activation=width,
         tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
-        is_pipelined=strategy.split == "pipeline",
+        is_pipelined=strategy.is_pipelined,
         keeping=keeping if settings.do_train else 0,
     )
     return automatic_placement(anatomy, capacities(job, cluster), footprint)

@@ -15,6 +15,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
+from ds_toolkit.models.heads import Head
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
@@ -76,7 +77,7 @@ class _Case:
 
     def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
         strategy = self.job.strategy
-        in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.split == "pipeline" else 1
+        in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.is_pipelined else 1
         # Only ZeRO-1 and ZeRO-2 treat replicas differently.
         key = (stage, tuple(shapes), replica * (strategy.zero_stage in (1, 2)), has_stepped)
         if key not in self.played:
@@ -87,7 +88,7 @@ class _Case:
 
     def fullest(self, shapes: list[Shape]) -> list[MemoryModel]:
         """By stage. The ends of a partitioned model hold its largest weights."""
-        ends = {0, self.job.replicas - 1}
+        ends = {0, self.job.dims.data - 1}
         by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
         return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
 
@@ -157,7 +158,7 @@ class Predictor:
         return Candidate(
             strategy,
             settings,
-            job.world.size * (strategy.group_size if strategy.is_in_process else 1),
+            job.world.size * strategy.devices_per_rank,
             fill=max((needed + self._allowance(job, needed)) / capacity, (host + shares_host) / cluster.host_bytes),
             peak_bytes=round(top.peak),
             parts={part: round(top.at_peak[part]) for part in PARTS},
@@ -204,13 +205,13 @@ class Predictor:
 
     def _new_case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
         cluster, devices = self.cluster, len(self.cluster.devices)
-        ranks = devices // (strategy.group_size if strategy.is_in_process else 1) if strategy.data_parallel else 1
+        ranks = devices // strategy.devices_per_rank if strategy.data_parallel else 1
         job = replace(self.job, strategy=strategy, settings=settings, world=replace(self.job.world, rank=0, size=ranks))
         sizes, config = capacities(job, cluster), None
         if strategy.uses_deepspeed:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
             config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
-        if strategy.split == "tp":
+        if strategy.shards_tensors:
             partition_config(self._meta_model, strategy.group_size)
         window = getattr(job.source.config.get_text_config(), "sliding_window", None)
         timeline = self._timeline(
@@ -219,13 +220,13 @@ class Predictor:
                 autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
                 recomputed_every=settings.recomputed_every,
                 unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
-                tensor_shards=strategy.group_size if strategy.split == "tp" else 1,
+                tensor_shards=strategy.tensor_size,
                 generation=min(device.generation for device in cluster.devices),
                 masks_windows=bool(window and self._sizes[:, 0].max() >= window),
             )
         )
         zero = (config or {}).get("zero_optimization", {})
-        setup = Setup(strategy, zero, settings.optim, job.replicas, cluster.on_gpus, settings.ddp_keeps_buckets)
+        setup = Setup(strategy, zero, settings.optim, job.dims.data, cluster.on_gpus, settings.ddp_keeps_buckets)
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
     def _make_timeline(self, variant: Variant) -> Timeline:
@@ -266,8 +267,8 @@ class Predictor:
 
     def _shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool) -> Shape:
         shape = shape_of(sizes, items, is_packed)
-        if self.job.task.name == "embedding":
-            # Its columns are padded apart, and pass through the one stack that was traced.
+        if self.job.source.head is not Head.SEQ2SEQ_LM:
+            # A row's other texts pass through the one stack that was traced.
             return shape._replace(source=shape.source + shape.target, target=0, square=shape.square + shape.target**2)
         return shape
 

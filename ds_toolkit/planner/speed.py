@@ -37,7 +37,7 @@ def step_cost(
     }
     passes = [by_shape[shape] for shape in shapes]
     compute = sum(map(sum, passes))
-    if strategy.split == "pipeline":
+    if strategy.is_pipelined:
         # The slowest stage sets the pace, after the first micro-batch has filled the others.
         compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
     if strategy.shards_parameters:
@@ -46,7 +46,7 @@ def step_cost(
 
     within = _sent_within_replica(timeline, shares, setup, shapes)
     between = [_sent_between_replicas(share, setup, len(shapes)) for share in shares]
-    ring = setup.replicas * (strategy.group_size if strategy.split == "tp" else 1)
+    ring = setup.replicas * strategy.tensor_size
     exchange = max(sent / cluster.bandwidth(ring) + count * _LATENCY[cluster.on_gpus] for sent, count in between)
     if strategy.shards_parameters and not cluster.on_gpus:
         # gloo scatters by summing everything, so the half of the traffic that is gradients goes twice.
@@ -55,10 +55,10 @@ def step_cost(
         # It runs beside the backward pass, about half of the time, of the micro-batches that exchange.
         hidden = compute / 2 / (1 if strategy.wants_fewest_micro_batches else len(shapes))
         exchange = max(exchange - hidden, exchange / 4)
-    span = strategy.group_size if strategy.split == "tp" else len(cluster.devices)
+    span = strategy.group_size if strategy.shards_tensors else len(cluster.devices)
     inner = within / strategy.group_size / cluster.bandwidth(span)
     update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
-    shards = strategy.group_size if strategy.split == "tp" else 1
+    shards = strategy.tensor_size
     sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
     return StepCost(compute + exchange + inner + update, sent)
 
@@ -109,7 +109,7 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
 
 def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape]) -> float:
     size = setup.strategy.group_size
-    if setup.strategy.split == "tp":
+    if setup.strategy.shards_tensors:
         # A sum of the hidden states for each sharded layer: forward for those cut by rows, backward for the others.
         layers = sum(len(weight.shape) == 2 for weight in shares[0].weights.values()) - 2
         return sum(timeline.crossing_bytes(shape, 0) for shape in shapes) * layers * 2 * (size - 1)

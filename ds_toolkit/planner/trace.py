@@ -22,13 +22,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from ds_toolkit.engines.job import Job
-from ds_toolkit.models.build import base_model
+from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.meta_model import has_second_stack
 from ds_toolkit.models.packing import enable_packing
 from ds_toolkit.planner.kernels import gpu_kernels
-from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, outline_model, weights_of
+from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.utils import hardware
@@ -109,6 +109,7 @@ class Tracer:
         facts = [
             config,
             job.task.name,
+            getattr(job.task, "checksum", ""),
             job.source.vocabulary,
             job.source.adapter,
             bool(job.settings.add_tokens),
@@ -124,14 +125,14 @@ class Tracer:
 
     def _run(self, variant: Variant) -> Trace:
         if self._outline is None:
-            self._outline = outline_model(self.job)
+            self._outline = build_meta_model(self.job.source, self.job.settings)
         weights, modules = weights_of(self._outline, self.job, variant), len(list(self._outline.modules()))
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
         model, blocks = cut_down(self._outline, weights, variant, fakes)
         base = base_model(model)
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
-        task.packs = task.name == "causal_lm" and enable_packing(base) is None
+        task.packs = task.can_pack and enable_packing(base) is None
         with warnings.catch_warnings(action="ignore"):
             try:
                 spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
@@ -165,7 +166,7 @@ def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) ->
 
         def forward() -> Tensor:
             with _autocast(variant):
-                loss: Tensor = task.summed_loss(model, batch, training=True)
+                loss: Tensor = task.compute_loss(model, batch, training=True).total
             return loss
 
         entries = Recorder(base, block_paths(base), head).record(forward)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
+from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.text import LEARNT, TextTask
@@ -27,7 +28,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         facts = {split: overview.describe_rows(rows), "tokens": f"{lengths} a row"}
         if task.generates:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
-        limit = task.max_length if task.name != "seq2seq" else f"{task.max_length} + {task.max_target_length}"
+        limit = f"{task.max_length}" + f" + {task.max_target_length}" * (job.source.head is Head.SEQ2SEQ_LM)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         )

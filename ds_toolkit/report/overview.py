@@ -26,7 +26,7 @@ def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
     facts |= job.task.facts()
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
-    if job.strategy.split != "none":
+    if job.strategy.is_split:
         facts["layout"] = _layout(job) + (f"\n{table}" if table else "")
     if job.train is not None:
         budget = job.token_budget(job.train, settings.per_device_train_batch_size)
@@ -37,10 +37,10 @@ def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
 def _layout(job: Job) -> str:
     strategy = job.strategy
     layout = words.counted(strategy.group_size, "stage" if strategy.has_stages else "tensor shard")
-    if strategy.split == "mp":
+    if strategy.is_naive:
         layout += " in one process" if strategy.is_in_process else " as ranks, one micro-batch in flight"
-    zero = f" under ZeRO-{strategy.zero_stage}" if strategy.uses_deepspeed and job.replicas > 1 else ""
-    return f"{layout} x {words.counted(job.replicas, 'replica')}{zero}"
+    zero = f" under ZeRO-{strategy.zero_stage}" if strategy.uses_deepspeed and job.dims.data > 1 else ""
+    return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}"
 
 
 def describe_rows(rows: Rows) -> str:

@@ -6,6 +6,7 @@ from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.report import words
+from ds_toolkit.report.records import STEP_KEYS
 from ds_toolkit.report.screen import Screen
 
 
@@ -33,6 +34,7 @@ class ProgressReport(TrainerCallback):
             self.screen.say(
                 f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  loss {logs['loss']:.4f}  "
                 f"grad norm {norm}  lr {logs['learning_rate']:.2e}"
+                + "".join(f"  {name} {value:.4g}" for name, value in logs.items() if name not in STEP_KEYS)
                 + ("" if self.screen.shows_bars else f"  {self._status(state)}")
             )
 

@@ -17,7 +17,8 @@ from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
 
 RUN_FORMAT_VERSION = 1
-_METRICS_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")
+# Of every logged step. A task's own metrics follow them.
+STEP_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")
 
 History = list[dict[str, Any]]
 
@@ -48,7 +49,7 @@ class MetricsFile(TrainerCallback):
 
 
 def _line(entry: dict[str, Any]) -> str:
-    return json.dumps({key: entry.get(key) for key in _METRICS_KEYS}) + "\n"
+    return json.dumps(dict.fromkeys(STEP_KEYS) | entry) + "\n"
 
 
 def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[str, int]]) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
         "strategy": job.strategy.name,
         "world_size": job.world.size,
         "layout": {
-            "replicas": job.replicas,
+            "replicas": job.dims.data,
             "devices_per_replica": job.strategy.group_size,
             "block_devices": job.placement.devices if job.placement else None,
         },

@@ -1,9 +1,9 @@
 """What an engine may ask of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -17,18 +17,28 @@ from ds_toolkit.models.source import ModelSource
 Obstacles = dict[str, str | None]
 
 
+class Loss(NamedTuple):
+    """A micro-batch's loss and metrics, each summed over its items. The logs show their means."""
+
+    total: Tensor
+    metrics: Mapping[str, Tensor] = {}
+
+
 class Task(ABC):
+    """A training objective: how rows become batches, their loss, and predictions with their scores."""
+
     name: ClassVar[str]
     # Whether its predictions are generated text, and not the outputs of one forward pass.
     generates: ClassVar[bool] = False
     generates_by_default: ClassVar[bool] = False
     # Whether evaluation takes the loss from a pass of its own, and not from `score`.
-    has_loss_pass: ClassVar[bool] = False
+    has_loss_pass: ClassVar[bool] = True
     # Whether stages and tensor shards can hold its model.
     can_be_split: ClassVar[bool] = True
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
-    # Whether `collate` lays rows end to end. It is settled by `verify`.
+    # Whether `collate` can lay rows end to end, and whether it does, which `verify` decides.
+    can_pack: ClassVar[bool] = False
     packs: bool = False
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
     max_length: int = 0
@@ -43,9 +53,9 @@ class Task(ABC):
         self.obstacles: Obstacles = {}
 
     @property
-    @abstractmethod
     def score_names(self) -> tuple[str, ...]:
-        """What `score` can return besides the loss, the most telling first."""
+        """The names that `score` can return besides the loss, the most telling first."""
+        return ()
 
     @abstractmethod
     def collate(self, rows: list[Any]) -> Batch:
@@ -66,16 +76,16 @@ class Task(ABC):
         return batches
 
     @abstractmethod
-    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
-        """The sum over the batch's items. `caller` is the verified model or the engine around it."""
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        """Run the forward pass through `caller`, which is the verified model or the engine around it."""
 
     @abstractmethod
     def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         """With `synced_gpus`, every rank runs as many forward passes as the slowest, even given no rows."""
 
-    @abstractmethod
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
-        """Over the rows that have an answer."""
+        """Score the predictions of those rows that have an answer."""
+        return {}
 
     def present(self, prediction: Any) -> dict[str, Any]:
         """A prediction as users get it, under `prediction` and perhaps other names."""

@@ -10,10 +10,12 @@ from torch import Tensor
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Shape, Text, Tokens
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.shapes import CHAT
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
@@ -25,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 class CausalLM(LanguageModelTask):
     name = "causal_lm"
+    head = Head.CAUSAL_LM
+    can_pack = True
 
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")

@@ -1,55 +1,57 @@
 """The task that fits a model and its rows."""
 
-from dataclasses import replace
-
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import first_record
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.source import ModelSource, generating_task
-from ds_toolkit.tasks.causal_lm import CausalLM
-from ds_toolkit.tasks.classification import Classification
-from ds_toolkit.tasks.embedding import Embedding
-from ds_toolkit.tasks.seq2seq import Seq2Seq
+from ds_toolkit.models.heads import Head, language_head
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
 
-_TASKS: dict[str, type[TextTask]] = {task.name: task for task in (CausalLM, Seq2Seq, Classification, Embedding)}
+# For a model with this head, where nothing else decides.
+USUAL_TASKS = {
+    Head.CAUSAL_LM: "causal_lm",
+    Head.SEQ2SEQ_LM: "seq2seq",
+    Head.CLASSIFIER: "classification",
+    Head.NONE: "embedding",
+}
 
 
 def choose_task(source: ModelSource, settings: Settings, training: Source | None = None) -> TextTask:
-    name, kind = settings.task or _inferred(source, settings, training), source.config.model_type
-    task = _TASKS[name]
-    if task.generates and name != generating_task(source.config):
-        raise UserError(f"--task is {name}, but a {kind} model does {generating_task(source.config)}. Drop --task.")
-    if source.adapter and name != source.task and not (task is Classification and training):
-        raise UserError(f"{source.adapter} is an adapter for {source.task}, not {name}. `ds-toolkit export` it first.")
-    built = replace(source, task=name, sentence=None)
-    is_built = type(source.config) in built.auto_class._model_mapping or getattr(source.config, "auto_map", None)
-    if task.generates and (not is_built or source.is_encoder):
+    """Build the task that --task names or that follows from the model and the rows, if the model can do it."""
+    settings = settings.updated({"task": settings.task or USUAL_TASKS[_inferred_head(source, settings, training)]})
+    task, config = task_class(str(settings.task)), source.config
+    name, head, kind = task.name, task.head, config.model_type
+    if head.generates and head is not language_head(config):
+        raise UserError(f"--task is {name}, but a {kind} model does {USUAL_TASKS[language_head(config)]}. Drop --task.")
+    if source.adapter and head is not source.head and not (head is Head.CLASSIFIER and training):
+        raise UserError(
+            f"{source.adapter} is an adapter for {USUAL_TASKS[source.head]}, not {name}. `ds-toolkit export` it first."
+        )
+    is_built = type(config) in head.auto_class(config)._model_mapping or getattr(config, "auto_map", None)
+    if head.generates and (not is_built or source.is_encoder):
         raise UserError(f"A {kind} model cannot generate text. Use a causal language model or an encoder-decoder.")
-    if not is_built or (task is Embedding and source.config.is_encoder_decoder and "t5" not in kind):
+    if not is_built or (head is Head.NONE and config.is_encoder_decoder and "t5" not in kind):
         raise UserError(f"transformers has no {kind} model for {name}. Use an encoder, such as BERT.")
-    for flag in sorted({flag for other in _TASKS.values() for flag in other.own_flags} - set(task.own_flags)):
+    for flag in sorted({flag for other in registered_tasks().values() for flag in other.own_flags} - {*task.own_flags}):
         if (value := getattr(settings, flag)) and value != FLAGS[flag].default:
             raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
-    settings = settings.updated({"task": name})
-    if issubclass(task, Classification | Embedding):
-        return task(source, settings, training)
-    return task(built, settings)
+    return task(source, settings, training)
 
 
-def _inferred(source: ModelSource, settings: Settings, training: Source | None) -> str:
+def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:
     if settings.embedding_loss or settings.pooling:
-        return "embedding"
-    if settings.problem_type or settings.label_separator or source.task == "classification":
-        return "classification"
-    can_generate = not (source.is_encoder or source.task == "embedding")
+        return Head.NONE
+    if settings.problem_type or settings.label_separator or source.head is Head.CLASSIFIER:
+        return Head.CLASSIFIER
+    can_generate = source.head.generates and not source.is_encoder
     if training is None:
-        return source.task if can_generate or source.task == "embedding" else "classification"
+        return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
     fields = first_record(training).fields
     if can_generate and not settings.text_columns and (settings.source_column or not looks_labelled(fields)):
-        return source.task
+        return source.head
     columns = labelled_columns(fields, settings, training.name)
-    is_compared = source.task == "embedding" or not (columns.label or columns.score)
-    return "embedding" if len(columns.texts) > 1 and is_compared else "classification"
+    is_compared = source.head is Head.NONE or not (columns.label or columns.score)
+    return Head.NONE if len(columns.texts) > 1 and is_compared else Head.CLASSIFIER

@@ -21,9 +21,11 @@ from ds_toolkit.data.rows import Row, Rows, first_record
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks import label_metrics
+from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
 from ds_toolkit.tasks.text import padded
 
@@ -32,13 +34,14 @@ logger = logging.getLogger(__name__)
 
 class Classification(LabelledTask):
     name = "classification"
+    head = Head.CLASSIFIER
     own_flags = ("text_columns", "problem_type", "label_separator", "label_smoothing_factor")
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
         require_extra("sklearn", "classification")
         self.max_length = self.text_limit()
-        stored = _stored_space(source.config, settings) if source.task == self.name else None
+        stored = _stored_space(source.config, settings) if source.head is self.head else None
         if training is None and stored is None and settings.do_train is False:
             raise UserError("This model has no trained classifier. Train one first, with --train_file.")
         # Without rows, as in a plan, the config's count of labels stands.
@@ -57,7 +60,7 @@ class Classification(LabelledTask):
         if settings.label_smoothing_factor and self.space.problem != SINGLE:
             raise UserError(f"--label_smoothing_factor is for one class a row, not {self.space.problem}. Drop it.")
         self.settings = replace(settings, problem_type=self.space.problem)
-        self.source = replace(source, task=self.name, config=self._config(), sentence=None, replaces_head=replaces_head)
+        self.source = replace(self.source, config=self._config(), replaces_head=replaces_head)
 
     def _survey(self, rows: Source) -> LabelSpace:
         problem = self.settings.problem_type
@@ -165,10 +168,10 @@ class Classification(LabelledTask):
             return binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
         return mse_loss(logits[:, 0], targets, reduction="none")
 
-    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         smoothing = self.settings.label_smoothing_factor if training else 0.0
         losses = self._losses(self._logits(caller, batch), batch["targets"].to(self.device), smoothing)
-        return torch.sum(losses * batch["weights"].to(self.device))
+        return Loss(torch.sum(losses * batch["weights"].to(self.device)))
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)

@@ -25,9 +25,11 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.in_batch import CachedStep, ranking_loss
 from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
@@ -37,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 class Embedding(LabelledTask):
     name = "embedding"
+    head = Head.NONE
     own_flags = ("text_columns", "embedding_loss", "similarity_scale", "pooling")
     can_be_split = False
     score_names = ("spearman", "pearson", "accuracy")
@@ -67,7 +70,7 @@ class Embedding(LabelledTask):
         lengths = {"max_seq_length": self.max_length}
         classes = self.space.names if self.loss == "softmax" else ()
         recipe = replace(recipe, classes=classes, encoder_settings=recipe.encoder_settings | lengths)
-        self.source = replace(source, task=self.name, sentence=recipe)
+        self.source = replace(self.source, sentence=recipe)
         self.settings = settings.updated({"embedding_loss": self.loss})
 
     def _choose_loss(self, rows: Source) -> None:
@@ -147,6 +150,9 @@ class Embedding(LabelledTask):
         row["items"] = 1
         return row
 
+    def longest_target(self) -> int:
+        return self.max_length
+
     def show(self, row: Row) -> str:
         return "\n".join(map(self.spell, _texts_of(row))) + self.show_target(row)
 
@@ -202,12 +208,12 @@ class Embedding(LabelledTask):
         step.embed_later(lambda number: self._outputs(self.model, batches[number])["embeddings"], forward_only())
         return [batch | {"step": step, "number": number} for number, batch in enumerate(batches)]
 
-    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         if "step" in batch:
             step: CachedStep = batch["step"]
-            return step.loss(lambda _: self._outputs(caller, batch)["embeddings"], batch["number"])
+            return Loss(step.loss(lambda _: self._outputs(caller, batch)["embeddings"], batch["number"]))
         targets = (batch[name].to(self.device) for name in ("classes", "scores"))
-        return self._losses(self._outputs(caller, batch), *targets)[: batch["rows"]].sum()
+        return Loss(self._losses(self._outputs(caller, batch), *targets)[: batch["rows"]].sum())
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)

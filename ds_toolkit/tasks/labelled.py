@@ -18,6 +18,7 @@ _USUAL_MAX_LENGTH = 512
 
 
 class LabelledTask(TextTask):
+    has_loss_pass = False
     space: LabelSpace
 
     def show_target(self, row: Row) -> str:
@@ -30,7 +31,9 @@ class LabelledTask(TextTask):
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
             limit -= 2
-        return self._length("max_length", stored or min(usable or _USUAL_MAX_LENGTH, limit or _USUAL_MAX_LENGTH), limit)
+        return self.length_of(
+            "max_length", stored or min(usable or _USUAL_MAX_LENGTH, limit or _USUAL_MAX_LENGTH), limit
+        )
 
     def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
         """The column to learn. It says so where the rows have two, and no flag has chosen."""

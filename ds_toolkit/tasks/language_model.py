@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
@@ -22,7 +23,7 @@ from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_l
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.base import Loss, Obstacles
 from ds_toolkit.tasks.text import TextTask, padded
 from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
 
@@ -33,7 +34,7 @@ _DEFAULT_MAX_TARGET_LENGTH = 256
 
 
 class LanguageModelTask(TextTask):
-    generates = has_loss_pass = True
+    generates = True
     own_flags = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
         *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
@@ -42,11 +43,11 @@ class LanguageModelTask(TextTask):
     # Generation reads this many of a prompt's last tokens.
     max_prompt_length: int
 
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self.max_length = self._length("max_length", _DEFAULT_MAX_LENGTH)
-        self.max_target_length = self._length("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
-        self.max_new_tokens = self._length("generation_max_length", self.max_target_length)
+        self.max_length = self.length_of("max_length", _DEFAULT_MAX_LENGTH)
+        self.max_target_length = self.length_of("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
+        self.max_new_tokens = self.length_of("generation_max_length", self.max_target_length)
         self.generation_config = _read_generation_config(settings.generation_config)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
@@ -78,14 +79,14 @@ class LanguageModelTask(TextTask):
     def _supervision(self, batch: Batch, smoothing: float = 0.0) -> Supervision:
         return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing)
 
-    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         wanted = self._supervision(batch, self.settings.label_smoothing_factor if training else 0.0)
         with rows_of(self.model, batch.get("row_lengths"), self.attention_obstacles):
             if self.tail is None:
                 loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
             else:
                 loss = chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
-        return loss.to(self.device)
+        return Loss(loss.to(self.device))
 
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         unbounded = copy.copy(self)
@@ -110,7 +111,7 @@ class LanguageModelTask(TextTask):
         wanted = self._supervision(batch)
         expected = float(wanted.loss(wanted.pick(own.logits)))
         self._require_own_loss(own.loss, expected / len(wanted.targets))
-        alone = sum(float(self.summed_loss(model, self.collate([row]), training=False)) for row in rows)
+        alone = sum(float(self.compute_loss(model, self.collate([row]), training=False).total) for row in rows)
         self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
         self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, expected)
@@ -138,7 +139,7 @@ class LanguageModelTask(TextTask):
         self.tail = record_tail(self.model, head, self.model_inputs(self.collate([self.probe_row(3)])))
         if self.tail is None:
             return "what the model does after its output head cannot be done in chunks"
-        found = float(self.summed_loss(self.model, batch, training=False))
+        found = float(self.compute_loss(self.model, batch, training=False).total)
         if not abs(found - expected) <= (5e-3 if self.is_rounded_coarsely else 1e-5) * expected:
             return "the chunked loss differs from the model's own"
         return None

@@ -17,8 +17,9 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.data.tensors import ExampleRows, Item
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.base import Loss, Task
 
 Function = Callable[[Any, Any], Any]
 _PROBED_ROWS = 8
@@ -27,14 +28,14 @@ _PROBED_ROWS = 8
 class ModuleTask(Task):
     name = "a plain module"
     can_be_split = False
-    has_loss_pass = reads_through_user_code = True
+    reads_through_user_code = True
 
     def __init__(self, model: nn.Module, loss: Function, metrics: Mapping[str, Function], settings: Settings) -> None:
         # DeepSpeed's buckets are sized by a transformer's block, of 12 h^2 parameters. Here that is the whole model.
         width = min(4096, math.isqrt(sum(parameter.numel() for parameter in model.parameters()) // 12) + 1)
         config = PreTrainedConfig()
         config.hidden_size = width
-        super().__init__(ModelSource(None, None, config, None, self.name), settings)
+        super().__init__(ModelSource(None, None, config, None, Head.NONE), settings)
         self.model, self.device, self.loss, self.metrics = model, torch.device("cpu"), loss, metrics
         self.signature = inspect.signature(model.forward).parameters
         self.input_count = sum(each.default is each.empty for each in self.signature.values())
@@ -85,7 +86,7 @@ class ModuleTask(Task):
         self.input_count = len(batch["inputs"]) if isinstance(batch["inputs"], tuple | list) else 1
         try:
             together = self._summed(outputs, batch["targets"], len(items))
-            alone = sum(self.summed_loss(self.model, self.collate([item]), training=False) for item in items)
+            alone = sum(self.compute_loss(self.model, self.collate([item]), training=False).total for item in items)
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise UserError(
                 f"The loss function fails ({type(error).__name__}: {first_line(error)}). It is called as "
@@ -144,9 +145,8 @@ class ModuleTask(Task):
         loss: Tensor = function(getattr(outputs, "logits", outputs), targets)
         return loss if self.sums and loss.dim() == 0 else loss.mean() * rows
 
-    def summed_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Tensor:
-        loss: Tensor = self._summed(self._outputs(caller, batch), batch["targets"], batch["rows"]) * batch["weight"]
-        return loss
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        return Loss(self._summed(self._outputs(caller, batch), batch["targets"], batch["rows"]) * batch["weight"])
 
     def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = self._outputs(self.model, self.collate(rows))

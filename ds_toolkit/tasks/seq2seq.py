@@ -9,9 +9,11 @@ import torch
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import LEARNT, padded
@@ -24,14 +26,15 @@ _USUAL_MAX_LENGTH = 512
 
 class Seq2Seq(LanguageModelTask):
     name = "seq2seq"
+    head = Head.SEQ2SEQ_LM
     generates_by_default = True
 
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         stored = (getattr(source.config, "task_specific_params", None) or {}).get(settings.task_params) or {}
         super().__init__(source, settings.with_defaults({"source_prefix": stored.get("prefix") or ""}))
         if self.settings.source_prefix != settings.source_prefix:
             logger.info(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
-        self.max_length = self._length("max_length", source.position_limit or _USUAL_MAX_LENGTH)
+        self.max_length = self.length_of("max_length", source.position_limit or _USUAL_MAX_LENGTH)
         self.max_prompt_length = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
@@ -88,6 +91,9 @@ class Seq2Seq(LanguageModelTask):
             reference=reference,
             is_cut=is_cut,
         )
+
+    def longest_target(self) -> int:
+        return self.max_target_length
 
     def show(self, row: Row) -> str:
         return f"{self.spell(row['input_ids'])}\n{LEARNT.format(self.spell(row['labels']))}"

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
@@ -23,11 +26,22 @@ LEARNT = "\u27e6{}\u27e7"
 
 
 class TextTask(Task):
-    # The flags that mean something to this task and not to every other.
-    own_flags: ClassVar[tuple[str, ...]]
+    """A task on a Hugging Face model. A subclass that sets `name` is registered under it."""
 
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
-        super().__init__(source, settings)
+    registry: ClassVar[dict[str, type["TextTask"]]] = {}
+    head: ClassVar[Head]
+    # The flags that mean something to this task and not to every other.
+    own_flags: ClassVar[tuple[str, ...]] = ()
+    # Of a task from outside the package, a checksum of its file, so that an edit invalidates the caches.
+    checksum: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.registry[cls.name] = cls
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
+        super().__init__(replace(source, head=self.head, sentence=None), settings)
         self.vocabulary = source.vocabulary
         # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
         known = (getattr(source.config, "pad_token_id", None), getattr(source.tokenizer, "pad_token_id", None))
@@ -45,9 +59,13 @@ class TextTask(Task):
     @abstractmethod
     def encode(self, example: Example) -> Row: ...
 
-    @abstractmethod
     def show(self, row: Row) -> str:
-        """As the model reads it, with what it learns in `LEARNT`."""
+        """The row as the model reads it, with what it learns in `LEARNT`."""
+        return self.spell(row["input_ids"])
+
+    def longest_target(self) -> int:
+        """The largest `Row.target_size` that truncation allows."""
+        return 0
 
     def spell(self, tokens: list[int]) -> str:
         """With special tokens. Without a tokenizer, the ids stand for the text."""
@@ -58,7 +76,7 @@ class TextTask(Task):
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         """Made-up rows of these lengths, for tracing."""
 
-    def _length(self, flag: str, default: int, limit: int | None = None) -> int:
+    def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
         given, limit = getattr(self.settings, flag), limit or self.source.position_limit
         if given and limit and given > limit:
             raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
@@ -80,7 +98,15 @@ class TextTask(Task):
             content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
             tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
         options = (self.settings.source_prefix, self.settings.source_lang, self.settings.target_lang)
-        return (self.name, Hasher.hash(tokenizer), self.vocabulary, self.max_length, self.max_target_length, options)
+        return (
+            self.name,
+            self.checksum,
+            Hasher.hash(tokenizer),
+            self.vocabulary,
+            self.max_length,
+            self.max_target_length,
+            options,
+        )
 
     def tokenise(self, limit: int, **texts: Any) -> tuple[Any, bool]:
         """The encoding, and whether it was cut. The tokenizer truncates, so that its closing tokens survive."""

@@ -2,10 +2,12 @@ import runpy
 import sys
 
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.support.ranks import ROOT, on_ranks, shell
+from tests.support import encoders, reference
+from tests.support.ranks import ROOT, exhaustive, on_ranks, read_json, read_lines, shell, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,39 @@ def test_embed(launched):
 
 def test_generate(launched):
     assert "6 outputs for 2 prompts" in launched("generate.py", "llama")
+
+
+@pytest.mark.parametrize("strategy", ["zero3", exhaustive("ddp"), exhaustive("pipeline")])
+def test_ranking_task(strategy, tmp_path):
+    """A task from outside the package equals one plain process, and its metrics reach the logs."""
+    folder, rows, output = tmp_path / "model", encoders.text_rows("better", "worse"), tmp_path / "out"
+    encoders.save(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    model.save_pretrained(folder)
+    tokenizer, file, steps = AutoTokenizer.from_pretrained(folder), write_lines(tmp_path / "rows.jsonl", rows), []
+
+    def margins(rows):
+        scores = [[model(tokenizer(text, return_tensors="pt").input_ids).logits for text in r.values()] for r in rows]
+        return torch.cat([better - worse for better, worse in scores])
+
+    def loss(rows):
+        steps.append(margins(rows))
+        return -torch.nn.functional.logsigmoid(steps[-1]).mean()
+
+    values = reference.RECIPE | {"model_name_or_path": folder, "train_file": file, "validation_file": file}
+    values |= {"task": ROOT / "examples" / "ranking_task.py", "strategy": strategy, "ranks": 2}
+    result = toolkit("train", plans=True, output_dir=output, **values).succeeded()
+    log = reference.train(model, rows, loss=loss)
+    reference.assert_same_log(output, log)
+    saved = AutoModelForSequenceClassification.from_pretrained(output)
+    assert reference.distance(reference.weights(saved), reference.weights(model)) < reference.TOLERANCE
+    for line, step in zip(read_lines(output / "metrics.jsonl"), steps, strict=True):
+        assert line["margin"] == pytest.approx(step.mean().item(), abs=1e-4)
+        assert line["accuracy"] == pytest.approx((step > 0).double().mean().item())
+    assert read_json(output / "eval_results.json")["eval_margin"] == pytest.approx(
+        margins(rows).mean().item(), abs=1e-4
+    )
+    assert "  margin " in result.out and read_json(output / "run.json")["plan"] and result.err == ""
 
 
 def test_recommend(tmp_path):

@@ -38,6 +38,8 @@ def snapshot(folder):
         ({"strategy": "tp", "lora_rank": 2}, "does not shard LoRA"),
         ({"fp16": True}, "does not run on CPUs"),
         ({"task": "seq2seq"}, "does causal_lm"),
+        ({"task": "clasification"}, "Did you mean classification"),
+        ({"task": "nowhere.py"}, "there is no file nowhere.py"),
         ({"max_length": 4096}, "128 positions"),
         ({"eval_strategy": "epoch"}, "--validation_file"),
         ({"lr_scheduler_type": "steep"}, "steep"),

@@ -70,7 +70,7 @@ def test_flags_override_a_file_whose_text_stays_text(tmp_path):
         ("--learning_rate nan", "at least 0"),
         ("--global_batch_size 0", "at least 1"),
         ("--label_smoothing_factor 1", "below 1"),
-        ("--task translate", "causal_lm or seq2seq"),
+        ("--pooling middle", "mean or cls"),
         ("--bf16 --fp16", "exclude each other"),
         ("--source_prefix two words", "Quote"),
         ("--seed", "expected one argument"),

@@ -151,7 +151,7 @@ def test_a_packed_pass_reads_nothing_back(kind):
     task, _ = verified(model)
     batch = batch_of(task, tiny.token_rows(kind, 5))
     with ReadBacks() as seen:
-        loss = task.summed_loss(model.train(), batch, training=True)
+        loss = task.compute_loss(model.train(), batch, training=True).total
         loss.backward()
         assert seen.names == []
         loss.item()

@@ -9,6 +9,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import head_loss
+from ds_toolkit.models.heads import Head
 from ds_toolkit.models.packing import packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.causal_lm import CausalLM
@@ -36,7 +37,7 @@ def gradients(model, loss):
 def assert_exact(task, model, rows, smoothing=0.0):
     # Scaled, as every step's loss is: the head's gradient must follow.
     expected = 0.37 * sum(reference.row_loss(model, row, smoothing)[0] for row in rows)
-    found = 0.37 * task.summed_loss(model, batch_of(task, rows), training=True)
+    found = 0.37 * task.compute_loss(model, batch_of(task, rows), training=True).total
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
     assert reference.distance(gradients(model, found), gradients(model, expected)) < 1e-5
 
@@ -56,7 +57,7 @@ def test_loss_and_gradient_are_the_models_own(kind, smoothing):
 def test_an_idle_rank_has_a_zero_gradient_for_every_parameter(kind):
     model = tiny.model(kind)
     task, _ = verified(model)
-    loss = task.summed_loss(model, task.collate([]), training=True)
+    loss = task.compute_loss(model, task.collate([]), training=True).total
     assert loss.item() == 0
     assert not gradients(model, loss).any()
 
@@ -118,7 +119,7 @@ def test_a_model_that_sees_the_future_is_refused():
     config = transformers.BertConfig(vocab_size=259, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
     with pytest.raises(UserError, match="sees later tokens"):
         model = transformers.BertLMHeadModel(config).eval()
-        CausalLM(ModelSource(None, None, config, None, "causal_lm"), Settings()).verify(model, torch.device("cpu"))
+        CausalLM(ModelSource(None, None, config, None, Head.CAUSAL_LM), Settings()).verify(model, torch.device("cpu"))
 
 
 def test_the_full_logits_never_exist(monkeypatch):
@@ -128,7 +129,7 @@ def test_the_full_logits_never_exist(monkeypatch):
     task, _ = verified(model)
     batch = batch_of(task, [{"input_ids": [5] * (length // 10), "labels": None}] * 10)
     with TensorLedger() as ledger:
-        task.summed_loss(model, batch, training=True).backward()
+        task.compute_loss(model, batch, training=True).total.backward()
     assert 0 < ledger.peak_bytes(without=()) < 4 * vocabulary * length / 3
 
 
@@ -139,5 +140,5 @@ def test_under_autocast_gradients_reach_fp32_weights(dtype):
     rows = tiny.token_rows("phi", 5)
     expected = gradients(model, sum(reference.row_loss(model, row)[0] for row in rows))
     with torch.autocast("cpu", dtype):
-        loss = task.summed_loss(model, batch_of(task, rows), training=True)
+        loss = task.compute_loss(model, batch_of(task, rows), training=True).total
     assert reference.distance(gradients(model, loss), expected) < 5e-2

@@ -30,7 +30,7 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
                 f'{settings.deepspeed}: with another "grad_accum_dtype" than the model\'s, stages would not sum the '
                 "gradients of tied weights. Remove that key."
             )
-    if strategy.split == "tp":
+    if strategy.shards_tensors:
         resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
     # DeepSpeed's throughput timer, which nothing here reads, waits for the GPU before every micro-batch.
     resolved.setdefault("timers", {"throughput": {"enabled": False}})

@@ -1,0 +1,36 @@
+"""The named metrics of a task's loss, averaged over the items of all ranks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ds_toolkit.engines.job import Job
+
+
+class MetricSums:
+    """Adds metrics up on the device, so that no step has to wait for them."""
+
+    def __init__(self, items: int = 0, sums: Mapping[str, float] | None = None) -> None:
+        """Start from nothing, or from what `totals` returned."""
+        self.items = items
+        self._earlier = dict(sums or {})
+        self._own: dict[str, Tensor] = {}
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        for name, value in metrics.items():
+            self._own[name] = self._own.get(name, 0) + value.detach().double()
+
+    def totals(self, job: Job) -> dict[str, Any]:
+        """The count of items and each metric's sum over the replicas. All ranks call this together."""
+        own = {name: value.item() for name, value in self._own.items()}
+        # In training only a pipeline's last stage has any. Otherwise the ranks of a replica have the same.
+        by_replica = {replica: sums for replica, sums in job.world.gather((job.dims.replica, own)) if sums}
+        total: Counter[str] = Counter()
+        for sums in (self._earlier, *by_replica.values()):
+            total.update(sums)
+        return {"items": self.items, "sums": dict(total)}
+
+    def means(self, job: Job) -> dict[str, float]:
+        return {name: total / self.items for name, total in self.totals(job)["sums"].items()}

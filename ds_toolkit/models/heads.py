@@ -1,0 +1,49 @@
+"""What a model outputs. Tasks with different objectives can share a head."""
+
+from enum import Enum
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class Head(Enum):
+    """A kind of output layer, with transformers' auto class and PEFT's task type for it."""
+
+    CAUSAL_LM = "AutoModelForCausalLM", "CAUSAL_LM"
+    SEQ2SEQ_LM = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
+    CLASSIFIER = "AutoModelForSequenceClassification", "SEQ_CLS"
+    # The model's body alone, which outputs its last hidden states.
+    NONE = "AutoModel", None
+
+    @property
+    def generates(self) -> bool:
+        return self in (Head.CAUSAL_LM, Head.SEQ2SEQ_LM)
+
+    @property
+    def peft_task_type(self) -> str | None:
+        return self.value[1]
+
+    def auto_class(self, config: PreTrainedConfig) -> Any:
+        if self is Head.NONE and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+            # Of T5, the encoder alone.
+            return transformers.AutoModelForTextEncoding
+        return getattr(transformers, self.value[0])
+
+
+def language_head(config: PreTrainedConfig) -> Head:
+    """The head with which this architecture generates text."""
+    return Head.SEQ2SEQ_LM if config.is_encoder_decoder else Head.CAUSAL_LM
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def head_of(model: PreTrainedModel) -> Head | None:
+    """A loaded model's head, or None if it has one of another kind, such as a masked language model's."""
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        return Head.CLASSIFIER
+    if model.can_generate():
+        return language_head(model.config)
+    return Head.NONE if model.base_model is model or "Encoder" in type(model).__name__ else None
