@@ -18,8 +18,10 @@ from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
-from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
@@ -30,11 +32,6 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.utils import notices
 
 _DEFAULT_BATCH_SIZE = 32
-_CALLS_OWN = (
-    *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_config_name", "dry_run"),
-    *("do_train", "do_eval", "do_predict", "num_train_epochs", "max_steps", "eval_strategy", "sample_prompt"),
-    *("gradient_accumulation_steps", "train_sampling_strategy"),
-)
 
 
 class History(dict[str, list[float]]):
@@ -69,9 +66,9 @@ class Model:
         if not isinstance(model, nn.Module):
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
         for name in known_settings(flags, "Model"):
-            if name in FLAGS and FLAGS[name].metadata["group"] == "model":
+            if hasattr(ModelSettings, name):
                 raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
-            if name in _CALLS_OWN:
+            if name in flags_with(Fact.PER_CALL):
                 raise UserError(f"`{name}` follows from the calls here. Drop it, and see the arguments of `fit`.")
         if loss is None:
             if metrics or collate:

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.settings import flags_with
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.utils.files import require_file
@@ -22,25 +24,8 @@ _ONLY_FOR = {
     "tensor_parallel": ("tp",),
     "nvme_path": ("zero3-nvme",),
 }
-# A rehearsal is a few steps that leave nothing behind, so these flags of `train` have no meaning in it.
-NOT_REHEARSED = (
-    *(
-        "output_dir",
-        "resume_from_checkpoint",
-        "allow_changes",
-        "max_steps",
-        "num_train_epochs",
-        "do_train",
-        "sample_prompt",
-        "sample_every",
-        "dry_run",
-        "replace_run",
-    ),
-    *("validation_file", "test_file", "do_eval", "do_predict", "eval_strategy", "eval_steps", "eval_on_start"),
-    *("max_eval_samples", "max_predict_samples", "load_best_model_at_end", "metric_for_best_model"),
-    *("save_strategy", "save_steps", "logging_strategy", "logging_steps", "report_to"),
-)
-REHEARSAL: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False, "disable_tqdm": True}
+# For a few timed steps that leave nothing behind.
+TIMED_RUN: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False, "disable_tqdm": True}
 
 
 @dataclass(frozen=True)
@@ -94,7 +79,7 @@ class Suite:
             flags.setdefault("pipeline_stages", cell.devices)
         name = "single" if cell.strategy == DATA_PARALLEL else cell.strategy
         flags |= {"strategy": name} if name in PRESETS else {"deepspeed": name}
-        return flags | REHEARSAL | {"disable_dropout": True, "use_cpu": not self.on_gpus}
+        return flags | TIMED_RUN | {"disable_dropout": True, "use_cpu": not self.on_gpus}
 
 
 def make_suite(
@@ -125,7 +110,7 @@ def make_suite(
 
 
 def _checked(flags: Flags) -> Flags:
-    for name in (*NOT_REHEARSED, "strategy", "deepspeed", "devices"):
+    for name in (*flags_with(Fact.FULL_RUN), "strategy", "deepspeed", "devices"):
         if name in flags:
             raise UserError(f"The benchmark sets --{name} itself. Drop it; see `ds-toolkit benchmark --help`.")
     if not (flags.get("model_name_or_path") or flags.get("config_name")):
@@ -148,19 +133,7 @@ def as_record(suite: Suite) -> dict[str, Any]:
     """With models and data by their last names, so that it is the same wherever the files lie."""
 
     def short(flags: Flags) -> Flags:
-        return flags | {
-            name: Path(flags[name]).name for name in PATH_FLAGS if name in flags and Path(flags[name]).exists()
-        }
+        paths = {name: Path(flags[name]) for name in flags_with(Fact.PATH) if name in flags}
+        return flags | {name: path.name for name, path in paths.items() if path.exists()}
 
     return asdict(suite) | {"workloads": {name: short(flags) for name, flags in suite.workloads.items()}}
-
-
-PATH_FLAGS = (
-    "model_name_or_path",
-    "config_name",
-    "tokenizer_name",
-    "train_file",
-    "data_dir",
-    "dataset_name",
-    "chat_template",
-)

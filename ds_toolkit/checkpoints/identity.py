@@ -8,31 +8,16 @@ import xxhash
 from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.errors import UserError
-
-# With another value, the stored tensors would not fit or would mean something else.
-_FIXED = ("optim", "lora_rank", "lora_alpha", "lora_target_modules", "freeze_embeddings", "add_tokens")
-_OWN = (
-    "global_batch_size",
-    "seed",
-    "dataloader_drop_last",
-    "label_smoothing_factor",
-    "lora_dropout",
-    "disable_dropout",
-    *("task", "problem_type", "embedding_loss", "similarity_scale", "pooling"),
-)
-_FORWARDED = (
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "neftune_noise_alpha"),
-)
 
 
 def run_identity(
     settings: Settings, rows_digest: str, row_order_seed: int | None, file_scheduler: Any
 ) -> dict[str, Any]:
-    identity = {name: getattr(settings, name) for name in (*_FIXED, *_OWN)}
-    identity |= {name: settings.forwarded.get(name, getattr(TrainingArguments, name, None)) for name in _FORWARDED}
+    kept = Fact.CHECKED | Fact.FIXED
+    identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
         "model": model_identity(str(settings.model_name_or_path or settings.config_name)),
@@ -72,7 +57,7 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
         if before != identity[key]
     }
     remedy = "Restore that, or add --allow_changes to go on as another run."
-    if changes.keys() & set(_FIXED):
+    if changes.keys() & set(flags_with(Fact.FIXED)):
         remedy, is_allowed = "Restore that, or start a new run with the checkpoint as --model_name_or_path.", False
     if changes and not is_allowed:
         raise UserError(f"{checkpoint.path} cannot continue this run: {'; '.join(changes.values())}. {remedy}")

@@ -8,10 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.bench.suite import OPTIONS, PATH_FLAGS, SUITES, Flags, Suite, make_suite
+from ds_toolkit.bench.suite import OPTIONS, SUITES, Flags, Suite, make_suite
 from ds_toolkit.cli.flags import Parser, add_settings, read_mapping
+from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.parsing import convert, known_settings, typed_values
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import require_file, write_json, write_whole
@@ -115,7 +116,7 @@ def _model_name(model: str) -> str:
 def _from_file(raw: dict[str, Any], path: str) -> Flags:
     """Files that a suite names are looked for beside it first."""
     flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
-    beside = {name: Path(path).parent / flags[name] for name in PATH_FLAGS if name in flags}
+    beside = {name: Path(path).parent / flags[name] for name in flags_with(Fact.PATH) if name in flags}
     return flags | {name: str(found.resolve()) for name, found in beside.items() if found.exists()}
 
 

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.cli.train import on_ranks
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.settings import flags_with
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import torch_environment
 
 DOCTOR = "Check the installation and the interconnect. With a job's flags, say what slows its steps down."
-_ABOUT_THE_MACHINE = {"devices", "use_cpu", "local_rank", "bf16", "fp16", "ddp_timeout", "ddp_backend"}
 
 
 def doctor(arguments: list[str]) -> int:
     settings, wants_json = read_settings("doctor", DOCTOR, arguments)
-    has_job = bool(settings.given - _ABOUT_THE_MACHINE)
+    has_job = bool(settings.given.difference(flags_with(Fact.MACHINE)))
     if settings.do_train is False or (settings.validation_file and not (settings.train_file or settings.dataset_name)):
         raise UserError("`doctor` times training steps. Give --train_file, and drop --do_train false.")
     torch_environment.set_defaults()

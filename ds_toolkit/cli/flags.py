@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
+from ds_toolkit.config.groups import GROUPS
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import TYPES, known_settings, plain_type, typed_values
 from ds_toolkit.config.settings import FLAGS, Settings
@@ -54,12 +55,11 @@ def settings_parser(command: str, description: str) -> Parser:
 
 
 def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
-    groups: dict[str, Any] = {}
+    sections: dict[str, Any] = {}
+    for title, group in GROUPS.items() if shows_help else ():
+        sections |= dict.fromkeys(group.__annotations__, parser.add_argument_group(title))
     for name in (name for name in (*TYPES, *REFUSED, *LEGACY_FLAGS) if name not in without):
-        shown = FLAGS.get(name) if shows_help else None
-        if shown and (group := shown.metadata["group"]) not in groups:
-            groups[group] = parser.add_argument_group(group)
-        add_flag(parser, groups[shown.metadata["group"]] if shown else parser, name, TYPES.get(name), shown)
+        add_flag(parser, sections.get(name, parser), name, TYPES.get(name), FLAGS[name] if name in sections else None)
 
 
 def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.config.parallelism import with_group_size, with_split
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
@@ -63,15 +63,9 @@ def complete(settings: Settings, trains: bool) -> Settings:
 
 
 def _refuse_idle_flags(settings: Settings) -> None:
-    for needed, flags in (
-        ("lora_rank", ("lora_alpha", "lora_dropout", "lora_target_modules")),
-        ("dataset_name", ("dataset_config_name",)),
-        ("resume_from_checkpoint", ("allow_changes",)),
-        ("do_predict", ("test_file", "max_predict_samples")),
-    ):
-        for flag in flags:
-            if getattr(settings, flag) and not getattr(settings, needed):
-                raise UserError(f"--{flag} does nothing without --{needed}. Add that, or drop --{flag}.")
+    for name, flag in FLAGS.items():
+        if (needed := flag.metadata["needs"]) and getattr(settings, name) and not getattr(settings, needed):
+            raise UserError(f"--{name} does nothing without --{needed}. Add that, or drop --{name}.")
     if not settings.do_train and settings.lora_rank:
         raise UserError("--lora_rank adds a new adapter to train. To evaluate one, give it as --model_name_or_path.")
     if settings.forwarded.get("max_steps") == 0 or settings.forwarded.get("num_train_epochs") == 0:

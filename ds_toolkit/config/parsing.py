@@ -5,8 +5,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
-from ds_toolkit.config.settings import FLAGS
-from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
+from ds_toolkit.config.settings import ALL_FLAGS
+from ds_toolkit.config.trainer_flags import REFUSED
 from ds_toolkit.errors import UserError, suggestion
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -18,7 +18,7 @@ def plain_type(annotation: Any) -> Any:
     return annotation
 
 
-TYPES = {name: plain_type(flag.type) for name, flag in FLAGS.items()} | FORWARDED
+TYPES = {name: plain_type(flag.type) for name, flag in ALL_FLAGS.items()}
 
 
 def typed_values(raw: dict[str, Any]) -> dict[str, Any]:

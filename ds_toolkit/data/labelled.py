@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, Shape, tokens_in
 from ds_toolkit.data.fields import (
     BadRowError,
@@ -43,7 +43,7 @@ class Columns:
         return Shape((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build, read)
 
 
-def labelled_columns(fields: Fields, settings: Settings, source: str, is_strict: bool = True) -> Columns:
+def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_strict: bool = True) -> Columns:
     """Unless `is_strict`, a file that lacks the named columns may have recognised ones."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ds_toolkit.config.settings import Problem
+from ds_toolkit.config.groups import Problem
 from ds_toolkit.data.fields import BadRowError, number_of, structured
 from ds_toolkit.errors import UserError, suggestion
 

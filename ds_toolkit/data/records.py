@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.names import KNOWN
 from ds_toolkit.errors import UserError
@@ -31,7 +31,7 @@ class Reading:
     skips_bad_rows: bool = False
 
     @classmethod
-    def of(cls, settings: Settings) -> "Reading":
+    def of(cls, settings: DataSettings) -> "Reading":
         languages = (settings.source_lang, settings.target_lang)
         named = (settings.source_column, settings.target_column, *(settings.text_columns or ()), *languages)
         columns = KNOWN | {plain_name(name) for name in named if name}

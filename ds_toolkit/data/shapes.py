@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.chats import is_chat, tools_in, turns_in
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Pair, Shape, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import (
@@ -24,7 +24,7 @@ CHAT = "chat"
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."
 
 
-def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> Shape:
+def recognise(fields: Fields, settings: DataSettings, source: str, needs_targets: bool) -> Shape:
     """The shape of a source, from the columns of its first records."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     shape = _shape(columns, settings, found, needs_targets)
@@ -33,7 +33,7 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
     return shape
 
 
-def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
+def _shape(columns: Fields, settings: DataSettings, found: str, needs_targets: bool) -> Shape:
     if settings.source_column or settings.target_column:
         return _named_shape(columns, settings, found, needs_targets)
     if "input_ids" in columns:
@@ -63,7 +63,7 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
     raise UserError(f"{found}, which are not recognised. {_NAME_THE_COLUMNS}")
 
 
-def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
+def _named_shape(columns: Fields, settings: DataSettings, found: str, needs_targets: bool) -> Shape:
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
     replies = [name for name in ([target] if target else REPLIES) if name in columns and name not in DETAILS]
     if "instruction" in columns and source in (None, "instruction") and replies:
@@ -121,14 +121,14 @@ def _as_turn(text: str) -> Chat:
     return Chat([{"role": "user", "content": text}])
 
 
-def _languages_among(names: Fields, settings: Settings) -> tuple[str, str] | None:
+def _languages_among(names: Fields, settings: DataSettings) -> tuple[str, str] | None:
     """mBART's codes, such as en_XX, are longer than the data's."""
     codes = [plain_name(code or "") for code in (settings.source_lang, settings.target_lang)]
     source, target = (code if code in names else code.split("_")[0] for code in codes)
     return (source, target) if source and source in names and target in names else None
 
 
-def _translation_shape(first: Fields, settings: Settings, found: str) -> Shape:
+def _translation_shape(first: Fields, settings: DataSettings, found: str) -> Shape:
     codes = _languages_among(by_plain_name(first), settings)
     if codes is None:
         raise UserError(

@@ -20,7 +20,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils import torch_environment
 
 if TYPE_CHECKING:
-    from ds_toolkit.config.settings import Settings
+    from ds_toolkit.config.groups import DeviceSettings
     from ds_toolkit.config.strategy import Strategy
     from ds_toolkit.distributed.watchdog import Watchdog
     from ds_toolkit.distributed.world import World
@@ -152,7 +152,7 @@ def start_ranks(arguments: list[str], count: int) -> int:
             process.wait()
 
 
-def gpus_per_rank(settings: "Settings") -> int:
+def gpus_per_rank(settings: "DeviceSettings") -> int:
     """Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early."""
     if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
         return 0
@@ -162,7 +162,7 @@ def gpus_per_rank(settings: "Settings") -> int:
     return len(hardware.visible_gpus()) // (settings.devices or own_place().local_size)
 
 
-def join_world(settings: "Settings", strategy: "Strategy") -> "World":
+def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
     torch_environment.set_defaults()
     import torch
@@ -189,7 +189,7 @@ def join_world(settings: "Settings", strategy: "Strategy") -> "World":
     return world
 
 
-def _in_group(world: "World", place: Place, settings: "Settings", strategy: "Strategy") -> "World":
+def _in_group(world: "World", place: Place, settings: "DeviceSettings", strategy: "Strategy") -> "World":
     from ds_toolkit.compat import startup
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.utils import hardware

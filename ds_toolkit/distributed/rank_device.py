@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.groups import DeviceSettings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import hardware, torch_build
@@ -36,7 +36,7 @@ def require_usable_gpus(count: int | None = None) -> None:
         raise UserError(f"{fault}, or add --use_cpu.")
 
 
-def take_device(settings: Settings, local_rank: int, local_size: int) -> torch.device:
+def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> torch.device:
     """A rank that sees fewer GPUs than the machine has ranks may have been given its own, as by `srun`."""
     if not settings.use_cpu:
         require_usable_gpus(local_size)

@@ -6,9 +6,10 @@ from typing import Any
 from ds_toolkit.bench import machine
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.split import shares
-from ds_toolkit.bench.suite import NOT_REHEARSED, REHEARSAL
+from ds_toolkit.bench.suite import TIMED_RUN
 from ds_toolkit.builders.rank import RunContext
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
 from ds_toolkit.report import words
@@ -53,9 +54,10 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
 
 def _short_run(settings: Settings) -> Settings:
     """The job's steps, without its evaluation, files and length."""
-    own = {name: getattr(Settings(), name) for name in NOT_REHEARSED if hasattr(settings, name)}
-    forwarded = {name: value for name, value in settings.forwarded.items() if name not in NOT_REHEARSED}
-    values = own | REHEARSAL | {"do_train": True, "max_steps": total_steps(_TIMED_STEPS)}
+    dropped = flags_with(Fact.FULL_RUN)
+    own = {name: getattr(Settings, name) for name in dropped if hasattr(settings, name)}
+    forwarded = {name: value for name, value in settings.forwarded.items() if name not in dropped}
+    values = own | TIMED_RUN | {"do_train": True, "max_steps": total_steps(_TIMED_STEPS)}
     return replace(settings, forwarded=forwarded).updated(values)
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.parsing import convert, typed_values
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.errors import UserError, suggestion
 
 # Under transformers' names. Those that are not given come from the model's generation config.
@@ -23,12 +24,7 @@ SEARCH: dict[str, Any] = SAMPLING | {
     "stop_strings": list[str],
 }
 # The flags of `train` that mean the same here.
-SHARED = (
-    *("model_name_or_path", "tokenizer_name", "trust_remote_code", "attn_implementation", "generation_config"),
-    *("source_column", "source_prefix", "source_lang", "target_lang", "chat_template", "max_length", "seed"),
-    *("devices", "strategy", "pipeline_stages", "device_map", "use_cpu", "bf16", "fp16", "memory_limit"),
-    *("ddp_timeout", "ddp_backend", "local_rank", "disable_tqdm", "encoding", "quoting", "skip_bad_rows"),
-)
+SHARED = flags_with(Fact.GENERATE)
 _ALIASES = {"num_return_sequences": "num_samples", "per_device_eval_batch_size": "batch_size"}
 _STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
+from ds_toolkit.config.facts import Fact
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
@@ -48,14 +49,6 @@ class _Pass(NamedTuple):
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
 _AN_OPERATOR = Amount(OPERATORS, 1)
-_SETTINGS = (
-    "lora_rank",
-    "lora_dropout",
-    "lora_target_modules",
-    "freeze_embeddings",
-    "attn_implementation",
-    "precision",
-)
 
 
 @dataclass(frozen=True)
@@ -106,16 +99,8 @@ class Tracer:
     def _key(self, variant: Variant) -> str:
         job, package = self.job, Path(__file__).parents[1]
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
-        facts = [
-            config,
-            job.task.name,
-            getattr(job.task, "checksum", ""),
-            job.source.vocabulary,
-            job.source.adapter,
-            bool(job.settings.add_tokens),
-            variant,
-        ]
-        facts += [bool(job.settings.label_smoothing_factor), *(getattr(job.settings, name) for name in _SETTINGS)]
+        task = job.task.name, getattr(job.task, "checksum", "")
+        facts = [config, task, job.source.vocabulary, job.source.adapter, variant, job.settings.values_with(Fact.TRACE)]
         digest = xxhash.xxh3_128(json.dumps([*facts, hardware.versions()], default=str).encode())
         for path in sorted(
             path for folder in ("models", "parallel", "tasks", "planner") for path in (package / folder).glob("*.py")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ds_toolkit.config.settings import Problem
+from ds_toolkit.config.groups import Problem
 from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import Columns
 from ds_toolkit.data.labels import MULTIPLE, LabelSpace, survey

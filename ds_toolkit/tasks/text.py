@@ -9,6 +9,7 @@ import torch
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 
+from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
@@ -97,16 +98,8 @@ class TextTask(Task):
             tokenizer.backend_tokenizer.no_padding()
             content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
             tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
-        options = (self.settings.source_prefix, self.settings.source_lang, self.settings.target_lang)
-        return (
-            self.name,
-            self.checksum,
-            Hasher.hash(tokenizer),
-            self.vocabulary,
-            self.max_length,
-            self.max_target_length,
-            options,
-        )
+        limits = (self.vocabulary, self.max_length, self.max_target_length)
+        return (self.name, self.checksum, Hasher.hash(tokenizer), limits, self.settings.values_with(Fact.TOKENS))
 
     def tokenise(self, limit: int, **texts: Any) -> tuple[Any, bool]:
         """The encoding, and whether it was cut. The tokenizer truncates, so that its closing tokens survive."""

@@ -25,7 +25,11 @@ def test_every_training_argument_is_honoured_or_refused():
 
 
 def test_every_setting_is_read_somewhere():
-    code = "".join(path.read_text() for path in (ROOT / "ds_toolkit").rglob("*.py") if path.name != "settings.py")
+    code = "".join(
+        path.read_text()
+        for path in (ROOT / "ds_toolkit").rglob("*.py")
+        if path.name not in ("groups.py", "settings.py")
+    )
     assert {name for name in FLAGS if not re.search(rf'settings\.{name}\b|"{name}"', code)} <= {"local_rank"}
 
 

@@ -1,0 +1,44 @@
+"""Declaring a flag together with the facts that other modules need to know about it."""
+
+import enum
+from dataclasses import field
+from typing import Any
+
+
+class Fact(enum.Flag):
+    """Something that is true of a flag. `settings.flags_with` lists the flags that it is true of."""
+
+    # `generate` takes it too.
+    GENERATE = enum.auto()
+    # `doctor` takes it without a job.
+    MACHINE = enum.auto()
+    # It means nothing to a few timed steps, so `benchmark` refuses it and `doctor` drops it.
+    FULL_RUN = enum.auto()
+    # `Model` refuses it, since the arguments of its methods decide this.
+    PER_CALL = enum.auto()
+    # A resumed run must keep its value, unless --allow_changes is given.
+    CHECKED = enum.auto()
+    # A resumed run must keep its value in any case, or the stored tensors would mean something else.
+    FIXED = enum.auto()
+    # It is a part of the key of the token cache, or of the planner's traces.
+    TOKENS = enum.auto()
+    TRACE = enum.auto()
+    # It may name a file or a folder, which a suite file gives relative to itself.
+    PATH = enum.auto()
+
+
+GENERATE, MACHINE, FULL_RUN, PER_CALL, CHECKED, FIXED, TOKENS, TRACE, PATH = Fact
+NO_FACTS = Fact(0)
+
+
+def flag(
+    default: Any,
+    text: str,
+    facts: Fact = NO_FACTS,
+    at_least: float | None = None,
+    below: float | None = None,
+    needs: str | None = None,
+) -> Any:
+    """A dataclass field that is a flag. `needs` names another flag, without which this one would do nothing."""
+    details = {"help": text, "facts": facts, "at_least": at_least, "below": below, "needs": needs}
+    return field(default=default, metadata=details)

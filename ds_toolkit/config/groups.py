@@ -1,0 +1,158 @@
+"""The toolkit's own flags, in the groups that --help shows. A module that needs only one group takes that."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ds_toolkit.config.facts import CHECKED, FIXED, FULL_RUN, GENERATE, MACHINE, PATH, PER_CALL, TOKENS, TRACE, flag
+from ds_toolkit.config.strategy import PRESETS
+
+Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
+EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
+Pooling = Literal["mean", "cls", "max", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The model to load, and which of its weights to train."""
+
+    model_name_or_path: str | None = flag(None, "hub name, model folder or LoRA adapter folder", GENERATE | PATH)
+    config_name: str | None = flag(None, "instead of a model: a config to fill with random weights", PATH)
+    tokenizer_name: str | None = flag(None, "hub name or folder (default: the model's)", GENERATE | PATH)
+    trust_remote_code: bool = flag(False, "run code that comes with the model", GENERATE)
+    attn_implementation: str | None = flag(None, "sdpa, eager, flash_attention_2, ...", GENERATE | TRACE)
+    add_tokens: list[str] | None = flag(None, "tokens to add to the vocabulary", FIXED | TRACE)
+    freeze_embeddings: bool = flag(False, "do not train token and position embeddings", FIXED | TRACE)
+    disable_dropout: bool = flag(False, "set every dropout rate in the model's config to zero", CHECKED)
+    lora_rank: int = flag(0, "train a LoRA adapter of this rank instead of the whole model", FIXED | TRACE, at_least=0)
+    lora_alpha: float | None = flag(None, "LoRA scale (default: twice the rank)", FIXED, at_least=0, needs="lora_rank")
+    lora_dropout: float = flag(
+        0.0, "dropout on the adapter's input", CHECKED | TRACE, at_least=0, below=1, needs="lora_rank"
+    )
+    lora_target_modules: list[str] | None = flag(
+        None, "default: every linear layer but the head", FIXED | TRACE, needs="lora_rank"
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The rows, and how they are read and tokenised."""
+
+    task: str | None = flag(None, "a task's name or .py file (default: inferred from the model and columns)", CHECKED)
+    train_file: str | None = flag(None, "a file, a folder or a pattern: JSON, CSV, Parquet, text, ...", PER_CALL | PATH)
+    validation_file: str | None = flag(None, "rows to evaluate on", FULL_RUN | PER_CALL)
+    test_file: str | None = flag(None, "rows for --do_predict", FULL_RUN | PER_CALL, needs="do_predict")
+    data_dir: str | None = flag(None, "a folder whose files are named train, val and test", PER_CALL | PATH)
+    dataset_name: str | None = flag(None, "a `datasets` name or saved folder, instead of files", PER_CALL | PATH)
+    dataset_config_name: str | None = flag(None, "the dataset's configuration", PER_CALL, needs="dataset_name")
+    source_column: str | None = flag(None, "the input column, where it is not recognised", GENERATE)
+    target_column: str | None = flag(None, "the answer or label column, where it is not recognised")
+    source_prefix: str = flag("", "text put before every source, such as 'summarize: '", GENERATE | TOKENS)
+    task_params: str | None = flag(None, "take the prefix from this entry of the model's task_specific_params")
+    source_lang: str | None = flag(None, "translation: the source language's code", GENERATE | TOKENS)
+    target_lang: str | None = flag(None, "translation: the target language's code", GENERATE | TOKENS)
+    chat_template: str | None = flag(None, "a Jinja file to use as the tokenizer's chat template", GENERATE | PATH)
+    max_length: int | None = flag(
+        None, "tokens kept of a row or source (default: the model's, to 2048)", GENERATE, at_least=2
+    )
+    max_target_length: int | None = flag(None, "seq2seq: tokens kept of a target (default: 256)", at_least=2)
+    max_train_samples: int | None = flag(None, "use the first N training rows", at_least=1)
+    max_eval_samples: int | None = flag(None, "use the first N validation rows", FULL_RUN, at_least=1)
+    max_predict_samples: int | None = flag(None, "use the first N test rows", FULL_RUN, at_least=1, needs="do_predict")
+    encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1251", GENERATE)
+    quoting: bool | None = flag(None, "whether quotes in a table enclose cells (default: as the file shows)", GENERATE)
+    skip_bad_rows: bool = flag(False, "count and leave out rows that cannot be read, instead of stopping", GENERATE)
+    preprocessing_num_workers: int | None = flag(None, "processes that tokenise (default: the cores)", at_least=1)
+    dry_run: bool = flag(False, "show rows as the model will see them, and stop", FULL_RUN | PER_CALL)
+    text_columns: list[str] | None = flag(None, "a row's texts, where they are not recognised")
+
+
+@dataclass(frozen=True)
+class LabelSettings:
+    """What classifiers and embedding models learn."""
+
+    problem_type: Problem | None = flag(None, "classification (default: inferred from the labels)", CHECKED)
+    label_separator: str | None = flag(None, "classification: what stands between a cell's labels")
+    embedding_loss: EmbeddingLoss | None = flag(None, "default: softmax for classes, cosine for scores", CHECKED)
+    similarity_scale: float = flag(20.0, "in_batch: the factor from cosines to logits", CHECKED, at_least=0)
+    pooling: Pooling | None = flag(None, "embedding, from a plain model (default: mean, or lasttoken)", CHECKED)
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """The strategy, the devices and the precision."""
+
+    strategy: str | None = flag(None, f"{', '.join(PRESETS)}, or auto (the default)", GENERATE)
+    deepspeed: str | None = flag(None, "a DeepSpeed JSON file; it implies the strategy")
+    devices: int | None = flag(
+        None, "start this many ranks here; not needed under a launcher", GENERATE | MACHINE, at_least=1
+    )
+    pipeline_stages: int | None = flag(None, "mp, pipeline: devices per replica (default: all)", GENERATE, at_least=1)
+    tensor_parallel: int | None = flag(None, "tp: devices per replica (default: all)", at_least=1)
+    device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or its file", GENERATE)
+    use_cpu: bool = flag(False, "use CPU ranks even where there are GPUs", GENERATE | MACHINE)
+    bf16: bool | None = flag(None, "default: on where the GPU has it natively", GENERATE | MACHINE | TRACE)
+    fp16: bool | None = flag(None, "half precision with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
+    torch_compile: bool = flag(False, "train with each block compiled, once for all lengths")
+    use_liger_kernel: bool = flag(False, "GPUs: train with Liger's norm, rotary and MLP kernels")
+    ddp_backend: Literal["nccl", "gloo"] | None = flag(
+        None, "gloo lets ranks share a GPU, for tests", GENERATE | MACHINE
+    )
+    memory_limit: str | None = flag(None, "treat each device as one of this size, such as 8GB", GENERATE)
+    nvme_path: str | None = flag(None, "zero3-nvme: a folder on a fast disk (default: the output folder)")
+    ddp_timeout: int = flag(1800, "seconds that the ranks wait for one that hangs", GENERATE | MACHINE, at_least=1)
+    local_rank: int = flag(-1, "passed by the deepspeed launcher", GENERATE | MACHINE)
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The steps, and where their results go."""
+
+    output_dir: str | None = flag(None, "default: a new folder under runs/", FULL_RUN)
+    replace_run: bool = flag(False, "move an earlier run in --output_dir aside, instead of stopping", FULL_RUN)
+    do_train: bool | None = flag(None, "default: when there are training rows", FULL_RUN | PER_CALL)
+    global_batch_size: int | None = flag(
+        None, "rows per step (default: batch x accumulation x replicas)", CHECKED, at_least=1
+    )
+    per_device_train_batch_size: int = flag(8, "a micro-batch holds this many longest rows' tokens", at_least=1)
+    gradient_accumulation_steps: int = flag(1, "a factor of the default global batch", PER_CALL, at_least=1)
+    optim: str = flag("adamw_torch_fused", "as in transformers", FIXED)
+    label_smoothing_factor: float = flag(
+        0.0, "applies to training; evaluation loss is unsmoothed", CHECKED | TRACE, at_least=0, below=1
+    )
+    seed: int = flag(
+        42, "seeds new weights, dropout and the order of rows", GENERATE | CHECKED, at_least=0, below=2**31
+    )
+    data_seed: int | None = flag(None, "seeds the order of rows alone", at_least=0)
+    train_sampling_strategy: Literal["random", "sequential"] = flag("random", "the order of rows", PER_CALL)
+    dataloader_drop_last: bool = flag(False, "leave out an epoch's last, short step", CHECKED)
+    logging_steps: float = flag(10, "log every N steps, or every fraction of the run", FULL_RUN, at_least=0)
+    resume_from_checkpoint: str | None = flag(None, "a checkpoint folder, or 'latest'", FULL_RUN)
+    allow_changes: bool = flag(
+        False, "resume even with other data, global batch or hyperparameters", FULL_RUN, needs="resume_from_checkpoint"
+    )
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """Evaluation, predictions and samples."""
+
+    do_eval: bool | None = flag(None, "default: when there are validation rows", FULL_RUN | PER_CALL)
+    do_predict: bool = flag(False, "write predictions.jsonl for the test rows", FULL_RUN | PER_CALL)
+    per_device_eval_batch_size: int = flag(8, "as for training; rows per batch in generation", at_least=1)
+    predict_with_generate: bool | None = flag(None, "score ROUGE and BLEU (default: on for seq2seq)")
+    prediction_loss_only: bool = flag(False, "the same as --predict_with_generate false")
+    generation_max_length: int | None = flag(None, "new tokens (default: --max_target_length)", at_least=1)
+    generation_num_beams: int | None = flag(None, "default: the model's generation config", at_least=1)
+    generation_config: str | None = flag(None, "a generation config's file, folder or hub name", GENERATE)
+    sample_prompt: str | None = flag(None, "show the answer to this before and after training", FULL_RUN | PER_CALL)
+    sample_every: int | None = flag(None, "and every N steps (default prompt: the first row's)", FULL_RUN, at_least=1)
+
+
+GROUPS = {
+    "model": ModelSettings,
+    "data": DataSettings,
+    "labels": LabelSettings,
+    "devices": DeviceSettings,
+    "training": TrainingSettings,
+    "evaluation": EvaluationSettings,
+}
