@@ -26,6 +26,8 @@ Data = Source | Examples
 
 @dataclass(frozen=True)
 class ModelBundle:
+    """A caller's model with its tokenizer, or a plain module with its loss, as the ranks receive it."""
+
     network: Any
     tokenizer: Any = None
     # Of a SentenceTransformer, what follows its encoder.
@@ -39,7 +41,7 @@ class ModelBundle:
     collate: Callable[[list[Any]], Any] | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """By their names in a checkpoint."""
+        """The model's tensors, by their names in a checkpoint."""
         tensors = dict(self.network.state_dict(keep_vars=True))
         if self.layers is not None:
             path = next(path for path, module in self.network.named_modules() if module is base_model(self.network))

@@ -17,7 +17,9 @@ def generate(
     verbose: bool = True,
     **flags: Any,
 ) -> list[dict[str, Any]]:
-    """Each prompt's row with its `output`, in order. `flags` are those of the command, such as `devices=2`.
+    """Generate text, and return each prompt's row with its `output`.
+
+    `flags` are those of the command, such as `devices=2`.
 
     With an `output_file`, the rows are written there as well, and an interrupted call goes on where it stopped.
     """

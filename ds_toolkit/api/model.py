@@ -39,7 +39,7 @@ class History(dict[str, list[float]]):
 
     @property
     def history(self) -> Self:
-        """As in Keras."""
+        """The history itself, under the name that Keras gives it."""
         return self
 
 
@@ -101,7 +101,7 @@ class Model:
         max_steps: int | None = None,
         shuffle: bool = True,
     ) -> History:
-        """Afterwards the caller's model has the new weights. Another call goes on with the optimizer's state.
+        """Train the caller's model in place. Another call continues with the optimizer's state.
 
         `batch_size` is the rows of a step, on all devices together. After Ctrl-C, finished steps are kept.
         """
@@ -135,17 +135,17 @@ class Model:
         return _history(result["log"])
 
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
-        """The loss, the task's scores or the `metrics`, and the count of rows."""
+        """Return the loss, the task's scores or the `metrics`, and the count of rows."""
         rows = self._bundle.data(data, targets, "validation", self._reading)
         return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
-        """In the rows' order: a plain module's outputs as tensors, or a list of texts, labels or numbers."""
+        """Predict for each row, in order: tensors from a plain module, or a list of texts, labels or numbers."""
         rows = self._bundle.data(data, None, "test", self._reading)
         return self._ready({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """As `from_pretrained` or `SentenceTransformer` loads it. A plain module becomes `model.safetensors`."""
+        """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
         bundle, path = self._bundle, Path(folder).expanduser()
         if not (self._pool or WorkerPool(self._flags.get("devices"))).is_main:
             return
@@ -275,7 +275,7 @@ def _transformer(model: Any, tokenizer: Any) -> ModelBundle:
 
 
 def _copied(bundle: ModelBundle) -> ModelBundle:
-    """Engines shard, cast and wrap the model that they are given."""
+    """Copy the model to the host, since engines shard, cast and wrap the one that they are given."""
     # A GPU that holds the caller's weights may have no room for a second copy.
     on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}

@@ -47,7 +47,10 @@ class WorkerPool:
         self._end()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """After any error but a user's mistake the ranks may be out of step, and the pool is closed."""
+        """Call a worker method on every rank.
+
+        After any error but a user's mistake the ranks may be out of step, and the pool is closed.
+        """
         try:
             if self._worker is not None:
                 with self._state.swapped_in():
@@ -67,7 +70,10 @@ class WorkerPool:
 
     @contextmanager
     def _parcel(self, content: Any) -> Iterator[Path]:
-        """As a file, which the ranks map instead of each holding a copy. cloudpickle takes a notebook's classes too."""
+        """Write the content to a file, which the ranks map instead of each holding a copy.
+
+        cloudpickle takes a notebook's classes too.
+        """
         path = self.scratch / "call.pt"
         try:
             try:

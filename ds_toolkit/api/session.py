@@ -109,7 +109,7 @@ class Session:
         return _example_rows(content, split, task)
 
     def fit(self, data: Mapping[str, Data], values: dict[str, Any], is_verbose: bool) -> dict[str, Any]:
-        """`values` are this call's flags. The weights that it returns last until `release`."""
+        """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
         rows = {split: self._rows(content, split) for split, content in data.items()}
@@ -140,7 +140,10 @@ class Session:
         }
 
     def _beginning(self, job: Job) -> Job:
-        """A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones."""
+        """Set the step and epoch at which a call starts.
+
+        A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones.
+        """
         checkpoint, self.checkpoint = self.checkpoint, None
         job = resumed_job(job, checkpoint, self.context.ds_template)
         step, position = self.trainer.state.global_step, self.trainer.position._asdict()

@@ -66,7 +66,7 @@ class Worker:
 
 
 class _Relay(io.StringIO):
-    """Printed by the caller, whose standard output may be a notebook's cell."""
+    """A standard output that sends its text to the caller, whose own may be a notebook's cell."""
 
     def __init__(self, line: Connection) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ _STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "", "le
 
 
 def draw(cells: list[Figures]) -> dict[str, str]:
-    """Data addresses by title."""
+    """Draw a workload's charts, and return their data URLs by title."""
     cells = [cell for cell in cells if cell["status"] == "ok"]
     painters = {"Throughput": _throughput, "Peak memory of the fullest rank": _memory}
     if any(cell["speedup"] and cell["devices"] > 1 for cell in cells):

@@ -16,7 +16,7 @@ from ds_toolkit.utils import hardware
 
 
 class _SummedLoss(nn.Module):
-    """From full logits, on each replica's own GPU, as a stock model takes its loss."""
+    """Computes the loss from full logits on each replica's own GPU, as a stock model does."""
 
     def __init__(self, model: nn.Module, precision: str) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class _SummedLoss(nn.Module):
 
 
 class DataParallelTrainer(StepTrainer):
-    """Each padded micro-batch is cut over the GPUs, to which the model is copied anew."""
+    """Trains with `nn.DataParallel`, which copies the model to each GPU for every padded micro-batch."""
 
     gpu_count = 1
 

@@ -40,7 +40,7 @@ def _read_journal(folder: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
-    """The named folder, or else that of an interrupted run of this suite, or else a new one."""
+    """Open the named folder, or else that of an interrupted run of this suite, or else a new one."""
     identity = _identity(suite)
 
     def continues(folder: Path) -> bool:
@@ -66,6 +66,8 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
 
 
 class Harness:
+    """Runs each cell of a suite in fresh processes, and keeps the outcomes in a journal."""
+
     def __init__(self, suite: Suite, folder: Path, say: Callable[[str], None]) -> None:
         self.suite, self.folder, self.say = suite, folder, say
         self.launcher = Launcher(suite.on_gpus, suite.devices[-1])

@@ -18,7 +18,10 @@ _TRIES = 10
 
 
 def survey(world: World, precisions: list[str]) -> dict[str, Any]:
-    """Every rank calls this, so the devices are measured while all are busy, as they are in training."""
+    """Measure the devices and the links between them.
+
+    Every rank calls this, so the devices are measured while all are busy, as they are in training.
+    """
     own = {
         "name": hardware.device_name(world.device),
         "memory_bytes": hardware.memory_bytes(world.device, world.local_size),

@@ -27,7 +27,7 @@ def total_steps(timed_steps: int) -> int:
 
 @dataclass
 class _Record:
-    """One rank's."""
+    """One rank's measurements."""
 
     seconds: list[float] = field(default_factory=list)
     dissections: list[Dissection] = field(default_factory=list)
@@ -35,7 +35,10 @@ class _Record:
 
 
 class _Profiler(TrainerCallback):
-    """A step's time runs from the previous step's log line, at which the ranks meet, to its own end."""
+    """Times each step.
+
+    A step's time runs from the previous step's log line, at which the ranks meet, to its own end.
+    """
 
     def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:
         self.trainer, self.timed = trainer, range(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)

@@ -1,4 +1,4 @@
-"""OptimizerShard results against a baseline, on the figures that a noisy machine leaves alone."""
+"""Comparing results with a baseline, on the figures that a noisy machine leaves alone."""
 
 import json
 from collections.abc import Iterator
@@ -26,13 +26,15 @@ _LEAST_SPEED_MARGIN = 0.1
 
 @dataclass
 class Comparison:
+    """The regressions and remarks from comparing results with a baseline."""
+
     regressions: list[str] = field(default_factory=list)
     # What could not be compared, and why.
     notes: list[str] = field(default_factory=list)
 
 
 def read_baseline(path: str, suite: Suite) -> Results:
-    """Refuses, before anything runs, a baseline that is of other work."""
+    """Read a baseline, and refuse one of other work before anything runs."""
     require_file(path, "--baseline")
     try:
         with open_text(path) as file:
@@ -114,7 +116,7 @@ def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
 
 
 def _lost_speed(name: str, now: dict[str, Figures], before: dict[str, Figures]) -> Iterator[str]:
-    """By ratios within each run: to the single device, and for that one to the machine's matrix-product rate."""
+    """Find slowdowns by ratios within each run: to the single device, and for that one to the matrix-product rate."""
     cell, old = now[name], before[name]
     key, parties = "mfu", [cell, old]
     if cell["strategy"] != "single" and cell["speedup"] and old["speedup"]:

@@ -119,7 +119,7 @@ def label(cell: Figures) -> str:
 
 
 def recommend(cells: list[Figures]) -> str:
-    """One line, on one workload's cells. A cell that trains another model is never recommended."""
+    """Recommend one of a workload's cells, in one line. A cell that trains another model is never recommended."""
     sound = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
     if not sound:
         return "No cell ran. Try LoRA, activation checkpointing or a smaller per-device batch."

@@ -13,14 +13,17 @@ Lengths = tuple[int, int]
 
 
 def uneven_lengths(count: int, limits: Lengths) -> list[Lengths]:
-    """Log-normal, as instructions and summaries are: the typical row is a third of the limit, and a few reach it."""
+    """Draw log-normal row lengths, as in real data: the typical row is a third of the limit, and a few reach it."""
     # RandomState, because numpy promises never to change its streams.
     drawn = np.random.RandomState(0).lognormal(np.log(np.array(limits) / 3), 0.7, (count, 2))
     return [(source, target) for source, target in np.clip(drawn, 1, limits).astype(int).tolist()]
 
 
 def write_rows(path: Path, lengths: Iterable[Lengths], vocabulary: int, is_encoder_decoder: bool) -> str:
-    """Some tokens are far commoner than others, so that the loss falls and a wrong update shows in it."""
+    """Write random tokenised rows.
+
+    Some tokens are far commoner than others, so that the loss falls and a wrong update shows in it.
+    """
     generator = np.random.RandomState(0)
     with path.open("w") as file:
         for pair in lengths:

@@ -39,7 +39,7 @@ def split_seconds(ranks: list[list[Dissection]], overlapped_seconds: float | Non
 
 
 def shares(splits: list[Split]) -> Split:
-    """Of all ranks' time together."""
+    """Each part's share of all ranks' time together."""
     total = sum(sum(split.values()) for split in splits)
     return {part: sum(split[part] for split in splits) / total for part in PARTS}
 

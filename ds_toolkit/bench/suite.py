@@ -30,6 +30,8 @@ TIMED_RUN: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False,
 
 @dataclass(frozen=True)
 class Cell:
+    """One workload under one strategy on one count of devices."""
+
     workload: str
     strategy: str
     devices: int
@@ -45,6 +47,8 @@ def _option(default: int, text: str, at_least: int) -> Any:
 
 @dataclass(frozen=True)
 class Suite:
+    """The workloads, strategies and device counts to compare, and how long to measure each."""
+
     # By name, the flags of `train` that each has.
     workloads: dict[str, Flags]
     strategies: list[str]
@@ -57,7 +61,7 @@ class Suite:
     timeout: int = _option(900, "seconds that one run may take", 1)
 
     def cells(self) -> list[Cell]:
-        """Every workload also runs on one device, which the other cells are held against."""
+        """List the cells to run. Every workload also runs on one device, which the other cells are held against."""
         layouts = [("single", 1)] + [
             (strategy, count)
             for count in self.devices
@@ -72,7 +76,7 @@ class Suite:
         return 1 if cell.strategy == DATA_PARALLEL else cell.devices
 
     def flags(self, cell: Cell) -> Flags:
-        """For `train`. A strategy that is not a preset is a DeepSpeed file."""
+        """A cell's flags for `train`. A strategy that is not a preset is a DeepSpeed file."""
         given = self.workloads[cell.workload]
         flags = {name: value for name, value in given.items() if cell.strategy in _ONLY_FOR.get(name, (cell.strategy,))}
         if cell.strategy == "mp" and "device_map" not in flags:
@@ -85,7 +89,10 @@ class Suite:
 def make_suite(
     workloads: dict[str, Flags], strategies: list[str], devices: list[int], gpus: int, options: dict[str, int]
 ) -> Suite:
-    """`gpus` is how many there are to use. Empty lists get what suits the machine."""
+    """Check a suite and fill in its defaults.
+
+    `gpus` is how many there are to use. Empty lists get what suits the machine.
+    """
     devices = sorted(set(devices)) or [gpus or 2]
     if devices[0] < 1 or devices[-1] > gpus > 0:
         most = f" to {gpus}, the GPUs that are visible" if gpus else " up"
@@ -119,7 +126,7 @@ def _checked(flags: Flags) -> Flags:
 
 
 def _with_global_batch(flags: Flags, devices: int) -> Flags:
-    """The same for every cell, where `train` would let it grow with the devices."""
+    """Give every cell the same global batch, where `train` would let it grow with the devices."""
     if "global_batch_size" in flags:
         return flags
     rows = flags.get("per_device_train_batch_size", 8) * flags.get("gradient_accumulation_steps", 1) * devices
@@ -130,7 +137,7 @@ OPTIONS = {name: option.metadata for name, option in Suite.__dataclass_fields__.
 
 
 def as_record(suite: Suite) -> dict[str, Any]:
-    """With models and data by their last names, so that it is the same wherever the files lie."""
+    """The suite as JSON, with models and data by their last names, so that it is the same wherever the files lie."""
 
     def short(flags: Flags) -> Flags:
         paths = {name: Path(flags[name]) for name in flags_with(Fact.PATH) if name in flags}

@@ -11,13 +11,15 @@ from ds_toolkit.report import words
 
 @dataclass(frozen=True)
 class Table:
+    """A header and rows of text."""
+
     header: list[str]
     rows: list[list[str]]
 
 
 @dataclass(frozen=True)
 class Section:
-    """One workload's."""
+    """One workload's part of a report."""
 
     title: str
     description: str
@@ -71,7 +73,7 @@ _COSTS = {
 
 
 def _table(cells: list[Figures], columns: dict[str, Callable[[Figures], str | None]]) -> Table:
-    """Without the columns that no cell has a figure for."""
+    """Build a table without the columns that no cell has a figure for."""
     filled = {title: [show(cell) for cell in cells] for title, show in columns.items()}
     filled = {title: texts for title, texts in filled.items() if any(texts)}
     rows = [[label(cell), *(texts[at] or "-" for texts in filled.values())] for at, cell in enumerate(cells)]

@@ -62,7 +62,7 @@ def _with_steps(suite: Suite, cell: Cell) -> Flags:
 
 
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
-    """A workload without data gets made-up rows, the same in every run."""
+    """A cell's flags, with training rows. A workload without data gets made-up rows, the same in every run."""
     flags = _with_steps(suite, cell)
     if Settings.of(flags).has_training_rows:
         return flags
@@ -79,14 +79,14 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
 
 
 def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool) -> Flags:
-    """In the temporary folder that the launcher clears, so that the user's cache does not fill up with them."""
+    """Write made-up rows into the temporary folder that the launcher clears, to keep them out of the user's cache."""
     folder = Path(tempfile.mkdtemp())
     datasets.config.HF_DATASETS_CACHE = folder
     return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder)}
 
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
-    """On one rank. A mistake that would end every cell ends this instead."""
+    """Describe each workload, on one rank. A mistake that would end every cell ends this instead."""
     described = {}
     for name in suite.workloads:
         with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
@@ -149,7 +149,7 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
-    """On the most ranks that a cell has. Ops are compiled now, outside any cell's time limit."""
+    """Measure the machine, on the most ranks that a cell has. Ops are compiled now, outside any cell's time limit."""
     with init_rank(Settings(use_cpu=not suite.on_gpus, do_train=True, strategy="ddp")) as context:
         for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
             init_deepspeed()

@@ -39,7 +39,10 @@ def build_job(
     sources: dict[str, Source] | None = None,
     source: ModelSource | None = None,
 ) -> Job:
-    """Rows and model are those that the settings name, unless they are given."""
+    """Open the model, choose the task and tokenise the rows.
+
+    `sources` and `source` replace those that the settings name.
+    """
     settings = with_precision(settings, world)
     source = source or open_model(settings)
     sources = sources or _sources(settings, source)

@@ -31,6 +31,8 @@ from ds_toolkit.utils import hardware
 
 @dataclass(frozen=True)
 class BuiltTrainer:
+    """A trainer, with the DeepSpeed config and the placement that it was built from."""
+
     trainer: StepTrainer
     ds_config: Config | None
     # What lives where, for a model in stages.
@@ -45,7 +47,10 @@ def build_trainer(
     trainer_class: type[StepTrainer] = StepTrainer,
     model: Any = None,
 ) -> BuiltTrainer:
-    """What goes on `cleanup` must outlive the training. A given `model` stands for the job's, and is used up."""
+    """Load the model and build the job's trainer.
+
+    What goes on `cleanup` must outlive the training. A given `model` is used in place of the job's, and is consumed.
+    """
     settings, world, strategy = job.settings, job.world, job.strategy
     for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
         torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
@@ -105,7 +110,7 @@ def _upcast_trained_weights(model: nn.Module, job: Job) -> None:
 
 
 def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:
-    """A checkpoint that is given as the model becomes a plain folder first, on each machine."""
+    """Unpack a checkpoint that is given as the model into a plain folder, on each machine."""
     if job.settings.lora_rank:
         raise UserError(
             f"An adapter must find its base again, and {name} is a checkpoint. `ds-toolkit export` it first."

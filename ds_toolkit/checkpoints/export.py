@@ -62,7 +62,10 @@ def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: t
 
 
 def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool) -> None:
-    """Weights that are loaded in the type that they are stored in stay mapped from their file, and take no memory."""
+    """Write a model or a merged adapter.
+
+    Weights that are loaded in the type that they are stored in stay mapped from their file, and take no memory.
+    """
     settings = Settings(model_name_or_path=name, trust_remote_code=trust_remote_code)
     source = open_model(settings)
     stored: Any = source.config.dtype

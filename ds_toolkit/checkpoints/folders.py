@@ -19,13 +19,13 @@ def path_of(folder: Path, step: int) -> Path:
 
 
 def steps_in(folder: Path) -> list[int]:
-    """Oldest first."""
+    """The steps of the folder's checkpoints, oldest first."""
     numbers = (path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*"))
     return sorted(int(number) for number in numbers if number.isdecimal() and number == str(int(number)))
 
 
 def whole_steps_in(folder: Path) -> list[int]:
-    """By the files' sizes alone."""
+    """The steps of the checkpoints that are whole, going by their files' sizes alone."""
     return [step for step in steps_in(folder) if not Checkpoint(path_of(folder, step)).damage()]
 
 
@@ -47,7 +47,7 @@ def find_latest(folder: Path, world: World) -> Checkpoint | None:
 
 
 def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
-    """Checkpoints beyond the resumed one have been found damaged, and the run will want their names."""
+    """Move aside the checkpoints beyond the resumed one. They were found damaged, and the run will want their names."""
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):
             shutil.rmtree(path, ignore_errors=True)

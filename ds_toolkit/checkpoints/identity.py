@@ -29,7 +29,10 @@ def run_identity(
 
 
 def model_identity(name: str) -> str:
-    """A folder may move, so it is known by its content: its configs, and the end of each file of weights."""
+    """Identify a model by its hub name or its files.
+
+    A folder may move, so it is known by its content: its configs, and the end of each file of weights.
+    """
     path = Path(name)
     if not path.exists():
         return name
@@ -43,7 +46,7 @@ def model_identity(name: str) -> str:
 
 
 def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: bool) -> list[str]:
-    """In words. Unless they are allowed, and can be, any change is refused."""
+    """List in words how a run differs from a checkpoint's. Changes are refused unless they are allowed, and can be."""
     if not checkpoint.state["resumable"]:
         raise UserError(
             f"{checkpoint.path} holds weights only, as --save_only_model writes them. To train on with a new "

@@ -26,7 +26,7 @@ _FILE_BYTES = 5 * 10**9
 
 
 def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
-    """Everything but the weights."""
+    """Write all of a model's files but its weights."""
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         return
@@ -47,7 +47,10 @@ def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
 def write_weights(
     folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype | None
 ) -> None:
-    """Beside the model's description. `model` may be a meta model: it only knows its architecture's names on disk."""
+    """Write the weights beside the model's description.
+
+    `model` may be a meta model: it only supplies the names on disk.
+    """
     config = json.loads((folder / CONFIG).read_text())
     dtype = dtype or getattr(torch, config["dtype"])
     (folder / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
@@ -90,7 +93,7 @@ def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor
 
 
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """The checkpoint's model or adapter, into an empty folder. `model` may be a meta model."""
+    """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model."""
     for name in checkpoint.description:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)
@@ -122,7 +125,10 @@ def staging(partial: Path) -> Iterator[Path]:
 
 
 def move_model_in(staged: Path, folder: Path) -> None:
-    """Without its config a folder does not load, so an earlier model's goes first and the new one's comes last."""
+    """Move a staged model into its folder.
+
+    Without its config a folder does not load, so an earlier model's goes first and the new one's comes last.
+    """
     paths = sorted(staged.iterdir(), key=lambda path: (path.name == ADAPTER_CONFIG, path.name == CONFIG))
     sync(*staged.rglob("*"))
     for pattern in (paths[-1].name, _INDEX, "model.safetensors", "model-*-of-*.safetensors"):

@@ -76,7 +76,10 @@ def remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
-    """For this process alone, until it ends in whatever way. Folders that this made and that stay empty go again."""
+    """Lock a folder for this process, until it ends in whatever way.
+
+    Folders that this made and that stay empty are removed.
+    """
     require_room(folder, (), CHOOSE_ANOTHER)
     with ExitStack() as undo:
         for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):

@@ -21,6 +21,8 @@ from ds_toolkit.errors import ToolkitError
 
 @dataclass(frozen=True)
 class Piece:
+    """A rectangle of one tensor, with its position in the whole."""
+
     key: str
     row: int
     column: int
@@ -47,7 +49,7 @@ class Window:
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
     def pieces(self, key: str, run: Tensor, start: int = 0) -> Iterator[Piece]:
-        """`run` is flat, and holds the window's elements from `start` on."""
+        """Cut a flat `run`, which holds the window's elements from `start` on, into rectangles."""
         while run.numel():
             row, column = divmod(start, self.width)
             rows, width = len(run) // self.width, self.width
@@ -71,6 +73,8 @@ class _Stored(NamedTuple):
 
 
 class PieceReader:
+    """Reads any rectangle of a tensor from the pieces that are stored."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stored: dict[str, list[_Stored]] = defaultdict(list)
         for path in paths:
@@ -81,7 +85,7 @@ class PieceReader:
                     self._stored[key].append(_Stored(path, name, range(row, row + rows), range(column, column + width)))
 
     def fill(self, piece: Piece) -> None:
-        """Reads only what the piece needs."""
+        """Fill a piece from the stored ones, reading only what it needs."""
         height, width = piece.matrix.shape
         filled = 0
         for stored in self._stored[piece.key]:

@@ -28,7 +28,10 @@ _PROBE_SECONDS = 5
 
 
 def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> tuple[Path, Checkpoint | None]:
-    """Refuses a folder in which anything would be lost. What goes on `cleanup` must outlive the run."""
+    """Lock the output folder, and find the checkpoint to resume from.
+
+    A folder in which anything would be lost is refused. What goes on `cleanup` must outlive the run.
+    """
     if not (settings.do_train or settings.do_predict or settings.output_dir):
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
     agents = set(world.gather(_torchrun_agent())) - {""}
@@ -55,7 +58,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
 
 
 def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
-    """Nothing is deleted. What is not a run's, such as data, stays."""
+    """Move an earlier run's files into a subfolder. Nothing is deleted. What is not a run's, such as data, stays."""
     traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
     if not any(path for pattern in traces for path in folder.glob(pattern)):
         return None
@@ -74,7 +77,7 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
 
 
 def note_launch(folder: Path, world: World) -> None:
-    """From now on, ranks that the same torchrun starts again go on from the folder's latest checkpoint."""
+    """Record this torchrun agent, so that ranks which it restarts resume from the folder's latest checkpoint."""
     agents = set(world.gather(_torchrun_agent())) - {""}
     if agents and world.is_main:
         with (folder / LAUNCHES).open("a") as file:
@@ -82,7 +85,10 @@ def note_launch(folder: Path, world: World) -> None:
 
 
 def _torchrun_agent() -> str:
-    """torchrun's own count of restarts leaves out those for a machine that came or went."""
+    """Identify the torchrun process above this rank.
+
+    torchrun's own count of restarts leaves out those for a machine that came or went.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
     parents = psutil.Process().parents()

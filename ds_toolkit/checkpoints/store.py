@@ -33,6 +33,8 @@ def shard_name(rank: int, number: int) -> str:
 
 
 class Checkpoint:
+    """A checkpoint folder, for reading."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -56,7 +58,7 @@ class Checkpoint:
 
     @cached_property
     def outlines(self) -> dict[str, dict[str, Outline]]:
-        """By parameter name, then by kind."""
+        """The tensors' shapes and types, by parameter name and then by kind."""
         return {
             name: {kind: Outline(tuple(shape), getattr(torch, dtype)) for kind, (shape, dtype) in kinds.items()}
             for name, kinds in self.state["tensors"].items()
@@ -103,7 +105,7 @@ class Checkpoint:
         return None
 
     def damage_seen_by(self, world: World) -> str | None:
-        """The ranks share the reading."""
+        """What is wrong, if anything, with the ranks sharing the reading."""
         found = world.on_every_rank(lambda: self.damage(slice(world.rank, None, world.size)))
         return next(filter(None, found), None)
 
@@ -124,7 +126,10 @@ def partial_path(path: Path) -> Path:
 
 
 def set_aside(path: Path) -> Path:
-    """It may be another program's checkpoint, or one that can be repaired, so it is kept."""
+    """Rename a folder out of the way.
+
+    It may be another program's checkpoint, or one that can be repaired, so it is kept.
+    """
     names = (path.with_name(f"set-aside-{number}-{path.name}") for number in count(1))
     return path.rename(next(name for name in names if not name.exists()))
 
@@ -135,7 +140,7 @@ def write_checkpoint(
     write_shards: Callable[[Path], tuple[Files, Any]],
     describe: Callable[[Path, list[Any]], dict[str, Any]],
 ) -> Checkpoint:
-    """The folder gets its name only once it is whole and on the disk.
+    """Write a checkpoint from all ranks. The folder gets its name only once it is whole and on the disk.
 
     Every rank runs `write_shards`. The first then runs `describe` on what they reported, which returns the state.
     """

@@ -28,6 +28,8 @@ _CHUNK_ELEMENTS = 2**22
 
 
 class Outline(NamedTuple):
+    """A tensor's shape and type."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -41,7 +43,10 @@ class Outline(NamedTuple):
 
 
 def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable[Tensor]) -> dict[str, int | str]:
-    """`tensors` come in the outlines' order, and are cast to their types. Returns the file's `fingerprint`."""
+    """Write a safetensors file.
+
+    `tensors` come in the outlines' order, and are cast to their types. Returns the file's `fingerprint`.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
     for name, outline in outlines.items():
@@ -78,7 +83,10 @@ def fingerprint(path: Path) -> dict[str, int | str]:
 
 
 def sync(*paths: Path) -> None:
-    """See files, or the names in folders, onto the disk: else a rename may outlive a power cut, and they not."""
+    """Flush files, or the names in folders, to the disk.
+
+    Otherwise a rename could outlive a power cut while they do not.
+    """
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

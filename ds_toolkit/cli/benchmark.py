@@ -84,7 +84,10 @@ def benchmark(arguments: list[str]) -> int:
 
 
 def _suite(flags: dict[str, Any]) -> Suite:
-    """A suite file's top level holds the same keys as the command line, which overrides it and its workloads."""
+    """Read the suite.
+
+    A suite file's top level holds the same keys as the command line, which overrides it and its workloads.
+    """
     path = flags.pop("file", None)
     own = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
     given = typed_values(flags)
@@ -114,7 +117,7 @@ def _model_name(model: str) -> str:
 
 
 def _from_file(raw: dict[str, Any], path: str) -> Flags:
-    """Files that a suite names are looked for beside it first."""
+    """Read a workload's flags from a suite file. Files that a suite names are looked for beside it first."""
     flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
     beside = {name: Path(path).parent / flags[name] for name in flags_with(Fact.PATH) if name in flags}
     return flags | {name: str(found.resolve()) for name, found in beside.items() if found.exists()}

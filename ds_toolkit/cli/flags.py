@@ -20,7 +20,7 @@ from ds_toolkit.utils.files import read_settings_text, require_file
 
 
 class Parser(argparse.ArgumentParser):
-    """`--some-flag` is `--some_flag`, nothing is abbreviated, and a mistake is one message."""
+    """A parser in which `--some-flag` is `--some_flag`, nothing is abbreviated, and a mistake is one message."""
 
     def __init__(self, command: str, description: str, **options: Any) -> None:
         super().__init__(prog=f"ds-toolkit {command}", description=description, allow_abbrev=False, **options)
@@ -63,7 +63,7 @@ def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool 
 
 
 def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
-    """Its value stays text. A flag of no known type may stand alone, like a switch."""
+    """Add a flag whose value stays text. A flag of no known type may stand alone, like a switch."""
     kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
     if kind in (bool, None):
         options |= {"nargs": "?", "const": True}
@@ -96,7 +96,7 @@ def settings_from(flags: dict[str, Any]) -> Settings:
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Scalars stay text until their flag's type is known: YAML would read `no`, `007` and `1e-4` by its own rules."""
+    """A YAML loader that leaves scalars as text, since YAML would read `no`, `007` and `1e-4` by its own rules."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
         start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]

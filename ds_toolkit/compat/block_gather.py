@@ -16,7 +16,7 @@ _GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 
 @contextmanager
 def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
-    """Around the making of a ZeRO-3 engine."""
+    """Make a ZeRO-3 engine that is built within this gather each block in one collective."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
     from deepspeed.utils import set_z3_leaf_module
 

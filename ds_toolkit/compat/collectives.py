@@ -36,7 +36,7 @@ class Exchange:
 
 @contextmanager
 def blocking_collectives(synchronise: Callable[[], None], note: Callable[[Exchange], None]) -> Iterator[None]:
-    """Each collective runs to its end before the program goes on, and is then noted."""
+    """Run each collective to its end before the program continues, and note it."""
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for name in (*_ROUNDS, *_BETWEEN_TWO):
             # Every call passes this key on its way to a backend.

@@ -41,7 +41,7 @@ def show_allocations() -> None:
 
 
 def graphs_compiled() -> int:
-    """By this process so far."""
+    """The count of graphs that this process has compiled so far."""
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])

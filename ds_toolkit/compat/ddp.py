@@ -16,7 +16,7 @@ from torch import Tensor
 
 @contextmanager
 def gradients_in_buckets(trainer: Any) -> Iterator[None]:
-    """Around the Trainer's making of DDP, which must never regroup its buckets."""
+    """Make a DDP that the Trainer builds within this keep gradients in its buckets. It must never regroup those."""
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
     for parameter in trained:

@@ -20,7 +20,10 @@ _VARIABLES = (
 
 
 class LibraryState:
-    """That of one model which trains in its caller's process. Left in place, it would shard the next model loaded."""
+    """The libraries' global state for a model that trains in its caller's process.
+
+    Left in place, it would shard the next model loaded.
+    """
 
     def __init__(self) -> None:
         self._states: list[dict[str, Any]] = [{}, {}, {}]

@@ -48,7 +48,7 @@ def is_built(name: str) -> bool:
 
 
 def require_build_tools(name: str) -> bool:
-    """To compile the op. Returns whether it needs compiling at all."""
+    """Refuse a machine that lacks the tools to compile the op. Returns whether it needs compiling at all."""
     from deepspeed.git_version_info import installed_ops
 
     if installed_ops.get(name):
@@ -85,8 +85,10 @@ def load_op(name: str) -> None:
 
 
 def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
-    """CPU Adam keeps its bias correction in C++, as a running product. After a jump it would take a power instead,
-    which rounds differently."""
+    """Bring CPU Adam's bias correction up to a resumed step.
+
+    It keeps that in C++, as a running product. After a jump it would take a power instead, which rounds differently.
+    """
     if type(optimizer).__name__ == "DeepSpeedCPUAdam":
         nothing = [torch.zeros(1) for _ in range(4)]
         betas = optimizer.param_groups[0]["betas"]
@@ -95,13 +97,19 @@ def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
 
 
 def put_ninja_on_path() -> None:
-    """pip installs ninja beside the interpreter, where torch finds it only if the environment is activated."""
+    """Add the interpreter's folder to PATH.
+
+    pip installs ninja beside the interpreter, where torch finds it only if the environment is activated.
+    """
     if not shutil.which("ninja"):
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
 
 
 def _is_stale(lock: Path) -> bool:
-    """torch waits for ever on a `lock` file. A live build has its ninja running in the folder."""
+    """Whether a killed build has left its lock behind.
+
+    torch waits for ever on a `lock` file. A live build has its ninja running in the folder.
+    """
     return lock.exists() and not any(
         process.info["cwd"] == str(lock.parent.resolve()) and process.info["name"] == "ninja"
         for process in psutil.process_iter(["name", "cwd"])

@@ -25,7 +25,7 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
 
 
 def run_one_micro_batch_at_a_time(engine: Any) -> None:
-    """Naive model parallelism on the pipeline engine, which has no setting for its schedule."""
+    """Make the pipeline engine do naive model parallelism. It has no setting for its schedule."""
     from deepspeed.runtime.pipe import schedule
 
     class OneAtATime(schedule.PipeSchedule):
@@ -59,5 +59,8 @@ def mark_transfers_as_waiting() -> None:
 
 
 def allow_ddp_over_several_devices() -> None:
-    """accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts."""
+    """Let DDP wrap a model that lies on several devices.
+
+    accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts.
+    """
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"

@@ -55,7 +55,7 @@ def _gloo_beside(_default: Any) -> Any:
 
 
 def init_lone_group(device: torch.device) -> None:
-    """For a process that started without a group, and turns out to need DeepSpeed."""
+    """Form a group of one, for a process that started without a group and turns out to need DeepSpeed."""
     if not dist.is_initialized():
         os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": str(device.index or 0), "LOCAL_SIZE": "1"}
         # Under torchrun these name its store.
@@ -86,7 +86,7 @@ def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta)
 
 
 def collectives_started() -> int:
-    """By this rank, in all its groups."""
+    """The count of collectives that this rank has started, in all its groups."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
 
@@ -120,7 +120,7 @@ def group_store() -> dist.Store:
 
 @contextmanager
 def without_load_report() -> Iterator[None]:
-    """transformers prints a table of the weights that it did not find or use, and has no switch for it."""
+    """Hide transformers' table of the weights that it did not find or use, for which it has no switch."""
 
     def is_other(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in str(record.msg)

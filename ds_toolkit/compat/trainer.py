@@ -12,13 +12,16 @@ from ds_toolkit.compat.ddp import gradients_in_buckets
 
 
 def forbid_data_parallel(arguments: TrainingArguments) -> None:
-    """A lone process that sees several GPUs would wrap the model in `nn.DataParallel`."""
+    """Keep a lone process that sees several GPUs from wrapping the model in `nn.DataParallel`."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
 @contextmanager
 def config_left_alone(model: Any) -> Iterator[None]:
-    """A new Trainer sets `use_cache` on whatever is called `config`, and the saved model would generate without one."""
+    """Keep a new Trainer from changing the model's config.
+
+    A new Trainer sets `use_cache` on whatever is called `config`, and the saved model would generate without one.
+    """
     config = getattr(model, "config", None)
     if isinstance(config, PreTrainedConfig):
         with patch.object(config, "use_cache", False, create=True):
@@ -63,7 +66,7 @@ class OpenTrainer(Trainer):
         return self.model_wrapped, dataloader
 
     def making_engine(self) -> AbstractContextManager[None]:
-        """Surrounds the making of a DeepSpeed engine."""
+        """A context in which the DeepSpeed engine is built."""
         raise NotImplementedError
 
     def start_position(self) -> tuple[int, int]:
@@ -98,7 +101,7 @@ class OpenTrainer(Trainer):
         super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})  # type: ignore[no-untyped-call]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Each step seeds itself."""
+        """Load nothing, since each step seeds itself."""
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.save_checkpoint()
@@ -110,7 +113,7 @@ class OpenTrainer(Trainer):
         return is_best
 
     def evaluate_as_scheduled(self) -> None:
-        """With all that follows from it: the best metric, a scheduler that goes by one, and a checkpoint."""
+        """Evaluate with all that follows from it: the best metric, a scheduler that goes by one, and a checkpoint."""
         self.control.should_evaluate = True
         self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, 0, None, 0.0)
 
@@ -124,5 +127,8 @@ class OpenTrainer(Trainer):
 
 
 def mark_last_micro_batch(trainer: Trainer, is_last: bool) -> None:
-    """accelerate steps DeepSpeed's optimizer inside `backward` when this is set, and counts to set it."""
+    """Say whether this micro-batch ends the step.
+
+    accelerate steps DeepSpeed's optimizer inside `backward` when this is set, and counts to set it.
+    """
     trainer.accelerator.gradient_state._set_sync_gradients(is_last)

@@ -19,12 +19,15 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def full_shape(parameter: Tensor) -> Size:
-    """A sharded parameter reports itself as empty."""
+    """A parameter's whole shape. A sharded one reports itself as empty."""
     return Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def unsharded_construction() -> AbstractContextManager[Any]:
-    """While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights."""
+    """Build models whole within this.
+
+    While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights.
+    """
     return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
 
 
@@ -56,7 +59,7 @@ def _hold(parameters: list[Any], limit: int) -> None:
 
 @contextmanager
 def gathering_once(engine: nn.Module) -> Iterator[None]:
-    """For the micro-batches before a step's last, which then releases each parameter as its backward pass goes by.
+    """Keep parameters whole until a step's last micro-batch, whose backward pass releases each in turn.
 
     A model within both limits is whole at the end of every forward pass anyway, so this costs little memory.
     """

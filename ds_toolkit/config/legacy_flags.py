@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 
 
 class Old(NamedTuple):
+    """What a legacy flag means today."""
+
     # Today's flag, or None where there is nothing left to set.
     name: str | None
     # For a switch, the value that it stands for. Otherwise its own value carries over.

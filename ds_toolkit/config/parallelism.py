@@ -1,4 +1,4 @@
-"""Settling how many devices make one copy of the model. None of this imports torch."""
+"""Deciding how many devices make one copy of the model. None of this imports torch."""
 
 import logging
 from dataclasses import replace
@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def read_device_map(text: str) -> Any:
-    """JSON or YAML, given as it is or in a file. Unlike JSON, YAML takes the bare numbers that people write as keys."""
+    """Read a device map from JSON or YAML, given as it is or in a file.
+
+    Unlike JSON, YAML takes bare numbers as keys.
+    """
     if not text.lstrip().startswith("{"):
         require_file(text, "--device_map")
         with open_text(Path(text)) as file:
@@ -44,7 +47,7 @@ def _devices_in(device_map: Any) -> set[str]:
 
 
 def with_split(strategy: Strategy, settings: Settings) -> Strategy:
-    """A layout flag implies its kind of model parallelism, on top of a ZeRO stage that allows it."""
+    """Add the kind of model parallelism that a layout flag implies, if the strategy's ZeRO stage allows it."""
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
     wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
     if not (wants_stages or wants_shards):

@@ -77,7 +77,10 @@ def _whole(number: float) -> int:
 
 
 def _nested(value: Any) -> Any:
-    """Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one."""
+    """Convert the values inside a mapping.
+
+    Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one.
+    """
     if isinstance(value, dict):
         return {key: _nested(item) for key, item in value.items()}
     if isinstance(value, list):

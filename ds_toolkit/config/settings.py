@@ -21,7 +21,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 def parse_size(text: str, flag: str) -> int:
-    """Device memory is sold in binary units under either name."""
+    """Read a size such as 24GB into bytes. GB counts as GiB, since device memory is sold in binary units."""
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
     if not size or not float(size[1]):
         raise UserError(f"{flag} is {text!r}. Give a size with its unit, such as 24GB.")
@@ -83,12 +83,15 @@ class Settings(EvaluationSettings, TrainingSettings, DeviceSettings, LabelSettin
 
     @property
     def recomputed_every(self) -> int:
-        """One block in so many is recomputed, or none."""
+        """The N for which one block in N is recomputed, or 0 for none."""
         return int(self._recomputing_options.get("every_n_layers", 1)) * self.recomputes
 
     @property
     def ddp_keeps_buckets(self) -> bool:
-        """DDP regroups them after a step, unless it looks for unused parameters; reentrant passes forbid that."""
+        """Whether DDP keeps its buckets.
+
+        It regroups them after a step unless it looks for unused parameters, which reentrant passes forbid.
+        """
         is_reentrant = self._recomputing_options.get("use_reentrant")
         return bool(self.forwarded.get("ddp_find_unused_parameters", not is_reentrant))
 

@@ -132,7 +132,7 @@ class Strategy:
 
     @property
     def is_in_process(self) -> bool:
-        """Naive model parallelism with all of a replica's devices in one process, and not as ranks."""
+        """Whether this is naive model parallelism with all of a replica's devices in one process, and not as ranks."""
         return self.split == "mp" and not self.uses_deepspeed
 
     @property
@@ -141,12 +141,15 @@ class Strategy:
 
     @property
     def wants_fewest_micro_batches(self) -> bool:
-        """From stage 2 on, every micro-batch exchanges the whole gradient."""
+        """Whether every micro-batch exchanges the whole gradient, as it does from ZeRO stage 2 on."""
         return self.zero_stage >= 2
 
     @property
     def least_micro_batches(self) -> int:
-        """S stages idle for S - 1 in M + S - 1 slots, so M = 4 S keeps them busy over four fifths of the time."""
+        """The fewest micro-batches that a step should have.
+
+        S stages idle for S - 1 in M + S - 1 slots, so M = 4 S keeps them busy over four fifths of the time.
+        """
         return 4 * self.group_size if self.split == "pipeline" and self.group_size > 1 else 1
 
 

@@ -69,6 +69,8 @@ FORWARDED: dict[str, Field[Any]] = {
 
 
 class Refusal(NamedTuple):
+    """Why a flag is refused."""
+
     reason: str
     # The value that says what the toolkit does anyway, and so is accepted.
     harmless: Any = None

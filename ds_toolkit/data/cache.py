@@ -41,6 +41,8 @@ _work: Callable[[Chunk], Any] | None = None
 
 @dataclass
 class Skipped:
+    """The bad rows that were left out."""
+
     count: int = 0
     # The first few, each with its place.
     problems: list[str] = field(default_factory=list)
@@ -49,7 +51,10 @@ class Skipped:
 def encoded(
     source: Source, encode: Encode, key: str, limit: int | None, workers: int
 ) -> tuple[datasets.Dataset, Skipped]:
-    """Of several ranks, one encodes while the others wait. The file gets its name once it is whole."""
+    """Encode a source, or map its cached table.
+
+    Of several ranks, one encodes while the others wait. The file gets its name once it is whole.
+    """
     path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-rows" / f"{key}.arrow"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +116,7 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:
 
 
 def _mapped(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int) -> Iterator[Any]:
-    """In order, with two chunks in flight for each worker. A small source is not worth starting any."""
+    """Process chunks in order, with two in flight for each worker. A small source is not worth starting any."""
     global _work
     first = list(islice(chunks, 4))
     if workers == 1 or len(first) < 4 or multiprocessing.current_process().daemon:

@@ -12,11 +12,15 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Text:
+    """Plain text, all of which is learnt."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Pair:
+    """A source and the target to learn from it."""
+
     source: str
     # None in a test file without answers.
     target: str | None
@@ -26,6 +30,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, whose assistant turns are learnt."""
+
     messages: list[Fields]
     tools: list[Any] | None = None
     # Turns before this one are read and not learnt, whoever speaks.
@@ -34,6 +40,8 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tokens:
+    """A row that is tokenised already."""
+
     input_ids: list[int]
     labels: list[int] | None
     attention_mask: list[int] | None = None
@@ -42,6 +50,8 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Labelled:
+    """Texts to classify or compare, perhaps with a label or a score."""
+
     texts: tuple[str, ...]
     # As they were written.
     label: Any = None

@@ -48,12 +48,12 @@ def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
 
 
 def is_blank(value: Any) -> bool:
-    """NaN is how pandas writes an empty cell."""
+    """Whether a cell is empty. NaN is how pandas writes one."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
-    """Composed (NFC), since macOS may store an accent apart from its letter, and tokenizers tell the two apart."""
+    """A column's text in NFC. macOS may store an accent apart from its letter, and tokenizers tell the two apart."""
     value = fields.get(column)
     if is_blank(value) and not (may_be_blank and isinstance(value, str)):
         raise BadRowError(
@@ -71,7 +71,10 @@ def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy prints no commas, and without them Python would join neighbouring strings into one."""
+    """Read a list as Python or NumPy prints it.
+
+    NumPy prints no commas, and without them Python would join neighbouring strings into one.
+    """
     return ast.literal_eval(_LIST_MEMBER.sub(lambda member: member[1] + ("," if member[2] else ""), text))
 
 
@@ -95,7 +98,10 @@ def integers_in(fields: Fields, column: str) -> list[int]:
 
 
 def number_of(value: Any) -> float | None:
-    """A comma is a decimal comma here. Whoever sees the whole column tells that from a separator of thousands."""
+    """The value as a number, or None.
+
+    A comma is a decimal comma here. Whoever sees the whole column tells that from a separator of thousands.
+    """
     if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
         value = float(digits.replace(",", "."))
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

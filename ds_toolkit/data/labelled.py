@@ -20,13 +20,15 @@ from ds_toolkit.errors import UserError
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that hold a row's texts, label and score."""
+
     # Empty for tokenised rows.
     texts: tuple[str, ...]
     label: str | None
     score: str | None
 
     def shape(self, learnt: str | None) -> Shape:
-        """`learnt` is the column that every row must fill."""
+        """The shape that reads these columns. `learnt` is the column that every row must fill."""
 
         def build(fields: Fields) -> Labelled:
             label, score = (fields.get(name) if name else None for name in (self.label, self.score))
@@ -44,7 +46,10 @@ class Columns:
 
 
 def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_strict: bool = True) -> Columns:
-    """Unless `is_strict`, a file that lacks the named columns may have recognised ones."""
+    """Find the columns of texts, labels and scores.
+
+    Unless `is_strict`, a file that lacks the named columns may have recognised ones.
+    """
     columns, found = by_plain_name(fields), columns_of(source, fields)
     texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))
     target = plain_name(settings.target_column) if settings.target_column else None

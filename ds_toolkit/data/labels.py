@@ -18,7 +18,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def _name(value: Any) -> str:
-    """pandas writes a column of whole numbers as 1.0 once it has held a gap."""
+    """A label's name. pandas writes a column of whole numbers as 1.0 once it has held a gap."""
     return unicodedata.normalize("NFC", re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()))
 
 
@@ -31,6 +31,8 @@ def _members(value: Any, separator: str | None) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class LabelSpace:
+    """The classes of a column of labels, or the range of its numbers."""
+
     problem: Problem
     names: tuple[str, ...] = ()
     separator: str | None = None
@@ -39,7 +41,10 @@ class LabelSpace:
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        """A class goes by its name, in any case if that is enough, or by its number where names are no numbers."""
+        """Each class's index.
+
+        A class goes by its name, in any case if that is enough, or by its number where names are no numbers.
+        """
         indices = {name: index for index, name in enumerate(self.names)}
         folded = {name.casefold(): index for name, index in indices.items()}
         numbered = (

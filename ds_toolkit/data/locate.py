@@ -29,6 +29,8 @@ Languages = tuple[str | None, str | None]
 
 
 class DataFile(NamedTuple):
+    """One file of rows and its format."""
+
     path: Path
     format: str
     # Of aligned lines.
@@ -36,7 +38,7 @@ class DataFile(NamedTuple):
 
 
 def _suffix(path: Path) -> str:
-    """Under that of any compression."""
+    """A file's suffix, under that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix
 
 
@@ -118,7 +120,10 @@ def find_files(name: str, flag: str, split: str | None, reading: Reading) -> lis
 
 
 def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> list[Path]:
-    """Nobody means to train on the test rows, or to validate on the training rows."""
+    """Choose a folder's files for one split.
+
+    Nobody means to train on the test rows, or to validate on the training rows.
+    """
     inside = [path for path in _inside(folder) if _data_file(path, reading.languages)] or _inside(folder)
     marks = {path: _split_of(path, folder) for path in inside}
     kinds = set(marks.values())

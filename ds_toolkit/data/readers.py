@@ -128,7 +128,7 @@ def listed_source(name: str, rows: list[Any], reading: Reading | None = None) ->
 
 
 def _with_class_names(rows: datasets.Dataset) -> Iterator[Record]:
-    """`datasets` stores a class as its number, and no class as -1."""
+    """Replace class numbers with names. `datasets` stores a class as its number, and no class as -1."""
     named = {column: kind.names for column, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)}
     for record in numbered(rows):
         for column, names in named.items():

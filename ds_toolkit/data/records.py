@@ -11,6 +11,8 @@ from ds_toolkit.errors import UserError
 
 
 class Record(NamedTuple):
+    """One row as a reader found it."""
+
     # "line 12" or "row 12", for messages.
     place: str
     fields: Fields
@@ -20,6 +22,8 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
+    """The options for reading files."""
+
     encoding: str | None = None
     # Names that mark a header.
     columns: frozenset[str] = KNOWN
@@ -45,6 +49,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Source:
+    """Records that can be read any number of times."""
+
     name: str
     # Every record, with those that have a problem.
     scan: Callable[[], Iterator[Record]]

@@ -23,6 +23,8 @@ _SURVEYED_ROWS = 100
 
 
 class Row(TypedDict):
+    """One tokenised row."""
+
     input_ids: list[int]
     # Tokens to predict, or classes.
     labels: list[int]
@@ -42,6 +44,8 @@ class Row(TypedDict):
 
 @dataclass(frozen=True)
 class Rows:
+    """A split's tokenised rows, with where they came from."""
+
     source: Source
     shape: Shape
     fingerprint: str
@@ -57,7 +61,7 @@ class Rows:
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def records(self) -> Iterator[Record]:
-        """What the rows were made from."""
+        """The records that the rows were made from."""
         numbers = self.column("number")
         wanted = np.zeros(numbers.max() + 1, dtype=bool)
         wanted[numbers] = True
@@ -80,7 +84,7 @@ class Rows:
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
 
     def digest(self) -> str:
-        """Of the tokens alone, so that it outlasts a moved file or an upgrade, which `fingerprint` need not."""
+        """A checksum of the tokens alone. Unlike `fingerprint`, it outlasts a moved file or an upgrade."""
         columns = ("input_ids", "labels")
         parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
         extras = []
@@ -96,7 +100,7 @@ class Rows:
 
 
 def first_record(source: Source) -> Record:
-    """With the columns of the first hundred, so that a gap in the very first does not decide the shape."""
+    """The first record, with the columns of the first hundred, so that one gap does not decide the shape."""
     head = list(islice(source.read(), _SURVEYED_ROWS))
     if not head:
         if bad := next(source.scan(), None):

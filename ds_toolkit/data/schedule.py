@@ -14,6 +14,8 @@ _ROUNDS_AHEAD = 3
 
 @dataclass(frozen=True)
 class Layout:
+    """The ranks and limits for which a step is scheduled."""
+
     ranks: int
     # No micro-batch computes more tokens than this, padding included. It must hold the largest row.
     token_budget: int

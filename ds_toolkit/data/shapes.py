@@ -122,7 +122,7 @@ def _as_turn(text: str) -> Chat:
 
 
 def _languages_among(names: Fields, settings: DataSettings) -> tuple[str, str] | None:
-    """mBART's codes, such as en_XX, are longer than the data's."""
+    """Match the language flags with the data's keys. mBART's codes, such as en_XX, are longer than the data's."""
     codes = [plain_name(code or "") for code in (settings.source_lang, settings.target_lang)]
     source, target = (code if code in names else code.split("_")[0] for code in codes)
     return (source, target) if source and source in names and target in names else None

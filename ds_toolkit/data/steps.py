@@ -48,7 +48,7 @@ class StepOrder:
         return self.steps_from(0)
 
     def steps_from(self, row: int) -> int:
-        """To the end of the epoch."""
+        """The count of steps from this row to the end of the epoch."""
         full, rest = divmod(self.row_count - row, self.global_batch_size)
         return full + bool(rest and not self.drop_last)
 

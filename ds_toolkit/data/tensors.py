@@ -21,7 +21,7 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 
 @dataclass(frozen=True)
 class Examples:
-    """`content` is a dataset of items, or else (`is_columnar`) a tree of whole columns."""
+    """A plain module's data. `content` is a dataset of items, or else (`is_columnar`) a tree of whole columns."""
 
     content: Any
     count: int
@@ -68,7 +68,10 @@ def _taken(column: Any, indices: Any) -> Any:
 
 
 def columns_of_records(source: Source) -> dict[str, Any]:
-    """A column whose every cell reads as a number becomes numbers, since a table's cells are text."""
+    """Read records into columns.
+
+    A column whose every cell reads as a number becomes numbers, since a table's cells are text.
+    """
     columns: dict[str, list[Any]] = {}
     places = []
     for record in source.read():
@@ -105,13 +108,15 @@ def as_column(values: Any) -> Any:
 
 
 class Item(NamedTuple):
+    """One row of a plain module's data."""
+
     examples: Examples
     index: int  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
 class ExampleRows(Rows):
-    """Every row counts as one token and one term of the loss."""
+    """A plain module's data as rows. Every row counts as one token and one term of the loss."""
 
     examples: Examples
 
@@ -134,7 +139,10 @@ class ExampleRows(Rows):
 
     @property
     def is_digested(self) -> bool:
-        """A torch dataset may read a file or draw noise for each item, so its length must do."""
+        """Whether the digest covers the data's values.
+
+        A torch dataset may read a file or draw noise for each item, so its length must do.
+        """
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 
     def digest(self) -> str:

@@ -103,7 +103,7 @@ def free_port() -> int:
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
-    """For a new group on this machine, whatever launcher started this process."""
+    """Each rank's environment for a new group on this machine, whatever launcher started this process."""
     shared = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     # A lone rank is a plain process, which forms no group unless its strategy needs one.
@@ -153,7 +153,10 @@ def start_ranks(arguments: list[str], count: int) -> int:
 
 
 def gpus_per_rank(settings: "DeviceSettings") -> int:
-    """Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early."""
+    """The GPUs that each rank may spread its model over, or 0.
+
+    Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early.
+    """
     if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
         return 0
     torch_environment.set_defaults()

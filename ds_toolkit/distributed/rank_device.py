@@ -37,7 +37,10 @@ def require_usable_gpus(count: int | None = None) -> None:
 
 
 def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> torch.device:
-    """A rank that sees fewer GPUs than the machine has ranks may have been given its own, as by `srun`."""
+    """Choose this rank's device, and make it current.
+
+    A rank that sees fewer GPUs than the machine has ranks may have been given its own, as by `srun`.
+    """
     if not settings.use_cpu:
         require_usable_gpus(local_size)
     gpus = [] if settings.use_cpu else hardware.visible_gpus()
@@ -51,7 +54,10 @@ def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> t
 
 
 def ranks_on_gpu(world: World, backend: str) -> int:
-    """On all ranks together, before NCCL starts: it would fail on a shared GPU with a page of its own words."""
+    """Count the ranks that share this GPU.
+
+    All ranks call this before NCCL starts, which would fail on a shared one with a page of its own words.
+    """
     own = (socket.gethostname(), str(torch.cuda.get_device_properties(world.device).uuid))
     taken = world.gather(own)
     if backend == "nccl" and len(set(taken)) < len(taken):

@@ -40,7 +40,10 @@ def saving() -> AbstractContextManager[object]:
 
 @contextmanager
 def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
-    """SIGTERM and Ctrl-C only make a request. A second Ctrl-C exits at once; launchers send SIGTERM of their own."""
+    """Turn SIGTERM and Ctrl-C into a request to stop.
+
+    A second Ctrl-C exits at once; launchers send SIGTERM of their own.
+    """
     global _is_deferring, _request
     # Python's handlers wait for the main thread, which may be stuck in a collective. This pipe is written at once.
     ours, interpreters = socket.socketpair()
@@ -80,7 +83,10 @@ def _listen(pipe: socket.socket) -> None:
 
 
 def shield_loader_worker(_worker: int) -> None:
-    """Terminals and schedulers signal every process of a job, and a worker that died would fail the last step."""
+    """Make a dataloader worker obey its own rank's signals only.
+
+    Terminals and schedulers signal every process of a job, and a worker that died would fail the last step.
+    """
     signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
@@ -94,13 +100,19 @@ def shield_loader_worker(_worker: int) -> None:
 
 @cache
 def watch_launcher() -> None:
-    """Launchers that are killed leave their ranks running, and `deepspeed` does so even on SIGTERM."""
+    """End this rank if its launcher ends.
+
+    Launchers that are killed leave their ranks running, and `deepspeed` does so even on SIGTERM.
+    """
     if launchers := _launchers():
         threading.Thread(target=_outlive, args=[launchers], daemon=True).start()
 
 
 def _launchers() -> list[psutil.Process]:
-    """Only known ones, since a shell that started a rank in the background may well end before it."""
+    """The launcher's processes.
+
+    Only known launchers count, since a shell that started a rank in the background may end before it.
+    """
     parents = psutil.Process().parents()[:2]
     with suppress(psutil.Error, IndexError):
         if "deepspeed.launcher.launch" in parents[0].cmdline():

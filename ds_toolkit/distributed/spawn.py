@@ -24,6 +24,8 @@ Status = Literal["ok", "out of memory", "refused", "crashed", "timed out"]
 
 
 class Outcome(TypedDict):
+    """How a function ended on its ranks."""
+
     status: Status
     # The first rank's result, or else why there is none.
     value: NotRequired[Any]
@@ -41,6 +43,8 @@ def core_shares(devices: int) -> list[list[int]]:
 
 
 class Launcher:
+    """Starts fresh ranks for each function that it runs."""
+
     def __init__(self, on_gpus: bool, most_devices: int) -> None:
         # CUDA does not survive a fork, and importing DeepSpeed starts it.
         self.context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
@@ -48,7 +52,10 @@ class Launcher:
         self.shares = None if on_gpus else core_shares(most_devices)
 
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
-        """`function` is "module:name", and returns what JSON can hold. The log is kept only if something went wrong."""
+        """Run a function on fresh ranks.
+
+        `function` is "module:name", and returns what JSON can hold. The log is kept only if something went wrong.
+        """
         log.write_text("")
         processes = []
         with tempfile.TemporaryDirectory(prefix="ds_toolkit-cell-") as scratch:

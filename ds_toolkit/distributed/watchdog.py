@@ -53,12 +53,15 @@ class Watchdog:
         self._send({"released": True})
 
     def end_all(self, status: int) -> None:
-        """This rank has failed, and the failure has been reported."""
+        """End the other ranks, once this one has failed and the failure has been reported."""
         self._released.set()
         self._send({"end": status})
 
     def status_if_ended(self) -> int | None:
-        """A collective that has just failed may only be the echo of another rank's end, which has been reported."""
+        """The exit status, if another rank has just ended the job.
+
+        A collective that has just failed may only be the echo of another rank's end, which has been reported.
+        """
         return self._status if self._ended.wait(2 * _BEAT_SECONDS) else None
 
     def _listen(self) -> tuple[int, bytes]:

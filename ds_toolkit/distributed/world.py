@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This rank's device and number, and exchanges with the other ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -55,7 +57,7 @@ class World:
 
     @waiting()
     def all_reduce_sum(self, values: Tensor) -> Tensor:
-        """In place, over all ranks."""
+        """Sum a tensor over all ranks, in place."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
@@ -78,7 +80,7 @@ class World:
         return cast(T, self.on_every_rank(lambda: work() if self.is_main else None)[0])
 
     def on_each_machine(self, work: Callable[[], T]) -> T:
-        """As `on_main`, on each machine's first rank: for work that fills a local disk."""
+        """Run as `on_main` does, on each machine's first rank: for work that fills a local disk."""
         host = socket.gethostname()
         outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)
         # Launchers may deal ranks to machines in turn, and containers may share a name.

@@ -18,6 +18,8 @@ _UNEQUAL = 1.25
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The main cause of a slow step, and a sentence with its fix."""
+
     cause: str
     message: str
 
@@ -106,7 +108,7 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, lead: str, global_batc
 
 
 def device_warnings(devices: list[dict[str, Any]], idle_gpus: list[int], stray_gpus: list[list[int]]) -> Iterator[str]:
-    """`devices` and `stray_gpus` are by rank."""
+    """Warn of devices that are slow, idle or used by mistake. `devices` and `stray_gpus` are by rank."""
     if idle_gpus:
         yield f"Idle: GPU {', '.join(map(str, idle_gpus))}. Start a rank on each with --devices or a launcher."
     kinds = sorted({f"{device['name']} ({words.size(device['memory_bytes'])})" for device in devices})

@@ -1,4 +1,4 @@
-"""The doctor's visit, on every rank, and its report."""
+"""What `ds-toolkit doctor` does on every rank, and its report."""
 
 from dataclasses import asdict, replace
 from typing import Any

@@ -20,6 +20,8 @@ _LEAST_SHARED_MEMORY = 2**30
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check."""
+
     name: str
     # A warning costs a feature or speed; after a failure, training does not start.
     status: Literal["ok", "warning", "failed"]

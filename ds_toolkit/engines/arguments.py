@@ -21,7 +21,7 @@ from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
 def training_arguments(
     settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
 ) -> TrainingArguments:
-    """While the result lives, transformers loads models under its DeepSpeed config."""
+    """Make the Trainer's arguments. While the result lives, transformers loads models under its DeepSpeed config."""
     check_optimizer(settings.optim, strategy)
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
         raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")

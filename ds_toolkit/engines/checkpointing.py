@@ -29,6 +29,8 @@ _PROGRESS = ("epoch", "log_history", "best_metric", "best_global_step")
 
 
 class Checkpointer:
+    """Saves and restores a trainer's weights, optimizer and progress."""
+
     def __init__(self, trainer: "StepTrainer") -> None:
         self.trainer, self.folder = trainer, Path(str(trainer.args.output_dir))
         # A checkpoint in this folder of the weights as they are now, if there is one.
@@ -102,7 +104,7 @@ class Checkpointer:
         return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
 
     def restore_progress(self, checkpoint: Checkpoint) -> None:
-        """What the Trainer needs before its engine exists."""
+        """Restore what the Trainer needs before its engine exists."""
         state = self.trainer.state
         vars(state).update({name: checkpoint.state["progress"][name] for name in _PROGRESS})
         state.global_step = checkpoint.step
@@ -149,12 +151,15 @@ class Checkpointer:
                 shutil.rmtree(source.path)
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """Weights that were changed outside. The optimizer's state stays."""
+        """Take over weights that were changed outside. The optimizer's state stays."""
         self.current = None
         self._tensors()[0].assign(weights)
 
     def save_model(self) -> None:
-        """The ranks write their shares as for a checkpoint, and the first joins them a layer at a time."""
+        """Save the final model.
+
+        The ranks write their shares as for a checkpoint, and the first joins them a layer at a time.
+        """
 
         def join(source: Checkpoint) -> None:
             with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:

@@ -18,12 +18,14 @@ Tracker = Callable[[range, str], Iterable[int]]
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Computes a job's loss, predictions and scores on any rows."""
+
     job: Job
     track: Tracker
 
     @property
     def synced_gpus(self) -> bool:
-        """Sharded parameters need every rank in every forward pass."""
+        """Whether every rank must take part in every forward pass, as sharded parameters require."""
         return self.job.strategy.shards_parameters and self.job.world.size > 1
 
     def loss(self, model: nn.Module, rows: Rows) -> dict[str, float]:
@@ -41,7 +43,7 @@ class Evaluator:
         return sums.means(job)
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
-        """One per row, in the rows' order, on every rank."""
+        """One prediction per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.dims.data

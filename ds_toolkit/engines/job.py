@@ -32,6 +32,8 @@ class Beginning(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """A task with its rows, on one rank under one strategy."""
+
     settings: Settings
     strategy: Strategy
     world: World
@@ -62,7 +64,7 @@ class Job:
 
     @property
     def rows(self) -> Rows:
-        """Those that the job is mainly about."""
+        """The rows that the job is mainly about."""
         return next(rows for rows in (self.train, self.validation, self.test) if rows is not None)
 
     @property
@@ -71,7 +73,7 @@ class Job:
 
     @property
     def devices(self) -> list[torch.device]:
-        """This rank's. A group starts at the rank's own GPU, where the Trainer and NCCL expect it."""
+        """This rank's devices. They start at the rank's own GPU, where the Trainer and NCCL expect it."""
         if not self.strategy.is_in_process:
             return [self.world.device]
         return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
@@ -102,7 +104,10 @@ class Job:
         return order
 
     def token_budget(self, rows: Rows, batch_size: int) -> int:
-        """Batch size x max length. A length that the user did not set is the longest that the rows have."""
+        """The most tokens in a micro-batch: batch size x max length.
+
+        A length that the user did not set is the longest that the rows have.
+        """
         source, target = rows.sizes().max(axis=0).tolist()
         return batch_size * int((self.settings.max_length or source) + (self.settings.max_target_length or target))
 

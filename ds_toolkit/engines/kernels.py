@@ -25,7 +25,10 @@ _PROBED_TOKENS = 12
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """cuDNN, SDPA's first choice from Hopper on, builds a plan for each shape, and here shapes hardly ever repeat."""
+    """Keep SDPA from using cuDNN.
+
+    cuDNN, SDPA's first choice from Hopper on, builds a plan for each shape, and here shapes hardly ever repeat.
+    """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 

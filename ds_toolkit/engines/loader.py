@@ -11,7 +11,10 @@ from ds_toolkit.data.steps import Step, StepOrder
 
 
 class StepLoader(DataLoader[Step]):
-    """Without worker processes, a thread builds and pins the next step for `ahead_for`, the device that it is for."""
+    """A dataloader of steps.
+
+    Without worker processes, a thread builds and pins the next step for `ahead_for`, the device that it is for.
+    """
 
     sampler: StepOrder
 

@@ -22,6 +22,8 @@ WARM_UP_STEPS = 2
 
 @dataclass
 class Tally:
+    """Counts and time, added up over steps."""
+
     steps: int = 0
     micro_batches: int = 0
     tokens: int = 0
@@ -34,6 +36,8 @@ class Tally:
 
 
 class Meter(TrainerCallback):
+    """Measures the tokens, time and memory of training steps."""
+
     def __init__(self, devices: list[torch.device], state: Callable[[], State], memory_limit: int | None) -> None:
         self.devices, self.state, self.memory_limit = devices, state, memory_limit
         self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
@@ -64,7 +68,10 @@ class Meter(TrainerCallback):
 
     @contextmanager
     def watching_set_up(self) -> Iterator[None]:
-        """Engines allocate buffers in C++, which only a ledger that is open at the time can see."""
+        """Watch CPU allocations while the engine is built.
+
+        Engines allocate buffers in C++, which only a ledger that is open at the time can see.
+        """
         with self._watch:
             self._open_ledger()
             yield
@@ -120,7 +127,7 @@ class Meter(TrainerCallback):
         self.restart_clock()
 
     def peak_bytes(self) -> int:
-        """Of the fullest device, where a rank has several."""
+        """The peak of tensor memory, on the fullest device where a rank has several."""
         return max((torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus), default=self._cpu_peak)
 
     def memory(self) -> dict[str, int]:

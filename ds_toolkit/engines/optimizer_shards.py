@@ -13,7 +13,10 @@ from ds_toolkit.engines.state import State
 
 
 class Fragment(NamedTuple):
-    """`length` of a parameter's elements, from its `start`, lie `at` this offset of a master."""
+    """A run of a parameter within a master weight.
+
+    `length` of a parameter's elements, from its `start`, lie `at` this offset of a master.
+    """
 
     parameter: Tensor
     start: int
@@ -36,7 +39,10 @@ class OptimizerShard:
 
 
 def optimizer_shards(state: State, *, changes_them: bool) -> Iterator[list[OptimizerShard]]:
-    """Each list is in memory until the next is asked for. Where masters change, `publish` must follow."""
+    """Yield the shards that this rank's optimizer steps, a list at a time.
+
+    Each list is in memory until the next is asked for. Where masters change, `publish` must follow.
+    """
     if state.strategy.shards_parameters:
         yield from _sub_groups(state.outer, changes_them)
     elif state.strategy.uses_deepspeed:
@@ -97,7 +103,10 @@ def publish(state: State) -> None:
 
 
 def window_of(tensor: Tensor, owner: nn.Module) -> Window:
-    """`owner` is the module that holds the tensor, which AutoTP may have replaced."""
+    """Where this rank's tensor lies in the whole one.
+
+    `owner` is the module that holds the tensor, which AutoTP may have replaced.
+    """
     layer: Any = owner
     if not hasattr(tensor, "gather_params"):
         return Window.over(full_shape(tensor))

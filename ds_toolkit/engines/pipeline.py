@@ -60,6 +60,8 @@ class StagedModel(PipelineModule):
 
 
 class PipelineTrainer(StepTrainer):
+    """A `StepTrainer` that runs its micro-batches through DeepSpeed's pipeline engine."""
+
     model: StagedModel
     model_wrapped: Any
 
@@ -114,7 +116,10 @@ class PipelineTrainer(StepTrainer):
             yield
 
     def _feed(self, batches: list[Batch], weight: float, training: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks."""
+        """Queue the micro-batches for this stage.
+
+        Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
+        """
         self.model.stage.pending = (
             partial(self.weighted_loss, self.network, each, weight, training) for each in batches
         )

@@ -31,7 +31,7 @@ class Schedule:
 
 
 def loss_scale_of(scaler: Any) -> dict[str, float] | None:
-    """`scaler` is torch's or DeepSpeed's, or None."""
+    """The loss scaler's state, for a checkpoint. `scaler` is torch's or DeepSpeed's, or None."""
     if getattr(scaler, "dynamic", False):
         good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1
         return {"scale": scaler.cur_scale, "good_steps": good_steps, "hysteresis": scaler.cur_hysteresis}

@@ -10,6 +10,8 @@ from ds_toolkit.utils.tensor_memory import storages
 
 
 class State:
+    """A rank's parameters and optimizer state, from under any engine's wrapping."""
+
     def __init__(self, model: nn.Module, optimizer: Any, strategy: Strategy) -> None:
         self.model, self.strategy = model, strategy
         # accelerate wraps the optimizer, and under ZeRO DeepSpeed does too.
@@ -46,7 +48,10 @@ class State:
         return storages(tensor for tensor in tensors if tensor.device.type == "cpu")
 
     def byte_counts(self) -> dict[str, int]:
-        """Each storage counts once: on the host if it is offloaded, else as a parameter, else as optimizer state."""
+        """The bytes of parameters, optimizer state and offloaded state.
+
+        Each storage counts once: on the host if it is offloaded, else as a parameter, else as optimizer state.
+        """
         host = self.offloaded()
         parameters = storages([*self.model.parameters(), *self._shards()])
         optimizer = storages(self._optimizer_tensors())

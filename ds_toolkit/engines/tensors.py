@@ -40,6 +40,8 @@ def names_of(model: nn.Module) -> tuple[dict[int, str], dict[str, str]]:
 
 
 class RankTensors:
+    """Writes this rank's share of a checkpoint's tensors, and reads it back."""
+
     def __init__(self, state: State, job: Job, names: dict[int, str]) -> None:
         self.state, self.job, self.names = state, job, names
         self.held: dict[str, Tensor] = {}
@@ -59,7 +61,10 @@ class RankTensors:
         return job.dims.data_group
 
     def share_out_writing(self) -> None:
-        """On all ranks together. Of the copies of a tensor one is written, by those who have least to write so far."""
+        """Agree with all ranks on who writes what.
+
+        Of the copies of a tensor one is written, by those who have least to write so far.
+        """
         own = {(name, self.windows[name]): self._cohort(tensor) for name, tensor in self.held.items()}
         candidates: dict[tuple[str, Window], dict[Hashable, None]] = {}
         for claims in self.job.world.gather(own):
@@ -116,13 +121,13 @@ class RankTensors:
 
     @torch.no_grad()
     def read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
-        """On all ranks together. Frozen weights stay as they were loaded."""
+        """Read this rank's share of a checkpoint, on all ranks together. Frozen weights stay as they were loaded."""
         self.job.world.on_every_rank(lambda: self._read(checkpoint, with_optimizer))
         publish(self.state)
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """On all ranks together, each with the whole of every weight."""
+        """Set the weights, on all ranks together, each of which has the whole of every weight."""
         for name, tensor in self.held.items():
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
@@ -179,7 +184,7 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
-    """A flat master has one count of steps for all its parameters."""
+    """The optimizer's scalars for a flat master. A flat master has one count of steps for all its parameters."""
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 
 

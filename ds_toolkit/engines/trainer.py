@@ -38,6 +38,8 @@ from ds_toolkit.utils.waiting import waiting
 
 
 class StepTrainer(OpenTrainer):
+    """Trains a job one step of rows at a time, under DDP, ZeRO or in one process."""
+
     model: Any
     optimizer: Any
     schedule: Schedule
@@ -73,14 +75,14 @@ class StepTrainer(OpenTrainer):
         return self.model
 
     def whole_network(self) -> AbstractContextManager[None]:
-        """Within this, `network` lists every parameter, though perhaps without its data."""
+        """A context in which `network` lists every parameter, though perhaps without its data."""
         return nullcontext()
 
     def rank_state(self) -> State:
         return State(self.network, self.optimizer, self.job.strategy)
 
     def set_job(self, job: Job) -> None:
-        """Other rows for the next `train`, which keeps the engine and the optimizer's state."""
+        """Use other rows in the next `train`, which keeps the engine and the optimizer's state."""
         self.job, self.evaluator = job, replace(self.evaluator, job=job)
         self.eval_dataset, self.stop_signal = job.validation, 0
 
@@ -92,7 +94,7 @@ class StepTrainer(OpenTrainer):
             return super().train(*arguments, **options)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        """Counted from where the run stands, since a resumed one may have other rows or another batch than before."""
+        """Count epochs and steps from where the run stands. A resumed one may have other rows or another batch."""
         _, *others, max_steps = super().set_initial_training_values(args, dataloader)
         order, done, began = dataloader.sampler, self.job.steps_done, self.job.began
         self.position = order.start
@@ -117,7 +119,10 @@ class StepTrainer(OpenTrainer):
         self.verify_task()
 
     def verify_task(self) -> None:
-        """Only now can the model run: until its engine exists, ZeRO-3 gathers nothing."""
+        """Check the task's loss and fast paths on the real model.
+
+        This needs the engine, since sharded weights cannot run without it.
+        """
         with self.inferring():
             self.job.task.verify(self.network, self.job.world.device)
         verdicts = self.job.world.gather(self.job.task.obstacles)
@@ -145,7 +150,7 @@ class StepTrainer(OpenTrainer):
             yield
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The order knows where it starts."""
+        """Skip no batches, since the sampler knows where it starts."""
         return dataloader
 
     def get_train_dataloader(self) -> StepLoader:
@@ -275,7 +280,10 @@ class StepTrainer(OpenTrainer):
             self.loss_so_far += norm.to(self.loss_so_far.device).sum() if isinstance(norm, Tensor) else norm
 
     def sync_stop_request(self) -> None:
-        """On all ranks together, so that they stop at the same step. The hosts agree while the devices work on."""
+        """Share any request to stop among all ranks, so that they stop at the same step.
+
+        The hosts agree while the devices work on.
+        """
         self.stop_signal = self.job.world.maximum(signals.requested())
         signals.join_in(self.stop_signal)
 
@@ -291,7 +299,7 @@ class StepTrainer(OpenTrainer):
 
 
 class _OwedEvaluation(TrainerCallback):
-    """The one that a stop broke off."""
+    """Runs the evaluation that a stop interrupted, when the run resumes."""
 
     def __init__(self, trainer: StepTrainer) -> None:
         self.trainer = trainer

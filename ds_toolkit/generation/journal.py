@@ -29,6 +29,8 @@ class Entry(NamedTuple):
 
 
 class Journal:
+    """The texts generated so far, in a folder beside the output file."""
+
     def __init__(self, output: Path) -> None:
         self.output, self.folder = output, output.with_name(f"{output.name}.partial")
         self.entries: dict[Sample, Entry] = {}
@@ -38,7 +40,7 @@ class Journal:
 
     @contextmanager
     def held(self, job: dict[str, Any]) -> Iterator[None]:
-        """On one rank. `job` is all that the texts depend on."""
+        """Lock the journal, on one rank. `job` is all that the texts depend on."""
         if self.output.exists():
             raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
         with ExitStack() as undo:
@@ -88,7 +90,7 @@ class Journal:
                 self._read_to[path] = offset
 
     def publish(self, lines: Iterable[tuple[dict[str, Any], Sample]]) -> None:
-        """Each sample's text beside these fields. The output file appears whole or not at all."""
+        """Write each sample's text beside these fields. The output file appears whole or not at all."""
         whole = self.folder / "output"
         with ExitStack() as opened:
             files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}

@@ -35,6 +35,8 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `generate` that `train` does not have."""
+
     input_file: str | None = _option(None, "rows of prompts; without any, the model starts from nothing")
     prompt: str | None = _option(None, "one prompt, instead of a file")
     output_file: str | None = _option(None, "a new JSON Lines file: each input row, with `output`")

@@ -28,6 +28,8 @@ _WARPERS = (
 
 
 class Sample(NamedTuple):
+    """One output to generate: a prompt's row, and which draw for it."""
+
     row: int
     draw: int
 
@@ -63,7 +65,7 @@ def _warpers(config: Any, device: torch.device) -> Any:
 
 
 def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Request) -> list[list[Sample]]:
-    """Longest prompts first, so that there is little padding, and too large a batch fails at once."""
+    """Group samples into batches, longest first, so that padding is small and too large a batch fails at once."""
     size = request.batch_size
     if config.num_beams > 1:
         # Beam sampling draws from the global stream. A prompt's best beams come from one search.

@@ -73,7 +73,7 @@ def _identity(job: Job, request: Request) -> dict[str, Any]:
 
 
 def _spread_to_fit(job: Job) -> Strategy:
-    """Over the fewest devices that hold the weights, unless the user has chosen."""
+    """Choose a strategy that spreads the model over the fewest devices that hold it, unless the user has chosen."""
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.is_split:
         return job.strategy
@@ -140,7 +140,10 @@ class _Generation:
         return [sample for row in range(len(self.lengths)) for sample in self._choose(row)[1]]
 
     def _turns(self, total: int) -> Iterator[int]:
-        """Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike."""
+        """The numbers of the batches that this rank generates.
+
+        Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike.
+        """
         job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
         if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
             yield from range(job.dims.replica, total + -total % job.dims.data, job.dims.data)

@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Of a run of blocks."""
+    """The figures of a run of blocks, added up."""
 
     elements: int
     flops: float
@@ -70,6 +70,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Anatomy:
+    """A model's blocks in the order in which they run, and the modules around them."""
+
     blocks: list[Block]
     # Each part is a block, or a module outside the blocks that has parameters of its own. It maps its parameters' names
     # to the weights that they are: tied parameters are one weight, under the first of their names.
@@ -88,7 +90,7 @@ class Anatomy:
         return {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
 
     def totals(self, span: range) -> Totals:
-        """Remembered, since a search for cuts asks for every span many times."""
+        """Add up a span's figures. They are cached, since a search for cuts asks for every span many times."""
         if span not in self._totals:
             activations = [self.blocks[index].activations for index in span]
             elements = sum(self.elements[weight] for weight in self.weights_of(span))
@@ -109,7 +111,7 @@ def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, A
 
 
 def study(model: Any, shape: Shape) -> Anatomy:
-    """`model` is a meta model, which this uses up."""
+    """Trace a meta model's anatomy. The model is consumed."""
     separate_aliases(model)
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
@@ -154,7 +156,7 @@ def _inputs(model: Any, shape: Shape, length: int) -> dict[str, Any]:
 
 
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
-    """Blocks are the members of the outermost module lists that run. Also returns the path of every module that ran."""
+    """Find the members of the outermost module lists that run, and the path of every module that ran."""
     calls: list[str] = []
     with ExitStack() as hooks, torch.no_grad(), CountedProducts():
         for path, module in model.named_modules():

@@ -100,7 +100,10 @@ def flash_backward(
     window: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`states` are the output's gradient, the queries, keys and values, and the output."""
+    """Call flash attention's backward kernel.
+
+    `states` are the output's gradient, the queries, keys and values, and the output.
+    """
     rows = _flash_rows(bounds, device_bounds, log_sums.device)
     # Only dropout would read these.
     random_state, unused = log_sums.new_empty(2, dtype=torch.uint64), log_sums.new_empty(0)
@@ -174,11 +177,11 @@ packed_attention.register_autograd(_backward, setup_context=_save)
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention)
 def _forward_flops(query: torch.Size, _key: Any, _value: Any, bounds: torch.Size, *_: Any, **__: Any) -> int:
-    """Two products over half of each row's square, for rows of one length: a formula sees shapes only."""
+    """Count two products over half of each row's square, for rows of one length: a formula sees shapes only."""
     return 2 * query.numel() * query[0] // (bounds[0] - 1)
 
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention_backward)
 def _backward_flops(_gradient: Any, query: torch.Size, *shapes: Any, **_: Any) -> int:
-    """Five such products."""
+    """Count five products where the forward pass has two."""
     return 5 * query.numel() * query[0] // int(shapes[4][0] - 1)

@@ -56,7 +56,10 @@ def build_model(
     absent_blocks: Sequence[str] = (),
     as_stored: bool = False,
 ) -> Model:
-    """Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights."""
+    """Load the model, and prepare it for training.
+
+    Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights.
+    """
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
     # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
@@ -174,7 +177,10 @@ def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Se
 
 
 def _require_attention(name: str | None) -> None:
-    """In place of a flash attention that is not installed, transformers would fetch one from the hub."""
+    """Refuse a flash attention that is not installed.
+
+    In place of a flash attention that is not installed, transformers would fetch one from the hub.
+    """
     flash = re.fullmatch(r"flash_attention_([234])", name or "")
     if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
         raise UserError(
@@ -211,7 +217,10 @@ def turn_off_layerdrop(config: Any) -> bool:
 
 
 def _grow_embeddings(model: Any, vocabulary: int) -> bool:
-    """New rows start at the mean of the old. transformers draws them, differently under ZeRO-3 and on each device."""
+    """Add embeddings for new tokens, and return whether there were any.
+
+    New rows start at the mean of the old. transformers draws them, differently under ZeRO-3 and on each device.
+    """
     known = full_shape(model.get_input_embeddings().weight)[0]
     if vocabulary <= known:
         return False

@@ -44,7 +44,10 @@ class CompiledBlocks:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Around forward and backward passes alike, since a backward graph is compiled when it first runs."""
+        """Run the blocks compiled.
+
+        Backward passes belong inside too, since a backward graph is compiled when it first runs.
+        """
         with ExitStack() as undo:
             undo.enter_context(compiler_settings())
             undo.enter_context(stock_linear())

@@ -19,7 +19,9 @@ _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
 
 def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each row, given its tokens in the two stacks and how many reach the loss. This uses the meta model up.
+    """Count each row's operations, given its tokens in the two stacks and how many reach the loss.
+
+    The meta model is consumed.
 
     Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
     """

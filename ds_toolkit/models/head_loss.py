@@ -20,6 +20,8 @@ CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
 
 @dataclass(frozen=True)
 class Supervision:
+    """The positions that reach the loss, and the tokens to predict there."""
+
     # Indices into the flattened (row, position) axes, and the token wanted at each.
     positions: Tensor
     targets: Tensor
@@ -33,7 +35,10 @@ class Supervision:
         return cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
 
     def loss_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size."""
+        """Compute a chunk's loss and the gradient at its logits.
+
+        The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size.
+        """
         targets = self.targets[part].to(logits.device)[:, None]
         logs = logits.log_softmax(dim=1, dtype=torch.float32)
         loss = (self.smoothing - 1) * logs.gather(1, targets).sum()
@@ -46,7 +51,10 @@ class Supervision:
 
 
 def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:
-    """The plain way, for a head that cannot be chunked. `caller` is the model or the engine around it."""
+    """Compute the loss from the full logits, for a head that cannot be chunked.
+
+    `caller` is the model or the engine around it.
+    """
 
     def to_loss(_module: nn.Module, _inputs: Any, output: Any) -> Tensor:
         return wanted.loss(wanted.pick(output.logits))

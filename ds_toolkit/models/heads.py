@@ -22,7 +22,8 @@ class Head(Enum):
 
     @property
     def peft_task_type(self) -> str | None:
-        return self.value[1]
+        task_type: str | None = self.value[1]
+        return task_type
 
     def auto_class(self, config: PreTrainedConfig) -> Any:
         if self is Head.NONE and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:

@@ -17,6 +17,8 @@ _QUERIES = {"get", "size", "dim", "is_floating_point"}
 
 
 class TailStep(NamedTuple):
+    """One recorded operation on the head's output."""
+
     function: Callable[..., Tensor]
     # The arguments after the logits.
     arguments: tuple[Any, ...]
@@ -33,7 +35,10 @@ def replay(tail: list[TailStep], logits: Tensor) -> Tensor:
 
 
 def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[TailStep] | None:
-    """None if the model does anything else, such as using a trained weight or calling the head twice."""
+    """Record what the model does to its head's output.
+
+    None if the model does anything else, such as using a trained weight or calling the head twice.
+    """
     recorder = _Recorder({id(buffer): buffer for buffer in model.buffers()})
     with (
         head.register_forward_hook(lambda _module, _inputs, output: recorder.start(output)),

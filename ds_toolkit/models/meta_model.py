@@ -15,7 +15,10 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.
 
 
 def meta_model(model_class: Any, config: Any, **options: Any) -> Any:
-    """Parameters are on the meta device, and tied. `model_class` is a model's class or an auto class."""
+    """Build a model whose parameters are on the meta device, and tied.
+
+    `model_class` is a model's class or an auto class.
+    """
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with init_empty_weights(include_buffers=False), unsharded_construction():
         model = build(copy.deepcopy(config), dtype=torch.float32, **options)
@@ -24,7 +27,7 @@ def meta_model(model_class: Any, config: Any, **options: Any) -> Any:
 
 
 def traceable_meta_model(model_class: Any, config: Any, **options: Any) -> Any:
-    """With the plainest kernels, which take any layout of weights."""
+    """Build a meta model with the plainest kernels, which take any layout of weights."""
     return meta_model(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
 
 
@@ -43,7 +46,7 @@ def has_second_stack(model: Any) -> bool:
 
 
 def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
-    """One row of these lengths."""
+    """Make up the inputs for one row of these lengths."""
     config = model.config.get_text_config()
     inputs = {"input_ids": torch.full((1, source), config.vocab_size // 3)}
     if has_second_stack(model):
@@ -55,7 +58,7 @@ def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
 
 
 def separate_aliases(model: nn.Module) -> None:
-    """A layer that sits at several paths becomes one layer per path, all with the same weights."""
+    """Turn a layer that sits at several paths into one layer per path, all with the same weights."""
     seen = set()
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if module in seen and module._parameters and not module._modules:

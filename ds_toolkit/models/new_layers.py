@@ -21,7 +21,10 @@ def hiding(path: str) -> dict[str, Any]:
 
 
 def draw_missing_layers(model: Any, missing: Collection[str], seed: int) -> list[str]:
-    """transformers draws them too, but differently under ZeRO-3, in each stage and in each precision. Returns them."""
+    """Initialise the missing layers, and return them.
+
+    transformers does too, but differently under ZeRO-3, in each stage and in each precision.
+    """
     loaded = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name not in missing}
     layers = {
         path: layer

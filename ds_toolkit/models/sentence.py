@@ -26,7 +26,7 @@ _LAYERS = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """In a folder or on the hub."""
+    """Find a model's file, in a folder or on the hub."""
     if Path(name).is_file():
         return None
     found = cached_file(
@@ -75,6 +75,8 @@ class SentenceRecipe:
 
 
 class SentenceHead(nn.Module):
+    """The pooling and later layers of a sentence-transformers model."""
+
     def __init__(self, recipe: SentenceRecipe, layers: Sequence[Any]) -> None:
         super().__init__()
         self.recipe, self.layers = recipe, nn.Sequential(*layers)
@@ -86,7 +88,7 @@ class SentenceHead(nn.Module):
 
     @classmethod
     def load(cls, recipe: SentenceRecipe, config: Any, name: str | None) -> "SentenceHead":
-        """With the weights that the model `name` stores. Others are drawn."""
+        """Build the head with the weights that the model `name` stores. Others are drawn."""
         require_extra("sentence_transformers", "embedding")
         from sentence_transformers.sentence_transformer.modules import Pooling
         from sentence_transformers.util import import_from_string
@@ -101,7 +103,7 @@ class SentenceHead(nn.Module):
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor]) -> dict[str, Tensor]:
-        """From the encoder's output for each column of texts. Embeddings come by row, and then by column."""
+        """Embed the encoder's output for each column of texts. Embeddings come by row, and then by column."""
         pooled = [
             self.layers({"token_embeddings": each, "attention_mask": mask})["sentence_embedding"]
             for each, mask in zip(states, masks, strict=True)
@@ -115,7 +117,7 @@ class SentenceHead(nn.Module):
         return {"embeddings": embeddings, "logits": self.classifier(features)}
 
     def describe(self, folder: Path) -> None:
-        """Everything but the weights."""
+        """Write all of the head's files but its weights."""
         modules = [{"idx": 0, "name": "0", "path": "", "type": f"{_LIBRARY}base.modules.transformer.Transformer"}]
         layer: Any
         for index, layer in enumerate(self.layers, 1):

@@ -22,6 +22,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vo
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's config and tokenizer, and where its weights are."""
+
     # Where the weights are; for an adapter, its base model. None asks for random ones.
     weights: str | None
     adapter: str | None
@@ -40,7 +42,10 @@ class ModelSource:
 
     @property
     def is_encoder(self) -> bool:
-        """BERT and its like also have a class that generates, which only a config with `is_decoder` is meant for."""
+        """Whether the model is an encoder.
+
+        BERT and its like also have a class that generates, which only a config with `is_decoder` is meant for.
+        """
         config = self.config
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
         return is_masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
@@ -128,7 +133,10 @@ def _disable_dropout(config: PreTrainedConfig) -> None:
 
 
 def may_hold_tokenizer(name: str) -> bool:
-    """From a folder with a config alone, transformers builds an empty tokenizer and says nothing."""
+    """Whether a hub name or a folder may have a tokenizer.
+
+    From a folder with a config alone, transformers builds an empty tokenizer and says nothing.
+    """
     path = Path(name)
     return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)
 

@@ -20,7 +20,7 @@ _TOKENS = 4
 
 
 def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]:
-    """The paths of the outermost, or none for a model that cannot be traced."""
+    """The paths of the outermost modules that text never reaches, or none for a model that cannot be traced."""
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
         separate_aliases(model)

@@ -33,6 +33,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Placement:
+    """The device of each of a model's blocks."""
+
     anatomy: Anatomy
     # The device of each block, in the order in which they run.
     devices: list[int]
@@ -43,7 +45,7 @@ class Placement:
         return [(device, range(run[0], run[-1] + 1)) for device, run in runs]
 
     def part_devices(self) -> dict[str, int]:
-        """For one process, where a weight exists once: parts that share one go with the first of them."""
+        """Each part's device within one process. Parts that share a weight go with the first of them."""
         anatomy = self.anatomy
         homes: dict[str, int] = {}
         devices: dict[str, int] = {}
@@ -122,7 +124,7 @@ def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> 
 
 
 def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:
-    """One run of blocks per device.
+    """Choose one run of blocks for each device.
 
     A pipeline is as fast as its slowest stage, so among cuts that fit it takes the one that balances compute. Without
     pipelining, time does not depend on the cuts, and they leave the fullest device as much room as possible.

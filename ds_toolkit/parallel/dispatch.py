@@ -130,7 +130,10 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class _Courier:
-    """Remembers each copy for as long as its original lives. A cache is no tensor, so each layer's stays in place."""
+    """Copies a module's inputs to its device.
+
+    Remembers each copy for as long as its original lives. A cache is no tensor, so each layer's stays in place.
+    """
 
     def __init__(self) -> None:
         self.copies = WeakIdKeyDictionary()

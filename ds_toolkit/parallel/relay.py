@@ -21,7 +21,10 @@ from ds_toolkit.parallel.stage import Stage, skipped
 
 @contextmanager
 def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> Iterator[None]:
-    """`ranks` are those of this replica's stages, in order, and `group` is theirs."""
+    """Run inference across stages within this.
+
+    `ranks` are those of this replica's stages, in order, and `group` is theirs.
+    """
     anatomy, base = stage.anatomy, base_model(stage.model)
     owners = [number for number, span in enumerate(stage.spans) for _ in span]
 
@@ -67,7 +70,10 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
 
 
 def _lengthen_cache(slots: dict[Any, Any], layer: int) -> None:
-    """Positions and masks come from the cache's length, so a skipped layer keeps one number per token in it."""
+    """Keep a skipped layer's cache as long as the others'.
+
+    Positions and masks come from the cache's length, so a skipped layer keeps one number per token in it.
+    """
     cache = next((value for value in slots.values() if isinstance(value, Cache)), None)
     cache = getattr(cache, "self_attention_cache", cache)
     if cache is not None and (layer >= len(cache.layers) or isinstance(cache.layers[layer], DynamicLayer)):

@@ -26,7 +26,7 @@ _MAX_DIMENSIONS = 6
 
 
 class Stage(nn.Module):
-    """Takes the other stages' parameters out of the model, so that `parameters()` are this stage's."""
+    """One stage of a model. It takes the other stages' parameters out, so that `parameters()` are its own."""
 
     def __init__(self, model: nn.Module, placement: Placement, index: int, device: torch.device) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Stage(nn.Module):
 
     @contextmanager
     def outlined(self) -> Iterator[None]:
-        """The other stages' parameters are back, without data, for code that counts or names them."""
+        """Put the other stages' parameters back, without data, for code that counts or names them."""
         for module, slot, outline, _ in self._absent:
             setattr(module, slot, outline)
         try:
@@ -95,7 +95,7 @@ class Stage(nn.Module):
                 members[name] = block
 
     def forward(self, received: Any) -> Tensor | Parcel:
-        """The last stage returns the loss, and the others a parcel for the next."""
+        """Run this stage. The last returns the loss, and the others a parcel for the next."""
         replacements: list[tuple[Any, Tensor]] = []
 
         def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -133,7 +133,10 @@ class _StageEnd(Exception):  # noqa: N818 (control flow, not an error)
 
 
 class _StandIn(nn.Module):
-    """Models read attributes of their blocks, such as the kind of attention."""
+    """Takes a block's place, and passes on its attributes.
+
+    Models read attributes of their blocks, such as the kind of attention.
+    """
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()

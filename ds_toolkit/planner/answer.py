@@ -30,7 +30,7 @@ _LORA_RANK = 16
 
 
 def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
-    """Without data, every row is as long as allowed, and all of it is learnt."""
+    """Make the job to plan for. Without data, every row is as long as allowed, and all of it is learnt."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     settings = settings.with_precision(cluster.has_fast_bf16)
@@ -131,7 +131,7 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
-    """Each is one change that is enough by itself."""
+    """Suggest changes that would make the job fit, each of which is enough by itself."""
     job, cluster = predictor.job, predictor.cluster
     free = replace(job.settings, given=job.settings.given - TUNED)
     free = free.updated(dict.fromkeys(("pipeline_stages", "tensor_parallel", "device_map", "deepspeed")))

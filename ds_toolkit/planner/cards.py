@@ -9,6 +9,8 @@ from ds_toolkit.utils import nvml
 
 
 class Datasheet(NamedTuple):
+    """A GPU's published memory and rates."""
+
     gigabytes: int
     # Dense TFLOP/s, with tensor cores for half precision.
     fp32: float

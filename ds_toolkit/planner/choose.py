@@ -20,7 +20,7 @@ _TIE = 0.05
 
 
 def layouts(predictor: Predictor) -> Iterator[Strategy]:
-    """Plainest first."""
+    """The strategies that the devices allow, plainest first."""
     cluster, count = predictor.cluster, len(predictor.cluster.devices)
     yield from (PRESETS[name] for name in (("single", "ddp", "zero1", "zero2", "zero3") if count > 1 else ("single",)))
     sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]
@@ -38,8 +38,10 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
 
 
 def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candidate:
-    """As given if that fits. Otherwise the fastest with smaller micro-batches or recomputation, where the user left
-    those open: neither changes the result."""
+    """Predict a strategy as given, or if that does not fit, with smaller micro-batches or recomputation.
+
+    Only options that the user left open are tried, and neither changes the result.
+    """
     check_optimizer(settings.optim, strategy)
     with_split(strategy, settings)
     tried = [predictor.predict(strategy, settings)]
@@ -58,7 +60,7 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Those that fit, fastest first, and then the others, nearest to fitting first."""
+    """Sort candidates: those that fit, fastest first, and then the others, nearest to fitting first."""
     fitting = [each for each in candidates if each.fits]
     order = []
     while fitting:
@@ -92,7 +94,7 @@ def title(candidate: Candidate) -> str:
 
 
 def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]:
-    """For the ranks that are running, and the reason in one line."""
+    """Choose a strategy for the ranks that are running, and give the reason in one line."""
     settings, count = predictor.job.settings, len(predictor.cluster.devices)
     settings = settings if tunes else replace(settings, given=settings.given | TUNED)
     plain = tuned(predictor, PRESETS["ddp" if count > 1 else "single"], settings)

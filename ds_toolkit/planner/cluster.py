@@ -21,6 +21,8 @@ _CORE_FLOPS, _CORE_BANDWIDTH, _GLOO_BANDWIDTH = 50e9, 10e9, 1e9
 
 @dataclass(frozen=True)
 class Device:
+    """One device's memory and rates."""
+
     name: str
     memory_bytes: int
     # By precision.
@@ -37,7 +39,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Cluster:
-    """`devices` are those of all nodes, and the host's figures those of one."""
+    """The hardware of a plan. `devices` are those of all nodes, and the host's figures those of one."""
 
     devices: list[Device]
     nodes: int
@@ -49,9 +51,9 @@ class Cluster:
     # As a device's, and also by "host".
     guesses: dict[str, str] = field(default_factory=dict)
 
-    def knowing(self, bundle: str, **values: Any) -> "Cluster":
-        """With figures that replace a guess."""
-        return replace(self, guesses={key: text for key, text in self.guesses.items() if key != bundle}, **values)
+    def knowing(self, subject: str, **values: Any) -> "Cluster":
+        """A copy with figures that replace a guess."""
+        return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 
     @property
     def on_gpus(self) -> bool:
@@ -62,7 +64,7 @@ class Cluster:
         return len(self.devices) // self.nodes
 
     def bandwidth(self, span: int) -> float:
-        """Of a ring over ranks that lie within `span` neighbouring devices."""
+        """The bandwidth of a ring over ranks that lie within `span` neighbouring devices."""
         return self.link if span <= self.per_node else min(self.link, self.network)
 
     @property
@@ -70,7 +72,7 @@ class Cluster:
         return all(device.generation >= 8 for device in self.devices)
 
     def calibrated(self, survey: dict[str, Any]) -> "Cluster":
-        """With the rates of `bench.machine.survey`."""
+        """A copy with the rates that `bench.machine.survey` measured."""
         devices = [
             replace(device, flops=device.flops | measured["matmul_flops"])
             for device, measured in zip(self.devices, survey["devices"], strict=True)
@@ -100,13 +102,13 @@ def detected_device(device: torch.device, local_ranks: int, threads: int) -> Dev
 def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None) -> Cluster:
     per_node = len(devices) // nodes
     link = min(device.link if per_node <= 2 else device.far_link for device in devices)
-    guesses = {bundle: text for device in devices for bundle, text in device.guesses.items()}
+    guesses = {subject: text for device in devices for subject, text in device.guesses.items()}
     cluster = Cluster(devices, nodes, host_bytes or hardware.host_bytes(), link, guesses=guesses)
     return cluster if per_node > 1 else cluster.knowing("link")
 
 
 def this_machine(count: int | None, use_cpu: bool) -> Cluster:
-    """All its GPUs unless `count` says fewer, or else CPU ranks."""
+    """This machine as a cluster: all its GPUs unless `count` says fewer, or else CPU ranks."""
     if not use_cpu:
         require_usable_gpus(count)
     gpus = [] if use_cpu else hardware.visible_gpus()

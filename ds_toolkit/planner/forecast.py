@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Forecast:
+    """The prediction for a run that is about to start."""
+
     candidate: Candidate
     # Why --strategy auto chose it.
     reason: str | None
@@ -39,7 +41,7 @@ class Forecast:
 
 
 def running_cluster(job: Job) -> Cluster:
-    """Numbered as ranks are, stage by stage, even where one rank has several devices."""
+    """The running ranks' devices, numbered as ranks are, stage by stage, even where one rank has several."""
     world = job.world
     own = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
     own = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in own]

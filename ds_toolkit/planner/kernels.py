@@ -15,7 +15,10 @@ from ds_toolkit.models import packing
 
 @contextmanager
 def gpu_kernels(generation: int) -> Iterator[None]:
-    """Patched in, since a function mode would be off while a block is recomputed."""
+    """Stand in for a GPU's kernels.
+
+    They are patched in, since a function mode would be off while a block is recomputed.
+    """
     attention = partial(_attention, has_flash=generation >= 8)
     with (
         patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
@@ -27,7 +30,7 @@ def gpu_kernels(generation: int) -> Iterator[None]:
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *, has_flash: bool, **options: Any
 ) -> Any:
-    """SDPA's own order: flash, then memory-efficient, which cannot share keys among heads, then plain products."""
+    """Choose a kernel in SDPA's order: flash, memory-efficient (which cannot share keys among heads), then plain."""
     if torch.is_autocast_enabled("cpu"):
         query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
     if attn_mask is not None and attn_mask.dtype != query.dtype:
@@ -40,12 +43,15 @@ def _attention(
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """A GPU keeps a byte for each element, and a CPU a float."""
+    """Stand in for a GPU's dropout, which keeps a byte for each element where a CPU keeps a float."""
     return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
 
 
 class _FusedAttention(torch.autograd.Function):
-    """The CPU's fused kernel keeps the same tensors, but takes neither dropout nor a bias that is learnt."""
+    """Stands in for a GPU's fused attention.
+
+    The CPU's fused kernel keeps the same tensors, but takes neither dropout nor a bias that is learnt.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool) -> Tensor:

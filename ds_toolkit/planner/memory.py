@@ -12,7 +12,7 @@ _PASS_PARTS = ("activations", "loss", "gradients")
 def play_step(
     timeline: Timeline, share: Share, setup: Setup, shapes: list[Shape], replica: int, in_flight: int, has_stepped: bool
 ) -> MemoryModel:
-    """`in_flight` micro-batches run forward before the first runs backward."""
+    """Simulate one device's step. `in_flight` micro-batches run forward before the first runs backward."""
     memory = memory_model_class(setup.strategy)(setup, share, replica, has_stepped)
     tally, gathers = memory.tally, setup.strategy.shards_parameters
     tally.add("buffers", timeline.trace.buffer_bytes)

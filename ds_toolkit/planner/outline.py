@@ -35,6 +35,8 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
+    """A parameter's shape, and its width in bytes."""
+
     # Tied weights have several.
     names: list[str]
     shape: list[int]
@@ -70,7 +72,7 @@ def block_paths(model: nn.Module) -> list[str]:
 
 
 def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
-    """Those that keep their activations where only one in `every` is recomputed, counted as transformers does."""
+    """The layers that keep their activations where only one in `every` is recomputed, counted as transformers does."""
     layers = [
         (module, path) for path, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
     ]
@@ -78,7 +80,10 @@ def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
 
 
 def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
-    """The first and the last block stand apart, since passes begin and end there. The others go by what they hold."""
+    """For each block, the one that is traced in its place.
+
+    The first and the last block stand apart, since passes begin and end there. The others go by what they hold.
+    """
     kinds = [(block in spared, [(name, each.shape) for name, each in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
     return [0, *inner, kinds.index(kinds[-1], max(inner, default=0) + 1)] if len(stack) > 1 else [0]

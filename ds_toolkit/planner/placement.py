@@ -14,7 +14,10 @@ def anatomy_of(job: Job) -> Anatomy:
 
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:
-    """Of each stage's smallest device. Devices are numbered stage by stage, and without stages all are one."""
+    """The memory of each stage's smallest device.
+
+    Devices are numbered stage by stage, and without stages all are one.
+    """
     stages = job.strategy.stage_count
     sizes = [min(each.memory_bytes, job.settings.memory_limit_bytes or each.memory_bytes) for each in cluster.devices]
     return [

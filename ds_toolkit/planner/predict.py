@@ -36,11 +36,13 @@ _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 
 
 
 class UntraceableError(UserError):
-    pass
+    """The model cannot run on tensors without values."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A strategy with its predicted memory and speed."""
+
     strategy: Strategy
     settings: Settings
     devices: int
@@ -87,14 +89,14 @@ class _Case:
         return self.played[key]
 
     def fullest(self, shapes: list[Shape]) -> list[MemoryModel]:
-        """By stage. The ends of a partitioned model hold its largest weights."""
+        """The fullest rank of each stage. The ends of a partitioned model hold its largest weights."""
         ends = {0, self.job.dims.data - 1}
         by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
         return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
 
 
 class Predictor:
-    """For one model, its rows and one cluster. The job's own strategy and world do not matter."""
+    """Predicts any strategy for one model, its rows and one cluster. The job's own strategy and world do not matter."""
 
     def __init__(self, job: Job, cluster: Cluster) -> None:
         assert job.train is not None
@@ -132,7 +134,7 @@ class Predictor:
         return self.job.meta_model()
 
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-        """Raises the `UserError` with which a run would be refused."""
+        """Predict one strategy, or raise the `UserError` with which a run would be refused."""
         case, cluster = self._case(strategy, settings, template), self.cluster
         job = case.job
         steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size))
@@ -190,7 +192,10 @@ class Predictor:
         return max(zip(peaks, case.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
 
     def _allowance(self, job: Job, peak: float) -> float:
-        """A --memory_limit bounds a GPU's allocator, and a CPU's tensors, and nothing else."""
+        """The memory that a rank needs beside its tensors.
+
+        A --memory_limit bounds a GPU's allocator, and a CPU's tensors, and nothing else.
+        """
         if job.settings.memory_limit:
             return _GPU_SLACK * peak * self.cluster.on_gpus
         if self.cluster.on_gpus:
@@ -290,5 +295,5 @@ class Predictor:
 
 
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:
-    """A second micro-batch runs beside the first one's gradients."""
+    """Order steps by the memory that they take. A second micro-batch runs beside the first one's gradients."""
     return len(shapes) > 1, sum(shape.tokens for shape in shapes[:2])

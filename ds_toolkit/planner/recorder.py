@@ -24,19 +24,21 @@ _ATTENTION_PASSES = {
 
 
 class Amount(NamedTuple):
+    """A count of bytes or operations, of one kind."""
+
     kind: int
     size: int
 
 
 class Landmark(NamedTuple):
-    """A block's "forward" or "backward" begins, a parameter is in "use", or its "gradient" is handed over."""
+    """A point in a pass: a block's "forward" or "backward" begins, or a parameter's "use" or "gradient"."""
 
     event: str
     name: str
 
 
 class Release(NamedTuple):
-    """Of the allocation at this index among the entries."""
+    """The release of the allocation at this index among the entries."""
 
     entry: int
 
@@ -45,6 +47,8 @@ Entry = Amount | Landmark | Release
 
 
 class Recorder(TorchDispatchMode):
+    """Records a pass's allocations, releases and landmarks."""
+
     def __init__(self, model: nn.Module, blocks: list[str], head: nn.Module | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.blocks, self.head = model, blocks, head

@@ -11,7 +11,9 @@ _FASTEST_GROWTH = 8
 def largest_batch(
     attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int, is_near: bool = False
 ) -> dict[str, Any]:
-    """`attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit.
+    """Search for the largest batch that fits.
+
+    `attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit.
 
     With `is_near`, `start` is a prediction of the answer, and its neighbour is tried next.
     """
@@ -33,7 +35,10 @@ def largest_batch(
 
 
 def _next_batch(peaks: dict[int, float], capacity: float, fails: int, has_failed: bool) -> int:
-    """Memory grows in a line with the batch, so follow the last two that fit. Halve where that line has misled."""
+    """Choose the batch to try next.
+
+    Memory grows in a line with the batch, so follow the last two that fit. Halve where that line has misled.
+    """
     fits = max(peaks, default=0)
     guess = fails if has_failed else 2 * fits
     if len(peaks) > 1:

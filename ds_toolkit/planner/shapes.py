@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class Shape(NamedTuple):
-    """Packed rows count as one, of their total length."""
+    """A micro-batch's sizes. Packed rows count as one, of their total length."""
 
     rows: int
     source: int
@@ -22,7 +22,10 @@ class Shape(NamedTuple):
         return self.rows * (self.source + self.target)
 
     def terms(self, chunk: int) -> NDArray[np.float64]:
-        """The loss takes `chunk` positions at a time, and the first two chunks show all that it holds."""
+        """The products of sizes that tensors grow with.
+
+        The loss takes `chunk` positions at a time, and the first two chunks show all that it holds.
+        """
         of_lengths = (1, self.source, self.target, self.square, self.target**2, self.source * self.target)
         first = min(self.items, chunk)
         chunks = (self.items, first, min(self.items - first, chunk))
@@ -30,7 +33,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool) -> Shape:
-    """No rows make the stand-in batch of an idle rank."""
+    """A micro-batch's shape. No rows make the stand-in batch of an idle rank."""
     sources, targets = zip(*sizes or [(2, 0)], strict=True)
     if is_packed:
         return Shape(1, sum(sources), 0, sum(length**2 for length in sources), items)

@@ -20,6 +20,8 @@ _UPDATE_BYTES, _ZERO_UPDATE_BYTES = 28, 64
 
 @dataclass(frozen=True)
 class StepCost:
+    """A step's estimated time and traffic."""
+
     seconds: float
     # By all ranks together.
     sent_bytes: float
@@ -28,7 +30,7 @@ class StepCost:
 def step_cost(
     timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape], cluster: Cluster, precision: str
 ) -> StepCost:
-    """`shapes` are the busiest replica's micro-batches, and `shares` its stages."""
+    """Estimate a step's time and traffic. `shapes` are the busiest replica's micro-batches, and `shares` its stages."""
     strategy = setup.strategy
     # Data parallelism goes by its slowest device.
     device = min(cluster.devices, key=lambda each: each.flops[precision])

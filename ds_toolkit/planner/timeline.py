@@ -30,7 +30,10 @@ class Moment:
 
 @dataclass(frozen=True)
 class Costs:
-    """By traced span. `high` is the most that it adds at any time, and `net` what it has added by its end."""
+    """The costs of each traced span.
+
+    `high` is the most that it adds at any time, and `net` what it has added by its end.
+    """
 
     net: list[Bytes]
     high: list[Bytes]
@@ -41,6 +44,8 @@ class Costs:
 
 
 class Timeline:
+    """The moments of a pass through the whole model, and their costs for any shape."""
+
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
         self.trace, self.weights = trace, trace.weights
         self.chunk = max(1, CHUNK_ELEMENTS["cuda" if on_gpus else "cpu"] // trace.vocabulary)

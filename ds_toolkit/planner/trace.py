@@ -62,6 +62,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Trace:
+    """A model's weights, and what a pass through it allocates."""
+
     weights: list[Weight]
     # Every block of the whole model, with the traced one that stands for it.
     blocks: dict[str, str]
@@ -73,7 +75,10 @@ class Trace:
 
 
 class Tracer:
-    """Traces are kept on disk, beside tokenised rows, since every run wants one before it starts."""
+    """Traces a job's model.
+
+    Traces are kept on disk, beside tokenised rows, since every run wants one before it starts.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -11,6 +11,8 @@ from ds_toolkit.report.screen import Screen
 
 
 class ProgressReport(TrainerCallback):
+    """Shows the progress of training."""
+
     def __init__(self, screen: Screen, meter: Meter) -> None:
         self.screen, self.meter = screen, meter
 

@@ -32,7 +32,10 @@ def evaluation_entries(history: History) -> History:
 
 
 class MetricsFile(TrainerCallback):
-    """Starts from the history in the checkpoint, so that steps which are trained again appear once."""
+    """Writes metrics.jsonl.
+
+    Starts from the history in the checkpoint, so that steps which are trained again appear once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / METRICS
@@ -93,7 +96,7 @@ def _data_record(rows: Rows) -> dict[str, Any]:
 
 
 def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:
-    """Each input row with its prediction, under a name that the row does not use."""
+    """Write each input row with its prediction, under a name that the row does not use."""
     lines = []
     for record, prediction in zip(rows.records(), predictions, strict=True):
         fields = dict(record.fields)

@@ -13,7 +13,7 @@ _OPENING_TOKENS = 8
 
 
 def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
-    """On all ranks together. Empty where none is asked for."""
+    """Generate the sample answer, on all ranks together. Empty where none is asked for."""
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
     if not isinstance(task, LanguageModelTask):
         return {}
@@ -32,6 +32,8 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
 
 
 class SampleReport(TrainerCallback):
+    """Shows a sample answer every --sample_every steps."""
+
     def __init__(self, trainer: StepTrainer, screen: Screen) -> None:
         self.trainer, self.screen = trainer, screen
 

@@ -12,6 +12,8 @@ from ds_toolkit.utils.text import printable
 
 
 class Screen:
+    """Prints text, notices and progress bars."""
+
     def __init__(self, is_main: bool, shows_bars: bool = True) -> None:
         self.console = Console(file=sys.stdout, quiet=not is_main, soft_wrap=True, highlight=False)
         self.shows_bars = shows_bars and is_main and self.console.is_terminal
@@ -38,12 +40,12 @@ class Screen:
         self.console.print(Text(printable(text)))
 
     def notice(self, text: str) -> None:
-        self.console.print(Text.build_trainer(("note: ", "yellow"), printable(text)))
+        self.console.print(Text.assemble(("note: ", "yellow"), printable(text)))
 
     def facts(self, facts: Mapping[str, str]) -> None:
         for label, value in facts.items():
             indented = printable(value).replace("\n", "\n" + " " * 12)
-            self.console.print(Text.build_trainer((f"{label:<12}", "bold"), indented))
+            self.console.print(Text.assemble((f"{label:<12}", "bold"), indented))
 
     def track(self, positions: range, description: str) -> Iterable[int]:
         bar = self.bars.add_task(description, total=len(positions), status="")

@@ -46,7 +46,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def digits(score: str) -> int:
-    """ROUGE and BLEU run to 100, and the others to 1."""
+    """The decimal places to show of a score. ROUGE and BLEU run to 100, and the others to 1."""
     return 2 if score.startswith(("rouge", "bleu")) else 4
 
 

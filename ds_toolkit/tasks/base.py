@@ -47,7 +47,7 @@ class Task(ABC):
     device: Any
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        """A task may settle both further, and the job then takes them from it."""
+        """Keep the model's source and the settings. A subclass may refine both, and the job then takes them from it."""
         self.source, self.settings = source, settings
         # As `verify` found them. All ranks must find the same.
         self.obstacles: Obstacles = {}
@@ -59,20 +59,23 @@ class Task(ABC):
 
     @abstractmethod
     def collate(self, rows: list[Any]) -> Batch:
-        """No rows make a batch of weight zero, with which an idle rank keeps up with the collectives."""
+        """Make a micro-batch of these rows.
+
+        No rows make a batch of weight zero, with which an idle rank keeps up with the collectives.
+        """
 
     def verify(self, model: Any, device: Any) -> None:
         """Take the placed model, on every rank. A subclass tests its fast paths here, and keeps the exact ones."""
         self.model, self.device = model, device
 
     def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        """Those that are known to get no gradient from any row."""
+        """The parameters that are known to get no gradient from any row."""
         return []
 
     def prepare_step(
         self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
     ) -> list[Batch]:
-        """Before a step, on every rank: the phase in which a loss that spans rows looks at all of them."""
+        """Look at a whole step before it runs, on every rank. A loss that spans rows needs this."""
         return batches
 
     @abstractmethod
@@ -81,7 +84,10 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
-        """With `synced_gpus`, every rank runs as many forward passes as the slowest, even given no rows."""
+        """Predict for each row.
+
+        With `synced_gpus`, every rank runs as many forward passes as the slowest, even given no rows.
+        """
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         """Score the predictions of those rows that have an answer."""
@@ -96,5 +102,5 @@ class Task(ABC):
         return self.obstacles
 
     def facts(self) -> dict[str, str]:
-        """For the run's header."""
+        """Lines for the run's header."""
         return {}

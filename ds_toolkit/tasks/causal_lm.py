@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class CausalLM(LanguageModelTask):
+    """Fine-tunes a decoder on texts, pairs or chats."""
+
     name = "causal_lm"
     head = Head.CAUSAL_LM
     can_pack = True
@@ -107,7 +109,7 @@ class CausalLM(LanguageModelTask):
         return tokens[:-1] if tokens[-1:] == self._end() else tokens
 
     def _opening(self, text: str) -> list[int]:
-        """With the tokenizer's start token, if it has one, and without its end token."""
+        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
         tokens: list[int] = self.tokenizer(self.settings.source_prefix + text, verbose=False)["input_ids"]
         return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
 

@@ -59,7 +59,10 @@ def _marker_ids(tokenizer: Any) -> set[int]:
 
 
 def _require_tool_turns(messages: list[Fields], text: str) -> None:
-    """A template that knows nothing of tools drops their turns without a word."""
+    """Refuse tool calls that the template would drop.
+
+    A template that knows nothing of tools drops their turns without a word.
+    """
     for turn in messages:
         names = [call["function"]["name"] for call in turn.get("tool_calls", ())]
         # A template may quote a result, which changes all but its words.

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 
 class Classification(LabelledTask):
+    """Trains a classifier or a regressor."""
+
     name = "classification"
     head = Head.CLASSIFIER
     own_flags = ("text_columns", "problem_type", "label_separator", "label_smoothing_factor")
@@ -161,7 +163,7 @@ class Classification(LabelledTask):
         return logits
 
     def _losses(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """By row. Their mean is the loss that transformers' classifiers compute."""
+        """Each row's loss. Their mean is the loss that transformers' classifiers compute."""
         if self.space.problem == SINGLE:
             return cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         if self.space.problem == MULTIPLE:

@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 
 class Embedding(LabelledTask):
+    """Trains sentence embeddings from pairs or triplets."""
+
     name = "embedding"
     head = Head.NONE
     own_flags = ("text_columns", "embedding_loss", "similarity_scale", "pooling")
@@ -168,7 +170,7 @@ class Embedding(LabelledTask):
         return self.collate([self._probe_row(source)] * rows)
 
     def collate(self, rows: list[Row]) -> Batch:
-        """First texts are padded apart from the others, since a query is far shorter than its passages."""
+        """Pad first texts apart from the others, since a query is far shorter than its passages."""
         fed = rows or [self._probe_row(*[2] * self.width)]
         texts = [_texts_of(row) for row in fed]
         columns = ([row[0] for row in texts], [text for row in texts for text in row[1:]])
@@ -180,7 +182,7 @@ class Embedding(LabelledTask):
         }
 
     def _outputs(self, caller: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        """Both columns and the head pass within one call, which is what DDP and DeepSpeed expect of a micro-batch."""
+        """Run both columns and the head within one call, which is what DDP and DeepSpeed expect of a micro-batch."""
         base, encode = base_model(self.model), self.model.forward
 
         def forward(columns: list[dict[str, Tensor]]) -> Any:
@@ -261,5 +263,5 @@ def _texts_of(row: Row) -> list[list[int]]:
 
 
 def _cosines(embeddings: Tensor) -> Tensor:
-    """Of each row's first text with each of its texts."""
+    """The cosine of each row's first text with each of its texts."""
     return cosine_similarity(embeddings[:, :1], embeddings, dim=-1)

@@ -18,7 +18,7 @@ from ds_toolkit.distributed.world import World
 
 
 def ranking_loss(embeddings: Tensor, anchors: slice, scale: float) -> Tensor:
-    """Summed over these rows: each first text must pick its row's second from the later texts of all rows."""
+    """The loss summed over `anchors`: each first text must pick its row's second from the later texts of all rows."""
     unit = normalize(embeddings, dim=-1)
     candidates = unit[:, 1:].transpose(0, 1).flatten(0, 1)
     wanted = torch.arange(len(unit), device=unit.device)[anchors]
@@ -26,8 +26,10 @@ def ranking_loss(embeddings: Tensor, anchors: slice, scale: float) -> Tensor:
 
 
 class CachedStep:
+    """One step's embeddings from all ranks, and the loss's gradient with respect to them."""
+
     def __init__(self, counts: list[int], world: World, scale: float) -> None:
-        """On all ranks together. `counts` are the real rows of this rank's micro-batches."""
+        """Start a step, on all ranks together. `counts` are the real rows of this rank's micro-batches."""
         self.world, self.scale = world, scale
         totals = world.gather(sum(counts))
         self.row_count = sum(totals)
@@ -47,7 +49,7 @@ class CachedStep:
         return embed(number)[: place.stop - place.start]
 
     def loss(self, embed: Callable[[int], Tensor], number: int) -> Tensor:
-        """Has the value of this micro-batch's rows' losses, and the gradient of the whole step's."""
+        """A tensor with the value of this micro-batch's rows' losses, and the gradient of the whole step's."""
         embeddings = self._embed(embed, number)
         if number == 0:
             self._exchange([embeddings.detach(), *self.later])

@@ -23,7 +23,7 @@ def correlations(found: Any, wanted: Any) -> dict[str, float]:
 
 
 def class_scores(space: LabelSpace, probabilities: Any, wanted: Any) -> dict[str, float]:
-    """F1 is the second class's if there are two, and otherwise the mean over classes."""
+    """Score predicted classes. F1 is the second class's if there are two, and otherwise the mean over classes."""
     from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
     is_binary = space.problem == SINGLE and len(space.names) == 2

@@ -18,6 +18,8 @@ _USUAL_MAX_LENGTH = 512
 
 
 class LabelledTask(TextTask):
+    """A task that learns from texts with labels or scores."""
+
     has_loss_pass = False
     space: LabelSpace
 
@@ -27,7 +29,10 @@ class LabelledTask(TextTask):
         return f"\n{LEARNT.format(', '.join(names))}" if names or self.space.problem == MULTIPLE else ""
 
     def text_limit(self, stored: int | None = None) -> int:
-        """RoBERTa's config counts two positions that no token can take, and only its tokenizer knows."""
+        """The most tokens that a text may have.
+
+        RoBERTa's config counts two positions that no token can take, and only its tokenizer knows.
+        """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
             limit -= 2
@@ -46,7 +51,7 @@ class LabelledTask(TextTask):
         return chosen
 
     def survey_column(self, rows: Source, column: str, problem: Problem | None) -> LabelSpace:
-        """Of all rows, so that the classes do not depend on --max_train_samples."""
+        """Find the classes of all rows, so that they do not depend on --max_train_samples."""
 
         def values() -> Iterator[Any]:
             for record in rows.read():
@@ -60,7 +65,7 @@ class LabelledTask(TextTask):
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], is_cut: bool) -> Row:
-    """Without a target so far."""
+    """Make a row that has no target so far."""
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")
     return Row(

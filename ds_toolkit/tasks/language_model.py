@@ -34,6 +34,8 @@ _DEFAULT_MAX_TARGET_LENGTH = 256
 
 
 class LanguageModelTask(TextTask):
+    """A task that predicts tokens."""
+
     generates = True
     own_flags = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
@@ -62,14 +64,17 @@ class LanguageModelTask(TextTask):
         return recognise(fields, self.settings, source, needs_targets=split != "test")
 
     def decode(self, tokens: list[int]) -> str:
-        """Without a tokenizer, the ids stand for the text."""
+        """Decode tokens without the special ones. Without a tokenizer, the ids stand for the text."""
         tokens = [token for token in tokens if token != IGNORED]
         if self.source.tokenizer is None:
             return " ".join(map(str, tokens))
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def batch(self, inputs: dict[str, Tensor], wanted: Tensor, **extra: Any) -> Batch:
-        """`wanted` holds the token to predict at each position. Indexing it here spares the GPU a synchronisation."""
+        """Make a batch from inputs and targets.
+
+        `wanted` holds the token to predict at each position. Indexing it here spares the GPU a synchronisation.
+        """
         positions = (wanted.flatten() != IGNORED).nonzero()[:, 0]
         return {"inputs": inputs, "positions": positions, "targets": wanted.flatten()[positions], **extra}
 
@@ -149,7 +154,7 @@ class LanguageModelTask(TextTask):
         return self.obstacles | {"packed_attention": attention or None}
 
     def search_config(self, beams: int | None = None) -> Any:
-        """For evaluation, where search is deterministic unless the user's generation config samples."""
+        """The generation config for evaluation, where search is deterministic unless the user's config samples."""
         config = copy.deepcopy(self.generation_config or self.model.generation_config)
         if self.generation_config is None:
             config.do_sample, config.temperature, config.top_k, config.top_p = False, None, None, None

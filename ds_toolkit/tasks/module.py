@@ -26,6 +26,8 @@ _PROBED_ROWS = 8
 
 
 class ModuleTask(Task):
+    """Trains a plain module with the caller's loss function."""
+
     name = "a plain module"
     can_be_split = False
     reads_through_user_code = True
@@ -65,7 +67,7 @@ class ModuleTask(Task):
 
     @torch.no_grad()
     def probe(self, rows: ExampleRows, loss_device: torch.device) -> None:
-        """Before any engine has the module: how it takes its inputs, and what the loss function returns."""
+        """Find how the module takes its inputs, and what the loss function returns, before any engine has it."""
         items = rows.take(np.unique(np.linspace(0, len(rows) - 1, _PROBED_ROWS, dtype=int)).tolist())
         self.stand_in, batch = items[0], self.collate(items)
         self.loss_device = loss_device
@@ -130,7 +132,7 @@ class ModuleTask(Task):
         return named or (dict(inputs) if any(each.kind is each.VAR_KEYWORD for each in arguments) else None)
 
     def _aligned(self, outputs: Any, targets: Any) -> Any:
-        """Targets with a number for each output get their shape and type: (n, 1) - (n,) would be n x n."""
+        """Give targets with a number for each output the outputs' shape and type: (n, 1) - (n,) would be n x n."""
         targets = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, targets)
         outputs = getattr(outputs, "logits", outputs)
         if isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.numel() == targets.numel():
@@ -171,7 +173,10 @@ class ModuleTask(Task):
 
 
 def _by_row(value: Any, rows: int) -> list[Any]:
-    """What has no part for each row, such as an auxiliary loss, is None. A lone row may have lost its axis."""
+    """Split an output into rows.
+
+    What has no part for each row, such as an auxiliary loss, is None. A lone row may have lost its axis.
+    """
     if not isinstance(value, Tensor):
         return [None] * rows
     if value.shape[:1] == (rows,):
@@ -180,7 +185,7 @@ def _by_row(value: Any, rows: int) -> list[Any]:
 
 
 def stacked(predictions: list[Any]) -> Any:
-    """As the module would return them for all rows at once, or as a list where the rows' shapes differ."""
+    """Join predictions as the module would return them for all rows at once, or in a list if their shapes differ."""
 
     def join(*values: Any) -> Any:
         if any(value is None for value in values):

@@ -25,6 +25,8 @@ _USUAL_MAX_LENGTH = 512
 
 
 class Seq2Seq(LanguageModelTask):
+    """Fine-tunes an encoder-decoder on sources and targets."""
+
     name = "seq2seq"
     head = Head.SEQ2SEQ_LM
     generates_by_default = True

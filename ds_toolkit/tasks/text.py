@@ -69,7 +69,7 @@ class TextTask(Task):
         return 0
 
     def spell(self, tokens: list[int]) -> str:
-        """With special tokens. Without a tokenizer, the ids stand for the text."""
+        """Decode tokens, special ones included. Without a tokenizer, the ids stand for the text."""
         tokens = [token for token in tokens if token != IGNORED]
         return str(self.tokenizer.decode(tokens)) if self.source.tokenizer else "".join(f"{token} " for token in tokens)
 
@@ -117,7 +117,7 @@ class TextTask(Task):
                 )
 
     def probe_tokens(self, length: int, seed: int) -> list[int]:
-        """Ordinary tokens, since special ones sit at either end of a vocabulary."""
+        """Draw ordinary tokens from the middle of the vocabulary, since special ones sit at either end."""
         generator = torch.Generator().manual_seed(seed)
         return torch.randint(self.vocabulary // 4, self.vocabulary // 2, (length,), generator=generator).tolist()
 

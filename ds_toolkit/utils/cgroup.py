@@ -17,18 +17,18 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[float]:
-    """Those in the files that exist, with infinity for no limit."""
+    """The numbers in those of the files that exist, with infinity for no limit."""
     words = (word for name in names if (folder / name).exists() for word in (folder / name).read_text().split())
     return [math.inf if word in ("max", "-1") else int(word) for word in words]
 
 
 def memory_limit() -> float:
-    """In bytes, or infinity."""
+    """The limit on memory in bytes, or infinity."""
     limits = (_numbers(folder, "memory.max", "memory.limit_in_bytes") for folder in _folders("memory"))
     return min((limit for found in limits for limit in found), default=math.inf)
 
 
 def cpu_limit() -> float:
-    """In cores' worth of time, or infinity."""
+    """The limit on CPU time in cores, or infinity."""
     quotas = (_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _folders("cpu"))
     return min((quota[0] / quota[1] for quota in quotas if quota), default=math.inf)

@@ -60,7 +60,10 @@ def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
 
 
 def encoding_of(path: str | Path, may_guess: bool = False) -> str:
-    """Unicode's encodings show in the bytes. Others do not, so Excel's usual one is assumed only aloud."""
+    """Find a file's encoding.
+
+    Unicode's encodings show in the bytes. Others do not, so Excel's usual one is assumed only aloud.
+    """
     with _open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
     if encoding != "utf-8":
@@ -93,7 +96,10 @@ def encoding_of(path: str | Path, may_guess: bool = False) -> str:
 
 @contextmanager
 def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows."""
+    """Open a text file, which may be compressed.
+
+    Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows.
+    """
     encoding = encoding or encoding_of(path)
     try:
         with _open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
@@ -107,7 +113,7 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
 
 
 def read_settings_text(path: str) -> str:
-    """Without a code fence around the whole, as from a chat or a README, and with its lines where they were."""
+    """Read a file without any code fence around the whole, as from a chat or a README. Line numbers are kept."""
     with open_text(path) as file:
         text = file.read()
     fenced = re.fullmatch(rf"(\s*?){FENCE}(.*\n)\s*```\s*", text, re.DOTALL)
@@ -115,7 +121,7 @@ def read_settings_text(path: str) -> str:
 
 
 def write_new(path: str, text: str) -> None:
-    """For --output_file, which never overwrites."""
+    """Write a file that must not exist yet, as --output_file promises."""
     try:
         with open(path, "x", encoding="utf-8") as file:
             file.write(text)
@@ -128,7 +134,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Write a file so that readers see the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)

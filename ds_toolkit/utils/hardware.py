@@ -73,7 +73,7 @@ def _cpu_fact(name: str) -> str | None:
 
 
 def _device_model(device: torch.device) -> str:
-    """Virtual machines give several generations of processor one name."""
+    """The processor's family and model. Virtual machines give several generations of processor one name."""
     if device.type == "cuda":
         return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
     return f"family {_cpu_fact('cpu family')}, model {_cpu_fact('model')}" if _cpu_fact("model") else platform.machine()

@@ -19,7 +19,7 @@ _NVLINK_BYTES = 25e9
 
 
 def _ask(question: Callable[[], T]) -> T | None:
-    """NVML counts its initialisations, so these calls may overlap."""
+    """Ask NVML one question. NVML counts its initialisations, so these calls may overlap."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
@@ -30,7 +30,7 @@ def _ask(question: Callable[[], T]) -> T | None:
 
 
 def _handle(device: torch.device) -> Any:
-    """By the UUID that CUDA reports, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+    """Find a GPU by its CUDA UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
     uuid = torch.cuda.get_device_properties(device).uuid
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -81,12 +81,12 @@ def _gpu_at_end(handle: Any, link: int) -> str | None:
 
 
 def top_clock(device: torch.device) -> float | None:
-    """Of its multiprocessors, in hertz."""
+    """The highest clock of a GPU's multiprocessors, in hertz."""
     return _ask(lambda: 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(_handle(device), pynvml.NVML_CLOCK_SM))
 
 
 def memory_bandwidth(device: torch.device) -> float | None:
-    """In bytes a second, from two transfers a cycle."""
+    """A GPU's memory bandwidth in bytes a second, from two transfers a cycle."""
 
     def bandwidth(handle: Any) -> float:
         cycles = 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)

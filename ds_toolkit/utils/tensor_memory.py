@@ -28,7 +28,10 @@ class TensorLedger(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would run eagerly for as long as a ledger is open."""
+        """Let compiled code run under a ledger.
+
+        Otherwise `torch.compile` would run eagerly for as long as a ledger is open.
+        """
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,7 +61,7 @@ class TensorLedger(TorchDispatchMode):
         self._first_counted = max(0, len(self._entries) - 1)
 
     def peak_bytes(self, without: Container[int]) -> int:
-        """`without` holds keys from `storages`, of storages that never count."""
+        """The peak so far. `without` holds keys from `storages`, of storages that never count."""
         left_out = {serial for key, serial in list(self._live.items()) if key in without}
         totals = list(accumulate(0 if serial in left_out else size for serial, size in self._entries))
         return max(totals[self._first_counted :], default=0)

@@ -17,11 +17,15 @@ _ANSWER_SECONDS = 60
 
 @dataclass(frozen=True)
 class Gpus:
+    """The driver's version and the GPUs' compute capabilities."""
+
     driver: str
     capabilities: tuple[Capability, ...]
 
 
 class Build(NamedTuple):
+    """A build of torch, with its CUDA version and the architectures that it has code for."""
+
     version: str
     # None for a build for CPUs only.
     cuda: str | None
@@ -60,7 +64,7 @@ def are_hidden() -> bool:
 
 
 def has_kernels(build: Build, capability: Capability) -> bool:
-    """Machine code runs on later cards of its major version only."""
+    """Whether a build runs on a card. Machine code runs on later cards of its major version only."""
     for kind, _, digits in (name.rstrip("af").partition("_") for name in build.architectures):
         built = divmod(int(digits), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
@@ -87,7 +91,10 @@ def suitable_build(gpus: Gpus) -> str | None:
 
 
 def install_commands(name: str) -> list[list[str]]:
-    """For the active environment. uv knows where each build is published."""
+    """The commands that install a suitable torch into the active environment.
+
+    uv knows where each build is published.
+    """
     by_uv = ["uv", "pip", "install", "--reinstall-package", "torch", "--torch-backend", name, f"torch=={NEWEST}"]
     return [["pip", "install", "uv"], by_uv]
 

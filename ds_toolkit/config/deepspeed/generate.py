@@ -12,13 +12,15 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sizing:
+    """The sizes of the model and the device from which bucket sizes follow."""
+
     hidden_size: int
     vocab_size: int
     device_memory: int | None = None
 
     @classmethod
     def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
-        """From a model's config.json, unless it gives its width under no usual name."""
+        """Read the sizes from a model's config.json. None if it gives its width under no usual name."""
         text = model_config.get("text_config") or model_config
         width = next(
             (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
@@ -52,7 +54,10 @@ class Sizing:
 
 
 def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | None = None) -> Config:
-    """What depends on the run, or on a model that is not known yet, is left as "auto"."""
+    """Make a strategy's DeepSpeed config.
+
+    What depends on the run, or on a model that is not known yet, is left as "auto".
+    """
     zero: Config = {"stage": strategy.zero_stage, "overlap_comm": not strategy.has_stages, "contiguous_gradients": True}
     zero["reduce_bucket_size"] = AUTO
     if strategy.shards_parameters:

@@ -18,6 +18,8 @@ _TEXTS = ("device", "nvme_path", "type", "output_path", "job_name", "project", "
 
 @dataclass
 class Findings:
+    """What is wrong with a DeepSpeed file, and what is only worth a notice."""
+
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
@@ -95,7 +97,7 @@ def _with_offload_sections(zero: Config, findings: Findings) -> Config:
 
 
 def _value(key: str, value: Any) -> Any:
-    """Numbers and truth values that were written as text or as Python has them, and floats that stand for integers."""
+    """Convert numbers and truth values written as text or in Python's spelling, and floats that are integers."""
     if isinstance(value, list):
         return [_value(key, each) for each in value]
     if isinstance(value, str) and key not in _TEXTS:

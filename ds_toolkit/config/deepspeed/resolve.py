@@ -13,7 +13,10 @@ _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor
 
 
 def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
-    """Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy."""
+    """Fill in a config for the engine.
+
+    Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy.
+    """
     resolved = {key: value for key, value in config.items() if key not in _TAKEN_OVER}
     zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
     for key in ("offload_optimizer", "offload_param"):

@@ -105,7 +105,10 @@ def _offload(config: Config, path: str, key: str) -> Offload:
 
 
 def merge_into(settings: Settings, config: Config, path: str) -> Settings:
-    """The file's values win over defaults. Against a flag that the user gave, neither wins."""
+    """Merge a DeepSpeed file's values into the settings.
+
+    They win over defaults, and a clash with a given flag is refused.
+    """
     current = settings.as_dict()
     values: dict[str, Any] = {}
     conflicts = []
@@ -132,7 +135,10 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
 
 
 def _optimizer_problems(config: Config) -> Iterator[str]:
-    """The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups."""
+    """What is wrong with the optimizer block.
+
+    The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups.
+    """
     if not config.get("optimizer"):
         return
     kind, options = str(config["optimizer"].get("type")), config["optimizer"].get("params") or {}

@@ -27,7 +27,10 @@ def read_parquet(path: Path) -> Iterator[Record]:
 
 
 def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
-    """A matrix has a row of tokens in each row. A flat array is one text, and is cut into blocks."""
+    """Read rows of tokens from NumPy arrays.
+
+    A matrix has a row of tokens in each row. A flat array is one text, and is cut into blocks.
+    """
     try:
         with ExitStack() as opened:
             arrays: dict[str, IO[bytes]] = {"the array": opened.enter_context(path.open("rb"))}
@@ -52,7 +55,7 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
 
 
 def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
-    """NumPy would unpack a compressed array whole."""
+    """Stream an array's rows. NumPy would unpack a compressed array whole."""
     formats: Any = np.lib.format
     read_header = (
         formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0

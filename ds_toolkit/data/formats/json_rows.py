@@ -51,7 +51,7 @@ def as_record(value: Any, place: str) -> Record:
 
 
 def _may_nest(value: Any) -> bool:
-    """Lists of tokens are long, and are not searched."""
+    """Whether a value may hold further objects. Lists of tokens are long, and are not searched."""
     return isinstance(value, dict) or (isinstance(value, list) and bool(value) and type(value[0]) is not int)
 
 
@@ -68,7 +68,10 @@ def read_json(file: TextFile) -> Iterator[Record]:
 
 
 def _has_a_row_a_line(file: TextFile) -> bool:
-    """Then a broken line costs no other. The first line of an indented object ends in a bracket."""
+    """Whether each line is a row, so that a broken line costs no other.
+
+    The first line of an indented object ends in a bracket.
+    """
     with file.opened() as text:
         start = text.read(_CHUNK)
     if _FILLER.sub("", start, count=1).startswith("["):
@@ -212,7 +215,10 @@ def _is_column_name(name: str) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
-    """Rows that are lists or objects through and through, like a table by its columns."""
+    """Whether an object is one row.
+
+    A row that is lists or objects through and through looks like a table by its columns.
+    """
     for name, member in value.items():
         first = (
             next(iter(member.values() if isinstance(member, dict) else member), None)

@@ -17,6 +17,8 @@ from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
 @dataclass
 class TextFile:
+    """A text file and the way to decode it."""
+
     path: Path
     reading: Reading
 
@@ -30,7 +32,7 @@ class TextFile:
             yield text
 
     def lines(self) -> Iterator[str | None]:
-        """With their ends. None stands for one that is too long, of which little is ever in memory."""
+        """The lines with their ends. None stands for one that is too long, of which little is ever in memory."""
         with self.opened() as text:
             for line in iter(partial(text.readline, MOST_CHARACTERS + 1), ""):
                 if len(line) <= MOST_CHARACTERS:
@@ -42,7 +44,7 @@ class TextFile:
                     line = text.readline(MOST_CHARACTERS)
 
     def unfenced_lines(self) -> Iterator[str | None]:
-        """A code fence around the whole, as from a chat or a README, becomes two empty lines."""
+        """The lines, with a code fence around the whole, as from a chat or a README, as two empty ones."""
         is_fenced, has_begun, held = False, False, list[str]()
         for line in self.lines():
             if not has_begun and (line is None or line.strip()):
@@ -77,7 +79,7 @@ def read_aligned(source: TextFile, target: TextFile | None) -> Iterator[Record]:
 
 
 def require_aligned(source: TextFile, target: TextFile) -> None:
-    """Before any row is used: after a lost line, every later pair is wrong and looks right."""
+    """Refuse files of unequal length up front: after a lost line, every later pair is wrong and looks right."""
     counts = [
         max((number for number, line in enumerate(file.lines(), 1) if line is None or line.strip()), default=0)
         for file in (source, target)

@@ -38,6 +38,8 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A CSV or TSV file with its separator and header."""
+
     file: TextFile
     separator: str
     header_line: int
@@ -49,7 +51,7 @@ class Table:
 
     @classmethod
     def of(cls, file: TextFile, usual_separator: str) -> "Table | None":
-        """None for a file without text."""
+        """Find a file's separator and header. None for a file without text."""
         head = [line or "\n" for line in islice(file.unfenced_lines(), _HEAD_LINES)]
         filled = [at for at, line in enumerate(head) if line.strip(' \t\n,;|"')][:_TITLE_LINES]
         if filled and (stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[filled[0]], re.IGNORECASE)):
@@ -86,7 +88,10 @@ class Table:
             yield line
 
     def has_bare_quotes(self) -> bool:
-        """Many TSV files quote nothing, and a quote in them that was read as an opening one would swallow rows."""
+        """Whether quotes in the file are plain text.
+
+        Many TSV files quote nothing, and a quote in them that was read as an opening one would swallow rows.
+        """
         if self.file.reading.quoting is not None or self.separator != "\t":
             return self.file.reading.quoting is False
         lines = Counter(map(self._kind_of_line, filter(str.strip, self._body())))
@@ -150,7 +155,7 @@ class Table:
         return Record(place, {name: cell for name, cell in zip(self.names, cells, strict=False) if name})
 
     def _overflows(self, cells: list[str]) -> bool:
-        """Into the empty column that a separator at the end of each line makes."""
+        """Whether a row reaches into the empty column that a separator at the end of each line makes."""
         return not self.names[-1] and len(cells) >= len(self.names) and bool(cells[len(self.names) - 1].strip())
 
 
@@ -163,7 +168,10 @@ def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
 
 
 def _is_always_split(lines: list[str], separator: str) -> bool:
-    """Then the header has lost a name. Prose has a comma in some rows, and a space after it."""
+    """Whether every row has an extra cell, so that the header has lost a name.
+
+    Prose has a comma in some rows, and a space after it.
+    """
     rows = _split(lines, separator)
     is_prose = any(f"{separator} " in line for line in lines)
     return len(rows) > 2 and not is_prose and len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1

@@ -24,6 +24,8 @@ _DEFAULTS = {
 
 @dataclass
 class Tally:
+    """The bytes that are held for each purpose, and their peak."""
+
     held: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     total: float = 0.0
     peak: float = 0.0
@@ -45,6 +47,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Setup:
+    """The engine's options that its memory depends on."""
+
     strategy: Strategy
     # The resolved `zero_optimization` block.
     zero: dict[str, Any]
@@ -66,7 +70,10 @@ class Setup:
 
 
 class MemoryModel:
-    """One process, or DDP: whole gradients. DDP's live in its buckets, or beside them if it regroups those."""
+    """The memory of one process, or of DDP, with whole gradients.
+
+    DDP's live in its buckets, or beside them if it regroups those.
+    """
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
         self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
@@ -99,7 +106,7 @@ class MemoryModel:
         pass
 
     def use(self, weight: int, moment: int) -> None:
-        """`moment` counts through one micro-batch's two passes."""
+        """Note that a weight is used. `moment` counts through one micro-batch's two passes."""
 
     def gradient(self, weight: int) -> None:
         if self.has_places:
@@ -116,6 +123,9 @@ class MemoryModel:
         self.update(self.count, max((self.elements[index] for index in self.trained), default=0))
 
     def update(self, elements: float, largest: float) -> None:
-        """Unfused, an optimizer takes a square root beside its state: of all at once on a GPU, else one by one."""
+        """Add what the optimizer's step takes.
+
+        Unfused, an optimizer takes a square root beside its state: of all at once on a GPU, else one by one.
+        """
         if not self.setup.optim.endswith("_fused") and self.setup.optim != "sgd":
             self.tally.briefly("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))

@@ -5,7 +5,10 @@ from ds_toolkit.planner.timeline import Share
 
 
 class Zero12(MemoryModel):
-    """Gradients pass through buckets. A rank then keeps whole those of the parameters that reach into its partition."""
+    """The memory of ZeRO-1 and ZeRO-2.
+
+    Gradients pass through buckets. A rank then keeps whole those of the parameters that reach into its partition.
+    """
 
     def start(self, share: Share) -> float:
         setup, self.partition = self.setup, self.count / self.setup.replicas

@@ -8,7 +8,9 @@ from ds_toolkit.planner.timeline import Moment, Share
 
 
 class Zero3(MemoryModel):
-    """Prefetching runs ahead until `stage3_max_live_parameters` are whole, and each unit goes after its last use.
+    """The memory of ZeRO-3.
+
+    Prefetching runs ahead until `stage3_max_live_parameters` are whole, and each unit goes after its last use.
 
     A unit is a block's weights, or one weight outside the blocks.
     """
@@ -68,7 +70,7 @@ class Zero3(MemoryModel):
         return None if weight is None else self.units.get(weight)
 
     def _sub_group(self) -> float:
-        """The largest. A group is closed by the parameter that fills it."""
+        """The size of the largest sub-group. A group is closed by the parameter that fills it."""
         largest = size = 0.0
         for index in self.trained:
             size = 0 if size >= self.setup.size("sub_group_size") else size
