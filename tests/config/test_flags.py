@@ -38,6 +38,8 @@ def test_a_refused_flag_gives_its_reason(name):
     harmless = REFUSED[name].harmless
     with pytest.raises(UserError, match=re.escape(REFUSED[name].reason)):
         parse(f"--{name}", not harmless if isinstance(harmless, bool) else "something")
+    lines = (ROOT / "docs" / "refused-flags.md").read_text().splitlines()
+    assert any(f"`--{name}`" in line and REFUSED[name].reason in line for line in lines)
     if harmless is not None:
         assert parse(f"--{name}", harmless).given == frozenset()
 
