@@ -27,14 +27,16 @@ demo: install
 	$(BIN)/python train.py --deepspeed ds_configs/zero3.json \
 		--devices $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
-test: install
-	$(BIN)/pytest -m 'not exhaustive'
+# Tests of one process run two at a time. The others start ranks that take both cores, and run one by one.
+test: test-fast
+	$(BIN)/pytest -m 'slow and not exhaustive'
 
 test-all: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 -m 'not slow'
+	$(BIN)/pytest -m slow
 
 test-fast: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -n 2 -m 'not slow and not exhaustive'
 
 lint: install
 	$(BIN)/ruff check .

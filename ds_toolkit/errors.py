@@ -1,6 +1,7 @@
 """The errors that end a command with one message instead of a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -33,6 +34,15 @@ class StoppedError(ToolkitError):
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return type(self), (str(self), self.signal_number)
+
+
+@contextmanager
+def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
+    """Turn a file's error into one message: what failed, the system's reason, and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{failure}: {error.strerror or error}. {remedy}") from None
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

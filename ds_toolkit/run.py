@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 from ds_toolkit.builders.job import build_job, resumed_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
-from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import StoppedError
@@ -20,7 +19,7 @@ from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.dry_run import dry_run
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.startup import add_reports, explaining_out_of_memory, open_trainer
+from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.utils.files import write_json
 
 
@@ -29,7 +28,7 @@ def run(context: RunContext) -> dict[str, Any]:
     settings, world, screen = context.settings, context.world, context.screen
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
-    with explaining_out_of_memory(world), ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
@@ -38,11 +37,8 @@ def run(context: RunContext) -> dict[str, Any]:
         job = build_job(settings, context.strategy, world)
         if job.train is not None:
             job = resumed_job(job, checkpoint, context.ds_template)
-        built, forecast = open_trainer(context, job, cleanup, predicts=True)
-        trainer = built.trainer
-        with trainer.whole_network():
-            facts = overview.header(trainer.job, trainer.network, built.table)
-        screen.facts(facts | ({"output": str(folder)} if writes_files else {}))
+        trainer, forecast = open_trainer(context, job, cleanup, predicts=True)
+        screen.facts(overview.header(trainer) | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars():
             samples = _train(trainer, folder, screen, cleanup) if job.train is not None else {}
@@ -50,7 +46,9 @@ def run(context: RunContext) -> dict[str, Any]:
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
         if world.is_main:
-            _report(trainer, built.ds_config, forecast, ranks, scores, samples, screen)
+            facts = _report(trainer, forecast, ranks, scores)
+            screen.say()
+            screen.facts(facts | samples)
         # A launcher may end the first rank's writing if the others leave early.
         world.barrier()
     return scores
@@ -89,11 +87,8 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
     if job.validation is not None and job.settings.do_eval:
         last = records.evaluation_entries(trainer.state.log_history)[-1:]
         is_current = last and last[0]["step"] == trainer.state.global_step and not trainer.args.load_best_model_at_end
-        scores = (
-            {key: value for key, value in last[0].items() if key.startswith("eval_")}
-            if is_current
-            else trainer.evaluate()
-        )
+        scores = last[0] if is_current else trainer.evaluate()
+        scores = {key: value for key, value in scores.items() if key.startswith("eval_")}
     if job.test is not None:
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
@@ -104,14 +99,9 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
 
 
 def _report(
-    trainer: StepTrainer,
-    ds_config: Config | None,
-    forecast: Forecast | None,
-    ranks: list[dict[str, int]],
-    scores: dict[str, float],
-    samples: dict[str, str],
-    screen: Screen,
-) -> None:
+    trainer: StepTrainer, forecast: Forecast | None, ranks: list[dict[str, int]], scores: dict[str, float]
+) -> dict[str, str]:
+    """Write the run's records, and return its summary."""
     job, history = trainer.job, trainer.state.log_history
     folder = Path(str(job.settings.output_dir))
     if scores:
@@ -125,13 +115,10 @@ def _report(
         title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
-        write_json(folder / output_folder.RUN, records.run_record(trainer, ds_config, ranks) | {"plan": plan})
+        write_json(folder / output_folder.RUN, records.run_record(trainer, ranks) | {"plan": plan})
         (folder / resume.LAUNCHES).unlink(missing_ok=True)
         summary = overview.summary(history, trainer.meter, ranks, job.task.score_names)
-        facts = (
-            summary | {label: text for label, text in facts.items() if label not in summary} | {"saved": str(folder)}
-        )
+        facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
     if job.test is not None:
         facts["predictions"] = str(folder / output_folder.PREDICTIONS)
-    screen.say()
-    screen.facts(facts | samples)
+    return facts

@@ -1,6 +1,5 @@
 """From a job to a trainer that is ready to run, shared by every entry point."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,42 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ds_toolkit.builders.job import build_job
 from ds_toolkit.builders.rank import RunContext
-from ds_toolkit.builders.trainer import BuiltTrainer, build_trainer
+from ds_toolkit.builders.trainer import build_trainer
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.planner.forecast import Forecast, resolve_strategy
 from ds_toolkit.report.progress import ProgressReport
 from ds_toolkit.report.records import MetricsFile
 from ds_toolkit.report.samples import SampleReport
 from ds_toolkit.report.screen import Screen
 
-# From the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
-_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
-_TRAIN_IN_LESS = (
-    "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
-    "lower --per_device_train_batch_size and keep --global_batch_size; neither changes the result."
-)
-
 
 def open_trainer(
     context: RunContext, job: Job, cleanup: ExitStack, predicts: bool = False, **options: Any
-) -> tuple[BuiltTrainer, Forecast | None]:
+) -> tuple[StepTrainer, Forecast | None]:
     """Resolve the strategy and build the trainer. Without training rows, its engine is started for inference.
 
     With `predicts`, the planner runs even where it has no strategy to choose. `options` go to `build_trainer`.
     """
     job, ds_template, forecast = resolve_strategy(job, context.ds_template, predicts=predicts)
-    built = build_trainer(job, ds_template, context.screen, cleanup, **options)
+    trainer = build_trainer(job, ds_template, context.screen, cleanup, **options)
     if job.train is None:
-        built.trainer.start_without_training()
-    return built, forecast
+        trainer.start_without_training()
+    return trainer, forecast
 
 
 @contextmanager
@@ -53,11 +41,11 @@ def temporary_trainer(
     choose_rows: Callable[[Rows], Rows] | None = None,
 ) -> Iterator[StepTrainer]:
     """The trainer that a run would use, for taking measurements. It leaves no file behind."""
-    with explaining_out_of_memory(context.world), ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = build_job(settings, context.strategy, context.world)
         job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
-        yield open_trainer(context, job, cleanup, trainer_class=trainer_class)[0].trainer
+        yield open_trainer(context, job, cleanup, trainer_class=trainer_class)[0]
         context.world.barrier()
 
 
@@ -68,14 +56,3 @@ def add_reports(trainer: StepTrainer, screen: Screen, folder: Path | None) -> No
         if folder:
             trainer.add_callback(MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-
-
-@contextmanager
-def explaining_out_of_memory(world: World, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
-    """Turn any allocator's failure into one message with advice."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error))):
-            raise
-        raise OutOfMemoryError(f"Rank {world.rank} ran out of memory. {advice}") from error

@@ -45,12 +45,12 @@ class Ranking(TextTask):
         (better, is_cut), (worse, is_other_cut) = (self.tokenise(self.max_length, text=text) for text in example.texts)
         return _row(better["input_ids"], worse["input_ids"], is_cut or is_other_cut)
 
-    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
-        return self.collate([_row(self.probe_tokens(source, seed=0), self.probe_tokens(source, seed=1))] * rows)
+    def probe_row(self, length: int) -> Row:
+        return _row(self.probe_tokens(length, seed=0), self.probe_tokens(length, seed=1))
 
     def collate(self, rows: list[Row]) -> Batch:
         # A rank without rows still runs a pass, which adds nothing to the loss.
-        fed = rows or [_row(self.probe_tokens(2, seed=0), self.probe_tokens(2, seed=1))]
+        fed = rows or [self.probe_row(2)]
         texts = [part for row in fed for part in _texts(row)]
         return {"inputs": self.padded_inputs(texts), "rows": len(rows)}
 

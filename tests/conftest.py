@@ -7,6 +7,9 @@ import pytest
 # Before `datasets` is imported, here or in a rank. Tests start with a cold cache and leave the user's alone.
 _DATASETS_CACHE = tempfile.TemporaryDirectory(prefix="ds_toolkit-tests-")
 os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Tiny models gain nothing from threads, and two workers' threads would spin against each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):

@@ -111,13 +111,12 @@ class Model:
         if validation_data is not None:
             splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
         rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else 5e-5)
+        rows = self._flags.get("global_batch_size", _DEFAULT_BATCH_SIZE)
         values = {
             "num_train_epochs": epochs,
             "max_steps": max_steps or -1,
             "learning_rate": rate if learning_rate is None else learning_rate,
-            "global_batch_size": self._flags.get("global_batch_size", _DEFAULT_BATCH_SIZE)
-            if batch_size is None
-            else batch_size,
+            "global_batch_size": rows if batch_size is None else batch_size,
             "train_sampling_strategy": "random" if shuffle else "sequential",
             "eval_strategy": "no" if validation_data is None else "steps" if "eval_steps" in self._flags else "epoch",
         }
@@ -205,27 +204,21 @@ class Model:
         return pool
 
     def _settings(self, training: dict[str, Any] | None) -> Settings:
+        saves = "steps" if "save_steps" in self._flags else "epoch"
         usual: dict[str, Any] = {
             "lr_scheduler_type": "constant_with_warmup",
             "model_name_or_path": type(self.model).__name__,
+            "logging_strategy": "steps" if "logging_steps" in self._flags else "epoch",
+            "save_strategy": saves if "output_dir" in self._flags else "no",
         }
-        usual["logging_strategy"] = "steps" if "logging_steps" in self._flags else "epoch"
-        usual["save_strategy"] = (
-            "no" if "output_dir" not in self._flags else "steps" if "save_steps" in self._flags else "epoch"
-        )
         if self._bundle.loss:
             usual |= {"max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
         flags = self._flags | (training or {}) | {"do_train": training is not None}
-        if flags.get("strategy", "auto") == "auto" and not flags.keys() & {
-            "deepspeed",
-            "pipeline_stages",
-            "device_map",
-        }:
+        implies_strategy = flags.keys() & {"deepspeed", "pipeline_stages", "device_map"}
+        if flags.get("strategy", "auto") == "auto" and not implies_strategy:
             flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
-            flags = {
-                name: flags[name] for name in flags if name not in ("resume_from_checkpoint", "load_best_model_at_end")
-            }
+            flags = {name: flags[name] for name in flags.keys() - {"resume_from_checkpoint", "load_best_model_at_end"}}
         elif self._has_trained:
             # The folder holds this model's own earlier steps, which a new optimizer does not go on from.
             flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}

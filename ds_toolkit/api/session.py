@@ -22,11 +22,11 @@ from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
-from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, turn_off_layerdrop
 from ds_toolkit.models.heads import Head, head_of
+from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.startup import add_reports, explaining_out_of_memory, open_trainer
+from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.registry import task_class
@@ -43,7 +43,7 @@ class Session:
         """Build the trainer. `data` has the first call's rows, which decide the task. The network is consumed."""
         self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
         settings = context.settings
-        with explaining_out_of_memory(self.world), ExitStack() as cleanup:
+        with ExitStack() as cleanup:
             writes_files = bool(settings.output_dir and settings.do_train)
             if not writes_files:
                 scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -51,7 +51,7 @@ class Session:
             folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
             build = self._module_job if bundle.loss else self._text_job
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
-            self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0].trainer
+            self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
             add_reports(self.trainer, self.screen, folder if writes_files else None)
             self.cleanup = cleanup.pop_all()
 
@@ -87,10 +87,8 @@ class Session:
         vars(base.config).update({name: getattr(job.source.config, name, None) for name in _SETTLED})
         if recipe := job.source.sentence:
             torch.manual_seed(settings.seed)
-            if bundle.layers:
-                sentence.attach(base, sentence.SentenceHead(recipe, list(bundle.layers)))
-            else:
-                sentence.attach(base, sentence.SentenceHead.load(recipe, base.config, None))
+            own = SentenceHead(recipe, list(bundle.layers)) if bundle.layers else None
+            attach(base, own or SentenceHead.load(recipe, base.config, None))
         return job
 
     def configs(self) -> dict[str, Any]:
@@ -125,7 +123,7 @@ class Session:
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
         is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
-        with explaining_out_of_memory(self.world), self.screen.showing_bars(), deferring:
+        with self.screen.showing_bars(), deferring:
             try:
                 trainer.train()
             except StoppedError:
@@ -164,12 +162,12 @@ class Session:
 
     def evaluate(self, content: Data) -> dict[str, float]:
         rows = self._rows(content, "validation")
-        with explaining_out_of_memory(self.world), self.screen.showing_bars():
+        with self.screen.showing_bars():
             return self.trainer.assess(rows, bool(self.trainer.job.settings.predict_with_generate))[0]
 
     def predict(self, content: Data) -> Any:
         rows, task = self._rows(content, "test"), self.trainer.job.task
-        with explaining_out_of_memory(self.world), self.screen.showing_bars(), self.trainer.inferring():
+        with self.screen.showing_bars(), self.trainer.inferring():
             predictions = self.trainer.evaluator.predictions(rows)
         if isinstance(task, ModuleTask):
             return stacked(predictions)

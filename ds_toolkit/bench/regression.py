@@ -11,14 +11,8 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import open_text, require_file
 
 # By how much each may grow. The peak alone is not exact: when a buffer is released depends on other threads.
-_COSTS = {
-    "peak_bytes": 0.05,
-    "parameter_bytes": 0.01,
-    "optimizer_bytes": 0.01,
-    "host_bytes": 0.01,
-    "sent_bytes_per_step": 0.01,
-    "collectives_per_step": 0.01,
-}
+_EXACT_COSTS = ("parameter_bytes", "optimizer_bytes", "host_bytes", "sent_bytes_per_step", "collectives_per_step")
+_COSTS = {"peak_bytes": 0.05} | dict.fromkeys(_EXACT_COSTS, 0.01)
 _PADDING_MARGIN = 0.005
 _BATCH_MARGIN = 0.1
 _LEAST_SPEED_MARGIN = 0.1

@@ -1,10 +1,10 @@
 """What a benchmark compares: workloads x strategies x device counts. None of this imports torch."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.facts import Fact, flag, flags_of, require_in_range
 from ds_toolkit.config.settings import flags_with
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError, suggestion
@@ -41,10 +41,6 @@ class Cell:
         return f"{self.workload}: {self.strategy} x{self.devices}"
 
 
-def _option(default: int, text: str, at_least: int) -> Any:
-    return field(default=default, metadata={"help": text, "at_least": at_least})
-
-
 @dataclass(frozen=True)
 class Suite:
     """The workloads, strategies and device counts to compare, and how long to measure each."""
@@ -54,11 +50,11 @@ class Suite:
     strategies: list[str]
     devices: list[int]
     on_gpus: bool
-    repeats: int = _option(3, "fresh runs of each cell", 1)
-    steps: int = _option(4, "timed steps in each run", 1)
-    eval_rows: int = _option(8, "rows to generate for, with 1 and with 4 beams; 0 for none", 0)
-    max_batch_size: int = _option(1024, "search for the largest batch that fits up to this; 0 for no search", 0)
-    timeout: int = _option(900, "seconds that one run may take", 1)
+    repeats: int = flag(3, "fresh runs of each cell", at_least=1)
+    steps: int = flag(4, "timed steps in each run", at_least=1)
+    eval_rows: int = flag(8, "rows to generate for, with 1 and with 4 beams; 0 for none", at_least=0)
+    max_batch_size: int = flag(1024, "search for the largest batch that fits up to this; 0 for no search", at_least=0)
+    timeout: int = flag(900, "seconds that one run may take", at_least=1)
 
     def cells(self) -> list[Cell]:
         """List the cells to run. Every workload also runs on one device, which the other cells are held against."""
@@ -108,9 +104,7 @@ def make_suite(
             )
     if DATA_PARALLEL in strategies and not gpus:
         raise UserError(f"{DATA_PARALLEL} needs GPUs. Drop it from --strategies.")
-    for name, value in options.items():
-        if value < (least := OPTIONS[name]["at_least"]):
-            raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
+    require_in_range(options, OPTIONS)
     usual = [name for name in _USUAL if gpus or name != DATA_PARALLEL]
     complete = {name: _with_global_batch(_checked(flags), devices[-1]) for name, flags in workloads.items()}
     return Suite(complete, list(dict.fromkeys(strategies)) or usual, devices, gpus > 0, **options)
@@ -133,7 +127,7 @@ def _with_global_batch(flags: Flags, devices: int) -> Flags:
     return {name: flags[name] for name in flags if name != "gradient_accumulation_steps"} | {"global_batch_size": rows}
 
 
-OPTIONS = {name: option.metadata for name, option in Suite.__dataclass_fields__.items() if option.metadata}
+OPTIONS = flags_of(Suite)
 
 
 def as_record(suite: Suite) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain, count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +97,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
         passes = 2 if settings.lora_rank or job.source.adapter else 3
         flops = passes * forward_flops(meta_model, sizes, job.train.column("items"))
-        order = chain.from_iterable(replace(job.step_order(), epoch=epoch) for epoch in count())
-        timed = list(islice(order, WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
+        timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
             "architecture": job.source.config.model_type,
             "generates": job.task.generates,
@@ -191,12 +190,8 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     # The first step is there to make the optimizer's state, which the shortest rows do as well.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
     about_data = ("data_dir", "dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
-    replaced = (*about_data, "max_train_samples") if workload["generates"] else ()
-    flags = {
-        name: value
-        for name, value in suite.flags(cell).items()
-        if name not in (*replaced, "gradient_accumulation_steps")
-    }
+    replaced = ("gradient_accumulation_steps", *(*about_data, "max_train_samples") * workload["generates"])
+    flags = {name: value for name, value in suite.flags(cell).items() if name not in replaced}
     if workload["generates"]:
         flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
     flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}

@@ -26,6 +26,7 @@ from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tasks.text_metrics import require_metrics
 from ds_toolkit.utils import hardware
+from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -142,10 +143,6 @@ def _check_best_metric(settings: Settings, task: TextTask) -> None:
         raise UserError("--save_strategy best needs --metric_for_best_model and --eval_strategy. Add them.")
 
 
-def _some(places: list[str]) -> str:
-    return "; ".join(places[:3]) + "; ..." * (len(places) > 3)
-
-
 def note_skipped(rows: Rows) -> None:
     if count := rows.skipped.count:
         first = "".join(f"\n  {problem}." for problem in rows.skipped.problems)
@@ -174,9 +171,8 @@ def load_split(source: Source, split: str, task: TextTask) -> Rows:
     rows = load_rows(source, recognise, task.encode, task.identity(), limit=limit, workers=workers)
     note_skipped(rows)
     if split == "train" and (blank := rows.places_of_blank_answers()):
-        logger.info(
-            f"An empty answer is learnt from {words.counted(len(blank), 'row')} of {source.name} ({_some(blank)})."
-        )
+        places = first_few(blank, 3, "; ")
+        logger.info(f"An empty answer is learnt from {words.counted(len(blank), 'row')} of {source.name} ({places}).")
     is_generated = split == "test" or (split == "validation" and settings.predict_with_generate)
     if is_generated and isinstance(task, LanguageModelTask):
         if any(reference is not None for reference in rows.values("reference")):
@@ -191,7 +187,7 @@ def load_split(source: Source, split: str, task: TextTask) -> Rows:
         cause, remedy = f"truncation to {task.max_length} tokens cuts off the whole answer", "Raise --max_length."
     if not has_items.any():
         raise UserError(f"No row of {source.name} has anything left to learn: {cause}. {remedy}")
-    places = _some(rows.table[empty[:4].tolist()]["place"])
+    places = first_few(rows.table[empty[:4].tolist()]["place"], 3, "; ")
     effect = "Leaving out" if split == "train" else "The validation loss passes over"
     logger.info(
         f"{effect} {words.counted(len(empty), 'row')} of {source.name} with nothing left to learn ({places}): "

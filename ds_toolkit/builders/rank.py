@@ -1,5 +1,6 @@
 """The start-up of a rank, shared by every entry point. Importing this does not import torch."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +11,19 @@ from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed import launch
+from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.utils import notices
 
 if TYPE_CHECKING:
     from ds_toolkit.distributed.world import World
+
+# From Python and torch, from the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
+_OUT_OF_MEMORY = re.compile("MemoryError|can't allocate memory|out of memory|ALLOC_FAILED")
+_TRAIN_IN_LESS = (
+    "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
+    "lower --per_device_train_batch_size and keep --global_batch_size; neither changes the result."
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +41,24 @@ class RunContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Show notices and watch the other ranks. After an error the watchdog runs on, for `launch.fail` to use."""
-        with notices.shown(self.screen.notice):
+        """Show notices, explain a lack of memory, and watch the other ranks.
+
+        After an error the watchdog runs on, for `launch.fail` to use.
+        """
+        with notices.shown(self.screen.notice), self.explaining_out_of_memory():
             launch.start_watchdog(self.world, self.settings.ddp_timeout, self.report_hang)
             yield
             launch.stop_watchdog()
+
+    @contextmanager
+    def explaining_out_of_memory(self, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
+        """Turn any allocator's failure into one message with advice."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+                raise
+            raise OutOfMemoryError(f"Rank {self.world.rank} ran out of memory. {advice}") from error
 
 
 @contextmanager

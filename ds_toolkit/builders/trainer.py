@@ -2,8 +2,10 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.config.deepspeed.generate import Config, Sizing
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
-from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
@@ -29,16 +30,6 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.utils import hardware
 
 
-@dataclass(frozen=True)
-class BuiltTrainer:
-    """A trainer, with the DeepSpeed config and the placement that it was built from."""
-
-    trainer: StepTrainer
-    ds_config: Config | None
-    # What lives where, for a model in stages.
-    table: str | None
-
-
 def build_trainer(
     job: Job,
     ds_template: Config,
@@ -46,7 +37,7 @@ def build_trainer(
     cleanup: ExitStack,
     trainer_class: type[StepTrainer] = StepTrainer,
     model: Any = None,
-) -> BuiltTrainer:
+) -> StepTrainer:
     """Load the model and build the job's trainer.
 
     What goes on `cleanup` must outlive the training. A given `model` is used in place of the job's, and is consumed.
@@ -61,9 +52,7 @@ def build_trainer(
         source = job.source
         if model is None and source.weights is None:
             # Before the arguments exist, since they turn on sharded construction.
-            weights = world.on_each_machine(lambda: write_random_weights(job.source, settings))
-            loaded.callback(shutil.rmtree, weights, ignore_errors=True)
-            source = replace(source, weights=weights)
+            source = replace(source, weights=_written(job, loaded, partial(write_random_weights, source, settings)))
         elif model is None and is_checkpoint(name := str(source.adapter or source.weights)):
             unpacked = _unpacked(job, name, loaded)
             source = replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
@@ -71,33 +60,22 @@ def build_trainer(
         block = ds_template.get("scheduler")
         scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
         compile_ops(strategy, settings, world)
-        absent = []
-        if placement and not strategy.is_in_process:
-            absent = [
-                b.path
-                for b, at in zip(placement.anatomy.blocks, placement.devices, strict=True)
-                if at != job.dims.stage
-            ]
+        absent = placement.blocks_outside(job.dims.stage) if placement and not strategy.is_in_process else []
         if model is None:
-            options: dict[str, Any] = {"engine_keeps_masters": strategy.uses_deepspeed, "absent_blocks": absent}
-            model = build_model(source, settings, **options)
+            model = build_model(source, settings, engine_keeps_masters=strategy.uses_deepspeed, absent_blocks=absent)
         else:
             _upcast_trained_weights(model, job)
         world.barrier()
 
-    table = None
     if placement and strategy.is_in_process:
         allow_ddp_over_several_devices()
         place(model, placement, job.devices)
-        table = placement.table([str(device) for device in job.devices], copies_tied_weights=False)
     elif placement:
         # Imported here, since it imports DeepSpeed.
         from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
 
         trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
-        table = placement.table([f"stage {index}" for index in range(strategy.group_size)], copies_tied_weights=True)
-    evaluator = Evaluator(job, screen.track)
-    return BuiltTrainer(trainer_class(model, arguments, job, evaluator, scheduler), ds_config, table)
+    return trainer_class(model, arguments, replace(job, ds_config=ds_config), screen.track, scheduler)
 
 
 def _upcast_trained_weights(model: nn.Module, job: Job) -> None:
@@ -115,14 +93,20 @@ def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:
         raise UserError(
             f"An adapter must find its base again, and {name} is a checkpoint. `ds-toolkit export` it first."
         )
+    trusted = job.settings.trust_remote_code
+    return _written(job, cleanup, lambda folder: unpack_checkpoint(name, folder, trusted, torch.float32))
 
-    def unpack() -> str:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ds_toolkit-checkpoint-")))
-        with writing("the checkpoint's model", folder):
-            unpack_checkpoint(name, folder, job.settings.trust_remote_code, torch.float32)
+
+def _written(job: Job, cleanup: ExitStack, write: Callable[[Path], None]) -> str:
+    """A temporary folder with a model in it, which each machine's first rank writes."""
+
+    def fill() -> str:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ds_toolkit-model-")))
+        with writing("the model to train", folder):
+            write(folder)
         return str(folder)
 
-    return job.world.on_each_machine(unpack)
+    return job.world.on_each_machine(fill)
 
 
 def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:

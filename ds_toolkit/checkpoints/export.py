@@ -14,11 +14,12 @@ from transformers import AutoConfig
 
 from ds_toolkit.checkpoints.folders import open_whole
 from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
+from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
 from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.models.build import DTYPES, build_model, is_adapter, token_parameters
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import loading, open_model
@@ -29,20 +30,18 @@ def export(name: str, output_dir: Path, precision: str | None, trust_remote_code
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
     dtype = DTYPES[precision] if precision else None
-    try:
-        with staging(partial_path(output_dir.resolve())) as staged:
-            if not is_checkpoint(name):
-                _export_model(name, staged, dtype, trust_remote_code)
-            elif (Path(name) / ADAPTER_CONFIG).exists():
-                with tempfile.TemporaryDirectory() as adapter:
-                    unpack_checkpoint(name, Path(adapter), trust_remote_code)
-                    _export_model(adapter, staged, dtype, trust_remote_code)
-            else:
-                unpack_checkpoint(name, staged, trust_remote_code, dtype)
-            sync(*staged.rglob("*"), staged)
-            staged.replace(output_dir.resolve())
-    except OSError as error:
-        raise UserError(f"Cannot write {output_dir}: {error.strerror}. Choose another --output_dir.") from error
+    folder = output_dir.resolve()
+    with explaining_os_errors(f"Cannot write {output_dir}", CHOOSE_ANOTHER), staging(partial_path(folder)) as staged:
+        if not is_checkpoint(name):
+            _export_model(name, staged, dtype, trust_remote_code)
+        elif (Path(name) / ADAPTER_CONFIG).exists():
+            with tempfile.TemporaryDirectory() as adapter:
+                unpack_checkpoint(name, Path(adapter), trust_remote_code)
+                _export_model(adapter, staged, dtype, trust_remote_code)
+        else:
+            unpack_checkpoint(name, staged, trust_remote_code, dtype)
+        sync(*staged.rglob("*"), staged)
+        staged.replace(folder)
 
 
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:

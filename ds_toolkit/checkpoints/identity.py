@@ -52,13 +52,9 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
             f"{checkpoint.path} holds weights only, as --save_only_model writes them. To train on with a new "
             "optimizer, give it as --model_name_or_path."
         )
-    changes = {
-        key: "the training rows or their tokens differ"
-        if key == "rows"
-        else f"{key} was {before}, and is {identity[key]}"
-        for key, before in checkpoint.state["run"].items()
-        if before != identity[key]
-    }
+    changed = {key: before for key, before in checkpoint.state["run"].items() if before != identity[key]}
+    changes = {key: f"{key} was {before}, and is {identity[key]}" for key, before in changed.items()}
+    changes |= {"rows": "the training rows or their tokens differ"} if "rows" in changes else {}
     remedy = "Restore that, or add --allow_changes to go on as another run."
     if changes.keys() & set(flags_with(Fact.FIXED)):
         remedy, is_allowed = "Restore that, or start a new run with the checkpoint as --model_name_or_path.", False

@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, explaining_os_errors
 
 RUNS = Path("runs")
 CHOOSE_ANOTHER = "Choose another --output_dir."
@@ -47,13 +47,9 @@ def new_folder(label: str) -> Path:
     """The first free runs/LABEL-N."""
     for number in count(1):
         folder = RUNS / f"{label}-{number}"
-        try:
+        with explaining_os_errors(f"Cannot create {folder}", "Name an --output_dir."), suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UserError(f"Cannot create {folder}: {error.strerror}. Choose a folder with --output_dir.") from None
-        break
+            break
     return folder
 
 
@@ -63,10 +59,8 @@ def require_room(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
     if taken:
         raise UserError(f"{folder} already holds a run or a model ({taken[0]}), which stays untouched. {remedy}")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
+    with explaining_os_errors(f"Cannot write to {folder}", CHOOSE_ANOTHER):
         tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -84,23 +78,24 @@ def held(folder: Path) -> Iterator[None]:
     with ExitStack() as undo:
         for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
             undo.callback(remove_if_empty, missing)
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            undo.enter_context(FileLock(folder / ".lock", timeout=_LOCK_SECONDS))
-        except Timeout:
-            raise UserError(
-                f"Another run is writing to {folder}. Wait for it, or choose another --output_dir. If none is, this "
-                f"filesystem does not release a killed run's lock: delete {folder / '.lock'}."
-            ) from None
-        except OSError as error:
-            raise UserError(f"Cannot lock {folder}: {error.strerror}. {CHOOSE_ANOTHER}") from None
+        undo.enter_context(locked(folder, folder, "--output_dir"))
         undo.callback((folder / ".lock").unlink, missing_ok=True)
         yield
 
 
+def locked(folder: Path, written: Path, flag: str) -> AbstractContextManager[object]:
+    """Lock the folder in which a run makes `written`, which this flag names."""
+    with explaining_os_errors(f"Cannot lock {folder}", f"Choose another {flag}."):
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout):
+            return FileLock(folder / ".lock").acquire(_LOCK_SECONDS)
+    raise UserError(
+        f"Another run is writing to {written}. Wait for it, or choose another {flag}. If none is, this filesystem does "
+        f"not release a killed run's lock: delete {folder / '.lock'}."
+    )
+
+
 def swap_folder(parent: Path) -> str:
-    try:
+    with explaining_os_errors(f"Cannot write to {parent}", "Choose a folder with --nvme_path."):
         parent.mkdir(parents=True, exist_ok=True)
         return tempfile.mkdtemp(prefix="nvme-swap-", dir=parent)
-    except OSError as error:
-        raise UserError(f"Cannot write to {parent}: {error.strerror}. Choose a folder with --nvme_path.") from None

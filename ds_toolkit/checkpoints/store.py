@@ -15,7 +15,7 @@ from torch import Tensor
 from ds_toolkit.checkpoints.pieces import PieceReader, Window
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, sync
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import ToolkitError, UserError, first_line
+from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors, first_line
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"
@@ -82,11 +82,9 @@ class Checkpoint:
 
     def damage(self, share: slice = slice(0)) -> str | None:
         """What is wrong, if anything. Sizes are always checked, and checksums for this share of the files."""
-        try:
+        # A failure to read may pass, and is no reason to give the checkpoint up.
+        with explaining_os_errors(f"Cannot read {self.path}", "Check its disk and permissions."):
             return self._damage(share)
-        except OSError as error:
-            # This may pass, and is no reason to give the checkpoint up.
-            raise UserError(f"Cannot read {self.path}: {error.strerror}. Check its disk and permissions.") from None
 
     def _damage(self, share: slice) -> str | None:
         try:

@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ds_toolkit.utils.files import checksum
+
 _CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -74,12 +76,7 @@ def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable
 
 
 def fingerprint(path: Path) -> dict[str, int | str]:
-    digest, size = xxhash.xxh3_128(), 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-            size += len(chunk)
-    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+    return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 
 def sync(*paths: Path) -> None:

@@ -38,7 +38,7 @@ def _parser() -> Parser:
     parser.add_argument("--strategies", "--strategy", nargs="+", metavar="NAME", help="names or DeepSpeed .json files")
     parser.add_argument("--devices", nargs="+", metavar="N", help="counts (default: all GPUs, or 2 CPU ranks)")
     for name, option in OPTIONS.items():
-        parser.add_argument(f"--{name}", metavar="N", help=f"{option['help']} (default: {getattr(Suite, name)})")
+        parser.add_argument(f"--{name}", metavar="N", help=f"{option.metadata['help']} (default: {option.default})")
     parser.add_argument("--output_dir", help="default: a new runs/benchmark-N, or an interrupted one")
     parser.add_argument("--baseline", metavar="FILE", help="an earlier results.json; a regression gives status 1")
     parser.add_argument("--no_timing_gate", action="store_true", help="compare everything with it but speed")

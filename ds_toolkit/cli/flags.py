@@ -10,9 +10,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
-from ds_toolkit.config.groups import GROUPS
+from ds_toolkit.config.groups import AllGroups
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
-from ds_toolkit.config.parsing import TYPES, known_settings, plain_type, typed_values
+from ds_toolkit.config.parsing import TYPES, UniqueKeyLoader, known_settings, plain_type, typed_values
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError, first_line, suggestion
@@ -56,7 +56,8 @@ def settings_parser(command: str, description: str) -> Parser:
 
 def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
     sections: dict[str, Any] = {}
-    for title, group in GROUPS.items() if shows_help else ():
+    for group in reversed(AllGroups.__bases__) if shows_help else ():
+        title = group.__name__.removesuffix("Settings").lower()
         sections |= dict.fromkeys(group.__annotations__, parser.add_argument_group(title))
     for name in (name for name in (*TYPES, *REFUSED, *LEGACY_FLAGS) if name not in without):
         add_flag(parser, sections.get(name, parser), name, TYPES.get(name), FLAGS[name] if name in sections else None)
@@ -95,19 +96,13 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     return Settings.of(typed_values(overridden) | typed_values(flags))
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(UniqueKeyLoader):
     """A YAML loader that leaves scalars as text, since YAML would read `no`, `007` and `1e-4` by its own rules."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
         start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is set twice")
-        return super().construct_mapping(node, deep)
 
 
 def read_mapping(path: str) -> dict[str, Any]:

@@ -40,10 +40,8 @@ class LibraryState:
             owner._shared_state.update(kept)
             kept.clear()
             kept.update(current)
-        self._deepspeed, deepspeed._hf_deepspeed_config_weak_ref = (
-            deepspeed._hf_deepspeed_config_weak_ref,
-            self._deepspeed,
-        )
+        config = deepspeed._hf_deepspeed_config_weak_ref
+        deepspeed._hf_deepspeed_config_weak_ref, self._deepspeed = self._deepspeed, config
         variables = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
         os.environ.update(self._variables)
         self._variables = variables

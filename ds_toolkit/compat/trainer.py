@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -45,6 +46,7 @@ class OpenTrainer(Trainer):
 
     # Whether an earlier `train` has made the engine and the optimizer.
     engine_initialized = False
+    checkpointer: Any
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         self.engine_initialized = self.optimizer is not None
@@ -73,12 +75,6 @@ class OpenTrainer(Trainer):
         """Fill in `state`, and return the epoch and its step at which to start."""
         raise NotImplementedError
 
-    def save_checkpoint(self) -> None:
-        raise NotImplementedError
-
-    def load_best_checkpoint(self) -> None:
-        raise NotImplementedError
-
     def note_grad_norm(self, norm: Any) -> None:
         raise NotImplementedError
 
@@ -104,7 +100,7 @@ class OpenTrainer(Trainer):
         """Load nothing, since each step seeds itself."""
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.save_checkpoint()
+        self.checkpointer.save(with_optimizer=not self.args.save_only_model)
 
     def _determine_best_metric(self, *arguments: Any, **options: Any) -> bool:
         is_best = super()._determine_best_metric(*arguments, **options)
@@ -118,7 +114,7 @@ class OpenTrainer(Trainer):
         self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, 0, None, 0.0)
 
     def _load_best_model(self) -> None:
-        self.load_best_checkpoint()
+        self.checkpointer.load_weights(Path(str(self.state.best_model_checkpoint)))
 
     def _get_grad_norm(self, *arguments: Any, **options: Any) -> Any:
         norm = super()._get_grad_norm(*arguments, **options)  # type: ignore[no-untyped-call]

@@ -1,8 +1,12 @@
 """Declaring a flag together with the facts that other modules need to know about it."""
 
 import enum
-from dataclasses import field
+import math
+from collections.abc import Mapping
+from dataclasses import Field, field, fields
 from typing import Any
+
+from ds_toolkit.errors import UserError
 
 
 class Fact(enum.Flag):
@@ -42,3 +46,17 @@ def flag(
     """A dataclass field that is a flag. `needs` names another flag, without which this one would do nothing."""
     details = {"help": text, "facts": facts, "at_least": at_least, "below": below, "needs": needs}
     return field(default=default, metadata=details)
+
+
+def flags_of(group: Any) -> dict[str, Field[Any]]:
+    """The fields of a dataclass that are flags, by name."""
+    return {each.name: each for each in fields(group) if each.metadata}
+
+
+def require_in_range(values: Mapping[str, Any], flags: Mapping[str, Field[Any]]) -> None:
+    for name, value in values.items():
+        least, bound = flags[name].metadata["at_least"], flags[name].metadata["below"]
+        if least is not None and value is not None and not least <= value < math.inf:
+            raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
+        if bound is not None and value is not None and value >= bound:
+            raise UserError(f"--{name} is {value}. Give a number below {bound}.")

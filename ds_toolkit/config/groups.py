@@ -148,11 +148,7 @@ class EvaluationSettings:
     sample_every: int | None = flag(None, "and every N steps (default prompt: the first row's)", FULL_RUN, at_least=1)
 
 
-GROUPS = {
-    "model": ModelSettings,
-    "data": DataSettings,
-    "labels": LabelSettings,
-    "devices": DeviceSettings,
-    "training": TrainingSettings,
-    "evaluation": EvaluationSettings,
-}
+# A dataclass takes its last base's fields first, so this lists the groups from the end of --help to its start.
+@dataclass(frozen=True)
+class AllGroups(EvaluationSettings, TrainingSettings, DeviceSettings, LabelSettings, DataSettings, ModelSettings):
+    """The flags of every group."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ds_toolkit.config.parsing import UniqueKeyLoader
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError, first_line
@@ -25,18 +26,10 @@ def read_device_map(text: str) -> Any:
         with open_text(Path(text)) as file:
             text = file.read()
     try:
-        return yaml.load(text.replace(":", ": "), _NoRepeats)
+        return yaml.load(text.replace(":", ": "), UniqueKeyLoader)
     except yaml.YAMLError as error:
         reason = getattr(error, "problem", None) or first_line(error)
         raise UserError(f"Cannot read --device_map: {reason}. Write it as {{0: [0, 1], 1: [2, 3]}}.") from None
-
-
-class _NoRepeats(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.YAMLError("a key is there twice")
-        return mapping
 
 
 def _devices_in(device_map: Any) -> set[str]:

@@ -4,12 +4,25 @@ import json
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+import yaml
+
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
 from ds_toolkit.config.settings import ALL_FLAGS
 from ds_toolkit.config.trainer_flags import REFUSED
 from ds_toolkit.errors import UserError, suggestion
 
+TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class UniqueKeyLoader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key, of which YAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]} is set twice")
+        return super().construct_mapping(node, deep)
 
 
 def plain_type(annotation: Any) -> Any:
@@ -47,7 +60,7 @@ def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
     kind = plain_type(annotation)
-    wanted = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}.get(kind, "text")
+    wanted = TYPE_NAMES.get(kind, "text")
     try:
         if kind is dict:
             mapping = json.loads(value) if isinstance(value, str) else value

@@ -1,19 +1,11 @@
 """The settings of a run: all groups of flags, and what follows from them. Importing this does not import torch."""
 
-import math
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ds_toolkit.config.facts import Fact
-from ds_toolkit.config.groups import (
-    DataSettings,
-    DeviceSettings,
-    EvaluationSettings,
-    LabelSettings,
-    ModelSettings,
-    TrainingSettings,
-)
+from ds_toolkit.config.facts import Fact, flags_of, require_in_range
+from ds_toolkit.config.groups import AllGroups
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
 
@@ -29,7 +21,7 @@ def parse_size(text: str, flag: str) -> int:
 
 
 @dataclass(frozen=True)
-class Settings(EvaluationSettings, TrainingSettings, DeviceSettings, LabelSettings, DataSettings, ModelSettings):
+class Settings(AllGroups):
     """All flags of a run."""
 
     # Values for the fields in `trainer_flags.FORWARDED`.
@@ -102,12 +94,7 @@ class Settings(EvaluationSettings, TrainingSettings, DeviceSettings, LabelSettin
     def __post_init__(self) -> None:
         if self.memory_limit is not None:
             parse_size(self.memory_limit, "--memory_limit")
-        for name, value in self.as_dict().items():
-            least, bound = (ALL_FLAGS[name].metadata[limit] for limit in ("at_least", "below"))
-            if least is not None and value is not None and not least <= value < math.inf:
-                raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
-            if bound is not None and value is not None and value >= bound:
-                raise UserError(f"--{name} is {value}. Give a number below {bound}.")
+        require_in_range(self.as_dict(), ALL_FLAGS)
         if type(every := self._recomputing_options.get("every_n_layers", 1)) is not int or every < 1:
             raise UserError(
                 f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."
@@ -122,7 +109,7 @@ def flags_with(fact: Fact) -> tuple[str, ...]:
     return tuple(name for name, flag in ALL_FLAGS.items() if flag.metadata["facts"] & fact)
 
 
-FLAGS = {flag.name: flag for flag in fields(Settings) if flag.metadata}
+FLAGS = flags_of(Settings)
 ALL_FLAGS = FLAGS | FORWARDED
 _EXCLUSIVE = (
     ("model_name_or_path", "config_name"),

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -20,7 +19,8 @@ from filelock import FileLock
 
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
-from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.distributed.signals import after_parent
+from ds_toolkit.errors import ToolkitError, explaining_os_errors
 from ds_toolkit.utils.files import write_json
 
 Encode = Callable[[Fields], Any]
@@ -56,21 +56,18 @@ def encoded(
     Of several ranks, one encodes while the others wait. The file gets its name once it is whole.
     """
     path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-rows" / f"{key}.arrow"
-    try:
+    partial, notes = path.with_suffix(".partial"), path.with_suffix(".json")
+    failure = f"Cannot write the tokenised rows to {path.parent}"
+    with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not (path.exists() and path.with_suffix(".json").exists()):
+            if not (path.exists() and notes.exists()):
                 try:
-                    skipped = _write(path.with_suffix(".partial"), source, encode, limit, workers)
-                    write_json(path.with_suffix(".json"), asdict(skipped))
-                    path.with_suffix(".partial").replace(path)
+                    write_json(notes, asdict(_write(partial, source, encode, limit, workers)))
+                    partial.replace(path)
                 finally:
-                    path.with_suffix(".partial").unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the tokenised rows to {path.parent}: {error.strerror}. Make room, or set HF_DATASETS_CACHE."
-        ) from None
-    return datasets.Dataset.from_file(str(path)), Skipped(**json.loads(path.with_suffix(".json").read_text()))
+                    partial.unlink(missing_ok=True)
+    return datasets.Dataset.from_file(str(path)), Skipped(**json.loads(notes.read_text()))
 
 
 def _write(path: Path, source: Source, encode: Encode, limit: int | None, workers: int) -> Skipped:
@@ -91,10 +88,9 @@ def _write(path: Path, source: Source, encode: Encode, limit: int | None, worker
             for batch, bad in _mapped(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
                 if bad and not source.skips_bad_rows:
                     raise source.refusal(bad[0].place, bad[0].problem)
+                room = _NAMED_ROWS - len(skipped.problems)
+                skipped.problems += [f"{each.place}: {each.problem}" for each in bad[:room]]
                 skipped.count += len(bad)
-                skipped.problems += [f"{each.place}: {each.problem}" for each in bad][
-                    : _NAMED_ROWS - len(skipped.problems)
-                ]
                 if batch.num_rows:
                     writer.write_batch(batch)
         file.flush()
@@ -144,10 +140,4 @@ def _do(chunk: Chunk) -> Any:
 
 def _follow_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent: Any = multiprocessing.parent_process()
-
-    def leave() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=leave, daemon=True).start()
+    after_parent(lambda: os._exit(1))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, integers_in
@@ -46,6 +47,10 @@ class Tokens:
     labels: list[int] | None
     attention_mask: list[int] | None = None
     token_type_ids: list[int] | None = None
+
+    def unmasked(self, values: list[int]) -> list[int]:
+        """Of a value for each token, those that the attention mask keeps."""
+        return list(compress(values, self.attention_mask) if self.attention_mask else values)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from ds_toolkit.errors import UserError, suggestion
-
 Fields = dict[str, Any]
 # Far above real use: a long novel has three million characters, and a tool call nests some ten levels.
 MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
@@ -35,16 +33,6 @@ def by_plain_name(fields: Fields) -> Fields:
     if len(plain) < len(fields):
         raise BadRowError("two columns differ only in case or spacing. Rename one")
     return plain
-
-
-def columns_of(source: str, fields: Fields) -> str:
-    names = [repr(str(name)[:40]) for name in fields]
-    return f"{source} has the columns {', '.join(names[:20])}" + ", ..." * (len(names) > 20)
-
-
-def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
-    if name not in columns:
-        raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")
 
 
 def is_blank(value: Any) -> bool:

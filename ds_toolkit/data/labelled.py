@@ -4,17 +4,9 @@ from dataclasses import dataclass
 
 from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, Shape, tokens_in
-from ds_toolkit.data.fields import (
-    BadRowError,
-    Fields,
-    by_plain_name,
-    columns_of,
-    is_blank,
-    plain_name,
-    require_column,
-    text_in,
-)
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, text_in
 from ds_toolkit.data.names import ANSWERED, CHATS, LABELS, LAST_RESORTS, PAIRS, SCORES, SINGLES, TRIPLETS
+from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
 

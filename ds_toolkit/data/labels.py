@@ -5,11 +5,13 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ds_toolkit.config.groups import Problem
 from ds_toolkit.data.fields import BadRowError, number_of, structured
 from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.utils.text import first_few
 
 SINGLE: Problem = "single_label_classification"
 MULTIPLE: Problem = "multi_label_classification"
@@ -47,11 +49,8 @@ class LabelSpace:
         """
         indices = {name: index for index, name in enumerate(self.names)}
         folded = {name.casefold(): index for name, index in indices.items()}
-        numbered = (
-            {}
-            if any(number_of(name) is not None for name in self.names)
-            else {str(index): index for index in indices.values()}
-        )
+        has_numbers = any(number_of(name) is not None for name in self.names)
+        numbered = {} if has_numbers else {str(index): index for index in indices.values()}
         return numbered | (folded if len(folded) == len(indices) else {}) | indices
 
     def find(self, value: Any) -> int | None:
@@ -77,8 +76,7 @@ class LabelSpace:
     def describe(self) -> str:
         if self.problem == REGRESSION:
             return "a number"
-        listed = ", ".join(self.names[:6]) + (", ..." if len(self.names) > 6 else "")
-        return f"{'one' if self.problem == SINGLE else 'any'} of {len(self.names)} classes ({listed})"
+        return f"{'one' if self.problem == SINGLE else 'any'} of {len(self.names)} classes ({first_few(self.names, 6)})"
 
 
 def score_of(value: Any) -> float:
@@ -100,10 +98,7 @@ def survey(values: Iterable[Any], problem: Problem | None, separator: str | None
         if lists and _is_multi_hot(lists):
             return LabelSpace(MULTIPLE, tuple(map(str, range(len(lists[0])))), separator)
         alone = [cell for cell in cells if _members(cell, separator) is None]
-        return LabelSpace(
-            MULTIPLE, _classes([*alone, *(each for members in lists for each in members)], column), separator
-        )
-
+        return LabelSpace(MULTIPLE, _classes(chain(alone, *lists), column), separator)
     names = {_name(cell) for cell in cells} - {""}
     numbers = [number for name in names if (number := number_of(name)) is not None]
     with_comma = sorted(name for name in names if "," in name)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import COMPRESSIONS, existing_paths
+from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +135,7 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
         examples = ", ".join({mark: path.name for path, mark in marks.items()}.values())
         raise UserError(f"{flag}: it is not clear which files of {folder} are meant ({examples}). Give a pattern.")
     others = [path.name for path in inside if marks[path] not in wanted]
-    logger.info(
-        f"{flag} leaves out what is named after another split: {', '.join(others[:4])}{', ...' * (len(others) > 4)}."
-    )
+    logger.info(f"{flag} leaves out what is named after another split: {first_few(others, 4)}.")
     return [path for path in inside if marks[path] in wanted]
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import xxhash
 from datasets.fingerprint import Hasher
 
 from ds_toolkit.data.fields import plain_name
@@ -18,6 +17,7 @@ from ds_toolkit.data.formats.tables import Table
 from ds_toolkit.data.locate import DataFile, find_files, find_splits, is_saved_dataset
 from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.utils.files import checksum, explaining_unreadable
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
@@ -61,14 +61,8 @@ def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while chunk := file.read(2**22):
-                digest.update(chunk)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    return digest.hexdigest()
+    with explaining_unreadable(path):
+        return checksum(path)
 
 
 def _open(file: DataFile, reading: Reading) -> Scan:

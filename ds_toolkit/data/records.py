@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.names import KNOWN
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.utils.text import first_few
 
 
 class Record(NamedTuple):
@@ -67,3 +68,12 @@ class Source:
 
     def refusal(self, place: str, problem: object) -> UserError:
         return UserError(f"{self.name}, {place}: {problem}. To leave out every bad row, add --skip_bad_rows.")
+
+
+def columns_of(source: str, fields: Fields) -> str:
+    return f"{source} has the columns {first_few([repr(str(name)[:40]) for name in fields], 20)}"
+
+
+def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
+    if name not in columns:
+        raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")

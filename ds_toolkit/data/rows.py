@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice
-from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import datasets
@@ -18,6 +17,7 @@ from ds_toolkit.data.examples import Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.files import package_checksum
 
 _SURVEYED_ROWS = 100
 
@@ -128,15 +128,9 @@ def load_rows(
     except BadRowError as problem:
         raise UserError(f"{source.name}, {first.place}: {problem}.") from None
     fingerprint = Hasher.hash((source.digest(), shape.description, limit, source.skips_bad_rows, encoder_identity))
-    key = Hasher.hash((fingerprint, _code()))
+    key = Hasher.hash((fingerprint, package_checksum("data", "tasks")))
     table, skipped = encoded(source, lambda fields: encode(shape.example(fields)), key, limit, workers)
     if not len(table):
         raise UserError(f"Every row of {source.name} is bad. The first, {skipped.problems[0]}.")
     unread = tuple(str(name) for name in first.fields if plain_name(str(name)) not in shape.columns)
     return Rows(source, shape, fingerprint, table, skipped=skipped, unread_columns=unread)
-
-
-def _code() -> list[bytes]:
-    """The code that makes rows, so that an upgrade never trains on an older version's tokens."""
-    package = Path(__file__).parents[1]
-    return [path.read_bytes() for folder in ("data", "tasks") for path in sorted((package / folder).rglob("*.py"))]

@@ -6,18 +6,9 @@ from typing import Any
 from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.chats import is_chat, tools_in, turns_in
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Pair, Shape, Text, asked, continued, tokens_in
-from ds_toolkit.data.fields import (
-    BadRowError,
-    Fields,
-    by_plain_name,
-    columns_of,
-    is_blank,
-    plain_name,
-    require_column,
-    structured,
-    text_in,
-)
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
 from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES
+from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
 CHAT = "chat"

@@ -1,7 +1,8 @@
 """Which rows make each optimizer step. That depends on the data, the seed and the global batch size alone."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -55,6 +56,10 @@ class StepOrder:
     def after(self, position: Position, rows: int) -> Position:
         row = position.row + rows
         return Position(position.epoch, row) if self.steps_from(row) > 0 else Position(position.epoch + 1)
+
+    def endless(self) -> Iterator[NDArray[np.int64]]:
+        """The steps from `start` on, through any number of epochs."""
+        return chain.from_iterable(replace(self, epoch=epoch) for epoch in count(self.start.epoch))
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         order = np.arange(self.row_count)

@@ -1,13 +1,15 @@
 """Being asked to stop: by a signal, or by a launcher that is gone. None of this imports torch."""
 
+import multiprocessing
 import os
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import psutil
 
@@ -19,7 +21,8 @@ _ORPHAN_SECONDS = 25
 
 _is_deferring = False
 _request = 0
-_saving = threading.Lock()
+# Held while a checkpoint is written, which an orphaned rank lets finish.
+saving = threading.Lock()
 
 
 def requested() -> int:
@@ -32,10 +35,6 @@ def join_in(signal_number: int) -> None:
     global _request
     if _is_deferring:
         _request = _request or signal_number
-
-
-def saving() -> AbstractContextManager[object]:
-    return _saving
 
 
 @contextmanager
@@ -98,6 +97,17 @@ def shield_loader_worker(_worker: int) -> None:
     threading.Thread(target=obey_only_the_rank, daemon=True).start()
 
 
+def after_parent(leave: Callable[[], None]) -> None:
+    """Have a child of `multiprocessing` call this as soon as its parent has ended."""
+    parent: Any = multiprocessing.parent_process()
+
+    def follow() -> None:
+        parent.join()
+        leave()
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
 @cache
 def watch_launcher() -> None:
     """End this rank if its launcher ends.
@@ -116,11 +126,7 @@ def _launchers() -> list[psutil.Process]:
     parents = psutil.Process().parents()[:2]
     with suppress(psutil.Error, IndexError):
         if "deepspeed.launcher.launch" in parents[0].cmdline():
-            return [
-                each
-                for each in parents
-                if any("deepspeed" in word for word in each.cmdline()[:3]) or each is parents[0]
-            ]
+            return [parents[0], *(each for each in parents[1:] if "deepspeed" in " ".join(each.cmdline()[:3]))]
     is_launched = any(name in os.environ for name in (OWN_LAUNCHER, "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"))
     return parents[:1] if is_launched else []
 
@@ -140,6 +146,6 @@ def _outlive(launchers: list[psutil.Process]) -> None:
         _request = _request or signal.SIGHUP
         time.sleep(_ORPHAN_SECONDS)
     # A launcher that passed a signal on and left has not died, and the save that it asked for may take its time.
-    while was_signalled and _saving.locked():
+    while was_signalled and saving.locked():
         time.sleep(_ORPHAN_SECONDS / 5)
     os._exit(128 + signal.SIGHUP)

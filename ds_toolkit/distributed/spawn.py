@@ -7,7 +7,6 @@ import pkgutil
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 from ds_toolkit.distributed.launch import exit_process, rank_environments
+from ds_toolkit.distributed.signals import after_parent
 from ds_toolkit.errors import OutOfMemoryError, ToolkitError, UserError, first_line
 from ds_toolkit.utils.files import write_json
 
@@ -108,7 +108,7 @@ def _rank(
     log: Path,
 ) -> None:
     os.setsid()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    after_parent(lambda: os.killpg(0, signal.SIGKILL))
     # As in a process of its own. Under the other methods, a lock that a library makes outlives a rank that is killed.
     multiprocessing.set_start_method("fork", force=True)
     os.environ.clear()
@@ -135,10 +135,3 @@ def _failure(error: Exception) -> Outcome:
         return {"status": "refused" if isinstance(error, UserError) else "out of memory", "reason": str(error)}
     reason = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {first_line(error)}."
     return {"status": "crashed", "reason": reason}
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)

@@ -71,12 +71,8 @@ def _shared_memory(folder: Path = Path("/dev/shm")) -> Check:
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
     if free >= _LEAST_SHARED_MEMORY:
         return Check("shm", "ok", f"{words.size(free)} free in {folder}")
-    return Check(
-        "shm",
-        "warning",
-        f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data. Start the "
-        "container with --shm-size=8g.",
-    )
+    lack = f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data."
+    return Check("shm", "warning", f"{lack} Start the container with --shm-size=8g.")
 
 
 def _locks() -> Check:

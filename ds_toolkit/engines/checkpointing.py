@@ -55,7 +55,7 @@ class Checkpointer:
             state.best_model_checkpoint = str(path)
         if self.current and (self.current.state["resumable"] or not with_optimizer):
             return self.current
-        with signals.saving():
+        with signals.saving:
             self.current = self._write(path, with_optimizer)
         limit = trainer.job.settings.forwarded.get("save_total_limit")
         self.job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))

@@ -46,6 +46,8 @@ class Job:
     identity: dict[str, Any] = field(default_factory=dict)
     resumed: Checkpoint | None = None
     began: Beginning = field(default_factory=Beginning)
+    # What DeepSpeed was given, once the trainer is built.
+    ds_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.strategy.is_split and not self.task.can_be_split:
@@ -65,7 +67,12 @@ class Job:
     @property
     def rows(self) -> Rows:
         """The rows that the job is mainly about."""
-        return next(rows for rows in (self.train, self.validation, self.test) if rows is not None)
+        return next(iter(self.splits.values()))
+
+    @property
+    def splits(self) -> dict[str, Rows]:
+        """The splits that it has, by name."""
+        return {name: rows for name in ("train", "validation", "test") if (rows := getattr(self, name)) is not None}
 
     @property
     def dims(self) -> ParallelDims:

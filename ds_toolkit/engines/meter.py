@@ -63,7 +63,7 @@ class Meter(TrainerCallback):
         tally, self.unlogged = self.unlogged, Tally()
         return tally
 
-    def restart_clock(self) -> None:
+    def restart_clock(self, *_: Any, **__: Any) -> None:
         self._clock = time.perf_counter()
 
     @contextmanager
@@ -120,11 +120,7 @@ class Meter(TrainerCallback):
             self._close_ledger()
         self.restart_clock()
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
-        self.restart_clock()
-
-    def on_save(self, *_: Any, **__: Any) -> None:
-        self.restart_clock()
+    on_evaluate = on_save = restart_clock
 
     def peak_bytes(self) -> int:
         """The peak of tensor memory, on the fullest device where a rank has several."""

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,17 +42,13 @@ class StepTrainer(OpenTrainer):
     model: Any
     optimizer: Any
     schedule: Schedule
+    checkpointer: Checkpointer
 
     def __init__(
-        self,
-        model: Any,
-        arguments: TrainingArguments,
-        job: Job,
-        evaluator: Evaluator,
-        scheduler_factory: SchedulerFactory | None = None,
+        self, model: Any, arguments: TrainingArguments, job: Job, track: Tracker, scheduler: SchedulerFactory | None
     ) -> None:
-        self.job, self.scheduler_factory = job, scheduler_factory
-        self.evaluator = replace(evaluator, track=partial(self._stoppable, evaluator.track))
+        self.job, self.scheduler_factory = job, scheduler
+        self.evaluator = Evaluator(job, partial(self._stoppable, track))
         self.meter = Meter(job.devices, self.rank_state, job.settings.memory_limit_bytes)
         # Losses and gradient norms, never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
@@ -268,12 +263,6 @@ class StepTrainer(OpenTrainer):
         with self.inferring():
             return self.evaluator.assess(self.network, rows, generate)
 
-    def save_checkpoint(self) -> None:
-        self.checkpointer.save(with_optimizer=not self.args.save_only_model)
-
-    def load_best_checkpoint(self) -> None:
-        self.checkpointer.load_weights(Path(str(self.state.best_model_checkpoint)))
-
     def note_grad_norm(self, norm: Any) -> None:
         # fp16's loss scaler expects a gradient to overflow now and then.
         if norm is not None and not self.args.fp16:
@@ -298,21 +287,22 @@ class StepTrainer(OpenTrainer):
             yield position
 
 
-class _OwedEvaluation(TrainerCallback):
-    """Runs the evaluation that a stop interrupted, when the run resumes."""
+@dataclass(eq=False)
+class TrainerHook(TrainerCallback):
+    """A callback that has its trainer at hand."""
 
-    def __init__(self, trainer: StepTrainer) -> None:
-        self.trainer = trainer
+    trainer: StepTrainer
+
+
+class _OwedEvaluation(TrainerHook):
+    """Runs the evaluation that a stop interrupted, when the run resumes."""
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.trainer.evaluate_as_scheduled()
 
 
-class _Supervisor(TrainerCallback):
+class _Supervisor(TrainerHook):
     """The parts of `StepTrainer` that the Trainer offers no method for."""
-
-    def __init__(self, trainer: StepTrainer) -> None:
-        self.trainer = trainer
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self.trainer

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
-from filelock import FileLock, Timeout
 
+from ds_toolkit.checkpoints.output_folder import locked
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.utils.files import write_json
 
 _JOB = "job.json"
-# For the ranks of a run that was just killed to be gone.
-_LOCK_SECONDS = 3
 
 
 class Entry(NamedTuple):
@@ -43,16 +41,7 @@ class Journal:
         """Lock the journal, on one rank. `job` is all that the texts depend on."""
         if self.output.exists():
             raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
-        with ExitStack() as undo:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                undo.enter_context(FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS))
-            except Timeout:
-                raise UserError(f"Another run is writing {self.output}. Choose another --output_file.") from None
-            except OSError as error:
-                raise UserError(
-                    f"Cannot write {self.folder}: {error.strerror}. Choose another --output_file."
-                ) from None
+        with locked(self.folder, self.output, "--output_file"):
             self._require_same(json.loads(json.dumps(job)))
             try:
                 yield

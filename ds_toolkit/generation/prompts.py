@@ -25,13 +25,7 @@ def prompt_source(request: Request, reading: Reading) -> Source | None:
     return None if request.prompt is None else listed_source("--prompt", [{"prompt": request.prompt}])
 
 
-def prompt_job(
-    request: Request,
-    prompts: Source | None,
-    settings: Settings,
-    strategy: Strategy,
-    world: World,
-) -> Job:
+def prompt_job(request: Request, prompts: Source | None, settings: Settings, strategy: Strategy, world: World) -> Job:
     source = open_model(settings)
     if not source.head.generates or source.is_encoder:
         raise UserError(

@@ -1,9 +1,9 @@
 """What to generate. None of this imports torch."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.facts import Fact, flag, flags_of, require_in_range
 from ds_toolkit.config.parsing import convert, typed_values
 from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.errors import UserError, suggestion
@@ -29,26 +29,22 @@ _ALIASES = {"num_return_sequences": "num_samples", "per_device_eval_batch_size":
 _STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass(frozen=True)
 class Request:
     """The options of `generate` that `train` does not have."""
 
-    input_file: str | None = _option(None, "rows of prompts; without any, the model starts from nothing")
-    prompt: str | None = _option(None, "one prompt, instead of a file")
-    output_file: str | None = _option(None, "a new JSON Lines file: each input row, with `output`")
-    num_samples: int = _option(1, "outputs for each prompt")
-    unique: bool = _option(False, "drop a prompt's repeated outputs, and sample others")
-    max_draws: int = _option(4, "with --unique: give up after this many times --num_samples")
-    batch_size: int = _option(16, "sequences that a device generates at once")
-    apply_chat_template: bool = _option(False, "put each plain prompt to the model as a user's turn")
+    input_file: str | None = flag(None, "rows of prompts; without any, the model starts from nothing")
+    prompt: str | None = flag(None, "one prompt, instead of a file")
+    output_file: str | None = flag(None, "a new JSON Lines file: each input row, with `output`")
+    num_samples: int = flag(1, "outputs for each prompt", at_least=1)
+    unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
+    max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
+    batch_size: int = flag(16, "sequences that a device generates at once", at_least=1)
+    apply_chat_template: bool = flag(False, "put each plain prompt to the model as a user's turn")
     search: dict[str, Any] = field(default_factory=dict)
 
 
-OPTIONS = {option.name: option for option in fields(Request) if option.metadata}
+OPTIONS = flags_of(Request)
 TYPES = {name: option.type for name, option in OPTIONS.items()} | SEARCH
 FLAGS = (*TYPES, *_ALIASES, *SHARED)
 
@@ -61,7 +57,7 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     own = {name: convert(name, value, TYPES[name]) for name, value in flags.items() if name in TYPES}
     search = {name: own.pop(name) for name in SEARCH if name in own}
     request = Request(**own, search=search)
-    _check(request, own.keys())
+    _check(request, own)
     shared = typed_values({name: value for name, value in flags.items() if name in SHARED})
     if not shared.get("model_name_or_path"):
         raise UserError("Name the model with --model_name_or_path.")
@@ -71,12 +67,10 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
 
 
-def _check(request: Request, given: Any) -> None:
+def _check(request: Request, given: dict[str, Any]) -> None:
     search = request.search
-    counts = {name: getattr(request, name) for name in ("num_samples", "max_draws", "batch_size")}
-    for name, value in (counts | {name: search.get(name, 1) for name in ("num_beams", "max_new_tokens")}).items():
-        if value < 1:
-            raise UserError(f"--{name} is {value}. Give a number of at least 1.")
+    counts = dict.fromkeys(("num_beams", "max_new_tokens"), flag(None, "", at_least=1))
+    require_in_range({name: search.get(name) for name in counts} | given, counts | OPTIONS)
     for name in ("temperature", "repetition_penalty"):
         if not search.get(name, 1) > 0:
             hint = " For the likeliest tokens, use --do_sample false." * (name == "temperature")

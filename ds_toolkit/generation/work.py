@@ -29,7 +29,7 @@ from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, count_parameters
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.startup import explaining_out_of_memory, open_trainer
+from ds_toolkit.startup import open_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware
 
@@ -45,7 +45,7 @@ def run(context: RunContext, request: Request, prompts: Source | None = None) ->
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
     prompts = prompts or prompt_source(request, Reading.of(settings))
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
-    with explaining_out_of_memory(world, advice), ExitStack() as cleanup:
+    with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
         settings = replace(settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = prompt_job(request, prompts, settings, strategy, world)
         journal = Journal(Path(str(request.output_file)).expanduser())
@@ -53,11 +53,9 @@ def run(context: RunContext, request: Request, prompts: Source | None = None) ->
         resume.require_shared(journal.folder, world, "--output_file")
         if (spread := _spread_to_fit(job)) != strategy:
             job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
-        built, _ = open_trainer(context, job, cleanup)
-        with built.trainer.whole_network():
-            facts = overview.header(built.trainer.job, built.trainer.network, built.table)
-        screen.facts({"prompts" if label == "test" else label: text for label, text in facts.items()})
-        result = _Generation(built.trainer, request, journal, screen, prompts is not None).run()
+        trainer, _ = open_trainer(context, job, cleanup)
+        screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
+        result = _Generation(trainer, request, journal, screen, prompts is not None).run()
         world.barrier()
     screen.facts({"generated": _summary(result, request), "saved": str(journal.output)})
     return result

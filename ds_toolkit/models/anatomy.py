@@ -17,13 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.meta_model import (
-    CountedProducts,
-    fill_with_zeros,
-    has_second_stack,
-    separate_aliases,
-    stand_in_inputs,
-)
+from ds_toolkit.models.meta_model import CountedProducts, fill_with_zeros, has_second_stack, stand_in_inputs
 
 # A block's argument, by position or by name.
 Slot = int | str
@@ -112,11 +106,10 @@ def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, A
 
 def study(model: Any, shape: Shape) -> Anatomy:
     """Trace a meta model's anatomy. The model is consumed."""
-    separate_aliases(model)
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
     elements = {name: parameter.numel() for parameter, name in first_name.items()}
-    names = fill_with_zeros(model.eval())
+    names = fill_with_zeros(model)
     inputs = _inputs(model, shape, _FEW_TOKENS if sum(elements.values()) > _LARGE_MODEL else _TRACED_TOKENS)
     try:
         blocks, called = _find_blocks(model, inputs)

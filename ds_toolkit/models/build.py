@@ -3,11 +3,10 @@
 import copy
 import logging
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -33,19 +33,11 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
 
 
-def write_random_weights(source: ModelSource, settings: Settings) -> str:
-    """Draw the weights once, into a temporary folder: built in shards, they would depend on the strategy."""
+def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
+    """Draw the weights once, into a folder: built in shards, they would depend on the strategy."""
     set_seed(settings.seed)
-    model = source.auto_class.from_config(
-        source.config, dtype=torch.float32, trust_remote_code=settings.trust_remote_code
-    )
-    folder = tempfile.mkdtemp(prefix="ds_toolkit-random-")
-    try:
-        model.save_pretrained(folder)
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    return folder
+    trusted = settings.trust_remote_code
+    source.auto_class.from_config(source.config, dtype=torch.float32, trust_remote_code=trusted).save_pretrained(folder)
 
 
 def build_model(
@@ -69,7 +61,7 @@ def build_model(
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = _load(source, settings, dtype, absent_blocks)
     if new_layers and source.head is not Head.NONE and not source.adapter:
-        logger.info(f"Starting from random weights in {', '.join(new_layers[:4])}{', ...' * (len(new_layers) > 4)}.")
+        logger.info(f"Starting from random weights in {first_few(new_layers, 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     set_seed(settings.seed)
     return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)
@@ -110,13 +102,8 @@ def _prepare_for_training(
         for parameter in embeddings if as_stored else []:
             parameter.data = parameter.data.float()
         with loading("adapter", source.adapter), gathered(embeddings, write=True):
-            model = PeftModel.from_pretrained(
-                model,
-                source.adapter,
-                is_trainable=True,
-                autocast_adapter_dtype=not engine_keeps_masters,
-                torch_device="cpu",
-            )
+            options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
     elif settings.lora_rank:
         model = _add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
     if source.sentence:

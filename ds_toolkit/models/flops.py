@@ -7,13 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ds_toolkit.models.meta_model import (
-    CountedProducts,
-    fill_with_zeros,
-    has_second_stack,
-    separate_aliases,
-    stand_in_inputs,
-)
+from ds_toolkit.models.meta_model import CountedProducts, fill_with_zeros, has_second_stack, stand_in_inputs
 
 _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
@@ -25,8 +19,7 @@ def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray
 
     Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
     """
-    separate_aliases(meta_model)
-    fill_with_zeros(meta_model.eval())
+    fill_with_zeros(meta_model)
     has_target = has_second_stack(meta_model)
     traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
     counts = []

@@ -5,8 +5,10 @@ on supervised positions only, a chunk at a time. The head is still called exactl
 and the loss leaves as the model's output, where DeepSpeed and DDP attach their backward hooks.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -82,18 +84,12 @@ def chunked_loss(
         return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
 
     # A head that lives on another rank keeps the forward that its relay gave it.
-    is_here = isinstance(head.weight, nn.Parameter)
-    if is_here:
-        head.forward = head_forward
-    try:
-        with (
-            head.register_forward_hook(set_loss_aside),
-            model.register_forward_hook(lambda *_: losses.pop(), prepend=True),
-        ):
-            loss: Tensor = caller(**inputs)
-    finally:
-        if is_here:
-            del head.forward
+    with (
+        patch.object(head, "forward", head_forward) if isinstance(head.weight, nn.Parameter) else nullcontext(),
+        head.register_forward_hook(set_loss_aside),
+        model.register_forward_hook(lambda *_: losses.pop(), prepend=True),
+    ):
+        loss: Tensor = caller(**inputs)
     return loss
 
 

@@ -69,17 +69,15 @@ def separate_aliases(model: nn.Module) -> None:
 
 
 def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
-    """Give each parameter slot one zero, broadcast to its shape; tied slots get one each. Returns their names.
+    """Ready a meta model for tracing: each parameter slot, tied or not, gets a broadcast zero. Returns their names.
 
     Unlike meta or fake tensors, these are real, so a forward pass may branch on values.
     """
-    names: dict[Tensor, str] = {}
+    separate_aliases(model.eval())
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         path, _, slot = name.rpartition(".")
         model.get_submodule(path)._parameters[slot] = nn.Parameter(torch.zeros(()).expand(parameter.shape))
-    for name, parameter in model.named_parameters():
-        names[parameter] = name
-    return names
+    return {parameter: name for name, parameter in model.named_parameters()}
 
 
 class CountedProducts(TorchDispatchMode):

@@ -26,11 +26,8 @@ def draw_missing_layers(model: Any, missing: Collection[str], seed: int) -> list
     transformers does too, but differently under ZeRO-3, in each stage and in each precision.
     """
     loaded = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name not in missing}
-    layers = {
-        path: layer
-        for path, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and layer.weight not in loaded
-    }
+    linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    layers = {path: layer for path, layer in linear.items() if layer.weight not in loaded}
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(seed)
     spread = getattr(config, "initializer_range", None) or getattr(config, "init_std", None) or 0.02
     for layer in layers.values():

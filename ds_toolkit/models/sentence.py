@@ -35,7 +35,8 @@ def find_file(name: str, file: str) -> Path | None:
     return Path(found) if found else None
 
 
-def _read(name: str, file: str) -> Any:
+def read_json(name: str, file: str) -> Any:
+    """The content of a model's JSON file, or None if it has no such file."""
     path = find_file(name, file)
     return json.loads(path.read_text(encoding="utf-8")) if path else None
 
@@ -54,11 +55,11 @@ class SentenceRecipe:
 
     @classmethod
     def stored_in(cls, name: str) -> "SentenceRecipe | None":
-        modules = _read(name, MODULES)
+        modules = read_json(name, MODULES)
         if not modules or len(modules) < 2:
             return None
-        settings = (_read(name, file) or {} for file in (_ENCODER_SETTINGS, _MODEL_SETTINGS))
-        return cls(modules[1:], "mean", *settings, classes=tuple(_read(name, _CLASSES) or ()))  # type: ignore[arg-type,misc]
+        settings = (read_json(name, file) or {} for file in (_ENCODER_SETTINGS, _MODEL_SETTINGS))
+        return cls(modules[1:], "mean", *settings, classes=tuple(read_json(name, _CLASSES) or ()))  # type: ignore[arg-type,misc]
 
     @property
     def prompt(self) -> str:
@@ -98,7 +99,7 @@ class SentenceHead(nn.Module):
             kinds: list[Any] = [import_from_string(layer["type"]) for layer in recipe.layers]
             layers = [kind.load(name, subfolder=each["path"]) for kind, each in zip(kinds, recipe.layers, strict=True)]
         head = cls(recipe, layers)
-        if name and head.classifier and tuple(_read(name, _CLASSES) or ()) == recipe.classes:
+        if name and head.classifier and tuple(read_json(name, _CLASSES) or ()) == recipe.classes:
             head.classifier.load_state_dict(load_file(str(find_file(name, _CLASSIFIER))))
         return head
 
@@ -158,6 +159,6 @@ def head_files(folder: Path, weights: Mapping[str, Tensor]) -> dict[Path, dict[s
         path = folder / _CLASSIFIER
         if owner == "layers":
             index, _, rest = rest.partition(".")
-            path = folder / _read(str(folder), MODULES)[int(index) + 1]["path"] / "model.safetensors"
+            path = folder / read_json(str(folder), MODULES)[int(index) + 1]["path"] / "model.safetensors"
         files.setdefault(path, {})[rest] = tensor
     return files

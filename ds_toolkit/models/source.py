@@ -1,6 +1,5 @@
 """Everything about a model that is known before its weights load: its config and its tokenizer."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.heads import Head, is_classifier, language_head
-from ds_toolkit.models.sentence import SentenceRecipe, find_file
+from ds_toolkit.models.sentence import SentenceRecipe, find_file, read_json
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
@@ -81,29 +80,21 @@ def loading(what: str, name: str) -> Iterator[None]:
         raise UserError(f"Cannot load the {what} {name}: {first_line(error)}. {remedy}") from error
 
 
-def base_of_adapter(name: str) -> str | None:
-    found = find_file(name, "adapter_config.json")
-    return str(json.loads(found.read_text())["base_model_name_or_path"]) if found else None
-
-
 def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     name = settings.model_name_or_path or settings.config_name
     assert name, "a default model is filled in before this"
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     with loading("model", name):
-        base = base_of_adapter(name) if settings.model_name_or_path else None
+        adapter = read_json(name, "adapter_config.json") if settings.model_name_or_path else None
+    base = str(adapter["base_model_name_or_path"]) if adapter else None
     if base and settings.lora_rank:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
     with loading("adapter's base model" if base else "model", base or name):
         config = AutoConfig.from_pretrained(base or name, **options)
     with loading("model", name):
-        if (
-            base
-            and find_file(name, "config.json")
-            and is_classifier(own := AutoConfig.from_pretrained(name, **options))
-        ):
-            # It has the labels of the adapter's head.
-            config = own
+        own = AutoConfig.from_pretrained(name, **options) if base and find_file(name, "config.json") else config
+        # An adapter's own config has the labels of its head.
+        config = own if is_classifier(own) else config
         sentence = None if settings.config_name or is_classifier(config) else SentenceRecipe.stored_in(name)
     if settings.disable_dropout:
         _disable_dropout(config)

@@ -7,13 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ds_toolkit.models.anatomy import TRACE_FAILURES, parameters_behind
-from ds_toolkit.models.meta_model import (
-    CountedProducts,
-    fill_with_zeros,
-    separate_aliases,
-    stand_in_inputs,
-    traceable_meta_model,
-)
+from ds_toolkit.models.meta_model import CountedProducts, fill_with_zeros, stand_in_inputs, traceable_meta_model
 from ds_toolkit.models.source import ModelSource
 
 _TOKENS = 4
@@ -23,9 +17,8 @@ def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]
     """The paths of the outermost modules that text never reaches, or none for a model that cannot be traced."""
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
-        separate_aliases(model)
         weights = dict(model.named_parameters(remove_duplicate=False))
-        names = fill_with_zeros(model.eval())
+        names = fill_with_zeros(model)
         with torch.enable_grad(), CountedProducts(), saved_tensors_hooks(lambda _: None, lambda _: Tensor()):
             output = model(**stand_in_inputs(model, _TOKENS, _TOKENS))[0]
     except TRACE_FAILURES:

@@ -1,6 +1,7 @@
 """Which device each block lives on: a user's map checked, or one chosen to fit."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -44,6 +45,10 @@ class Placement:
         runs = [(device, list(run)) for device, run in groupby(range(len(self.devices)), self.devices.__getitem__)]
         return [(device, range(run[0], run[-1] + 1)) for device, run in runs]
 
+    def blocks_outside(self, device: int) -> list[str]:
+        """The paths of the blocks on other devices than this one."""
+        return [block.path for block, at in zip(self.anatomy.blocks, self.devices, strict=True) if at != device]
+
     def part_devices(self) -> dict[str, int]:
         """Each part's device within one process. Parts that share a weight go with the first of them."""
         anatomy = self.anatomy
@@ -59,7 +64,7 @@ class Placement:
                 homes = dict.fromkeys(weights, home) | homes
         return devices
 
-    def table(self, labels: list[str], copies_tied_weights: bool) -> str:
+    def table(self, labels: Sequence[object], copies_tied_weights: bool) -> str:
         anatomy = self.anatomy
         blocks = {block.path for block in anatomy.blocks}
         total_flops = sum(block.flops for block in anatomy.blocks) or 1
@@ -77,7 +82,7 @@ class Placement:
                     ranges.append(f"{stack} {first}" + (f"-{rest[-1]}" if rest else ""))
             share = sum(anatomy.blocks[index].flops for span in spans for index in span) / total_flops
             others = ", ".join(part for part in anatomy.parts if part in parts - blocks)
-            rows.append((labels[device], ", ".join(ranges), f"{elements:,}", f"{share:.0%}", others))
+            rows.append((str(labels[device]), ", ".join(ranges), f"{elements:,}", f"{share:.0%}", others))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -121,7 +121,7 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
     base.main_device = main
     # transformers and accelerate leave a model that has this where it is.
     base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
-    base._dispatch = _Dispatch(placement.table([str(device) for device in devices], copies_tied_weights=False), hooks)
+    base._dispatch = _Dispatch(placement.table(devices, copies_tied_weights=False), hooks)
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -42,13 +42,6 @@ def partition_config(model: Any, size: int) -> dict[str, Any]:
         for name, _ in model.get_submodule(parent).named_parameters(prefix=parent):
             if name.rpartition(".")[0] not in sharded:
                 raise refuse(f"{name} lies between sharded layers")
-    return {
-        "use_default_specs": False,
-        "layer_specs": [
-            {
-                "patterns": [pattern + r"\.weight$" for pattern in plan if plan[pattern] == style],
-                "partition_type": kind,
-            }
-            for style, kind in _PARTITIONS.items()
-        ],
-    }
+    patterns = {style: [rf"{each}\.weight$" for each in plan if plan[each] == style] for style in _PARTITIONS}
+    specs = [{"patterns": patterns[style], "partition_type": kind} for style, kind in _PARTITIONS.items()]
+    return {"use_default_specs": False, "layer_specs": specs}

@@ -90,13 +90,11 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 
 def _record(candidate: Candidate, largest_batch: int, given: Settings, cluster: Cluster) -> dict[str, Any]:
     strategy, settings = candidate.strategy, candidate.settings
-    figures = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
+    sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     return {
         "strategy": strategy.name,
         "fits": candidate.fits,
-        **{
-            name: getattr(candidate, name) for name in (*figures, "sent_bytes_per_step", "tokens_per_second", "devices")
-        },
+        **{name: getattr(candidate, name) for name in (*sizes, "sent_bytes_per_step", "tokens_per_second", "devices")},
         "title": title(candidate),
         "devices_per_replica": strategy.group_size,
         "per_device_train_batch_size": settings.per_device_train_batch_size,

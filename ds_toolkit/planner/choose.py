@@ -81,16 +81,13 @@ def survey(
             if isinstance(error, UntraceableError) and not candidates:
                 raise
             refusals.setdefault(strategy.name, str(error))
-    return ranked(candidates), {
-        name: why for name, why in refusals.items() if name not in {c.strategy.name for c in candidates}
-    }
+    accepted = {each.strategy.name for each in candidates}
+    return ranked(candidates), {name: why for name, why in refusals.items() if name not in accepted}
 
 
 def title(candidate: Candidate) -> str:
-    strategy = candidate.strategy
-    return strategy.name + (
-        f" {strategy.group_size}x{candidate.devices // strategy.group_size}" if strategy.is_split else ""
-    )
+    strategy, size = candidate.strategy, candidate.strategy.group_size
+    return f"{strategy.name} {size}x{candidate.devices // size}" if strategy.is_split else strategy.name
 
 
 def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]:

@@ -54,9 +54,8 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
     def placed(job: Job) -> Job:
-        return (
-            replace(job, placement=choose_placement(job, anatomy_of(job), cluster)) if job.strategy.has_stages else job
-        )
+        placement = choose_placement(job, anatomy_of(job), cluster) if job.strategy.has_stages else job.placement
+        return replace(job, placement=placement)
 
     def plan() -> Forecast | None:
         try:
@@ -80,10 +79,8 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     chosen = forecast.candidate
     if forecast.reason:
         logger.info(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
-        job, template = (
-            placed(replace(job, strategy=chosen.strategy, settings=chosen.settings)),
-            generate(chosen.strategy),
-        )
+        job = placed(replace(job, strategy=chosen.strategy, settings=chosen.settings))
+        template = generate(chosen.strategy)
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)
     if not chosen.fits:

@@ -58,12 +58,9 @@ def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
         for pattern, dimension in cuts.items():
             if dimension < len(shape) and re.fullmatch(pattern, name.rpartition(".")[0]):
                 shape[dimension] //= variant.tensor_shards
-        is_narrow = job.settings.precision != "fp32" and (
-            variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
-        )
-        weights.setdefault(parameter, Weight([], shape, 2 if is_narrow else 4, parameter.requires_grad)).names.append(
-            name
-        )
+        is_cast = variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
+        width = 2 if is_cast and job.settings.precision != "fp32" else 4
+        weights.setdefault(parameter, Weight([], shape, width, parameter.requires_grad)).names.append(name)
     return list(weights.values())
 
 

@@ -20,10 +20,8 @@ def capacities(job: Job, cluster: Cluster) -> list[int]:
     """
     stages = job.strategy.stage_count
     sizes = [min(each.memory_bytes, job.settings.memory_limit_bytes or each.memory_bytes) for each in cluster.devices]
-    return [
-        min(sizes[stage * job.dims.data :][: job.dims.data if stages > 1 else job.world.size])
-        for stage in range(stages)
-    ]
+    per_stage = job.dims.data if stages > 1 else job.world.size
+    return [min(sizes[stage * per_stage :][:per_stage]) for stage in range(stages)]
 
 
 def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import chain, count, islice
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -102,11 +102,8 @@ class Predictor:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
         self._sizes, self._items = job.train.sizes(), job.train.column("items")
-        epochs = chain.from_iterable(
-            replace(job.step_order(), epoch=epoch) for epoch in count(job.step_order().start.epoch)
-        )
-        steps = job.settings.forwarded.get("max_steps", 0)
-        self._steps = list(islice(epochs, min(_SAMPLED_STEPS, steps) if steps > 0 else _SAMPLED_STEPS))
+        steps = max(0, job.settings.forwarded.get("max_steps", 0)) or _SAMPLED_STEPS
+        self._steps = list(islice(job.step_order().endless(), min(_SAMPLED_STEPS, steps)))
         self._cases: dict[str, _Case] = {}
         self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
 
@@ -253,7 +250,7 @@ class Predictor:
         shares = []
         for stage in range(job.strategy.group_size):
             # By path, since a model may have stacks that text never passes through.
-            paths = {block.path for block, at in zip(anatomy.blocks, placement.devices, strict=True) if at == stage}
+            paths = {block.path for block in anatomy.blocks}.difference(placement.blocks_outside(stage))
             blocks = {index for index, path in enumerate(timeline.blocks) if path in paths}
             own = {part for device, span in placement.runs() if device == stage for part in anatomy.parts_of(span)}
             if job.strategy.is_in_process:

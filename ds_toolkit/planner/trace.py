@@ -33,7 +33,7 @@ from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, w
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.utils import hardware
-from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.files import package_checksum, write_whole
 
 
 class _UnlikePassesError(Exception):
@@ -102,16 +102,12 @@ class Tracer:
         return self._traces[variant]
 
     def _key(self, variant: Variant) -> str:
-        job, package = self.job, Path(__file__).parents[1]
+        job = self.job
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
         task = job.task.name, getattr(job.task, "checksum", "")
         facts = [config, task, job.source.vocabulary, job.source.adapter, variant, job.settings.values_with(Fact.TRACE)]
-        digest = xxhash.xxh3_128(json.dumps([*facts, hardware.versions()], default=str).encode())
-        for path in sorted(
-            path for folder in ("models", "parallel", "tasks", "planner") for path in (package / folder).glob("*.py")
-        ):
-            digest.update(path.read_bytes())
-        return digest.hexdigest()
+        code = package_checksum("models", "parallel", "tasks", "planner")
+        return xxhash.xxh3_128_hexdigest(json.dumps([*facts, hardware.versions(), code], default=str).encode())
 
     def _run(self, variant: Variant) -> Trace:
         if self._outline is None:

@@ -8,6 +8,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview, words
+from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
@@ -18,9 +19,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
     task, result = job.task, {}
     assert isinstance(task, TextTask)
     screen.facts({"task": f"{task.name}; what is learnt stands in {LEARNT.format('these brackets')}"} | task.facts())
-    for split, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
-        if rows is None:
-            continue
+    for split, rows in job.splits.items():
         figures, longest = _figures(rows), int(rows.sizes().sum(axis=1).argmax())
         chosen = rows.take(list(dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])))
         result[split] = figures | {"examples": [{"place": row["place"], "text": task.show(row)} for row in chosen]}
@@ -42,14 +41,8 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
 def _figures(rows: Rows) -> dict[str, Any]:
     shares = {"least": 0, "median": 50, "95th percentile": 95, "most": 100}
     lengths = np.percentile(rows.sizes().sum(axis=1), list(shares.values()), method="nearest").tolist()
-    return {
-        "shape": rows.shape.description,
-        "rows": len(rows),
-        "rows_cut": int(rows.column("is_cut").sum()),
-        "rows_skipped": rows.skipped.count,
-        "tokens_per_row": dict(zip(shares, lengths, strict=True)),
-        "learnt_tokens": int(rows.column("items").sum()),
-    }
+    tokens_per_row = dict(zip(shares, lengths, strict=True))
+    return data_record(rows) | {"tokens_per_row": tokens_per_row, "learnt_tokens": int(rows.column("items").sum())}
 
 
 def _shortened(text: str) -> str:

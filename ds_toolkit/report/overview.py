@@ -2,32 +2,30 @@
 
 from typing import Any
 
-from torch import nn
-
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Meter
+from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import count_parameters
 from ds_toolkit.report import words
 from ds_toolkit.report.records import History, evaluation_entries, training_entries
 from ds_toolkit.utils import hardware
+from ds_toolkit.utils.text import first_few
 
 
-def header(job: Job, model: nn.Module, table: str | None) -> dict[str, str]:
-    settings, world = job.settings, job.world
-    total, trained = count_parameters(model), count_parameters(model, trainable_only=True)
+def header(trainer: StepTrainer) -> dict[str, str]:
+    job, settings, world = trainer.job, trainer.job.settings, trainer.job.world
+    with trainer.whole_network():
+        total, trained = count_parameters(trainer.network), count_parameters(trainer.network, trainable_only=True)
     name = settings.model_name_or_path or f"{settings.config_name} with random weights"
     facts = {"model": f"{name}: {job.task.name}, {words.amount(total)} parameters"}
     if job.train is not None and trained < total:
         facts["model"] += f", {words.amount(trained)} trained"
-    for label, rows in (("train", job.train), ("validation", job.validation), ("test", job.test)):
-        if rows is not None:
-            facts[label] = describe_rows(rows)
-    facts |= job.task.facts()
+    facts |= {split: describe_rows(rows) for split, rows in job.splits.items()} | job.task.facts()
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
     if job.strategy.is_split:
-        facts["layout"] = _layout(job) + (f"\n{table}" if table else "")
+        facts["layout"] = _layout(job)
     if job.train is not None:
         budget = job.token_budget(job.train, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
@@ -40,14 +38,15 @@ def _layout(job: Job) -> str:
     if strategy.is_naive:
         layout += " in one process" if strategy.is_in_process else " as ranks, one micro-batch in flight"
     zero = f" under ZeRO-{strategy.zero_stage}" if strategy.uses_deepspeed and job.dims.data > 1 else ""
-    return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}"
+    labels = job.devices if strategy.is_in_process else [f"stage {index}" for index in range(strategy.group_size)]
+    table = job.placement and job.placement.table(labels, copies_tied_weights=not strategy.is_in_process)
+    return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}" + f"\n{table}" * bool(table)
 
 
 def describe_rows(rows: Rows) -> str:
     cut = int(rows.column("is_cut").sum())
     tokens = words.counted(int(rows.sizes().sum()), "token")
-    unread = ", ".join(rows.unread_columns[:6]) + ", ..." * (len(rows.unread_columns) > 6)
-    shape = rows.shape.description + f"; not read: {unread}" * bool(unread)
+    shape = rows.shape.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
     description = f"{words.counted(len(rows), 'row')} ({shape}), {tokens}"
     description += f", {rows.skipped.count:,} skipped" * bool(rows.skipped.count)
     return f"{rows.source.name}: {description}" + (f", {words.counted(cut, 'row')} cut to length" if cut else "")

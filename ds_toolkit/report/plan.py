@@ -6,6 +6,7 @@ from typing import Any
 from ds_toolkit.report import words
 from ds_toolkit.utils.text import aligned
 
+_SPEED_COLUMNS = ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s"]
 _BASES = {
     "calibrated": "rates measured here",
     "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
@@ -13,7 +14,7 @@ _BASES = {
 
 
 def describe(plan: dict[str, Any]) -> str:
-    hardware, candidates = plan["hardware"], plan["candidates"]
+    hardware, candidates, best = plan["hardware"], plan["candidates"], plan["candidates"][0]
     kinds = Counter(f"{device['name']} ({words.size(device['memory_bytes'])})" for device in hardware["devices"])
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
@@ -24,23 +25,16 @@ def describe(plan: dict[str, Any]) -> str:
         f"{words.counted(hardware['nodes'], 'node')} with {words.size(hardware['host_bytes'])} of host memory",
         "",
         "Predicted peak of tensors on the fullest device:",
-        *aligned(
-            [["strategy", *candidates[0]["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]
-        ),
+        *aligned([["strategy", *best["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]),
         "",
         f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
-        *aligned(
-            [
-                ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s"],
-                *map(_speed, candidates),
-            ]
-        ),
+        *aligned([_SPEED_COLUMNS, *map(_speed, candidates)]),
         *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
         *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         "",
     ]
-    if candidates[0]["fits"]:
-        lines += ["Run" + (":" if plan["has_data"] else ", with your --train_file:"), f"  {candidates[0]['command']}"]
+    if best["fits"]:
+        lines += ["Run" + (":" if plan["has_data"] else ", with your --train_file:"), f"  {best['command']}"]
     elif plan["would_fit"]:
         lines += ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
     else:

@@ -9,7 +9,6 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.checkpoints.output_folder import METRICS
-from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.trainer import StepTrainer
@@ -55,10 +54,9 @@ def _line(entry: dict[str, Any]) -> str:
     return json.dumps(dict.fromkeys(STEP_KEYS) | entry) + "\n"
 
 
-def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[str, int]]) -> dict[str, Any]:
+def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
     job, meter, fast_paths = trainer.job, trainer.meter, trainer.fast_paths()
     arguments = trainer.args.to_dict()
-    splits = {"train": job.train, "validation": job.validation, "test": job.test}
     return {
         "format_version": RUN_FORMAT_VERSION,
         "strategy": job.strategy.name,
@@ -72,10 +70,10 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
         | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},
-        "deepspeed_config": ds_config,
+        "deepspeed_config": job.ds_config,
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
-        "data": {split: _data_record(rows) for split, rows in splits.items() if rows is not None},
+        "data": {split: data_record(rows) for split, rows in job.splits.items()},
         "fast_paths": {name: obstacle is None for name, obstacle in fast_paths.items()},
         "fast_paths_off": {name: obstacle for name, obstacle in fast_paths.items() if obstacle},
         "training": asdict(meter.total)
@@ -85,7 +83,7 @@ def run_record(trainer: StepTrainer, ds_config: Config | None, ranks: list[dict[
     }
 
 
-def _data_record(rows: Rows) -> dict[str, Any]:
+def data_record(rows: Rows) -> dict[str, Any]:
     return {
         "source": rows.source.name,
         "shape": rows.shape.description,

@@ -1,10 +1,11 @@
 """The model's answer to one prompt: before and after training, and every few steps in between."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerState
 
-from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.engines.trainer import StepTrainer, TrainerHook
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.language_model import LanguageModelTask
 
@@ -31,11 +32,11 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     return {"prompt": prompt, label: answer}
 
 
-class SampleReport(TrainerCallback):
+@dataclass(eq=False)
+class SampleReport(TrainerHook):
     """Shows a sample answer every --sample_every steps."""
 
-    def __init__(self, trainer: StepTrainer, screen: Screen) -> None:
-        self.trainer, self.screen = trainer, screen
+    screen: Screen
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         every = self.trainer.job.settings.sample_every

@@ -1,8 +1,8 @@
 """The terminal, on the first rank only. Nothing that is printed is read as markup."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -28,13 +28,8 @@ class Screen:
             refresh_per_second=2,
         )
 
-    @contextmanager
-    def showing_bars(self) -> Iterator[None]:
-        if not self.shows_bars:
-            yield
-            return
-        with self.bars:
-            yield
+    def showing_bars(self) -> AbstractContextManager[object]:
+        return self.bars if self.shows_bars else nullcontext()
 
     def say(self, text: str = "") -> None:
         self.console.print(Text(printable(text)))

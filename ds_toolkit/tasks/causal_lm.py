@@ -1,7 +1,7 @@
 """Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
 
 import logging
-from itertools import compress, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -87,11 +87,10 @@ class CausalLM(LanguageModelTask):
 
     def _tokens_and_labels(self, example: Example) -> tuple[list[int], list[int]]:
         match example:
-            case Tokens(tokens, labels, mask):
+            case Tokens(tokens, labels):
                 if labels is not None and len(labels) != len(tokens):
                     raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
-                real = mask or [1] * len(tokens)
-                return list(compress(tokens, real)), list(compress(labels or tokens, real))
+                return example.unmasked(tokens), example.unmasked(labels or tokens)
             case Chat():
                 return encode_chat(self.tokenizer, example)
             case Text(text):

@@ -3,7 +3,6 @@
 import copy
 import logging
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -108,8 +107,7 @@ class Classification(LabelledTask):
     def encode(self, example: Example) -> Row:
         assert isinstance(example, Labelled)
         if given := example.tokens:
-            real = given.attention_mask or [1] * len(given.input_ids)
-            tokens, types = (list(compress(each or [], real)) for each in (given.input_ids, given.token_type_ids))
+            tokens, types = given.unmasked(given.input_ids), given.unmasked(given.token_type_ids or [])
             self.check_vocabulary(tokens)
             is_cut, tokens, types = len(tokens) > self.max_length, tokens[: self.max_length], types[: self.max_length]
         else:
@@ -130,17 +128,14 @@ class Classification(LabelledTask):
     def show(self, row: Row) -> str:
         return self.spell(row["input_ids"]) + self.show_target(row)
 
-    def _probe_row(self, length: int) -> Row:
+    def probe_row(self, length: int) -> Row:
         tokens = self.probe_tokens(length, seed=length)
         if self.source.config.is_encoder_decoder:
             tokens[-1] = self.source.config.eos_token_id
         return labelled_row(tokens, [], (length, 0), is_cut=False)
 
-    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
-        return self.collate([self._probe_row(source)] * rows)
-
     def collate(self, rows: list[Row]) -> Batch:
-        rows = rows or [self._probe_row(2)]
+        rows = rows or [self.probe_row(2)]
         inputs = self.padded_inputs([row["input_ids"] for row in rows])
         if any(row["segments"] for row in rows):
             inputs["token_type_ids"] = padded([row["segments"] or [0] * row["source_size"] for row in rows], 0)
@@ -177,7 +172,7 @@ class Classification(LabelledTask):
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
-        rows = [self._probe_row(7), self._probe_row(4)]
+        rows = [self.probe_row(7), self.probe_row(4)]
         alone = torch.cat([self._logits(model, self.collate([row])) for row in rows])
         self.require_rows_apart(alone, self._logits(model, self.collate(rows)))
 

@@ -99,10 +99,8 @@ class Embedding(LabelledTask):
             )
         problem = SINGLE if loss == "softmax" else REGRESSION if loss == "cosine" or target == columns.score else None
         self.space = self.survey_column(rows, target, problem)
-        self.loss, self.learns_label = (
-            "cosine" if self.space.problem == REGRESSION else "softmax",
-            target != columns.score,
-        )
+        self.loss = "cosine" if self.space.problem == REGRESSION else "softmax"
+        self.learns_label = target != columns.score
         if self.loss == "softmax" and (self.space.problem != SINGLE or len(self.space.names) < 2):
             raise UserError(f"The softmax loss wants one of several classes a row, and {target} is not that. Check it.")
         if self.loss == "cosine":
@@ -163,15 +161,12 @@ class Embedding(LabelledTask):
         tokens = [token for text in texts for token in text]
         return labelled_row(tokens, lengths, (lengths[0] * all(lengths), sum(lengths[1:])), is_cut)
 
-    def _probe_row(self, *lengths: int) -> Row:
+    def probe_row(self, *lengths: int) -> Row:
         return self._row([self.probe_tokens(length, seed=length) for length in lengths])
-
-    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
-        return self.collate([self._probe_row(source)] * rows)
 
     def collate(self, rows: list[Row]) -> Batch:
         """Pad first texts apart from the others, since a query is far shorter than its passages."""
-        fed = rows or [self._probe_row(*[2] * self.width)]
+        fed = rows or [self.probe_row(*[2] * self.width)]
         texts = [_texts_of(row) for row in fed]
         columns = ([row[0] for row in texts], [text for row in texts for text in row[1:]])
         return {
@@ -219,7 +214,7 @@ class Embedding(LabelledTask):
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
-        rows = [self._probe_row(7, 3), self._probe_row(4, 6)]
+        rows = [self.probe_row(7, 3), self.probe_row(4, 6)]
         alone = torch.cat([self._outputs(model, self.collate([row]))["embeddings"] for row in rows])
         self.require_rows_apart(alone, self._outputs(model, self.collate(rows))["embeddings"])
 

@@ -64,11 +64,8 @@ class LanguageModelTask(TextTask):
         return recognise(fields, self.settings, source, needs_targets=split != "test")
 
     def decode(self, tokens: list[int]) -> str:
-        """Decode tokens without the special ones. Without a tokenizer, the ids stand for the text."""
-        tokens = [token for token in tokens if token != IGNORED]
-        if self.source.tokenizer is None:
-            return " ".join(map(str, tokens))
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        """Decode tokens without the special ones."""
+        return self.spell(tokens, skip_special_tokens=True) if self.source.tokenizer else self.spell(tokens).strip()
 
     def batch(self, inputs: dict[str, Tensor], wanted: Tensor, **extra: Any) -> Batch:
         """Make a batch from inputs and targets.
@@ -98,9 +95,6 @@ class LanguageModelTask(TextTask):
         unbounded.max_length = unbounded.max_target_length = source + target
         row = unbounded.encode(Tokens(self.probe_tokens(source, 0), self.probe_tokens(target, 0) or None))
         return self.collate([row] * rows)
-
-    @abstractmethod
-    def probe_row(self, length: int) -> Row: ...
 
     @abstractmethod
     def adapt_generation(self, config: Any) -> None:

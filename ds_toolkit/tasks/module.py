@@ -152,19 +152,13 @@ class ModuleTask(Task):
 
     def predict(self, rows: list[Any], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = self._outputs(self.model, self.collate(rows))
-        leaves, structure = tree_flatten(getattr(outputs, "logits", outputs))
-        return [
-            tree_unflatten(values, structure) for values in zip(*(_by_row(x, len(rows)) for x in leaves), strict=True)
-        ]
+        return _by_row(getattr(outputs, "logits", outputs), len(rows))
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         assert isinstance(rows, ExampleRows)
         targets = []
         for chunk in np.array_split(np.arange(len(rows)), -(-len(rows) // self.settings.per_device_eval_batch_size)):
-            leaves, structure = tree_flatten(rows.examples.batch(chunk.tolist())[1])
-            targets += [
-                tree_unflatten(each, structure) for each in zip(*(_by_row(x, len(chunk)) for x in leaves), strict=True)
-            ]
+            targets += _by_row(rows.examples.batch(chunk.tolist())[1], len(chunk))
         outputs = stacked(predictions)
         return {
             name: float(metric(outputs, self._aligned(outputs, stacked(targets))))
@@ -172,8 +166,14 @@ class ModuleTask(Task):
         }
 
 
-def _by_row(value: Any, rows: int) -> list[Any]:
-    """Split an output into rows.
+def _by_row(outputs: Any, rows: int) -> list[Any]:
+    """Split a tree of outputs into one for each row."""
+    leaves, structure = tree_flatten(outputs)
+    return [tree_unflatten(each, structure) for each in zip(*(_split(leaf, rows) for leaf in leaves), strict=True)]
+
+
+def _split(value: Any, rows: int) -> list[Any]:
+    """Split one output into rows.
 
     What has no part for each row, such as an auxiliary loss, is None. A lone row may have lost its axis.
     """

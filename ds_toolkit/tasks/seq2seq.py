@@ -1,7 +1,6 @@
 """Encoder-decoders: summarisation, translation, and any other text to text."""
 
 import logging
-from itertools import compress
 from typing import Any
 
 import torch
@@ -58,9 +57,8 @@ class Seq2Seq(LanguageModelTask):
 
     def encode(self, example: Example) -> Row:
         match example:
-            case Tokens(tokens, given, mask):
-                tokens = list(compress(tokens, mask or [1] * len(tokens)))
-                labels = list(given or [])
+            case Tokens(tokens, given):
+                tokens, labels = example.unmasked(tokens), list(given or [])
                 while labels and labels[-1] == IGNORED:
                     labels.pop()
                 self.check_vocabulary(tokens, labels)

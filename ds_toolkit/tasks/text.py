@@ -68,14 +68,18 @@ class TextTask(Task):
         """The largest `Row.target_size` that truncation allows."""
         return 0
 
-    def spell(self, tokens: list[int]) -> str:
+    def spell(self, tokens: list[int], **options: Any) -> str:
         """Decode tokens, special ones included. Without a tokenizer, the ids stand for the text."""
         tokens = [token for token in tokens if token != IGNORED]
-        return str(self.tokenizer.decode(tokens)) if self.source.tokenizer else "".join(f"{token} " for token in tokens)
+        return self.tokenizer.decode(tokens, **options) if self.source.tokenizer else "".join(f"{t} " for t in tokens)
 
     @abstractmethod
+    def probe_row(self, length: int) -> Row:
+        """A made-up row of this length."""
+
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         """Made-up rows of these lengths, for tracing."""
+        return self.collate([self.probe_row(source)] * rows)
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
         given, limit = getattr(self.settings, flag), limit or self.source.position_limit

@@ -3,6 +3,7 @@
 import bz2
 import glob
 import gzip
+import hashlib
 import io
 import json
 import logging
@@ -10,11 +11,13 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from ds_toolkit.errors import UserError, first_line
+import xxhash
+
+from ds_toolkit.errors import UserError, explaining_os_errors, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -47,16 +50,29 @@ def existing_paths(name: str, flag: str) -> list[Path]:
     raise UserError(f"{flag}: there is no file {name}. Check the path; relative ones start at {Path.cwd()}.")
 
 
+def explaining_unreadable(path: str | Path) -> AbstractContextManager[None]:
+    return explaining_os_errors(f"Cannot read {path}", "Check the path and its permissions.")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def package_checksum(*folders: str) -> str:
+    """A checksum of the code in these folders of the package, so that no cache outlives the code that filled it."""
+    paths = (path for folder in folders for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")))
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
+
+
 @contextmanager
 def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
     opener: Any = COMPRESSIONS.get(Path(path).suffix.lower(), open)
-    try:
-        with opener(path, "rb") as file:
+    with explaining_unreadable(path), opener(path, "rb") as file:
+        try:
             yield file
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+            raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
 
 
 def encoding_of(path: str | Path, may_guess: bool = False) -> str:
@@ -122,11 +138,8 @@ def read_settings_text(path: str) -> str:
 
 def write_new(path: str, text: str) -> None:
     """Write a file that must not exist yet, as --output_file promises."""
-    try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output_file.") from None
+    with explaining_os_errors(f"Cannot write {path}", "Choose another --output_file."), open(path, "xb") as file:
+        file.write(text.encode())
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _LOGGER = logging.getLogger("ds_toolkit")
 
@@ -17,30 +17,22 @@ class _Handler(logging.Handler):
         self.show(record.getMessage())
 
 
-@contextmanager
-def held() -> Iterator[list[str]]:
+def held() -> AbstractContextManager[list[str]]:
     """Collect notices in a list, until a `shown` block inside this one shows them."""
-    with _handled_by(_Handler(None)) as handler:
-        yield handler.held
+    return shown(None)
 
 
 @contextmanager
-def shown(show: Callable[[str], object]) -> Iterator[None]:
-    """Pass each notice to `show`, starting with those that are held."""
-    with _handled_by(_Handler(show)):
-        yield
-
-
-@contextmanager
-def _handled_by(handler: _Handler) -> Iterator[_Handler]:
-    earlier = _LOGGER.handlers, _LOGGER.level, _LOGGER.propagate
+def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
+    """Pass each notice to `show`, starting with those that are held. Without `show`, they are held in turn."""
+    handler, earlier = _Handler(show), (_LOGGER.handlers, _LOGGER.level, _LOGGER.propagate)
     for outer in _LOGGER.handlers:
         while isinstance(outer, _Handler) and outer.held:
             handler.show(outer.held.pop(0))
     _LOGGER.handlers, _LOGGER.propagate = [handler], False
     _LOGGER.setLevel(logging.INFO)
     try:
-        yield handler
+        yield handler.held
     finally:
         _LOGGER.handlers, level, _LOGGER.propagate = earlier
         _LOGGER.setLevel(level)

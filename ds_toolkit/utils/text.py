@@ -1,6 +1,7 @@
 """Showing text that comes from users, data or models."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -12,6 +13,11 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first names of a list, and dots if there are more."""
+    return separator.join([*names[:most], *["..."] * (len(names) > most)])
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

@@ -11,6 +11,7 @@ import hjson
 
 from ds_toolkit.config.deepspeed.generate import AUTO, Config
 from ds_toolkit.config.deepspeed.normalise import normalise
+from ds_toolkit.config.parsing import TYPE_NAMES, TYPES
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Offload, Strategy
 from ds_toolkit.errors import UserError, first_line, suggestion
@@ -36,13 +37,6 @@ _FLAG_OF = {
     "scheduler.params.warmup_max_lr": "learning_rate",
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
-_COUNTS = (
-    "global_batch_size",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "pipeline_stages",
-    "tensor_parallel",
-)
 
 
 def read(path: str) -> Config:
@@ -116,9 +110,8 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
         value = lookup(config, key)
         if value in (None, AUTO) or (value == 0 and flag == "tensor_parallel"):
             continue
-        kind = "true or false" if key.endswith("enabled") else "a whole number" if flag in _COUNTS else "a number"
-        if type(value) not in {"true or false": (bool,), "a whole number": (int,), "a number": (int, float)}[kind]:
-            raise UserError(f'{path}: "{key}" is {value!r}. Set it to {kind}, or to "auto".')
+        if type(value) not in (TYPES[flag], *[int] * (TYPES[flag] is float)):
+            raise UserError(f'{path}: "{key}" is {value!r}. Set it to {TYPE_NAMES[TYPES[flag]]}, or to "auto".')
         if flag in settings.given and current[flag] != value:
             conflicts.append(f'"{key}" is {json.dumps(value)}, but --{flag} is {json.dumps(current[flag])}')
         values.setdefault(flag, value)
@@ -150,14 +143,7 @@ def _optimizer_problems(config: Config) -> Iterator[str]:
         return
     # DeepSpeed's "Adam" is AdamW too, unless told otherwise. Without decay the two are the same.
     usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
-    free = {
-        "lr",
-        "betas",
-        "eps",
-        "weight_decay",
-        "torch_adam",
-        *(() if options.get("weight_decay") else ["adam_w_mode"]),
-    }
+    free = {"lr", "betas", "eps", "weight_decay", "torch_adam", *["adam_w_mode"] * (not options.get("weight_decay"))}
     for key in (key for key in options if key not in free):
         if key not in usual:
             yield f'Adam has no "optimizer.params.{key}".{suggestion(key, {*free, *usual}) or " Remove it."}'

@@ -192,10 +192,8 @@ def _exported_rows(value: Any, path: str) -> Iterable[Any] | None:
         by_column = any(map(_is_column_name, value)) or not any(map(_is_column_name, members[0]))
         if all(key.isdigit() for key in value) or not by_column:
             return members
-        return (
-            {name: column.get(key) for name, column in value.items()}
-            for key in dict.fromkeys(k for m in members for k in m)
-        )
+        keys = dict.fromkeys(key for member in members for key in member)
+        return ({name: column.get(key) for name, column in value.items()} for key in keys)
     listed = [
         name for name, member in value.items() if isinstance(member, list) and member and isinstance(member[0], dict)
     ]
@@ -219,13 +217,9 @@ def _is_row(value: dict[str, Any]) -> bool:
 
     A row that is lists or objects through and through looks like a table by its columns.
     """
+    kinds = {**dict.fromkeys((*CHATS, "prompt"), dict), "input_ids": int, "translation": str}
     for name, member in value.items():
-        first = (
-            next(iter(member.values() if isinstance(member, dict) else member), None)
-            if isinstance(member, dict | list)
-            else None
-        )
-        kinds = {**dict.fromkeys((*CHATS, "prompt"), dict), "input_ids": int, "translation": str}
-        if isinstance(first, kinds.get(plain_name(name), ())):
+        items = member.values() if isinstance(member, dict) else member if isinstance(member, list) else ()
+        if isinstance(next(iter(items), None), kinds.get(plain_name(name), ())):
             return True
     return False

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -26,10 +26,8 @@ class TextFile:
     def encoding(self) -> str:
         return self.reading.encoding or encoding_of(self.path, may_guess=True)
 
-    @contextmanager
-    def opened(self) -> Iterator[TextIO]:
-        with open_text(self.path, self.encoding) as text:
-            yield text
+    def opened(self) -> AbstractContextManager[TextIO]:
+        return open_text(self.path, self.encoding)
 
     def lines(self) -> Iterator[str | None]:
         """The lines with their ends. None stands for one that is too long, of which little is ever in memory."""

@@ -146,12 +146,8 @@ class Table:
     def _record(self, place: str, cells: list[str]) -> Record:
         width = len(self.names)
         if any(self.names[len(cells) :]) or any(map(str.strip, cells[width:])) or self._overflows(cells):
-            return Record(
-                place,
-                {},
-                f"{len(cells)} cells under a header of {width}. A cell that holds {self.separator!r} or a line break "
-                "needs double quotes around it",
-            )
+            remedy = f"A cell that holds {self.separator!r} or a line break needs double quotes around it"
+            return Record(place, {}, f"{len(cells)} cells under a header of {width}. {remedy}")
         return Record(place, {name: cell for name, cell in zip(self.names, cells, strict=False) if name})
 
     def _overflows(self, cells: list[str]) -> bool:

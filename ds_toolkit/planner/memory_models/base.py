@@ -85,6 +85,8 @@ class MemoryModel:
         self.host_bytes = self.disk_bytes = 0.0
         self.whole: set[int] = set()
         self.is_last = self.has_places = False
+        # ZeRO's bucket of gradients, in elements.
+        self.bucket, self.filled, self.capacity = list[int](), 0.0, setup.size("reduce_bucket_size")
         # The optimizer makes its state in the first step.
         self.unmade_state = self.start(share)
         if has_stepped:
@@ -114,6 +116,17 @@ class MemoryModel:
         elif weight not in self.whole:
             self.whole.add(weight)
             self.tally.add("gradients", self.bytes[weight])
+
+    def add_to_bucket(self, weight: int) -> bool:
+        """Queue a gradient for ZeRO to reduce. Returns whether it fits a bucket, and so is copied into it."""
+        if self.filled + self.elements[weight] > self.capacity:
+            self.flush()
+        self.bucket.append(weight)
+        self.filled += self.elements[weight]
+        return self.elements[weight] <= self.capacity
+
+    def flush(self) -> None:
+        """Reduce the bucket's gradients, and empty it."""
 
     def end_backward(self) -> None:
         pass

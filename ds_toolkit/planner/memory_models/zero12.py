@@ -19,9 +19,7 @@ class Zero12(MemoryModel):
                 self.own[index] = overlap
             start += self.elements[index]
         self.overlaps = bool(setup.zero.get("overlap_comm"))
-        self.capacity = setup.size("reduce_bucket_size")
-        self.bucket: list[int] = []
-        self.filled = self.bucket_bytes = self.kept = 0.0
+        self.bucket_bytes = self.kept = 0.0
         self.has_partition = False
         self.tally.add("parameters", sum(self.bytes.values()))
         if not setup.strategy.offloads:
@@ -48,16 +46,12 @@ class Zero12(MemoryModel):
             self.tally.add("gradients", -self.bytes[weight])
 
     def _reduce(self, weight: int) -> None:
-        if self.filled + self.elements[weight] > self.capacity:
-            self._flush()
-        self.bucket.append(weight)
-        self.filled += self.elements[weight]
-        if self.elements[weight] <= self.capacity:
+        if self.add_to_bucket(weight):
             self._drop(weight)
         elif self.setup.strategy.offloads:
             self.tally.briefly("gradients", self.bytes[weight])
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         strategy, owned = self.setup.strategy, [index for index in self.bucket if index in self.own]
         if owned and sum(self.own[index] for index in owned) < self.filled <= self.capacity:
             # Slices for several ranks are joined into a copy.
@@ -79,7 +73,7 @@ class Zero12(MemoryModel):
             self._add_buckets(self.setup.strategy.has_stages)
             for index in self.trained:
                 self._reduce(index)
-        self._flush()
+        self.flush()
         # The first micro-batch's partition stays, and the later ones are added to it.
         self.kept = 0 if self.setup.strategy.offloads else sum(self.bytes[index] for index in self.own)
         self.tally.set("gradients", self.kept)

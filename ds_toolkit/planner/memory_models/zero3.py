@@ -17,7 +17,7 @@ class Zero3(MemoryModel):
 
     def start(self, share: Share) -> float:
         setup, strategy, ranks = self.setup, self.setup.strategy, self.setup.replicas
-        self.partition, self.capacity = self.count / ranks, setup.size("reduce_bucket_size")
+        self.partition = self.count / ranks
         threshold = setup.size("stage3_param_persistence_threshold")
         self.passing = {index for index, count in self.elements.items() if count > threshold}
         moments = [*share.forward, *share.backward]
@@ -34,9 +34,7 @@ class Zero3(MemoryModel):
             self.unpacking = self._prefetches(share.forward, 0)
         if ranks > 1 and not self.stays_whole:
             self.unpacking |= self._prefetches(share.backward, len(share.forward))
-        self.wanted = self.gathered = self.filled = 0.0
-        self.finished = 0.0
-        self.bucket: list[int] = []
+        self.wanted = self.gathered = self.finished = 0.0
 
         shards = sum(self.bytes.values()) / ranks
         # Alone, a rank's shard is the parameter, unless that has to come to a GPU first.
@@ -122,14 +120,10 @@ class Zero3(MemoryModel):
 
     def gradient(self, weight: int) -> None:
         self.tally.add("gradients", self.bytes[weight])
-        if self.filled + self.elements[weight] > self.capacity:
-            self._flush()
-        self.bucket.append(weight)
-        self.filled += self.elements[weight]
-        if self.elements[weight] <= self.capacity:
+        if self.add_to_bucket(weight):
             self.tally.add("gradients", -self.bytes[weight])
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         is_interleaved = len(self.bucket) > 1 or self.filled % self.setup.replicas > 0
         # Interleaving them by rank makes a copy, and gloo, unlike NCCL, reduce-scatters in a copy of its own.
         copies = is_interleaved + (not self.setup.on_gpus)
@@ -139,7 +133,7 @@ class Zero3(MemoryModel):
         self.bucket, self.filled = [], 0
 
     def end_backward(self) -> None:
-        self._flush()
+        self.flush()
         if self.stays_whole:
             # The step's other passes fetch nothing.
             self.unpacking = {}
