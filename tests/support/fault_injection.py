@@ -8,13 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import torch
 
 from ds_toolkit.checkpoints import store
 from ds_toolkit.data.steps import StepBuilder
-from ds_toolkit.distributed import signals
+from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
@@ -90,6 +91,8 @@ def fill_the_disk():
 def cpus_for_gpus(count, then=None):
     """The path that several GPUs in one process take, with numbered CPU devices in their place."""
     hardware.visible_gpus = lambda: [torch.device("cpu", index) for index in range(count)]
+    take_device = rank_device.take_device
+    rank_device.take_device = lambda settings, *place: take_device(replace(settings, use_cpu=True), *place)
     if then:
         then()
 
