@@ -46,22 +46,32 @@ def optimizer_shards(state: State, *, changes_them: bool) -> Iterator[list[Optim
     if state.strategy.shards_parameters:
         yield from _sub_groups(state.outer, changes_them)
     elif state.strategy.uses_deepspeed:
-        groups = getattr(state.outer, "bit16_groups", None) or state.outer.bf16_groups
         masters = (group["params"][0] for group in state.inner.param_groups)
-        yield [
-            OptimizerShard(master, state.inner, _mapped(group)) for master, group in zip(masters, groups, strict=True)
-        ]
+        yield [OptimizerShard(master, state.inner, _mapped(state.outer, at)) for at, master in enumerate(masters)]
     else:
         parameters = (parameter for group in state.inner.param_groups for parameter in group["params"])
         yield [OptimizerShard(each, state.inner, [Fragment(each, 0, 0, each.numel())]) for each in parameters]
 
 
-def _mapped(parameters: list[Any]) -> list[Fragment]:
-    return [
-        Fragment(each, link.lp_fragment_address.start, link.hp_fragment_address.start, link.hp_fragment_address.numel)
-        for each in parameters
-        if (link := each._hp_mapping) is not None
-    ]
+def _mapped(zero: Any, group: int) -> list[Fragment]:
+    """The fragments of this rank's partition of a parameter group, under ZeRO-1, ZeRO-2 or the bf16 optimizer."""
+    if hasattr(zero, "bf16_groups"):
+        links = ((each, each._hp_mapping) for each in zero.bf16_groups[group] if each._hp_mapping is not None)
+        return [
+            Fragment(
+                each, link.lp_fragment_address.start, link.hp_fragment_address.start, link.hp_fragment_address.numel
+            )
+            for each, link in links
+        ]
+    # Here `_hp_mapping` would be wrong with "round_robin_gradients", whose order of parameters it does not follow.
+    ranks, fragments = zero.real_dp_process_group[group], []
+    size = zero.bit16_groups_flat[group].numel() // dist.get_world_size(ranks)
+    first = size * dist.get_rank(ranks)
+    for each, offset in zip(zero.round_robin_bit16_groups[group], zero.round_robin_bit16_offsets[group], strict=True):
+        start, stop = max(offset, first), min(offset + each.numel(), first + size)
+        if start < stop:
+            fragments.append(Fragment(each, start - offset, start - first, stop - start))
+    return fragments
 
 
 def _sub_groups(zero: Any, changes_them: bool) -> Iterator[list[OptimizerShard]]:

@@ -127,6 +127,7 @@ def test_check_says_what_a_run_would(tmp_path):
     "zero",
     [
         {"stage": 3, "sub_group_size": 0, "max_live_parameters": 0, "max_reuse_distance": 0},
+        {"stage": 2, "round_robin_gradients": True},
         exhaustive({"stage": 2, "cpu_offload": True, "round_robin_gradients": True, "allgather_bucket_size": 5e8}),
         exhaustive({"stage": 0, "overlap_comm": False}),
     ],
