@@ -1,8 +1,9 @@
 """The errors that end a command with one message instead of a traceback."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from importlib.util import find_spec
 
 
@@ -46,9 +47,21 @@ def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the nearest known word, or nothing when none is near."""
-    nearest = get_close_matches(word, list(known), n=1)
+    """A sentence that offers the known word of which this is a misspelling, or nothing."""
+    nearest = [each for each in get_close_matches(word, list(known), n=5) if _is_misspelling(word, each)]
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def _is_misspelling(word: str, known: str) -> bool:
+    """Whether two names differ by slips of the hand. With another word or number in it, a name means something else."""
+    ours, theirs = (re.findall(r"[^\W\d_]+|\d+", name.casefold()) for name in (word, known))
+    if len(ours) != len(theirs):
+        lacks_one_word = len(theirs) == len(ours) + 1 > 2 and set(ours) < set(theirs)
+        return lacks_one_word or "".join(ours) == "".join(theirs)
+    return all(
+        one == other or (not one.isdigit() and SequenceMatcher(None, one, other).ratio() >= 0.75)
+        for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def require_extra(module: str, extra: str, user: str = "This task") -> None:

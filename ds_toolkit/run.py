@@ -1,7 +1,8 @@
 """One rank's run from start to finish."""
 
 import shlex
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,18 @@ from transformers import TrainerCallback
 from ds_toolkit.builders.job import build_job, resumed_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
+from ds_toolkit.checkpoints.hub import Repository
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import StoppedError
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records, words
 from ds_toolkit.report.dry_run import dry_run
+from ds_toolkit.report.model_card import model_card
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import add_reports, open_trainer
-from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.files import write_json, write_whole
 
 
 def run(context: RunContext) -> dict[str, Any]:
@@ -33,25 +36,49 @@ def run(context: RunContext) -> dict[str, Any]:
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
-            settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"])
+            # It counts rows, whatever --packing made of the batch then.
+            settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
         job = build_job(settings, context.strategy, world)
         if job.train is not None:
             job = resumed_job(job, checkpoint, context.ds_template)
+        repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True)
         screen.facts(overview.header(trainer) | ({"output": str(folder)} if writes_files else {}))
 
-        with screen.showing_bars():
-            samples = _train(trainer, folder, screen, cleanup) if job.train is not None else {}
-            ranks = world.gather(trainer.meter.memory()) if job.train is not None else []
+        with screen.showing_bars(), _saving_if_stopped(trainer, folder):
+            samples, files, ranks = dict[str, str](), list[Path](), []
+            if job.train is not None:
+                samples = _train(trainer, folder, screen, cleanup)
+                files, ranks = trainer.checkpointer.save_model(), world.gather(trainer.meter.memory())
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
         if world.is_main:
             facts = _report(trainer, forecast, ranks, scores)
             screen.say()
             screen.facts(facts | samples)
+        if repository:
+            files, message = [*files, Path(output_folder.LOSS_CURVE)], f"Step {records.saved_step(trainer)}"
+            address = world.on_main_at_length(
+                lambda: repository.push(folder, files, output_folder.card_path(folder), message)
+            )
+            screen.facts({"pushed": address})
         # A launcher may end the first rank's writing if the others leave early.
         world.barrier()
     return scores
+
+
+@contextmanager
+def _saving_if_stopped(trainer: StepTrainer, folder: Path) -> Iterator[None]:
+    """On a request to stop, leave a checkpoint from which the same command does the rest, if only an evaluation."""
+    try:
+        yield
+    except StoppedError as stop:
+        if not trainer.state.global_step:
+            raise
+        saved = trainer.checkpointer.save(with_optimizer=True)
+        advice = f"Saved {saved.path}. Go on with the same command and --resume_from_checkpoint latest"
+        place = "" if "output_dir" in trainer.job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
+        raise StoppedError(f"{stop} {advice}{place}.", stop.signal_number) from None
 
 
 def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
@@ -68,16 +95,7 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
     add_reports(trainer, screen, folder)
     job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
     resume.note_launch(folder, job.world)
-    try:
-        trainer.train()
-    except StoppedError as stop:
-        if not trainer.state.global_step:
-            raise
-        saved = trainer.checkpointer.save(with_optimizer=True)
-        advice = f"Saved {saved.path}. Go on with the same command and --resume_from_checkpoint latest"
-        place = "" if "output_dir" in job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
-        raise StoppedError(f"{stop} {advice}{place}.", stop.signal_number) from None
-    trainer.checkpointer.save_model()
+    trainer.train()
     return samples
 
 
@@ -86,7 +104,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
     scores: dict[str, float] = {}
     if job.validation is not None and job.settings.do_eval:
         last = records.evaluation_entries(trainer.state.log_history)[-1:]
-        is_current = last and last[0]["step"] == trainer.state.global_step and not trainer.args.load_best_model_at_end
+        is_current = last and last[0]["step"] == trainer.state.global_step == records.saved_step(trainer)
         scores = last[0] if is_current else trainer.evaluate()
         scores = {key: value for key, value in scores.items() if key.startswith("eval_")}
     if job.test is not None:
@@ -102,7 +120,7 @@ def _report(
     trainer: StepTrainer, forecast: Forecast | None, ranks: list[dict[str, int]], scores: dict[str, float]
 ) -> dict[str, str]:
     """Write the run's records, and return its summary."""
-    job, history = trainer.job, trainer.state.log_history
+    job = trainer.job
     folder = Path(str(job.settings.output_dir))
     if scores:
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,11 +131,12 @@ def _report(
             facts[label] = words.scores(part)
     if job.train is not None:
         title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
-        records.draw_loss_curve(folder / output_folder.LOSS_CURVE, history, title)
+        records.draw_loss_curve(folder / output_folder.LOSS_CURVE, records.training_history(trainer), title)
+        write_whole(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         write_json(folder / output_folder.RUN, records.run_record(trainer, ranks) | {"plan": plan})
         (folder / resume.LAUNCHES).unlink(missing_ok=True)
-        summary = overview.summary(history, trainer.meter, ranks, job.task.score_names)
+        summary = overview.summary(trainer, ranks)
         facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
     if job.test is not None:
         facts["predictions"] = str(folder / output_folder.PREDICTIONS)

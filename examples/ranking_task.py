@@ -42,8 +42,8 @@ class Ranking(TextTask):
 
     def encode(self, example: Example) -> Row:
         assert isinstance(example, Labelled)
-        (better, is_cut), (worse, is_other_cut) = (self.tokenise(self.max_length, text=text) for text in example.texts)
-        return _row(better["input_ids"], worse["input_ids"], is_cut or is_other_cut)
+        (better, cut), (worse, other_cut) = (self.tokenise(self.max_length, text=text) for text in example.texts)
+        return _row(better["input_ids"], worse["input_ids"], cut + other_cut)
 
     def probe_row(self, length: int) -> Row:
         return _row(self.probe_tokens(length, seed=0), self.probe_tokens(length, seed=1))
@@ -66,9 +66,9 @@ class Ranking(TextTask):
         return (scores[0::2, 0] - scores[1::2, 0])[: batch["rows"]]
 
 
-def _row(better: list[int], worse: list[int], is_cut: bool = False) -> Row:
+def _row(better: list[int], worse: list[int], tokens_cut: int = 0) -> Row:
     sizes = {"source_size": len(better), "target_size": len(worse), "prompt_size": len(better) + len(worse)}
-    return Row(input_ids=better + worse, labels=[], items=1, reference=None, is_cut=is_cut, **sizes)
+    return Row(input_ids=better + worse, labels=[], items=1, reference=None, tokens_cut=tokens_cut, **sizes)
 
 
 def _texts(row: Row) -> tuple[list[int], list[int]]:

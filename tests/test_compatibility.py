@@ -24,8 +24,10 @@ def workspace(tmp_path, monkeypatch):
 def test_every_released_flag_is_still_there():
     today = interface.flags_by_command()
     for command, flags in RELEASED["flags"].items():
-        # The release parsed that one only to refuse it.
-        assert set(flags.split()) - {"--no_ddp_backend"} <= set(today[command]), command
+        # The release parsed these only to refuse them.
+        assert set(flags.split()) - {"--no_ddp_backend", "--no_hub_model_id", "--no_hub_revision"} <= set(
+            today[command]
+        ), command
 
 
 def test_every_released_python_name_keeps_its_parameters():
@@ -48,7 +50,8 @@ def test_a_released_lora_checkpoint_resumes_and_the_outputs_keep_their_keys(work
     for name in ("run.json", "eval_results.json", "metrics.jsonl", "predictions.jsonl"):
         read = read_lines if name.endswith("l") else read_json
         assert key_paths(read(workspace / name)) <= key_paths(read(output / name)), name
-    assert read_json(output / "eval_results.json") == pytest.approx(read_json(workspace / "eval_results.json"), 1e-4)
+    released, scores = (read_json(folder / "eval_results.json") for folder in (workspace, output))
+    assert {name: scores[name] for name in released} == pytest.approx(released, 1e-4)
     assert read_json(output / "run.json")["format_version"] == read_json(workspace / "run.json")["format_version"]
 
 
@@ -78,4 +81,5 @@ MODEL = "--model_name_or_path model"
 def test_json_output_keeps_its_keys(command):
     name, *words = command.split()
     found = key_paths(json.loads(toolkit(name, "--json", *words).succeeded().out))
-    assert set(RELEASED["json"][name].split()) <= found
+    # The release's list is split at spaces, and one key has a space in it.
+    assert set(RELEASED["json"][name].split()) <= {word for path in found for word in path.split()}

@@ -21,7 +21,7 @@ from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
 from ds_toolkit.utils import notices
 
-Data = Source | Examples
+Data = list[Source] | Examples
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,18 @@ class ModelBundle:
             )
         if isinstance(content, str | os.PathLike) and targets is None:
             source = file_source(os.path.abspath(content), name, reading, split)
-            return self._examples(columns_of_records(source), None, name) if self.loss else source
-        return self._examples(content, targets, name) if self.loss else _records(content, targets, name, reading)
+            return self._examples(columns_of_records(source), None, name) if self.loss else [source]
+        if self.loss:
+            return self._examples(content, targets, name)
+        # A list of strings is a list of texts.
+        if (
+            isinstance(content, list)
+            and content
+            and all(isinstance(each, os.PathLike) for each in content)
+            and targets is None
+        ):
+            return [file_source(os.path.abspath(path), name, reading, split) for path in content]
+        return [_records(content, targets, name, reading)]
 
     def _examples(self, content: Any, targets: Any, name: str) -> Examples:
         if isinstance(content, TensorDataset) and not self.collate:

@@ -1,6 +1,7 @@
 """`fit`, `evaluate`, `predict` and `save`, for a model that the caller has in memory."""
 
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,13 @@ import torch
 import xxhash
 from safetensors.torch import save_model
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
@@ -26,12 +28,19 @@ from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model, is_adapter
+from ds_toolkit.models.heads import Head, head_of
+from ds_toolkit.models.lora import add_lora, note_absent_targets
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
-from ds_toolkit.models.source import loading, may_hold_tokenizer
+from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.utils import notices
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_BATCH_SIZE = 32
+_LORA_FLAGS = ("use_peft", "lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
+_FOR_TRAINING = {"resume_from_checkpoint", "load_best_model_at_end", "early_stopping_patience", "metric_for_best_model"}
 
 
 class History(dict[str, list[float]]):
@@ -48,6 +57,7 @@ class Model:
 
     A plain module needs `loss(outputs, targets)`, and `targets` to name their column. `flags` are those of
     `ds-toolkit train`, such as `devices=2, strategy="zero2"`. Ranks start on the first call, and stay until `close`.
+    With `lora_rank`, the adapter goes into the given model, and the attribute `model` is its `PeftModel`.
     """
 
     def __init__(
@@ -60,34 +70,62 @@ class Model:
         metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         tokenizer: Any = None,
+        callbacks: Sequence[TrainerCallback] = (),
         verbose: bool = True,
         **flags: Any,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
         for name in known_settings(flags, "Model"):
-            if hasattr(ModelSettings, name):
+            if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
                 raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
             if name in flags_with(Fact.PER_CALL):
                 raise UserError(f"`{name}` follows from the calls here. Drop it, and see the arguments of `fit`.")
         if loss is None:
-            if metrics or collate:
-                raise UserError("`metrics` and `collate` go with a `loss`. Give that too, or drop them.")
+            if collate:
+                raise UserError("`collate` goes with a `loss`. Give that too, or drop it.")
             flags = {"target_column": targets, "text_columns": inputs and list(inputs)} | flags
-            self._bundle = _transformer(model, tokenizer)
+            self._bundle = replace(_transformer(model, tokenizer), metrics=metrics)
         else:
+            if idle := flags.keys() & {"validation_split", "train_weights", "lora_r"}:
+                raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # Rounding a user's features to eight bits is for the user to ask for.
             flags = {"bf16": False} | flags
         with notices.shown(Screen(verbose and launch.own_place().rank == 0).notice):
             self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
-        self._reading = Reading.of(Settings.of(self._flags))
+            settings = Settings.of(self._flags)
+            for name in lone_flags(settings).keys() & {*_LORA_FLAGS}:
+                raise UserError(f"`{name}` does nothing without `lora_rank`. Add that, or drop it.")
+            if self._bundle.tokenizer is not None:
+                adapt_tokenizer(self._bundle.tokenizer, settings)
+            if settings.lora_rank:
+                self._add_adapter(settings)
+            if settings.strategy == "auto":
+                logger.info("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
+        self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
+        self._reading, self._callbacks = (
+            Reading.of(settings),
+            [each() if isinstance(each, type) else each for each in callbacks],
+        )
         self._pool: WorkerPool | None = None
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
         self._trains = False
         self._has_trained = self._has_only_predicted = self._classifies = False
         self._recipe: SentenceRecipe | None = None
+
+    def _add_adapter(self, settings: Settings) -> None:
+        network = self._bundle.network
+        if is_adapter(network) or self._bundle.layers is not None:
+            remedy = "It has an adapter" if is_adapter(network) else "Call the SentenceTransformer's `add_adapter`"
+            raise UserError(f"`lora_rank` adds an adapter to a plain transformers model. {remedy}, so drop the flag.")
+        # Drawn as the command draws it, and without a trace in the caller's own stream.
+        with torch.random.fork_rng():
+            torch.manual_seed(settings.seed)
+            self.model = add_lora(network, settings, head_of(network) or Head.NONE, in_fp32=True)
+        note_absent_targets(self.model, settings)
+        self._bundle = replace(self._bundle, network=self.model)
 
     def fit(
         self,
@@ -108,6 +146,12 @@ class Model:
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
         splits = {"train": self._bundle.data(data, targets, "train", self._reading)}
+        is_held_out = bool(self._flags.get("validation_split"))
+        if validation_data is not None and is_held_out:
+            raise UserError("`validation_data` and `validation_split` exclude each other. Give one of them.")
+        is_validated = is_held_out or validation_data is not None
+        if "early_stopping_patience" in self._flags and not is_validated:
+            raise UserError("Early stopping needs scores. Give `validation_data` or `validation_split`.")
         if validation_data is not None:
             splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
         rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else 5e-5)
@@ -118,17 +162,21 @@ class Model:
             "learning_rate": rate if learning_rate is None else learning_rate,
             "global_batch_size": rows if batch_size is None else batch_size,
             "train_sampling_strategy": "random" if shuffle else "sequential",
-            "eval_strategy": "no" if validation_data is None else "steps" if "eval_steps" in self._flags else "epoch",
+            "eval_strategy": "no" if not is_validated else "steps" if "eval_steps" in self._flags else "epoch",
         }
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
             values["per_device_train_batch_size"] = values["global_batch_size"]
         values = typed_values(values)
         pool = self._ready(splits, values)
-        result = pool.call("ask", "fit", splits, values, self.verbose)
+        result = pool.call("ask", "fit", splits, values, self._callbacks, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
         pool.call("ask", "release")
         if result["generation_config"] is not None:
             base_model(self._bundle.network).generation_config = result["generation_config"]
+        if result["prompting"]:
+            self._bundle.tokenizer.chat_template, self._bundle.tokenizer.init_kwargs[KEY] = result["prompting"]
+        for callback, attributes in zip(self._callbacks, result["callbacks"], strict=True):
+            vars(callback).update(attributes)
         if result["is_stopped"]:
             raise KeyboardInterrupt
         return _history(result["log"])
@@ -159,6 +207,8 @@ class Model:
                 bundle.tokenizer.save_pretrained(staged)
             if self._recipe and bundle.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
+            if is_adapter(model) and not bundle.loss:
+                model_files.write_generation_config(staged, base_model(model))
             if is_adapter(model) and self._classifies:
                 base_model(model).config.architectures = [type(base_model(model)).__name__]
                 base_model(model).config.save_pretrained(staged)
@@ -218,11 +268,11 @@ class Model:
         if flags.get("strategy", "auto") == "auto" and not implies_strategy:
             flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
-            flags = {name: flags[name] for name in flags.keys() - {"resume_from_checkpoint", "load_best_model_at_end"}}
+            flags = {name: flags[name] for name in flags.keys() - _FOR_TRAINING}
         elif self._has_trained:
             # The folder holds this model's own earlier steps, which a new optimizer does not go on from.
             flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}
-        settings = Settings.of(flags).with_defaults(usual)
+        settings = with_early_stopping(Settings.of(flags).with_defaults(usual))
         if settings.strategy == "tp" or settings.tensor_parallel:
             raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
         return settings
@@ -280,7 +330,7 @@ def _history(log: list[dict[str, Any]]) -> History:
     history = History()
     for entry in log:
         for name, value in entry.items():
-            if name.startswith("eval_") and name != "eval_rows":
+            if name.startswith("eval_") and not name.endswith("_rows"):
                 history.setdefault(name.replace("eval_", "val_", 1), []).append(value)
             elif "loss" in entry and name != "tokens":
                 history.setdefault(name, []).append(value)

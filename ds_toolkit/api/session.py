@@ -3,17 +3,20 @@
 import copy
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
-from ds_toolkit.builders.job import build_job, load_split, resumed_job, with_precision
+from ds_toolkit.api.callbacks import attributes_of, calling_back
+from ds_toolkit.builders.job import build_job, resumed_job, with_precision
 from ds_toolkit.builders.rank import RunContext
+from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints import folders, resume
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
@@ -29,6 +32,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS
 from ds_toolkit.tasks.module import ModuleTask, stacked
+from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.text import TextTask
 
@@ -51,6 +55,8 @@ class Session:
             folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
             build = self._module_job if bundle.loss else self._text_job
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
+            # The call that opens a session comes next, with the same rows.
+            self._first_rows: Mapping[str, Rows] = job.splits
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
             add_reports(self.trainer, self.screen, folder if writes_files else None)
             self.cleanup = cleanup.pop_all()
@@ -77,10 +83,10 @@ class Session:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         flags = {
             "task": settings.task or USUAL_TASKS[head],
-            "do_eval": "validation" in data,
+            "do_eval": "validation" in data or bool(settings.do_train and settings.validation_split),
             "do_predict": "test" in data,
         }
-        job = build_job(settings.updated(flags), strategy, self.world, dict(data), source)
+        job = build_job(settings.updated(flags), strategy, self.world, data, source, bundle.metrics)
         if job.source.replaces_head:
             count = job.source.config.num_labels
             raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
@@ -99,18 +105,23 @@ class Session:
         config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
         return {"config": config if job.source.head is Head.CLASSIFIER else {}, "recipe": job.source.sentence}
 
-    def _rows(self, content: Data, split: str) -> Rows:
+    def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task
-        if isinstance(task, TextTask) and not isinstance(content, Examples):
-            return load_split(content, split, task)
+        first, self._first_rows = self._first_rows, {}
+        if first and isinstance(task, TextTask):
+            return first
+        if isinstance(task, TextTask):
+            return load_splits(data, task)
         assert isinstance(task, ModuleTask)
-        return _example_rows(content, split, task)
+        return {split: _example_rows(content, split, task) for split, content in data.items()}
 
-    def fit(self, data: Mapping[str, Data], values: dict[str, Any], is_verbose: bool) -> dict[str, Any]:
+    def fit(
+        self, data: Mapping[str, Data], values: dict[str, Any], callbacks: Sequence[TrainerCallback], is_verbose: bool
+    ) -> dict[str, Any]:
         """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
-        rows = {split: self._rows(content, split) for split, content in data.items()}
+        rows = self._rows(data)
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
         if isinstance(job.task, ModuleTask):
@@ -123,18 +134,20 @@ class Session:
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
         is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
-        with self.screen.showing_bars(), deferring:
+        with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()
             except StoppedError:
                 is_stopped = True
             weights = self.held.enter_context(trainer.checkpointer.weights())
-        network = base_model(trainer.network)
+        network, tokenizer = base_model(trainer.network), job.source.tokenizer
         return {
             "weights": weights.path,
             "log": trainer.state.log_history,
             "is_stopped": is_stopped,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
+            "prompting": tokenizer and job.task.generates and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
+            "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
         }
 
     def _beginning(self, job: Job) -> Job:
@@ -161,12 +174,12 @@ class Session:
         self.trainer.checkpointer.assign(weights)
 
     def evaluate(self, content: Data) -> dict[str, float]:
-        rows = self._rows(content, "validation")
+        rows = self._rows({"validation": content})["validation"]
         with self.screen.showing_bars():
             return self.trainer.assess(rows, bool(self.trainer.job.settings.predict_with_generate))[0]
 
     def predict(self, content: Data) -> Any:
-        rows, task = self._rows(content, "test"), self.trainer.job.task
+        rows, task = self._rows({"test": content})["test"], self.trainer.job.task
         with self.screen.showing_bars(), self.trainer.inferring():
             predictions = self.trainer.evaluator.predictions(rows)
         if isinstance(task, ModuleTask):

@@ -1,11 +1,12 @@
 """What a benchmark compares: workloads x strategies x device counts. None of this imports torch."""
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ds_toolkit.config.facts import Fact, flag, flags_of, require_in_range
-from ds_toolkit.config.settings import flags_with
+from ds_toolkit.config.settings import flags_with, with_paths
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.utils.files import require_file
@@ -134,7 +135,6 @@ def as_record(suite: Suite) -> dict[str, Any]:
     """The suite as JSON, with models and data by their last names, so that it is the same wherever the files lie."""
 
     def short(flags: Flags) -> Flags:
-        paths = {name: Path(flags[name]) for name in flags_with(Fact.PATH) if name in flags}
-        return flags | {name: path.name for name, path in paths.items() if path.exists()}
+        return with_paths(flags, lambda name: Path(name).name if os.path.exists(name) else name)
 
     return asdict(suite) | {"workloads": {name: short(flags) for name, flags in suite.workloads.items()}}

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ds_toolkit.bench.results import Figures, Results, label
+from ds_toolkit.config.settings import listed
 from ds_toolkit.report import words
 
 
@@ -88,7 +89,7 @@ def sections(results: Results) -> list[Section]:
         model = flags.get("model_name_or_path") or f"{workload['architecture']} with random weights"
         description = (
             f"{model}, {words.amount(workload['parameters'])} parameters, {workload['precision']}, on "
-            f"{flags.get('train_file') or flags.get('dataset_name') or 'made-up rows'}: "
+            f"{', '.join(listed(flags.get('train_file'))) or flags.get('dataset_name') or 'made-up rows'}: "
             f"{workload['global_batch_size']} rows and {workload['tokens_per_step']:,.0f} tokens a step"
             + (f", {flags['memory_limit']} a device." if "memory_limit" in flags else ".")
         )

@@ -20,7 +20,8 @@ from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, explaining_os_errors
-from ds_toolkit.models.build import DTYPES, build_model, is_adapter, token_parameters
+from ds_toolkit.models.build import DTYPES, build_model, is_adapter
+from ds_toolkit.models.lora import adapts_tied_weights
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import loading, open_model
 from ds_toolkit.utils import hardware
@@ -72,6 +73,10 @@ def _export_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remo
     model: Any = build_model(source, settings, engine_keeps_masters=False, as_stored=True)
     merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
     if is_adapter(model):
+        if source.config.is_encoder_decoder and adapts_tied_weights(model):
+            raise UserError(
+                f"{name} adapts embeddings that several layers share, and cannot be merged. Use it as it is."
+            )
         model, merge = _merging_lazily(model)
     describe_model(folder, model, source.tokenizer)
     tensors = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
@@ -92,10 +97,12 @@ def _merging_lazily(model: Any) -> tuple[Any, Callable[[nn.Module], None]]:
     for module in model.modules():
         if isinstance(module, BaseTunerLayer):
             adapters[module.get_base_layer()].append(module)
-    embeddings = set(token_parameters(model))
-    if any(parameter in embeddings for layer in adapters for parameter in layer.parameters()):
-        # Merging into these may untie them, which peft sees to only for a whole model.
-        return model.float().merge_and_unload(), lambda _: None
+    if adapts_tied_weights(model):
+        # Merged into one matrix, the embeddings' change would reach the head too, and the head's the embeddings.
+        outer = model.get_output_embeddings()
+        head: Any = outer.get_base_layer() if isinstance(outer, BaseTunerLayer) else outer
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
     def merge(layer: nn.Module) -> None:
         for adapter in adapters.pop(layer, []):

@@ -33,8 +33,7 @@ def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
     # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
     with patch.object(base, "generation_config", GenerationConfig(), create=True):
         base.save_pretrained(folder, state_dict={})
-    if base.can_generate():
-        base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    write_generation_config(folder, base)
     (folder / "model.safetensors").unlink(missing_ok=True)
     if head := getattr(base, sentence.HEAD, None):
         head.describe(folder)
@@ -42,6 +41,11 @@ def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
         model.active_peft_config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def write_generation_config(folder: Path, base: Any) -> None:
+    if base.can_generate():
+        base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def write_weights(
@@ -102,16 +106,23 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
         write_weights(folder, model, outlines, checkpoint.read, dtype)
         return
     _write_head(folder, outlines, checkpoint.read, torch.float32)
-    weights = {name: checkpoint.read(name) for name in filterfalse(sentence.is_in_head, outlines)}
+    write_adapter(checkpoint, model, folder)
+    if not is_classifier(model.config):
+        # It is the base model's, unless it names a new head's labels.
+        (folder / CONFIG).unlink()
+
+
+def write_adapter(checkpoint: Checkpoint, model: Any, folder: Path) -> None:
+    """Write a checkpoint's adapter as peft does, beside the model's description."""
+    weights = {name: checkpoint.read(name) for name in filterfalse(sentence.is_in_head, checkpoint.outlines)}
     weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
     names = {parameter: name for name, parameter in model.named_parameters()}
     has_embeddings = any(names.get(parameter) in weights for parameter in token_parameters(model))
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
     # safetensors ignores the umask, and leaves weights that only their owner can read.
     shutil.copymode(folder / CONFIG, folder / "adapter_model.safetensors")
-    # These are the base model's, unless the config names a new head's labels. peft's model card is an empty form.
-    for leftover in ("generation_config.json", "README.md", *([] if is_classifier(model.config) else [CONFIG])):
-        (folder / leftover).unlink(missing_ok=True)
+    # peft's model card is an empty form.
+    (folder / "README.md").unlink(missing_ok=True)
 
 
 @contextmanager

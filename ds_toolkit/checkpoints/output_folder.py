@@ -1,11 +1,13 @@
 """Choosing the output folder, and refusing one in which a run would overwrite something."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
+import xxhash
 from filelock import FileLock, Timeout
 
 from ds_toolkit.errors import UserError, explaining_os_errors
@@ -41,6 +43,25 @@ BESIDE_A_MODEL = (
 # Left by a run that finished, and by one that may not have.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
 PROGRESS = (METRICS, "checkpoint-*")
+
+
+def signed(card: str) -> str:
+    """A model card with a last line by which it is known as ours, for as long as nobody edits it."""
+    return f"{card}<!-- Written by ds_toolkit: {xxhash.xxh3_64_hexdigest(card.encode())} -->\n"
+
+
+def is_own_card(path: Path) -> bool:
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return text == signed(text.rpartition("<!--")[0])
+
+
+def card_names() -> Iterator[str]:
+    """The names for a model card, in order. The first that is free, or that holds a card of ours, is taken."""
+    return chain(("README.md", "model_card.md"), (f"model_card-{number}.md" for number in count(2)))
+
+
+def card_path(folder: Path) -> Path:
+    return next(path for name in card_names() if not os.path.lexists(path := folder / name) or is_own_card(path))
 
 
 def new_folder(label: str) -> Path:

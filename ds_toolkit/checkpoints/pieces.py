@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -55,7 +56,11 @@ class Window:
             rows, width = len(run) // self.width, self.width
             if column or not rows:
                 rows, width = 1, min(len(run), self.width - column)
-            yield Piece(key, self.row + row, self.column + column, run[: rows * width].view(rows, width))
+            matrix, left = run[: rows * width].view(rows, width), self.column + column
+            if matrix.is_complex():
+                # safetensors lacks most complex types, so each number is two real ones.
+                matrix, left = torch.view_as_real(matrix).view(rows, -1), 2 * left
+            yield Piece(key, self.row + row, left, matrix)
             run, start = run[rows * width :], start + rows * width
 
 

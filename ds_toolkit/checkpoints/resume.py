@@ -62,10 +62,12 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
     traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
     if not any(path for pattern in traces for path in folder.glob(pattern)):
         return None
-    named = {Path(value).resolve() for value in settings.as_dict().values() if isinstance(value, str) and value}
+    values = (each for value in settings.as_dict().values() for each in (value if isinstance(value, list) else [value]))
+    named = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
     patterns = (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL)
     found = {path for pattern in patterns for path in folder.glob(pattern)}
-    earlier = {path for path in found if path.is_dir() or path.resolve() not in named}
+    earlier = {path for path in found if path.is_dir() or os.path.realpath(path) not in named}
+    earlier |= {card} if (card := output_folder.card_path(folder)).exists() else set()
     model = Path(str(settings.model_name_or_path or settings.config_name)).resolve()
     if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
         raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")

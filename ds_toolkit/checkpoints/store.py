@@ -38,6 +38,13 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    @classmethod
+    def unfinished(cls, path: Path, state: dict[str, Any]) -> "Checkpoint":
+        """A checkpoint whose shards are written, and whose manifest is not."""
+        checkpoint = cls(path)
+        checkpoint.state, checkpoint.files = state, {each.name: {} for each in path.glob("shard-*")}
+        return checkpoint
+
     @cached_property
     def files(self) -> Files:
         manifest = json.loads((self.path / MANIFEST).read_text())

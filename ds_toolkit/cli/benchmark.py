@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from dataclasses import asdict
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.bench.suite import OPTIONS, SUITES, Flags, Suite, make_suite
-from ds_toolkit.cli.flags import Parser, add_settings, read_mapping
-from ds_toolkit.config.facts import Fact
+from ds_toolkit.cli.flags import Parser, add_settings, take_settings_file
 from ds_toolkit.config.parsing import convert, known_settings, typed_values
-from ds_toolkit.config.settings import Settings, flags_with
+from ds_toolkit.config.settings import Settings, listed, with_paths
+from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import require_file, write_json, write_whole
@@ -88,8 +89,8 @@ def _suite(flags: dict[str, Any]) -> Suite:
 
     A suite file's top level holds the same keys as the command line, which overrides it and its workloads.
     """
-    path = flags.pop("file", None)
     own = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
+    path = flags.pop("file", None) or take_settings_file(flags)
     given = typed_values(flags)
     Settings.of(given)
     model = given.get("model_name_or_path") or given.get("config_name")
@@ -97,14 +98,14 @@ def _suite(flags: dict[str, Any]) -> Suite:
         path = str(SUITES / ("gpu.yaml" if _gpu_count(given) else "cpu.yaml"))
     content = read_mapping(path) if path else {}
     own = {name: content.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in content} | own
-    listed = content.pop("workloads", None) or {_model_name(model or "model"): {}}
-    if not isinstance(listed, dict) or not all(isinstance(workload, dict) for workload in listed.values()):
+    named = content.pop("workloads", None) or {_model_name(model or "model"): {}}
+    if not isinstance(named, dict) or not all(isinstance(workload, dict) for workload in named.values()):
         raise UserError(f"{path}: `workloads` must map each name to its flags, such as `small: {{config_name: ...}}`.")
-    workloads = {str(name): _from_file(content | workload, str(path)) | given for name, workload in listed.items()}
+    workloads = {str(name): _from_file(content | workload, str(path)) | given for name, workload in named.items()}
     for workload in workloads.values():
         Settings.of(workload)
-        if "train_file" in workload:
-            require_file(workload["train_file"], "--train_file")
+        for name in listed(workload.get("train_file")):
+            require_file(name, "--train_file")
     devices = [convert("devices", word, int) for word in _words(own.pop("devices", []))]
     strategies = _words(own.pop("strategies", []))
     options = {name: convert(name, value, int) for name, value in own.items()}
@@ -119,8 +120,8 @@ def _model_name(model: str) -> str:
 def _from_file(raw: dict[str, Any], path: str) -> Flags:
     """Read a workload's flags from a suite file. Files that a suite names are looked for beside it first."""
     flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
-    beside = {name: Path(path).parent / flags[name] for name in flags_with(Fact.PATH) if name in flags}
-    return flags | {name: str(found.resolve()) for name, found in beside.items() if found.exists()}
+    folder = Path(path).parent
+    return with_paths(flags, lambda name: str((folder / name).resolve()) if os.path.exists(folder / name) else name)
 
 
 def _gpu_count(flags: Flags) -> int:

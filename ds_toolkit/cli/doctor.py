@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ds_toolkit.cli.flags import read_settings
-from ds_toolkit.cli.train import on_ranks
+from ds_toolkit.cli.train import as_json, on_ranks
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import flags_with
 from ds_toolkit.distributed import launch
@@ -28,4 +28,5 @@ def doctor(arguments: list[str]) -> int:
     if not (has_job or settings.devices or launch.launched_place()):
         count = (0 if settings.use_cpu else len(hardware.visible_gpus())) or min(2, hardware.usable_cores())
         settings = replace(settings, devices=count)
-    return on_ranks("doctor", arguments, settings, wants_json, "ds_toolkit.doctor.examine:examine", has_job=has_job)
+    show = as_json if wants_json else None
+    return on_ranks("doctor", arguments, settings, show, "ds_toolkit.doctor.examine:examine", has_job=has_job)

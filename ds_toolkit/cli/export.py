@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import notices
 
 EXPORT = "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in."
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -25,8 +26,8 @@ def export(arguments: list[str]) -> int:
 
     quiet_libraries(is_main=True)
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
-    write(
-        flags["folder"] or flags["model_name_or_path"], Path(flags["output_dir"]), precision, flags["trust_remote_code"]
-    )
+    name = flags["folder"] or flags["model_name_or_path"]
+    with notices.shown(notices.to_standard_error):
+        write(name, Path(flags["output_dir"]), precision, flags["trust_remote_code"])
     print(f"Wrote {flags['output_dir']}.")
     return 0

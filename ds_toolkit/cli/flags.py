@@ -1,22 +1,27 @@
 """Command lines and settings files, read into `Settings`."""
 
 import argparse
-import json
+import logging
 import re
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-import yaml
-
 from ds_toolkit.config.groups import AllGroups
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
-from ds_toolkit.config.parsing import TYPES, UniqueKeyLoader, known_settings, plain_type, typed_values
+from ds_toolkit.config.parsing import KNOWN, TYPES, known_settings, plain_type, typed_values, unknown_names
 from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
-from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.utils.files import read_settings_text, require_file
+from ds_toolkit.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Each use of these adds to the others.
+_REPEATABLE = ("train_file", "train_weights", "validation_file")
+_LARGEST_SETTINGS_FILE = 2**20
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,12 +37,21 @@ class Parser(argparse.ArgumentParser):
         spelt = [
             re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in arguments
         ]
-        known = [option for action in self._actions for option in action.option_strings]
-        for word in spelt:
-            flag = re.match(r"--\w+(?==|$)", word)
-            if flag and flag[0] not in known:
-                self.error(f"There is no flag {flag[0]}.{suggestion(flag[0], known)}".rstrip("."))
+        known = {name[2:]: action for name, action in self._option_string_actions.items() if name.startswith("--")}
+        flags = [flag[1] for word in spelt if (flag := re.match(r"--(\w+)(?==|$)", word))]
+        if unknown := [name for name in flags if name not in known]:
+            raise UserError(f"There is no flag {unknown_names(unknown, known, '--')} See `{self.prog} --help`.")
+        self._earlier: dict[str, Any] = {}
         return vars(self.parse_args(spelt))
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """Convert one use of a flag, with a notice if it overrides an earlier one. argparse has no public hook."""
+        value = super()._get_values(action, arg_strings)
+        if action.option_strings and action.dest not in _REPEATABLE:
+            meant = action.const if action.nargs == 0 else value
+            if (earlier := self._earlier.setdefault(action.dest, meant)) != meant:
+                logger.info(f"--{action.dest} is given twice. The later {meant!r} counts, and not {earlier!r}.")
+        return value
 
 
 def settings_parser(command: str, description: str) -> Parser:
@@ -69,15 +83,17 @@ def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Fiel
     if kind in (bool, None):
         options |= {"nargs": "?", "const": True}
         parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
-    elif kind == list[str]:
-        options["nargs"] = "+"
+    elif get_origin(kind) is list:
+        options |= {"nargs": "+"} | ({"action": "extend"} if name in _REPEATABLE else {})
     if shown:
-        options["help"] = shown.metadata["help"] + (f" (default: {shown.default})" if shown.default else "")
-        options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS[kind]
+        options["help"] = shown.metadata["help"].replace("%", "%%") + (
+            f" (default: {shown.default})" if shown.default else ""
+        )
+        options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(kind, "JSON")
     group.add_argument(f"--{name}", **options)
 
 
-_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT"}
+_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT", list[float]: "X"}
 
 
 def read_settings(command: str, description: str, arguments: list[str]) -> tuple[Settings, bool]:
@@ -87,38 +103,29 @@ def read_settings(command: str, description: str, arguments: list[str]) -> tuple
     return settings_from(flags), wants_json
 
 
+def take_settings_file(flags: dict[str, Any]) -> str | None:
+    """Take a settings file out of the list of values that it followed, and that has swallowed it."""
+    for values in (each for each in flags.values() if isinstance(each, list)):
+        for word in values[1:]:
+            if _is_settings_file(word):
+                values.remove(word)
+                return str(word)
+    return None
+
+
+def _is_settings_file(word: str) -> bool:
+    """Whether a name is that of settings, and not of rows, which may be JSON too."""
+    path = Path(word)
+    if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < _LARGEST_SETTINGS_FILE:
+        with suppress(UserError):
+            names = read_mapping(word).keys()
+            return 2 * len(names & KNOWN) >= len(names)
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
 def settings_from(flags: dict[str, Any]) -> Settings:
     in_file = {}
-    if "file" in flags:
-        path = flags.pop("file")
+    if path := flags.pop("file", None) or take_settings_file(flags):
         in_file = known_settings(read_mapping(path), path)
     overridden = {name: value for name, value in in_file.items() if name not in flags}
     return Settings.of(typed_values(overridden) | typed_values(flags))
-
-
-class _TextLoader(UniqueKeyLoader):
-    """A YAML loader that leaves scalars as text, since YAML would read `no`, `007` and `1e-4` by its own rules."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
-        start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-
-def read_mapping(path: str) -> dict[str, Any]:
-    if Path(path).suffix.lower() not in (".yaml", ".yml", ".json"):
-        raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
-    require_file(path, "The settings file")
-    # Web pages set no-break spaces where YAML wants plain ones.
-    text = re.sub(
-        r"(?m)^[ \xa0]*(?:-|[\w-]+:)?[ \xa0]*", lambda lead: lead[0].replace("\xa0", " "), read_settings_text(path)
-    )
-    try:
-        content = json.loads(text) if path.lower().endswith(".json") else yaml.load(text, _TextLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{path}{place}: {getattr(error, 'problem', None) or first_line(error)}. Correct it.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must map flag names to values, such as `learning_rate: 1e-4`.")
-    return {str(key).replace("-", "_"): value for key, value in content.items()}

@@ -1,28 +1,57 @@
-"""`ds-toolkit generate`."""
+"""`ds-toolkit generate` and `ds-toolkit chat`."""
 
 import argparse
+from typing import Any
 
 from ds_toolkit.cli.flags import Parser, add_flag, add_settings
-from ds_toolkit.cli.train import on_ranks
+from ds_toolkit.cli.train import as_json, on_ranks
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import TYPES as TRAINING_FLAGS
 from ds_toolkit.config.trainer_flags import REFUSED
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import FLAGS, OPTIONS, SEARCH, SHARED, TYPES, read_request
+from ds_toolkit.utils.text import printable
 
 GENERATE = "Generate text for many prompts, or for none, on several devices."
+CHAT = "Talk to a model in the terminal, prompted as it was trained."
+# They are about files of prompts, or about several ranks.
+_NOT_FOR_CHAT = (
+    *OPTIONS,
+    *("num_return_sequences", "per_device_eval_batch_size", "source_column", "document_per", "encoding", "quoting"),
+    *("skip_bad_rows", "devices", "ddp_backend", "ddp_timeout"),
+)
 
 
 def generate(arguments: list[str]) -> int:
-    epilog = f"These work as in transformers: --{', --'.join(SEARCH)}."
-    parser = Parser("generate", GENERATE, usage="%(prog)s [flags]", epilog=epilog, argument_default=argparse.SUPPRESS)
+    parser = _parser("generate", GENERATE, "[flags]")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON, and nothing else")
-    for name in (name for name in FLAGS if name not in SHARED):
-        add_flag(parser, parser, name, TYPES.get(name, int), OPTIONS.get(name))
-    add_settings(parser, without={*TRAINING_FLAGS, *REFUSED, *LEGACY_FLAGS} - set(SHARED))
     flags = parser.read(arguments)
     wants_json = flags.pop("json", False)
     request, settings = read_request(flags)
-    if not request.output_file:
+    if not request.output_file and request.prompt is None:
         raise UserError("Name a new file for the outputs with --output_file.")
-    return on_ranks("generate", arguments, settings, wants_json, "ds_toolkit.generation.work:run", request=request)
+    show = as_json if wants_json else None if request.output_file else _as_texts
+    return on_ranks("generate", arguments, settings, show, "ds_toolkit.generation.work:run", request=request)
+
+
+def _as_texts(result: dict[str, Any]) -> str:
+    return printable("\n\n".join(result["texts"]))
+
+
+def chat(arguments: list[str]) -> int:
+    parser = _parser("chat", CHAT, "FOLDER [flags]", _NOT_FOR_CHAT)
+    parser.add_argument("folder", nargs="?", metavar="FOLDER", help="a run's folder, a checkpoint or a hub name")
+    flags = parser.read(arguments)
+    if ("folder" in flags) == ("model_name_or_path" in flags):
+        raise UserError("Name one model to talk to: `ds-toolkit chat FOLDER`.")
+    request, settings = read_request({"model_name_or_path": flags.pop("folder", None)} | flags)
+    return on_ranks("chat", arguments, settings, None, "ds_toolkit.generation.conversation:run", request=request)
+
+
+def _parser(command: str, description: str, usage: str, without: tuple[str, ...] = ()) -> Parser:
+    epilog = f"These work as in transformers: --{', --'.join(SEARCH)}."
+    parser = Parser(command, description, usage=f"%(prog)s {usage}", epilog=epilog, argument_default=argparse.SUPPRESS)
+    for name in (name for name in FLAGS if name not in (*SHARED, *without)):
+        add_flag(parser, parser, name, TYPES.get(name, int), OPTIONS.get(name))
+    add_settings(parser, without={*TRAINING_FLAGS, *REFUSED, *LEGACY_FLAGS} - set(SHARED) | set(without))
+    return parser

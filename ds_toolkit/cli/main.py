@@ -18,6 +18,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "train": (train.train, train.TRAIN),
     "evaluate": (train.evaluate, train.EVALUATE),
     "generate": (generate.generate, generate.GENERATE),
+    "chat": (generate.chat, generate.CHAT),
     "config": (config.config, config.CONFIG),
     "plan": (plan.plan, plan.PLAN),
     "benchmark": (benchmark.benchmark, benchmark.BENCHMARK),

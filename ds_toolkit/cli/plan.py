@@ -58,11 +58,10 @@ def plan(arguments: list[str]) -> int:
                 "--output_file, or name a --strategy."
             )
         write_new(own["output_file"], json.dumps(answer["deepspeed_config"], indent=2) + "\n")
-    with notices.held() as remarks:
-        sys.stderr.writelines(f"note: {printable(remark)}\n" for remark in remarks)
     from ds_toolkit.report.plan import describe
 
-    print(json.dumps(answer, indent=2) if "json" in own else printable(describe(answer)))
+    with notices.shown(notices.to_standard_error):
+        print(json.dumps(answer, indent=2) if "json" in own else printable(describe(answer)))
     return 0
 
 

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
@@ -18,27 +19,41 @@ EVALUATE = "Score a model or adapter on validation rows, or write predictions fo
 
 
 def train(arguments: list[str]) -> int:
-    return on_ranks("train", arguments, *read_settings("train", TRAIN, arguments), "ds_toolkit.run:run")
+    return _run("train", TRAIN, arguments)
 
 
 def evaluate(arguments: list[str]) -> int:
-    return on_ranks("evaluate", arguments, *read_settings("evaluate", EVALUATE, arguments), "ds_toolkit.run:run")
+    return _run("evaluate", EVALUATE, arguments)
 
 
-def on_ranks(command: str, arguments: list[str], settings: Settings, wants_json: bool, work: str, **extra: Any) -> int:
-    """Start the ranks, or be one of them. `work` is imported late, so that a wrong flag is answered at once."""
+def _run(command: str, description: str, arguments: list[str]) -> int:
+    settings, wants_json = read_settings(command, description, arguments)
+    return on_ranks(command, arguments, settings, as_json if wants_json else None, "ds_toolkit.run:run")
+
+
+def as_json(result: dict[str, Any]) -> str:
+    return json.dumps(result, indent=2)
+
+
+def on_ranks(
+    command: str, arguments: list[str], settings: Settings, show: Callable[[Any], str] | None, work: str, **extra: Any
+) -> int:
+    """Start the ranks, or be one of them. `work` is imported late, so that a wrong flag is answered at once.
+
+    With `show`, standard output has what that makes of the result, and nothing else.
+    """
     starts_ranks = launch.must_start_ranks(settings.devices)
     # Without a job, `doctor` has no use for the default model and data.
     with nullcontext() if extra.get("has_job", True) else notices.held():
-        settings = defaults.complete(settings, trains=command not in ("evaluate", "generate"))
+        settings = defaults.complete(settings, trains=command not in ("evaluate", "generate", "chat"))
     if starts_ranks and settings.devices:
         # Flags that do not go together are refused once, before any rank starts.
         defaults.choose_strategy(settings, settings.devices, launch.gpus_per_rank(settings))
         return launch.start_ranks([command, *arguments], settings.devices)
 
-    with redirect_stdout(sys.stderr if wants_json else sys.stdout), init_rank(settings) as context:
+    with redirect_stdout(sys.stderr if show else sys.stdout), init_rank(settings) as context:
         result = pkgutil.resolve_name(work)(context, **extra)
-    if wants_json and context.world.is_main:
-        print(json.dumps(result, indent=2), flush=True)
+    if show and context.world.is_main:
+        print(show(result), flush=True)
     launch.leave_world(context.world)
     return int(result.get("ok") is False)

@@ -93,8 +93,14 @@ class OpenTrainer(Trainer):
         return self.start_position()
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
-        # It starts within an epoch only if it is given a checkpoint's name.
-        super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})  # type: ignore[no-untyped-call]
+        # It would take a step even if a callback has ended the run at its start.
+        if not self.control.should_training_stop:
+            # It starts within an epoch only if it is given a checkpoint's name.
+            super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})  # type: ignore[no-untyped-call]
+        if self.control.should_training_stop and self.args.logging_strategy != "no":
+            # An evaluation that ends the run comes after the last chance to log its steps.
+            self.control.should_log = True
+            self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, 0, None, 0.0)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Load nothing, since each step seeds itself."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.config.parallelism import with_group_size, with_split
-from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.settings import FLAGS, Settings, listed
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
@@ -31,8 +31,11 @@ _DATA_FLAGS = ("train_file", "validation_file", "test_file", "data_dir")
 def complete(settings: Settings, trains: bool) -> Settings:
     """Fill in the model, the data and what to do with them."""
     for flag in _DATA_FLAGS:
-        if getattr(settings, flag) is not None:
-            existing_paths(getattr(settings, flag), f"--{flag}")
+        names = listed(getattr(settings, flag))
+        for name in names:
+            existing_paths(name, f"--{flag}")
+        if twice := [name for at, name in enumerate(names) if Path(name) in map(Path, names[:at])]:
+            raise UserError(f"--{flag} names {twice[0]} twice. Name it once; --train_weights repeats a source.")
     if not trains:
         if settings.do_train or settings.train_file or settings.resume_from_checkpoint:
             raise UserError("`evaluate` does not train. Give the rows as --validation_file, or use `train`.")
@@ -45,7 +48,8 @@ def complete(settings: Settings, trains: bool) -> Settings:
         settings = replace(settings, model_name_or_path=DEFAULT_MODEL)
         defaults.append(f"the model {DEFAULT_MODEL} (choose with --model_name_or_path)")
     if not has_data and settings.do_train is not False:
-        settings = replace(settings, train_file=str(SAMPLE / "train.jsonl")).with_defaults(_SAMPLE_RUN)
+        sample = _SAMPLE_RUN | ({"validation_file": None} if settings.validation_split else {})
+        settings = replace(settings, train_file=str(SAMPLE / "train.jsonl")).with_defaults(sample)
         settings = settings.with_defaults({"eval_on_start": settings.do_eval is not False})
         if not settings.given & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
             settings = settings.with_defaults({"global_batch_size": 8})
@@ -58,14 +62,38 @@ def complete(settings: Settings, trains: bool) -> Settings:
         settings = replace(settings, do_train=settings.has_training_rows)
     if settings.kernel_flag and not settings.do_train:
         logger.info(f"{settings.kernel_flag} applies to training steps, and this run has none.")
+    if settings.use_peft and "lora_target_modules" not in settings.given:
+        logger.info("LoRA goes on every linear layer. For PEFT's usual two, add --lora_target_modules q_proj v_proj.")
+    elif settings.use_peft is False:
+        logger.info("--use_peft is off, so the whole model is trained, whatever the LoRA flags say.")
     _refuse_idle_flags(settings)
-    return settings
+    return with_early_stopping(settings)
+
+
+def with_early_stopping(settings: Settings) -> Settings:
+    """Fill in what early stopping needs: evaluations, a metric, and checkpoints from which the best model comes."""
+    if not settings.early_stopping_patience:
+        return settings
+    given = settings.forwarded
+    usual = {"eval_strategy": "steps" if "eval_steps" in given else "epoch", "metric_for_best_model": "loss"}
+    if (strategy := given.get("eval_strategy", usual["eval_strategy"])) == "no":
+        raise UserError("--early_stopping_patience counts evaluations, and there are none. Drop --eval_strategy no.")
+    saving = {"save_strategy": "steps" if "save_steps" in given else strategy}
+    return settings.with_defaults(usual | saving | {"load_best_model_at_end": given.get("save_strategy") != "no"})
+
+
+def lone_flags(settings: Settings) -> dict[str, str]:
+    """The flags that are set without the one that they need, each with that."""
+    needs = {name: flag.metadata["needs"] for name, flag in FLAGS.items() if getattr(settings, name)}
+    return {name: needed for name, needed in needs.items() if needed and not getattr(settings, needed)}
 
 
 def _refuse_idle_flags(settings: Settings) -> None:
-    for name, flag in FLAGS.items():
-        if (needed := flag.metadata["needs"]) and getattr(settings, name) and not getattr(settings, needed):
-            raise UserError(f"--{name} does nothing without --{needed}. Add that, or drop --{name}.")
+    for name, needed in lone_flags(settings).items():
+        raise UserError(f"--{name} does nothing without --{needed}. Add that, or drop --{name}.")
+    for name in ("train_weights", "validation_split", "early_stopping_patience", "push_to_hub"):
+        if getattr(settings, name) and not settings.do_train:
+            raise UserError(f"--{name} is for training, and this run has none. Drop it.")
     if not settings.do_train and settings.lora_rank:
         raise UserError("--lora_rank adds a new adapter to train. To evaluate one, give it as --model_name_or_path.")
     if settings.forwarded.get("max_steps") == 0 or settings.forwarded.get("num_train_epochs") == 0:
@@ -110,7 +138,12 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
             logger.info(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
     if not settings.do_train and not (strategy.shards_parameters or strategy.has_stages):
         # Without training there is no optimizer state or gradient to shard.
-        strategy = PRESETS["ddp" if ranks > 1 else "single"]
+        asked, strategy = strategy, PRESETS["ddp" if ranks > 1 else "single"]
+        if asked.uses_deepspeed:
+            logger.info(
+                f"{asked.name} applies to training, so each device holds the whole model here. To spread it, use "
+                "zero3 or mp."
+            )
     return _with_global_batch(settings, ranks // strategy.ranks_per_replica), strategy, config
 
 

@@ -29,9 +29,11 @@ class Fact(enum.Flag):
     TRACE = enum.auto()
     # It may name a file or a folder, which a suite file gives relative to itself.
     PATH = enum.auto()
+    # It shapes prompts. The saved model remembers it, for `generate`, `chat` and `evaluate`.
+    FORMAT = enum.auto()
 
 
-GENERATE, MACHINE, FULL_RUN, PER_CALL, CHECKED, FIXED, TOKENS, TRACE, PATH = Fact
+GENERATE, MACHINE, FULL_RUN, PER_CALL, CHECKED, FIXED, TOKENS, TRACE, PATH, FORMAT = Fact
 NO_FACTS = Fact(0)
 
 

@@ -1,14 +1,29 @@
 """The toolkit's own flags, in the groups that --help shows. A module that needs only one group takes that."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from ds_toolkit.config.facts import CHECKED, FIXED, FULL_RUN, GENERATE, MACHINE, PATH, PER_CALL, TOKENS, TRACE, flag
+from ds_toolkit.config.facts import (
+    CHECKED,
+    FIXED,
+    FORMAT,
+    FULL_RUN,
+    GENERATE,
+    MACHINE,
+    PATH,
+    PER_CALL,
+    TOKENS,
+    TRACE,
+    flag,
+)
 from ds_toolkit.config.strategy import PRESETS
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
+Document = Literal["file", "paragraph", "line"]
+# One name stays a string.
+Names = list[str] | str | None
 
 
 @dataclass(frozen=True)
@@ -23,13 +38,14 @@ class ModelSettings:
     add_tokens: list[str] | None = flag(None, "tokens to add to the vocabulary", FIXED | TRACE)
     freeze_embeddings: bool = flag(False, "do not train token and position embeddings", FIXED | TRACE)
     disable_dropout: bool = flag(False, "set every dropout rate in the model's config to zero", CHECKED)
+    use_peft: bool | None = flag(None, "LoRA with TRL's defaults: rank 16, alpha 32, dropout 0.05")
     lora_rank: int = flag(0, "train a LoRA adapter of this rank instead of the whole model", FIXED | TRACE, at_least=0)
     lora_alpha: float | None = flag(None, "LoRA scale (default: twice the rank)", FIXED, at_least=0, needs="lora_rank")
     lora_dropout: float = flag(
         0.0, "dropout on the adapter's input", CHECKED | TRACE, at_least=0, below=1, needs="lora_rank"
     )
     lora_target_modules: list[str] | None = flag(
-        None, "default: every linear layer but the head", FIXED | TRACE, needs="lora_rank"
+        None, "default: all-linear, every linear layer but the head", FIXED | TRACE, needs="lora_rank"
     )
 
 
@@ -38,25 +54,45 @@ class DataSettings:
     """The rows, and how they are read and tokenised."""
 
     task: str | None = flag(None, "a task's name or .py file (default: inferred from the model and columns)", CHECKED)
-    train_file: str | None = flag(None, "a file, a folder or a pattern: JSON, CSV, Parquet, text, ...", PER_CALL | PATH)
-    validation_file: str | None = flag(None, "rows to evaluate on", FULL_RUN | PER_CALL)
+    train_file: Names = flag(None, "files, folders or patterns: JSON, CSV, Parquet, text, ...", PER_CALL | PATH)
+    train_weights: list[float] | None = flag(None, "passes over each --train_file in an epoch (default: 1)", CHECKED)
+    validation_file: Names = flag(None, "rows to evaluate on; several are scored apart too", FULL_RUN | PER_CALL)
+    validation_split: float = flag(
+        0.0, "instead: hold out this share, or number, of the training rows", FULL_RUN | CHECKED, at_least=0
+    )
     test_file: str | None = flag(None, "rows for --do_predict", FULL_RUN | PER_CALL, needs="do_predict")
     data_dir: str | None = flag(None, "a folder whose files are named train, val and test", PER_CALL | PATH)
     dataset_name: str | None = flag(None, "a `datasets` name or saved folder, instead of files", PER_CALL | PATH)
     dataset_config_name: str | None = flag(None, "the dataset's configuration", PER_CALL, needs="dataset_name")
+    dataset_train_split: str | None = flag(None, "such as train_sft or train[:20%]", PER_CALL, needs="dataset_name")
+    dataset_test_split: str | None = flag(None, "the split to evaluate on", PER_CALL | FULL_RUN, needs="dataset_name")
     source_column: str | None = flag(None, "the input column, where it is not recognised", GENERATE)
     target_column: str | None = flag(None, "the answer or label column, where it is not recognised")
-    source_prefix: str = flag("", "text put before every source, such as 'summarize: '", GENERATE | TOKENS)
+    dataset_text_field: str | None = flag(None, "instead: the column whose whole text is learnt")
+    source_prefix: str = flag("", "text put before every source, such as 'summarize: '", GENERATE | TOKENS | FORMAT)
     task_params: str | None = flag(None, "take the prefix from this entry of the model's task_specific_params")
-    source_lang: str | None = flag(None, "translation: the source language's code", GENERATE | TOKENS)
-    target_lang: str | None = flag(None, "translation: the target language's code", GENERATE | TOKENS)
-    chat_template: str | None = flag(None, "a Jinja file to use as the tokenizer's chat template", GENERATE | PATH)
+    source_lang: str | None = flag(None, "translation: the source language's code", GENERATE | TOKENS | FORMAT)
+    target_lang: str | None = flag(None, "translation: the target language's code", GENERATE | TOKENS | FORMAT)
+    apply_chat_template: bool | None = flag(
+        None, "put sources and targets to the model as the turns of a chat", GENERATE | TOKENS | FORMAT
+    )
+    system_prompt: str | None = flag(
+        None, "text or @file: a system turn for rows without one; implies a chat", GENERATE | TOKENS | FORMAT
+    )
+    chat_template: str | None = flag(None, "Jinja, or its file, for the tokenizer's chat template", GENERATE | PATH)
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, """its variables, such as '{"enable_thinking": false}'""", GENERATE | TOKENS | FORMAT
+    )
+    train_on_inputs: bool = flag(False, "learn the prompts too, and not only the answers", TOKENS)
+    assistant_only_loss: bool = flag(True, "false: learn the other turns of rows that are whole chats too", TOKENS)
     max_length: int | None = flag(
         None, "tokens kept of a row or source (default: the model's, to 2048)", GENERATE, at_least=2
     )
     max_target_length: int | None = flag(None, "seq2seq: tokens kept of a target (default: 256)", at_least=2)
-    max_train_samples: int | None = flag(None, "use the first N training rows", at_least=1)
-    max_eval_samples: int | None = flag(None, "use the first N validation rows", FULL_RUN, at_least=1)
+    long_rows: Literal["cut", "split", "drop"] = flag("cut", "what becomes of a row that is too long", TOKENS)
+    document_per: Document | None = flag(None, "the rows of text files (default: lines of .txt, whole .md)", GENERATE)
+    max_train_samples: int | None = flag(None, "use the first N rows of each training source", at_least=1)
+    max_eval_samples: int | None = flag(None, "use the first N rows of each validation source", FULL_RUN, at_least=1)
     max_predict_samples: int | None = flag(None, "use the first N test rows", FULL_RUN, at_least=1, needs="do_predict")
     encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1251", GENERATE)
     quoting: bool | None = flag(None, "whether quotes in a table enclose cells (default: as the file shows)", GENERATE)
@@ -115,6 +151,7 @@ class TrainingSettings:
     )
     per_device_train_batch_size: int = flag(8, "a micro-batch holds this many longest rows' tokens", at_least=1)
     gradient_accumulation_steps: int = flag(1, "a factor of the default global batch", PER_CALL, at_least=1)
+    packing: bool = flag(False, "as in TRL, batch sizes count sequences of --max_length tokens, and not rows", PER_CALL)
     optim: str = flag("adamw_torch_fused", "as in transformers", FIXED)
     label_smoothing_factor: float = flag(
         0.0, "applies to training; evaluation loss is unsmoothed", CHECKED | TRACE, at_least=0, below=1
@@ -130,6 +167,10 @@ class TrainingSettings:
     allow_changes: bool = flag(
         False, "resume even with other data, global batch or hyperparameters", FULL_RUN, needs="resume_from_checkpoint"
     )
+    push_to_hub: bool = flag(False, "upload the finished model with its card", FULL_RUN | PER_CALL)
+    hub_model_id: str | None = flag(None, "default: the output folder's name", FULL_RUN | PER_CALL, needs="push_to_hub")
+    hub_private_repo: bool | None = flag(None, "make a new repository private", FULL_RUN, needs="push_to_hub")
+    hub_revision: str | None = flag(None, "the branch to upload to", FULL_RUN, needs="push_to_hub")
 
 
 @dataclass(frozen=True)
@@ -139,11 +180,17 @@ class EvaluationSettings:
     do_eval: bool | None = flag(None, "default: when there are validation rows", FULL_RUN | PER_CALL)
     do_predict: bool = flag(False, "write predictions.jsonl for the test rows", FULL_RUN | PER_CALL)
     per_device_eval_batch_size: int = flag(8, "as for training; rows per batch in generation", at_least=1)
-    predict_with_generate: bool | None = flag(None, "score ROUGE and BLEU (default: on for seq2seq)")
+    predict_with_generate: bool | None = flag(None, "score generated text (default: on for seq2seq)")
     prediction_loss_only: bool = flag(False, "the same as --predict_with_generate false")
     generation_max_length: int | None = flag(None, "new tokens (default: --max_target_length)", at_least=1)
     generation_num_beams: int | None = flag(None, "default: the model's generation config", at_least=1)
     generation_config: str | None = flag(None, "a generation config's file, folder or hub name", GENERATE)
+    early_stopping_patience: int | None = flag(
+        None, "stop after N evaluations without improvement, and keep the best model", FULL_RUN, at_least=1
+    )
+    early_stopping_threshold: float = flag(
+        0.0, "an improvement must be larger than this", FULL_RUN, at_least=0, needs="early_stopping_patience"
+    )
     sample_prompt: str | None = flag(None, "show the answer to this before and after training", FULL_RUN | PER_CALL)
     sample_every: int | None = flag(None, "and every N steps (default prompt: the first row's)", FULL_RUN, at_least=1)
 

@@ -1,4 +1,4 @@
-"""Flags of older Hugging Face example scripts, in today's terms."""
+"""Flags of older Hugging Face example scripts, and TRL's names for ours."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ _ALL = ("-1",)
 LEGACY_FLAGS: dict[str, Old] = {
     "adafactor": Old("optim", "adafactor"),
     "adam_eps": Old("adam_epsilon"),
-    "block_size": Old("max_length", unset=_ALL, remark="Rows are cut to it, and not joined."),
+    "block_size": Old("max_length", unset=_ALL, remark="Rows are not joined; --long_rows split keeps long ones whole."),
     "eval_beams": Old("generation_num_beams"),
     "eval_data_file": Old("validation_file"),
     "evaluate_during_training": Old("eval_strategy", "steps"),
@@ -75,6 +75,13 @@ LEGACY_FLAGS: dict[str, Old] = {
     "val_max_target_length": Old("generation_max_length"),
     "warmup_ratio": Old("warmup_steps", unset=("0", "0.0"), remark="Below 1, that is a share of the run."),
 }
+_TRL_NAMES = {
+    "chat_template_path": "chat_template",
+    "dataset_config": "dataset_config_name",
+    "dataset_num_proc": "preprocessing_num_workers",
+    "lora_r": "lora_rank",
+}
+LEGACY_FLAGS |= {theirs: Old(ours) for theirs, ours in _TRL_NAMES.items()}
 _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a-zA-Z_]+))?")
 
 
@@ -102,9 +109,10 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
                 f"--{origins[old.name]} and --{name} both set --{old.name}, to {earlier} and {value}. Drop one."
             )
         values[old.name], origins[old.name] = value, name
-        logger.info(
-            f"--{name} is --{old.name}{f' {value}' * (old.means not in (None, True))} today. {old.remark}".strip()
-        )
+        if name not in _TRL_NAMES:
+            logger.info(
+                f"--{name} is --{old.name}{f' {value}' * (old.means not in (None, True))} today. {old.remark}".strip()
+            )
     if task := _OLD_TASK.fullmatch(str(values.get("task"))):
         languages = {"source_lang": task[2], "target_lang": task[3]} if task[2] else {}
         values = languages | values | {"task": None, "task_params": task[0]}

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from ds_toolkit.config.parsing import UniqueKeyLoader
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings_file import UniqueKeyLoader
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.files import open_text, require_file

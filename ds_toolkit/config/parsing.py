@@ -1,28 +1,20 @@
 """Flags' values, from text or from Python, in the types that `Settings` has."""
 
 import json
+import os
+from collections.abc import Collection, Iterable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-import yaml
-
+from ds_toolkit.config.foreign.names import RENAMED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
 from ds_toolkit.config.settings import ALL_FLAGS
 from ds_toolkit.config.trainer_flags import REFUSED
 from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.utils.files import open_text, require_file
 
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-
-class UniqueKeyLoader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key, of which YAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is set twice")
-        return super().construct_mapping(node, deep)
 
 
 def plain_type(annotation: Any) -> Any:
@@ -32,6 +24,7 @@ def plain_type(annotation: Any) -> Any:
 
 
 TYPES = {name: plain_type(flag.type) for name, flag in ALL_FLAGS.items()}
+KNOWN = frozenset((*TYPES, *REFUSED, *LEGACY_FLAGS))
 
 
 def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
@@ -42,31 +35,48 @@ def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
             if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
                 raise UserError(f"--{name} is not supported. {refusal.reason}")
         elif value is not None:
-            values[name] = convert(name, value, TYPES[name])
+            values[name] = convert(name, value, ALL_FLAGS[name].type)
+    if values.get("system_prompt", "").startswith("@"):
+        require_file(path := os.path.expanduser(values["system_prompt"][1:]), "--system_prompt")
+        with open_text(path) as text:
+            values["system_prompt"] = text.read().strip()
+        if not values["system_prompt"]:
+            raise UserError(f"--system_prompt: {path} is empty. Write the prompt in it.")
     return values
 
 
 def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
-    for name in values:
-        if name not in (*TYPES, *REFUSED, *LEGACY_FLAGS):
-            hint = (
-                " A DeepSpeed file goes after --deepspeed."
-                if "zero_optimization" in values
-                else suggestion(name, TYPES)
-            )
-            raise UserError(f"{path}: there is no setting {name!r}.{hint} See `ds-toolkit train --help`.")
+    if unknown := [name for name in values if name not in KNOWN]:
+        advice = "See `ds-toolkit train --help`."
+        if "zero_optimization" in values:
+            advice = "A DeepSpeed file goes after --deepspeed."
+        elif values.keys() & {"base_model", "stage", "finetuning_type", "dataset_mixture", "datasets", "torch_dtype"}:
+            advice = f"To convert another tool's file, run `ds-toolkit config --from {path}`."
+        raise UserError(f"{path}: there is no setting {unknown_names(unknown, TYPES)} {advice}")
     return values
+
+
+def unknown_names(names: Iterable[str], known: Collection[str], dashes: str = "") -> str:
+    """List names, and then what each may mean: our word for another tool's, or the word that it misspells."""
+    shown = {name: dashes + name if dashes else repr(name) for name in names}
+    guesses = (
+        f" For {text}, use {dashes}{RENAMED[name]}." if RENAMED.get(name) in known else suggestion(name, known, dashes)
+        for name, text in shown.items()
+    )
+    return f"{', '.join(shown.values())}.{''.join(guesses)}"
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
     kind = plain_type(annotation)
-    wanted = TYPE_NAMES.get(kind, "text")
+    wanted = TYPE_NAMES.get(get_origin(kind) or kind, "text")
     try:
-        if kind is dict:
+        if dict in (kind, get_origin(kind)):
             mapping = json.loads(value) if isinstance(value, str) else value
             return {key: _nested(item) for key, item in mapping.items()}
-        if kind == list[str]:
-            return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+        if get_origin(kind) is list:
+            members = value if isinstance(value, list | tuple) else [value]
+            items = [convert(name, member, get_args(kind)[0]) for member in members]
+            return items[0] if len(items) == 1 and kind is not annotation and str in get_args(annotation) else items
         if get_origin(kind) is Literal:
             wanted = " or ".join(get_args(kind))
             return get_args(kind)[get_args(kind).index(value)]

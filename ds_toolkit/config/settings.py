@@ -1,11 +1,13 @@
 """The settings of a run: all groups of flags, and what follows from them. Importing this does not import torch."""
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ds_toolkit.config.facts import Fact, flags_of, require_in_range
-from ds_toolkit.config.groups import AllGroups
+from ds_toolkit.config.groups import AllGroups, Names
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
 
@@ -31,6 +33,11 @@ class Settings(AllGroups):
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
+        values = _with_peft_switch(values)
+        if "all-linear" in (targets := values.get("lora_target_modules") or ()):
+            if len(targets) > 1:
+                raise UserError("--lora_target_modules all-linear stands alone. Drop the other names, or name all.")
+            values = values | {"lora_target_modules": None}
         return cls(given=frozenset(values)).updated(values)
 
     def updated(self, values: dict[str, Any]) -> "Settings":
@@ -54,6 +61,15 @@ class Settings(AllGroups):
     @property
     def has_training_rows(self) -> bool:
         return bool(self.train_file or self.dataset_name or self.data_dir)
+
+    @property
+    def applies_chat_template(self) -> bool:
+        return bool(self.system_prompt if self.apply_chat_template is None else self.apply_chat_template)
+
+    @property
+    def row_seed(self) -> int:
+        """The seed of everything that is drawn from the rows: their order, their mixture and the validation split."""
+        return self.seed if self.data_seed is None else self.data_seed
 
     @property
     def precision(self) -> Precision:
@@ -99,9 +115,33 @@ class Settings(AllGroups):
             raise UserError(
                 f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."
             )
+        if not all(0 < weight < math.inf for weight in self.train_weights or ()):
+            raise UserError(f"--train_weights is {self.train_weights}. Give numbers above 0, or leave that source out.")
+        if self.validation_split > 1 and self.validation_split % 1:
+            raise UserError(f"--validation_split is {self.validation_split}. Give a share below 1, or a whole number.")
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"--{first} and --{second} exclude each other. Give one of them.")
+
+
+def _with_peft_switch(values: dict[str, Any]) -> dict[str, Any]:
+    """Apply --use_peft as TRL does: it brings its own defaults, and when it is off the LoRA flags are void."""
+    if values.get("use_peft") is False:
+        return {name: value for name, value in values.items() if not name.startswith("lora_")}
+    if values.get("use_peft"):
+        dropout = 0.0 if values.get("disable_dropout") else 0.05
+        return {"lora_rank": 16, "lora_alpha": 32.0, "lora_dropout": dropout} | values
+    return values
+
+
+def listed(names: Names) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else names
+
+
+def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """The values, with this change to each name that may be a path."""
+    paths = {name: values[name] for name in flags_with(Fact.PATH) if name in values}
+    return values | {name: change(v) if isinstance(v, str) else [*map(change, v)] for name, v in paths.items()}
 
 
 def flags_with(fact: Fact) -> tuple[str, ...]:
@@ -116,6 +156,10 @@ _EXCLUSIVE = (
     ("dataset_name", "train_file"),
     ("dataset_name", "data_dir"),
     ("source_column", "text_columns"),
+    ("dataset_text_field", "source_column"),
+    ("dataset_text_field", "target_column"),
+    ("validation_split", "validation_file"),
+    ("validation_split", "dataset_test_split"),
     ("bf16", "fp16"),
     ("torch_compile", "use_liger_kernel"),
     ("predict_with_generate", "prediction_loss_only"),

@@ -76,7 +76,7 @@ class Refusal(NamedTuple):
     harmless: Any = None
 
 
-_HUB = "Nothing is uploaded; run `hf upload REPO OUTPUT_DIR` afterwards."
+_HUB = "--push_to_hub uploads the finished model, once."
 _NO_LOGITS = "Evaluation never collects logits, so there is nothing to tune."
 _COLUMNS = "Columns are recognised, or named with --source_column and --target_column."
 _SORTED = "Each step's rows are already packed or length-sorted, and balanced over the ranks."
@@ -113,15 +113,11 @@ REFUSED: dict[str, Refusal] = {
     "batch_eval_metrics": Refusal(_NO_LOGITS, False),
     "save_on_each_node": Refusal("Checkpoints need one folder that every machine sees.", False),
     "enable_jit_checkpoint": Refusal("SIGTERM and Ctrl-C always save a checkpoint.", True),
-    "restore_callback_states_from_checkpoint": Refusal("No callback here has state of its own.", False),
+    "restore_callback_states_from_checkpoint": Refusal("Early stopping resumes from the logged scores.", False),
     "ignore_data_skip": Refusal("Resuming jumps to the right row at no cost.", False),
-    "push_to_hub": Refusal(_HUB, False),
-    "hub_token": Refusal(_HUB + " Downloads take their token from HF_TOKEN."),
-    "hub_private_repo": Refusal(_HUB),
-    "hub_model_id": Refusal(_HUB),
-    "hub_strategy": Refusal(_HUB),
+    "hub_token": Refusal("A flag would stand in run.json and in the list of processes. Set HF_TOKEN."),
+    "hub_strategy": Refusal(_HUB, "end"),
     "hub_always_push": Refusal(_HUB, False),
-    "hub_revision": Refusal(_HUB),
     "dataloader_in_order": Refusal("Ranks must take their steps in the same order.", True),
     "dataloader_multiprocessing_context": Refusal("Workers are forked, so that they share the mapped rows.", "fork"),
     "remove_unused_columns": Refusal(_COLUMNS, True),

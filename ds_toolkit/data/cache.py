@@ -1,11 +1,12 @@
 """Encoding a source once, on all cores, into an Arrow file. What is in memory at a time does not depend on its size."""
 
 import json
+import logging
 import multiprocessing
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass, field
@@ -21,15 +22,18 @@ from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
 from ds_toolkit.errors import ToolkitError, explaining_os_errors
-from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.files import checksum, write_json
 
-Encode = Callable[[Fields], Any]
+logger = logging.getLogger(__name__)
+
+# A record's rows: one, unless it is split.
+Encode = Callable[[Fields], Sequence[Any]]
 Chunk = list[tuple[int, Record]]
 _TOKENS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema(
     dict.fromkeys(("input_ids", "labels", "segments"), _TOKENS)
-    | dict.fromkeys(("source_size", "target_size", "items", "prompt_size"), pyarrow.int32())
-    | {"score": pyarrow.float64(), "reference": pyarrow.string(), "is_cut": pyarrow.bool_()}
+    | dict.fromkeys(("source_size", "target_size", "items", "prompt_size", "tokens_cut"), pyarrow.int32())
+    | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
     # Where the row came from: in words, and among the source's records.
     | {"place": pyarrow.string(), "number": pyarrow.int64()}
 )
@@ -60,14 +64,28 @@ def encoded(
     failure = f"Cannot write the tokenised rows to {path.parent}"
     with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not (path.exists() and notes.exists()):
-                try:
-                    write_json(notes, asdict(_write(partial, source, encode, limit, workers)))
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
-    return datasets.Dataset.from_file(str(path)), Skipped(**json.loads(notes.read_text()))
+        # Ranks that find it whole need not take turns.
+        if (skipped := _verified(path, notes)) is None:
+            with FileLock(path.with_suffix(".lock")):
+                if (skipped := _verified(path, notes)) is None:
+                    if path.exists():
+                        logger.info(f"The cached tokens of {source.name} are damaged, so it is tokenised again.")
+                    try:
+                        skipped = _write(partial, source, encode, limit, workers)
+                        write_json(notes, {"skipped": asdict(skipped), "checksum": checksum(partial)})
+                        partial.replace(path)
+                    finally:
+                        partial.unlink(missing_ok=True)
+    return datasets.Dataset.from_file(str(path)), skipped
+
+
+def _verified(path: Path, notes: Path) -> Skipped | None:
+    """The rows that a cached table left out, or None if the table is missing or not as it was written."""
+    try:
+        facts = json.loads(notes.read_bytes())
+        return Skipped(**facts["skipped"]) if checksum(path) == facts["checksum"] else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _write(path: Path, source: Source, encode: Encode, limit: int | None, workers: int) -> Skipped:
@@ -77,7 +95,8 @@ def _write(path: Path, source: Source, encode: Encode, limit: int | None, worker
             try:
                 if record.problem:
                     raise BadRowError(record.problem)
-                rows.append({"segments": [], **encode(record.fields), "place": record.place, "number": number})
+                origin = {"place": record.place, "number": number}
+                rows += [{"segments": [], "tokens_cut": 0, **row, **origin} for row in encode(record.fields)]
             except BadRowError as problem:
                 bad.append(Record(record.place, {}, str(problem)))
         return pyarrow.RecordBatch.from_pylist(rows, _SCHEMA), bad

@@ -1,9 +1,14 @@
-"""Conversations as chat templates take them, from OpenAI's form or ShareGPT's."""
+"""Conversations as chat templates take them, from the forms in which people store them."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, structured, text_in
+from ds_toolkit.data.examples import Chat
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, number_of, structured, text_in
+
+# A turn's reasoning, and whether it is learnt where the row says so.
+REASONING, IS_LEARNT = "reasoning_content", "is_learnt"
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -11,7 +16,14 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "tool_result", "tool_response"), "text"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+}
+_REASONING_KEYS = (REASONING, "reasoning", "thinking")
+_WEIGHT_KEYS = ("loss_weight", "weight", "train", "training", "loss", "loss_scale")
+_TAKEN = {"from", "value", "function_call", "tool_calls", *_REASONING_KEYS, *_WEIGHT_KEYS}
 
 
 def is_chat(value: Any) -> bool:
@@ -19,11 +31,23 @@ def is_chat(value: Any) -> bool:
     return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict)
 
 
+def turn(role: str, content: str) -> Fields:
+    return {"role": role, "content": content}
+
+
+def with_system(chat: Chat, prompt: str | None) -> Chat:
+    """Put a system turn first, unless the chat has one."""
+    if not prompt or chat.messages[0]["role"] == "system":
+        return chat
+    first_learnt = chat.first_learnt and chat.first_learnt + 1
+    return replace(chat, messages=[turn("system", prompt), *chat.messages], first_learnt=first_learnt)
+
+
 def turns_in(fields: Fields, column: str) -> list[Fields]:
     turns = structured(fields.get(column))
-    if not turns or not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+    if not turns or not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
         raise BadRowError(f'{column!r} must be a list of objects with a "role" and a "content"')
-    return [_turn(by_plain_name(turn)) for turn in turns]
+    return [_read_turn(by_plain_name(each)) for each in turns]
 
 
 def tools_in(fields: Fields) -> list[Any] | None:
@@ -33,32 +57,67 @@ def tools_in(fields: Fields) -> list[Any] | None:
     return tools or None
 
 
-def _turn(turn: Fields) -> Fields:
-    # Parquet gives every turn the keys of all.
-    turn = {key: value for key, value in turn.items() if value is not None}
-    speaker = text_in(turn, "from" if "from" in turn else "role").strip().casefold()
+def _read_turn(stored: Fields) -> Fields:
+    stored = {key: value for key, value in stored.items() if value is not None}
+    speaker = text_in(stored, "from" if "from" in stored else "role").strip().casefold()
     if speaker not in _ROLES:
         raise BadRowError(f"the role {speaker[:40]!r} is not known. Use system, user, assistant or tool")
-    content = turn.get("value", turn.get("content"))
-    calls = turn.get("tool_calls") or turn.get("function_call")
+    role, content = _ROLES[speaker], stored.get("value", stored.get("content"))
+    calls = stored.get("tool_calls") or stored.get("function_call") or []
     if speaker == "function_call":
         calls, content = content, ""
-    others = {key: turn[key] for key in turn.keys() - {"from", "value", "function_call", "tool_calls"}}
-    if calls:
-        calls = structured(calls)
-        others["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if isinstance(content, dict) and _ROLES[speaker] == "tool":
-        content = json.dumps(content, ensure_ascii=False)
+    calls = list(calls) if isinstance(calls := structured(calls), list) else [calls]
+    reasoning = next((text_in(stored, key) for key in _REASONING_KEYS if not is_blank(stored.get(key))), "")
+    read = {key: value for key, value in stored.items() if key not in _TAKEN}
+    weighted = [stored]
     if isinstance(content, list):
-        content = "".join(map(_part, content))
-    text = "" if calls and content is None else text_in({"content": content}, "content", may_be_blank=True)
-    return others | {"role": _ROLES[speaker], "content": text}
+        parts = [by_plain_name(part) if isinstance(part, dict) else {"text": part} for part in content]
+        content, reasoning = _joined(parts, "text"), reasoning or _joined(parts, "reasoning")
+        calls += [structured(part.get("value", part)) for part in parts if _kind(part) == "call"]
+        if any(part.keys() & set(_WEIGHT_KEYS) for part in parts):
+            weighted = [stored | part for part in parts]
+        if any(part.get("type") == "tool_result" for part in parts):
+            role = "tool"
+            read |= next(({"tool_call_id": part["tool_use_id"]} for part in parts if part.get("tool_use_id")), {})
+    elif isinstance(content, dict) and role == "tool":
+        content = json.dumps(content, ensure_ascii=False)
+    text = "" if (calls or reasoning) and content is None else text_in({"content": content}, "content", True)
+    extras = {"tool_calls": [*map(_call, calls)], REASONING: reasoning}
+    return read | turn(role, text) | {key: value for key, value in extras.items() if value} | _weight(weighted)
 
 
-def _part(part: Any) -> str:
-    if isinstance(part, dict) and part.get("type", "text") not in _TEXT_PARTS:
-        raise BadRowError(f"a turn has a part of the type {str(part['type'])[:40]!r}, and only text is read. Remove it")
-    return text_in(part if isinstance(part, dict) else {"text": part}, "text", may_be_blank=True)
+def _kind(part: Fields) -> str:
+    kind = str(part.get("type") or "text")
+    if kind not in _PARTS:
+        raise BadRowError(f"a turn has a part of the type {kind[:40]!r}, and only text is read. Remove it")
+    return _PARTS[kind]
+
+
+def _joined(parts: list[Fields], kind: str) -> str:
+    texts = []
+    for part in (part for part in parts if _kind(part) == kind):
+        key = next((key for key in ("text", "value", "content", *_REASONING_KEYS) if part.get(key) is not None), "text")
+        is_nested = isinstance(part.get(key), list) and all(isinstance(each, dict) for each in part[key])
+        texts.append(_joined(part[key], "text") if is_nested else text_in(part, key, may_be_blank=True))
+    return "".join(texts)
+
+
+def _weight(owners: list[Fields]) -> dict[str, bool]:
+    """Whether a turn is learnt, if it says so. `owners` are the turn, or its parts where those have weights."""
+    found: set[float | None] = set()
+    for owner in owners:
+        if owner.get("train_detail"):
+            raise BadRowError("'train_detail' weighs pieces of a turn, and a turn is learnt whole or not. Remove it")
+        given = {key: owner[key] for key in _WEIGHT_KEYS if owner.get(key) is not None}
+        for key, value in given.items():
+            weight = {"true": 1.0, "false": 0.0}.get(str(value).lower(), number_of(value))
+            if weight not in (0, 1):
+                raise BadRowError(f"a turn's {key!r} is {str(value)[:40]}, and a turn is learnt or not. Give 0 or 1")
+            found.add(weight)
+        found |= set() if given else {None}
+    if len(found) > 1:
+        raise BadRowError("a turn has weights that differ, and is learnt whole or not. Give it one")
+    return {} if found <= {None} else {IS_LEARNT: found == {1}}
 
 
 def _call(call: Any) -> Fields:
@@ -66,5 +125,6 @@ def _call(call: Any) -> Fields:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError('a tool call must be an object with a "name" and "arguments"')
     # OpenAI writes them as a string of JSON, which a template would quote once more.
-    function = {"name": function["name"], "arguments": structured(function.get("arguments")) or {}}
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    function = {"name": function["name"], "arguments": structured(arguments) or {}}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function}

@@ -27,6 +27,8 @@ class Pair:
     target: str | None
     # A prompt is continued as it stands; any other source is followed by a line break.
     is_prompt: bool = False
+    # The source as the turns of a chat, where it is more than one question.
+    turns: list[Fields] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Chat:
 
     messages: list[Fields]
     tools: list[Any] | None = None
-    # Turns before this one are read and not learnt, whoever speaks.
-    first_learnt: int = 1
+    # Turns before this one are a prompt, whoever speaks. It is 0 for a row that was stored as one whole conversation.
+    first_learnt: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ class Shape:
     columns: tuple[str | None, ...] = ()
     # Puts a question in the form that the rows have.
     ask: Callable[[str], Example] = asked
+    # Whether its examples are chats, and whether its records are a source with a target. Both may be true.
+    is_chat: bool = False
+    is_pair: bool = False
 
     def example(self, fields: Fields) -> Example:
         return self.build(by_plain_name(fields))

@@ -19,7 +19,9 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".npy", ".npz"), "tokens"),
     **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
 }
+TEXTS = ("text", "markdown")
 _SIDES = ((".source", ".target"), (".src", ".tgt"), (".src", ".trg"))
 _LANGUAGE = re.compile(r"\.(?!py|sh|md|js)[a-z]{2}([_-][A-Za-z]{2,4})?")
 _SPLITS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test"}
@@ -88,8 +90,23 @@ def _in_number_order(path: Path) -> list[object]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", str(path), flags=re.ASCII))]
 
 
+def _is_markdown(path: Path) -> bool:
+    return FORMATS.get(_suffix(path).lower()) == "markdown"
+
+
+def _without_notes(paths: list[Path], flag: str, reading: Reading) -> list[Path]:
+    """Leave out Markdown that lies beside other data, which it usually describes."""
+    others = {file.format for path in paths if (file := _data_file(path, reading.languages))} - {"markdown"}
+    notes = [path.name for path in paths if _is_markdown(path)]
+    if not (notes and others) or (others == {"text"} and reading.document_per):
+        return paths
+    logger.info(f"{flag} leaves out the Markdown beside other data: {first_few(notes, 4)}. To learn it, name it too.")
+    return [path for path in paths if not _is_markdown(path)]
+
+
 def _split_of(path: Path, folder: Path) -> str | None:
-    name = str(path.relative_to(folder)).lower()
+    # A page on training or testing is a document like any other.
+    name = str((path.parent if _is_markdown(path) else path).relative_to(folder)).lower()
     found = [split for split, words in _SPLITS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name)]
     return found[0] if len(found) == 1 else None
 
@@ -105,10 +122,13 @@ def _files(paths: list[Path], name: str, flag: str, languages: Languages) -> lis
         if file.path.suffix.lower() in COMPRESSIONS and file.path.with_suffix("") in {each.path for each in files}:
             raise UserError(f"{flag}: {file.path} is there unpacked too, and would count twice. Choose with a pattern.")
     kinds = {file.format: file.path.name for file in files}
-    if len(kinds) > 1:
+    # Exports of one dataset begin with the same word, and text beside tables is seldom data.
+    openings = {(re.split(r"[\W_]", file.path.name)[0], file.format) for file in files}
+    is_doubtful = len(dict(openings)) < len(openings) or "text" in kinds
+    if len(kinds) > 1 and is_doubtful and not kinds.keys() <= {*TEXTS}:
         raise UserError(
             f"{flag}: {name} has files of several formats ({', '.join(kinds.values())}), which may hold the same rows. "
-            f"Choose with a pattern, such as '*{files[0].path.suffix}'."
+            f"Name the files, or choose with a pattern, such as '*{files[0].path.suffix}'."
         )
     return files
 
@@ -117,7 +137,7 @@ def find_files(name: str, flag: str, split: str | None, reading: Reading) -> lis
     paths = []
     for path in sorted(existing_paths(name, flag), key=_in_number_order):
         paths += _of_split(path, flag, split, reading) if path.is_dir() else [path]
-    return _files(paths, name, flag, reading.languages)
+    return _files(_without_notes(paths, flag, reading), name, flag, reading.languages)
 
 
 def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> list[Path]:
@@ -126,6 +146,11 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
     Nobody means to train on the test rows, or to validate on the training rows.
     """
     inside = [path for path in _inside(folder) if _data_file(path, reading.languages)] or _inside(folder)
+    inside = _without_notes(inside, flag, reading)
+    if any(map(_is_markdown, inside)):
+        pages = [path.relative_to(folder) for path in sorted({*folder.rglob("*.md")} - {*inside})]
+        if passed := [str(page) for page in pages if not str(page).startswith(".")]:
+            logger.info(f"{flag} leaves out what is not taken for data: {first_few(passed, 4)}. Name it to learn it.")
     marks = {path: _split_of(path, folder) for path in inside}
     kinds = set(marks.values())
     if len(kinds) < 2 and (kinds <= {split, None} or "train" not in {*kinds, split}):
@@ -139,10 +164,10 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
     return [path for path in inside if marks[path] in wanted]
 
 
-def find_splits(name: str, languages: Languages) -> dict[str, list[DataFile]]:
-    folder = Path(name).expanduser()
+def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
+    folder, languages = Path(name).expanduser(), reading.languages
     by_split: dict[str, list[Path]] = {}
-    for path in _inside(folder):
+    for path in _without_notes(_inside(folder), "--data_dir", reading):
         if (split := _split_of(path, folder)) and _data_file(path, languages):
             by_split.setdefault(split, []).append(path)
     if not by_split:

@@ -1,6 +1,7 @@
 """Files, datasets and lists as sources of records."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,10 +15,12 @@ from ds_toolkit.data.formats import binary, lines
 from ds_toolkit.data.formats.json_rows import numbered, read_json
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.formats.tables import Table
-from ds_toolkit.data.locate import DataFile, find_files, find_splits, is_saved_dataset
+from ds_toolkit.data.locate import TEXTS, DataFile, find_files, find_splits, is_saved_dataset
 from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.files import checksum, explaining_unreadable
+
+logger = logging.getLogger(__name__)
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
@@ -36,28 +39,29 @@ def file_source(name: str, flag: str, reading: Reading | None = None, split: str
 def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
     if is_saved_dataset(Path(name).expanduser()):
         return dataset_sources(name, None, reading)
-    return {split: _files_source(files, name, reading) for split, files in find_splits(name, reading.languages).items()}
+    return {split: _files_source(files, name, reading) for split, files in find_splits(name, reading).items()}
 
 
 def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
-    # A file is looked over once, when it is first read.
-    scans: dict[DataFile, Scan] = {}
+    if reading.document_per and not any(file.format in TEXTS for file in files):
+        logger.info(f"--document_per applies to .txt and .md files, and {name} has none.")
+    return Source.joined([_file_source(file, reading) for file in files], f"{name} ({len(files)} files)")
+
+
+def _file_source(file: DataFile, reading: Reading) -> Source:
+    scans: list[Scan] = []
 
     def scan() -> Iterator[Record]:
-        for file in files:
-            if file not in scans:
-                scans[file] = _open(file, reading)
-            records = scans[file]()
-            yield from records if len(files) == 1 else (r._replace(place=f"{file.path}, {r.place}") for r in records)
+        # A file is looked over once, when it is first read.
+        scans[:] = scans or [_open(file, reading)]
+        return scans[0]()
 
     def digest() -> str:
-        contents = [(file.format, _checksum(file.path), file.target and _checksum(file.target)) for file in files]
+        contents = (file.format, _checksum(file.path), file.target and _checksum(file.target))
         return str(Hasher.hash((contents, reading.identity())))
 
-    label = f"{name} ({len(files)} files)"
-    if len(files) == 1:
-        label = str(files[0].path) + (f" with {files[0].target.name}" if files[0].target else "")
-    return Source(label, scan, digest, reading.skips_bad_rows)
+    name = str(file.path) + (f" with {file.target.name}" if file.target else "")
+    return Source(name, scan, digest, reading.skips_bad_rows)
 
 
 def _checksum(path: Path) -> str:
@@ -71,6 +75,9 @@ def _open(file: DataFile, reading: Reading) -> Scan:
     if file.format == "tokens":
         return partial(binary.read_tokens, file.path, reading.block_length)
     text = TextFile(file.path, reading)
+    if file.format in TEXTS and (unit := reading.document_per or ("file" if file.format == "markdown" else None)):
+        by_line = partial(lines.read_plain_text, text)
+        return by_line if unit == "line" else partial(lines.read_documents, text, unit == "paragraph")
     if file.format == "aligned":
         target = TextFile(file.target, reading) if file.target else None
         if target:
@@ -95,8 +102,10 @@ def _holds_json(text: TextFile) -> bool:
     return all(text.reading.columns.intersection(map(plain_name, record.fields)) for record in records)
 
 
-def dataset_sources(name: str, configuration: str | None, reading: Reading | None = None) -> dict[str, Source]:
-    """The splits of a `datasets` name or folder."""
+def dataset_sources(
+    name: str, configuration: str | None, reading: Reading | None = None, named: Mapping[str, str] | None = None
+) -> dict[str, Source]:
+    """The splits of a `datasets` name or folder. `named` says which of them, or what slice, stands for ours."""
     path = Path(name).expanduser()
     try:
         loaded = (
@@ -106,10 +115,19 @@ def dataset_sources(name: str, configuration: str | None, reading: Reading | Non
         raise UserError(f"Cannot load the dataset {name}: {first_line(error)}. Check --dataset_name.") from error
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     held_out = next((split for split in _VALIDATION_NAMES if split in splits), None)
-    return {
-        "validation" if split == held_out else str(split): dataset_source(f"{name} ({split})", rows, reading)
-        for split, rows in splits.items()
-    }
+    chosen = {"validation" if split == held_out else str(split): (str(split), rows) for split, rows in splits.items()}
+    for ours, theirs in (named or {}).items():
+        chosen[ours] = theirs, _sliced(splits, theirs, name)
+    return {ours: dataset_source(f"{name} ({theirs})", rows, reading) for ours, (theirs, rows) in chosen.items()}
+
+
+def _sliced(splits: dict[str, datasets.Dataset], wanted: str, name: str) -> datasets.Dataset:
+    """The rows that an expression of `datasets` selects, such as train[:20%]."""
+    try:
+        slices = datasets.ReadInstruction.from_spec(wanted).to_absolute({key: len(v) for key, v in splits.items()})
+    except (ValueError, AssertionError) as error:
+        raise UserError(f"Cannot take {wanted} of {name}: {first_line(error)}. Name one of its splits.") from None
+    return datasets.concatenate_datasets([splits[each.splitname].select(range(each.from_, each.to)) for each in slices])
 
 
 def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = None) -> Source:
@@ -124,7 +142,7 @@ def listed_source(name: str, rows: list[Any], reading: Reading | None = None) ->
 def _with_class_names(rows: datasets.Dataset) -> Iterator[Record]:
     """Replace class numbers with names. `datasets` stores a class as its number, and no class as -1."""
     named = {column: kind.names for column, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)}
-    for record in numbered(rows):
+    for record in numbered(map(binary.as_written, rows)):
         for column, names in named.items():
             value = record.fields[column]
             record.fields[column] = names[value] if value not in (None, -1) else None

@@ -1,14 +1,17 @@
 """What readers yield, and what they need to know."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
-from ds_toolkit.config.groups import DataSettings
+from ds_toolkit.config.groups import DataSettings, Document
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.names import KNOWN
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.utils.text import first_few
+
+SKIP_BAD_ROWS = "To leave out every bad row, add --skip_bad_rows."
 
 
 class Record(NamedTuple):
@@ -34,18 +37,26 @@ class Reading:
     # Whether a table's cells may be quoted. None leaves it to the file.
     quoting: bool | None = None
     skips_bad_rows: bool = False
+    # None leaves it to the file's name and content.
+    document_per: Document | None = None
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Reading":
         languages = (settings.source_lang, settings.target_lang)
         named = (settings.source_column, settings.target_column, *(settings.text_columns or ()), *languages)
-        columns = KNOWN | {plain_name(name) for name in named if name}
+        columns = KNOWN | {plain_name(name) for name in (*named, settings.dataset_text_field) if name}
         return cls(
-            settings.encoding, columns, languages, quoting=settings.quoting, skips_bad_rows=settings.skip_bad_rows
+            settings.encoding,
+            columns,
+            languages,
+            quoting=settings.quoting,
+            skips_bad_rows=settings.skip_bad_rows,
+            document_per=settings.document_per,
         )
 
     def identity(self) -> object:
-        return self.encoding, sorted(self.columns - KNOWN), self.languages, self.block_length, self.quoting
+        columns = sorted(self.columns - KNOWN)
+        return self.encoding, columns, self.languages, self.block_length, self.quoting, self.document_per
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,26 @@ class Source:
     # Changes whenever the records do.
     digest: Callable[[], str]
     skips_bad_rows: bool = False
+    # The files or sources that it joins, each of which may have columns of its own.
+    parts: tuple["Source", ...] = ()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
+        """One source with the records of several, whose places then name the part."""
+        if len(parts) == 1:
+            return parts[0]
+
+        def scan() -> Iterator[Record]:
+            for part in parts:
+                yield from (record._replace(place=f"{part.name}, {record.place}") for record in part.scan())
+
+        name = name or first_few([part.name for part in parts], 4)
+        files = tuple(chain.from_iterable(part.files for part in parts))
+        return cls(name, scan, lambda: " ".join(part.digest() for part in parts), parts[0].skips_bad_rows, files)
+
+    @property
+    def files(self) -> tuple["Source", ...]:
+        return self.parts or (self,)
 
     def read(self) -> Iterator[Record]:
         for record in self.scan():
@@ -67,7 +98,7 @@ class Source:
                 raise self.refusal(record.place, record.problem)
 
     def refusal(self, place: str, problem: object) -> UserError:
-        return UserError(f"{self.name}, {place}: {problem}. To leave out every bad row, add --skip_bad_rows.")
+        return UserError(f"{self.name}, {place}: {problem}. {SKIP_BAD_ROWS}")
 
 
 def columns_of(source: str, fields: Fields) -> str:

@@ -1,20 +1,21 @@
 """Tokenised rows, in an Arrow cache that is filled once and mapped by every rank."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import accumulate, chain, compress, groupby, islice, pairwise
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import datasets
 import numpy as np
-import pyarrow.compute
 import xxhash
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
-from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name
+from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import package_checksum
@@ -26,7 +27,7 @@ class Row(TypedDict):
     """One tokenised row."""
 
     input_ids: list[int]
-    # Tokens to predict, or classes.
+    # Classes, or tokens to predict. A piece of a longer row has one more: the next piece's first token.
     labels: list[int]
     score: NotRequired[float | None]
     # For a classifier each token's type, and for embeddings each text's length.
@@ -39,7 +40,10 @@ class Row(TypedDict):
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int
     reference: str | None
-    is_cut: bool
+    # Tokens that truncation took away.
+    tokens_cut: NotRequired[int]
+    # A notice about such rows, in which {rows} stands for their count and places.
+    remark: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,43 @@ class Rows:
     table: datasets.Dataset
     skipped: Skipped = field(default_factory=Skipped, kw_only=True)
     unread_columns: tuple[str, ...] = field(default=(), kw_only=True)
+    # Over these rows in an epoch.
+    passes: float = field(default=1.0, kw_only=True)
+    # Where it joins several sources, or files of several shapes, each one's rows. The table has them in this order.
+    parts: tuple["Rows", ...] = field(default=(), kw_only=True)
+
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        parts = [each for part in parts for each in part.each_source]
+        if len(parts) == 1:
+            return parts[0]
+        problems = [problem for part in parts for problem in part.skipped.problems]
+        return Rows(
+            Source.joined([part.source for part in parts]),
+            next((part.shape for part in parts if part.shape.is_chat), parts[0].shape),
+            Hasher.hash([part.fingerprint for part in parts]),
+            datasets.concatenate_datasets([part.table for part in parts]),
+            skipped=Skipped(sum(part.skipped.count for part in parts), problems),
+            parts=tuple(parts),
+        )
+
+    @property
+    def each_source(self) -> tuple["Rows", ...]:
+        return self.parts or (self,)
+
+    @property
+    def labels(self) -> list[str]:
+        """A short name for each source, for the names of its scores."""
+        paths = [Path(part.source.name.partition(" (")[0]) for part in self.each_source]
+        names = [re.sub(r"\W+", "_", path.name.partition(".")[0]).strip("_") or "source" for path in paths]
+        return [
+            f"{name}_{names[: at + 1].count(name)}" if names.count(name) > 1 else name for at, name in enumerate(names)
+        ]
+
+    @property
+    def spans(self) -> list[slice]:
+        """Where each source's rows lie in the table."""
+        return [slice(*ends) for ends in pairwise(accumulate(map(len, self.each_source), initial=0))]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -62,17 +103,12 @@ class Rows:
 
     def records(self) -> Iterator[Record]:
         """The records that the rows were made from."""
+        if self.parts:
+            return chain.from_iterable(part.records() for part in self.parts)
         numbers = self.column("number")
         wanted = np.zeros(numbers.max() + 1, dtype=bool)
         wanted[numbers] = True
         return compress(islice(self.source.scan(), len(wanted)), wanted)
-
-    def places_of_blank_answers(self) -> list[str]:
-        table = self.table.data
-        chosen = pyarrow.compute.and_(
-            pyarrow.compute.equal(table["reference"], ""), pyarrow.compute.greater(table["items"], 0)
-        )
-        return list(table["place"].filter(chosen).to_pylist())
 
     def values(self, name: str) -> list[Any]:
         return list(self.table.select_columns(name)[:][name])
@@ -93,14 +129,21 @@ class Rows:
                 extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4"))
+        if any(part.passes != 1 for part in self.each_source):
+            extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
-        return replace(self, table=self.table.select(indices, keep_in_memory=True))
+        """The rows with these indices, in this order within each source."""
+        if not self.parts:
+            return replace(self, table=self.table.select(indices, keep_in_memory=True))
+        shares = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
+        return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
 
 
 def first_record(source: Source) -> Record:
-    """The first record, with the columns of the first hundred, so that one gap does not decide the shape."""
+    """The first record, with the columns of its file's first hundred, so that one gap does not decide the shape."""
+    source = next((file for file in source.parts if next(file.scan(), None)), source)
     head = list(islice(source.read(), _SURVEYED_ROWS))
     if not head:
         if bad := next(source.scan(), None):
@@ -115,22 +158,43 @@ def first_record(source: Source) -> Record:
 
 def load_rows(
     source: Source,
-    recognise: Callable[[Fields], Shape],
-    encode: Callable[[Example], Row],
-    encoder_identity: object,
+    recognise: Callable[[Fields, str], Shape],
+    encode: Callable[[Example], Sequence[Row]],
+    encoder_identity: Callable[[], object],
     *,
     limit: int | None = None,
     workers: int = 1,
 ) -> Rows:
-    first = first_record(source)
-    try:
-        shape = recognise(first.fields)
-    except BadRowError as problem:
-        raise UserError(f"{source.name}, {first.place}: {problem}.") from None
-    fingerprint = Hasher.hash((source.digest(), shape.description, limit, source.skips_bad_rows, encoder_identity))
-    key = Hasher.hash((fingerprint, package_checksum("data", "tasks")))
-    table, skipped = encoded(source, lambda fields: encode(shape.example(fields)), key, limit, workers)
-    if not len(table):
-        raise UserError(f"Every row of {source.name} is bad. The first, {skipped.problems[0]}.")
-    unread = tuple(str(name) for name in first.fields if plain_name(str(name)) not in shape.columns)
-    return Rows(source, shape, fingerprint, table, skipped=skipped, unread_columns=unread)
+    """Tokenise the first `limit` records of a source, each file by its own shape."""
+    parts, runs = [], _runs_of_one_shape(source, recognise)
+    # Only now, since recognising a chat may give the tokenizer a template.
+    identity = encoder_identity()
+    for run, shape, columns in runs:
+        if limit is None or limit > 0:
+            fingerprint = Hasher.hash((run.digest(), shape.description, limit, run.skips_bad_rows, identity))
+            key = Hasher.hash((fingerprint, run.name * bool(run.parts), package_checksum("data", "tasks")))
+            table, skipped = encoded(run, lambda row: encode(shape.example(row)), key, limit, workers)  # noqa: B023
+            if not len(table):
+                raise UserError(f"Every row of {run.name} is bad. The first, {skipped.problems[0]}.")
+            unread = tuple(str(name) for name in columns if plain_name(str(name)) not in shape.columns)
+            parts.append(Rows(run, shape, fingerprint, table, skipped=skipped, unread_columns=unread))
+            limit = limit and limit - len(np.unique(parts[-1].column("number"))) - skipped.count
+    return Rows.joined(parts)
+
+
+def _runs_of_one_shape(source: Source, recognise: Callable[[Fields, str], Shape]) -> list[tuple[Source, Shape, Fields]]:
+    """Join neighbouring files of one shape, so that thousands of documents make one table."""
+    shapes: dict[str, Shape] = {}
+    found = []
+    for file in [file for file in source.parts if next(file.scan(), None)] or [source]:
+        first = first_record(file)
+        # Files that look alike are recognised once, and so get any notice once.
+        look = repr([(name, type(value), type(structured(value))) for name, value in first.fields.items()])
+        try:
+            shapes[look] = shapes.get(look) or recognise(first.fields, file.name)
+        except BadRowError as problem:
+            raise UserError(f"{file.name}, {first.place}: {problem}.") from None
+        found.append((file, shapes[look], dict.fromkeys(first.fields)))
+    runs = [list(run) for _, run in groupby(found, lambda each: each[1].description)]
+    name = source.name if len(runs) == 1 else None
+    return [(Source.joined([file for file, _, _ in run], name), run[0][1], run[0][2]) for run in runs]

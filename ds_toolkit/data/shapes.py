@@ -1,34 +1,66 @@
 """Recognising what the columns mean to a model that generates."""
 
+import unicodedata
 from functools import partial
+from itertools import cycle
 from typing import Any
 
-from ds_toolkit.config.groups import DataSettings
-from ds_toolkit.data.chats import is_chat, tools_in, turns_in
-from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Pair, Shape, Text, asked, continued, tokens_in
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.chats import is_chat, tools_in, turn, turns_in, with_system
+from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Example, Pair, Shape, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
 from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
-CHAT = "chat"
+_TOKENISED = "tokenised"
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."
 
 
-def recognise(fields: Fields, settings: DataSettings, source: str, needs_targets: bool) -> Shape:
+def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> Shape:
     """The shape of a source, from the columns of its first records."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     shape = _shape(columns, settings, found, needs_targets)
-    if settings.source_prefix and shape.description.startswith(("tokenised", CHAT)):
+    has_prefix = settings.source_prefix and "source_prefix" in settings.given
+    if has_prefix and (shape.is_chat or shape.description == _TOKENISED):
         raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
+    if shape.is_chat or (settings.applies_chat_template and shape.is_pair):
+        return _as_turns(shape, settings)
     return shape
 
 
-def _shape(columns: Fields, settings: DataSettings, found: str, needs_targets: bool) -> Shape:
+def _as_turns(shape: Shape, settings: Settings) -> Shape:
+    """The shape that makes chats of another's rows, and gives them the system prompt."""
+
+    def as_chat(example: Example, system: str | None = None) -> Chat:
+        if isinstance(example, Pair):
+            *history, question = example.turns or [turn("user", example.source)]
+            prompt = [*history, turn("user", settings.source_prefix + question["content"])]
+            answer = [] if example.target is None else [turn("assistant", example.target)]
+            example = Chat(prompt + answer, first_learnt=1)
+        assert isinstance(example, Chat)
+        return with_system(example, system or unicodedata.normalize("NFC", settings.system_prompt or ""))
+
+    def build(fields: Fields) -> Chat:
+        return as_chat(shape.build(fields), None if is_blank(fields.get("system")) else text_in(fields, "system"))
+
+    description = shape.description + ", as a chat" * (not shape.is_chat)
+    return Shape(description, build, (*shape.columns, "system"), lambda text: as_chat(asked(text)), True, shape.is_pair)
+
+
+def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
     if settings.source_column or settings.target_column:
         return _named_shape(columns, settings, found, needs_targets)
+    if settings.dataset_text_field and needs_targets:
+        require_column(name := plain_name(settings.dataset_text_field), "--dataset_text_field", columns, found)
+        return _chat_shape(name, None) if is_chat(columns[name]) else _text_shape(name)
+    if needs_targets and columns.keys() >= {"chosen", "rejected"}:
+        raise UserError(
+            f"{found}. These are preference pairs, which no task here learns from. To fine-tune on the chosen answers "
+            "alone, name the prompt with --source_column and add --target_column chosen."
+        )
     if "input_ids" in columns:
-        return Shape("tokenised", partial(tokens_in, has_labels="labels" in columns), TOKEN_COLUMNS, continued)
+        return Shape(_TOKENISED, partial(tokens_in, has_labels="labels" in columns), TOKEN_COLUMNS, continued)
     chats = [name for name in CHATS if name in columns and (name == "messages" or is_chat(columns[name]))]
     if len(chats) > 1:
         raise UserError(f"{found}, and the chat could be {' or '.join(chats)}. Name it with --source_column.")
@@ -54,7 +86,7 @@ def _shape(columns: Fields, settings: DataSettings, found: str, needs_targets: b
     raise UserError(f"{found}, which are not recognised. {_NAME_THE_COLUMNS}")
 
 
-def _named_shape(columns: Fields, settings: DataSettings, found: str, needs_targets: bool) -> Shape:
+def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> Shape:
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
     replies = [name for name in ([target] if target else REPLIES) if name in columns and name not in DETAILS]
     if "instruction" in columns and source in (None, "instruction") and replies:
@@ -90,36 +122,32 @@ def _pair_shape(columns: Fields, source: str, target: str | None) -> Shape:
         return Pair(before + text_in(fields, source), answer, is_prompt)
 
     description = ", ".join(filter(None, (context, source))) + (f" -> {target}" if target else "")
-    return Shape(description, build, (context, source, target), continued if is_prompt else asked)
+    return Shape(description, build, (context, source, target), continued if is_prompt else asked, is_pair=True)
 
 
 def _chat_shape(column: str, answer: str | None) -> Shape:
     def build(fields: Fields) -> Chat:
         turns = turns_in(fields, column)
-        if turns[0]["role"] != "system" and not is_blank(fields.get("system")):
-            turns.insert(0, {"role": "system", "content": text_in(fields, "system")})
         if answer is None:
             return Chat(turns, tools_in(fields))
-        is_listed = is_chat(fields.get(answer))
-        reply = turns_in(fields, answer) if is_listed else [{"role": "assistant", "content": text_in(fields, answer)}]
+        reply = structured(fields.get(answer))
+        if isinstance(reply, dict) and reply.keys() & {"role", "from"}:
+            reply = [reply]
+        reply = turns_in({answer: reply}, answer) if is_chat(reply) else [turn("assistant", text_in(fields, answer))]
         return Chat(turns + reply, tools_in(fields), len(turns))
 
-    description = f"{CHAT} in {column}" + (f" -> {answer}" if answer else "")
-    return Shape(description, build, (column, answer, "system", "tools"), _as_turn)
+    description = f"chat in {column}" + (f" -> {answer}" if answer else "")
+    return Shape(description, build, (column, answer, "tools"), is_chat=True)
 
 
-def _as_turn(text: str) -> Chat:
-    return Chat([{"role": "user", "content": text}])
-
-
-def _languages_among(names: Fields, settings: DataSettings) -> tuple[str, str] | None:
+def _languages_among(names: Fields, settings: Settings) -> tuple[str, str] | None:
     """Match the language flags with the data's keys. mBART's codes, such as en_XX, are longer than the data's."""
     codes = [plain_name(code or "") for code in (settings.source_lang, settings.target_lang)]
     source, target = (code if code in names else code.split("_")[0] for code in codes)
     return (source, target) if source and source in names and target in names else None
 
 
-def _translation_shape(first: Fields, settings: DataSettings, found: str) -> Shape:
+def _translation_shape(first: Fields, settings: Settings, found: str) -> Shape:
     codes = _languages_among(by_plain_name(first), settings)
     if codes is None:
         raise UserError(
@@ -133,7 +161,7 @@ def _translation_shape(first: Fields, settings: DataSettings, found: str) -> Sha
             raise BadRowError('"translation" must be an object with a text per language')
         return Pair(*(text_in(by_plain_name(texts), code) for code in codes))  # type: ignore[arg-type]
 
-    return Shape(f"translation {' -> '.join(codes)}", build, ("translation",))
+    return Shape(f"translation {' -> '.join(codes)}", build, ("translation",), is_pair=True)
 
 
 def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape:
@@ -145,12 +173,14 @@ def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape
         def filled(*names: str) -> list[str]:
             return [text_in(fields, name) for name in names if not is_blank(fields.get(name))]
 
-        parts = [*filled("system"), *_history(fields.get("history")), text_in(fields, "instruction"), *filled(*DETAILS)]
-        return Pair("\n".join(parts).strip(), text_in(fields, reply, may_be_blank=True) if reply else None)
+        history, question = _history(fields.get("history")), [text_in(fields, "instruction"), *filled(*DETAILS)]
+        turns = list(map(turn, cycle(("user", "assistant")), [*history, "\n".join(question).strip()]))
+        answer = text_in(fields, reply, may_be_blank=True) if reply else None
+        return Pair("\n".join([*filled("system"), *history, *question]).strip(), answer, turns=turns)
 
     read = ("system", "history", "instruction", *DETAILS)
     description = ", ".join(name for name in read if name in columns) + (f" -> {reply}" if reply else "")
-    return Shape(description, build, (*read, reply))
+    return Shape(description, build, (*read, reply), is_pair=True)
 
 
 def _history(value: Any) -> list[str]:

@@ -33,6 +33,11 @@ class Position(NamedTuple):
     row: int = 0
 
 
+def drawn_order(size: int, seed: int, purpose: str, number: int = 0) -> NDArray[np.int64]:
+    """A permutation from a stream of its own, which depends on these arguments alone."""
+    return np.random.RandomState([seed, number, *purpose.encode()]).permutation(size)
+
+
 @dataclass
 class StepOrder:
     """A sampler whose every element is the row indices of one step."""
@@ -44,6 +49,13 @@ class StepOrder:
     drop_last: bool = False
     epoch: int = 0
     start: Position = field(default_factory=Position)
+    # Where sources have weights: each one's rows, and how many of them an epoch takes. These add up to `row_count`.
+    mixture: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def over(cls, rows: Rows, global_batch_size: int, seed: int | None, drop_last: bool) -> "StepOrder":
+        mixture = tuple((len(part), max(1, round(len(part) * part.passes))) for part in rows.each_source)
+        return cls(sum(taken for _, taken in mixture), global_batch_size, seed, drop_last, mixture=mixture)
 
     def __len__(self) -> int:
         return self.steps_from(0)
@@ -61,8 +73,23 @@ class StepOrder:
         """The steps from `start` on, through any number of epochs."""
         return chain.from_iterable(replace(self, epoch=epoch) for epoch in count(self.start.epoch))
 
+    def _epoch_rows(self) -> NDArray[np.int64]:
+        """The whole passes over each source, and for a part of a pass its next rows in one fixed order.
+
+        So half a pass meets every row within two epochs.
+        """
+        chosen, offset = [], 0
+        for number, (size, taken) in enumerate(self.mixture or [(self.row_count, self.row_count)]):
+            passes, rest = divmod(taken, size)
+            chosen.append(offset + np.tile(np.arange(size), passes))
+            if rest:
+                turn = np.arange(size) if self.seed is None else drawn_order(size, self.seed, "mixture", number)
+                chosen.append(offset + turn[(self.epoch * rest + np.arange(rest)) % size])
+            offset += size
+        return np.concatenate(chosen)
+
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        order = np.arange(self.row_count)
+        order = self._epoch_rows()
         if self.seed is not None:
             # RandomState, because numpy promises never to change its streams.
             np.random.RandomState([self.seed, self.epoch]).shuffle(order)

@@ -129,7 +129,7 @@ class ExampleRows(Rows):
         except (TypeError, RuntimeError) as error:
             raise UserError(f"The rows of {name} make no batch ({first_line(error)}). Give a `collate`.") from error
         ones = np.ones(examples.count, np.int8)
-        sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "is_cut": 0 * ones}
+        sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "tokens_cut": 0 * ones}
         table = datasets.Dataset.from_dict(sizes | {"items": has_targets * ones})
         rows = cls(listed_source(name, []), Shape("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
         return replace(rows, fingerprint=rows.digest())

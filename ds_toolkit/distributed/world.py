@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -78,6 +79,15 @@ class World:
     def on_main(self, work: Callable[[], T]) -> T:
         """Run on the first rank alone. The others wait, and share its result or its error."""
         return cast(T, self.on_every_rank(lambda: work() if self.is_main else None)[0])
+
+    def on_main_at_length(self, work: Callable[[], T]) -> T:
+        """Run as `on_main` does, for work that may take longer than the ranks wait for one that hangs."""
+        pool = ThreadPoolExecutor(1)
+        running = [pool.submit(work)] if self.is_main else []
+        pool.shutdown(wait=False)
+        while self.maximum(len(wait(running, timeout=0.5).not_done)):
+            pass
+        return self.on_main(lambda: running[0].result())
 
     def on_each_machine(self, work: Callable[[], T]) -> T:
         """Run as `on_main` does, on each machine's first rank: for work that fills a local disk."""

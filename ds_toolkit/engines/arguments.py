@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
-from transformers.integrations import get_available_reporting_integrations
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from ds_toolkit.compat.native_ops import load_op, put_ninja_on_path
 from ds_toolkit.compat.startup import init_deepspeed
@@ -48,22 +48,28 @@ def training_arguments(
     if settings.fp16 and not ds_config and settings.optim == "adamw_torch_fused":
         # The fused step skips an overflow unseen, so the schedule would move on and the step would look like a failure.
         values["optim"] = "adamw_torch"
+    # transformers wants checkpoints at the steps of evaluations. Here a best model is saved whenever it comes.
+    is_saving = bool(settings.early_stopping_patience) and values["save_strategy"] != "no"
+    saves_best = is_saving and values.pop("load_best_model_at_end")
     try:
         arguments = TrainingArguments(**values)
         Trainer.get_optimizer_cls_and_kwargs(arguments)
         get_scheduler(arguments.lr_scheduler_type, _stand_in_optimizer(), 0, 1, values.get("lr_scheduler_kwargs"))
     except (ValueError, TypeError, KeyError, ImportError) as error:
         raise UserError(f"transformers refuses these flags: {' '.join(str(error).split())}") from error
-    if "tensorboard" in (arguments.report_to or []):
-        require_extra("tensorboard", "tensorboard", "--report_to tensorboard")
-    available = get_available_reporting_integrations()
-    for target in arguments.report_to or []:
-        if target not in available:
-            raise UserError(
-                f"--report_to {target} is not installed.{suggestion(target, available)} Install or drop it."
-            )
+    arguments.load_best_model_at_end |= saves_best
     forbid_data_parallel(arguments)
     return arguments
+
+
+def require_trackers(settings: Settings) -> None:
+    """Refuse a --report_to that is not installed. The Trainer would find that out only once the model has loaded."""
+    for target in set(settings.forwarded.get("report_to", ())) - {"none", "all"}:
+        if target in ("tensorboard", "wandb", "mlflow"):
+            require_extra(target, target, f"--report_to {target}")
+        if target not in get_available_reporting_integrations():
+            guess = "" if target in INTEGRATION_TO_CALLBACK else suggestion(target, INTEGRATION_TO_CALLBACK)
+            raise UserError(f"--report_to {target} is not installed.{guess} Install or drop it.")
 
 
 def _stand_in_optimizer() -> torch.optim.Optimizer:

@@ -94,12 +94,16 @@ class Checkpointer:
         }
 
         def describe(folder: Path, catalogues: list[Catalogue]) -> dict[str, Any]:
-            with trainer.whole_network():
-                model_files.describe_model(folder, trainer.network, job.source.tokenizer)
-            return state | {
+            whole = state | {
                 "tensors": {name: kinds for each in catalogues for name, kinds in each.tensors.items()},
                 "optimizer": {name: scalars for each in catalogues for name, scalars in each.scalars.items()},
             }
+            with trainer.whole_network():
+                model_files.describe_model(folder, trainer.network, job.source.tokenizer)
+                if (folder / model_files.ADAPTER_CONFIG).exists():
+                    # An adapter is small, and with this copy peft opens the checkpoint.
+                    model_files.write_adapter(Checkpoint.unfinished(folder, whole), trainer.network, folder)
+            return whole
 
         return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
 
@@ -155,17 +159,19 @@ class Checkpointer:
         self.current = None
         self._tensors()[0].assign(weights)
 
-    def save_model(self) -> None:
-        """Save the final model.
+    def save_model(self) -> list[Path]:
+        """Save the final model, and return its files relative to the folder.
 
         The ranks write their shares as for a checkpoint, and the first joins them a layer at a time.
         """
 
-        def join(source: Checkpoint) -> None:
+        def join(source: Checkpoint) -> list[Path]:
             with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
                 with self.trainer.whole_network():
                     model_files.unpack(source, self.trainer.network, staged)
+                files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
                 model_files.move_model_in(staged, self.folder)
+            return files
 
         with self.weights() as source:
-            self.job.world.on_main(lambda: join(source))
+            return self.job.world.on_main(lambda: join(source))

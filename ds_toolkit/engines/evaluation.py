@@ -1,5 +1,6 @@
 """Loss and predictions over a set of rows, spread over the ranks with each row exactly once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,13 +59,32 @@ class Evaluator:
         return [everyone[index] for index in range(len(rows))]
 
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
-        """The rows' scores and predictions. A task that generates has predictions only with `generate`."""
-        task, scores, predictions = self.job.task, dict[str, float](), []
-        if task.has_loss_pass and rows.column("items").any():
-            scores |= self.loss(model, rows)
-        if generate or (task.score_names and not task.generates):
-            predictions = self.predictions(rows)
-            scores |= self.job.world.on_main(lambda: task.score(predictions, rows))
+        """The rows' scores and predictions. A task that generates has predictions only with `generate`.
+
+        Several sources are scored together, and each under its own label.
+        """
+        task, parts = self.job.task, rows.each_source
+        items = [int(part.column("items").sum()) * task.has_loss_pass for part in parts]
+        losses = [self.loss(model, part) if count else {} for part, count in zip(parts, items, strict=True)]
+        predicts = generate or ((task.score_names or task.custom_metrics) and not task.generates)
+        predictions = self.predictions(rows) if predicts else []
+        if not rows.parts:
+            return self._scores(losses[0], predictions, rows, generate), predictions
+        means: Counter[str] = Counter()
+        for loss, count in zip(losses, items, strict=True):
+            means.update({name: value * count / sum(items) for name, value in loss.items()})
+        scores = self._scores(dict(means), predictions, rows, generate)
+        for label, part, span, loss in zip(rows.labels, parts, rows.spans, losses, strict=True):
+            own = self._scores(loss, predictions[span], part, generate)
+            scores |= {f"{label}_{name}": value for name, value in own.items()}
+        return scores, predictions
+
+    def _scores(self, loss: dict[str, float], predictions: list[Any], rows: Rows, generate: bool) -> dict[str, float]:
+        task, scores = self.job.task, dict(loss)
+        if predictions:
+            scores |= self.job.world.on_main(
+                lambda: task.score(predictions, rows) | task.custom_scores(predictions, rows)
+            )
         if self.job.settings.prediction_loss_only and not generate:
             scores = {name: value for name, value in scores.items() if name == "loss"}
-        return scores | {"rows": len(rows)}, predictions
+        return scores | {"rows": len(rows)}

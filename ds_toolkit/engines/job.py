@@ -97,11 +97,8 @@ class Job:
     def step_order(self) -> StepOrder:
         settings = self.settings
         assert self.train is not None and settings.global_batch_size
-        seed = settings.seed if settings.data_seed is None else settings.data_seed
-        is_shuffled = settings.train_sampling_strategy == "random"
-        order = StepOrder(
-            len(self.train), settings.global_batch_size, seed if is_shuffled else None, settings.dataloader_drop_last
-        )
+        seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
+        order = StepOrder.over(self.train, settings.global_batch_size, seed, settings.dataloader_drop_last)
         order.start = Position(self.began.epoch)
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]

@@ -25,8 +25,10 @@ class MetricSums:
     def totals(self, job: Job) -> dict[str, Any]:
         """The count of items and each metric's sum over the replicas. All ranks call this together."""
         own = {name: value.item() for name, value in self._own.items()}
-        # In training only a pipeline's last stage has any. Otherwise the ranks of a replica have the same.
-        by_replica = {replica: sums for replica, sums in job.world.gather((job.dims.replica, own)) if sums}
+        # Only the stage with the head need have a metric. Ranks of a replica that have it have the same value.
+        by_replica: dict[int, dict[str, float]] = {}
+        for replica, sums in job.world.gather((job.dims.replica, own)):
+            by_replica.setdefault(replica, {}).update(sums)
         total: Counter[str] = Counter()
         for sums in (self._earlier, *by_replica.values()):
             total.update(sums)

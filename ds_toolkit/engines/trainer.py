@@ -22,6 +22,7 @@ from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
+from ds_toolkit.engines.early_stopping import EarlyStopping
 from ds_toolkit.engines.evaluation import Evaluator, Tracker
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
@@ -63,6 +64,8 @@ class StepTrainer(OpenTrainer):
         self.remove_callback(ProgressCallback)
         self.add_callback(self.meter)
         self.add_callback(_Supervisor(self))
+        self.early_stopping = EarlyStopping(job.settings)
+        self.add_callback(self.early_stopping)
 
     @property
     def network(self) -> Any:

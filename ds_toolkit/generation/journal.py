@@ -49,12 +49,16 @@ class Journal:
                 if self.output.exists() or not any(self.folder.glob("*.jsonl")):
                     shutil.rmtree(self.folder, ignore_errors=True)
 
+    def earlier_job(self) -> dict[str, Any]:
+        """What an interrupted job's texts depend on, or nothing."""
+        return dict(json.loads((self.folder / _JOB).read_text())) if (self.folder / _JOB).exists() else {}
+
     def _require_same(self, job: dict[str, Any]) -> None:
         if not (self.folder / _JOB).exists():
             if any(path.name != ".lock" for path in self.folder.iterdir()):
                 raise UserError(f"{self.folder} is in the way, and stays untouched. Choose another --output_file.")
             write_json(self.folder / _JOB, job)
-        earlier = json.loads((self.folder / _JOB).read_text())
+        earlier = self.earlier_job()
         if changed := [name for name in earlier | job if earlier.get(name) != job.get(name)]:
             raise UserError(
                 f"{self.folder} holds an interrupted job that differs in {', '.join(changed)}. Restore that to finish "

@@ -34,13 +34,12 @@ class Request:
     """The options of `generate` that `train` does not have."""
 
     input_file: str | None = flag(None, "rows of prompts; without any, the model starts from nothing")
-    prompt: str | None = flag(None, "one prompt, instead of a file")
+    prompt: str | None = flag(None, "one prompt, instead of a file; without --output_file its outputs are printed")
     output_file: str | None = flag(None, "a new JSON Lines file: each input row, with `output`")
     num_samples: int = flag(1, "outputs for each prompt", at_least=1)
     unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
     max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
     batch_size: int = flag(16, "sequences that a device generates at once", at_least=1)
-    apply_chat_template: bool = flag(False, "put each plain prompt to the model as a user's turn")
     search: dict[str, Any] = field(default_factory=dict)
 
 

@@ -34,6 +34,12 @@ class Sample(NamedTuple):
     draw: int
 
 
+def config_for(task: LanguageModelTask, request: Request, has_prompts: bool) -> Any:
+    stored = task.generation_config or task.model.generation_config
+    length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
+    return search_config(stored, request, length, has_prompts)
+
+
 def search_config(stored: Any, request: Request, max_new_tokens: int, has_prompts: bool) -> Any:
     """The model's generation config under the flags, with transformers' own defaults filled in."""
     config, given = copy.deepcopy(stored), request.search

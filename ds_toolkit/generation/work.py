@@ -1,5 +1,6 @@
 """One rank's part in a generation job."""
 
+import json
 import logging
 import tempfile
 import time
@@ -17,13 +18,13 @@ from ds_toolkit.checkpoints.identity import model_identity
 from ds_toolkit.compat.startup import group_store
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.strategy import PRESETS, Strategy
-from ds_toolkit.data.records import Reading, Source
+from ds_toolkit.data.records import Source
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.generation import sampling
 from ds_toolkit.generation.journal import Journal
-from ds_toolkit.generation.prompts import prompt_job, prompt_source
+from ds_toolkit.generation.prompts import as_first_released, prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, count_parameters
@@ -41,24 +42,36 @@ _LOG_SECONDS = 30
 
 
 def run(context: RunContext, request: Request, prompts: Source | None = None) -> dict[str, Any]:
-    """Generate what the journal lacks, and write the output file. Returns the counts."""
+    """Generate what the journal lacks, and write the output file. Returns the counts, and without a file the texts."""
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
-    prompts = prompts or prompt_source(request, Reading.of(settings))
+    has_prompts = bool(prompts or request.input_file) or request.prompt is not None
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
     with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
-        settings = replace(settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
-        job = prompt_job(request, prompts, settings, strategy, world)
-        journal = Journal(Path(str(request.output_file)).expanduser())
+        scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
+        job = prompt_job(request, prompts, replace(settings, output_dir=scratch), strategy, world)
+        journal = Journal(Path(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl").expanduser())
+        begun = world.on_main(journal.earlier_job).get("the prompts")
+        if job.rows.shape.is_chat and begun not in (None, job.rows.digest()):
+            job = released if (released := as_first_released(job)).rows.digest() == begun else job
         world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
         resume.require_shared(journal.folder, world, "--output_file")
-        if (spread := _spread_to_fit(job)) != strategy:
-            job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
-        trainer, _ = open_trainer(context, job, cleanup)
-        screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
-        result = _Generation(trainer, request, journal, screen, prompts is not None).run()
+        trainer = open_generator(context, job, cleanup)
+        if request.output_file:
+            screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
+        result = _Generation(trainer, request, journal, screen, has_prompts).run()
+        if not request.output_file:
+            lines = world.on_main(lambda: journal.output.read_bytes().splitlines())
+            return result | {"texts": [json.loads(line)["output"] for line in lines]}
         world.barrier()
     screen.facts({"generated": _summary(result, request), "saved": str(journal.output)})
     return result
+
+
+def open_generator(context: RunContext, job: Job, cleanup: ExitStack) -> StepTrainer:
+    """Load the model for generating, over as many devices as it needs."""
+    if (spread := _spread_to_fit(job)) != job.strategy:
+        job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
+    return open_trainer(context, job, cleanup)[0]
 
 
 def _identity(job: Job, request: Request) -> dict[str, Any]:
@@ -98,9 +111,7 @@ class _Generation:
         self.trainer, self.job, self.request, self.journal, self.screen = trainer, trainer.job, request, journal, screen
         task = self.job.task
         assert isinstance(task, LanguageModelTask)
-        stored = task.generation_config or task.model.generation_config
-        length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
-        self.task, self.config = task, sampling.search_config(stored, request, length, has_prompts)
+        self.task, self.config = task, sampling.config_for(task, request, has_prompts)
         self.lengths = self.job.rows.column("prompt_size").clip(max=task.max_prompt_length).tolist()
 
     def run(self) -> dict[str, Any]:

@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_model
 from torch import nn
-from transformers import PreTrainedModel, set_seed
+from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from ds_toolkit.compat.pipeline import without_blocks
 from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
+from ds_toolkit.models.lora import add_lora, note_absent_targets
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
-from ds_toolkit.models.sentence import SentenceHead, attach
+from ds_toolkit.models.sentence import SentenceHead, attach, find_file
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.utils.text import first_few
 
@@ -104,8 +105,13 @@ def _prepare_for_training(
         with loading("adapter", source.adapter), gathered(embeddings, write=True):
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
+            if source.head.generates and find_file(source.adapter, "generation_config.json"):
+                # It has the tokens at which the adapter was taught to stop.
+                base_model(model).generation_config = GenerationConfig.from_pretrained(source.adapter)
     elif settings.lora_rank:
-        model = _add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
+        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
+        if source.weights:
+            note_absent_targets(model, settings)
     if source.sentence:
         set_seed(settings.seed)
         stored = source.weights and (source.adapter or source.weights)
@@ -217,26 +223,6 @@ def _grow_embeddings(model: Any, vocabulary: int) -> bool:
         for parameter in parameters:
             parameter[known:] = parameter[:known].mean(dim=0)
     return True
-
-
-def _add_lora(model: PreTrainedModel, settings: Settings, head: Head, in_fp32: bool, new_layers: Sequence[str]) -> Any:
-    """Wrap the model in a new adapter. A classifier's head, and any other new layer of it, is trained whole."""
-    whole = []
-    if head is Head.CLASSIFIER:
-        top = label_layer(model).partition(".")[0]
-        whole = [top, *(path for path in new_layers if path.partition(".")[0] != top)]
-    config = LoraConfig(
-        task_type=head.peft_task_type,
-        modules_to_save=whole or None,
-        r=settings.lora_rank,
-        lora_alpha=2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha,  # type: ignore[arg-type]
-        lora_dropout=settings.lora_dropout,
-        target_modules=settings.lora_target_modules or "all-linear",
-    )
-    try:
-        return get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
-    except ValueError as error:
-        raise UserError(f"Cannot add LoRA: {first_line(error)}. Check --lora_target_modules.") from error
 
 
 def base_model(model: nn.Module) -> Any:

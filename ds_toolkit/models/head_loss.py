@@ -6,7 +6,7 @@ and the loss leaves as the model's output, where DeepSpeed and DDP attach their 
 """
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
@@ -28,12 +28,20 @@ class Supervision:
     positions: Tensor
     targets: Tensor
     smoothing: float = 0.0
+    # For each chunk whose loss was computed, how many of its targets were the likeliest token.
+    hits: list[Tensor] = field(default_factory=list)
 
     def pick(self, states: Tensor) -> Tensor:
         return states.flatten(0, -2).index_select(0, self.positions.to(states.device))
 
-    def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
+    def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
+        """A chunk's targets. Its hits are counted here, since its logits are soon gone."""
         targets = self.targets[part].to(logits.device)
+        self.hits.append((logits.argmax(dim=1) == targets).sum())
+        return targets
+
+    def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
+        targets = self._scored_targets(logits, part)
         return cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
 
     def loss_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
@@ -41,7 +49,7 @@ class Supervision:
 
         The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size.
         """
-        targets = self.targets[part].to(logits.device)[:, None]
+        targets = self._scored_targets(logits, part)[:, None]
         logs = logits.log_softmax(dim=1, dtype=torch.float32)
         loss = (self.smoothing - 1) * logs.gather(1, targets).sum()
         if self.smoothing:

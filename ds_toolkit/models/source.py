@@ -77,6 +77,11 @@ def loading(what: str, name: str) -> Iterator[None]:
             remedy = "If you trust that code, add --trust_remote_code."
         elif isinstance(error, ImportError):
             remedy = "Install what is missing."
+        elif isinstance(error, OSError) and not Path(name).exists():
+            raise UserError(
+                f"Cannot load the {what} {name}: there is no such folder, and the hub did not give it "
+                f"({first_line(error)}). {remedy}"
+            ) from error
         raise UserError(f"Cannot load the {what} {name}: {first_line(error)}. {remedy}") from error
 
 
@@ -104,7 +109,7 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     for candidate in filter(may_hold_tokenizer, candidates if with_tokenizer else []):
         with loading("tokenizer", candidate):
             tokenizer = AutoTokenizer.from_pretrained(candidate, **options)
-        _adapt_tokenizer(tokenizer, settings)
+        adapt_tokenizer(tokenizer, settings)
         break
     if with_tokenizer and tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
         raise UserError(f"{settings.tokenizer_name or name} holds no tokenizer. Name one with --tokenizer_name.")
@@ -132,10 +137,12 @@ def may_hold_tokenizer(name: str) -> bool:
     return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
-def _adapt_tokenizer(tokenizer: Any, settings: Settings) -> None:
+def adapt_tokenizer(tokenizer: Any, settings: Settings) -> None:
     if settings.add_tokens:
         tokenizer.add_tokens(settings.add_tokens)
-    if settings.chat_template:
+    if settings.chat_template and "{{" in settings.chat_template:
+        tokenizer.chat_template = settings.chat_template
+    elif settings.chat_template:
         require_file(settings.chat_template, "--chat_template")
         with open_text(settings.chat_template) as text:
             tokenizer.chat_template = text.read()

@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import TrainingArguments
 
 from ds_toolkit.builders.job import build_job
 from ds_toolkit.compat.startup import quiet_libraries
@@ -22,7 +23,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
 
 _MOST_DEVICES = 4096
@@ -56,10 +57,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
     else:
         candidates = [predictor.predict(job.strategy, settings, given)]
-    records = [
-        _record(each, predictor.largest_batch(each.strategy, each.settings, given), settings, cluster)
-        for each in candidates
-    ]
+    records = [_record(each, predictor, given) for each in candidates]
     best, (source, target) = candidates[0], job.rows.sizes().max(axis=0).tolist()
     config = None
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
@@ -82,14 +80,15 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "speed_basis": "calibrated" if cluster.is_calibrated else "datasheets",
         "assumptions": predictor.assumptions(),
         "candidates": records,
+        "command": _command(best, settings, cluster, asks=True),
         "refused": refusals,
         "would_fit": [] if best.fits else list(_remedies(predictor, is_open=given is None)),
         "deepspeed_config": config,
     }
 
 
-def _record(candidate: Candidate, largest_batch: int, given: Settings, cluster: Cluster) -> dict[str, Any]:
-    strategy, settings = candidate.strategy, candidate.settings
+def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
+    strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     return {
         "strategy": strategy.name,
@@ -99,12 +98,51 @@ def _record(candidate: Candidate, largest_batch: int, given: Settings, cluster: 
         "devices_per_replica": strategy.group_size,
         "per_device_train_batch_size": settings.per_device_train_batch_size,
         "activation_checkpointing": settings.recomputes,
-        "largest_batch": largest_batch,
-        "command": _command(candidate, given, cluster),
+        "largest_batch": predictor.largest_batch(strategy, settings, template),
+        "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
+        "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
+        "command": _command(candidate, predictor.job.settings, predictor.cluster),
     }
 
 
-def _command(candidate: Candidate, given: Settings, cluster: Cluster) -> str:
+def _tokens_to_train(job: Job) -> float | None:
+    settings = job.settings
+    if not settings.has_training_rows:
+        return None
+    order = job.step_order()
+    mean = (
+        sum(
+            part.sizes().sum() * taken / len(part)
+            for part, (_, taken) in zip(job.rows.each_source, order.mixture, strict=True)
+        )
+        / order.row_count
+    )
+    steps = settings.forwarded.get("max_steps", -1)
+    epochs = (
+        steps / len(order)
+        if steps > 0
+        else settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
+    )
+    return float(epochs * mean * min(order.row_count, len(order) * order.global_batch_size))
+
+
+def _least_bytes(candidate: Candidate, predictor: Predictor, template: Config | None) -> int:
+    """The smallest device for a strategy: with micro-batches of one row, and recomputation if that helps."""
+    smallest = candidate.settings.updated({"per_device_train_batch_size": 1})
+    needs = []
+    for settings in (smallest, *[smallest.updated({"activation_checkpointing": True})] * (not smallest.recomputes)):
+        # Some models cannot recompute.
+        with suppress(UntraceableError):
+            found = predictor.predict(candidate.strategy, settings, template)
+            needs.append(found.needed_bytes + found.allowance_bytes)
+    return min(needs)
+
+
+def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool = False) -> str:
+    """The command that runs a candidate.
+
+    Pasted without a model or data, it would train random weights or the sample. With `asks`, the shell stops instead.
+    """
     strategy, settings = candidate.strategy, candidate.settings
     values = {name: value for name, value in given.as_dict().items() if name in given.given and value is not None}
     values = {name: values[name] for name in values if name not in ("devices", "gradient_accumulation_steps")}
@@ -118,12 +156,18 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster) -> str:
     start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
     if cluster.nodes > 1 and candidate.devices > 1:
         start = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py".split()
-    return shlex.join([*start, *(word for name, value in values.items() for word in _flag(name, value))])
+    missing = ['--train_file "${TRAIN_FILE:?}"'] * (asks and not given.has_training_rows)
+    if given.config_name and (given.lora_rank or (asks and not given.has_training_rows)):
+        del values["config_name"]
+        missing.insert(0, '--model_name_or_path "${MODEL:?}"')
+    return " ".join(
+        [shlex.join([*start, *(word for name, value in values.items() for word in _flag(name, value))]), *missing]
+    )
 
 
 def _flag(name: str, value: Any) -> list[str]:
     if isinstance(value, list):
-        return [f"--{name}", *value]
+        return [f"--{name}", *map(str, value)]
     text = json.dumps(value) if isinstance(value, dict | bool) else str(value)
     return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", *[text] * (value is not True)]
 

@@ -125,11 +125,13 @@ def described(text: str, nodes: int) -> Cluster:
     devices = []
     for entry in text.split(","):
         parts = re.fullmatch(
-            r"(?:(\d+) ?[x*] ?)?(?:([A-Z][\w ]*?)(?:[- ]|$))?(\d[\d.]* ?[MGT]I?B?)?", entry.strip().upper(), re.I
+            r"(?:(\d+) ?[x*] ?)?(?:((?:[A-Z]|\d{4}(?! ?MI?B?$))[\w ]*?)(?:[- ]|$))?(\d[\d.]* ?[MGT]I?B?)?",
+            entry.strip().upper(),
+            re.I,
         )
         if not parts or not (parts[2] or parts[3]) or not int(parts[1] or 1):
-            raise UserError(f"--gpus has {entry!r}. Write it as 8xV100-16GB, 4xA100 or 8GB,24GB.")
-        name = (parts[2] or "").replace(" ", "")
+            raise UserError(f"--gpus has {entry!r}. Write it as 8xV100-16GB, 2x4090 or 8GB,24GB.")
+        name = re.sub(r"^(?=\d)", "RTX", re.sub("NVIDIA|GEFORCE| ", "", parts[2] or ""))
         if name and name not in DATASHEETS:
             raise UserError(
                 f"There is no datasheet of {name}.{suggestion(name, DATASHEETS)} Give its size alone, such as "

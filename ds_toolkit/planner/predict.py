@@ -234,6 +234,8 @@ class Predictor:
     def _make_timeline(self, variant: Variant) -> Timeline:
         try:
             return Timeline(self.tracer.trace(variant), self.cluster.on_gpus)
+        except UserError:
+            raise
         except Exception as error:
             # A model's own code runs here, on tensors without values, and may fail in any way.
             raise UntraceableError(

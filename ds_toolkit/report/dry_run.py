@@ -20,17 +20,16 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
     assert isinstance(task, TextTask)
     screen.facts({"task": f"{task.name}; what is learnt stands in {LEARNT.format('these brackets')}"} | task.facts())
     for split, rows in job.splits.items():
-        figures, longest = _figures(rows), int(rows.sizes().sum(axis=1).argmax())
-        chosen = rows.take(list(dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])))
-        result[split] = figures | {"examples": [{"place": row["place"], "text": task.show(row)} for row in chosen]}
+        figures = _figures(rows)
+        result[split] = figures | {"examples": _examples(rows, task)}
         lengths = ", ".join(f"{name} {count:,}" for name, count in figures["tokens_per_row"].items())
-        facts = {split: overview.describe_rows(rows), "tokens": f"{lengths} a row"}
+        facts = {split: overview.describe_rows(rows, task.generates and bool(rows.parts)), "tokens": f"{lengths} a row"}
         if task.generates:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
         limit = f"{task.max_length}" + f" + {task.max_target_length}" * (job.source.head is Head.SEQ2SEQ_LM)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
-        )
+        ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
         screen.say()
         screen.facts(facts)
         for example in result[split]["examples"]:
@@ -38,11 +37,19 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
     return result
 
 
+def _examples(rows: Rows, task: TextTask) -> list[dict[str, str]]:
+    """The first rows and the longest, or the first of each source."""
+    longest = int(rows.sizes().sum(axis=1).argmax())
+    chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]
+    chosen = [(f"{part.source.name}, ", part.take([0])[0]) for part in rows.parts] or chosen
+    return [{"place": source + row["place"], "text": task.show(row)} for source, row in chosen]
+
+
 def _figures(rows: Rows) -> dict[str, Any]:
     shares = {"least": 0, "median": 50, "95th percentile": 95, "most": 100}
     lengths = np.percentile(rows.sizes().sum(axis=1), list(shares.values()), method="nearest").tolist()
     tokens_per_row = dict(zip(shares, lengths, strict=True))
-    return data_record(rows) | {"tokens_per_row": tokens_per_row, "learnt_tokens": int(rows.column("items").sum())}
+    return data_record(rows) | {"tokens_per_row": tokens_per_row}
 
 
 def _shortened(text: str) -> str:

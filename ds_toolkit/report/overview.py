@@ -3,12 +3,19 @@
 from typing import Any
 
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import count_parameters
 from ds_toolkit.report import words
-from ds_toolkit.report.records import History, evaluation_entries, training_entries
+from ds_toolkit.report.records import (
+    History,
+    data_record,
+    evaluation_entries,
+    saved_step,
+    training_entries,
+    training_history,
+)
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.text import first_few
 
@@ -21,7 +28,9 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     facts = {"model": f"{name}: {job.task.name}, {words.amount(total)} parameters"}
     if job.train is not None and trained < total:
         facts["model"] += f", {words.amount(trained)} trained"
-    facts |= {split: describe_rows(rows) for split, rows in job.splits.items()} | job.task.facts()
+    facts |= {
+        split: describe_rows(rows, job.task.generates and split == "train") for split, rows in job.splits.items()
+    } | job.task.facts()
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
     if job.strategy.is_split:
@@ -43,22 +52,31 @@ def _layout(job: Job) -> str:
     return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}" + f"\n{table}" * bool(table)
 
 
-def describe_rows(rows: Rows) -> str:
-    cut = int(rows.column("is_cut").sum())
-    tokens = words.counted(int(rows.sizes().sum()), "token")
+def describe_rows(rows: Rows, counts_learnt: bool = False) -> str:
+    """A line for each source."""
+    return "\n".join(_describe_source(part, counts_learnt) for part in rows.each_source)
+
+
+def _describe_source(rows: Rows, counts_learnt: bool) -> str:
+    figures = data_record(rows)
     shape = rows.shape.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
-    description = f"{words.counted(len(rows), 'row')} ({shape}), {tokens}"
-    description += f", {rows.skipped.count:,} skipped" * bool(rows.skipped.count)
-    return f"{rows.source.name}: {description}" + (f", {words.counted(cut, 'row')} cut to length" if cut else "")
+    clauses = [f"{words.counted(len(rows), 'row')} ({shape})", words.counted(figures["tokens"], "token")]
+    clauses += [f"{figures['learnt_tokens']:,} learnt"] * counts_learnt
+    clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
+    clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
+    clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
+    return f"{rows.source.name}: {', '.join(clauses)}"
 
 
-def summary(
-    history: History, meter: Meter, ranks: list[dict[str, Any]], score_names: tuple[str, ...]
-) -> dict[str, str]:
-    total = meter.total
+def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]:
+    history, meter, total = training_history(trainer), trainer.meter, trainer.meter.total
     facts = {
         "trained": f"{words.counted(total.steps, 'step')}, {total.tokens:,} tokens in {words.duration(total.seconds)}"
     }
+    if trainer.early_stopping.has_stopped:
+        patience = words.counted(trainer.job.settings.early_stopping_patience or 0, "evaluation")
+        place = f"step {trainer.state.global_step} of {trainer.state.max_steps}"
+        facts["stopped"] = f"early, at {place}, after {patience} without improvement"
     if total.steps:
         padding = 1 - total.tokens / total.computed_tokens
         facts["speed"] = f"{meter.steady.tokens_per_second:,.0f} tokens/s, {padding:.0%} padding"
@@ -69,14 +87,25 @@ def summary(
             + (f"; {words.size(fullest['host_bytes'])} offloaded to the host" if fullest["host_bytes"] else "")
         )
     if steps := training_entries(history):
-        facts["loss"] = _change(steps, "loss", 4)
+        facts["loss"] = f"{_change(steps, 'loss')} {_steps(steps)}"
     if evaluations := evaluation_entries(history):
-        names = [name for name in ("loss", *score_names) if f"eval_{name}" in evaluations[-1]][:3]
-        changes = (f"{name} {_change(evaluations, f'eval_{name}', words.digits(name))}" for name in names)
-        facts["validation"] = ", ".join(changes)
+        names = [name for name in ("loss", *trainer.job.task.score_names) if f"eval_{name}" in evaluations[-1]][:4]
+        changes = (f"{name} {_change(evaluations, f'eval_{name}')}" for name in names)
+        facts["validation"] = f"{', '.join(changes)} {_steps(evaluations)}"
+    if (best := standing(trainer.args, history)) and sum(entry["step"] > 0 for entry in evaluations) > 1:
+        facts["best"] = f"step {best.step}, with {best.metric} {best.value:.{words.digits(best.metric)}f}"
+        if (saved := saved_step(trainer)) == best.step:
+            facts["best"] += ", which is the saved model"
+        else:
+            facts["best"] += f"; the saved model is that of step {saved}"
     return facts
 
 
-def _change(entries: History, key: str, digits: int) -> str:
+def _change(entries: History, key: str) -> str:
     values = [entry[key] for entry in entries if key in entry]
-    return " -> ".join(f"{value:.{digits}f}" for value in (values[:1] + values[1:][-1:]))
+    return " -> ".join(f"{value:.{words.digits(key)}f}" for value in (values[:1] + values[1:][-1:]))
+
+
+def _steps(entries: History) -> str:
+    first, last = entries[0]["step"], entries[-1]["step"]
+    return f"(step {first})" if len(entries) == 1 else f"(step {first} -> {last})"

@@ -6,7 +6,7 @@ from typing import Any
 from ds_toolkit.report import words
 from ds_toolkit.utils.text import aligned
 
-_SPEED_COLUMNS = ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s"]
+_SPEED_COLUMNS = ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s", "time"]
 _BASES = {
     "calibrated": "rates measured here",
     "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
@@ -28,13 +28,15 @@ def describe(plan: dict[str, Any]) -> str:
         *aligned([["strategy", *best["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]),
         "",
         f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
-        *aligned([_SPEED_COLUMNS, *map(_speed, candidates)]),
+        *aligned([row[: len(row) - (not plan["has_data"])] for row in (_SPEED_COLUMNS, *map(_speed, candidates))]),
+        *(_least(candidate) for candidate in candidates if not candidate["fits"]),
         *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
         *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         "",
     ]
     if best["fits"]:
-        lines += ["Run" + (":" if plan["has_data"] else ", with your --train_file:"), f"  {best['command']}"]
+        unset = " and ".join(name for name in ("MODEL", "TRAIN_FILE") if f'"${{{name}:?}}"' in plan["command"])
+        lines += [f"Set {unset}, and run:" if unset else "Run:", f"  {plan['command']}"]
     elif plan["would_fit"]:
         lines += ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
     else:
@@ -61,4 +63,10 @@ def _speed(candidate: dict[str, Any]) -> list[str]:
         "yes" if candidate["activation_checkpointing"] else "no",
         _size(candidate["sent_bytes_per_step"]),
         f"{candidate['tokens_per_second']:,.0f}" if candidate["fits"] else "-",
+        words.duration(candidate["seconds_to_finish"]) if candidate["seconds_to_finish"] else "-",
     ]
+
+
+def _least(candidate: dict[str, Any]) -> str:
+    host = f", and {words.size(candidate['host_bytes'])} on the host" * bool(candidate["host_bytes"])
+    return f"{candidate['title']} needs at least {words.size(candidate['least_bytes'])} a device{host}."

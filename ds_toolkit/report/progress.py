@@ -18,6 +18,9 @@ class ProgressReport(TrainerCallback):
 
     def _status(self, state: TrainerState) -> str:
         steady = self.meter.steady
+        if not steady.steps:
+            # A run that resumes at its end may still owe a log line.
+            return ""
         left = (state.max_steps - state.global_step) * steady.seconds / steady.steps
         rate = f"{steady.tokens_per_second:,.0f} tokens/s"
         return f"{rate}  {words.size(self.meter.peak_bytes())}  {words.duration(left)} left"

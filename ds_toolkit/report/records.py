@@ -11,6 +11,7 @@ from transformers import TrainerCallback, TrainerState
 from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
@@ -28,6 +29,20 @@ def training_entries(history: History) -> History:
 
 def evaluation_entries(history: History) -> History:
     return [entry for entry in history if "eval_rows" in entry]
+
+
+def saved_step(trainer: StepTrainer) -> int:
+    """The step whose weights a finished run has kept."""
+    state = trainer.state
+    is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
+    return int(state.best_global_step if is_best and state.best_global_step else state.global_step)
+
+
+def training_history(trainer: StepTrainer) -> History:
+    """The log, without an evaluation after training that is of an earlier step's weights."""
+    history = trainer.state.log_history
+    is_repeated = saved_step(trainer) != trainer.state.global_step and evaluation_entries(history[-1:])
+    return history[:-1] if is_repeated else history
 
 
 class MetricsFile(TrainerCallback):
@@ -56,7 +71,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
     job, meter, fast_paths = trainer.job, trainer.meter, trainer.fast_paths()
-    arguments = trainer.args.to_dict()
+    arguments, best = trainer.args.to_dict(), standing(trainer.args, training_history(trainer))
     return {
         "format_version": RUN_FORMAT_VERSION,
         "strategy": job.strategy.name,
@@ -79,18 +94,25 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "training": asdict(meter.total)
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
         "evaluations": evaluation_entries(trainer.state.log_history),
+        "best_step": best and best.step,
+        "saved_step": saved_step(trainer),
+        "stopped_early": trainer.early_stopping.has_stopped,
         "ranks": ranks,
     }
 
 
 def data_record(rows: Rows) -> dict[str, Any]:
+    cut = rows.column("tokens_cut")
     return {
         "source": rows.source.name,
         "shape": rows.shape.description,
         "rows": len(rows),
-        "rows_cut": int(rows.column("is_cut").sum()),
+        "rows_cut": int((cut > 0).sum()),
         "rows_skipped": rows.skipped.count,
-    }
+        "tokens": int(rows.sizes().sum()),
+        "tokens_cut": int(cut.sum()),
+        "learnt_tokens": int(rows.column("items").sum()),
+    } | ({"sources": [*map(data_record, rows.parts)]} if rows.parts else {"weight": rows.passes})
 
 
 def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:

@@ -46,11 +46,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def digits(score: str) -> int:
-    """The decimal places to show of a score. ROUGE and BLEU run to 100, and the others to 1."""
-    return 2 if score.startswith(("rouge", "bleu")) else 4
+    """The decimal places to show of a score. Those of generated text run to 100, and the others to 1."""
+    return 2 if score.endswith(("rouge1", "rouge2", "rougeL", "bleu", "exact_match")) else 4
 
 
 def scores(metrics: Mapping[str, float]) -> str:
-    named = {name.partition("_")[2]: value for name, value in metrics.items() if "_" in name}
-    rows = counted(int(named.pop("rows")), "row")
-    return "  ".join([*(f"{name} {value:.{digits(name)}f}" for name, value in named.items()), f"({rows})"])
+    """One line of scores, and one more for each source that was scored apart. Each group ends with its `rows`."""
+    lines, group = [], dict[str, float]()
+    for key, value in metrics.items():
+        if not (name := key.partition("_")[2]).endswith("rows"):
+            group |= {name: value} if name else {}
+            continue
+        label = name.removesuffix("rows")
+        figures = [f"{each.removeprefix(label)} {score:.{digits(each)}f}" for each, score in group.items()]
+        lines.append("  ".join([*[f"  {label[:-1]}:"] * bool(label), *figures, f"({counted(int(value), 'row')})"]))
+        group = {}
+    return "\n".join(lines)

@@ -33,6 +33,8 @@ class Task(ABC):
     generates_by_default: ClassVar[bool] = False
     # Whether evaluation takes the loss from a pass of its own, and not from `score`.
     has_loss_pass: ClassVar[bool] = True
+    # The names of the metrics that `compute_loss` returns, which may then choose the best model.
+    loss_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether stages and tensor shards can hold its model.
     can_be_split: ClassVar[bool] = True
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
@@ -51,6 +53,8 @@ class Task(ABC):
         self.source, self.settings = source, settings
         # As `verify` found them. All ranks must find the same.
         self.obstacles: Obstacles = {}
+        # A caller's own scores, by name. Each takes the predictions as users get them, and the rows' targets.
+        self.custom_metrics: Mapping[str, Callable[[Any, Any], Any]] = {}
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -92,6 +96,19 @@ class Task(ABC):
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         """Score the predictions of those rows that have an answer."""
         return {}
+
+    def custom_scores(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        """The scores of `custom_metrics`, on those rows that have a target."""
+        targets = map(self.target_of, rows.take(range(len(rows)))) if self.custom_metrics else ()
+        known = [
+            (self.present(predictions[at])["prediction"], each) for at, each in enumerate(targets) if each is not None
+        ]
+        columns = [list(column) for column in zip(*known, strict=True)]
+        return {name: float(metric(*columns)) for name, metric in self.custom_metrics.items() if known}
+
+    def target_of(self, row: Any) -> Any:
+        """A row's answer in the form of its prediction, or None."""
+        return row["reference"]
 
     def present(self, prediction: Any) -> dict[str, Any]:
         """A prediction as users get it, under `prediction` and perhaps other names."""

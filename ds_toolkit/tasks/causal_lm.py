@@ -2,25 +2,27 @@
 
 import logging
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Shape, Text, Tokens
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
+from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
+from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row
-from ds_toolkit.data.shapes import CHAT
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, packed_inputs, rows_of
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.chat import PLAIN_TEMPLATE, encode_chat
+from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.sequences import SequenceEncoder
 from ds_toolkit.tasks.text import LEARNT, padded
+from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,11 @@ class CausalLM(LanguageModelTask):
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
-    can_pack = True
+    can_pack = splits_rows = True
+    own_flags = (
+        *LanguageModelTask.own_flags,
+        *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
+    )
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -43,83 +49,68 @@ class CausalLM(LanguageModelTask):
         self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
         if self.max_prompt_length < 1:
             raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+        self.sequences = SequenceEncoder(self)
+        # Those of the chat template, once there are chats.
+        self.stop_tokens: list[int] = []
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         shape = super().recognise(fields, source, split)
-        if shape.description.startswith(CHAT) and not self.tokenizer.chat_template:
+        # Prompting through a template that the model has never seen would be a mistake.
+        may_make_up = self.settings.do_train or not shape.is_pair
+        if shape.is_chat and not self.tokenizer.chat_template and may_make_up:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
             logger.info(
                 'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
                 "keeps that template; give another with --chat_template."
             )
+        if shape.is_chat and not self.stop_tokens:
+            self.stop_tokens = self.sequences.chats.stop_tokens()
+            if hasattr(self, "model"):
+                self.adapt_generation(self.model.generation_config)
         if split == "train" and str(by_plain_name(fields).get("label")).lower() in ("true", "false"):
             logger.info(f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples.")
         return shape
 
+    def review(self, rows: Rows, split: str) -> None:
+        super().review(rows, split)
+        settings = self.settings
+        if split != "train" and settings.do_train:
+            return
+        plain = [part for part in rows.each_source if not part.shape.is_chat]
+        pairs = [part.source.name for part in plain if part.shape.is_pair]
+        is_undecided = settings.apply_chat_template is None and not self.stored_format.asks
+        if pairs and is_undecided and self.tokenizer.chat_template:
+            logger.info(
+                f"The model has a chat template, and {first_few(pairs, 3)} is not put through it. To prompt it as an "
+                "assistant, add --apply_chat_template."
+            )
+        if plain and settings.applies_chat_template and settings.given & {"apply_chat_template", "system_prompt"}:
+            names = first_few([part.source.name for part in plain], 3)
+            logger.info(f"{names} has no questions to make a chat of, and is taken as it stands.")
+        elif pairs and settings.system_prompt and "system_prompt" in settings.given:
+            logger.info(f"--system_prompt is for chats, and --apply_chat_template is off for {first_few(pairs, 3)}.")
+        texts = [part.source for part in plain if part.shape.description == "text" and not settings.document_per]
+        if names := first_few([each.name for each in texts if ".txt" in Path(each.files[0].name).suffixes], 3):
+            logger.info(f"Each line of {names} is a row. For longer ones, add --document_per paragraph or file.")
+
     def show(self, row: Row) -> str:
-        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=True)
+        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=False)
         runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
         return "".join(
             (LEARNT if is_learnt else "{}").format(self.spell([t for t, _ in run])) for is_learnt, run in runs
         )
 
     def encode(self, example: Example) -> Row:
-        tokens, labels = self._tokens_and_labels(example)
-        self.check_vocabulary(tokens, labels)
-        if not tokens:
-            raise BadRowError("it has no tokens. Remove the row")
-        # Generation starts where the last answer does; where nothing follows, it continues the whole row.
-        last = max((at for at, label in enumerate(labels) if label != IGNORED), default=len(tokens))
-        start = max((at for at in range(last) if labels[at] == IGNORED), default=0) + 1
-        is_open = last == len(tokens) or (isinstance(example, Chat) and example.messages[-1]["role"] != "assistant")
-        kept = min(len(tokens), self.max_length)
-        return Row(
-            input_ids=tokens[:kept],
-            labels=labels[:kept],
-            source_size=kept,
-            target_size=0,
-            # Nothing predicts the first token.
-            items=sum(label != IGNORED for label in labels[1:kept]),
-            prompt_size=kept if is_open else min(start, kept),
-            reference=None if is_open else self.decode(labels[start:]).strip(),
-            is_cut=kept < len(tokens),
-        )
+        return self.sequences.cut(self.sequences.of(example)[-1], self.max_length)
 
-    def _tokens_and_labels(self, example: Example) -> tuple[list[int], list[int]]:
-        match example:
-            case Tokens(tokens, labels):
-                if labels is not None and len(labels) != len(tokens):
-                    raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
-                return example.unmasked(tokens), example.unmasked(labels or tokens)
-            case Chat():
-                return encode_chat(self.tokenizer, example)
-            case Text(text):
-                tokens = self._opening(text) + self._end()
-                return tokens, tokens if text.strip() else [IGNORED] * len(tokens)
-            case Pair(source, target, is_prompt):
-                # Tokenised apart, so that the prompt has the tokens that it will have when it stands alone.
-                prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")
-                answer = [] if target is None else self._plain(target) + self._end()
-                return prompt + answer, [IGNORED] * len(prompt) + answer
-        raise TypeError(example)
-
-    def _plain(self, text: str) -> list[int]:
-        tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return tokens[:-1] if tokens[-1:] == self._end() else tokens
-
-    def _opening(self, text: str) -> list[int]:
-        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
-        tokens: list[int] = self.tokenizer(self.settings.source_prefix + text, verbose=False)["input_ids"]
-        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
-
-    def _end(self) -> list[int]:
-        if self.tokenizer.eos_token_id is None:
-            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
-        return [self.tokenizer.eos_token_id]
+    def encode_all(self, example: Example) -> list[Row]:
+        if self.settings.long_rows == "split":
+            return [row for each in self.sequences.of(example) for row in self.sequences.split(each, self.max_length)]
+        return [self.sequences.cut(each, self.max_length) for each in self.sequences.of(example)]
 
     def collate(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id] * 2]
-        wanted = [[*row["labels"][1:], IGNORED] for row in rows] or [[IGNORED] * 2]
+        wanted = [[*row["labels"][1:], IGNORED][: row["source_size"]] for row in rows] or [[IGNORED] * 2]
         if self.packs:
             flat = torch.tensor([label for row in wanted for label in row])
             return self.batch(packed_inputs(tokens), flat, row_lengths=[len(row) for row in tokens])
@@ -170,7 +161,7 @@ class CausalLM(LanguageModelTask):
         return not (first - second).norm() <= tolerance * second.norm()
 
     def adapt_generation(self, config: Any) -> None:
-        learnt = getattr(self.source.tokenizer, "eos_token_id", None)
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        if learnt is not None and learnt not in ends:
-            config.eos_token_id = [learnt, *(token for token in ends if token is not None)]
+        learnt = dict.fromkeys([*self.stop_tokens, getattr(self.source.tokenizer, "eos_token_id", None)])
+        if missing := [token for token in learnt if token is not None and token not in ends]:
+            config.eos_token_id = [*missing, *(token for token in ends if token is not None)]

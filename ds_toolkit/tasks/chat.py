@@ -1,105 +1,271 @@
-"""A conversation through the model's chat template, with labels on the assistant's turns."""
+"""A conversation as tokens, in which what is learnt is what the model must produce at inference.
 
+An answer is learnt after the very prompt that would precede it, up to the token at which generation stops. Under most
+templates all answers lie in one text. Where a template rewrites an answer once others follow it, such as by dropping
+its reasoning, that answer gets a sequence of its own.
+"""
+
+import os
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
+from ds_toolkit.data.chats import IS_LEARNT, REASONING, turn
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError, Fields
-from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.errors import UserError
+from ds_toolkit.tasks.chat_template import ANOTHER_TEMPLATE, MARK, Renderer
 
-# For a base model. Each turn ends with the end token, so that the model learns to stop.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
-    "{% for turn in messages %}{{ turn.role | capitalize }}:{{ '\\n' }}{{ turn.content }}"
-    "{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
-    "{{ eos_token if turn.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+Span = tuple[int, int]
+_OPEN, _CLOSE = "<think>", "</think>"
+# The opening tag is often the prompt's, and so not stored with the answer.
+_INLINE_REASONING = re.compile(rf"\s*(?:{_OPEN})?(.*?){_CLOSE}\s*(.*)", re.DOTALL)
+_THINKING_MODE = {"enable_thinking": True, "thinking": True}
+_QUESTION, _ANSWER = turn("user", "Question"), turn("assistant", "Answer")
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": {}}}
+_CALLING = turn("assistant", "") | {"tool_calls": [_CALL]}
+_RESULT = turn("tool", "Result") | {"name": "tool", "tool_call_id": _CALL["id"]}
+
+_UNWRITTEN_REASONING = (
+    "The chat template has no place for reasoning, which is not learnt from {rows}. To learn it, put it at the start "
+    "of the answer, between <think> and </think>, or give another --chat_template."
 )
-Render = Callable[..., str]
+_UNWRITTEN_TOOLS = "The chat template leaves out the tools' descriptions in {rows}. Put them in the system turn."
+_SWITCHED = (
+    "The reasoning in {rows} is learnt in the chat template's thinking mode. To prompt the model in that mode, add "
+    """--chat_template_kwargs '{"enable_thinking": true, "thinking": true}'."""
+)
+_APART = (
+    "The chat template writes an answer otherwise once others follow it, so earlier answers are learnt in rows of "
+    "their own: {rows}."
+)
 
 
-def encode_chat(tokenizer: Any, chat: Chat) -> tuple[list[int], list[int]]:
-    """Tokens and labels. A conversation that ends with a question ends with the template's cue to answer."""
-    if not tokenizer.chat_template:
-        raise UserError("The tokenizer has no chat template. Use an instruct model, or give one with --chat_template.")
-    messages, render = chat.messages, partial(_render, tokenizer, chat.tools)
-    is_answered = messages[-1]["role"] == "assistant"
-    text = render(messages, cue=not is_answered)
-    _require_tool_turns(messages, text)
-    answers = [
-        _answer_span(tokenizer, render, messages[: index + 1], text)
-        for index, message in enumerate(messages)
-        if message["role"] == "assistant" and index >= chat.first_learnt and message.get("weight") != 0
-    ]
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    if "offset_mapping" not in encoding:
-        raise UserError("This tokenizer cannot locate the answers in a chat. Give tokenised rows instead.")
-    tokens: list[int] = encoding["input_ids"]
-    labels = [
-        token if any(first < end and last > start for start, end in answers) else IGNORED
-        for token, (first, last) in zip(tokens, encoding["offset_mapping"], strict=True)
-    ]
-    learnt = [label for label in labels if label != IGNORED]
-    if is_answered and learnt and learnt[-1] not in _marker_ids(tokenizer) and tokenizer.eos_token_id is not None:
-        # The template closes a turn with no token of its own, so the model would never learn to stop.
-        length = max(at for at, label in enumerate(labels) if label != IGNORED) + 1
-        return [*tokens[:length], tokenizer.eos_token_id], [*labels[:length], tokenizer.eos_token_id]
-    return tokens, labels
+class Encoded(NamedTuple):
+    """One sequence of tokens."""
+
+    tokens: list[int]
+    labels: list[int]
+    # The labels of the assistant's answers alone.
+    answers: list[int]
+    remark: str | None = None
 
 
-def _marker_ids(tokenizer: Any) -> set[int]:
-    return {token for token, added in tokenizer.added_tokens_decoder.items() if added.special} | {
-        tokenizer.eos_token_id
-    }
+class _Answer(NamedTuple):
+    """An assistant's turn as it is at inference."""
+
+    prompt: str
+    completion: str
+    # What the template writes after the stop token.
+    rest: str = ""
 
 
-def _require_tool_turns(messages: list[Fields], text: str) -> None:
-    """Refuse tool calls that the template would drop.
+@dataclass
+class _Text:
+    """A sequence before it is tokenised."""
 
-    A template that knows nothing of tools drops their turns without a word.
+    text: str
+    answers: list[Span] = field(default_factory=list)
+
+
+@dataclass
+class ChatEncoder:
+    """Encodes chats with a tokenizer's template. `variables` go to the template."""
+
+    tokenizer: Any
+    variables: dict[str, Any]
+
+    def encode(self, chat: Chat, learns_all: bool = False) -> list[Encoded]:
+        """The chat's sequences, the whole conversation last. If it ends with a question, so does that, with the cue."""
+        if not self.tokenizer.chat_template:
+            raise UserError("The tokenizer has no chat template. Use an instruct model, or give --chat_template.")
+        turns, render, remark = self._prepared(chat)
+        replies = [at for at, each in enumerate(turns) if each["role"] == "assistant" and at]
+        learnt = [at for at in replies if turns[at].get(IS_LEARNT, at >= chat.first_learnt)]
+        texts = []
+        if len(turns) - 1 not in learnt:
+            texts.append(_Text(render(turns, cue=turns[-1]["role"] != "assistant")))
+        for at in reversed(learnt):
+            answer = self._answer(render, turns[: at + 1])
+            if not texts or not (span := self._span_within(texts[-1].text, answer, turns[at])):
+                texts.append(_Text("".join(answer)))
+                span = len(answer.prompt), len(answer.prompt) + len(answer.completion)
+            texts[-1].answers.append(span)
+
+        whole, *others = texts
+        weighted = [at for at, each in enumerate(turns) if IS_LEARNT in each and at not in learnt]
+        spans = {
+            at: self._span_of_turn(render, turns, at, whole.text)
+            for at in weighted
+            if learns_all or turns[at][IS_LEARNT]
+        }
+        added = [(0, len(whole.text))] if learns_all else [span for at, span in spans.items() if turns[at][IS_LEARNT]]
+        removed = [span for at, span in spans.items() if not turns[at][IS_LEARNT]]
+        apart = [self._tokenised(text, [], [])._replace(remark=_APART) for text in reversed(others)]
+        return [*apart, self._tokenised(whole, added, removed)._replace(remark=remark)]
+
+    def stop_tokens(self) -> list[int]:
+        """The tokens with which the template ends an answer or a tool call."""
+        found = []
+        for turns in ([_QUESTION, _ANSWER] * 2, [_QUESTION, _CALLING, _RESULT, _ANSWER]):
+            # A template need not know of tools.
+            with suppress(BadRowError):
+                for sequence in self.encode(Chat(turns)):
+                    found += [last for last, after in pairwise([*sequence.answers, IGNORED]) if after == IGNORED]
+        return [token for token in dict.fromkeys(found) if token in self._markers.values()]
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        """The special tokens, by their text."""
+        special = {
+            added.content: token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special
+        }
+        return special | ({self.tokenizer.eos_token: self.tokenizer.eos_token_id} if self.tokenizer.eos_token else {})
+
+    @cached_property
+    def _reasoning_mode(self) -> dict[str, Any] | None:
+        """The variables with which an answer can reason after its prompt, or None if the template has no place."""
+        turns = [_QUESTION, _ANSWER | {REASONING: MARK}]
+        for variables in (self.variables, _THINKING_MODE | self.variables):
+            render = Renderer(self.tokenizer, variables).suited_to([_QUESTION, _ANSWER])
+            prompt = render(turns[:1], cue=True)
+            if _opens_reasoning(prompt) or ((text := render(turns)).startswith(prompt) and MARK in text):
+                return variables
+        return None
+
+    def _prepared(self, chat: Chat) -> tuple[list[Fields], Renderer, str | None]:
+        """The turns with their reasoning where the template looks for it, their renderer, and any notice."""
+        turns, variables, remark = chat.messages, self.variables, None
+        if any(map(_reasoning_of, turns)) and (mode := self._reasoning_mode) is not None:
+            turns, variables = [_with_reasoning_apart(each) for each in turns], mode
+            remark = _SWITCHED if mode != self.variables else None
+        elif any(REASONING in each for each in turns):
+            turns = [{key: value for key, value in each.items() if key != REASONING} for each in turns]
+            remark = _UNWRITTEN_REASONING
+        render = Renderer(self.tokenizer, variables, chat.tools).suited_to(turns)
+        if chat.tools and render(turns) == replace(render, tools=None)(turns):
+            remark = remark or _UNWRITTEN_TOOLS
+        return turns, render, remark
+
+    def _answer(self, render: Renderer, turns: list[Fields]) -> _Answer:
+        """The last of these turns: its prompt, and what the model must write after that."""
+        *before, last = turns
+        prompt, text = render(before, cue=True), render(turns)
+        completion = text[len(prompt) :] if text.startswith(prompt) else _realigned(render, turns)
+        written, reasoning = completion.partition(_CLOSE)[0], _reasoning_of(last)
+        if _opens_reasoning(prompt) and (_CLOSE not in completion or reasoning not in written):
+            # The template opens the reasoning for the model, and leaves it out of a stored answer.
+            completion = f"{reasoning}\n{_CLOSE}\n\n{completion.rpartition(_CLOSE)[2].lstrip()}"
+        elif reasoning not in completion:
+            if _CLOSE in prompt[-20:] + completion or REASONING in last:
+                raise BadRowError(f"the chat template cannot write the reasoning of this turn. {ANOTHER_TEMPLATE}")
+            # The template strips it from stored answers, though the model writes it.
+            plain = _with_reasoning_apart(last)["content"]
+            completion = last["content"].removesuffix(plain).lstrip() + completion.lstrip()
+        if _with_reasoning_apart(last)["content"].strip() not in completion:
+            raise BadRowError("the chat template rewrites an answer, which then cannot be found. Give tokenised rows")
+        closed = completion.rstrip()
+        if closed.endswith(tuple(self._markers)):
+            return _Answer(prompt, closed, completion[len(closed) :])
+        if opener := self._next_opener(render, calls="tool_calls" in last):
+            return _Answer(prompt, completion + opener)
+        return _Answer(prompt, closed + (self.tokenizer.eos_token or ""))
+
+    def _next_opener(self, render: Renderer, calls: bool) -> str | None:
+        """The next role's own token, for templates whose turns have no closing one. Generation then stops at that."""
+        render, turns = replace(render, tools=None), [_QUESTION, _CALLING if calls else _ANSWER]
+        through, longer = render(turns), render([*turns, _RESULT if calls else _QUESTION])
+        ending = through[-3:] if calls else through[through.rfind(_ANSWER["content"]) :]
+        rest = longer[len(through) :] if longer.startswith(through) else longer.partition(ending)[2]
+        asked = render([turn("user", MARK)], cue=True).partition(MARK)[2]
+        openers = [marker for marker in self._markers if rest.lstrip().startswith(marker) and marker not in asked]
+        return rest[: rest.index(openers[0]) + len(openers[0])] if openers else None
+
+    def _span_within(self, text: str, answer: _Answer, reply: Fields) -> Span | None:
+        """Where a longer text has this answer after its prompt: whole, or without an empty frame for reasoning."""
+        start, completion = len(answer.prompt), answer.completion
+        if not text.startswith(answer.prompt):
+            return None
+        calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+        words = filter(None, (_reasoning_of(reply), reply["content"].strip(), *calls))
+        frame = min((max(0, completion.rfind(word)) for word in words), default=0)
+        # Some templates put an end token after the last turn's own.
+        shorter = completion.removesuffix(self.tokenizer.eos_token or "").rstrip()
+        for form in (completion, *[shorter] * shorter.endswith(tuple(self._markers))):
+            for skipped in range(1 if _reasoning_of(reply) else frame + 1):
+                if text.startswith(form[skipped:], start):
+                    return start, start + len(form) - skipped
+        return None
+
+    def _span_of_turn(self, render: Renderer, turns: list[Fields], at: int, text: str) -> Span:
+        """Where a turn's own words lie, with its reasoning, its calls and the marker that closes it."""
+        blank = {key: value for key, value in turns[at].items() if key not in (REASONING, "tool_calls")}
+        before, _, after = render([*turns[:at], blank | {"content": MARK}, *turns[at + 1 :]]).partition(MARK)
+        start, content = _shared(before, text), _with_reasoning_apart(turns[at])["content"].strip()
+        if (found := text.find(content, start)) < 0:
+            raise BadRowError("the chat template rewrites a weighted turn, which then cannot be found. Drop its weight")
+        end = max(
+            found + len(content),
+            _shared(render(turns[: at + 1]).rstrip(), text) * ("tool_calls" in turns[at]),
+        )
+        closer = next((marker for marker in self._markers if after.startswith(marker)), "")
+        return start, end + len(closer) * text.startswith(closer, end)
+
+    def _tokenised(self, sequence: _Text, added: list[Span], removed: list[Span]) -> Encoded:
+        text, tokens, offsets = sequence.text, list[int](), list[Span]()
+        # A prompt that opens the reasoning ends in a line break, which would merge with that of an empty reasoning.
+        cuts = sorted(start for start, _ in sequence.answers if text.startswith(f"{_OPEN}\n\n", start - len(_OPEN) - 1))
+        for start, end in pairwise([0, *cuts, len(text)]):
+            found = self.tokenizer(
+                text[start:end], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            if "offset_mapping" not in found:
+                raise UserError("This tokenizer cannot locate the answers in a chat. Give tokenised rows instead.")
+            tokens += found["input_ids"]
+            offsets += [(start + first, start + last) for first, last in found["offset_mapping"]]
+
+        def labels(kept: list[Span], dropped: list[Span]) -> list[int]:
+            pairs = zip(tokens, offsets, strict=True)
+            return [token if _meets(at, kept) and not _meets(at, dropped) else IGNORED for token, at in pairs]
+
+        answers = labels(sequence.answers, [])
+        return Encoded(tokens, labels(sequence.answers + added, removed) if added else answers, answers)
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of the start that two texts have in common."""
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are texts)
+
+
+def _meets(span: Span, others: list[Span]) -> bool:
+    return any(span[0] < end and span[1] > start for start, end in others)
+
+
+def _opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(_OPEN)
+
+
+def _with_reasoning_apart(reply: Fields) -> Fields:
+    inline = _INLINE_REASONING.fullmatch(reply["content"]) if _CLOSE in reply["content"] else None
+    if reply["role"] != "assistant" or not inline:
+        return reply
+    return ({REASONING: inline[1].strip()} if inline[1].strip() else {}) | reply | {"content": inline[2]}
+
+
+def _reasoning_of(reply: Fields) -> str:
+    return str(_with_reasoning_apart(reply).get(REASONING, "")).strip()
+
+
+def _realigned(render: Renderer, turns: list[Fields]) -> str:
+    """The last turn's text, where the conversation with it does not begin as its prompt does.
+
+    The two are compared from the turn before it on, since a template may write earlier ones otherwise too.
     """
-    for turn in messages:
-        names = [call["function"]["name"] for call in turn.get("tool_calls", ())]
-        # A template may quote a result, which changes all but its words.
-        for word in (*names, *(re.findall(r"\w+", turn["content"], re.ASCII)[:1] if turn["role"] == "tool" else ())):
-            if word not in text:
-                raise BadRowError(
-                    "the chat template leaves out its tool turns. Give one that has them as --chat_template"
-                )
-
-
-def _render(tokenizer: Any, tools: list[Any] | None, messages: list[Fields], cue: bool = False) -> str:
-    try:
-        return str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=cue))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise BadRowError(f"the chat template refuses it ({first_line(error)}). Correct the turns") from None
-
-
-def _answer_span(tokenizer: Any, render: Render, messages: list[Fields], text: str) -> tuple[int, int]:
-    """Where the last of `messages`, with the marker that closes it, lies in the whole conversation's text."""
-    before = render(messages[:-1], cue=True)
-    start = next((at for at, pair in enumerate(zip(before, text, strict=False)) if pair[0] != pair[1]), len(before))
-    through = render(messages).rstrip()
-    content = messages[-1]["content"].strip()
-    if text.startswith(through) and content in through[start:]:
-        return start, len(through)
-    # Some templates write a turn differently once others follow it; they drop its reasoning, say.
-    content = content.rpartition("</think>")[2].strip()
-    found, calls = text.find(content, start), messages[-1].get("tool_calls")
-    if found < 0 or not (content or calls):
-        raise BadRowError("the chat template rewrites an answer, which then cannot be found. Give tokenised rows")
-    end = found + len(content)
-    markers = tokenizer.convert_ids_to_tokens([token for token in _marker_ids(tokenizer) if token is not None])
-    marker = "|".join(map(re.escape, markers))
-    if calls:
-        # The turn ends as it does when it is the last, some way after its last call.
-        last = re.findall(marker, through)[-1:] or ["\n"]
-        end = text.find(last[0], max(end, text.find(calls[-1]["function"]["name"], end)))
-        return found, len(text) if end < 0 else end + len(last[0])
-    closing = re.match(rf"\s*({marker})", text[end:])
-    return found, end + (closing.end() if closing else 0)
+    marked = [*turns[:-2], turns[-2] | {"content": MARK}, turns[-1]]
+    cue, text = (each.rpartition(MARK)[2] for each in (render(marked[:-1], cue=True), render(marked)))
+    # Two tags that differ may begin alike.
+    shared = re.sub(r"<[^<>]*$", "", cue[: _shared(cue, text)])
+    return text[len(shared) :].lstrip() if cue[-1:].isspace() else text[len(shared) :]

@@ -38,6 +38,8 @@ def choose_task(source: ModelSource, settings: Settings, training: Source | None
     for flag in sorted({flag for other in registered_tasks().values() for flag in other.own_flags} - {*task.own_flags}):
         if (value := getattr(settings, flag)) and value != FLAGS[flag].default:
             raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
+    if settings.long_rows == "split" and not task.splits_rows:
+        raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
     return task(source, settings, training)
 
 
@@ -50,7 +52,8 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
     if training is None:
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
     fields = first_record(training).fields
-    if can_generate and not settings.text_columns and (settings.source_column or not looks_labelled(fields)):
+    is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
+    if can_generate and not settings.text_columns and (is_named or not looks_labelled(fields)):
         return source.head
     columns = labelled_columns(fields, settings, training.name)
     is_compared = source.head is Head.NONE or not (columns.label or columns.score)

@@ -109,16 +109,16 @@ class Classification(LabelledTask):
         if given := example.tokens:
             tokens, types = given.unmasked(given.input_ids), given.unmasked(given.token_type_ids or [])
             self.check_vocabulary(tokens)
-            is_cut, tokens, types = len(tokens) > self.max_length, tokens[: self.max_length], types[: self.max_length]
+            cut, tokens, types = len(tokens[self.max_length :]), tokens[: self.max_length], types[: self.max_length]
         else:
             first, *others = example.texts
             pair = others[0] if others else None
-            encoding, is_cut = self.tokenise(self.max_length, text=self.settings.source_prefix + first, text_pair=pair)
+            encoding, cut = self.tokenise(self.max_length, text=self.settings.source_prefix + first, text_pair=pair)
             tokens, types = encoding["input_ids"], encoding.get("token_type_ids", [])
         if self.source.config.is_encoder_decoder and self.source.config.eos_token_id not in tokens:
             raise BadRowError("it has no end token, at which this model classifies. Use the model's tokenizer")
         has_types = any(types) and getattr(self.source.config, "type_vocab_size", 0) > 1
-        row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), is_cut)
+        row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), cut)
         if example.label is not None and self.space.problem == REGRESSION:
             row["score"], row["items"] = score_of(example.label), 1
         elif example.label is not None:
@@ -132,7 +132,7 @@ class Classification(LabelledTask):
         tokens = self.probe_tokens(length, seed=length)
         if self.source.config.is_encoder_decoder:
             tokens[-1] = self.source.config.eos_token_id
-        return labelled_row(tokens, [], (length, 0), is_cut=False)
+        return labelled_row(tokens, [], (length, 0), tokens_cut=0)
 
     def collate(self, rows: list[Row]) -> Batch:
         rows = rows or [self.probe_row(2)]

@@ -126,6 +126,8 @@ class Embedding(LabelledTask):
         label, score = columns.label, columns.score
         if split == "train":
             learnt = None if self.loss == "in_batch" else label if self.learns_label else score
+            if learnt is None and self.loss != "in_batch":
+                raise UserError(f"{source} lacks the labels or scores that the {self.loss} loss learns. Leave it out.")
             label, score = (learnt, None) if self.loss == "softmax" else (None, learnt)
             return replace(columns, label=label, score=score).shape(learnt)
         # Other rows are scored on whatever they have, and numbers under the name of a label may be scores.
@@ -141,7 +143,7 @@ class Embedding(LabelledTask):
         # The library strips each text.
         texts = ((self.prefix + text).strip() for text in example.texts)
         encodings = [self.tokenise(self.max_length, text=text.lower() if self.lowers_case else text) for text in texts]
-        row = self._row([encoding["input_ids"] for encoding, _ in encodings], any(is_cut for _, is_cut in encodings))
+        row = self._row([encoding["input_ids"] for encoding, _ in encodings], sum(cut for _, cut in encodings))
         if example.score is not None:
             row["score"] = score_of(example.score)
         if example.label is not None:
@@ -150,16 +152,22 @@ class Embedding(LabelledTask):
         row["items"] = 1
         return row
 
+    def review(self, rows: Rows, split: str) -> None:
+        widths = {len(part.take([0])[0]["segments"]): part.source.name for part in rows.each_source}
+        if len(widths) > 1:
+            found = " and ".join(f"{name} has {width}" for width, name in widths.items())
+            raise UserError(f"Every row needs equally many texts, and {found}. Choose them with --text_columns.")
+
     def longest_target(self) -> int:
         return self.max_length
 
     def show(self, row: Row) -> str:
         return "\n".join(map(self.spell, _texts_of(row))) + self.show_target(row)
 
-    def _row(self, texts: list[list[int]], is_cut: bool = False) -> Row:
+    def _row(self, texts: list[list[int]], tokens_cut: int = 0) -> Row:
         lengths = [len(text) for text in texts]
         tokens = [token for text in texts for token in text]
-        return labelled_row(tokens, lengths, (lengths[0] * all(lengths), sum(lengths[1:])), is_cut)
+        return labelled_row(tokens, lengths, (lengths[0] * all(lengths), sum(lengths[1:])), tokens_cut)
 
     def probe_row(self, *lengths: int) -> Row:
         return self._row([self.probe_tokens(length, seed=length) for length in lengths])

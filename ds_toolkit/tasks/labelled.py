@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ds_toolkit.config.groups import Problem
 from ds_toolkit.data.fields import BadRowError, by_plain_name
-from ds_toolkit.data.labelled import Columns
-from ds_toolkit.data.labels import MULTIPLE, LabelSpace, survey
+from ds_toolkit.data.labelled import Columns, labelled_columns
+from ds_toolkit.data.labels import MULTIPLE, REGRESSION, LabelSpace, survey
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row
+from ds_toolkit.data.rows import Row, first_record
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,12 @@ class LabelledTask(TextTask):
         score = row.get("score")
         names = [self.space.names[index] for index in row["labels"]] + ([] if score is None else [f"{score:g}"])
         return f"\n{LEARNT.format(', '.join(names))}" if names or self.space.problem == MULTIPLE else ""
+
+    def target_of(self, row: Row) -> Any:
+        names = [self.space.names[index] for index in row["labels"]]
+        if row.get("score") is not None or not row["items"]:
+            return row.get("score")
+        return names if self.space.problem == MULTIPLE else next(iter(names), None)
 
     def text_limit(self, stored: int | None = None) -> int:
         """The most tokens that a text may have.
@@ -54,17 +61,20 @@ class LabelledTask(TextTask):
         """Find the classes of all rows, so that they do not depend on --max_train_samples."""
 
         def values() -> Iterator[Any]:
-            for record in rows.read():
-                try:
-                    yield by_plain_name(record.fields).get(column)
-                except BadRowError:
-                    # Encoding names the row.
-                    continue
+            for file in (file for file in rows.files if next(file.scan(), None)):
+                name, fields = column, first_record(file).fields
+                if column not in by_plain_name(fields):
+                    own = labelled_columns(fields, self.settings, file.name)
+                    name = str(own.score if problem == REGRESSION and own.score else own.label)
+                for record in file.read():
+                    # Encoding names a bad row.
+                    with suppress(BadRowError):
+                        yield by_plain_name(record.fields).get(name)
 
         return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}")
 
 
-def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], is_cut: bool) -> Row:
+def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:
     """Make a row that has no target so far."""
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")
@@ -77,5 +87,5 @@ def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int],
         items=0,
         prompt_size=len(tokens),
         reference=None,
-        is_cut=is_cut,
+        tokens_cut=tokens_cut,
     )

@@ -5,7 +5,7 @@ import logging
 from abc import abstractmethod
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,9 @@ from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import Loss, Obstacles
+from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask, padded
-from ds_toolkit.tasks.text_metrics import NAMES, rouge_and_bleu
+from ds_toolkit.tasks.text_metrics import NAMES, text_scores
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +38,11 @@ class LanguageModelTask(TextTask):
     """A task that predicts tokens."""
 
     generates = True
-    own_flags = (
+    loss_metrics = ("mean_token_accuracy",)
+    own_flags: ClassVar[tuple[str, ...]] = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
         *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
-        *("sample_prompt", "sample_every"),
+        *("sample_prompt", "sample_every", "dataset_text_field"),
     )
     # Generation reads this many of a prompt's last tokens.
     max_prompt_length: int
@@ -51,6 +53,7 @@ class LanguageModelTask(TextTask):
         self.max_target_length = self.length_of("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
         self.max_new_tokens = self.length_of("generation_max_length", self.max_target_length)
         self.generation_config = _read_generation_config(settings.generation_config)
+        self.stored_format = PromptFormat() if settings.do_train else PromptFormat.stored_in(source)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
         self.obstacles["packed_rows"] = "an encoder-decoder's rows are padded"
@@ -61,7 +64,16 @@ class LanguageModelTask(TextTask):
         return NAMES if self.settings.predict_with_generate else ()
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
-        return recognise(fields, self.settings, source, needs_targets=split != "test")
+        needs_targets = split != "test"
+        settings = self.stored_format.naming_columns(self.settings, fields, needs_targets)
+        return recognise(fields, settings, source, needs_targets)
+
+    def identity(self) -> object:
+        return super().identity(), self.stored_format.asks
+
+    def review(self, rows: Rows, split: str) -> None:
+        if split == "train" and self.source.tokenizer is not None:
+            PromptFormat.of_training(rows, self.settings).store_in(self.tokenizer)
 
     def decode(self, tokens: list[int]) -> str:
         """Decode tokens without the special ones."""
@@ -88,7 +100,9 @@ class LanguageModelTask(TextTask):
                 loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
             else:
                 loss = chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
-        return Loss(loss.to(self.device))
+        # Of a pipeline's stages, only the one with the head has seen logits.
+        hits = {"mean_token_accuracy": torch.stack(wanted.hits).sum().to(self.device)} if wanted.hits else {}
+        return Loss(loss.to(self.device), hits)
 
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         unbounded = copy.copy(self)
@@ -108,8 +122,8 @@ class LanguageModelTask(TextTask):
         labels = padded([row["labels"] for row in rows], IGNORED).to(device)
         own = model(**{name: tensor.to(device) for name, tensor in batch["inputs"].items()}, labels=labels)
         wanted = self._supervision(batch)
-        expected = float(wanted.loss(wanted.pick(own.logits)))
-        self._require_own_loss(own.loss, expected / len(wanted.targets))
+        expected = float(wanted.loss(wanted.pick(own.logits.detach())))
+        self._require_own_loss(own.loss.detach(), expected / len(wanted.targets))
         alone = sum(float(self.compute_loss(model, self.collate([row]), training=False).total) for row in rows)
         self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
@@ -189,7 +203,7 @@ class LanguageModelTask(TextTask):
         pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]
         if not pairs:
             return {}
-        return rouge_and_bleu([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+        return text_scores([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
 
 
 def _read_generation_config(name: str | None) -> Any:

@@ -15,7 +15,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import LEARNT, padded
+from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ class Seq2Seq(LanguageModelTask):
                     labels.pop()
                 self.check_vocabulary(tokens, labels)
                 reference = None if given is None else self.decode(labels)
-                is_cut = len(tokens) > self.max_length or len(labels) > self.max_target_length
+                cut = len(tokens[self.max_length :]) + len(labels[self.max_target_length :])
                 tokens, labels = tokens[: self.max_length], labels[: self.max_target_length]
             case Pair(source, reference):
-                tokens, is_cut = self._tokenise(self.settings.source_prefix + source, self.max_length, "text")
+                tokens, cut = self._tokenise(self.settings.source_prefix + source, self.max_length, "text")
                 labels = []
                 if reference is not None:
-                    labels, is_target_cut = self._tokenise(reference, self.max_target_length, "text_target")
-                    is_cut |= is_target_cut
+                    labels, cut_of_target = self._tokenise(reference, self.max_target_length, "text_target")
+                    cut += cut_of_target
                     end = self.tokenizer.eos_token_id
                     if end is not None and end not in labels[-2:] and len(labels) < self.max_target_length:
                         labels.append(end)
@@ -89,7 +89,8 @@ class Seq2Seq(LanguageModelTask):
             items=sum(label != IGNORED for label in labels),
             prompt_size=len(tokens),
             reference=reference,
-            is_cut=is_cut,
+            tokens_cut=cut,
+            remark=BLANK_ANSWER if labels and not str(reference).strip() else None,
         )
 
     def longest_target(self) -> int:
@@ -98,9 +99,9 @@ class Seq2Seq(LanguageModelTask):
     def show(self, row: Row) -> str:
         return f"{self.spell(row['input_ids'])}\n{LEARNT.format(self.spell(row['labels']))}"
 
-    def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
-        encoding, is_cut = self.tokenise(limit, **{side: text})
-        return encoding["input_ids"], is_cut
+    def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
+        encoding, cut = self.tokenise(limit, **{side: text})
+        return encoding["input_ids"], cut
 
     def collate(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]

@@ -14,7 +14,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
@@ -24,6 +24,7 @@ from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
 
 LEARNT = "\u27e6{}\u27e7"
+BLANK_ANSWER = "An empty answer is learnt from {rows}."
 
 
 class TextTask(Task):
@@ -33,6 +34,8 @@ class TextTask(Task):
     head: ClassVar[Head]
     # The flags that mean something to this task and not to every other.
     own_flags: ClassVar[tuple[str, ...]] = ()
+    # Whether `encode_all` honours --long_rows split.
+    splits_rows: ClassVar[bool] = False
     # Of a task from outside the package, a checksum of its file, so that an edit invalidates the caches.
     checksum: ClassVar[str] = ""
 
@@ -59,6 +62,13 @@ class TextTask(Task):
 
     @abstractmethod
     def encode(self, example: Example) -> Row: ...
+
+    def encode_all(self, example: Example) -> list[Row]:
+        """The rows from which an example is learnt. A task may make several of one, such as pieces of a long text."""
+        return [self.encode(example)]
+
+    def review(self, rows: Rows, split: str) -> None:
+        """Look at a split's rows from all its sources, to refuse them or to say what may surprise."""
 
     def show(self, row: Row) -> str:
         """The row as the model reads it, with what it learns in `LEARNT`."""
@@ -100,17 +110,20 @@ class TextTask(Task):
             # The backend keeps the truncation and padding of its last call, which are no part of what it is.
             tokenizer.backend_tokenizer.no_truncation()
             tokenizer.backend_tokenizer.no_padding()
-            content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
-            tokenizer = (type(tokenizer).__name__, tokenizer.truncation_side, *content)
-        limits = (self.vocabulary, self.max_length, self.max_target_length)
+            content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
+            options = (tokenizer.truncation_side, tokenizer.model_input_names, tokenizer.split_special_tokens)
+            tokenizer = (type(tokenizer).__name__, repr(options), *content)
+        # Any entry may matter to some task, such as the count of token types to a classifier.
+        config = {name: value for name, value in self.source.config.to_dict().items() if name != "_name_or_path"}
+        limits = (self.vocabulary, self.max_length, self.max_target_length, repr(config))
         return (self.name, self.checksum, Hasher.hash(tokenizer), limits, self.settings.values_with(Fact.TOKENS))
 
-    def tokenise(self, limit: int, **texts: Any) -> tuple[Any, bool]:
-        """The encoding, and whether it was cut. The tokenizer truncates, so that its closing tokens survive."""
+    def tokenise(self, limit: int, **texts: Any) -> tuple[Any, int]:
+        """The encoding, and how many tokens were cut. The tokenizer truncates, so that its closing tokens survive."""
         encoding = self.tokenizer(**texts, verbose=False)
         if len(encoding["input_ids"]) <= limit:
-            return encoding, False
-        return self.tokenizer(**texts, truncation=True, max_length=limit), True
+            return encoding, 0
+        return self.tokenizer(**texts, truncation=True, max_length=limit), len(encoding["input_ids"]) - limit
 
     def check_vocabulary(self, input_ids: list[int], labels: Iterable[int] = ()) -> None:
         tokens = [*input_ids, *(label for label in labels if label != IGNORED)]

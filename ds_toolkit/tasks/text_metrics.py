@@ -1,11 +1,11 @@
-"""ROUGE and BLEU, from 0 to 100."""
+"""ROUGE, BLEU and exact match, from 0 to 100."""
 
 from statistics import fmean
 
 from ds_toolkit.errors import require_extra
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
-NAMES = ("rougeL", "bleu", "rouge1", "rouge2")
+NAMES = ("rougeL", "bleu", "exact_match", "rouge1", "rouge2")
 
 
 def require_metrics() -> None:
@@ -13,7 +13,7 @@ def require_metrics() -> None:
         require_extra(module, "metrics", "Scoring generated text")
 
 
-def rouge_and_bleu(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
+def text_scores(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
     require_metrics()
     # Imported here, because NLTK takes a second that most runs need not spend.
     from rouge_score.rouge_scorer import RougeScorer
@@ -27,4 +27,6 @@ def rouge_and_bleu(predictions: list[str], references: list[str], language: str 
     rouge = {name: 100 * fmean(score[name].fmeasure for score in scores) for name in _ROUGE}
     # Chinese and Japanese have no spaces to split at.
     splitter = {"zh": "zh", "ja": "char"}.get((language or "")[:2], "13a")
-    return rouge | {"bleu": corpus_bleu(predictions, [references], tokenize=splitter, force=True).score}
+    bleu = corpus_bleu(predictions, [references], tokenize=splitter, force=True).score
+    matches = (ours.strip() == theirs.strip() for ours, theirs in zip(predictions, references, strict=True))
+    return rouge | {"bleu": bleu, "exact_match": 100 * fmean(matches)}

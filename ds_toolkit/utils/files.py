@@ -25,6 +25,8 @@ COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
 # A byte that is not UTF-8, as `surrogateescape` keeps it.
 _UNDECODED = "[\udc80-\udcff]"
+# In chunks of 2**20 characters. A stretch this long in which no line or object ends is past the limit of any row.
+_LONGEST_ROW = 128
 
 
 def require_file(path: str, flag: str) -> None:
@@ -85,6 +87,7 @@ def encoding_of(path: str | Path, may_guess: bool = False) -> str:
     if encoding != "utf-8":
         return encoding
     first_odd, odd_count, valid_count, is_western, lines = None, 0, 0, True, 1
+    unbroken = 0
     with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
         for chunk in iter(lambda: text.read(2**20), ""):
             odd = [] if chunk.isascii() else re.findall(_UNDECODED, chunk)
@@ -97,6 +100,9 @@ def encoding_of(path: str | Path, may_guess: bool = False) -> str:
             # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
             is_western &= not (odd and re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk))
             lines += chunk.count("\n")
+            unbroken = 0 if "\n" in chunk or "}" in chunk else unbroken + 1
+            if unbroken > _LONGEST_ROW:
+                break
     if first_odd is None:
         return encoding
     # A few of its pairs of bytes are UTF-8 by chance. Many mean that two files were joined.

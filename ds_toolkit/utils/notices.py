@@ -1,8 +1,11 @@
 """Where notices go. A notice is an INFO record of the package's loggers, which tells the user of a choice or a risk."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+
+from ds_toolkit.utils.text import printable
 
 _LOGGER = logging.getLogger("ds_toolkit")
 
@@ -15,6 +18,10 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.show(record.getMessage())
+
+
+def to_standard_error(notice: str) -> None:
+    print(f"note: {printable(notice)}", file=sys.stderr)
 
 
 def held() -> AbstractContextManager[list[str]]:

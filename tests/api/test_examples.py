@@ -28,6 +28,7 @@ def test_every_example_has_a_test():
     assert {f"test_{path.stem}" for path in (ROOT / "examples").glob("*.py")} <= globals().keys()
 
 
+@pytest.mark.exhaustive
 def test_classify(launched):
     assert "step 8/8" in launched("classify.py", "bert")
     assert AutoConfig.from_pretrained("runs/topics").id2label == {0: "billing", 1: "login"}
@@ -75,6 +76,7 @@ def test_ranking_task(strategy, tmp_path):
     assert "  margin " in result.out and read_json(output / "run.json")["plan"] and result.err == ""
 
 
+@pytest.mark.exhaustive
 def test_recommend(tmp_path):
     """From plain Python, with classes that exist only in the script, and no `__main__` guard."""
     result = shell(sys.executable, ROOT / "examples" / "recommend.py", cwd=tmp_path).succeeded()

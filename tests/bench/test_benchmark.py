@@ -78,6 +78,7 @@ def test_a_planted_regression_fails(benchmark, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_small_device_rules_cells_out_and_bounds_the_batch(benchmark):
     values = SHORT | {"strategies": "zero3", "per_device_train_batch_size": 1}
     roomy = cells(benchmark("--json", **values).succeeded())
@@ -160,7 +161,7 @@ def test_the_data_parallel_baseline_trains_the_same_model(kind, job):
 @pytest.mark.parametrize(
     ("values", "phrase"),
     [
-        ({"strategies": "zero4"}, "Did you mean zero"),
+        ({"strategies": "zero4"}, "Choose from single"),
         ({"strategies": "dataparallel"}, "needs GPUs"),
         ({"strategies": "absent.json"}, "no file absent.json"),
         ({"devices": "0"}, "counts from 1"),

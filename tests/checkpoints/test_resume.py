@@ -57,13 +57,13 @@ def assert_rejoins(folder, whole):
         exhaustive("zero2 3 optim=adagrad"),
         "zero3 2 freeze_embeddings=true bf16=true",
         exhaustive("zero3 3 lora_rank=2"),
-        "zero2-offload 2",
+        exhaustive("zero2-offload 2"),
         exhaustive("zero3-offload 2"),
         "zero3-nvme 2",
         exhaustive("mp 2 lora_rank=2"),
         "pipeline 2 lora_rank=2",
         exhaustive("pipeline 4 pipeline_stages=2"),
-        "tp 2",
+        exhaustive("tp 2"),
     ],
 )
 def test_on_the_same_layout_to_the_bit(case, job, tmp_path):
@@ -88,7 +88,7 @@ def test_on_the_same_layout_to_the_bit(case, job, tmp_path):
         ),
         ("llama", WIDE, {"learning_rate": 3e-4}, "tp 2, zero3-nvme 2, pipeline 2, zero3-nvme 1, zero2 2"),
         exhaustive("bart", {}, {}, "pipeline 3, zero3 2, single 1, pipeline 2"),
-        ("t5", {}, {"lora_rank": 2, "add_tokens": "<new>"}, "zero3 2, pipeline 2, single 1"),
+        exhaustive("t5", {}, {"lora_rank": 2, "add_tokens": "<new>"}, "zero3 2, pipeline 2, single 1"),
     ],
     ids=["in memory", "nvme", "buffers", "lora"],
 )

@@ -19,6 +19,7 @@ def snapshot(folder):
     [
         ({"model_name_or_path": "./nowhere"}, "no such folder"),
         ({"model_name_or_path": "nobody/no-such-model"}, "Cannot load the model nobody/no-such-model"),
+        ({"model_name_or_path": "run1"}, "no such folder, and the hub"),
         ({"model_name_or_path": "."}, "Cannot load the model"),
         ({"train_file": "nowhere.jsonl"}, "there is no file nowhere.jsonl"),
         ({"train_file": "empty.jsonl"}, "has no rows"),
@@ -65,6 +66,7 @@ def test_refused_once(changes, phrase, job, tmp_path, monkeypatch):
     ("module", "extra", "changes"),
     [
         ("sacrebleu", "metrics", {"predict_with_generate": True}),
+        ("wandb", "wandb", {"report_to": "wandb", "model_name_or_path": "./never-opened"}),
         ("tensorboard", "tensorboard", {"report_to": "tensorboard"}),
     ],
 )

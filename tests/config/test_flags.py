@@ -11,6 +11,7 @@ from ds_toolkit.config.settings import FLAGS
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.distributed.launch import Place, launched_place
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import notices
 from tests.support.ranks import ROOT, shell
 
 
@@ -121,3 +122,58 @@ def test_help_and_config_do_not_import_torch(words):
 )
 def test_ranks_are_found_under_every_launcher(environment, place):
     assert launched_place(dict(pair.split("=") for pair in environment.split())) == place
+
+
+def settings_of(*words):
+    with notices.held() as said:
+        return read_settings("train", "", [*map(str, words)])[0], " ".join(said)
+
+
+def test_sources_add_up_and_a_settings_file_may_follow_them(tmp_path):
+    (tmp_path / "run.json").write_text('{"seed": 7}')
+    (tmp_path / "b.json").write_text('[{"text": "b"}]')
+    rows = str(tmp_path / "b.json")
+    for words in (["a.json", rows], ["a.json", "--train_file", rows]):
+        settings, said = settings_of("--train_file", *words, tmp_path / "run.json")
+        assert (settings.train_file, settings.seed, said) == (["a.json", rows], 7, "")
+    assert settings_of("--train_file", rows, tmp_path / "run.json")[0].train_file == rows
+
+
+def test_another_flag_that_is_given_twice_gets_a_notice():
+    settings, said = settings_of("--seed", 1, "--seed", 2, "--bf16", "--bf16")
+    assert settings.seed == 2 and said.count("given twice") == 1
+
+
+def test_trls_and_pefts_spellings(tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.\n")
+    words = (
+        "--use_peft",
+        "--lora_r",
+        4,
+        "--lora_target_modules",
+        "all-linear",
+        f"--system_prompt=@{tmp_path}/system.txt",
+    )
+    settings, said = settings_of(*words)
+    assert (settings.lora_rank, settings.lora_alpha, settings.lora_target_modules, said) == (4, 32, None, "")
+    assert settings.system_prompt == "Be brief." and settings.applies_chat_template
+
+
+def test_unknown_flags_are_named_at_once_with_only_close_guesses():
+    with pytest.raises(UserError) as refusal:
+        settings_of("--val_size", 1, "--use_dora", "--lerning_rate", 1)
+    assert str(refusal.value).startswith(
+        "There is no flag --val_size, --use_dora, --lerning_rate. For --val_size, use --validation_split. Did you mean "
+        "--learning_rate? See"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a: &a {x: *a}", "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9))],
+    ids=["cycle", "bomb"],
+)
+def test_endless_aliases_are_refused(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match="aliases"):
+        settings_of(tmp_path / "run.yaml")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ds_toolkit.builders.job import load_split
+from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.data import cache
 from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading
@@ -21,7 +21,7 @@ CALLED = 'User:\nq\nAssistant:\n⟦{"name": "add", "arguments": {"a": 1}}</s>⟧
 
 def load(source, **values):
     task = task_for(MODEL, **values)
-    return task, load_split(source, "train", task)
+    return task, load_splits({"train": [source]}, task)["train"]
 
 
 def turns(*pairs, keys=("role", "content")):
@@ -79,13 +79,13 @@ def test_a_call_is_learnt_where_the_template_rewrites_its_turn_and_a_weight_of_z
     task = task_for(MODEL)
     task.tokenizer.chat_template = (
         "{% for t in messages %}{{ t.role[0] }}:{{ '<think>' if loop.last and t.role == 'assistant' }}{{ t.content }}"
-        "{% for call in t.tool_calls or [] %}{{ call.function.name }}(){% endfor %}</s>{% endfor %}"
+        "{% for call in t.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}"
         "{{ 'a:' if add_generation_prompt }}"
     )
     calling, last = {"role": "assistant", "tool_calls": [CALL]}, {"role": "assistant", "content": "b", "weight": 0}
     row = {"messages": [*turns(("user", "q")), calling, *turns(("tool", "2")), last]}
-    rows = load_split(listed_source("rows", [row]), "train", task)
-    assert task.show(rows.take([0])[0]) == "u:q</s>a:⟦add()</s>⟧t:2</s>a:<think>b</s>"
+    rows = load_splits({"train": [listed_source("rows", [row])]}, task)["train"]
+    assert task.show(rows.take([0])[0]) == 'u:q</s>a:⟦{"name": "add", "arguments": {"a": 1}}</s>⟧t:2</s>a:<think>b</s>'
 
 
 def test_naming_one_column_of_an_instruction_keeps_the_others():
@@ -101,7 +101,7 @@ def test_what_a_template_or_a_text_model_would_lose_is_refused():
     for turn, phrase in (({"tool_calls": [CALL]}, "tool turns"), ({"content": [{"type": "image"}]}, "'image'")):
         row = {"messages": [*turns(("user", "q")), {"role": "assistant"} | turn]}
         with pytest.raises(UserError, match=phrase):
-            load_split(listed_source("rows", [row]), "train", task)
+            load_splits({"train": [listed_source("rows", [row])]}, task)["train"]
 
 
 def test_bad_rows_stop_the_run_or_are_counted(tmp_path):

@@ -88,6 +88,7 @@ def test_a_lost_machine_ends_the_run_on_both(hosts, job):
     assert all(f"Rank {rank} died without a word, or its machine cannot be reached" in result.err for rank in (0, 1))
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_resume_by_themselves(job, tmp_path):
     """With no flag for it, and no folder named."""
     values, _ = job()
@@ -103,6 +104,7 @@ def test_torchrun_restarts_resume_by_themselves(job, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+@pytest.mark.exhaustive
 def test_mpirun(job):
     values, rows = job()
     launcher = [

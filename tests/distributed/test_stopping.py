@@ -155,6 +155,7 @@ def fit_with_a_hang(folder, rows):
     ds_toolkit.Model(tiny.load(folder), ddp_timeout=4, verbose=False).fit(rows, batch_size=4)
 
 
+@pytest.mark.exhaustive
 def test_a_hang_in_the_python_interface_names_the_rank(model_folder):
     result = on_ranks(fit_with_a_hang, [model_folder("llama"), tiny.token_rows("llama")], ranks=2)
     result.refused("waited 4 s for rank 1 on", "in hang", status=1)

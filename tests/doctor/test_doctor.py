@@ -9,7 +9,7 @@ from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.doctor import installation
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from tests.support import fault_injection
-from tests.support.ranks import toolkit, write_lines
+from tests.support.ranks import exhaustive, toolkit, write_lines
 
 
 @pytest.mark.slow
@@ -17,7 +17,7 @@ from tests.support.ranks import toolkit, write_lines
     ("fault", "ranks", "cause", "phrase"),
     [
         ("loader", [0, 1], "data loading", "--dataloader_num_workers"),
-        ("loader", [1], "data loading", "rank 1"),
+        exhaustive("loader", [1], "data loading", "rank 1"),
         ("model", [1], "slow rank", "rank 1"),
     ],
 )

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from ds_toolkit.tasks.text_metrics import rouge_and_bleu
+from ds_toolkit.tasks.text_metrics import text_scores
 from tests.support import reference, tiny
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
 
@@ -71,7 +71,7 @@ def test_training_then_scores_and_predictions(strategy, kind, beams, lora_rank, 
     predicted = [row | {"prediction": text} for row, text in zip(test_rows, expected, strict=True)]
     assert read_lines(folder / "predictions.jsonl") == predicted
     scores = read_json(folder / "eval_results.json")
-    for name, score in rouge_and_bleu(expected, list(answers.values()), None).items():
+    for name, score in text_scores(expected, list(answers.values()), None).items():
         assert scores[f"eval_{name}"] == pytest.approx(score)
     assert [entry["step"] for entry in read_json(folder / "run.json")["evaluations"]] == [12, 24]
 
@@ -89,6 +89,6 @@ def test_evaluating_in_between_changes_nothing(strategy, job):
 
 
 def test_scores_on_a_worked_example():
-    scores = rouge_and_bleu(["the cat sat on a mat"], ["the cat sat on a rug"], None)
+    scores = text_scores(["the cat sat on a mat"], ["the cat sat on a rug"], None)
     bleu = 100 * (5 / 6 * 4 / 5 * 3 / 4 * 2 / 3) ** 0.25
-    assert scores == pytest.approx({"rouge1": 500 / 6, "rouge2": 80, "rougeL": 500 / 6, "bleu": bleu})
+    assert scores == pytest.approx({"rouge1": 500 / 6, "rouge2": 80, "rougeL": 500 / 6, "bleu": bleu, "exact_match": 0})

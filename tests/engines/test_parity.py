@@ -1,11 +1,12 @@
 """Every strategy equals one plain PyTorch process."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 
-from tests.support import reference, tiny
+from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,11 @@ def test_strategy_equals_one_process(case, job, tmp_path):
     assert not list(values["output_dir"].glob("nvme-swap-*"))
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "ds_configs").glob("*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [path if path.stem == "zero3" else exhaustive(path) for path in sorted((ROOT / "ds_configs").glob("*.json"))],
+    ids=lambda path: path.name,
+)
 def test_shipped_config_trains_as_it_is(path, job):
     values, rows = job("llama", tie_word_embeddings=True)
     skip_without_libaio(toolkit("train", ranks=2, deepspeed=path, plans=True, **values)).succeeded()
@@ -190,3 +195,17 @@ def test_one_row_on_three_ranks(job, tmp_path):
     write_lines(values["train_file"], rows[:1])
     toolkit("train", ranks=3, strategy="zero3", **values).succeeded()
     check(values, rows[:1])
+
+
+@pytest.mark.slow
+def test_a_weighted_mixture_on_two_ranks_and_after_a_kill(job, tmp_path):
+    values, rows = job()
+    files = [write_lines(tmp_path / f"{at}.jsonl", part) for at, part in enumerate((rows[:6], rows[6:17]))]
+    values |= {"train_file": files, "train_weights": [2, 1], "save_strategy": "steps", "save_steps": 2}
+    values |= {"resume_from_checkpoint": "latest"}
+    killed = toolkit("train", strategy="single", inject=partial(fault_injection.die_before_sealing, 4), **values)
+    assert killed.status == -9 and "6 rows (tokenised)" in killed.out and "learnt, weight 2" in killed.out
+    toolkit("train", strategy="zero3", ranks=2, **values).succeeded()
+    reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows[:6] + rows[:17])
+    sources = read_json(values["output_dir"] / "run.json")["data"]["train"]["sources"]
+    assert [(each["rows"], each["weight"]) for each in sources] == [(6, 2), (11, 1)]

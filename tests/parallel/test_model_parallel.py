@@ -55,7 +55,7 @@ def test_stages_equal_one_process(kind, strategy, layout, job):
     assert ("one micro-batch in flight" in out) == (strategy == "mp")
 
 
-@pytest.mark.parametrize("kind", ["mbart", "pegasus", "marian", "blenderbot"])
+@pytest.mark.parametrize("kind", ["mbart", *map(exhaustive, ("pegasus", "marian", "blenderbot"))])
 @pytest.mark.parametrize("strategy", ["pipeline", exhaustive("mp")])
 def test_the_bart_family(kind, strategy, job):
     trained(job, kind, 2, strategy=strategy)
@@ -81,9 +81,7 @@ def test_cuts_anywhere_with_lora_and_checkpointing(device_map, job):
     [
         "gemma2",
         "mixtral",
-        "opt",
-        "mamba",
-        *map(exhaustive, ("qwen3", "gpt_neox", "falcon", "bloom", "lfm2", "m2m_100", "umt5")),
+        *map(exhaustive, ("opt", "mamba", "qwen3", "gpt_neox", "falcon", "bloom", "lfm2", "m2m_100", "umt5")),
     ],
 )
 def test_more_architectures(kind, job):

@@ -11,7 +11,7 @@ from ds_toolkit.cli.main import main
 from ds_toolkit.planner.cards import DATASHEETS, datasheet_of
 from ds_toolkit.planner.cluster import described, parse_link
 from tests.support import encoders, reference, tiny
-from tests.support.ranks import Result, flags, read_json, toolkit, write_lines
+from tests.support.ranks import Result, exhaustive, flags, read_json, shell, toolkit, write_lines
 
 LLAMA = SUITES / "models" / "llama-350m.json"
 
@@ -48,7 +48,7 @@ def sized_job(tmp_path):
     [
         ("ddp", "t5-5m", 64, {"lora_rank": 4}),
         ("zero2", "llama-5m", 32, {}),
-        (
+        exhaustive(
             "ddp",
             "t5-5m",
             256,
@@ -58,7 +58,7 @@ def sized_job(tmp_path):
         # The fullest moment is the exchange of the head's gradient.
         ("zero3-offload", "llama-5m", 16, {"activation_checkpointing": True}),
         # Here it is while prefetched parameters are copied out of their buffer.
-        ("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
+        exhaustive("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
     ],
 )
@@ -120,6 +120,13 @@ def test_a_run_that_will_not_fit_is_warned_before_it_loads(job):
 
 
 @pytest.mark.slow
+def test_a_mistake_in_the_flags_is_not_blamed_on_the_model(job):
+    result = toolkit("train", plans=True, lora_rank=2, lora_target_modules="nope", **job()[0])
+    result.refused("Check --lora_target_modules")
+    assert "traced" not in result.out + result.err
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_model_that_cannot_be_traced_trains_without_a_plan(job, plan):
     values = job("mamba")[0] | {"max_steps": 1}
@@ -170,6 +177,30 @@ def test_when_nothing_fits_it_says_what_would(plan):
     assert best(plan("--json", lora_rank=16, **values))["fits"]
 
 
+def test_a_plan_gives_the_time_and_the_least_memory(job, plan):
+    values, rows = job()
+    values |= {"strategy": "single", "per_device_train_batch_size": 8}
+    roomy = best(plan("--json", gpus="A100", **values))
+    tokens = values["num_train_epochs"] * sum(len(row["input_ids"]) for row in rows)
+    assert roomy["seconds_to_finish"] * roomy["tokens_per_second"] == pytest.approx(tokens)
+    tight = best(plan("--json", gpus="A100-100MB", **values))
+    assert tight["least_bytes"] < tight["needed_bytes"] + tight["allowance_bytes"] and roomy["least_bytes"] is None
+    least = values | {"per_device_train_batch_size": 1, "activation_checkpointing": True}
+    fits = [
+        best(plan("--json", gpus=f"A100-{tight['least_bytes'] / 2**20 + more}MB", **least))["fits"]
+        for more in (-0.01, 0.01)
+    ]
+    assert fits == [False, True]
+
+
+def test_a_pasted_command_stops_until_it_has_a_model_and_data(model_folder, plan):
+    out = plan(config_name=model_folder("llama"), lora_rank=4, strategy="single", gpus="A100").succeeded().out
+    command = out.splitlines()[-1].replace("ds-toolkit", "echo")
+    assert "Set MODEL and TRAIN_FILE" in out and shell("sh", "-c", command).status
+    words = shell("sh", "-c", command, environment={"MODEL": "my model", "TRAIN_FILE": "a.csv"}).succeeded().out
+    assert "--model_name_or_path my model --train_file a.csv" in words and "--config_name" not in words
+
+
 def test_unequal_cards_get_unequal_stages(plan):
     values = {"config_name": LLAMA, "gpus": "4GB,24GB", "max_length": 512, "per_device_train_batch_size": 2}
     assert not best(plan("--json", strategy="ddp", **values))["fits"]
@@ -179,11 +210,11 @@ def test_unequal_cards_get_unequal_stages(plan):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_targets_attention_kernel_counts(plan):
-    """Without flash attention, SDPA multiplies out shared key heads and keeps every score."""
+    """Without flash attention, a block keeps keys and values for every head and its output twice, but no scores."""
     values = {"config_name": LLAMA, "strategy": "zero1", "fp16": True, "max_length": 2048}
     old, new = (best(plan("--json", gpus=name, **values))["parts"]["activations"] for name in ("V100", "A100"))
-    scores = 24 * 8 * 16 * 2048**2 * 4
-    assert scores < old - new < 1.5 * scores
+    blocks, tokens, width, shared_width = 24, 8 * 2048, 1024, 512
+    assert old - new == pytest.approx(2 * blocks * tokens * (2 * (width - shared_width) + width), rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["bart", "mixtral", "lfm2"])
@@ -205,6 +236,7 @@ def test_a_stage_with_nothing_to_train_rules_the_pipeline_out(model_folder, plan
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_calibration_changes_the_speed_and_not_the_memory(model_folder):
     values = {"model_name_or_path": model_folder("llama"), "strategy": "ddp", "use_cpu": True, "devices": 2}
     assumed, measured = (
@@ -222,13 +254,18 @@ def test_hardware_in_words():
         ("RTX4090", 24),
         ("GPU", 8),
     ]
+    assert [(each.name, each.memory_bytes >> 30) for each in described("2x4090,4096MB", 1).devices[1:]] == [
+        ("RTX4090", 24),
+        ("GPU", 4),
+    ]
     assert cluster.per_node == 4 and parse_link("200Gb/s", "") == parse_link("25GB/s", "")
 
 
 @pytest.mark.parametrize(
     ("values", "phrase"),
     [
-        ({"gpus": "8xV10"}, "Did you mean V100"),
+        ({"gpus": "8xV10"}, "one of T4, V100"),
+        ({"gpus": "2x5050"}, "no datasheet of RTX5050"),
         ({"gpus": "8x"}, "Write it as"),
         ({"gpus": "0xA100"}, "Write it as"),
         ({"gpus": "A100", "optim": "adamw_hf"}, "not supported"),

@@ -64,7 +64,10 @@ def _rank(work, arguments, environment, logs, folder):
 def _main(inject, plans, *words):
     from ds_toolkit import startup
     from ds_toolkit.cli.main import main
+    from ds_toolkit.distributed import launch
 
+    # These ranks wait for the first to report, lest a launcher end it. Here none would.
+    launch._GRACE_SECONDS = 1
     if not plans:
         # Tracing a tiny model takes as long as training it. --strategy auto still plans.
         resolve = startup.resolve_strategy

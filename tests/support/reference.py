@@ -44,6 +44,16 @@ def mean_loss(model, rows, smoothing=0.0):
     return sum(sums) / sum(counts)
 
 
+@torch.no_grad()
+def token_accuracy(model, rows):
+    hits = []
+    for row in rows:
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).logits[0]
+        targets = torch.tensor(row["labels"][0 if model.config.is_encoder_decoder else 1 :])
+        hits += (logits[: len(targets)].argmax(dim=1) == targets)[targets != -100].tolist()
+    return sum(hits) / len(hits)
+
+
 def with_lora(model, rank):
     torch.manual_seed(42)
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
@@ -67,13 +77,14 @@ def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None):
         rate = RECIPE["learning_rate"] * (0 if index == 0 else (len(steps) - index) / (len(steps) - 1))
         for group in optimizer.param_groups:
             group["lr"] = rate
+        accuracy = {} if loss else {"mean_token_accuracy": token_accuracy(model, step)}
         mean = loss(step) if loss else mean_loss(model, step, smoothing)
         mean.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, RECIPE["max_grad_norm"])
         assert norm > RECIPE["max_grad_norm"]
         optimizer.step()
         optimizer.zero_grad()
-        log.append({"loss": mean.item(), "grad_norm": norm.item(), "learning_rate": rate})
+        log.append({"loss": mean.item(), "grad_norm": norm.item(), "learning_rate": rate} | accuracy)
         if not loss:
             has_target = model.config.is_encoder_decoder
             log[-1]["tokens"] = sum(len(row["input_ids"]) + has_target * len(row["labels"]) for row in step)
@@ -91,8 +102,14 @@ def distance(found, expected):
 def assert_same_log(output, expected, tolerance=TOLERANCE):
     logged = read_lines(output / "metrics.jsonl")
     assert [line["step"] for line in logged] == list(range(1, len(expected) + 1))
-    for key in expected[0]:
+    for key in expected[0].keys() - {"mean_token_accuracy"}:
         assert [line[key] for line in logged] == pytest.approx([line[key] for line in expected], rel=tolerance), key
+    # In half precision, another token may be the likeliest.
+    if "mean_token_accuracy" in expected[0] and tolerance <= TOLERANCE:
+        # Lines from a checkpoint of the first release have none.
+        start = min(len(logged) - 1, sum("mean_token_accuracy" not in line for line in logged))
+        found, wanted = ([line["mean_token_accuracy"] for line in log[start:]] for log in (logged, expected))
+        assert found == pytest.approx(wanted)
 
 
 def assert_same_training(output, folder, rows, lora_rank=0, model=None, tolerance=TOLERANCE, **options):

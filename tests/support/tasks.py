@@ -2,7 +2,10 @@
 
 import torch
 
+from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.readers import file_source, listed_source
+from ds_toolkit.data.records import Reading
 from ds_toolkit.models.heads import language_head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.choose import choose_task
@@ -14,6 +17,25 @@ def task_for(model, tokenizer=None, **values):
     tokenizer = tokenizer or tiny.tokenizer(appends_end=model.config.is_encoder_decoder)
     source = ModelSource("tiny", None, model.config, tokenizer, language_head(model.config))
     return choose_task(source, Settings.of(values))
+
+
+def splits_of(task, **sources):
+    """Each split's rows and the notices, from files or from lists of records."""
+
+    def source(content, split):
+        if isinstance(content, list):
+            return listed_source("rows", content)
+        return file_source(str(content), "--train_file", Reading.of(task.settings), split)
+
+    with notices.held() as found:
+        given = {split: each if isinstance(each, tuple) else (each,) for split, each in sources.items()}
+        rows = load_splits({split: [source(one, split) for one in each] for split, each in given.items()}, task)
+    return rows, "\n".join(found)
+
+
+def shown(task, rows):
+    """The rows as text, with what is learnt in square brackets."""
+    return [task.show(row).replace("\u27e6", "[").replace("\u27e7", "]") for row in rows.take(range(len(rows)))]
 
 
 def verified(model, **values):

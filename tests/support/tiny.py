@@ -95,6 +95,13 @@ def tokenizer(appends_end=False):
     )
 
 
+# Its turns end with <pad>, which is not the tokenizer's end token.
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<pad>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
 def auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 

@@ -58,7 +58,8 @@ def test_every_assistant_turn_is_learnt():
 
 
 def test_a_template_without_an_end_token_gets_one():
-    assert encode({"messages": CHAT}, template=CLOSED.replace("</s>", ""))[1] == "Hi4</s>"
+    template = CLOSED.replace("</s>", "").replace("<s>", "")
+    assert [encode({"messages": CHAT[:end]}, template=template)[1] for end in (3, 5)] == ["Hi</s>", "4</s>"]
 
 
 def test_a_template_that_treats_the_last_turn_apart():
@@ -80,7 +81,7 @@ def test_chat_needs_a_template():
 
 def test_a_cut_row_is_not_taught_to_stop():
     seen, learnt, row = encode({"prompt": "ab", "completion": "cdef"}, max_length=4)
-    assert (seen, learnt, row["is_cut"], row["items"]) == ("abcd", "cd", True, 2)
+    assert (seen, learnt, row["tokens_cut"], row["items"]) == ("abcd", "cd", 3, 2)
 
 
 def test_tokenised_rows_lose_only_their_padding():
@@ -91,7 +92,7 @@ def test_tokenised_rows_lose_only_their_padding():
 def test_summarisation_with_a_prefix_and_truncation():
     fields = {"dialogue": "hello", "summary": "greeting"}
     seen, learnt, row = encode(fields, "t5", source_prefix="s: ", max_length=6, max_target_length=4)
-    assert (seen, learnt, row["is_cut"], row["reference"]) == ("s: he</s>", "gre</s>", True, "greeting")
+    assert (seen, learnt, row["tokens_cut"], row["reference"]) == ("s: he</s>", "gre</s>", 8, "greeting")
 
 
 def test_translation():

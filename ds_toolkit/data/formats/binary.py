@@ -13,6 +13,7 @@ import pyarrow
 import pyarrow.parquet
 
 from ds_toolkit.data.examples import TOKEN_COLUMNS
+from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.formats.json_rows import numbered
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, first_line
@@ -21,9 +22,21 @@ from ds_toolkit.errors import UserError, first_line
 def read_parquet(path: Path) -> Iterator[Record]:
     try:
         batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20).iter_batches(batch_size=256)
-        yield from numbered(row for batch in batches for row in batch.to_pylist())
+        yield from numbered(as_written(row) for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
+
+
+def as_written(row: Fields) -> Fields:
+    """Remove the nulls inside a row's cells. Arrow gives each object the keys of all others in its column."""
+    return {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return [*map(_without_nulls, value)] if is_nested else value
 
 
 def read_tokens(path: Path, block_length: int) -> Iterator[Record]:

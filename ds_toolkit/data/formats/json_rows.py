@@ -76,6 +76,9 @@ def _has_a_row_a_line(file: TextFile) -> bool:
         start = text.read(_CHUNK)
     if _FILLER.sub("", start, count=1).startswith("["):
         return False
+    if not file.reading.skips_bad_rows and next(_filled_lines(file), (0, ""))[1] is None:
+        # It may be a whole export on one line.
+        return False
     head = list(islice(_filled_lines(file), 3))
     if len(head) < 2 or (head[0][1] or "").rstrip().endswith(("[", "{")):
         return False

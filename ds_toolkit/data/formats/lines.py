@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import TextIO
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG
-from ds_toolkit.data.records import Reading, Record
+from ds_toolkit.data.records import SKIP_BAD_ROWS, Reading, Record
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
@@ -32,12 +32,15 @@ class TextFile:
     def lines(self) -> Iterator[str | None]:
         """The lines with their ends. None stands for one that is too long, of which little is ever in memory."""
         with self.opened() as text:
-            for line in iter(partial(text.readline, MOST_CHARACTERS + 1), ""):
+            for number, line in enumerate(iter(partial(text.readline, MOST_CHARACTERS + 1), ""), 1):
                 if len(line) <= MOST_CHARACTERS:
                     # Files that were joined keep the byte-order mark of each.
                     yield line.removeprefix("\ufeff")
                     continue
                 yield None
+                if not self.reading.skips_bad_rows:
+                    # Its end may be gigabytes away, and whoever looks ahead would wait for it.
+                    raise UserError(f"{self.path}, line {number}: {TOO_LONG}. {SKIP_BAD_ROWS}")
                 while line and not line.endswith("\n"):
                     line = text.readline(MOST_CHARACTERS)
 
@@ -61,6 +64,22 @@ def read_plain_text(file: TextFile) -> Iterator[Record]:
             yield Record(f"line {number}", {}, TOO_LONG)
         elif line.strip():
             yield Record(f"line {number}", {"text": line.removesuffix("\n")})
+
+
+def read_documents(file: TextFile, by_paragraph: bool) -> Iterator[Record]:
+    """Read a file as one text, or as one for each run of lines between empty ones."""
+    numbered = enumerate(file.lines(), 1)
+    for is_gap, run in groupby(numbered, lambda each: by_paragraph and each[1] is not None and not each[1].strip()):
+        lines, size, first = list[str](), 0, 0
+        for number, line in () if is_gap else run:
+            first, size = first or number, size + (MOST_CHARACTERS + 1 if line is None else len(line))
+            if size > MOST_CHARACTERS:
+                yield Record(f"line {first}", {}, f"{TOO_LONG}, as --document_per does")
+                break
+            lines.append(line or "")
+        else:
+            if (text := "".join(lines)).strip():
+                yield Record(f"line {first}", {"text": text.removesuffix("\n") if by_paragraph else text})
 
 
 def read_aligned(source: TextFile, target: TextFile | None) -> Iterator[Record]:

@@ -1,0 +1,72 @@
+"""--push_to_hub: the finished model, its card and its curve, in one commit."""
+
+import fnmatch
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HTTPError
+
+from ds_toolkit.checkpoints.output_folder import MODEL_FILES, card_names, is_own_card
+from ds_toolkit.config.groups import TrainingSettings
+from ds_toolkit.errors import ToolkitError, UserError, first_line
+
+
+@contextmanager
+def _explaining(kind: type[ToolkitError], failure: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, HTTPError) as error:
+        raise kind(f"{failure}: {first_line(error)}. {remedy}") from error
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model repository that this run may write to."""
+
+    name: str
+    revision: str | None
+
+    @classmethod
+    def create(cls, settings: TrainingSettings, folder: Path) -> "Repository":
+        """Make or find it before training, so that a wrong name or token costs no run."""
+        api, name = HfApi(), settings.hub_model_id or folder.resolve().name
+        remedy = "Check --hub_model_id, and set HF_TOKEN to a token that may write."
+        with _explaining(UserError, f"Cannot push to {name}", remedy):
+            name = api.create_repo(name, private=settings.hub_private_repo, exist_ok=True).repo_id
+            api.auth_check(name, write=True)
+            if settings.hub_private_repo and not api.model_info(name).private:
+                raise UserError(f"{name} exists and is public. Make it private, or choose another --hub_model_id.")
+            if settings.hub_revision:
+                api.create_branch(name, branch=settings.hub_revision, exist_ok=True)
+        return cls(name, settings.hub_revision)
+
+    def push(self, folder: Path, files: list[Path], card: Path, message: str) -> str:
+        """Upload these files of the folder, and return the commit's address."""
+        api, remedy = HfApi(), f"The model is whole in {folder}. Upload it with `hf upload`."
+        with _explaining(ToolkitError, f"Cannot push to {self.name}", remedy), tempfile.TemporaryDirectory() as scratch:
+            there = api.list_repo_files(self.name, revision=self.revision)
+
+            def is_free(name: str) -> bool:
+                return name not in there or is_own_card(
+                    Path(api.hf_hub_download(self.name, name, revision=self.revision, cache_dir=scratch))
+                )
+
+            added = {path.as_posix(): folder / path for path in files} | {next(filter(is_free, card_names())): card}
+            # An earlier model's index or adapter would be loaded in place of this one. The history keeps them.
+            stale = {
+                name
+                for pattern in (*MODEL_FILES, "*.index.json")
+                for name in fnmatch.filter(there, pattern)
+                if "/" not in name
+            }
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
+                *(CommitOperationAdd(name, path) for name, path in added.items()),
+                *(CommitOperationDelete(name) for name in sorted(stale - added.keys())),
+            ]
+            return str(
+                api.create_commit(self.name, operations, commit_message=message, revision=self.revision).commit_url
+            )

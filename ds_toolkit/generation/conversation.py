@@ -1,0 +1,113 @@
+"""`ds-toolkit chat`: a conversation in the terminal, with each answer shown as it is generated."""
+
+import copy
+import logging
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from ds_toolkit.builders.rank import RunContext
+from ds_toolkit.data.chats import turn
+from ds_toolkit.data.examples import Chat, Shape
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.rows import Row
+from ds_toolkit.errors import UserError
+from ds_toolkit.generation import sampling
+from ds_toolkit.generation.prompts import encode_prompt, prompt_job
+from ds_toolkit.generation.request import Request
+from ds_toolkit.generation.work import open_generator
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.utils.text import printable
+
+logger = logging.getLogger(__name__)
+
+
+def run(context: RunContext, request: Request) -> dict[str, Any]:
+    """Answer each line of standard input, until it ends."""
+    if context.world.size > 1:
+        raise UserError("`chat` is one process, which spreads the model over its GPUs. Start it without a launcher.")
+    with ExitStack() as cleanup:
+        settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
+        # One stand-in row gives the shape of a turn, and a size by which to place the blocks.
+        job = prompt_job(
+            replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
+        )
+        trainer, task, shape = open_generator(context, job, cleanup), job.task, job.rows.shape
+        assert isinstance(task, LanguageModelTask)
+        conversation = Conversation(task, shape, sampling.config_for(task, request, has_prompts=True))
+        if not shape.is_chat:
+            logger.info("This model is not prompted through a chat template, so each line is a prompt of its own.")
+        torch.manual_seed(settings.seed)
+        with trainer.inferring():
+            for line in _lines():
+                try:
+                    conversation.hear(line)
+                except BadRowError as problem:
+                    logger.info(f"That line is passed over: {problem}.")
+    return {}
+
+
+def _lines() -> Iterator[str]:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        # Importing it gives `input` line editing and a history.
+        import readline  # noqa: F401
+
+        logger.info("/clear starts anew, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+    with suppress(EOFError):
+        while (line := input("> " * is_typed).strip()) != "/exit":
+            yield from [line] * bool(line)
+
+
+class Conversation:
+    """The turns so far, and the answer to the next."""
+
+    def __init__(self, task: LanguageModelTask, shape: Shape, config: Any) -> None:
+        self.task, self.shape, self.config = task, shape, config
+        self.turns: list[Fields] = []
+
+    def hear(self, line: str) -> None:
+        if line == "/clear":
+            self.turns.clear()
+            return
+        question = self.shape.example({"prompt": line})
+        row = self._within_reach(question) if isinstance(question, Chat) else encode_prompt(self.task, question)
+        if row["prompt_size"] > self.task.max_prompt_length:
+            logger.info(f"The model reads only the last {self.task.max_prompt_length} tokens of that.")
+        printer = _Printer(self.task.tokenizer)
+        options = {"tokenizer": self.task.tokenizer} if self.config.stop_strings else {}
+        with suppress(KeyboardInterrupt):
+            # Beams are known only at their end.
+            streamer = printer if self.config.num_beams == 1 else None
+            (answer,) = self.task.generate([row], copy.deepcopy(self.config), False, streamer=streamer, **options)
+            printer.on_finalized_text("" if streamer else answer)
+        print(flush=True)
+        if isinstance(question, Chat):
+            self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
+
+    def _within_reach(self, question: Chat) -> Row:
+        """Encode a question after the earlier turns, less the oldest if there is no room for them."""
+        *system, last = question.messages
+        while True:
+            turns = [*system, *self.turns, last]
+            row = self.task.encode(Chat(turns, first_learnt=len(turns)))
+            if row["prompt_size"] <= self.task.max_prompt_length or not self.turns:
+                return row
+            del self.turns[:2]
+            logger.info("The oldest question and its answer are forgotten, to make room.")
+
+
+class _Printer(TextStreamer):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.text = ""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        print(printable(text), end="", flush=True)

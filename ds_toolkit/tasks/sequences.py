@@ -1,0 +1,136 @@
+"""A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from ds_toolkit.data.chats import IS_LEARNT, REASONING
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
+from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.rows import Row
+from ds_toolkit.errors import UserError
+from ds_toolkit.tasks.chat import ChatEncoder, Encoded
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import BLANK_ANSWER
+
+_PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To keep them together, raise --max_length."
+
+
+class TokenSequence(NamedTuple):
+    """An example's tokens, at any length."""
+
+    encoded: Encoded
+    # Whether it ends with a prompt that has no answer.
+    is_open: bool = False
+
+
+class SequenceEncoder:
+    """Encodes examples with a task's tokenizer and settings."""
+
+    def __init__(self, task: LanguageModelTask) -> None:
+        self.task = task
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.task.tokenizer, self.task.settings.chat_template_kwargs or {})
+
+    def of(self, example: Example) -> list[TokenSequence]:
+        """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
+        sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
+        for encoded, _ in sequences:
+            self.task.check_vocabulary(encoded.tokens, encoded.labels)
+            if not encoded.tokens:
+                raise BadRowError("it has no tokens. Remove the row")
+        return sequences
+
+    def _of_chat(self, chat: Chat) -> list[TokenSequence]:
+        settings = self.task.settings
+        learns_all = settings.train_on_inputs or not (settings.assistant_only_loss or chat.first_learnt)
+        *earlier, whole = self.chats.encode(chat, learns_all)
+        answers = [each for each in chat.messages[chat.first_learnt :] if each["role"] == "assistant"]
+        texts = [
+            each["content"]
+            for each in answers
+            if each.get(IS_LEARNT, True) and not each.keys() & {REASONING, "tool_calls"}
+        ]
+        if not all(map(str.strip, texts)):
+            whole = whole._replace(remark=whole.remark or BLANK_ANSWER)
+        return [*map(TokenSequence, earlier), TokenSequence(whole, chat.messages[-1]["role"] != "assistant")]
+
+    def _encoded(self, example: Example) -> Encoded:
+        remark = None
+        match example:
+            case Tokens(tokens, labels):
+                if labels is not None and len(labels) != len(tokens):
+                    raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
+                tokens, answers = example.unmasked(tokens), example.unmasked(labels or tokens)
+            case Text(text):
+                tokens = self._opening(text) + self._end()
+                answers = tokens if text.strip() else [IGNORED] * len(tokens)
+                return Encoded(tokens, answers, answers)
+            case Pair(source, target, is_prompt):
+                # Tokenised apart, so that the prompt has the tokens that it will have when it stands alone.
+                prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")
+                answer = [] if target is None else self._plain(target) + self._end()
+                tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
+                remark = BLANK_ANSWER if target is not None and not target.strip() else None
+            case _:
+                raise TypeError(example)
+        return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
+
+    def _plain(self, text: str) -> list[int]:
+        tokens: list[int] = self.task.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() else tokens
+
+    def _opening(self, text: str) -> list[int]:
+        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
+        tokens: list[int] = self.task.tokenizer(self.task.settings.source_prefix + text, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
+
+    def _end(self) -> list[int]:
+        if self.task.tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
+        return [self.task.tokenizer.eos_token_id]
+
+    def cut(self, sequence: TokenSequence, limit: int) -> Row:
+        """A row of the sequence's first tokens."""
+        tokens, labels, answers, remark = sequence.encoded
+        # Generation starts where the last answer does; where nothing follows, it continues the whole row.
+        last = max((at for at, label in enumerate(answers) if label != IGNORED), default=len(tokens))
+        start = max((at for at in range(last) if answers[at] == IGNORED), default=0) + 1
+        row = _row(tokens[:limit], labels[:limit], remark)
+        row["tokens_cut"] = len(tokens[limit:])
+        if last < len(tokens) and not sequence.is_open:
+            row["prompt_size"], row["reference"] = (
+                min(start, row["source_size"]),
+                self.task.decode(answers[start:]).strip(),
+            )
+        return row
+
+    def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
+        """Rows that hold each token once. A piece's last position predicts the first token of the next."""
+        tokens, labels, _, remark = sequence.encoded
+        if len(tokens) <= limit or set(labels) == {IGNORED}:
+            return [self.cut(sequence, limit)]
+        starts = list(range(0, len(tokens), limit))
+        # A last piece of one token would have nothing to predict.
+        starts[-1] = min(starts[-1], len(tokens) - 2)
+        remark = remark or (_PARTED if IGNORED in labels else None)
+        pieces = [
+            _row(tokens[start:end], labels[start : end + 1], remark) for start, end in pairwise([*starts, len(tokens)])
+        ]
+        return [piece for piece in pieces if piece["items"]]
+
+
+def _row(tokens: list[int], labels: list[int], remark: str | None) -> Row:
+    return Row(
+        input_ids=tokens,
+        labels=labels,
+        source_size=len(tokens),
+        target_size=0,
+        # Nothing in the row predicts its first token.
+        items=sum(label != IGNORED for label in labels[1:]),
+        prompt_size=len(tokens),
+        reference=None,
+        remark=remark,
+    )

@@ -1,0 +1,121 @@
+"""A chat, a tool call and a reasoning answer through every chat template that TRL ships."""
+
+import re
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from jinja2 import TemplateError
+
+from ds_toolkit.data.examples import IGNORED, Chat
+from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.tasks.chat import ChatEncoder
+from tests.support import tiny
+
+TRL = find_spec("trl")
+TEMPLATES = sorted(Path(TRL.origin).with_name("chat_templates").glob("*.jinja")) if TRL else []
+MARKER = (
+    r"<\|\w+\|>|<\uff5c[^>]+\uff5c>|<\|?(?:(?:start|end)_of_)?turn\|?>|<\|tool_response>|\[/?INST\]"
+    r"|<end_of_utterance>|<SPECIAL_\d+>"
+)
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Looks outside.",
+            "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
+        },
+    }
+]
+CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+# Each with the words that must be learnt, and those that must not.
+CASES = {
+    "chat": (
+        Chat([turn("user", "Ask1"), turn("assistant", "Say1"), turn("user", "Ask2"), turn("assistant", "Say2")]),
+        ["Say1", "Say2"],
+        ["Ask1", "Ask2"],
+    ),
+    "tool": (
+        Chat(
+            [
+                turn("user", "Ask1"),
+                turn("assistant", "", tool_calls=[CALL]),
+                turn("tool", "Rain", name="weather", tool_call_id=CALL["id"]),
+                turn("assistant", "Say1"),
+            ],
+            TOOLS,
+        ),
+        ["Oslo", "Say1"],
+        ["Ask1", "Rain", "Looks outside"],
+    ),
+    "reasoning": (
+        Chat([turn("user", "Ask1"), turn("assistant", "<think>\nMull\n</think>\n\nSay1")]),
+        ["Mull", "Say1"],
+        ["Ask1"],
+    ),
+}
+
+
+def tokenizer_for(path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = path.read_text(encoding="utf-8")
+    tokenizer.add_tokens(sorted(set(re.findall(MARKER, tokenizer.chat_template))), special_tokens=True)
+    return tokenizer
+
+
+def answers(tokenizer, encoded):
+    """Each run of learnt tokens: the text before it, its text, and its last token."""
+    is_learnt = [False, *(label != IGNORED for label in encoded.labels), False]
+    edges = [at for at in range(len(is_learnt) - 1) if is_learnt[at] != is_learnt[at + 1]]
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        yield (
+            tokenizer.decode(encoded.tokens[:start]),
+            tokenizer.decode(encoded.tokens[start:end]),
+            encoded.tokens[end - 1],
+        )
+
+
+def prompts(tokenizer, turns):
+    """What transformers gives the model at inference, from plain turns or from turns in parts."""
+    for form in (turns, [each | {"content": [{"type": "text", "text": each["content"]}]} for each in turns]):
+        with suppress(TemplateError, TypeError):
+            yield tokenizer.apply_chat_template(form, tokenize=False, add_generation_prompt=True)
+
+
+def outcome(path, case):
+    """Check the mask, or return the refusal."""
+    (chat, wanted, unwanted), tokenizer = CASES[case], tokenizer_for(path)
+    encoder = ChatEncoder(tokenizer, {})
+    try:
+        found = [answer for encoded in encoder.encode(chat) for answer in answers(tokenizer, encoded)]
+    except BadRowError as refusal:
+        assert re.search("cannot write (these )?tool turns", str(refusal)), path.name
+        return str(refusal)
+    learnt, places = (
+        "".join(text for _, text, _ in found),
+        [at for at, each in enumerate(chat.messages) if each["role"] == "assistant"],
+    )
+    assert [learnt.count(word) for word in (*wanted, *unwanted)] == [1] * len(wanted) + [0] * len(unwanted), path.name
+    assert len(found) == len(places), path.name
+    assert {last for _, _, last in found} <= {*encoder.stop_tokens(), tokenizer.eos_token_id}, path.name
+    if case == "chat":
+        for (before, _, _), at in zip(found, places, strict=True):
+            assert before in prompts(tokenizer, chat.messages[:at]), path.name
+    return None
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not TEMPLATES, reason="needs TRL: run `make peers`")
+@pytest.mark.parametrize("case", CASES)
+def test_each_template_gives_the_right_mask_or_says_what_it_cannot_write(case):
+    refusals = {path.name: refusal for path in TEMPLATES if (refusal := outcome(path, case))}
+    print(f"{case}: {len(TEMPLATES) - len(refusals)} of {len(TEMPLATES)} masks", *refusals.items(), sep="\n")
+    assert len(refusals) < len(TEMPLATES) / 2 if case == "tool" else not refusals
