@@ -1,6 +1,7 @@
 """`ds-toolkit config`."""
 
 import json
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Sizing, generate
+from ds_toolkit.config.foreign.convert import as_yaml, convert_file, report
 from ds_toolkit.config.settings import parse_size
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset
 from ds_toolkit.errors import UserError, first_line
@@ -16,7 +18,7 @@ from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_new
 from ds_toolkit.utils.text import printable
 
-CONFIG = "Write the DeepSpeed JSON of a strategy, or check one of yours."
+CONFIG = "Write the DeepSpeed JSON of a strategy, check one of yours, or convert another tool's settings."
 
 
 def config(arguments: list[str]) -> int:
@@ -28,8 +30,13 @@ def config(arguments: list[str]) -> int:
     parser.add_argument("--nvme_path", help="zero3-nvme: a folder on a fast disk")
     parser.add_argument("--output_file", help="a new file to write (default: standard output)")
     parser.add_argument("--check", metavar="FILE", help="instead: say what a run here would make of this file")
-    parser.add_argument("--json", action="store_true", help="with --check: print the findings as JSON")
+    parser.add_argument("--from", metavar="FILE", help="instead: convert a LLaMA-Factory, Axolotl or TRL file")
+    parser.add_argument("--json", action="store_true", help="with --check or --from: print the findings as JSON")
     flags = parser.read(arguments)
+    if flags["from"] is not None:
+        if other := [name for name, value in flags.items() if value and name not in ("from", "json", "output_file")]:
+            raise UserError(f"--{other[0]} is for DeepSpeed files, and --from converts settings. Drop one of them.")
+        return _convert(flags["from"], flags["output_file"], flags["json"])
     if flags["check"] is not None:
         if other := [name for name, value in flags.items() if value and name not in ("check", "json")]:
             raise UserError(f"--{other[0]} is for writing a file, and --check reads one. Drop one of them.")
@@ -50,10 +57,27 @@ def config(arguments: list[str]) -> int:
         raise UserError("--device_memory sizes buckets together with the model. Add --model_name_or_path.")
 
     text = json.dumps(generate(strategy, sizing, flags["nvme_path"]), indent=2)
-    if flags["output_file"] is None:
-        print(text)
+    with notices.shown(notices.to_standard_error):
+        if flags["output_file"] is None:
+            print(text)
+        else:
+            write_new(flags["output_file"], text + "\n")
+    return 0
+
+
+def _convert(path: str, output_file: str | None, wants_json: bool) -> int:
+    file = convert_file(path)
+    if output_file:
+        write_new(output_file, as_yaml(file))
+    if wants_json:
+        lists = {"not_carried_over": file.dropped, "differences": file.differences, "not_needed": file.needless}
+        print(
+            json.dumps({"tool": file.tool, "settings": file.settings, "carried_over": file.carried} | lists, indent=2)
+        )
+    elif output_file:
+        print("\n".join([*report(file), f"Run: ds-toolkit train {printable(shlex.quote(output_file))}"]))
     else:
-        write_new(flags["output_file"], text + "\n")
+        print(as_yaml(file), end="")
     return 0
 
 

@@ -1,0 +1,1 @@
+"""Other tools' settings files, converted to ours."""

@@ -1,0 +1,61 @@
+"""`ds-toolkit config --from`: telling which tool a file is for, and writing the result."""
+
+import math
+
+import yaml
+
+from ds_toolkit.config.foreign import axolotl, llama_factory, trl
+from ds_toolkit.config.foreign.conversion import Conversion
+from ds_toolkit.config.settings import ALL_FLAGS
+from ds_toolkit.config.settings_file import read_mapping
+from ds_toolkit.errors import UserError
+from ds_toolkit.utils.text import one_line
+
+
+def convert_file(path: str) -> Conversion:
+    values = read_mapping(path)
+    tool, convert = "TRL", trl.convert
+    if values.keys() & axolotl.KEYS:
+        tool, convert = "Axolotl", axolotl.convert
+    elif values.keys() & llama_factory.KEYS:
+        tool, convert = "LLaMA-Factory", llama_factory.convert
+    file = Conversion(tool, values)
+    try:
+        convert(file)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    # Without them, a run would train the default model on the sample.
+    for what, flags in (("model", {"model_name_or_path"}), ("training data", {"train_file", "dataset_name"})):
+        if not flags & file.settings.keys():
+            raise UserError(
+                f"{path} names no {what} as {tool} does. Give a LLaMA-Factory, Axolotl or TRL training file."
+            )
+    if task := file.settings.get("task"):
+        file.differences.append(f"The file is for {task}. `train` refuses a task that it does not have.")
+    file.settings = {name: file.settings[name] for name in ALL_FLAGS if name in file.settings}
+    return file
+
+
+def report(file: Conversion) -> list[str]:
+    """Lines about all that the settings do not say."""
+    sections = {
+        "Not carried over": _by_reason(file.dropped),
+        "Differences": file.differences,
+        "Not needed": _by_reason(file.needless),
+    }
+    lines = [f"Converted from {file.tool}."]
+    for title, entries in sections.items():
+        lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
+    # YAML ends a line at more characters than a terminal does.
+    return [one_line(line).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") for line in lines]
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    keys = {reason: [key for key in reasons if reasons[key] == reason] for reason in reasons.values()}
+    return [f"{', '.join(each)}: {reason}." for reason, each in keys.items()]
+
+
+def as_yaml(file: Conversion) -> str:
+    comments = "".join(f"# {line}\n" for line in report(file))
+    values = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in file.settings.items()}
+    return comments + yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=math.inf)

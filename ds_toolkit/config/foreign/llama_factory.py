@@ -1,0 +1,102 @@
+"""LLaMA-Factory's training files."""
+
+import os
+from typing import Any
+
+from ds_toolkit.config.foreign.conversion import Conversion, Dataset
+from ds_toolkit.config.foreign.names import LLAMA_FACTORY
+from ds_toolkit.config.settings_file import read_mapping
+from ds_toolkit.errors import UserError
+
+KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
+# Of dataset_info.json, the column names that are recognised here too.
+_USUAL_COLUMNS = {
+    *("instruction", "input", "output", "history", "system", "conversations", "messages", "tools", "text"),
+    *("chosen", "rejected"),
+}
+
+
+def convert(file: Conversion) -> None:
+    stage = file.take("stage", default="sft").lower()
+    file.rename(LLAMA_FACTORY)
+    if stage == "pt":
+        file.set("stage", long_rows="split")
+    elif stage != "sft":
+        file.set("stage", task=stage)
+    if file.take("packing", bool, stage == "pt"):
+        file.set("packing", packing=True)
+    if (template := file.take("template")) not in (None, "empty") and stage != "pt":
+        file.set("template", apply_chat_template=True)
+        file.differences.append(
+            f"Prompts go through the tokenizer's chat template, and not LLaMA-Factory's {template}."
+        )
+    if "enable_thinking" in file.left:
+        file.set("enable_thinking", chat_template_kwargs={"enable_thinking": file.take("enable_thinking", bool)})
+    if tokens := _names(file, "add_tokens") + _names(file, "add_special_tokens"):
+        file.set("add_tokens", add_tokens=tokens)
+    _method(file)
+    _data(file, stage)
+    recomputes = not file.take("disable_gradient_checkpointing", bool)
+    file.finish()
+    file.assume(max_length=2048, gradient_checkpointing=recomputes)
+    if stage != "pt":
+        file.differences.append("A long row is cut at its end. LLaMA-Factory shortens both its prompt and its answer.")
+
+
+def _names(file: Conversion, key: str) -> list[str]:
+    return [name.strip() for names in file.take(key, list[str], []) for name in names.split(",")]
+
+
+def _method(file: Conversion) -> None:
+    method = file.take("finetuning_type", default="lora").lower()
+    if "adapter_name_or_path" in file.left:
+        file.drop("model_name_or_path", "the adapter names its base", is_needless=True)
+        file.set("adapter_name_or_path", model_name_or_path=file.take("adapter_name_or_path"))
+    elif method == "lora":
+        rank, targets = file.take("lora_rank", int, 8), _names(file, "lora_target")
+        alpha, dropout = file.take("lora_alpha", float, 2.0 * rank), file.take("lora_dropout", float, 0.0)
+        file.set_lora(rank, alpha, dropout, None if targets in ([], ["all"]) else targets, "use_rslora")
+    elif method != "full":
+        file.drop("finetuning_type", f"there is no {method} here, so the whole model would be trained")
+    for key in [key for key in file.left if key.startswith("lora_")]:
+        file.drop(key, "no new adapter is made", is_needless=True)
+
+
+def _data(file: Conversion, stage: str) -> None:
+    folder = file.take("dataset_dir", default="data")
+    index = os.path.join(folder, "dataset_info.json")
+    known = read_mapping(index) if os.path.exists(index) else {}
+    for key, split in (("dataset", "train"), ("eval_dataset", "validation")):
+        names, datasets = _names(file, key), []
+        for name in names:
+            entry: Any = known.get(name.replace("-", "_"))
+            if not isinstance(entry, dict):
+                file.differences.append(f"{index} is missing or lacks {name}, so it is taken for a file in {folder}.")
+                entry = {"file_name": name}
+            datasets.append(_dataset(file, name, entry, folder))
+            _columns(file, name, entry, stage, is_alone=len(names) == 1)
+        if datasets:
+            file.set_data(key, datasets, split)
+
+
+def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) -> Dataset:
+    read = ("hf_hub_url", "ms_hub_url", "om_hub_url", "file_name", "subset", "split", "columns", "formatting", "tags")
+    file.drop_rest(name, entry, read)
+    if "hf_hub_url" in entry:
+        return Dataset(str(entry["hf_hub_url"]), False, entry.get("subset"), entry.get("split"))
+    if "file_name" not in entry:
+        raise UserError(f"dataset_info.json gives {name} neither a file_name nor an hf_hub_url. Add one.")
+    return Dataset(os.path.join(folder, str(entry["file_name"])), is_local=True)
+
+
+def _columns(file: Conversion, name: str, entry: dict[str, Any], stage: str, is_alone: bool) -> None:
+    flags = {"prompt": "dataset_text_field" if stage == "pt" else "source_column"}
+    flags |= {"response": "target_column", "messages": "source_column"}
+    columns = {role: column for role, column in dict(entry.get("columns") or {}).items() if column}
+    if {*map(str, columns.values())} <= _USUAL_COLUMNS:
+        return
+    for role, column in columns.items():
+        if is_alone and role in flags:
+            file.set(f"{name}.columns.{role}", **{flags[role]: column})
+        elif column not in _USUAL_COLUMNS:
+            file.drop(f"{name}.columns.{role}", f"{column} is read only if it is recognised; check with --dry_run")

@@ -1,0 +1,65 @@
+"""Other tools' keys that are ours under another name, that are not needed here, or that cannot be carried over."""
+
+LLAMA_FACTORY = {
+    "cutoff_len": "max_length",
+    "default_system": "system_prompt",
+    "enable_liger_kernel": "use_liger_kernel",
+    "early_stopping_steps": "early_stopping_patience",
+    "max_samples": "max_train_samples",
+    "train_on_prompt": "train_on_inputs",
+    "val_size": "validation_split",
+}
+AXOLOTL = {
+    "base_model": "model_name_or_path",
+    "chat_template_jinja": "chat_template",
+    "dataset_processes": "preprocessing_num_workers",
+    "default_system_message": "system_prompt",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "lr_scheduler": "lr_scheduler_type",
+    "micro_batch_size": "per_device_train_batch_size",
+    "num_epochs": "num_train_epochs",
+    "optimizer": "optim",
+    "sample_packing": "packing",
+    "sequence_len": "max_length",
+    "tokenizer_config": "tokenizer_name",
+    "tokens": "add_tokens",
+    "val_set_size": "validation_split",
+    "wandb_name": "run_name",
+}
+TRL = {"tokenizer_name_or_path": "tokenizer_name", "use_liger": "use_liger_kernel"}
+# For the message about an unknown flag.
+RENAMED = LLAMA_FACTORY | AXOLOTL | TRL | {"lora_target": "lora_target_modules", "dataset": "train_file"}
+
+_ATTENTION = "packed rows get torch's own flash attention"
+_KERNELS = "it only changes the speed"
+_PADDING = "padding never reaches the loss, and packed rows have none"
+_FOLLOWS = "it follows from the model"
+NEEDLESS = {
+    **dict.fromkeys(("flash_attention", "flash_attn", "sdp_attention", "xformers_attention"), _ATTENTION),
+    **dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "use_unsloth", "use_unsloth_gc"), _KERNELS),
+    **dict.fromkeys(("pad_to_sequence_len", "pad_to_multiple_of", "padding_free", "pad_token"), _PADDING),
+    **dict.fromkeys(("eval_sample_packing", "eval_packing", "neat_packing"), "rows never attend to each other"),
+    **dict.fromkeys(("model_type", "tokenizer_type"), _FOLLOWS),
+    **dict.fromkeys(("dataset_prepared_path", "tokenized_path"), "tokenised rows are always cached"),
+    **dict.fromkeys(("cut_cross_entropy", "liger_fused_linear_cross_entropy"), "the loss never holds the full logits"),
+    "plot_loss": "every run draws loss.png",
+    "strict": "unknown keys are always refused",
+    "eval_on_each_dataset": "validation files are always scored apart",
+}
+
+_QUANTISED = "the base model is not quantised here, so it takes more memory; `ds-toolkit plan` says what fits"
+_WATCHDOG = "a run stops when its loss is not finite, and not when it is high"
+_TRACKER = "set it in the tracker's own environment variable"
+UNSUPPORTED = {
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_method"), _QUANTISED),
+    **dict.fromkeys(("bnb_4bit_quant_type", "use_bnb_nested_quant", "double_quantization", "gptq"), _QUANTISED),
+    **dict.fromkeys(("use_dora", "peft_use_dora"), "the adapter is plain LoRA"),
+    **dict.fromkeys(("lora_modules_to_save", "additional_target"), "beside LoRA, only added tokens are trained whole"),
+    **dict.fromkeys(("loss_watchdog_threshold", "loss_watchdog_patience"), _WATCHDOG),
+    **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _TRACKER),
+    **dict.fromkeys(("mlflow_tracking_uri", "mlflow_experiment_name"), _TRACKER),
+    "mask_history": "every assistant turn is learnt, unless the data gives it a weight of 0",
+    "rope_scaling": "the model's config is used as it is; set the scaling in its config.json",
+    "streaming": "rows are tokenised once, and mapped from disk",
+    "eos_token": "the tokenizer keeps its end token, and a chat ends as its template does",
+}

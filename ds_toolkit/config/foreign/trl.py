@@ -1,0 +1,75 @@
+"""The files of TRL's SFT script, and of recipes that build on it."""
+
+from typing import Any
+
+from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
+from ds_toolkit.config.foreign.names import TRL
+from ds_toolkit.config.parsing import convert as typed
+
+_SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
+# A file does not name its script, but these keys are those of other methods.
+_METHODS = {"reward_funcs": "grpo", "num_generations": "grpo", "desirable_weight": "kto", "beta": "dpo"}
+
+
+def convert(file: Conversion) -> None:
+    is_unbounded = "max_length" in file.needless
+    if key := next((key for key in _METHODS if key in file.left), None):
+        file.set(key, task=_METHODS[key])
+    file.rename(TRL | {name: name for name in _SAME})
+    if not file.take("completion_only_loss", bool, True):
+        file.set("completion_only_loss", train_on_inputs=True)
+    if file.take("packing_strategy", default="bfd") != "bfd" and file.settings.get("packing"):
+        file.set("packing_strategy", long_rows="split")
+    for key in file.left.keys() & {"dtype", "torch_dtype"}:
+        file.drop(key, "bf16 and fp16 set the precision, and trained weights keep an fp32 copy", is_needless=True)
+    _adapter(file)
+    _data(file)
+    file.finish()
+    file.assume(learning_rate=2e-5, assistant_only_loss=False, gradient_checkpointing=True)
+    if is_unbounded:
+        file.drop("max_length", "rows are cut at the model's limit or 2,048 tokens, unless it is set")
+        del file.needless["max_length"]
+    else:
+        file.assume(max_length=1024)
+
+
+def _adapter(file: Conversion) -> None:
+    if file.take("use_peft", bool):
+        rank, alpha = file.take("lora_r", int, 16), file.take("lora_alpha", float, 32.0)
+        targets = file.take("lora_target_modules", list[str]) or file.peft_targets()
+        file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.05), targets, "use_rslora")
+        if file.left.get("lora_task_type") == "CAUSAL_LM":
+            file.take("lora_task_type")
+    else:
+        for key in [key for key in file.left if key.startswith("lora_")]:
+            file.drop(key, "use_peft is off", is_needless=True)
+
+
+def _data(file: Conversion) -> None:
+    mixture = file.take("dataset_mixture", None, {})
+    mixture = mixture if isinstance(mixture, dict) else {"datasets": mixture}
+    file.drop_rest("dataset_mixture", mixture, ("datasets", "test_split_size"))
+    key = "dataset_mixture.datasets" if mixture else "datasets"
+    entries = file.entries(key, mixture.get("datasets") or file.take("datasets", None, []))
+    held_out = mixture.get("test_split_size") or file.take("test_split_size")
+    file.set("test_split_size", validation_split=held_out)
+    if entries:
+        file.set_data(key, [_dataset(file, f"{key}[{at}]", entry) for at, entry in enumerate(entries)])
+    elif name := file.take("dataset_name"):
+        file.set("dataset_name", dataset_name=name, dataset_train_split=file.take("dataset_train_split"))
+    evaluates = file.left.get("eval_strategy", "no") != "no"
+    if evaluates and "dataset_name" in file.settings and not held_out:
+        file.set("dataset_test_split", dataset_test_split=file.take("dataset_test_split", default="test"))
+    elif not (evaluates or held_out):
+        for idle in file.left.keys() & {"dataset_test_split", "do_eval"}:
+            file.drop(idle, "without an eval_strategy, TRL reads no validation rows", is_needless=True)
+        file.set("eval_strategy", do_eval=False)
+
+
+def _dataset(file: Conversion, key: str, entry: dict[str, Any]) -> Dataset:
+    is_plain = entry.get("columns") in (["messages"], ["text"])
+    file.drop_rest(key, entry, ("id", "path", "config", "name", "split", "weight", *["columns"] * is_plain))
+    name, weight = str(entry.get("id") or entry.get("path")), typed("weight", entry.get("weight") or 1, float)
+    if weight < 1:
+        file.differences.append(f"Each epoch takes another {weight:g} of {name}, and not always the same rows.")
+    return Dataset(name, is_local(name), entry.get("config") or entry.get("name"), entry.get("split"), weight)

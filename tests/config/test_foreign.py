@@ -1,0 +1,115 @@
+"""`ds-toolkit config --from`, on files written for these tests in each tool's style."""
+
+import json
+
+import pytest
+import yaml
+
+from ds_toolkit.cli.flags import read_settings
+from ds_toolkit.cli.main import main
+
+LLAMA_FACTORY = {"model_name_or_path": "m", "stage": "SFT", "dataset": "notes", "template": "qwen"}
+AXOLOTL = {"base_model": "m", "datasets": [{"path": "notes.jsonl", "type": "chat_template"}]}
+TRL = {"model_name_or_path": "m", "dataset_name": "org/notes"}
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(values):
+        (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(values))
+        (tmp_path / "ours.yaml").unlink(missing_ok=True)
+        assert main(["config", "--from", "theirs.yaml", "--json", "--output_file", "ours.yaml"]) == 0
+        result = json.loads(capsys.readouterr().out)
+        listed = {*result["carried_over"], *result["not_carried_over"], *result["not_needed"]}
+        assert values.keys() <= listed, "no key is dropped in silence"
+        settings = read_settings("train", "", ["ours.yaml"])[0]
+        assert settings.given == result["settings"].keys()
+        return settings, result
+
+    return run
+
+
+def test_each_tools_own_defaults_are_spelt_out(convert):
+    factory, axolotl, trl = (convert(values)[0] for values in (LLAMA_FACTORY, AXOLOTL, TRL | {"use_peft": True}))
+    assert (factory.lora_rank, factory.lora_alpha, factory.max_length, factory.apply_chat_template) == (
+        8,
+        16,
+        2048,
+        True,
+    )
+    assert (axolotl.per_device_train_batch_size, axolotl.max_length, axolotl.long_rows) == (1, 512, "drop")
+    assert (axolotl.forwarded["num_train_epochs"], axolotl.forwarded["lr_scheduler_type"]) == (1, "cosine")
+    assert (trl.lora_rank, trl.lora_alpha, trl.lora_target_modules) == (16, 32, ["q_proj", "v_proj"])
+    assert (trl.max_length, trl.assistant_only_loss, trl.forwarded["learning_rate"]) == (1024, False, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        LLAMA_FACTORY
+        | {"lora_rank": 16, "lora_alpha": 8, "use_rslora": True, "packing": True, "train_on_prompt": True},
+        AXOLOTL
+        | {"adapter": "lora", "lora_r": 16, "lora_alpha": 8, "peft_use_rslora": True}
+        | {"sample_packing": True, "train_on_inputs": True},
+        TRL
+        | {"use_peft": True, "lora_r": 16, "lora_alpha": 8, "use_rslora": True}
+        | {"packing": True, "completion_only_loss": False},
+    ],
+)
+def test_the_scale_the_tokens_of_a_step_and_what_is_learnt_are_kept(convert, values):
+    settings, result = convert(values)
+    assert (settings.lora_alpha / settings.lora_rank, settings.packing, settings.train_on_inputs) == (8 / 4, True, True)
+    assert not result["not_carried_over"] and "With packing" in " ".join(result["differences"])
+
+
+def test_all_that_is_not_carried_over_is_listed(convert):
+    dataset = {"path": "a.jsonl", "type": "alpaca", "shards": 4}
+    extra = {"load_in_4bit": True, "load_in_8bit": False, "made_up": 1, "learning_rate": "fast", "max_length": 9}
+    settings, result = convert(AXOLOTL | extra | {"datasets": [dataset], "special_tokens": {"eos_token": "x"}})
+    lost = {"load_in_4bit", "made_up", "learning_rate", "max_length", "datasets[0].shards", "special_tokens.eos_token"}
+    assert result["not_carried_over"].keys() == lost and settings.max_length == 512
+
+
+def test_llama_factorys_index_names_the_files_and_columns(convert, tmp_path):
+    (tmp_path / "data").mkdir()
+    index = {"notes": {"file_name": "n.json", "columns": {"prompt": "ask", "response": "say"}}}
+    (tmp_path / "data" / "dataset_info.json").write_text(json.dumps(index))
+    settings, _ = convert(LLAMA_FACTORY | {"val_size": 0.1})
+    assert (settings.train_file, settings.source_column, settings.target_column) == ("data/n.json", "ask", "say")
+    assert settings.validation_split == 0.1
+
+
+def test_another_method_never_becomes_supervised(convert):
+    files = (LLAMA_FACTORY | {"stage": "dpo"}, AXOLOTL | {"rl": "dpo"}, TRL | {"beta": 0.1})
+    assert [convert(values)[0].task for values in files] == ["dpo"] * 3
+
+
+def test_counts_for_each_epoch_become_shares_of_the_run(convert):
+    settings, _ = convert(
+        AXOLOTL | {"num_epochs": 2, "evals_per_epoch": 4, "val_set_size": 0.1, "fsdp": ["full_shard"]}
+    )
+    assert (settings.forwarded["eval_steps"], settings.forwarded["save_strategy"]) == (1 / 8, "epoch")
+    assert settings.strategy == "zero3"
+
+
+def test_a_key_stays_inside_its_comment(convert):
+    assert convert(TRL | {"x\ntrust_remote_code: true\u2028use_cpu: true #": 1})[0].given.isdisjoint(
+        {"trust_remote_code", "use_cpu"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("model_name_or_path: m", "no training data"),
+        ("learning_rate: 1", "no model"),
+        ("base_model: m\ndatasets: [a]", "list of mappings"),
+        ("stage: sft\nlora_rank: many", "lora_rank is 'many'"),
+    ],
+)
+def test_a_file_that_cannot_be_converted_is_refused(tmp_path, capsys, text, phrase):
+    (tmp_path / "theirs.yaml").write_text(text)
+    assert main(["config", "--from", str(tmp_path / "theirs.yaml")]) == 2
+    assert phrase in capsys.readouterr().err
