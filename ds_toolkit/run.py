@@ -38,7 +38,7 @@ def run(context: RunContext) -> dict[str, Any]:
         if checkpoint and "global_batch_size" not in settings.given:
             # It counts rows, whatever --packing made of the batch then.
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
-        job = build_job(settings, context.strategy, world)
+        job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
         if job.train is not None:
             job = resumed_job(job, checkpoint, context.ds_template)
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None

@@ -56,6 +56,22 @@ def test_a_released_lora_checkpoint_resumes_and_the_outputs_keep_their_keys(work
 
 
 @pytest.mark.slow
+def test_a_released_run_on_chats_goes_on_with_the_encoding_that_it_began_with(workspace):
+    """That release learnt earlier answers without their reasoning, and knew no `loss_weight`."""
+    chats = shutil.copytree(RELEASE / "chats", workspace.with_name("chats"))
+    values = reference.RECIPE | {"model_name_or_path": "model", "output_dir": "out", "lora_rank": 2}
+    values |= {"tokenizer_name": "chats/checkpoint-2", "train_file": "chats/train.jsonl", "strategy": "single"}
+    values |= {"save_strategy": "steps", "save_steps": 4}
+    toolkit("train", resume_from_checkpoint="chats/checkpoint-2", **values).succeeded()
+    again = toolkit("train", resume_from_checkpoint="out/checkpoint-4", **values | {"output_dir": "again"}).succeeded()
+    assert "as the earlier release" in again.out
+    released = [
+        {key: line[key] for key in ("loss", "grad_norm", "tokens")} for line in read_lines(chats / "metrics.jsonl")
+    ]
+    reference.assert_same_log(workspace.with_name("again"), released)
+
+
+@pytest.mark.slow
 def test_a_released_run_is_known_as_finished(workspace):
     values = {"model_name_or_path": "model", "train_file": "train.jsonl", "resume_from_checkpoint": "latest"}
     shutil.rmtree(workspace / "checkpoint-4")

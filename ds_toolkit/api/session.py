@@ -86,7 +86,7 @@ class Session:
             "do_eval": "validation" in data or bool(settings.do_train and settings.validation_split),
             "do_predict": "test" in data,
         }
-        job = build_job(settings.updated(flags), strategy, self.world, data, source, bundle.metrics)
+        job = build_job(settings.updated(flags), strategy, self.world, data, source, bundle.metrics, self.checkpoint)
         if job.source.replaces_head:
             count = job.source.config.num_labels
             raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")

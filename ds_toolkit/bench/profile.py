@@ -110,12 +110,14 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
     exchanges = [[each for step in steps for each in step.exchanges] for steps in dissections]
     utilisations = [record.utilisation for record in records if record.utilisation is not None]
     history, steps = training_entries(trainer.state.log_history), profiler.steps
+    tokens, shared = sum(step["tokens"] for step in steps), sum(step["shared_tokens"] for step in steps)
     return {
         "step_seconds": seconds,
         "tokens_per_step": fmean(step["tokens"] for step in steps),
         "rows_per_step": fmean(step["rows"] for step in steps),
         "micro_batches_per_step": fmean(len(step["micro_batches"]) for step in steps),
-        "padding_share": 1 - sum(step["tokens"] for step in steps) / sum(step["computed_tokens"] for step in steps),
+        "padding_share": 1 - (tokens - shared) / sum(step["computed_tokens"] for step in steps),
+        "shared_token_share": shared / tokens,
         "sent_bytes_per_step": sum(each.sent_bytes for own in exchanges for each in own) / _DISSECTED_STEPS,
         "collectives_per_step": max(map(len, exchanges)) / _DISSECTED_STEPS,
         "gpu_utilisation": fmean(utilisations) if utilisations else None,

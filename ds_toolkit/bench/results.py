@@ -82,7 +82,7 @@ def _speed(runs: list[Figures], devices: int, seconds_alone: float | None, ideal
         "step_seconds": seconds,
         "speedup": seconds_alone and seconds_alone / seconds,
         "scaling_efficiency": seconds_alone and seconds_alone / seconds / devices,
-        "mfu": ideal_seconds / seconds / devices,
+        "mfu": ideal_seconds * (1 - runs[0].get("shared_token_share", 0)) / seconds / devices,
         "gpu_utilisation": median(utilisations) if utilisations else None,
         "time_shares": {part: fmean(split[part] for split in splits) for part in PARTS},
         "eval_seconds": {

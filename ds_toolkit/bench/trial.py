@@ -119,7 +119,9 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
     """Each cell's predicted peak, and what --strategy auto would take on the most devices."""
-    job = replace(job, settings=replace(job.settings, strategy="auto"))
+    # A cell has no plan that could turn coalescing on.
+    coalesces = bool(job.settings.coalesce_grad_reduction)
+    job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces))
     predictor = Predictor(job, this_machine(1, not suite.on_gpus))
     # A device has the same cores in every cell.
     threads = len(os.sched_getaffinity(0))

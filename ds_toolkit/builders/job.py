@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ds_toolkit.builders.rows import Sources, find_sources, load_splits
+from ds_toolkit.builders.rows import Sources, find_sources, load_splits, splits_as_first_released
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.deepspeed.generate import Config
@@ -38,10 +38,12 @@ def build_job(
     sources: Sources | None = None,
     source: ModelSource | None = None,
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Job:
     """Open the model, choose the task and tokenise the rows.
 
-    `sources` and `source` replace those that the settings name. `metrics` are a caller's own scores.
+    `sources` and `source` replace those that the settings name. `metrics` are a caller's own scores. Chats are encoded
+    as they were for the `checkpoint` that the job will resume.
     """
     require_trackers(settings)
     settings = with_precision(settings, world)
@@ -74,7 +76,8 @@ def build_job(
     if settings.fp16 and "t5" in task.source.config.model_type:
         logger.info("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
 
-    rows = load_splits({split: sources[split] for split in wanted if wanted[split] and split in sources}, task)
+    chosen = {split: sources[split] for split in wanted if wanted[split] and split in sources}
+    rows = (checkpoint and splits_as_first_released(chosen, task, checkpoint.state)) or load_splits(chosen, task)
     if settings.packing and "train" in rows:
         task.settings = _with_rows_for_packing(task.settings, rows["train"], task.max_length)
     settings = task.settings

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +25,7 @@ from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tasks.text_metrics import require_metrics
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, notices
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,22 @@ def load_splits(sources: Sources, task: TextTask) -> dict[str, Rows]:
     for split, each in rows.items():
         task.review(each, split)
     return {split: _usable(each, split, task) for split, each in rows.items()}
+
+
+def splits_as_first_released(sources: Sources, task: TextTask, state: Mapping[str, Any]) -> dict[str, Rows] | None:
+    """The splits in the first release's encoding of chats, if a checkpoint with this state was trained on those."""
+    if state.get("chat_encoding", 1) > 1 or "train" not in sources:
+        return None
+    current, task.chat_encoding, found = task.chat_encoding, 1, None
+    # Where these are not the checkpoint's rows, today's encoding gives its own notices and refusals.
+    with notices.held() as said, suppress(UserError):
+        rows = load_splits(sources, task)
+        if rows["train"].shape.is_chat and rows["train"].digest() == state["run"]["rows"]:
+            found = rows
+    task.chat_encoding = 1 if found else current
+    for notice in (*said, "Chats are encoded as the earlier release that began this run did.") if found else ():
+        logger.info(notice)
+    return found
 
 
 def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:

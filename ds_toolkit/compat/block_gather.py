@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 _GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 
@@ -71,6 +72,8 @@ def _read_from_nvme(parameters: set[Any]) -> None:
         shard = parameter.ds_tensor
         if shard.status.name != "AVAILABLE":
             swapper.swap_in([parameter], async_op=False)
-        copy, available = shard.data.clone(), shard.status
+        # This is the host's memory, which a CPU rank's count of its device's tensors must not see.
+        with _disable_current_modes():
+            copy, available = shard.data.clone(), shard.status
         swapper.remove_partition_and_release_buffers([parameter])
         shard.data, shard.status = copy, available

@@ -50,6 +50,13 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
     engine._train_schedule = lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
 
 
+def drop_spent_losses(engine: Any) -> None:
+    """Let the last stage's earlier losses go. Their graphs keep what they received alive, and its gradient."""
+    if engine.is_last_stage():
+        engine.loss = None
+        engine.pipe_buffers["outputs"] = [None for _ in engine.pipe_buffers["outputs"]]
+
+
 @cache
 def mark_transfers_as_waiting() -> None:
     """Tell the watchdog of a stage's sends and receives, which the backends do not count as collectives."""

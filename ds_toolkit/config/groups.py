@@ -128,7 +128,11 @@ class DeviceSettings:
     use_cpu: bool = flag(False, "use CPU ranks even where there are GPUs", GENERATE | MACHINE)
     bf16: bool | None = flag(None, "default: on where the GPU has it natively", GENERATE | MACHINE | TRACE)
     fp16: bool | None = flag(None, "half precision with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
-    torch_compile: bool = flag(False, "train with each block compiled, once for all lengths")
+    torch_compile: bool = flag(False, "train with each block compiled, once for all lengths", TRACE)
+    share_prefixes: bool | None = flag(None, "compute rows' common beginnings once (default: where that is exact)")
+    coalesce_grad_reduction: bool | None = flag(
+        None, "ZeRO-2, ZeRO-3: exchange gradients once a step (default: where the plan has room)"
+    )
     use_liger_kernel: bool = flag(False, "GPUs: train with Liger's norm, rotary and MLP kernels")
     ddp_backend: Literal["nccl", "gloo"] | None = flag(
         None, "gloo lets ranks share a GPU, for tests", GENERATE | MACHINE

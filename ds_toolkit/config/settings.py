@@ -100,8 +100,14 @@ class Settings(AllGroups):
 
         It regroups them after a step unless it looks for unused parameters, which reentrant passes forbid.
         """
-        is_reentrant = self._recomputing_options.get("use_reentrant")
-        return bool(self.forwarded.get("ddp_find_unused_parameters", not is_reentrant))
+        return bool(self.forwarded.get("ddp_find_unused_parameters", not self.is_reentrant))
+
+    @property
+    def is_reentrant(self) -> bool:
+        """Whether activation checkpointing runs a backward pass of its own for each block."""
+        # transformers turns that off only where it is given no options for torch.
+        for_torch = self._recomputing_options.keys() - {"every_n_layers", "offload"}
+        return bool(self._recomputing_options.get("use_reentrant", for_torch))
 
     @property
     def memory_limit_bytes(self) -> int | None:

@@ -140,8 +140,8 @@ class Strategy:
         return 1 if self.is_in_process else self.group_size
 
     @property
-    def wants_fewest_micro_batches(self) -> bool:
-        """Whether every micro-batch exchanges the whole gradient, as it does from ZeRO stage 2 on."""
+    def shards_gradients(self) -> bool:
+        """Whether a rank keeps only its share, so that every micro-batch exchanges them unless that is put off."""
         return self.zero_stage >= 2
 
     @property

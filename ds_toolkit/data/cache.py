@@ -31,7 +31,7 @@ Encode = Callable[[Fields], Sequence[Any]]
 Chunk = list[tuple[int, Record]]
 _TOKENS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema(
-    dict.fromkeys(("input_ids", "labels", "segments"), _TOKENS)
+    dict.fromkeys(("input_ids", "labels", "segments", "branches"), _TOKENS)
     | dict.fromkeys(("source_size", "target_size", "items", "prompt_size", "tokens_cut"), pyarrow.int32())
     | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
     # Where the row came from: in words, and among the source's records.
@@ -96,7 +96,9 @@ def _write(path: Path, source: Source, encode: Encode, limit: int | None, worker
                 if record.problem:
                     raise BadRowError(record.problem)
                 origin = {"place": record.place, "number": number}
-                rows += [{"segments": [], "tokens_cut": 0, **row, **origin} for row in encode(record.fields)]
+                rows += [
+                    {"segments": [], "branches": [], "tokens_cut": 0, **row, **origin} for row in encode(record.fields)
+                ]
             except BadRowError as problem:
                 bad.append(Record(record.place, {}, str(problem)))
         return pyarrow.RecordBatch.from_pylist(rows, _SCHEMA), bad

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate, chain, compress, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -17,6 +18,7 @@ from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
 from ds_toolkit.data.records import Record, Source
+from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import package_checksum
 
@@ -32,6 +34,8 @@ class Row(TypedDict):
     score: NotRequired[float | None]
     # For a classifier each token's type, and for embeddings each text's length.
     segments: NotRequired[list[int]]
+    # Of a chat that is learnt as several sequences, their lengths. They lie end to end, the whole conversation first.
+    branches: NotRequired[list[int]]
     # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
     source_size: int
     target_size: int
@@ -44,6 +48,8 @@ class Row(TypedDict):
     tokens_cut: NotRequired[int]
     # A notice about such rows, in which {rows} stands for their count and places.
     remark: NotRequired[str | None]
+    # Set by the scheduler: the first tokens, which are computed with the row before it in the micro-batch.
+    shared: NotRequired[int]
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,15 @@ class Rows:
 
     def sizes(self) -> NDArray[np.int64]:
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return Sequences(self.table, self.sizes())
+
+    def longest(self) -> tuple[int, int]:
+        """The most tokens that a sequence has in the model's first stack, and in its second."""
+        source, target = self.sequences.sizes.max(axis=0).tolist()
+        return source, target
 
     def digest(self) -> str:
         """A checksum of the tokens alone. Unlike `fingerprint`, it outlasts a moved file or an upgrade."""

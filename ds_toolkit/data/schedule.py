@@ -1,9 +1,13 @@
 """Spreading one step's rows over ranks and micro-batches. The choice changes the step's cost, never its result."""
 
 import heapq
-from bisect import bisect_left
-from dataclasses import dataclass
-from itertools import count
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, replace
+from itertools import accumulate, count, pairwise
+
+import numpy as np
+
+from ds_toolkit.data.prefixes import LEAST_SHARED, Links, links_within
 
 # Tokens of one row in a model's first stack and in its second, which a decoder lacks.
 Size = tuple[int, int]
@@ -25,18 +29,26 @@ class Layout:
     micro_batch_cost: int | None = None
     # Micro-batches that each rank should have at least, as far as the rows go.
     least_micro_batches: int = 1
+    # Of a pipeline, which fills and drains in each step.
+    stages: int = 1
+    # Whether packed rows compute their common prefixes once.
+    shares: bool = False
+    # A row with more tokens than this in a stack gets a micro-batch to itself.
+    alone_above: int | None = None
 
 
-def schedule(sizes: list[Size], layout: Layout) -> list[list[Group]]:
+def schedule(sizes: list[Size], layout: Layout, links: Links | None = None) -> list[list[Group]]:
     """For each rank, the row indices of each of its micro-batches.
 
-    Every rank gets the same number, because they meet in collectives; some may be empty.
+    Every rank gets the same number, because they meet in collectives; some may be empty. With `links`, the rows are in
+    tree order, and so is each micro-batch.
     """
     if max(map(sum, sizes)) > layout.token_budget:
         raise ValueError("The token budget does not hold the largest row.")
-    groups = _pack(sizes, layout) if layout.packed else _sort_and_cut(sizes, layout)
+    groups = [group if links is None else sorted(group) for group in _grouped(sizes, layout, links) if group]
+    groups += [[] for _ in range(-len(groups) % layout.ranks)]
     # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing to and fro evens the totals.
-    groups.sort(key=lambda group: -computed_tokens(group, sizes, layout.packed))
+    groups.sort(key=lambda group: -computed_tokens(group, sizes, layout.packed, links))
     rounds = [groups[start : start + layout.ranks] for start in range(0, len(groups), layout.ranks)]
     return [
         [dealt[-1 - rank if number % 2 else rank] for number, dealt in enumerate(rounds)]
@@ -44,21 +56,77 @@ def schedule(sizes: list[Size], layout: Layout) -> list[list[Group]]:
     ]
 
 
-def computed_tokens(group: Group, sizes: list[Size], packed: bool) -> int:
+def computed_tokens(group: Group, sizes: list[Size], packed: bool, links: Links | None = None) -> int:
     if packed or not group:
-        return sum(sum(sizes[row]) for row in group)
+        return sum(sum(sizes[row]) for row in group) - sum(links_within(group, links))
     return len(group) * (max(sizes[row][0] for row in group) + max(sizes[row][1] for row in group))
 
 
-def _least_rounds(sizes: list[Size], layout: Layout) -> int:
-    return min(layout.least_micro_batches, -(-len(sizes) // layout.ranks))
-
-
-def _pack(sizes: list[Size], layout: Layout) -> list[Group]:
+def _grouped(sizes: list[Size], layout: Layout, links: Links | None) -> list[Group]:
+    if layout.alone_above is not None:
+        rest = [row for row, size in enumerate(sizes) if max(size) <= layout.alone_above]
+        left = None if links is None else np.array(links_within(rest, links))
+        groups = _grouped([sizes[row] for row in rest], replace(layout, alone_above=None), left) if rest else []
+        alone = [[row] for row, size in enumerate(sizes) if max(size) > layout.alone_above]
+        return alone + [[rest[row] for row in group] for group in groups]
+    if not layout.packed:
+        return _sort_and_cut(sizes, layout)
     lengths = [sum(size) for size in sizes]
-    longest_first = sorted(range(len(sizes)), key=lambda row: -lengths[row])
+    if links is None or not links.any():
+        return _pack(lengths, layout)
+    candidates = _cuts_of_tree(lengths, links, layout) + _packs_of_subtrees(lengths, links, layout)
+    return min(candidates, key=lambda groups: _duration(groups, sizes, layout, links))
+
+
+def _duration(groups: list[Group], sizes: list[Size], layout: Layout, links: Links | None = None) -> int:
+    """A step's time, in tokens: each round takes as long as its largest micro-batch."""
+    costs = sorted((computed_tokens(group, sizes, layout.packed, links) for group in groups if group), reverse=True)
+    rounds = costs[:: layout.ranks]
+    return sum(rounds) + len(rounds) * (layout.micro_batch_cost or 0) + (layout.stages - 1) * rounds[0]
+
+
+def _least_rounds(rows: int, layout: Layout) -> int:
+    return min(layout.least_micro_batches, -(-rows // layout.ranks))
+
+
+def _cuts_of_tree(lengths: list[int], links: Links, layout: Layout) -> list[list[Group]]:
+    """Even cuts of the tree order, which repeat the least. A pipeline has a choice, since each cut repeats a path."""
+    computed = list(accumulate((np.array(lengths) - links).tolist()))
+
+    def cut(limit: int) -> list[int]:
+        ends = [0]
+        while (start := ends[-1]) < len(lengths):
+            ends.append(bisect_right(computed, computed[start] + limit - lengths[start]))
+        return ends
+
+    def cut_evenly(rounds: int) -> list[Group]:
+        limits = range(max(lengths), layout.token_budget + 1)
+        least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= rounds * layout.ranks)
+        return [list(range(*ends)) for ends in pairwise(cut(limits[least]))]
+
+    fewest = -(-(len(cut(layout.token_budget)) - 1) // layout.ranks)
+    wanted = {max(fewest, layout.least_micro_batches >> halved) for halved in range(layout.least_micro_batches)}
+    return [cut_evenly(rounds) for rounds in sorted(wanted)]
+
+
+def _packs_of_subtrees(lengths: list[int], links: Links, layout: Layout) -> list[list[Group]]:
+    """Whole subtrees below the prefix that all rows have, if they fit. Free of the order, they balance better."""
+    root = int(links[1:].min())
+    starts = np.flatnonzero(links < root + LEAST_SHARED)
+    weights = np.add.reduceat(np.array(lengths) - links, starts) + links[starts] - root
+    room = layout.token_budget - root
+    if not 0 < weights.max() <= room:
+        return []
+    subtrees = [range(*ends) for ends in pairwise([*starts.tolist(), len(lengths)])]
+    packs = _pack(weights.tolist(), replace(layout, token_budget=room))
+    return [[[row for subtree in sorted(pack) for row in subtrees[subtree]] for pack in packs]]
+
+
+def _pack(lengths: list[int], layout: Layout) -> list[Group]:
+    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
     # This ends, at the latest when every row has a group to itself.
-    for rounds in count(max(_least_rounds(sizes, layout), -(-sum(lengths) // (layout.token_budget * layout.ranks)))):
+    for rounds in count(max(_least_rounds(len(lengths), layout), fewest)):
         groups: list[Group] = [[] for _ in range(rounds * layout.ranks)]
         lightest = [(0, index) for index in range(len(groups))]
         for row in longest_first:
@@ -114,17 +182,16 @@ def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
             groups.append([longest.pop() for _ in range(len(longest) // 2)])
         return groups + [[] for _ in range(-len(groups) % layout.ranks)]
 
-    def duration(groups: list[Group], micro_batch_cost: int) -> int:
-        costs = sorted((computed_tokens(group, sizes, packed=False) for group in groups), reverse=True)
-        return sum(slowest + micro_batch_cost for slowest in costs[:: layout.ranks])
+    def duration(groups: list[Group]) -> int:
+        return _duration(groups, sizes, replace(layout, stages=1))
 
-    fewest = max(_least_rounds(sizes, layout), -(-len(cut(layout.token_budget)) // layout.ranks))
+    fewest = max(_least_rounds(len(sizes), layout), -(-len(cut(layout.token_budget)) // layout.ranks))
     best = cut_evenly(fewest)
     if layout.micro_batch_cost is not None:
         # One more round may save nothing where two save much.
         for rounds in count(fewest + 1):
             finer = cut_evenly(rounds)
-            if duration(finer, layout.micro_batch_cost) < duration(best, layout.micro_batch_cost):
+            if duration(finer) < duration(best):
                 best = finer
             elif rounds >= len(best) // layout.ranks + _ROUNDS_AHEAD:
                 break

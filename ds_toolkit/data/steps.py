@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from ds_toolkit.data.prefixes import links_within
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
+from ds_toolkit.data.sequences import branches_of
 
 Batch = dict[str, Any]
 
@@ -23,7 +25,9 @@ class Step(TypedDict):
     rows: int
     items: int
     tokens: int
+    # The tokens less those that were shared, and with any padding.
     computed_tokens: int
+    shared_tokens: int
 
 
 class Position(NamedTuple):
@@ -98,26 +102,54 @@ class StepOrder:
             yield order[first + step * self.global_batch_size :][: self.global_batch_size]
 
 
+class MicroBatch(NamedTuple):
+    """A micro-batch as planned: its sequences, and the tokens that each shares with the one before it."""
+
+    sequences: NDArray[np.int64]
+    shared: list[int]
+    computed_tokens: int
+
+
+def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches for the step that these rows make."""
+    numbers, links = rows.sequences.of_step(indices, layout.shares)
+    sizes = [(source, target) for source, target in rows.sequences.sizes[numbers].tolist()]
+    return [
+        [
+            MicroBatch(numbers[group], links_within(group, links), computed_tokens(group, sizes, layout.packed, links))
+            for group in share
+        ]
+        for share in schedule(sizes, layout, links)
+    ]
+
+
 class StepBuilder(Dataset[Step]):
     """Maps a step's row indices to this rank's micro-batches. Every rank derives the same schedule by itself."""
 
     def __init__(self, rows: Rows, collate: Callable[[list[Row]], Batch], layout: Callable[[], Layout], rank: int):
         self.rows, self.collate, self.layout, self.rank = rows, collate, layout, rank
-        self.sizes, self.items = rows.sizes(), rows.column("items")
+        self.items = rows.column("items")
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
-        sizes = [(source, target) for source, target in self.sizes[indices].tolist()]
-        layout = self.layout()
-        plan = schedule(sizes, layout)
-        computed = [sum(computed_tokens(group, sizes, layout.packed) for group in share) for share in plan]
+        plan = plan_step(self.rows, indices, self.layout())
+        computed = [sum(each.computed_tokens for each in share) for share in plan]
+        shared = sum(sum(each.shared) for share in plan for each in share)
         return Step(
-            micro_batches=[self.collate(self.rows.take(indices[group].tolist())) for group in plan[self.rank]],
+            micro_batches=[self.collate(self._taken(each)) for each in plan[self.rank]],
             own_computed_tokens=computed[self.rank],
-            rows=len(sizes),
+            rows=len(indices),
             items=int(self.items[indices].sum()),
-            tokens=sum(map(sum, sizes)),
+            tokens=sum(int(self.rows.sequences.sizes[each.sequences].sum()) for share in plan for each in share),
             computed_tokens=sum(computed),
+            shared_tokens=shared,
         )
+
+    def _taken(self, planned: MicroBatch) -> list[Row]:
+        index, numbers = self.rows.sequences, planned.sequences
+        rows = zip(self.rows.take(index.rows[numbers].tolist()), index.branches[numbers], planned.shared, strict=True)
+        return [
+            branches_of(row)[at] | {"shared": shared} if shared else branches_of(row)[at] for row, at, shared in rows
+        ]

@@ -69,10 +69,10 @@ def _traffic(profile: dict[str, Any], strategy: Strategy, enough: int) -> str:
     if strategy.has_stages:
         return f"passing activations and summing shared gradients: raise the global batch to {enough}"
     what = "parameter and gradient exchange" if strategy.shards_parameters else "gradient exchange"
-    if not strategy.wants_fewest_micro_batches:
+    if not strategy.shards_gradients:
         return f"{what}: raise the global batch to {enough} or use the pipeline"
     if (count := profile["micro_batches_per_step"]) > 1:
-        fix = "raise --per_device_train_batch_size, or use zero1 or the pipeline, which exchange once a step"
+        fix = "raise --per_device_train_batch_size, or exchange once a step with --coalesce_grad_reduction or zero1"
         return f"{what}, repeated for each of {count:.0f} micro-batches: {fix}"
     return f"{what}: raise the global batch to {enough} and the per-device batch with it, or use zero1 or the pipeline"
 

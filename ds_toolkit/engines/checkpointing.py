@@ -79,6 +79,7 @@ class Checkpointer:
             },
             "total_steps": trainer.state.max_steps,
             "began": job.began,
+            "chat_encoding": job.task.chat_encoding,
             "position": trainer.position._asdict(),
             "schedule": trainer.schedule.record(),
             "loss_scale": loss_scale_of(self._loss_scaler()),

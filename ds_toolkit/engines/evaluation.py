@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ds_toolkit.engines.metric_sums import MetricSums
 
 # Shows how far a named loop has come.
 Tracker = Callable[[range, str], Iterable[int]]
+_BATCHES_SHARING = 8
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Evaluator:
     def loss(self, model: nn.Module, rows: Rows) -> dict[str, float]:
         """The loss and its metrics, as means over all items of all rows."""
         job, batch_size = self.job, self.job.settings.per_device_eval_batch_size
-        layout = replace(job.layout(job.token_budget(rows, batch_size)), least_micro_batches=1)
+        layout = job.layout(job.evaluation_budget(rows), training=False)
         builder = StepBuilder(rows, job.task.collate, lambda: layout, job.dims.replica)
-        order = np.argsort(-builder.sizes.sum(axis=1), kind="stable")
-        stride = batch_size * job.dims.data
+        order, stride = np.argsort(-rows.sizes().sum(axis=1), kind="stable"), batch_size * job.dims.data
+        if layout.shares:
+            # Rows with a common prefix tend to be neighbours in the file.
+            order, stride = np.arange(len(rows)), _BATCHES_SHARING * stride
         sums = MetricSums(int(builder.items.sum()))
         for start in self.track(range(0, len(rows), stride), "evaluating"):
             for batch in builder[order[start : start + stride]]["micro_batches"]:
@@ -47,10 +50,14 @@ class Evaluator:
         """One prediction per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
-        stride = job.settings.per_device_eval_batch_size * job.dims.data
+        is_alone = rows.sizes().max(axis=1) > (job.task.alone_above or np.inf)
+        rounds = _batched([row for row in order if is_alone[row]], job.dims.data)
+        rounds += _batched(
+            [row for row in order if not is_alone[row]], job.settings.per_device_eval_batch_size * job.dims.data
+        )
         mine: dict[int, Any] = {}
-        for start in self.track(range(0, len(rows), stride), "generating" if job.task.generates else "predicting"):
-            indices = order[start : start + stride][job.dims.replica :: job.dims.data]
+        for number in self.track(range(len(rounds)), "generating" if job.task.generates else "predicting"):
+            indices = rounds[number][job.dims.replica :: job.dims.data]
             if indices or self.synced_gpus:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
                 found = job.task.predict(rows.take(indices or order[-1:]), synced_gpus=self.synced_gpus, beams=beams)
@@ -88,3 +95,7 @@ class Evaluator:
         if self.job.settings.prediction_loss_only and not generate:
             scores = {name: value for name, value in scores.items() if name == "loss"}
         return scores | {"rows": len(rows)}
+
+
+def _batched(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

@@ -1,6 +1,7 @@
 """Everything that an engine is given, besides the model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import Position, StepOrder
+from ds_toolkit.data.steps import Position, StepOrder, plan_step
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.meta_model import traceable_meta_model
@@ -21,6 +22,7 @@ from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
+_SAMPLED_STEPS = 16
 
 
 class Beginning(NamedTuple):
@@ -85,6 +87,11 @@ class Job:
             return [self.world.device]
         return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
 
+    @property
+    def coalesces(self) -> bool:
+        """Whether ZeRO keeps whole gradients through a step, to exchange them once."""
+        return bool(self.settings.coalesce_grad_reduction) and self.strategy.shards_gradients
+
     def capacity(self, device: torch.device) -> int:
         """The bytes of one of this rank's devices that the job may take."""
         whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
@@ -112,9 +119,32 @@ class Job:
 
         A length that the user did not set is the longest that the rows have.
         """
-        source, target = rows.sizes().max(axis=0).tolist()
+        source, target = rows.longest()
         return batch_size * int((self.settings.max_length or source) + (self.settings.max_target_length or target))
 
-    def layout(self, token_budget: int) -> Layout:
-        cost = None if self.strategy.wants_fewest_micro_batches else _MICRO_BATCH_COST[self.world.device.type]
-        return Layout(self.dims.data, token_budget, self.task.packs, cost, self.strategy.least_micro_batches)
+    def evaluation_budget(self, rows: Rows) -> int:
+        return self.settings.per_device_eval_batch_size * sum(rows.longest())
+
+    def layout(self, token_budget: int, training: bool = True) -> Layout:
+        strategy, task = self.strategy, self.task
+        return Layout(
+            self.dims.data,
+            token_budget,
+            task.packs,
+            None
+            if strategy.shards_gradients and not (self.coalesces and training)
+            else _MICRO_BATCH_COST[self.world.device.type],
+            least_micro_batches=strategy.least_micro_batches if training else 1,
+            stages=strategy.group_size if strategy.is_pipelined and training else 1,
+            shares=task.shares(training),
+            alone_above=task.alone_above,
+        )
+
+    def share_of_prefixes(self) -> float:
+        """The share of the first steps' tokens that would be saved if rows computed their common prefixes once."""
+        assert self.train is not None
+        budget = self.token_budget(self.train, self.settings.per_device_train_batch_size)
+        layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
+        steps = list(islice(self.step_order().endless(), _SAMPLED_STEPS))
+        planned = [each for step in steps for share in plan_step(self.train, step, layout) for each in share]
+        return sum(sum(each.shared) for each in planned) / sum(int(sizes[step].sum()) for step in steps)

@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.engines.job import Job
@@ -72,21 +71,11 @@ class Kernels:
             return NO_BLOCKS
         if obstacle := liger_obstacle(base_model(model)):
             return obstacle
-        kernels, expected = LigerKernels(base_model(model)), _last_states(task)
+        kernels, expected = LigerKernels(base_model(model)), task.probe_states([_PROBED_TOKENS]).float()
         with kernels.applied():
-            found = _last_states(task)
-        is_close = (found - expected).norm() <= (5e-2 if task.is_rounded_coarsely else 1e-4) * expected.norm()
+            found = task.probe_states([_PROBED_TOKENS]).float()
+        is_close = (found - expected).norm() <= task.tolerance(5e-2) * expected.norm()
         if not all(job.world.gather(bool(is_close))):
             return "with them the model computes something else"
         self._chosen = kernels
         return None
-
-
-def _last_states(task: TextTask) -> Tensor:
-    """What the model's body makes of a made-up row. An untrained head's loss would hide a difference in it."""
-    outputs: list[Any] = []
-    base = base_model(task.model)
-    with base.base_model.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        task.compute_loss(task.model, task.probe_batch(1, _PROBED_TOKENS, 0), training=False)
-    states: Tensor = tree_leaves(outputs)[0].float()
-    return states

@@ -29,6 +29,7 @@ class Tally:
     tokens: int = 0
     computed_tokens: int = 0
     seconds: float = 0.0
+    shared_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -112,6 +113,7 @@ class Meter(TrainerCallback):
             tally.micro_batches += len(self.step["micro_batches"])
             tally.tokens += self.step["tokens"]
             tally.computed_tokens += self.step["computed_tokens"]
+            tally.shared_tokens += self.step["shared_tokens"]
             tally.seconds += seconds
         if new_graphs := graphs_compiled() - self._graphs_before:
             self.graphs_compiled[state.global_step] = new_graphs

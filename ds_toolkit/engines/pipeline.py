@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
-from ds_toolkit.compat.pipeline import mark_transfers_as_waiting, run_one_micro_batch_at_a_time
+from ds_toolkit.compat.pipeline import drop_spent_losses, mark_transfers_as_waiting, run_one_micro_batch_at_a_time
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError, first_line
@@ -120,9 +120,12 @@ class PipelineTrainer(StepTrainer):
 
         Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
         """
-        self.model.stage.pending = (
-            partial(self.weighted_loss, self.network, each, weight, training) for each in batches
-        )
+
+        def run(batch: Batch) -> Tensor:
+            drop_spent_losses(self.model_wrapped)
+            return self.weighted_loss(self.network, batch, weight, training)
+
+        self.model.stage.pending = (partial(run, each) for each in batches)
         return repeat((torch.zeros(1), torch.zeros(1)))
 
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:

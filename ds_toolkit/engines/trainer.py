@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
 
 from ds_toolkit.compat.block_gather import gathering_by_block
+from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import gathering_once, outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines import verification
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.early_stopping import EarlyStopping
@@ -31,7 +33,7 @@ from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
-from ds_toolkit.errors import StoppedError, ToolkitError, UserError
+from ds_toolkit.errors import StoppedError, ToolkitError
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.utils.waiting import waiting
@@ -122,19 +124,24 @@ class StepTrainer(OpenTrainer):
         This needs the engine, since sharded weights cannot run without it.
         """
         with self.inferring():
-            self.job.task.verify(self.network, self.job.world.device)
-        verdicts = self.job.world.gather(self.job.task.obstacles)
-        if any(verdict != verdicts[0] for verdict in verdicts):
-            raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
-        if self.job.train is not None:
-            with self.inferring():
+            verification.verify_task(self.job, self.network)
+            if self.job.train is not None:
                 self.kernels.choose(self.job, self.network)
+
+    def verify_lengths(self, *splits: Rows | None) -> None:
+        """Check the model at the sizes of these rows. Sizes that have passed are not tried again."""
+        with self.inferring():
+            verification.verify_lengths(self.job, [rows for rows in splits if rows is not None])
 
     def fast_paths(self) -> Obstacles:
         gathering = None if blocks_of(self.network) else NO_BLOCKS
         if not self.job.strategy.shards_parameters:
             gathering = "only ZeRO-3 gathers parameters"
-        return self.job.task.fast_paths() | self.kernels.obstacles | {"block_gather": gathering}
+        coalescing = None if self.job.coalesces else "it was not asked for, and no plan shows both room and a gain"
+        if not self.job.strategy.shards_gradients:
+            coalescing = "only ZeRO-2 and ZeRO-3 would exchange gradients for each micro-batch"
+        engine = {"block_gather": gathering, "coalesced_reduction": coalescing}
+        return self.job.task.fast_paths() | self.kernels.obstacles | engine
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
@@ -209,13 +216,20 @@ class StepTrainer(OpenTrainer):
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
         total = torch.zeros((), device=self.job.world.device)
         before_last = gathering_once if self.is_deepspeed_enabled else self.accelerator.no_sync
-        for number, batch in enumerate(batches, 1):
-            is_last = number == len(batches)
-            mark_last_micro_batch(self, is_last)
-            with nullcontext() if is_last else before_last(model):
-                loss = self.weighted_loss(model, batch, weight, training=True)
-                self.accelerator.backward(loss)
-            total += loss.detach()
+        coalesces = self.job.coalesces and len(batches) > 1
+        with model.coalesce_grad_reduction() if coalesces else nullcontext():
+            for number, batch in enumerate(batches, 1):
+                is_last = number == len(batches)
+                mark_last_micro_batch(self, is_last and not coalesces)
+                with nullcontext() if is_last else before_last(model):
+                    loss = self.weighted_loss(model, batch, weight, training=True)
+                    self.accelerator.backward(loss)
+                total += loss.detach()
+        if coalesces:
+            # The gradients were exchanged on leaving that block, within which the engine takes no step.
+            mark_last_micro_batch(self, True)
+            model.set_gradient_accumulation_boundary(True)
+            model.step()
         return total
 
     def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float, training: bool) -> Tensor:
@@ -234,6 +248,7 @@ class StepTrainer(OpenTrainer):
             self.require_finite()
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
+            logs["computed_tokens"] = tally.computed_tokens
             logs |= self.metric_sums.means(self.job)
             self.metric_sums = MetricSums()
         # The Trainer cannot count operations in a step of micro-batches.
@@ -264,6 +279,7 @@ class StepTrainer(OpenTrainer):
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         with self.inferring():
+            verification.verify_lengths(self.job, [rows])
             return self.evaluator.assess(self.network, rows, generate)
 
     def note_grad_norm(self, norm: Any) -> None:
@@ -312,8 +328,12 @@ class _Supervisor(TrainerHook):
         trainer.schedule = Schedule(trainer.lr_scheduler)
         if trainer.job.resumed:
             trainer.checkpointer.restore(trainer.job.resumed)
+        if trainer.job.settings.recomputes and not trainer.job.settings.is_reentrant:
+            stop_backward_at_frozen_layers(trainer.network)
         if not trainer.engine_initialized:
             trainer.verify_task()
+        # Of the validation rows too: a later verdict would come after the next step's batches are built.
+        trainer.verify_lengths(trainer.job.train, trainer.job.validation)
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         job = self.trainer.job

@@ -1,12 +1,14 @@
-"""Causal attention over packed rows, as one operator that takes the rows' bounds as a tensor.
+"""Causal attention over packed rows, as one operator that takes the rows' bounds as tensors.
 
-To `torch.compile` the operator is opaque, so one graph serves any number of rows. Inside, a GPU runs flash attention's
-variable-length kernel once, and a CPU its fused kernel on each row.
+A row's queries are its own tokens in the pack. Its keys are its path: any prefix that it shares, and then those tokens.
+To `torch.compile` the operator is opaque, so one graph serves any tree. Inside, a GPU runs flash attention's
+variable-length kernel, and a CPU its fused kernel on each row.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
 # Cards with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these widths.
 _LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
+# The keys that a GPU gathers at a time, as a multiple of the pack's, and the queries that a CPU masks at a time.
+_GATHERED_PACKS, _MASKED_QUERIES = 4, 256
 
 
 def capability_of(device: torch.device) -> Capability:
@@ -41,16 +45,23 @@ def kernel_obstacle(capability: Capability, dtype: torch.dtype, width: int, valu
 
 @torch.library.custom_op("ds_toolkit::packed_attention", mutates_args=())
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, device_bounds: Tensor, window: int, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    device_bounds: Tensor,
+    paths: Tensor,
+    window: int,
+    scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and the softmax's log-sums as (head, token).
 
-    The states are (token, head, width), perhaps with fewer heads for keys and values. `bounds` holds, in int32 on the
-    host, where each row starts and where the last one ends; `device_bounds` is its copy beside the states. A token sees
-    the last `window` tokens of its row, itself included, or all of them if that is 0.
+    The states are (token, head, width), perhaps with fewer heads for keys and values. `paths` has the indices of every
+    row's keys, end to end. `bounds` says, in int32 on the host, where rows start and where the last one ends: first
+    among the queries, then in `paths`. `device_bounds` is its copy beside the states. A token sees the last `window`
+    tokens of its path, itself included, or all of them if that is 0.
     """
-    forward = _forward_by_row if query.is_cpu else flash_forward
-    return forward(query, key, value, bounds, device_bounds, window, scale)
+    return attend(query, key, value, Tree(bounds, device_bounds, paths, window, scale))
 
 
 @torch.library.custom_op("ds_toolkit::packed_attention_backward", mutates_args=())
@@ -63,90 +74,147 @@ def packed_attention_backward(
     log_sums: Tensor,
     bounds: Tensor,
     device_bounds: Tensor,
+    paths: Tensor,
     window: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backward = _backward_by_row if query.is_cpu else flash_backward
-    return backward((gradient, query, key, value, output), log_sums, bounds, device_bounds, window, scale)
+    tree = Tree(bounds, device_bounds, paths, window, scale)
+    return attend_backward(gradient, query, key, value, output, log_sums, tree)
 
 
-def _flash_rows(bounds: Tensor, device_bounds: Tensor, device: torch.device) -> tuple[Any, ...]:
-    """The arguments that describe the rows: bounds and longest row, for queries and keys; no dropout; causal."""
-    # Under a device map, later blocks lie on other devices than the first.
-    starts, longest = device_bounds.to(device), int(bounds.diff().max())
-    return starts, starts, longest, longest, 0.0, True
+class Tree(NamedTuple):
+    """The operator's arguments that say which keys a query sees."""
+
+    bounds: Tensor
+    device_bounds: Tensor
+    paths: Tensor
+    window: int
+    scale: float | None
 
 
-def _flash_options(window: int, scale: float | None) -> dict[str, Any]:
-    # The kernel counts the tokens before the query, and takes -1 for all.
-    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
+class _FlashCall(NamedTuple):
+    """A call of flash attention on some rows. Where a path is longer than its queries, they are its last tokens.
 
-
-def flash_forward(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, device_bounds: Tensor, window: int, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """Call the kernel behind torch's `varlen_attn`, whose own arguments differ between 2.11 and 2.13."""
-    rows = _flash_rows(bounds, device_bounds, query.device)
-    states = (each.contiguous() for each in (query, key, value))
-    output, log_sums, *_ = aten._flash_attention_forward(*states, *rows, False, **_flash_options(window, scale))
-    return output, log_sums
-
-
-def flash_backward(
-    states: tuple[Tensor, ...],
-    log_sums: Tensor,
-    bounds: Tensor,
-    device_bounds: Tensor,
-    window: int,
-    scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Call flash attention's backward kernel.
-
-    `states` are the output's gradient, the queries, keys and values, and the output.
+    It is the kernel behind torch's `varlen_attn`, whose own arguments differ between 2.11 and 2.13.
     """
-    rows = _flash_rows(bounds, device_bounds, log_sums.device)
-    # Only dropout would read these.
-    random_state, unused = log_sums.new_empty(2, dtype=torch.uint64), log_sums.new_empty(0)
-    gradients: tuple[Tensor, Tensor, Tensor] = aten._flash_attention_backward(
-        *(each.contiguous() for each in states), log_sums, *rows, random_state, unused, **_flash_options(window, scale)
-    )
-    return gradients
+
+    queries: slice
+    keys: Tensor | slice
+    # Bounds and longest row, for queries and keys; no dropout; causal.
+    rows: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
+        output, log_sums, *_ = aten._flash_attention_forward(
+            *(each.contiguous() for each in states), *self.rows, False, **self.options
+        )
+        return output, log_sums
+
+    def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
+        # Only dropout would read these.
+        random_state, unused = states[-1].new_empty(2, dtype=torch.uint64), states[-1].new_empty(0)
+        gradients: tuple[Tensor, ...] = aten._flash_attention_backward(
+            *(each.contiguous() for each in states), *self.rows, random_state, unused, **self.options
+        )
+        return gradients
 
 
-def _rows(bounds: Tensor, window: int, scale: float | None, like: Tensor) -> Iterator[tuple[slice, dict[str, Any]]]:
-    """Each row's tokens, and the options of the CPU's kernel for it."""
-    for start, stop in pairwise(bounds.tolist()):
-        length = stop - start
-        too_far = like.new_full((length, length), -torch.inf).tril_(-window) if 0 < window < length else None
-        yield slice(start, stop), {"dropout_p": 0.0, "is_causal": True, "attn_mask": too_far, "scale": scale}
+class _CpuCall(NamedTuple):
+    """A call of the CPU's fused kernel on queries of one row."""
+
+    queries: slice
+    keys: Tensor | slice
+    options: dict[str, Any]
+
+    def forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
+        output, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(*map(_by_head, states), **self.options)
+        return output[0].transpose(0, 1), log_sums[0]
+
+    def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *map(_by_head, states[:-1]), states[-1][None], **self.options
+        )
+        return tuple(each[0].transpose(0, 1) for each in gradients)
 
 
 def _by_head(states: Tensor) -> Tensor:
     return states.transpose(0, 1)[None]
 
 
-def _forward_by_row(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, _copy: Tensor, window: int, scale: float | None
-) -> tuple[Tensor, Tensor]:
+def _flash_calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall]:
+    queries, keys = tree.bounds.tolist()
+    # Under a device map, later blocks lie on other devices than the first.
+    starts, paths = tree.device_bounds.to(like.device), tree.paths.to(like.device)
+    # The kernel counts the tokens before the query, and takes -1 for all.
+    options = {"scale": tree.scale, "window_size_left": tree.window - 1, "window_size_right": 0}
+    first = 0
+    while first < len(keys) - 1:
+        last = bisect_right(keys, keys[first] + _GATHERED_PACKS * queries[-1]) - 1
+        own = starts[:, first : last + 1] - starts[:, first, None] if first else starts[:, : last + 1]
+        longest = tree.bounds[:, first : last + 1].diff().amax(dim=1).tolist()
+        gathered = slice(None) if keys == queries else paths[keys[first] : keys[last]]
+        yield _FlashCall(slice(queries[first], queries[last]), gathered, (*own, *longest, 0.0, True), options)
+        first = last
+
+
+def _cpu_calls(tree: Tree, like: Tensor) -> Iterator[_CpuCall]:
+    options, window = {"dropout_p": 0.0, "scale": tree.scale}, tree.window or len(like)
+    for (start, stop), (path, end) in zip(*map(pairwise, tree.bounds.tolist()), strict=True):
+        shared = (end - path) - (stop - start)
+        if not shared and stop - start <= window:
+            yield _CpuCall(slice(start, stop), slice(start, stop), options | {"is_causal": True})
+            continue
+        # This kernel's causal diagonal starts at the first key, so a mask takes its place.
+        for at in range(start, stop, _MASKED_QUERIES):
+            count, position = min(_MASKED_QUERIES, stop - at), shared + at - start
+            before = min(position, window - 1)
+            blocked = like.new_full((count, before + count), -torch.inf)
+            mask = blocked.triu(before + 1) + blocked.tril(before - window)
+            keys = tree.paths[path + position - before : path + position + count]
+            yield _CpuCall(slice(at, at + count), keys, options | {"is_causal": False, "attn_mask": mask})
+
+
+def _calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall | _CpuCall]:
+    return _cpu_calls(tree, like) if like.is_cpu else _flash_calls(tree, like)
+
+
+def _is_whole(call: _FlashCall | _CpuCall) -> bool:
+    """Whether one call of flash attention does it all, as where nothing is shared, so that nothing need be copied."""
+    return isinstance(call, _FlashCall) and isinstance(call.keys, slice)
+
+
+def _gather(states: Tensor, keys: Tensor | slice) -> Tensor:
+    return states[keys] if isinstance(keys, slice) else states.index_select(0, keys)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> tuple[Tensor, Tensor]:
     output, log_sums = _empty_outputs(query)
-    for row, options in _rows(bounds, window, scale, query):
-        states = (_by_head(each[row]) for each in (query, key, value))
-        attended, sums = aten._scaled_dot_product_flash_attention_for_cpu(*states, **options)
-        output[row], log_sums[:, row] = attended[0].transpose(0, 1), sums[0]
+    for call in _calls(tree, query):
+        found = call.forward(query[call.queries], _gather(key, call.keys), _gather(value, call.keys))
+        if _is_whole(call):
+            return found
+        output[call.queries], log_sums[:, call.queries] = found
     return output, log_sums
 
 
-def _backward_by_row(
-    states: tuple[Tensor, ...], log_sums: Tensor, bounds: Tensor, _copy: Tensor, window: int, scale: float | None
+def attend_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor, tree: Tree
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = _empty_gradients(*states)
-    for row, options in _rows(bounds, window, scale, states[0]):
-        parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(_by_head(each[row]) for each in states), log_sums[None, :, row], **options
-        )
-        for whole, part in zip(gradients, parts, strict=True):
-            whole[row] = part[0].transpose(0, 1)
-    return gradients
+    sums: list[Tensor] = []
+    for call in _calls(tree, query):
+        own, states = call.queries, (_gather(key, call.keys), _gather(value, call.keys))
+        of_query, of_key, of_value = call.backward(gradient[own], query[own], *states, output[own], log_sums[:, own])
+        if _is_whole(call):
+            return of_query, of_key, of_value
+        # A shared key's gradient is a sum over many rows, which half precision would round away.
+        sums = sums or [query.new_empty(query.shape), *(key.new_zeros(key.shape, dtype=torch.float32) for _ in "kv")]
+        sums[0][own] = of_query
+        for whole, part in zip(sums[1:], (of_key, of_value), strict=True):
+            if isinstance(call.keys, slice):
+                whole[call.keys] += part
+            else:
+                whole.index_add_(0, call.keys, part.float())
+    return sums[0], sums[1].to(key.dtype), sums[2].to(value.dtype)
 
 
 def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -160,14 +228,14 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, bounds, device_bounds, *ctx.options = inputs
-    ctx.save_for_backward(query, key, value, *output, bounds, device_bounds)
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
+    ctx.options = inputs[6:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, gradient: Tensor, _of_log_sums: None) -> tuple[Tensor | None, ...]:
-    return *packed_attention_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, None
+    return *packed_attention_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 packed_attention.register_fake(_empty_outputs)
@@ -178,10 +246,10 @@ packed_attention.register_autograd(_backward, setup_context=_save)
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention)
 def _forward_flops(query: torch.Size, _key: Any, _value: Any, bounds: torch.Size, *_: Any, **__: Any) -> int:
     """Count two products over half of each row's square, for rows of one length: a formula sees shapes only."""
-    return 2 * query.numel() * query[0] // (bounds[0] - 1)
+    return 2 * query.numel() * query[0] // (bounds[1] - 1)
 
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention_backward)
 def _backward_flops(_gradient: Any, query: torch.Size, *shapes: Any, **_: Any) -> int:
     """Count five products where the forward pass has two."""
-    return 5 * query.numel() * query[0] // int(shapes[4][0] - 1)
+    return 5 * query.numel() * query[0] // int(shapes[4][1] - 1)

@@ -28,21 +28,28 @@ class Supervision:
     positions: Tensor
     targets: Tensor
     smoothing: float = 0.0
+    # Where rows share a learnt token: for how many rows each position and target count.
+    counts: Tensor | None = None
     # For each chunk whose loss was computed, how many of its targets were the likeliest token.
     hits: list[Tensor] = field(default_factory=list)
 
     def pick(self, states: Tensor) -> Tensor:
         return states.flatten(0, -2).index_select(0, self.positions.to(states.device))
 
+    def _weighted(self, values: Tensor, part: slice) -> Tensor:
+        """Multiply a chunk's values, one for each position, by their counts."""
+        return values if self.counts is None else values * self.counts[part].to(values.device)
+
     def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
         """A chunk's targets. Its hits are counted here, since its logits are soon gone."""
         targets = self.targets[part].to(logits.device)
-        self.hits.append((logits.argmax(dim=1) == targets).sum())
+        self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
         return targets
 
     def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
         targets = self._scored_targets(logits, part)
-        return cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
+        losses = cross_entropy(logits.float(), targets, reduction="none", label_smoothing=self.smoothing)
+        return self._weighted(losses, part).sum()
 
     def loss_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         """Compute a chunk's loss and the gradient at its logits.
@@ -51,13 +58,15 @@ class Supervision:
         """
         targets = self._scored_targets(logits, part)[:, None]
         logs = logits.log_softmax(dim=1, dtype=torch.float32)
-        loss = (self.smoothing - 1) * logs.gather(1, targets).sum()
+        losses = (self.smoothing - 1) * logs.gather(1, targets)[:, 0]
         if self.smoothing:
-            loss -= self.smoothing * logs.mean(dim=1).sum()
+            losses -= self.smoothing * logs.mean(dim=1)
         gradient = logs.exp_().scatter_add_(1, targets, logs.new_full(targets.shape, self.smoothing - 1))
         if self.smoothing:
             gradient -= self.smoothing / logits.shape[1]
-        return loss, gradient.to(logits.dtype)
+        if self.counts is not None:
+            gradient *= self.counts[part, None].to(gradient.device)
+        return self._weighted(losses, part).sum(), gradient.to(logits.dtype)
 
 
 def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:

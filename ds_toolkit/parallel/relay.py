@@ -32,6 +32,8 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
         is_mine = owner == stage.index
         outline = [tree_map(lambda v: v.to("meta") if isinstance(v, Tensor) else None, output) if is_mine else None]
         dist.broadcast_object_list(outline, ranks[owner], group)
+        if isinstance(outline[0], Exception):
+            raise outline[0]
         if not is_mine:
             output = tree_map_only(Tensor, lambda v: torch.empty(v.shape, dtype=v.dtype, device=device), outline[0])
         for value in tree_leaves(output):
@@ -42,7 +44,12 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
     def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         outline, slots = anatomy.blocks[index], by_slot(arguments, options)
         if owners[index] == stage.index:
-            output = block(*arguments, **options)
+            try:
+                output = block(*arguments, **options)
+            except Exception as error:
+                # The others wait for this stage's result. A check may catch the error, and all must then go on alike.
+                dist.broadcast_object_list([error], ranks[stage.index], group)
+                raise
         else:
             output = skipped(outline, slots)
             _lengthen_cache(slots, outline.index)

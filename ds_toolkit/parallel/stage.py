@@ -133,7 +133,7 @@ class _StageEnd(Exception):  # noqa: N818 (control flow, not an error)
 
 
 class _StandIn(nn.Module):
-    """Takes a block's place, and passes on its attributes.
+    """Takes a block's place, and passes on its attributes and its modules.
 
     Models read attributes of their blocks, such as the kind of attention.
     """
@@ -144,6 +144,9 @@ class _StandIn(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_block"], name)
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        return vars(self)["_block"].named_modules(*arguments, **options)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         return vars(self)["_call"](arguments, options)

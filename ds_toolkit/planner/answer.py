@@ -21,7 +21,7 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned
+from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned, with_coalescing
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
@@ -56,9 +56,9 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     if given is None:
         candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
     else:
-        candidates = [predictor.predict(job.strategy, settings, given)]
+        candidates = [with_coalescing(predictor, predictor.predict(job.strategy, settings, given), given)]
     records = [_record(each, predictor, given) for each in candidates]
-    best, (source, target) = candidates[0], job.rows.sizes().max(axis=0).tolist()
+    best, (source, target) = candidates[0], job.rows.longest()
     config = None
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
@@ -89,16 +89,20 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 
 def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
     strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
+    # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
+    asked = predictor.job.settings.coalesce_grad_reduction
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     return {
         "strategy": strategy.name,
         "fits": candidate.fits,
         **{name: getattr(candidate, name) for name in (*sizes, "sent_bytes_per_step", "tokens_per_second", "devices")},
+        "shared_token_share": candidate.shared_token_share,
         "title": title(candidate),
         "devices_per_replica": strategy.group_size,
         "per_device_train_batch_size": settings.per_device_train_batch_size,
         "activation_checkpointing": settings.recomputes,
-        "largest_batch": predictor.largest_batch(strategy, settings, template),
+        "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
+        "largest_batch": predictor.largest_batch(strategy, replace(settings, coalesce_grad_reduction=asked), template),
         "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
         "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
         "command": _command(candidate, predictor.job.settings, predictor.cluster),

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ds_toolkit.compat import native_ops
+from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy, check_optimizer
@@ -17,6 +18,8 @@ TUNED = {"per_device_train_batch_size", "activation_checkpointing"}
 _MOST_STAGES, _LAYOUTS = 16, 3
 # Estimates this close are a tie, which the plainer strategy wins.
 _TIE = 0.05
+# The share of a device that a run may fill with what it could do without.
+_ROOMY = 0.8
 
 
 def layouts(predictor: Predictor) -> Iterator[Strategy]:
@@ -56,7 +59,19 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
             if "per_device_train_batch_size" not in settings.given:
                 batch = min(batch, max(1, predictor.largest_batch(strategy, option)))
             tried.append(predictor.predict(strategy, option.updated({"per_device_train_batch_size": batch})))
-    return ranked(tried)[0]
+    return with_coalescing(predictor, ranked(tried)[0], None)
+
+
+def with_coalescing(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
+    """The candidate with one gradient exchange a step, if the user left that open and it has room and saves time."""
+    strategy, settings = candidate.strategy, candidate.settings
+    if settings.coalesce_grad_reduction is not None or not strategy.shards_gradients or strategy.offloads:
+        return candidate
+    if candidate.fill > _ROOMY:
+        return candidate
+    other = predictor.predict(strategy, settings.updated({"coalesce_grad_reduction": True}), template)
+    is_faster = other.tokens_per_second > (1 + _TIE) * candidate.tokens_per_second
+    return other if is_faster and other.fill <= _ROOMY else candidate
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:

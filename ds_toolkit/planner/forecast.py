@@ -10,7 +10,7 @@ from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.planner.choose import automatic
+from ds_toolkit.planner.choose import automatic, with_coalescing
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
@@ -64,7 +64,8 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
                 predictor = Predictor(replace(job, resumed=None), cluster)
                 return Forecast(*automatic(predictor), predictor.assumptions())
             predictor = Predictor(job, cluster)
-            return Forecast(predictor.predict(job.strategy, job.settings, template), None, predictor.assumptions())
+            given = predictor.predict(job.strategy, job.settings, template)
+            return Forecast(with_coalescing(predictor, given, template), None, predictor.assumptions())
         except Exception as error:
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
@@ -77,9 +78,10 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     if forecast is None:
         return job, template, None
     chosen = forecast.candidate
+    job = replace(job, settings=chosen.settings)
     if forecast.reason:
         logger.info(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
-        job = placed(replace(job, strategy=chosen.strategy, settings=chosen.settings))
+        job = placed(replace(job, strategy=chosen.strategy))
         template = generate(chosen.strategy)
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_toolkit.models import packing
+from ds_toolkit.models import packing, paired_packing
 
 
 @contextmanager
@@ -23,6 +23,7 @@ def gpu_kernels(generation: int) -> Iterator[None]:
     with (
         patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
         patch.object(packing, "capability_of", lambda _device: (generation, 0)),
+        patch.dict(paired_packing.BAND_FILL, cpu=paired_packing.BAND_FILL["cuda"]),
     ):
         yield
 

@@ -15,6 +15,7 @@ def play_step(
     """Simulate one device's step. `in_flight` micro-batches run forward before the first runs backward."""
     memory = memory_model_class(setup.strategy)(setup, share, replica, has_stepped)
     tally, gathers = memory.tally, setup.strategy.shards_parameters
+    memory.defers = setup.coalesces and len(shapes) > 1
     tally.add("buffers", timeline.trace.buffer_bytes)
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
@@ -23,8 +24,8 @@ def play_step(
     shapes = shapes[: in_flight + 1] + list(dict.fromkeys(notable))
     is_piped = setup.strategy.has_stages and not setup.strategy.is_in_process
     if is_piped:
-        # The pipeline engine receives into buffers of its own, and keeps its copy for the last micro-batch.
-        ends = (block for block in (share.entry, share.entry, share.exit) if block is not None)
+        # The pipeline engine receives into buffers of its own.
+        ends = (block for block in (share.entry, share.exit) if block is not None)
         tally.add("buffers", sum(max(timeline.crossing_bytes(shape, block) for shape in shapes) for block in ends))
     held = [[0.0, 0.0, 0.0] for _ in shapes]
 
@@ -68,6 +69,9 @@ def play_step(
         for part, size in zip(_PASS_PARTS, held[number], strict=True):
             tally.add(part, -size)
         memory.end_backward()
+    if is_piped and share.exit is None:
+        # The last stage still has what it last received, and that tensor's gradient.
+        cross(share.entry, -1, 2)
     memory.step()
     return memory
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import stacks_of
 from ds_toolkit.models.build import base_model, is_adapter
@@ -114,6 +115,7 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
         base.get_submodule(path)._parameters[slot] = made.setdefault(name if variant.unties else weight.names[0], fresh)
     if variant.recomputed_every:
         small.activation_checkpointing_enable()
+        stop_backward_at_frozen_layers(small)
         for path, module in base.named_modules():
             if path in spared.values():
                 module.gradient_checkpointing = False

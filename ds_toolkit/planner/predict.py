@@ -1,15 +1,19 @@
 """The prediction for one strategy with its options."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
+from ds_toolkit.data.prefixes import links_within
 from ds_toolkit.data.schedule import Layout, schedule
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
@@ -60,6 +64,8 @@ class Candidate:
     nvme_bytes: int
     sent_bytes_per_step: int
     tokens_per_second: float
+    # The share of the tokens that common prefixes save.
+    shared_token_share: float
 
     @property
     def fits(self) -> bool:
@@ -101,11 +107,15 @@ class Predictor:
     def __init__(self, job: Job, cluster: Cluster) -> None:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
-        self._sizes, self._items = job.train.sizes(), job.train.column("items")
+        self._sizes, self._sequences = job.train.sizes(), job.train.sequences
+        # A branch is taken to have its share of its row's learnt tokens.
+        shares = self._sequences.sizes.sum(axis=1) / self._sizes.sum(axis=1)[self._sequences.rows]
+        self._items = (job.train.column("items")[self._sequences.rows] * shares).round().astype(int)
         steps = max(0, job.settings.forwarded.get("max_steps", 0)) or _SAMPLED_STEPS
         self._steps = list(islice(job.step_order().endless(), min(_SAMPLED_STEPS, steps)))
         self._cases: dict[str, _Case] = {}
         self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
+        self._contents = cache(self._step_contents)
 
     def on(self, cluster: Cluster) -> "Predictor":
         other = Predictor(self.job, cluster)
@@ -168,12 +178,14 @@ class Predictor:
             nvme_bytes=round(disk),
             sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
             tokens_per_second=tokens / fmean(cost.seconds for cost in costs),
+            shared_token_share=sum(shape.shared for step in steps for shapes in step for shape in shapes)
+            / sum(int(self._sizes[step].sum()) for step in self._steps),
         )
 
     def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
         """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
         case = self._case(strategy, settings, template)
-        source, target = self._sizes.max(axis=0).tolist()
+        source, target = self.job.rows.longest()
         row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
@@ -224,11 +236,13 @@ class Predictor:
                 unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
                 tensor_shards=strategy.tensor_size,
                 generation=min(device.generation for device in cluster.devices),
-                masks_windows=bool(window and self._sizes[:, 0].max() >= window),
+                masks_windows=bool(window and job.rows.longest()[0] >= window),
             )
         )
         zero = (config or {}).get("zero_optimization", {})
-        setup = Setup(strategy, zero, settings.optim, job.dims.data, cluster.on_gpus, settings.ddp_keeps_buckets)
+        setup = Setup(
+            strategy, zero, settings.optim, job.dims.data, cluster.on_gpus, settings.ddp_keeps_buckets, job.coalesces
+        )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
     def _make_timeline(self, variant: Variant) -> Timeline:
@@ -267,30 +281,43 @@ class Predictor:
 
     def _layout(self, case: _Case, batch: int) -> Layout:
         job = case.job
-        return replace(job.layout(job.token_budget(job.rows, batch)), packed=case.timeline.trace.packs)
+        trace, asked = case.timeline.trace, job.settings.share_prefixes
+        is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
+        shares = trace.can_share and (not is_noisy if asked is None else asked)
+        return replace(job.layout(job.token_budget(job.rows, batch)), packed=trace.packs, shares=shares)
 
-    def _shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool) -> Shape:
-        shape = shape_of(sizes, items, is_packed)
+    def _shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
+        shape = shape_of(sizes, items, is_packed, shared)
         if self.job.source.head is not Head.SEQ2SEQ_LM:
             # A row's other texts pass through the one stack that was traced.
-            return shape._replace(source=shape.source + shape.target, target=0, square=shape.square + shape.target**2)
+            source, square = shape.source + shape.target, shape.square + shape.target_square
+            return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
+
+    def _step_contents(self, shares: bool) -> list[tuple[tuple[int, ...], ...]]:
+        """For each sequence of each step: its two sizes, its learnt tokens and its link."""
+        contents = []
+        for step in self._steps:
+            numbers, links = self._sequences.of_step(step, shares)
+            columns = (self._sequences.sizes[numbers], self._items[numbers], 0 * numbers if links is None else links)
+            contents.append(tuple(map(tuple, np.column_stack(columns).tolist())))
+        return contents
 
     def _schedule(self, layout: Layout) -> list[list[list[Shape]]]:
         """By step and replica, the micro-batches."""
 
         @cache
-        def shapes(rows: tuple[tuple[int, int, int], ...]) -> list[list[Shape]]:
-            return [
-                [
-                    self._shape([rows[i][:2] for i in group], sum(rows[i][2] for i in group), layout.packed)
-                    for group in share
-                ]
-                for share in schedule([row[:2] for row in rows], layout)
-            ]
+        def shapes(rows: tuple[tuple[int, ...], ...]) -> list[list[Shape]]:
+            sizes = [(row[0], row[1]) for row in rows]
+            links = np.array([row[3] for row in rows]) if any(row[3] for row in rows) else None
 
-        pairs = (zip(self._sizes[step].tolist(), self._items[step].tolist(), strict=True) for step in self._steps)
-        return [shapes(tuple((source, target, items) for (source, target), items in step)) for step in pairs]
+            def shape(group: list[int]) -> Shape:
+                items = sum(rows[at][2] for at in group)
+                return self._shape([sizes[at] for at in group], items, layout.packed, links_within(group, links))
+
+            return [[*map(shape, share)] for share in schedule(sizes, layout, links)]
+
+        return [shapes(rows) for rows in self._contents(layout.shares)]
 
 
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:

@@ -1,9 +1,13 @@
 """A micro-batch's sizes, and the products of them that every tensor's size is a multiple of."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Among a shape's terms: those that add up a product of lengths over packed rows, each with that of the largest row.
+LARGEST_OF = {3: 15, 4: 16, 5: 17}
 
 
 class Shape(NamedTuple):
@@ -16,6 +20,13 @@ class Shape(NamedTuple):
     square: int
     # Positions that reach the loss.
     items: int
+    # As `square`: of the target's length, and the product of the two.
+    target_square: int = 0
+    product: int = 0
+    # Tokens that common prefixes save.
+    shared: int = 0
+    # Of packed rows, the largest single `square`, `target_square` and `product`.
+    largest: tuple[int, int, int] = (0, 0, 0)
 
     @property
     def tokens(self) -> int:
@@ -26,15 +37,25 @@ class Shape(NamedTuple):
 
         The loss takes `chunk` positions at a time, and the first two chunks show all that it holds.
         """
-        of_lengths = (1, self.source, self.target, self.square, self.target**2, self.source * self.target)
+        of_lengths = (1, self.source, self.target, self.square, self.target_square, self.product)
         first = min(self.items, chunk)
         chunks = (self.items, first, min(self.items - first, chunk))
-        return np.array([*of_lengths, *(self.rows * term for term in of_lengths), *chunks], dtype=np.float64)
+        return np.array(
+            [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest], dtype=np.float64
+        )
 
 
-def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool) -> Shape:
+def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
     """A micro-batch's shape. No rows make the stand-in batch of an idle rank."""
     sources, targets = zip(*sizes or [(2, 0)], strict=True)
     if is_packed:
-        return Shape(1, sum(sources), 0, sum(length**2 for length in sources), items)
-    return Shape(len(sources), max(sources), max(targets), max(sources) ** 2, items)
+        tokens, square = sum(sources) - sum(shared), sum(n**2 for n in sources) - sum(n**2 for n in shared)
+        # A learnt token that is shared reaches the loss once.
+        items = min(items, sum(targets) or tokens)
+        products = [source * target for source, target in zip(sources, targets, strict=True)]
+        largest = max(sources) ** 2, max(targets) ** 2, max(products)
+        return Shape(
+            1, tokens, sum(targets), square, items, sum(n**2 for n in targets), sum(products), sum(shared), largest
+        )
+    source, target = max(sources), max(targets)
+    return Shape(len(sources), source, target, source**2, items, target**2, source * target)

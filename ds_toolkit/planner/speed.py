@@ -55,7 +55,9 @@ def step_cost(
         exchange *= 1.5
     if cluster.on_gpus and not strategy.has_stages:
         # It runs beside the backward pass, about half of the time, of the micro-batches that exchange.
-        hidden = compute / 2 / (1 if strategy.wants_fewest_micro_batches else len(shapes))
+        hidden = compute / 2 / (1 if setup.exchanges_each_micro_batch else len(shapes))
+        # A coalesced exchange starts once the last has ended.
+        hidden *= not (setup.coalesces and len(shapes) > 1)
         exchange = max(exchange - hidden, exchange / 4)
     span = strategy.group_size if strategy.shards_tensors else len(cluster.devices)
     inner = within / strategy.group_size / cluster.bandwidth(span)
@@ -99,7 +101,7 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
-    gradients = trained * (micro_batches if setup.strategy.wants_fewest_micro_batches else 1)
+    gradients = trained * (micro_batches if setup.exchanges_each_micro_batch else 1)
     if setup.strategy.shards_parameters:
         messages = in_buckets = _gathers(share, setup, micro_batches) + gradients
     else:

@@ -9,6 +9,7 @@ import json
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -27,11 +28,12 @@ from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.meta_model import has_second_stack
-from ds_toolkit.models.packing import enable_packing
+from ds_toolkit.models.noise import NoiseWatch
+from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
-from ds_toolkit.planner.shapes import Shape, shape_of
+from ds_toolkit.planner.shapes import LARGEST_OF, Shape, shape_of
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, write_whole
 
@@ -69,6 +71,9 @@ class Trace:
     blocks: dict[str, str]
     spans: list[Span]
     packs: bool
+    # Whether the check at start-up is expected to allow shared prefixes, and whether the pass draws random numbers.
+    can_share: bool
+    is_noisy: bool
     vocabulary: int
     buffer_bytes: int
     modules: int
@@ -118,19 +123,46 @@ class Tracer:
         base = base_model(model)
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
-        task.packs = task.can_pack and enable_packing(base) is None
+        is_compiled_pair = self.job.settings.torch_compile and not task.can_share
+        task.packs = task.can_pack and not is_compiled_pair and enable_packing(base) is None
+        watch = NoiseWatch()
+
+        def passes() -> list[Span]:
+            return _spans(*(_record(task, sizes, variant, fakes, watch) for sizes in _PASSES))
+
         with warnings.catch_warnings(action="ignore"):
             try:
-                spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
+                spans = passes()
             except _UnlikePassesError:
                 # Autograd copies a gradient that something else holds, as a thread that looks at this stack may.
-                spans = _spans(*(_record(task, sizes, variant, fakes) for sizes in _PASSES))
+                spans = passes()
+            except Exception as error:
+                if not known_lack(error):
+                    raise
+                task.packs = False
+                disable_packing(base)
+                spans = passes()
         self._has_plain_head = task.tail == []
         buffers = sum(buffer.nbytes for buffer in base_model(self._outline).buffers())
-        return Trace(weights, blocks, spans, task.packs, self.job.source.vocabulary, buffers, modules)
+        is_ours = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
+        has_convolution = any(isinstance(module, nn.Conv1d) for module in base.modules())
+        can_share = task.packs and task.can_share and is_ours and not has_convolution
+        return Trace(
+            weights,
+            blocks,
+            spans,
+            task.packs,
+            can_share,
+            watch.has_seen_noise,
+            self.job.source.vocabulary,
+            buffers,
+            modules,
+        )
 
 
-def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) -> tuple[list[Any], Any]:
+def _record(
+    task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode, watch: NoiseWatch
+) -> tuple[list[Any], Any]:
     """The pass's entries, and the terms of its shape."""
     model, base = task.model.train(), base_model(task.model)
     # Attention may run row by row in a pack, so another count of rows would be other operators.
@@ -155,7 +187,8 @@ def _record(task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode) ->
                 loss: Tensor = task.compute_loss(model, batch, training=True).total
             return loss
 
-        entries = Recorder(base, block_paths(base), head).record(forward)
+        with watch:
+            entries = Recorder(base, block_paths(base), head).record(forward)
     shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
     return entries, shape.terms(sizes.chunks[0])
 
@@ -164,8 +197,26 @@ def _autocast(variant: Variant) -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=variant.autocasts)
 
 
+def _held_once(entries: list[Any]) -> set[int]:
+    """The amounts that do not add up over a pack's two rows.
+
+    What a row keeps for the backward pass has a twin between the same landmarks. Scratch space is gone before the next
+    landmark, and a bias that serves all rows has no twin.
+    """
+    once: set[int] = set()
+    for _, span in groupby(enumerate(entries), lambda each: isinstance(each[1], Landmark)):
+        unpaired, within = dict[Amount, int](), dict(span)
+        scratch = {entry.entry for entry in within.values() if isinstance(entry, Release)} & within.keys()
+        for at, entry in within.items():
+            if isinstance(entry, Amount) and at not in scratch and unpaired.pop(entry, None) is None:
+                unpaired[entry] = at
+        once |= {*scratch, *unpaired.values()}
+    return once
+
+
 def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any]) -> list[Span]:
-    known = np.flatnonzero(small[1])
+    known = np.flatnonzero(small[1][: min(LARGEST_OF.values())])
+    once = _held_once(large[0])
     growths = np.log(large[1][known] / small[1][known])
     # Releases and bare operators are left out of the pairing, since they vary with who else holds a tensor.
     earlier = iter([entry for entry in small[0] if not isinstance(entry, Release) and entry != _AN_OPERATOR])
@@ -186,6 +237,8 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any]) -> list[S
             if kind in (LOSS, GRADIENTS):
                 # What does not grow with the rows there is of a weight's size.
                 kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
+            if at in once and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
+                term = LARGEST_OF[term]
             amounts[at] = (kind, term, entry.size / float(large[1][term]))
             spans[-1].amounts.append(amounts[at])
     return spans

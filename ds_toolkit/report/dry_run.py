@@ -30,6 +30,9 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
+        if split == "train" and task.can_share and job.settings.share_prefixes is not False:
+            result[split]["shared_token_share"] = saving = job.share_of_prefixes()
+            facts["shared"] = f"common prefixes save {saving:.0%} of the tokens, if the model can share them"
         screen.say()
         screen.facts(facts)
         for example in result[split]["examples"]:

@@ -78,8 +78,10 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
         place = f"step {trainer.state.global_step} of {trainer.state.max_steps}"
         facts["stopped"] = f"early, at {place}, after {patience} without improvement"
     if total.steps:
-        padding = 1 - total.tokens / total.computed_tokens
+        padding = 1 - (total.tokens - total.shared_tokens) / total.computed_tokens
         facts["speed"] = f"{meter.steady.tokens_per_second:,.0f} tokens/s, {padding:.0%} padding"
+        if total.shared_tokens:
+            facts["speed"] += f", {total.shared_tokens / total.tokens:.0%} saved by shared prefixes"
         fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
         facts["memory"] = (
             f"peak {words.size(fullest['peak_bytes'])} of tensors on a rank: parameters "

@@ -21,6 +21,8 @@ def describe(plan: dict[str, Any]) -> str:
     lines = [
         f"model       {plan['model']}: {words.amount(plan['parameters'])} parameters, {plan['precision']}",
         f"batch       {plan['global_batch_size']} rows a step, of {'up to ' * plan['has_data']}{lengths} tokens",
+        *[f"shared      common prefixes save {best['shared_token_share']:.0%} of the tokens under {best['title']}"]
+        * bool(best["shared_token_share"]),
         f"hardware    {devices}{' as CPU ranks' * (hardware['device_type'] == 'cpu')} in "
         f"{words.counted(hardware['nodes'], 'node')} with {words.size(hardware['host_bytes'])} of host memory",
         "",
@@ -30,6 +32,11 @@ def describe(plan: dict[str, Any]) -> str:
         f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
         *aligned([row[: len(row) - (not plan["has_data"])] for row in (_SPEED_COLUMNS, *map(_speed, candidates))]),
         *(_least(candidate) for candidate in candidates if not candidate["fits"]),
+        *(
+            f"{each['title']} has room to keep whole gradients, and exchange them once a step."
+            for each in candidates
+            if each["coalesce_grad_reduction"] and each["fits"]
+        ),
         *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
         *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         "",

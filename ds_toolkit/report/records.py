@@ -18,7 +18,7 @@ from ds_toolkit.utils.files import write_whole
 
 RUN_FORMAT_VERSION = 1
 # Of every logged step. A task's own metrics follow them.
-STEP_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "epoch")
+STEP_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "computed_tokens", "seconds", "epoch")
 
 History = list[dict[str, Any]]
 

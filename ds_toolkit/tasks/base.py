@@ -42,6 +42,14 @@ class Task(ABC):
     # Whether `collate` can lay rows end to end, and whether it does, which `verify` decides.
     can_pack: ClassVar[bool] = False
     packs: bool = False
+    # Whether packed rows may have a prefix in common, which takes a causal model.
+    can_share: ClassVar[bool] = False
+    # Whether training passes draw random numbers on any rank, which rows with a shared prefix would have in common.
+    is_noisy: bool = False
+    # The length past which a row changes what the model makes of the others in its batch, if there is one.
+    alone_above: int | None = None
+    # The version of the encoding of chats, which a checkpoint records and its run keeps.
+    chat_encoding: int = 2
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
     max_length: int = 0
     max_target_length: int = 0
@@ -71,6 +79,17 @@ class Task(ABC):
     def verify(self, model: Any, device: Any) -> None:
         """Take the placed model, on every rank. A subclass tests its fast paths here, and keeps the exact ones."""
         self.model, self.device = model, device
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:  # noqa: B027 (optional)
+        """Check the verified model on rows of this length, and on micro-batches of this many tokens."""
+
+    def draws_noise(self) -> bool:
+        """Whether a training pass draws random numbers on this rank, as far as that matters to the task."""
+        return False
+
+    def shares(self, training: bool) -> bool:
+        """Whether `collate` computes once what the scheduler marks as shared."""
+        return False
 
     def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """The parameters that are known to get no gradient from any row."""

@@ -5,7 +5,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ds_toolkit.config.settings import Settings
@@ -13,18 +15,24 @@ from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, packed_inputs, rows_of
+from ds_toolkit.models.noise import draws_noise
+from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
+from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.sequences import SequenceEncoder
+from ds_toolkit.tasks.sequences import SequenceEncoder, as_one_row
 from ds_toolkit.tasks.text import LEARNT, padded
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
+
+_NOT_PACKED = "rows are not packed"
 
 
 class CausalLM(LanguageModelTask):
@@ -32,10 +40,11 @@ class CausalLM(LanguageModelTask):
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
-    can_pack = splits_rows = True
+    can_share = splits_rows = True
     own_flags = (
         *LanguageModelTask.own_flags,
         *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
+        "share_prefixes",
     )
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
@@ -49,6 +58,7 @@ class CausalLM(LanguageModelTask):
         self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
         if self.max_prompt_length < 1:
             raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+        self.obstacles["shared_prefixes"] = _NOT_PACKED
         self.sequences = SequenceEncoder(self)
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
@@ -69,7 +79,7 @@ class CausalLM(LanguageModelTask):
                 self.adapt_generation(self.model.generation_config)
         if split == "train" and str(by_plain_name(fields).get("label")).lower() in ("true", "false"):
             logger.info(f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples.")
-        return shape
+        return released_shape(shape) if shape.is_chat and self.chat_encoding == 1 else shape
 
     def review(self, rows: Rows, split: str) -> None:
         super().review(rows, split)
@@ -94,6 +104,10 @@ class CausalLM(LanguageModelTask):
             logger.info(f"Each line of {names} is a row. For longer ones, add --document_per paragraph or file.")
 
     def show(self, row: Row) -> str:
+        whole, *earlier = branches_of(row)
+        return "\n\nand\n\n".join(map(self._show_sequence, [*earlier, whole]))
+
+    def _show_sequence(self, row: Row) -> str:
         tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=False)
         runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
         return "".join(
@@ -104,61 +118,92 @@ class CausalLM(LanguageModelTask):
         return self.sequences.cut(self.sequences.of(example)[-1], self.max_length)
 
     def encode_all(self, example: Example) -> list[Row]:
-        if self.settings.long_rows == "split":
-            return [row for each in self.sequences.of(example) for row in self.sequences.split(each, self.max_length)]
-        return [self.sequences.cut(each, self.max_length) for each in self.sequences.of(example)]
+        sequences, limit = self.sequences.of(example), self.max_length
+        if self.settings.long_rows == "split" and any(len(each.encoded.tokens) > limit for each in sequences):
+            return [row for each in sequences for row in self.sequences.split(each, limit)]
+        return [as_one_row([self.sequences.cut(each, limit) for each in sequences])]
 
     def collate(self, rows: list[Row]) -> Batch:
+        rows = [branch for row in rows for branch in branches_of(row)]
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id] * 2]
         wanted = [[*row["labels"][1:], IGNORED][: row["source_size"]] for row in rows] or [[IGNORED] * 2]
-        if self.packs:
-            flat = torch.tensor([label for row in wanted for label in row])
-            return self.batch(packed_inputs(tokens), flat, row_lengths=[len(row) for row in tokens])
-        return self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
+        if not self.packs:
+            return self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
+        inputs, pack, places = lay_out(tokens, [row.get("shared", 0) for row in rows] or [0])
+        return {"inputs": inputs, "pack": pack, **self._distinct(places, np.concatenate(wanted))}
+
+    def _distinct(self, places: NDArray[np.int64], wanted: NDArray[np.int64]) -> dict[str, Tensor]:
+        """Each place in a pack with each of its targets once, and for how many rows they count."""
+        pairs, counts = np.unique((places * self.vocabulary + wanted)[wanted != IGNORED], return_counts=True)
+        found = dict(zip(("positions", "targets"), np.divmod(pairs, self.vocabulary), strict=True))
+        found |= {"counts": counts} if (counts > 1).any() else {}
+        return {name: torch.tensor(values) for name, values in found.items()}
 
     def probe_row(self, length: int) -> Row:
         tokens = self.probe_tokens(length, seed=length)
         return self.encode(Tokens(tokens, [IGNORED, IGNORED, *tokens[2:]]))
 
     def verify(self, model: Any, device: torch.device) -> None:
-        self.packs = False
         super().verify(model, device)
-        first, other, second = self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
+        _, other, second = self._probes()
         alone = self._logits({"input_ids": torch.tensor([second])})
         changed = self._logits({"input_ids": torch.tensor([second[:3] + other[:2]])})
         if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
             raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
 
-        obstacle = enable_packing(model) or self._packing_fault(first, other, second, alone)
-        self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
-        if obstacle:
-            disable_packing(model)
-            logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
-        elif device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
-            logger.info(f"Attention runs without the variable-length kernel: {slower}.")
+        self.verify_packing()
+        if self.packs:
+            self.obstacles["shared_prefixes"] = self._sharing_fault()
+            if device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
+                logger.info(f"Attention runs without the variable-length kernel: {slower}.")
+        if self.settings.share_prefixes and (obstacle := self.obstacles["shared_prefixes"]):
+            logger.info(f"No prefixes are shared: {obstacle}.")
 
-    def _packing_fault(self, first: list[int], other: list[int], second: list[int], alone: Tensor) -> str | None:
-        try:
-            with rows_of(self.model, [len(first), len(second)], self.attention_obstacles):
-                packed, repacked = (self._logits(packed_inputs([lead, second]))[len(lead) :] for lead in (first, other))
-        except Exception as error:
-            if lack := known_lack(error):
-                return lack
-            raise
-        if self._differ(packed, repacked, coarse_tolerance=1e-2):
-            return "packed rows would see each other"
-        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
-        if self._differ(packed, alone, coarse_tolerance=5e-2):
-            return "a packed row would not get its own positions"
+    def _packing_fault(self) -> str | None:
+        first, other, second = self._probes()
+        alone = self._logits({"input_ids": torch.tensor([second])})
+        packed, repacked = (self._logits_of_last([lead, second], [0, 0]) for lead in (first, other))
+        return self._fault_among(packed, repacked, alone)
+
+    def _probes(self) -> tuple[list[int], list[int], list[int]]:
+        return self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
+
+    def _sharing_fault(self) -> str | None:
+        if self.settings.share_prefixes is False:
+            return "--share_prefixes is off"
+        if obstacle := sharing_obstacle(self.model):
+            return obstacle
+        # A layer that starts afresh where positions do would keep packed rows apart, and still run on into a branch.
+        first, other, second = self._probes()
+        row = first[:3] + second
+        branch, beside_other = (self._logits_of_last([first[:3] + rest, row], [0, 3]) for rest in (first, other))
+        alone = self._logits({"input_ids": torch.tensor([row])})
+        if self._differ(branch, beside_other, coarse_tolerance=1e-2) or self._differ(branch, alone, 5e-2):
+            return "a row would not get its own result after a shared prefix"
         return None
+
+    def _logits_of_last(self, rows: list[list[int]], shared: list[int]) -> Tensor:
+        inputs, pack, places = lay_out(rows, shared)
+        with rows_of(self.model, pack, self.attention_obstacles):
+            return self._logits(inputs)[places[-len(rows[-1]) :].tolist()]
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
         logits: Tensor = self.model(**self.model_inputs({"inputs": inputs})).logits[0].float()
         return logits
 
-    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
-        tolerance = coarse_tolerance if self.is_rounded_coarsely else 1e-4
-        return not (first - second).norm() <= tolerance * second.norm()
+    def draws_noise(self) -> bool:
+        if self.obstacles["shared_prefixes"] or self.settings.share_prefixes:
+            return False
+        batch = self.collate([self.probe_row(4)])
+        return draws_noise(self.model, lambda: self.compute_loss(self.model, batch, training=False))
+
+    def shares(self, training: bool) -> bool:
+        return self.packs and not self.obstacles["shared_prefixes"] and not (training and self.is_noisy)
+
+    def fast_paths(self) -> Obstacles:
+        obstacle = self.obstacles["shared_prefixes"] if self.packs else _NOT_PACKED
+        noise = "rows would share their dropout or other noise" if self.is_noisy else None
+        return super().fast_paths() | {"shared_prefixes": obstacle or noise}
 
     def adapt_generation(self, config: Any) -> None:
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]

@@ -39,8 +39,8 @@ _SWITCHED = (
     """--chat_template_kwargs '{"enable_thinking": true, "thinking": true}'."""
 )
 _APART = (
-    "The chat template writes an answer otherwise once others follow it, so earlier answers are learnt in rows of "
-    "their own: {rows}."
+    "The chat template writes an answer otherwise once others follow it, so in {rows} each such answer is learnt as "
+    "a branch, in the context that it has at inference."
 )
 
 

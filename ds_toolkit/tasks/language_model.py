@@ -21,9 +21,10 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
-from ds_toolkit.models.packing import rows_of
+from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import Loss, Obstacles
+from ds_toolkit.tasks.length_checks import depends_on_place
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask, padded
 from ds_toolkit.tasks.text_metrics import NAMES, text_scores
@@ -32,12 +33,13 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_LENGTH = 2048
 _DEFAULT_MAX_TARGET_LENGTH = 256
+_PLACE_PROBE = 64
 
 
 class LanguageModelTask(TextTask):
     """A task that predicts tokens."""
 
-    generates = True
+    generates = can_pack = True
     loss_metrics = ("mean_token_accuracy",)
     own_flags: ClassVar[tuple[str, ...]] = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
@@ -56,7 +58,8 @@ class LanguageModelTask(TextTask):
         self.stored_format = PromptFormat() if settings.do_train else PromptFormat.stored_in(source)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
-        self.obstacles["packed_rows"] = "an encoder-decoder's rows are padded"
+        self._most_tokens_verified = 0
+        self.obstacles["shared_prefixes"] = "an encoder's tokens see those after them"
         self.attention_obstacles: set[str] = set()
 
     @property
@@ -91,11 +94,12 @@ class LanguageModelTask(TextTask):
         return {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()} | {"use_cache": False}
 
     def _supervision(self, batch: Batch, smoothing: float = 0.0) -> Supervision:
-        return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing)
+        counts = batch["counts"].to(self.device) if "counts" in batch else None
+        return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing, counts)
 
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         wanted = self._supervision(batch, self.settings.label_smoothing_factor if training else 0.0)
-        with rows_of(self.model, batch.get("row_lengths"), self.attention_obstacles):
+        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
             if self.tail is None:
                 loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
             else:
@@ -110,11 +114,25 @@ class LanguageModelTask(TextTask):
         row = unbounded.encode(Tokens(self.probe_tokens(source, 0), self.probe_tokens(target, 0) or None))
         return self.collate([row] * rows)
 
+    def probe_states(self, lengths: list[int]) -> Tensor:
+        return self._head_inputs([*map(self.probe_row, lengths)])
+
+    def _head_inputs(self, rows: list[Row]) -> Tensor:
+        """The last states, as the head is given them. Not every model calls its body as one module."""
+        batch, seen = self.collate(rows), list[Tensor]()
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0])):
+            self.compute_loss(
+                self.model, batch | {key: batch[key][:1] for key in ("positions", "targets")}, training=False
+            )
+        return seen[0]
+
     @abstractmethod
     def adapt_generation(self, config: Any) -> None:
         """Make a generation config start and stop as the model is taught to. The model is saved with it."""
 
     def verify(self, model: Any, device: torch.device) -> None:
+        self.packs = False
         super().verify(model, device)
         self.adapt_generation(model.generation_config)
         rows = [self.probe_row(7), self.probe_row(4)]
@@ -131,6 +149,48 @@ class LanguageModelTask(TextTask):
         if obstacle:
             self.tail = None
             logger.info(f"The loss uses the full logits, which takes more memory: {obstacle}.")
+
+    def verify_packing(self, obstacle: str | None = None) -> None:
+        """Pack rows from now on, if the model keeps them apart and there is no other obstacle."""
+        obstacle = obstacle or enable_packing(self.model)
+        self.packs = obstacle is None
+        try:
+            obstacle = obstacle or self._packing_fault()
+        except Exception as error:
+            if not (obstacle := known_lack(error)):
+                raise
+        self._set_packing(obstacle)
+
+    @abstractmethod
+    def _packing_fault(self) -> str | None: ...
+
+    def _fault_among(self, packed: Tensor, repacked: Tensor, alone: Tensor) -> str | None:
+        """Compare what the model makes of a row after one row, after another of the same length, and alone."""
+        if self._differ(packed, repacked, coarse_tolerance=1e-2):
+            return "packed rows would see each other"
+        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
+        if self._differ(packed, alone, coarse_tolerance=5e-2):
+            return "a packed row would not get its own positions"
+        return None
+
+    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
+        return not (first - second).norm() <= self.tolerance(coarse_tolerance) * second.norm()
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:
+        super().verify_lengths(longest, tokens)
+        if self.packs and tokens > self._most_tokens_verified:
+            self._most_tokens_verified = tokens
+            length = max(2, min(_PLACE_PROBE, self.alone_above or longest))
+            row = self.probe_row(length)
+            count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
+            if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):
+                self._set_packing("a row's result would depend on its place in a long pack")
+
+    def _set_packing(self, obstacle: str | None) -> None:
+        self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
+        if obstacle:
+            disable_packing(self.model)
+            logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
 
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():

@@ -13,6 +13,7 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
+from ds_toolkit.models.paired_packing import PairedPack
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
@@ -105,11 +106,18 @@ class Seq2Seq(LanguageModelTask):
 
     def collate(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
-        wanted = padded([row["labels"] or [IGNORED] for row in rows] or [[IGNORED]], IGNORED)
+        targets = [row["labels"] or [IGNORED] for row in rows] or [[IGNORED]]
+        wanted = padded(targets, IGNORED)
         # mBART starts from a row's last real label, so a row without any needs a stand-in.
         shown = wanted.clone()
         shown[(wanted == IGNORED).all(dim=1), 0] = self.probe_tokens(1, seed=0)[0]
-        return self.batch(self.padded_inputs(tokens), wanted, labels=shown)
+        if not self.packs:
+            return self.batch(self.padded_inputs(tokens), wanted, labels=shown)
+        inputs = {"input_ids": torch.tensor([[token for row in tokens for token in row]])}
+        # Each model shifts padded labels in its own way, so the decoder's inputs are packed only after that.
+        real = padded([[1] * len(row) for row in targets], 0).flatten().nonzero()[:, 0]
+        pack = PairedPack([*map(len, tokens)], [*map(len, targets)])
+        return self.batch(inputs, wanted.flatten()[real], labels=shown, real=real, pack=pack)
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         labels = batch["labels"].to(self.device)
@@ -119,10 +127,25 @@ class Seq2Seq(LanguageModelTask):
             start = torch.full_like(labels[:, :1], self.source.config.decoder_start_token_id)
             shifted = torch.cat([start, labels[:, :-1]], dim=1)
             shifted = shifted.masked_fill(shifted == IGNORED, self.pad_id)
+        if "real" in batch:
+            shifted = shifted.flatten().index_select(0, batch["real"].to(self.device))[None]
         return super().model_inputs(batch) | {"decoder_input_ids": shifted}
 
     def probe_row(self, length: int) -> Row:
         return self.encode(Tokens(self.probe_tokens(length + 2, seed=length), self.probe_tokens(length, seed=0)))
+
+    def verify(self, model: Any, device: torch.device) -> None:
+        super().verify(model, device)
+        is_compiled = self.settings.torch_compile and self.settings.do_train
+        self.verify_packing("attention in bands would break the compiled graph" if is_compiled else None)
+
+    def _packing_fault(self) -> str | None:
+        first, row = self.probe_row(6), self.probe_row(5)
+        other = self.encode(Tokens(self.probe_tokens(8, seed=1), self.probe_tokens(6, seed=2)))
+        packed, repacked, alone = (
+            self._head_inputs([*lead, row])[0, -row["target_size"] :].float() for lead in ([first], [other], [])
+        )
+        return self._fault_among(packed, repacked, alone)
 
     def adapt_generation(self, config: Any) -> None:
         if self.marks_languages:

@@ -10,6 +10,7 @@ from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
+from ds_toolkit.tasks.first_release import encode_as_released
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER
 
@@ -46,7 +47,10 @@ class SequenceEncoder:
     def _of_chat(self, chat: Chat) -> list[TokenSequence]:
         settings = self.task.settings
         learns_all = settings.train_on_inputs or not (settings.assistant_only_loss or chat.first_learnt)
-        *earlier, whole = self.chats.encode(chat, learns_all)
+        if self.task.chat_encoding == 1:
+            earlier, whole = list[Encoded](), encode_as_released(self.task.tokenizer, chat)
+        else:
+            *earlier, whole = self.chats.encode(chat, learns_all)
         answers = [each for each in chat.messages[chat.first_learnt :] if each["role"] == "assistant"]
         texts = [
             each["content"]
@@ -120,6 +124,23 @@ class SequenceEncoder:
             _row(tokens[start:end], labels[start : end + 1], remark) for start, end in pairwise([*starts, len(tokens)])
         ]
         return [piece for piece in pieces if piece["items"]]
+
+
+def as_one_row(branches: list[Row]) -> Row:
+    """Join the sequences of one chat, of which the whole conversation is the last."""
+    *earlier, whole = branches
+    if not earlier:
+        return whole
+    kept = [whole, *(branch for branch in earlier if branch["items"])]
+    return whole | {
+        "input_ids": [token for branch in kept for token in branch["input_ids"]],
+        "labels": [label for branch in kept for label in branch["labels"]],
+        "branches": [branch["source_size"] for branch in kept],
+        "source_size": sum(branch["source_size"] for branch in kept),
+        "items": sum(branch["items"] for branch in kept),
+        "tokens_cut": sum(branch["tokens_cut"] for branch in branches),
+        "remark": whole["remark"] or earlier[0]["remark"],
+    }
 
 
 def _row(tokens: list[int], labels: list[int], remark: str | None) -> Row:

@@ -1,5 +1,6 @@
 """What the tasks on Hugging Face models share: the tokenizer, lengths, and the check that rows stay apart."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
@@ -22,6 +24,9 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.length_checks import longest_harmless_row
+
+logger = logging.getLogger(__name__)
 
 LEARNT = "\u27e6{}\u27e7"
 BLANK_ANSWER = "An empty answer is learnt from {rows}."
@@ -38,6 +43,7 @@ class TextTask(Task):
     splits_rows: ClassVar[bool] = False
     # Of a task from outside the package, a checksum of its file, so that an edit invalidates the caches.
     checksum: ClassVar[str] = ""
+    _longest_verified = 0
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -90,6 +96,25 @@ class TextTask(Task):
     def probe_batch(self, rows: int, source: int, target: int) -> Batch:
         """Made-up rows of these lengths, for tracing."""
         return self.collate([self.probe_row(source)] * rows)
+
+    def probe_states(self, lengths: list[int]) -> Tensor:
+        """What the model's body makes of made-up rows. An untrained head's loss would hide a difference in it."""
+        outputs: list[Any] = []
+        with base_model(self.model).base_model.register_forward_hook(lambda *call: outputs.append(call[-1])):
+            self.compute_loss(self.model, self.collate([*map(self.probe_row, lengths)]), training=False)
+        states: Tensor = tree_leaves(outputs)[0]
+        return states
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:
+        longest = min(longest, self.max_length or longest)
+        if longest > self._longest_verified and self.alone_above is None:
+            self._longest_verified = longest
+            if harmless := longest_harmless_row(self.probe_states, longest, self.tolerance(5e-2)):
+                self.alone_above = self.probe_row(harmless)["source_size"]
+                logger.info(
+                    f"A row of more than {self.alone_above:,} tokens changes what this model makes of the rows beside "
+                    "it, so each such row gets a micro-batch of its own."
+                )
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
         given, limit = getattr(self.settings, flag), limit or self.source.position_limit
@@ -145,10 +170,14 @@ class TextTask(Task):
     def is_rounded_coarsely(self) -> bool:
         return self.settings.precision != "fp32" or bool(self.settings.forwarded.get("tf32"))
 
+    def tolerance(self, coarse: float) -> float:
+        """The relative error that rounding explains, given what it is in half precision or TF32."""
+        return coarse if self.is_rounded_coarsely else 1e-4
+
     def require_rows_apart(self, alone: Tensor, together: Tensor) -> None:
         # A new head's logits may be near zero, while their rounding comes from states near one.
         scale = together.norm().clamp(min=1)
-        if not (alone - together).norm() <= (5e-2 if self.is_rounded_coarsely else 1e-4) * scale:
+        if not (alone - together).norm() <= self.tolerance(5e-2) * scale:
             raise UserError(
                 "This model gives a row another result beside other rows or padding than alone, so training would "
                 "depend on the strategy. Use another model, or try --attn_implementation eager."

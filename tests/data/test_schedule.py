@@ -1,3 +1,4 @@
+import os
 import threading
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ds_toolkit.data.prefixes import links_within, tree_order
 from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
 from ds_toolkit.data.steps import Position, StepOrder
 from ds_toolkit.engines.loader import StepLoader
@@ -112,3 +114,53 @@ def test_the_next_step_is_built_on_another_thread_and_its_error_arrives_in_turn(
     next(steps)
     with pytest.raises(ValueError, match="a bad step"):
         next(steps)
+
+
+def in_tree_order(sequences):
+    order, links = tree_order([np.array(each, np.int32) for each in sequences])
+    return [sequences[at] for at in order], links
+
+
+def tree_loads(sequences, layout):
+    ordered, links = in_tree_order(sequences)
+    sizes = decoder(*map(len, ordered))
+    return [[computed_tokens(group, sizes, True, links) for group in share] for share in schedule(sizes, layout, links)]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    paths=st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=6), min_size=1, max_size=40),
+    ranks=st.integers(1, 5),
+    batch=st.integers(1, 4),
+    stages=st.sampled_from([1, 2]),
+    alone_above=st.sampled_from([None, 0, 30]),
+)
+def test_a_tree_has_each_row_once_and_shares_only_what_is_common(paths, ranks, batch, stages, alone_above):
+    rows, links = in_tree_order([[256 * node for node in path for _ in range(5 * node)] for path in paths])
+    sizes, budget = decoder(*map(len, rows)), batch * max(map(len, rows))
+    plan = schedule(sizes, Layout(ranks, budget, True, 64, 4 * stages - 3, stages, True, alone_above), links)
+    groups = [group for share in plan for group in share]
+    assert sorted(row for group in groups for row in group) == list(range(len(rows)))
+    assert len({len(share) for share in plan}) == 1 and all(map(any, zip(*plan, strict=True)))
+    for group in groups:
+        assert computed_tokens(group, sizes, True, links) <= budget
+        assert alone_above is None or len(group) == 1 or all(len(rows[row]) <= alone_above for row in group)
+        for before, row, shared in zip(group, group[1:], links_within(group, links)[1:], strict=False):
+            common = len(os.path.commonprefix([rows[before], rows[row]]))  # noqa: RUF071 (these are tokens)
+            assert shared == (common if common >= 8 else 0)
+
+
+def test_ranks_divide_a_common_prompts_rows_and_keep_a_documents_together():
+    assert tree_loads([[1] * 400 + [n] * 20 for n in range(2, 18)], Layout(2, 1000, True)) == [[560], [560]]
+    questions = [[size] * size + [n] * 10 for n in range(4) for size in (100, 200, 300, 400)]
+    assert tree_loads(questions, Layout(2, 1000, True)) == [[580], [580]]
+
+
+def test_a_pipeline_does_not_repeat_a_long_prefix_to_fill_its_stages():
+    rows = [[1] * 400 + [n] * 5 for n in range(2, 18)]
+    assert tree_loads(rows, Layout(1, 1000, True, 64, least_micro_batches=8, stages=2)) == [[480]]
+
+
+def test_a_prefix_too_short_to_pay_is_not_shared():
+    assert in_tree_order([[1] * 7 + [2], [1] * 7 + [3]])[1].tolist() == [0, 0]
+    assert in_tree_order([[1] * 9 + [2] * 999, [1] * 9 + [3] * 999])[1].tolist() == [0, 0]

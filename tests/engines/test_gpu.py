@@ -7,8 +7,8 @@ import torch
 
 from ds_toolkit.utils import hardware
 from tests.engines.test_parity import check, shipped_config
-from tests.support import reference
-from tests.support.ranks import flags, read_json, shell
+from tests.support import reference, tiny
+from tests.support.ranks import flags, read_json, shell, write_lines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # bf16 keeps 8 bits.
@@ -19,10 +19,12 @@ TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2}
 def train(job, device, tmp_path):
     """Trains, holds the result against the reference, and returns run.json."""
 
-    def run(strategy, precision, kind="llama", devices=None, environment=None, **options):
+    def run(strategy, precision, kind="llama", devices=None, environment=None, is_tree=False, **options):
         if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
             pytest.skip("needs an Ampere GPU")
         values, rows = job(kind)
+        if is_tree:
+            write_lines(values["train_file"], rows := tiny.tree_rows())
         values |= {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
         values |= {"devices": devices or (1 if strategy == "single" else min(2, torch.cuda.device_count() or 1))}
         values |= {"bf16": precision == "bf16", "per_device_train_batch_size": 2, **options}
@@ -43,13 +45,23 @@ def test_strategy(strategy, precision, train, device):
     assert paths["packed_attention"] == (precision == "bf16" or device.type == "cpu")
 
 
+@pytest.mark.parametrize(("strategy", "precision"), [("zero3", "bf16"), ("single", "fp32")])
+def test_shared_prefixes(strategy, precision, train):
+    assert train(strategy, precision, "mistral", is_tree=True)["training"]["shared_tokens"]
+
+
 def test_padded_rows(train):
-    assert not train("zero2", "fp32", "t5")["fast_paths"]["packed_rows"]
+    assert not train("zero2", "fp32", "bloom")["fast_paths"]["packed_rows"]
+
+
+def test_a_packed_encoder_decoder(train):
+    assert train("zero2", "fp32", "t5")["fast_paths"]["packed_rows"]
 
 
 @pytest.mark.parametrize(("strategy", "precision", "lora_rank"), [("single", "bf16", 0), ("zero3", "fp32", 4)])
 def test_compiled(strategy, precision, lora_rank, train):
-    record = train(strategy, precision, torch_compile=True, lora_rank=lora_rank)
+    record = train(strategy, precision, torch_compile=True, lora_rank=lora_rank, is_tree=True)
+    assert record["training"]["shared_tokens"]
     assert record["training"]["graphs_compiled"].keys() in ({"1"}, {"1", "2"})
 
 

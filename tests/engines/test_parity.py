@@ -60,8 +60,13 @@ def test_strategy_equals_one_process(case, job, tmp_path):
     check(values, rows)
     record = read_json(values["output_dir"] / "run.json")
     assert (record["strategy"], record["world_size"]) == (strategy, int(ranks))
-    packs, gathers = kind in ("gpt2", "llama"), strategy.startswith("zero3")
-    taken = {"chunked_loss", *["packed_rows", "packed_attention"] * packs, *["block_gather"] * gathers}
+    is_decoder, gathers = kind in ("gpt2", "llama"), strategy.startswith("zero3")
+    taken = {
+        "chunked_loss",
+        "packed_rows",
+        *["packed_attention", "shared_prefixes"] * is_decoder,
+        *["block_gather"] * gathers,
+    }
     assert {name for name, is_on in record["fast_paths"].items() if is_on} == taken
     assert record["fast_paths_off"].keys() == record["fast_paths"].keys() - taken
     assert result.err == ""

@@ -1,6 +1,6 @@
 """The packed-attention operator against attention written out, and the choice between it and slower ways."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import pytest
 import torch
@@ -9,38 +9,44 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ds_toolkit.models import attention, packing
 from ds_toolkit.models.attention import kernel_obstacle, packed_attention
 from ds_toolkit.tasks import causal_lm, language_model
-from tests.models.test_loss import assert_exact, batch_of
+from tests.models.test_loss import assert_exact
 from tests.support import reference, tiny
-from tests.support.tasks import verified
+from tests.support.tasks import step_of, verified
 
-LENGTHS = [1, 19, 4, 7]
+# Of each row: its tokens, and how many of them it shares with the one before it.
+PACKED = [(1, 0), (19, 0), (4, 0), (7, 0)]
+TREE = [(40, 0), (43, 40), (45, 38), (45, 45), (39, 38), *[(39 + n % 3, 38) for n in range(9)], (300, 9), (5, 0)]
 # Heads for queries, heads for keys and values, their width, and the window.
 SHAPES = [(4, 4, 8, 0), (4, 2, 16, 0), (4, 1, 64, 5), (2, 1, 256, 0), (2, 2, 8, 1)]
 
 
-def operands(heads, shared, width, device="cpu", dtype=torch.float32):
+def operands(rows, heads, shared, width, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    states = [torch.randn(sum(LENGTHS), count, width).to(device, dtype) for count in (heads, shared, shared)]
-    bounds = torch.tensor([*accumulate(LENGTHS, initial=0)], dtype=torch.int32)
-    return *(each.requires_grad_() for each in states), bounds, bounds.to(device, copy=True)
+    _, pack, _ = packing.lay_out([[0] * length for length, _ in rows], [count for _, count in rows])
+    states = [torch.randn(sum(pack.own_lengths), count, width).to(device, dtype) for count in (heads, shared, shared)]
+    bounds = torch.tensor([[*accumulate(each, initial=0)] for each in pack[:2]], dtype=torch.int32)
+    return *(each.requires_grad_() for each in states), bounds, bounds.to(device, copy=True), pack.paths.to(device)
 
 
-def written_out(query, key, value, bounds, window, scale):
+def written_out(query, key, value, rows, window, scale):
     query, key, value = (
         each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (query, key, value)
     )
-    seen = torch.zeros(len(query), len(query), dtype=torch.bool)
-    for start, stop in pairwise(bounds.tolist()):
-        for at in range(start, stop):
-            seen[at, max(start, at - window + 1) if window else start : at + 1] = True
+    seen, path, place = torch.zeros(len(query), len(query), dtype=torch.bool), [], 0
+    for length, shared in rows:
+        path = path[:shared]
+        while len(path) < length:
+            path, place = [*path, place], place + 1
+            seen[path[-1], path[-window:]] = True
     scores = torch.einsum("qhw,khw->hqk", query, key) * scale
     return torch.einsum("hqk,khw->qhw", scores.masked_fill(~seen.to(query.device), -torch.inf).softmax(-1), value)
 
 
-def assert_operator_is_exact(shape, device, dtype, tolerance):
+def assert_operator_is_exact(rows, shape, device, dtype, tolerance):
     *sizes, window = shape
-    *states, bounds, copy = operands(*sizes, device, dtype)
-    found, expected = packed_attention(*states, bounds, copy, window, 0.2)[0], written_out(*states, bounds, window, 0.2)
+    given = operands(rows, *sizes, device, dtype)
+    states = given[:3]
+    found, expected = packed_attention(*given, window, 0.2)[0], written_out(*states, rows, window, 0.2)
     weights = torch.randn_like(expected)
 
     def with_gradients(output):
@@ -50,31 +56,54 @@ def assert_operator_is_exact(shape, device, dtype, tolerance):
     assert reference.distance(with_gradients(found), with_gradients(expected)) < tolerance
 
 
+@pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_operator_equals_attention_written_out(shape):
-    assert_operator_is_exact(shape, "cpu", torch.float32, 1e-5)
+def test_the_operator_equals_attention_written_out(rows, shape):
+    assert_operator_is_exact(rows, shape, "cpu", torch.float32, 1e-5)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_kernel_equals_attention_written_out(shape, dtype, device):
+def test_the_kernel_equals_attention_written_out(rows, shape, dtype, device):
     if obstacle := kernel_obstacle(attention.capability_of(device), dtype, shape[2], shape[2]):
         pytest.skip(obstacle)
-    assert_operator_is_exact(shape, device, dtype, 2e-2)
+    assert_operator_is_exact(rows, shape, device, dtype, 2e-2)
 
 
 def test_the_operator_is_declared_as_it_behaves():
-    torch.library.opcheck(packed_attention, (*operands(4, 2, 8), 3, None))
+    torch.library.opcheck(packed_attention, (*operands(TREE, 4, 2, 8), 3, None))
 
 
-def test_the_gpu_kernel_is_called_as_this_torch_declares_it():
+@pytest.mark.parametrize("rows", [PACKED, TREE[:-2]], ids=["packed", "tree"])
+def test_the_gpu_kernel_is_called_as_this_torch_declares_it(rows):
     """Meta tensors go through the installed kernel's schema and shape rules."""
-    query, key, value, bounds, copy = (each.detach() for each in operands(4, 2, 64, "meta", torch.bfloat16))
-    output, log_sums = attention.flash_forward(query, key, value, bounds, copy, 5, 0.2)
-    gradients = attention.flash_backward((output, query, key, value, output), log_sums, bounds, copy, 5, 0.2)
+    query, key, value, *where = (each.detach() for each in operands(rows, 4, 2, 64, "meta", torch.bfloat16))
+    tree = attention.Tree(*where, 5, 0.2)
+    output, log_sums = attention.attend(query, key, value, tree)
+    gradients = attention.attend_backward(output, query, key, value, output, log_sums, tree)
     assert [each.shape for each in (output, *gradients)] == [each.shape for each in (query, query, key, value)]
-    assert (log_sums.shape, log_sums.dtype) == ((4, sum(LENGTHS)), torch.float32)
+    assert (log_sums.shape, log_sums.dtype) == ((4, len(query)), torch.float32)
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_the_gpu_kernels_arguments_describe_the_tree(window):
+    """Each call is read as flash attention documents it: a row's queries are the last of its keys."""
+    query, key, value, *where = (each.detach() for each in operands(TREE[:-2], 2, 2, 8))
+    calls = list(attention._flash_calls(attention.Tree(*where, window, 0.2), query))
+    outputs = []
+    for call in calls:
+        queries, keys, *longest = call.rows[:4]
+        assert longest == [queries.diff().max(), keys.diff().max()] and queries[0] == keys[0] == 0
+        assert len(call.keys) == keys[-1] <= 4 * len(query)
+        split = (each[call.keys].split(keys.diff().tolist()) for each in (key, value))
+        for own, path, values in zip(query[call.queries].split(queries.diff().tolist()), *split, strict=True):
+            whole = torch.cat([path[: -len(own)], own])
+            alone = written_out(whole, path, values, [(len(path), 0)], call.options["window_size_left"] + 1, 0.2)
+            outputs.append(alone[-len(own) :])
+    assert len(calls) > 1
+    assert reference.distance(torch.cat(outputs), written_out(query, key, value, TREE[:-2], window, 0.2)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -101,9 +130,12 @@ def test_a_card_without_the_kernel_attends_by_row_and_says_why(kind, monkeypatch
     task, _ = verified(model)
     assert task.packs and "Ampere" in task.fast_paths()["packed_attention"]
     assert_exact(task, model, tiny.token_rows(kind, 5))
+    assert_exact(task, model, tiny.tree_rows())
 
 
-@pytest.mark.parametrize(("kind", "phrase"), [("doge", "compute with the attention mask"), ("inkling_text", "bias")])
+@pytest.mark.parametrize(
+    ("kind", "phrase"), [("doge", "compute with the attention mask"), ("inkling_text", "bias"), ("umt5", "bias")]
+)
 def test_a_model_that_works_on_the_square_of_its_input_is_padded(kind, phrase):
     task, _ = verified(tiny.model(kind))
     assert not task.packs and phrase in task.fast_paths()["packed_rows"]
@@ -120,10 +152,11 @@ def test_a_bug_in_a_fast_path_is_an_error(module, name, monkeypatch):
 
 
 def test_a_mismatch_turns_packing_off_with_its_reason(monkeypatch):
-    def without_positions(rows):
-        return {"input_ids": packing.packed_inputs(rows)["input_ids"]}
+    def without_positions(*rows):
+        inputs, *rest = packing.lay_out(*rows)
+        return {"input_ids": inputs["input_ids"]}, *rest
 
-    monkeypatch.setattr(causal_lm, "packed_inputs", without_positions)
+    monkeypatch.setattr(causal_lm, "lay_out", without_positions)
     task, _ = verified(tiny.model("gpt2"))
     assert task.fast_paths()["packed_rows"] == "a packed row would not get its own positions"
 
@@ -149,7 +182,7 @@ class ReadBacks(TorchDispatchMode):
 def test_a_packed_pass_reads_nothing_back(kind):
     model = tiny.model(kind)
     task, _ = verified(model)
-    batch = batch_of(task, tiny.token_rows(kind, 5))
+    (batch,) = step_of(task, tiny.tree_rows())["micro_batches"]
     with ReadBacks() as seen:
         loss = task.compute_loss(model.train(), batch, training=True).total
         loss.backward()

@@ -8,16 +8,16 @@ from torch import nn
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import head_loss
+from ds_toolkit.models import head_loss, paired_packing
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.packing import packed_inputs, rows_of
+from ds_toolkit.models.packing import lay_out, rows_of
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import reference, tiny
-from tests.support.tasks import verified
+from tests.support.tasks import step_of, verified
 
-PADDED = ("t5", "bart", "mbart", "pegasus", "marian", "blenderbot", "m2m_100", "gemma2", "lfm2", "bloom")
+PADDED = ("m2m_100", "gemma2", "lfm2", "bloom")
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +34,15 @@ def gradients(model, loss):
     return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
 
 
-def assert_exact(task, model, rows, smoothing=0.0):
+def assert_exact(task, model, rows, smoothing=0.0, **options):
+    """Hold the rows' step against each row alone, and return it."""
+    step = step_of(task, rows, **options)
     # Scaled, as every step's loss is: the head's gradient must follow.
     expected = 0.37 * sum(reference.row_loss(model, row, smoothing)[0] for row in rows)
-    found = 0.37 * task.compute_loss(model, batch_of(task, rows), training=True).total
+    found = 0.37 * sum(task.compute_loss(model, batch, training=True).total for batch in step["micro_batches"])
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
     assert reference.distance(gradients(model, found), gradients(model, expected)) < 1e-5
+    return step
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
@@ -48,9 +51,34 @@ def test_loss_and_gradient_are_the_models_own(kind, smoothing):
     model = tiny.model(kind)
     task, notices = verified(model, label_smoothing_factor=smoothing)
     taken = {name for name, obstacle in task.fast_paths().items() if obstacle is None}
-    assert taken == {"chunked_loss", *["packed_rows", "packed_attention"] * (kind not in PADDED)}
-    assert len(notices) == (kind in ("gemma2", "lfm2", "bloom"))
+    packed = ["packed_rows", *["packed_attention", "shared_prefixes"] * (not model.config.is_encoder_decoder)]
+    assert taken == {"chunked_loss", *packed * (kind not in PADDED)}
+    assert len(notices) == (kind in PADDED)
     assert_exact(task, model, tiny.token_rows(kind, 9), smoothing)
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_an_encoder_decoder_attends_in_padded_bands_as_on_a_gpu(kind, monkeypatch):
+    monkeypatch.setitem(paired_packing.BAND_FILL, "cpu", 0.3)
+    model = tiny.model(kind)
+    task, _ = verified(model)
+    assert task.packs
+    assert_exact(task, model, tiny.token_rows(kind, 13))
+
+
+def test_a_pack_with_as_many_source_as_target_tokens():
+    model = tiny.model("t5")
+    rows = [{"input_ids": [5, 6, 7], "labels": [8]}, {"input_ids": [9], "labels": [10, 11, 12]}]
+    assert_exact(verified(model)[0], model, rows)
+
+
+def test_no_bias_has_the_size_of_the_whole_pack():
+    model = tiny.model("t5")
+    task, _ = verified(model)
+    batch = batch_of(task, [{"input_ids": [5] * 10, "labels": [6] * 10}] * 200)
+    with torch.no_grad(), TensorLedger() as ledger:
+        task.compute_loss(model, batch, training=False)
+    assert task.packs and ledger.peak_bytes(without=()) < 4 * 2000**2 / 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "t5", "mbart"])
@@ -70,10 +98,9 @@ def test_a_convolution_across_rows_is_caught():
 def test_a_packed_row_ignores_its_neighbour():
     model = tiny.model("gpt2")
     verified(model)
-    with rows_of(model, [3, 4], set()):
-        first, second = (
-            model(**packed_inputs([lead, [7, 8, 9, 10]]), use_cache=False).logits for lead in ([4, 5, 6], [9, 9, 9])
-        )
+    packs = [lay_out([lead, [7, 8, 9, 10]], [0, 0]) for lead in ([4, 5, 6], [9, 9, 9])]
+    with rows_of(model, packs[0][1], set()):
+        first, second = (model(**inputs, use_cache=False).logits for inputs, _, _ in packs)
     assert torch.equal(first[0, 3:], second[0, 3:]) and not torch.equal(first[0, :3], second[0, :3])
 
 

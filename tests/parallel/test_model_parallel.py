@@ -50,7 +50,7 @@ def test_stages_equal_one_process(kind, strategy, layout, job):
     stages, replicas = layout
     record, out = trained(job, kind, stages * replicas, strategy=strategy, pipeline_stages=stages)
     assert (record["strategy"], record["layout"]["replicas"]) == (strategy, replicas)
-    assert record["fast_paths"].items() >= {("chunked_loss", True), ("packed_rows", kind in ("gpt2", "llama"))}
+    assert record["fast_paths"].items() >= {("chunked_loss", True), ("packed_rows", True)}, out
     assert f"{amount(tiny.model(kind, **DEEPER[kind]).num_parameters())} parameters" in out
     assert ("one micro-batch in flight" in out) == (strategy == "mp")
 

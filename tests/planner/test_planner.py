@@ -294,3 +294,12 @@ def test_mistakes(values, phrase, plan):
 )
 def test_a_card_gets_its_own_datasheet_or_none(name, sheet):
     assert datasheet_of(name) is DATASHEETS.get(sheet)
+
+
+@pytest.mark.slow
+def test_gradients_are_exchanged_once_a_step_only_where_there_is_room(sized_job, plan):
+    values = sized_job("llama-5m", 128) | {"strategy": "zero3", "devices": 2}
+    roomy, least = (best(plan("--json", **values, coalesce_grad_reduction=flag)) for flag in (None, False))
+    assert roomy["coalesce_grad_reduction"] and roomy["sent_bytes_per_step"] < least["sent_bytes_per_step"]
+    tight = best(plan("--json", **values, memory_limit=f"{1.1 * least['needed_bytes'] / 1e6:.0f}MB"))
+    assert tight["fits"] and not tight["coalesce_grad_reduction"]

@@ -1,11 +1,14 @@
 """Tasks around a model in this process."""
 
+import numpy as np
 import torch
 
 from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading
+from ds_toolkit.data.schedule import Layout
+from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.models.heads import language_head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.choose import choose_task
@@ -44,3 +47,12 @@ def verified(model, **values):
     with torch.no_grad(), notices.held() as found:
         task.verify(model.eval(), torch.device("cpu"))
     return task, found
+
+
+def step_of(task, records, budget=10**6):
+    """The records as one rank's step, checked and scheduled as a run would."""
+    rows = splits_of(task, train=records)[0]["train"]
+    with torch.no_grad():
+        task.verify_lengths(max(rows.longest()), min(budget, int(rows.sizes().sum())))
+    layout = Layout(1, budget, task.packs, shares=task.shares(training=True), alone_above=task.alone_above)
+    return StepBuilder(rows, task.collate, lambda: layout, 0)[np.arange(len(rows))]

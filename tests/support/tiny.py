@@ -67,6 +67,14 @@ MORE = {
     "doge": _DECODER,
     "inkling_text": _DECODER
     | {"head_dim": 8, "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    # Past place 32 of its input, it scales the queries of layers without positions.
+    "llama4_text": _DECODER
+    | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+    | {"floor_scale": 32, "attn_scale": 1.0},
+    # Once a row has more than 24 tokens, its whole batch gets other frequencies.
+    "phi3": _DECODER
+    | {"original_max_position_embeddings": 24}
+    | {"rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}},
     "umt5": CONFIGS["t5"],
     "xlm": {"vocab_size": VOCABULARY, "emb_dim": 32, "n_layers": 2, "n_heads": 4, "causal": True},
     "gemma3": {
@@ -137,3 +145,25 @@ def token_rows(kind, count=23):
         else:
             rows.append({"input_ids": source + target, "labels": [-100] * len(source) + target})
     return rows
+
+
+def tree_rows():
+    """23 rows, of which each step of 11 has nested prefixes, a repeated row, a row that continues another, and learnt
+    tokens in what they share."""
+    generator = random.Random(0)
+
+    def tokens(count):
+        return [generator.randrange(3, VOCABULARY) for _ in range(count)]
+
+    def row(sequence, first_learnt):
+        return {"input_ids": sequence, "labels": [-100] * first_learnt + sequence[first_learnt:]}
+
+    rows = []
+    for _ in range(3):
+        system = tokens(12)
+        short, long = system + tokens(3), system + tokens(14)
+        answered = long + tokens(5)
+        rows += [row(short + tokens(2), 15), row(answered, 26), row(tokens(9), 1), row(short + tokens(19), 4)]
+        rows += [row(answered, 26), row(long + tokens(1), 1), row(answered + tokens(7), 29), row(system, 2)]
+        rows += [row(system[:4] + tokens(30), 20), row(system + tokens(1), 12), row(answered, 9)]
+    return rows[:23]

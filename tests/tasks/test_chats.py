@@ -121,7 +121,7 @@ def test_a_template_may_want_arguments_as_a_string():
 def test_reasoning_is_learnt_in_every_turn(answer):
     thought = TURNS.replace("A", "<think>R</think>A")
     rows, said = learnt({"messages": [ASKED, ANSWERED | answer] * 2}, REASONS)
-    assert rows == [thought, f"<s>user:Q<pad><s>assistant:A<pad>{thought}"] and "rows of their own" in said
+    assert rows == [f"{thought}\n\nand\n\n<s>user:Q<pad><s>assistant:A<pad>{thought}"] and "as a branch" in said
 
 
 def test_reasoning_that_a_template_ignores_is_counted():

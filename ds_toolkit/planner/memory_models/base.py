@@ -56,6 +56,11 @@ class Setup:
     replicas: int
     on_gpus: bool
     ddp_keeps_buckets: bool
+    coalesces: bool = False
+
+    @property
+    def exchanges_each_micro_batch(self) -> bool:
+        return self.strategy.shards_gradients and not self.coalesces
 
     def size(self, key: str) -> float:
         return float(self.zero.get(key, _DEFAULTS[key]))
@@ -85,6 +90,8 @@ class MemoryModel:
         self.host_bytes = self.disk_bytes = 0.0
         self.whole: set[int] = set()
         self.is_last = self.has_places = False
+        # Whether ZeRO-2 or ZeRO-3 keeps this step's gradients whole until its last backward pass has ended.
+        self.defers = False
         # ZeRO's bucket of gradients, in elements.
         self.bucket, self.filled, self.capacity = list[int](), 0.0, setup.size("reduce_bucket_size")
         # The optimizer makes its state in the first step.

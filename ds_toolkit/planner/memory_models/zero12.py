@@ -31,6 +31,8 @@ class Zero12(MemoryModel):
 
     def gradient(self, weight: int) -> None:
         super().gradient(weight)
+        if self.defers:
+            return
         if not self.bucket_bytes:
             self._add_buckets(1 + self.overlaps)
         if self.setup.strategy.zero_stage == 2 or (self.is_last and self.overlaps):
@@ -67,10 +69,10 @@ class Zero12(MemoryModel):
         self.bucket, self.filled = [], 0
 
     def end_backward(self) -> None:
-        if self.setup.strategy.zero_stage == 1 and not self.is_last:
+        if (self.setup.strategy.zero_stage == 1 or self.defers) and not self.is_last:
             return
-        if self.setup.strategy.zero_stage == 1 and not self.overlaps:
-            self._add_buckets(self.setup.strategy.has_stages)
+        if (self.setup.strategy.zero_stage == 1 and not self.overlaps) or self.defers:
+            self._add_buckets(1 + self.overlaps if self.defers else self.setup.strategy.has_stages)
             for index in self.trained:
                 self._reduce(index)
         self.flush()

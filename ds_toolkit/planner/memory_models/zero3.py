@@ -119,7 +119,12 @@ class Zero3(MemoryModel):
             self.tally.add("buffers", size)
 
     def gradient(self, weight: int) -> None:
-        self.tally.add("gradients", self.bytes[weight])
+        super().gradient(weight)
+        if not self.defers:
+            self._reduce(weight)
+
+    def _reduce(self, weight: int) -> None:
+        self.whole.discard(weight)
         if self.add_to_bucket(weight):
             self.tally.add("gradients", -self.bytes[weight])
 
@@ -133,6 +138,10 @@ class Zero3(MemoryModel):
         self.bucket, self.filled = [], 0
 
     def end_backward(self) -> None:
+        if self.defers and self.is_last:
+            self._gather(0)
+            for index in sorted(self.whole):
+                self._reduce(index)
         self.flush()
         if self.stays_whole:
             # The step's other passes fetch nothing.

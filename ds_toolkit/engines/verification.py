@@ -1,0 +1,52 @@
+"""The checks at start-up, on the real model. All ranks run them together, outside training."""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+from torch import nn
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_NOTABLE_SAVING = 0.1
+
+
+def verify_task(job: Job, model: nn.Module) -> None:
+    """Check the task's loss and fast paths."""
+    task = job.task
+    task.verify(model, job.world.device)
+    _require_agreement(job)
+    # A stage sees only its own blocks.
+    task.is_noisy = job.train is not None and any(job.world.gather(task.draws_noise()))
+    if task.is_noisy and (saving := job.share_of_prefixes()) >= _NOTABLE_SAVING:
+        logger.info(
+            f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
+            "their dropout or other noise. To accept that, add --share_prefixes."
+        )
+
+
+def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
+    """Check the model on the longest row and the fullest micro-batch that these rows can make."""
+    sizes = [(max(rows.longest()), _most_tokens(job, rows)) for rows in splits]
+    job.task.verify_lengths(*np.max(sizes, axis=0).tolist())
+    _require_agreement(job)
+
+
+def _most_tokens(job: Job, rows: Rows) -> int:
+    settings, lengths = job.settings, rows.sizes().sum(axis=1)
+    if rows is not job.train:
+        return min(job.evaluation_budget(rows), int(lengths.sum()))
+    # Weights may put a row into a step several times.
+    repeats = int(np.ceil(max(part.passes for part in rows.each_source)))
+    fullest_step = int(np.sort(lengths)[-job.step_order().global_batch_size :].sum()) * repeats
+    return min(job.token_budget(rows, settings.per_device_train_batch_size), fullest_step)
+
+
+def _require_agreement(job: Job) -> None:
+    verdicts = job.world.gather((job.task.obstacles, job.task.alone_above))
+    if any(verdict != verdicts[0] for verdict in verdicts):
+        raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")

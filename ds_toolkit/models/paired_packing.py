@@ -1,0 +1,147 @@
+"""Packed rows for an encoder-decoder: sources end to end in one sequence, and targets in another.
+
+No variable-length kernel takes T5's bias, so attention runs on bands of rows. On a CPU a band is one row. A GPU would
+wait for so many launches, so there it is neighbours of about one length, padded. All other layers see no padding.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+# By kind of device, the share of a band's longest source that its shortest must exceed.
+BAND_FILL = {"cpu": 1.0, "cuda": 0.8}
+
+
+class OtherMaskError(Exception):
+    """The model asked for a mask that is neither full nor causal."""
+
+
+class PairedPack(NamedTuple):
+    """The lengths of a pack's sources and targets."""
+
+    sources: list[int]
+    targets: list[int]
+
+
+def _sent(values: Any, device: torch.device) -> Tensor:
+    """Copy an array to a device from pinned memory, which does not wait for it."""
+    tensor = torch.tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class _Band(NamedTuple):
+    """Neighbouring rows of one stack: their tokens in all, and for several rows how to pad them."""
+
+    tokens: int
+    # As (row, position): the token to take, and whether it is the row's own. Then the flat indices of those that are.
+    taken: Tensor | None = None
+    is_real: Tensor | None = None
+    real: Tensor | None = None
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "_Band":
+        if len(lengths) == 1:
+            return cls(lengths[0])
+        is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        arrays = (is_real.cumsum().reshape(is_real.shape) - 1, is_real, np.flatnonzero(is_real))
+        return cls(sum(lengths), *(_sent(each, device) for each in arrays))
+
+    def padded(self, states: Tensor) -> Tensor:
+        """From (1, head, token, width) to (row, head, position, width)."""
+        return states if self.taken is None else states[0][:, self.taken.to(states.device)].transpose(0, 1)
+
+    def unpadded(self, output: Tensor) -> Tensor:
+        return output if self.real is None else output.flatten(0, 1).index_select(0, self.real.to(output.device))[None]
+
+
+@dataclass(frozen=True)
+class PairedRows:
+    """The bands of one kind of attention. It travels to the layers in place of a mask."""
+
+    queries: list[_Band]
+    keys: list[_Band]
+    is_causal: bool
+    longest_query: int
+
+
+class PairedMasks:
+    """Answers one forward pass's requests for masks."""
+
+    def __init__(self, pack: PairedPack) -> None:
+        self.pack, self.is_decoding = pack, False
+        self.bands: list[list[_Band]] = []
+
+    def _cut(self, device: torch.device) -> list[list[_Band]]:
+        groups, fill = [[0]], BAND_FILL["cpu" if device.type == "cpu" else "cuda"]
+        for row in range(1, len(self.pack.sources)):
+            lengths = [self.pack.sources[each] for each in (*groups[-1], row)]
+            groups += [] if min(lengths) > fill * max(lengths) else [[]]
+            groups[-1].append(row)
+        return [[_Band.of([lengths[row] for row in group], device) for group in groups] for lengths in self.pack]
+
+    def __call__(self, request: dict[str, Any]) -> PairedRows:
+        is_causal = request["mask_function"] is causal_mask_function
+        if not (is_causal or request["mask_function"] is bidirectional_mask_function):
+            raise OtherMaskError
+        # Sizes cannot tell cross-attention from the encoder's own, since both stacks may have as many tokens.
+        self.is_decoding |= is_causal
+        self.bands = self.bands or self._cut(torch.device(request["device"]))
+        queries, keys = self.bands[self.is_decoding], self.bands[is_causal]
+        return PairedRows(queries, keys, is_causal, max(self.pack[self.is_decoding]))
+
+
+def attend_by_band(module: nn.Module, states: tuple[Tensor, ...], rows: PairedRows, options: dict[str, Any]) -> Tensor:
+    sides, bias, outputs = (rows.queries, rows.keys, rows.keys), options.get("position_bias"), []
+    parts = (each.split([band.tokens for band in bands], dim=2) for each, bands in zip(states, sides, strict=True))
+    for queries, keys, query, key, value in zip(rows.queries, rows.keys, *parts, strict=True):
+        query, key, value = queries.padded(query), keys.padded(key), keys.padded(value)
+        # Padding follows a row's own tokens, so a causal query never sees it.
+        mask = None if keys.is_real is None or rows.is_causal else keys.is_real[:, None, None].to(key.device)
+        own_bias = None if bias is None or not bias.numel() else bias[..., : query.shape[2], : key.shape[2]]
+        own: dict[str, Any] = options | {"is_causal": rows.is_causal, "position_bias": own_bias}
+        outputs.append(queries.unpadded(sdpa_attention_forward(module, query, key, value, mask, **own)[0]))
+    return torch.cat(outputs, dim=1)
+
+
+def bound_relative_biases(model: nn.Module) -> None:
+    """Have T5's attention make its bias for a pack's longest row, and not for the square of the pack."""
+    for module in model.modules():
+        if hasattr(module, "has_relative_attention_bias") and _give_bias not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_give_bias, with_kwargs=True)
+
+
+def _give_bias(module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    rows = options.get("mask")
+    if not isinstance(rows, PairedRows) or options.get("position_bias", True) is not None:
+        return None
+    if module.has_relative_attention_bias:
+        bias = module.compute_bias(rows.longest_query, rows.longest_query, device=arguments[0].device)
+    else:
+        # An empty one stands for the zeros that it would make.
+        bias = arguments[0].new_empty(0)
+    return arguments, options | {"position_bias": bias}
+
+
+@contextmanager
+def restarting_positions(model: Any, pack: PairedPack) -> Iterator[None]:
+    """Give each row its own positions, in a model that has a table of them as BART does."""
+
+    def give(lengths: list[int], table: nn.Embedding, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        positions = np.concatenate([*map(np.arange, lengths)])
+        return arguments, options | {"position_ids": _sent(positions, table.weight.device)}
+
+    with ExitStack() as undo:
+        for stack, lengths in zip((model.get_encoder(), model.get_decoder()), pack, strict=True):
+            table = getattr(stack, "embed_positions", None)
+            if isinstance(table, nn.Embedding) and "position_ids" in inspect.signature(type(table).forward).parameters:
+                undo.enter_context(table.register_forward_pre_hook(partial(give, lengths), with_kwargs=True))
+        yield

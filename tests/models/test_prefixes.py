@@ -1,0 +1,148 @@
+"""A step as a prefix tree against its rows one at a time, and the checks that decide whether a model can share."""
+
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds_toolkit.config.groups import ModelSettings
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.readers import listed_source
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.lora import add_lora
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.choose import choose_task
+from tests.models.test_loss import assert_exact
+from tests.support import reference, tiny
+from tests.support.tasks import step_of, verified
+
+SHARING = ["llama", "gpt2", "mistral", "qwen3", "mixtral", "gpt_neox", "gemma3n_text"]
+
+
+@cache
+def checked(kind):
+    model = tiny.model(kind)
+    return verified(model)[0], model
+
+
+@pytest.mark.parametrize("kind", SHARING)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_tree_has_the_loss_gradient_and_accuracy_of_its_rows(kind, smoothing):
+    model, rows = tiny.model(kind), tiny.tree_rows()[:11]
+    task, _ = verified(model, label_smoothing_factor=smoothing)
+    step = assert_exact(task, model, rows, smoothing)
+    # The 12 of the system prompt; 3 + 2 + 19, 14 + 5 + 7 + 1 and 1 below it; and the two rows of 9 and 34 apart.
+    assert (step["tokens"], step["computed_tokens"]) == (277, 107)
+    (batch,) = step["micro_batches"]
+    assert batch["inputs"]["input_ids"].shape == (1, 107) and batch["counts"].sum() == step["items"]
+
+
+def test_a_shared_token_counts_towards_the_accuracy_of_each_row():
+    task, model = checked("llama")
+    prompt = torch.arange(10, 22)[None]
+    learnt = model.generate(prompt, max_new_tokens=4, do_sample=False, pad_token_id=0)[0].tolist()
+    rows = [{"input_ids": [*learnt, last], "labels": [-100] * 12 + [*learnt[12:], last]} for last in (5, 6, 7)]
+    step = step_of(task, rows)
+    hits = task.compute_loss(model, step["micro_batches"][0], training=False).metrics["mean_token_accuracy"]
+    assert hits / step["items"] == pytest.approx(reference.token_accuracy(model, rows)) and hits >= 12
+
+
+@st.composite
+def forests(draw):
+    """Rows that each begin with some of an earlier one."""
+    rows = [[]]
+    for _ in range(draw(st.integers(1, 8))):
+        start = draw(st.sampled_from(rows))[: draw(st.sampled_from([0, 7, 8, 15, 99]))]
+        rows.append([*start, *draw(st.lists(st.integers(3, 5), min_size=10 * (len(start) < 2), max_size=14))])
+    starts = [draw(st.integers(1, len(row) - 1)) for row in rows[1:]]
+    return [{"input_ids": row, "labels": [-100] * at + row[at:]} for row, at in zip(rows[1:], starts, strict=True)]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(rows=forests(), kind=st.sampled_from(["llama", "mistral"]), batch=st.sampled_from([1, 2, 8]))
+def test_any_tree_equals_its_rows(rows, kind, batch):
+    budget = batch * max(len(row["input_ids"]) for row in rows)
+    step = assert_exact(*checked(kind), rows, budget=budget)
+    lengths = [each["inputs"]["input_ids"].numel() for each in step["micro_batches"]]
+    assert max(lengths) <= budget and sum(lengths) == step["computed_tokens"] == step["tokens"] - step["shared_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("lfm2", {}),
+        ("mamba", {}),
+        ("bloom", {}),
+        ("falcon", {"alibi": True}),
+        ("llama", {"attn_implementation": "eager"}),
+    ],
+)
+def test_a_model_that_cannot_share_trains_without(kind, changes):
+    model = tiny.model(kind, **changes)
+    task, notices = verified(model, share_prefixes=True)
+    assert task.fast_paths()["shared_prefixes"] and "No prefixes are shared" in notices[-1]
+    assert not assert_exact(task, model, tiny.tree_rows()[:11])["shared_tokens"]
+
+
+def test_a_layer_that_restarts_with_the_positions_packs_and_does_not_share():
+    def look_back(_block, arguments, options):
+        before = torch.nn.functional.pad(arguments[0], (0, 0, 1, -1))
+        return (arguments[0] + before * (options["position_ids"] > 0)[..., None],), options
+
+    model = tiny.model("llama")
+    model.model.layers[1].register_forward_pre_hook(look_back, with_kwargs=True)
+    task, _ = verified(model)
+    assert task.packs and "own result" in task.fast_paths()["shared_prefixes"]
+    assert_exact(task, model, tiny.tree_rows()[:11])
+
+
+def test_a_model_that_scales_by_the_place_in_its_input_is_packed_only_short_of_that():
+    model = tiny.model("llama4_text")
+    task, _ = verified(model)
+    assert_exact(task, model, [{"input_ids": [5, 6, 7, n], "labels": [5, 6, 7, n]} for n in range(9, 12)])
+    assert task.packs
+    assert_exact(task, model, tiny.token_rows("llama", 9))
+    assert "its place" in task.fast_paths()["packed_rows"]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_row_that_switches_the_frequencies_is_computed_alone(attention):
+    model = tiny.model("phi3", attn_implementation=attention)
+    task, _ = verified(model)
+    step = assert_exact(task, model, tiny.tree_rows()[:11])
+    assert task.alone_above == 24 and len(step["micro_batches"]) == 7 + 1
+    assert bool(step["shared_tokens"]) == (attention == "sdpa")
+
+
+def test_a_classifier_is_checked_at_its_lengths_too():
+    source = ModelSource("tiny", None, tiny.model("phi3").config, tiny.tokenizer(), Head.CAUSAL_LM)
+    labelled = listed_source("rows", [{"text": "a", "label": "yes"}, {"text": "b", "label": "no"}])
+    task = choose_task(source, Settings.of({"task": "classification"}), labelled)
+    with torch.no_grad():
+        task.verify(transformers.AutoModelForSequenceClassification.from_config(task.source.config).eval(), "cpu")
+        task.verify_lengths(60, 60)
+    assert task.alone_above == 24
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "is_noisy"),
+    [
+        ("llama", {}, False),
+        ("opt", {}, False),
+        ("llama", {"attention_dropout": 0.1}, True),
+        ("gpt2", {"embd_pdrop": 0.1}, True),
+        ("mixtral", {"router_jitter_noise": 0.1}, True),
+    ],
+)
+def test_noise_is_found_by_running_the_model(kind, changes, is_noisy):
+    with torch.no_grad():
+        assert verified(tiny.model(kind, **changes))[0].draws_noise() == is_noisy
+        assert not verified(tiny.model(kind, **changes), share_prefixes=True)[0].draws_noise()
+
+
+def test_a_new_adapters_dropout_is_noise_although_it_changes_nothing_yet():
+    model = add_lora(tiny.model("llama"), ModelSettings(lora_rank=2, lora_dropout=0.1), Head.CAUSAL_LM, in_fp32=True)
+    assert verified(model)[0].draws_noise()
