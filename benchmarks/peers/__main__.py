@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 1800
 
 
 def main() -> None:
-    files = " and ".join(workload.file for workload in WORKLOADS.values())
+    files = ", ".join(sorted({workload.file for workload in WORKLOADS.values()}))
     parser = argparse.ArgumentParser(prog="make benchmark-peers", description=__doc__)
     parser.add_argument("data", type=Path, help=f"a folder with {files}")
     parser.add_argument("--arms", type=Path, default=Path(__file__).with_name("arms.txt"), help="a file of arms")

@@ -45,7 +45,8 @@ class Arm:
     micro_batch: int = 4
     # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute=N" (activation
     # checkpointing of every N-th block), "pack" (TRL's packing), "compile", "liger", and "profile" (time by operator,
-    # which slows the arm a little).
+    # which slows the arm a little). The toolkit also has "apart" (no shared prefixes) and "coalesce" (one gradient
+    # exchange a step, which `train` turns on by its plan).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -87,7 +88,8 @@ class Epochs(transformers.TrainerCallback):
 
     def shortening(self, collate: Callable[[list[Row]], Any]) -> Callable[[list[Row]], Any]:
         def short(row: Row) -> Row:
-            return {**row, **{key: row[key][-_WARM_UP_TOKENS:] for key in ("input_ids", "labels")}}
+            ends = {key: row[key][-_WARM_UP_TOKENS:] for key in ("input_ids", "labels")}
+            return {key: value for key, value in row.items() if key != "shared"} | ends
 
         return lambda rows: collate(list(map(short, rows)) if self.begun == 1 and self.shortens else rows)
 
@@ -130,8 +132,11 @@ def toolkit_flags(name: str, workload: Workload, rows: list[Row]) -> dict[str, A
         "train_file": str(folder / "rows.jsonl"),
         "strategy": arm.strategy,
         "global_batch_size": workload.global_batch,
-        "max_length": MAX_LENGTH,
+        "max_length": workload.max_length,
         "lora_rank": workload.lora_rank,
+        "train_sampling_strategy": "sequential" if workload.is_sequential else "random",
+        "share_prefixes": False if "apart" in arm.options else None,
+        "coalesce_grad_reduction": "coalesce" in arm.options or None,
     }
 
 

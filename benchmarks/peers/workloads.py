@@ -1,7 +1,9 @@
 """The rows and the recipe that every arm trains on."""
 
+import csv
 import json
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,17 +25,23 @@ class Workload:
     is_bf16: bool = False
     # Otherwise the first epoch takes only the rows' ends, unless the arm has to compile for their real lengths.
     warms_up_in_full: bool = False
+    max_length: int = MAX_LENGTH
+    # Whether the toolkit takes the rows in the file's order. A peer gains nothing from that, and keeps its best order.
+    is_sequential: bool = False
 
     def rows(self, folder: Path) -> list[Row]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         text = (folder / self.file).read_text()
-        return list(_summaries(text, tokenizer) if self.is_seq2seq else _instructions(text, tokenizer))
+        return list(_READERS[self.file, self.is_seq2seq](text, tokenizer))
 
     def tokens(self, rows: list[Row]) -> int:
         return sum(len(row["input_ids"]) + self.is_seq2seq * len(row["labels"]) for row in rows)
 
 
+_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = {
+    "assistant": Workload(_INSTRUCT, "banking77_train.csv", is_seq2seq=False, max_length=640),
+    "questions": Workload(_INSTRUCT, "dialogsum_dev.jsonl", is_seq2seq=False, is_sequential=True),
     "instruct": Workload("HuggingFaceTB/SmolLM2-135M", "alpaca_en_demo.json", is_seq2seq=False),
     "summarise": Workload("google-t5/t5-small", "dialogsum_dev.jsonl", is_seq2seq=True),
 }
@@ -52,3 +60,38 @@ def _summaries(text: str, tokenizer: Any) -> Iterator[Row]:
             "input_ids": tokenizer(row["dialogue"], truncation=True, max_length=MAX_LENGTH).input_ids,
             "labels": tokenizer(row["summary"], truncation=True, max_length=MAX_TARGET_LENGTH).input_ids,
         }
+
+
+def _chat(tokenizer: Any, answer: str, **turns: str) -> Row:
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    prompt = tokenizer(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)).input_ids
+    learnt = [*tokenizer(answer).input_ids, tokenizer.eos_token_id]
+    return {"input_ids": prompt + learnt, "labels": [-100] * len(prompt) + learnt}
+
+
+def _intents(text: str, tokenizer: Any) -> Iterator[Row]:
+    rows = list(csv.DictReader(text.splitlines(keepends=True)))
+    system = f"Answer with one of these intents: {', '.join(sorted({row['category'] for row in rows}))}"
+    for row in random.Random(0).sample(rows, ROWS):
+        yield _chat(tokenizer, row["category"], system=system, user=row["text"])
+
+
+def _questions(text: str, tokenizer: Any) -> Iterator[Row]:
+    for row in map(json.loads, text.splitlines()[: ROWS // 4]):
+        lines = row["dialogue"].splitlines()
+        for question, answer in {
+            "Summarise this dialogue.": row["summary"],
+            "What is its topic?": row["topic"],
+            "How many turns does it have?": str(len(lines)),
+            "Quote the last turn.": lines[-1],
+        }.items():
+            yield _chat(tokenizer, answer, user=f"{row['dialogue']}\n\n{question}")
+
+
+# By file, and whether the model is an encoder-decoder.
+_READERS: dict[tuple[str, bool], Callable[[str, Any], Iterator[Row]]] = {
+    ("banking77_train.csv", False): _intents,
+    ("dialogsum_dev.jsonl", False): _questions,
+    ("alpaca_en_demo.json", False): _instructions,
+    ("dialogsum_dev.jsonl", True): _summaries,
+}
