@@ -204,8 +204,18 @@ def test_names_stay_text(stored):
     assert "\x1b" not in reports.terminal(stored) and "model\\nname" in reports.terminal(stored)
 
 
-def test_the_readme_shows_the_recorded_results():
+def test_the_readme_shows_the_recorded_peers():
+    recorded = (ROOT / "benchmarks" / "results" / "peers.md").read_text()
+    rows = re.findall(r"\| (DDP|ZeRO-3)[^|]* \| (\d+) \| (\d+) \| ([\d.]+)x \|", (ROOT / "README.md").read_text())
+    assert rows
+    for strategy, peer, own, ratio in rows:
+        for tool, speed in (("trainer", peer), ("toolkit", own)):
+            assert re.search(rf"\| {strategy.lower().replace('-', '')} \| {tool} \| \d \|[^|]*\| {speed} \|", recorded)
+        assert float(ratio) == round(int(own) / int(peer), 1)
+
+
+def test_the_manual_shows_the_recorded_results():
     recorded = read_json(ROOT / "benchmarks" / "results" / "cpu.json")
     assert (ROOT / "benchmarks" / "results" / "cpu.md").read_text() == reports.markdown(recorded)
-    rows = [line for line in (ROOT / "README.md").read_text().splitlines() if re.match(r"\| \S+ x\d", line)]
+    rows = [line for line in (ROOT / "docs" / "results.md").read_text().splitlines() if re.match(r"\| \S+ x\d", line)]
     assert rows and set(rows) <= set(reports.markdown(recorded).splitlines())
