@@ -1,7 +1,7 @@
 """The dataloader whose items are steps, each built while the one before it trains."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -34,7 +34,11 @@ def _one_ahead(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
     # A new thread starts on the first GPU, and pinning would leave a CUDA context there.
     choose_gpu = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
     with ThreadPoolExecutor(1, "ds_toolkit-loader", choose_gpu) as thread:
-        coming = thread.submit(next, steps, None)
+        coming, must_rest = thread.submit(next, steps, None), device.type == "cpu"
         while (step := coming.result()) is not None:
             coming = thread.submit(next, steps, None)
+            if must_rest:
+                # Before its first step a CPU rank lists all objects to count its tensors. A tuple that this thread was
+                # still building could then not be resized.
+                must_rest = not wait([coming]).done
             yield step

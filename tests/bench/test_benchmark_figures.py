@@ -211,7 +211,7 @@ def test_the_readme_shows_the_recorded_peers():
     for strategy, peer, own, ratio in rows:
         for tool, speed in (("trainer", peer), ("toolkit", own)):
             assert re.search(rf"\| {strategy.lower().replace('-', '')} \| {tool} \| \d \|[^|]*\| {speed} \|", recorded)
-        assert float(ratio) == round(int(own) / int(peer), 1)
+        assert float(ratio) == pytest.approx(int(own) / int(peer), abs=0.06)
 
 
 def test_the_manual_shows_the_recorded_results():

@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -164,3 +165,16 @@ def test_a_pipeline_does_not_repeat_a_long_prefix_to_fill_its_stages():
 def test_a_prefix_too_short_to_pay_is_not_shared():
     assert in_tree_order([[1] * 7 + [2], [1] * 7 + [3]])[1].tolist() == [0, 0]
     assert in_tree_order([[1] * 9 + [2] * 999, [1] * 9 + [3] * 999])[1].tolist() == [0, 0]
+
+
+def test_the_loaders_thread_rests_when_a_cpu_rank_begins_its_first_step():
+    built = []
+
+    def build(number):
+        time.sleep(0.05)
+        built.append(number)
+        return {"number": number}
+
+    steps = iter(StepLoader(range(3), collate_fn=build, batch_size=None, ahead_for=torch.device("cpu")))
+    assert next(steps) == {"number": 0} and built == [0, 1]
+    assert [step["number"] for step in steps] == [1, 2]
