@@ -19,11 +19,21 @@ def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
     """The sequences' indices in tree order, and their links."""
     keys = [each.tobytes() for each in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
-    links, head = [0], LEAST_SHARED * sequences[0].itemsize
+    links, stem, width = [0], b"", sequences[0].itemsize
+    head = LEAST_SHARED * width
     for before, after in pairwise(order):
-        shared = _common(sequences[before], sequences[after]) if keys[before][:head] == keys[after][:head] else 0
-        links.append(shared if shared >= max(LEAST_SHARED, _LEAST_SHARE * len(sequences[after])) else 0)
-    return order, np.array(links)
+        first, second = keys[before], keys[after]
+        # Neighbours often part where the last ones did, and comparing bytes is much cheaper than searching.
+        following = slice(len(stem), len(stem) + width)
+        if first.startswith(stem) and second.startswith(stem) and first[following] != second[following]:
+            links.append(len(stem) // width)
+        elif first[:head] == second[:head]:
+            links.append(_common(sequences[before], sequences[after]))
+            stem = first[: links[-1] * width]
+        else:
+            links.append(0)
+    least = np.maximum(LEAST_SHARED, _LEAST_SHARE * np.array([*map(len, sequences)])[order])
+    return order, np.array(links) * (links >= least)
 
 
 def _common(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

@@ -14,6 +14,8 @@ Size = tuple[int, int]
 Group = list[int]
 
 _ROUNDS_AHEAD = 3
+# Loads that differ by less than this share are not worth the search for a swap.
+_EVEN_ENOUGH = 0.002
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Layout:
     # Whether packed rows compute their common prefixes once.
     shares: bool = False
     # A row with more tokens than this in a stack gets a micro-batch to itself.
-    alone_above: int | None = None
+    isolation_length: int | None = None
 
 
 def schedule(sizes: list[Size], layout: Layout, links: Links | None = None) -> list[list[Group]]:
@@ -58,20 +60,20 @@ def schedule(sizes: list[Size], layout: Layout, links: Links | None = None) -> l
 
 def computed_tokens(group: Group, sizes: list[Size], packed: bool, links: Links | None = None) -> int:
     if packed or not group:
-        return sum(sum(sizes[row]) for row in group) - sum(links_within(group, links))
+        return sum(map(sum, map(sizes.__getitem__, group))) - sum(links_within(group, links))
     return len(group) * (max(sizes[row][0] for row in group) + max(sizes[row][1] for row in group))
 
 
 def _grouped(sizes: list[Size], layout: Layout, links: Links | None) -> list[Group]:
-    if layout.alone_above is not None:
-        rest = [row for row, size in enumerate(sizes) if max(size) <= layout.alone_above]
+    if layout.isolation_length is not None:
+        rest = [row for row, size in enumerate(sizes) if max(size) <= layout.isolation_length]
         left = None if links is None else np.array(links_within(rest, links))
-        groups = _grouped([sizes[row] for row in rest], replace(layout, alone_above=None), left) if rest else []
-        alone = [[row] for row, size in enumerate(sizes) if max(size) > layout.alone_above]
+        groups = _grouped([sizes[row] for row in rest], replace(layout, isolation_length=None), left) if rest else []
+        alone = [[row] for row, size in enumerate(sizes) if max(size) > layout.isolation_length]
         return alone + [[rest[row] for row in group] for group in groups]
     if not layout.packed:
         return _sort_and_cut(sizes, layout)
-    lengths = [sum(size) for size in sizes]
+    lengths = [*map(sum, sizes)]
     if links is None or not links.any():
         return _pack(lengths, layout)
     candidates = _cuts_of_tree(lengths, links, layout) + _packs_of_subtrees(lengths, links, layout)
@@ -123,7 +125,7 @@ def _packs_of_subtrees(lengths: list[int], links: Links, layout: Layout) -> list
 
 
 def _pack(lengths: list[int], layout: Layout) -> list[Group]:
-    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
     # This ends, at the latest when every row has a group to itself.
     for rounds in count(max(_least_rounds(len(lengths), layout), fewest)):
@@ -133,20 +135,25 @@ def _pack(lengths: list[int], layout: Layout) -> list[Group]:
             load, index = lightest[0]
             groups[index].append(row)
             heapq.heapreplace(lightest, (load + lengths[row], index))
-        if _even_out(groups, lengths) <= layout.token_budget:
+        if _even_out(groups, lengths, layout.token_budget) <= layout.token_budget:
             break
     return groups
 
 
-def _even_out(groups: list[Group], lengths: list[int]) -> int:
+def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
     """Swap rows between the heaviest group and the lightest while that narrows their gap; return the heaviest load."""
-    loads = [sum(lengths[row] for row in group) for group in groups]
+    loads = [sum(map(lengths.__getitem__, group)) for group in groups]
     for _ in range(4 * len(groups)):
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
-        gap = loads[heavy] - loads[light]
+        if (gap := loads[heavy] - loads[light]) <= 1 or (gap < _EVEN_ENOUGH * loads[heavy] and loads[heavy] <= budget):
+            break
         # One row of each length will do, which keeps this cheap for groups of many short rows.
         give, take = ({lengths[row]: row for row in groups[index]} for index in (heavy, light))
-        swaps = [(abs(gap - 2 * (out - back)), out, back) for out in give for back in take if 0 < out - back < gap]
+        backs = sorted(take)
+        # The best swap moves half of the gap, so each row need only try the two nearest to that.
+        nearest = ((out, bisect_left(backs, out - gap / 2)) for out in give)
+        pairs = ((out, back) for out, at in nearest for back in backs[max(0, at - 1) : at + 1])
+        swaps = [(abs(gap - 2 * (out - back)), out, back) for out, back in pairs if 0 < out - back < gap]
         if not swaps:
             break
         _, out, back = min(swaps)

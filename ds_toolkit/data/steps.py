@@ -113,7 +113,7 @@ class MicroBatch(NamedTuple):
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
     """Each rank's micro-batches for the step that these rows make."""
     numbers, links = rows.sequences.of_step(indices, layout.shares)
-    sizes = [(source, target) for source, target in rows.sequences.sizes[numbers].tolist()]
+    sizes = list(zip(*rows.sequences.sizes[numbers].T.tolist(), strict=True))
     return [
         [
             MicroBatch(numbers[group], links_within(group, links), computed_tokens(group, sizes, layout.packed, links))

@@ -50,7 +50,7 @@ class Evaluator:
         """One prediction per row, in the rows' order, on every rank."""
         job = self.job
         order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
-        is_alone = rows.sizes().max(axis=1) > (job.task.alone_above or np.inf)
+        is_alone = rows.sizes().max(axis=1) > (job.task.isolation_length or np.inf)
         rounds = _batched([row for row in order if is_alone[row]], job.dims.data)
         rounds += _batched(
             [row for row in order if not is_alone[row]], job.settings.per_device_eval_batch_size * job.dims.data

@@ -22,7 +22,8 @@ from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
-_SAMPLED_STEPS = 16
+# Steps that are scheduled ahead, to predict a run.
+SAMPLED_STEPS = 16
 
 
 class Beginning(NamedTuple):
@@ -137,14 +138,14 @@ class Job:
             least_micro_batches=strategy.least_micro_batches if training else 1,
             stages=strategy.group_size if strategy.is_pipelined and training else 1,
             shares=task.shares(training),
-            alone_above=task.alone_above,
+            isolation_length=task.isolation_length,
         )
 
-    def share_of_prefixes(self) -> float:
+    def shared_token_share(self) -> float:
         """The share of the first steps' tokens that would be saved if rows computed their common prefixes once."""
         assert self.train is not None
         budget = self.token_budget(self.train, self.settings.per_device_train_batch_size)
         layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
-        steps = list(islice(self.step_order().endless(), _SAMPLED_STEPS))
+        steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
         planned = [each for step in steps for share in plan_step(self.train, step, layout) for each in share]
         return sum(sum(each.shared) for each in planned) / sum(int(sizes[step].sum()) for step in steps)

@@ -22,7 +22,7 @@ def verify_task(job: Job, model: nn.Module) -> None:
     _require_agreement(job)
     # A stage sees only its own blocks.
     task.is_noisy = job.train is not None and any(job.world.gather(task.draws_noise()))
-    if task.is_noisy and (saving := job.share_of_prefixes()) >= _NOTABLE_SAVING:
+    if task.is_noisy and (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
         logger.info(
             f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
             "their dropout or other noise. To accept that, add --share_prefixes."
@@ -47,6 +47,6 @@ def _most_tokens(job: Job, rows: Rows) -> int:
 
 
 def _require_agreement(job: Job) -> None:
-    verdicts = job.world.gather((job.task.obstacles, job.task.alone_above))
+    verdicts = job.world.gather((job.task.obstacles, job.task.isolation_length))
     if any(verdict != verdicts[0] for verdict in verdicts):
         raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")

@@ -56,6 +56,7 @@ def play_step(
             tally.add("activations", size)
 
     for is_forward, number in _order(len(shapes), in_flight):
+        memory.is_last = number == len(shapes) - 1
         if is_forward:
             memory.begin_forward()
             # The pipeline engine copies what it receives, and again for the pass. What it sends is packed into one.
@@ -63,7 +64,6 @@ def play_step(
             play(share.forward, number, 0)
             cross(share.exit, number, is_piped)
             continue
-        memory.is_last = number == len(shapes) - 1
         cross(share.exit, number, not is_piped)
         play(share.backward, number, len(share.forward))
         for part, size in zip(_PASS_PARTS, held[number], strict=True):

@@ -15,7 +15,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.prefixes import links_within
 from ds_toolkit.data.schedule import Layout, schedule
-from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.job import SAMPLED_STEPS, Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
@@ -32,8 +32,6 @@ from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
 
-# Steps that are scheduled to find the fullest and the mean.
-_SAMPLED_STEPS = 16
 _LARGEST_BATCH = 4096
 # Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
 _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
@@ -111,8 +109,8 @@ class Predictor:
         # A branch is taken to have its share of its row's learnt tokens.
         shares = self._sequences.sizes.sum(axis=1) / self._sizes.sum(axis=1)[self._sequences.rows]
         self._items = (job.train.column("items")[self._sequences.rows] * shares).round().astype(int)
-        steps = max(0, job.settings.forwarded.get("max_steps", 0)) or _SAMPLED_STEPS
-        self._steps = list(islice(job.step_order().endless(), min(_SAMPLED_STEPS, steps)))
+        steps = max(0, job.settings.forwarded.get("max_steps", 0)) or SAMPLED_STEPS
+        self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, steps)))
         self._cases: dict[str, _Case] = {}
         self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
         self._contents = cache(self._step_contents)

@@ -31,7 +31,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
         if split == "train" and task.can_share and job.settings.share_prefixes is not False:
-            result[split]["shared_token_share"] = saving = job.share_of_prefixes()
+            result[split]["shared_token_share"] = saving = job.shared_token_share()
             facts["shared"] = f"common prefixes save {saving:.0%} of the tokens, if the model can share them"
         screen.say()
         screen.facts(facts)

@@ -47,7 +47,7 @@ class Task(ABC):
     # Whether training passes draw random numbers on any rank, which rows with a shared prefix would have in common.
     is_noisy: bool = False
     # The length past which a row changes what the model makes of the others in its batch, if there is one.
-    alone_above: int | None = None
+    isolation_length: int | None = None
     # The version of the encoding of chats, which a checkpoint records and its run keeps.
     chat_encoding: int = 2
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.

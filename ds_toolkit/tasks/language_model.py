@@ -180,7 +180,7 @@ class LanguageModelTask(TextTask):
         super().verify_lengths(longest, tokens)
         if self.packs and tokens > self._most_tokens_verified:
             self._most_tokens_verified = tokens
-            length = max(2, min(_PLACE_PROBE, self.alone_above or longest))
+            length = max(2, min(_PLACE_PROBE, self.isolation_length or longest))
             row = self.probe_row(length)
             count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
             if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):

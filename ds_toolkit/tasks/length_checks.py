@@ -15,7 +15,7 @@ States = Callable[[list[int]], Tensor]
 _SHORTEST, _RUNG = 2, 8
 
 
-def longest_harmless_row(states: States, longest: int, tolerance: float) -> int | None:
+def find_isolation_length(states: States, longest: int, tolerance: float) -> int | None:
     """The most tokens that a row may have without changing a shorter one beside it, or None for any up to `longest`.
 
     Each length is tried beside a row of an eighth of it, since frequencies hardly matter to a very short one.

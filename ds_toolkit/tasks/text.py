@@ -24,7 +24,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.length_checks import longest_harmless_row
+from ds_toolkit.tasks.length_checks import find_isolation_length
 
 logger = logging.getLogger(__name__)
 
@@ -107,13 +107,13 @@ class TextTask(Task):
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
         longest = min(longest, self.max_length or longest)
-        if longest > self._longest_verified and self.alone_above is None:
+        if longest > self._longest_verified and self.isolation_length is None:
             self._longest_verified = longest
-            if harmless := longest_harmless_row(self.probe_states, longest, self.tolerance(5e-2)):
-                self.alone_above = self.probe_row(harmless)["source_size"]
+            if harmless := find_isolation_length(self.probe_states, longest, self.tolerance(5e-2)):
+                self.isolation_length = self.probe_row(harmless)["source_size"]
                 logger.info(
-                    f"A row of more than {self.alone_above:,} tokens changes what this model makes of the rows beside "
-                    "it, so each such row gets a micro-batch of its own."
+                    f"A row of more than {self.isolation_length:,} tokens changes what this model makes of the rows "
+                    "beside it, so each such row gets a micro-batch of its own."
                 )
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:

@@ -134,18 +134,18 @@ def tree_loads(sequences, layout):
     ranks=st.integers(1, 5),
     batch=st.integers(1, 4),
     stages=st.sampled_from([1, 2]),
-    alone_above=st.sampled_from([None, 0, 30]),
+    isolation_length=st.sampled_from([None, 0, 30]),
 )
-def test_a_tree_has_each_row_once_and_shares_only_what_is_common(paths, ranks, batch, stages, alone_above):
+def test_a_tree_has_each_row_once_and_shares_only_what_is_common(paths, ranks, batch, stages, isolation_length):
     rows, links = in_tree_order([[256 * node for node in path for _ in range(5 * node)] for path in paths])
     sizes, budget = decoder(*map(len, rows)), batch * max(map(len, rows))
-    plan = schedule(sizes, Layout(ranks, budget, True, 64, 4 * stages - 3, stages, True, alone_above), links)
+    plan = schedule(sizes, Layout(ranks, budget, True, 64, 4 * stages - 3, stages, True, isolation_length), links)
     groups = [group for share in plan for group in share]
     assert sorted(row for group in groups for row in group) == list(range(len(rows)))
     assert len({len(share) for share in plan}) == 1 and all(map(any, zip(*plan, strict=True)))
     for group in groups:
         assert computed_tokens(group, sizes, True, links) <= budget
-        assert alone_above is None or len(group) == 1 or all(len(rows[row]) <= alone_above for row in group)
+        assert isolation_length is None or len(group) == 1 or all(len(rows[row]) <= isolation_length for row in group)
         for before, row, shared in zip(group, group[1:], links_within(group, links)[1:], strict=False):
             common = len(os.path.commonprefix([rows[before], rows[row]]))  # noqa: RUF071 (these are tokens)
             assert shared == (common if common >= 8 else 0)

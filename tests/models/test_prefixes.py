@@ -113,7 +113,7 @@ def test_a_row_that_switches_the_frequencies_is_computed_alone(attention):
     model = tiny.model("phi3", attn_implementation=attention)
     task, _ = verified(model)
     step = assert_exact(task, model, tiny.tree_rows()[:11])
-    assert task.alone_above == 24 and len(step["micro_batches"]) == 7 + 1
+    assert task.isolation_length == 24 and len(step["micro_batches"]) == 7 + 1
     assert bool(step["shared_tokens"]) == (attention == "sdpa")
 
 
@@ -124,7 +124,7 @@ def test_a_classifier_is_checked_at_its_lengths_too():
     with torch.no_grad():
         task.verify(transformers.AutoModelForSequenceClassification.from_config(task.source.config).eval(), "cpu")
         task.verify_lengths(60, 60)
-    assert task.alone_above == 24
+    assert task.isolation_length == 24
 
 
 @pytest.mark.parametrize(

@@ -54,5 +54,5 @@ def step_of(task, records, budget=10**6):
     rows = splits_of(task, train=records)[0]["train"]
     with torch.no_grad():
         task.verify_lengths(max(rows.longest()), min(budget, int(rows.sizes().sum())))
-    layout = Layout(1, budget, task.packs, shares=task.shares(training=True), alone_above=task.alone_above)
+    layout = Layout(1, budget, task.packs, shares=task.shares(training=True), isolation_length=task.isolation_length)
     return StepBuilder(rows, task.collate, lambda: layout, 0)[np.arange(len(rows))]
