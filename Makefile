@@ -11,7 +11,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints planner-accuracy benchmark-peers
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-peers
 
 install: $(INSTALLED)
 
@@ -19,7 +19,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,classification,embedding,metrics,tensorboard]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,tensorboard]'
 	touch $@
 
 # Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.
@@ -91,6 +91,9 @@ soak: install
 
 benchmark-checkpoints: install
 	$(BIN)/python benchmarks/checkpoint_cost.py
+
+architectures: install
+	$(BIN)/python -m tests.architectures > docs/architectures.md
 
 planner-accuracy: install
 	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md

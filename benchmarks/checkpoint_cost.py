@@ -49,7 +49,7 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
     from ds_toolkit.bench.rows import write_rows
     from ds_toolkit.bench.trial import trainer_for
     from ds_toolkit.checkpoints import folders
-    from ds_toolkit.models.build import count_parameters
+    from ds_toolkit.models.census import census
 
     rows = write_rows(Path(tempfile.mkdtemp()) / "rows.jsonl", [(4, 4)] * 2, 512, False)
     flags = {"config_name": config, "train_file": rows, "strategy": "zero3", "max_steps": 1, "use_cpu": True}
@@ -64,7 +64,7 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
         }
         by_rank = {name: world.gather(cost(work)) for name, work in tasks.items()}
         return {
-            "parameters": count_parameters(trainer.network),
+            "parameters": census(trainer.network).total,
             "checkpoint_bytes": sum(each.stat().st_size for each in path.iterdir()),
             **{name: {key: max(rank[key] for rank in ranks) for key in ranks[0]} for name, ranks in by_rank.items()},
         }

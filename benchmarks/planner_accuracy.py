@@ -18,6 +18,26 @@ MODELS = Path(__file__).parent / "suites" / "models"
 # At the short length the model's own state takes most of the memory, and at the long one activations do.
 LENGTHS = (64, 384)
 OPTIONS = ("", "--activation_checkpointing", "--lora_rank=8", "--bf16", "--lora_rank=8 --activation_checkpointing")
+_QLORA, _BALANCING = "--load_in_4bit --lora_rank=8", "--router_aux_loss_coef=1"
+# Bases in 4 bits, state in 8, mixtures of experts, and recurrent layers.
+OTHER_CASES = (
+    ("single", "llama-5m", 1, 64, _QLORA),
+    ("zero3", "llama-5m", 2, 384, _QLORA),
+    ("zero3", "llama-5m", 2, 64, f"{_QLORA} --activation_checkpointing --bf16"),
+    ("pipeline", "llama-5m", 2, 384, f"{_QLORA} --use_dora"),
+    ("zero3", "qwen3-moe-9m", 2, 64, _QLORA),
+    ("ddp", "llama-5m", 2, 64, "--optim=adamw_8bit"),
+    ("ddp", "mixtral-9m", 2, 384, _BALANCING),
+    ("ddp", "qwen3-moe-9m", 2, 64, _BALANCING),
+    ("zero3", "mixtral-9m", 2, 64, _BALANCING),
+    ("zero3", "qwen3-moe-9m", 2, 384, _BALANCING),
+    ("zero2", "mixtral-9m", 2, 64, f"{_BALANCING} --expert_parallel=2"),
+    ("zero1", "qwen3-moe-9m", 2, 384, f"{_BALANCING} --expert_parallel=2"),
+    ("zero3", "qwen3-moe-9m", 2, 64, f"{_BALANCING} --expert_parallel=2"),
+    ("zero3", "mixtral-9m", 2, 384, f"{_BALANCING} --expert_parallel=2"),
+    ("zero2", "qwen3-next-7m", 2, 384, ""),
+    ("ddp", "mamba2-4m", 2, 384, ""),
+)
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
 
@@ -32,12 +52,13 @@ def cases() -> Iterator[tuple[str, str, int, int, str]]:
             # Most CPUs emulate bf16, slowly.
             yield strategy, model, ranks, LENGTHS[0] if option == "--bf16" else length, option
     yield from (("tp", "llama-5m", 2, length, option) for length, option in zip(LENGTHS, OPTIONS, strict=False))
+    yield from OTHER_CASES
 
 
 def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:
     strategy, model, _, length, options = case
     config = MODELS / f"{model}.json"
-    has_target = not model.startswith(("llama", "gpt2"))
+    has_target = model.startswith(("t5", "bart"))
     limits = (length, length // 4) if has_target else (length // 2, length // 2)
     vocabulary = json.loads(config.read_text())["vocab_size"]
     rows = write_rows(folder / "rows.jsonl", uneven_lengths(2 * ROWS, limits), vocabulary, has_target)

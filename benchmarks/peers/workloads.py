@@ -47,11 +47,14 @@ WORKLOADS = {
 }
 
 
+def instruction_row(row: dict[str, str], tokenizer: Any) -> Row:
+    prompt = tokenizer(f"{row['instruction']}\n{row['input']}".strip() + "\n").input_ids
+    answer = [*tokenizer(row["output"]).input_ids, tokenizer.eos_token_id]
+    return {"input_ids": (prompt + answer)[:MAX_LENGTH], "labels": ([-100] * len(prompt) + answer)[:MAX_LENGTH]}
+
+
 def _instructions(text: str, tokenizer: Any) -> Iterator[Row]:
-    for row in json.loads(text)[:ROWS]:
-        prompt = tokenizer(f"{row['instruction']}\n{row['input']}".strip() + "\n").input_ids
-        answer = [*tokenizer(row["output"]).input_ids, tokenizer.eos_token_id]
-        yield {"input_ids": (prompt + answer)[:MAX_LENGTH], "labels": ([-100] * len(prompt) + answer)[:MAX_LENGTH]}
+    return (instruction_row(row, tokenizer) for row in json.loads(text)[:ROWS])
 
 
 def _summaries(text: str, tokenizer: Any) -> Iterator[Row]:

@@ -23,13 +23,13 @@ from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
-from ds_toolkit.config.settings import Settings, flags_with
+from ds_toolkit.config.settings import LORA_FLAGS, Settings, flags_with
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.heads import Head, head_of
-from ds_toolkit.models.lora import add_lora, note_absent_targets
+from ds_toolkit.models.lora import add_lora, note_coverage
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
 from ds_toolkit.report.screen import Screen
@@ -39,7 +39,7 @@ from ds_toolkit.utils import notices
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 32
-_LORA_FLAGS = ("use_peft", "lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
+_LORA_FLAGS = ("use_peft", *LORA_FLAGS)
 _FOR_TRAINING = {"resume_from_checkpoint", "load_best_model_at_end", "early_stopping_patience", "metric_for_best_model"}
 
 
@@ -76,6 +76,8 @@ class Model:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
+        if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
+            raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
         for name in known_settings(flags, "Model"):
             if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
                 raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
@@ -124,7 +126,7 @@ class Model:
         with torch.random.fork_rng():
             torch.manual_seed(settings.seed)
             self.model = add_lora(network, settings, head_of(network) or Head.NONE, in_fp32=True)
-        note_absent_targets(self.model, settings)
+        note_coverage(self.model, settings)
         self._bundle = replace(self._bundle, network=self.model)
 
     def fit(

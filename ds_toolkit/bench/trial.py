@@ -29,7 +29,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import count_parameters
+from ds_toolkit.models.census import census
 from ds_toolkit.models.flops import forward_flops
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
@@ -93,7 +93,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             job = build_job(settings := context.settings, context.strategy, context.world)
         assert job.train is not None
         meta_model, sizes = job.meta_model(), job.train.sizes()
-        parameters = count_parameters(meta_model)
+        parameters = census(meta_model).total
         # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
         passes = 2 if settings.lora_rank or job.source.adapter else 3
         flops = passes * forward_flops(meta_model, sizes, job.train.column("items"))

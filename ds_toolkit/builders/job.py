@@ -48,6 +48,8 @@ def build_job(
     require_trackers(settings)
     settings = with_precision(settings, world)
     source = source or open_model(settings)
+    if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
+        logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
     if not settings.do_train:
         settings = PromptFormat.stored_in(source).applied_to(settings)
     sources = sources or find_sources(settings, source)

@@ -23,10 +23,13 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import build_model, write_random_weights
+from ds_toolkit.models.experts import give_every_expert_a_gradient
 from ds_toolkit.parallel.dispatch import place
+from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.utils import hardware
 
 
@@ -62,11 +65,19 @@ def build_trainer(
         compile_ops(strategy, settings, world)
         absent = placement.blocks_outside(job.dims.stage) if placement and not strategy.is_in_process else []
         if model is None:
-            model = build_model(source, settings, engine_keeps_masters=strategy.uses_deepspeed, absent_blocks=absent)
+            model = build_model(
+                source,
+                settings,
+                engine_keeps_masters=strategy.uses_deepspeed,
+                absent_blocks=absent,
+                device=world.device,
+            )
         else:
             _upcast_trained_weights(model, job)
         world.barrier()
 
+    if isinstance(job.task, TextTask):
+        give_every_expert_a_gradient(model)
     if placement and strategy.is_in_process:
         allow_ddp_over_several_devices()
         place(model, placement, job.devices)
@@ -119,7 +130,14 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     memory = min(world.gather(job.capacity(world.device)))
     config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
     if strategy.shards_tensors:
-        if job.source.adapter:
-            raise UserError("AutoTP does not shard an adapter's layers. Export it first, or use --strategy zero3.")
         config["tensor_parallel"]["partition_config"] = partition_config(job.meta_model(), strategy.group_size)
+    if strategy.shards_experts:
+        config["expert_parallel"] = autoep_config(
+            job.meta_model(), strategy.expert_size, world.device, settings.precision
+        )
+    if job.source.quantisation and config["zero_optimization"].get("stage3_use_all_reduce_for_fetch_params"):
+        raise UserError(
+            f'{settings.deepspeed}: "stage3_use_all_reduce_for_fetch_params" adds weights up, which destroys those in '
+            "4 bits. Remove it."
+        )
     return config

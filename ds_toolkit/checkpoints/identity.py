@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
-from ds_toolkit.config.settings import Settings, flags_with
+from ds_toolkit.config.settings import FLAGS, Settings, flags_with
 from ds_toolkit.errors import UserError
 
 
@@ -52,7 +52,9 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
             f"{checkpoint.path} holds weights only, as --save_only_model writes them. To train on with a new "
             "optimizer, give it as --model_name_or_path."
         )
-    changed = {key: before for key, before in checkpoint.state["run"].items() if before != identity[key]}
+    # A flag that is younger than the checkpoint was at its default.
+    earlier = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys()} | checkpoint.state["run"]
+    changed = {key: before for key, before in earlier.items() if before != identity[key]}
     changes = {key: f"{key} was {before}, and is {identity[key]}" for key, before in changed.items()}
     changes |= {"rows": "the training rows or their tokens differ"} if "rows" in changes else {}
     remedy = "Restore that, or add --allow_changes to go on as another run."

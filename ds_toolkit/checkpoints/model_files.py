@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -14,24 +14,28 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, is_adapter, token_parameters
 from ds_toolkit.models.heads import is_classifier
+from ds_toolkit.models.source import ModelSource
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
 
 
-def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
+def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
     """Write all of a model's files but its weights."""
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         return
     # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
-    with patch.object(base, "generation_config", GenerationConfig(), create=True):
+    with patch.object(base, "generation_config", GenerationConfig(), create=True), ExitStack() as undo:
+        if source.outputs_router_logits:
+            undo.enter_context(patch.object(base.config.get_text_config(), "output_router_logits", True))
         base.save_pretrained(folder, state_dict={})
     write_generation_config(folder, base)
     (folder / "model.safetensors").unlink(missing_ok=True)
@@ -39,8 +43,14 @@ def describe_model(folder: Path, model: Any, tokenizer: Any) -> None:
         head.describe(folder)
     if is_adapter(model):
         model.active_peft_config.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        if source.quantisation:
+            source.quantisation.record_in(folder)
+    if source.tokenizer is not None:
+        source.tokenizer.save_pretrained(folder)
+    # A model that was trained on text alone still takes images.
+    for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
+        if path := sentence.find_file(str(source.weights), name):
+            shutil.copyfile(path, folder / name)
 
 
 def write_generation_config(folder: Path, base: Any) -> None:
@@ -117,7 +127,9 @@ def write_adapter(checkpoint: Checkpoint, model: Any, folder: Path) -> None:
     weights = {name: checkpoint.read(name) for name in filterfalse(sentence.is_in_head, checkpoint.outlines)}
     weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
     names = {parameter: name for name, parameter in model.named_parameters()}
-    has_embeddings = any(names.get(parameter) in weights for parameter in token_parameters(model))
+    trained = weights.keys() & {names.get(parameter) for parameter in token_parameters(model)}
+    # peft saves its own copies of layers in any case.
+    has_embeddings = any(".modules_to_save." not in name for name in trained)
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
     # safetensors ignores the umask, and leaves weights that only their owner can read.
     shutil.copymode(folder / CONFIG, folder / "adapter_model.safetensors")

@@ -26,6 +26,7 @@ PREDICTIONS = "predictions.jsonl"
 MODEL_FILES = (
     "config.json",
     "adapter_config.json",
+    "quantization_config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "model*.safetensors",
@@ -35,7 +36,9 @@ MODEL_FILES = (
     "chat_template.jinja",
     "modules.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 BESIDE_A_MODEL = (
+    *PROCESSOR_FILES,
     *("model.safetensors.index.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt"),
     *("merges.txt", "*.model", "*.spm", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("softmax_head.*", *(f"[0-9]_{layer}" for layer in ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"))),

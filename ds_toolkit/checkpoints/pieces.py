@@ -49,6 +49,11 @@ class Window:
         whole = tuple(shape)
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
+    def cut_from(self, whole: Tensor) -> Tensor:
+        """The elements of the whole tensor from the window's first on, flat."""
+        matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
+        return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
+
     def pieces(self, key: str, run: Tensor, start: int = 0) -> Iterator[Piece]:
         """Cut a flat `run`, which holds the window's elements from `start` on, into rectangles."""
         while run.numel():

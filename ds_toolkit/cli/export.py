@@ -16,6 +16,9 @@ def export(arguments: list[str]) -> int:
     parser.add_argument("--model_name_or_path", help="the same, as a flag")
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
     parser.add_argument("--dtype", choices=[*_PRECISIONS, *_PRECISIONS.values()], help="default: the (base) model's")
+    parser.add_argument(
+        "--base", choices=["dequantized", "original"], help="QLoRA: what to merge into (default: the first)"
+    )
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
     flags = parser.read(arguments)
     if bool(flags["folder"]) == bool(flags["model_name_or_path"]):
@@ -28,6 +31,6 @@ def export(arguments: list[str]) -> int:
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
     name = flags["folder"] or flags["model_name_or_path"]
     with notices.shown(notices.to_standard_error):
-        write(name, Path(flags["output_dir"]), precision, flags["trust_remote_code"])
+        write(name, Path(flags["output_dir"]), precision, flags["trust_remote_code"], flags["base"])
     print(f"Wrote {flags['output_dir']}.")
     return 0

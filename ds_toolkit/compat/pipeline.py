@@ -12,16 +12,28 @@ from ds_toolkit.utils.waiting import waiting
 
 def without_blocks(model_class: Any, paths: list[str]) -> Any:
     """A class whose `from_pretrained` never reads these blocks. A device map would read them, and then drop them."""
+    blocks: dict[str, nn.Module] = {}
+
+    def swap(model: nn.Module) -> None:
+        for path in paths:
+            other, blocks[path] = blocks.get(path, nn.Module()), model.get_submodule(path)
+            model.set_submodule(path, other)
 
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:  # noqa: N807
         model_class.__init__(self, *arguments, **options)
-        for path in paths:
-            self.set_submodule(path, nn.Module())
+        swap(self)
         # Checkpoints may or may not have the base model's prefix.
         ignored = [rf"(^|\.){path.removeprefix(self.base_model_prefix + '.')}\." for path in paths]
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
-    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
+    def _initialize_missing_keys(self: Any, *arguments: Any, **options: Any) -> None:
+        # Some models reach into every block here. Those that come back for it are on the meta device.
+        swap(self)
+        model_class._initialize_missing_keys(self, *arguments, **options)
+        swap(self)
+
+    members = {"__init__": __init__, "_initialize_missing_keys": _initialize_missing_keys}
+    return type(model_class.__name__, (model_class,), members | {"__module__": model_class.__module__})
 
 
 def run_one_micro_batch_at_a_time(engine: Any) -> None:

@@ -1,5 +1,6 @@
-"""Keeping activation checkpointing from running backward through layers that have nothing to learn."""
+"""What activation checkpointing offers no switch or question for."""
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -9,3 +10,8 @@ def stop_backward_at_frozen_layers(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.disable_input_require_grads()
+
+
+def is_checkpointed() -> bool:
+    """Whether the running code lies within activation checkpointing, or other hooks that take what it saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -142,6 +142,8 @@ def quiet_libraries(is_main: bool) -> None:
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
+    # A notice says what becomes of tied weights, and `export` keeps the result.
+    warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True` and a tied layer")
     # peft, on an adapter's layers in blocks that belong to other stages.
     warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")
     # GPT-2's class name matches no loss, and the default that transformers announces is the right one.
@@ -154,6 +156,11 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
     # A CUDA build of torch says this on every CPU rank that loads an op.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
+    if not torch.cuda.is_available():
+        # It recommends packages whose kernels need a GPU.
+        logging.getLogger("transformers.integrations.hub_kernels").addFilter(
+            lambda record: "falling back to its reference" not in str(record.msg)
+        )
     if not is_main:
         transformers.logging.set_verbosity_error()
         warnings.simplefilter("ignore")

@@ -62,7 +62,7 @@ class OpenTrainer(Trainer):
                 return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
         optimizer: Any = self.optimizer
         for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] = self.args.learning_rate
+            group["lr"] = group["initial_lr"] = self.args.learning_rate * group.get("lr_ratio", 1)
         self.lr_scheduler = None
         self.create_scheduler(max_steps)
         return self.model_wrapped, dataloader

@@ -1,6 +1,6 @@
 """Reaching parameters that ZeRO-3 has sharded. On any other model these do nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
@@ -29,6 +29,40 @@ def unsharded_construction() -> AbstractContextManager[Any]:
     While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights.
     """
     return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
+
+
+def sharder() -> Callable[[list[nn.Parameter]], None] | None:
+    """A function that shards whole parameters on all ranks together, while a ZeRO-3 config lives."""
+    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+
+    if not is_deepspeed_zero3_enabled():
+        return None
+    import deepspeed
+
+    # DeepSpeed hands the function out only on a parameter that it has sharded.
+    with deepspeed.zero.Init(config_dict_or_path=deepspeed_config()):
+        first: Any = nn.LayerNorm(1).weight
+    return first.convert_to_zero_parameters  # type: ignore[no-any-return]
+
+
+def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextManager[Any]:
+    """Save views of these parameters for the backward pass by their places, since a view keeps a gathered one whole."""
+    owners = {parameter.untyped_storage().data_ptr(): parameter for parameter in parameters}
+
+    def pack(tensor: Tensor) -> Any:
+        owner = owners.get(tensor.untyped_storage().data_ptr())
+        if owner is None or not 0 <= (offset := tensor.storage_offset() - owner.storage_offset()) < owner.numel():
+            return tensor.detach()
+        return owner, tensor.shape, tensor.stride(), offset
+
+    def unpack(saved: Any) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        owner, shape, strides, offset = saved
+        view: Tensor = owner.detach().as_strided(shape, strides, owner.storage_offset() + offset)
+        return view
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def stock_linear() -> AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.config.parallelism import with_group_size, with_split
 from ds_toolkit.config.settings import FLAGS, Settings, listed
-from ds_toolkit.config.strategy import PRESETS, Strategy, preset
+from ds_toolkit.config.strategy import PRESETS, Strategy, preset, require_known_optimizer
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
 
@@ -91,7 +91,7 @@ def lone_flags(settings: Settings) -> dict[str, str]:
 def _refuse_idle_flags(settings: Settings) -> None:
     for name, needed in lone_flags(settings).items():
         raise UserError(f"--{name} does nothing without --{needed}. Add that, or drop --{name}.")
-    for name in ("train_weights", "validation_split", "early_stopping_patience", "push_to_hub"):
+    for name in ("train_weights", "validation_split", "early_stopping_patience", "push_to_hub", "loraplus_lr_ratio"):
         if getattr(settings, name) and not settings.do_train:
             raise UserError(f"--{name} is for training, and this run has none. Drop it.")
     if not settings.do_train and settings.lora_rank:
@@ -105,8 +105,17 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
 
     Their `strategy` is "auto" where the choice is still open.
     """
+    require_known_optimizer(settings.optim)
     if settings.strategy == "auto":
         settings = replace(settings, strategy=None)
+    if settings.expert_parallel and not settings.do_train:
+        logger.info("--expert_parallel applies to training. To spread the model here, use zero3 or mp.")
+        settings = replace(settings, expert_parallel=None)
+    if ranks % (size := settings.expert_parallel or 1):
+        raise UserError(
+            f"--expert_parallel divides the experts among {size} ranks, and the job has {ranks}. Start {size} ranks, "
+            f"or a multiple: --devices {size}."
+        )
     if settings.deepspeed is not None:
         config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
@@ -119,6 +128,11 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
             )
         settings = user_file.merge_into(settings, config, settings.deepspeed)
         strategy = with_split(strategy, settings)
+        if settings.loraplus_lr_ratio and config.get("scheduler"):
+            raise UserError(
+                f'The "scheduler" of {settings.deepspeed} gives all weights one rate, whatever --loraplus_lr_ratio '
+                "says. Remove it, and use --lr_scheduler_type."
+            )
     else:
         strategy = with_split(preset(settings.strategy or ("ddp" if ranks > 1 else "single")), settings)
         config = generate(strategy)

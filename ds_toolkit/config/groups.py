@@ -38,6 +38,9 @@ class ModelSettings:
     add_tokens: list[str] | None = flag(None, "tokens to add to the vocabulary", FIXED | TRACE)
     freeze_embeddings: bool = flag(False, "do not train token and position embeddings", FIXED | TRACE)
     disable_dropout: bool = flag(False, "set every dropout rate in the model's config to zero", CHECKED)
+    load_in_4bit: bool | None = flag(
+        None, "QLoRA: hold the frozen base in NF4 (default: as an adapter was trained)", GENERATE | FIXED
+    )
     use_peft: bool | None = flag(None, "LoRA with TRL's defaults: rank 16, alpha 32, dropout 0.05")
     lora_rank: int = flag(0, "train a LoRA adapter of this rank instead of the whole model", FIXED | TRACE, at_least=0)
     lora_alpha: float | None = flag(None, "LoRA scale (default: twice the rank)", FIXED, at_least=0, needs="lora_rank")
@@ -47,6 +50,14 @@ class ModelSettings:
     lora_target_modules: list[str] | None = flag(
         None, "default: all-linear, every linear layer but the head", FIXED | TRACE, needs="lora_rank"
     )
+    lora_target_parameters: list[str] | None = flag(
+        None, "experts stored as one tensor, such as experts.down_proj", FIXED | TRACE, needs="lora_rank"
+    )
+    lora_modules_to_save: list[str] | None = flag(
+        None, "layers to train whole beside the adapter, such as lm_head", FIXED | TRACE, needs="lora_rank"
+    )
+    use_dora: bool = flag(False, "DoRA: also learn each output's magnitude", FIXED | TRACE, needs="lora_rank")
+    use_rslora: bool = flag(False, "scale by alpha / sqrt(rank), and not alpha / rank", FIXED, needs="lora_rank")
 
 
 @dataclass(frozen=True)
@@ -125,6 +136,7 @@ class DeviceSettings:
     pipeline_stages: int | None = flag(None, "mp, pipeline: devices per replica (default: all)", GENERATE, at_least=1)
     tensor_parallel: int | None = flag(None, "tp: devices per replica (default: all)", at_least=1)
     device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or its file", GENERATE)
+    expert_parallel: int | None = flag(None, "divide a mixture's experts among this many ranks", at_least=1)
     use_cpu: bool = flag(False, "use CPU ranks even where there are GPUs", GENERATE | MACHINE)
     bf16: bool | None = flag(None, "default: on where the GPU has it natively", GENERATE | MACHINE | TRACE)
     fp16: bool | None = flag(None, "half precision with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
@@ -160,6 +172,10 @@ class TrainingSettings:
     label_smoothing_factor: float = flag(
         0.0, "applies to training; evaluation loss is unsmoothed", CHECKED | TRACE, at_least=0, below=1
     )
+    router_aux_loss_coef: float | None = flag(
+        None, "weight of the experts' balancing loss (default: 0, or what the config turns on)", CHECKED, at_least=0
+    )
+    loraplus_lr_ratio: float | None = flag(None, "LoRA+: the learning rate of B over that of A", CHECKED, at_least=0)
     seed: int = flag(
         42, "seeds new weights, dropout and the order of rows", GENERATE | CHECKED, at_least=0, below=2**31
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ds_toolkit.config.exclusions import STAGES, TENSORS, require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.settings_file import UniqueKeyLoader
 from ds_toolkit.config.strategy import Strategy
@@ -40,40 +41,22 @@ def _devices_in(device_map: Any) -> set[str]:
 
 
 def with_split(strategy: Strategy, settings: Settings) -> Strategy:
-    """Add the kind of model parallelism that a layout flag implies, if the strategy's ZeRO stage allows it."""
+    """Add the kinds of model parallelism that the layout flags imply, and refuse what does not go together."""
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
     wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
-    if not (wants_stages or wants_shards):
-        return strategy
-    if settings.kernel_flag and settings.do_train:
-        raise UserError(
-            f"{settings.kernel_flag} needs whole blocks on every device, so it goes with neither stages nor tensor "
-            "parallelism. Drop it, or use --strategy zero3."
-        )
-    if wants_stages and wants_shards:
-        raise UserError(
-            "Tensor parallelism cannot run inside stages: DeepSpeed's AutoTP replaces the process grid that its "
-            "pipeline engine stands on. Keep one of the two."
-        )
-    if settings.strategy == "single":
-        raise UserError("--strategy single keeps the model on one device. Use mp, pipeline or tp with these flags.")
-    if wants_stages and (strategy.zero_stage > 1 or strategy.offloads):
-        raise UserError(
-            f"A pipeline cannot run under {replace(strategy, split='none').name}: a stage adds up the gradients of "
-            "many micro-batches and shares those of tied weights, so it must keep them whole. Use ZeRO stage 1, "
-            "without offload."
-        )
-    if wants_shards and (strategy.zero_stage > 2 or strategy.offloads):
-        raise UserError("Tensor parallelism runs with ZeRO stage 1 or 2, without offload. Use one of those.")
-    if wants_shards and settings.lora_rank:
-        raise UserError("AutoTP does not shard LoRA's layers. Drop --lora_rank, or use --strategy pipeline or zero3.")
-    if wants_stages and settings.forwarded.get("neftune_noise_alpha"):
-        raise UserError("--neftune_noise_alpha does not work across stages. Drop it, or use --strategy zero3.")
-    split = strategy.split
-    if split == "none":
-        split = "tp" if wants_shards else "pipeline" if settings.pipeline_stages or not settings.device_map else "mp"
-    # Without ZeRO, DeepSpeed clips by the first stage's norm and does not report it.
-    return replace(strategy, split=split, zero_stage=max(1, strategy.zero_stage))
+    strategy = replace(strategy, expert_size=settings.expert_parallel or strategy.expert_size)
+    if strategy.split == "none" and (wants_stages or wants_shards):
+        is_pipelined = settings.pipeline_stages or not settings.device_map
+        strategy = replace(strategy, split="tp" if wants_shards else "pipeline" if is_pipelined else "mp")
+    if strategy.is_split or strategy.shards_experts:
+        if settings.strategy == "single":
+            raise UserError("--strategy single keeps the model on one device. Drop it, or the flags that split that.")
+        # Without ZeRO, DeepSpeed clips by the first stage's norm and does not report it.
+        strategy = replace(strategy, zero_stage=max(1, strategy.zero_stage))
+    # Naive model parallelism may yet turn out to be one process, without ZeRO.
+    checked = replace(strategy, zero_stage=0) if strategy.is_naive and strategy.zero_stage == 1 else strategy
+    require_compatible(settings, checked, [*[STAGES] * wants_stages, *[TENSORS] * wants_shards])
+    return strategy
 
 
 def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int) -> Strategy:

@@ -76,6 +76,11 @@ class Settings(AllGroups):
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
 
     @property
+    def is_rounded_coarsely(self) -> bool:
+        """Whether products are computed in half precision or TF32."""
+        return self.precision != "fp32" or bool(self.forwarded.get("tf32"))
+
+    @property
     def kernel_flag(self) -> str | None:
         """The flag that replaces the model's own kernels in training, if one is given."""
         return "--torch_compile" if self.torch_compile else "--use_liger_kernel" if self.use_liger_kernel else None
@@ -133,7 +138,7 @@ class Settings(AllGroups):
 def _with_peft_switch(values: dict[str, Any]) -> dict[str, Any]:
     """Apply --use_peft as TRL does: it brings its own defaults, and when it is off the LoRA flags are void."""
     if values.get("use_peft") is False:
-        return {name: value for name, value in values.items() if not name.startswith("lora_")}
+        return {name: value for name, value in values.items() if name not in LORA_FLAGS}
     if values.get("use_peft"):
         dropout = 0.0 if values.get("disable_dropout") else 0.05
         return {"lora_rank": 16, "lora_alpha": 32.0, "lora_dropout": dropout} | values
@@ -157,6 +162,8 @@ def flags_with(fact: Fact) -> tuple[str, ...]:
 
 FLAGS = flags_of(Settings)
 ALL_FLAGS = FLAGS | FORWARDED
+# Those that shape a new adapter.
+LORA_FLAGS = ("lora_rank", *(name for name, flag in FLAGS.items() if flag.metadata["needs"] == "lora_rank"))
 _EXCLUSIVE = (
     ("model_name_or_path", "config_name"),
     ("dataset_name", "train_file"),

@@ -8,7 +8,7 @@ from ds_toolkit.errors import UserError, suggestion
 Offload = Literal["none", "cpu", "nvme"]
 # ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
-_UNSHARDED_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,14 @@ class ParallelDims:
     """The grid of a job's ranks, and one rank's place in it.
 
     As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are no part of it.
+    Neighbouring replicas, `expert` at a time, hold one copy of a mixture's experts between them.
     """
 
     data: int
     pipeline: int
     tensor: int
     rank: int
+    expert: int = 1
 
     @property
     def stage(self) -> int:
@@ -45,6 +47,15 @@ class ParallelDims:
         return tuple(self.rank_at(self.stage, replica) for replica in range(self.data))
 
     @property
+    def expert_shard(self) -> int:
+        return self.replica % self.expert
+
+    @property
+    def expert_data_group(self) -> tuple[int, ...]:
+        """The ranks that hold the same experts as this one."""
+        return self.data_group[self.expert_shard :: self.expert]
+
+    @property
     def pipeline_group(self) -> list[int]:
         """The ranks of this one's pipeline, by stage."""
         return [self.rank_at(stage, self.replica) for stage in range(self.pipeline)]
@@ -61,6 +72,8 @@ class Strategy:
     split: Literal["none", "mp", "pipeline", "tp"] = "none"
     # The devices that hold one copy of the model between them.
     group_size: int = 1
+    # The replicas that hold one copy of a mixture's experts between them.
+    expert_size: int = 1
 
     @property
     def name(self) -> str:
@@ -100,6 +113,10 @@ class Strategy:
         return self.split == "tp"
 
     @property
+    def shards_experts(self) -> bool:
+        return self.expert_size > 1
+
+    @property
     def is_pipelined(self) -> bool:
         """Whether several micro-batches are in flight in its stages at once."""
         return self.split == "pipeline"
@@ -128,7 +145,7 @@ class Strategy:
 
     def dims(self, ranks: int, rank: int) -> ParallelDims:
         pipeline = self.stage_count // self.devices_per_rank
-        return ParallelDims(ranks // (pipeline * self.tensor_size), pipeline, self.tensor_size, rank)
+        return ParallelDims(ranks // (pipeline * self.tensor_size), pipeline, self.tensor_size, rank, self.expert_size)
 
     @property
     def is_in_process(self) -> bool:
@@ -177,14 +194,7 @@ def preset(name: str) -> Strategy:
     return PRESETS[name]
 
 
-def check_optimizer(name: str, strategy: Strategy) -> None:
-    known = _ELEMENTWISE_OPTIMIZERS + _UNSHARDED_OPTIMIZERS
+def require_known_optimizer(name: str) -> None:
+    known = _ELEMENTWISE_OPTIMIZERS + WHOLE_TENSOR_OPTIMIZERS
     if name not in known:
         raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
-    if strategy.uses_deepspeed and name in _UNSHARDED_OPTIMIZERS:
-        raise UserError(
-            f"--optim {name} looks at whole tensors, which ZeRO cuts up, so it would train another model. "
-            f"Use --strategy ddp, or one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
-        )
-    if strategy.uses_nvme and not name.startswith("adamw"):
-        raise UserError(f"NVMe offload swaps Adam's state only. Drop --optim {name}, or use zero3-offload.")

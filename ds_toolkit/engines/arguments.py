@@ -13,7 +13,7 @@ from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.compat.trainer import forbid_data_parallel
 from ds_toolkit.config.deepspeed.generate import Config, fill_auto
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import Strategy, check_optimizer
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
 
@@ -22,7 +22,8 @@ def training_arguments(
     settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
 ) -> TrainingArguments:
     """Make the Trainer's arguments. While the result lives, transformers loads models under its DeepSpeed config."""
-    check_optimizer(settings.optim, strategy)
+    if settings.optim.endswith(("8bit", "32bit")):
+        require_extra("bitsandbytes", "bitsandbytes", f"--optim {settings.optim}")
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
         raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")
     if ds_config:

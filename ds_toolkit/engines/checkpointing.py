@@ -42,7 +42,7 @@ class Checkpointer:
 
     def _tensors(self) -> tuple[RankTensors, dict[str, str]]:
         with self.trainer.whole_network():
-            names, tied = names_of(self.trainer.network)
+            names, tied = names_of(self.trainer.network, self.trainer.expert_shards)
         return RankTensors(self.trainer.rank_state(), self.job, names), tied
 
     def _loss_scaler(self) -> Any:
@@ -100,7 +100,7 @@ class Checkpointer:
                 "optimizer": {name: scalars for each in catalogues for name, scalars in each.scalars.items()},
             }
             with trainer.whole_network():
-                model_files.describe_model(folder, trainer.network, job.source.tokenizer)
+                model_files.describe_model(folder, trainer.network, job.source)
                 if (folder / model_files.ADAPTER_CONFIG).exists():
                     # An adapter is small, and with this copy peft opens the checkpoint.
                     model_files.write_adapter(Checkpoint.unfinished(folder, whole), trainer.network, folder)

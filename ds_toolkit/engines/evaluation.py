@@ -27,8 +27,9 @@ class Evaluator:
 
     @property
     def synced_gpus(self) -> bool:
-        """Whether every rank must take part in every forward pass, as sharded parameters require."""
-        return self.job.strategy.shards_parameters and self.job.world.size > 1
+        """Whether every rank must take part in every forward pass, as sharded parameters and experts require."""
+        strategy = self.job.strategy
+        return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
     def loss(self, model: nn.Module, rows: Rows) -> dict[str, float]:
         """The loss and its metrics, as means over all items of all rows."""

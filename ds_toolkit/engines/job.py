@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.exclusions import LORA, require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
@@ -53,6 +54,7 @@ class Job:
     ds_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        require_compatible(self.settings, self.strategy, [LORA] if self.source.adapter else [])
         if self.strategy.is_split and not self.task.can_be_split:
             raise UserError(
                 f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "

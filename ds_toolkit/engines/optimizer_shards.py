@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from ds_toolkit.checkpoints.pieces import Window
 from ds_toolkit.compat.zero3 import full_shape
+from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.engines.state import State
+from ds_toolkit.parallel.experts import is_expert_shard
 
 
 class Fragment(NamedTuple):
@@ -75,12 +77,12 @@ def _mapped(zero: Any, group: int) -> list[Fragment]:
 
 
 def _sub_groups(zero: Any, changes_them: bool) -> Iterator[list[OptimizerShard]]:
-    rank = dist.get_rank(zero.dp_process_group)
     resident = []
     if changes_them:
         zero.checkpoint_event_prologue()
     for index, parameters in enumerate(zero.fp16_groups):
-        fragments = []
+        # Experts are sharded among the ranks that hold the same ones.
+        fragments, rank = [], dist.get_rank(zero._get_sub_group_process_group(index))
         for parameter in parameters:
             # Every rank's share is equally long, so the last ones end in padding.
             _, at, share = zero.grad_position[zero.get_param_id(parameter)]
@@ -112,12 +114,17 @@ def publish(state: State) -> None:
         state.outer.update_lp_params()
 
 
-def window_of(tensor: Tensor, owner: nn.Module) -> Window:
+def window_of(tensor: Tensor, owner: nn.Module, dims: ParallelDims) -> Window:
     """Where this rank's tensor lies in the whole one.
 
-    `owner` is the module that holds the tensor, which AutoTP may have replaced.
+    `owner` is the module that holds the tensor, which AutoTP or AutoEP may have replaced.
     """
     layer: Any = owner
+    if is_expert_shard(tensor):
+        # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
+        count, outputs, inputs = full_shape(tensor)
+        whole = (count * dims.expert, outputs * (1 if tensor is layer.w2 else 2), inputs)
+        return Window(whole, count * dims.expert_shard, outputs * inputs * (tensor is layer.w3), outputs * inputs)
     if not hasattr(tensor, "gather_params"):
         return Window.over(full_shape(tensor))
     sizes = layer._partition_sizes

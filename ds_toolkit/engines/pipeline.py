@@ -75,7 +75,9 @@ class PipelineTrainer(StepTrainer):
     def create_optimizer(self, model: Any = None) -> Any:
         optimizer = super().create_optimizer(model)
         # ZeRO sums the norm of each parameter group over the stages, and would wait for a stage that lacks one.
-        kinds = self.job.world.gather([bool(group["params"]) for group in optimizer.param_groups])
+        kinds = self.job.world.gather(
+            [(bool(group["params"]), group["weight_decay"], group["lr"]) for group in optimizer.param_groups]
+        )
         if any(kind != kinds[0] for kind in kinds):
             raise UserError(
                 "Some stage has nothing to train, or none of the norms and biases that others train. Let "

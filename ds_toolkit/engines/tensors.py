@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from ds_toolkit.engines.optimizer_shards import OptimizerShard, optimizer_shards
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import is_adapter
+from ds_toolkit.parallel.experts import ExpertShards, is_expert_shard
 
 
 @dataclass
@@ -29,11 +30,20 @@ class Catalogue:
     scalars: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
-def names_of(model: nn.Module) -> tuple[dict[int, str], dict[str, str]]:
+class _Held(NamedTuple):
+    """A tensor of this rank, as a window on the one that has this name in a checkpoint."""
+
+    name: str
+    tensor: Tensor
+    window: Window
+
+
+def names_of(model: nn.Module, experts: ExpertShards | None) -> tuple[dict[int, str], dict[str, str]]:
     """Each tensor's name by its id, and for tied ones their other names. Of an adapter, only what it trains."""
     names: dict[int, str] = {}
     tied = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for path, tensor in model.state_dict(keep_vars=True).items():
+        name = experts.original_name(path) if experts else path
         if (tensor.requires_grad or not is_adapter(model)) and names.setdefault(id(tensor), name) != name:
             tied[name] = names[id(tensor)]
     return names, tied
@@ -43,14 +53,14 @@ class RankTensors:
     """Writes this rank's share of a checkpoint's tensors, and reads it back."""
 
     def __init__(self, state: State, job: Job, names: dict[int, str]) -> None:
-        self.state, self.job, self.names = state, job, names
-        self.held: dict[str, Tensor] = {}
-        self.windows: dict[str, Window] = {}
+        self.state, self.job = state, job
+        # By the tensor's id, as is what this rank writes.
+        self.held: dict[int, _Held] = {}
         for path, tensor in state.model.state_dict(keep_vars=True).items():
             if name := names.get(id(tensor)):
-                self.held[name] = tensor
-                self.windows[name] = window_of(tensor, state.model.get_submodule(path.rpartition(".")[0]))
-        self._written: set[str] = set()
+                owner = state.model.get_submodule(path.rpartition(".")[0])
+                self.held[id(tensor)] = _Held(name, tensor, window_of(tensor, owner, job.dims))
+        self._written: set[int] = set()
         self._untrained: list[Piece] = []
 
     def _cohort(self, tensor: Tensor) -> Hashable:
@@ -58,37 +68,36 @@ class RankTensors:
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
             return (job.world.rank,)
-        return job.dims.data_group
+        return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
 
     def share_out_writing(self) -> None:
         """Agree with all ranks on who writes what.
 
         Of the copies of a tensor one is written, by those who have least to write so far.
         """
-        own = {(name, self.windows[name]): self._cohort(tensor) for name, tensor in self.held.items()}
+        own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
         candidates: dict[tuple[str, Window], dict[Hashable, None]] = {}
         for claims in self.job.world.gather(own):
             for part, cohort in claims.items():
                 candidates.setdefault(part, {})[cohort] = None
-        loads = Counter[Hashable]()
+        loads, writers = Counter[Hashable](), {}
         for (name, window), cohorts in candidates.items():
-            writer = min(cohorts, key=loads.__getitem__)
+            writers[name, window] = writer = min(cohorts, key=loads.__getitem__)
             loads[writer] += torch.Size(window.whole_shape).numel()
-            if own.get((name, window)) == writer:
-                self._written.add(name)
-        for name, tensor in self.held.items():
+        for key, (name, tensor, window) in self.held.items():
+            self._written |= {key} if own[name, window] == writers[name, window] else set()
             if not tensor.requires_grad:
                 # ZeRO-3 shards frozen weights too, and keeps no master of them.
                 with gathered([tensor]):
-                    if name in self._written:
+                    if key in self._written:
                         values = tensor.detach().to("cpu", copy=True) if is_sharded(tensor) else tensor.detach()
-                        self._untrained += self.windows[name].pieces(f"{WEIGHT}/{name}", values.reshape(-1))
+                        self._untrained += window.pieces(f"{WEIGHT}/{name}", values.reshape(-1))
 
     def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
         catalogue, files = Catalogue(), Files()
-        for name, tensor in self.held.items():
-            if name in self._written and not tensor.requires_grad:
-                catalogue.tensors[name] = {WEIGHT: (self.windows[name].whole_shape, _dtype_name(tensor))}
+        for key, (name, tensor, window) in self.held.items():
+            if key in self._written and not tensor.requires_grad:
+                catalogue.tensors[name] = {WEIGHT: (window.whole_shape, _dtype_name(tensor))}
 
         def write(pieces: list[Piece]) -> None:
             if pieces:
@@ -105,12 +114,12 @@ class RankTensors:
         moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
         scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
         for parameter, start, at, length in holding.fragments:
-            name = self.names[id(parameter)]
-            if name not in self._written:
+            name, _, own_window = self.held[id(parameter)]
+            if id(parameter) not in self._written:
                 continue
             catalogue.scalars[name] = scalars
             for kind, tensor in ({WEIGHT: holding.master} | moments).items():
-                window, run = self.windows[name], tensor.detach().reshape(-1)
+                window, run = own_window, tensor.detach().reshape(-1)
                 if tensor.shape == holding.master.shape:
                     run = run[at : at + length]
                 else:
@@ -128,20 +137,21 @@ class RankTensors:
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         """Set the weights, on all ranks together, each of which has the whole of every weight."""
-        for name, tensor in self.held.items():
+        for name, tensor, _ in self.held.values():
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
                     tensor.copy_(weights[name])
         for some in optimizer_shards(self.state, changes_them=True):
             for holding in some:
                 for parameter, start, at, length in holding.fragments:
-                    whole = weights[self.names[id(parameter)]]
-                    holding.master.data.view(-1)[at : at + length] = whole.reshape(-1)[start : start + length]
+                    name, _, window = self.held[id(parameter)]
+                    own = window.cut_from(weights[name])
+                    holding.master.data.view(-1)[at : at + length] = own[start : start + length]
         publish(self.state)
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
-        for name, tensor in self.held.items():
-            stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), self.windows[name].whole_shape
+        for name, tensor, window in self.held.values():
+            stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), window.whole_shape
             if stored is None or stored.shape != shape:
                 raise UserError(
                     f"{checkpoint.path} is of another model: its {name} is {stored.shape if stored else 'missing'}, "
@@ -157,7 +167,7 @@ class RankTensors:
             catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
 
     def _read_whole(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:
-        name = self.names[id(holding.master)]
+        name = self.held[id(holding.master)].name
         holding.master.copy_(checkpoint.read(name))
         if with_optimizer:
             for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
@@ -173,9 +183,9 @@ class RankTensors:
             targets |= {kind: holding.state[kind] for kind in kinds}
             _set_scalars(holding, _common_scalars(checkpoint))
         for parameter, start, at, length in holding.fragments:
-            name = self.names[id(parameter)]
+            name, _, window = self.held[id(parameter)]
             for kind in targets.keys() & checkpoint.outlines[name].keys():
-                for piece in self.windows[name].pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
+                for piece in window.pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
                     checkpoint.reader.fill(piece)
 
 

@@ -31,10 +31,13 @@ from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attenti
 from ds_toolkit.engines.loader import StepLoader
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.metric_sums import MetricSums
+from ds_toolkit.engines.parameter_groups import regroup
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError
 from ds_toolkit.models.blocks import blocks_of
+from ds_toolkit.models.experts import release_gathered_experts
+from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.utils.waiting import waiting
 
@@ -46,6 +49,7 @@ class StepTrainer(OpenTrainer):
     optimizer: Any
     schedule: Schedule
     checkpointer: Checkpointer
+    expert_shards: ExpertShards | None = None
 
     def __init__(
         self, model: Any, arguments: TrainingArguments, job: Job, track: Tracker, scheduler: SchedulerFactory | None
@@ -110,8 +114,16 @@ class StepTrainer(OpenTrainer):
         order = self.job.step_order()
         return order.start.epoch, len(order) - order.steps_from(order.start.row)
 
-    def making_engine(self) -> AbstractContextManager[None]:
-        return gathering_by_block(blocks_of(self.network)) if self.job.strategy.shards_parameters else nullcontext()
+    @contextmanager
+    def making_engine(self) -> Iterator[None]:
+        job, gathers = self.job, self.job.strategy.shards_parameters
+        self.expert_shards = ExpertShards(self.network) if job.strategy.shards_experts else None
+        with gathering_by_block(blocks_of(self.network)) if gathers else nullcontext():
+            yield
+        if self.expert_shards:
+            job.world.on_every_rank(partial(self.expert_shards.verify, job.settings.is_rounded_coarsely))
+        if gathers and not job.settings.torch_compile:
+            release_gathered_experts(self.network)
 
     def start_without_training(self) -> None:
         with self.making_engine():
@@ -188,6 +200,11 @@ class StepTrainer(OpenTrainer):
             kept.update(self.job.task.unreached_parameters(self.network))
         decayed = set(super().get_decay_parameter_names(model))
         return [name for name, parameter in model.named_parameters() if name in decayed and parameter not in kept]
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:
+            regroup(super().create_optimizer(model), self.network, self.job)
+        return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         num_training_steps -= self.job.began.step

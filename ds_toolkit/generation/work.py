@@ -27,7 +27,8 @@ from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.prompts import as_first_released, prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
-from ds_toolkit.models.build import DTYPES, count_parameters
+from ds_toolkit.models.build import DTYPES, build_meta_model
+from ds_toolkit.models.census import weight_bytes
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import open_trainer
@@ -80,6 +81,7 @@ def _identity(job: Job, request: Request) -> dict[str, Any]:
         "the model": model_identity(str(job.settings.model_name_or_path)),
         "the prompts": job.rows.digest(),
         **{name: getattr(job.settings, name) for name in ("seed", "precision", "generation_config", "max_length")},
+        **({"load_in_4bit": job.settings.load_in_4bit} if job.settings.load_in_4bit is not None else {}),
     }
 
 
@@ -88,7 +90,7 @@ def _spread_to_fit(job: Job) -> Strategy:
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.is_split:
         return job.strategy
-    needed = count_parameters(job.meta_model()) * DTYPES[settings.precision].itemsize
+    needed = weight_bytes(build_meta_model(job.source, settings), DTYPES[settings.precision].itemsize)
     room = _WEIGHT_SHARE * min(world.gather(job.capacity(world.device)))
     if needed <= room:
         return job.strategy

@@ -2,30 +2,28 @@
 
 import copy
 import logging
-import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
-from ds_toolkit.compat.pipeline import without_blocks
-from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.errors import UserError
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.experts import recompute_derived_experts
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.lora import add_lora, note_absent_targets
+from ds_toolkit.models.loading import load
+from ds_toolkit.models.lora import active_layer, add_lora, note_coverage
 from ds_toolkit.models.meta_model import meta_model
-from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
+from ds_toolkit.models.quantisation import quantise_meta_model
 from ds_toolkit.models.sentence import SentenceHead, attach, find_file
 from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.utils import hardware
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
@@ -48,6 +46,7 @@ def build_model(
     engine_keeps_masters: bool,
     absent_blocks: Sequence[str] = (),
     as_stored: bool = False,
+    device: torch.device = hardware.CPU,
 ) -> Model:
     """Load the model, and prepare it for training.
 
@@ -60,7 +59,7 @@ def build_model(
     if turn_off_layerdrop(source.config):
         logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
-    model, new_layers = _load(source, settings, dtype, absent_blocks)
+    model, new_layers = load(source, settings, dtype, absent_blocks, device)
     if new_layers and source.head is not Head.NONE and not source.adapter:
         logger.info(f"Starting from random weights in {first_few(new_layers, 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
@@ -75,6 +74,8 @@ def build_meta_model(source: ModelSource, settings: Settings) -> Model:
     # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
     options = {"attn_implementation": "eager" if settings.attn_implementation == "eager" else None}
     model = meta_model(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    if source.quantisation:
+        quantise_meta_model(model, source.quantisation, DTYPES[settings.precision])
     # A pass is traced through one column of texts, and the softmax loss's layer takes two.
     source = replace(source, weights=None, sentence=source.sentence and replace(source.sentence, classes=()))
     with torch.device("meta"):
@@ -97,12 +98,14 @@ def _prepare_for_training(
     if source.adapter and not source.weights:
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
-        model = get_peft_model(model, adapter)
+        with four_bit.outlined(model, linear_layers=not getattr(adapter, "use_dora", False)):
+            model = get_peft_model(model, adapter)
     elif source.adapter:
         # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
         for parameter in embeddings if as_stored else []:
             parameter.data = parameter.data.float()
-        with loading("adapter", source.adapter), gathered(embeddings, write=True):
+        # DoRA's magnitudes are read from the adapter, whatever peft first makes of the outlines.
+        with loading("adapter", source.adapter), gathered(embeddings, write=True), four_bit.outlined(model, True):
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
             if source.head.generates and find_file(source.adapter, "generation_config.json"):
@@ -111,79 +114,22 @@ def _prepare_for_training(
     elif settings.lora_rank:
         model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
         if source.weights:
-            note_absent_targets(model, settings)
+            note_coverage(model, settings)
     if source.sentence:
         set_seed(settings.seed)
         stored = source.weights and (source.adapter or source.weights)
         with loading("model", stored or ""):
             head = SentenceHead.load(source.sentence, source.config, stored)
         attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
+    recompute_derived_experts(model)
     if is_adapter(model) and (settings.add_tokens or grew):
         # Frozen, the new tokens would never come to mean anything.
-        for parameter in embeddings:
+        for parameter in token_parameters(model):
             parameter.requires_grad_(True)
             if not engine_keeps_masters:
                 parameter.data = parameter.data.float()
     built: Model = model
     return built
-
-
-def _load(source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str]) -> tuple[Any, list[str]]:
-    """The stock model, and the layers in it that are new."""
-    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-    _require_attention(settings.attn_implementation)
-    hides_head = source.replaces_head or (source.head is Head.CLASSIFIER and bool(source.adapter))
-    outline = meta_model(source.auto_class, source.config, **options) if absent_blocks or hides_head else None
-    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
-    replaced = []
-    if outline is not None and hides_head:
-        options |= hiding(head := label_layer(outline))
-        replaced = [f"{head}.weight"]
-    set_seed(settings.seed)
-    # These tasks take a model's body without its head, on purpose.
-    quiet = nullcontext() if source.head.generates else without_load_report()
-    with loading("model", str(source.weights)), quiet:
-        model, report = loader.from_pretrained(
-            source.weights,
-            config=source.config,
-            dtype=dtype,
-            attn_implementation=settings.attn_implementation,
-            output_loading_info=True,
-            # Beside a GPU, transformers would fetch kernels from the hub and run them.
-            use_kernels=False,
-            **options,
-        )
-    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
-        raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
-    new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
-    if outline is not None and absent_blocks:
-        model.__class__ = type(outline)
-        for path in absent_blocks:
-            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
-    # Loading makes Marian's table of positions trainable, and saving would then leave it out.
-    model._keys_to_ignore_on_save = None
-    if hides_head:
-        # Saving would undo the mapping, as it does an architecture's own.
-        kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
-        model._weight_conversions = kept
-    return model, new_layers
-
-
-def _require_attention(name: str | None) -> None:
-    """Refuse a flash attention that is not installed.
-
-    In place of a flash attention that is not installed, transformers would fetch one from the hub.
-    """
-    flash = re.fullmatch(r"flash_attention_([234])", name or "")
-    if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
-        raise UserError(
-            f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
-            "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
-        )
-
-
-def _prefix(model: Any) -> str:
-    return "" if model.base_model is model else str(model.base_model_prefix)
 
 
 def freeze_embeddings(model: nn.Module) -> None:
@@ -194,12 +140,8 @@ def freeze_embeddings(model: nn.Module) -> None:
 
 def token_parameters(model: Any) -> list[nn.Parameter]:
     """The parameters with a row per token, each once."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    layers = map(active_layer, (model.get_input_embeddings(), model.get_output_embeddings()))
     return list(dict.fromkeys(parameter for layer in layers if layer is not None for parameter in layer.parameters()))
-
-
-def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
-    return sum(full_shape(p).numel() for p in model.parameters() if p.requires_grad or not trainable_only)
 
 
 def turn_off_layerdrop(config: Any) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from ds_toolkit.models.logit_tail import TailStep, replay
+from ds_toolkit.models.lora import active_layer
 
 # Logits per chunk. A GPU needs larger products to stay busy; a CPU does better with what its allocator reuses.
 CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
@@ -86,7 +87,8 @@ def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any]
 def chunked_loss(
     caller: nn.Module, model: Any, inputs: dict[str, Any], wanted: Supervision, tail: list[TailStep]
 ) -> Tensor:
-    head = model.get_output_embeddings()
+    called = model.get_output_embeddings()
+    head = active_layer(called)
     losses: list[Tensor] = []
 
     def head_forward(states: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ def chunked_loss(
     # A head that lives on another rank keeps the forward that its relay gave it.
     with (
         patch.object(head, "forward", head_forward) if isinstance(head.weight, nn.Parameter) else nullcontext(),
-        head.register_forward_hook(set_loss_aside),
+        called.register_forward_hook(set_loss_aside),
         model.register_forward_hook(lambda *_: losses.pop(), prepend=True),
     ):
         loss: Tensor = caller(**inputs)

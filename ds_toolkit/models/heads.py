@@ -29,6 +29,10 @@ class Head(Enum):
         if self is Head.NONE and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
             # Of T5, the encoder alone.
             return transformers.AutoModelForTextEncoding
+        is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if self is Head.CAUSAL_LM and is_wrapper and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            # Given text alone, it is a causal language model.
+            return transformers.AutoModelForImageTextToText
         return getattr(transformers, self.value[0])
 
 

@@ -88,6 +88,9 @@ class CountedProducts(TorchDispatchMode):
         self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.clamp_.default and 0 in args[0].stride():
+            # Some models clip a weight in place, which a broadcast zero neither needs nor allows.
+            return args[0]
         if func not in _PRODUCTS:
             return func(*args, **(kwargs or {}))
         left, right = args[-2:]

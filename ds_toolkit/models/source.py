@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,13 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.heads import Head, is_classifier, language_head
+from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
 from ds_toolkit.models.sentence import SentenceRecipe, find_file, read_json
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
+# Formats whose kernels have no backward pass, as GPT-OSS and DeepSeek-V3 are published in.
+_DEQUANTISED = ("mxfp4", "fp8")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class ModelSource:
     sentence: SentenceRecipe | None = None
     # Whether a stored classifier's last layer is for other labels.
     replaces_head: bool = False
+    quantisation: Quantisation | None = None
+    # The `quantization_config` with which transformers reads the files. `config` describes the plain model.
+    stored_quantisation: dict[str, Any] | None = None
+    # Whether the stored config has `output_router_logits`, which is off in `config` while the model trains.
+    outputs_router_logits: bool = False
 
     @property
     def auto_class(self) -> Any:
@@ -117,7 +125,34 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     # An adapter records where its base is, and must find it from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
     head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
-    return ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
+    source = ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
+    return _with_quantisation(source, settings, adapter or {})
+
+
+def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[str, Any]) -> ModelSource:
+    """Settle what is held in 4 bits, from the flag, from how an adapter was trained, and from the model's files."""
+    stored = vars(source.config).get("quantization_config")
+    method, name = (stored or {}).get("quant_method"), source.weights or settings.config_name
+    if is_4bit(stored) or method in _DEQUANTISED:
+        del source.config.quantization_config
+        stored = stored | {"dequantize": True} if stored and method in _DEQUANTISED else stored
+        source = replace(source, stored_quantisation=stored if source.weights else None)
+    elif stored and (settings.load_in_4bit or (settings.do_train and not (settings.lora_rank or adapter))):
+        raise UserError(f"{name} is quantised with {method}, and cannot be trained so. Give the unquantised model.")
+    on_loading = settings.load_in_4bit
+    if on_loading is None:
+        on_loading = bool(source.adapter and find_file(source.adapter, RECORD))
+    if settings.loraplus_lr_ratio and not (settings.lora_rank or adapter):
+        raise UserError("--loraplus_lr_ratio does nothing without an adapter. Add --lora_rank, or drop it.")
+    if not (on_loading or is_4bit(source.stored_quantisation)):
+        return source
+    if settings.do_train and not (settings.lora_rank or adapter):
+        raise UserError(
+            "Weights in 4 bits cannot be trained, only an adapter on them. Add --lora_rank 16, or "
+            + ("give the unquantised model." if is_4bit(stored) else "drop --load_in_4bit.")
+        )
+    whole = tuple(settings.lora_modules_to_save or adapter.get("modules_to_save") or ())
+    return replace(source, quantisation=Quantisation(on_loading, stored if is_4bit(stored) else None, whole))
 
 
 def _disable_dropout(config: PreTrainedConfig) -> None:

@@ -18,9 +18,17 @@ def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
         weights = dict(model.named_parameters(remove_duplicate=False))
-        names = fill_with_zeros(model)
-        with torch.enable_grad(), CountedProducts(), saved_tensors_hooks(lambda _: None, lambda _: Tensor()):
-            output = model(**stand_in_inputs(model, _TOKENS, _TOKENS))[0]
+        names, called = fill_with_zeros(model), set[nn.Module]()
+        layers = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+        for layer in layers.values():
+            layer.register_forward_pre_hook(lambda layer, _: called.add(layer))
+        with (
+            torch.random.fork_rng([]),
+            torch.enable_grad(),
+            CountedProducts(),
+            saved_tensors_hooks(lambda _: None, lambda _: Tensor()),
+        ):
+            output = model.train()(**stand_in_inputs(model, _TOKENS, _TOKENS))[0]
     except TRACE_FAILURES:
         return []
     reached = {weights[names[leaf]] for leaf in parameters_behind(output) if leaf in names}
@@ -34,4 +42,9 @@ def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]
             elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
                 yield from search(module, f"{prefix}{name}.")
 
-    return list(search(model, ""))
+    # An adapter never runs on a layer whose weight the model reads directly.
+    read = [path for path, layer in layers.items() if layer not in called and weights[f"{path}.weight"] in reached]
+    return [
+        *search(model, ""),
+        *(f"{path}.{part}" for path in read for part in ("lora_A", "lora_B", "lora_magnitude_vector")),
+    ]

@@ -1,5 +1,6 @@
 """`ds-toolkit plan`: the ranking, the command to run, and what would fit where nothing does."""
 
+import copy
 import json
 import shlex
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from ds_toolkit.builders.job import build_job
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, fill_auto, generate
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import PRESETS, Strategy, check_optimizer
+from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned, with_coalescing
 from ds_toolkit.planner.cluster import Cluster
@@ -50,7 +52,6 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     predictor, settings = Predictor(job, cluster), job.settings
-    check_optimizer(settings.optim, job.strategy)
     refusals: dict[str, str] = {}
     given = template if settings.strategy != "auto" else None
     if given is None:
@@ -59,14 +60,17 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         candidates = [with_coalescing(predictor, predictor.predict(job.strategy, settings, given), given)]
     records = [_record(each, predictor, given) for each in candidates]
     best, (source, target) = candidates[0], job.rows.longest()
-    config = None
+    config, counts = None, predictor.census()
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
         config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
         config = fill_auto(config, dict.fromkeys(("stages", "autotp_size"), best.strategy.group_size))
     return {
         "model": settings.model_name_or_path or settings.config_name,
-        "parameters": predictor.parameters(),
+        "parameters": counts.total,
+        "active_parameters": counts.active,
+        "quantised_parameters": counts.quantised,
+        "unquantised_expert_parameters": counts.plain_experts,
         "precision": settings.precision,
         "global_batch_size": settings.global_batch_size,
         "longest_row": [source, target],
@@ -99,6 +103,7 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
         "shared_token_share": candidate.shared_token_share,
         "title": title(candidate),
         "devices_per_replica": strategy.group_size,
+        "expert_parallel": strategy.expert_size,
         "per_device_train_batch_size": settings.per_device_train_batch_size,
         "activation_checkpointing": settings.recomputes,
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
@@ -154,6 +159,8 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
         values["strategy"] = strategy.name
     if strategy.is_split and not settings.device_map:
         values[strategy.size_flag] = strategy.group_size
+    if strategy.shards_experts:
+        values["expert_parallel"] = strategy.expert_size
     values |= {name: getattr(settings, name) for name in ("global_batch_size", "per_device_train_batch_size")}
     values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
     ranks = candidate.devices // strategy.devices_per_rank
@@ -180,7 +187,9 @@ def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
     """Suggest changes that would make the job fit, each of which is enough by itself."""
     job, cluster = predictor.job, predictor.cluster
     free = replace(job.settings, given=job.settings.given - TUNED)
-    free = free.updated(dict.fromkeys(("pipeline_stages", "tensor_parallel", "device_map", "deepspeed")))
+    free = free.updated(
+        dict.fromkeys(("pipeline_stages", "tensor_parallel", "expert_parallel", "device_map", "deepspeed"))
+    )
 
     def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
         for name in names:
@@ -201,9 +210,16 @@ def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
         changes[f"--{half}"] = {half: True}
     if not (free.lora_rank or job.source.adapter):
         changes[f"--lora_rank {_LORA_RANK}"] = {"lora_rank": _LORA_RANK}
+    if not job.source.quantisation:
+        adapter = {} if free.lora_rank or job.source.adapter else {"lora_rank": _LORA_RANK}
+        changes[f"--lora_rank {_LORA_RANK} " * bool(adapter) + "--load_in_4bit"] = adapter | {"load_in_4bit": True}
     for words, values in changes.items():
-        settings = free.updated(values)
-        if flags := fitting(Predictor(replace(job, settings=settings), cluster), settings, lean):
+        settings, task = free.updated(values), copy.copy(job.task)
+        if "load_in_4bit" in values:
+            whole = tuple(settings.lora_modules_to_save or ())
+            task.source = replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
+        changed = replace(job, settings=settings, task=task, strategy=PRESETS["single"])
+        if flags := fitting(Predictor(changed, cluster), settings, lean):
             yield f"{words} {flags}"
     factor = 2
     while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:

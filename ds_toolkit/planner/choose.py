@@ -8,7 +8,7 @@ from ds_toolkit.compat import native_ops
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import PRESETS, Strategy, check_optimizer
+from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report import words
@@ -25,7 +25,15 @@ _ROOMY = 0.8
 def layouts(predictor: Predictor) -> Iterator[Strategy]:
     """The strategies that the devices allow, plainest first."""
     cluster, count = predictor.cluster, len(predictor.cluster.devices)
-    yield from (PRESETS[name] for name in (("single", "ddp", "zero1", "zero2", "zero3") if count > 1 else ("single",)))
+    settings, sharded = predictor.job.settings, [PRESETS[f"zero{stage}"] for stage in (1, 2, 3)]
+    if (settings.expert_parallel or 1) > 1:
+        with_offload = [*sharded, *(preset for preset in PRESETS.values() if preset.offloads)]
+        yield from (replace(preset, expert_size=settings.expert_parallel or 1) for preset in with_offload)
+        return
+    yield from (PRESETS["single"], PRESETS["ddp"], *sharded) if count > 1 else (PRESETS["single"],)
+    is_open = not (settings.expert_parallel or settings.lora_rank or predictor.job.source.adapter)
+    for size in predictor.expert_sizes()[-1:] if is_open else ():
+        yield from (replace(preset, expert_size=size) for preset in sharded)
     sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]
     yield from (replace(PRESETS["pipeline"], group_size=size) for size in sizes[-_LAYOUTS:])
     config = predictor.job.source.config.get_text_config()
@@ -45,7 +53,6 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
 
     Only options that the user left open are tried, and neither changes the result.
     """
-    check_optimizer(settings.optim, strategy)
     with_split(strategy, settings)
     tried = [predictor.predict(strategy, settings)]
     options = [settings]
@@ -95,13 +102,17 @@ def survey(
         except UserError as error:
             if isinstance(error, UntraceableError) and not candidates:
                 raise
-            refusals.setdefault(strategy.name, str(error))
-    accepted = {each.strategy.name for each in candidates}
+            refusals.setdefault("--expert_parallel" if strategy.shards_experts else strategy.name, str(error))
+    accepted = {"--expert_parallel" if each.strategy.shards_experts else each.strategy.name for each in candidates}
+    if not candidates:
+        raise UserError(next(iter(refusals.values())))
     return ranked(candidates), {name: why for name, why in refusals.items() if name not in accepted}
 
 
 def title(candidate: Candidate) -> str:
     strategy, size = candidate.strategy, candidate.strategy.group_size
+    if strategy.shards_experts:
+        return f"{strategy.name} ep{strategy.expert_size}"
     return f"{strategy.name} {size}x{candidate.devices // size}" if strategy.is_split else strategy.name
 
 
@@ -109,7 +120,7 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     """Choose a strategy for the ranks that are running, and give the reason in one line."""
     settings, count = predictor.job.settings, len(predictor.cluster.devices)
     settings = settings if tunes else replace(settings, given=settings.given | TUNED)
-    plain = tuned(predictor, PRESETS["ddp" if count > 1 else "single"], settings)
+    plain = tuned(predictor, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
     is_roomy = plain.fits and plain.settings == settings
 
     def is_open(strategy: Strategy) -> bool:
@@ -131,7 +142,7 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"
     if not is_roomy and best.strategy != plain.strategy:
         reason += f"; {plain.strategy.name} does not fit as given"
-    alone = tuned(predictor, PRESETS["single"], settings)
+    alone = tuned(predictor, PRESETS["single"], replace(settings, expert_parallel=None))
     if count > 1 and alone.fits and alone.tokens_per_second > (1 + _TIE) * best.tokens_per_second:
         reason += f". One device would be about {alone.tokens_per_second / best.tokens_per_second:.1f}x as fast"
     return best, reason + "."

@@ -1,4 +1,4 @@
-"""What a GPU's kernels keep for the backward pass, where that differs from the CPU's on which models are traced."""
+"""Stand-ins for what cannot be traced, a GPU's kernels and AutoEP's layer, that keep the same for the backward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,6 +46,15 @@ def _attention(
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Stand in for a GPU's dropout, which keeps a byte for each element where a CPU keeps a float."""
     return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
+
+
+def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Stand in for AutoEP's layer. With an even load, a rank's own experts get as many tokens as it sends."""
+    order, ends = chosen.flatten().argsort(), chosen.new_empty(len(experts.down_proj), dtype=torch.int32)
+    gate, up = torch._grouped_mm(states[order // chosen.shape[1]], experts.gate_up_proj.mT, ends).chunk(2, dim=-1)
+    returned = states.new_zeros(chosen.numel(), states.shape[1])
+    returned[order] = torch._grouped_mm(functional.silu(gate) * up, experts.down_proj.mT, ends)
+    return (returned.view(*chosen.shape, -1) * weights[..., None].float()).sum(dim=1).to(states.dtype)
 
 
 class _FusedAttention(torch.autograd.Function):

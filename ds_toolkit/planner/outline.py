@@ -3,6 +3,7 @@
 import copy
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import stacks_of
 from ds_toolkit.models.build import base_model, is_adapter
+from ds_toolkit.models.experts import expert_parameters, fused_experts
 from ds_toolkit.models.meta_model import separate_aliases
 from ds_toolkit.parallel.tensor import planned_styles
+from ds_toolkit.planner.kernels import divided_experts
 
 
 class Variant(NamedTuple):
@@ -28,6 +31,7 @@ class Variant(NamedTuple):
     # Stages hold a copy each of a tied weight.
     unties: bool
     tensor_shards: int
+    expert_shards: int
     # Of the GPU, or 0 for a CPU.
     generation: int
     # Whether rows outgrow a sliding window, and so need a mask.
@@ -43,6 +47,9 @@ class Weight:
     shape: list[int]
     width: int
     is_trained: bool
+    # Whether `shape` is that of a rank's own experts.
+    is_divided: bool = False
+    is_embedding: bool = False
 
     @property
     def elements(self) -> int:
@@ -53,15 +60,20 @@ def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
     base = base_model(model)
     plan = planned_styles(base.config) if variant.tensor_shards > 1 else {}
     cuts = {pattern: int(style == "rowwise") for pattern, style in plan.items()}
+    divided = expert_parameters(base) if variant.expert_shards > 1 else set()
+    embeddings = {module.weight for module in base.modules() if isinstance(module, nn.Embedding)}
     weights: dict[nn.Parameter, Weight] = {}
     for name, parameter in base.named_parameters(remove_duplicate=False):
         shape = list(parameter.shape)
         for pattern, dimension in cuts.items():
             if dimension < len(shape) and re.fullmatch(pattern, name.rpartition(".")[0]):
                 shape[dimension] //= variant.tensor_shards
+        if parameter in divided:
+            shape[0] //= variant.expert_shards
         is_cast = variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
         width = 2 if is_cast and job.settings.precision != "fp32" else 4
-        weights.setdefault(parameter, Weight([], shape, width, parameter.requires_grad)).names.append(name)
+        kinds = parameter.requires_grad, parameter in divided, parameter in embeddings
+        weights.setdefault(parameter, Weight([], shape, width, *kinds)).names.append(name)
     return list(weights.values())
 
 
@@ -102,6 +114,8 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
         del stack[max(chosen[path]) + 1 :]
     separate_aliases(base)
     base.config.use_cache = False
+    for path in fused_experts(base) if variant.expert_shards > 1 else ():
+        base.get_submodule(path).forward = partial(divided_experts, base.get_submodule(path))
     if variant.masks_windows:
         base.config.get_text_config().sliding_window = 2
 

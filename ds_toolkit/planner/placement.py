@@ -7,6 +7,9 @@ from ds_toolkit.models.anatomy import Anatomy, Shape, study
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.planner.cluster import Cluster
 
+# With the scales. Embeddings and the head are wider, which the plan itself counts.
+_FOUR_BIT_WIDTH = 0.52
+
 
 def anatomy_of(job: Job) -> Anatomy:
     source, target = job.rows.sizes().mean(axis=0).tolist()
@@ -39,7 +42,7 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
     trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
     keeping = 1 - 1 / settings.recomputed_every if settings.recomputes else 1
     footprint = Footprint(
-        bytes_per_weight=16 if trains_all else width,
+        bytes_per_weight=16 if trains_all else _FOUR_BIT_WIDTH if job.source.quantisation else width,
         bytes_per_activation=width,
         tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
         is_pipelined=strategy.is_pipelined,

@@ -12,14 +12,17 @@ import numpy as np
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import PRESETS, Strategy
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.prefixes import links_within
 from ds_toolkit.data.schedule import Layout, schedule
 from ds_toolkit.engines.job import SAMPLED_STEPS, Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
+from ds_toolkit.models.census import Census, census
+from ds_toolkit.models.experts import expert_count, experts_per_token
 from ds_toolkit.models.heads import Head
+from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
@@ -123,12 +126,23 @@ class Predictor:
     def assumptions(self) -> list[str]:
         """What the predictions take for granted, as clauses."""
         flag = self.job.settings.kernel_flag
-        return [*self.cluster.guesses.values(), *[f"{flag}, which is not modelled, changes nothing"] * bool(flag)]
+        clauses = [*self.cluster.guesses.values(), *[f"{flag}, which is not modelled, changes nothing"] * bool(flag)]
+        cases = self._cases.values()
+        if any(case.job.strategy.shards_experts for case in cases):
+            clauses.append("with --expert_parallel, every rank's experts get as many tokens")
+        if self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases):
+            clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
+        return clauses
 
-    def parameters(self) -> int:
-        return sum(
-            weight.elements for weight in self._case(PRESETS["single"], self.job.settings, None).timeline.weights
-        )
+    def census(self) -> Census:
+        return census(self.tracer.outline)
+
+    def expert_sizes(self) -> list[int]:
+        """The values of --expert_parallel that suit the model and stay within a node."""
+        if self.job.source.config.get_text_config().model_type not in FAMILIES:
+            return []
+        count, ranks = expert_count(self._meta_model), self.cluster.per_node
+        return [size for size in range(2, ranks + 1) if ranks % size == 0 == count % size]
 
     @cached_property
     def _anatomy(self) -> Anatomy:
@@ -225,6 +239,8 @@ class Predictor:
             config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
         if strategy.shards_tensors:
             partition_config(self._meta_model, strategy.group_size)
+        if strategy.shards_experts:
+            require_divisible_experts(self._meta_model, strategy.expert_size)
         window = getattr(job.source.config.get_text_config(), "sliding_window", None)
         timeline = self._timeline(
             Variant(
@@ -233,13 +249,23 @@ class Predictor:
                 recomputed_every=settings.recomputed_every,
                 unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
                 tensor_shards=strategy.tensor_size,
+                expert_shards=strategy.expert_size,
                 generation=min(device.generation for device in cluster.devices),
                 masks_windows=bool(window and job.rows.longest()[0] >= window),
             )
         )
         zero = (config or {}).get("zero_optimization", {})
         setup = Setup(
-            strategy, zero, settings.optim, job.dims.data, cluster.on_gpus, settings.ddp_keeps_buckets, job.coalesces
+            strategy,
+            zero,
+            settings.optim,
+            job.dims.data,
+            cluster.on_gpus,
+            settings.ddp_keeps_buckets,
+            job.coalesces,
+            balances=bool(settings.router_aux_loss_coef),
+            recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
+            experts_per_token=experts_per_token(job.source.config),
         )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 # Among a shape's terms: those that add up a product of lengths over packed rows, each with that of the largest row.
 LARGEST_OF = {3: 15, 4: 16, 5: 17}
+# The term of rows alone, and that of the tokens which a recurrent layer computes: each row in whole chunks.
+ROWS, SCANNED = 6, 18
 
 
 class Shape(NamedTuple):
@@ -32,7 +34,7 @@ class Shape(NamedTuple):
     def tokens(self) -> int:
         return self.rows * (self.source + self.target)
 
-    def terms(self, chunk: int) -> NDArray[np.float64]:
+    def terms(self, chunk: int, scan_chunk: int) -> NDArray[np.float64]:
         """The products of sizes that tensors grow with.
 
         The loss takes `chunk` positions at a time, and the first two chunks show all that it holds.
@@ -40,8 +42,9 @@ class Shape(NamedTuple):
         of_lengths = (1, self.source, self.target, self.square, self.target_square, self.product)
         first = min(self.items, chunk)
         chunks = (self.items, first, min(self.items - first, chunk))
+        scanned = self.rows * (self.source + -self.source % (scan_chunk or 1))
         return np.array(
-            [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest], dtype=np.float64
+            [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest, scanned], dtype=np.float64
         )
 
 

@@ -1,9 +1,10 @@
 """A step's traffic and time. The time is an estimate from a few rates, good for ranking."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ds_toolkit.planner.cluster import Cluster, Device
 from ds_toolkit.planner.memory_models import Setup
+from ds_toolkit.planner.outline import Weight
 from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.timeline import Share, Timeline
 
@@ -42,6 +43,12 @@ def step_cost(
     if strategy.is_pipelined:
         # The slowest stage sets the pace, after the first micro-batch has filled the others.
         compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
+    if setup.balances:
+        # All micro-batches but the first also run forward to have their experts' tokens counted.
+        counting = replace(shares[0], backward=[])
+        compute += sum(
+            _pass_seconds(timeline, counting, each._replace(items=0), device, precision) for each in shapes[1:]
+        )
     if strategy.shards_parameters:
         hooks = len(shapes) * timeline.trace.modules * _HOOKS
         compute = max(compute, hooks) if cluster.on_gpus else compute + hooks
@@ -64,7 +71,9 @@ def step_cost(
     update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
     shards = strategy.tensor_size
     sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
-    return StepCost(compute + exchange + inner + update, sent)
+    routed, count = _sent_to_experts(timeline, setup, shapes)
+    routing = routed / cluster.bandwidth(strategy.expert_size) + count * _LATENCY[cluster.on_gpus]
+    return StepCost(compute + exchange + inner + update + routing, sent + setup.replicas * routed)
 
 
 def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:
@@ -91,13 +100,37 @@ def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
     """Bytes of parameters for one step: what does not stay whole for a backward pass comes twice a micro-batch."""
     everything, trained, count = _sizes(share)
     if setup.gathers_once(everything * count / trained):
-        return everything
+        return everything * (1 + (setup.balances and micro_batches > 1))
     again = max(0, everything - setup.size("stage3_max_live_parameters") * trained / count)
-    return micro_batches * (everything + again)
+    return micro_batches * (everything + again) + setup.balances * (micro_batches - 1) * everything
+
+
+def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
+    """One rank's bytes and collectives of all-to-all. In each pass, tokens go to their experts and come back."""
+    layers, size = sum(weight.is_divided for weight in timeline.weights) // 2, setup.strategy.expert_size
+    passes = [2 + setup.recomputed_share + (setup.balances and number > 0) for number in range(len(shapes))]
+    states = (
+        sum(count * timeline.crossing_bytes(shape, 0) for count, shape in zip(passes, shapes, strict=True))
+        if layers
+        else 0
+    )
+    return 2 * layers * states * setup.experts_per_token * (size - 1) / size, 3 * layers * sum(passes)
 
 
 def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """One rank's bytes and collectives. A ring sends a message once to gather or scatter it, and twice to sum it."""
+    """One rank's bytes and collectives, for the weights that all replicas hold and for divided experts."""
+    groups: dict[int, dict[int, Weight]] = {}
+    for index, weight in share.weights.items():
+        groups.setdefault(setup.holders(weight), {})[index] = weight
+    rings = [
+        _sent_in_ring(replace(share, weights=weights), replace(setup, replicas=holders), micro_batches)
+        for holders, weights in groups.items()
+    ]
+    return sum(sent for sent, _ in rings), sum(count for _, count in rings)
+
+
+def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
+    """A ring sends a message once to gather or scatter it, and twice to sum it."""
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
@@ -132,7 +165,7 @@ def _update_seconds(share: Share, setup: Setup, micro_batches: int, device: Devi
     strategy, (_, trained, count) = setup.strategy, _sizes(share)
     if not strategy.uses_deepspeed:
         return count * _UPDATE_BYTES / device.memory_bandwidth
-    own = count / setup.replicas
+    own = sum(each.elements / setup.holders(each) for each in share.weights.values() if each.is_trained)
     if not strategy.offloads:
         return own * _ZERO_UPDATE_BYTES / device.memory_bandwidth
     moved = (2 * micro_batches + 1) * trained / setup.replicas

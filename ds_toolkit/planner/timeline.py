@@ -80,7 +80,7 @@ class Timeline:
         return [moment for run in runs[:: 1 if direction == "forward" else -1] for moment in run]
 
     def _costs(self, shape: Shape) -> Costs:
-        terms = shape.terms(self.chunk)
+        terms = shape.terms(self.chunk, self.trace.scan_chunk)
         # The trace has two chunks of the loss, and the rest take as long.
         chunks = shape.items / max(1, min(shape.items, 2 * self.chunk))
         costs = Costs([], [], [], [], [], [])

@@ -9,6 +9,7 @@ import json
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,13 +28,14 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.models.logit_tail import record_tail
+from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.meta_model import has_second_stack
 from ds_toolkit.models.noise import NoiseWatch
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
-from ds_toolkit.planner.shapes import LARGEST_OF, Shape, shape_of
+from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, Shape, shape_of
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, write_whole
 
@@ -50,6 +52,8 @@ class _Pass(NamedTuple):
 
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
+# Of the gated delta rule, which no config names.
+_USUAL_SCAN_CHUNK = 64
 _AN_OPERATOR = Amount(OPERATORS, 1)
 
 
@@ -77,6 +81,8 @@ class Trace:
     vocabulary: int
     buffer_bytes: int
     modules: int
+    # The tokens that the model's recurrent layers take at a time, or 0 if it has none.
+    scan_chunk: int
 
 
 class Tracer:
@@ -88,9 +94,13 @@ class Tracer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._traces: dict[Variant, Trace] = {}
-        self._outline: Any = None
         # Once a pass has shown that nothing follows the head, later ones need not look.
         self._has_plain_head = False
+
+    @cached_property
+    def outline(self) -> Any:
+        """The whole model, with its adapter, on the meta device."""
+        return build_meta_model(self.job.source, self.job.settings)
 
     def trace(self, variant: Variant) -> Trace:
         if variant not in self._traces:
@@ -111,24 +121,29 @@ class Tracer:
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
         task = job.task.name, getattr(job.task, "checksum", "")
         facts = [config, task, job.source.vocabulary, job.source.adapter, variant, job.settings.values_with(Fact.TRACE)]
+        facts.append(job.source.quantisation)
         code = package_checksum("models", "parallel", "tasks", "planner")
         return xxhash.xxh3_128_hexdigest(json.dumps([*facts, hardware.versions(), code], default=str).encode())
 
     def _run(self, variant: Variant) -> Trace:
-        if self._outline is None:
-            self._outline = build_meta_model(self.job.source, self.job.settings)
-        weights, modules = weights_of(self._outline, self.job, variant), len(list(self._outline.modules()))
+        weights, modules = weights_of(self.outline, self.job, variant), len(list(self.outline.modules()))
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
-        model, blocks = cut_down(self._outline, weights, variant, fakes)
+        model, blocks = cut_down(self.outline, weights, variant, fakes)
         base = base_model(model)
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
         is_compiled_pair = self.job.settings.torch_compile and not task.can_share
-        task.packs = task.can_pack and not is_compiled_pair and enable_packing(base) is None
+        # Packed, a row would run on into the next.
+        runs_on = (
+            any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules()) if task.can_share else False
+        )
+        task.packs = task.can_pack and not (is_compiled_pair or runs_on) and enable_packing(base) is None
+        scan_chunk = _scan_chunk(base)
         watch = NoiseWatch()
 
         def passes() -> list[Span]:
-            return _spans(*(_record(task, sizes, variant, fakes, watch) for sizes in _PASSES))
+            small, large = (_record(task, sizes, variant, fakes, watch, scan_chunk) for sizes in _passes(scan_chunk))
+            return _spans(small, large, scan_chunk)
 
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -143,10 +158,9 @@ class Tracer:
                 disable_packing(base)
                 spans = passes()
         self._has_plain_head = task.tail == []
-        buffers = sum(buffer.nbytes for buffer in base_model(self._outline).buffers())
+        buffers = sum(buffer.nbytes for buffer in base_model(self.outline).buffers())
         is_ours = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
-        has_convolution = any(isinstance(module, nn.Conv1d) for module in base.modules())
-        can_share = task.packs and task.can_share and is_ours and not has_convolution
+        can_share = task.packs and task.can_share and is_ours
         return Trace(
             weights,
             blocks,
@@ -157,11 +171,28 @@ class Tracer:
             self.job.source.vocabulary,
             buffers,
             modules,
+            scan_chunk,
         )
 
 
+def _scan_chunk(model: nn.Module) -> int:
+    """The tokens that the model's recurrent layers take at a time. The first Mamba takes one."""
+    mixer = next((module for module in model.modules() if hasattr(module, "A_log")), None)
+    return 0 if mixer is None else 1 if hasattr(mixer, "x_proj") else getattr(mixer, "chunk_size", _USUAL_SCAN_CHUNK)
+
+
+def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
+    """The sizes to trace. A recurrent layer loops over a row's chunks, so both passes have as many of those."""
+    small, large = _PASSES
+    if not scan_chunk:
+        return small, large
+    length = max(2 * scan_chunk, large.source + -large.source % scan_chunk)
+    lengths = (length - scan_chunk * 3 // 4, length - 1) if scan_chunk > 2 else (length, length)
+    return small._replace(source=lengths[0]), large._replace(source=lengths[1])
+
+
 def _record(
-    task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode, watch: NoiseWatch
+    task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode, watch: NoiseWatch, scan_chunk: int
 ) -> tuple[list[Any], Any]:
     """The pass's entries, and the terms of its shape."""
     model, base = task.model.train(), base_model(task.model)
@@ -177,8 +208,8 @@ def _record(
         batch = tree_map_only(Tensor, fakes.from_tensor, batch)
         if variant.generation:
             context.enter_context(gpu_kernels(variant.generation))
-        if type(head) is nn.Linear:
-            context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * head.out_features))
+        if head is not None and type(layer := active_layer(head)) is nn.Linear:
+            context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * layer.out_features))
             with torch.no_grad(), _autocast(variant), Recorder(base, [], None):
                 task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
 
@@ -190,7 +221,7 @@ def _record(
         with watch:
             entries = Recorder(base, block_paths(base), head).record(forward)
     shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
-    return entries, shape.terms(sizes.chunks[0])
+    return entries, shape.terms(sizes.chunks[0], scan_chunk)
 
 
 def _autocast(variant: Variant) -> torch.autocast:
@@ -214,8 +245,11 @@ def _held_once(entries: list[Any]) -> set[int]:
     return once
 
 
-def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any]) -> list[Span]:
+def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chunk: int) -> list[Span]:
     known = np.flatnonzero(small[1][: min(LARGEST_OF.values())])
+    if scan_chunk:
+        # With as many chunks in both passes, what grows with the rows grows with their chunks.
+        known = np.where(known == ROWS, SCANNED, known)
     once = _held_once(large[0])
     growths = np.log(large[1][known] / small[1][known])
     # Releases and bare operators are left out of the pairing, since they vary with who else holds a tensor.

@@ -13,6 +13,7 @@ from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import is_adapter
 from ds_toolkit.models.heads import Head
+from ds_toolkit.models.quantisation import RECORDED
 from ds_toolkit.report import words
 from ds_toolkit.report.records import data_record, saved_step
 from ds_toolkit.tasks.prompt_format import PromptFormat
@@ -74,7 +75,12 @@ def _usage(trainer: StepTrainer, name: str) -> str:
     # An adapter is loaded with its base's generation config, which may lack the token that it stops at.
     has_own_stops = adapts and source.head.generates
     names = sorted([loader, *["AutoTokenizer"] * bool(source.tokenizer), *["GenerationConfig"] * has_own_stops])
-    lines = [f"from transformers import {', '.join(names)}", "", f"model = {loader}.from_pretrained({folder})"]
+    nf4 = ""
+    if adapts and source.quantisation and not source.quantisation.stored:
+        names = sorted([*names, "BitsAndBytesConfig"])
+        options = ", ".join(f"{key}={value!r}" for key, value in RECORDED.items())
+        nf4 = f", quantization_config=BitsAndBytesConfig({options})"
+    lines = [f"from transformers import {', '.join(names)}", "", f"model = {loader}.from_pretrained({folder}{nf4})"]
     lines += [f"model.generation_config = GenerationConfig.from_pretrained({folder})"] * has_own_stops
     return "\n".join(lines + [f"tokenizer = AutoTokenizer.from_pretrained({folder})"] * bool(source.tokenizer))
 

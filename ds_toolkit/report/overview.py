@@ -6,7 +6,8 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.models.build import count_parameters
+from ds_toolkit.models.build import build_meta_model
+from ds_toolkit.models.census import census
 from ds_toolkit.report import words
 from ds_toolkit.report.records import (
     History,
@@ -23,11 +24,15 @@ from ds_toolkit.utils.text import first_few
 def header(trainer: StepTrainer) -> dict[str, str]:
     job, settings, world = trainer.job, trainer.job.settings, trainer.job.world
     with trainer.whole_network():
-        total, trained = count_parameters(trainer.network), count_parameters(trainer.network, trainable_only=True)
+        counts = census(trainer.network)
     name = settings.model_name_or_path or f"{settings.config_name} with random weights"
-    facts = {"model": f"{name}: {job.task.name}, {words.amount(total)} parameters"}
-    if job.train is not None and trained < total:
-        facts["model"] += f", {words.amount(trained)} trained"
+    facts = {"model": f"{name}: {job.task.name}, {words.parameters(counts.total, counts.active)}"}
+    if job.train is not None and counts.trained < counts.total:
+        facts["model"] += f", {words.amount(counts.trained)} trained"
+    if job.source.quantisation:
+        # A stage sees only its own blocks quantised.
+        whole = census(build_meta_model(job.source, settings)) if job.strategy.has_stages else counts
+        facts["base"] = words.quantised(whole.total, whole.quantised, whole.plain_experts)
     facts |= {
         split: describe_rows(rows, job.task.generates and split == "train") for split, rows in job.splits.items()
     } | job.task.facts()
@@ -35,6 +40,8 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
     if job.strategy.is_split:
         facts["layout"] = _layout(job)
+    elif job.strategy.shards_experts:
+        facts["layout"] = f"each layer's experts are divided among {job.strategy.expert_size} ranks"
     if job.train is not None:
         budget = job.token_budget(job.train, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"

@@ -18,8 +18,10 @@ def describe(plan: dict[str, Any]) -> str:
     kinds = Counter(f"{device['name']} ({words.size(device['memory_bytes'])})" for device in hardware["devices"])
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
+    total, in_4_bits = plan["parameters"], plan["quantised_parameters"]
     lines = [
-        f"model       {plan['model']}: {words.amount(plan['parameters'])} parameters, {plan['precision']}",
+        f"model       {plan['model']}: {words.parameters(total, plan['active_parameters'])}, {plan['precision']}",
+        *[f"base        {words.quantised(total, in_4_bits, plan['unquantised_expert_parameters'])}"] * bool(in_4_bits),
         f"batch       {plan['global_batch_size']} rows a step, of {'up to ' * plan['has_data']}{lengths} tokens",
         *[f"shared      common prefixes save {best['shared_token_share']:.0%} of the tokens under {best['title']}"]
         * bool(best["shared_token_share"]),

@@ -62,3 +62,12 @@ def scores(metrics: Mapping[str, float]) -> str:
         lines.append("  ".join([*[f"  {label[:-1]}:"] * bool(label), *figures, f"({counted(int(value), 'row')})"]))
         group = {}
     return "\n".join(lines)
+
+
+def parameters(total: int, active: int) -> str:
+    return f"{amount(total)} parameters" + f" ({amount(active)} active for a token)" * (active < total)
+
+
+def quantised(total: int, in_4_bits: int, plain_experts: int) -> str:
+    experts = f"; the experts, {plain_experts / total:.0%}, are not"
+    return f"{in_4_bits / total:.0%} of the parameters are in 4 bits" + experts * bool(plain_experts)

@@ -1,6 +1,10 @@
 """Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -8,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
@@ -17,12 +21,14 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.noise import draws_noise
 from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balancing_loss, require_balancing_loss
+from ds_toolkit.tasks.base import Loss, Obstacles
 from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.language_model import LanguageModelTask
@@ -44,11 +50,12 @@ class CausalLM(LanguageModelTask):
     own_flags = (
         *LanguageModelTask.own_flags,
         *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
-        "share_prefixes",
+        *("share_prefixes", "router_aux_loss_coef"),
     )
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
+        self._settle_balancing()
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
         # Prompt and answer share the positions.
@@ -62,6 +69,22 @@ class CausalLM(LanguageModelTask):
         self.sequences = SequenceEncoder(self)
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
+
+    def _settle_balancing(self) -> None:
+        """Take over the balancing loss that the config turns on, which the model would compute for each micro-batch."""
+        config = self.source.config.get_text_config()
+        if getattr(config, "output_router_logits", False):
+            config.output_router_logits, self.source = False, replace(self.source, outputs_router_logits=True)
+            if self.settings.router_aux_loss_coef is None and may_define_balancing_loss(self.source):
+                self.settings = replace(
+                    self.settings, router_aux_loss_coef=getattr(config, "router_aux_loss_coef", None)
+                )
+        if self.settings.router_aux_loss_coef:
+            require_balancing_loss(self.source)
+
+    @property
+    def balances(self) -> bool:
+        return bool(self.settings.router_aux_loss_coef) and self.settings.do_train is not False
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         shape = super().recognise(fields, source, split)
@@ -127,10 +150,33 @@ class CausalLM(LanguageModelTask):
         rows = [branch for row in rows for branch in branches_of(row)]
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id] * 2]
         wanted = [[*row["labels"][1:], IGNORED][: row["source_size"]] for row in rows] or [[IGNORED] * 2]
-        if not self.packs:
-            return self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
-        inputs, pack, places = lay_out(tokens, [row.get("shared", 0) for row in rows] or [0])
-        return {"inputs": inputs, "pack": pack, **self._distinct(places, np.concatenate(wanted))}
+        if self.packs:
+            inputs, pack, places = lay_out(tokens, [row.get("shared", 0) for row in rows] or [0])
+            batch: Batch = {"inputs": inputs, "pack": pack, **self._distinct(places, np.concatenate(wanted))}
+        else:
+            batch = self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
+        if self.balances:
+            rows_through = torch.tensor(np.bincount(places)) if self.packs else batch["inputs"]["attention_mask"]
+            batch["token_weights"] = rows_through.flatten() * bool(rows)
+        return batch
+
+    def prepare_step(
+        self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
+    ) -> list[Batch]:
+        if not (coefficient := self.settings.router_aux_loss_coef):
+            return batches
+        step = BalancedStep(self.routers, coefficient, world, batches)
+        step.count_later(partial(self.compute_loss, self.model, training=True), forward_only())
+        return [batch | {"balanced": partial(step.loss, number=number)} for number, batch in enumerate(batches)]
+
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        plain = partial(super().compute_loss, caller, training=training)
+        loss: Loss = batch["balanced"](plain, batch) if "balanced" in batch else plain(batch)
+        return loss
+
+    def facts(self) -> dict[str, str]:
+        weight = f"the routers' loss over each step, with a weight of {self.settings.router_aux_loss_coef}"
+        return super().facts() | ({"balancing": weight} if self.balances else {})
 
     def _distinct(self, places: NDArray[np.int64], wanted: NDArray[np.int64]) -> dict[str, Tensor]:
         """Each place in a pack with each of its targets once, and for how many rows they count."""
@@ -150,6 +196,11 @@ class CausalLM(LanguageModelTask):
         changed = self._logits({"input_ids": torch.tensor([second[:3] + other[:2]])})
         if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
             raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
+        if self.balances:
+            self.routers = Routers(model)
+            self.routers.verify(
+                self.model_inputs({"inputs": self.padded_inputs([other, second])}), self.tolerance(2e-2)
+            )
 
         self.verify_packing()
         if self.packs:

@@ -21,6 +21,7 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
+from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import Loss, Obstacles
@@ -200,13 +201,12 @@ class LanguageModelTask(TextTask):
         if abs(float(own) - expected) > tolerance * expected:
             raise UserError(
                 f"The model's own loss ({float(own):.6g}) is not the cross-entropy of its logits ({expected:.6g}), so "
-                "the result would depend on how rows are batched. Turn off any extra term in its config.json, such as "
-                "output_router_logits."
+                "the result would depend on how rows are batched. Turn off any extra term in its config.json."
             )
 
     def _try_chunking(self, batch: Batch, expected: float) -> str | None:
         head = self.model.get_output_embeddings()
-        if type(head) is not nn.Linear:
+        if type(active_layer(head)) is not nn.Linear:
             return "its output head is not a plain linear layer"
         # Recorded on another batch than it is tested on, so that nothing of one batch can be in it.
         self.tail = record_tail(self.model, head, self.model_inputs(self.collate([self.probe_row(3)])))

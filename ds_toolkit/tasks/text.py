@@ -168,7 +168,7 @@ class TextTask(Task):
 
     @property
     def is_rounded_coarsely(self) -> bool:
-        return self.settings.precision != "fp32" or bool(self.settings.forwarded.get("tf32"))
+        return self.settings.is_rounded_coarsely
 
     def tolerance(self, coarse: float) -> float:
         """The relative error that rounding explains, given what it is in half precision or TF32."""

@@ -25,11 +25,13 @@ class StopAt(TrainerCallback):
         self.losses += [logs["loss"]] if "loss" in logs else []
 
 
-def test_lora_by_flags_equals_plain_pytorch(model_folder):
+@pytest.mark.parametrize(("options", "ratio"), [({}, None), ({"use_dora": True, "use_rslora": True}, 4)])
+def test_lora_by_flags_equals_plain_pytorch(options, ratio, model_folder):
     folder, rows = model_folder("llama"), tiny.token_rows("llama")
-    expected = reference.with_lora(tiny.load(folder), 4)
-    reference.train(expected, rows)
+    expected = reference.with_lora(tiny.load(folder), 4, **options)
+    reference.train(expected, rows, ratio_of_b=ratio or 1)
     flags = {name: reference.RECIPE[name] for name in ("weight_decay", "adam_beta2", "warmup_steps", "max_grad_norm")}
+    flags |= options | {"loraplus_lr_ratio": ratio}
     with Model(tiny.load(folder), lora_rank=4, lr_scheduler_type="linear", verbose=False, **flags) as model:
         model.fit(rows, epochs=2, batch_size=11, learning_rate=3e-3, shuffle=False)
     assert isinstance(model.model, peft.PeftModel)

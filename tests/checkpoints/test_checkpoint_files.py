@@ -17,6 +17,8 @@ from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tensors
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.errors import ToolkitError
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.source import ModelSource
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, read_json, toolkit
 
@@ -99,7 +101,7 @@ def test_ranks_share_the_writing_and_nothing_is_pickled(job):
 def test_a_generation_config_that_transformers_would_not_save(tmp_path):
     model = tiny.model("gpt2")
     model.generation_config.temperature = 0.7
-    model_files.describe_model(tmp_path, model, None)
+    model_files.describe_model(tmp_path, model, ModelSource(None, None, model.config, None, Head.CAUSAL_LM))
     assert read_json(tmp_path / "generation_config.json")["temperature"] == 0.7
 
 

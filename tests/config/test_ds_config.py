@@ -101,7 +101,7 @@ def test_one_message_lists_every_disagreement(tmp_path):
         ({"amp": {"enabled": True}, "bf16": {"enable": True}}, '(?s)removed "amp".*Did you mean enabled'),
         ({"sequence_parallel_size": 2}, "sequence parallelism"),
         ({"pipeline": {"stages": 2}, "zero_optimization": {"stage": 2}}, "must keep them whole"),
-        ({"pipeline": {"stages": 2}, "tensor_parallel": {"autotp_size": 2}}, "inside stages"),
+        ({"pipeline": {"stages": 2}, "tensor_parallel": {"autotp_size": 2}}, "tensor parallelism and stages"),
         ({"pipeline": {"stages": 3}}, "--devices 3"),
         ({"tensor_parallel": {"autotp_size": 2}, "zero_optimization": {"stage": 3}}, "stage 1 or 2"),
         ({"train_batch_size": "many"}, "whole number"),

@@ -161,10 +161,10 @@ def test_trls_and_pefts_spellings(tmp_path):
 
 def test_unknown_flags_are_named_at_once_with_only_close_guesses():
     with pytest.raises(UserError) as refusal:
-        settings_of("--val_size", 1, "--use_dora", "--lerning_rate", 1)
+        settings_of("--val_size", 1, "--use_galore", "--lerning_rate", 1)
     assert str(refusal.value).startswith(
-        "There is no flag --val_size, --use_dora, --lerning_rate. For --val_size, use --validation_split. Did you mean "
-        "--learning_rate? See"
+        "There is no flag --val_size, --use_galore, --lerning_rate. For --val_size, use --validation_split. Did you "
+        "mean --learning_rate? See"
     )
 
 

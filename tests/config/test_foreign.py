@@ -60,15 +60,41 @@ def test_each_tools_own_defaults_are_spelt_out(convert):
 )
 def test_the_scale_the_tokens_of_a_step_and_what_is_learnt_are_kept(convert, values):
     settings, result = convert(values)
-    assert (settings.lora_alpha / settings.lora_rank, settings.packing, settings.train_on_inputs) == (8 / 4, True, True)
+    assert (settings.lora_rank, settings.lora_alpha, settings.use_rslora) == (16, 8, True)
+    assert settings.packing and settings.train_on_inputs
     assert not result["not_carried_over"] and "With packing" in " ".join(result["differences"])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        LLAMA_FACTORY
+        | {"quantization_bit": 4, "quantization_method": "bnb", "use_dora": True, "additional_target": "a,b"}
+        | {"moe_aux_loss_coef": 0.1},
+        AXOLOTL
+        | {"adapter": "qlora", "load_in_4bit": True, "peft_use_dora": True, "lora_modules_to_save": ["a", "b"]}
+        | {"router_aux_loss_coef": 0.1},
+        TRL
+        | {"use_peft": True, "load_in_4bit": True, "use_dora": True, "lora_modules_to_save": ["a", "b"]}
+        | {"router_aux_loss_coef": 0.1},
+    ],
+)
+def test_qlora_and_its_options_are_kept(convert, values):
+    settings, result = convert(values | {"loraplus_lr_ratio": 16})
+    assert settings.load_in_4bit and settings.use_dora and not result["not_carried_over"]
+    assert (settings.lora_modules_to_save, settings.loraplus_lr_ratio, settings.router_aux_loss_coef) == (
+        ["a", "b"],
+        16,
+        0.1,
+    )
+    assert ("without double quantisation" in " ".join(result["differences"])) == ("use_peft" in values)
 
 
 def test_all_that_is_not_carried_over_is_listed(convert):
     dataset = {"path": "a.jsonl", "type": "alpaca", "shards": 4}
-    extra = {"load_in_4bit": True, "load_in_8bit": False, "made_up": 1, "learning_rate": "fast", "max_length": 9}
+    extra = {"load_in_8bit": True, "gptq": False, "made_up": 1, "learning_rate": "fast", "max_length": 9}
     settings, result = convert(AXOLOTL | extra | {"datasets": [dataset], "special_tokens": {"eos_token": "x"}})
-    lost = {"load_in_4bit", "made_up", "learning_rate", "max_length", "datasets[0].shards", "special_tokens.eos_token"}
+    lost = {"load_in_8bit", "made_up", "learning_rate", "max_length", "datasets[0].shards", "special_tokens.eos_token"}
     assert result["not_carried_over"].keys() == lost and settings.max_length == 512
 
 

@@ -1,11 +1,13 @@
 """The real command on a GPU equals one plain process on the CPU. With --rehearse, the same launches run on the CPU."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from ds_toolkit.utils import hardware
+from tests.engines import test_experts
 from tests.engines.test_parity import check, shipped_config
 from tests.support import reference, tiny
 from tests.support.ranks import flags, read_json, shell, write_lines
@@ -19,7 +21,7 @@ TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2}
 def train(job, device, tmp_path):
     """Trains, holds the result against the reference, and returns run.json."""
 
-    def run(strategy, precision, kind="llama", devices=None, environment=None, is_tree=False, **options):
+    def run(strategy, precision, kind="llama", devices=None, environment=None, is_tree=False, check=check, **options):
         if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
             pytest.skip("needs an Ampere GPU")
         values, rows = job(kind)
@@ -48,6 +50,43 @@ def test_strategy(strategy, precision, train, device):
 @pytest.mark.parametrize(("strategy", "precision"), [("zero3", "bf16"), ("single", "fp32")])
 def test_shared_prefixes(strategy, precision, train):
     assert train(strategy, precision, "mistral", is_tree=True)["training"]["shared_tokens"]
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs the `bitsandbytes` extra")
+@pytest.mark.parametrize(("strategy", "kind"), [("single", "llama"), ("zero3", "llama"), ("zero3", "qwen3_moe")])
+def test_qlora(strategy, kind, train):
+    """The reference is quantised on the CPU, whose kernel may round a few values the other way."""
+
+    def against_the_rounded_base(values, rows, tolerance):
+        base = partial(reference.rounded_to_4_bits, values["model_name_or_path"])
+        reference.assert_same_adapter(values["output_dir"], reference.with_lora(base(), 4), base(), rows, tolerance)
+
+    train(strategy, "bf16", kind, check=against_the_rounded_base, load_in_4bit=True, lora_rank=4)
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs the `bitsandbytes` extra")
+def test_8_bit_adamw(train):
+    """Only the head is large enough for state in 8 bits, so the run stays close to plain AdamW."""
+    train("single", "bf16", optim="paged_adamw_8bit")
+
+
+@pytest.mark.parametrize(("strategy", "precision", "divides"), [("zero3", "fp32", False), ("zero2", "bf16", True)])
+def test_the_balancing_loss(strategy, precision, divides, train, device):
+    if divides and device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    options = {"devices": 2, "expert_parallel": 2} if divides else {}
+    train(
+        strategy,
+        precision,
+        "qwen3_moe",
+        check=test_experts.check,
+        router_aux_loss_coef=test_experts.COEFFICIENT,
+        **options,
+    )
+
+
+def test_a_hybrid(train):
+    train("zero3", "fp32", "qwen3_next")
 
 
 def test_padded_rows(train):

@@ -35,6 +35,12 @@ def shipped_config(strategy, tmp_path):
     return path
 
 
+def strategy_flags(strategy, tmp_path):
+    if "zero" in strategy:
+        return {"ranks": 2, "deepspeed": shipped_config(strategy, tmp_path)}
+    return {"ranks": 1 if strategy == "single" else 2, "strategy": strategy}
+
+
 # The first two columns have every strategy, model and count of ranks, with and without LoRA.
 CASES = """
     single        1 gpt2  -    | single        1 t5    lora | single        1 bart  -    | single        1 llama lora

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.mixtral import modeling_mixtral
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Tokens
@@ -131,8 +132,16 @@ def test_what_cannot_be_chunked_falls_back_and_stays_exact(finish):
 
 
 def test_a_loss_that_depends_on_the_batch_is_refused():
-    with pytest.raises(UserError, match="output_router_logits"):
-        verified(tiny.model("mixtral", output_router_logits=True))
+    model = tiny.model("llama")
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    with pytest.raises(UserError, match="not the cross-entropy"):
+        verified(model)
+
+
+def test_another_balancing_loss_than_the_usual_one_is_refused(monkeypatch):
+    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda logits, *_: logits[0].square().mean())
+    with pytest.raises(UserError, match="not the usual one"):
+        verified(tiny.model("mixtral"), router_aux_loss_coef=0.1)
 
 
 def test_a_model_whose_rows_affect_each_other_is_refused():

@@ -60,6 +60,11 @@ def sized_job(tmp_path):
         # Here it is while prefetched parameters are copied out of their buffer.
         exhaustive("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
+        ("zero3", "llama-5m", 64, {"load_in_4bit": True, "lora_rank": 8}),
+        ("zero3", "qwen3-moe-9m", 32, {"expert_parallel": 2, "router_aux_loss_coef": 1}),
+        exhaustive("zero2", "mixtral-9m", 32, {"expert_parallel": 2}),
+        exhaustive("ddp", "llama-5m", 32, {"optim": "adamw_8bit"}),
+        exhaustive("zero2", "qwen3-next-7m", 128, {}),
     ],
 )
 def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_job, plan, tmp_path):
@@ -129,7 +134,7 @@ def test_a_mistake_in_the_flags_is_not_blamed_on_the_model(job):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_model_that_cannot_be_traced_trains_without_a_plan(job, plan):
-    values = job("mamba")[0] | {"max_steps": 1}
+    values = job("switch_transformers")[0] | {"max_steps": 1}
     assert "no plan of this run's memory, so auto takes single" in toolkit("train", **values).succeeded().out
     assert read_json(values["output_dir"] / "run.json")["plan"] is None
     plan(**values).refused("cannot be traced")
@@ -169,6 +174,35 @@ def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
 
 
 @pytest.mark.slow
+def test_four_bits_are_offered_and_never_taken(plan):
+    values = {"config_name": LLAMA, "gpus": "A10-1.1GB", "host_memory": "0.1GB", "max_length": 32, "lora_rank": 4}
+    found = json.loads(plan("--json", **values).succeeded().out)
+    assert not found["quantised_parameters"] and not found["candidates"][0]["fits"]
+    assert found["would_fit"][0].startswith("--load_in_4bit --strategy single")
+    assert best(plan("--json", load_in_4bit=True, **values))["fits"]
+
+
+def test_a_mixture_is_planned_by_its_active_parameters_and_its_traffic(plan):
+    values = {"config_name": SUITES / "models" / "mixtral-9m.json", "gpus": "2xA10", "max_length": 512}
+    values |= {"per_device_train_batch_size": 1, "global_batch_size": 8, "coalesce_grad_reduction": False}
+    found = json.loads(plan("--json", **values).succeeded().out)
+    experts = 4 * 8 * 3 * 256 * 256
+    assert found["parameters"] - found["active_parameters"] == experts * 6 // 8
+    plain, divided = (
+        next(each for each in found["candidates"] if each["title"] == title) for title in ("zero1", "zero1 ep2")
+    )
+    assert "--expert_parallel 2" in divided["command"]
+    # In bf16 on two ranks, ZeRO-1 sends each weight three times. One of a token's two copies goes out and back twice.
+    routed = 8 * 512 * 4 * (2 * 256 * 2 // 2) * 4
+    assert divided["sent_bytes_per_step"] == pytest.approx(
+        plain["sent_bytes_per_step"] - 3 * 2 * experts + routed, rel=1e-3
+    )
+    balanced = json.loads(plan("--json", router_aux_loss_coef=0.1, **values).succeeded().out)
+    assert "routers of all blocks" in balanced["refused"]["pipeline"]
+    slower = next(each for each in balanced["candidates"] if each["title"] == "zero1")
+    assert 0.7 < slower["tokens_per_second"] / plain["tokens_per_second"] < 0.9
+
+
 @pytest.mark.exhaustive
 def test_when_nothing_fits_it_says_what_would(plan):
     values = {"config_name": LLAMA, "gpus": "A10-2GB", "host_memory": "2GB", "max_length": 128}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import weakref
 
@@ -19,25 +20,39 @@ from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed.launch import join_world
 from ds_toolkit.engines.arguments import training_arguments
 from ds_toolkit.engines.state import State
-from ds_toolkit.models.build import base_model, build_model, count_parameters
+from ds_toolkit.models.build import base_model, build_model
+from ds_toolkit.models.census import census
+from ds_toolkit.models.four_bit import stored_weights
 from ds_toolkit.models.source import open_model
+from ds_toolkit.utils.tensor_memory import TensorLedger
 
 
 def say(value):
     os.write(1, f"{value}\n".encode())
 
 
-def sharded_model(folder):
-    settings, strategy = Settings(model_name_or_path=folder), PRESETS["zero3"]
+def sharded_model(folder, around=contextlib.nullcontext(), **flags):  # noqa: B008
+    settings, strategy = Settings(model_name_or_path=folder, **flags), PRESETS["zero3"]
     world = join_world(settings, strategy)
     arguments = training_arguments(settings, strategy, resolve(generate(strategy), settings, strategy, None, ""), world)
-    return build_model(open_model(settings), settings, engine_keeps_masters=True), arguments
+    with around:
+        return build_model(open_model(settings), settings, engine_keeps_masters=True), arguments
+
+
+def quantised_bytes(folder):
+    """What a rank holds of the blocks, its peak while it loads them, and their largest weight in fp32."""
+    ledger = TensorLedger()
+    model, _ = sharded_model(folder, ledger, load_in_4bit=True, bf16=True, do_train=False)
+    blocks, sizes = model.model.layers, [4 * math.prod(form.shape) for form in stored_weights(model).values()]
+    held, others = (sum(p.ds_tensor.nbytes for p in each.parameters()) for each in (blocks, model))
+    peak = ledger.peak_bytes(without=()) - (others - held)
+    say(json.dumps([size / (sum(sizes) / 2) for size in (held, peak, max(sizes))]))
 
 
 def loaded_bytes(folder):
     """The share of the model that this rank holds before any engine exists."""
     model, _ = sharded_model(folder)
-    say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * count_parameters(model)))
+    say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * census(model).total))
 
 
 def cell_losses(flags, strategy):

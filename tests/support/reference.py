@@ -5,7 +5,9 @@ import re
 import peft
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from tests.support import tiny
 from tests.support.ranks import read_lines
@@ -54,12 +56,62 @@ def token_accuracy(model, rows):
     return sum(hits) / len(hits)
 
 
-def with_lora(model, rank):
+def with_lora(model, rank, **options):
     torch.manual_seed(42)
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+    options = {"target_modules": "all-linear"} | options
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, **options))
 
 
-def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None):
+def nf4(**options):
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | options
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+
+
+def in_4_bits(folder, **options):
+    """As transformers and bitsandbytes load it, with their own layers."""
+    loader = tiny.auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model = loader.from_pretrained(folder, dtype=torch.float32, device_map={"": "cpu"}, **options)
+    for module in model.modules():
+        # On some CPUs, evaluation would repack the weight for a kernel in bf16.
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def rounded_to_4_bits(folder):
+    """A plain model with the values of that, and with its experts quantised in the same way."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = tiny.load(folder)
+    for name, stored in in_4_bits(folder, quantization_config=nf4()).named_parameters():
+        weight = model.get_parameter(name)
+        if hasattr(stored, "quant_state"):
+            values = dequantize_4bit(stored.data, stored.quant_state)
+            is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            weight.data = values.T.contiguous() if is_transposed else values
+        elif ".experts." in name and weight.dim() == 3:
+            packed = quantize_4bit(weight.data.flatten(0, 1), compress_statistics=True, quant_type="nf4")
+            weight.data = dequantize_4bit(*packed).view_as(weight)
+    return model
+
+
+def balanced_loss(model, coefficient):
+    """The model's own loss on all of a step's rows as one padded batch, and the list of its balancing losses."""
+    model.router_aux_loss_coef, balancing = coefficient, []
+
+    def loss(rows):
+        def padded(lists, filler):
+            return pad_sequence([*map(torch.tensor, lists)], batch_first=True, padding_value=filler)
+
+        tokens, labels = ([row[key] for row in rows] for key in ("input_ids", "labels"))
+        mask = padded([[1] * len(each) for each in tokens], 0)
+        output = model(padded(tokens, 0), mask, labels=padded(labels, -100), output_router_logits=True)
+        balancing.append(output.aux_loss.item())
+        return output.loss
+
+    return loss, balancing
+
+
+def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_b=1):
     """Follows RECIPE, and returns a log like metrics.jsonl. `loss` is that of a step's rows, if they are not tokens."""
     size = RECIPE["global_batch_size"]
     steps = [rows[start : start + size] for start in range(0, len(rows), size)] * RECIPE["num_train_epochs"]
@@ -70,16 +122,24 @@ def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None):
         {"params": [p for p in trained if p not in exempt], "weight_decay": RECIPE["weight_decay"]},
         {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
     ]
+    if ratio_of_b != 1:
+        of_b = {p for name, p in model.named_parameters() if "lora_B" in name}
+        groups.append(groups[0] | {"params": [p for p in groups[0]["params"] if p in of_b], "ratio": ratio_of_b})
+        groups[0]["params"] = [p for p in groups[0]["params"] if p not in of_b]
     optimizer = optimizer_class(groups) if optimizer_class else torch.optim.AdamW(groups, betas=(0.9, 0.98))
     model.train()
     log = []
     for index, step in enumerate(steps):
         rate = RECIPE["learning_rate"] * (0 if index == 0 else (len(steps) - index) / (len(steps) - 1))
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("ratio", 1)
         accuracy = {} if loss else {"mean_token_accuracy": token_accuracy(model, step)}
         mean = loss(step) if loss else mean_loss(model, step, smoothing)
         mean.backward()
+        for name, parameter in model.named_parameters():
+            # An idle expert has a gradient of zeros if it is a slice of one tensor, and so it has as a module.
+            if ".experts." in name and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         norm = torch.nn.utils.clip_grad_norm_(trained, RECIPE["max_grad_norm"])
         assert norm > RECIPE["max_grad_norm"]
         optimizer.step()
@@ -125,3 +185,23 @@ def assert_same_training(output, folder, rows, lora_rank=0, model=None, toleranc
     assert moved > 10 * TOLERANCE, "the comparison below would pass untrained"
     assert distance(weights(saved, only), weights(model, only)) < min(tolerance, moved / 3)
     return saved
+
+
+def assert_same_adapter(output, model, base, rows, tolerance=TOLERANCE, **options):
+    """As `assert_same_training`, for all that this adapted model trains. The output must load onto `base`."""
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+    def trained(adapted):
+        return torch.cat([adapted.get_parameter(name).detach().flatten() for name in names])
+
+    initial = trained(model)
+    assert_same_log(output, train(model, rows, **options), tolerance)
+    moved = distance(initial, trained(model))
+    assert moved > 10 * TOLERANCE, "the comparison below would pass untrained"
+    assert distance(trained(peft.PeftModel.from_pretrained(base, output)), trained(model)) < min(tolerance, moved / 3)
+
+
+@torch.no_grad()
+def assert_same_logits(found, expected, tolerance=TOLERANCE):
+    tokens = torch.arange(3, 40)[None]
+    assert distance(found.eval()(tokens).logits.float(), expected.eval()(tokens).logits) < tolerance

@@ -1,10 +1,13 @@
 """Tiny random models with dropout off, a byte-level tokenizer, and rows of very uneven lengths."""
 
+import copy
 import random
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from tests.support import architectures
 
 PAD, END, START = 0, 1, 2
 VOCABULARY = 259
@@ -54,7 +57,7 @@ CONFIGS = {
     "phi": _DECODER,
     "mixtral": _DECODER | {"num_local_experts": 4},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-    "bloom": _IDS | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "bloom": _IDS | {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
 }
 _SMALL = _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 # Architectures that only a few tests try.
@@ -66,7 +69,8 @@ MORE = {
     "mamba": _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "doge": _DECODER,
     "inkling_text": _DECODER
-    | {"head_dim": 8, "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    | {"head_dim": 8, "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    | {"logits_mup_width_multiplier": 1.0},
     # Past place 32 of its input, it scales the queries of layers without positions.
     "llama4_text": _DECODER
     | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]}
@@ -87,7 +91,7 @@ MORE = {
     | {"head_dim": 8, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
     | {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2, "activation_sparsity_pattern": [0.0] * 2},
 }
-KINDS = CONFIGS | MORE
+KINDS = CONFIGS | MORE | architectures.KINDS
 
 
 def tokenizer(appends_end=False):
@@ -111,13 +115,16 @@ TEMPLATE = (
 
 
 def auto_class(config):
+    if hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def model(kind, **changes):
-    config = transformers.AutoConfig.for_model(kind, **KINDS[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(KINDS[kind]) | changes)
     torch.manual_seed(0)
-    built = auto_class(config).from_config(config)
+    # Its causal class is the text side alone, and its checkpoints are of the whole.
+    built = (transformers.AutoModelForImageTextToText if kind == "qwen3_5" else auto_class(config)).from_config(config)
     if hasattr(built, "final_logits_bias"):
         built.final_logits_bias.normal_()
     return built

@@ -81,6 +81,8 @@ def test_classifier_equals_one_process(case, model_folder, tmp_path):
     if lora:
         base = Classifier.from_pretrained(folder, config=AutoConfig.from_pretrained(output))
         saved = peft.PeftModel.from_pretrained(base, output)
+        toolkit("export", output, output_dir=tmp_path / "merged").succeeded()
+        reference.assert_same_logits(Classifier.from_pretrained(tmp_path / "merged"), saved)
     else:
         saved, report = Classifier.from_pretrained(output, output_loading_info=True)
         assert not any(report.values())

@@ -17,6 +17,8 @@ class Sizing:
     hidden_size: int
     vocab_size: int
     device_memory: int | None = None
+    # Of the largest tensor that holds all of a layer's experts.
+    expert_elements: int = 0
 
     @classmethod
     def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
@@ -25,7 +27,14 @@ class Sizing:
         width = next(
             (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
         )
-        return cls(width, text.get("vocab_size") or 0, device_memory) if width else None
+        experts, inner = (
+            next((text[key] for key in keys if type(text.get(key)) is int), 0)
+            for keys in (
+                ("num_local_experts", "num_experts", "n_routed_experts"),
+                ("moe_intermediate_size", "intermediate_size"),
+            )
+        )
+        return cls(width, text.get("vocab_size") or 0, device_memory, 2 * experts * inner * width) if width else None
 
     def values(self) -> dict[str, int]:
         """Sizes in elements, by their key under `zero_optimization`."""
@@ -49,7 +58,7 @@ class Sizing:
             # The optimizer steps through its shard in groups of this size, and needs buffers as large.
             "sub_group_size": 8 * bucket,
             # An NVMe buffer must hold the largest parameter's shard; added tokens get some room.
-            "buffer_size": max(block, embedding + 1024 * self.hidden_size),
+            "buffer_size": max(block, embedding + 1024 * self.hidden_size, self.expert_elements),
         }
 
 

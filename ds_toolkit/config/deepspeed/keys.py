@@ -74,7 +74,8 @@ UNSUPPORTED = {
     "bf16.bf16_optimizer_states": _INEXACT,
     **{f"{_ZERO}.zero_quantized_{key}": _INEXACT for key in ("weights", "nontrainable_weights", "gradients")},
     f"{_ZERO}.zenflow": _INEXACT,
-    **dict.fromkeys(("autotuning", "hybrid_engine", "expert_parallel", "datastates"), _ELSEWHERE),
+    **dict.fromkeys(("autotuning", "hybrid_engine", "datastates"), _ELSEWHERE),
+    "expert_parallel": "--expert_parallel sets AutoEP up, and checks it against the model",
     **dict.fromkeys(
         (f"{_ZERO}.{key}" for key in ("reflow", "legacy_stage1", "offload_optimizer.super_offload")), _ELSEWHERE
     ),

@@ -28,6 +28,8 @@ def convert(file: Conversion) -> None:
 
 def _adapter(file: Conversion) -> None:
     kind = file.take("adapter", default="").lower()
+    if file.take("load_in_4bit", bool):
+        file.set_4_bits("load_in_4bit", "nf4", is_nested=True)
     if kind and "lora_model_dir" in file.left:
         file.set("lora_model_dir", model_name_or_path=file.take("lora_model_dir"))
     elif kind in ("lora", "qlora"):
@@ -41,7 +43,7 @@ def _adapter(file: Conversion) -> None:
         else:
             targets = targets or file.peft_targets()
         rank, alpha = file.take("lora_r", int, 8), file.take("lora_alpha", float, 8.0)
-        file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.0), targets, "peft_use_rslora")
+        file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.0), targets)
     elif kind:
         file.drop("adapter", f"there is no {kind} here, so the whole model would be trained")
     for key in [

@@ -1,13 +1,12 @@
 """One file's keys on their way to our settings. Each ends up as carried over, not needed, or not carried over."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ds_toolkit.config.defaults import lone_flags
-from ds_toolkit.config.foreign.names import NEEDLESS, UNSUPPORTED
+from ds_toolkit.config.foreign.names import LORA, NEEDLESS, UNSUPPORTED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import convert, typed_values
 from ds_toolkit.config.settings import Settings
@@ -24,6 +23,7 @@ _SHARED = {
     *("bf16", "fp16", "use_cpu", "deepspeed", "ddp_timeout", "ddp_backend", "torch_compile", "use_liger_kernel"),
     *("seed", "data_seed", "label_smoothing_factor", "dataloader_drop_last", "resume_from_checkpoint"),
     *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_revision", "preprocessing_num_workers"),
+    "router_aux_loss_coef",
 }
 _OFF = ("false", "no", "off", "none", "0", "0.0", "[]", "{}")
 _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".md", ".gz")
@@ -106,11 +106,16 @@ class Conversion:
             raise UserError(f"{key} must be a list of mappings, as {self.tool} has it. Correct that.")
         return value
 
-    def set_lora(self, rank: int, alpha: float, dropout: float, targets: list[str] | None, rs_key: str) -> None:
-        if self.take(rs_key, bool):
-            # rsLoRA scales by alpha / sqrt(rank), and LoRA by alpha / rank.
-            alpha *= math.sqrt(max(0, rank))
+    def set_lora(self, rank: int, alpha: float, dropout: float, targets: list[str] | None) -> None:
         self.set("lora", lora_rank=rank, lora_alpha=alpha, lora_dropout=dropout, lora_target_modules=targets)
+        self.rename(LORA)
+
+    def set_4_bits(self, key: str, kind: str, is_nested: bool) -> None:
+        """Carry over a base in bitsandbytes' 4 bits, which the tool holds in this kind."""
+        self.set(key, load_in_4bit=True)
+        if kind.lower() != "nf4" or not is_nested:
+            theirs = kind + " without double quantisation" * (not is_nested)
+            self.differences.append(f"The base is in NF4 with double quantisation, and not in {theirs}.")
 
     def peft_targets(self) -> list[str]:
         self.differences.append("PEFT's default LoRA targets are taken to be q_proj and v_proj, as in most decoders.")
@@ -148,6 +153,8 @@ class Conversion:
                 self.drop(key, NEEDLESS[key], is_needless=True)
             elif legacy and not (legacy.name or legacy.is_refused):
                 self.drop(key, legacy.remark, is_needless=True)
+            elif key in LORA:
+                self.drop(key, "no new adapter is made", is_needless=True)
             elif key in _SHARED or key in REFUSED:
                 self.set(key, **{key: self.take(key, None)})
             elif key in UNSUPPORTED and is_off:

@@ -49,13 +49,24 @@ def _names(file: Conversion, key: str) -> list[str]:
 
 def _method(file: Conversion) -> None:
     method = file.take("finetuning_type", default="lora").lower()
+    if str(file.left.get("quantization_bit")) == "4" and file.left.get("quantization_method", "bnb") in (
+        "bnb",
+        "bitsandbytes",
+    ):
+        file.take("quantization_bit", None)
+        file.take("quantization_method")
+        file.set_4_bits(
+            "quantization_bit", file.take("quantization_type", str, "nf4"), file.take("double_quantization", bool, True)
+        )
     if "adapter_name_or_path" in file.left:
         file.drop("model_name_or_path", "the adapter names its base", is_needless=True)
         file.set("adapter_name_or_path", model_name_or_path=file.take("adapter_name_or_path"))
     elif method == "lora":
         rank, targets = file.take("lora_rank", int, 8), _names(file, "lora_target")
         alpha, dropout = file.take("lora_alpha", float, 2.0 * rank), file.take("lora_dropout", float, 0.0)
-        file.set_lora(rank, alpha, dropout, None if targets in ([], ["all"]) else targets, "use_rslora")
+        if "additional_target" in file.left:
+            file.set("additional_target", lora_modules_to_save=_names(file, "additional_target"))
+        file.set_lora(rank, alpha, dropout, None if targets in ([], ["all"]) else targets)
     elif method != "full":
         file.drop("finetuning_type", f"there is no {method} here, so the whole model would be trained")
     for key in [key for key in file.left if key.startswith("lora_")]:

@@ -6,6 +6,7 @@ LLAMA_FACTORY = {
     "enable_liger_kernel": "use_liger_kernel",
     "early_stopping_steps": "early_stopping_patience",
     "max_samples": "max_train_samples",
+    "moe_aux_loss_coef": "router_aux_loss_coef",
     "train_on_prompt": "train_on_inputs",
     "val_size": "validation_split",
 }
@@ -15,6 +16,7 @@ AXOLOTL = {
     "dataset_processes": "preprocessing_num_workers",
     "default_system_message": "system_prompt",
     "eval_batch_size": "per_device_eval_batch_size",
+    "expert_parallel_size": "expert_parallel",
     "lr_scheduler": "lr_scheduler_type",
     "micro_batch_size": "per_device_train_batch_size",
     "num_epochs": "num_train_epochs",
@@ -27,8 +29,18 @@ AXOLOTL = {
     "wandb_name": "run_name",
 }
 TRL = {"tokenizer_name_or_path": "tokenizer_name", "use_liger": "use_liger_kernel"}
+# Of a new adapter, in any of the tools.
+LORA = {name: name for name in ("use_dora", "use_rslora", "lora_modules_to_save", "lora_target_parameters")}
+LORA |= {"loraplus_lr_ratio": "loraplus_lr_ratio", "additional_target": "lora_modules_to_save"}
+LORA |= {"peft_use_dora": "use_dora", "peft_use_rslora": "use_rslora"}
 # For the message about an unknown flag.
-RENAMED = LLAMA_FACTORY | AXOLOTL | TRL | {"lora_target": "lora_target_modules", "dataset": "train_file"}
+RENAMED = (
+    LLAMA_FACTORY
+    | AXOLOTL
+    | TRL
+    | LORA
+    | {"quantization_bit": "load_in_4bit", "lora_target": "lora_target_modules", "dataset": "train_file"}
+)
 
 _ATTENTION = "packed rows get torch's own flash attention"
 _KERNELS = "it only changes the speed"
@@ -42,19 +54,20 @@ NEEDLESS = {
     **dict.fromkeys(("model_type", "tokenizer_type"), _FOLLOWS),
     **dict.fromkeys(("dataset_prepared_path", "tokenized_path"), "tokenised rows are always cached"),
     **dict.fromkeys(("cut_cross_entropy", "liger_fused_linear_cross_entropy"), "the loss never holds the full logits"),
+    **dict.fromkeys(("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"), "it is the run's precision"),
+    "quantize_moe_experts": "a base in 4 bits has its experts in 4 bits",
     "plot_loss": "every run draws loss.png",
     "strict": "unknown keys are always refused",
     "eval_on_each_dataset": "validation files are always scored apart",
 }
 
-_QUANTISED = "the base model is not quantised here, so it takes more memory; `ds-toolkit plan` says what fits"
+_QUANTISED = "a base is quantised here only in 4 bits, with bitsandbytes; `ds-toolkit plan` says what fits"
 _WATCHDOG = "a run stops when its loss is not finite, and not when it is high"
 _TRACKER = "set it in the tracker's own environment variable"
 UNSUPPORTED = {
-    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_method"), _QUANTISED),
+    **dict.fromkeys(("load_in_8bit", "quantization_bit", "quantization_method"), _QUANTISED),
     **dict.fromkeys(("bnb_4bit_quant_type", "use_bnb_nested_quant", "double_quantization", "gptq"), _QUANTISED),
-    **dict.fromkeys(("use_dora", "peft_use_dora"), "the adapter is plain LoRA"),
-    **dict.fromkeys(("lora_modules_to_save", "additional_target"), "beside LoRA, only added tokens are trained whole"),
+    "loraplus_lr_embedding": "under LoRA+, only the B matrices have a rate of their own",
     **dict.fromkeys(("loss_watchdog_threshold", "loss_watchdog_patience"), _WATCHDOG),
     **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _TRACKER),
     **dict.fromkeys(("mlflow_tracking_uri", "mlflow_experiment_name"), _TRACKER),

@@ -34,10 +34,13 @@ def convert(file: Conversion) -> None:
 
 
 def _adapter(file: Conversion) -> None:
+    if file.take("load_in_4bit", bool):
+        kind, is_nested = file.take("bnb_4bit_quant_type", str, "nf4"), file.take("use_bnb_nested_quant", bool, False)
+        file.set_4_bits("load_in_4bit", kind, is_nested)
     if file.take("use_peft", bool):
         rank, alpha = file.take("lora_r", int, 16), file.take("lora_alpha", float, 32.0)
         targets = file.take("lora_target_modules", list[str]) or file.peft_targets()
-        file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.05), targets, "use_rslora")
+        file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.05), targets)
         if file.left.get("lora_task_type") == "CAUSAL_LM":
             file.take("lora_task_type")
     else:

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.planner.outline import Weight
 from ds_toolkit.planner.timeline import Share
 
 PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
 # Bytes of state for each trained element. Adafactor's is a row and a column for each matrix.
 _STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
-_EIGHT_BIT_STATE = 2
+# In 8 bits, with a scale for every 256. Embeddings and small tensors keep their state in 32.
+_EIGHT_BIT_STATE, _LEAST_IN_EIGHT_BITS = 2 + 8 / 256, 4096
 # DeepSpeed takes each gradient's norm from a copy in fp64.
 NORM_WIDTH = 8
 _DEFAULTS = {
@@ -57,6 +59,14 @@ class Setup:
     on_gpus: bool
     ddp_keeps_buckets: bool
     coalesces: bool = False
+    # Of a mixture: whether its balancing loss is on, and the experts that a token goes to.
+    balances: bool = False
+    experts_per_token: int = 1
+    recomputed_share: float = 0.0
+
+    def holders(self, weight: Weight) -> int:
+        """The ranks that have this weight, among which ZeRO shards it."""
+        return self.replicas // self.strategy.expert_size if weight.is_divided else self.replicas
 
     @property
     def exchanges_each_micro_batch(self) -> bool:
@@ -70,8 +80,12 @@ class Setup:
         return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
 
     @property
-    def state_width(self) -> int:
+    def state_width(self) -> float:
         return _STATE_BYTES.get(self.optim.removesuffix("_fused"), _EIGHT_BIT_STATE)
+
+    def state_bytes(self, weight: Weight) -> float:
+        is_spared = self.optim.endswith("8bit") and (weight.is_embedding or weight.elements < _LEAST_IN_EIGHT_BITS)
+        return weight.elements * (8 if is_spared else self.state_width)
 
 
 class MemoryModel:
@@ -84,6 +98,7 @@ class MemoryModel:
         self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
         self.elements = {index: weight.elements for index, weight in share.weights.items()}
         self.bytes = {index: self.elements[index] * weight.width for index, weight in share.weights.items()}
+        self.holders = {index: setup.holders(weight) for index, weight in share.weights.items()}
         self.trained = [index for index, weight in share.weights.items() if weight.is_trained]
         self.count = sum(self.elements[index] for index in self.trained)
         self.width = share.weights[self.trained[0]].width if self.trained else 4
@@ -105,7 +120,7 @@ class MemoryModel:
         if self.setup.replicas > 1:
             self.has_places = self.setup.ddp_keeps_buckets
             self.tally.add("gradients" if self.has_places else "buffers", self.count * self.width)
-        return self.count * self.setup.state_width
+        return sum(self.setup.state_bytes(share.weights[index]) for index in self.trained)
 
     def make_state(self) -> None:
         self.tally.add("optimizer", self.unmade_state)
@@ -147,5 +162,5 @@ class MemoryModel:
 
         Unfused, an optimizer takes a square root beside its state: of all at once on a GPU, else one by one.
         """
-        if not self.setup.optim.endswith("_fused") and self.setup.optim != "sgd":
+        if not self.setup.optim.endswith(("_fused", "bit")) and self.setup.optim != "sgd":
             self.tally.briefly("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))

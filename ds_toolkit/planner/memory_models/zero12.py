@@ -11,13 +11,19 @@ class Zero12(MemoryModel):
     """
 
     def start(self, share: Share) -> float:
-        setup, self.partition = self.setup, self.count / self.setup.replicas
+        setup, partitions = self.setup, []
         self.own: dict[int, float] = {}
-        start = -self.replica * self.partition
-        for index in self.trained:
-            if (overlap := min(start + self.elements[index], self.partition) - max(start, 0)) > 0:
-                self.own[index] = overlap
-            start += self.elements[index]
+        # Divided experts are a group of their own.
+        for holders in {self.holders[index] for index in self.trained}:
+            group = [index for index in self.trained if self.holders[index] == holders]
+            partition = sum(self.elements[index] for index in group) / holders
+            start = -(self.replica * holders // setup.replicas) * partition
+            for index in group:
+                if (overlap := min(start + self.elements[index], partition) - max(start, 0)) > 0:
+                    self.own[index] = overlap
+                start += self.elements[index]
+            partitions.append(partition)
+        self.partition, self.largest_partition = sum(partitions), max(partitions)
         self.overlaps = bool(setup.zero.get("overlap_comm"))
         self.bucket_bytes = self.kept = 0.0
         self.has_partition = False

@@ -17,14 +17,15 @@ class Zero3(MemoryModel):
 
     def start(self, share: Share) -> float:
         setup, strategy, ranks = self.setup, self.setup.strategy, self.setup.replicas
-        self.partition = self.count / ranks
+        self.partition = sum(self.elements[index] / self.holders[index] for index in self.trained)
         threshold = setup.size("stage3_param_persistence_threshold")
         self.passing = {index for index, count in self.elements.items() if count > threshold}
         moments = [*share.forward, *share.backward]
         self.units = {i: ("block", share.owners[i]) if i in share.owners else i for i in self.passing}
         self.unit_bytes: Counter[Hashable] = Counter()
         for index, unit in self.units.items():
-            self.unit_bytes[unit] += self.bytes[index]
+            # Experts that one rank holds are never copied.
+            self.unit_bytes[unit] += self.bytes[index] * (self.holders[index] > 1 or ranks == 1)
         self.last_use = {self._unit(each.weight): at for at, each in enumerate(moments) if each.weight in self.units}
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
         self.stays_whole = setup.gathers_once(sum(self.elements.values()))
@@ -36,7 +37,7 @@ class Zero3(MemoryModel):
             self.unpacking |= self._prefetches(share.backward, len(share.forward))
         self.wanted = self.gathered = self.finished = 0.0
 
-        shards = sum(self.bytes.values()) / ranks
+        shards = sum(size / self.holders[index] for index, size in self.bytes.items())
         # Alone, a rank's shard is the parameter, unless that has to come to a GPU first.
         self.gathers = ranks > 1 or (setup.on_gpus and strategy.offload_parameters != "none")
         self.tally.add("parameters", self.gathers * sum(self.bytes[i] for i in self.bytes if i not in self.passing))
@@ -72,7 +73,7 @@ class Zero3(MemoryModel):
         largest = size = 0.0
         for index in self.trained:
             size = 0 if size >= self.setup.size("sub_group_size") else size
-            size += self.elements[index] / self.setup.replicas
+            size += self.elements[index] / self.holders[index]
             largest = max(largest, size)
         return largest
 
@@ -152,7 +153,7 @@ class Zero3(MemoryModel):
     def step(self) -> None:
         if self.setup.strategy.offload_optimizer != "none":
             return
-        largest, group = max(self.elements[index] for index in self.trained) / self.setup.replicas, self._sub_group()
+        largest, group = max(self.elements[index] / self.holders[index] for index in self.trained), self._sub_group()
         self.tally.briefly("buffers", NORM_WIDTH * largest)
         self.make_state()
         self.tally.add("gradients", 4 * group)

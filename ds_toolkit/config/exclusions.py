@@ -1,0 +1,124 @@
+"""The features that exclude each other, with the reasons. A run, the planner and the manual all read this table."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import WHOLE_TENSOR_OPTIMIZERS, Strategy
+from ds_toolkit.errors import UserError
+
+
+class Feature(NamedTuple):
+    """Something that a job may have: its name for users, and whether these settings and this strategy have it."""
+
+    name: str
+    is_on: Callable[[Settings, Strategy], object]
+
+
+def _training_flag(name: str) -> Feature:
+    return Feature(f"--{name}", lambda settings, _: settings.do_train is not False and settings.as_dict().get(name))
+
+
+STAGES = Feature("stages (mp, pipeline)", lambda _, strategy: strategy.has_stages)
+TENSORS = Feature("tensor parallelism", lambda _, strategy: strategy.shards_tensors)
+EXPERTS = Feature("--expert_parallel", lambda _, strategy: strategy.shards_experts)
+ZERO = Feature("ZeRO", lambda _, strategy: strategy.uses_deepspeed)
+ZERO_2 = Feature("ZeRO-2", lambda _, strategy: strategy.zero_stage == 2)
+ZERO_3 = Feature("ZeRO-3", lambda _, strategy: strategy.shards_parameters)
+OFFLOAD = Feature("offload", lambda _, strategy: strategy.offloads)
+NVME = Feature("NVMe offload", lambda _, strategy: strategy.uses_nvme)
+LORA = Feature("LoRA", lambda settings, _: settings.lora_rank)
+WHOLE_TENSORS = Feature(
+    "--optim adafactor, 8-bit or paged", lambda settings, _: settings.optim in WHOLE_TENSOR_OPTIMIZERS
+)
+NOT_ADAMW = Feature("an --optim other than AdamW", lambda settings, _: not settings.optim.startswith("adamw"))
+REENTRANT = Feature("use_reentrant", lambda settings, _: settings.recomputes and settings.is_reentrant)
+COMPILE, LIGER, NEFTUNE = map(_training_flag, ("torch_compile", "use_liger_kernel", "neftune_noise_alpha"))
+BALANCING, DORA, DROPOUT = map(_training_flag, ("router_aux_loss_coef", "use_dora", "lora_dropout"))
+EXPERT_LORA = _training_flag("lora_target_parameters")
+
+
+class Exclusion(NamedTuple):
+    """A feature, those that it does not go with, why not, and what to do."""
+
+    feature: Feature
+    others: tuple[Feature, ...]
+    reason: str
+    remedy: str
+
+
+_ZERO_3_INSTEAD = "Drop it, or use --strategy zero3."
+EXCLUSIONS = (
+    *(
+        Exclusion(each, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
+        for each in (COMPILE, LIGER)
+    ),
+    Exclusion(
+        TENSORS,
+        (STAGES,),
+        "DeepSpeed's AutoTP replaces the process grid that its pipeline engine stands on",
+        "Keep one of the two.",
+    ),
+    Exclusion(
+        STAGES,
+        (ZERO_2, ZERO_3, OFFLOAD),
+        "a stage adds up the gradients of many micro-batches and shares those of tied weights, so it must keep them "
+        "whole",
+        "Use ZeRO stage 1, without offload.",
+    ),
+    Exclusion(
+        TENSORS,
+        (ZERO_3, OFFLOAD),
+        "AutoTP's shards must stay on their devices",
+        "Use ZeRO stage 1 or 2, without offload.",
+    ),
+    Exclusion(
+        LORA,
+        (TENSORS, EXPERTS),
+        "DeepSpeed does not shard an adapter's layers that way",
+        "Train the whole model, or use --strategy zero3 alone.",
+    ),
+    Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", "Keep one of the two."),
+    Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
+    Exclusion(
+        BALANCING,
+        (STAGES,),
+        "the balancing loss spans the routers of all blocks",
+        "Set it to 0, or use --strategy zero3.",
+    ),
+    Exclusion(
+        BALANCING,
+        (COMPILE, REENTRANT),
+        "the routers' logits must leave their blocks with their gradients",
+        "Set it to 0, or drop the other.",
+    ),
+    Exclusion(
+        EXPERT_LORA, (DORA, DROPOUT), "peft adds that adapter to the weight, and never sees its input", "Drop one."
+    ),
+    Exclusion(
+        WHOLE_TENSORS,
+        (ZERO,),
+        "it looks at whole tensors, which ZeRO cuts up, so the result would depend on the sharding",
+        "ZeRO already divides the optimizer's state among the ranks: drop --optim, or use --strategy ddp.",
+    ),
+    Exclusion(NOT_ADAMW, (NVME,), "only Adam's state is swapped", "Drop --optim, or use zero3-offload."),
+)
+
+
+def require_compatible(settings: Settings, strategy: Strategy, implied: Collection[Feature] = ()) -> None:
+    """Refuse features that exclude each other. `implied` are those that come with the model, and not from a flag."""
+
+    def has(feature: Feature) -> bool:
+        return feature in implied or bool(feature.is_on(settings, strategy))
+
+    for each in EXCLUSIONS:
+        if has(each.feature) and (other := next(filter(has, each.others), None)):
+            raise UserError(
+                f"A job cannot have both {each.feature.name} and {other.name}: {each.reason}. {each.remedy}"
+            )
+
+
+def as_markdown() -> str:
+    """The table as the manual has it."""
+    rows = [(each.feature.name, ", ".join(other.name for other in each.others), each.reason) for each in EXCLUSIONS]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [("This", "does not go with", "since"), ("---",) * 3, *rows])

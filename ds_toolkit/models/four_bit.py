@@ -1,0 +1,231 @@
+"""Frozen weights in bitsandbytes' 4-bit formats, and the layers that compute with them.
+
+A weight's packed values and all its scales lie in one parameter of the run's own type, which no engine then casts. So
+whatever shards, offloads or moves a parameter does that to the scales too. bitsandbytes' own layer keeps the scales
+whole on every rank, and holds on to a gathered weight until the backward pass, which undoes ZeRO-3.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+_SUFFIX = "_4bit"
+# The kernels count elements in int32, which all of a large layer's experts overflow.
+PIECE_ELEMENTS = 2**30
+_ALIGNMENT, _NESTED_BLOCK, _NESTED_LEVELS = 16, 256, 256
+
+
+class Format(NamedTuple):
+    """How a weight is stored. `shape` has a linear layer's outputs first."""
+
+    shape: tuple[int, ...]
+    kind: str = "nf4"
+    block: int = 64
+    # Double quantisation: the blocks' scales are themselves in 8 bits.
+    is_nested: bool = True
+
+    @property
+    def pieces(self) -> list[int]:
+        elements = math.prod(self.shape)
+        return [min(PIECE_ELEMENTS, elements - start) for start in range(0, elements, PIECE_ELEMENTS)]
+
+    def field_bytes(self, elements: int) -> list[int]:
+        """The sizes of what `_fields` lists, for a piece."""
+        blocks = -(-elements // self.block)
+        scales = [blocks, 4 * -(-blocks // _NESTED_BLOCK), 4 * _NESTED_LEVELS, 4] if self.is_nested else [4 * blocks]
+        return [-(-elements // 2), *scales]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size + -size % _ALIGNMENT for piece in self.pieces for size in self.field_bytes(piece))
+
+
+def _fields(packed: Tensor, state: Any) -> list[Tensor]:
+    return [packed, state.absmax, *([state.state2.absmax, state.state2.code, state.offset] if state.nested else [])]
+
+
+def joined(pieces: list[tuple[Tensor, Any]], dtype: torch.dtype) -> Tensor:
+    """One tensor with the bytes of bitsandbytes' packed values and states."""
+    fields = (field.reshape(-1).view(torch.uint8) for piece in pieces for field in _fields(*piece))
+    return torch.cat([part for each in fields for part in (each, each.new_zeros(-len(each) % _ALIGNMENT))]).view(dtype)
+
+
+def quantise(weight: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import quantize_4bit
+
+    options: dict[str, Any] = {"blocksize": form.block, "compress_statistics": form.is_nested, "quant_type": form.kind}
+    return joined([quantize_4bit(piece, **options) for piece in weight.reshape(-1).split(form.pieces)], dtype)
+
+
+def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[Tensor, Any]]:
+    """Undo `joined`, as views."""
+    from bitsandbytes.functional import QuantState
+
+    if stored.nbytes != form.nbytes:
+        raise RuntimeError("A 4-bit weight was cast to another type, which destroys it.")
+    # ZeRO-3 may gather a parameter to any place in a larger buffer.
+    rest = (stored.clone() if stored.data_ptr() % _ALIGNMENT else stored).view(torch.uint8)
+    for elements in form.pieces:
+        fields = []
+        for size in form.field_bytes(elements):
+            fields.append(rest[:size])
+            rest = rest[size + -size % _ALIGNMENT :]
+        shape = form.shape if len(form.shape) == 2 and len(form.pieces) == 1 else (1, elements)
+        state = partial(QuantState, shape=torch.Size(shape), blocksize=form.block, quant_type=form.kind, dtype=dtype)
+        if form.is_nested:
+            scales, levels, offset = (field.view(torch.float32) for field in fields[2:])
+            outer = QuantState(scales, code=levels, blocksize=_NESTED_BLOCK, dtype=torch.float32)
+            yield fields[0][:, None], state(fields[1], offset=offset[0], state2=outer)
+        else:
+            yield fields[0][:, None], state(fields[1].view(torch.float32))
+
+
+@torch.library.custom_op("ds_toolkit::dequantise", mutates_args=())
+def dequantise(stored: Tensor, shape: list[int], kind: str, block: int, is_nested: bool, dtype: torch.dtype) -> Tensor:
+    """The weight that is stored in this `Format`. As an operator, it can be compiled and traced."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    form = Format(tuple(shape), kind, block, is_nested)
+    parts = [dequantize_4bit(*piece).reshape(-1) for piece in _pieces(stored, form, dtype)]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(shape)
+
+
+@dequantise.register_fake
+def _empty_weight(
+    stored: Tensor, shape: list[int], _kind: str, _block: int, _nested: bool, dtype: torch.dtype
+) -> Tensor:
+    return stored.new_empty(shape, dtype=dtype)
+
+
+def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> Tensor:
+    weight: Tensor = dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype)
+    return weight
+
+
+def _outline(stored: Tensor, form: Format) -> Tensor:
+    """A weight's shape, type and device, in no memory. Using it by mistake cannot go unseen."""
+    return stored.new_full((), torch.nan).expand(form.shape)
+
+
+class _Product(torch.autograd.Function):
+    """A frozen linear layer that dequantises its weight for each pass, and keeps only the 4 bits between them."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, stored: Tensor, bias: Tensor | None, form: Format) -> Tensor:
+        ctx.form = form
+        ctx.save_for_backward(stored)
+        return torch._C._nn.linear(states.to(stored.dtype), _values(stored, form), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient @ _values(ctx.saved_tensors[0], ctx.form, gradient.dtype), None, None, None
+
+
+class _Quantised(nn.Module):
+    """What a linear layer becomes. Code that reads its `weight` gets the dequantised one."""
+
+    formats_4bit: dict[str, Format]
+    weight_4bit: Tensor
+    bias: Tensor | None
+
+    @property
+    def _is_here(self) -> bool:
+        """Whether the weight is neither sharded at the moment nor another stage's."""
+        return isinstance(self.weight_4bit, nn.Parameter) and self.weight_4bit.numel() > 0
+
+    @property
+    def weight(self) -> Tensor:
+        if (outline := self._parameters.get("weight")) is not None:
+            return outline
+        return _oriented(self, (_values if self._is_here else _outline)(self.weight_4bit, self.formats_4bit["weight"]))
+
+    def forward(self, states: Tensor) -> Tensor:
+        stored, form = self.weight_4bit, self.formats_4bit["weight"]
+        if not self._is_here:
+            return states.new_full((*states.shape[:-1], form.shape[0]), torch.nan)
+        if torch.is_grad_enabled() or states.dim() != 3 or states.shape[1] != 1:
+            output: Tensor = _Product.apply(states, stored, self.bias, form)  # type: ignore[no-untyped-call]
+            return output
+        from bitsandbytes import matmul_4bit
+
+        # Generation is bound by memory, and this kernel never writes the dequantised weight.
+        ((packed, state),) = _pieces(stored, form, stored.dtype)
+        return matmul_4bit(states.to(stored.dtype), packed, state, bias=self.bias)  # type: ignore[no-any-return]
+
+
+class QuantisedLinear(_Quantised, nn.Linear):  # type: ignore[misc,override]
+    """`nn.Linear` with a 4-bit weight."""
+
+
+class QuantisedConv1D(_Quantised, Conv1D):  # type: ignore[misc]
+    """GPT-2's transposed linear layer with a 4-bit weight."""
+
+
+_QUANTISED: dict[type, type] = {nn.Linear: QuantisedLinear, Conv1D: QuantisedConv1D}
+
+
+def _oriented(module: nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def formats_of(module: nn.Module) -> dict[str, Format]:
+    """The formats of a module's own quantised weights, by their usual names."""
+    formats: dict[str, Format] = vars(module).get("formats_4bit", {})
+    return formats
+
+
+def stored_weights(model: nn.Module) -> dict[Tensor, Format]:
+    return {getattr(each, slot + _SUFFIX): form for each in model.modules() for slot, form in formats_of(each).items()}
+
+
+def install(module: nn.Module, slot: str, form: Format) -> None:
+    """Make a module compute with the 4-bit weight that stands in this slot. Experts also need `dequantised`."""
+    module.register_parameter(slot + _SUFFIX, module._parameters.pop(slot))
+    vars(module)["formats_4bit"] = formats_of(module) | {slot: form}
+    module.__class__ = _QUANTISED.get(type(module), type(module))
+
+
+@contextmanager
+def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _values) -> Iterator[None]:
+    """Give a module its quantised weights as plain frozen parameters, under their usual names."""
+    formats = formats_of(module)
+    for slot, form in formats.items():
+        module._parameters[slot] = nn.Parameter(_oriented(module, make(getattr(module, slot + _SUFFIX), form)), False)
+    try:
+        yield
+    finally:
+        for slot in formats:
+            module._parameters.pop(slot, None)
+
+
+@contextmanager
+def outlined(model: nn.Module, linear_layers: bool) -> Iterator[None]:
+    """Give quantised weights their usual names and shapes without values, for peft to fit an adapter to."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            if linear_layers or not isinstance(module, _Quantised):
+                undo.enter_context(dequantised(module, _outline))
+        yield
+
+
+def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
+    """Turn quantised layers into plain ones without values, and return a function that fills one in, in fp32."""
+    pending: dict[nn.Module, list[tuple[nn.Parameter, Tensor, Format]]] = {}
+    for module in model.modules():
+        for slot, form in vars(module).pop("formats_4bit", {}).items():
+            stored: Any = module._parameters.pop(slot + _SUFFIX)
+            module._parameters[slot] = blank = nn.Parameter(_oriented(module, _outline(stored, form)), False)
+            pending.setdefault(module, []).append((blank, stored, form))
+        module.__class__ = next((plain for plain, own in _QUANTISED.items() if type(module) is own), type(module))
+
+    def fill(module: nn.Module) -> None:
+        for blank, stored, form in pending.pop(module, []):
+            blank.data = _oriented(module, _values(stored, form, torch.float32))
+
+    return fill

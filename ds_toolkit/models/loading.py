@@ -1,0 +1,133 @@
+"""Loading a stock model's weights: whole, sharded, quantised, or only a stage's."""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers import set_seed
+
+from ds_toolkit.compat.loading import forget_quantiser, one_weight_at_a_time, sparing_sharded_layers
+from ds_toolkit.compat.pipeline import without_blocks
+from ds_toolkit.compat.startup import without_load_report
+from ds_toolkit.compat.zero3 import is_sharded, sharder
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.meta_model import meta_model
+from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
+from ds_toolkit.models.quantisation import Quantiser
+from ds_toolkit.models.source import ModelSource, loading
+
+
+def load(
+    source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str], device: torch.device
+) -> tuple[Any, list[str]]:
+    """The stock model, and the layers in it that are new. Weights to quantise pass through `device`."""
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    _require_attention(settings.attn_implementation)
+    hides_head = source.replaces_head or (source.head is Head.CLASSIFIER and bool(source.adapter))
+    # It also imports a composite model's parts. ZeRO-3 strips the decorators off classes that are defined as it builds.
+    is_outlined = absent_blocks or hides_head or source.config.sub_configs
+    outline = meta_model(source.auto_class, source.config, **options) if is_outlined else None
+    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
+    replaced = []
+    if outline is not None and hides_head:
+        options |= hiding(head := label_layer(outline))
+        replaced = [f"{head}.weight"]
+    # A class that is the text side of a multimodal checkpoint takes that side's config.
+    is_text_side = absent_blocks and outline is not None and type(outline.config) is not type(source.config)
+    config = source.config.get_text_config() if is_text_side else source.config
+    if source.stored_quantisation:
+        config, options = copy.deepcopy(config), options | {"device_map": {"": "cpu"}}
+        config.quantization_config = source.stored_quantisation
+    quantiser = None
+    if source.quantisation:
+        require_extra("bitsandbytes", "bitsandbytes", "A base in 4 bits")
+        quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
+    stepwise = _stepwise(source, quantiser, dtype, device) if quantiser or source.stored_quantisation else nullcontext()
+    set_seed(settings.seed)
+    # These tasks take a model's body without its head, on purpose.
+    quiet = nullcontext() if source.head.generates else without_load_report()
+    with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers():
+        model, report = loader.from_pretrained(
+            source.weights,
+            config=config,
+            dtype=dtype,
+            attn_implementation=settings.attn_implementation,
+            output_loading_info=True,
+            # Beside a GPU, transformers would fetch kernels from the hub and run them.
+            use_kernels=False,
+            **options,
+        )
+    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
+        raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
+    new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
+    if quantiser:
+        quantiser.finish(model)
+    if source.quantisation and source.quantisation.stored:
+        forget_quantiser(model)
+    if outline is not None and absent_blocks:
+        model.__class__ = type(outline)
+        for path in absent_blocks:
+            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
+    # Loading makes even a table of positions trainable, except under ZeRO-3. Saving would leave Marian's out.
+    frozen = four_bit.stored_weights(model)
+    for parameter in model.parameters():
+        parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
+    model._keys_to_ignore_on_save = None
+    if hides_head:
+        # Saving would undo the mapping, as it does an architecture's own.
+        kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
+        model._weight_conversions = kept
+    return model, new_layers
+
+
+@contextmanager
+def _stepwise(source: ModelSource, quantiser: Quantiser | None, dtype: Any, device: torch.device) -> Iterator[None]:
+    """Quantise each weight as it loads, and under ZeRO-3 shard it, before the next is read."""
+    # Saving a config turns its type into a name.
+    stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")
+    shard, stored_dtype = sharder(), getattr(torch, stored.removeprefix("torch."))
+    loaded: list[Any] = []
+
+    def prepare(model: Any) -> None:
+        loaded.append(model)
+        if quantiser:
+            quantiser.prepare(model, stored_dtype)
+
+    def receive(model: Any, name: str) -> None:
+        is_quantised = quantiser and quantiser.receive(model, name)
+        if isinstance(parameter := model.get_parameter_or_buffer(name), torch.nn.Parameter):
+            # What transformers dequantises comes in a type of its own, and ZeRO-3 gathers one type.
+            if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
+                parameter.data = parameter.data.to(dtype)
+            if shard:
+                shard([parameter])
+
+    with one_weight_at_a_time(prepare, receive):
+        yield
+    # DeepSpeed moves nothing of a model that comes sharded.
+    for buffer in loaded[0].buffers() if shard else ():
+        buffer.data = buffer.data.to(device)
+
+
+def _require_attention(name: str | None) -> None:
+    """Refuse a flash attention that is not installed.
+
+    In place of a flash attention that is not installed, transformers would fetch one from the hub.
+    """
+    flash = re.fullmatch(r"flash_attention_([234])", name or "")
+    if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
+        raise UserError(
+            f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
+            "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
+        )
+
+
+def _prefix(model: Any) -> str:
+    return "" if model.base_model is model else str(model.base_model_prefix)

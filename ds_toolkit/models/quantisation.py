@@ -1,0 +1,127 @@
+"""Which of a model's weights are held in 4 bits, and quantising each as it loads."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.experts import fused_experts
+from ds_toolkit.models.four_bit import Format
+
+# Beside an adapter, it says that the base was quantised on loading. It holds a `BitsAndBytesConfig`.
+RECORD = "quantization_config.json"
+RECORDED: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def is_4bit(stored: dict[str, Any] | None) -> bool:
+    """Whether a config's `quantization_config` is bitsandbytes' in 4 bits."""
+    return bool(stored and (stored.get("load_in_4bit") or stored.get("_load_in_4bit")))
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """How a model's base is held in 4 bits."""
+
+    # Whether weights are quantised as they load. Of a checkpoint in 4 bits, that leaves only its experts.
+    on_loading: bool
+    # The `quantization_config` of a checkpoint in 4 bits.
+    stored: dict[str, Any] | None = None
+    # The ends of the paths of modules that are trained whole.
+    trained_whole: tuple[str, ...] = ()
+
+    def formats(self, model: Any) -> dict[str, Format]:
+        """The weights to hold in 4 bits, by name: the linear layers that transformers would take, and the experts."""
+        stored = self.stored or RECORDED
+        kind, is_nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
+        skipped = HfQuantizer.get_modules_to_not_convert(
+            model, stored.get("llm_int8_skip_modules"), model._keep_in_fp32_modules
+        )
+        modules, body = dict(model.named_modules()), set(model.base_model.modules())
+        whole = {each for path in modules if path.endswith(self.trained_whole) for each in modules[path].modules()}
+        formats = {}
+        for path, module in modules.items():
+            is_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
+            # A classifier's head lies outside the body.
+            is_frozen = module in body and module not in whole
+            if is_linear and should_convert_module(path, skipped) and (self.stored or is_frozen):
+                shape = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+                formats[f"{path}.weight"] = Format(tuple(shape), kind, is_nested=is_nested)
+        for path, slots in fused_experts(model).items() if self.on_loading else ():
+            for slot in slots if modules[path] not in whole else ():
+                formats[f"{path}.{slot}"] = Format(tuple(getattr(modules[path], slot).shape))
+        return formats
+
+    def record_in(self, folder: Path) -> None:
+        if self.on_loading:
+            (folder / RECORD).write_text(json.dumps(RECORDED, indent=2) + "\n")
+
+
+def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, slot = name.rpartition(".")
+    return model.get_submodule(path), slot
+
+
+def quantise_meta_model(model: Any, quantisation: Quantisation, dtype: torch.dtype) -> None:
+    for name, form in quantisation.formats(model).items():
+        module, slot = _owner(model, name)
+        blank = torch.empty(form.nbytes // dtype.itemsize, dtype=dtype, device="meta")
+        module._parameters[slot] = nn.Parameter(blank, False)
+        four_bit.install(module, slot, form)
+
+
+class Quantiser:
+    """Turns weights into `four_bit`'s while transformers loads them, so that only one is ever whole."""
+
+    def __init__(self, quantisation: Quantisation, dtype: torch.dtype | None, device: torch.device) -> None:
+        """Weights are quantised on `device`, and stored as `dtype`, which by default is the model's."""
+        self.quantisation, self.dtype, self.device = quantisation, dtype, device
+        self._wanted: dict[str, Format] = {}
+        self._done: dict[str, Format] = {}
+
+    def prepare(self, model: Any, stored_dtype: torch.dtype) -> None:
+        """Have the weights to quantise arrive as they are stored, so that the base is the same in any precision."""
+        self.dtype, formats = self.dtype or model.dtype, self.quantisation.formats(model)
+        # A checkpoint's own 4-bit layers are bitsandbytes' by now, and so are not among these.
+        self._wanted = formats if self.quantisation.on_loading else {}
+        for name in self._wanted:
+            module, slot = _owner(model, name)
+            module._parameters[slot] = nn.Parameter(module._parameters[slot].to(stored_dtype), False)
+
+    def receive(self, model: Any, name: str) -> bool:
+        """Quantise or take over a weight that has just loaded, if it is one of those. Returns whether it was."""
+        module, slot = _owner(model, name)
+        weight = getattr(module, slot)
+        assert self.dtype
+        if (state := getattr(weight, "quant_state", None)) is not None:
+            form = Format(tuple(state.shape), state.quant_type, state.blocksize, state.nested)
+            stored = four_bit.joined([(weight.data, state)], self.dtype)
+            module.quant_state = None
+        elif form := self._wanted.get(name):  # type: ignore[assignment]
+            values = weight.data.to(self.device)
+            stored = four_bit.quantise(values.T if isinstance(module, Conv1D) else values, form, self.dtype).cpu()
+        else:
+            return False
+        self._done[name] = form
+        module._parameters[slot] = nn.Parameter(stored, False)
+        module._parameters[slot]._is_hf_initialized = module._is_hf_initialized = True
+        return True
+
+    def finish(self, model: Any) -> None:
+        """Make the loaded model compute with them."""
+        # In the model's order, by which peft nests and names the adapters of a layer's experts.
+        for name in [name for name, _ in model.named_parameters() if name in self._done]:
+            (module, slot), form = _owner(model, name), self._done[name]
+            module.__class__ = vars(module).pop("source_cls", type(module))
+            if isinstance(module, Conv1D):
+                module.nf, module.nx = form.shape
+            four_bit.install(module, slot, form)
+        for name in self._wanted.keys() - self._done.keys():
+            # The files lack it, so it is a new layer.
+            _owner(model, name)[0].to(self.dtype)

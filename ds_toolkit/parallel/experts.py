@@ -1,0 +1,93 @@
+"""Expert parallelism through DeepSpeed's AutoEP, which puts a layer of its own in place of each mixture."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_toolkit.compat.zero3 import gathered
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.experts import expert_count, fused_experts
+
+# The model types that AutoEP has a preset for. They are spelt out so that a plan need not import DeepSpeed.
+FAMILIES = ("deepseek_v2", "deepseek_v3", "minimax_m3_vl_text", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe")
+_REMEDY = "Use --expert_parallel 1: ZeRO-3 shards the experts too."
+_PROBED_TOKENS = 64
+
+
+def require_divisible_experts(model: Any, size: int) -> None:
+    """Refuse a meta model whose experts AutoEP cannot divide among so many ranks, exactly."""
+    config, count = model.config, expert_count(model)
+    if not count:
+        raise UserError(f"A {config.model_type} model has no experts to divide. Drop --expert_parallel.")
+    if config.model_type not in FAMILIES or model.base_model is model:
+        raise UserError(
+            f"DeepSpeed's AutoEP has no preset for {type(model).__name__}, only for {', '.join(FAMILIES)}. {_REMEDY}"
+        )
+    if count % size:
+        raise UserError(f"The model has {count} experts in a layer. Give an --expert_parallel that divides that.")
+    if (activation := getattr(config, "hidden_act", "silu")) != "silu" and config.model_type != "minimax_m3_vl_text":
+        raise UserError(f"AutoEP's preset has experts with silu, and this model's have {activation}. {_REMEDY}")
+    if getattr(config, "router_jitter_noise", 0):
+        raise UserError(f"AutoEP's routers have no jitter, and this model's do. Add --disable_dropout. Or: {_REMEDY}")
+
+
+def autoep_config(model: Any, size: int, device: torch.device, precision: str) -> dict[str, Any]:
+    require_divisible_experts(model, size)
+    # A GPU's grouped products take bf16 only, which also rules out cards before Ampere.
+    return {"enabled": True, "autoep_size": size, "use_grouped_mm": device.type == "cpu" or precision == "bf16"}
+
+
+class ExpertShards:
+    """What AutoEP replaces in a model. It is made before the engine, to check that and to name its tensors after."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        paths = [path.rpartition(".")[0] for path in fused_experts(model)]
+        self._names = {path: list(model.get_submodule(path).state_dict()) for path in paths}
+        generator, width = torch.Generator().manual_seed(0), model.config.hidden_size
+        self._probe = torch.randn(1, _PROBED_TOKENS, width, generator=generator)
+        self._expected = self._run_first_layer()
+
+    @torch.no_grad()
+    def _run_first_layer(self) -> Tensor:
+        layer = self.model.get_submodule(next(iter(self._names)))
+        with gathered(layer.parameters()):
+            weight = next(layer.experts.parameters())
+            output = layer(self._probe.to(weight.device, weight.dtype, copy=True))
+        states: Tensor = output[0] if isinstance(output, tuple) else output
+        return states.flatten(0, -2).float().cpu()
+
+    def verify(self, is_rounded_coarsely: bool) -> None:
+        """Refuse AutoEP's layers if they compute something else, on all ranks together."""
+        if not all(getattr(self.model.get_submodule(path), "_is_autoep_layer", False) for path in self._names):
+            raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
+        errors = (self._run_first_layer() - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
+        # Rounding may send some tokens to other experts.
+        share, tolerance = (0.5, 5e-2) if is_rounded_coarsely else (0.95, 1e-4)
+        if not errors.quantile(share) <= tolerance:
+            raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
+
+    def original_name(self, name: str) -> str:
+        """The name in the stock model of the tensor that this one is, or is a part of."""
+        path = next((path for path in self._names if name.startswith(f"{path}.")), None)
+        if path is None:
+            return name
+        first, *rest = name.removeprefix(f"{path}.").split(".")
+        if first == "experts":
+            return f"{path}.experts.{'down_proj' if rest == ['w2'] else 'gate_up_proj'}"
+        if first in ("router", "gate"):
+            candidates = [f"gate.{rest[-1]}", rest[-1]]
+        else:
+            candidates = [".".join([each, *rest]) for each in (first, first.replace("experts", "expert"))]
+        return f"{path}.{next(each for each in candidates if each in self._names[path])}"
+
+
+def is_expert_shard(tensor: Tensor) -> bool:
+    return getattr(tensor, "ds_zero_placement_family", None) == "autoep_expert"
+
+
+def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:
+    """The parameters that AutoEP will divide, and the options by which ZeRO knows their group in the optimizer."""
+    divided = {each for path in fused_experts(model) for each in model.get_submodule(path).parameters()}
+    return divided, {"moe": True, "name": f"ep_size_{size}"}

@@ -1,0 +1,40 @@
+"""A sample of the table of architectures. `make architectures` runs all of it."""
+
+import pytest
+from deepspeed.module_inject.auto_ep_presets.registry import PRESET_MODELS
+
+from ds_toolkit.config.exclusions import as_markdown
+from ds_toolkit.parallel.experts import FAMILIES
+from tests import architectures
+from tests.support import tiny
+from tests.support.ranks import ROOT, exhaustive
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "column"),
+    [
+        *(("qwen3_5", "pipeline"), ("falcon_h1", "pipeline"), ("qwen2_5_vl", "zero3"), ("qwen3_next", "single")),
+        *(exhaustive("mamba2", "QLoRA"), exhaustive("llama4_text", "QLoRA"), exhaustive("deepseek_v3", "experts")),
+        # A table of positions that is built frozen, a part that is imported late, and a layer that is never called.
+        *(exhaustive("marian", "zero3"), exhaustive("mistral3", "zero3"), exhaustive("gemma3n_text", "QLoRA")),
+        # A table of positions that is computed from its shape, and experts that are modules.
+        *(exhaustive("pegasus", "zero3"), ("switch_transformers", "zero3")),
+    ],
+)
+def test_a_cell_is_exact(kind, column, tmp_path):
+    record = architectures.train(kind, column, tmp_path)
+    assert type(record) is dict and (record["plan"] or column != "single")
+
+
+def test_the_page_has_every_architecture_and_no_failure():
+    page = (ROOT / "docs" / "architectures.md").read_text()
+    assert all(f"| {kind} |" in page for kind in tiny.KINDS) and "FAILED" not in page
+
+
+def test_the_manual_has_the_table_of_exclusions():
+    assert as_markdown() in (ROOT / "docs" / "strategies.md").read_text()
+
+
+def test_the_families_are_those_of_autoep():
+    assert set(FAMILIES) == {kind for preset in PRESET_MODELS.values() for kind in preset.hf_model_types}
