@@ -19,7 +19,7 @@ MODELS = Path(__file__).parent / "suites" / "models"
 LENGTHS = (64, 384)
 OPTIONS = ("", "--activation_checkpointing", "--lora_rank=8", "--bf16", "--lora_rank=8 --activation_checkpointing")
 _QLORA, _BALANCING = "--load_in_4bit --lora_rank=8", "--router_aux_loss_coef=1"
-# Bases in 4 bits, state in 8, mixtures of experts, and recurrent layers.
+# Bases in 4 bits, state in 8, mixtures of experts, recurrent layers, and preferences.
 OTHER_CASES = (
     ("single", "llama-5m", 1, 64, _QLORA),
     ("zero3", "llama-5m", 2, 384, _QLORA),
@@ -37,6 +37,11 @@ OTHER_CASES = (
     ("zero3", "mixtral-9m", 2, 384, f"{_BALANCING} --expert_parallel=2"),
     ("zero2", "qwen3-next-7m", 2, 384, ""),
     ("ddp", "mamba2-4m", 2, 384, ""),
+    ("zero3", "llama-5m", 2, 384, "--task=dpo"),
+    ("ddp", "llama-5m", 2, 384, "--task=dpo --lora_rank=8"),
+    ("pipeline", "llama-5m", 2, 384, "--task=orpo"),
+    ("zero2", "gpt2-6m", 2, 64, "--task=kto"),
+    ("ddp", "llama-5m", 2, 384, "--task=reward"),
 )
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
@@ -61,7 +66,8 @@ def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:
     has_target = model.startswith(("t5", "bart"))
     limits = (length, length // 4) if has_target else (length // 2, length // 2)
     vocabulary = json.loads(config.read_text())["vocab_size"]
-    rows = write_rows(folder / "rows.jsonl", uneven_lengths(2 * ROWS, limits), vocabulary, has_target)
+    task = dict(word.partition("=")[::2] for word in options.split()).get("--task")
+    rows = write_rows(folder / "rows.jsonl", uneven_lengths(2 * ROWS, limits), vocabulary, has_target, task)
     flags = {"config_name": config, "train_file": rows, "strategy": strategy, "global_batch_size": ROWS, "max_steps": 2}
     flags |= {"per_device_train_batch_size": 2, "save_strategy": "no", "use_cpu": True}
     return [*(f"--{name}={value}" for name, value in flags.items()), *options.split()]

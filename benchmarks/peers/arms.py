@@ -15,7 +15,7 @@ import peft
 import torch
 import transformers
 from peers import operators
-from peers.workloads import LEARNING_RATE, MAX_LENGTH, Row, Workload
+from peers.workloads import LEARNING_RATE, MAX_LENGTH, SIDES, Row, Workload
 
 from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.compat.startup import init_deepspeed
@@ -26,6 +26,7 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.models.liger import require_liger
 from ds_toolkit.utils import hardware
 
+_ORDERS = {"rebalance": "batch_rebalance", "group": "group_by_length"}
 _WARM_UP_TOKENS = 16
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 _SIZE_KEYS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
@@ -43,10 +44,11 @@ class Arm:
     # "trainer", "trl" or "toolkit".
     tool: str
     micro_batch: int = 4
-    # "rebalance" (batch_rebalance), "flatten" (a micro-batch as one sequence), "recompute=N" (activation
-    # checkpointing of every N-th block), "pack" (TRL's packing), "compile", "liger", and "profile" (time by operator,
-    # which slows the arm a little). The toolkit also has "apart" (no shared prefixes) and "coalesce" (one gradient
-    # exchange a step, which `train` turns on by its plan).
+    # "rebalance" (batch_rebalance), "group" (group_by_length), "flatten" (a micro-batch as one sequence),
+    # "recompute=N" (activation checkpointing of every N-th block), "pack" (TRL's packing), "precompute" (TRL's
+    # reference beforehand), "compile", "liger", and "profile" (time by operator, which slows the arm a little). The
+    # toolkit also has "apart" (no shared prefixes) and "coalesce" (one gradient exchange a step, which `train` turns
+    # on by its plan).
     options: tuple[str, ...] = ()
 
     @classmethod
@@ -64,7 +66,8 @@ class Epochs(transformers.TrainerCallback):
 
     def __init__(self, world: World, arm: Arm, workload: Workload) -> None:
         self.shortens = not (workload.warms_up_in_full or "compile" in arm.options)
-        self.warm_up_seconds = 0.0
+        # A reference that is computed beforehand counts towards the timed epoch.
+        self.warm_up_seconds = self.reference_seconds = 0.0
         self.world, self.begun, self.started, self.seconds = world, 0, 0.0, 0.0
         self.profiler = torch.profiler.profile() if "profile" in arm.options else None
 
@@ -88,7 +91,10 @@ class Epochs(transformers.TrainerCallback):
 
     def shortening(self, collate: Callable[[list[Row]], Any]) -> Callable[[list[Row]], Any]:
         def short(row: Row) -> Row:
-            ends = {key: row[key][-_WARM_UP_TOKENS:] for key in ("input_ids", "labels")}
+            ends = {
+                key: row[key][-_WARM_UP_TOKENS:] for key in row.keys() & {"input_ids", "labels", "prompt_ids", *SIDES}
+            }
+            ends |= {"source_size": len(ends["input_ids"])} if "source_size" in row else {}
             return {key: value for key, value in row.items() if key != "shared"} | ends
 
         return lambda rows: collate(list(map(short, rows)) if self.begun == 1 and self.shortens else rows)
@@ -98,7 +104,8 @@ def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
     arm = Arm.named(name)
     epochs, figures = _toolkit(name, workload, rows) if arm.tool == "toolkit" else _peer(arm, workload, rows)
     return figures | {
-        "tokens_per_second": workload.tokens(rows) / epochs.seconds,
+        "tokens_per_second": workload.tokens(rows) / (epochs.seconds + epochs.reference_seconds),
+        "reference_seconds": epochs.reference_seconds,
         "warm_up_seconds": epochs.warm_up_seconds,
         "peak_bytes": max(epochs.world.gather(hardware.process_peak_bytes(epochs.world.device))),
         "shares": epochs.profiler and operators.shares(epochs.profiler, epochs.seconds),
@@ -146,6 +153,7 @@ def _toolkit(name: str, workload: Workload, rows: list[Row]) -> tuple[Epochs, di
         task.collate = epochs.shortening(task.collate)
         trainer.add_callback(epochs)
         loss = trainer.train().training_loss
+        epochs.reference_seconds = max(trainer.job.world.gather(trainer.reference.seconds))
         facts = {"fast_paths": trainer.fast_paths(), "graphs_compiled": trainer.meter.graphs_compiled}
         return epochs, facts | {"loss": loss, "tensor_peak_bytes": trainer.meter.peak_bytes()}
 
@@ -165,7 +173,7 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
     recipe = _recipe(arm, workload) | _batching(arm, workload, rows, world.size)
     recipe |= {
         "output_dir": tempfile.mkdtemp(),
-        "train_sampling_strategy": "batch_rebalance" if "rebalance" in arm.options else "random",
+        "train_sampling_strategy": next((_ORDERS[each] for each in arm.options if each in _ORDERS), "random"),
         "use_cpu": world.device.type == "cpu",
         "report_to": "none",
     }
@@ -182,7 +190,9 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
-    if arm.tool == "trl":
+    if workload.has_pairs:
+        trainer = _dpo_trainer(arm, workload, rows, recipe, tokenizer, epochs)
+    elif arm.tool == "trl":
         import trl
 
         packing = {"packing": True, "max_length": MAX_LENGTH} if "pack" in arm.options else {"max_length": None}
@@ -199,6 +209,35 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
     trainer.add_callback(epochs)
     loss, on_gpu = trainer.train().training_loss, world.device.type == "cuda"
     return epochs, {"loss": loss, "tensor_peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None}
+
+
+def _dpo_trainer(
+    arm: Arm, workload: Workload, rows: list[Row], recipe: dict[str, Any], tokenizer: Any, epochs: Epochs
+) -> Any:
+    import trl
+
+    class OnTokens(trl.DPOTrainer):
+        def _prepare_dataset(self, table: Any, *_: Any) -> Any:
+            return table
+
+        def _precompute_ref_logps(self, table: Any, *arguments: Any) -> Any:
+            started = time.perf_counter()
+            scored = super()._precompute_ref_logps(table, *arguments)
+            epochs.reference_seconds = max(epochs.world.gather(time.perf_counter() - started))
+            return scored
+
+    precomputes = "precompute" in arm.options
+    arguments = trl.DPOConfig(
+        **recipe, max_length=None, precompute_ref_log_probs=precomputes, remove_unused_columns=False
+    )
+    # For group_by_length. The reference is computed in the table's order, so sorting spares it padding too.
+    lengths = [len(row["prompt_ids"]) + max(len(row[side]) for side in SIDES) for row in rows]
+    table = datasets.Dataset.from_list(rows).add_column("length", lengths).sort("length")
+    # TRL keeps the reference beside the table's file, where all ranks must find it.
+    table.save_to_disk(folder := recipe["output_dir"])
+    table = datasets.load_from_disk(epochs.world.gather(folder)[0])
+    reference = None if precomputes else _model(arm, workload)
+    return OnTokens(_model(arm, workload), reference, arguments, train_dataset=table, processing_class=tokenizer)
 
 
 def _model(arm: Arm, workload: Workload) -> Any:

@@ -13,6 +13,7 @@ import transformers
 Row = dict[str, Any]
 ROWS, LEARNING_RATE = 32, 1e-5
 MAX_LENGTH, MAX_TARGET_LENGTH = 512, 128
+SIDES, _PAIRS = ("chosen_ids", "rejected_ids"), "preference_dpo_en_demo.json"
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,18 @@ class Workload:
     # Whether the toolkit takes the rows in the file's order. A peer gains nothing from that, and keeps its best order.
     is_sequential: bool = False
 
+    @property
+    def has_pairs(self) -> bool:
+        return self.file == _PAIRS
+
     def rows(self, folder: Path) -> list[Row]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         text = (folder / self.file).read_text()
         return list(_READERS[self.file, self.is_seq2seq](text, tokenizer))
 
     def tokens(self, rows: list[Row]) -> int:
+        if self.has_pairs:
+            return sum(len(row["prompt_ids"] + row[side]) for row in rows for side in SIDES)
         return sum(len(row["input_ids"]) + self.is_seq2seq * len(row["labels"]) for row in rows)
 
 
@@ -44,6 +51,7 @@ WORKLOADS = {
     "questions": Workload(_INSTRUCT, "dialogsum_dev.jsonl", is_seq2seq=False, is_sequential=True),
     "instruct": Workload("HuggingFaceTB/SmolLM2-135M", "alpaca_en_demo.json", is_seq2seq=False),
     "summarise": Workload("google-t5/t5-small", "dialogsum_dev.jsonl", is_seq2seq=True),
+    "preference": Workload(_INSTRUCT, _PAIRS, is_seq2seq=False, global_batch=8),
 }
 
 
@@ -91,10 +99,25 @@ def _questions(text: str, tokenizer: Any) -> Iterator[Row]:
             yield _chat(tokenizer, answer, user=f"{row['dialogue']}\n\n{question}")
 
 
+def _preferences(text: str, tokenizer: Any) -> Iterator[Row]:
+    """The first pairs whose prompt leaves room for answers. They have as many sequences as the other workloads."""
+    roles, pairs = {"human": "user", "gpt": "assistant", "system": "system"}, []
+    for row in json.loads(text):
+        turns = [{"role": roles[each["from"]], "content": each["value"]} for each in row["conversations"]]
+        prompt = tokenizer(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)).input_ids
+        answers = (
+            [*tokenizer(row[side]["value"]).input_ids, tokenizer.eos_token_id] for side in ("chosen", "rejected")
+        )
+        chosen, rejected = (each[: max(0, MAX_LENGTH - len(prompt))] for each in answers)
+        pairs += [{"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}] * (chosen != rejected)
+    return iter(pairs[: ROWS // 2])
+
+
 # By file, and whether the model is an encoder-decoder.
 _READERS: dict[tuple[str, bool], Callable[[str, Any], Iterator[Row]]] = {
     ("banking77_train.csv", False): _intents,
     ("dialogsum_dev.jsonl", False): _questions,
     ("alpaca_en_demo.json", False): _instructions,
     ("dialogsum_dev.jsonl", True): _summaries,
+    (_PAIRS, False): _preferences,
 }

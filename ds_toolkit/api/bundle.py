@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -47,6 +48,13 @@ class ModelBundle:
             path = next(path for path, module in self.network.named_modules() if module is base_model(self.network))
             tensors |= self.layers.state_dict(prefix=f"{path}.{HEAD}.layers.".lstrip("."), keep_vars=True)
         return tensors
+
+    def digest(self) -> str:
+        """A checksum of the tensors' values."""
+        digest = xxhash.xxh3_128()
+        for tensor in self.tensors().values():
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     @notices.shown(warnings.warn)
     def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:

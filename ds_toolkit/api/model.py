@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import xxhash
 from safetensors.torch import save_model
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
@@ -103,6 +102,10 @@ class Model:
                 adapt_tokenizer(self._bundle.tokenizer, settings)
             if settings.lora_rank:
                 self._add_adapter(settings)
+            if settings.loraplus_lr_ratio and not is_adapter(self.model):
+                raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
+            if (settings.expert_parallel or 1) > 1 and (loss or is_adapter(self.model)):
+                raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
             if settings.strategy == "auto":
                 logger.info("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
         self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
@@ -114,7 +117,7 @@ class Model:
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
         self._trains = False
-        self._has_trained = self._has_only_predicted = self._classifies = False
+        self._has_trained = self._has_only_predicted = self._classifies = self._is_own_reference = False
         self._recipe: SentenceRecipe | None = None
 
     def _add_adapter(self, settings: Settings) -> None:
@@ -156,7 +159,7 @@ class Model:
             raise UserError("Early stopping needs scores. Give `validation_data` or `validation_split`.")
         if validation_data is not None:
             splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
-        rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else 5e-5)
+        rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else None)
         rows = self._flags.get("global_batch_size", _DEFAULT_BATCH_SIZE)
         values = {
             "num_train_epochs": epochs,
@@ -235,7 +238,7 @@ class Model:
         """Ranks that hold the model as the caller has it now."""
         if self._pool is None or not self._pool.is_alive:
             if self._trains:
-                warnings.warn("The last call's error ended the ranks, so the optimizer starts anew.", stacklevel=3)
+                self._warn_of_restart("The last call's error ended the ranks")
             self._pool, self._known, self._trains = WorkerPool(self._flags.get("devices")), None, False
         pool, state = self._pool, self._state()
         if self._known and self._trains and state[0] == self._known[0]:
@@ -243,9 +246,7 @@ class Model:
                 pool.call("ask", "assign", {name: each.detach() for name, each in self._bundle.tensors().items()})
         elif state != self._known or training or (self._has_only_predicted and "test" not in splits):
             if self._trains:
-                warnings.warn(
-                    "The model's parameters are not those of the last call, so the optimizer starts anew.", stacklevel=3
-                )
+                self._warn_of_restart("The model's parameters are not those of the last call")
             self._known, self._trains = None, False
             bundle = self._bundle if pool.starts_ranks else _copied(self._bundle)
             settled = pool.call("open", self._settings(training), bundle, splits, self.verbose)
@@ -254,6 +255,10 @@ class Model:
             self._has_trained |= self._trains
         self._known = state
         return pool
+
+    def _warn_of_restart(self, cause: str) -> None:
+        reference = ", and the weights as they are now become the reference" * self._is_own_reference
+        warnings.warn(f"{cause}, so the optimizer starts anew{reference}.", stacklevel=4)
 
     def _settings(self, training: dict[str, Any] | None) -> Settings:
         saves = "steps" if "save_steps" in self._flags else "epoch"
@@ -282,17 +287,15 @@ class Model:
     def _adopt(self, settled: dict[str, Any]) -> None:
         if settled:
             vars(base_model(self._bundle.network).config).update(settled["config"])
-            self._classifies = bool(settled["config"])
+            self._classifies, self._is_own_reference = bool(settled["config"]), settled["is_own_reference"]
             tokenizer = self._bundle.tokenizer
             if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
             self._recipe = settled["recipe"] and replace(settled["recipe"], classes=())
 
     def _state(self) -> tuple[Any, str]:
-        tensors, digest = self._bundle.tensors(), xxhash.xxh3_128()
-        for tensor in tensors.values():
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return [(name, tensor.shape, tensor.requires_grad) for name, tensor in tensors.items()], digest.hexdigest()
+        outlines = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
+        return outlines, self._bundle.digest()
 
     @torch.no_grad()
     def _take_weights(self, checkpoint: Checkpoint) -> None:

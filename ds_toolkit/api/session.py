@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from ds_toolkit.builders.job import build_job, resumed_job, with_precision
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints import folders, resume
+from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
@@ -30,9 +33,10 @@ from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, open_trainer
-from ds_toolkit.tasks.choose import USUAL_TASKS
+from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.prompt_format import KEY
+from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.text import TextTask
 
@@ -57,7 +61,15 @@ class Session:
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
             # The call that opens a session comes next, with the same rows.
             self._first_rows: Mapping[str, Rows] = job.splits
+            # A checkpoint must not go on against another reference, such as the weights that its own run trained.
+            self._start = bundle.digest() if job.task.references is not None and not job.frozen else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
+            if self._start:
+                # Later calls may bring rows that the starting model has yet to score.
+                kept = self.world.on_main(
+                    lambda: cleanup.enter_context(tempfile.TemporaryDirectory(".start", ".", folder))
+                )
+                self.trainer.checkpointer.start_path = Path(kept) / "weights"
             add_reports(self.trainer, self.screen, folder if writes_files else None)
             self.cleanup = cleanup.pop_all()
 
@@ -81,8 +93,9 @@ class Session:
         source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
+        rows = {split: Source.joined(content) for split, content in data.items()}
         flags = {
-            "task": settings.task or USUAL_TASKS[head],
+            "task": settings.task or implied_task(source, settings, rows) or USUAL_TASKS[head],
             "do_eval": "validation" in data or bool(settings.do_train and settings.validation_split),
             "do_predict": "test" in data,
         }
@@ -103,7 +116,8 @@ class Session:
         if not isinstance(job.task, TextTask):
             return {}
         config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
-        return {"config": config if job.source.head is Head.CLASSIFIER else {}, "recipe": job.source.sentence}
+        config = config if job.source.head is Head.CLASSIFIER else {}
+        return {"config": config, "recipe": job.source.sentence, "is_own_reference": bool(self._start)}
 
     def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task
@@ -121,6 +135,8 @@ class Session:
         """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
+        rate = user_file.learning_rate(self.context.ds_template)
+        values = {"learning_rate": job.task.usual_learning_rate if rate is None else rate} | values
         rows = self._rows(data)
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
@@ -140,13 +156,13 @@ class Session:
             except StoppedError:
                 is_stopped = True
             weights = self.held.enter_context(trainer.checkpointer.weights())
-        network, tokenizer = base_model(trainer.network), job.source.tokenizer
+        network, tokenizer = base_model(trainer.network), isinstance(job.task, PromptedTask) and job.source.tokenizer
         return {
             "weights": weights.path,
             "log": trainer.state.log_history,
             "is_stopped": is_stopped,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
-            "prompting": tokenizer and job.task.generates and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
+            "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
             "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
         }
 
@@ -156,7 +172,11 @@ class Session:
         A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones.
         """
         checkpoint, self.checkpoint = self.checkpoint, None
-        job = resumed_job(job, checkpoint, self.context.ds_template)
+        settings = job.settings
+        if self._start:
+            name = f"{settings.model_name_or_path} from starting weights with checksum {self._start}"
+            job = replace(job, settings=replace(settings, model_name_or_path=name))
+        job = replace(resumed_job(job, checkpoint, self.context.ds_template), settings=settings)
         step, position = self.trainer.state.global_step, self.trainer.position._asdict()
         if checkpoint:
             is_finished = checkpoint.step >= checkpoint.state["total_steps"]

@@ -40,8 +40,8 @@ class DataParallelTrainer(StepTrainer):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if not self.job.task.generates:
-            raise UserError("The dataparallel baseline trains language models only. Leave it out of --strategies.")
+        if self.job.task.name not in ("causal_lm", "seq2seq"):
+            raise UserError("The dataparallel baseline has only a language model's loss. Leave it out of --strategies.")
         self.gpus = hardware.visible_gpus()[: self.gpu_count]
         self.meter.devices = self.gpus or self.meter.devices
         settings = self.job.settings

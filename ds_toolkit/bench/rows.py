@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.tasks.registry import task_class
 
 # Prompt or source tokens, and answer or target tokens.
 Lengths = tuple[int, int]
@@ -19,17 +20,29 @@ def uneven_lengths(count: int, limits: Lengths) -> list[Lengths]:
     return [(source, target) for source, target in np.clip(drawn, 1, limits).astype(int).tolist()]
 
 
-def write_rows(path: Path, lengths: Iterable[Lengths], vocabulary: int, is_encoder_decoder: bool) -> str:
-    """Write random tokenised rows.
+def write_rows(
+    path: Path, lengths: Iterable[Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None = None
+) -> str:
+    """Write random tokenised rows, as this task takes them.
 
     Some tokens are far commoner than others, so that the loss falls and a wrong update shows in it.
     """
-    generator = np.random.RandomState(0)
+    generator, listed = np.random.RandomState(0), list(lengths)
+    is_paired = task is not None and task_class(task).sequences_per_row > 1
+
+    def tokens(count: int) -> list[int]:
+        # Special tokens sit at either end of a vocabulary.
+        return (vocabulary // 4 + generator.zipf(1.3, count) % (vocabulary // 2)).tolist()  # type: ignore[no-any-return]
+
     with path.open("w") as file:
-        for pair in lengths:
-            # Special tokens sit at either end of a vocabulary.
-            source, target = ((vocabulary // 4 + generator.zipf(1.3, n) % (vocabulary // 2)).tolist() for n in pair)
-            if not is_encoder_decoder:
-                source, target = source + target, [IGNORED] * len(source) + target
-            print(json.dumps({"input_ids": source, "labels": target}), file=file)
+        for number, pair in enumerate(listed):
+            source, target = map(tokens, pair)
+            row: dict[str, object] = {"input_ids": source, "labels": target}
+            if is_paired:
+                # It starts with a token that the chosen answer cannot have.
+                rejected = [vocabulary // 4 - 1, *tokens(listed[number - 1][1] - 1)]
+                row = {"prompt_ids": source, "chosen_ids": target, "rejected_ids": rejected}
+            elif not is_encoder_decoder:
+                row = {"input_ids": source + target, "labels": [IGNORED] * len(source) + target}
+            print(json.dumps(row | ({"label": number % 2} if task == "kto" else {})), file=file)
     return str(path)

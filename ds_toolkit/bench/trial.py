@@ -67,22 +67,25 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
     if Settings.of(flags).has_training_rows:
         return flags
     source = open_model(Settings.of(flags))
-    head = task_class(flags["task"]).head if "task" in flags else source.head
-    if not head.generates or source.is_encoder:
+    task = task_class(flags["task"]) if "task" in flags else None
+    if (
+        not ((task.head if task else source.head).generates or (task and task.sequences_per_row > 1))
+        or source.is_encoder
+    ):
         raise UserError(f"The workload {cell.workload} learns from labelled texts or pairs. Give it a train_file.")
     length = flags.get("max_length", min(_SYNTHETIC_LENGTH, source.position_limit or _SYNTHETIC_LENGTH))
     limits = (length // 2, length - length // 2)
     if source.config.is_encoder_decoder:
         limits = (length, flags.get("max_target_length", min(_SYNTHETIC_TARGET_LENGTH, length)))
     lengths = rows.uneven_lengths(flags["global_batch_size"] * flags["max_steps"], limits)
-    return flags | _made_up(lengths, source.model_vocabulary, source.config.is_encoder_decoder)
+    return flags | _made_up(lengths, source.model_vocabulary, source.config.is_encoder_decoder, flags.get("task"))
 
 
-def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool) -> Flags:
+def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None) -> Flags:
     """Write made-up rows into the temporary folder that the launcher clears, to keep them out of the user's cache."""
     folder = Path(tempfile.mkdtemp())
     datasets.config.HF_DATASETS_CACHE = folder
-    return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder)}
+    return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder, task)}
 
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
@@ -96,10 +99,13 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         parameters = census(meta_model).total
         # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
         passes = 2 if settings.lora_rank or job.source.adapter else 3
-        flops = passes * forward_flops(meta_model, sizes, job.train.column("items"))
+        flops = (passes + job.task.extra_passes) * _forward_flops(meta_model, job.train)
+        if job.frozen and job.task.references is None:
+            flops += _forward_flops(job.frozen.meta_model(), job.train)
         timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
             "architecture": job.source.config.model_type,
+            "task": job.settings.task,
             "generates": job.task.generates,
             "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
             "parameters": parameters,
@@ -110,11 +116,17 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             "flops_per_step": float(np.mean([flops[step].sum() for step in timed])),
             **_forecasts(suite, name, job),
             "longest_row": [
-                settings.max_length or int(sizes[:, 0].max()),
-                settings.max_target_length or int(sizes[:, 1].max()),
+                settings.max_length or job.train.longest()[0],
+                settings.max_target_length or job.train.longest()[1],
             ],
         }
     return described
+
+
+def _forward_flops(model: Any, train: Rows) -> Any:
+    """Each row's operations, as the sum of its sequences'."""
+    index = train.sequences
+    return np.bincount(index.rows, forward_flops(model, index.sizes, train.learnt_by_sequence()))
 
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
@@ -195,7 +207,7 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     replaced = ("gradient_accumulation_steps", *(*about_data, "max_train_samples") * workload["generates"])
     flags = {name: value for name, value in suite.flags(cell).items() if name not in replaced}
     if workload["generates"]:
-        flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"])
+        flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"], workload["task"])
     flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
     flags |= {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}
 

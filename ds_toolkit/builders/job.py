@@ -70,7 +70,8 @@ def build_job(
             other = " or --validation_split" * (split == "validation" and bool(settings.do_train))
             raise UserError(f"These flags need {split} rows, and there are none. Give --{split}_file{other}.")
 
-    task = choose_task(source, settings, Source.joined(sources["train"]) if settings.do_train else None)
+    given = {split: Source.joined(sources[split]) for split in wanted if wanted[split] and split in sources}
+    task = choose_task(source, settings, given.get("train"), given)
     task.custom_metrics = metrics or {}
     if settings.predict_with_generate is None:
         generates = task.generates_by_default or (task.generates and bool(metrics))
@@ -78,8 +79,14 @@ def build_job(
     if settings.fp16 and "t5" in task.source.config.model_type:
         logger.info("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
 
-    chosen = {split: sources[split] for split in wanted if wanted[split] and split in sources}
+    chosen = {split: sources[split] for split in given}
     rows = (checkpoint and splits_as_first_released(chosen, task, checkpoint.state)) or load_splits(chosen, task)
+    lacks_reference = task.references is not None and not (settings.do_train or settings.reference_model)
+    if lacks_reference and any(each.column("items").any() for each in rows.values()):
+        raise UserError(
+            f"{task.name} scores a model against the one that its training started from. Name that with "
+            "--reference_model."
+        )
     if settings.packing and "train" in rows:
         task.settings = _with_rows_for_packing(task.settings, rows["train"], task.max_length)
     settings = task.settings

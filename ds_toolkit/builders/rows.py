@@ -164,9 +164,7 @@ def _for_long_rows(task: TextTask) -> str:
 
 
 def _why_empty(rows: Rows, task: TextTask) -> str:
-    if rows.column("tokens_cut")[rows.column("items") == 0].any():
-        return f"truncation to {task.max_length} tokens cuts off the whole answer. Raise --max_length."
-    return "it has no answer tokens. Check its answers or labels."
+    return task.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
 
 
 def _require_items(rows: Rows, task: TextTask) -> None:

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,15 @@ from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.config.deepspeed.generate import Config, Sizing
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
+from ds_toolkit.engines.frozen import FrozenModel
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import build_model, write_random_weights
 from ds_toolkit.models.experts import give_every_expert_a_gradient
+from ds_toolkit.models.noise import turn_off_noise
+from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
@@ -50,32 +54,30 @@ def build_trainer(
         torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
         cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
-    placement = job.placement
+    job, placement = replace(job, ds_config=ds_config), job.placement
+    is_stored = bool(job.frozen or (model is None and job.source.weights))
     with ExitStack() as loaded:
-        source = job.source
-        if model is None and source.weights is None:
-            # Before the arguments exist, since they turn on sharded construction.
-            source = replace(source, weights=_written(job, loaded, partial(write_random_weights, source, settings)))
-        elif model is None and is_checkpoint(name := str(source.adapter or source.weights)):
-            unpacked = _unpacked(job, name, loaded)
-            source = replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
+        # Before the arguments exist, since they turn on sharded construction.
+        source = _with_files(job, loaded) if model is None else job.source
         arguments = training_arguments(settings, strategy, ds_config, world)
         block = ds_template.get("scheduler")
         scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
         compile_ops(strategy, settings, world)
-        absent = placement.blocks_outside(job.dims.stage) if placement and not strategy.is_in_process else []
+        reference = ReferencePass(partial(_second_model, job), screen.track, is_stored)
+        if job.frozen and job.task.references is None:
+            _load_frozen(job.frozen)
+        elif job.frozen:
+            # It is gone again before the model to train takes any memory.
+            with screen.showing_bars():
+                reference.complete(job, [*job.splits.values()])
         if model is None:
-            model = build_model(
-                source,
-                settings,
-                engine_keeps_masters=strategy.uses_deepspeed,
-                absent_blocks=absent,
-                device=world.device,
-            )
+            model = _load(job, source)
         else:
             _upcast_trained_weights(model, job)
         world.barrier()
 
+    if job.task.is_deterministic:
+        turn_off_noise(model)
     if isinstance(job.task, TextTask):
         give_every_expert_a_gradient(model)
     if placement and strategy.is_in_process:
@@ -86,7 +88,45 @@ def build_trainer(
         from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
 
         trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
-    return trainer_class(model, arguments, replace(job, ds_config=ds_config), screen.track, scheduler)
+    trainer = trainer_class(model, arguments, job, screen.track, scheduler)
+    open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference
+    trainer.reference = replace(reference, open_model=open_model, track=trainer.evaluator.track)
+    return trainer
+
+
+def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
+    """The job's model as files that transformers loads, which random weights and a checkpoint are not."""
+    source = job.source
+    if source.weights is None:
+        return replace(source, weights=_written(job, cleanup, partial(write_random_weights, source, job.settings)))
+    if is_checkpoint(name := str(source.adapter or source.weights)):
+        unpacked = _unpacked(job, name, cleanup)
+        return replace(source, adapter=unpacked) if source.adapter else replace(source, weights=unpacked)
+    return source
+
+
+def _load(job: Job, source: ModelSource) -> Any:
+    is_staged = job.placement and not job.strategy.is_in_process
+    absent = job.placement.blocks_outside(job.dims.stage) if job.placement and is_staged else []
+    keeps_masters, device = job.strategy.uses_deepspeed, job.world.device
+    return build_model(source, job.settings, engine_keeps_masters=keeps_masters, absent_blocks=absent, device=device)
+
+
+def _load_frozen(job: Job) -> FrozenModel:
+    with ExitStack() as loaded:
+        model = _load(job, _with_files(job, loaded))
+        job.world.barrier()
+    return FrozenModel(job, model)
+
+
+@contextmanager
+def _second_model(job: Job) -> Iterator[Job]:
+    """A context in which the job's second model is in memory, and runs."""
+    assert job.frozen
+    frozen = _load_frozen(job.frozen)
+    with frozen.running():
+        yield frozen.job
+    frozen.release()
 
 
 def _upcast_trained_weights(model: nn.Module, job: Job) -> None:

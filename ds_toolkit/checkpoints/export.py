@@ -86,7 +86,9 @@ def _export_model(
     elif base == "dequantized":
         raise UserError(f"{name} was not trained on a base in 4 bits. Drop --base.")
     dtype = dtype or stored or torch.float32
-    model: Any = build_model(source, settings, engine_keeps_masters=False, as_stored=True)
+    # A GPU's kernel rounds a few weights to other 4 bits than the CPU's, and a run takes the GPU where there is one.
+    device = next(iter(hardware.visible_gpus()), hardware.CPU)
+    model: Any = build_model(source, settings, engine_keeps_masters=False, as_stored=True, device=device)
     dequantise = four_bit.restore_lazily(model)
     merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
     if is_adapter(model):

@@ -12,6 +12,8 @@ from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import FLAGS, Settings, flags_with
 from ds_toolkit.errors import UserError
 
+_SECOND_MODELS = ("reference_model", "teacher_model_name_or_path")
+
 
 def run_identity(
     settings: Settings, rows_digest: str, row_order_seed: int | None, file_scheduler: Any
@@ -21,6 +23,7 @@ def run_identity(
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
         "model": model_identity(str(settings.model_name_or_path or settings.config_name)),
+        **{name: model_identity(str(identity[name])) for name in _SECOND_MODELS if identity[name]},
         "rows": rows_digest,
         "row_order_seed": row_order_seed,
         "deepspeed_scheduler": file_scheduler or None,

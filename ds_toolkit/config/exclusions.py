@@ -35,6 +35,10 @@ NOT_ADAMW = Feature("an --optim other than AdamW", lambda settings, _: not setti
 REENTRANT = Feature("use_reentrant", lambda settings, _: settings.recomputes and settings.is_reentrant)
 COMPILE, LIGER, NEFTUNE = map(_training_flag, ("torch_compile", "use_liger_kernel", "neftune_noise_alpha"))
 BALANCING, DORA, DROPOUT = map(_training_flag, ("router_aux_loss_coef", "use_dora", "lora_dropout"))
+SECOND_MODEL = Feature(
+    "a teacher or --reference_model",
+    lambda settings, _: settings.teacher_model_name_or_path or settings.reference_model,
+)
 EXPERT_LORA = _training_flag("lora_target_parameters")
 
 
@@ -79,6 +83,12 @@ EXCLUSIONS = (
         "Train the whole model, or use --strategy zero3 alone.",
     ),
     Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", "Keep one of the two."),
+    Exclusion(
+        SECOND_MODEL,
+        (TENSORS, EXPERTS, NVME),
+        "DeepSpeed keeps the state of these for one model in a process",
+        "Use --strategy zero3 or zero3-offload.",
+    ),
     Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
     Exclusion(
         BALANCING,

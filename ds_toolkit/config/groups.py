@@ -21,6 +21,7 @@ from ds_toolkit.config.strategy import PRESETS
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
+DpoLoss = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"]
 Document = Literal["file", "paragraph", "line"]
 # One name stays a string.
 Names = list[str] | str | None
@@ -125,6 +126,24 @@ class LabelSettings:
 
 
 @dataclass(frozen=True)
+class PreferenceSettings:
+    """Learning from preferences, or from a teacher."""
+
+    beta: float | None = flag(
+        None, "the scale of rewards (default: 0.1); distillation: 0 is forward KL, 1 reverse", CHECKED | TRACE, 0
+    )
+    loss_type: DpoLoss | None = flag(None, "dpo (default: sigmoid)", CHECKED)
+    sft_weight: float = flag(0.0, "dpo: the weight of a supervised loss on the chosen answers", CHECKED, at_least=0)
+    reference_model: str | None = flag(None, "dpo, kto (default: the model that training starts from)", CHECKED | PATH)
+    simpo_gamma: float = flag(0.5, "simpo: the margin that the rewards should reach", CHECKED, at_least=0)
+    desirable_weight: float = flag(1.0, "kto: the weight of rows whose label is true", CHECKED, at_least=0)
+    undesirable_weight: float = flag(1.0, "kto: the weight of rows whose label is false", CHECKED, at_least=0)
+    center_rewards_coefficient: float = flag(0.0, "reward: the weight of a pull towards zero", CHECKED, at_least=0)
+    teacher_model_name_or_path: str | None = flag(None, "distillation: the model to imitate", CHECKED | PATH | TRACE)
+    temperature: float = flag(1.0, "distillation: divides both models' logits", CHECKED | TRACE, at_least=0)
+
+
+@dataclass(frozen=True)
 class DeviceSettings:
     """The strategy, the devices and the precision."""
 
@@ -170,7 +189,7 @@ class TrainingSettings:
     packing: bool = flag(False, "as in TRL, batch sizes count sequences of --max_length tokens, and not rows", PER_CALL)
     optim: str = flag("adamw_torch_fused", "as in transformers", FIXED)
     label_smoothing_factor: float = flag(
-        0.0, "applies to training; evaluation loss is unsmoothed", CHECKED | TRACE, at_least=0, below=1
+        0.0, "in training only; for dpo and simpo, the share of wrong pairs", CHECKED | TRACE, at_least=0, below=1
     )
     router_aux_loss_coef: float | None = flag(
         None, "weight of the experts' balancing loss (default: 0, or what the config turns on)", CHECKED, at_least=0
@@ -217,5 +236,7 @@ class EvaluationSettings:
 
 # A dataclass takes its last base's fields first, so this lists the groups from the end of --help to its start.
 @dataclass(frozen=True)
-class AllGroups(EvaluationSettings, TrainingSettings, DeviceSettings, LabelSettings, DataSettings, ModelSettings):
+class AllGroups(
+    EvaluationSettings, TrainingSettings, DeviceSettings, PreferenceSettings, LabelSettings, DataSettings, ModelSettings
+):
     """The flags of every group."""

@@ -32,8 +32,9 @@ Chunk = list[tuple[int, Record]]
 _TOKENS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema(
     dict.fromkeys(("input_ids", "labels", "segments", "branches"), _TOKENS)
-    | dict.fromkeys(("source_size", "target_size", "items", "prompt_size", "tokens_cut"), pyarrow.int32())
+    | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
     | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
+    | {"checksum": pyarrow.int64()}
     # Where the row came from: in words, and among the source's records.
     | {"place": pyarrow.string(), "number": pyarrow.int64()}
 )
@@ -96,9 +97,8 @@ def _write(path: Path, source: Source, encode: Encode, limit: int | None, worker
                 if record.problem:
                     raise BadRowError(record.problem)
                 origin = {"place": record.place, "number": number}
-                rows += [
-                    {"segments": [], "branches": [], "tokens_cut": 0, **row, **origin} for row in encode(record.fields)
-                ]
+                usual = {"segments": [], "branches": [], "tokens_cut": 0, "checksum": 0}
+                rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
             except BadRowError as problem:
                 bad.append(Record(record.place, {}, str(problem)))
         return pyarrow.RecordBatch.from_pylist(rows, _SCHEMA), bad

@@ -50,6 +50,20 @@ def turns_in(fields: Fields, column: str) -> list[Fields]:
     return [_read_turn(by_plain_name(each)) for each in turns]
 
 
+def holds_turns(value: Any) -> bool:
+    """Whether a value is a list of turns, or one turn alone."""
+    value = structured(value)
+    return is_chat(value) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
+
+
+def reply_in(fields: Fields, column: str) -> list[Fields]:
+    """The turns of an answer that is stored as turns, as one turn or as text."""
+    reply = structured(fields.get(column))
+    if not holds_turns(reply):
+        return [turn("assistant", text_in(fields, column))]
+    return turns_in({column: reply if isinstance(reply, list) else [reply]}, column)
+
+
 def tools_in(fields: Fields) -> list[Any] | None:
     tools = structured(fields.get("tools"))
     if tools and not isinstance(tools, list):

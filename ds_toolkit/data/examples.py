@@ -67,7 +67,25 @@ class Labelled:
     tokens: Tokens | None = None
 
 
-Example = Text | Pair | Chat | Tokens | Labelled
+@dataclass(frozen=True)
+class Preference:
+    """Two answers to one prompt, each with that prompt."""
+
+    chosen: "Example"
+    rejected: "Example"
+    # By how much the chosen one's reward should be the higher.
+    margin: float | None = None
+
+
+@dataclass(frozen=True)
+class Judged:
+    """An answer with its prompt, and whether it is a good one."""
+
+    answered: "Example"
+    is_desirable: bool
+
+
+Example = Text | Pair | Chat | Tokens | Labelled | Preference | Judged
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
 
 asked = partial(Pair, target=None)

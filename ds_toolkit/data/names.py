@@ -20,6 +20,9 @@ ANSWERED = (
 CHATS = ("messages", "conversations", "conversation")
 # An instruction's details, and its answer.
 DETAILS, REPLIES = ("input", "context"), ("output", "response", "completion", "answer")
+# For preferences: the two answers, what they answer, and the verdict on a single one.
+SIDES, VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
+PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input")
 
 # For classification and embeddings.
 TRIPLETS = (
@@ -48,4 +51,7 @@ LABELS = (
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
 _OTHERS = ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx")
-KNOWN = frozenset().union(*ANSWERED, *TRIPLETS, *PAIRS, *LABELS, CHATS, DETAILS, REPLIES, SINGLES, SCORES, _OTHERS)
+_JUDGED = (*SIDES, *VERDICTS, *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")))
+KNOWN = frozenset().union(
+    *ANSWERED, *TRIPLETS, *PAIRS, *LABELS, CHATS, DETAILS, REPLIES, SINGLES, SCORES, _OTHERS, _JUDGED
+)

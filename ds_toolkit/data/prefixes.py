@@ -28,7 +28,7 @@ def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
         if first.startswith(stem) and second.startswith(stem) and first[following] != second[following]:
             links.append(len(stem) // width)
         elif first[:head] == second[:head]:
-            links.append(_common(sequences[before], sequences[after]))
+            links.append(common_length(sequences[before], sequences[after]))
             stem = first[: links[-1] * width]
         else:
             links.append(0)
@@ -36,7 +36,8 @@ def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
     return order, np.array(links) * (links >= least)
 
 
-def _common(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    """The count of first tokens that two sequences have in common."""
     differs = first[: len(second)] != second[: len(first)]
     at = int(differs.argmax())
     return at if differs[at] else len(differs)

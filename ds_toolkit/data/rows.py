@@ -32,15 +32,19 @@ class Row(TypedDict):
     # Classes, or tokens to predict. A piece of a longer row has one more: the next piece's first token.
     labels: list[int]
     score: NotRequired[float | None]
-    # For a classifier each token's type, and for embeddings each text's length.
+    # For a classifier each token's type, and for embeddings each text's length, for a pair each side's learnt tokens.
     segments: NotRequired[list[int]]
-    # Of a chat that is learnt as several sequences, their lengths. They lie end to end, the whole conversation first.
+    # Of a row with several sequences, their lengths. They lie end to end: first a whole chat, or a chosen answer.
     branches: NotRequired[list[int]]
     # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
     source_size: int
     target_size: int
     # Terms that the row adds to the loss.
     items: int
+    # Positions at which the head predicts a token, where those are not the items.
+    learnt: NotRequired[int]
+    # Of the tokens and labels of a row that is held against a reference model.
+    checksum: NotRequired[int]
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int
     reference: str | None
@@ -121,6 +125,16 @@ class Rows:
 
     def column(self, name: str) -> NDArray[np.int64]:
         return np.asarray(self.table.select_columns(name).with_format("numpy")[:][name], dtype=np.int64)
+
+    def learnt(self) -> NDArray[np.int64]:
+        """For each row, the positions at which the head is asked for a prediction."""
+        return self.column("learnt" if "learnt" in self.table.column_names else "items")
+
+    def learnt_by_sequence(self) -> NDArray[np.int64]:
+        """An estimate, in which each of a row's sequences has its share by length."""
+        index = self.sequences
+        shares = index.sizes.sum(axis=1) / self.sizes().sum(axis=1)[index.rows]
+        return np.asarray((self.learnt()[index.rows] * shares).round(), np.int64)
 
     def sizes(self) -> NDArray[np.int64]:
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)

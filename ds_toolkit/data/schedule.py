@@ -37,6 +37,8 @@ class Layout:
     shares: bool = False
     # A row with more tokens than this in a stack gets a micro-batch to itself.
     isolation_length: int | None = None
+    # Above 1, every row has so many sequences, which its loss needs in one micro-batch.
+    sequences_per_row: int = 1
 
 
 def schedule(sizes: list[Size], layout: Layout, links: Links | None = None) -> list[list[Group]]:

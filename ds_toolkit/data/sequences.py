@@ -1,4 +1,4 @@
-"""Rows as the sequences that a model computes. A row is one sequence, unless it is a chat with branches."""
+"""Rows as the sequences that a model computes. A row is one sequence, unless it is a pair or a chat with branches."""
 
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ds_toolkit.compat.arrow import stored_rows
 from ds_toolkit.data.examples import IGNORED
-from ds_toolkit.data.prefixes import Links, tree_order
+from ds_toolkit.data.prefixes import LEAST_SHARED, Links, common_length, tree_order
 
 Indices = NDArray[np.int64]
 
@@ -55,6 +55,20 @@ class Sequences:
             if links.any():
                 return numbers[order], links
         return numbers, None
+
+    def of_whole_rows(self, rows: Indices, count: int, shares: bool) -> tuple[Indices, Indices, Links | None]:
+        """As `of_step`, for rows whose `count` sequences stay together: as (row, sequence), with each row's stem.
+
+        A stem is the prefix that all sequences of a row have in common. Other rows share no more than that with it.
+        """
+        numbers = self._firsts[rows, None] + np.arange(count)
+        if not (shares and self.has_tokens):
+            return numbers, np.zeros(len(rows), np.int64), None
+        by_row = zip(*(self._tokens(column) for column in numbers.T), strict=True)
+        stems = [first[: min(common_length(first, other) for other in others)] for first, *others in by_row]
+        order, links = tree_order(stems)
+        lengths = np.array([*map(len, stems)])[order]
+        return numbers[order], lengths * (lengths >= LEAST_SHARED), links if links.any() else None
 
     def _tokens(self, numbers: Indices) -> list[NDArray[np.int32]]:
         values, chunks, starts = self._places

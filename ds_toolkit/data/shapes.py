@@ -6,10 +6,10 @@ from itertools import cycle
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.chats import is_chat, tools_in, turn, turns_in, with_system
+from ds_toolkit.data.chats import is_chat, reply_in, tools_in, turn, turns_in, with_system
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Example, Pair, Shape, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
-from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES
+from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES, SIDES
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
@@ -27,6 +27,18 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
     if shape.is_chat or (settings.applies_chat_template and shape.is_pair):
         return _as_turns(shape, settings)
     return shape
+
+
+def has_sides(columns: Fields) -> bool:
+    """Whether the columns have a chosen and a rejected answer."""
+    return columns.keys() >= set(SIDES) or columns.keys() >= {f"{side}_ids" for side in SIDES}
+
+
+def has_answer(columns: Fields) -> bool:
+    """Whether preference pairs have an answer for supervised training too."""
+    chats = (turns_in(columns, name) for name in CHATS if is_chat(columns.get(name)))
+    is_named = columns.keys() & {*REPLIES, "input_ids", "text"} or any(columns.keys() >= {*each} for each in ANSWERED)
+    return bool(is_named) or any(turns[-1]["role"] == "assistant" for turns in chats)
 
 
 def _as_turns(shape: Shape, settings: Settings) -> Shape:
@@ -54,10 +66,10 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
     if settings.dataset_text_field and needs_targets:
         require_column(name := plain_name(settings.dataset_text_field), "--dataset_text_field", columns, found)
         return _chat_shape(name, None) if is_chat(columns[name]) else _text_shape(name)
-    if needs_targets and columns.keys() >= {"chosen", "rejected"}:
+    if needs_targets and has_sides(columns) and not has_answer(columns):
         raise UserError(
-            f"{found}. These are preference pairs, which no task here learns from. To fine-tune on the chosen answers "
-            "alone, name the prompt with --source_column and add --target_column chosen."
+            f"{found}. These are preference pairs, which --task dpo learns from, with no other rows beside them. To "
+            "fine-tune on the chosen answers alone, give the prompt's --source_column and --target_column chosen."
         )
     if "input_ids" in columns:
         return Shape(_TOKENISED, partial(tokens_in, has_labels="labels" in columns), TOKEN_COLUMNS, continued)
@@ -130,11 +142,7 @@ def _chat_shape(column: str, answer: str | None) -> Shape:
         turns = turns_in(fields, column)
         if answer is None:
             return Chat(turns, tools_in(fields))
-        reply = structured(fields.get(answer))
-        if isinstance(reply, dict) and reply.keys() & {"role", "from"}:
-            reply = [reply]
-        reply = turns_in({answer: reply}, answer) if is_chat(reply) else [turn("assistant", text_in(fields, answer))]
-        return Chat(turns + reply, tools_in(fields), len(turns))
+        return Chat(turns + reply_in(fields, answer), tools_in(fields), len(turns))
 
     description = f"chat in {column}" + (f" -> {answer}" if answer else "")
     return Shape(description, build, (column, answer, "tools"), is_chat=True)

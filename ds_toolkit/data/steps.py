@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from ds_toolkit.data.prefixes import links_within
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
+from ds_toolkit.data.schedule import Group, Layout, computed_tokens, schedule
 from ds_toolkit.data.sequences import branches_of
 
 Batch = dict[str, Any]
@@ -23,6 +23,7 @@ class Step(TypedDict):
     micro_batches: list[Batch]
     own_computed_tokens: int
     rows: int
+    indices: list[int]
     items: int
     tokens: int
     # The tokens less those that were shared, and with any padding.
@@ -112,6 +113,8 @@ class MicroBatch(NamedTuple):
 
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
     """Each rank's micro-batches for the step that these rows make."""
+    if layout.sequences_per_row > 1:
+        return _plan_whole_rows(rows, indices, layout)
     numbers, links = rows.sequences.of_step(indices, layout.shares)
     sizes = list(zip(*rows.sequences.sizes[numbers].T.tolist(), strict=True))
     return [
@@ -121,6 +124,22 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
         ]
         for share in schedule(sizes, layout, links)
     ]
+
+
+def _plan_whole_rows(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
+    """Plan a step in which the scheduler takes each row for one sequence, of all the tokens that the row computes."""
+    count = layout.sequences_per_row
+    numbers, stems, links = rows.sequences.of_whole_rows(indices, count, layout.shares)
+    lengths = rows.sequences.sizes[numbers, 0]
+    tokens = lengths.sum(axis=1) - (count - 1) * stems if layout.packed else count * lengths.max(axis=1)
+    sizes = [(each, 0) for each in tokens.tolist()]
+
+    def planned(group: Group) -> MicroBatch:
+        pairs = zip(links_within(group, links), stems[group].tolist(), strict=True)
+        shared = [each for link, stem in pairs for each in (link, *[stem] * (count - 1))]
+        return MicroBatch(numbers[group].flatten(), shared, computed_tokens(group, sizes, layout.packed, links))
+
+    return [[*map(planned, share)] for share in schedule(sizes, layout, links)]
 
 
 class StepBuilder(Dataset[Step]):
@@ -141,6 +160,7 @@ class StepBuilder(Dataset[Step]):
             micro_batches=[self.collate(self._taken(each)) for each in plan[self.rank]],
             own_computed_tokens=computed[self.rank],
             rows=len(indices),
+            indices=indices.tolist(),
             items=int(self.items[indices].sum()),
             tokens=sum(int(self.rows.sequences.sizes[each.sequences].sum()) for share in plan for each in share),
             computed_tokens=sum(computed),

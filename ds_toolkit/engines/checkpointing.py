@@ -18,6 +18,7 @@ from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
+from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.utils import hardware
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class Checkpointer:
         self.trainer, self.folder = trainer, Path(str(trainer.args.output_dir))
         # A checkpoint in this folder of the weights as they are now, if there is one.
         self.current: Checkpoint | None = None
+        # Whether the weights are still the first ones, and where to keep those once they are not, if anywhere.
+        self.is_at_start = True
+        self.start_path: Path | None = None
 
     @property
     def job(self) -> Job:
@@ -154,6 +158,29 @@ class Checkpointer:
         finally:
             if source is not self.current and self.job.world.is_main:
                 shutil.rmtree(source.path)
+
+    def leave_start(self) -> None:
+        """Note that the weights are about to change."""
+        if self.is_at_start and self.start_path:
+            self._write(self.start_path, with_optimizer=False)
+        self.is_at_start = False
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Put the first weights back for a while. The optimizer's state stays."""
+        if self.is_at_start:
+            yield
+            return
+        assert self.start_path, "the first weights were not kept"
+        with self.weights() as trained:
+            self._tensors()[0].read(Checkpoint(self.start_path), with_optimizer=False)
+            try:
+                yield
+            except (StoppedError, UserError):
+                self._tensors()[0].read(trained, with_optimizer=False)
+                raise
+            self._tensors()[0].read(trained, with_optimizer=False)
+            self.job.world.barrier()
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         """Take over weights that were changed outside. The optimizer's state stays."""

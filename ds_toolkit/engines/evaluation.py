@@ -1,21 +1,20 @@
 """Loss and predictions over a set of rows, spread over the ranks with each row exactly once."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import StepBuilder
+from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.metric_sums import MetricSums
-
-# Shows how far a named loop has come.
-Tracker = Callable[[range, str], Iterable[int]]
-_BATCHES_SHARING = 8
+from ds_toolkit.engines.metric_sums import MetricSums, means_of
+from ds_toolkit.engines.passes import ForwardBatches, Tracker
+from ds_toolkit.tasks.base import StepContext
 
 
 @dataclass(frozen=True)
@@ -31,21 +30,19 @@ class Evaluator:
         strategy = self.job.strategy
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
-    def loss(self, model: nn.Module, rows: Rows) -> dict[str, float]:
-        """The loss and its metrics, as means over all items of all rows."""
-        job, batch_size = self.job, self.job.settings.per_device_eval_batch_size
-        layout = job.layout(job.evaluation_budget(rows), training=False)
-        builder = StepBuilder(rows, job.task.collate, lambda: layout, job.dims.replica)
-        order, stride = np.argsort(-rows.sizes().sum(axis=1), kind="stable"), batch_size * job.dims.data
-        if layout.shares:
-            # Rows with a common prefix tend to be neighbours in the file.
-            order, stride = np.arange(len(rows)), _BATCHES_SHARING * stride
-        sums = MetricSums(int(builder.items.sum()))
-        for start in self.track(range(0, len(rows), stride), "evaluating"):
-            for batch in builder[order[start : start + stride]]["micro_batches"]:
-                loss = job.task.compute_loss(model, batch, training=False)
-                sums.add({"loss": loss.total, **loss.metrics})
-        return sums.means(job)
+    def loss_sums(self, model: nn.Module, rows: Rows) -> dict[str, Any]:
+        """The loss and its metrics over all items of all rows, as `MetricSums.totals`."""
+        job, indices = self.job, np.arange(len(rows))
+
+        def batches_of(rows: Rows) -> Iterable[Batch]:
+            return ForwardBatches(job, rows, training=False).through(indices, self.track, "evaluating")
+
+        terms = job.task.step_terms(StepContext(job.world, rows, indices, nullcontext, batches_of))
+        sums = MetricSums(int(rows.column("items").sum()))
+        for batch in batches_of(rows):
+            loss = job.task.compute_loss(model, batch | terms, training=False)
+            sums.add({"loss": loss.total, **loss.metrics}, loss.counts)
+        return sums.totals(job)
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
         """One prediction per row, in the rows' order, on every rank."""
@@ -72,16 +69,14 @@ class Evaluator:
         Several sources are scored together, and each under its own label.
         """
         task, parts = self.job.task, rows.each_source
-        items = [int(part.column("items").sum()) * task.has_loss_pass for part in parts]
-        losses = [self.loss(model, part) if count else {} for part, count in zip(parts, items, strict=True)]
+        has_loss = [task.has_loss_pass and part.column("items").any() for part in parts]
+        sums = [[self.loss_sums(model, part)] if has else [] for part, has in zip(parts, has_loss, strict=True)]
+        losses = [means_of(each, task) for each in sums]
         predicts = generate or ((task.score_names or task.custom_metrics) and not task.generates)
         predictions = self.predictions(rows) if predicts else []
         if not rows.parts:
             return self._scores(losses[0], predictions, rows, generate), predictions
-        means: Counter[str] = Counter()
-        for loss, count in zip(losses, items, strict=True):
-            means.update({name: value * count / sum(items) for name, value in loss.items()})
-        scores = self._scores(dict(means), predictions, rows, generate)
+        scores = self._scores(means_of([*chain(*sums)], task), predictions, rows, generate)
         for label, part, span, loss in zip(rows.labels, parts, rows.spans, losses, strict=True):
             own = self._scores(loss, predictions[span], part, generate)
             scores |= {f"{label}_{name}": value for name, value in own.items()}

@@ -1,10 +1,13 @@
 """Everything that an engine is given, besides the model."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.exclusions import LORA, require_compatible
@@ -16,6 +19,7 @@ from ds_toolkit.data.steps import Position, StepOrder, plan_step
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.meta_model import traceable_meta_model
+from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.tasks.base import Task
@@ -46,6 +50,8 @@ class Job:
     validation: Rows | None
     test: Rows | None
     placement: Placement | None = None
+    # That of the task's second model.
+    frozen_placement: Placement | None = None
     # What its checkpoints must share with a run that continues them, and the one that it continues itself.
     identity: dict[str, Any] = field(default_factory=dict)
     resumed: Checkpoint | None = None
@@ -64,6 +70,14 @@ class Job:
     @property
     def source(self) -> ModelSource:
         return self.task.source
+
+    @property
+    def frozen(self) -> "Job | None":
+        """The job of the task's second model, on the same rows and devices."""
+        if (task := self.task.frozen) is None:
+            return None
+        settings = frozen_settings(self.settings, str(task.settings.model_name_or_path), task.settings.load_in_4bit)
+        return replace(self, task=task, settings=settings, placement=self.frozen_placement, frozen_placement=None)
 
     @property
     def steps_done(self) -> int:
@@ -123,10 +137,33 @@ class Job:
         A length that the user did not set is the longest that the rows have.
         """
         source, target = rows.longest()
-        return batch_size * int((self.settings.max_length or source) + (self.settings.max_target_length or target))
+        length = int((self.settings.max_length or source) + (self.settings.max_target_length or target))
+        return batch_size * self.task.sequences_per_row * length
 
     def evaluation_budget(self, rows: Rows) -> int:
-        return self.settings.per_device_eval_batch_size * sum(rows.longest())
+        return self.settings.per_device_eval_batch_size * self.task.sequences_per_row * sum(rows.longest())
+
+    def most_tokens(self, rows: Rows, training: bool) -> int:
+        """The most tokens that a micro-batch of these rows can have, in training or in evaluation."""
+        lengths, largest = rows.sizes().sum(axis=1), self.task.sequences_per_row * sum(rows.longest())
+        if not training:
+            return min(self.evaluation_budget(rows), max(largest, int(lengths.sum())))
+        # Weights may put a row into a step several times.
+        repeats = math.ceil(max(part.passes for part in self.rows.each_source))
+        fullest_step = int(np.sort(lengths)[-self.step_order().global_batch_size :].sum()) * repeats
+        return min(self.token_budget(rows, self.settings.per_device_train_batch_size), max(largest, fullest_step))
+
+    def rows_ahead(self) -> NDArray[np.int64]:
+        """The indices of the training rows that the job's remaining steps take, or of all if they take an epoch."""
+        order, flags = self.step_order(), self.settings.forwarded
+        steps = (
+            flags.get("max_steps", 0)
+            if flags.get("max_steps", 0) > 0
+            else flags.get("num_train_epochs", 1) * len(order)
+        )
+        if steps >= len(order):
+            return np.arange(len(self.rows))
+        return np.unique(np.concatenate(list(islice(order.endless(), math.ceil(steps)))))
 
     def layout(self, token_budget: int, training: bool = True) -> Layout:
         strategy, task = self.strategy, self.task
@@ -141,6 +178,7 @@ class Job:
             stages=strategy.group_size if strategy.is_pipelined and training else 1,
             shares=task.shares(training),
             isolation_length=task.isolation_length,
+            sequences_per_row=task.sequences_per_row,
         )
 
     def shared_token_share(self) -> float:

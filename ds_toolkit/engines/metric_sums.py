@@ -1,12 +1,16 @@
 """The named metrics of a task's loss, averaged over the items of all ranks."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ds_toolkit.engines.job import Job
+from ds_toolkit.tasks.base import Task
+
+# Put before the name of a metric that has a count of its own, for that count.
+_COUNT = "count of "
 
 
 class MetricSums:
@@ -18,8 +22,8 @@ class MetricSums:
         self._earlier = dict(sums or {})
         self._own: dict[str, Tensor] = {}
 
-    def add(self, metrics: Mapping[str, Tensor]) -> None:
-        for name, value in metrics.items():
+    def add(self, metrics: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> None:
+        for name, value in {**metrics, **{_COUNT + name: count for name, count in counts.items()}}.items():
             self._own[name] = self._own.get(name, 0) + value.detach().double()
 
     def totals(self, job: Job) -> dict[str, Any]:
@@ -35,4 +39,14 @@ class MetricSums:
         return {"items": self.items, "sums": dict(total)}
 
     def means(self, job: Job) -> dict[str, float]:
-        return {name: total / self.items for name, total in self.totals(job)["sums"].items()}
+        return means_of([self.totals(job)], job.task)
+
+
+def means_of(totals: Sequence[Mapping[str, Any]], task: Task) -> dict[str, float]:
+    """Each metric's mean over all these `MetricSums.totals`. One that no item counts for is left out."""
+    sums, items = Counter[str](), sum(each["items"] for each in totals)
+    for each in totals:
+        sums.update(each["sums"])
+    counts = {name: sums.get(_COUNT + name, items) for name in sums if not name.startswith(_COUNT)}
+    means = {name: sums[name] / count for name, count in counts.items() if count}
+    return means | task.derived_metrics(means)

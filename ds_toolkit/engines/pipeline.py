@@ -1,7 +1,7 @@
 """The Trainer's pipeline sibling: a step is one `train_batch` of DeepSpeed's pipeline engine. All else is shared."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import partial
 from itertools import repeat
@@ -96,11 +96,15 @@ class PipelineTrainer(StepTrainer):
             run_one_micro_batch_at_a_time(self.model_wrapped)
         # Training passes on what the trace saw crossing, and the relay what the blocks return. The two must agree.
         shortest = int(self.job.train.sizes().sum(axis=1).argmin())
-        batch = self.job.task.collate(self.job.train.take([shortest]))
+        batch = self.job.task.collate_plain(self.job.train.take([shortest]))
+
+        def loss(batch: Batch) -> Tensor:
+            return self.job.task.plain_loss(self.network, batch, training=False).total
+
         with self.inferring():
-            expected = float(self.job.task.compute_loss(self.network, batch, training=False).total)
+            expected = float(loss(batch))
         try:
-            found = float(self.model_wrapped.eval_batch(self._feed([batch], 1, training=False), num_micro_batches=1))
+            found = float(self.model_wrapped.eval_batch(self._feed([batch], loss), num_micro_batches=1))
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise UserError(
                 f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
@@ -112,12 +116,15 @@ class PipelineTrainer(StepTrainer):
             )
 
     @contextmanager
-    def inferring(self) -> Iterator[None]:
+    def forward_only(self) -> Iterator[None]:
         group = self.model.mpu().get_pipe_parallel_group()
-        with super().inferring(), relay(self.model.stage, self.job.dims.pipeline_group, group, self.job.world.device):
+        with (
+            super().forward_only(),
+            relay(self.model.stage, self.job.dims.pipeline_group, group, self.job.world.device),
+        ):
             yield
 
-    def _feed(self, batches: list[Batch], weight: float, training: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    def _feed(self, batches: list[Batch], loss: Callable[[Batch], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Queue the micro-batches for this stage.
 
         Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
@@ -125,7 +132,7 @@ class PipelineTrainer(StepTrainer):
 
         def run(batch: Batch) -> Tensor:
             drop_spent_losses(self.model_wrapped)
-            return self.weighted_loss(self.network, batch, weight, training)
+            return loss(batch)
 
         self.model.stage.pending = (partial(run, each) for each in batches)
         return repeat((torch.zeros(1), torch.zeros(1)))
@@ -133,5 +140,6 @@ class PipelineTrainer(StepTrainer):
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
         model.set_train_batch_size(len(batches) * model.micro_batch_size * self.job.dims.data)
         # The engine averages over micro-batches, where the step wants their sum.
-        loss: Tensor = model.train_batch(self._feed(batches, weight * len(batches), training=True))
+        weighted = partial(self.weighted_loss, self.network, weight=weight * len(batches))
+        loss: Tensor = model.train_batch(self._feed(batches, weighted))
         return loss

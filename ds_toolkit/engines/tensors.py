@@ -171,7 +171,12 @@ class RankTensors:
         holding.master.copy_(checkpoint.read(name))
         if with_optimizer:
             for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
-                holding.state[kind] = checkpoint.read(name, kind).to(holding.master.device)
+                stored = checkpoint.read(name, kind)
+                if kind in ("state1", "state2") and getattr(self.state.inner, "is_paged", False):
+                    # bitsandbytes pages only the buffers that it allocates.
+                    holding.state[kind] = self.state.inner.get_state_buffer(holding.master, stored.dtype).copy_(stored)
+                else:
+                    holding.state[kind] = stored.to(holding.master.device)
             _set_scalars(holding, checkpoint.state["optimizer"][name])
 
     def _read_shards(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:

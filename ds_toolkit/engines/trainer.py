@@ -25,20 +25,22 @@ from ds_toolkit.engines import verification
 from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.early_stopping import EarlyStopping
-from ds_toolkit.engines.evaluation import Evaluator, Tracker
+from ds_toolkit.engines.evaluation import Evaluator
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.engines.loader import StepLoader
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.parameter_groups import regroup
+from ds_toolkit.engines.passes import ForwardBatches, Tracker
+from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.parallel.experts import ExpertShards
-from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.base import Obstacles, StepContext
 from ds_toolkit.utils.waiting import waiting
 
 
@@ -49,6 +51,7 @@ class StepTrainer(OpenTrainer):
     optimizer: Any
     schedule: Schedule
     checkpointer: Checkpointer
+    reference: ReferencePass
     expert_shards: ExpertShards | None = None
 
     def __init__(
@@ -63,6 +66,7 @@ class StepTrainer(OpenTrainer):
         self.position = Position()
         self.stop_signal = 0
         self.kernels, self.metric_sums = Kernels(), MetricSums()
+        self._forward_batches: ForwardBatches | None = None
         with config_left_alone(model):
             super().__init__(model, arguments, eval_dataset=job.validation)
         self.checkpointer = Checkpointer(self)
@@ -166,6 +170,12 @@ class StepTrainer(OpenTrainer):
         with self.accelerator.autocast(), self.forward_only(), without_cudnn_attention():
             yield
 
+    @contextmanager
+    def as_reference(self) -> Iterator[Job]:
+        """A context in which the model runs with the weights that training started from."""
+        with self.checkpointer.at_start(), self.inferring():
+            yield self.job
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skip no batches, since the sampler knows where it starts."""
         return dataloader
@@ -223,12 +233,22 @@ class StepTrainer(OpenTrainer):
         # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
         # each contributes its sum x replicas / items.
         with self.kernels.applied():
-            batches = self.job.task.prepare_step(step["micro_batches"], self.job.world, self.forward_only)
+            batches = self.job.task.prepare_step(step["micro_batches"], self._context_of(step))
             total = self.run_micro_batches(model, batches, self.job.dims.data / step["items"])
         self.loss_so_far += total
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
         return total
+
+    def _context_of(self, step: Step) -> StepContext:
+        indices = np.array(step["indices"])
+
+        def batches_of(rows: Rows) -> list[Batch]:
+            if self._forward_batches is None or self._forward_batches.rows is not rows:
+                self._forward_batches = ForwardBatches(self.job, rows, training=True)
+            return self._forward_batches.of(indices)
+
+        return StepContext(self.job.world, self.job.rows, indices, self.forward_only, batches_of)
 
     def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
         total = torch.zeros((), device=self.job.world.device)
@@ -239,7 +259,7 @@ class StepTrainer(OpenTrainer):
                 is_last = number == len(batches)
                 mark_last_micro_batch(self, is_last and not coalesces)
                 with nullcontext() if is_last else before_last(model):
-                    loss = self.weighted_loss(model, batch, weight, training=True)
+                    loss = self.weighted_loss(model, batch, weight)
                     self.accelerator.backward(loss)
                 total += loss.detach()
         if coalesces:
@@ -249,12 +269,11 @@ class StepTrainer(OpenTrainer):
             model.step()
         return total
 
-    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float, training: bool) -> Tensor:
-        """Run one micro-batch forward. In training, its metrics are kept for the next log line."""
+    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float) -> Tensor:
+        """Run one micro-batch of a step forward, and keep its metrics for the next log line."""
         placed = send_to_device(batch, self.job.world.device, non_blocking=True)
-        loss = self.job.task.compute_loss(caller, placed, training=training)
-        if training:
-            self.metric_sums.add(loss.metrics)
+        loss = self.job.task.compute_loss(caller, placed, training=True)
+        self.metric_sums.add(loss.metrics, loss.counts)
         return loss.total * weight
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -295,6 +314,7 @@ class StepTrainer(OpenTrainer):
         return metrics
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
+        self.reference.complete(self.job, [rows])
         with self.inferring():
             verification.verify_lengths(self.job, [rows])
             return self.evaluator.assess(self.network, rows, generate)
@@ -343,14 +363,25 @@ class _Supervisor(TrainerHook):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self.trainer
         trainer.schedule = Schedule(trainer.lr_scheduler)
-        if trainer.job.resumed:
-            trainer.checkpointer.restore(trainer.job.resumed)
         if trainer.job.settings.recomputes and not trainer.job.settings.is_reentrant:
             stop_backward_at_frozen_layers(trainer.network)
         if not trainer.engine_initialized:
             trainer.verify_task()
         # Of the validation rows too: a later verdict would come after the next step's batches are built.
         trainer.verify_lengths(trainer.job.train, trainer.job.validation)
+        # Before any checkpoint is read, while the weights are still those that training started from.
+        try:
+            trainer.reference.complete(trainer.job, [*trainer.job.splits.values()])
+        except StoppedError:
+            # A `Model` outlives the stop, and its next call goes on from the checkpoint's step.
+            self._leave_start()
+            raise
+        self._leave_start()
+
+    def _leave_start(self) -> None:
+        self.trainer.checkpointer.leave_start()
+        if checkpoint := self.trainer.job.resumed:
+            self.trainer.checkpointer.restore(checkpoint)
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         job = self.trainer.job

@@ -22,6 +22,11 @@ def verify_task(job: Job, model: nn.Module) -> None:
     _require_agreement(job)
     # A stage sees only its own blocks.
     task.is_noisy = job.train is not None and any(job.world.gather(task.draws_noise()))
+    if task.is_noisy and task.is_deterministic:
+        raise UserError(
+            f"{task.name} compares outputs, and this model draws random numbers in training that could not be turned "
+            "off. Add --disable_dropout, or turn that noise off in its config.json."
+        )
     if task.is_noisy and (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
         logger.info(
             f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
@@ -29,21 +34,21 @@ def verify_task(job: Job, model: nn.Module) -> None:
         )
 
 
-def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
-    """Check the model on the longest row and the fullest micro-batch that these rows can make."""
-    sizes = [(max(rows.longest()), _most_tokens(job, rows)) for rows in splits]
-    job.task.verify_lengths(*np.max(sizes, axis=0).tolist())
+def verify_frozen(job: Job, model: nn.Module) -> None:
+    """Check a second model's fast paths."""
+    job.task.verify(model, job.world.device)
     _require_agreement(job)
 
 
-def _most_tokens(job: Job, rows: Rows) -> int:
-    settings, lengths = job.settings, rows.sizes().sum(axis=1)
-    if rows is not job.train:
-        return min(job.evaluation_budget(rows), int(lengths.sum()))
-    # Weights may put a row into a step several times.
-    repeats = int(np.ceil(max(part.passes for part in rows.each_source)))
-    fullest_step = int(np.sort(lengths)[-job.step_order().global_batch_size :].sum()) * repeats
-    return min(job.token_budget(rows, settings.per_device_train_batch_size), fullest_step)
+def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
+    """Check the model on the longest row and the fullest micro-batch that these rows can make."""
+    sizes = [
+        (max(each.longest()), job.most_tokens(each, training=rows is job.train))
+        for rows in splits
+        for each in (job.task.scored_rows(rows) if rows.column("items").any() else [rows])
+    ]
+    job.task.verify_lengths(*np.max(sizes, axis=0).tolist())
+    _require_agreement(job)
 
 
 def _require_agreement(job: Job) -> None:

@@ -95,6 +95,7 @@ def _prepare_for_training(
     if settings.freeze_embeddings:
         freeze_embeddings(model)
     embeddings = token_parameters(model)
+    is_own_master = not engine_keeps_masters and settings.do_train is not False
     if source.adapter and not source.weights:
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
@@ -111,6 +112,9 @@ def _prepare_for_training(
             if source.head.generates and find_file(source.adapter, "generation_config.json"):
                 # It has the tokens at which the adapter was taught to stop.
                 base_model(model).generation_config = GenerationConfig.from_pretrained(source.adapter)
+            if is_own_master and _upcast_trained(model):
+                # peft has read the layers that are trained whole in the base's type, which rounds them.
+                model.load_adapter(source.adapter, model.active_adapter, is_trainable=True, **options)
     elif settings.lora_rank:
         model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
         if source.weights:
@@ -128,8 +132,18 @@ def _prepare_for_training(
             parameter.requires_grad_(True)
             if not engine_keeps_masters:
                 parameter.data = parameter.data.float()
+    if is_adapter(model) and is_own_master:
+        _upcast_trained(model)
     built: Model = model
     return built
+
+
+def _upcast_trained(model: nn.Module) -> bool:
+    """Hold all that trains in fp32, and say whether any was not. peft does that for its own matrices alone."""
+    coarse = [each for each in model.parameters() if each.requires_grad and each.dtype != torch.float32]
+    for parameter in coarse:
+        parameter.data = parameter.data.float()
+    return bool(coarse)
 
 
 def freeze_embeddings(model: nn.Module) -> None:

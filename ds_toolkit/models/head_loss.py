@@ -5,6 +5,7 @@ on supervised positions only, a chunk at a time. The head is still called exactl
 and the loss leaves as the model's output, where DeepSpeed and DDP attach their backward hooks.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,8 @@ from ds_toolkit.models.lora import active_layer
 
 # Logits per chunk. A GPU needs larger products to stay busy; a CPU does better with what its allocator reuses.
 CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
+# The states at the supervised positions, and the head's weight and bias.
+Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -31,29 +34,38 @@ class Supervision:
     smoothing: float = 0.0
     # Where rows share a learnt token: for how many rows each position and target count.
     counts: Tensor | None = None
-    # For each chunk whose loss was computed, how many of its targets were the likeliest token.
-    hits: list[Tensor] = field(default_factory=list)
+    # For each chunk whose loss was computed, how many of its targets were the likeliest token. None counts nothing.
+    hits: list[Tensor] | None = field(default_factory=list)
 
     def pick(self, states: Tensor) -> Tensor:
         return states.flatten(0, -2).index_select(0, self.positions.to(states.device))
+
+    def loss(self, logits: Tensor) -> Tensor:
+        """The summed loss, from the logits of all its positions."""
+        return self.losses(logits, slice(None)).sum()
 
     def _weighted(self, values: Tensor, part: slice) -> Tensor:
         """Multiply a chunk's values, one for each position, by their counts."""
         return values if self.counts is None else values * self.counts[part].to(values.device)
 
+    def _weighted_gradient(self, gradient: Tensor, part: slice) -> Tensor:
+        return gradient if self.counts is None else gradient.mul_(self.counts[part, None].to(gradient.device))
+
     def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
         """A chunk's targets. Its hits are counted here, since its logits are soon gone."""
         targets = self.targets[part].to(logits.device)
-        self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
+        if self.hits is not None:
+            self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
         return targets
 
-    def loss(self, logits: Tensor, part: slice = slice(None)) -> Tensor:
+    def losses(self, logits: Tensor, part: slice) -> Tensor:
+        """The loss at each position of a chunk."""
         targets = self._scored_targets(logits, part)
         losses = cross_entropy(logits.float(), targets, reduction="none", label_smoothing=self.smoothing)
-        return self._weighted(losses, part).sum()
+        return self._weighted(losses, part)
 
-    def loss_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """Compute a chunk's loss and the gradient at its logits.
+    def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        """Compute a chunk's losses and the gradient at its logits.
 
         The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size.
         """
@@ -65,67 +77,111 @@ class Supervision:
         gradient = logs.exp_().scatter_add_(1, targets, logs.new_full(targets.shape, self.smoothing - 1))
         if self.smoothing:
             gradient -= self.smoothing / logits.shape[1]
-        if self.counts is not None:
-            gradient *= self.counts[part, None].to(gradient.device)
-        return self._weighted(losses, part).sum(), gradient.to(logits.dtype)
+        return self._weighted(losses, part), self._weighted_gradient(gradient, part).to(logits.dtype)
 
 
-def full_logits_loss(caller: nn.Module, model: nn.Module, inputs: dict[str, Any], wanted: Supervision) -> Tensor:
-    """Compute the loss from the full logits, for a head that cannot be chunked.
-
-    `caller` is the model or the engine around it.
-    """
-
-    def to_loss(_module: nn.Module, _inputs: Any, output: Any) -> Tensor:
-        return wanted.loss(wanted.pick(output.logits))
-
-    with model.register_forward_hook(to_loss, prepend=True):
-        loss: Tensor = caller(**inputs)
-    return loss
-
-
-def chunked_loss(
-    caller: nn.Module, model: Any, inputs: dict[str, Any], wanted: Supervision, tail: list[TailStep]
+def through_logits(
+    caller: nn.Module, model: nn.Module, inputs: dict[str, Any], compute: Callable[[Tensor], Tensor]
 ) -> Tensor:
+    """Have the model return what `compute` makes of its full logits. `caller` is the model or the engine around it."""
+    with model.register_forward_hook(lambda _model, _inputs, output: compute(output.logits), prepend=True):
+        result: Tensor = caller(**inputs)
+    return result
+
+
+def through_head(caller: nn.Module, model: Any, inputs: dict[str, Any], compute: Callable[..., Tensor]) -> Tensor:
+    """Have the model return what `compute` makes of its head's input, weight and bias, in the head's place."""
     called = model.get_output_embeddings()
     head = active_layer(called)
-    losses: list[Tensor] = []
+    results: list[Tensor] = []
 
-    def head_forward(states: Tensor) -> Tensor:
-        needs_gradients = torch.is_grad_enabled()
-        operands = (wanted.pick(states), head.weight, head.bias)
-        loss: Tensor = _HeadLoss.apply(*operands, wanted, tail, needs_gradients)  # type: ignore[no-untyped-call]
-        return loss
-
-    def set_loss_aside(_module: nn.Module, arguments: tuple[Tensor], loss: Tensor) -> Tensor:
-        # This runs after ZeRO-3's hooks, so the loss passes through them. The model goes on with logits of no position.
-        losses.append(loss)
+    def set_aside(_module: nn.Module, arguments: tuple[Tensor], result: Tensor) -> Tensor:
+        # This runs after ZeRO-3's hooks, so the result passes through them. The model goes on with no logits.
+        results.append(result)
         return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
 
+    replaced = patch.object(head, "forward", lambda states: compute(states, head.weight, head.bias))
     # A head that lives on another rank keeps the forward that its relay gave it.
     with (
-        patch.object(head, "forward", head_forward) if isinstance(head.weight, nn.Parameter) else nullcontext(),
-        called.register_forward_hook(set_loss_aside),
-        model.register_forward_hook(lambda *_: losses.pop(), prepend=True),
+        replaced if isinstance(head.weight, nn.Parameter) else nullcontext(),
+        called.register_forward_hook(set_aside),
+        model.register_forward_hook(lambda *_: results.pop(), prepend=True),
     ):
-        loss: Tensor = caller(**inputs)
-    return loss
+        result: Tensor = caller(**inputs)
+    return result
 
 
-def _is_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+def summed_loss(
+    caller: nn.Module, model: Any, inputs: dict[str, Any], wanted: Supervision, tail: list[TailStep] | None
+) -> Tensor:
+    """Run the model, and compute the loss in chunks. Without a `tail`, it takes the full logits."""
+    if tail is None:
+        return through_logits(caller, model, inputs, lambda logits: wanted.loss(wanted.pick(logits)))
+
+    def compute(states: Tensor, *parameters: Tensor | None) -> Any:
+        return _HeadLoss.apply(wanted.pick(states), *parameters, wanted, tail, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+
+    return through_head(caller, model, inputs, compute)
+
+
+def first_targets(batch: dict[str, Any], count: int) -> dict[str, Any]:
+    """A batch in which only so many positions reach the loss."""
+    names = batch.keys() & {"positions", "targets", "counts", "teacher_states"}
+    return batch | {name: batch[name][:count].clone() for name in names}
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which a linear layer with this weight would multiply now."""
+    device = weight.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_autocast else weight.dtype
 
 
 def _through_tail(logits: Tensor, tail: list[TailStep], wanted: Supervision, part: slice) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient at the head's own logits."""
+    """The losses, and their gradient at the head's own logits."""
     with torch.enable_grad():
         final = replay(tail, logits.requires_grad_())
-    loss, gradient = wanted.loss_and_gradient(final.detach(), part)
-    return loss, gradient if final is logits else torch.autograd.grad(final, logits, gradient)[0]
+    losses, gradient = wanted.losses_and_gradient(final.detach(), part)
+    return losses, gradient if final is logits else torch.autograd.grad(final, logits, gradient)[0]
+
+
+def by_chunks(
+    operands: Operands, needed: Sequence[bool], wanted: Supervision, tail: list[TailStep], dtype: torch.dtype
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each position's loss, and the `needed` gradients of their sum, which are taken while a chunk's logits exist."""
+    # These sums are not yet divided by the token count, and could overflow fp16.
+    gradients = [
+        torch.zeros_like(operand, dtype=torch.float32 if dtype == torch.float16 else operand.dtype)
+        if operand is not None and is_needed
+        else None
+        for operand, is_needed in zip(operands, needed, strict=False)
+    ]
+    of_states, of_weight, of_bias = gradients
+    states, weight, bias = operands
+    states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+    losses = states.new_empty(len(states), dtype=torch.float32)
+    chunk = max(1, CHUNK_ELEMENTS["cpu" if states.device.type == "cpu" else "cuda"] // len(weight))
+    for start in range(0, len(states), chunk):
+        part = slice(start, start + chunk)
+        if not any(needed):
+            losses[part] = wanted.losses(replay(tail, linear(states[part], weight, bias)), part)
+            continue
+        losses[part], of_logits = _through_tail(linear(states[part], weight, bias), tail, wanted, part)
+        if of_states is not None:
+            of_states[part] = of_logits @ weight
+        if of_weight is not None and of_weight.dtype == dtype:
+            of_weight.addmm_(of_logits.T, states[part])
+        elif of_weight is not None:
+            of_weight += of_logits.T @ states[part]
+        if of_bias is not None:
+            of_bias += of_logits.sum(dim=0, dtype=torch.float32)
+        del of_logits
+    return losses, gradients
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that nothing is stored or computed twice.
+    """Takes the gradients in the forward pass, so that nothing is stored or computed twice.
 
     The loss is a scalar, so backward only has to scale all three gradients by the one that arrives.
     """
@@ -140,39 +196,10 @@ class _HeadLoss(torch.autograd.Function):
         tail: list[TailStep],
         needs_gradients: bool,
     ) -> Tensor:
-        device = states.device.type
-        dtype = torch.get_autocast_dtype(device) if _is_autocast(device) else weight.dtype
-        operands = (states, weight, bias)
-        # These sums are not yet divided by the token count, and could overflow fp16.
-        gradients = [
-            torch.zeros_like(operand, dtype=torch.float32 if dtype == torch.float16 else operand.dtype)
-            if operand is not None and needs_gradients and needed
-            else None
-            for operand, needed in zip(operands, ctx.needs_input_grad, strict=False)
-        ]
-        ctx.gradients, ctx.dtypes = gradients, [None if operand is None else operand.dtype for operand in operands]
-        of_states, of_weight, of_bias = gradients
-        states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-
-        total = states.new_zeros((), dtype=torch.float32)
-        chunk = max(1, CHUNK_ELEMENTS["cpu" if device == "cpu" else "cuda"] // len(weight))
-        for start in range(0, len(states), chunk):
-            part = slice(start, start + chunk)
-            if not needs_gradients:
-                total += wanted.loss(replay(tail, linear(states[part], weight, bias)), part)
-                continue
-            loss, of_logits = _through_tail(linear(states[part], weight, bias), tail, wanted, part)
-            total += loss
-            if of_states is not None:
-                of_states[part] = of_logits @ weight
-            if of_weight is not None and of_weight.dtype == dtype:
-                of_weight.addmm_(of_logits.T, states[part])
-            elif of_weight is not None:
-                of_weight += of_logits.T @ states[part]
-            if of_bias is not None:
-                of_bias += of_logits.sum(dim=0, dtype=torch.float32)
-            del of_logits
-        return total
+        operands, needed = (states, weight, bias), [needs_gradients and each for each in ctx.needs_input_grad]
+        losses, ctx.gradients = by_chunks(operands, needed, wanted, tail, product_dtype(weight))
+        ctx.dtypes = [None if operand is None else operand.dtype for operand in operands]
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,8 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+REWARD_LABEL = "reward"
+
 
 class Head(Enum):
     """A kind of output layer, with transformers' auto class and PEFT's task type for it."""
@@ -39,6 +41,11 @@ class Head(Enum):
 def language_head(config: PreTrainedConfig) -> Head:
     """The head with which this architecture generates text."""
     return Head.SEQ2SEQ_LM if config.is_encoder_decoder else Head.CAUSAL_LM
+
+
+def is_reward_model(config: Any) -> bool:
+    """Whether a config is of a reward model that was trained here."""
+    return bool(config.id2label == {0: REWARD_LABEL})
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:

@@ -35,7 +35,7 @@ def load(
     is_outlined = absent_blocks or hides_head or source.config.sub_configs
     outline = meta_model(source.auto_class, source.config, **options) if is_outlined else None
     loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
-    replaced = []
+    replaced, head = [], None
     if outline is not None and hides_head:
         options |= hiding(head := label_layer(outline))
         replaced = [f"{head}.weight"]
@@ -66,6 +66,8 @@ def load(
         )
     if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
         raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
+    if unfit := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(f"{head}.")):
+        raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
     new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
     if quantiser:
         quantiser.finish(model)
@@ -80,8 +82,8 @@ def load(
     for parameter in model.parameters():
         parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
     model._keys_to_ignore_on_save = None
-    if hides_head:
-        # Saving would undo the mapping, as it does an architecture's own.
+    if hides_head and hasattr(model, "_weight_conversions"):
+        # Saving would undo the mapping, as it does an architecture's own. Dequantising has dropped them all.
         kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
         model._weight_conversions = kept
     return model, new_layers

@@ -1,4 +1,4 @@
-"""Finding out whether a forward pass draws random numbers, as dropout, NEFTune and a router's jitter do."""
+"""The random numbers of a forward pass, such as dropout's, NEFTune's and a router's: finding and stopping them."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -30,6 +30,19 @@ class NoiseWatch(TorchDispatchMode):
                 bool(rate) and values.get("train") is not False and tree_leaves(result)[0].numel() > 1
             )
         return result
+
+
+def is_noise_rate(name: str, value: Any) -> bool:
+    """Whether this attribute of a config or a module says how much noise there is."""
+    return isinstance(value, float) and any(word in name for word in ("dropout", "pdrop", "jitter_noise"))
+
+
+def turn_off_noise(model: nn.Module) -> None:
+    """Set the rates in a built model and its adapter to zero. Its config stays as it is."""
+    for module in model.modules():
+        vars(module).update({name: 0.0 for name, value in vars(module).items() if is_noise_rate(name, value)})
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
 
 
 def draws_noise(model: nn.Module, forward: Callable[[], object]) -> bool:

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.heads import Head, is_classifier, language_head
+from ds_toolkit.models.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
 from ds_toolkit.models.sentence import SentenceRecipe, find_file, read_json
 from ds_toolkit.utils.files import open_text, require_file
@@ -20,6 +21,7 @@ from ds_toolkit.utils.files import open_text, require_file
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
 # Formats whose kernels have no backward pass, as GPT-OSS and DeepSeek-V3 are published in.
 _DEQUANTISED = ("mxfp4", "fp8")
+_OF_THE_FILES = ("dtype", "quantization_config")
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,10 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
         config = AutoConfig.from_pretrained(base or name, **options)
     with loading("model", name):
         own = AutoConfig.from_pretrained(name, **options) if base and find_file(name, "config.json") else config
-        # An adapter's own config has the labels of its head.
-        config = own if is_classifier(own) else config
+        if is_classifier(own):
+            # An adapter's own config has the labels of its head. Only the base's says how its files are stored.
+            vars(own).update({key: value for key, value in vars(config).items() if key in _OF_THE_FILES})
+            config = own
         sentence = None if settings.config_name or is_classifier(config) else SentenceRecipe.stored_in(name)
     if settings.disable_dropout:
         _disable_dropout(config)
@@ -159,7 +163,7 @@ def _disable_dropout(config: PreTrainedConfig) -> None:
     for name, value in list(vars(config).items()):
         if isinstance(value, PreTrainedConfig):
             _disable_dropout(value)
-        elif isinstance(value, float) and any(word in name for word in ("dropout", "pdrop", "jitter_noise")):
+        elif is_noise_rate(name, value):
             setattr(config, name, 0.0)
 
 

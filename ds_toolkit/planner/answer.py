@@ -39,11 +39,14 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
         return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
-    source = open_model(settings, with_tokenizer=bool(settings.add_tokens))
+    second_model = settings.teacher_model_name_or_path or settings.reference_model
+    source = open_model(settings, with_tokenizer=bool(settings.add_tokens or second_model))
     task = choose_task(source, settings)
     target = task.longest_target()
-    items = (target or task.max_length - 1) if task.generates else 1
-    row = {"source_size": task.max_length, "target_size": target, "items": items}
+    count = task.sequences_per_row
+    items = count * (target or task.max_length - 1) if task.generates else 1
+    row: dict[str, Any] = {"source_size": count * task.max_length, "target_size": target, "items": items}
+    row |= {"branches": [task.max_length] * count} if count > 1 else {}
     assert settings.global_batch_size
     table = datasets.Dataset.from_dict({name: [value] * settings.global_batch_size for name, value in row.items()})
     unnamed: Any = None

@@ -54,8 +54,12 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
     def placed(job: Job) -> Job:
-        placement = choose_placement(job, anatomy_of(job), cluster) if job.strategy.has_stages else job.placement
-        return replace(job, placement=placement)
+        if not job.strategy.has_stages:
+            return job
+        own, frozen = (
+            choose_placement(each, anatomy_of(each), cluster) if each else None for each in (job, job.frozen)
+        )
+        return replace(job, placement=own, frozen_placement=frozen)
 
     def plan() -> Forecast | None:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.memory_models import MemoryModel, Setup, memory_model_class
+from ds_toolkit.planner.memory_models import MemoryModel, Setup, Teacher, memory_model_class
 from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.timeline import Moment, Share, Timeline
 
@@ -17,6 +17,8 @@ def play_step(
     tally, gathers = memory.tally, setup.strategy.shards_parameters
     memory.defers = setup.coalesces and len(shapes) > 1
     tally.add("buffers", timeline.trace.buffer_bytes)
+    if setup.teacher:
+        _add_teacher(memory, setup, setup.teacher)
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
     rest = shapes[in_flight + 1 :]
@@ -74,6 +76,21 @@ def play_step(
         cross(share.entry, -1, 2)
     memory.step()
     return memory
+
+
+def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
+    """Add a teacher's weights. Under ZeRO-3 its pass gathers them, and its head stays whole through the step."""
+    strategy, tally = setup.strategy, memory.tally
+    if not strategy.shards_parameters:
+        tally.add("parameters", teacher.weight_bytes / strategy.stage_count)
+        return
+    shard = teacher.weight_bytes / setup.replicas
+    if strategy.offload_parameters == "none":
+        tally.add("parameters", shard)
+    else:
+        memory.host_bytes += shard
+    tally.briefly("parameters", min(teacher.weight_bytes, setup.size("stage3_max_live_parameters") * memory.width))
+    tally.add("parameters", teacher.head_bytes)
 
 
 def _order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:

@@ -13,7 +13,7 @@ _FOUR_BIT_WIDTH = 0.52
 
 def anatomy_of(job: Job) -> Anatomy:
     source, target = job.rows.sizes().mean(axis=0).tolist()
-    return study(job.meta_model(), Shape(source, target, float(job.rows.column("items").mean())))
+    return study(job.meta_model(), Shape(source, target, float(job.rows.learnt().mean())))
 
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:

@@ -8,17 +8,19 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.data.prefixes import links_within
-from ds_toolkit.data.schedule import Layout, schedule
+from ds_toolkit.data.schedule import Layout
+from ds_toolkit.data.steps import MicroBatch, plan_step
 from ds_toolkit.engines.job import SAMPLED_STEPS, Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
+from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import Census, census
 from ds_toolkit.models.experts import expert_count, experts_per_token
 from ds_toolkit.models.heads import Head
@@ -26,8 +28,8 @@ from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
-from ds_toolkit.planner.memory_models import PARTS, MemoryModel, Setup
-from ds_toolkit.planner.outline import Variant
+from ds_toolkit.planner.memory_models import PARTS, MemoryModel, Setup, Teacher
+from ds_toolkit.planner.outline import Variant, weights_of
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.planner.shapes import Shape, shape_of
@@ -109,14 +111,11 @@ class Predictor:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
         self._sizes, self._sequences = job.train.sizes(), job.train.sequences
-        # A branch is taken to have its share of its row's learnt tokens.
-        shares = self._sequences.sizes.sum(axis=1) / self._sizes.sum(axis=1)[self._sequences.rows]
-        self._items = (job.train.column("items")[self._sequences.rows] * shares).round().astype(int)
+        self._items = job.train.learnt_by_sequence()
         steps = max(0, job.settings.forwarded.get("max_steps", 0)) or SAMPLED_STEPS
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, steps)))
         self._cases: dict[str, _Case] = {}
         self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
-        self._contents = cache(self._step_contents)
 
     def on(self, cluster: Cluster) -> "Predictor":
         other = Predictor(self.job, cluster)
@@ -132,6 +131,14 @@ class Predictor:
             clauses.append("with --expert_parallel, every rank's experts get as many tokens")
         if self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases):
             clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
+        if self.job.task.references is not None:
+            clauses.append(
+                "the reference is cached; its one forward pass over the rows adds a quarter to the first epoch"
+            )
+        elif self.job.frozen:
+            clauses.append(
+                "the teacher's activations are smaller than the student's, and stages hold equal shares of it"
+            )
         return clauses
 
     def census(self) -> Census:
@@ -201,7 +208,8 @@ class Predictor:
         row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
-            shape = self._shape([row] * batch, batch * (row[1] or row[0] - 1), case.timeline.trace.packs)
+            count = batch * self.job.task.sequences_per_row
+            shape = self._shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
             memories = case.fullest([shape] * max(2, strategy.least_micro_batches))
             needed, capacity = self._tightest(case, [memory.tally.peak for memory in memories])
             fill = (needed + self._allowance(case.job, needed)) / capacity
@@ -242,18 +250,17 @@ class Predictor:
         if strategy.shards_experts:
             require_divisible_experts(self._meta_model, strategy.expert_size)
         window = getattr(job.source.config.get_text_config(), "sliding_window", None)
-        timeline = self._timeline(
-            Variant(
-                is_cast=strategy.uses_deepspeed and settings.precision != "fp32",
-                autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
-                recomputed_every=settings.recomputed_every,
-                unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
-                tensor_shards=strategy.tensor_size,
-                expert_shards=strategy.expert_size,
-                generation=min(device.generation for device in cluster.devices),
-                masks_windows=bool(window and job.rows.longest()[0] >= window),
-            )
+        variant = Variant(
+            is_cast=strategy.uses_deepspeed and settings.precision != "fp32",
+            autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
+            recomputed_every=settings.recomputed_every,
+            unties=strategy.has_stages and bool(getattr(job.source.config, "tie_word_embeddings", False)),
+            tensor_shards=strategy.tensor_size,
+            expert_shards=strategy.expert_size,
+            generation=min(device.generation for device in cluster.devices),
+            masks_windows=bool(window and job.rows.longest()[0] >= window),
         )
+        timeline = self._timeline(variant)
         zero = (config or {}).get("zero_optimization", {})
         setup = Setup(
             strategy,
@@ -266,6 +273,8 @@ class Predictor:
             balances=bool(settings.router_aux_loss_coef),
             recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
             experts_per_token=experts_per_token(job.source.config),
+            extra_passes=job.task.extra_passes,
+            teacher=self._teacher(job, variant),
         )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
@@ -318,30 +327,33 @@ class Predictor:
             return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
 
-    def _step_contents(self, shares: bool) -> list[tuple[tuple[int, ...], ...]]:
-        """For each sequence of each step: its two sizes, its learnt tokens and its link."""
-        contents = []
-        for step in self._steps:
-            numbers, links = self._sequences.of_step(step, shares)
-            columns = (self._sequences.sizes[numbers], self._items[numbers], 0 * numbers if links is None else links)
-            contents.append(tuple(map(tuple, np.column_stack(columns).tolist())))
-        return contents
-
     def _schedule(self, layout: Layout) -> list[list[list[Shape]]]:
         """By step and replica, the micro-batches."""
 
-        @cache
-        def shapes(rows: tuple[tuple[int, ...], ...]) -> list[list[Shape]]:
-            sizes = [(row[0], row[1]) for row in rows]
-            links = np.array([row[3] for row in rows]) if any(row[3] for row in rows) else None
+        def shape(planned: MicroBatch) -> Shape:
+            sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
+            return self._shape(sizes, int(self._items[planned.sequences].sum()), layout.packed, planned.shared)
 
-            def shape(group: list[int]) -> Shape:
-                items = sum(rows[at][2] for at in group)
-                return self._shape([sizes[at] for at in group], items, layout.packed, links_within(group, links))
+        def shapes(step: NDArray[np.int64]) -> list[list[Shape]]:
+            return [[*map(shape, share)] for share in plan_step(self.job.rows, step, layout)]
 
-            return [[*map(shape, share)] for share in schedule(sizes, layout, links)]
+        # Without data, all steps are alike.
+        return (
+            [*map(shapes, self._steps)] if self._sequences.has_tokens else [shapes(self._steps[0])] * len(self._steps)
+        )
 
-        return [shapes(rows) for rows in self._contents(layout.shares)]
+    def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
+        if job.frozen is None or job.task.references is not None:
+            return None
+        weights = weights_of(self._teacher_outline, job.frozen, variant._replace(is_cast=True, tensor_shards=1))
+        sizes = [each.elements * each.width for each in weights]
+        head = max(size for size, each in zip(sizes, weights, strict=True) if each.is_embedding)
+        return Teacher(sum(sizes), head, census(self._teacher_outline).active / self.census().active)
+
+    @cached_property
+    def _teacher_outline(self) -> Any:
+        assert self.job.frozen
+        return build_meta_model(self.job.frozen.source, self.job.frozen.settings)
 
 
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:

@@ -84,7 +84,13 @@ class Recorder(TorchDispatchMode):
             if parameter.requires_grad:
                 undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._hand_over, name)))
         if self.head is not None:
-            undo.enter_context(self.head.register_forward_pre_hook(lambda *_: setattr(self, "_is_in_head", True)))
+            undo.enter_context(self.head.register_forward_pre_hook(self._enter_head))
+
+    def _enter_head(self, _head: nn.Module, arguments: tuple[Tensor]) -> None:
+        """Count all as the loss's from here, until the backward pass has left the head."""
+        self._is_in_head = True
+        if arguments[0].requires_grad:
+            arguments[0].register_hook(lambda _: setattr(self, "_is_in_head", False))
 
     def _enter(self, index: int, _block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # Activation checkpointing runs the block again.
@@ -118,7 +124,7 @@ class Recorder(TorchDispatchMode):
             result = func(*args, **(kwargs or {}))
         if func.namespace not in ("aten", "ds_toolkit"):
             return result
-        is_loss = self._is_in_head and not self._is_backward
+        is_loss = self._is_in_head
         self.entries.append(Amount(OPERATORS, 1))
         if flops := _flops(func.overloadpacket, args, kwargs or {}, result):
             self.entries.append(Amount(HEAD_FLOPS if is_loss else FLOPS, flops))

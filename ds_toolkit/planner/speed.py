@@ -49,6 +49,12 @@ def step_cost(
         compute += sum(
             _pass_seconds(timeline, counting, each._replace(items=0), device, precision) for each in shapes[1:]
         )
+    if extra := setup.extra_passes + (setup.teacher.relative_work if setup.teacher else 0):
+        # Stages take turns in these.
+        forward = [replace(share, backward=[]) for share in shares]
+        compute += extra * sum(
+            _pass_seconds(timeline, each, shape, device, precision) for each in forward for shape in shapes
+        )
     if strategy.shards_parameters:
         hooks = len(shapes) * timeline.trace.modules * _HOOKS
         compute = max(compute, hooks) if cluster.on_gpus else compute + hooks

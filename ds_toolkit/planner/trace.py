@@ -26,11 +26,11 @@ from torch.utils._pytree import tree_map_only
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
-from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
+from ds_toolkit.models.head_loss import CHUNK_ELEMENTS, first_targets
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.meta_model import has_second_stack
-from ds_toolkit.models.noise import NoiseWatch
+from ds_toolkit.models.noise import NoiseWatch, turn_off_noise
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
 from ds_toolkit.planner.kernels import gpu_kernels
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
@@ -130,6 +130,8 @@ class Tracer:
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
         model, blocks = cut_down(self.outline, weights, variant, fakes)
         base = base_model(model)
+        if self.job.task.is_deterministic:
+            turn_off_noise(model)
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
         is_compiled_pair = self.job.settings.torch_compile and not task.can_share
@@ -201,8 +203,7 @@ def _record(
     target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
     batch, head = task.probe_batch(count, sizes.source, target), None
     if task.generates:
-        batch |= {"positions": batch["positions"][:items].clone(), "targets": batch["targets"][:items].clone()}
-        head = base.get_output_embeddings()
+        batch, head = first_targets(batch, items), base.get_output_embeddings()
     with ExitStack() as context:
         context.enter_context(fakes)
         batch = tree_map_only(Tensor, fakes.from_tensor, batch)

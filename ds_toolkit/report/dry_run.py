@@ -10,6 +10,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview, words
 from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.pairs import OTHER_SIDE
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1200
@@ -36,7 +37,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         screen.say()
         screen.facts(facts)
         for example in result[split]["examples"]:
-            screen.facts({"row": f"{example['place']}\n{_shortened(example['text'])}"})
+            screen.facts({"row": f"{example['place']}\n{_shortened(example['text'], task.sequences_per_row)}"})
     return result
 
 
@@ -55,6 +56,8 @@ def _figures(rows: Rows) -> dict[str, Any]:
     return data_record(rows) | {"tokens_per_row": tokens_per_row}
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, parts: int = 1) -> str:
+    if parts > 1 and OTHER_SIDE in text:
+        return OTHER_SIDE.join(map(_shortened, text.split(OTHER_SIDE, 1)))
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [{len(text) - 2 * half:,} more] {text[-half:]}"

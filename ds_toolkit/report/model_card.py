@@ -12,6 +12,7 @@ from huggingface_hub import ModelCardData
 from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import is_adapter
+from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.quantisation import RECORDED
 from ds_toolkit.report import words
@@ -72,6 +73,9 @@ def _usage(trainer: StepTrainer, name: str) -> str:
     if source.sentence:
         return f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({folder})"
     loader, adapts = source.auto_class.__name__, is_adapter(trainer.network)
+    lines = []
+    if adapts and not _loads_beside_base(trainer):
+        lines, folder, adapts = ["# First: ds-toolkit export THIS_FOLDER --output_dir merged"], '"merged"', False
     # An adapter is loaded with its base's generation config, which may lack the token that it stops at.
     has_own_stops = adapts and source.head.generates
     names = sorted([loader, *["AutoTokenizer"] * bool(source.tokenizer), *["GenerationConfig"] * has_own_stops])
@@ -80,9 +84,18 @@ def _usage(trainer: StepTrainer, name: str) -> str:
         names = sorted([*names, "BitsAndBytesConfig"])
         options = ", ".join(f"{key}={value!r}" for key, value in RECORDED.items())
         nf4 = f", quantization_config=BitsAndBytesConfig({options})"
-    lines = [f"from transformers import {', '.join(names)}", "", f"model = {loader}.from_pretrained({folder}{nf4})"]
+    lines += [f"from transformers import {', '.join(names)}", "", f"model = {loader}.from_pretrained({folder}{nf4})"]
     lines += [f"model.generation_config = GenerationConfig.from_pretrained({folder})"] * has_own_stops
     return "\n".join(lines + [f"tokenizer = AutoTokenizer.from_pretrained({folder})"] * bool(source.tokenizer))
+
+
+def _loads_beside_base(trainer: StepTrainer) -> bool:
+    """Whether `from_pretrained` on an adapter's folder gives the model that was trained."""
+    source = trainer.job.source
+    if source.quantisation and source.quantisation.on_loading:
+        # transformers quantises no experts, and nothing that is quantised already.
+        return source.head.generates and not (source.stored_quantisation or fused_experts(trainer.job.meta_model()))
+    return source.head.generates
 
 
 def _prompting(stored: PromptFormat, head: Head) -> list[str]:

@@ -80,6 +80,8 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
     facts = {
         "trained": f"{words.counted(total.steps, 'step')}, {total.tokens:,} tokens in {words.duration(total.seconds)}"
     }
+    if trainer.reference.seconds:
+        facts["trained"] += f", after {words.duration(trainer.reference.seconds)} for the reference"
     if trainer.early_stopping.has_stopped:
         patience = words.counted(trainer.job.settings.early_stopping_patience or 0, "evaluation")
         place = f"step {trainer.state.global_step} of {trainer.state.max_steps}"
@@ -98,7 +100,8 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
     if steps := training_entries(history):
         facts["loss"] = f"{_change(steps, 'loss')} {_steps(steps)}"
     if evaluations := evaluation_entries(history):
-        names = [name for name in ("loss", *trainer.job.task.score_names) if f"eval_{name}" in evaluations[-1]][:4]
+        telling = ("loss", *trainer.job.task.score_names, "rewards/accuracies", "rewards/margins")
+        names = [name for name in telling if f"eval_{name}" in evaluations[-1]][:4]
         changes = (f"{name} {_change(evaluations, f'eval_{name}')}" for name in names)
         facts["validation"] = f"{', '.join(changes)} {_steps(evaluations)}"
     if (best := standing(trainer.args, history)) and sum(entry["step"] > 0 for entry in evaluations) > 1:

@@ -94,6 +94,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "fast_paths_off": {name: obstacle for name, obstacle in fast_paths.items() if obstacle},
         "training": asdict(meter.total)
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
+        "reference_seconds": None if job.task.references is None else trainer.reference.seconds,
         "evaluations": evaluation_entries(trainer.state.log_history),
         "best_step": best and best.step,
         "saved_step": saved_step(trainer),
@@ -112,7 +113,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
         "rows_skipped": rows.skipped.count,
         "tokens": int(rows.sizes().sum()),
         "tokens_cut": int(cut.sum()),
-        "learnt_tokens": int(rows.column("items").sum()),
+        "learnt_tokens": int(rows.learnt().sum()),
     } | ({"sources": [*map(data_record, rows.parts)]} if rows.parts else {"weight": rows.passes})
 
 

@@ -19,6 +19,7 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
+from ds_toolkit.models.head_loss import first_targets
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
 
@@ -108,8 +109,7 @@ class BalancedStep:
         with forward_only:
             for number, batch in enumerate(self.batches[1:], 1):
                 # The head has nothing to tell here.
-                headless = batch | {key: batch[key][:0] for key in batch.keys() & {"positions", "targets", "counts"}}
-                self.later.append(self.routers.choices(*self._run(forward, headless, number)[1:]))
+                self.later.append(self.routers.choices(*self._run(forward, first_targets(batch, 0), number)[1:]))
 
     def _run(self, forward: Callable[[Batch], Loss], batch: Batch, number: int) -> tuple[Loss, list[Tensor], Tensor]:
         torch.manual_seed(self.seeds[number])

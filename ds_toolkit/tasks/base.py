@@ -1,10 +1,12 @@
 """What an engine may ask of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_toolkit.config.settings import Settings
@@ -12,6 +14,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.reference_scores import ReferenceScores
 
 # By fast path: why it is off, or None where it is on.
 Obstacles = dict[str, str | None]
@@ -22,6 +25,21 @@ class Loss(NamedTuple):
 
     total: Tensor
     metrics: Mapping[str, Tensor] = {}
+    # For a metric that is a mean over only some of the items, their count.
+    counts: Mapping[str, Tensor] = {}
+
+
+class StepContext(NamedTuple):
+    """What a task may ask for before a step, or before an evaluation. All ranks must ask alike."""
+
+    world: World
+    # The step is those of the rows that have these indices.
+    rows: Rows
+    indices: NDArray[np.int64]
+    # A context in which the model runs whole, without gradients.
+    forward_only: Callable[[], AbstractContextManager[None]]
+    # This rank's micro-batches, for such a pass, of the rows with the step's indices in another table.
+    batches_of: Callable[[Rows], Iterable[Batch]]
 
 
 class Task(ABC):
@@ -39,6 +57,13 @@ class Task(ABC):
     can_be_split: ClassVar[bool] = True
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
+    # Above 1, every row has so many sequences, and a micro-batch gets all of them or none.
+    sequences_per_row: ClassVar[int] = 1
+    # Whether its loss compares two passes or two sequences, so that dropout is turned off.
+    is_deterministic: ClassVar[bool] = False
+    # Forward passes over about a step's tokens that come before each step.
+    extra_passes: ClassVar[int] = 0
+    usual_learning_rate: ClassVar[float] = 5e-5
     # Whether `collate` can lay rows end to end, and whether it does, which `verify` decides.
     can_pack: ClassVar[bool] = False
     packs: bool = False
@@ -53,6 +78,12 @@ class Task(ABC):
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
     max_length: int = 0
     max_target_length: int = 0
+    # A second model that it reads, as a task of its own: a teacher throughout, or a reference before the first step.
+    frozen: "Task | None" = None
+    # A context in which this task's model runs, where that is such a second model.
+    running: Callable[[], AbstractContextManager[None]]
+    # Where it is held against a reference model, that model's log-probabilities.
+    references: ReferenceScores | None = None
     model: Any
     device: Any
 
@@ -95,11 +126,34 @@ class Task(ABC):
         """The parameters that are known to get no gradient from any row."""
         return []
 
-    def prepare_step(
-        self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
-    ) -> list[Batch]:
+    def step_terms(self, context: StepContext) -> Batch:
+        """What each micro-batch of a step, or of an evaluation, must know about all its rows."""
+        return {}
+
+    def prepare_step(self, batches: list[Batch], context: StepContext) -> list[Batch]:
         """Look at a whole step before it runs, on every rank. A loss that spans rows needs this."""
-        return batches
+        terms = self.step_terms(context)
+        return [batch | terms for batch in batches]
+
+    def scored_rows(self, rows: Rows) -> list[Rows]:
+        """The tables whose sequences the model reads for these rows: they themselves, and any made from them."""
+        return [rows]
+
+    def sequence_scores(self, batch: Batch) -> Tensor:
+        """What `references` keeps of each row in a batch, by this task's model."""
+        raise NotImplementedError
+
+    def collate_plain(self, rows: list[Any]) -> Batch:
+        """Make a batch for `plain_loss`."""
+        return self.collate(rows)
+
+    def plain_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        """The loss with which the model is checked. It needs no pairs, no second model and no whole step."""
+        return self.compute_loss(caller, batch, training=training)
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """The metrics that follow from the means of those of `compute_loss`."""
+        return {}
 
     @abstractmethod
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:

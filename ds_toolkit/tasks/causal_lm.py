@@ -1,13 +1,10 @@
 """Next-token prediction: on the whole of a plain text, and otherwise on the answers only."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,39 +12,43 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
+from ds_toolkit.data.examples import IGNORED, Example, Shape
 from ds_toolkit.data.fields import Fields, by_plain_name
+from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
+from ds_toolkit.data.shapes import has_sides
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.noise import draws_noise
-from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balancing_loss, require_balancing_loss
-from ds_toolkit.tasks.base import Loss, Obstacles
-from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
+from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.sequences import SequenceEncoder, as_one_row
-from ds_toolkit.tasks.text import LEARNT, padded
+from ds_toolkit.tasks.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
-_NOT_PACKED = "rows are not packed"
+
+Integers = NDArray[np.int64]
 
 
-class CausalLM(LanguageModelTask):
+def next_tokens(sequence: Row) -> list[int]:
+    """The label to predict at each of a sequence's positions."""
+    return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]
+
+
+class CausalLM(DecoderTask, LanguageModelTask):
     """Fine-tunes a decoder on texts, pairs or chats."""
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
-    can_share = splits_rows = True
-    own_flags = (
+    splits_rows = True
+    own_flags: ClassVar[tuple[str, ...]] = (
         *LanguageModelTask.own_flags,
         *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
         *("share_prefixes", "router_aux_loss_coef"),
@@ -65,8 +66,6 @@ class CausalLM(LanguageModelTask):
         self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
         if self.max_prompt_length < 1:
             raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
-        self.obstacles["shared_prefixes"] = _NOT_PACKED
-        self.sequences = SequenceEncoder(self)
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
 
@@ -75,7 +74,9 @@ class CausalLM(LanguageModelTask):
         config = self.source.config.get_text_config()
         if getattr(config, "output_router_logits", False):
             config.output_router_logits, self.source = False, replace(self.source, outputs_router_logits=True)
-            if self.settings.router_aux_loss_coef is None and may_define_balancing_loss(self.source):
+            if "router_aux_loss_coef" not in self.own_flags:
+                logger.info(f"The config's balancing loss is for supervised training, and is off in {self.name}.")
+            elif self.settings.router_aux_loss_coef is None and may_define_balancing_loss(self.source):
                 self.settings = replace(
                     self.settings, router_aux_loss_coef=getattr(config, "router_aux_loss_coef", None)
                 )
@@ -87,22 +88,24 @@ class CausalLM(LanguageModelTask):
         return bool(self.settings.router_aux_loss_coef) and self.settings.do_train is not False
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
-        shape = super().recognise(fields, source, split)
-        # Prompting through a template that the model has never seen would be a mistake.
-        may_make_up = self.settings.do_train or not shape.is_pair
-        if shape.is_chat and not self.tokenizer.chat_template and may_make_up:
-            self.tokenizer.chat_template = PLAIN_TEMPLATE
+        shape, columns = super().recognise(fields, source, split), by_plain_name(fields)
+        if split == "train" and has_sides(columns):
+            logger.info(f"The rejected answers of {source} are not read. To learn from its pairs, add --task dpo.")
+        elif split == "train" and verdict_column(columns):
             logger.info(
-                'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
-                "keeps that template; give another with --chat_template."
+                f"Every row of {source} is learnt, whatever its label. To learn what to avoid from those that are "
+                "false, add --task kto."
             )
+        return self.adopt(released_shape(shape) if shape.is_chat and self.chat_encoding == 1 else shape)
+
+    def adopt(self, shape: Shape) -> Shape:
+        """Prepare for rows of this shape. Chats need a template, and the model must stop where their turns end."""
+        self.ensure_template(shape)
         if shape.is_chat and not self.stop_tokens:
             self.stop_tokens = self.sequences.chats.stop_tokens()
             if hasattr(self, "model"):
                 self.adapt_generation(self.model.generation_config)
-        if split == "train" and str(by_plain_name(fields).get("label")).lower() in ("true", "false"):
-            logger.info(f"Every row of {source} is learnt, whatever its label. Remove those that are bad examples.")
-        return released_shape(shape) if shape.is_chat and self.chat_encoding == 1 else shape
+        return shape
 
     def review(self, rows: Rows, split: str) -> None:
         super().review(rows, split)
@@ -128,14 +131,7 @@ class CausalLM(LanguageModelTask):
 
     def show(self, row: Row) -> str:
         whole, *earlier = branches_of(row)
-        return "\n\nand\n\n".join(map(self._show_sequence, [*earlier, whole]))
-
-    def _show_sequence(self, row: Row) -> str:
-        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=False)
-        runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
-        return "".join(
-            (LEARNT if is_learnt else "{}").format(self.spell([t for t, _ in run])) for is_learnt, run in runs
-        )
+        return "\n\nand\n\n".join(map(self.show_sequence, [*earlier, whole]))
 
     def encode(self, example: Example) -> Row:
         return self.sequences.cut(self.sequences.of(example)[-1], self.max_length)
@@ -146,27 +142,29 @@ class CausalLM(LanguageModelTask):
             return [row for each in sequences for row in self.sequences.split(each, limit)]
         return [as_one_row([self.sequences.cut(each, limit) for each in sequences])]
 
-    def collate(self, rows: list[Row]) -> Batch:
-        rows = [branch for row in rows for branch in branches_of(row)]
-        tokens = [row["input_ids"] for row in rows] or [[self.pad_id] * 2]
-        wanted = [[*row["labels"][1:], IGNORED][: row["source_size"]] for row in rows] or [[IGNORED] * 2]
-        if self.packs:
-            inputs, pack, places = lay_out(tokens, [row.get("shared", 0) for row in rows] or [0])
-            batch: Batch = {"inputs": inputs, "pack": pack, **self._distinct(places, np.concatenate(wanted))}
-        else:
-            batch = self.batch(self.padded_inputs(tokens), padded(wanted, IGNORED))
+    def collate_plain(self, rows: list[Row]) -> Batch:
+        sequences = [branch for row in rows for branch in branches_of(row)]
+        batch, places = self.laid_out(sequences or [self.idle_row()])
+        wanted = np.concatenate([*map(next_tokens, sequences or [self.idle_row()])])
+        distinct, _, counts = self.distinct_targets(places, wanted)
+        batch |= distinct | ({"counts": torch.tensor(counts)} if (counts > 1).any() else {})
         if self.balances:
-            rows_through = torch.tensor(np.bincount(places)) if self.packs else batch["inputs"]["attention_mask"]
-            batch["token_weights"] = rows_through.flatten() * bool(rows)
+            rows_through = np.bincount(places, minlength=batch["inputs"]["input_ids"].numel())
+            batch["token_weights"] = torch.tensor(rows_through) * bool(rows)
         return batch
 
-    def prepare_step(
-        self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
-    ) -> list[Batch]:
+    def distinct_targets(self, places: Integers, wanted: Integers) -> tuple[Batch, Integers, Integers]:
+        """Each place with each of its targets once; which of these each learnt token is; and how many each is."""
+        both = (places * self.vocabulary + wanted)[wanted != IGNORED]
+        pairs, picks, counts = np.unique(both, return_inverse=True, return_counts=True)
+        positions, targets = map(torch.tensor, np.divmod(pairs, self.vocabulary))
+        return {"positions": positions, "targets": targets}, picks, counts
+
+    def prepare_step(self, batches: list[Batch], context: StepContext) -> list[Batch]:
         if not (coefficient := self.settings.router_aux_loss_coef):
-            return batches
-        step = BalancedStep(self.routers, coefficient, world, batches)
-        step.count_later(partial(self.compute_loss, self.model, training=True), forward_only())
+            return super().prepare_step(batches, context)
+        step = BalancedStep(self.routers, coefficient, context.world, batches)
+        step.count_later(partial(self.compute_loss, self.model, training=True), context.forward_only())
         return [batch | {"balanced": partial(step.loss, number=number)} for number, batch in enumerate(batches)]
 
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
@@ -178,83 +176,19 @@ class CausalLM(LanguageModelTask):
         weight = f"the routers' loss over each step, with a weight of {self.settings.router_aux_loss_coef}"
         return super().facts() | ({"balancing": weight} if self.balances else {})
 
-    def _distinct(self, places: NDArray[np.int64], wanted: NDArray[np.int64]) -> dict[str, Tensor]:
-        """Each place in a pack with each of its targets once, and for how many rows they count."""
-        pairs, counts = np.unique((places * self.vocabulary + wanted)[wanted != IGNORED], return_counts=True)
-        found = dict(zip(("positions", "targets"), np.divmod(pairs, self.vocabulary), strict=True))
-        found |= {"counts": counts} if (counts > 1).any() else {}
-        return {name: torch.tensor(values) for name, values in found.items()}
-
-    def probe_row(self, length: int) -> Row:
-        tokens = self.probe_tokens(length, seed=length)
-        return self.encode(Tokens(tokens, [IGNORED, IGNORED, *tokens[2:]]))
-
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
-        _, other, second = self._probes()
-        alone = self._logits({"input_ids": torch.tensor([second])})
-        changed = self._logits({"input_ids": torch.tensor([second[:3] + other[:2]])})
-        if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
-            raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
+        self.require_causal()
         if self.balances:
             self.routers = Routers(model)
             self.routers.verify(
-                self.model_inputs({"inputs": self.padded_inputs([other, second])}), self.tolerance(2e-2)
+                self.model_inputs({"inputs": self.padded_inputs([*self._probes()[1:]])}), self.tolerance(2e-2)
             )
+        self.verify_layouts()
 
-        self.verify_packing()
-        if self.packs:
-            self.obstacles["shared_prefixes"] = self._sharing_fault()
-            if device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
-                logger.info(f"Attention runs without the variable-length kernel: {slower}.")
-        if self.settings.share_prefixes and (obstacle := self.obstacles["shared_prefixes"]):
-            logger.info(f"No prefixes are shared: {obstacle}.")
-
-    def _packing_fault(self) -> str | None:
-        first, other, second = self._probes()
-        alone = self._logits({"input_ids": torch.tensor([second])})
-        packed, repacked = (self._logits_of_last([lead, second], [0, 0]) for lead in (first, other))
-        return self._fault_among(packed, repacked, alone)
-
-    def _probes(self) -> tuple[list[int], list[int], list[int]]:
-        return self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
-
-    def _sharing_fault(self) -> str | None:
-        if self.settings.share_prefixes is False:
-            return "--share_prefixes is off"
-        if obstacle := sharing_obstacle(self.model):
-            return obstacle
-        # A layer that starts afresh where positions do would keep packed rows apart, and still run on into a branch.
-        first, other, second = self._probes()
-        row = first[:3] + second
-        branch, beside_other = (self._logits_of_last([first[:3] + rest, row], [0, 3]) for rest in (first, other))
-        alone = self._logits({"input_ids": torch.tensor([row])})
-        if self._differ(branch, beside_other, coarse_tolerance=1e-2) or self._differ(branch, alone, 5e-2):
-            return "a row would not get its own result after a shared prefix"
-        return None
-
-    def _logits_of_last(self, rows: list[list[int]], shared: list[int]) -> Tensor:
-        inputs, pack, places = lay_out(rows, shared)
-        with rows_of(self.model, pack, self.attention_obstacles):
-            return self._logits(inputs)[places[-len(rows[-1]) :].tolist()]
-
-    def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
+    def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
         logits: Tensor = self.model(**self.model_inputs({"inputs": inputs})).logits[0].float()
         return logits
-
-    def draws_noise(self) -> bool:
-        if self.obstacles["shared_prefixes"] or self.settings.share_prefixes:
-            return False
-        batch = self.collate([self.probe_row(4)])
-        return draws_noise(self.model, lambda: self.compute_loss(self.model, batch, training=False))
-
-    def shares(self, training: bool) -> bool:
-        return self.packs and not self.obstacles["shared_prefixes"] and not (training and self.is_noisy)
-
-    def fast_paths(self) -> Obstacles:
-        obstacle = self.obstacles["shared_prefixes"] if self.packs else _NOT_PACKED
-        noise = "rows would share their dropout or other noise" if self.is_noisy else None
-        return super().fast_paths() | {"shared_prefixes": obstacle or noise}
 
     def adapt_generation(self, config: Any) -> None:
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]

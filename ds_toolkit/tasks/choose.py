@@ -1,11 +1,16 @@
 """The task that fits a model and its rows."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+
 from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import first_record
+from ds_toolkit.data.shapes import has_answer, has_sides
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.heads import Head, language_head
+from ds_toolkit.models.heads import Head, is_reward_model, language_head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
@@ -19,9 +24,12 @@ USUAL_TASKS = {
 }
 
 
-def choose_task(source: ModelSource, settings: Settings, training: Source | None = None) -> TextTask:
+def choose_task(
+    source: ModelSource, settings: Settings, training: Source | None = None, splits: Mapping[str, Source] | None = None
+) -> TextTask:
     """Build the task that --task names or that follows from the model and the rows, if the model can do it."""
-    settings = settings.updated({"task": settings.task or USUAL_TASKS[_inferred_head(source, settings, training)]})
+    implied = settings.task or implied_task(source, settings, splits or ({"train": training} if training else {}))
+    settings = settings.updated({"task": implied or USUAL_TASKS[_inferred_head(source, settings, training)]})
     task, config = task_class(str(settings.task)), source.config
     name, head, kind = task.name, task.head, config.model_type
     if head.generates and head is not language_head(config):
@@ -36,11 +44,33 @@ def choose_task(source: ModelSource, settings: Settings, training: Source | None
     if not is_built or (head is Head.NONE and config.is_encoder_decoder and "t5" not in kind):
         raise UserError(f"transformers has no {kind} model for {name}. Use an encoder, such as BERT.")
     for flag in sorted({flag for other in registered_tasks().values() for flag in other.own_flags} - {*task.own_flags}):
-        if (value := getattr(settings, flag)) and value != FLAGS[flag].default:
+        value, default = getattr(settings, flag), FLAGS[flag].default
+        if (value or default) and value != default:
             raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
     if settings.long_rows == "split" and not task.splits_rows:
         raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
     return task(source, settings, training)
+
+
+def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
+    """The task that a teacher implies, a reward model, or preference pairs that are nothing else."""
+    if settings.teacher_model_name_or_path:
+        return "distillation"
+    is_classifier = source.head is Head.CLASSIFIER
+    # A model that generates only answers a test file's prompts, whatever else that holds.
+    rows = splits.get("train") or splits.get("validation") or (splits.get("test") if is_classifier else None)
+    if is_classifier and is_reward_model(source.config) and "train" not in splits:
+        return "reward"
+    is_named = settings.source_column or settings.target_column or settings.dataset_text_field or settings.text_columns
+    if rows is None or is_named or source.head is Head.NONE or source.is_encoder:
+        return None
+    # Encoding names a bad row.
+    with suppress(BadRowError):
+        if has_sides(columns := by_plain_name(first_record(rows).fields)) and not looks_labelled(columns):
+            if is_classifier:
+                return "reward"
+            return "dpo" if source.head is Head.CAUSAL_LM and not has_answer(columns) else None
+    return None
 
 
 def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:

@@ -76,13 +76,7 @@ class Classification(LabelledTask):
         config.problem_type = self.space.problem
         config.id2label = dict(enumerate(self.space.names or ["score"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
-        if getattr(config.get_text_config(), "pad_token_id", None) is None:
-            # A decoder classifies at the last token that is not this one.
-            tokenizer = self.source.tokenizer
-            if tokenizer is not None and tokenizer.pad_token is None:
-                tokenizer.pad_token = tokenizer.eos_token
-            self.pad_id = config.get_text_config().pad_token_id = getattr(tokenizer, "pad_token_id", None) or 0
-        return config
+        return self.with_pad_token(config)
 
     @property
     def score_names(self) -> tuple[str, ...]:

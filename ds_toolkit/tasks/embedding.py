@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -22,14 +20,13 @@ from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, first_record
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.in_batch import CachedStep, ranking_loss
 from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
@@ -204,13 +201,13 @@ class Embedding(LabelledTask):
         low, high = self.space.bounds
         return (_cosines(outputs["embeddings"])[:, -1] - (scores - low) / (high - low)).square()
 
-    def prepare_step(
-        self, batches: list[Batch], world: World, forward_only: Callable[[], AbstractContextManager[None]]
-    ) -> list[Batch]:
+    def prepare_step(self, batches: list[Batch], context: StepContext) -> list[Batch]:
         if self.loss != "in_batch":
             return batches
-        step = CachedStep([batch["rows"] for batch in batches], world, self.settings.similarity_scale)
-        step.embed_later(lambda number: self._outputs(self.model, batches[number])["embeddings"], forward_only())
+        step = CachedStep([batch["rows"] for batch in batches], context.world, self.settings.similarity_scale)
+        step.embed_later(
+            lambda number: self._outputs(self.model, batches[number])["embeddings"], context.forward_only()
+        )
         return [batch | {"step": step, "number": number} for number, batch in enumerate(batches)]
 
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:

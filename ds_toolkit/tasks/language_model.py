@@ -19,29 +19,28 @@ from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.head_loss import Supervision, chunked_loss, full_logits_loss
+from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.lora import active_layer
-from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, rows_of
+from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.tasks.base import Loss, Obstacles
-from ds_toolkit.tasks.length_checks import depends_on_place
-from ds_toolkit.tasks.prompt_format import PromptFormat
-from ds_toolkit.tasks.text import TextTask, padded
+from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.packed import PackedTask
+from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.text import padded
 from ds_toolkit.tasks.text_metrics import NAMES, text_scores
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MAX_LENGTH = 2048
 _DEFAULT_MAX_TARGET_LENGTH = 256
-_PLACE_PROBE = 64
 
 
-class LanguageModelTask(TextTask):
+class LanguageModelTask(PackedTask, PromptedTask):
     """A task that predicts tokens."""
 
-    generates = can_pack = True
-    loss_metrics = ("mean_token_accuracy",)
+    generates = True
+    usual_max_length: ClassVar[int] = 2048
+    loss_metrics: ClassVar[tuple[str, ...]] = ("mean_token_accuracy",)
     own_flags: ClassVar[tuple[str, ...]] = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
         *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
@@ -52,16 +51,12 @@ class LanguageModelTask(TextTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self.max_length = self.length_of("max_length", _DEFAULT_MAX_LENGTH)
+        self.max_length = self.length_of("max_length", self.usual_max_length)
         self.max_target_length = self.length_of("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
         self.max_new_tokens = self.length_of("generation_max_length", self.max_target_length)
         self.generation_config = _read_generation_config(settings.generation_config)
-        self.stored_format = PromptFormat() if settings.do_train else PromptFormat.stored_in(source)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
-        self._most_tokens_verified = 0
-        self.obstacles["shared_prefixes"] = "an encoder's tokens see those after them"
-        self.attention_obstacles: set[str] = set()
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -72,17 +67,6 @@ class LanguageModelTask(TextTask):
         settings = self.stored_format.naming_columns(self.settings, fields, needs_targets)
         return recognise(fields, settings, source, needs_targets)
 
-    def identity(self) -> object:
-        return super().identity(), self.stored_format.asks
-
-    def review(self, rows: Rows, split: str) -> None:
-        if split == "train" and self.source.tokenizer is not None:
-            PromptFormat.of_training(rows, self.settings).store_in(self.tokenizer)
-
-    def decode(self, tokens: list[int]) -> str:
-        """Decode tokens without the special ones."""
-        return self.spell(tokens, skip_special_tokens=True) if self.source.tokenizer else self.spell(tokens).strip()
-
     def batch(self, inputs: dict[str, Tensor], wanted: Tensor, **extra: Any) -> Batch:
         """Make a batch from inputs and targets.
 
@@ -91,20 +75,27 @@ class LanguageModelTask(TextTask):
         positions = (wanted.flatten() != IGNORED).nonzero()[:, 0]
         return {"inputs": inputs, "positions": positions, "targets": wanted.flatten()[positions], **extra}
 
-    def model_inputs(self, batch: Batch) -> dict[str, Any]:
-        return {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()} | {"use_cache": False}
-
-    def _supervision(self, batch: Batch, smoothing: float = 0.0) -> Supervision:
+    def supervision(self, batch: Batch, smoothing: float = 0.0) -> Supervision:
         counts = batch["counts"].to(self.device) if "counts" in batch else None
         return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing, counts)
 
+    @abstractmethod
+    def collate_plain(self, rows: list[Row]) -> Batch: ...
+
+    def collate(self, rows: list[Row]) -> Batch:
+        return self.collate_plain(rows)
+
+    def plain_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        smoothing = self.settings.label_smoothing_factor if training else 0.0
+        return self.loss_at(caller, batch, self.supervision(batch, smoothing))
+
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
-        wanted = self._supervision(batch, self.settings.label_smoothing_factor if training else 0.0)
+        return self.plain_loss(caller, batch, training=training)
+
+    def loss_at(self, caller: nn.Module, batch: Batch, wanted: Supervision) -> Loss:
+        """Run the batch, and sum the loss over these positions."""
         with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
-            if self.tail is None:
-                loss = full_logits_loss(caller, self.model, self.model_inputs(batch), wanted)
-            else:
-                loss = chunked_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
+            loss = summed_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
         # Of a pipeline's stages, only the one with the head has seen logits.
         hits = {"mean_token_accuracy": torch.stack(wanted.hits).sum().to(self.device)} if wanted.hits else {}
         return Loss(loss.to(self.device), hits)
@@ -120,12 +111,10 @@ class LanguageModelTask(TextTask):
 
     def _head_inputs(self, rows: list[Row]) -> Tensor:
         """The last states, as the head is given them. Not every model calls its body as one module."""
-        batch, seen = self.collate(rows), list[Tensor]()
+        batch, seen = self.collate_plain(rows), list[Tensor]()
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0])):
-            self.compute_loss(
-                self.model, batch | {key: batch[key][:1] for key in ("positions", "targets")}, training=False
-            )
+            self.plain_loss(self.model, first_targets(batch, 1), training=False)
         return seen[0]
 
     @abstractmethod
@@ -137,61 +126,19 @@ class LanguageModelTask(TextTask):
         super().verify(model, device)
         self.adapt_generation(model.generation_config)
         rows = [self.probe_row(7), self.probe_row(4)]
-        batch = self.collate(rows)
+        batch = self.collate_plain(rows)
         labels = padded([row["labels"] for row in rows], IGNORED).to(device)
         own = model(**{name: tensor.to(device) for name, tensor in batch["inputs"].items()}, labels=labels)
-        wanted = self._supervision(batch)
+        wanted = self.supervision(batch)
         expected = float(wanted.loss(wanted.pick(own.logits.detach())))
         self._require_own_loss(own.loss.detach(), expected / len(wanted.targets))
-        alone = sum(float(self.compute_loss(model, self.collate([row]), training=False).total) for row in rows)
+        alone = sum(float(self.plain_loss(model, self.collate_plain([row]), training=False).total) for row in rows)
         self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
 
         self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, expected)
         if obstacle:
             self.tail = None
             logger.info(f"The loss uses the full logits, which takes more memory: {obstacle}.")
-
-    def verify_packing(self, obstacle: str | None = None) -> None:
-        """Pack rows from now on, if the model keeps them apart and there is no other obstacle."""
-        obstacle = obstacle or enable_packing(self.model)
-        self.packs = obstacle is None
-        try:
-            obstacle = obstacle or self._packing_fault()
-        except Exception as error:
-            if not (obstacle := known_lack(error)):
-                raise
-        self._set_packing(obstacle)
-
-    @abstractmethod
-    def _packing_fault(self) -> str | None: ...
-
-    def _fault_among(self, packed: Tensor, repacked: Tensor, alone: Tensor) -> str | None:
-        """Compare what the model makes of a row after one row, after another of the same length, and alone."""
-        if self._differ(packed, repacked, coarse_tolerance=1e-2):
-            return "packed rows would see each other"
-        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
-        if self._differ(packed, alone, coarse_tolerance=5e-2):
-            return "a packed row would not get its own positions"
-        return None
-
-    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
-        return not (first - second).norm() <= self.tolerance(coarse_tolerance) * second.norm()
-
-    def verify_lengths(self, longest: int, tokens: int) -> None:
-        super().verify_lengths(longest, tokens)
-        if self.packs and tokens > self._most_tokens_verified:
-            self._most_tokens_verified = tokens
-            length = max(2, min(_PLACE_PROBE, self.isolation_length or longest))
-            row = self.probe_row(length)
-            count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
-            if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):
-                self._set_packing("a row's result would depend on its place in a long pack")
-
-    def _set_packing(self, obstacle: str | None) -> None:
-        self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
-        if obstacle:
-            disable_packing(self.model)
-            logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
 
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():
@@ -209,17 +156,13 @@ class LanguageModelTask(TextTask):
         if type(active_layer(head)) is not nn.Linear:
             return "its output head is not a plain linear layer"
         # Recorded on another batch than it is tested on, so that nothing of one batch can be in it.
-        self.tail = record_tail(self.model, head, self.model_inputs(self.collate([self.probe_row(3)])))
+        self.tail = record_tail(self.model, head, self.model_inputs(self.collate_plain([self.probe_row(3)])))
         if self.tail is None:
             return "what the model does after its output head cannot be done in chunks"
-        found = float(self.compute_loss(self.model, batch, training=False).total)
+        found = float(self.plain_loss(self.model, batch, training=False).total)
         if not abs(found - expected) <= (5e-3 if self.is_rounded_coarsely else 1e-5) * expected:
             return "the chunked loss differs from the model's own"
         return None
-
-    def fast_paths(self) -> Obstacles:
-        attention = "; ".join(sorted(self.attention_obstacles)) if self.packs else "rows are not packed"
-        return self.obstacles | {"packed_attention": attention or None}
 
     def search_config(self, beams: int | None = None) -> Any:
         """The generation config for evaluation, where search is deterministic unless the user's config samples."""

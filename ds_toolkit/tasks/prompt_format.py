@@ -14,6 +14,7 @@ from ds_toolkit.data.examples import asked
 from ds_toolkit.data.fields import Fields, by_plain_name, plain_name
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import is_reward_model
 from ds_toolkit.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ class PromptFormat:
     @classmethod
     def stored_in(cls, source: ModelSource) -> "PromptFormat":
         """What the model remembers, which is nothing if another program trained it."""
-        stored = getattr(source.tokenizer, "init_kwargs", {}).get(KEY) if source.head.generates else None
+        is_prompted = source.head.generates or is_reward_model(source.config)
+        stored = getattr(source.tokenizer, "init_kwargs", {}).get(KEY) if is_prompted else None
         if stored is None:
             return cls()
         try:

@@ -104,7 +104,7 @@ class Seq2Seq(LanguageModelTask):
         encoding, cut = self.tokenise(limit, **{side: text})
         return encoding["input_ids"], cut
 
-    def collate(self, rows: list[Row]) -> Batch:
+    def collate_plain(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
         targets = [row["labels"] or [IGNORED] for row in rows] or [[IGNORED]]
         wanted = padded(targets, IGNORED)

@@ -11,8 +11,7 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
 from ds_toolkit.tasks.first_release import encode_as_released
-from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import BLANK_ANSWER
+from ds_toolkit.tasks.text import BLANK_ANSWER, TextTask
 
 _PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To keep them together, raise --max_length."
 
@@ -28,7 +27,7 @@ class TokenSequence(NamedTuple):
 class SequenceEncoder:
     """Encodes examples with a task's tokenizer and settings."""
 
-    def __init__(self, task: LanguageModelTask) -> None:
+    def __init__(self, task: TextTask) -> None:
         self.task = task
 
     @cached_property

@@ -51,6 +51,14 @@ class TextTask(Task):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
+        if self.usual_learning_rate != Task.usual_learning_rate and "learning_rate" not in settings.forwarded:
+            settings = settings.updated({"learning_rate": self.usual_learning_rate})
+        asks_for_dropout = settings.lora_dropout and not settings.use_peft
+        if self.is_deterministic and (asks_for_dropout or settings.forwarded.get("neftune_noise_alpha")):
+            flag = "lora_dropout" if asks_for_dropout else "neftune_noise_alpha"
+            raise UserError(
+                f"{self.name} compares outputs, which noise would set apart, so it has none. Drop --{flag}."
+            )
         super().__init__(replace(source, head=self.head, sentence=None), settings)
         self.vocabulary = source.vocabulary
         # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
@@ -80,6 +88,12 @@ class TextTask(Task):
         """The row as the model reads it, with what it learns in `LEARNT`."""
         return self.spell(row["input_ids"])
 
+    def why_unlearnt(self, is_cut: bool) -> str:
+        """Why rows have no items, and the remedy. `is_cut` says whether any of them lost tokens."""
+        if is_cut:
+            return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
+        return "it has no answer tokens. Check its answers or labels."
+
     def longest_target(self) -> int:
         """The largest `Row.target_size` that truncation allows."""
         return 0
@@ -88,6 +102,10 @@ class TextTask(Task):
         """Decode tokens, special ones included. Without a tokenizer, the ids stand for the text."""
         tokens = [token for token in tokens if token != IGNORED]
         return self.tokenizer.decode(tokens, **options) if self.source.tokenizer else "".join(f"{t} " for t in tokens)
+
+    def decode(self, tokens: list[int]) -> str:
+        """Decode tokens without the special ones."""
+        return self.spell(tokens, skip_special_tokens=True) if self.source.tokenizer else self.spell(tokens).strip()
 
     @abstractmethod
     def probe_row(self, length: int) -> Row:
@@ -101,20 +119,34 @@ class TextTask(Task):
         """What the model's body makes of made-up rows. An untrained head's loss would hide a difference in it."""
         outputs: list[Any] = []
         with base_model(self.model).base_model.register_forward_hook(lambda *call: outputs.append(call[-1])):
-            self.compute_loss(self.model, self.collate([*map(self.probe_row, lengths)]), training=False)
+            self.plain_loss(self.model, self.collate_plain([*map(self.probe_row, lengths)]), training=False)
         states: Tensor = tree_leaves(outputs)[0]
         return states
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
         longest = min(longest, self.max_length or longest)
         if longest > self._longest_verified and self.isolation_length is None:
-            self._longest_verified = longest
             if harmless := find_isolation_length(self.probe_states, longest, self.tolerance(5e-2)):
+                if self.sequences_per_row > 1:
+                    raise UserError(
+                        f"An answer of more than {harmless:,} tokens with its prompt changes what this model makes of "
+                        f"the other answer beside it. Set --max_length to {harmless} or less."
+                    )
                 self.isolation_length = self.probe_row(harmless)["source_size"]
                 logger.info(
                     f"A row of more than {self.isolation_length:,} tokens changes what this model makes of the rows "
                     "beside it, so each such row gets a micro-batch of its own."
                 )
+            self._longest_verified = longest
+
+    def with_pad_token(self, config: Any) -> Any:
+        """Give a classifier's config a pad token, since a decoder classifies at the last token that is not that."""
+        if getattr(config.get_text_config(), "pad_token_id", None) is None:
+            tokenizer = self.source.tokenizer
+            if tokenizer is not None and tokenizer.pad_token is None:
+                tokenizer.pad_token = tokenizer.eos_token
+            self.pad_id = config.get_text_config().pad_token_id = getattr(tokenizer, "pad_token_id", None) or 0
+        return config
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
         given, limit = getattr(self.settings, flag), limit or self.source.position_limit

@@ -90,6 +90,11 @@ def test_qlora_and_its_options_are_kept(convert, values):
     assert ("without double quantisation" in " ".join(result["differences"])) == ("use_peft" in values)
 
 
+def test_a_continued_adapter_keeps_its_second_rate(convert):
+    values = {"base_model": "m", "adapter": "lora", "lora_model_dir": "a", "loraplus_lr_ratio": 16}
+    assert convert(values | {"datasets": [{"path": "rows.jsonl", "type": "alpaca"}]})[0].loraplus_lr_ratio == 16
+
+
 def test_all_that_is_not_carried_over_is_listed(convert):
     dataset = {"path": "a.jsonl", "type": "alpaca", "shards": 4}
     extra = {"load_in_8bit": True, "gptq": False, "made_up": 1, "learning_rate": "fast", "max_length": 9}
@@ -110,6 +115,32 @@ def test_llama_factorys_index_names_the_files_and_columns(convert, tmp_path):
 def test_another_method_never_becomes_supervised(convert):
     files = (LLAMA_FACTORY | {"stage": "dpo"}, AXOLOTL | {"rl": "dpo"}, TRL | {"beta": 0.1})
     assert [convert(values)[0].task for values in files] == ["dpo"] * 3
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (
+            LLAMA_FACTORY | {"stage": "dpo", "pref_loss": "ipo", "pref_beta": 0.2, "pref_ftx": 0.5},
+            {"task": "dpo", "loss_type": "ipo", "beta": 0.2, "sft_weight": 0.5},
+        ),
+        (LLAMA_FACTORY | {"stage": "dpo", "pref_loss": "simpo", "simpo_gamma": 1}, {"task": "simpo", "simpo_gamma": 1}),
+        (LLAMA_FACTORY | {"stage": "rm"}, {"task": "reward"}),
+        (LLAMA_FACTORY | {"stage": "kto", "kto_rejected_weight": 2}, {"task": "kto", "undesirable_weight": 2}),
+        (AXOLOTL | {"rl": "ipo", "rl_beta": 0.3}, {"task": "dpo", "loss_type": "ipo", "beta": 0.3}),
+        (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3}, {"task": "orpo", "beta": 0.3}),
+        (TRL | {"beta": 0.3, "loss_type": ["hinge"]}, {"task": "dpo", "loss_type": "hinge", "beta": 0.3}),
+        (TRL | {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2}, {"task": "simpo", "beta": 2}),
+    ],
+)
+def test_a_method_keeps_its_options(convert, values, expected):
+    settings, result = convert(values)
+    assert {name: getattr(settings, name) for name in expected} == expected and not result["not_carried_over"]
+
+
+def test_what_a_method_would_refuse_is_listed(convert):
+    settings, result = convert(AXOLOTL | {"rl": "simpo", "adapter": "lora", "lora_dropout": 0.1})
+    assert not settings.lora_dropout and result["not_carried_over"].keys() == {"lora_dropout", "cpo_alpha"}
 
 
 def test_counts_for_each_epoch_become_shares_of_the_run(convert):

@@ -1,6 +1,8 @@
 """LoRA's variants equal plain peft in one process, and merge into the same model."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.engines.test_parity import strategy_flags
 from tests.support import reference, tiny
@@ -44,6 +46,16 @@ def test_variant_equals_peft(variant, strategy, job, tmp_path):
     assert read_json(output / "run.json")["fast_paths"]["chunked_loss"]
     toolkit("export", output, output_dir=tmp_path / "merged").succeeded()
     reference.assert_same_logits(tiny.load(tmp_path / "merged"), model)
+
+
+def test_layers_that_are_trained_whole_keep_steps_that_bf16_would_round_away(job, tmp_path):
+    values = job("llama")[0] | {"bf16": True, "strategy": "single", "learning_rate": 1e-4, "weight_decay": 0}
+    first, second, name = values["output_dir"], tmp_path / "further", "base_model.model.model.norm.weight"
+    toolkit("train", lora_rank=4, lora_modules_to_save=["model.norm"], **values).succeeded()
+    toolkit("train", **values | {"model_name_or_path": first, "output_dir": second, "learning_rate": 0}).succeeded()
+    trained, kept = (load_file(each / "adapter_model.safetensors")[name] for each in (first, second))
+    start = tiny.load(values["model_name_or_path"]).model.norm.weight.bfloat16()
+    assert 1e-4 < (trained - start).abs().max() < 1e-3 and torch.equal(kept, trained)
 
 
 @pytest.mark.exhaustive

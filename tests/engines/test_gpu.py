@@ -9,6 +9,7 @@ import torch
 from ds_toolkit.utils import hardware
 from tests.engines import test_experts
 from tests.engines.test_parity import check, shipped_config
+from tests.engines.test_preferences import Case
 from tests.support import reference, tiny
 from tests.support.ranks import flags, read_json, shell, write_lines
 
@@ -83,6 +84,19 @@ def test_the_balancing_loss(strategy, precision, divides, train, device):
         router_aux_loss_coef=test_experts.COEFFICIENT,
         **options,
     )
+
+
+@pytest.mark.parametrize(
+    ("method", "strategy", "precision"),
+    [("dpo-sft", "zero3", "fp32"), ("kto", "single", "fp32"), ("reward", "zero2", "fp32"), ("mixed", "zero3", "bf16")],
+)
+def test_preferences_and_a_teacher(method, strategy, precision, job, model_folder, device, tmp_path):
+    if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
+        pytest.skip("needs an Ampere GPU")
+    run = Case(method, "llama", job, model_folder, tmp_path)
+    words = flags(strategy=strategy, devices=1, bf16=precision == "bf16", **run.values)
+    shell("python", "train.py", *words, timeout=500).succeeded()
+    run.check(tolerance=TOLERANCES[precision])
 
 
 def test_a_hybrid(train):

@@ -143,6 +143,22 @@ def test_experts_are_quantised_and_adapted(kind, strategy, job, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [{}, {"load_in_4bit": True, "bf16": True}])
+def test_a_classifier_finds_the_base_that_it_was_trained_on(flags, model_folder, tmp_path):
+    folder, output = model_folder("llama"), tmp_path / "out"
+    if not flags:
+        reference.in_4_bits(folder, quantization_config=reference.nf4()).save_pretrained(folder := tmp_path / "stored")
+        tiny.tokenizer().save_pretrained(folder)
+    file = write_lines(tmp_path / "rows.jsonl", text_rows("text", score=[1.5, -2.0, 3.25]))
+    values = reference.RECIPE | flags | {"model_name_or_path": folder, "task": "classification", "lora_rank": 4}
+    toolkit("train", train_file=file, validation_file=file, output_dir=output, **values).succeeded()
+    toolkit("evaluate", model_name_or_path=output, validation_file=file, output_dir=tmp_path / "e", **flags).succeeded()
+    first, later = (read_json(each / "eval_results.json")["eval_loss"] for each in (output, tmp_path / "e"))
+    assert later == pytest.approx(first, rel=2e-3 if flags else 1e-5)
+    assert "ds-toolkit export" in (output / "README.md").read_text(), "`from_pretrained` cannot open this folder"
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("task", ["classification", "embedding"])
 def test_an_encoder_in_4_bits_is_the_same_on_any_layout(task, model_folder, tmp_path):
     file = write_lines(tmp_path / "rows.jsonl", text_rows("sentence1", "sentence2", score=[1.5, -2.0, 3.25]))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_toolkit
 from ds_toolkit.models.anatomy import Shape, study
-from ds_toolkit.models.head_loss import Supervision, chunked_loss
+from ds_toolkit.models.head_loss import Supervision, summed_loss
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.parallel.device_map import explicit_placement
@@ -77,7 +77,7 @@ def test_the_chunked_loss_with_a_head_on_another_device(kind, fake_model):
     tokens = torch.ones(2, 5, dtype=torch.long, device=FAKE[0])
     inputs = {"input_ids": tokens, "use_cache": False} | ({"decoder_input_ids": tokens} if kind == "mbart" else {})
     tail = record_tail(model, model.lm_head, inputs)
-    chunked_loss(model, model, inputs, Supervision(tokens[0], tokens[0]), tail).backward()
+    summed_loss(model, model, inputs, Supervision(tokens[0], tokens[0]), tail).backward()
     assert model.lm_head.weight.grad.device == FAKE[1]
 
 

@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import replace
 
+import datasets
 import psutil
 import torch
 
@@ -71,6 +72,15 @@ def fail(error):
 
 def hang():
     time.sleep(100)
+
+
+def together(*injections):
+    for inject in injections:
+        inject()
+
+
+def cache_in(folder):
+    datasets.config.HF_DATASETS_CACHE = folder
 
 
 def die_before_sealing(step):

@@ -141,7 +141,8 @@ def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_
             if ".experts." in name and parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         norm = torch.nn.utils.clip_grad_norm_(trained, RECIPE["max_grad_norm"])
-        assert norm > RECIPE["max_grad_norm"]
+        # Clipping is at work in every step, unless a hinge loss has nothing left to learn.
+        assert norm > RECIPE["max_grad_norm"] or mean == 0
         optimizer.step()
         optimizer.zero_grad()
         log.append({"loss": mean.item(), "grad_norm": norm.item(), "learning_rate": rate} | accuracy)

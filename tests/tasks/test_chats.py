@@ -143,5 +143,5 @@ def test_only_a_real_answer_is_called_empty():
 
 def test_preference_pairs_are_never_taken_for_chats():
     row = {"conversations": [ASKED, ANSWERED, ASKED], "chosen": ANSWERED, "rejected": ANSWERED}
-    with pytest.raises(UserError, match="preference pairs"):
+    with pytest.raises(UserError, match="preference pairs, which --task dpo"):
         learnt(row)

@@ -75,6 +75,12 @@ def lookup(config: Config, key: str) -> Any:
     return value
 
 
+def learning_rate(config: Config) -> float | None:
+    """The rate that a file sets, if it does."""
+    rates = (lookup(config, key) for key, flag in _FLAG_OF.items() if flag == "learning_rate")
+    return next((float(rate) for rate in rates if rate not in (None, "auto")), None)
+
+
 def strategy_of(config: Config, path: str) -> Strategy:
     stage = lookup(config, "zero_optimization.stage") or 0
     if stage not in (0, 1, 2, 3):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
+from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import AXOLOTL, NEEDLESS, UNSUPPORTED
 
 KEYS = {"base_model"}
@@ -14,7 +15,9 @@ def convert(file: Conversion) -> None:
     file.rename(AXOLOTL | {name: name for name in _SAME})
     file.set("excess_length_strategy", long_rows="cut" if file.take("excess_length_strategy") == "truncate" else "drop")
     if method := file.take("rl"):
-        file.set("rl", task=method)
+        set_method(file, "rl", method)
+    elif file.take("reward_model", bool):
+        set_method(file, "reward_model", "reward")
     _adapter(file)
     _data(file)
     _tokens(file)
@@ -22,6 +25,7 @@ def convert(file: Conversion) -> None:
     _schedule(file)
     has_warmup = file.left.keys() & {"warmup_steps", "warmup_ratio"}
     file.finish()
+    drop_idle_settings(file)
     file.assume(max_length=512, num_train_epochs=1, per_device_train_batch_size=1, lr_scheduler_type="cosine")
     file.assume(**{} if has_warmup else {"warmup_steps": 0.03})
 
@@ -31,7 +35,7 @@ def _adapter(file: Conversion) -> None:
     if file.take("load_in_4bit", bool):
         file.set_4_bits("load_in_4bit", "nf4", is_nested=True)
     if kind and "lora_model_dir" in file.left:
-        file.set("lora_model_dir", model_name_or_path=file.take("lora_model_dir"))
+        file.continue_adapter("lora_model_dir")
     elif kind in ("lora", "qlora"):
         targets = file.take("lora_target_modules", list[str])
         if file.take("lora_target_linear", bool):

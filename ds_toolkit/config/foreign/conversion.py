@@ -110,6 +110,10 @@ class Conversion:
         self.set("lora", lora_rank=rank, lora_alpha=alpha, lora_dropout=dropout, lora_target_modules=targets)
         self.rename(LORA)
 
+    def continue_adapter(self, key: str) -> None:
+        self.set(key, model_name_or_path=self.take(key))
+        self.rename({"loraplus_lr_ratio": "loraplus_lr_ratio"})
+
     def set_4_bits(self, key: str, kind: str, is_nested: bool) -> None:
         """Carry over a base in bitsandbytes' 4 bits, which the tool holds in this kind."""
         self.set(key, load_in_4bit=True)

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset
+from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import LLAMA_FACTORY
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.errors import UserError
@@ -12,7 +13,7 @@ KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
 # Of dataset_info.json, the column names that are recognised here too.
 _USUAL_COLUMNS = {
     *("instruction", "input", "output", "history", "system", "conversations", "messages", "tools", "text"),
-    *("chosen", "rejected"),
+    *("chosen", "rejected", "label", "kto_tag"),
 }
 
 
@@ -22,7 +23,10 @@ def convert(file: Conversion) -> None:
     if stage == "pt":
         file.set("stage", long_rows="split")
     elif stage != "sft":
-        file.set("stage", task=stage)
+        loss = file.take("pref_loss") if stage == "dpo" else None
+        set_method(file, "stage", "reward" if stage == "rm" else stage, loss)
+        if file.settings["task"] == "orpo":
+            file.differences.append("ORPO's supervised term covers the prompt too, as in TRL.")
     if file.take("packing", bool, stage == "pt"):
         file.set("packing", packing=True)
     if (template := file.take("template")) not in (None, "empty") and stage != "pt":
@@ -38,7 +42,9 @@ def convert(file: Conversion) -> None:
     _data(file, stage)
     recomputes = not file.take("disable_gradient_checkpointing", bool)
     file.finish()
+    drop_idle_settings(file)
     file.assume(max_length=2048, gradient_checkpointing=recomputes)
+    file.assume(**{} if stage in ("sft", "pt") else {"learning_rate": 5e-5})
     if stage != "pt":
         file.differences.append("A long row is cut at its end. LLaMA-Factory shortens both its prompt and its answer.")
 
@@ -60,7 +66,7 @@ def _method(file: Conversion) -> None:
         )
     if "adapter_name_or_path" in file.left:
         file.drop("model_name_or_path", "the adapter names its base", is_needless=True)
-        file.set("adapter_name_or_path", model_name_or_path=file.take("adapter_name_or_path"))
+        file.continue_adapter("adapter_name_or_path")
     elif method == "lora":
         rank, targets = file.take("lora_rank", int, 8), _names(file, "lora_target")
         alpha, dropout = file.take("lora_alpha", float, 2.0 * rank), file.take("lora_dropout", float, 0.0)
@@ -92,7 +98,7 @@ def _data(file: Conversion, stage: str) -> None:
 
 def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) -> Dataset:
     read = ("hf_hub_url", "ms_hub_url", "om_hub_url", "file_name", "subset", "split", "columns", "formatting", "tags")
-    file.drop_rest(name, entry, read)
+    file.drop_rest(name, entry, (*read, "ranking"))
     if "hf_hub_url" in entry:
         return Dataset(str(entry["hf_hub_url"]), False, entry.get("subset"), entry.get("split"))
     if "file_name" not in entry:

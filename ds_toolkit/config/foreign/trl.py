@@ -1,20 +1,35 @@
-"""The files of TRL's SFT script, and of recipes that build on it."""
+"""The files of TRL's scripts, and of recipes that build on them."""
 
 from typing import Any
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
+from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import TRL
 from ds_toolkit.config.parsing import convert as typed
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
 # A file does not name its script, but these keys are those of other methods.
-_METHODS = {"reward_funcs": "grpo", "num_generations": "grpo", "desirable_weight": "kto", "beta": "dpo"}
+_METHODS = {
+    **dict.fromkeys(("reward_funcs", "num_generations"), "grpo"),
+    **dict.fromkeys(("desirable_weight", "undesirable_weight"), "kto"),
+    **dict.fromkeys(("simpo_gamma", "cpo_alpha"), "simpo"),
+    "teacher_model_name_or_path": "distillation",
+    "center_rewards_coefficient": "reward",
+    "beta": "dpo",
+}
 
 
 def convert(file: Conversion) -> None:
     is_unbounded = "max_length" in file.needless
     if key := next((key for key in _METHODS if key in file.left), None):
-        file.set(key, task=_METHODS[key])
+        losses = file.take("loss_type", list[str], []) if _METHODS[key] != "grpo" else []
+        set_method(file, key, _METHODS[key], losses[0] if losses else None)
+        if len(losses) > 1:
+            file.drop("loss_type", f"only its first, {losses[0]}, is used; sft_weight adds a supervised term")
+        if key == "beta":
+            file.differences.append(
+                "A file does not name its script, so it is taken for DPO's. Otherwise set its task."
+            )
     file.rename(TRL | {name: name for name in _SAME})
     if not file.take("completion_only_loss", bool, True):
         file.set("completion_only_loss", train_on_inputs=True)
@@ -25,7 +40,9 @@ def convert(file: Conversion) -> None:
     _adapter(file)
     _data(file)
     file.finish()
-    file.assume(learning_rate=2e-5, assistant_only_loss=False, gradient_checkpointing=True)
+    drop_idle_settings(file)
+    file.assume(**{} if "task" in file.settings else {"learning_rate": 2e-5, "assistant_only_loss": False})
+    file.assume(gradient_checkpointing=True)
     if is_unbounded:
         file.drop("max_length", "rows are cut at the model's limit or 2,048 tokens, unless it is set")
         del file.needless["max_length"]

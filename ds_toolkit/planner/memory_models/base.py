@@ -1,7 +1,7 @@
 """The tally, and the engines that shard nothing."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.planner.outline import Weight
@@ -47,6 +47,15 @@ class Tally:
         self.add(part, -size)
 
 
+class Teacher(NamedTuple):
+    """A frozen model that runs before each step."""
+
+    weight_bytes: int
+    head_bytes: int
+    # Its arithmetic for a token, over the student's.
+    relative_work: float
+
+
 @dataclass(frozen=True)
 class Setup:
     """The engine's options that its memory depends on."""
@@ -63,6 +72,8 @@ class Setup:
     balances: bool = False
     experts_per_token: int = 1
     recomputed_share: float = 0.0
+    extra_passes: int = 0
+    teacher: Teacher | None = None
 
     def holders(self, weight: Weight) -> int:
         """The ranks that have this weight, among which ZeRO shards it."""

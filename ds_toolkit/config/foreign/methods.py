@@ -1,0 +1,55 @@
+"""Other tools' keys for preference training and distillation."""
+
+from ds_toolkit.config.foreign.conversion import Conversion
+
+_PAIRED = ("dpo", "orpo", "simpo", "reward")
+METHODS = (*_PAIRED, "kto", "distillation")
+# By the task here: the keys of any of the tools, with our names.
+_BETA = dict.fromkeys(("beta", "pref_beta", "rl_beta"), "beta")
+_SMOOTHING = dict.fromkeys(("label_smoothing", "dpo_label_smoothing"), "label_smoothing_factor")
+_REFERENCE = {"ref_model": "reference_model"}
+_KEYS = {
+    "dpo": _BETA | _SMOOTHING | _REFERENCE | {"dpo_beta": "beta", "pref_ftx": "sft_weight"},
+    "orpo": _BETA | {"orpo_alpha": "beta"},
+    "simpo": _BETA | _SMOOTHING | {"simpo_gamma": "simpo_gamma"},
+    "kto": _BETA
+    | _REFERENCE
+    | dict.fromkeys(("desirable_weight", "kto_desirable_weight", "kto_chosen_weight"), "desirable_weight")
+    | dict.fromkeys(("undesirable_weight", "kto_undesirable_weight", "kto_rejected_weight"), "undesirable_weight"),
+    "reward": {"center_rewards_coefficient": "center_rewards_coefficient"},
+    "distillation": {name: name for name in ("teacher_model_name_or_path", "temperature", "beta")},
+}
+
+
+def set_method(file: Conversion, key: str, method: str, loss: str | None = None) -> None:
+    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of DPO."""
+    if method == "ipo" or (method == "dpo" and loss in ("orpo", "simpo")):
+        method, loss = ("dpo", method) if method == "ipo" else (str(loss), None)
+    file.set(key, task=method)
+    if loss and method == "dpo":
+        file.set("loss_type", loss_type=loss)
+    file.rename(_KEYS.get(method, {}))
+    if method == "simpo" and key != "stage" and file.take("cpo_alpha", float, 1.0):
+        file.drop("cpo_alpha", "simpo has no supervised term here, as at a cpo_alpha of 0")
+    for idle in file.left.keys() & {"precompute_ref_log_probs", "precompute_ref_batch_size", "disable_dropout"}:
+        file.drop(idle, "the reference is always computed once, and dropout is off", is_needless=True)
+
+
+def drop_idle_settings(file: Conversion) -> None:
+    """Take out what the file's method would refuse here."""
+    task, settings = file.settings.get("task"), file.settings
+    if task not in METHODS:
+        return
+    idle = dict.fromkeys(("lora_dropout", "neftune_noise_alpha"), f"{task} runs without noise")
+    idle["router_aux_loss_coef"] = "the balancing loss is for supervised training"
+    if task != "distillation":
+        idle |= dict.fromkeys(("packing", "train_on_inputs"), f"it does not apply to {task}")
+    if task == "dpo" and settings.get("loss_type") != "robust":
+        idle["label_smoothing_factor"] = "in dpo, only the robust loss takes it"
+    for name, reason in idle.items():
+        if settings.pop(name, None):
+            file.drop(name, reason)
+    if task == "kto":
+        file.differences.append("KTO's baseline is taken over the whole step, and not over each micro-batch.")
+    if task == "distillation":
+        file.differences.append("The student learns on the rows' own answers, and not on those that it generates.")

@@ -1,0 +1,121 @@
+"""The reference model's pass over the rows: once, on all ranks, and kept on disk for the next run."""
+
+import logging
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines import verification
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.passes import ForwardBatches, Tracker
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.sentence import find_file
+from ds_toolkit.tasks.reference_scores import ReferenceScores
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.files import package_checksum, replacing
+
+logger = logging.getLogger(__name__)
+
+_MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "adapter_config.json")
+
+
+@dataclass
+class ReferencePass:
+    """Scores the rows that a job's task has no reference for yet."""
+
+    # A context in which the reference model runs, with the job whose task holds that model.
+    open_model: Callable[[], AbstractContextManager[Job]]
+    track: Tracker
+    # Whether the model is as its files have it, so that those can stand for it in the cache.
+    is_stored: bool
+    seconds: float = 0.0
+
+    def complete(self, job: Job, splits: Sequence[Rows]) -> None:
+        """All ranks call this together."""
+        scores, world = job.task.references, job.world
+        if scores is None or not any(_lacking(job, splits, scores)):
+            return
+        path = world.on_main(lambda: _cache_path(job)) if self.is_stored else None
+        if path and (cached := world.on_main(lambda: _read(path))):
+            scores.add(*cached)
+        if not any(_lacking(job, splits, scores)):
+            logger.info("The reference model's log-probabilities come from the cache.")
+            return
+        with self.open_model() as scorer:
+            verification.verify_lengths(scorer, splits)
+            started = time.perf_counter()
+            for rows, indices, training in _lacking(job, splits, scores):
+                batches = ForwardBatches(scorer, rows, training).through(indices, self.track, "reference")
+                own = [(batch["checksums"], scorer.task.sequence_scores(batch)) for batch in batches]
+                checksums = [each for listed, _ in own for each in listed]
+                is_real = np.array([each is not None for each in checksums])
+                found = torch.cat([each for _, each in own]).cpu().numpy()[is_real]
+                shares = world.gather((np.array([each for each in checksums if each is not None], np.int64), found))
+                scores.add(*map(np.concatenate, zip(*shares, strict=True)))
+            self.seconds += time.perf_counter() - started
+        if not np.isfinite(scores.scores).all():
+            raise UserError("The reference model's log-probabilities are not all finite. Use --bf16 or fp32.")
+        if path:
+            world.on_main(lambda: _write(path, scores))
+
+
+def _lacking(
+    job: Job, splits: Sequence[Rows], scores: ReferenceScores
+) -> Iterator[tuple[Rows, NDArray[np.int64], bool]]:
+    """Tables, the indices of their distinct rows that have no score, and whether those are for training."""
+    for split in splits:
+        training = split is job.train
+        for part in [split] if training else [each for each in split.each_source if each.column("items").any()]:
+            indices = job.rows_ahead() if training else np.arange(len(part))
+            for rows in job.task.scored_rows(part):
+                checksums, firsts = np.unique(rows.column("checksum")[indices], return_index=True)
+                if len(lacking := indices[np.sort(firsts[scores.lacks(checksums)])]):
+                    yield rows, lacking, training
+
+
+def _cache_path(job: Job) -> Path:
+    """The file for these weights, this arithmetic and these rows.
+
+    A file of weights is known by its place, size and time of change. Reading it all would take as long as loading it.
+    """
+    source, settings = (job.frozen or job).source, job.settings
+    files: list[tuple[str, int, int]] = []
+    for name, config in ((source.weights, "config.json"), (source.adapter, "adapter_config.json")):
+        if name and (path := find_file(name, config)):
+            found = sorted(each.resolve() for pattern in _MODEL_FILES for each in path.parent.glob(pattern))
+            files += [(str(each), each.stat().st_size, each.stat().st_ctime_ns) for each in found]
+    # Layers that the files lack are drawn from the seed.
+    model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
+    arithmetic = (settings.precision, settings.is_rounded_coarsely, job.world.device.type, hardware.versions())
+    key = Hasher.hash((model, arithmetic, job.rows.fingerprint, package_checksum("models", "tasks")))
+    return Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-references" / f"{key}.npz"
+
+
+def _read(path: Path) -> tuple[Any, Any] | None:
+    """The cached checksums and scores. The archive has checksums of its own, so a damaged one is none."""
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+        stored = np.load(file)
+        return stored["checksums"], stored["scores"]
+    return None
+
+
+def _write(path: Path, scores: ReferenceScores) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.savez(file, checksums=scores.checksums, scores=scores.scores)
+    except OSError as error:
+        logger.info(
+            f"The reference cannot be cached in {path.parent} ({error.strerror}), so a resume computes it again."
+        )

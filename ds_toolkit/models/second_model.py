@@ -1,0 +1,37 @@
+"""Opening a second model that reads the first one's tokens: a teacher or a reference."""
+
+from dataclasses import replace
+
+from ds_toolkit.config.groups import ModelSettings
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.source import ModelSource, open_model
+
+
+def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) -> Settings:
+    """A run's settings, for a model that is loaded as it is stored and never trained."""
+    kept = {flag: getattr(settings, flag) for flag in ("trust_remote_code", "attn_implementation")}
+    model = vars(ModelSettings(model_name_or_path=name, load_in_4bit=load_in_4bit, **kept))
+    idle = dict.fromkeys(("loraplus_lr_ratio", "device_map", "chat_template", "router_aux_loss_coef"))
+    return settings.updated(model | idle | {"do_train": False, "reference_model": None})
+
+
+def open_second_model(settings: Settings, first: ModelSource, longest: int, flag: str) -> ModelSource:
+    """Open the model of `frozen_settings`, if it can read the first one's rows. It gets the first one's tokenizer."""
+    second, name = open_model(settings), f"--{flag} {settings.model_name_or_path}"
+    if second.head is not Head.CAUSAL_LM or second.is_encoder:
+        raise UserError(f"{name} is not a causal language model. Give one that is.")
+    if first.tokenizer is not None and second.tokenizer is not None:
+        is_same = first.tokenizer.get_vocab() == second.tokenizer.get_vocab()
+        is_same &= second.model_vocabulary >= len(first.tokenizer)
+    else:
+        is_same = first.vocabulary == second.model_vocabulary
+    if not is_same:
+        raise UserError(
+            f"{name} has another vocabulary than the model to train, so their tokens mean different things. Give a "
+            "model with the same tokenizer, and add no tokens."
+        )
+    if second.position_limit and second.position_limit < longest:
+        raise UserError(f"{name} has {second.position_limit} positions. Set --max_length to that or less.")
+    return replace(second, tokenizer=first.tokenizer)

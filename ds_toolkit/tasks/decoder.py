@@ -1,0 +1,139 @@
+"""What the tasks on a decoder share: chats as sequences, and those in a pack with their common prefixes once."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import IGNORED, Shape, Tokens
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.noise import draws_noise
+from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
+from ds_toolkit.tasks.packed import PackedTask
+from ds_toolkit.tasks.sequences import SequenceEncoder
+from ds_toolkit.tasks.text import LEARNT
+
+logger = logging.getLogger(__name__)
+
+_NOT_PACKED = "rows are not packed"
+
+
+class DecoderTask(PackedTask):
+    """A task on a model whose tokens see only those before them."""
+
+    can_share = True
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, settings)
+        self.obstacles["shared_prefixes"] = _NOT_PACKED
+        self.sequences = SequenceEncoder(self)
+
+    def ensure_template(self, shape: Shape) -> None:
+        """Give the tokenizer a plain chat template, if these rows need one and it has none."""
+        # Prompting through a template that the model has never seen would be a mistake.
+        may_make_up = self.settings.do_train or not shape.is_pair
+        if shape.is_chat and not self.tokenizer.chat_template and may_make_up:
+            self.tokenizer.chat_template = PLAIN_TEMPLATE
+            logger.info(
+                'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
+                "keeps that template; give another with --chat_template."
+            )
+
+    def show_sequence(self, row: Row) -> str:
+        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=False)
+        runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
+        return "".join(
+            (LEARNT if is_learnt else "{}").format(self.spell([t for t, _ in run])) for is_learnt, run in runs
+        )
+
+    def probe_row(self, length: int) -> Row:
+        tokens = self.probe_tokens(length, seed=length)
+        return self.sequences.cut(self.sequences.of(Tokens(tokens, [IGNORED, IGNORED, *tokens[2:]]))[0], length)
+
+    def idle_row(self) -> Row:
+        """A sequence from which nothing is learnt, for a rank that has no rows."""
+        return self.probe_row(2) | {"input_ids": [self.pad_id] * 2, "labels": [IGNORED] * 2}
+
+    def laid_out(self, sequences: Sequence[Row]) -> tuple[Batch, NDArray[np.int64]]:
+        """The sequences packed or padded, and the place of each of their tokens in the flattened input."""
+        tokens = [each["input_ids"] for each in sequences]
+        if self.packs:
+            inputs, pack, places = lay_out(tokens, [each.get("shared", 0) for each in sequences])
+            return {"inputs": inputs, "pack": pack}, places
+        inputs = self.padded_inputs(tokens)
+        return {"inputs": inputs}, np.flatnonzero(inputs["attention_mask"].numpy())
+
+    def require_causal(self) -> None:
+        _, other, second = self._probes()
+        alone = self.token_outputs({"input_ids": torch.tensor([second])})
+        changed = self.token_outputs({"input_ids": torch.tensor([second[:3] + other[:2]])})
+        if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
+            raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
+
+    def verify_layouts(self) -> None:
+        """Pack rows and share their prefixes from now on, as far as each is exact."""
+        self.verify_packing()
+        if self.packs:
+            self.obstacles["shared_prefixes"] = self._sharing_fault()
+            if self.device.type == "cuda" and (slower := self.fast_paths()["packed_attention"]):
+                logger.info(f"Attention runs without the variable-length kernel: {slower}.")
+        if self.settings.share_prefixes and (obstacle := self.obstacles["shared_prefixes"]):
+            logger.info(f"No prefixes are shared: {obstacle}.")
+
+    def _packing_fault(self) -> str | None:
+        first, other, second = self._probes()
+        alone = self.token_outputs({"input_ids": torch.tensor([second])})
+        packed, repacked = (self._outputs_of_last([lead, second], [0, 0]) for lead in (first, other))
+        return self._fault_among(packed, repacked, alone)
+
+    def _probes(self) -> tuple[list[int], list[int], list[int]]:
+        return self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
+
+    def _sharing_fault(self) -> str | None:
+        if self.settings.share_prefixes is False:
+            return "--share_prefixes is off"
+        if obstacle := sharing_obstacle(self.model):
+            return obstacle
+        # A layer that starts afresh where positions do would keep packed rows apart, and still run on into a branch.
+        first, other, second = self._probes()
+        row = first[:3] + second
+        branch, beside_other = (self._outputs_of_last([first[:3] + rest, row], [0, 3]) for rest in (first, other))
+        alone = self.token_outputs({"input_ids": torch.tensor([row])})
+        if self._differ(branch, beside_other, coarse_tolerance=1e-2) or self._differ(branch, alone, 5e-2):
+            return "a row would not get its own result after a shared prefix"
+        return None
+
+    def _outputs_of_last(self, rows: list[list[int]], shared: list[int]) -> Tensor:
+        inputs, pack, places = lay_out(rows, shared)
+        with rows_of(self.model, pack, self.attention_obstacles):
+            return self.token_outputs(inputs)[places[-len(rows[-1]) :].tolist()]
+
+    @abstractmethod
+    def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        """What the model makes of each token of one sequence."""
+
+    def draws_noise(self) -> bool:
+        if not self.is_deterministic and (self.obstacles["shared_prefixes"] or self.settings.share_prefixes):
+            return False
+        batch = self.collate_plain([self.probe_row(4)])
+        return draws_noise(self.model, lambda: self.plain_loss(self.model, batch, training=False))
+
+    def shares(self, training: bool) -> bool:
+        return self.packs and not self.obstacles["shared_prefixes"] and not (training and self.is_noisy)
+
+    def fast_paths(self) -> Obstacles:
+        obstacle = self.obstacles["shared_prefixes"] if self.packs else _NOT_PACKED
+        noise = "rows would share their dropout or other noise" if self.is_noisy else None
+        return super().fast_paths() | {"shared_prefixes": obstacle or noise}

@@ -1,0 +1,81 @@
+"""What the tasks share that lay rows end to end: the checks that a model keeps them apart."""
+
+import logging
+from abc import abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.length_checks import depends_on_place
+from ds_toolkit.tasks.text import TextTask
+
+logger = logging.getLogger(__name__)
+
+_PLACE_PROBE = 64
+
+
+class PackedTask(TextTask):
+    """A task that packs its rows where that is exact."""
+
+    can_pack = True
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, settings)
+        self._most_tokens_verified = 0
+        self.obstacles["shared_prefixes"] = "an encoder's tokens see those after them"
+        self.attention_obstacles: set[str] = set()
+
+    def model_inputs(self, batch: Batch) -> dict[str, Any]:
+        return {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()} | {"use_cache": False}
+
+    def verify_packing(self, obstacle: str | None = None) -> None:
+        """Pack rows from now on, if the model keeps them apart and there is no other obstacle."""
+        obstacle = obstacle or enable_packing(self.model)
+        self.packs = obstacle is None
+        try:
+            obstacle = obstacle or self._packing_fault()
+        except Exception as error:
+            if not (obstacle := known_lack(error)):
+                raise
+        self._set_packing(obstacle)
+
+    @abstractmethod
+    def _packing_fault(self) -> str | None: ...
+
+    def _fault_among(self, packed: Tensor, repacked: Tensor, alone: Tensor) -> str | None:
+        """Compare what the model makes of a row after one row, after another of the same length, and alone."""
+        if self._differ(packed, repacked, coarse_tolerance=1e-2):
+            return "packed rows would see each other"
+        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
+        if self._differ(packed, alone, coarse_tolerance=5e-2):
+            return "a packed row would not get its own positions"
+        return None
+
+    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
+        return not (first - second).norm() <= self.tolerance(coarse_tolerance) * second.norm()
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:
+        super().verify_lengths(longest, tokens)
+        if self.packs and tokens > self._most_tokens_verified:
+            self._most_tokens_verified = tokens
+            length = max(2, min(_PLACE_PROBE, self.isolation_length or longest))
+            row = self.probe_row(length)
+            count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
+            if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):
+                self._set_packing("a row's result would depend on its place in a long pack")
+
+    def _set_packing(self, obstacle: str | None) -> None:
+        self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
+        if obstacle:
+            disable_packing(self.model)
+            logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
+
+    def fast_paths(self) -> Obstacles:
+        attention = "; ".join(sorted(self.attention_obstacles)) if self.packs else "rows are not packed"
+        return self.obstacles | {"packed_attention": attention or None}

@@ -1,0 +1,147 @@
+"""A reward model: a decoder with one output, trained on pairs with the Bradley-Terry loss."""
+
+import copy
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, softplus
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, Shape
+from ds_toolkit.data.fields import Fields, by_plain_name
+from ds_toolkit.data.preferences import pair_shape
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.sequences import branches_of
+from ds_toolkit.data.shapes import has_sides, recognise
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.heads import REWARD_LABEL, Head
+from ds_toolkit.models.new_layers import label_layer
+from ds_toolkit.models.packing import rows_of
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.chat import Encoded
+from ds_toolkit.tasks.decoder import DecoderTask
+from ds_toolkit.tasks.pairs import judged_row, show_pair, why_alike
+from ds_toolkit.tasks.preference import REWARD_METRICS, PreferenceTask, reward_metrics, summed
+from ds_toolkit.tasks.prompted import PromptedTask
+
+logger = logging.getLogger(__name__)
+
+_USE_A_DECODER = "Use a decoder, such as the model whose answers it is to score."
+
+
+class Reward(DecoderTask, PromptedTask):
+    """Scores a whole sequence at its last token, as transformers' sequence classifier does."""
+
+    name = "reward"
+    head = Head.CLASSIFIER
+    sequences_per_row = 2
+    is_deterministic = True
+    usual_learning_rate = 1e-4
+    loss_metrics = REWARD_METRICS
+    own_flags = (
+        *("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
+        "center_rewards_coefficient",
+    )
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, settings)
+        if source.is_encoder or source.config.is_encoder_decoder:
+            raise UserError(f"A {source.config.model_type} model cannot be a reward model here. {_USE_A_DECODER}")
+        self.max_length = self.length_of("max_length", PreferenceTask.usual_max_length)
+        replaces_head = source.head is self.head and source.config.num_labels != 1
+        if settings.do_train is False and (replaces_head or source.head is not self.head):
+            raise UserError("This model has no trained reward head. Train one first, with --train_file.")
+        if replaces_head:
+            logger.info(f"The model's head has {source.config.num_labels} outputs, so it is replaced.")
+        config: Any = copy.deepcopy(source.config)
+        config.problem_type, config.id2label, config.label2id = "regression", {0: REWARD_LABEL}, {REWARD_LABEL: 0}
+        self.source = replace(self.source, config=self.with_pad_token(config), replaces_head=replaces_head)
+
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        is_single = split == "test" and not has_sides(by_plain_name(fields))
+        settings = self.naming_prompt(fields)
+        shape = recognise(fields, settings, source, True) if is_single else pair_shape(fields, settings, source)
+        self.ensure_template(shape)
+        return shape
+
+    def encode(self, example: Example) -> Row:
+        if not isinstance(example, Preference):
+            return judged_row(self, [self._whole(example)], self.max_length) | {"items": 0}
+        sides = [self._whole(example.chosen), self._whole(example.rejected)]
+        row = judged_row(self, sides, self.max_length)
+        return row | {"score": example.margin, "reference": None, "learnt": row["items"]}
+
+    def _whole(self, example: Example) -> Encoded:
+        """An example's tokens as a user of the model will make them. All count as learnt, since all are judged."""
+        if isinstance(example, Chat):
+            example = replace(example, first_learnt=len(example.messages))
+        tokens = self.sequences.of(example)[-1].encoded.tokens
+        return Encoded(tokens, tokens, tokens)
+
+    def show(self, row: Row) -> str:
+        return show_pair(self, row | {"labels": [IGNORED] * len(row["labels"])})
+
+    def why_unlearnt(self, is_cut: bool) -> str:
+        return why_alike(self.max_length, is_cut)
+
+    def collate(self, rows: list[Row]) -> Batch:
+        sequences = [branch for row in rows for branch in branches_of(row)] or [self.idle_row()] * 2
+        batch, places = self.laid_out(sequences)
+        lengths = np.array([each["source_size"] for each in sequences])
+        read = [max(np.flatnonzero(np.array(each["input_ids"]) != self.pad_id), default=0) for each in sequences]
+        return batch | {
+            "positions": torch.tensor(places[lengths.cumsum() - lengths + read]),
+            "margins": torch.tensor([each.get("score") or 0.0 for each in sequences[::2]]),
+            "weights": torch.tensor([set(each["labels"]) != {IGNORED} for each in sequences[::2]]),
+        }
+
+    def _through_head(self, caller: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The head's input and output at every position. The model itself would keep only those of one."""
+        model, seen = base_model(self.model), list[tuple[Tensor, Tensor]]()
+        head = model.get_submodule(label_layer(model).partition(".")[0])
+        with (
+            rows_of(self.model, batch.get("pack"), self.attention_obstacles),
+            head.register_forward_hook(lambda _head, inputs, output: seen.append((inputs[0], output))),
+            self.model.register_forward_hook(lambda *_: seen[0][1], prepend=True),
+        ):
+            scores: Tensor = caller(**self.model_inputs(batch))
+        return seen[0][0], scores
+
+    def _rewards(self, caller: nn.Module, batch: Batch) -> Tensor:
+        scores = self._through_head(caller, batch)[1].to(self.device, torch.float32)
+        return scores.flatten().index_select(0, batch["positions"].to(self.device))
+
+    def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self._through_head(self.model, {"inputs": inputs})[0][0].float()
+
+    def plain_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        return Loss(softplus(self._rewards(caller, batch)).sum())
+
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        rewards = self._rewards(caller, batch).view(-1, 2)
+        losses = -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"].to(self.device))
+        losses = losses + self.settings.center_rewards_coefficient * rewards.sum(dim=1).square()
+        return summed(losses, reward_metrics(rewards), batch["weights"].to(self.device))
+
+    def verify(self, model: Any, device: torch.device) -> None:
+        self.packs = False
+        super().verify(model, device)
+        rows = [self.probe_row(7), self.probe_row(4)]
+        if self._through_head(model, self.collate(rows))[1].shape != (2, 7, 1):
+            raise UserError(f"This model's classifier does not score each token. {_USE_A_DECODER}")
+        self.require_causal()
+        own = [model(**self.model_inputs(self.collate([row]))).logits.flatten().float() for row in rows]
+        self.require_rows_apart(torch.cat(own).to(device), self._rewards(model, self.collate(rows)))
+        self.verify_layouts()
+
+    def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        rewards = iter(self._rewards(self.model, self.collate(rows)).tolist())
+        return [[next(rewards), next(rewards)] if row["branches"] else next(rewards) for row in rows]

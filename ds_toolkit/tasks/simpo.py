@@ -1,0 +1,20 @@
+"""Simple preference optimisation (Meng et al. 2024), as TRL's CPO trainer has it without its supervised term."""
+
+from torch.nn.functional import logsigmoid
+
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.preference import PreferenceTask, Scores, reward_metrics, summed
+
+
+class Simpo(PreferenceTask):
+    """Makes the chosen answer's mean log-probability the higher one by a margin. It needs no reference."""
+
+    name = "simpo"
+    own_flags = (*PreferenceTask.own_flags, "simpo_gamma", "label_smoothing_factor")
+
+    def objective(self, scores: Scores, batch: Batch) -> Loss:
+        rewards, wrong = self.beta * scores.sums / scores.lengths, self.settings.label_smoothing_factor
+        margins = rewards[:, 0] - rewards[:, 1] - self.settings.simpo_gamma
+        losses = (wrong - 1) * logsigmoid(margins) - wrong * logsigmoid(-margins)
+        return summed(losses, reward_metrics(rewards), batch["weights"])
