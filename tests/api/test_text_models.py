@@ -1,5 +1,7 @@
 """`ds_toolkit.Model` on a Hugging Face model, with what the command line takes."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -16,13 +18,15 @@ class StopAt(TrainerCallback):
     """Asks on the first rank alone, as a callback that reads a file or a clock would."""
 
     def __init__(self, step):
-        self.step, self.losses = step, []
+        self.step, self.losses, self.rates = step, [], []
 
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= state.is_world_process_zero and state.global_step == self.step
 
     def on_log(self, args, state, control, logs, **_):
-        self.losses += [logs["loss"]] if "loss" in logs else []
+        if "loss" in logs:
+            self.losses.append(logs["loss"])
+            self.rates.append(logs["learning_rate"])
 
 
 @pytest.mark.parametrize(("options", "ratio"), [({}, None), ({"use_dora": True, "use_rslora": True}, 4)])
@@ -70,6 +74,29 @@ def test_a_task_from_a_file(model_folder):
     with Model(network, task=str(ROOT / "examples" / "ranking_task.py"), verbose=False) as model:
         model.fit(pairs, epochs=10, learning_rate=0.01)
         assert model.evaluate(pairs)["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ({"loraplus_lr_ratio": 4}, "does nothing without an adapter"),
+        ({"expert_parallel": 2, "devices": 2, "lora_rank": 4}, "expert_parallel"),
+        ({"expert_parallel": 2, "devices": 2, "loss": torch.nn.MSELoss()}, "expert_parallel"),
+    ],
+)
+def test_flags_that_would_do_nothing_or_train_wrongly_are_refused(flags, phrase, model_folder):
+    with pytest.raises(UserError, match=phrase):
+        Model(tiny.load(model_folder("llama")), verbose=False, **flags)
+
+
+@pytest.mark.slow
+def test_the_rate_of_a_deepspeed_file_stands_in_for_the_tasks(model_folder, tmp_path):
+    optimizer = {"type": "AdamW", "params": {"lr": 0.007}}
+    (file := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 1}, "optimizer": optimizer}))
+    flags = {"deepspeed": str(file), "callbacks": [callback := StopAt(1)], "logging_steps": 1, "verbose": False}
+    with Model(tiny.load(model_folder("llama")), **flags) as model:
+        model.fit(tiny.token_rows("llama"), batch_size=11)
+    assert callback.rates == pytest.approx([0.007])
 
 
 def test_auto_says_what_it_is(model_folder, capsys):
