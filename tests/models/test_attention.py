@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_toolkit.models import attention, packing
+from ds_toolkit.models import attention, head_loss, packing
 from ds_toolkit.models.attention import kernel_obstacle, packed_attention
-from ds_toolkit.tasks import causal_lm, language_model
+from ds_toolkit.tasks import decoder
 from tests.models.test_loss import assert_exact
 from tests.support import reference, tiny
 from tests.support.tasks import step_of, verified
@@ -141,7 +141,7 @@ def test_a_model_that_works_on_the_square_of_its_input_is_padded(kind, phrase):
     assert not task.packs and phrase in task.fast_paths()["packed_rows"]
 
 
-@pytest.mark.parametrize(("module", "name"), [(packing, "packed_attention"), (language_model, "chunked_loss")])
+@pytest.mark.parametrize(("module", "name"), [(packing, "packed_attention"), (head_loss, "by_chunks")])
 def test_a_bug_in_a_fast_path_is_an_error(module, name, monkeypatch):
     def broken(*_):
         raise TypeError("unexpected keyword argument 'enable_gqa'")
@@ -156,7 +156,7 @@ def test_a_mismatch_turns_packing_off_with_its_reason(monkeypatch):
         inputs, *rest = packing.lay_out(*rows)
         return {"input_ids": inputs["input_ids"]}, *rest
 
-    monkeypatch.setattr(causal_lm, "lay_out", without_positions)
+    monkeypatch.setattr(decoder, "lay_out", without_positions)
     task, _ = verified(tiny.model("gpt2"))
     assert task.fast_paths()["packed_rows"] == "a packed row would not get its own positions"
 

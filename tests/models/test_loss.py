@@ -153,7 +153,7 @@ def test_a_model_whose_rows_affect_each_other_is_refused():
 
 def test_a_model_that_sees_the_future_is_refused():
     config = transformers.BertConfig(vocab_size=259, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
-    with pytest.raises(UserError, match="sees later tokens"):
+    with torch.no_grad(), pytest.raises(UserError, match="sees later tokens"):
         model = transformers.BertLMHeadModel(config).eval()
         CausalLM(ModelSource(None, None, config, None, Head.CAUSAL_LM), Settings()).verify(model, torch.device("cpu"))
 
