@@ -55,8 +55,9 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
             f"{checkpoint.path} holds weights only, as --save_only_model writes them. To train on with a new "
             "optimizer, give it as --model_name_or_path."
         )
-    # A flag that is younger than the checkpoint was at its default.
-    earlier = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys()} | checkpoint.state["run"]
+    # A flag that is younger than the checkpoint was at its default. The task's is inferred, and shows in the rows.
+    defaults = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys() - {"task"}}
+    earlier = defaults | checkpoint.state["run"]
     changed = {key: before for key, before in earlier.items() if before != identity[key]}
     changes = {key: f"{key} was {before}, and is {identity[key]}" for key, before in changed.items()}
     changes |= {"rows": "the training rows or their tokens differ"} if "rows" in changes else {}

@@ -41,7 +41,7 @@ def dawdle(where, ranks):
     if _rank() in ranks and where == "loader":
         _before(StepBuilder, "__getitem__", lambda *_: time.sleep(0.4))
     elif _rank() in ranks:
-        _before(LanguageModelTask, "_supervision", lambda *_: time.sleep(0.4 * torch.is_grad_enabled()))
+        _before(LanguageModelTask, "supervision", lambda *_: time.sleep(0.4 * torch.is_grad_enabled()))
 
 
 def in_step(step, rank, action, *arguments):
