@@ -1,12 +1,11 @@
 """Mixtures of experts equal one process on all of a step's rows at once, however experts and rows are spread."""
 
-import json
 from functools import partial
 
 import pytest
 import torch
 
-from tests.engines.test_parity import strategy_flags
+from tests.engines.test_parity import peak_over_shard, strategy_flags
 from tests.support import reference, tiny
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
 
@@ -190,15 +189,5 @@ def test_bf16(layout, job, tmp_path):
 @pytest.mark.parametrize("flags", [{"lora_rank": 1, "lora_target_modules": "q_proj"}, exhaustive({"lora_rank": 1})])
 def test_zero3_keeps_no_copy_of_the_experts_for_the_backward_pass(flags, job, tmp_path):
     values, _ = job("mixtral", hidden_size=64, intermediate_size=256, num_hidden_layers=12)
-    zero = {
-        "stage": 3,
-        "stage3_max_live_parameters": 0,
-        "stage3_max_reuse_distance": 0,
-        "stage3_prefetch_bucket_size": 0,
-    }
-    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero | {"reduce_bucket_size": 1000}}))
-    write_lines(values["train_file"], [{"input_ids": [3, 4], "labels": [3, 4]}] * 2)
-    toolkit("train", ranks=2, deepspeed=tmp_path / "ds.json", max_steps=2, **values, **flags).succeeded()
-    rank = read_json(values["output_dir"] / "run.json")["ranks"][0]
     # All experts would be twice the shard, beside it.
-    assert rank["peak_bytes"] < 2 * rank["parameter_bytes"]
+    assert peak_over_shard(values | flags, tmp_path) < 2

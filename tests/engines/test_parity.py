@@ -41,6 +41,17 @@ def strategy_flags(strategy, tmp_path):
     return {"ranks": 1 if strategy == "single" else 2, "strategy": strategy}
 
 
+def peak_over_shard(values, tmp_path):
+    """A rank's peak, in shards of the weights, on rows of two tokens and under a ZeRO-3 that keeps nothing gathered."""
+    limits = ("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_prefetch_bucket_size")
+    zero = {"stage": 3, "reduce_bucket_size": 1000} | dict.fromkeys(limits, 0)
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    write_lines(values["train_file"], [{"input_ids": [3, 4], "labels": [3, 4]}] * 2)
+    toolkit("train", ranks=2, deepspeed=tmp_path / "ds.json", max_steps=2, **values).succeeded()
+    rank = read_json(values["output_dir"] / "run.json")["ranks"][0]
+    return rank["peak_bytes"] / rank["parameter_bytes"]
+
+
 # The first two columns have every strategy, model and count of ranks, with and without LoRA.
 CASES = """
     single        1 gpt2  -    | single        1 t5    lora | single        1 bart  -    | single        1 llama lora

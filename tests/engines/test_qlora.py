@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engines.test_parity import skip_without_libaio, strategy_flags
+from tests.engines.test_parity import peak_over_shard, skip_without_libaio, strategy_flags
 from tests.support import fault_injection, probes, reference, tiny
 from tests.support.encoders import text_rows
 from tests.support.ranks import exhaustive, on_ranks, read_json, read_lines, toolkit, write_lines
@@ -193,19 +193,8 @@ def test_a_rank_never_holds_the_whole_base(kind, model_folder):
 
 def test_zero3_frees_gathered_weights_before_the_backward_pass(job, tmp_path):
     values, _ = job("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=12)
-    zero = {
-        "stage": 3,
-        "stage3_max_live_parameters": 0,
-        "stage3_max_reuse_distance": 0,
-        "stage3_prefetch_bucket_size": 0,
-    }
-    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero | {"reduce_bucket_size": 1000}}))
-    rows = [{"input_ids": [3, 4], "labels": [3, 4]}] * 2
-    values |= {"deepspeed": tmp_path / "ds.json", "max_steps": 2, "lora_rank": 1, "load_in_4bit": True}
-    toolkit("train", ranks=2, **values | {"train_file": write_lines(tmp_path / "short.jsonl", rows)}).succeeded()
-    rank = read_json(values["output_dir"] / "run.json")["ranks"][0]
     # The whole base would be twice the shard, beside it.
-    assert rank["peak_bytes"] < 2.2 * rank["parameter_bytes"]
+    assert peak_over_shard(values | {"lora_rank": 1, "load_in_4bit": True}, tmp_path) < 2.2
 
 
 @pytest.mark.parametrize("optim", ["adamw_8bit", exhaustive("paged_adamw_8bit")])
