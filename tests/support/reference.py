@@ -88,7 +88,7 @@ def rounded_to_4_bits(folder):
             values = dequantize_4bit(stored.data, stored.quant_state)
             is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
             weight.data = values.T.contiguous() if is_transposed else values
-        elif ".experts." in name and weight.dim() == 3:
+        elif "experts." in name and weight.dim() == 3:
             packed = quantize_4bit(weight.data.flatten(0, 1), compress_statistics=True, quant_type="nf4")
             weight.data = dequantize_4bit(*packed).view_as(weight)
     return model
