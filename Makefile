@@ -98,6 +98,6 @@ architectures: install
 planner-accuracy: install
 	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md
 
-# DATA is a folder with the two workloads' files: see docs/results.md.
+# DATA is a folder with the workloads' files: see docs/results.md.
 benchmark-peers: peers
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)

@@ -205,11 +205,12 @@ def test_names_stay_text(stored):
 
 
 def test_the_readme_shows_the_recorded_peers():
-    recorded = (ROOT / "benchmarks" / "results" / "peers.md").read_text()
+    files = ("peers.md", "peers-preference.md")
+    recorded = "".join((ROOT / "benchmarks" / "results" / name).read_text() for name in files)
     rows = re.findall(r"\| (DDP|ZeRO-3)[^|]* \| (\d+) \| (\d+) \| ([\d.]+)x \|", (ROOT / "README.md").read_text())
     assert rows
     for strategy, peer, own, ratio in rows:
-        for tool, speed in (("trainer", peer), ("toolkit", own)):
+        for tool, speed in (("(trainer|trl)", peer), ("toolkit", own)):
             assert re.search(rf"\| {strategy.lower().replace('-', '')} \| {tool} \| \d \|[^|]*\| {speed} \|", recorded)
         assert float(ratio) == pytest.approx(int(own) / int(peer), abs=0.06)
 
