@@ -156,6 +156,8 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
     # A CUDA build of torch says this on every CPU rank that loads an op.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
+    # Saving a model imports DeepSpeed, even in `export`, which needs no GPU.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
     if not torch.cuda.is_available():
         # It recommends packages whose kernels need a GPU.
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(
