@@ -39,6 +39,8 @@ def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
 def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     """The count of first tokens that two sequences have in common."""
     differs = first[: len(second)] != second[: len(first)]
+    if not len(differs):
+        return 0
     at = int(differs.argmax())
     return at if differs[at] else len(differs)
 

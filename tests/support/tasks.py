@@ -54,5 +54,6 @@ def step_of(task, records, budget=10**6):
     rows = splits_of(task, train=records)[0]["train"]
     with torch.no_grad():
         task.verify_lengths(max(rows.longest()), min(budget, int(rows.sizes().sum())))
-    layout = Layout(1, budget, task.packs, shares=task.shares(training=True), isolation_length=task.isolation_length)
+    limits = {"isolation_length": task.isolation_length, "sequences_per_row": task.sequences_per_row}
+    layout = Layout(1, budget, task.packs, shares=task.shares(training=True), **limits)
     return StepBuilder(rows, task.collate, lambda: layout, 0)[np.arange(len(rows))]

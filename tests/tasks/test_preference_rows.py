@@ -8,7 +8,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task
 from tests.support import tiny
-from tests.support.tasks import shown, splits_of
+from tests.support.tasks import shown, splits_of, step_of, verified
 
 
 def turn(role, content):
@@ -118,6 +118,14 @@ def test_pairs_that_nothing_tells_apart_are_left_out_and_counted(load, task):
     assert "Leaving out 1 row" in load(usable, usable | {"chosen": "b"}, task=task)[2]
     with pytest.raises(UserError, match="nothing tells"):
         load(late, task=task, max_length=8)
+
+
+def test_pairs_that_differ_from_their_first_token_are_scheduled():
+    task, _ = verified(tiny.model("llama"), task="simpo")
+    step = step_of(task, [{"chosen": "ab", "rejected": "cde"}, {"chosen": "fg", "rejected": "hi"}])
+    (batch,) = step["micro_batches"]
+    # With their end tokens, and nothing shared.
+    assert batch["inputs"]["input_ids"].numel() == 13
 
 
 PAIR = {"prompt": "Q", "chosen": "a", "rejected": "b"}
