@@ -14,12 +14,13 @@ from tests.support.ranks import ROOT, exhaustive
 @pytest.mark.parametrize(
     ("kind", "column"),
     [
-        *(("qwen3_5", "pipeline"), ("falcon_h1", "pipeline"), ("qwen2_5_vl", "zero3"), ("qwen3_next", "single")),
+        *(("qwen3_5", "pipeline"), ("qwen2_5_vl", "zero3"), exhaustive("falcon_h1", "pipeline")),
+        *(exhaustive("qwen3_next", "single"), exhaustive("inkling_text", "QLoRA")),
         *(exhaustive("mamba2", "QLoRA"), exhaustive("llama4_text", "QLoRA"), exhaustive("deepseek_v3", "experts")),
         # A table of positions that is built frozen, a part that is imported late, and a layer that is never called.
         *(exhaustive("marian", "zero3"), exhaustive("mistral3", "zero3"), exhaustive("gemma3n_text", "QLoRA")),
         # A table of positions that is computed from its shape, and experts that are modules.
-        *(exhaustive("pegasus", "zero3"), ("switch_transformers", "zero3")),
+        *(exhaustive("pegasus", "zero3"), exhaustive("switch_transformers", "zero3")),
     ],
 )
 def test_a_cell_is_exact(kind, column, tmp_path):

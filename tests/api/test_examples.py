@@ -34,6 +34,7 @@ def test_classify(launched):
     assert AutoConfig.from_pretrained("runs/topics").id2label == {0: "billing", 1: "login"}
 
 
+@pytest.mark.exhaustive
 def test_embed(launched):
     assert "step 4/4" in launched("embed.py", "bert")
     assert SentenceTransformer("runs/search").encode("text").shape == (32,)

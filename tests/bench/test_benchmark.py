@@ -62,6 +62,7 @@ def test_cells_do_equal_work_and_count_it(benchmark, job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_planted_regression_fails(benchmark, tmp_path):
     """Tiny buckets cost collectives, and nothing else."""
     config = read_json(ROOT / "ds_configs" / "zero2.json")
@@ -90,6 +91,7 @@ def test_a_small_device_rules_cells_out_and_bounds_the_batch(benchmark):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_interrupted_suite_goes_on(benchmark, monkeypatch, tmp_path):
     launched, run = [], Launcher.run
 

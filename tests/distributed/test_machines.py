@@ -50,6 +50,7 @@ def on_both(hosts, launcher, values):
             finished(process).succeeded()
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_train_save_and_resume(hosts, job, tmp_path):
     """Under torchrun, and then under `deepspeed` with a hostfile and another strategy."""
     values, rows = job()

@@ -33,6 +33,7 @@ def test_a_planted_fault_is_named(fault, ranks, cause, phrase, job):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_of_mostly_communication_is_named(job):
     """ZeRO-3 moves a wide model three times for every micro-batch of two tokens."""
     values, _ = job("llama", hidden_size=512, intermediate_size=4096)

@@ -49,6 +49,7 @@ def test_a_run_stops_at_the_same_step_on_any_layout_and_after_a_resume(job, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stop_in_the_last_evaluation_is_finished_by_the_same_command(job, tmp_path):
     values, rows = job()
     files = [write_lines(tmp_path / f"{name}.jsonl", part) for name, part in (("few", rows[:3]), ("many", rows[3:]))]

@@ -41,10 +41,10 @@ def test_evaluate_alone(strategy, ranks, kind, model_folder, tmp_path, monkeypat
         ("zero3", "bart", 3, 0),
         exhaustive("zero3", "llama", 1, 2),
         exhaustive("zero3-offload", "t5", 1, 0),
-        ("ddp", "gpt2", 2, 0),
+        exhaustive("ddp", "gpt2", 2, 0),
         ("pipeline", "t5", 2, 0),
         exhaustive("mp", "gpt2", 2, 2),
-        ("tp", "llama", 2, 0),
+        exhaustive("tp", "llama", 2, 0),
     ],
 )
 def test_training_then_scores_and_predictions(strategy, kind, beams, lora_rank, job, tmp_path):

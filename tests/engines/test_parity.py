@@ -113,6 +113,7 @@ def test_activation_checkpointing(strategy, kind, lora_rank, job):
     check(values, rows)
 
 
+@pytest.mark.exhaustive
 def test_recomputing_some_blocks(job):
     values, rows = job("llama")
     values |= {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"every_n_layers": 2}'}
@@ -120,7 +121,7 @@ def test_recomputing_some_blocks(job):
     check(values, rows)
 
 
-@pytest.mark.parametrize(("batch", "accumulation"), [(11, 1), (1, 11)])
+@pytest.mark.parametrize(("batch", "accumulation"), [exhaustive(11, 1), (1, 11)])
 def test_accumulation_changes_nothing(batch, accumulation, job):
     values, rows = job("t5")
     values |= {"global_batch_size": None, "per_device_train_batch_size": batch}
@@ -156,7 +157,7 @@ def test_frozen_embeddings(job):
     assert torch.equal(check(values, rows, model=model).transformer.wte.weight, model.transformer.wte.weight)
 
 
-@pytest.mark.parametrize("kind", ["mbart", "mixtral", *map(exhaustive, ("m2m_100", "gemma2", "lfm2", "bloom"))])
+@pytest.mark.parametrize("kind", ["mixtral", *map(exhaustive, ("mbart", "m2m_100", "gemma2", "lfm2", "bloom"))])
 def test_other_architectures_under_zero3(kind, job):
     values, rows = job(kind)
     toolkit("train", ranks=2, strategy="zero3", **values).succeeded()
@@ -182,7 +183,8 @@ def test_layerdrop_is_turned_off(job, model_folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kind", "lora_rank"), [("ddp", "llama", 4), exhaustive("zero2", "t5", 0), ("zero3", "llama", 4)]
+    ("strategy", "kind", "lora_rank"),
+    [exhaustive("ddp", "llama", 4), exhaustive("zero2", "t5", 0), ("zero3", "llama", 4)],
 )
 def test_bf16_follows_fp32(strategy, kind, lora_rank, job):
     """bf16 keeps 8 bits, so it is held to 5% and not to 1e-4."""
@@ -212,6 +214,7 @@ def test_shuffled_steps_do_not_depend_on_the_layout(job, tmp_path):
     assert second.config.vocab_size == len(second.lm_head.weight) == tiny.VOCABULARY + 3
 
 
+@pytest.mark.exhaustive
 def test_one_row_on_three_ranks(job, tmp_path):
     values, rows = job("bart")
     write_lines(values["train_file"], rows[:1])

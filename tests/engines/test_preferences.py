@@ -148,7 +148,7 @@ def test_other_models_and_layouts(method, kind, flags, case):
     run.check()
 
 
-@pytest.mark.parametrize("method", ["dpo", exhaustive("kto"), "mixed", exhaustive("reward")])
+@pytest.mark.parametrize("method", ["dpo", *map(exhaustive, ("kto", "mixed", "reward"))])
 def test_evaluation_and_a_resume_without_the_cache(method, case, tmp_path):
     """The weights that a resume reads are never taken for the reference."""
     run = case(method)

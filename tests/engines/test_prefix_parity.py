@@ -90,6 +90,7 @@ def test_a_stage_that_cannot_take_packed_rows_tells_the_others(job):
     check(values, rows)
 
 
+@pytest.mark.exhaustive
 def test_the_saving_is_shown_beforehand(tree_job):
     values = tree_job()[0] | {"strategy": "ddp", "devices": 2, "max_steps": 16, "validation_file": None}
     shown = json.loads(toolkit("train", "--json", **values | {"dry_run": True}).succeeded().out)["train"]

@@ -53,7 +53,7 @@ def test_bf16_leaves_the_packed_weights_whole(strategy, job, tmp_path):
     check(values, rows, tolerance=5e-2)
 
 
-@pytest.mark.parametrize("strategy", [exhaustive("single"), "zero3"])
+@pytest.mark.parametrize("strategy", ["single", exhaustive("zero3")])
 def test_dora(strategy, job, tmp_path):
     values, rows = job()
     toolkit("train", use_dora=True, **values, **QLORA, **strategy_flags(strategy, tmp_path)).succeeded()
@@ -191,6 +191,7 @@ def test_a_rank_never_holds_the_whole_base(kind, model_folder):
         assert peak < held + 4 * largest
 
 
+@pytest.mark.exhaustive
 def test_zero3_frees_gathered_weights_before_the_backward_pass(job, tmp_path):
     values, _ = job("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=12)
     # The whole base would be twice the shard, beside it.

@@ -30,15 +30,12 @@ def trained(job, kind, ranks, tolerance=reference.TOLERANCE, **changes):
     return read_json(values["output_dir"] / "run.json"), result.out
 
 
-# Every model under both strategies, and every layout under both.
+# Every model, strategy and layout.
 COVERING = [
-    *[
-        ("gpt2", "pipeline", (3, 1)),
-        ("llama", "pipeline", (2, 2)),
-        ("t5", "pipeline", (3, 1)),
-        ("bart", "pipeline", (2, 1)),
-    ],
-    *[("gpt2", "mp", (2, 2)), ("llama", "mp", (3, 1)), ("t5", "mp", (2, 1)), ("bart", "mp", (3, 1))],
+    ("gpt2", "pipeline", (3, 1)),
+    ("llama", "pipeline", (2, 2)),
+    ("t5", "mp", (2, 1)),
+    ("bart", "pipeline", (2, 1)),
 ]
 ALL = product(DEEPER, ("pipeline", "mp"), ((2, 1), (3, 1), (2, 2)))
 
@@ -55,8 +52,9 @@ def test_stages_equal_one_process(kind, strategy, layout, job):
     assert ("one micro-batch in flight" in out) == (strategy == "mp")
 
 
-@pytest.mark.parametrize("kind", ["mbart", *map(exhaustive, ("pegasus", "marian", "blenderbot"))])
-@pytest.mark.parametrize("strategy", ["pipeline", exhaustive("mp")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["mbart", "pegasus", "marian", "blenderbot"])
+@pytest.mark.parametrize("strategy", ["pipeline", "mp"])
 def test_the_bart_family(kind, strategy, job):
     trained(job, kind, 2, strategy=strategy)
 
@@ -66,7 +64,7 @@ def test_the_bart_family(kind, strategy, job):
     [
         {"encoder": {0: [0], 1: [1, 2]}, "decoder": {1: [0, 1]}},
         exhaustive({"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}}),
-        {"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}},
+        exhaustive({"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}}),
     ],
     ids=["in the encoder", "between the stacks", "in the decoder"],
 )
@@ -99,7 +97,7 @@ def test_bf16_follows_fp32(job):
     trained(job, "llama", 2, tolerance=5e-2, strategy="pipeline", bf16=True, activation_checkpointing=True)
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), exhaustive(4, "tp"), (4, "zero2")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), exhaustive(4, "tp"), exhaustive(4, "zero2")])
 def test_tensor_parallel_equals_one_process(ranks, strategy, job):
     record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2)
     assert (record["strategy"], record["layout"]["replicas"]) == ("tp", ranks // 2)

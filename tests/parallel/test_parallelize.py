@@ -137,7 +137,9 @@ def test_saving_and_undoing(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "replicas", "lora_rank"), [("llama", 1, 0), exhaustive("bart", 2, 0), ("t5", 2, 4)])
+@pytest.mark.parametrize(
+    ("kind", "replicas", "lora_rank"), [("llama", 1, 0), exhaustive("bart", 2, 0), exhaustive("t5", 2, 4)]
+)
 def test_the_command_in_one_process_per_replica(kind, replicas, lora_rank, job):
     values, rows = job(kind)
     values |= {"strategy": "mp", "lora_rank": lora_rank, "pipeline_stages": 2}

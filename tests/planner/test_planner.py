@@ -46,7 +46,7 @@ def sized_job(tmp_path):
 @pytest.mark.parametrize(
     ("strategy", "model", "length", "options"),
     [
-        ("ddp", "t5-5m", 64, {"lora_rank": 4}),
+        exhaustive("ddp", "t5-5m", 64, {"lora_rank": 4}),
         ("zero2", "llama-5m", 32, {}),
         exhaustive(
             "ddp",
@@ -54,14 +54,14 @@ def sized_job(tmp_path):
             256,
             {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"every_n_layers": 3}'},
         ),
-        ("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
+        exhaustive("zero3", "llama-5m", 128, {"activation_checkpointing": True}),
         # The fullest moment is the exchange of the head's gradient.
         ("zero3-offload", "llama-5m", 16, {"activation_checkpointing": True}),
         # Here it is while prefetched parameters are copied out of their buffer.
         exhaustive("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
         ("zero3", "llama-5m", 64, {"load_in_4bit": True, "lora_rank": 8}),
-        ("zero3", "qwen3-moe-9m", 32, {"expert_parallel": 2, "router_aux_loss_coef": 1}),
+        exhaustive("zero3", "qwen3-moe-9m", 32, {"expert_parallel": 2, "router_aux_loss_coef": 1}),
         exhaustive("zero2", "mixtral-9m", 32, {"expert_parallel": 2}),
         exhaustive("ddp", "llama-5m", 32, {"optim": "adamw_8bit"}),
         exhaustive("zero2", "qwen3-next-7m", 128, {}),
@@ -90,6 +90,7 @@ def test_the_plan_holds_for_encoders(task, model_folder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_plan_moves_with_the_buckets(sized_job, tmp_path):
     peaks = []
     for bucket in (10**5, 10**7):
@@ -104,7 +105,7 @@ def test_the_plan_moves_with_the_buckets(sized_job, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
 def test_auto_finds_what_fits_and_trains_the_same_model(ranks, job, plan):
     values, rows = job("llama", hidden_size=128, intermediate_size=512)
     plain = best(plan("--json", use_cpu=True, devices=ranks, **values))
@@ -154,6 +155,7 @@ def test_model_states_are_those_of_the_zero_paper(strategy, bytes_each, plan, tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
     config = tmp_path / "my 'model'.json"
     config.write_text(json.dumps(read_json(LLAMA) | {"num_hidden_layers": 64}))
@@ -174,6 +176,7 @@ def test_the_ranking_ends_in_a_command_and_a_file(plan, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_bits_are_offered_and_never_taken(plan):
     values = {"config_name": LLAMA, "gpus": "A10-1.1GB", "host_memory": "0.1GB", "max_length": 32, "lora_rank": 4}
     found = json.loads(plan("--json", **values).succeeded().out)

@@ -48,6 +48,7 @@ def test_the_output_folder_and_the_screen(job):
     assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
 
 
+@pytest.mark.exhaustive
 def test_sharding_is_measured(job, tmp_path):
     values, _ = job("llama", hidden_size=256, intermediate_size=512)
     weights = 4 * reference.weights(tiny.load(values["model_name_or_path"])).numel()
@@ -88,7 +89,7 @@ def test_zero3_shards_weights_as_they_load(job):
     [
         ("zero3", "gpt2"),
         exhaustive("zero3", "bart"),
-        ("ddp", "llama"),
+        exhaustive("ddp", "llama"),
         exhaustive("zero2", "t5"),
         exhaustive("pipeline", "bart"),
     ],
