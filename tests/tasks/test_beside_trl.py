@@ -54,7 +54,7 @@ def divergence(run, model, rows):
         for each in (model, teacher)
     ]
     heads = (model.lm_head.weight, teacher.lm_head.weight[: tiny.VOCABULARY].detach())
-    options = {"beta": 1.0, "teacher_final_logit_softcapping": teacher.config.final_logit_softcapping} | run.options
+    options = {"beta": 1.0, "teacher_logit_scale": 1 / teacher.config.logits_scaling} | run.options
     return _chunked_divergence_loss(states[0], states[1].detach(), *heads, learnt[None], **options)[0]
 
 
