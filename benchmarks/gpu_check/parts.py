@@ -121,7 +121,8 @@ class Part:
         for arm in (arm for arm in shape.arms(name) if not (self.is_rehearsal and "/liger/compile" in arm)):
             arms[arm] = measure(arm, shape.row_count)
             off = arms[arm].get("value", {}).get("fast_paths", {})
-            wanted = ["packed_attention", "shared_prefixes", "chunked_loss", *["liger_kernels"] * ("/liger" in arm)]
+            wanted = ["packed_attention", "shared_prefixes", "chunked_loss"]
+            wanted += ["fused_loss"] * (not self.is_rehearsal) + ["liger_kernels"] * ("/liger" in arm)
             reasons = "; ".join(f"no {path}, since {off[path]}" for path in wanted if off.get(path))
             self.note(fault=f"{arm}: {reasons}" if reasons else None)
         ours = {arm: outcome["value"] for arm, outcome in arms.items() if "/toolkit/" in arm and "value" in outcome}

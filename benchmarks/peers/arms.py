@@ -15,6 +15,7 @@ import peft
 import torch
 import transformers
 from peers import operators
+from peers.varlen import attention_for_packs
 from peers.workloads import LEARNING_RATE, MAX_LENGTH, SIDES, Row, Workload
 
 from ds_toolkit.bench.trial import trainer_for
@@ -243,11 +244,10 @@ def _dpo_trainer(
 def _model(arm: Arm, workload: Workload) -> Any:
     """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads. Trained weights are fp32."""
     kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
-    has_flash = "pack" in arm.options and transformers.utils.is_flash_attn_2_available()
     model = kind.from_pretrained(
         workload.model,
         dtype=torch.bfloat16 if workload.is_bf16 and workload.lora_rank else torch.float32,
-        attn_implementation="flash_attention_2" if has_flash else None,
+        attn_implementation=attention_for_packs() if "pack" in arm.options else None,
         # Hub kernels would need a network.
         use_kernels=False,
     )

@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
+from ds_toolkit.models import fused_loss
 from ds_toolkit.models.logit_tail import TailStep, replay
 from ds_toolkit.models.lora import active_layer
 
 # Logits per chunk. A GPU needs larger products to stay busy; a CPU does better with what its allocator reuses.
 CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
+# A GPU multiplies in tiles of so many rows.
+_TILE = 128
 # The states at the supervised positions, and the head's weight and bias.
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
@@ -58,8 +61,17 @@ class Supervision:
             self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
         return targets
 
+    def _fused_losses(self, logits: Tensor, part: slice, gradient: Tensor | None = None) -> Tensor:
+        targets, counts = self.targets[part].to(logits.device), None if self.counts is None else self.counts[part]
+        losses, likeliest = fused_loss.cross_entropy(logits, targets, counts, self.smoothing, gradient)
+        if self.hits is not None:
+            self.hits.append(self._weighted(likeliest == targets, part).sum())
+        return losses
+
     def losses(self, logits: Tensor, part: slice) -> Tensor:
         """The loss at each position of a chunk."""
+        if not (logits.requires_grad or fused_loss.fusing_obstacle(logits.device)):
+            return self._fused_losses(logits, part)
         targets = self._scored_targets(logits, part)
         losses = cross_entropy(logits.float(), targets, reduction="none", label_smoothing=self.smoothing)
         return self._weighted(losses, part)
@@ -69,6 +81,9 @@ class Supervision:
 
         The gradient is softmax minus the wanted distribution. Autograd would make three tensors of that size.
         """
+        if not fused_loss.fusing_obstacle(logits.device):
+            gradient = logits.new_empty(logits.shape)
+            return self._fused_losses(logits, part, gradient), gradient
         targets = self._scored_targets(logits, part)[:, None]
         logs = logits.log_softmax(dim=1, dtype=torch.float32)
         losses = (self.smoothing - 1) * logs.gather(1, targets)[:, 0]
@@ -145,6 +160,12 @@ def _through_tail(logits: Tensor, tail: list[TailStep], wanted: Supervision, par
     return losses, gradient if final is logits else torch.autograd.grad(final, logits, gradient)[0]
 
 
+def chunk_length(vocabulary: int, on_gpu: bool) -> int:
+    """The positions in a chunk."""
+    length = max(1, CHUNK_ELEMENTS["cuda" if on_gpu else "cpu"] // vocabulary)
+    return length - length % _TILE if on_gpu and length > _TILE else length
+
+
 def by_chunks(
     operands: Operands, needed: Sequence[bool], wanted: Supervision, tail: list[TailStep], dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor | None]]:
@@ -161,7 +182,8 @@ def by_chunks(
     states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
     losses = states.new_empty(len(states), dtype=torch.float32)
-    chunk = max(1, CHUNK_ELEMENTS["cpu" if states.device.type == "cpu" else "cuda"] // len(weight))
+    chunk = chunk_length(len(weight), on_gpu=not states.is_cpu)
+    is_fused = not fused_loss.fusing_obstacle(states.device)
     for start in range(0, len(states), chunk):
         part = slice(start, start + chunk)
         if not any(needed):
@@ -172,6 +194,8 @@ def by_chunks(
             of_states[part] = of_logits @ weight
         if of_weight is not None and of_weight.dtype == dtype:
             of_weight.addmm_(of_logits.T, states[part])
+        elif of_weight is not None and of_weight.dtype == torch.float32 and is_fused:
+            fused_loss.add_product(of_weight, of_logits.T, states[part])
         elif of_weight is not None:
             of_weight += of_logits.T @ states[part]
         if of_bias is not None:

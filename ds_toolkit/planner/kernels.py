@@ -1,7 +1,7 @@
 """Stand-ins for what cannot be traced, a GPU's kernels and AutoEP's layer, that keep the same for the backward pass."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_toolkit.models import packing, paired_packing
+from ds_toolkit.models import fused_loss, packing, paired_packing
 
 
 @contextmanager
@@ -20,7 +20,9 @@ def gpu_kernels(generation: int) -> Iterator[None]:
     They are patched in, since a function mode would be off while a block is recomputed.
     """
     attention = partial(_attention, has_flash=generation >= 8)
+    loss = {"fusing_obstacle": lambda _device: None, "launch": lambda *_, **__: None, "add_product": _add_product}
     with (
+        patch.multiple(fused_loss, **loss) if generation >= 8 else nullcontext(),
         patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
         patch.object(packing, "capability_of", lambda _device: (generation, 0)),
         patch.dict(paired_packing.BAND_FILL, cpu=paired_packing.BAND_FILL["cuda"]),
@@ -41,6 +43,10 @@ def _attention(
         if options.get("enable_gqa") and key.shape[1] != query.shape[1] and not takes_flash:
             return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]
         return _FusedAttention.apply(query, key, value, attn_mask, bool(options.get("is_causal")))  # type: ignore[no-untyped-call]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    total.view(left.dtype)[:, : right.shape[1]].addmm_(left, right)
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from ds_toolkit.models.head_loss import CHUNK_ELEMENTS
+from ds_toolkit.models.head_loss import chunk_length
 from ds_toolkit.planner.outline import Weight
 from ds_toolkit.planner.recorder import CROSSING, FLOPS, GRADIENTS, HEAD_FLOPS, KINDS, OPERATORS
 from ds_toolkit.planner.shapes import Shape
@@ -48,7 +48,7 @@ class Timeline:
 
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
         self.trace, self.weights = trace, trace.weights
-        self.chunk = max(1, CHUNK_ELEMENTS["cuda" if on_gpus else "cpu"] // trace.vocabulary)
+        self.chunk = chunk_length(trace.vocabulary, on_gpus)
         self.blocks = list(trace.blocks)
         self.forward, self.backward = self._moments("forward"), self._moments("backward")
         self._amounts = [np.array(span.amounts, dtype=np.float64).reshape(-1, 3) for span in trace.spans]

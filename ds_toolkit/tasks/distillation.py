@@ -15,7 +15,7 @@ from ds_toolkit.models.head_loss import through_head
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.second_model import frozen_settings, open_second_model
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.base import Loss, Obstacles, StepContext
 from ds_toolkit.tasks.causal_lm import CausalLM
 
 _FLAG = "teacher_model_name_or_path"
@@ -116,6 +116,9 @@ class Distillation(CausalLM):
             torch.empty(count, config.hidden_size, dtype=dtype) for count in (len(batch["targets"]), config.vocab_size)
         )
         return batch | {"is_taught": True, "teacher_states": states, "teacher_head": FrozenHead(weight, None, [])}
+
+    def fast_paths(self) -> Obstacles:
+        return super().fast_paths() | {"fused_loss": "the kernel computes cross-entropy only"}
 
     def facts(self) -> dict[str, str]:
         kind = {0: "forward KL", 1: "reverse KL"}.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")  # type: ignore[call-overload]

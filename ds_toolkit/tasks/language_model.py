@@ -19,12 +19,13 @@ from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.fused_loss import fusing_obstacle
 from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.base import Loss, Obstacles
 from ds_toolkit.tasks.packed import PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.text import padded
@@ -139,6 +140,10 @@ class LanguageModelTask(PackedTask, PromptedTask):
         if obstacle:
             self.tail = None
             logger.info(f"The loss uses the full logits, which takes more memory: {obstacle}.")
+
+    def fast_paths(self) -> Obstacles:
+        unchunked = "the loss is not chunked" if self.tail is None else None
+        return super().fast_paths() | {"fused_loss": unchunked or fusing_obstacle(self.device)}
 
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():

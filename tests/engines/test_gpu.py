@@ -45,6 +45,7 @@ def train(job, device, tmp_path):
 def test_strategy(strategy, precision, train, device):
     paths = train(strategy, precision)["fast_paths"]
     assert paths["chunked_loss"] and paths["packed_rows"]
+    assert paths["fused_loss"] == (device.type == "cuda" and hardware.has_fast_bf16(device))
     assert paths["packed_attention"] == (precision == "bf16" or device.type == "cpu")
 
 

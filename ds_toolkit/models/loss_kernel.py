@@ -1,0 +1,55 @@
+"""A Triton kernel for cross-entropy and its gradient. Importing this needs Triton.
+
+PyTorch's operators move some 30 bytes for each logit, and take as long as the head's products. This moves 6.
+"""
+
+import triton
+from triton import language as tl
+
+BLOCK, WARPS = 8192, 16
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def cross_entropy_rows(  # type: ignore[no-untyped-def]
+    logits,
+    targets,
+    weights,
+    losses,
+    likeliest,
+    gradient,
+    width: tl.constexpr,
+    smoothing: tl.constexpr,
+    block: tl.constexpr,
+):
+    """Each program takes one row. `weights` and `gradient` may be None."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * width
+    # A finite start keeps a block of masked logits from making NaN.
+    top, mass, total = -3e38, 0.0, 0.0
+    for start in range(0, width, block):
+        places = start + tl.arange(0, block)
+        values = tl.load(logits + places, places < width, -float("inf")).to(tl.float32)
+        higher = tl.maximum(top, tl.max(values))
+        mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(values - higher))
+        top = higher
+        if smoothing > 0:
+            total += tl.sum(tl.where(places < width, values, 0.0))
+
+    target, log_mass, weight = tl.load(targets + row), tl.log(mass), 1.0
+    if weights is not None:
+        weight = tl.load(weights + row).to(tl.float32)
+    loss = (1 - smoothing) * (log_mass - (tl.load(logits + target).to(tl.float32) - top))
+    if smoothing > 0:
+        loss += smoothing * (log_mass - (total / width - top))
+    tl.store(losses + row, weight * loss)
+
+    first = tl.full([block], width, tl.int32)
+    for start in range(0, width, block):
+        places = start + tl.arange(0, block)
+        values = tl.load(logits + places, places < width, -float("inf")).to(tl.float32)
+        first = tl.minimum(first, tl.where(values == top, places, width))
+        if gradient is not None:
+            wanted = tl.where(places == target, 1 - smoothing, 0.0) + smoothing / width
+            slope = weight * (tl.exp(values - top - log_mass) - wanted)
+            tl.store(gradient + row * width + places, slope, places < width)
+    tl.store(likeliest + row, tl.min(first))
