@@ -11,9 +11,11 @@ from ds_toolkit.builders.job import build_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.trainer import build_trainer
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.grpo import GrpoTrainer
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.planner.forecast import Forecast, resolve_strategy
+from ds_toolkit.report.completions import CompletionsReport
 from ds_toolkit.report.progress import ProgressReport
 from ds_toolkit.report.records import MetricsFile
 from ds_toolkit.report.samples import SampleReport
@@ -56,3 +58,5 @@ def add_reports(trainer: StepTrainer, screen: Screen, folder: Path | None) -> No
         if folder:
             trainer.add_callback(MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
+        if isinstance(trainer, GrpoTrainer):
+            trainer.add_callback(CompletionsReport(trainer, screen, folder))

@@ -184,7 +184,7 @@ class Session:
             if checkpoint.state["run"]["rows"] == job.identity["rows"] and not (is_finished and may_differ):
                 return job
             step, position = checkpoint.step, checkpoint.state["position"]
-        return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"])))
+        return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"] or position.get("repeat"))))
 
     def release(self) -> None:
         self.world.barrier()

@@ -20,6 +20,7 @@ from ds_toolkit.config.deepspeed.generate import Config, Sizing
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
 from ds_toolkit.engines.frozen import FrozenModel
+from ds_toolkit.engines.grpo import GrpoTrainer
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.trainer import StepTrainer
@@ -33,6 +34,7 @@ from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.grpo import Grpo
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.utils import hardware
 
@@ -88,6 +90,8 @@ def build_trainer(
         from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
 
         trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
+    if isinstance(job.task, Grpo):
+        trainer_class = GrpoTrainer
     trainer = trainer_class(model, arguments, job, screen.track, scheduler)
     open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference
     trainer.reference = replace(reference, open_model=open_model, track=trainer.evaluator.track)

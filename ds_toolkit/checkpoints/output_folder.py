@@ -22,6 +22,7 @@ RUN = "run.json"
 LOSS_CURVE = "loss.png"
 EVALUATION = "eval_results.json"
 PREDICTIONS = "predictions.jsonl"
+COMPLETIONS = "completions.jsonl"
 
 MODEL_FILES = (
     "config.json",
@@ -45,7 +46,7 @@ BESIDE_A_MODEL = (
 )
 # Left by a run that finished, and by one that may not have.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
-PROGRESS = (METRICS, "checkpoint-*")
+PROGRESS = (METRICS, COMPLETIONS, "checkpoint-*")
 
 
 def signed(card: str) -> str:

@@ -108,6 +108,30 @@ def gathering_once(engine: nn.Module) -> Iterator[None]:
             parameter.ds_active_sub_modules.discard(_HOLDER)
 
 
+def stays_whole(engine: nn.Module) -> bool:
+    """Whether `outside_training` keeps this model whole by itself."""
+    sizes = [parameter.ds_numel for parameter in engine.parameters() if is_sharded(parameter)]  # type: ignore[attr-defined]
+    return not sizes or sum(sizes) <= _sharding(engine)._max_available_parameters_in_numel
+
+
+@contextmanager
+def whole_model(engine: nn.Module) -> Iterator[None]:
+    """Within `outside_training`, gather every parameter now, so that each rank can run as many passes as it likes."""
+    if not any(map(is_sharded, engine.parameters())):
+        yield
+        return
+    coordinator = _sharding(engine).get_param_coordinator()
+    for module in (each for each in engine.modules() if "ds_id" in vars(each)):
+        coordinator.fetch_sub_module(module, forward=True)
+    with patch.multiple(coordinator, fetch_sub_module=lambda *_, **__: None, release_sub_module=lambda *_, **__: None):
+        yield
+
+
+def own_part(parameter: Tensor) -> Tensor:
+    """The tensor in which this rank keeps its share of a parameter: a shard, or the parameter itself."""
+    return getattr(parameter, "ds_tensor", parameter)
+
+
 @contextmanager
 def outside_training(engine: nn.Module) -> Iterator[None]:
     """Run forward passes between steps without spoiling ZeRO-3's prefetching, or gathering for every token.

@@ -39,6 +39,7 @@ SECOND_MODEL = Feature(
     "a teacher or --reference_model",
     lambda settings, _: settings.teacher_model_name_or_path or settings.reference_model,
 )
+GRPO = Feature("grpo", lambda settings, _: settings.reward_funcs)
 EXPERT_LORA = _training_flag("lora_target_parameters")
 
 
@@ -88,6 +89,12 @@ EXCLUSIONS = (
         (TENSORS, EXPERTS, NVME),
         "DeepSpeed keeps the state of these for one model in a process",
         "Use --strategy zero3 or zero3-offload.",
+    ),
+    Exclusion(
+        GRPO,
+        (STAGES, TENSORS, EXPERTS, NVME),
+        "each rank samples at its own pace, from weights that are in memory",
+        "Use ddp, or ZeRO with or without offload to the host.",
     ),
     Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
     Exclusion(

@@ -22,6 +22,7 @@ Problem = Literal["single_label_classification", "multi_label_classification", "
 EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
 DpoLoss = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"]
+GrpoLoss = Literal["dapo", "grpo", "dr_grpo"]
 Document = Literal["file", "paragraph", "line"]
 # One name stays a string.
 Names = list[str] | str | None
@@ -130,9 +131,12 @@ class PreferenceSettings:
     """Learning from preferences, or from a teacher."""
 
     beta: float | None = flag(
-        None, "the scale of rewards (default: 0.1); distillation: 0 is forward KL, 1 reverse", CHECKED | TRACE, 0
+        None,
+        "the scale of rewards (default: 0.1); grpo: the KL's weight (0); distillation: 0 is forward KL, 1 reverse",
+        CHECKED | TRACE,
+        at_least=0,
     )
-    loss_type: DpoLoss | None = flag(None, "dpo (default: sigmoid)", CHECKED)
+    loss_type: Literal[DpoLoss, GrpoLoss] | None = flag(None, "default: sigmoid for dpo, dapo for grpo", CHECKED)
     sft_weight: float = flag(0.0, "dpo: the weight of a supervised loss on the chosen answers", CHECKED, at_least=0)
     reference_model: str | None = flag(None, "dpo, kto (default: the model that training starts from)", CHECKED | PATH)
     simpo_gamma: float = flag(0.5, "simpo: the margin that the rewards should reach", CHECKED, at_least=0)
@@ -140,7 +144,31 @@ class PreferenceSettings:
     undesirable_weight: float = flag(1.0, "kto: the weight of rows whose label is false", CHECKED, at_least=0)
     center_rewards_coefficient: float = flag(0.0, "reward: the weight of a pull towards zero", CHECKED, at_least=0)
     teacher_model_name_or_path: str | None = flag(None, "distillation: the model to imitate", CHECKED | PATH | TRACE)
-    temperature: float = flag(1.0, "distillation: divides both models' logits", CHECKED | TRACE, at_least=0)
+    temperature: float = flag(1.0, "distillation, grpo: divides the logits", CHECKED | TRACE, at_least=0)
+
+
+@dataclass(frozen=True)
+class GrpoSettings:
+    """Learning from rewards for sampled completions (--task grpo)."""
+
+    reward_funcs: list[str] | None = flag(
+        None, "FILE.py:FUNCTION, a reward model, exact_match, final_number or regex:PATTERN", CHECKED
+    )
+    reward_weights: list[float] | None = flag(None, "one for each function (default: 1)", CHECKED)
+    reward_timeout: float = flag(300.0, "seconds that a function may take for one group", at_least=0.001)
+    num_generations: int = flag(8, "completions of each prompt", CHECKED, at_least=2)
+    num_generations_eval: int | None = flag(None, "default: as in training", at_least=1)
+    max_completion_length: int | None = flag(None, "tokens (default: 512)", CHECKED, at_least=1)
+    top_p: float = flag(1.0, "sample from the likeliest tokens that have this much of the probability", CHECKED)
+    num_iterations: int = flag(1, "optimizer steps on each set of completions", CHECKED, at_least=1)
+    epsilon: float = flag(0.2, "how far a token's probability may move in those, as a share", CHECKED, at_least=0)
+    epsilon_high: float | None = flag(None, "the same, upwards (default: --epsilon)", CHECKED, at_least=0)
+    scale_rewards: Literal["group", "batch", "none"] = flag("group", "the spread that divides advantages", CHECKED)
+    mask_truncated_completions: bool = flag(False, "learn nothing from completions that were cut off", CHECKED)
+    ds3_gather_for_generation: bool | None = flag(
+        None, "ZeRO-3: gather the model once for a step's sampling (default: where the plan has room)"
+    )
+    num_completions_to_print: int = flag(2, "shown with each logged step", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -237,6 +265,13 @@ class EvaluationSettings:
 # A dataclass takes its last base's fields first, so this lists the groups from the end of --help to its start.
 @dataclass(frozen=True)
 class AllGroups(
-    EvaluationSettings, TrainingSettings, DeviceSettings, PreferenceSettings, LabelSettings, DataSettings, ModelSettings
+    EvaluationSettings,
+    TrainingSettings,
+    DeviceSettings,
+    GrpoSettings,
+    PreferenceSettings,
+    LabelSettings,
+    DataSettings,
+    ModelSettings,
 ):
     """The flags of every group."""

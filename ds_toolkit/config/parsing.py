@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -15,6 +15,19 @@ from ds_toolkit.utils.files import open_text, require_file
 
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class NamedFunction(str):
+    """A function that Python gives as a flag's value. Records and checkpoints have its name."""
+
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "NamedFunction":
+        named = getattr(function, "func", function)
+        text = cls(getattr(named, "__name__", type(named).__name__))
+        text.function = function
+        return text
 
 
 def plain_type(annotation: Any) -> Any:
@@ -77,9 +90,14 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
             members = value if isinstance(value, list | tuple) else [value]
             items = [convert(name, member, get_args(kind)[0]) for member in members]
             return items[0] if len(items) == 1 and kind is not annotation and str in get_args(annotation) else items
+        if name == "scale_rewards" and str(value).lower() in _TRUTH:
+            # As TRL also takes it.
+            return "group" if _TRUTH[str(value).lower()] else "none"
         if get_origin(kind) is Literal:
             wanted = " or ".join(get_args(kind))
             return get_args(kind)[get_args(kind).index(value)]
+        if name == "reward_funcs" and (callable(value) or isinstance(value, NamedFunction)):
+            return NamedFunction.of(value) if callable(value) else value
         if name == "device_map" and isinstance(value, dict):
             return json.dumps(_nested(value))
         if isinstance(value, dict | list):

@@ -122,5 +122,8 @@ REFUSED: dict[str, Refusal] = {
     "dataloader_multiprocessing_context": Refusal("Workers are forked, so that they share the mapped rows.", "fork"),
     "remove_unused_columns": Refusal(_COLUMNS, True),
     "label_names": Refusal(_COLUMNS),
+    "use_vllm": Refusal(
+        "vLLM's samples depend on its batches, so a run could not be repeated or resumed exactly.", False
+    ),
     "length_column_name": Refusal(_SORTED),
 }

@@ -34,7 +34,7 @@ _SCHEMA = pyarrow.schema(
     dict.fromkeys(("input_ids", "labels", "segments", "branches"), _TOKENS)
     | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
     | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
-    | {"checksum": pyarrow.int64()}
+    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string()}
     # Where the row came from: in words, and among the source's records.
     | {"place": pyarrow.string(), "number": pyarrow.int64()}
 )

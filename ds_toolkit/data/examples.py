@@ -85,7 +85,15 @@ class Judged:
     is_desirable: bool
 
 
-Example = Text | Pair | Chat | Tokens | Labelled | Preference | Judged
+@dataclass(frozen=True)
+class Prompted:
+    """A prompt to sample from, and as JSON all that reward functions are told of its row."""
+
+    prompt: "Example"
+    record: str
+
+
+Example = Text | Pair | Chat | Tokens | Labelled | Preference | Judged | Prompted
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
 
 asked = partial(Pair, target=None)
@@ -105,9 +113,11 @@ class Shape:
     # Whether its examples are chats, and whether its records are a source with a target. Both may be true.
     is_chat: bool = False
     is_pair: bool = False
+    # Whether `build` gets the columns under the names that the file has.
+    takes_stored_names: bool = False
 
     def example(self, fields: Fields) -> Example:
-        return self.build(by_plain_name(fields))
+        return self.build(fields if self.takes_stored_names else by_plain_name(fields))
 
 
 def tokens_in(fields: Fields, has_labels: bool) -> Tokens:

@@ -23,6 +23,9 @@ DETAILS, REPLIES = ("input", "context"), ("output", "response", "completion", "a
 # For preferences: the two answers, what they answer, and the verdict on a single one.
 SIDES, VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
 PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input")
+# For sampled completions, in order of precedence: the prompt, and what built-in rewards compare them with.
+ASKED = ("prompt", *CHATS, "instruction", "question", "problem", "query", "input", "input_ids", "text")
+ANSWERS = ("answer", "ground_truth", "solution", "target", "completion", "output", "response")
 
 # For classification and embeddings.
 TRIPLETS = (

@@ -45,6 +45,8 @@ class Row(TypedDict):
     learnt: NotRequired[int]
     # Of the tokens and labels of a row that is held against a reference model.
     checksum: NotRequired[int]
+    # Of a prompt to sample from: `Prompted.record`.
+    record: NotRequired[str | None]
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int
     reference: str | None
@@ -149,11 +151,15 @@ class Rows:
         return source, target
 
     def digest(self) -> str:
-        """A checksum of the tokens alone. Unlike `fingerprint`, it outlasts a moved file or an upgrade."""
+        """A checksum of what is learnt alone. Unlike `fingerprint`, it outlasts a moved file or an upgrade."""
         columns = ("input_ids", "labels")
         parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
         extras = []
-        for batch in self.table.select_columns([*columns, "segments", "score"]).with_format("arrow").iter(1000):
+        for batch in (
+            self.table.select_columns([*columns, "segments", "score", "record"]).with_format("arrow").iter(1000)
+        ):
+            if records := batch["record"].drop_null().to_pylist():
+                extras.append(xxhash.xxh3_128_digest("".join(records).encode()))
             for extra in (batch["segments"].combine_chunks().flatten(), batch["score"].drop_null()):
                 extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():

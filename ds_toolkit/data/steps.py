@@ -36,6 +36,8 @@ class Position(NamedTuple):
 
     epoch: int = 0
     row: int = 0
+    # The steps already taken on the rows from here, where each set of rows serves several.
+    repeat: int = 0
 
 
 def drawn_order(size: int, seed: int, purpose: str, number: int = 0) -> NDArray[np.int64]:
@@ -56,6 +58,8 @@ class StepOrder:
     start: Position = field(default_factory=Position)
     # Where sources have weights: each one's rows, and how many of them an epoch takes. These add up to `row_count`.
     mixture: tuple[tuple[int, int], ...] = ()
+    # The steps in a row that take the same rows.
+    repeats: int = 1
 
     @classmethod
     def over(cls, rows: Rows, global_batch_size: int, seed: int | None, drop_last: bool) -> "StepOrder":
@@ -63,16 +67,21 @@ class StepOrder:
         return cls(sum(taken for _, taken in mixture), global_batch_size, seed, drop_last, mixture=mixture)
 
     def __len__(self) -> int:
-        return self.steps_from(0)
+        return self.steps_from(Position())
 
-    def steps_from(self, row: int) -> int:
-        """The count of steps from this row to the end of the epoch."""
-        full, rest = divmod(self.row_count - row, self.global_batch_size)
-        return full + bool(rest and not self.drop_last)
+    def steps_from(self, position: Position) -> int:
+        """The count of steps from here to the end of the epoch."""
+        full, rest = divmod(self.row_count - position.row, self.global_batch_size)
+        return (full + bool(rest and not self.drop_last)) * self.repeats - position.repeat
+
+    def settled(self, position: Position) -> Position:
+        """The position itself, or the next epoch's start if no step is left at it."""
+        return position if self.steps_from(position) > 0 else Position(position.epoch + 1)
 
     def after(self, position: Position, rows: int) -> Position:
-        row = position.row + rows
-        return Position(position.epoch, row) if self.steps_from(row) > 0 else Position(position.epoch + 1)
+        if position.repeat + 1 < self.repeats:
+            return position._replace(repeat=position.repeat + 1)
+        return self.settled(Position(position.epoch, position.row + rows))
 
     def endless(self) -> Iterator[NDArray[np.int64]]:
         """The steps from `start` on, through any number of epochs."""
@@ -98,9 +107,9 @@ class StepOrder:
         if self.seed is not None:
             # RandomState, because numpy promises never to change its streams.
             np.random.RandomState([self.seed, self.epoch]).shuffle(order)
-        first = self.start.row if self.epoch == self.start.epoch else 0
-        for step in range(self.steps_from(first)):
-            yield order[first + step * self.global_batch_size :][: self.global_batch_size]
+        first = self.start if self.epoch == self.start.epoch else Position()
+        for step in range(first.repeat, first.repeat + self.steps_from(first)):
+            yield order[first.row + step // self.repeats * self.global_batch_size :][: self.global_batch_size]
 
 
 class MicroBatch(NamedTuple):

@@ -84,7 +84,7 @@ class Checkpointer:
             "total_steps": trainer.state.max_steps,
             "began": job.began,
             "chat_encoding": job.task.chat_encoding,
-            "position": trainer.position._asdict(),
+            "position": {name: at for name, at in trainer.position._asdict().items() if at or name != "repeat"},
             "schedule": trainer.schedule.record(),
             "loss_scale": loss_scale_of(self._loss_scaler()),
             "progress": {name: getattr(trainer.state, name) for name in _PROGRESS},
@@ -96,6 +96,7 @@ class Checkpointer:
             },
             "evaluation_due": trainer.control.should_evaluate,
             "tied": tied,
+            **trainer.own_state(),
         }
 
         def describe(folder: Path, catalogues: list[Catalogue]) -> dict[str, Any]:

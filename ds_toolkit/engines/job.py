@@ -114,6 +114,13 @@ class Job:
         whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
         return min(whole, self.settings.memory_limit_bytes or whole)
 
+    def as_trained(self) -> "Job":
+        """The job with the rows that its steps compute. Where those are sampled, the fullest stand in for them."""
+        if self.train is None:
+            return self
+        rows = self.task.fullest_rows(self.train, self.step_order().global_batch_size)
+        return self if rows is self.train else replace(self, train=rows, resumed=None)
+
     def meta_model(self) -> Any:
         trusted = self.settings.trust_remote_code
         return traceable_meta_model(self.source.auto_class, self.source.config, trust_remote_code=trusted)
@@ -123,12 +130,14 @@ class Job:
         assert self.train is not None and settings.global_batch_size
         seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
         order = StepOrder.over(self.train, settings.global_batch_size, seed, settings.dataloader_drop_last)
-        order.start = Position(self.began.epoch)
+        order.start, order.repeats = Position(self.began.epoch), settings.num_iterations
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
+            # Steps on the same completions go on only under the settings that those were sampled with.
+            left_at = left_at if run == self.identity else left_at._replace(repeat=0)
             # In other rows, or another order, the place means nothing.
             is_same = (run["rows"], run["row_order_seed"]) == (self.identity["rows"], order.seed)
-            order.start = order.after(left_at, 0) if is_same else Position(left_at.epoch)
+            order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
         return order
 
     def token_budget(self, rows: Rows, batch_size: int) -> int:

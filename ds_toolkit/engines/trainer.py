@@ -106,7 +106,7 @@ class StepTrainer(OpenTrainer):
         _, *others, max_steps = super().set_initial_training_values(args, dataloader)
         order, done, began = dataloader.sampler, self.job.steps_done, self.job.began
         self.position = order.start
-        passed = (order.start.epoch + 1) * len(order) - order.steps_from(order.start.row)
+        passed = (order.start.epoch + 1) * len(order) - order.steps_from(order.start)
         left = max_steps - (done - began.step if args.max_steps > 0 else passed - began.epoch * len(order))
         # The Trainer looks at `max_steps` only after a step, so a finished run must have no epoch to enter.
         return (-(-(passed + left) // len(order)) if left > 0 else 0, *others, done + max(0, left))
@@ -116,7 +116,7 @@ class StepTrainer(OpenTrainer):
         if self.job.resumed:
             self.checkpointer.restore_progress(self.job.resumed)
         order = self.job.step_order()
-        return order.start.epoch, len(order) - order.steps_from(order.start.row)
+        return order.start.epoch, len(order) - order.steps_from(order.start)
 
     @contextmanager
     def making_engine(self) -> Iterator[None]:
@@ -176,17 +176,32 @@ class StepTrainer(OpenTrainer):
         with self.checkpointer.at_start(), self.inferring():
             yield self.job
 
+    def leave_start(self) -> None:
+        """Keep what is needed of the weights that training starts from, and take up any checkpoint."""
+        self.checkpointer.leave_start()
+        if checkpoint := self.job.resumed:
+            self.checkpointer.restore(checkpoint)
+
+    def own_state(self) -> dict[str, Any]:
+        """What a subclass adds to a checkpoint's state. All ranks call this together."""
+        return {}
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skip no batches, since the sampler knows where it starts."""
         return dataloader
 
-    def get_train_dataloader(self) -> StepLoader:
-        job, arguments = self.job, self.args
+    def step_builder(self) -> Any:
+        """What the loader asks for each step, by the indices of its rows."""
+        job = self.job
         assert job.train is not None
         budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
+        return StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.dims.replica)
+
+    def get_train_dataloader(self) -> StepLoader:
+        job, arguments = self.job, self.args
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
-            StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.dims.replica),
+            self.step_builder(),
             ahead_for=None if job.task.reads_through_user_code else job.world.device,
             sampler=job.step_order(),
             batch_size=None,
@@ -374,14 +389,9 @@ class _Supervisor(TrainerHook):
             trainer.reference.complete(trainer.job, [*trainer.job.splits.values()])
         except StoppedError:
             # A `Model` outlives the stop, and its next call goes on from the checkpoint's step.
-            self._leave_start()
+            trainer.leave_start()
             raise
-        self._leave_start()
-
-    def _leave_start(self) -> None:
-        self.trainer.checkpointer.leave_start()
-        if checkpoint := self.trainer.job.resumed:
-            self.trainer.checkpointer.restore(checkpoint)
+        trainer.leave_start()
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         job = self.trainer.job

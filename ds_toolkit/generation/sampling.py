@@ -4,14 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
-from torch import Tensor
 
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
+from ds_toolkit.models.sampler import OwnStreams, stream_seed
 from ds_toolkit.tasks.language_model import LanguageModelTask
 
 # In transformers' order, each with the values at which it is off.
@@ -86,25 +85,6 @@ def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Reque
     return cut
 
 
-class _OwnStreams(transformers.LogitsProcessor):
-    """Samples each row from its own generator, as the maximum that greedy search then takes.
-
-    p / E with E exponential is largest at a token with probability p. Unlike a search in cumulative sums, that picks
-    another token under rounding only when the two largest are within the rounding of each other.
-    """
-
-    def __init__(self, warpers: Any, seeds: list[int], device: torch.device) -> None:
-        self.warpers = warpers
-        self.streams = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        noise: Tensor = torch.empty_like(scores)
-        for row, stream in zip(noise, self.streams, strict=True):
-            row.uniform_(generator=stream)
-        # A draw of exactly 0 would rule a token out, even the only one that is left.
-        return self.warpers(input_ids, scores) - noise.clamp_(min=1e-20).log_().neg_().log_()
-
-
 def draw(
     task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, synced_gpus: bool
 ) -> list[str]:
@@ -112,7 +92,7 @@ def draw(
     config, options = copy.deepcopy(config), dict[str, Any]()
     if config.stop_strings:
         options["tokenizer"] = task.tokenizer
-    seeds = [int(np.random.SeedSequence([task.settings.seed, *each]).generate_state(1, np.uint64)[0]) for each in batch]
+    seeds = [stream_seed(task.settings.seed, *each) for each in batch]
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
@@ -121,6 +101,6 @@ def draw(
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
     else:
-        options["logits_processor"] = [_OwnStreams(_warpers(config, task.device), seeds, task.device)]
+        options["logits_processor"] = [OwnStreams(_warpers(config, task.device), seeds, task.device)]
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
     return task.generate(rows.take([sample.row for sample in batch]), config, synced_gpus, **options)

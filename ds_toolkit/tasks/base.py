@@ -135,6 +135,10 @@ class Task(ABC):
         terms = self.step_terms(context)
         return [batch | terms for batch in batches]
 
+    def fullest_rows(self, rows: Rows, count: int) -> Rows:
+        """The rows themselves. A task that samples gives about so many that are as long as samples can make them."""
+        return rows
+
     def scored_rows(self, rows: Rows) -> list[Rows]:
         """The tables whose sequences the model reads for these rows: they themselves, and any made from them."""
         return [rows]

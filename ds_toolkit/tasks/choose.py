@@ -53,9 +53,11 @@ def choose_task(
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
-    """The task that a teacher implies, a reward model, or preference pairs that are nothing else."""
+    """The task that a teacher or reward functions imply, a reward model, or preference pairs that are nothing else."""
     if settings.teacher_model_name_or_path:
         return "distillation"
+    if settings.reward_funcs:
+        return "grpo"
     is_classifier = source.head is Head.CLASSIFIER
     # A model that generates only answers a test file's prompts, whatever else that holds.
     rows = splits.get("train") or splits.get("validation") or (splits.get("test") if is_classifier else None)

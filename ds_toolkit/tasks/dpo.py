@@ -1,10 +1,12 @@
 """Direct preference optimisation (Rafailov et al. 2023), with the variants of its loss as TRL defines them."""
 
 from dataclasses import replace
+from typing import get_args
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ds_toolkit.config.groups import DpoLoss
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.steps import Batch
@@ -21,6 +23,8 @@ class Dpo(PreferenceTask):
     own_flags = (*PreferenceTask.own_flags, "reference_model", "loss_type", "sft_weight", "label_smoothing_factor")
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        if settings.loss_type not in (None, *get_args(DpoLoss)):
+            raise UserError(f"--loss_type {settings.loss_type} is for grpo. Give {' or '.join(get_args(DpoLoss))}.")
         smoothing = settings.label_smoothing_factor
         if settings.loss_type == "robust" and not 0 < smoothing < 0.5:
             raise UserError(

@@ -1,0 +1,49 @@
+"""Rows that are a prompt to sample from, with columns for whatever judges the samples."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import Chat, Pair, Prompted, Shape, as_prompt
+from ds_toolkit.data.fields import Fields, by_plain_name, is_blank, plain_name
+from ds_toolkit.data.names import ANSWERS, ASKED, SIDES
+from ds_toolkit.data.records import columns_of, require_column
+from ds_toolkit.data.shapes import recognise
+from ds_toolkit.errors import UserError
+
+
+def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
+    """The shape of a source whose rows have a prompt, as text or as turns, and any other columns."""
+    columns, found = by_plain_name(fields), columns_of(source, fields)
+    answer = next((name for name in ANSWERS if name in columns), None)
+    if settings.target_column:
+        require_column(answer := plain_name(settings.target_column), "--target_column", columns, found)
+    named = settings.source_column or next((name for name in ASKED if name in columns), None)
+    if not named:
+        raise UserError(f"{found}, and none is known to be a prompt. Name that with --source_column.")
+    require_column(plain_name(named), "--source_column", columns, found)
+    # Answers are the reward functions' business, and may be of any type.
+    hidden = {*ANSWERS, *SIDES, answer, *(name for name in ASKED if name != "input")} - {plain_name(named)}
+    visible = {name: value for name, value in columns.items() if name not in hidden}
+    is_bare = named in ("instruction", "input_ids", "text") or settings.source_column == "instruction"
+    shape = recognise(
+        visible, replace(settings, source_column=None if is_bare else named, target_column=None), source, False
+    )
+    is_stored_as_turns = shape.is_chat and not shape.is_pair
+
+    def build(row: Fields) -> Prompted:
+        plain = by_plain_name(row)
+        prompt = as_prompt(whole := shape.build(plain))
+        wanted = plain.get(answer) if answer else None
+        if answer is None and isinstance(whole, Chat) and prompt is not whole:
+            wanted = whole.messages[-1]["content"]
+        shown: Any = prompt.source if isinstance(prompt, Pair) else plain[plain_name(named)]
+        turns = prompt.messages if isinstance(prompt, Chat) else None
+        if turns:
+            shown = turns if is_stored_as_turns else turns[-1]["content"]
+        record = {"prompt": shown, "turns": turns, "answer": None if is_blank(wanted) else wanted, "columns": row}
+        return Prompted(prompt, json.dumps(record, ensure_ascii=False, default=str))
+
+    description = shape.description + f", answers in {answer}" * bool(answer)
+    return replace(shape, description=description, build=build, columns=tuple(columns), takes_stored_names=True)

@@ -1,0 +1,223 @@
+"""The trainer whose steps sample their own rows."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from ds_toolkit.compat.zero3 import outside_training, own_part
+from ds_toolkit.data.rollouts import completed
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.steps import Batch, Step, StepBuilder
+from ds_toolkit.engines import verification
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.rollouts import Rollouts, Scored, advantages_of, statistics
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.tasks.grpo import Grpo
+
+logger = logging.getLogger(__name__)
+
+# Steps in a row without any advantage, after which the user is told.
+_IDLE_STEPS = 10
+
+
+@dataclass
+class Lesson:
+    """What the steps on one rollout learn from. A checkpoint between two of them holds it."""
+
+    # By completion.
+    prompts: list[list[int]]
+    completions: list[list[int]]
+    advantages: list[float]
+    is_learnt: list[bool]
+    figures: dict[str, float]
+    # Under "old" and "reference", each computed completion's log-probabilities, by its number as text.
+    logs: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+
+class _Indices:
+    """Stands in the loader for a step that can be built only once the one before it is done."""
+
+    def __getitem__(self, indices: Any) -> dict[str, list[int]]:
+        return {"indices": indices.tolist()}
+
+
+class GrpoTrainer(StepTrainer):
+    """Samples completions, scores them, and trains on them as on any other rows."""
+
+    lesson: Lesson | None = None
+    # The last step's groups, if it sampled any.
+    groups: list[Scored] | None = None
+    # This rank's share of each trained weight as training found it, for the KL.
+    _start: dict[Tensor, Tensor] | None = None
+    _idle_steps = 0
+
+    @property
+    def task(self) -> Grpo:
+        assert isinstance(self.job.task, Grpo)
+        return self.job.task
+
+    def step_builder(self) -> Any:
+        fullest = self.job.as_trained()
+        self._budget = fullest.token_budget(fullest.rows, self.job.settings.per_device_train_batch_size)
+        return _Indices()
+
+    def verify_lengths(self, *splits: Rows | None) -> None:
+        for job in (self._fullest(rows) for rows in splits if rows is not None):
+            with self.inferring():
+                verification.verify_lengths(job, [job.rows])
+
+    def _fullest(self, rows: Rows) -> Job:
+        return replace(self.job, train=rows, resumed=None).as_trained()
+
+    def leave_start(self) -> None:
+        if self.job.settings.beta and self._start is None:
+            trained = (own_part(each) for each in self.network.parameters() if each.requires_grad)
+            self._start = {part: part.detach().clone() for part in trained}
+        super().leave_start()
+        is_midway = self.job.resumed and self.job.step_order().start.repeat
+        self.lesson = Lesson(**self.job.resumed.state["rollout"]) if self.job.resumed and is_midway else None
+
+    def own_state(self) -> dict[str, Any]:
+        return {"rollout": asdict(self.lesson)} if self.lesson and self.position.repeat else {}
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        started, indices, self.groups = time.perf_counter(), inputs["indices"], None
+        if self.lesson is None or not self.position.repeat:
+            self.lesson = self._new_lesson(indices)
+        lesson, sampled = self.lesson, time.perf_counter()
+        found: dict[str, list[tuple[Batch, Tensor]]] = {"old": [], "reference": []}
+        step = self._step_of(lesson, indices)
+        step["micro_batches"] = self._with_logs(step["micro_batches"], lesson, found)
+        loss = super().training_step(model, step)
+        if self.position.repeat == 1:
+            lesson.logs = {name: self._by_completion(parts, lesson) for name, parts in found.items() if parts}
+        if self.job.world.is_main:
+            figures = {name: torch.tensor(value, dtype=torch.float64) for name, value in lesson.figures.items()}
+            self.metric_sums.add(figures, dict.fromkeys(figures, torch.tensor(1)))
+        self._sampling_seconds += sampled - started
+        return loss
+
+    _sampling_seconds = 0.0
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            sampling, self._sampling_seconds = self._sampling_seconds, 0.0
+            logs |= {"sampling_seconds": sampling, "training_seconds": max(0, self.meter.unlogged.seconds - sampling)}
+        super().log(logs, start_time)
+
+    def _new_lesson(self, indices: list[int]) -> Lesson:
+        job, settings, rollouts = self.job, self.job.settings, Rollouts(self.job, self.task, self.model_wrapped)
+        with self.inferring(), rollouts.sampling():
+            groups = rollouts.groups(
+                job.rows, indices, settings.num_generations, self.state.global_step + 1, self.state
+            )
+        self.groups, completions = groups, [each for group in groups for each in group.completions]
+        lesson = Lesson(
+            [group.prompt for group in groups for _ in group.completions],
+            [each.tokens for each in completions],
+            advantages_of(groups, self.task).flatten().tolist(),
+            [not (each.is_truncated and settings.mask_truncated_completions) for each in completions],
+            statistics(groups, self.task),
+        )
+        self._note_idleness(lesson)
+        return lesson
+
+    def _note_idleness(self, lesson: Lesson) -> None:
+        self._idle_steps = 0 if np.any(np.multiply(lesson.advantages, lesson.is_learnt)) else self._idle_steps + 1
+        if self._idle_steps == min(_IDLE_STEPS, self.state.max_steps // self.job.settings.num_iterations):
+            why = "every group's completions had one reward, or none. Check --reward_funcs against completions.jsonl"
+            if any(lesson.advantages):
+                why = "the completions that stood out were cut off, and so masked. Raise --max_completion_length"
+            logger.info(f"The rewards have taught nothing for {self._idle_steps} rollouts: {why}.")
+
+    def _step_of(self, lesson: Lesson, indices: list[int]) -> Step:
+        """Schedule the completions that have a part in the loss."""
+        job, rows = self.job, completed(self.job.rows, lesson.prompts, lesson.completions)
+        lengths = rows.column("items") * lesson.is_learnt
+        needed = np.flatnonzero(lengths * (bool(job.settings.beta) | (np.array(lesson.advantages) != 0)))
+        # The optimizer steps even on a gradient of zero, and the engines need a pass for that.
+        needed = needed if len(needed) else rows.column("source_size").argmin(keepdims=True)
+        step = StepBuilder(rows, self.task.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
+        terms = {"advantages": np.array(lesson.advantages), "weights": self.task.token_weights(lengths)}
+        for batch in step["micro_batches"]:
+            batch |= {name: torch.tensor(each[batch["members"]], dtype=torch.float32) for name, each in terms.items()}
+            batch["per_token"] = 1 / max(1, int(lengths.sum()))
+        # The weights have divided the loss already.
+        return step | {"rows": len(indices), "indices": indices, "items": 1}
+
+    def _with_logs(
+        self, batches: list[Batch], lesson: Lesson, found: dict[str, list[tuple[Batch, Tensor]]]
+    ) -> list[Batch]:
+        """Give the batches the reference's log-probabilities and the old ones. `found` gains those that are new."""
+        if lesson.logs:
+            return [
+                batch
+                | {
+                    name: torch.tensor([x for at in batch["members"] for x in logs[str(at)]])
+                    for name, logs in lesson.logs.items()
+                }
+                for batch in batches
+            ]
+        if self._start:
+            with self._starting_weights(self._start), self.inferring():
+                for batch in batches:
+                    placed = send_to_device(batch, self.job.world.device, non_blocking=True)
+                    batch["reference"] = self.task.token_log_probabilities(self.network, placed)
+                    found["reference"].append((batch, batch["reference"]))
+        # The first step's own pass gives the old ones, at no cost.
+        return [batch | {"keep": partial(lambda *pair: found["old"].append(pair), batch)} for batch in batches]
+
+    def _by_completion(self, parts: list[tuple[Batch, Tensor]], lesson: Lesson) -> dict[str, list[float]]:
+        own = {
+            str(member): each.tolist()
+            for batch, logs in parts
+            for member, each in zip(
+                batch["members"],
+                logs.cpu().split([len(lesson.completions[at]) for at in batch["members"]] or 1),
+                strict=False,
+            )
+        }
+        return {member: logs for share in self.job.world.gather(own) for member, logs in share.items()}
+
+    @contextmanager
+    def _starting_weights(self, start: dict[Tensor, Tensor]) -> Iterator[None]:
+        """Have the model run on other storage for a while. The engine's own buffers stay as they are."""
+        # On leaving this, ZeRO-3 has released every whole copy, even of the small weights that it usually keeps.
+        with outside_training(self.model_wrapped):
+            current = {part: part.data for part in start}
+        try:
+            for part, first in start.items():
+                part.data = first
+            yield
+        finally:
+            for part, own in current.items():
+                part.data = own
+
+    def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
+        """The rewards of completions that are sampled with the same seeds each time. Predictions are greedy."""
+        self.verify_lengths(rows)
+        job, rollouts, groups = self.job, Rollouts(self.job, self.task, self.model_wrapped), list[Scored]()
+        size = job.settings.num_generations_eval or job.settings.num_generations
+        order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
+        stride = job.settings.per_device_eval_batch_size * job.world.size
+        with self.inferring():
+            if generate:
+                return {"rows": len(rows)}, self.evaluator.predictions(rows)
+            with rollouts.sampling():
+                for start in self.evaluator.track(range(0, len(order), stride), "evaluating"):
+                    groups += rollouts.groups(rows, order[start : start + stride], size, 0, self.state)
+        groups = [groups[at] for at in np.argsort(order)]
+        scores = statistics(groups, self.task) | {"rows": len(rows)}
+        for label, span in zip(rows.labels, rows.spans, strict=True) if rows.parts else ():
+            own = statistics(groups[span], self.task) | {"rows": len(groups[span])}
+            scores |= {f"{label}_{name}": value for name, value in own.items()}
+        return scores, []

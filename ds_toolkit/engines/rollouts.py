@@ -1,0 +1,156 @@
+"""Sampling and scoring a group for each prompt, spread over the ranks. All ranks end up with all of it."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from ds_toolkit.compat.zero3 import stays_whole, whole_model
+from ds_toolkit.data.rollouts import Floats, advantages, spread, weighted_rewards
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.job import Job
+from ds_toolkit.errors import ToolkitError
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.sampler import Completion, Group, stream_seed
+from ds_toolkit.tasks.grpo import Grpo
+from ds_toolkit.tasks.rewards import Judged, Verdict
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A prompt's group of completions, with their rewards."""
+
+    judged: Judged
+    prompt: list[int]
+    completions: list[Completion]
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Makes the groups of a job."""
+
+    job: Job
+    task: Grpo
+    engine: Any
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Within the trainer's `inferring`, a context for `groups`, in which ZeRO-3 gathers once if it may."""
+        if self._gathers:
+            with whole_model(self.engine):
+                yield
+        else:
+            yield
+
+    @property
+    def _gathers(self) -> bool:
+        asked = self.job.settings.ds3_gather_for_generation
+        return not self.job.strategy.shards_parameters or (stays_whole(self.engine) if asked is None else asked)
+
+    def groups(self, rows: Rows, indices: Sequence[int], size: int, step: int, state: Any) -> list[Scored]:
+        """Sample and score `size` completions for each of these rows. An evaluation's `step` is 0."""
+        taken, seen, wanted = rows.take(indices), Counter[int](), []
+        for index, row in zip(indices, taken, strict=True):
+            # Weights may put a row into a step several times.
+            members, seen[index] = range(seen[index], seen[index] + size), seen[index] + size
+            wanted.append(
+                Group(row["input_ids"], [stream_seed(self.job.settings.seed, step, index, at) for at in members])
+            )
+        drawn, judged = self._sampled(wanted), []
+        for index, row, completions in zip(indices, taken, drawn, strict=True):
+            source = next(
+                part.source for part, span in zip(rows.each_source, rows.spans, strict=True) if index < span.stop
+            )
+            texts = [self.task.decode(each.tokens[: None if each.is_truncated else -1]) for each in completions]
+            tokens = [each.tokens for each in completions]
+            judged.append(Judged(f"{source.name}, {row['place']}", json.loads(row["record"]), texts, tokens))
+        world = self.job.world
+        shares = world.on_every_rank(lambda: self.task.rewards.score(judged[world.rank :: world.size], state))
+        verdicts = [shares[at % world.size][at // world.size] for at in range(len(judged))]
+        return [*map(Scored, judged, (row["input_ids"] for row in taken), drawn, verdicts)]
+
+    def _sampled(self, wanted: list[Group]) -> list[list[Completion]]:
+        world, sampler, own = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
+        share = share_of([len(each.prompt) for each in wanted], len(wanted[0].seeds), world.rank, world.size)
+        count = -(-len(share) // self.job.settings.per_device_eval_batch_size)
+        with self._in_step_with_other_ranks():
+            for batch in np.array_split(np.array(list(share)), count) if share else ():
+                members = [(group, member) for group in batch.tolist() for member in share[group]]
+                groups = [Group(wanted[at].prompt, [wanted[at].seeds[each] for each in share[at]]) for at in batch]
+                own.update(zip(members, sampler.sample(groups), strict=True))
+        everyone = {key: each for part in world.gather(own) for key, each in part.items()}
+        if not all(np.isfinite(each.log_probability) for each in everyone.values()):
+            advice = "Use --bf16 or fp32 instead of --fp16" if self.job.settings.fp16 else "Lower --learning_rate"
+            raise ToolkitError(f"The model's logits stopped being finite, so it cannot sample. {advice}.")
+        return [[everyone[at, member] for member in range(len(each.seeds))] for at, each in enumerate(wanted)]
+
+    @contextmanager
+    def _in_step_with_other_ranks(self) -> Iterator[None]:
+        """Where each forward pass gathers weights, have a rank that has finished run idle ones until all have."""
+        world, model = self.job.world, self.task.model
+        if self._gathers or world.size == 1:
+            yield
+            return
+
+        def announce(*_: Any) -> None:
+            world.maximum(1)
+
+        with base_model(model).register_forward_pre_hook(announce, prepend=True):
+            yield
+        while world.maximum(0):
+            model(input_ids=torch.tensor([self.task.probe_tokens(1, seed=0)], device=world.device), use_cache=False)
+
+
+def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
+    """The members that a rank samples, by group, longest prompt first.
+
+    Every rank gets as many completions, to within one, and prompts of all lengths. Few groups are divided.
+    """
+    by_length = sorted(range(len(lengths)), key=lambda at: -lengths[at])
+    dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]
+    own = sorted(
+        dealt[len(dealt) * rank // ranks : len(dealt) * (rank + 1) // ranks], key=lambda m: (-lengths[m[0]], m)
+    )
+    return {group: [member for _, member in members] for group, members in groupby(own, lambda each: each[0])}
+
+
+def rewards_of(groups: Sequence[Scored], task: Grpo) -> Floats:
+    """The weighted rewards, as (group, member)."""
+    return weighted_rewards(np.array([each.verdict.rewards for each in groups]), task.rewards.weights)
+
+
+def advantages_of(groups: Sequence[Scored], task: Grpo) -> Floats:
+    return advantages(rewards_of(groups, task), task.settings.scale_rewards)
+
+
+def statistics(groups: Sequence[Scored], task: Grpo) -> dict[str, float]:
+    """The figures of some groups, under TRL's names. Those of a reward that applies to no row are left out."""
+    rewards, by_function = rewards_of(groups, task), np.array([each.verdict.rewards for each in groups])
+    named = {("reward", "reward_std"): rewards} | {
+        (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., at]
+        for at, name in enumerate(task.rewards.names)
+    }
+    figures: dict[str, float] = {}
+    for names, values in named.items():
+        figures.update(
+            () if np.isnan(values).all() else zip(names, (float(np.nanmean(values)), spread(values)), strict=True)
+        )
+    completions = [each for group in groups for each in group.completions]
+    tokens, logged = sum(len(each.tokens) for each in completions), defaultdict(list)
+    for name, value in (each for group in groups for each in group.verdict.metrics):
+        logged[name].append(value)
+    figures |= {
+        "frac_reward_zero_std": fmean(not spread(group) for group in rewards),
+        "completions/mean_length": tokens / len(completions),
+        "completions/clipped_ratio": fmean(each.is_truncated for each in completions),
+        "entropy": sum(each.entropy for each in completions) / tokens,
+    }
+    return figures | {name: fmean(values) for name, values in logged.items() if name not in figures}

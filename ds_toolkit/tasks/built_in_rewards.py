@@ -1,0 +1,49 @@
+"""Rewards of 1 or 0 that need no code: an exact answer, a final number, a regular expression."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from ds_toolkit.errors import UserError
+
+NAMES = ("exact_match", "final_number", "regex")
+# A dash after a digit or a letter is a range or a subtraction, and no sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+
+
+class Rule(NamedTuple):
+    """A check of a completion's text, perhaps against its row's answer."""
+
+    holds: Callable[[str, str], bool]
+    needs_answer: bool
+
+    def score(self, record: dict[str, Any], texts: list[str]) -> list[float | None]:
+        if self.needs_answer and record["answer"] is None:
+            return [None] * len(texts)
+        return [float(self.holds(text, str(record["answer"]))) for text in texts]
+
+
+def last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return Decimal(found[-1].replace(",", "").replace("$", "")) if found else None
+
+
+def _has_final_number(text: str, answer: str) -> bool:
+    if (wanted := last_number(answer)) is None:
+        raise ValueError(f"the answer {answer[:40]!r} has no number")
+    return last_number(text) == wanted
+
+
+def rule_named(name: str) -> Rule | None:
+    if name == "exact_match":
+        return Rule(lambda text, answer: text.strip() == answer.strip(), needs_answer=True)
+    if name == "final_number":
+        return Rule(_has_final_number, needs_answer=True)
+    if not name.startswith("regex:"):
+        return None
+    try:
+        pattern = re.compile(name.removeprefix("regex:"), re.DOTALL)
+    except re.error as error:
+        raise UserError(f"--reward_funcs {name} is no regular expression: {error}. Correct it.") from None
+    return Rule(lambda text, _: bool(pattern.search(text)), needs_answer=False)

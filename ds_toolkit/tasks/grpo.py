@@ -1,0 +1,245 @@
+"""Group relative policy optimisation (Shao et al. 2024), with its losses as TRL defines them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ds_toolkit.config.groups import GrpoLoss, GrpoSettings
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import IGNORED, Example, Prompted, Shape
+from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.prompts import prompt_shape
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rollouts import completed
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.head_loss import Supervision
+from ds_toolkit.models.log_probabilities import log_probabilities
+from ds_toolkit.models.packing import rows_of
+from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
+from ds_toolkit.tasks.rewards import Rewards
+
+_USUAL_COMPLETION_LENGTH = 512
+_PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tempered(Supervision):
+    """Targets under logits that are divided by a temperature."""
+
+    temperature: float
+
+    def losses(self, logits: Tensor, part: slice) -> Tensor:
+        return super().losses(logits.float() / self.temperature, part)
+
+    def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        losses, gradient = super().losses_and_gradient(logits.float() / self.temperature, part)
+        return losses, gradient.div_(self.temperature).to(logits.dtype)
+
+
+class Grpo(CausalLM):
+    """Samples a group of completions for each prompt, and makes those with the higher rewards likelier.
+
+    Its rows are prompts. Its micro-batches are made of sampled rows, by `GrpoTrainer`.
+    """
+
+    name = "grpo"
+    is_deterministic = True
+    has_loss_pass = splits_rows = False
+    usual_learning_rate = 1e-6
+    loss_metrics = ()
+    own_flags = (
+        *(*_PROMPTING, "share_prefixes", "sample_prompt", "sample_every", "beta", "loss_type", "temperature"),
+        *GrpoSettings.__annotations__,
+    )
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, _completed_settings(settings, source.position_limit))
+        self.completion_length = self.max_new_tokens = self.length_of("max_completion_length", 0)
+        self.max_length = self.length_of("max_length", self.usual_max_length + self.completion_length)
+        self.max_prompt_length = self.max_length - self.completion_length
+        if self.max_prompt_length < 1:
+            raise UserError(
+                f"--max_completion_length takes all {self.max_length} tokens of a row, and leaves no prompt. Lower it, "
+                "or raise --max_length."
+            )
+        self.rewards = Rewards(self.settings)
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return ("reward", *(f"rewards/{name}/mean" for name in self.rewards.names))
+
+    def identity(self) -> object:
+        return super().identity(), self.max_prompt_length
+
+    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+        return self.adopt(prompt_shape(fields, self.naming_prompt(fields), source))
+
+    def encode(self, example: Example) -> Row:
+        prompt, record = (example.prompt, example.record) if isinstance(example, Prompted) else (example, None)
+        sequence = self.sequences.of(prompt)[-1]
+        size = len(sequence.encoded.tokens)
+        row = self.sequences.cut(sequence, size) | {"labels": [IGNORED] * size, "record": record, "remark": None}
+        return row | {"items": 1, "learnt": 0, "tokens_cut": max(0, size - self.max_prompt_length)}
+
+    def encode_all(self, example: Example) -> list[Row]:
+        return [self.encode(example)]
+
+    def review(self, rows: Rows, split: str) -> None:
+        super().review(rows, split)
+        parts = rows.each_source if split != "test" else ()
+        if (names := self.rewards.needing_answers) and parts and not any(map(_has_answers, parts)):
+            raise UserError(
+                f"{names[0]} compares completions with answers, and {rows.source.name} has none. Name their column "
+                "with --target_column."
+            )
+
+    def fullest_rows(self, rows: Rows, count: int) -> Rows:
+        """The longest prompts, each as one row with a group of completions that differ from their first token."""
+        longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
+        has_tokens, size = rows.sequences.has_tokens, self.settings.num_generations
+        prompts = [
+            row["input_ids"] if has_tokens else self.probe_tokens(self.max_prompt_length, seed)
+            for seed, row in enumerate(rows.take(longest))
+        ]
+        completions = [np.full(self.completion_length, member % self.vocabulary) for member in range(size)]
+        return completed(rows, [each for each in prompts for _ in range(size)], completions * count, together=size)
+
+    def sampler(self) -> Sampler:
+        config, settings = self.model.generation_config, self.settings
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        known = frozenset(token for token in ends if token is not None)
+        return Sampler(self.model, self.device, known, self.completion_length, settings.temperature, settings.top_p)
+
+    def verify(self, model: Any, device: torch.device) -> None:
+        super().verify(model, device)
+        for each in self.rewards.models:
+            each.load(device)
+        prompts = [self.probe_tokens(length, seed=length) for length in (6, 3)]
+        sampler = replace(self.sampler(), ends=(), max_length=3)
+        drawn = sampler.sample([Group(prompt, [0, 1]) for prompt in prompts])
+        table = [self.probe_completion(prompts[at // 2], each.tokens) for at, each in enumerate(drawn)]
+        expected = self.token_log_probabilities(model, self.collate(table)).view(len(drawn), -1).sum(dim=1).cpu()
+        if self._differ(torch.tensor([each.log_probability for each in drawn]), expected, coarse_tolerance=5e-2):
+            raise UserError(
+                "With its cache this model gives other probabilities than without, so it would not learn from its own "
+                "samples. Use another model, or try --attn_implementation eager."
+            )
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:
+        super().verify_lengths(longest, tokens)
+        if self.isolation_length:
+            raise UserError(
+                f"A prompt and completion of more than {self.isolation_length:,} tokens change what this model samples "
+                f"beside them. Set --max_length to {self.isolation_length} or less."
+            )
+
+    def probe_completion(self, prompt: list[int], completion: list[int]) -> Row:
+        tokens = prompt + completion
+        labels = [IGNORED] * len(prompt) + completion
+        return self.idle_row() | {"input_ids": tokens, "labels": labels, "source_size": len(tokens)}
+
+    def collate(self, rows: list[Row]) -> Batch:
+        """A batch of completed rows. `members` has their numbers, and `owners` each learnt token's place among them."""
+        sequences = rows or [self.idle_row()]
+        batch, places = self.laid_out(sequences)
+        wanted = np.concatenate([*map(next_tokens, sequences)])
+        distinct, picks, _ = self.distinct_targets(places, wanted)
+        owners = np.repeat(np.arange(len(sequences)), [each["source_size"] for each in sequences])[wanted != IGNORED]
+        members = [row.get("number") for row in rows]
+        return batch | distinct | {"picks": torch.tensor(picks), "owners": torch.tensor(owners), "members": members}
+
+    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
+        batch = self.collate([self.probe_row(source)] * rows)
+        # One token stands for all, since a trace keeps only the first targets.
+        terms = dict.fromkeys(("advantages", "weights", "reference"), torch.ones(1)) | {"per_token": 1.0}
+        return batch | terms | dict.fromkeys(("picks", "owners"), torch.zeros(1, dtype=torch.long))
+
+    def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:
+        """Those of the completions' tokens at the temperature, row after row."""
+        wanted = self.supervision(batch)
+        if self.settings.temperature != 1:
+            wanted = _Tempered(**vars(wanted), temperature=self.settings.temperature)
+        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
+            found = log_probabilities(caller, self.model, self.model_inputs(batch), wanted, self.tail)
+        return found.to(self.device).index_select(0, batch["picks"].to(self.device))
+
+    def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
+        """What each token of a completion counts in the step's loss, from the learnt lengths of all its completions."""
+        counts = {
+            "dapo": np.full(len(lengths), lengths.sum()),
+            "grpo": lengths * len(lengths),
+            "dr_grpo": np.full(len(lengths), len(lengths) * self.completion_length),
+        }
+        return (lengths > 0) / counts[str(self.settings.loss_type)].clip(min=1)
+
+    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
+        """The clipped objective. Without `old` log-probabilities the model is still the one that sampled."""
+        settings, logs = self.settings, self.token_log_probabilities(caller, batch)
+        advantages, weights = (batch[name].index_select(0, batch["owners"]) for name in ("advantages", "weights"))
+        if "keep" in batch:
+            batch["keep"](logs.detach())
+        ratios = (logs - batch.get("old", logs.detach())).exp()
+        low, high = (
+            1 - settings.epsilon,
+            1 + (settings.epsilon if settings.epsilon_high is None else settings.epsilon_high),
+        )
+        losses = -torch.minimum(ratios * advantages, ratios.clamp(low, high) * advantages)
+        is_low, is_high = (ratios < low) & (advantages < 0), (ratios > high) & (advantages > 0)
+        metrics = {
+            "clip_ratio/low_mean": is_low,
+            "clip_ratio/high_mean": is_high,
+            "clip_ratio/region_mean": is_low | is_high,
+        }
+        if settings.beta:
+            gaps = batch["reference"] - logs
+            # The ratio makes the estimate's gradient that of the divergence itself.
+            metrics["kl"] = (gaps.expm1() - gaps) * ratios
+            losses = losses + settings.beta * metrics["kl"]
+        means = {name: (values * (weights > 0)).sum() * batch["per_token"] for name, values in metrics.items()}
+        return Loss((losses * weights).sum(), means)
+
+    def facts(self) -> dict[str, str]:
+        settings, rewards = self.settings, self.rewards
+        objective = f"{settings.loss_type} loss, without dropout"
+        objective += f", with a KL to the starting model at beta {settings.beta:g}" if settings.beta else ""
+        sampling = f"{settings.num_generations} completions of at most {self.completion_length} tokens for each prompt"
+        sampling += f", at temperature {settings.temperature:g}" + f" and top_p {settings.top_p:g}" * (
+            settings.top_p < 1
+        )
+        sampling += f", for {settings.num_iterations} steps each" * (settings.num_iterations > 1)
+        terms = (
+            f"{weight:g} x " * (weight != 1) + name for name, weight in zip(rewards.names, rewards.weights, strict=True)
+        )
+        return {"objective": objective, "sampling": sampling, "reward": " + ".join(terms)}
+
+
+def _has_answers(rows: Rows) -> bool:
+    return any('"answer": null, "columns"' not in batch for batch in rows.values("record"))
+
+
+def _completed_settings(settings: Settings, position_limit: int | None) -> Settings:
+    if not settings.reward_funcs:
+        raise UserError("grpo needs something to judge its completions. Name it with --reward_funcs.")
+    if settings.loss_type not in (None, *get_args(GrpoLoss)):
+        raise UserError(f"--loss_type {settings.loss_type} is for dpo. Give {' or '.join(get_args(GrpoLoss))}.")
+    if not (settings.temperature and 0 < settings.top_p <= 1):
+        raise UserError("grpo samples, at a --temperature above 0 and a --top_p above 0 and at most 1. Correct that.")
+    if settings.long_rows == "cut" and "long_rows" in settings.given:
+        raise UserError("A prompt that is cut asks something else, so grpo leaves long ones out. Drop --long_rows.")
+    flags = settings.forwarded
+    if flags.get("metric_for_best_model") in ("loss", "eval_loss") and "metric_for_best_model" in settings.given:
+        raise UserError("grpo's evaluation measures rewards, and no loss. Use --metric_for_best_model reward.")
+    if flags.get("metric_for_best_model") or flags.get("load_best_model_at_end"):
+        settings = settings.with_defaults({"metric_for_best_model": "reward"})
+    room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
+    length = settings.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
+    return replace(settings, loss_type=settings.loss_type or "dapo", long_rows="drop", max_completion_length=length)

@@ -1,0 +1,236 @@
+"""Reward functions in TRL's signature: finding them by name, and calling them so that no failure goes unnamed."""
+
+import asyncio
+import importlib.util
+import inspect
+import math
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ds_toolkit.config.parsing import NamedFunction
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.tasks import built_in_rewards
+from ds_toolkit.tasks.reward_model import RewardModel
+from ds_toolkit.utils.files import require_file
+
+# The arguments that a column of the same name would collide with. TRL leaves out the first two as well.
+_RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
+
+
+class Judged(NamedTuple):
+    """A group to score: where its row is, that row's record, and its completions."""
+
+    place: str
+    record: dict[str, Any]
+    texts: list[str]
+    tokens: list[list[int]]
+
+
+@dataclass
+class Verdict:
+    """A group's rewards as (completion, function), with NaN where one does not apply, and what the functions logged."""
+
+    rewards: list[list[float]]
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+
+
+class Rewards:
+    """The functions of --reward_funcs. Each is called once for each whole group, wherever its members were sampled."""
+
+    def __init__(self, settings: Settings) -> None:
+        names = settings.reward_funcs or []
+        self.weights, self.timeout = settings.reward_weights or [1.0] * len(names), settings.reward_timeout
+        if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
+            raise UserError(
+                f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."
+            )
+        found = [_named(name, settings) for name in names]
+        short = [name for name, _ in found]
+        self.names = [
+            f"{name}_{short[: at + 1].count(name)}" if short.count(name) > 1 else name for at, name in enumerate(short)
+        ]
+        self.functions = [function for _, function in found]
+        # One for the whole run, since an asynchronous client stays bound to the loop that it first ran on.
+        self._loop = cache(asyncio.new_event_loop)
+
+    @property
+    def models(self) -> list[RewardModel]:
+        return [each for each in self.functions if isinstance(each, RewardModel)]
+
+    @property
+    def needing_answers(self) -> list[str]:
+        pairs = zip(self.names, self.functions, strict=True)
+        return [name for name, each in pairs if isinstance(each, built_in_rewards.Rule) and each.needs_answer]
+
+    def score(self, groups: Sequence[Judged], trainer_state: Any) -> list[Verdict]:
+        """Score these groups. The calls of asynchronous functions all run side by side."""
+        verdicts = [Verdict([[math.nan] * len(self.names) for _ in group.texts]) for group in groups]
+        waiting: list[Awaitable[None]] = []
+        for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
+            for group, verdict in zip(groups, verdicts, strict=True):
+                call = _Call(name, number, group, verdict, self.timeout)
+                with call.explained(), _deadline(self.timeout):
+                    if isinstance(function, RewardModel | built_in_rewards.Rule):
+                        result = function.score(group.record, group.texts)
+                    else:
+                        result = function(**call.arguments(), trainer_state=trainer_state)
+                waiting.append(call.awaited(result)) if inspect.isawaitable(result) else call.keep(result)
+        if waiting:
+            self._loop().run_until_complete(_all_of(waiting))
+        return verdicts
+
+
+async def _all_of(calls: list[Awaitable[None]]) -> None:
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+class _Overdue(BaseException):
+    """A call has run out of time. A function's own `except Exception` lets this pass."""
+
+
+@dataclass
+class _Call:
+    """One function's call on one group."""
+
+    name: str
+    number: int
+    group: Judged
+    verdict: Verdict
+    timeout: float
+
+    def arguments(self) -> dict[str, Any]:
+        record, count = self.group.record, len(self.group.texts)
+        as_turns = isinstance(record["prompt"], list) and record["turns"]
+        columns = {name: value for name, value in record["columns"].items() if name not in _RESERVED}
+        return {name: [value] * count for name, value in (columns | {"prompts": record["prompt"]}).items()} | {
+            "completions": [
+                [{"role": "assistant", "content": text}] if as_turns else text for text in self.group.texts
+            ],
+            "completion_ids": [list(tokens) for tokens in self.group.tokens],
+            "log_extra": lambda name, values: self.verdict.columns.update({str(name): list(values)}),
+            "log_metric": lambda name, value: self.verdict.metrics.append((str(name), float(value))),
+        }
+
+    def _failure(self, what: str, remedy: str) -> UserError:
+        return UserError(f"The reward function {self.name} {what}, on {self.group.place}. {remedy}.")
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except _Overdue:
+            remedy = "Correct it, or raise --reward_timeout"
+            raise self._failure(f"gave no result in {self.timeout:g} s", remedy) from None
+        except (Exception, SystemExit) as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = "" if frame.filename == __file__ else f" at line {frame.lineno} of {frame.filename}"
+            remedy = (
+                "Correct it"
+                if place
+                else "It must take prompts, completions and **kwargs, and rows must have its columns"
+            )
+            raise self._failure(f"raised {type(error).__name__} ({first_line(error)}){place}", remedy) from error
+
+    async def awaited(self, result: Awaitable[Any]) -> None:
+        with self.explained():
+            (task,), is_late = [asyncio.ensure_future(result)], False
+            is_late = bool((await asyncio.wait([task], timeout=self.timeout))[1])
+            if is_late:
+                task.cancel()
+                raise _Overdue
+            found = task.result()
+        self.keep(found)
+
+    def keep(self, result: Any) -> None:
+        count, remedy = len(self.group.texts), "It must return a number or None for each completion"
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != count:
+            what = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            raise self._failure(f"returned {what} for {count} completions", remedy)
+        for own, value in zip(self.verdict.rewards, values, strict=True):
+            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+                raise self._failure(f"returned {str(value)[:40]!r}", remedy)
+            own[self.number] = math.nan if value is None else float(value)
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """Interrupt the main thread after this time, and each second from then on.
+
+    The call stays on that thread and SIGALRM stays free, since checkers of mathematics time themselves with it.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_over, caller = threading.Event(), threading.get_ident()
+
+    def interrupt(*_: Any) -> None:
+        if not is_over.is_set():
+            raise _Overdue
+
+    def ring() -> None:
+        wait = seconds
+        while not is_over.wait(wait):
+            signal.pthread_kill(caller, signal.SIGRTMIN)
+            wait = 1
+
+    signal.signal(signal.SIGRTMIN, interrupt)
+    threading.Thread(target=ring, name="ds_toolkit-reward-timer", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def _named(name: str, settings: Settings) -> tuple[str, Any]:
+    """The function that an entry of --reward_funcs names, with its name for the logs."""
+    if isinstance(name, NamedFunction):
+        return str(name), name.function
+    if rule := built_in_rewards.rule_named(name):
+        return name.partition(":")[0], rule
+    file, is_file, function = name.rpartition(".py:")
+    if is_file:
+        return function, _function_in(f"{file}.py", function)
+    if name.endswith(".py"):
+        raise UserError(f"--reward_funcs names the file {name}, and no function in it. Give {name}:NAME.")
+    if "/" not in name and not Path(name).is_dir():
+        raise UserError(
+            f"--reward_funcs has {name!r}.{suggestion(name, built_in_rewards.NAMES)} Give FILE.py:FUNCTION, a reward "
+            "model's folder, exact_match, final_number or regex:PATTERN."
+        )
+    return Path(name).name, RewardModel(name, settings)
+
+
+def _function_in(file: str, name: str) -> Callable[..., Any]:
+    require_file(file, "--reward_funcs")
+    functions = {key: value for key, value in vars(_module_at(Path(file).resolve())).items() if callable(value)}
+    if name not in functions:
+        raise UserError(f"--reward_funcs: {file} has no function {name!r}.{suggestion(name, functions)}")
+    return functions[name]  # type: ignore[no-any-return]
+
+
+@cache
+def _module_at(path: Path) -> Any:
+    """Import a file, which may import its neighbours, as a script could."""
+    spec: Any = importlib.util.spec_from_file_location(f"ds_toolkit_rewards_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(
+            f"--reward_funcs: importing {path} raised {type(error).__name__} ({first_line(error)}). Correct that."
+        ) from error
+    return module
