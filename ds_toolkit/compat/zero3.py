@@ -123,7 +123,9 @@ def whole_model(engine: nn.Module) -> Iterator[None]:
     coordinator = _sharding(engine).get_param_coordinator()
     for module in (each for each in engine.modules() if "ds_id" in vars(each)):
         coordinator.fetch_sub_module(module, forward=True)
-    with patch.multiple(coordinator, fetch_sub_module=lambda *_, **__: None, release_sub_module=lambda *_, **__: None):
+    # `reset_step` compares the order of modules with that of the other ranks.
+    hooks = ("fetch_sub_module", "release_sub_module", "reset_step")
+    with patch.multiple(coordinator, **dict.fromkeys(hooks, lambda *_, **__: None)):
         yield
 
 

@@ -95,7 +95,7 @@ class Rollouts:
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
         """Where each forward pass gathers weights, have a rank that has finished run idle ones until all have."""
-        world, model = self.job.world, self.task.model
+        world, model = self.job.world, base_model(self.task.model)
         if self._gathers or world.size == 1:
             yield
             return
@@ -103,7 +103,7 @@ class Rollouts:
         def announce(*_: Any) -> None:
             world.maximum(1)
 
-        with base_model(model).register_forward_pre_hook(announce, prepend=True):
+        with model.register_forward_pre_hook(announce, prepend=True):
             yield
         while world.maximum(0):
             model(input_ids=torch.tensor([self.task.probe_tokens(1, seed=0)], device=world.device), use_cache=False)

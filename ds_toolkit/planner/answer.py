@@ -23,7 +23,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned, with_coalescing
+from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned, using_room
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
@@ -60,9 +60,9 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     if given is None:
         candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
     else:
-        candidates = [with_coalescing(predictor, predictor.predict(job.strategy, settings, given), given)]
+        candidates = [using_room(predictor, predictor.predict(job.strategy, settings, given), given)]
     records = [_record(each, predictor, given) for each in candidates]
-    best, (source, target) = candidates[0], job.rows.longest()
+    best, (source, target) = candidates[0], job.as_trained().rows.longest()
     config, counts = None, predictor.census()
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
@@ -97,7 +97,9 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
     strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
     # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
-    asked = predictor.job.settings.coalesce_grad_reduction
+    asked = {
+        name: getattr(predictor.job.settings, name) for name in ("coalesce_grad_reduction", "ds3_gather_for_generation")
+    }
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     return {
         "strategy": strategy.name,
@@ -110,7 +112,7 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
         "per_device_train_batch_size": settings.per_device_train_batch_size,
         "activation_checkpointing": settings.recomputes,
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
-        "largest_batch": predictor.largest_batch(strategy, replace(settings, coalesce_grad_reduction=asked), template),
+        "largest_batch": predictor.largest_batch(strategy, settings.updated(asked), template),
         "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
         "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
         "command": _command(candidate, predictor.job.settings, predictor.cluster),
@@ -121,7 +123,7 @@ def _tokens_to_train(job: Job) -> float | None:
     settings = job.settings
     if not settings.has_training_rows:
         return None
-    order = job.step_order()
+    order, trained = job.step_order(), job.as_trained()
     mean = (
         sum(
             part.sizes().sum() * taken / len(part)
@@ -129,13 +131,14 @@ def _tokens_to_train(job: Job) -> float | None:
         )
         / order.row_count
     )
+    mean = mean if trained is job else trained.rows.sizes().sum() / len(trained.rows)
     steps = settings.forwarded.get("max_steps", -1)
     epochs = (
         steps / len(order)
         if steps > 0
         else settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
     )
-    return float(epochs * mean * min(order.row_count, len(order) * order.global_batch_size))
+    return float(epochs * mean * min(order.repeats * order.row_count, len(order) * order.global_batch_size))
 
 
 def _least_bytes(candidate: Candidate, predictor: Predictor, template: Config | None) -> int:

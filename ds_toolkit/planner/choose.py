@@ -66,10 +66,20 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
             if "per_device_train_batch_size" not in settings.given:
                 batch = min(batch, max(1, predictor.largest_batch(strategy, option)))
             tried.append(predictor.predict(strategy, option.updated({"per_device_train_batch_size": batch})))
-    return with_coalescing(predictor, ranked(tried)[0], None)
+    return using_room(predictor, ranked(tried)[0], None)
 
 
-def with_coalescing(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
+def using_room(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
+    """The candidate with the options that trade spare memory for time, where the user left them open."""
+    settings = candidate.settings
+    if settings.reward_funcs and candidate.strategy.shards_parameters and settings.ds3_gather_for_generation is None:
+        # Otherwise every token gathers the model, so this is worth the last of the room.
+        whole = predictor.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
+        candidate = whole if whole.fits else candidate
+    return _with_coalescing(predictor, candidate, template)
+
+
+def _with_coalescing(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
     """The candidate with one gradient exchange a step, if the user left that open and it has room and saves time."""
     strategy, settings = candidate.strategy, candidate.settings
     if settings.coalesce_grad_reduction is not None or not strategy.shards_gradients or strategy.offloads:

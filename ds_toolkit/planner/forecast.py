@@ -10,7 +10,7 @@ from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.planner.choose import automatic, with_coalescing
+from ds_toolkit.planner.choose import automatic, using_room
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
@@ -69,7 +69,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
                 return Forecast(*automatic(predictor), predictor.assumptions())
             predictor = Predictor(job, cluster)
             given = predictor.predict(job.strategy, job.settings, template)
-            return Forecast(with_coalescing(predictor, given, template), None, predictor.assumptions())
+            return Forecast(using_room(predictor, given, template), None, predictor.assumptions())
         except Exception as error:
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):

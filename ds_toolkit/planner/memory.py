@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.memory_models import MemoryModel, Setup, Teacher, memory_model_class
-from ds_toolkit.planner.shapes import Shape
+from ds_toolkit.planner.memory_models import MemoryModel, Sampling, Setup, Teacher, memory_model_class
+from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.timeline import Moment, Share, Timeline
 
 _PASS_PARTS = ("activations", "loss", "gradients")
@@ -19,6 +19,8 @@ def play_step(
     tally.add("buffers", timeline.trace.buffer_bytes)
     if setup.teacher:
         _add_teacher(memory, setup, setup.teacher)
+    if setup.sampling:
+        _sample(memory, timeline, share, setup.sampling)
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
     rest = shapes[in_flight + 1 :]
@@ -91,6 +93,29 @@ def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
         memory.host_bytes += shard
     tally.briefly("parameters", min(teacher.weight_bytes, setup.size("stage3_max_live_parameters") * memory.width))
     tally.add("parameters", teacher.head_bytes)
+
+
+def _sample(memory: MemoryModel, timeline: Timeline, share: Share, sampling: Sampling) -> None:
+    """Play the sampling before a step, and add the models that stay for it. The cache counts as activations."""
+    setup, tally = memory.setup, memory.tally
+    shards = setup.replicas if setup.strategy.shards_parameters else 1
+    start = sampling.keeps_start * memory.count * memory.width / shards
+    is_offloaded = setup.strategy.offload_parameters != "none"
+    memory.host_bytes += start * is_offloaded
+    tally.add("parameters", sampling.judge_bytes + start * (not is_offloaded))
+    # Autocast keeps a copy in half precision of each trained weight.
+    weights = 2.0 * memory.count * setup.autocasts
+    if shards > 1 or (is_offloaded and setup.on_gpus):
+        is_whole = setup.samples_whole(sum(memory.elements.values()))
+        weights = sum(memory.bytes.values()) if is_whole else 2 * max(memory.bytes.values())
+    tally.add("parameters", weights)
+    # Without gradients, a block holds about half of what it would keep for them.
+    costs = timeline.costs(shape_of([(sampling.prompt_length, 0)] * sampling.prompts, 0, timeline.trace.packs))
+    block = sum(costs.net[moment.span][0] for moment in share.forward if moment.block == len(timeline.blocks) // 2)
+    tally.briefly(
+        "activations", max(sampling.prompt_cache_bytes + block / 2, sampling.cache_bytes + sampling.score_bytes)
+    )
+    tally.add("parameters", -weights)
 
 
 def _order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:

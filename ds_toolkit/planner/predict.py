@@ -31,6 +31,7 @@ from ds_toolkit.planner.memory import play_step
 from ds_toolkit.planner.memory_models import PARTS, MemoryModel, Setup, Teacher
 from ds_toolkit.planner.outline import Variant, weights_of
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
+from ds_toolkit.planner.rollouts import sampling_of
 from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.speed import step_cost
@@ -110,8 +111,9 @@ class Predictor:
     def __init__(self, job: Job, cluster: Cluster) -> None:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
-        self._sizes, self._sequences = job.train.sizes(), job.train.sequences
-        self._items = job.train.learnt_by_sequence()
+        self._trained = job = job.as_trained()
+        self._sizes, self._sequences = job.rows.sizes(), job.rows.sequences
+        self._items = job.rows.learnt_by_sequence()
         steps = max(0, job.settings.forwarded.get("max_steps", 0)) or SAMPLED_STEPS
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, steps)))
         self._cases: dict[str, _Case] = {}
@@ -131,6 +133,8 @@ class Predictor:
             clauses.append("with --expert_parallel, every rank's experts get as many tokens")
         if self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases):
             clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
+        if any(case.setup.sampling for case in cases):
+            clauses.append("prompts are the longest, every completion is as long as allowed, and all have an advantage")
         if self.job.task.references is not None:
             clauses.append(
                 "the reference is cached; its one forward pass over the rows adds a quarter to the first epoch"
@@ -204,7 +208,7 @@ class Predictor:
     def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
         """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
         case = self._case(strategy, settings, template)
-        source, target = self.job.rows.longest()
+        source, target = self._trained.rows.longest()
         row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
@@ -240,7 +244,8 @@ class Predictor:
     def _new_case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
         cluster, devices = self.cluster, len(self.cluster.devices)
         ranks = devices // strategy.devices_per_rank if strategy.data_parallel else 1
-        job = replace(self.job, strategy=strategy, settings=settings, world=replace(self.job.world, rank=0, size=ranks))
+        world = replace(self.job.world, rank=0, size=ranks)
+        job = replace(self._trained, strategy=strategy, settings=settings, world=world)
         sizes, config = capacities(job, cluster), None
         if strategy.uses_deepspeed:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
@@ -274,6 +279,8 @@ class Predictor:
             recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
             experts_per_token=experts_per_token(job.source.config),
             extra_passes=job.task.extra_passes,
+            sampling=sampling_of(job),
+            autocasts=variant.autocasts,
             teacher=self._teacher(job, variant),
         )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
@@ -335,7 +342,7 @@ class Predictor:
             return self._shape(sizes, int(self._items[planned.sequences].sum()), layout.packed, planned.shared)
 
         def shapes(step: NDArray[np.int64]) -> list[list[Shape]]:
-            return [[*map(shape, share)] for share in plan_step(self.job.rows, step, layout)]
+            return [[*map(shape, share)] for share in plan_step(self._trained.rows, step, layout)]
 
         # Without data, all steps are alike.
         return (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ds_toolkit.planner.cluster import Cluster, Device
 from ds_toolkit.planner.memory_models import Setup
 from ds_toolkit.planner.outline import Weight
-from ds_toolkit.planner.shapes import Shape
+from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.timeline import Share, Timeline
 
 # In seconds, as on a Zen 3 core: Python's time for an operator, and ZeRO-3's hooks on a module in a micro-batch.
@@ -79,7 +79,31 @@ def step_cost(
     sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
     routed, count = _sent_to_experts(timeline, setup, shapes)
     routing = routed / cluster.bandwidth(strategy.expert_size) + count * _LATENCY[cluster.on_gpus]
-    return StepCost(compute + exchange + inner + update + routing, sent + setup.replicas * routed)
+    sampling = _sampling_cost(timeline, shares[0], setup, cluster, device, precision)
+    seconds = compute + exchange + inner + update + routing + sampling.seconds
+    return StepCost(seconds, sent + setup.replicas * routed + sampling.sent_bytes)
+
+
+def _sampling_cost(
+    timeline: Timeline, share: Share, setup: Setup, cluster: Cluster, device: Device, precision: str
+) -> StepCost:
+    """A step's part of a rollout in which every completion is as long as allowed."""
+    if not (sampling := setup.sampling):
+        return StepCost(0, 0)
+    forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
+    prompts = shape_of([(sampling.prompt_length, 0)] * sampling.prompts, sampling.prompts, timeline.trace.packs)
+    tokens = shape_of([(1, 0)] * sampling.sequences, sampling.sequences, timeline.trace.packs)
+    reading = (everything + sampling.cache_bytes) / device.memory_bandwidth
+    each = _pass_seconds(timeline, forward, tokens, device, precision)
+    each = max(each, reading) if device.generation else each + reading
+    seconds = sampling.batches * (
+        _pass_seconds(timeline, forward, prompts, device, precision) + sampling.new_tokens * each
+    )
+    is_whole = setup.samples_whole(sum(weight.elements for weight in share.weights.values()))
+    gathers = setup.strategy.shards_parameters * (1 if is_whole else sampling.batches * sampling.new_tokens)
+    sent = gathers * everything * (setup.replicas - 1)
+    seconds += sent / setup.replicas / cluster.bandwidth(setup.replicas)
+    return StepCost(seconds / sampling.steps, sent / sampling.steps)
 
 
 def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:

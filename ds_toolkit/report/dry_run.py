@@ -25,14 +25,14 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         result[split] = figures | {"examples": _examples(rows, task)}
         lengths = ", ".join(f"{name} {count:,}" for name, count in figures["tokens_per_row"].items())
         facts = {split: overview.describe_rows(rows, task.generates and bool(rows.parts)), "tokens": f"{lengths} a row"}
-        if task.generates:
+        if task.generates and figures["learnt_tokens"]:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
         limit = f"{task.max_length}" + f" + {task.max_target_length}" * (job.source.head is Head.SEQ2SEQ_LM)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
         if split == "train" and task.can_share and job.settings.share_prefixes is not False:
-            result[split]["shared_token_share"] = saving = job.shared_token_share()
+            result[split]["shared_token_share"] = saving = job.as_trained().shared_token_share()
             facts["shared"] = f"common prefixes save {saving:.0%} of the tokens, if the model can share them"
         screen.say()
         screen.facts(facts)

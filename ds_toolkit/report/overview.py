@@ -43,7 +43,7 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     elif job.strategy.shards_experts:
         facts["layout"] = f"each layer's experts are divided among {job.strategy.expert_size} ranks"
     if job.train is not None:
-        budget = job.token_budget(job.train, settings.per_device_train_batch_size)
+        budget = job.token_budget(job.as_trained().rows, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
     return facts
 
@@ -68,7 +68,7 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     figures = data_record(rows)
     shape = rows.shape.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
     clauses = [f"{words.counted(len(rows), 'row')} ({shape})", words.counted(figures["tokens"], "token")]
-    clauses += [f"{figures['learnt_tokens']:,} learnt"] * counts_learnt
+    clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])
     clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
     clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
     clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
@@ -98,7 +98,9 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
             + (f"; {words.size(fullest['host_bytes'])} offloaded to the host" if fullest["host_bytes"] else "")
         )
     if steps := training_entries(history):
-        facts["loss"] = f"{_change(steps, 'loss')} {_steps(steps)}"
+        # Advantages have a mean of zero, so that loss says nothing of progress.
+        name = "reward" if "reward" in steps[-1] else "loss"
+        facts[name] = f"{_change(steps, name)} {_steps(steps)}"
     if evaluations := evaluation_entries(history):
         telling = ("loss", *trainer.job.task.score_names, "rewards/accuracies", "rewards/margins")
         names = [name for name in telling if f"eval_{name}" in evaluations[-1]][:4]

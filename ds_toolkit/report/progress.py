@@ -10,6 +10,11 @@ from ds_toolkit.report.records import STEP_KEYS
 from ds_toolkit.report.screen import Screen
 
 
+def _is_shown(name: str) -> bool:
+    """Whether a task's metric has room on the line. metrics.jsonl has all."""
+    return name not in STEP_KEYS and not name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
+
+
 class ProgressReport(TrainerCallback):
     """Shows the progress of training."""
 
@@ -39,7 +44,7 @@ class ProgressReport(TrainerCallback):
             self.screen.say(
                 f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  loss {logs['loss']:.4f}  "
                 f"grad norm {norm}  lr {logs['learning_rate']:.2e}"
-                + "".join(f"  {name} {value:.4g}" for name, value in logs.items() if name not in STEP_KEYS)
+                + "".join(f"  {name} {value:.4g}" for name, value in logs.items() if _is_shown(name))
                 + ("" if self.screen.shows_bars else f"  {self._status(state)}")
             )
 

@@ -137,13 +137,14 @@ def draw_loss_curve(path: Path, history: History, title: str) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for key, label in (("loss", "training"), ("eval_loss", "validation")):
+    name = "reward" if any("reward" in entry for entry in history) else "loss"
+    for key, label in ((name, "training"), (f"eval_{name}", "validation")):
         points = [(entry["step"], entry[key]) for entry in history if key in entry]
         if points:
             axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 50 else "", markersize=4, label=label)
             axes.legend(frameon=False)
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(xlabel="step", ylabel=name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

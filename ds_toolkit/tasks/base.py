@@ -62,7 +62,7 @@ class Task(ABC):
     # Whether its loss compares two passes or two sequences, so that dropout is turned off.
     is_deterministic: ClassVar[bool] = False
     # Forward passes over about a step's tokens that come before each step.
-    extra_passes: ClassVar[int] = 0
+    extra_passes = 0
     usual_learning_rate: ClassVar[float] = 5e-5
     # Whether `collate` can lay rows end to end, and whether it does, which `verify` decides.
     can_pack: ClassVar[bool] = False

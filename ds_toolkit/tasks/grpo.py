@@ -72,6 +72,7 @@ class Grpo(CausalLM):
                 "or raise --max_length."
             )
         self.rewards = Rewards(self.settings)
+        self.extra_passes = int(bool(settings.beta))
 
     @property
     def score_names(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import datasets
@@ -15,9 +16,11 @@ import psutil
 import torch
 
 from ds_toolkit.checkpoints import store
+from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.rollouts import Rollouts
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware
@@ -130,3 +133,19 @@ def as_slurm_task():
 def uninstall(module):
     """`find_spec` then finds nothing, and an import fails."""
     sys.modules[module] = None
+
+
+def count_sampling_gathers(path):
+    """Writes how many collectives the first rank's engine starts while it samples."""
+    sampling = Rollouts.sampling
+
+    @contextmanager
+    def counted(rollouts):
+        start = collectives_started() - rollouts.job.world.host_group._get_sequence_number_for_group()
+        with sampling(rollouts):
+            yield
+        if _rank() == 0:
+            end = collectives_started() - rollouts.job.world.host_group._get_sequence_number_for_group()
+            path.write_text(str(end - start))
+
+    Rollouts.sampling = counted

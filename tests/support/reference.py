@@ -111,7 +111,7 @@ def balanced_loss(model, coefficient):
     return loss, balancing
 
 
-def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_b=1):
+def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_b=1, must_clip=True):
     """Follows RECIPE, and returns a log like metrics.jsonl. `loss` is that of a step's rows, if they are not tokens."""
     size = RECIPE["global_batch_size"]
     steps = [rows[start : start + size] for start in range(0, len(rows), size)] * RECIPE["num_train_epochs"]
@@ -142,7 +142,7 @@ def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_
                 parameter.grad = torch.zeros_like(parameter)
         norm = torch.nn.utils.clip_grad_norm_(trained, RECIPE["max_grad_norm"])
         # Clipping is at work in every step, unless a hinge loss has nothing left to learn.
-        assert norm > RECIPE["max_grad_norm"] or mean == 0
+        assert norm > RECIPE["max_grad_norm"] or mean == 0 or not must_clip
         optimizer.step()
         optimizer.zero_grad()
         log.append({"loss": mean.item(), "grad_norm": norm.item(), "learning_rate": rate} | accuracy)

@@ -56,6 +56,29 @@ class Teacher(NamedTuple):
     relative_work: float
 
 
+class Sampling(NamedTuple):
+    """A rank's batches of sampling before a step."""
+
+    # Of one batch.
+    prompts: int
+    prompt_length: int
+    sequences: int
+    new_tokens: int
+    batches: int
+    # The keys and values once the prompts are read, and at the end.
+    prompt_cache_bytes: int
+    cache_bytes: int
+    score_bytes: int
+    # Of reward models.
+    judge_bytes: int
+    # --ds3_gather_for_generation.
+    gathers: bool | None
+    # Whether the trained weights have a frozen copy.
+    keeps_start: bool
+    # That learn from one rollout.
+    steps: int
+
+
 @dataclass(frozen=True)
 class Setup:
     """The engine's options that its memory depends on."""
@@ -74,6 +97,8 @@ class Setup:
     recomputed_share: float = 0.0
     extra_passes: int = 0
     teacher: Teacher | None = None
+    sampling: Sampling | None = None
+    autocasts: bool = False
 
     def holders(self, weight: Weight) -> int:
         """The ranks that have this weight, among which ZeRO shards it."""
@@ -89,6 +114,12 @@ class Setup:
     def gathers_once(self, elements: float) -> bool:
         """Whether ZeRO-3 keeps a model of this size whole between a step's micro-batches."""
         return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
+
+    def samples_whole(self, elements: float) -> bool:
+        """Whether a rank holds a model of this size whole while it samples."""
+        asked = self.sampling and self.sampling.gathers
+        fits = elements <= self.size("stage3_max_live_parameters")
+        return not self.strategy.shards_parameters or (fits or bool(asked))
 
     @property
     def state_width(self) -> float:

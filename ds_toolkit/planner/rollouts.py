@@ -1,0 +1,58 @@
+"""What sampling takes beside training: its key-value cache, and the models that rewards and the KL need."""
+
+import transformers
+from transformers.cache_utils import DynamicLayer
+
+from ds_toolkit.engines.job import Job
+from ds_toolkit.models.build import build_meta_model
+from ds_toolkit.models.census import census
+from ds_toolkit.models.sampler import SPARE_POSITIONS
+from ds_toolkit.planner.memory_models import Sampling
+from ds_toolkit.tasks.grpo import Grpo
+
+# The tensors in fp32, each with a value for every sequence and token of the vocabulary, that a draw holds at once.
+_SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
+
+
+def sampling_of(job: Job) -> Sampling | None:
+    """The sampling of a rank's fullest batch, if the job has any. Its rows are those of `Job.as_trained`."""
+    task, settings = job.task, job.settings
+    if not isinstance(task, Grpo):
+        return None
+    assert settings.global_batch_size
+    own = -(-settings.global_batch_size * settings.num_generations // job.world.size)
+    groups = -(-own // settings.num_generations)
+    batches = -(-groups // settings.per_device_eval_batch_size)
+    prompts = -(-groups // batches)
+    sequences, width = min(own, prompts * settings.num_generations), 4 if settings.precision == "fp32" else 2
+    longest, new = job.rows.longest()[0], task.completion_length
+    # The last token is never read, and a layer's room grows in steps.
+    held = longest - new + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
+    copies = _SCORE_COPIES if settings.top_p == 1 else _SCORE_COPIES_WITH_TOP_P
+    return Sampling(
+        prompts,
+        longest - new,
+        sequences,
+        new,
+        batches,
+        prompt_cache_bytes=prompts * width * _cached_elements(job, longest - new),
+        cache_bytes=sequences * width * _cached_elements(job, held),
+        score_bytes=sequences * 4 * copies * job.source.vocabulary,
+        judge_bytes=width
+        * sum(census(build_meta_model(each.source, each.settings)).total for each in task.rewards.models),
+        gathers=settings.ds3_gather_for_generation,
+        keeps_start=bool(settings.beta),
+        steps=settings.num_iterations,
+    )
+
+
+def _cached_elements(job: Job, length: int) -> int:
+    """A sequence's keys and values in all layers, and in the one more that a layer takes while it moves."""
+    config = job.source.config.get_text_config()
+    layers = [each for each in transformers.DynamicCache(config=config).layers if isinstance(each, DynamicLayer)]
+    if not layers:
+        return 0
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    positions = [min(length, getattr(each, "sliding_window", length)) for each in layers]
+    return int(2 * heads * width * (sum(positions) + max(positions)))
