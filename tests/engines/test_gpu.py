@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_toolkit.utils import hardware
-from tests.engines import test_experts
+from tests.engines import test_experts, test_grpo
 from tests.engines.test_parity import check, shipped_config
 from tests.engines.test_preferences import Case
 from tests.support import reference, tiny
@@ -95,6 +95,19 @@ def test_preferences_and_a_teacher(method, strategy, precision, job, model_folde
     if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
         pytest.skip("needs an Ampere GPU")
     run = Case(method, "llama", job, model_folder, tmp_path)
+    words = flags(strategy=strategy, devices=1, bf16=precision == "bf16", **run.values)
+    shell("python", "train.py", *words, timeout=500).succeeded()
+    run.check(tolerance=TOLERANCES[precision])
+
+
+@pytest.mark.parametrize(
+    ("method", "strategy", "precision"),
+    [("grpo", "single", "fp32"), ("iterated", "zero3", "fp32"), ("dapo", "single", "bf16")],
+)
+def test_grpo_on_its_own_samples(method, strategy, precision, job, device):
+    if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
+        pytest.skip("needs an Ampere GPU")
+    run = test_grpo.Case(method, "llama", job)
     words = flags(strategy=strategy, devices=1, bf16=precision == "bf16", **run.values)
     shell("python", "train.py", *words, timeout=500).succeeded()
     run.check(tolerance=TOLERANCES[precision])
