@@ -41,7 +41,8 @@ def main() -> None:
                 continue
             arm = Arm.named(name)
             arguments = [name, WORKLOADS[arm.workload], rows[arm.workload]]
-            outcome = launcher.run("peers.arms:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
+            module = "grpo" if WORKLOADS[arm.workload].is_sampled else "arms"
+            outcome = launcher.run(f"peers.{module}:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
             print(name, outcome, "" if outcome["status"] == "ok" else log.read_text(), file=sys.stderr, flush=True)
             runs[name].append(outcome)
             with journal.open("a") as file:

@@ -47,7 +47,8 @@ class Arm:
     micro_batch: int = 4
     # "rebalance" (batch_rebalance), "group" (group_by_length), "flatten" (a micro-batch as one sequence),
     # "recompute=N" (activation checkpointing of every N-th block), "pack" (TRL's packing), "precompute" (TRL's
-    # reference beforehand), "compile", "liger", and "profile" (time by operator, which slows the arm a little). The
+    # reference beforehand), "continuous" and "static" (TRL's sampling by continuous batching, or with a static cache),
+    # "compile", "liger", and "profile" (time by operator, which slows the arm a little). The
     # toolkit also has "apart" (no shared prefixes) and "coalesce" (one gradient exchange a step, which `train` turns
     # on by its plan).
     options: tuple[str, ...] = ()
@@ -168,25 +169,27 @@ def _batching(arm: Arm, workload: Workload, rows: list[Row], ranks: int) -> dict
     return {"gradient_accumulation_steps": count, "per_device_train_batch_size": math.ceil(packs / count)}
 
 
+def peer_recipe(arm: Arm, workload: Workload, world: World) -> dict[str, Any]:
+    recipe = {"output_dir": tempfile.mkdtemp(), "use_cpu": world.device.type == "cpu", "report_to": "none"}
+    if arm.strategy in _USUAL_ZERO:
+        init_deepspeed()
+        zero = _USUAL_ZERO[arm.strategy] | {"overlap_comm": True, "contiguous_gradients": True}
+        recipe["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(_BATCH_KEYS, "auto")
+    return _recipe(arm, workload) | recipe
+
+
 def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
     """The toolkit only forms the process group. Threads, cores and huge pages are the same for all."""
     world = launch.join_world(Settings(), PRESETS[arm.strategy])
-    recipe = _recipe(arm, workload) | _batching(arm, workload, rows, world.size)
+    recipe = peer_recipe(arm, workload, world) | _batching(arm, workload, rows, world.size)
     recipe |= {
-        "output_dir": tempfile.mkdtemp(),
         "train_sampling_strategy": next((_ORDERS[each] for each in arm.options if each in _ORDERS), "random"),
-        "use_cpu": world.device.type == "cpu",
-        "report_to": "none",
     }
     if "liger" in arm.options:
         require_liger(world.device)
     if "compile" in arm.options:
         # Block by block, as ours. A whole 8B model would compile for longer than its arm may take.
         os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"
-    if arm.strategy in _USUAL_ZERO:
-        init_deepspeed()
-        zero = _USUAL_ZERO[arm.strategy] | {"overlap_comm": True, "contiguous_gradients": True}
-        recipe["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(_BATCH_KEYS, "auto")
     epochs, flattens = Epochs(world, arm, workload), "flatten" in arm.options
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -199,11 +202,11 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
         packing = {"packing": True, "max_length": MAX_LENGTH} if "pack" in arm.options else {"max_length": None}
         arguments = trl.SFTConfig(**recipe, **packing, padding_free=flattens)
         table = datasets.Dataset.from_list(rows)
-        trainer = trl.SFTTrainer(_model(arm, workload), arguments, train_dataset=table, processing_class=tokenizer)
+        trainer = trl.SFTTrainer(peer_model(arm, workload), arguments, train_dataset=table, processing_class=tokenizer)
     else:
         arguments = transformers.TrainingArguments(**recipe)
         padding, flattening = transformers.DataCollatorForSeq2Seq(tokenizer), transformers.DataCollatorWithFlattening()
-        trainer = transformers.Trainer(_model(arm, workload), arguments, flattening if flattens else padding, rows)
+        trainer = transformers.Trainer(peer_model(arm, workload), arguments, flattening if flattens else padding, rows)
     if trainer.accelerator.num_processes != world.size:
         raise RuntimeError("accelerate does not count the ranks, and would train them apart.")
     trainer.data_collator = epochs.shortening(trainer.data_collator)
@@ -237,11 +240,11 @@ def _dpo_trainer(
     # TRL keeps the reference beside the table's file, where all ranks must find it.
     table.save_to_disk(folder := recipe["output_dir"])
     table = datasets.load_from_disk(epochs.world.gather(folder)[0])
-    reference = None if precomputes else _model(arm, workload)
-    return OnTokens(_model(arm, workload), reference, arguments, train_dataset=table, processing_class=tokenizer)
+    reference = None if precomputes else peer_model(arm, workload)
+    return OnTokens(peer_model(arm, workload), reference, arguments, train_dataset=table, processing_class=tokenizer)
 
 
-def _model(arm: Arm, workload: Workload) -> Any:
+def peer_model(arm: Arm, workload: Workload) -> Any:
     """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads. Trained weights are fp32."""
     kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(

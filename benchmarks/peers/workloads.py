@@ -14,6 +14,7 @@ Row = dict[str, Any]
 ROWS, LEARNING_RATE = 32, 1e-5
 MAX_LENGTH, MAX_TARGET_LENGTH = 512, 128
 SIDES, _PAIRS = ("chosen_ids", "rejected_ids"), "preference_dpo_en_demo.json"
+_PROBLEMS, _WORKED_EXAMPLES = "gsm8k_test.jsonl", 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Workload:
     def has_pairs(self) -> bool:
         return self.file == _PAIRS
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.file == _PROBLEMS
+
     def rows(self, folder: Path) -> list[Row]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         text = (folder / self.file).read_text()
@@ -52,6 +57,7 @@ WORKLOADS = {
     "instruct": Workload("HuggingFaceTB/SmolLM2-135M", "alpaca_en_demo.json", is_seq2seq=False),
     "summarise": Workload("google-t5/t5-small", "dialogsum_dev.jsonl", is_seq2seq=True),
     "preference": Workload(_INSTRUCT, _PAIRS, is_seq2seq=False, global_batch=8),
+    "grpo": Workload(_INSTRUCT, _PROBLEMS, is_seq2seq=False, global_batch=4),
 }
 
 
@@ -113,6 +119,17 @@ def _preferences(text: str, tokenizer: Any) -> Iterator[Row]:
     return iter(pairs[: ROWS // 2])
 
 
+def _problems(text: str, _tokenizer: Any) -> Iterator[Row]:
+    rows = [*map(json.loads, text.splitlines())]
+    turns = [
+        {"role": role, "content": row[column]}
+        for row in rows[:_WORKED_EXAMPLES]
+        for role, column in (("user", "question"), ("assistant", "answer"))
+    ]
+    for row in rows[_WORKED_EXAMPLES:][: WORKLOADS["grpo"].global_batch]:
+        yield {"prompt": [*turns, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+
+
 # By file, and whether the model is an encoder-decoder.
 _READERS: dict[tuple[str, bool], Callable[[str, Any], Iterator[Row]]] = {
     ("banking77_train.csv", False): _intents,
@@ -120,4 +137,5 @@ _READERS: dict[tuple[str, bool], Callable[[str, Any], Iterator[Row]]] = {
     ("alpaca_en_demo.json", False): _instructions,
     ("dialogsum_dev.jsonl", True): _summaries,
     (_PAIRS, False): _preferences,
+    (_PROBLEMS, False): _problems,
 }

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
+from ds_toolkit.compat.generation import continuing
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 
@@ -94,9 +95,6 @@ class Sampler:
         )
         read = self._generate(tokens, mask, 1, output_logits=True)
         cache = _with_room(read.cache)
-        if not any(isinstance(layer, DynamicLayer) for layer in cache.layers):
-            # Recurrent layers are past the padding, and would multiply a new token by the whole mask.
-            mask = None
         # For each completion in the batch, its row in the cache.
         places = torch.tensor([at for at, group in enumerate(groups) for _ in group.seeds], device=self.device)
         draws = _Draws(self, [seed for group in groups for seed in group.seeds])
@@ -110,14 +108,15 @@ class Sampler:
             stays = [number not in done for number in live]
             if not (live := list(compress(live, stays))):
                 return [done[number] for number in sorted(done)]
-            made, mask = made[stays], None if mask is None else mask[places[stays]]
+            made, mask = made[stays], mask[places[stays]]
             cache.reorder_cache(places[stays])
             draws.keep(stays)
             places, length = torch.arange(len(live), device=self.device), made.shape[1]
             options = {"logits_processor": [draws], "stopping_criteria": [_SomeFinished(self.ends, made)]}
             # Given a mask that is longer than its tokens, `generate` takes those for all that the cache lacks.
-            seen = torch.ones_like(made[:, -1:]) if mask is None else pad(mask, (0, length), value=1)
-            more = self._generate(made[:, -1:], seen, self.max_length - length, cache=cache, **options)
+            seen = pad(mask, (0, length), value=1)
+            with continuing(base_model(self.model)):
+                more = self._generate(made[:, -1:], seen, self.max_length - length, cache=cache, **options)
             made = torch.cat([made, more.sequences[:, 1:]], dim=1)
 
     def _generate(self, tokens: Tensor, mask: Tensor, count: int, **options: Any) -> Any:

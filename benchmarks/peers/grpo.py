@@ -1,0 +1,122 @@
+"""One step of GRPO, as it runs on each rank. Two steps on short prompts and completions warm up."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from peers import operators
+from peers.arms import Arm, peer_model, peer_recipe, toolkit_flags
+from peers.workloads import Row, Workload
+
+from ds_toolkit.bench.trial import trainer_for
+from ds_toolkit.config.parsing import NamedFunction
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS
+from ds_toolkit.distributed import launch
+from ds_toolkit.distributed.world import World
+from ds_toolkit.engines.meter import WARM_UP_STEPS
+from ds_toolkit.tasks.built_in_rewards import last_number
+from ds_toolkit.utils import hardware
+
+GENERATIONS, COMPLETION_LENGTH, _WARM_UP_LENGTH = 8, 128, 4
+_SAMPLING = {"num_generations": GENERATIONS, "max_completion_length": COMPLETION_LENGTH, "max_steps": WARM_UP_STEPS + 1}
+
+
+class LastStep(transformers.TrainerCallback):
+    """Times the last step, and counts its completions' tokens as their reward function."""
+
+    def __init__(self, world: World, arm: Arm, set_length: Callable[[int], None]) -> None:
+        self.world, self.set_length, self.tokens = world, set_length, 0
+        self.started = self.seconds = 0.0
+        self.profiler = torch.profiler.profile() if "profile" in arm.options else None
+
+    def _now(self) -> float:
+        hardware.synchronise([self.world.device])
+        self.world.barrier()
+        return time.perf_counter()
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        is_timed = state.global_step == WARM_UP_STEPS
+        self.set_length(COMPLETION_LENGTH if is_timed else _WARM_UP_LENGTH)
+        if self.profiler and is_timed:
+            self.profiler.start()
+        self.tokens, self.started = 0, self._now()
+
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self.seconds = self._now() - self.started
+        if self.profiler and state.global_step > WARM_UP_STEPS:
+            self.profiler.stop()
+
+    def reward(
+        self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
+    ) -> list[float]:
+        """The right number, and a little for variety, so that every completion has an advantage and none is skipped."""
+        self.tokens += sum(map(len, completion_ids))
+        return [
+            (last_number(turns[0]["content"]) == last_number(right)) + len(set(tokens)) / COMPLETION_LENGTH
+            for turns, tokens, right in zip(completions, completion_ids, answer, strict=True)
+        ]
+
+
+def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
+    arm, tokenizer = Arm.named(name), transformers.AutoTokenizer.from_pretrained(workload.model)
+    warming = [row | {"prompt": row["prompt"][-1:]} for row in rows] * WARM_UP_STEPS
+    step = (
+        _toolkit(name, workload, warming + rows)
+        if arm.tool == "toolkit"
+        else _trl(arm, workload, warming + rows, tokenizer)
+    )
+    prompts = sum(
+        len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True).input_ids) for row in rows
+    )
+    sampled = sum(step.world.gather(step.tokens))
+    return {
+        "tokens_per_second": (GENERATIONS * prompts + sampled) / step.seconds,
+        "seconds": step.seconds,
+        "prompt_tokens": prompts,
+        "sampled_tokens": sampled,
+        "peak_bytes": max(step.world.gather(hardware.process_peak_bytes(step.world.device))),
+        "shares": step.profiler and operators.shares(step.profiler, step.seconds),
+    }
+
+
+def _toolkit(name: str, workload: Workload, rows: list[Row]) -> LastStep:
+    def reward(**arguments: Any) -> list[float]:
+        return step.reward(**arguments)
+
+    flags = (
+        toolkit_flags(name, workload, rows) | _SAMPLING | {"max_length": None, "train_sampling_strategy": "sequential"}
+    )
+    with trainer_for(flags | {"reward_funcs": [NamedFunction.of(reward)]}) as trainer:
+        step = LastStep(trainer.job.world, Arm.named(name), partial(setattr, trainer.job.task, "completion_length"))
+        trainer.add_callback(step)
+        trainer.train()
+    return step
+
+
+def _trl(arm: Arm, workload: Workload, rows: list[Row], tokenizer: Any) -> LastStep:
+    import trl
+
+    def set_length(count: int) -> None:
+        trainer.generation_config.max_new_tokens = trainer.generation_kwargs["max_new_tokens"] = count
+
+    world = launch.join_world(Settings(), PRESETS[arm.strategy])
+    step = LastStep(world, arm, set_length)
+    arguments = trl.GRPOConfig(
+        **peer_recipe(arm, workload, world),
+        **_SAMPLING,
+        # TRL's batches count completions.
+        gradient_accumulation_steps=workload.global_batch * GENERATIONS // arm.micro_batch // world.size,
+        shuffle_dataset=False,
+        use_transformers_continuous_batching="continuous" in arm.options,
+        cache_implementation="static" if "static" in arm.options else None,
+    )
+    table = datasets.Dataset.from_list(rows)
+    trainer = trl.GRPOTrainer(peer_model(arm, workload), step.reward, arguments, table, processing_class=tokenizer)
+    trainer.add_callback(step)
+    trainer.train()
+    return step
