@@ -52,8 +52,7 @@ class Rollouts:
 
     @property
     def _gathers(self) -> bool:
-        asked = self.job.settings.ds3_gather_for_generation
-        return not self.job.strategy.shards_parameters or (stays_whole(self.engine) if asked is None else asked)
+        return bool(self.job.settings.ds3_gather_for_generation) or stays_whole(self.engine)
 
     def groups(self, rows: Rows, indices: Sequence[int], size: int, step: int, state: Any) -> list[Scored]:
         """Sample and score `size` completions for each of these rows. An evaluation's `step` is 0."""

@@ -21,7 +21,10 @@ class Rule(NamedTuple):
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float | None]:
         if self.needs_answer and record["answer"] is None:
             return [None] * len(texts)
-        return [float(self.holds(text, str(record["answer"]))) for text in texts]
+        answer = record["answer"]
+        # Python would spell a small or a large number with an exponent.
+        wanted = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
+        return [float(self.holds(text, wanted)) for text in texts]
 
 
 def last_number(text: str) -> Decimal | None:

@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al. 2024), with its losses as TRL defines them."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -224,7 +225,7 @@ class Grpo(CausalLM):
 
 
 def _has_answers(rows: Rows) -> bool:
-    return any('"answer": null, "columns"' not in batch for batch in rows.values("record"))
+    return any(json.loads(row["record"])["answer"] is not None for row in rows.table.select_columns("record"))
 
 
 def _completed_settings(settings: Settings, position_limit: int | None) -> Settings:

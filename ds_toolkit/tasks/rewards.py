@@ -84,7 +84,10 @@ class Rewards:
                         result = function.score(group.record, group.texts)
                     else:
                         result = function(**call.arguments(), trainer_state=trainer_state)
-                waiting.append(call.awaited(result)) if inspect.isawaitable(result) else call.keep(result)
+                if inspect.isawaitable(result):
+                    waiting.append(call.awaited(result))
+                else:
+                    call.keep(result)
         if waiting:
             self._loop().run_until_complete(_all_of(waiting))
         return verdicts
@@ -145,9 +148,8 @@ class _Call:
 
     async def awaited(self, result: Awaitable[Any]) -> None:
         with self.explained():
-            (task,), is_late = [asyncio.ensure_future(result)], False
-            is_late = bool((await asyncio.wait([task], timeout=self.timeout))[1])
-            if is_late:
+            task = asyncio.ensure_future(result)
+            if not (await asyncio.wait([task], timeout=self.timeout))[0]:
                 task.cancel()
                 raise _Overdue
             found = task.result()
@@ -157,12 +159,23 @@ class _Call:
         count, remedy = len(self.group.texts), "It must return a number or None for each completion"
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
-            what = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            what = (
+                f"{len(values)} value{'s' * (len(values) != 1)}"
+                if isinstance(values, list | tuple)
+                else f"a {type(values).__name__}"
+            )
             raise self._failure(f"returned {what} for {count} completions", remedy)
         for own, value in zip(self.verdict.rewards, values, strict=True):
-            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+            if value is not None and not _is_number(value):
                 raise self._failure(f"returned {str(value)[:40]!r}", remedy)
             own[self.number] = math.nan if value is None else float(value)
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 @contextmanager

@@ -131,6 +131,17 @@ def test_another_method_never_becomes_supervised(convert):
         (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3}, {"task": "orpo", "beta": 0.3}),
         (TRL | {"beta": 0.3, "loss_type": ["hinge"]}, {"task": "dpo", "loss_type": "hinge", "beta": 0.3}),
         (TRL | {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2}, {"task": "simpo", "beta": 2}),
+        (
+            TRL
+            | {
+                "reward_funcs": ["r.py:f"],
+                "num_generations": 4,
+                "per_device_train_batch_size": 16,
+                "loss_type": "grpo",
+            },
+            {"task": "grpo", "reward_funcs": ["r.py:f"], "per_device_train_batch_size": 4, "loss_type": "grpo"},
+        ),
+        (AXOLOTL | {"rl": "grpo", "trl": {"beta": 0.01, "top_p": 0.9}}, {"task": "grpo", "beta": 0.01, "top_p": 0.9}),
     ],
 )
 def test_a_method_keeps_its_options(convert, values, expected):

@@ -52,7 +52,7 @@ class Case:
     def lines(self, output=None):
         return read_lines((output or self.output) / "completions.jsonl")
 
-    def check(self, model=None, load=tiny.load, tolerance=reference.TOLERANCE):
+    def check(self, model=None, load=tiny.load, tolerance=reference.TOLERANCE, peer=None):
         """Train `model` on the logged completions, and compare each step's figures and the final weights."""
         model, metrics, kept = model or tiny.load(self.folder), [], []
         start, names = copy.deepcopy(model), [name for name, each in model.named_parameters() if each.requires_grad]
@@ -64,7 +64,7 @@ class Case:
             value, figures, logs = grpo.loss(model, start, lines, kept[-1] if iteration else None, **self.options)
             kept.append(kept[-1] if iteration else logs)
             metrics.append(figures)
-            return value
+            return peer(model, lines, iteration) if peer else value
 
         def weights(network):
             return torch.cat([network.get_parameter(name).detach().flatten() for name in names])

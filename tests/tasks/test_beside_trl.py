@@ -1,12 +1,15 @@
 """On the same tokens in one process, each loss and its gradient are TRL's."""
 
+import copy
+
 import datasets
 import pytest
 import torch
 import transformers
 
+from tests.engines import test_grpo
 from tests.engines.test_preferences import METHODS, Case
-from tests.support import preferences, reference, tiny
+from tests.support import grpo, preferences, reference, tiny
 from tests.support.ranks import read_lines, toolkit, write_lines
 
 trl = pytest.importorskip("trl")
@@ -100,3 +103,37 @@ def test_loss_and_gradient(method, job, model_folder, tmp_path):
     (line,) = read_lines(run.values["output_dir"] / "metrics.jsonl")
     assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=reference.TOLERANCE)
     assert line.get("kl", 1) > 0
+
+
+@pytest.mark.parametrize("method", test_grpo.METHODS)
+def test_grpo_on_the_logged_completions(method, job, tmp_path):
+    """TRL computes the advantages, the old and the reference's log-probabilities, and the loss of every step."""
+    run, logged, batch = test_grpo.Case(method, "llama", job), [], {}
+    toolkit("train", **run.values, strategy="single").succeeded()
+    model, options = tiny.load(run.folder), run.options | {"num_generations": grpo.GROUP}
+    options |= {"max_completion_length": grpo.LENGTH, "per_device_train_batch_size": grpo.GROUP}
+
+    def rewards(**_):
+        return [line["reward"] for line in logged]
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<pad>"
+    arguments = trl.GRPOConfig(tmp_path / "trl", use_cpu=True, bf16=False, activation_checkpointing=False, **options)
+    table = datasets.Dataset.from_list(grpo.prompts())
+    trainer = trl.GRPOTrainer(copied := copy.deepcopy(model), rewards, arguments, table, processing_class=tokenizer)
+    trainer._generate_single_turn = lambda *_, **__: ([line["completion_ids"] for line in logged], None, None)
+    trainer.current_gradient_accumulation_steps = 1
+
+    def loss(network, lines, iteration):
+        copied.train().load_state_dict(network.state_dict())
+        if not iteration:
+            logged[:] = lines
+            batch.update(trainer._generate_and_score_completions([{"prompt": line["prompt"]} for line in lines]))
+        value = trainer.compute_loss(copied, batch)
+        slopes = torch.autograd.grad(value, [*copied.parameters()])
+        # The same value and gradient, as a function of the plain model's weights.
+        return value.detach() + sum(
+            (s * (p - p.detach())).sum() for s, p in zip(slopes, network.parameters(), strict=True)
+        )
+
+    run.check(model, peer=loss)

@@ -1,9 +1,12 @@
-"""Other tools' keys for preference training and distillation."""
+"""Other tools' keys for preference training, distillation and GRPO."""
+
+import math
 
 from ds_toolkit.config.foreign.conversion import Conversion
+from ds_toolkit.config.groups import GrpoSettings
 
 _PAIRED = ("dpo", "orpo", "simpo", "reward")
-METHODS = (*_PAIRED, "kto", "distillation")
+METHODS = (*_PAIRED, "kto", "distillation", "grpo")
 # By the task here: the keys of any of the tools, with our names.
 _BETA = dict.fromkeys(("beta", "pref_beta", "rl_beta"), "beta")
 _SMOOTHING = dict.fromkeys(("label_smoothing", "dpo_label_smoothing"), "label_smoothing_factor")
@@ -18,6 +21,7 @@ _KEYS = {
     | dict.fromkeys(("undesirable_weight", "kto_undesirable_weight", "kto_rejected_weight"), "undesirable_weight"),
     "reward": {"center_rewards_coefficient": "center_rewards_coefficient"},
     "distillation": {name: name for name in ("teacher_model_name_or_path", "temperature", "beta")},
+    "grpo": _BETA | {name: name for name in (*GrpoSettings.__annotations__, "temperature", "loss_type")},
 }
 
 
@@ -28,6 +32,9 @@ def set_method(file: Conversion, key: str, method: str, loss: str | None = None)
     file.set(key, task=method)
     if loss and method == "dpo":
         file.set("loss_type", loss_type=loss)
+    if method == "grpo" and isinstance(file.left.get("trl"), dict):
+        # Axolotl keeps them in a block.
+        file.left |= file.take("trl", None)
     file.rename(_KEYS.get(method, {}))
     if method == "simpo" and key != "stage" and file.take("cpo_alpha", float, 1.0):
         file.drop("cpo_alpha", "simpo has no supervised term here, as at a cpo_alpha of 0")
@@ -51,5 +58,20 @@ def drop_idle_settings(file: Conversion) -> None:
             file.drop(name, reason)
     if task == "kto":
         file.differences.append("KTO's baseline is taken over the whole step, and not over each micro-batch.")
+    if task == "grpo":
+        _count_prompts(file)
     if task == "distillation":
         file.differences.append("The student learns on the rows' own answers, and not on those that it generates.")
+
+
+def _count_prompts(file: Conversion) -> None:
+    """Turn a batch of completions into one of prompts."""
+    settings = file.settings
+    size, group = settings.get("per_device_train_batch_size", 8), settings.get("num_generations", 8)
+    prompts, rest = divmod(size * settings.get("gradient_accumulation_steps", 1), group)
+    size = math.gcd(size, prompts := prompts + bool(rest))
+    settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": prompts // size}
+    file.differences.append(
+        "Batches count prompts here, so they are divided by num_generations" + ", rounding up" * bool(rest) + "."
+    )
+    file.differences.append("Each of reward_funcs must be FILE.py:FUNCTION, a reward model or a built-in reward.")

@@ -1,0 +1,280 @@
+"""GRPO in one process: prompts, reward functions, advantages, and the sampler against a plain loop."""
+
+import asyncio
+import json
+import math
+import signal
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ds_toolkit.config.parsing import typed_values
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.rollouts import advantages, weighted_rewards
+from ds_toolkit.data.steps import Position, StepOrder
+from ds_toolkit.engines.rollouts import share_of
+from ds_toolkit.errors import UserError
+from ds_toolkit.models import sampler
+from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.tasks.rewards import Judged, Rewards
+from tests.support import grpo, tiny
+from tests.support.tasks import shown, splits_of, task_for, verified
+
+CPU = torch.device("cpu")
+ASKED = [{"role": "user", "content": "Hi"}]
+
+
+def task_with(**values):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE
+    return task_for(
+        tiny.model("llama"), tokenizer, **typed_values({"reward_funcs": "regex:a", "do_train": True} | values)
+    )
+
+
+def scores(functions, texts=("a", "b"), answer=None, prompt="Hi", **values):
+    turns = prompt if isinstance(prompt, list) else None
+    record = {"prompt": prompt, "turns": turns, "answer": answer, "columns": {"prompt": prompt, "Level": 3}}
+    rewards = Rewards(Settings.of(typed_values({"reward_funcs": functions} | values)))
+    for each in rewards.models:
+        each.load(CPU)
+    return rewards.score([Judged("rows, line 4", record, list(texts), [[5]] * len(texts))], None)[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "values", "text", "prompt", "answer"),
+    [
+        ({"prompt": "1 + 1 =", "Answer": 2}, {}, "1 + 1 =", "1 + 1 =", 2),
+        ({"question": "Hi", "answer": [1, 2]}, {}, "Hi\n", "Hi", [1, 2]),
+        ({"problem": "Hi", "solution": "long", "answer": "x"}, {}, "Hi\n", "Hi", "x"),
+        ({"prompt": ASKED, "messages": ASKED * 2, "solution": ""}, {}, "<s>user:Hi<pad><s>assistant:", ASKED, None),
+        (
+            {"messages": [*ASKED, {"role": "assistant", "content": "Yo"}]},
+            {},
+            "<s>user:Hi<pad><s>assistant:",
+            ASKED,
+            "Yo",
+        ),
+        ({"prompt": "Hi"}, {"apply_chat_template": True}, "<s>user:Hi<pad><s>assistant:", "Hi", None),
+        ({"instruction": "Do", "input": "it", "output": "ok"}, {}, "Do\nit\n", "Do\nit", "ok"),
+        ({"Task": "Hi", "Gold": "g"}, {"source_column": "Task", "target_column": "gold"}, "Hi\n", "Hi", "g"),
+        ({"text": "Once"}, {}, "Once", "Once", None),
+    ],
+)
+def test_a_row_is_its_prompt_and_keeps_its_columns(row, values, text, prompt, answer):
+    task = task_with(**values)
+    rows, notices = splits_of(task, train=[row])
+    record = json.loads(rows["train"].values("record")[0])
+    assert shown(task, rows["train"]) == [text] and task.name == "grpo"
+    assert (record["prompt"], record["answer"], record["columns"]) == (prompt, answer, row)
+    assert "nothing left" not in notices and not rows["train"].unread_columns
+
+
+def test_a_prompt_without_room_is_left_out_and_named():
+    task = task_with(max_length=20, max_completion_length=15)
+    rows, notices = splits_of(task, train=[{"prompt": "12345"}, {"prompt": "123456"}])
+    assert shown(task, rows["train"]) == ["12345"] and "Leaving out 1 row" in notices and "row 2" in notices
+
+
+def test_other_answers_make_another_run():
+    first, second = (splits_of(task_with(), train=[{"prompt": "a", "answer": n}])[0]["train"] for n in (1, 2))
+    assert first.digest() != second.digest()
+
+
+@pytest.mark.parametrize(
+    ("values", "phrase"),
+    [
+        ({"task": "grpo", "reward_funcs": None}, "Name it with --reward_funcs"),
+        ({"reward_funcs": "final_numbr"}, "final_number"),
+        ({"reward_funcs": "regex:("}, "no regular expression"),
+        ({"reward_funcs": grpo.FILE}, "no function in it"),
+        ({"reward_funcs": f"{grpo.FILE}:breif"}, "Did you mean brief"),
+        ({"reward_funcs": "absent.py:f"}, "absent.py"),
+        ({"reward_funcs": "exact_match"}, "has none. Name their column"),
+        ({"reward_weights": [1, 2]}, "for each of the 1"),
+        ({"loss_type": "ipo"}, "is for dpo"),
+        ({"loss_type": "bnpo"}, "dapo or grpo or dr_grpo"),
+        ({"task": "dpo", "reward_funcs": None, "loss_type": "dapo"}, "is for grpo"),
+        ({"task": "causal_lm"}, "--reward_funcs does nothing"),
+        ({"temperature": 0}, "above 0"),
+        ({"top_p": 1.5}, "at most 1"),
+        ({"num_generations": 1}, "at least 2"),
+        ({"max_completion_length": 128}, "leaves no prompt"),
+        ({"long_rows": "cut"}, "Drop --long_rows"),
+        ({"metric_for_best_model": "loss"}, "no loss"),
+        ({"use_vllm": True}, "vLLM"),
+        ({"source_column": "absent"}, "not among them"),
+    ],
+)
+def test_mistakes(values, phrase):
+    with pytest.raises(UserError, match=phrase):
+        splits_of(task_with(**values), train=[{"prompt": "a"}])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "right", "wrong"),
+    [
+        ("exact_match", 12, [" 12\n"], ["12.", ""]),
+        (
+            "final_number",
+            "3 * 400 = 1200\n#### 1,200",
+            ["It is $1,200.00.", "5, 1200"],
+            ["1200 or 3", "200", "-1200", "no"],
+        ),
+        ("final_number", -0.5, ["x = -.5", "\N{MINUS SIGN}0.50"], ["1-0.5", "0.5"]),
+        ("final_number", 1e-7, ["0.0000001"], ["7", "-7"]),
+        ("regex:^<a>.*</a>$", None, ["<a>\n</a>"], ["x<a></a>"]),
+    ],
+)
+def test_built_in_rewards(name, answer, right, wrong):
+    assert scores(name, right + wrong, answer).rewards == [[1]] * len(right) + [[0]] * len(wrong)
+
+
+def test_a_row_without_an_answer_has_no_built_in_reward():
+    assert np.isnan(scores("exact_match").rewards).all()
+
+
+@pytest.mark.parametrize("prompt", ["Hi", ASKED])
+def test_a_function_is_called_as_trl_calls_it(prompt):
+    def judge(prompts, completions, completion_ids, log_metric, log_extra, trainer_state, **columns):
+        assert (prompts, completion_ids, columns) == ([prompt] * 2, [[5]] * 2, {"Level": [3, 3]})
+        assert completions[0] == ("a" if prompt == "Hi" else [{"role": "assistant", "content": "a"}])
+        # As checkers of mathematics do, which only the main thread may.
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        log_metric("found", 0.5)
+        log_extra("guess", "xy")
+        return torch.tensor([1, 2])
+
+    async def later(**_):
+        await asyncio.sleep(0)
+        return [None, True]
+
+    verdict = scores([judge, later], prompt=prompt)
+    np.testing.assert_equal(verdict.rewards, [[1, math.nan], [2, 1]])
+    assert (verdict.metrics, verdict.columns) == ([("found", 0.5)], {"guess": ["x", "y"]})
+
+
+async def sleeps(**_):
+    await asyncio.sleep(30)
+
+
+def swallows(**_):
+    while True:
+        try:
+            time.sleep(30)
+        except Exception:
+            continue
+
+
+@pytest.mark.parametrize(
+    ("function", "phrase"),
+    [
+        (lambda **_: [1], "returned 1 value for 2 completions"),
+        (lambda **_: 1.0, "returned a float for 2"),
+        (lambda **_: [1, math.nan], "returned 'nan'"),
+        (lambda **_: [1, math.inf], "returned 'inf'"),
+        (lambda **_: [1, "1"], "returned '1'"),
+        (lambda **_: [1, np.ones(2)], "a number or None"),
+        (lambda **_: {}["x"], r"raised KeyError \('x'\) at line \d+ of .*test_grpo_parts.py"),
+        (lambda completions, solution, **_: [], "'solution'.*rows must have its columns"),
+        (sleeps, "no result in 0.05 s"),
+        (swallows, "no result in 0.05 s"),
+    ],
+)
+def test_a_failure_names_the_function_and_the_row(function, phrase):
+    with pytest.raises(UserError, match=phrase) as caught:
+        scores([function], reward_timeout=0.05 if "no result" in phrase else 60)
+    assert function.__name__ in str(caught.value) and "rows, line 4" in str(caught.value)
+
+
+@pytest.mark.parametrize("prompt", ["Hi", ASKED])
+def test_a_reward_model_scores_as_transformers_does(prompt, model_folder, tmp_path):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(model_folder("llama"), num_labels=1)
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path)
+    form = "Hi{}" if prompt == "Hi" else "<s>user:Hi<pad><s>assistant:{}<pad>"
+    expected = [model(**tokenizer(form.format(text), return_tensors="pt")).logits.item() for text in ("a", "bcd")]
+    assert np.ravel(scores(str(tmp_path), ("a", "bcd"), prompt=prompt).rewards) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(UserError, match="not a classifier"):
+        scores(str(model_folder("llama")))
+
+
+def test_an_unscored_completion_is_not_a_zero():
+    by_function = np.array([[[1, math.nan], [math.nan, 2], [math.nan, math.nan], [0.5, 1]]])
+    rewards = weighted_rewards(by_function, [1, 0.5])
+    np.testing.assert_equal(rewards, [[1, 1, math.nan, 1]])
+    assert not advantages(rewards, "group").any() and not advantages(np.full((1, 3), 0.1), "none").any()
+    assert advantages(np.array([[1, math.nan, 3]]), "group")[0] == pytest.approx(np.array([-1, 0, 1]) / (2**0.5 + 1e-4))
+
+
+@pytest.mark.parametrize(("groups", "size", "ranks"), [(1, 8, 3), (3, 4, 2), (16, 8, 4), (1, 2, 5)])
+def test_ranks_get_equal_shares_and_divide_few_groups(groups, size, ranks):
+    shares = [share_of([*range(groups)], size, rank, ranks) for rank in range(ranks)]
+    members = Counter((group, member) for share in shares for group in share for member in share[group])
+    counts = [sum(map(len, share.values())) for share in shares]
+    assert len(members) == members.total() == groups * size and max(counts) - min(counts) <= 1
+    assert sum(map(len, shares)) < groups + ranks
+
+
+def test_steps_that_repeat_their_rows_resume_in_between():
+    order = StepOrder(5, 2, None, repeats=3)
+    whole, position = [step.tolist() for step in order], Position()
+    assert whole == [[0, 1]] * 3 + [[2, 3]] * 3 + [[4]] * 3
+    for done, step in enumerate(whole):
+        assert [each.tolist() for each in StepOrder(5, 2, None, start=position, repeats=3)] == whole[done:]
+        position = order.after(position, len(step))
+    assert position == Position(epoch=1)
+
+
+def sampled_plainly(model, prompt, seed, length, temperature):
+    stream, tokens = torch.Generator().manual_seed(seed), []
+    while len(tokens) < length and not set(tokens) & set(grpo.ENDS):
+        logs = (model(torch.tensor([prompt + tokens])).logits[0, -1] / temperature).log_softmax(dim=0)
+        tokens.append(int((logs - (-torch.rand(len(logs), generator=stream).log()).log()).argmax()))
+    return tokens
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "lfm2", "bloom", "mamba"])
+def test_a_completion_is_what_its_seed_gives_alone(kind, monkeypatch):
+    monkeypatch.setattr(sampler, "SPARE_POSITIONS", 2)
+    model, sizes = tiny.model(kind).eval(), []
+    groups = [Group(list(range(5, 5 + length)), [length * 10 + at for at in range(6)]) for length in (17, 1, 4)]
+    with model.register_forward_pre_hook(
+        lambda _, __, inputs: sizes.append(inputs["input_ids"].shape), with_kwargs=True
+    ):
+        found = Sampler(model, CPU, grpo.ENDS, 14, 0.8, 1.0).sample(groups)
+    wanted = [(group.prompt, seed) for group in groups for seed in group.seeds]
+    assert [each.tokens for each in found] == [sampled_plainly(model, *each, 14, 0.8) for each in wanted]
+    for each, (prompt, _) in zip(found, wanted, strict=True):
+        assert each.log_probability == pytest.approx(grpo.token_logs(model, prompt, each.tokens, 0.8).sum(), rel=1e-4)
+        assert each.is_truncated == (each.tokens[-1] not in grpo.ENDS)
+    # Each prompt is read once, and hardly a token is computed after its completion's end.
+    assert sizes[0] == (3, 17) and {size[1] for size in sizes[1:]} == {1}
+    assert sum(size[0] for size in sizes[1:]) <= sum(len(each.tokens) for each in found)
+
+
+@torch.no_grad()
+def test_samples_follow_the_policy_within_top_p():
+    model = tiny.model("llama").eval()
+    probabilities = (model(torch.tensor([[5, 6]])).logits[0, -1] / 0.1).softmax(dim=0)
+    found = Sampler(model, CPU, (), 1, 0.1, 0.8).sample([Group([5, 6], list(range(2000)))])
+    ranked = probabilities.sort(descending=True)
+    kept = ranked.indices[ranked.values.cumsum(0) - ranked.values < 0.8]
+    shares = torch.tensor([each.tokens[0] for each in found]).bincount(minlength=tiny.VOCABULARY) / len(found)
+    assert len(kept) > 2 and shares[kept].sum() == pytest.approx(1)
+    assert shares[kept] == pytest.approx(probabilities[kept] / probabilities[kept].sum(), abs=0.04)
+    assert found[0].entropy == pytest.approx(torch.special.entr(probabilities).sum(), rel=1e-4)
+
+
+def test_a_cache_that_changes_the_model_is_refused(monkeypatch):
+    update = sampler._RoomyLayer.update
+    monkeypatch.setattr(sampler._RoomyLayer, "update", lambda layer, keys, values, *_: update(layer, keys, -values))
+    with pytest.raises(UserError, match="With its cache"):
+        verified(tiny.model("llama"), reward_funcs=["regex:a"])
