@@ -34,7 +34,7 @@ from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.grpo import Grpo
+from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.utils import hardware
 
@@ -90,7 +90,7 @@ def build_trainer(
         from ds_toolkit.engines.pipeline import PipelineTrainer, StagedModel
 
         trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
-    if isinstance(job.task, Grpo):
+    if isinstance(job.task, SampledTask):
         trainer_class = GrpoTrainer
     trainer = trainer_class(model, arguments, job, screen.track, scheduler)
     open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference

@@ -124,8 +124,10 @@ def whole_model(engine: nn.Module) -> Iterator[None]:
     for module in (each for each in engine.modules() if "ds_id" in vars(each)):
         coordinator.fetch_sub_module(module, forward=True)
     # `reset_step` compares the order of modules with that of the other ranks.
-    hooks = ("fetch_sub_module", "release_sub_module", "reset_step")
-    with patch.multiple(coordinator, **dict.fromkeys(hooks, lambda *_, **__: None)):
+    hooks: dict[str, Any] = dict.fromkeys(
+        ("fetch_sub_module", "release_sub_module", "reset_step"), lambda *_, **__: None
+    )
+    with patch.multiple(coordinator, **hooks):
         yield
 
 

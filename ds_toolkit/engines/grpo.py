@@ -21,7 +21,7 @@ from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.rollouts import Rollouts, Scored, advantages_of, statistics
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.tasks.grpo import Grpo
+from ds_toolkit.tasks.sampled import SampledTask
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class GrpoTrainer(StepTrainer):
     _idle_steps = 0
 
     @property
-    def task(self) -> Grpo:
-        assert isinstance(self.job.task, Grpo)
+    def task(self) -> SampledTask:
+        assert isinstance(self.job.task, SampledTask)
         return self.job.task
 
     def step_builder(self) -> Any:
@@ -145,7 +145,7 @@ class GrpoTrainer(StepTrainer):
         lengths = rows.column("items") * lesson.is_learnt
         needed = np.flatnonzero(lengths * (bool(job.settings.beta) | (np.array(lesson.advantages) != 0)))
         # The optimizer steps even on a gradient of zero, and the engines need a pass for that.
-        needed = needed if len(needed) else rows.column("source_size").argmin(keepdims=True)
+        needed = needed if len(needed) else rows.column("source_size").argsort()[:1]
         step = StepBuilder(rows, self.task.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
         terms = {"advantages": np.array(lesson.advantages), "weights": self.task.token_weights(lengths)}
         for batch in step["micro_batches"]:

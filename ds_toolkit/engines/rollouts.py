@@ -19,8 +19,8 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sampler import Completion, Group, stream_seed
-from ds_toolkit.tasks.grpo import Grpo
 from ds_toolkit.tasks.rewards import Judged, Verdict
+from ds_toolkit.tasks.sampled import SampledTask
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Rollouts:
     """Makes the groups of a job."""
 
     job: Job
-    task: Grpo
+    task: SampledTask
     engine: Any
 
     @contextmanager
@@ -121,16 +121,16 @@ def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, 
     return {group: [member for _, member in members] for group, members in groupby(own, lambda each: each[0])}
 
 
-def rewards_of(groups: Sequence[Scored], task: Grpo) -> Floats:
+def rewards_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
     """The weighted rewards, as (group, member)."""
     return weighted_rewards(np.array([each.verdict.rewards for each in groups]), task.rewards.weights)
 
 
-def advantages_of(groups: Sequence[Scored], task: Grpo) -> Floats:
+def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
     return advantages(rewards_of(groups, task), task.settings.scale_rewards)
 
 
-def statistics(groups: Sequence[Scored], task: Grpo) -> dict[str, float]:
+def statistics(groups: Sequence[Scored], task: SampledTask) -> dict[str, float]:
     """The figures of some groups, under TRL's names. Those of a reward that applies to no row are left out."""
     rewards, by_function = rewards_of(groups, task), np.array([each.verdict.rewards for each in groups])
     named = {("reward", "reward_std"): rewards} | {

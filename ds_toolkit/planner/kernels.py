@@ -20,7 +20,11 @@ def gpu_kernels(generation: int) -> Iterator[None]:
     They are patched in, since a function mode would be off while a block is recomputed.
     """
     attention = partial(_attention, has_flash=generation >= 8)
-    loss = {"fusing_obstacle": lambda _device: None, "launch": lambda *_, **__: None, "add_product": _add_product}
+    loss: dict[str, Any] = {
+        "fusing_obstacle": lambda _device: None,
+        "launch": lambda *_, **__: None,
+        "add_product": _add_product,
+    }
     with (
         patch.multiple(fused_loss, **loss) if generation >= 8 else nullcontext(),
         patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),

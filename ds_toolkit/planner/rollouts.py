@@ -8,7 +8,7 @@ from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import census
 from ds_toolkit.models.sampler import SPARE_POSITIONS
 from ds_toolkit.planner.memory_models import Sampling
-from ds_toolkit.tasks.grpo import Grpo
+from ds_toolkit.tasks.sampled import SampledTask
 
 # The tensors in fp32, each with a value for every sequence and token of the vocabulary, that a draw holds at once.
 _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
@@ -17,7 +17,7 @@ _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
 def sampling_of(job: Job) -> Sampling | None:
     """The sampling of a rank's fullest batch, if the job has any. Its rows are those of `Job.as_trained`."""
     task, settings = job.task, job.settings
-    if not isinstance(task, Grpo):
+    if not isinstance(task, SampledTask):
         return None
     assert settings.global_batch_size
     own = -(-settings.global_batch_size * settings.num_generations // job.world.size)

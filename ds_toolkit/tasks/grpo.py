@@ -27,6 +27,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
 from ds_toolkit.tasks.rewards import Rewards
+from ds_toolkit.tasks.sampled import SampledTask
 
 _USUAL_COMPLETION_LENGTH = 512
 _PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
@@ -46,11 +47,8 @@ class _Tempered(Supervision):
         return losses, gradient.div_(self.temperature).to(logits.dtype)
 
 
-class Grpo(CausalLM):
-    """Samples a group of completions for each prompt, and makes those with the higher rewards likelier.
-
-    Its rows are prompts. Its micro-batches are made of sampled rows, by `GrpoTrainer`.
-    """
+class Grpo(CausalLM, SampledTask):
+    """Samples a group of completions for each prompt, and makes those with the higher rewards likelier."""
 
     name = "grpo"
     is_deterministic = True
@@ -166,7 +164,6 @@ class Grpo(CausalLM):
         return batch | terms | dict.fromkeys(("picks", "owners"), torch.zeros(1, dtype=torch.long))
 
     def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:
-        """Those of the completions' tokens at the temperature, row after row."""
         wanted = self.supervision(batch)
         if self.settings.temperature != 1:
             wanted = _Tempered(**vars(wanted), temperature=self.settings.temperature)
@@ -175,13 +172,12 @@ class Grpo(CausalLM):
         return found.to(self.device).index_select(0, batch["picks"].to(self.device))
 
     def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
-        """What each token of a completion counts in the step's loss, from the learnt lengths of all its completions."""
         counts = {
             "dapo": np.full(len(lengths), lengths.sum()),
             "grpo": lengths * len(lengths),
             "dr_grpo": np.full(len(lengths), len(lengths) * self.completion_length),
         }
-        return (lengths > 0) / counts[str(self.settings.loss_type)].clip(min=1)
+        return np.asarray((lengths > 0) / counts[str(self.settings.loss_type)].clip(min=1))
 
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         """The clipped objective. Without `old` log-probabilities the model is still the one that sampled."""

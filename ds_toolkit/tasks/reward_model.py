@@ -33,7 +33,7 @@ class RewardModel:
             self.model = model.to(device).requires_grad_(False).eval()
 
     def _tokens(self, record: dict[str, Any], text: str) -> list[int]:
-        tokenizer = self.source.tokenizer
+        tokenizer: Any = self.source.tokenizer
         if record["turns"] and tokenizer.chat_template:
             turns = [*record["turns"], {"role": "assistant", "content": text}]
             return list(tokenizer.apply_chat_template(turns, return_dict=False))

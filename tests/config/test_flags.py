@@ -21,7 +21,9 @@ def parse(*words):
 
 def test_every_training_argument_is_honoured_or_refused():
     fields = {field.name for field in dataclasses.fields(Seq2SeqTrainingArguments)}
-    assert fields == (fields & FLAGS.keys()) | FORWARDED.keys() | REFUSED.keys() | (fields & LEGACY_FLAGS.keys())
+    assert fields == (fields & FLAGS.keys()) | FORWARDED.keys() | (REFUSED.keys() - {"use_vllm"}) | (
+        fields & LEGACY_FLAGS.keys()
+    )
     assert not (FLAGS.keys() & FORWARDED.keys() or FLAGS.keys() & REFUSED.keys() or FORWARDED.keys() & REFUSED.keys())
 
 

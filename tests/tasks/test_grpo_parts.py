@@ -253,7 +253,7 @@ def test_a_completion_is_what_its_seed_gives_alone(kind, monkeypatch):
     wanted = [(group.prompt, seed) for group in groups for seed in group.seeds]
     assert [each.tokens for each in found] == [sampled_plainly(model, *each, 14, 0.8) for each in wanted]
     for each, (prompt, _) in zip(found, wanted, strict=True):
-        assert each.log_probability == pytest.approx(grpo.token_logs(model, prompt, each.tokens, 0.8).sum(), rel=1e-4)
+        assert each.log_probability == pytest.approx(grpo.token_logs(model, prompt, each.tokens, 0.8).sum().item(), rel=1e-4)
         assert each.is_truncated == (each.tokens[-1] not in grpo.ENDS)
     # Each prompt is read once, and hardly a token is computed after its completion's end.
     assert sizes[0] == (3, 17) and {size[1] for size in sizes[1:]} == {1}
@@ -263,18 +263,18 @@ def test_a_completion_is_what_its_seed_gives_alone(kind, monkeypatch):
 @torch.no_grad()
 def test_samples_follow_the_policy_within_top_p():
     model = tiny.model("llama").eval()
-    probabilities = (model(torch.tensor([[5, 6]])).logits[0, -1] / 0.1).softmax(dim=0)
-    found = Sampler(model, CPU, (), 1, 0.1, 0.8).sample([Group([5, 6], list(range(2000)))])
+    probabilities = (model(torch.tensor([[5, 6]])).logits[0, -1] / 0.2).softmax(dim=0)
+    found = Sampler(model, CPU, (), 1, 0.2, 0.8).sample([Group([5, 6], list(range(2000)))])
     ranked = probabilities.sort(descending=True)
     kept = ranked.indices[ranked.values.cumsum(0) - ranked.values < 0.8]
     shares = torch.tensor([each.tokens[0] for each in found]).bincount(minlength=tiny.VOCABULARY) / len(found)
     assert len(kept) > 2 and shares[kept].sum() == pytest.approx(1)
     assert shares[kept] == pytest.approx(probabilities[kept] / probabilities[kept].sum(), abs=0.04)
-    assert found[0].entropy == pytest.approx(torch.special.entr(probabilities).sum(), rel=1e-4)
+    assert found[0].entropy == pytest.approx(torch.special.entr(probabilities).sum().item(), rel=1e-4)
 
 
 def test_a_cache_that_changes_the_model_is_refused(monkeypatch):
     update = sampler._RoomyLayer.update
-    monkeypatch.setattr(sampler._RoomyLayer, "update", lambda layer, keys, values, *_: update(layer, keys, -values))
+    monkeypatch.setattr(sampler._RoomyLayer, "update", lambda layer, keys, values, **_: update(layer, keys, -values))
     with pytest.raises(UserError, match="With its cache"):
         verified(tiny.model("llama"), reward_funcs=["regex:a"])

@@ -1,0 +1,30 @@
+"""What an engine may ask of a task that learns from its own samples."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ds_toolkit.data.steps import Batch
+from ds_toolkit.models.sampler import Sampler
+from ds_toolkit.tasks.rewards import Rewards
+from ds_toolkit.tasks.text import TextTask
+
+
+class SampledTask(TextTask):
+    """A task whose rows are prompts, and whose micro-batches are made of their scored completions."""
+
+    rewards: Rewards
+    completion_length: int
+
+    @abstractmethod
+    def sampler(self) -> Sampler: ...
+
+    @abstractmethod
+    def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:
+        """Those of the completions' tokens at the temperature, row after row."""
+
+    @abstractmethod
+    def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
+        """What each token of a completion counts in the step's loss, from the learnt lengths of all its completions."""
