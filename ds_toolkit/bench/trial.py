@@ -64,6 +64,11 @@ def _with_steps(suite: Suite, cell: Cell) -> Flags:
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
     """A cell's flags, with training rows. A workload without data gets made-up rows, the same in every run."""
     flags = _with_steps(suite, cell)
+    if flags.get("reward_funcs"):
+        raise UserError(
+            f"The workload {cell.workload} samples its rows, so its cells would not do equal work. Use `plan` to "
+            "compare strategies for grpo, and `doctor` to time one."
+        )
     if Settings.of(flags).has_training_rows:
         return flags
     source = open_model(Settings.of(flags))

@@ -49,6 +49,8 @@ def complete(settings: Settings, trains: bool) -> Settings:
         defaults.append(f"the model {DEFAULT_MODEL} (choose with --model_name_or_path)")
     if not has_data and settings.do_train is not False:
         sample = _SAMPLE_RUN | ({"validation_file": None} if settings.validation_split else {})
+        if settings.reward_funcs:
+            sample["max_completion_length"] = sample.pop("generation_max_length")
         settings = replace(settings, train_file=str(SAMPLE / "train.jsonl")).with_defaults(sample)
         settings = settings.with_defaults({"eval_on_start": settings.do_eval is not False})
         if not settings.given & {"per_device_train_batch_size", "gradient_accumulation_steps"}:

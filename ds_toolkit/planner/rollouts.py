@@ -35,8 +35,8 @@ def sampling_of(job: Job) -> Sampling | None:
         sequences,
         new,
         batches,
-        prompt_cache_bytes=prompts * width * _cached_elements(job, longest - new),
-        cache_bytes=sequences * width * _cached_elements(job, held),
+        prompt_cache_bytes=prompts * width * _cached_elements(job, longest - new, grows=False),
+        cache_bytes=sequences * width * _cached_elements(job, held, grows=new > SPARE_POSITIONS + 1),
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
         judge_bytes=width
         * sum(census(build_meta_model(each.source, each.settings)).total for each in task.rewards.models),
@@ -46,8 +46,8 @@ def sampling_of(job: Job) -> Sampling | None:
     )
 
 
-def _cached_elements(job: Job, length: int) -> int:
-    """A sequence's keys and values in all layers, and in the one more that a layer takes while it moves."""
+def _cached_elements(job: Job, length: int, grows: bool) -> int:
+    """A sequence's keys and values in all layers. A layer that grows is there twice for a moment."""
     config = job.source.config.get_text_config()
     layers = [each for each in transformers.DynamicCache(config=config).layers if isinstance(each, DynamicLayer)]
     if not layers:
@@ -55,4 +55,4 @@ def _cached_elements(job: Job, length: int) -> int:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     positions = [min(length, getattr(each, "sliding_window", length)) for each in layers]
-    return int(2 * heads * width * (sum(positions) + max(positions)))
+    return int(2 * heads * width * (sum(positions) + grows * max(positions)))

@@ -136,7 +136,9 @@ def _public(value: Any) -> str:
         return " ".join(map(_public, value))
     if not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
-    is_path = re.match(r"(/|~/|\.\.?/)\S", value) or ("/" in value and os.path.exists(value))
+    is_path = re.match(r"(/|~/|\.\.?/)\S", value) or (
+        "/" in value and os.path.exists(re.sub(r"(?<=\.py):\w+$", "", value))
+    )
     return Path(value).name if is_path else value
 
 

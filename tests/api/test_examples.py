@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import sys
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.support import encoders, reference
+from tests.support import encoders, reference, tiny
 from tests.support.ranks import ROOT, exhaustive, on_ranks, read_json, read_lines, shell, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,15 @@ def test_ranking_task(strategy, tmp_path):
         margins(rows).mean().item(), abs=1e-4
     )
     assert "  margin " in result.out and read_json(output / "run.json")["plan"] and result.err == ""
+
+
+@pytest.mark.exhaustive
+def test_grpo(model_folder, tmp_path):
+    folder, tokenizer = shutil.copytree(model_folder("llama"), tmp_path / "model"), tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE
+    tokenizer.save_pretrained(folder)
+    out = on_ranks(run_script, ["grpo.py", folder], 2).succeeded().out
+    assert "step 20/20" in out and "held-out rewards/final_number/mean: 0." in out
 
 
 @pytest.mark.exhaustive

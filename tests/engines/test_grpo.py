@@ -237,3 +237,51 @@ def test_callables_from_python(case):
 @pytest.mark.parametrize("strategy", ["pipeline", exhaustive("tp"), exhaustive("zero3-nvme")])
 def test_a_strategy_that_cannot_sample_is_refused(strategy, case):
     toolkit("train", ranks=2, strategy=strategy, **case("dapo").values).refused("both grpo and", "Use ddp")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("flags", "is_sampling_fullest"),
+    [
+        ({"strategy": "single", "num_generations": 16, "lora_rank": 4}, True),
+        ({"strategy": "zero3", "ranks": 2, "num_generations": 32, "beta": 0.1, "per_device_train_batch_size": 1}, True),
+        ({"strategy": "ddp", "ranks": 2, "num_generations": 2, "beta": 0.1, "per_device_train_batch_size": 4}, False),
+    ],
+)
+def test_the_plan_counts_the_cache_and_the_reference(flags, is_sampling_fullest, job):
+    """As the plan assumes: prompts of one length, and completions that all run to the end and have an advantage."""
+    values, _ = job("llama", hidden_size=128, intermediate_size=256, num_hidden_layers=6, num_key_value_heads=4)
+    folder = shutil.copytree(values["model_name_or_path"], values["output_dir"].with_name("model"))
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(max_length=99).save_pretrained(folder)
+    write_lines(values["train_file"], [{"input_ids": [10 + at] * 60} for at in range(8)])
+    values |= {"model_name_or_path": folder, "global_batch_size": 4, "max_steps": 2, "max_completion_length": 40}
+    toolkit("train", plans=True, reward_funcs=f"{grpo.FILE}:token_sum", **values | flags).succeeded()
+    plan = read_json(values["output_dir"] / "run.json")["plan"]
+    assert plan["predicted_peak_bytes"] == pytest.approx(plan["measured_peak_bytes"], rel=0.05)
+    assert (plan["predicted_parts"]["activations"] > 0.4 * plan["predicted_peak_bytes"]) or not is_sampling_fullest
+
+
+@pytest.mark.exhaustive
+def test_the_other_commands(case, tmp_path):
+    run = case("dapo")
+    values = {name: run.values[name] for name in ("model_name_or_path", "reward_funcs", "max_completion_length")}
+    values["reward_funcs"] = f"{grpo.FILE}:token_sum"
+    toolkit("benchmark", **values, output_dir=tmp_path / "timed").refused("equal work")
+    assert "Running" in toolkit("doctor", **values, max_length=128).succeeded().out
+    rows = run.values["train_file"]
+    scored = toolkit("evaluate", **values, validation_file=rows, test_file=rows, do_predict=True, output_dir=run.output)
+    assert "rewards/token_sum/mean" in scored.succeeded().out
+    assert len(read_lines(run.output / "predictions.jsonl")) == len(grpo.prompts())
+
+
+@pytest.mark.exhaustive
+def test_the_best_model_has_the_highest_reward(case):
+    run = case("dapo")
+    values = run.values | {"validation_split": 5, "eval_steps": 1, "early_stopping_patience": 9, "save_strategy": None}
+    toolkit("train", **values).succeeded()
+    record = read_json(run.output / "run.json")
+    assert record["saved_step"] == max(record["evaluations"], key=lambda each: each["eval_reward"])["step"]
+    assert str(grpo.FILE) not in (run.output / "README.md").read_text()

@@ -74,3 +74,7 @@ def loss(model, start, lines, old=None, **options):
         metrics | ({"kl": torch.cat(divergences).mean().item()} if beta else {}),
         [each.detach() for each in logs],
     )
+
+
+def token_sum(completion_ids, **_):
+    return [*map(sum, completion_ids)]

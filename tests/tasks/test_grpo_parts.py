@@ -253,7 +253,9 @@ def test_a_completion_is_what_its_seed_gives_alone(kind, monkeypatch):
     wanted = [(group.prompt, seed) for group in groups for seed in group.seeds]
     assert [each.tokens for each in found] == [sampled_plainly(model, *each, 14, 0.8) for each in wanted]
     for each, (prompt, _) in zip(found, wanted, strict=True):
-        assert each.log_probability == pytest.approx(grpo.token_logs(model, prompt, each.tokens, 0.8).sum().item(), rel=1e-4)
+        assert each.log_probability == pytest.approx(
+            grpo.token_logs(model, prompt, each.tokens, 0.8).sum().item(), rel=1e-4
+        )
         assert each.is_truncated == (each.tokens[-1] not in grpo.ENDS)
     # Each prompt is read once, and hardly a token is computed after its completion's end.
     assert sizes[0] == (3, 17) and {size[1] for size in sizes[1:]} == {1}
