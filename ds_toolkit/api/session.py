@@ -38,6 +38,7 @@ from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.registry import task_class
+from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
 
 # What a task may settle in a model's config.
@@ -62,9 +63,11 @@ class Session:
             # The call that opens a session comes next, with the same rows.
             self._first_rows: Mapping[str, Rows] = job.splits
             # A checkpoint must not go on against another reference, such as the weights that its own run trained.
-            self._start = bundle.digest() if job.task.references is not None and not job.frozen else None
+            scores_start = job.task.references is not None and not job.frozen
+            keeps_start = isinstance(job.task, SampledTask) and job.train is not None and settings.beta
+            self._start = bundle.digest() if scores_start or keeps_start else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
-            if self._start:
+            if scores_start:
                 # Later calls may bring rows that the starting model has yet to score.
                 kept = self.world.on_main(
                     lambda: cleanup.enter_context(tempfile.TemporaryDirectory(".start", ".", folder))

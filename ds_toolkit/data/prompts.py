@@ -43,7 +43,7 @@ def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
         if turns:
             shown = turns if is_stored_as_turns else turns[-1]["content"]
         record = {"prompt": shown, "turns": turns, "answer": None if is_blank(wanted) else wanted, "columns": row}
-        return Prompted(prompt, json.dumps(record, ensure_ascii=False, default=str))
+        return Prompted(prompt, json.dumps(record, default=str))
 
     description = shape.description + f", answers in {answer}" * bool(answer)
     return replace(shape, description=description, build=build, columns=tuple(columns), takes_stored_names=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class Lesson:
     # Under "old" and "reference", each computed completion's log-probabilities, by its number as text.
     logs: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
+    def logs_of(self, members: list[int]) -> dict[str, Tensor]:
+        return {name: torch.tensor([x for at in members for x in logs[str(at)]]) for name, logs in self.logs.items()}
+
 
 class _Indices:
     """Stands in the loader for a step that can be built only once the one before it is done."""
@@ -59,6 +63,7 @@ class GrpoTrainer(StepTrainer):
     # This rank's share of each trained weight as training found it, for the KL.
     _start: dict[Tensor, Tensor] | None = None
     _idle_steps = 0
+    _sampling_seconds = 0.0
 
     @property
     def task(self) -> SampledTask:
@@ -106,8 +111,6 @@ class GrpoTrainer(StepTrainer):
         self._sampling_seconds += sampled - started
         return loss
 
-    _sampling_seconds = 0.0
-
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "loss" in logs:
             sampling, self._sampling_seconds = self._sampling_seconds, 0.0
@@ -117,9 +120,8 @@ class GrpoTrainer(StepTrainer):
     def _new_lesson(self, indices: list[int]) -> Lesson:
         job, settings, rollouts = self.job, self.job.settings, Rollouts(self.job, self.task, self.model_wrapped)
         with self.inferring(), rollouts.sampling():
-            groups = rollouts.groups(
-                job.rows, indices, settings.num_generations, self.state.global_step + 1, self.state
-            )
+            sampled = rollouts.sample(job.rows, indices, settings.num_generations, self.state.global_step + 1)
+        groups = rollouts.score(sampled, self.state)
         self.groups, completions = groups, [each for group in groups for each in group.completions]
         lesson = Lesson(
             [group.prompt for group in groups for _ in group.completions],
@@ -159,14 +161,7 @@ class GrpoTrainer(StepTrainer):
     ) -> list[Batch]:
         """Give the batches the reference's log-probabilities and the old ones. `found` gains those that are new."""
         if lesson.logs:
-            return [
-                batch
-                | {
-                    name: torch.tensor([x for at in batch["members"] for x in logs[str(at)]])
-                    for name, logs in lesson.logs.items()
-                }
-                for batch in batches
-            ]
+            return [batch | lesson.logs_of(batch["members"]) for batch in batches]
         if self._start:
             with self._starting_weights(self._start), self.inferring():
                 for batch in batches:
@@ -177,15 +172,10 @@ class GrpoTrainer(StepTrainer):
         return [batch | {"keep": partial(lambda *pair: found["old"].append(pair), batch)} for batch in batches]
 
     def _by_completion(self, parts: list[tuple[Batch, Tensor]], lesson: Lesson) -> dict[str, list[float]]:
-        own = {
-            str(member): each.tolist()
-            for batch, logs in parts
-            for member, each in zip(
-                batch["members"],
-                logs.cpu().split([len(lesson.completions[at]) for at in batch["members"]] or 1),
-                strict=False,
-            )
-        }
+        own: dict[str, list[float]] = {}
+        for batch, logs in parts:
+            values = iter(logs.tolist())
+            own |= {str(at): [*islice(values, len(lesson.completions[at]))] for at in batch["members"]}
         return {member: logs for share in self.job.world.gather(own) for member, logs in share.items()}
 
     @contextmanager
@@ -213,8 +203,10 @@ class GrpoTrainer(StepTrainer):
             if generate:
                 return {"rows": len(rows)}, self.evaluator.predictions(rows)
             with rollouts.sampling():
-                for start in self.evaluator.track(range(0, len(order), stride), "evaluating"):
-                    groups += rollouts.groups(rows, order[start : start + stride], size, 0, self.state)
+                starts = self.evaluator.track(range(0, len(order), stride), "sampling")
+                batches = [rollouts.sample(rows, order[start : start + stride], size, step=0) for start in starts]
+        for at in self.evaluator.track(range(len(batches)), "scoring"):
+            groups += rollouts.score(batches[at], self.state)
         groups = [groups[at] for at in np.argsort(order)]
         scores = statistics(groups, self.task) | {"rows": len(rows)}
         for label, span in zip(rows.labels, rows.spans, strict=True) if rows.parts else ():

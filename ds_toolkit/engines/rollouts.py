@@ -1,6 +1,7 @@
 """Sampling and scoring a group for each prompt, spread over the ranks. All ranks end up with all of it."""
 
 import json
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,12 +25,18 @@ from ds_toolkit.tasks.sampled import SampledTask
 
 
 @dataclass(frozen=True)
-class Scored:
-    """A prompt's group of completions, with their rewards."""
+class Sampled:
+    """A prompt's group of completions."""
 
     judged: Judged
     prompt: list[int]
     completions: list[Completion]
+
+
+@dataclass(frozen=True)
+class Scored(Sampled):
+    """A group with its rewards."""
+
     verdict: Verdict
 
 
@@ -43,7 +50,7 @@ class Rollouts:
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """Within the trainer's `inferring`, a context for `groups`, in which ZeRO-3 gathers once if it may."""
+        """Within the trainer's `inferring`, a context for `sample`, in which ZeRO-3 gathers once if it may."""
         if self._gathers:
             with whole_model(self.engine):
                 yield
@@ -54,29 +61,32 @@ class Rollouts:
     def _gathers(self) -> bool:
         return bool(self.job.settings.ds3_gather_for_generation) or stays_whole(self.engine)
 
-    def groups(self, rows: Rows, indices: Sequence[int], size: int, step: int, state: Any) -> list[Scored]:
-        """Sample and score `size` completions for each of these rows. An evaluation's `step` is 0."""
+    def sample(self, rows: Rows, indices: Sequence[int], size: int, step: int) -> list[Sampled]:
+        """Sample `size` completions for each of these rows. An evaluation's `step` is 0."""
         taken, seen, wanted = rows.take(indices), Counter[int](), []
         for index, row in zip(indices, taken, strict=True):
             # Weights may put a row into a step several times.
-            members, seen[index] = range(seen[index], seen[index] + size), seen[index] + size
-            wanted.append(
-                Group(row["input_ids"], [stream_seed(self.job.settings.seed, step, index, at) for at in members])
-            )
-        drawn, judged = self._sampled(wanted), []
-        for index, row, completions in zip(indices, taken, drawn, strict=True):
-            source = next(
-                part.source for part, span in zip(rows.each_source, rows.spans, strict=True) if index < span.stop
-            )
+            seeds = [stream_seed(self.job.settings.seed, step, index, seen[index] + at) for at in range(size)]
+            seen[index] += size
+            wanted.append(Group(row["input_ids"], seeds))
+        ends, groups = [span.stop for span in rows.spans], []
+        for index, row, completions in zip(indices, taken, self._completions(wanted), strict=True):
+            place = f"{rows.each_source[bisect_right(ends, index)].source.name}, {row['place']}"
             texts = [self.task.decode(each.tokens[: None if each.is_truncated else -1]) for each in completions]
-            tokens = [each.tokens for each in completions]
-            judged.append(Judged(f"{source.name}, {row['place']}", json.loads(row["record"]), texts, tokens))
-        world = self.job.world
-        shares = world.on_every_rank(lambda: self.task.rewards.score(judged[world.rank :: world.size], state))
-        verdicts = [shares[at % world.size][at // world.size] for at in range(len(judged))]
-        return [*map(Scored, judged, (row["input_ids"] for row in taken), drawn, verdicts)]
+            judged = Judged(place, json.loads(row["record"]), texts, [each.tokens for each in completions])
+            groups.append(Sampled(judged, row["input_ids"], completions))
+        return groups
 
-    def _sampled(self, wanted: list[Group]) -> list[list[Completion]]:
+    def score(self, groups: list[Sampled], trainer_state: Any) -> list[Scored]:
+        """Have the ranks score whole groups in turn. If a function fails on one rank, all raise its error."""
+        world = self.job.world
+        own = [each.judged for each in groups[world.rank :: world.size]]
+        shares = world.on_every_rank(lambda: self.task.rewards.score(own, trainer_state))
+        return [
+            Scored(**vars(each), verdict=shares[at % world.size][at // world.size]) for at, each in enumerate(groups)
+        ]
+
+    def _completions(self, wanted: list[Group]) -> list[list[Completion]]:
         world, sampler, own = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
         share = share_of([len(each.prompt) for each in wanted], len(wanted[0].seeds), world.rank, world.size)
         count = -(-len(share) // self.job.settings.per_device_eval_batch_size)

@@ -300,7 +300,7 @@ class StepTrainer(OpenTrainer):
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
             logs["computed_tokens"] = tally.computed_tokens
-            logs |= self.metric_sums.means(self.job)
+            logs |= {name: mean for name, mean in self.metric_sums.means(self.job).items() if name not in logs}
             self.metric_sums = MetricSums()
         # The Trainer cannot count operations in a step of micro-batches.
         logs.pop("total_flos", None)

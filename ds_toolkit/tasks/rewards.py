@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -60,8 +61,6 @@ class Rewards:
             f"{name}_{short[: at + 1].count(name)}" if short.count(name) > 1 else name for at, name in enumerate(short)
         ]
         self.functions = [function for _, function in found]
-        # One for the whole run, since an asynchronous client stays bound to the loop that it first ran on.
-        self._loop = cache(asyncio.new_event_loop)
 
     @property
     def models(self) -> list[RewardModel]:
@@ -75,7 +74,7 @@ class Rewards:
     def score(self, groups: Sequence[Judged], trainer_state: Any) -> list[Verdict]:
         """Score these groups. The calls of asynchronous functions all run side by side."""
         verdicts = [Verdict([[math.nan] * len(self.names) for _ in group.texts]) for group in groups]
-        waiting: list[Awaitable[None]] = []
+        waiting: list[tuple[_Call, Future[Any]]] = []
         for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
             for group, verdict in zip(groups, verdicts, strict=True):
                 call = _Call(name, number, group, verdict, self.timeout)
@@ -85,18 +84,28 @@ class Rewards:
                     else:
                         result = function(**call.arguments(), trainer_state=trainer_state)
                 if inspect.isawaitable(result):
-                    waiting.append(call.awaited(result))
+                    waiting.append((call, asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())))
                 else:
                     call.keep(result)
-        if waiting:
-            self._loop().run_until_complete(_all_of(waiting))
+        for call, future in waiting:
+            with call.explained():
+                if not wait([future], self.timeout).done:
+                    raise _Overdue
+                result = future.result()
+            call.keep(result)
         return verdicts
 
 
-async def _all_of(calls: list[Awaitable[None]]) -> None:
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
-        if outcome is not None:
-            raise outcome
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole process, since an asynchronous client stays bound to the one that it first ran on."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="ds_toolkit-rewards", daemon=True).start()
+    return loop
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
 
 
 class _Overdue(BaseException):
@@ -146,15 +155,6 @@ class _Call:
             )
             raise self._failure(f"raised {type(error).__name__} ({first_line(error)}){place}", remedy) from error
 
-    async def awaited(self, result: Awaitable[Any]) -> None:
-        with self.explained():
-            task = asyncio.ensure_future(result)
-            if not (await asyncio.wait([task], timeout=self.timeout))[0]:
-                task.cancel()
-                raise _Overdue
-            found = task.result()
-        self.keep(found)
-
     def keep(self, result: Any) -> None:
         count, remedy = len(self.group.texts), "It must return a number or None for each completion"
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -194,10 +194,10 @@ def _deadline(seconds: float) -> Iterator[None]:
             raise _Overdue
 
     def ring() -> None:
-        wait = seconds
-        while not is_over.wait(wait):
+        pause = seconds
+        while not is_over.wait(pause):
             signal.pthread_kill(caller, signal.SIGRTMIN)
-            wait = 1
+            pause = 1
 
     signal.signal(signal.SIGRTMIN, interrupt)
     threading.Thread(target=ring, name="ds_toolkit-reward-timer", daemon=True).start()

@@ -285,3 +285,17 @@ def test_the_best_model_has_the_highest_reward(case):
     record = read_json(run.output / "run.json")
     assert record["saved_step"] == max(record["evaluations"], key=lambda each: each["eval_reward"])["step"]
     assert str(grpo.FILE) not in (run.output / "README.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_a_reward_model_from_here_judges_under_zero3(case, tmp_path):
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "cc"}] * 2)
+    judge, run = tmp_path / "judge", case("dapo")
+    toolkit("train", task="reward", model_name_or_path=run.folder, train_file=pairs, output_dir=judge).succeeded()
+    values = run.values | {"reward_funcs": judge, "reward_weights": None, "max_steps": 2}
+    toolkit("train", plans=True, **values, **strategy_flags("zero3", tmp_path)).succeeded()
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(judge)
+    for line in run.lines():
+        tokens = [*tiny.tokenizer()(line["prompt"] + line["completion"])["input_ids"], tiny.END]
+        assert line["reward"] == pytest.approx(model(torch.tensor([tokens])).logits.item(), abs=1e-5)
+    assert read_json(run.output / "run.json")["plan"]
