@@ -113,7 +113,8 @@ def _trl(arm: Arm, workload: Workload, rows: list[Row], tokenizer: Any) -> LastS
         gradient_accumulation_steps=workload.global_batch * GENERATIONS // arm.micro_batch // world.size,
         shuffle_dataset=False,
         use_transformers_continuous_batching="continuous" in arm.options,
-        cache_implementation="static" if "static" in arm.options else None,
+        # CPU ranks share the host, of which each would take half.
+        transformers_continuous_batching_config={"max_memory_percent": 0.15, "max_batch_tokens": 1024},
     )
     table = datasets.Dataset.from_list(rows)
     trainer = trl.GRPOTrainer(peer_model(arm, workload), step.reward, arguments, table, processing_class=tokenizer)
