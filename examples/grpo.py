@@ -1,4 +1,4 @@
-"""Teach a small model to answer sums correctly and briefly, by rewards: python examples/grpo.py [MODEL]"""
+"""Teach a small model to get sums right, by a built-in reward and one of our own: python examples/grpo.py [MODEL]"""
 
 import random
 import sys

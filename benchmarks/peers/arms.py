@@ -47,10 +47,9 @@ class Arm:
     micro_batch: int = 4
     # "rebalance" (batch_rebalance), "group" (group_by_length), "flatten" (a micro-batch as one sequence),
     # "recompute=N" (activation checkpointing of every N-th block), "pack" (TRL's packing), "precompute" (TRL's
-    # reference beforehand), "continuous" (TRL's sampling by transformers' continuous batching),
-    # "compile", "liger", and "profile" (time by operator, which slows the arm a little). The
-    # toolkit also has "apart" (no shared prefixes) and "coalesce" (one gradient exchange a step, which `train` turns
-    # on by its plan).
+    # reference beforehand), "continuous" (TRL's sampling by continuous batching), "compile", "liger", and "profile"
+    # (time by operator, which slows the arm a little). The toolkit also has "apart" (no shared prefixes) and
+    # "coalesce" (one gradient exchange a step, which `train` turns on by its plan).
     options: tuple[str, ...] = ()
 
     @classmethod

@@ -205,7 +205,7 @@ def test_names_stay_text(stored):
 
 
 def test_the_readme_shows_the_recorded_peers():
-    files = ("peers.md", "peers-preference.md")
+    files = ("peers.md", "peers-preference.md", "peers-grpo.md")
     recorded = "".join((ROOT / "benchmarks" / "results" / name).read_text() for name in files)
     rows = re.findall(r"\| (DDP|ZeRO-3)[^|]* \| (\d+) \| (\d+) \| ([\d.]+)x \|", (ROOT / "README.md").read_text())
     assert rows
