@@ -14,6 +14,7 @@ from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
 from ds_toolkit.checkpoints.hub import Repository
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines.recovery import Recovery
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import StoppedError
 from ds_toolkit.planner.forecast import Forecast
@@ -39,10 +40,13 @@ def run(context: RunContext) -> dict[str, Any]:
             # It counts rows, whatever --packing made of the batch then.
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
         job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
+        recovery = Recovery(settings, folder)
         if job.train is not None:
-            job = resumed_job(job, checkpoint, context.ds_template)
+            job = recovery.recall(resumed_job(job, checkpoint, context.ds_template))
+            cleanup.enter_context(recovery.watching())
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
-        trainer, forecast = open_trainer(context, job, cleanup, predicts=True)
+        trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
+        recovery.attach(trainer)
         screen.facts(overview.header(trainer) | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars(), _saving_if_stopped(trainer, folder):
@@ -135,7 +139,8 @@ def _report(
         write_whole(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         write_json(folder / output_folder.RUN, records.run_record(trainer, ranks) | {"plan": plan})
-        (folder / resume.LAUNCHES).unlink(missing_ok=True)
+        for unfinished in (resume.LAUNCHES, output_folder.RECOVERIES):
+            (folder / unfinished).unlink(missing_ok=True)
         summary = overview.summary(trainer, ranks)
         facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
     if job.test is not None:

@@ -10,10 +10,13 @@ from typing import Any
 from ds_toolkit.builders.job import build_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.compat.startup import init_lone_group
+from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.grpo import GrpoTrainer
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import UserError
 from ds_toolkit.planner.forecast import Forecast, resolve_strategy
 from ds_toolkit.report.completions import CompletionsReport
 from ds_toolkit.report.progress import ProgressReport
@@ -23,13 +26,24 @@ from ds_toolkit.report.screen import Screen
 
 
 def open_trainer(
-    context: RunContext, job: Job, cleanup: ExitStack, predicts: bool = False, **options: Any
+    context: RunContext,
+    job: Job,
+    cleanup: ExitStack,
+    predicts: bool = False,
+    on_resolved: Callable[[Job], None] = lambda _: None,
+    **options: Any,
 ) -> tuple[StepTrainer, Forecast | None]:
     """Resolve the strategy and build the trainer. Without training rows, its engine is started for inference.
 
     With `predicts`, the planner runs even where it has no strategy to choose. `options` go to `build_trainer`.
     """
-    job, ds_template, forecast = resolve_strategy(job, context.ds_template, predicts=predicts)
+    template = context.ds_template
+    if job.strategy != context.strategy:
+        # A recovery has changed it.
+        template = generate(job.strategy)
+        init_lone_group(job.world.device)
+    job, ds_template, forecast = resolve_strategy(job, template, predicts=predicts)
+    on_resolved(job)
     trainer = build_trainer(job, ds_template, context.screen, cleanup, **options)
     if job.train is None:
         trainer.start_without_training()
@@ -43,6 +57,8 @@ def temporary_trainer(
     choose_rows: Callable[[Rows], Rows] | None = None,
 ) -> Iterator[StepTrainer]:
     """The trainer that a run would use, for taking measurements. It leaves no file behind."""
+    if context.settings.auto_find_batch_size:
+        raise UserError("--auto_find_batch_size would change what is being measured. Drop it.")
     with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = build_job(settings, context.strategy, context.world)

@@ -106,6 +106,8 @@ class Model:
                 raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
             if (settings.expert_parallel or 1) > 1 and (loss or is_adapter(self.model)):
                 raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
+            if settings.auto_find_batch_size:
+                raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
             if settings.strategy == "auto":
                 logger.info("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
         self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}

@@ -1,6 +1,5 @@
 """The start-up of a rank, shared by every entry point. Importing this does not import torch."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,12 +13,11 @@ from ds_toolkit.distributed import launch
 from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.utils import notices
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
 if TYPE_CHECKING:
     from ds_toolkit.distributed.world import World
 
-# From Python and torch, from the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
-_OUT_OF_MEMORY = re.compile("MemoryError|can't allocate memory|out of memory|ALLOC_FAILED")
 _TRAIN_IN_LESS = (
     "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
     "lower --per_device_train_batch_size and keep --global_batch_size; neither changes the result."
@@ -56,7 +54,7 @@ class RunContext:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+            if not is_out_of_memory(error):
                 raise
             raise OutOfMemoryError(f"Rank {self.world.rank} ran out of memory. {advice}") from error
 

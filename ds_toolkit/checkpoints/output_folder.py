@@ -22,6 +22,8 @@ RUN = "run.json"
 LOSS_CURVE = "loss.png"
 EVALUATION = "eval_results.json"
 PREDICTIONS = "predictions.jsonl"
+# The changes that an unfinished run has made for want of memory.
+RECOVERIES = ".recoveries.json"
 COMPLETIONS = "completions.jsonl"
 
 MODEL_FILES = (

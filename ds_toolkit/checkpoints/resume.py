@@ -16,6 +16,7 @@ from ds_toolkit.checkpoints import folders, output_folder
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, PROGRESS, RESULTS
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed.restart import restarted_folder
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 
@@ -43,8 +44,9 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
 
     require_shared(folder, world, "--output_dir")
     request = settings.resume_from_checkpoint
-    if world.on_main(lambda: _has_run_in(folder, agents)):
+    if by_torchrun := world.on_main(lambda: _has_run_in(folder, agents)):
         logger.info("torchrun has restarted the ranks.")
+    if by_torchrun or restarted_folder():
         request = "latest" if not request or world.on_main(lambda: folders.whole_steps_in(folder)) else request
     if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
         logger.info(f"Moved the earlier run to {aside}.")
@@ -54,6 +56,8 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     elif request:
         checkpoint = folders.open_whole(Path(request).expanduser(), world)
     world.on_main(lambda: _require_room(folder, request, checkpoint))
+    if not request:
+        world.on_main(lambda: (folder / output_folder.RECOVERIES).unlink(missing_ok=True))
     return folder, checkpoint
 
 
@@ -103,7 +107,9 @@ def _has_run_in(folder: Path, agents: set[str]) -> bool:
 
 
 def _take(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
-    if settings.output_dir:
+    if taken_over := restarted_folder():
+        folder = taken_over
+    elif settings.output_dir:
         folder = Path(settings.output_dir).expanduser()
     elif settings.resume_from_checkpoint == "latest":
         raise UserError("--resume_from_checkpoint latest looks in the run's folder. Name it with --output_dir.")
@@ -143,6 +149,14 @@ def require_shared(folder: Path, world: World, flag: str) -> None:
 
 
 def _require_room(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:
+    if (
+        checkpoint is None
+        and request
+        and (folder / output_folder.RECOVERIES).exists()
+        and not (folder / output_folder.RUN).exists()
+    ):
+        # It may have saved its model before its last evaluation ran out of memory.
+        return
     if checkpoint is None and request:
         output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)
     elif checkpoint is None or checkpoint.path.resolve().parent != folder.resolve():

@@ -1,6 +1,7 @@
 """`ds-toolkit train` and `ds-toolkit evaluate`."""
 
 import json
+import os
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from ds_toolkit.builders.rank import init_rank
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.distributed import launch
+from ds_toolkit.distributed import launch, restart
 from ds_toolkit.utils import notices
 
 TRAIN = "Fine-tune a model. With no flags, a small model on a small sample."
@@ -49,10 +50,14 @@ def on_ranks(
     if starts_ranks and settings.devices:
         # Flags that do not go together are refused once, before any rank starts.
         defaults.choose_strategy(settings, settings.devices, launch.gpus_per_rank(settings))
-        return launch.start_ranks([command, *arguments], settings.devices)
+        return restart.run_ranks([command, *arguments], settings.devices)
 
-    with redirect_stdout(sys.stderr if show else sys.stdout), init_rank(settings) as context:
-        result = pkgutil.resolve_name(work)(context, **extra)
+    environment = dict(os.environ)
+    try:
+        with redirect_stdout(sys.stderr if show else sys.stdout), init_rank(settings) as context:
+            result = pkgutil.resolve_name(work)(context, **extra)
+    except restart.RestartError as error:
+        restart.hand_over(error, [command, *arguments], environment)
     if show and context.world.is_main:
         print(show(result), flush=True)
     launch.leave_world(context.world)

@@ -213,6 +213,9 @@ class TrainingSettings:
         None, "rows per step (default: batch x accumulation x replicas)", CHECKED, at_least=1
     )
     per_device_train_batch_size: int = flag(8, "a micro-batch holds this many longest rows' tokens", at_least=1)
+    auto_find_batch_size: bool | None = flag(
+        None, "go on in less memory after running out (default: if neither strategy nor micro-batch is given)"
+    )
     gradient_accumulation_steps: int = flag(1, "a factor of the default global batch", PER_CALL, at_least=1)
     packing: bool = flag(False, "as in TRL, batch sizes count sequences of --max_length tokens, and not rows", PER_CALL)
     optim: str = flag("adamw_torch_fused", "as in transformers", FIXED)

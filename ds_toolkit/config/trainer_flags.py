@@ -91,9 +91,6 @@ REFUSED: dict[str, Refusal] = {
     "accelerator_config": Refusal(_LAYOUT),
     "ddp_static_graph": Refusal("A static graph cannot follow a varying number of micro-batches.", False),
     "average_tokens_across_devices": Refusal("A step's loss is always the mean over all of its tokens.", True),
-    "auto_find_batch_size": Refusal(
-        "It would change the global batch; lower --per_device_train_batch_size and keep --global_batch_size.", False
-    ),
     "optim_target_modules": Refusal("Optimizers that project or reshape gradients are not supported."),
     "bf16_full_eval": Refusal(_EVAL_PRECISION, False),
     "fp16_full_eval": Refusal(_EVAL_PRECISION, False),

@@ -122,6 +122,11 @@ class Rows:
         wanted[numbers] = True
         return compress(islice(self.source.scan(), len(wanted)), wanted)
 
+    def place_of(self, index: int) -> str:
+        """Where a row came from, for messages."""
+        part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
+        return f"{part.source.name}, {self.table[int(index)]['place']}"
+
     def values(self, name: str) -> list[Any]:
         return list(self.table.select_columns(name)[:][name])
 

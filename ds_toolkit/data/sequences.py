@@ -33,6 +33,7 @@ class Sequences:
 
     def __init__(self, table: datasets.Dataset, row_sizes: Indices) -> None:
         self._table, self._stored = table, stored_rows(table)
+        self.row_tokens = row_sizes.sum(axis=1)
         self.has_tokens = "input_ids" in table.column_names
         counts, lengths = np.zeros(len(table), np.int64), np.zeros(0, np.int64)
         if "branches" in table.column_names:

@@ -110,8 +110,8 @@ def rank_environments(count: int) -> list[dict[str, str]]:
     return [shared | Place(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [shared]
 
 
-def start_ranks(arguments: list[str], count: int) -> int:
-    """Run `ds-toolkit ARGUMENTS` as `count` ranks, and return the first failure's status.
+def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> int:
+    """Run `ds-toolkit ARGUMENTS` as `count` ranks with these `extra` variables, and return the first failure's status.
 
     torchrun would do, but it answers a mistyped flag with a page of traceback and status 1.
     """
@@ -132,7 +132,7 @@ def start_ranks(arguments: list[str], count: int) -> int:
     try:
         for environment in rank_environments(count):
             if not received:
-                ranks.append(subprocess.Popen(command, env=environment | {OWN_LAUNCHER: str(os.getpid())}))
+                ranks.append(subprocess.Popen(command, env=environment | {**extra, OWN_LAUNCHER: str(os.getpid())}))
         while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
             time.sleep(0.1)
         rank, status = min(
@@ -145,6 +145,9 @@ def start_ranks(arguments: list[str], count: int) -> int:
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(process.poll() is None for process in ranks) and time.monotonic() < deadline:
             time.sleep(0.05)
+        if received and status == os.EX_TEMPFAIL:
+            # They asked to be started again, and the user for the opposite.
+            return 128 + received[0]
         return 128 - status if status and status < 0 else status or 0
     finally:
         for process in ranks:

@@ -197,7 +197,7 @@ class Checkpointer:
         def join(source: Checkpoint) -> list[Path]:
             with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
                 with self.trainer.whole_network():
-                    model_files.unpack(source, self.trainer.network, staged)
+                    model_files.unpack(source, self.trainer.network, staged, self.job.saved_dtype)
                 files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
                 model_files.move_model_in(staged, self.folder)
             return files

@@ -1,6 +1,6 @@
 """Loss and predictions over a set of rows, spread over the ranks with each row exactly once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -14,7 +14,8 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.metric_sums import MetricSums, means_of
 from ds_toolkit.engines.passes import ForwardBatches, Tracker
-from ds_toolkit.tasks.base import StepContext
+from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.utils.out_of_memory import Splitter
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Evaluator:
 
     job: Job
     track: Tracker
+    splitter: Splitter
 
     @property
     def synced_gpus(self) -> bool:
@@ -39,9 +41,14 @@ class Evaluator:
 
         terms = job.task.step_terms(StepContext(job.world, rows, indices, nullcontext, batches_of))
         sums = MetricSums(int(rows.column("items").sum()))
-        for batch in batches_of(rows):
-            loss = job.task.compute_loss(model, batch | terms, training=False)
-            sums.add({"loss": loss.total, **loss.metrics}, loss.counts)
+
+        def loss_of(sequences: Sequence[Any]) -> Loss:
+            return job.task.compute_loss(model, job.task.collate(_standing_alone(sequences)) | terms, training=False)
+
+        listed = ForwardBatches(job, rows, training=False, collate=lambda sequences: {"sequences": sequences})
+        for batch in listed.through(indices, self.track, "evaluating"):
+            for loss in self.splitter.run(loss_of, batch["sequences"], job.task.sequences_per_row):
+                sums.add({"loss": loss.total, **loss.metrics}, loss.counts)
         return sums.totals(job)
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
@@ -54,12 +61,16 @@ class Evaluator:
             [row for row in order if not is_alone[row]], job.settings.per_device_eval_batch_size * job.dims.data
         )
         mine: dict[int, Any] = {}
+
+        def predict(taken: Sequence[Any]) -> list[Any]:
+            return job.task.predict(list(taken), synced_gpus=self.synced_gpus, beams=beams)
+
         for number in self.track(range(len(rounds)), "generating" if job.task.generates else "predicting"):
             indices = rounds[number][job.dims.replica :: job.dims.data]
             if indices or self.synced_gpus:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
-                found = job.task.predict(rows.take(indices or order[-1:]), synced_gpus=self.synced_gpus, beams=beams)
-                mine.update(zip(indices, found, strict=False))
+                found = self.splitter.run(predict, rows.take(indices or order[-1:]))
+                mine.update(zip(indices, chain(*found), strict=False))
         everyone = {index: each for share in job.world.gather(mine) for index, each in share.items()}
         return [everyone[index] for index in range(len(rows))]
 
@@ -91,6 +102,12 @@ class Evaluator:
         if self.job.settings.prediction_loss_only and not generate:
             scores = {name: value for name, value in scores.items() if name == "loss"}
         return scores | {"rows": len(rows)}
+
+
+def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
+    """A part of a micro-batch, whose first sequence has none before it to share a prefix with."""
+    first = [each | {"shared": 0} if isinstance(each, dict) and "shared" in each else each for each in sequences[:1]]
+    return [*first, *sequences[1:]]
 
 
 def _batched(indices: list[int], size: int) -> list[list[int]]:

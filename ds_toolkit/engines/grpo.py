@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -23,6 +23,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.rollouts import Rollouts, Scored, advantages_of, statistics
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.utils.out_of_memory import Splitter
 
 logger = logging.getLogger(__name__)
 
@@ -117,9 +118,16 @@ class GrpoTrainer(StepTrainer):
             logs |= {"sampling_seconds": sampling, "training_seconds": max(0, self.meter.unlogged.seconds - sampling)}
         super().log(logs, start_time)
 
+    @cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(may_split=True)
+
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self.job, self.task, self.model_wrapped, self._splitter)
+
     def _new_lesson(self, indices: list[int]) -> Lesson:
-        job, settings, rollouts = self.job, self.job.settings, Rollouts(self.job, self.task, self.model_wrapped)
-        with self.inferring(), rollouts.sampling():
+        job, settings, rollouts = self.job, self.job.settings, self._rollouts()
+        with self.in_phase("evaluation"), self.inferring(), rollouts.sampling():
             sampled = rollouts.sample(job.rows, indices, settings.num_generations, self.state.global_step + 1)
         groups = rollouts.score(sampled, self.state)
         self.groups, completions = groups, [each for group in groups for each in group.completions]
@@ -195,11 +203,11 @@ class GrpoTrainer(StepTrainer):
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """The rewards of completions that are sampled with the same seeds each time. Predictions are greedy."""
         self.verify_lengths(rows)
-        job, rollouts, groups = self.job, Rollouts(self.job, self.task, self.model_wrapped), list[Scored]()
+        job, rollouts, groups = self.job, self._rollouts(), list[Scored]()
         size = job.settings.num_generations_eval or job.settings.num_generations
         order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.world.size
-        with self.inferring():
+        with self.in_phase("evaluation"), self.inferring():
             if generate:
                 return {"rows": len(rows)}, self.evaluator.predictions(rows)
             with rollouts.sampling():

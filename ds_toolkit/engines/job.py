@@ -58,6 +58,8 @@ class Job:
     began: Beginning = field(default_factory=Beginning)
     # What DeepSpeed was given, once the trainer is built.
     ds_config: dict[str, Any] | None = None
+    # Where it is not the type that the model trains in.
+    saved_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, self.strategy, [LORA] if self.source.adapter else [])
@@ -103,6 +105,12 @@ class Job:
         if not self.strategy.is_in_process:
             return [self.world.device]
         return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
+
+    @property
+    def ranks_share_passes(self) -> bool:
+        """Whether a forward pass has collectives in it, or DeepSpeed's hooks, so that it cannot simply be run again."""
+        strategy = self.strategy
+        return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
 
     @property
     def coalesces(self) -> bool:

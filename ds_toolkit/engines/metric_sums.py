@@ -22,6 +22,11 @@ class MetricSums:
         self._earlier = dict(sums or {})
         self._own: dict[str, Tensor] = {}
 
+    def copy(self) -> "MetricSums":
+        other = MetricSums(self.items, self._earlier)
+        other._own = dict(self._own)
+        return other
+
     def add(self, metrics: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> None:
         for name, value in {**metrics, **{_COUNT + name: count for name, count in counts.items()}}.items():
             self._own[name] = self._own.get(name, 0) + value.detach().double()

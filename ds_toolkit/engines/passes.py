@@ -1,6 +1,7 @@
 """Rows as micro-batches for passes without gradients, spread over the ranks with each row exactly once."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,12 @@ _BATCHES_SHARING = 8
 class ForwardBatches:
     """This rank's micro-batches of some rows, no larger than those of training or of evaluation."""
 
-    def __init__(self, job: Job, rows: Rows, training: bool) -> None:
+    def __init__(
+        self, job: Job, rows: Rows, training: bool, collate: Callable[[list[Any]], Batch] | None = None
+    ) -> None:
         budget = job.most_tokens(rows, training=True) if training else job.evaluation_budget(rows)
         self.rows, self.layout = rows, job.layout(budget, training=False)
-        self.builder = StepBuilder(rows, job.task.collate, lambda: self.layout, job.dims.replica)
+        self.builder = StepBuilder(rows, collate or job.task.collate, lambda: self.layout, job.dims.replica)
         usual = job.settings.per_device_eval_batch_size * job.dims.data
         self.stride = job.step_order().global_batch_size if training else usual
 

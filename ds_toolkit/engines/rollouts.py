@@ -1,12 +1,11 @@
 """Sampling and scoring a group for each prompt, spread over the ranks. All ranks end up with all of it."""
 
 import json
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
 
@@ -22,6 +21,7 @@ from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sampler import Completion, Group, stream_seed
 from ds_toolkit.tasks.rewards import Judged, Verdict
 from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.utils.out_of_memory import Splitter
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Rollouts:
     job: Job
     task: SampledTask
     engine: Any
+    splitter: Splitter
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -69,11 +70,12 @@ class Rollouts:
             seeds = [stream_seed(self.job.settings.seed, step, index, seen[index] + at) for at in range(size)]
             seen[index] += size
             wanted.append(Group(row["input_ids"], seeds))
-        ends, groups = [span.stop for span in rows.spans], []
+        groups = []
         for index, row, completions in zip(indices, taken, self._completions(wanted), strict=True):
-            place = f"{rows.each_source[bisect_right(ends, index)].source.name}, {row['place']}"
             texts = [self.task.decode(each.tokens[: None if each.is_truncated else -1]) for each in completions]
-            judged = Judged(place, json.loads(row["record"]), texts, [each.tokens for each in completions])
+            judged = Judged(
+                rows.place_of(index), json.loads(row["record"]), texts, [each.tokens for each in completions]
+            )
             groups.append(Sampled(judged, row["input_ids"], completions))
         return groups
 
@@ -90,11 +92,12 @@ class Rollouts:
         world, sampler, own = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
         share = share_of([len(each.prompt) for each in wanted], len(wanted[0].seeds), world.rank, world.size)
         count = -(-len(share) // self.job.settings.per_device_eval_batch_size)
+        splitter = self.splitter if self._gathers else Splitter(may_split=False)
         with self._in_step_with_other_ranks():
             for batch in np.array_split(np.array(list(share)), count) if share else ():
                 members = [(group, member) for group in batch.tolist() for member in share[group]]
                 groups = [Group(wanted[at].prompt, [wanted[at].seeds[each] for each in share[at]]) for at in batch]
-                own.update(zip(members, sampler.sample(groups), strict=True))
+                own.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
         everyone = {key: each for part in world.gather(own) for key, each in part.items()}
         if not all(np.isfinite(each.log_probability) for each in everyone.values()):
             advice = "Use --bf16 or fp32 instead of --fp16" if self.job.settings.fp16 else "Lower --learning_rate"

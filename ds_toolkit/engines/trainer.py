@@ -41,6 +41,7 @@ from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.tasks.base import Obstacles, StepContext
+from ds_toolkit.utils.out_of_memory import Splitter
 from ds_toolkit.utils.waiting import waiting
 
 
@@ -58,13 +59,15 @@ class StepTrainer(OpenTrainer):
         self, model: Any, arguments: TrainingArguments, job: Job, track: Tracker, scheduler: SchedulerFactory | None
     ) -> None:
         self.job, self.scheduler_factory = job, scheduler
-        self.evaluator = Evaluator(job, partial(self._stoppable, track))
+        self.evaluator = Evaluator(job, partial(self._stoppable, track), Splitter(may_split=not job.ranks_share_passes))
         self.meter = Meter(job.devices, self.rank_state, job.settings.memory_limit_bytes)
         # Losses and gradient norms, never reset, so that one non-finite step leaves it non-finite.
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0
         self.position = Position()
         self.stop_signal = 0
+        # What it is doing, which says what to change if memory runs out, and the changes so far.
+        self.phase, self.recoveries = "start", list[dict[str, Any]]()
         self.kernels, self.metric_sums = Kernels(), MetricSums()
         self._forward_batches: ForwardBatches | None = None
         with config_left_alone(model):
@@ -160,6 +163,13 @@ class StepTrainer(OpenTrainer):
         return self.job.task.fast_paths() | self.kernels.obstacles | engine
 
     @contextmanager
+    def in_phase(self, phase: str) -> Iterator[None]:
+        """After an error the phase stays, for whoever handles that."""
+        earlier, self.phase = self.phase, phase
+        yield
+        self.phase = earlier
+
+    @contextmanager
     def forward_only(self) -> Iterator[None]:
         with torch.no_grad(), outside_training(self.model_wrapped):
             yield
@@ -239,7 +249,7 @@ class StepTrainer(OpenTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
-        self.meter.step = step
+        self.meter.step, self.phase = step, "passes"
         self.metric_sums.items += step["items"]
         self.position = self.job.step_order().after(self.position, step["rows"])
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
@@ -330,7 +340,7 @@ class StepTrainer(OpenTrainer):
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         self.reference.complete(self.job, [rows])
-        with self.inferring():
+        with self.in_phase("evaluation"), self.inferring():
             verification.verify_lengths(self.job, [rows])
             return self.evaluator.assess(self.network, rows, generate)
 
@@ -394,7 +404,7 @@ class _Supervisor(TrainerHook):
         trainer.leave_start()
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
-        job = self.trainer.job
+        job, self.trainer.phase = self.trainer.job, "passes"
         # Only now are the last step's log line and checkpoint behind it.
         self.trainer.stop_if_asked()
         self.trainer.checkpointer.current = None
@@ -402,6 +412,12 @@ class _Supervisor(TrainerHook):
         # the step's number is all the random state that there is to save.
         stream = job.world.rank // job.dims.tensor
         torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.phase = "optimizer"
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.phase = "between steps"
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
         trainer = self.trainer

@@ -5,10 +5,10 @@ import logging
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -166,10 +166,14 @@ class _Generation:
         job, screen, logged = self.job, self.screen, time.monotonic()
         bar = screen.bars.add_task("generating", total=len(batches), status="batches")
         synced_gpus, wanted = self.trainer.evaluator.synced_gpus, self.request.num_samples
+
+        def draw(samples: Sequence[Sample]) -> list[str]:
+            return sampling.draw(self.task, job.rows, list(samples), self.config, wanted, synced_gpus)
+
         for turn in self._turns(len(batches)):
             if turn < len(batches) or synced_gpus:
                 batch = batches[turn] if turn < len(batches) else batches[-1][:1]
-                texts = sampling.draw(self.task, job.rows, batch, self.config, wanted, synced_gpus)
+                texts = list(chain(*self.trainer.evaluator.splitter.run(draw, batch)))
                 if turn < len(batches) and job.dims.stage == 0:
                     self.journal.append(batch, texts)
             screen.bars.update(bar, completed=turn + 1)

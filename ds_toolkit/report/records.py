@@ -99,6 +99,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "best_step": best and best.step,
         "saved_step": saved_step(trainer),
         "stopped_early": trainer.early_stopping.has_stopped,
+        "recoveries": trainer.recoveries,
         "ranks": ranks,
     }
 

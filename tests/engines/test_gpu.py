@@ -113,6 +113,26 @@ def test_grpo_on_its_own_samples(method, strategy, precision, job, device):
     run.check(tolerance=TOLERANCES[precision])
 
 
+def test_recovery_from_a_real_lack_of_memory(job, device, tmp_path):
+    """The allocator is limited to halfway between what whole steps take and what single rows do."""
+    values, rows = job(intermediate_size=2**16)
+    values |= {"strategy": "single", "bf16": False}
+
+    def run(name, **options):
+        shell(
+            "python", "train.py", *flags(**values | {"output_dir": tmp_path / name} | options), timeout=500
+        ).succeeded()
+        return read_json(tmp_path / name / "run.json")
+
+    peaks = [
+        run(str(size), per_device_train_batch_size=size, max_steps=2)["ranks"][0]["peak_bytes"] for size in (1, 11)
+    ]
+    limit = f"{sum(peaks) / 2 / 2**20:.0f}MB"
+    record = run("out", per_device_train_batch_size=11, memory_limit=limit, auto_find_batch_size=True)
+    assert record["recoveries"] and record["settings"]["per_device_train_batch_size"] < 11
+    check(values, rows)
+
+
 def test_a_hybrid(train):
     train("zero3", "fp32", "qwen3_next")
 

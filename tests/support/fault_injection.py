@@ -14,6 +14,7 @@ from dataclasses import replace
 import datasets
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_toolkit.checkpoints import store
 from ds_toolkit.compat.startup import collectives_started
@@ -149,3 +150,44 @@ def count_sampling_gathers(path):
             path.write_text(str(end - start))
 
     Rollouts.sampling = counted
+
+
+def run_out_of_memory(where, rank, marker, step=3):
+    """Raises once in a whole run, restarts included: in this step's pass or update, or in evaluation."""
+    steps, passes = [0], itertools.count(1)
+
+    def strike(*_, **__):
+        if _rank() == rank and steps[0] >= step and not os.path.exists(marker):
+            open(marker, "w").close()
+            raise torch.OutOfMemoryError("injected")
+
+    def begin(trainer, *_):
+        steps[0] = trainer.state.global_step + 1
+        if where in ("forward", "backward") and steps[0] == step and not os.path.exists(marker):
+            # In the middle of the model, with some gradients already there.
+            trainer.network.model.layers[-1].mlp.register_forward_hook(in_a_layer)
+
+    def in_a_layer(_module, _inputs, output):
+        if output.requires_grad and next(passes) == 1:
+            strike() if where == "forward" else output.register_hook(strike)
+
+    _before(StepTrainer, "training_step", begin)
+    if where == "optimizer":
+        # Once the weights have changed, which is the worst moment.
+        register_optimizer_step_post_hook(strike)
+    elif where == "evaluation":
+        _before(LanguageModelTask, "supervision", lambda *_: torch.is_grad_enabled() or strike())
+
+
+def with_room_for(tokens, rank=0):
+    """Every pass over more tokens than this runs out of memory, but for the checks at start-up."""
+
+    def check(task, _caller, batch, *_):
+        if rank in (None, _rank()) and batch["inputs"]["input_ids"].numel() > tokens and len(batch["targets"]) > 1:
+            raise torch.OutOfMemoryError("injected")
+
+    _before(LanguageModelTask, "loss_at", check)
+
+
+def generate_at_most(count):
+    _before(LanguageModelTask, "generate", lambda _, rows, *__: len(rows) > count and fail(torch.OutOfMemoryError()))

@@ -1,0 +1,263 @@
+"""Going on after running out of memory, with settings that take less of it and train the same model."""
+
+import json
+import logging
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+
+from ds_toolkit.checkpoints.output_folder import RECOVERIES
+from ds_toolkit.compat import native_ops
+from ds_toolkit.config.exclusions import require_compatible
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS, Strategy
+from ds_toolkit.distributed import restart
+from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.errors import OutOfMemoryError, UserError
+from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+Changes = dict[str, Any]
+_TRAIN_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
+# Options that spend memory on speed.
+_SPARE = ("coalesce_grad_reduction", "ds3_gather_for_generation")
+_LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
+_PLACES = {
+    "start": "before the first step",
+    "passes": "in step {next}",
+    "optimizer": "in step {next}'s update",
+    "between steps": "after step {done}",
+    "evaluation": "in evaluation or sampling after step {done}",
+}
+
+
+def is_wanted(settings: Settings) -> bool:
+    """--auto_find_batch_size, which is on where the user has left both the strategy and the micro-batch open."""
+    if settings.auto_find_batch_size is None:
+        return settings.strategy == "auto" and _TRAIN_BATCH not in settings.given
+    return settings.auto_find_batch_size and bool(settings.do_train)
+
+
+class Recovery:
+    """A run's changes for want of memory. They are kept in its folder until it has finished."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.folder, self.path = folder, folder / RECOVERIES
+        self.is_on, self.may_shard = is_wanted(settings), settings.strategy == "auto"
+        self.entries: list[dict[str, Any]] = []
+        # As far as the run has come.
+        self.job: Job | None = None
+        self.trainer: StepTrainer | None = None
+        self._step_rows: list[int] = []
+        self._longest_trained = 0
+
+    def recall(self, job: Job) -> Job:
+        """The job with all that earlier tries of this run have changed. All ranks call this together."""
+
+        def read() -> list[dict[str, Any]]:
+            if self.is_on and self.path.exists():
+                with suppress(ValueError):
+                    return list(json.loads(self.path.read_bytes()))
+                raise UserError(f"{self.path} is damaged. Delete it, and the run will find again what fits.")
+            return []
+
+        self.entries = job.world.on_main(read)
+        for entry in self.entries:
+            job = self._changed(job, entry["changes"])
+        if self.entries and not restart.restarted_folder():
+            changes = {name: value for entry in self.entries for name, value in entry["changes"].items()}
+            logger.info(f"This run ran out of memory before, so it takes {_as_flags(changes)}. See {self.path}.")
+        return job
+
+    def follow(self, job: Job) -> None:
+        """Take the job as the planner has settled it."""
+        self.job = job if job.train is not None else None
+
+    def _changed(self, job: Job, changes: Changes) -> Job:
+        values = {name: value for name, value in changes.items() if name != "strategy" or self.may_shard}
+        values |= {
+            name: min(values[name], getattr(job.settings, name)) for name in values.keys() & {_TRAIN_BATCH, _EVAL_BATCH}
+        }
+        # As if the user had given them, so that the planner leaves them alone.
+        settings = replace(job.settings.updated(values), given=job.settings.given | values.keys())
+        if "strategy" not in values:
+            return replace(job, settings=settings)
+        strategy = replace(PRESETS[values["strategy"]], expert_size=job.strategy.expert_size)
+        dtype = torch.float32 if any(each.get("saves_fp32") for each in self.entries) else None
+        return replace(job, settings=settings, strategy=strategy, saved_dtype=dtype)
+
+    def attach(self, trainer: StepTrainer) -> None:
+        self.trainer, trainer.recoveries = trainer, self.entries
+        if self.is_on:
+            vars(trainer)["training_step"] = _retrying(self, trainer, trainer.training_step)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """After running out of memory, leave the next settings in the folder, and end the ranks for a restart."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not (self.is_on and self.job and is_out_of_memory(error)):
+                raise
+            raise self.restart_error(self.next_changes()) from error
+
+    def restart_error(self, changes: Changes) -> Exception:
+        if not changes:
+            return OutOfMemoryError(f"{self._what()}, and nothing is left to try. {self._what_would_fit()}")
+        self.record(changes, restarts=True)
+        if restart.may_restart():
+            return restart.RestartError(f"{self._what()}. Restarting with {self._promise(changes)}", self.folder)
+        return OutOfMemoryError(
+            f"{self._what()}. Go on with the same command and --resume_from_checkpoint latest --output_dir "
+            f"{shlex.quote(str(self.folder))}, which will take {self._promise(changes)}"
+        )
+
+    @property
+    def _current(self) -> Job:
+        assert self.job
+        return self.trainer.job if self.trainer else self.job
+
+    @property
+    def _phase(self) -> str:
+        return self.trainer.phase if self.trainer else "start"
+
+    @property
+    def _steps_done(self) -> int:
+        return max(self.trainer.state.global_step if self.trainer else 0, self._current.steps_done)
+
+    def _what(self) -> str:
+        place = _PLACES[self._phase].format(done=self._steps_done, next=self._steps_done + 1)
+        return f"Rank {self._current.world.rank} ran out of memory {place}"
+
+    def _promise(self, changes: Changes) -> str:
+        rounding = self._current.settings.is_rounded_coarsely or self._current.task.is_noisy
+        return (
+            f"{_as_flags(changes)}. The model will be the same"
+            + ", up to rounding and dropout's draws" * rounding
+            + "."
+        )
+
+    def next_changes(self) -> Changes:
+        """Smaller batches, then recomputation, then more sharding. Where activations are no part of it, that first."""
+        job, phase = self._current, self._phase
+        settings, sharding = job.settings, self._more_sharding()
+        spare = {name: False for name in _SPARE if getattr(settings, name) and job.strategy.shards_gradients}
+        smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if phase in ("start", "evaluation") else {}
+        smaller |= {} if phase == "evaluation" else {_TRAIN_BATCH: _fullest_batch(job) // 2}
+        smaller = spare | {name: size for name, size in smaller.items() if size}
+        may_recompute = phase != "evaluation" and job.meta_model().supports_gradient_checkpointing
+        recomputing = {"activation_checkpointing": True} if may_recompute and not settings.recomputes else {}
+        if phase == "optimizer" or self.trainer is None:
+            return sharding or smaller or recomputing
+        return smaller or recomputing or sharding
+
+    def _more_sharding(self) -> Changes:
+        job = self._current
+        for name in _LEANER if self.may_shard else ():
+            other = replace(PRESETS[name], expert_size=job.strategy.expert_size)
+            # One rank has nobody to shard with.
+            is_of_use = bool(native_ops.compiler()) if other.offloads else job.world.size > 1
+            if is_of_use and _is_leaner(other, job.strategy):
+                with suppress(UserError):
+                    require_compatible(job.settings, other)
+                    return {"strategy": name}
+        return {}
+
+    def record(self, changes: Changes, restarts: bool) -> None:
+        job = self._current
+        entry = {"step": self._steps_done, "phase": self._phase, "rank": job.world.rank, "restarted": restarts}
+        # Without DeepSpeed the trained weights are fp32, and so would the saved ones have been.
+        entry |= {"saves_fp32": True} if "strategy" in changes and not job.strategy.uses_deepspeed else {}
+        self.entries.append(entry | {"changes": changes})
+        # Several ranks may fail at once. Each adds one entry, and the last one's file stays.
+        write_json(own := self.path.with_suffix(f".{job.world.rank}"), self.entries)
+        own.replace(self.path)
+
+    def go_on_in_place(self, changes: Changes) -> None:
+        assert self.trainer
+        logger.info(f"{self._what()}. Going on with {self._promise(changes)}")
+        self.record(changes, restarts=False)
+        self.trainer.job = self._changed(self.trainer.job, changes)
+
+    def note_step(self, indices: list[int], has_run: bool) -> None:
+        self._step_rows = indices
+        if has_run:
+            sizes = self._current.rows.sequences.row_tokens
+            self._longest_trained = max(self._longest_trained, int(sizes[indices].max()))
+
+    def _what_would_fit(self) -> str:
+        job, advice = self._current, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
+        rows = (job.validation or job.test or job.rows) if self._phase == "evaluation" else job.rows
+        sizes, is_in_step = rows.sequences.row_tokens, self._phase == "passes" and self._step_rows
+        indices = np.array(self._step_rows) if is_in_step else np.arange(len(rows))
+        longest = int(indices[sizes[indices].argmax()])
+        text = f"The longest row is {rows.place_of(longest)}, with {sizes[longest]:,} tokens."
+        if 0 < self._longest_trained < sizes[longest]:
+            text += f" Rows of {self._longest_trained:,} have trained, so that --max_length should fit."
+        return f"{text} {advice}"
+
+
+def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A training step that tries again with smaller micro-batches, where that is sound.
+
+    That takes one process without DeepSpeed, whose passes change nothing but the gradients. Elsewhere a failed pass
+    leaves collectives and buckets half done.
+    """
+    is_alone = trainer.job.world.size == 1 and not trainer.job.strategy.uses_deepspeed
+    # The loader goes on building steps for the first budget, so after a change this builds them again.
+    builder: Any = None
+
+    def step(model: nn.Module, inputs: Any, *_: Any) -> Tensor:
+        nonlocal builder
+        recovery.note_step(inputs["indices"], has_run=False)
+        position, sums = trainer.position, trainer.metric_sums
+        while True:
+            inputs = inputs if builder is None else builder[np.array(inputs["indices"])]
+            trainer.position, trainer.metric_sums = position, sums.copy()
+            try:
+                loss = training_step(model, inputs)
+                recovery.note_step(inputs["indices"], has_run=True)
+                return loss
+            except (RuntimeError, MemoryError) as error:
+                if not (is_alone and is_out_of_memory(error)):
+                    raise
+            model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            changes = recovery.next_changes()
+            if changes and changes.keys() <= {_TRAIN_BATCH, _EVAL_BATCH}:
+                recovery.go_on_in_place(changes)
+                builder = trainer.step_builder()
+                continue
+            trainer.position, trainer.metric_sums = position, sums
+            if trainer.state.global_step:
+                trainer.checkpointer.save(with_optimizer=True)
+            raise recovery.restart_error(changes)
+
+    return step
+
+
+def _fullest_batch(job: Job) -> int:
+    """The --per_device_train_batch_size that the fullest micro-batch amounts to, which may be less than was allowed."""
+    job = job.as_trained()
+    tokens = job.most_tokens(job.rows, training=True)
+    return min(job.settings.per_device_train_batch_size, -(-tokens // job.token_budget(job.rows, 1)))
+
+
+def _is_leaner(other: Strategy, strategy: Strategy) -> bool:
+    is_sharded_as_far = other.zero_stage >= (3 if strategy.is_split else strategy.zero_stage)
+    return is_sharded_as_far and (other.offloads, other.zero_stage) > (strategy.offloads, strategy.zero_stage)
+
+
+def _as_flags(changes: Changes) -> str:
+    return " ".join(f"--{name}" + f" {str(value).lower()}" * (value is not True) for name, value in changes.items())

@@ -1,0 +1,148 @@
+"""A run that runs out of memory goes on, and trains the model that it would have trained."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from ds_toolkit.utils import notices
+from ds_toolkit.utils.out_of_memory import Splitter
+from tests.engines.test_parity import check
+from tests.support import fault_injection
+from tests.support.ranks import exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
+
+slow = pytest.mark.slow
+PHASES = {"forward": "passes", "backward": "passes", "optimizer": "optimizer", "evaluation": "evaluation"}
+
+
+@pytest.fixture
+def run(job):
+    values, rows = job()
+    values |= {"per_device_train_batch_size": 8, "auto_find_batch_size": True, "validation_file": values["train_file"]}
+    return values | {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 4}, rows
+
+
+def unattended(values, tmp_path, *injection):
+    """The real command, each of whose ranks is given a fault as Python starts, also after a restart."""
+    (tmp_path / "site").mkdir(exist_ok=True)
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        f"if {values.get('devices', 1) == 1} or 'RANK' in os.environ:\n"
+        "    from tests.support import fault_injection\n"
+        f"    fault_injection.{injection[0]}(*{injection[1:]!r})\n"
+    )
+    path = f"{tmp_path / 'site'}:{os.environ['PYTHONPATH']}"
+    return shell("python", "train.py", *flags(**values), environment={"PYTHONPATH": path})
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("where", PHASES)
+@pytest.mark.parametrize(("strategy", "devices"), [("single", 1), ("ddp", 2), ("zero3", 2)])
+def test_a_run_finishes_unattended(strategy, devices, where, run, tmp_path):
+    values, rows = run
+    values |= {"strategy": strategy, "devices": devices}
+    result = unattended(
+        values, tmp_path, "run_out_of_memory", where, devices - 1, str(tmp_path / "struck"), 4
+    ).succeeded()
+    check(values, rows)
+    record, said = read_json(values["output_dir"] / "run.json"), result.out + result.err
+    assert (tmp_path / "struck").exists() and "Traceback" not in said and "error" not in said
+    assert [each["step"] for each in record["evaluations"]] == [4, 6]
+    if where == "evaluation" and strategy != "zero3":
+        assert not record["recoveries"]
+        return
+    (entry,) = record["recoveries"]
+    assert said.count("ran out of memory") == 1 and entry["rank"] == devices - 1
+    assert entry["restarted"] == (strategy != "single" or where == "optimizer")
+    # DeepSpeed updates the weights within the last backward pass.
+    assert entry["phase"] == ("passes" if (strategy, where) == ("zero3", "optimizer") else PHASES[where])
+    assert not list(values["output_dir"].glob(".recoveries*"))
+
+
+@slow
+def test_one_process_tries_again_in_place_until_it_fits(run):
+    values, rows = run
+    longest = max(len(row["input_ids"]) for row in rows)
+    result = toolkit("train", inject=partial(fault_injection.with_room_for, longest), **values).succeeded()
+    check(values, rows)
+    record = read_json(values["output_dir"] / "run.json")
+    assert record["recoveries"][-1]["changes"] == {"per_device_train_batch_size": 1} and "in parts" in result.out
+    assert result.out.count("ran out of memory") == len(record["recoveries"])
+    assert not any(each["restarted"] for each in record["recoveries"])
+    whole = toolkit("evaluate", "--json", model_name_or_path=values["output_dir"], validation_file=values["train_file"])
+    assert f"{record['evaluations'][-1]['eval_loss']:.4f}"[:-1] in whole.succeeded().out
+
+
+@slow
+def test_under_another_launcher_the_resumed_command_takes_the_change(run, tmp_path):
+    values, rows = run
+    values |= {"ranks": 2, "strategy": "zero3"}
+    inject = partial(fault_injection.run_out_of_memory, "backward", 1, tmp_path / "struck", 4)
+    toolkit("train", inject=inject, **values).refused("Rank 1 ran out of memory in step 4", "latest", status=1)
+    assert "ran out of memory before" in toolkit("train", resume_from_checkpoint="latest", **values).succeeded().out
+    check(values, rows)
+    record = read_json(values["output_dir"] / "run.json")
+    assert record["settings"]["per_device_train_batch_size"] < 8 and len(record["recoveries"]) == 1
+
+
+@slow
+@pytest.mark.exhaustive
+def test_auto_goes_through_every_remedy_and_then_names_the_row(job):
+    values, rows = job()
+    rows[13] = {"input_ids": [5] * 120, "labels": [5] * 120}
+    write_lines(values["train_file"], rows)
+    values |= {"per_device_train_batch_size": None, "ranks": 2, "resume_from_checkpoint": "latest"}
+    inject, results = partial(fault_injection.with_room_for, 119, None), []
+    while len(results) < 12 and "nothing is left" not in "".join(each.err for each in results):
+        results.append(toolkit("train", inject=inject, **values))
+    changes = [each["changes"] for each in read_json(values["output_dir"] / ".recoveries.json")]
+    order = [*dict.fromkeys(name for each in changes for name in each if name != "coalesce_grad_reduction")]
+    assert order == ["per_device_train_batch_size", "activation_checkpointing", "strategy"]
+    assert changes[-1] == {"strategy": "zero3-offload"}
+    results[-1].refused("train.jsonl, line 14, with 120 tokens", "have trained", status=1)
+
+
+@slow
+@pytest.mark.exhaustive
+def test_more_sharding_keeps_the_saved_dtype(job, tmp_path):
+    values = job()[0] | {"per_device_train_batch_size": None, "bf16": True}
+    unattended(values, tmp_path, "run_out_of_memory", "optimizer", 0, str(tmp_path / "struck")).succeeded()
+    assert read_json(values["output_dir"] / "run.json")["strategy"] == "zero2-offload"
+    assert read_json(values["output_dir"] / "config.json")["dtype"] == "float32"
+    assert [line["step"] for line in read_lines(values["output_dir"] / "metrics.jsonl")] == [*range(1, 7)]
+
+
+@slow
+@pytest.mark.parametrize("command", [exhaustive("generate"), exhaustive("evaluate")])
+def test_generation_splits_a_batch(command, model_folder, tmp_path):
+    prompts, texts = write_lines(tmp_path / "p.jsonl", [{"prompt": "a" * n} for n in range(1, 8)]), []
+    for name, inject in (("whole", None), ("split", partial(fault_injection.generate_at_most, 2))):
+        values = {"input": prompts, "output": tmp_path / f"{name}.jsonl", "max_new_tokens": 5, "do_sample": True}
+        if command == "evaluate":
+            values = {
+                "test_file": prompts,
+                "do_predict": True,
+                "output_dir": tmp_path / name,
+                "generation_max_length": 5,
+            }
+        result = toolkit(command, inject=inject, model_name_or_path=model_folder("llama"), **values).succeeded()
+        texts.append(read_lines(values.get("output") or tmp_path / name / "predictions.jsonl"))
+    assert texts[0] == texts[1] and len(texts[0]) == 7 and (result.out + result.err).count("in parts") == 1
+
+
+def test_parts_keep_their_order_and_their_pairs():
+    def work(items):
+        return fault_injection.fail(torch.OutOfMemoryError()) if len(items) > room else list(items)
+
+    room = 4
+    with notices.held() as said:
+        assert Splitter(True).run(work, range(10), together=2) == [[0, 1, 2, 3], [4, 5], [6, 7, 8, 9]]
+    assert len(said) == 1
+    room = 1
+    for splitter, together in ((Splitter(True), 2), (Splitter(False), 1)):
+        with notices.held(), pytest.raises(torch.OutOfMemoryError):
+            splitter.run(work, range(4), together)
+    with pytest.raises(RuntimeError, match="other"):
+        Splitter(True).run(lambda items: len(items) > 1 and fault_injection.fail(RuntimeError("other")), range(4))
