@@ -7,7 +7,8 @@ from typing import TypeVar
 
 logger = logging.getLogger(__name__)
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 # From Python and torch, from the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
 _WORDS = re.compile("MemoryError|can't allocate memory|out of memory|ALLOC_FAILED")
 
