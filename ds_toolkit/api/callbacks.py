@@ -9,7 +9,8 @@ from typing import Any
 import cloudpickle
 from transformers import TrainerCallback, TrainerControl
 
-from ds_toolkit.engines.trainer import StepTrainer, TrainerHook
+from ds_toolkit.engines.hooks import TrainerHook
+from ds_toolkit.engines.trainer import StepTrainer
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,9 @@ import torch
 from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
 from ds_toolkit.compat.block_gather import gathering_by_block
-from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import gathering_once, outside_training
 from ds_toolkit.data.rows import Rows
@@ -26,6 +25,7 @@ from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.early_stopping import EarlyStopping
 from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.hooks import OwedEvaluation, Supervisor
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.engines.loader import StepLoader
@@ -76,7 +76,7 @@ class StepTrainer(OpenTrainer):
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.add_callback(self.meter)
-        self.add_callback(_Supervisor(self))
+        self.add_callback(Supervisor(self))
         self.early_stopping = EarlyStopping(job.settings)
         self.add_callback(self.early_stopping)
 
@@ -100,7 +100,7 @@ class StepTrainer(OpenTrainer):
     def train(self, *arguments: Any, **options: Any) -> Any:
         if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
             # Last, since the other callbacks must have begun.
-            self.add_callback(_OwedEvaluation(self))
+            self.add_callback(OwedEvaluation(self))
         with self.meter.watching_set_up(), without_cudnn_attention():
             return super().train(*arguments, **options)
 
@@ -366,63 +366,3 @@ class StepTrainer(OpenTrainer):
             self.sync_stop_request()
             self.stop_if_asked()
             yield position
-
-
-@dataclass(eq=False)
-class TrainerHook(TrainerCallback):
-    """A callback that has its trainer at hand."""
-
-    trainer: StepTrainer
-
-
-class _OwedEvaluation(TrainerHook):
-    """Runs the evaluation that a stop interrupted, when the run resumes."""
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.trainer.evaluate_as_scheduled()
-
-
-class _Supervisor(TrainerHook):
-    """The parts of `StepTrainer` that the Trainer offers no method for."""
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        trainer = self.trainer
-        trainer.schedule = Schedule(trainer.lr_scheduler)
-        if trainer.job.settings.recomputes and not trainer.job.settings.is_reentrant:
-            stop_backward_at_frozen_layers(trainer.network)
-        if not trainer.engine_initialized:
-            trainer.verify_task()
-        # Of the validation rows too: a later verdict would come after the next step's batches are built.
-        trainer.verify_lengths(trainer.job.train, trainer.job.validation)
-        # Before any checkpoint is read, while the weights are still those that training started from.
-        try:
-            trainer.reference.complete(trainer.job, [*trainer.job.splits.values()])
-        except StoppedError:
-            # A `Model` outlives the stop, and its next call goes on from the checkpoint's step.
-            trainer.leave_start()
-            raise
-        trainer.leave_start()
-
-    def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
-        job, self.trainer.phase = self.trainer.job, "passes"
-        # Only now are the last step's log line and checkpoint behind it.
-        self.trainer.stop_if_asked()
-        self.trainer.checkpointer.current = None
-        # With one seed, every rank would drop the same units; the shards of one layer must. With a seed for each step,
-        # the step's number is all the random state that there is to save.
-        stream = job.world.rank // job.dims.tensor
-        torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.trainer.phase = "optimizer"
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.trainer.phase = "between steps"
-
-    def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
-        trainer = self.trainer
-        if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
-            # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
-            trainer.loss_so_far += math.nan
-        trainer.sync_stop_request()
-        control.should_log |= control.should_training_stop and args.logging_strategy != "no"

@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import TrainerState
 
-from ds_toolkit.engines.trainer import StepTrainer, TrainerHook
+from ds_toolkit.engines.hooks import TrainerHook
+from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.language_model import LanguageModelTask
 

@@ -119,7 +119,12 @@ def test_more_sharding_keeps_the_saved_dtype(job, tmp_path):
 def test_generation_splits_a_batch(command, model_folder, tmp_path):
     prompts, texts = write_lines(tmp_path / "p.jsonl", [{"prompt": "a" * n} for n in range(1, 8)]), []
     for name, inject in (("whole", None), ("split", partial(fault_injection.generate_at_most, 2))):
-        values = {"input_file": prompts, "output_file": tmp_path / f"{name}.jsonl", "max_new_tokens": 5, "do_sample": True}
+        values = {
+            "input_file": prompts,
+            "output_file": tmp_path / f"{name}.jsonl",
+            "max_new_tokens": 5,
+            "do_sample": True,
+        }
         if command == "evaluate":
             values = {
                 "test_file": prompts,

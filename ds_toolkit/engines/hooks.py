@@ -1,0 +1,76 @@
+"""The callbacks through which a `StepTrainer` takes part in the Trainer's loop."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainingArguments
+
+from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
+from ds_toolkit.engines.schedule import Schedule
+from ds_toolkit.errors import StoppedError
+
+if TYPE_CHECKING:
+    from ds_toolkit.engines.trainer import StepTrainer
+
+
+@dataclass(eq=False)
+class TrainerHook(TrainerCallback):
+    """A callback that has its trainer at hand."""
+
+    trainer: "StepTrainer"
+
+
+class OwedEvaluation(TrainerHook):
+    """Runs the evaluation that a stop interrupted, when the run resumes."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.evaluate_as_scheduled()
+
+
+class Supervisor(TrainerHook):
+    """The parts of `StepTrainer` that the Trainer offers no method for."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self.trainer
+        trainer.schedule = Schedule(trainer.lr_scheduler)
+        if trainer.job.settings.recomputes and not trainer.job.settings.is_reentrant:
+            stop_backward_at_frozen_layers(trainer.network)
+        if not trainer.engine_initialized:
+            trainer.verify_task()
+        # Of the validation rows too: a later verdict would come after the next step's batches are built.
+        trainer.verify_lengths(trainer.job.train, trainer.job.validation)
+        # Before any checkpoint is read, while the weights are still those that training started from.
+        try:
+            trainer.reference.complete(trainer.job, [*trainer.job.splits.values()])
+        except StoppedError:
+            # A `Model` outlives the stop, and its next call goes on from the checkpoint's step.
+            trainer.leave_start()
+            raise
+        trainer.leave_start()
+
+    def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
+        job, self.trainer.phase = self.trainer.job, "passes"
+        # Only now are the last step's log line and checkpoint behind it.
+        self.trainer.stop_if_asked()
+        self.trainer.checkpointer.current = None
+        # With one seed, every rank would drop the same units; the shards of one layer must. With a seed for each step,
+        # the step's number is all the random state that there is to save.
+        stream = job.world.rank // job.dims.tensor
+        torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.phase = "optimizer"
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.trainer.phase = "between steps"
+
+    def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
+        trainer = self.trainer
+        if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
+            # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
+            trainer.loss_so_far += math.nan
+        trainer.sync_stop_request()
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
