@@ -23,7 +23,7 @@ def graphs_by_step(values):
     "case",
     [
         "zero3 2 llama lora recompute",
-        "ddp 2 llama",
+        exhaustive("ddp 2 llama"),
         *map(exhaustive, ("single 1 llama recompute", "single 1 llama lora", "zero1 2 mistral", "zero2 3 gpt2")),
         *map(exhaustive, ("zero3 3 llama", "zero3 2 gpt2 lora", "zero2-offload 2 llama", "zero3-offload 2 llama")),
         *map(exhaustive, ("zero3-nvme 2 llama", "ddp 2 gpt2 lora recompute")),

@@ -88,7 +88,7 @@ def case(job):
     return lambda method, kind="llama", **changes: Case(method, kind, job, **changes)
 
 
-USUAL = {"dapo": "ddp", "grpo": "zero3", "dr_grpo": "single"}
+USUAL = {"dapo": "ddp", "grpo": "zero3"}
 
 
 @pytest.mark.parametrize(
