@@ -132,6 +132,7 @@ def test_a_failing_cell_leaves_no_process(failure, status, reason, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_go_with_a_killed_harness(tmp_path):
     pids = tmp_path / "pids"
     script = (

@@ -77,7 +77,8 @@ def test_dropout_draws_what_it_draws_uncompiled(job, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("starts_compiled", [True, exhaustive(False)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("starts_compiled", [True, False])
 def test_a_run_resumes_with_and_without_compiling(starts_compiled, job, tmp_path):
     values, rows = job()
     values |= {"strategy": "ddp", "per_device_train_batch_size": 2}

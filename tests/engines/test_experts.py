@@ -162,6 +162,7 @@ def test_resuming_with_and_without_expert_parallelism(kind, before, after, job, 
     check(values, rows, coefficient)
 
 
+@pytest.mark.exhaustive
 def test_evaluation_and_the_best_model_with_divided_experts(job, tmp_path):
     values, _ = job("qwen3_moe")
     # The loss on other rows gets worse, so the best model is not the last.

@@ -79,7 +79,7 @@ def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_j
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["classification", "embedding"])
+@pytest.mark.parametrize("task", ["classification", exhaustive("embedding")])
 def test_the_plan_holds_for_encoders(task, model_folder, tmp_path):
     rows = encoders.text_rows("sentence1", "sentence2", count=96, score=[0.1, 0.5, 0.9])
     values = {"task": task, "train_file": write_lines(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"}
@@ -334,6 +334,7 @@ def test_a_card_gets_its_own_datasheet_or_none(name, sheet):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_are_exchanged_once_a_step_only_where_there_is_room(sized_job, plan):
     values = sized_job("llama-5m", 128) | {"strategy": "zero3", "devices": 2}
     roomy, least = (best(plan("--json", **values, coalesce_grad_reduction=flag)) for flag in (None, False))
