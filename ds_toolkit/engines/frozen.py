@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
 
 from ds_toolkit.compat.block_gather import gathering_by_block
-from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.compat.zero3 import outside_training, own_part
 from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import without_cudnn_attention
@@ -59,7 +59,7 @@ class FrozenModel:
     def release(self) -> None:
         """Free the weights. Hooks and engines refer to the model, so dropping it would not."""
         for parameter in self.model.parameters():
-            for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
+            for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
         del self.job.task.model, self.job.task.running, self.model, self.engine, self.stage
         gc.collect()

@@ -32,7 +32,7 @@ _IDLE_STEPS = 10
 
 
 @dataclass
-class Lesson:
+class Experience:
     """What the steps on one rollout learn from. A checkpoint between two of them holds it."""
 
     # By completion.
@@ -58,7 +58,7 @@ class _Indices:
 class GrpoTrainer(StepTrainer):
     """Samples completions, scores them, and trains on them as on any other rows."""
 
-    lesson: Lesson | None = None
+    experience: Experience | None = None
     # The last step's groups, if it sampled any.
     groups: list[Scored] | None = None
     # This rank's share of each trained weight as training found it, for the KL.
@@ -90,24 +90,24 @@ class GrpoTrainer(StepTrainer):
             self._start = {part: part.detach().clone() for part in trained}
         super().leave_start()
         is_midway = self.job.resumed and self.job.step_order().start.repeat
-        self.lesson = Lesson(**self.job.resumed.state["rollout"]) if self.job.resumed and is_midway else None
+        self.experience = Experience(**self.job.resumed.state["rollout"]) if self.job.resumed and is_midway else None
 
     def own_state(self) -> dict[str, Any]:
-        return {"rollout": asdict(self.lesson)} if self.lesson and self.position.repeat else {}
+        return {"rollout": asdict(self.experience)} if self.experience and self.position.repeat else {}
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         started, indices, self.groups = time.perf_counter(), inputs["indices"], None
-        if self.lesson is None or not self.position.repeat:
-            self.lesson = self._new_lesson(indices)
-        lesson, sampled = self.lesson, time.perf_counter()
+        if self.experience is None or not self.position.repeat:
+            self.experience = self._new_experience(indices)
+        experience, sampled = self.experience, time.perf_counter()
         found: dict[str, list[tuple[Batch, Tensor]]] = {"old": [], "reference": []}
-        step = self._step_of(lesson, indices)
-        step["micro_batches"] = self._with_logs(step["micro_batches"], lesson, found)
+        step = self._step_of(experience, indices)
+        step["micro_batches"] = self._with_logs(step["micro_batches"], experience, found)
         loss = super().training_step(model, step)
         if self.position.repeat == 1:
-            lesson.logs = {name: self._by_completion(parts, lesson) for name, parts in found.items() if parts}
+            experience.logs = {name: self._by_completion(parts, experience) for name, parts in found.items() if parts}
         if self.job.world.is_main:
-            figures = {name: torch.tensor(value, dtype=torch.float64) for name, value in lesson.figures.items()}
+            figures = {name: torch.tensor(value, dtype=torch.float64) for name, value in experience.figures.items()}
             self.metric_sums.add(figures, dict.fromkeys(figures, torch.tensor(1)))
         self._sampling_seconds += sampled - started
         return loss
@@ -125,39 +125,41 @@ class GrpoTrainer(StepTrainer):
     def _rollouts(self) -> Rollouts:
         return Rollouts(self.job, self.task, self.model_wrapped, self._splitter)
 
-    def _new_lesson(self, indices: list[int]) -> Lesson:
+    def _new_experience(self, indices: list[int]) -> Experience:
         job, settings, rollouts = self.job, self.job.settings, self._rollouts()
         with self.in_phase("evaluation"), self.inferring(), rollouts.sampling():
             sampled = rollouts.sample(job.rows, indices, settings.num_generations, self.state.global_step + 1)
         groups = rollouts.score(sampled, self.state)
         self.groups, completions = groups, [each for group in groups for each in group.completions]
-        lesson = Lesson(
+        experience = Experience(
             [group.prompt for group in groups for _ in group.completions],
             [each.tokens for each in completions],
             advantages_of(groups, self.task).flatten().tolist(),
             [not (each.is_truncated and settings.mask_truncated_completions) for each in completions],
             statistics(groups, self.task),
         )
-        self._note_idleness(lesson)
-        return lesson
+        self._note_idleness(experience)
+        return experience
 
-    def _note_idleness(self, lesson: Lesson) -> None:
-        self._idle_steps = 0 if np.any(np.multiply(lesson.advantages, lesson.is_learnt)) else self._idle_steps + 1
+    def _note_idleness(self, experience: Experience) -> None:
+        self._idle_steps = (
+            0 if np.any(np.multiply(experience.advantages, experience.is_learnt)) else self._idle_steps + 1
+        )
         if self._idle_steps == min(_IDLE_STEPS, self.state.max_steps // self.job.settings.num_iterations):
             why = "every group's completions had one reward, or none. Check --reward_funcs against completions.jsonl"
-            if any(lesson.advantages):
+            if any(experience.advantages):
                 why = "the completions that stood out were cut off, and so masked. Raise --max_completion_length"
             logger.info(f"The rewards have taught nothing for {self._idle_steps} rollouts: {why}.")
 
-    def _step_of(self, lesson: Lesson, indices: list[int]) -> Step:
+    def _step_of(self, experience: Experience, indices: list[int]) -> Step:
         """Schedule the completions that have a part in the loss."""
-        job, rows = self.job, completed(self.job.rows, lesson.prompts, lesson.completions)
-        lengths = rows.column("items") * lesson.is_learnt
-        needed = np.flatnonzero(lengths * (bool(job.settings.beta) | (np.array(lesson.advantages) != 0)))
+        job, rows = self.job, completed(self.job.rows, experience.prompts, experience.completions)
+        lengths = rows.column("items") * experience.is_learnt
+        needed = np.flatnonzero(lengths * (bool(job.settings.beta) | (np.array(experience.advantages) != 0)))
         # The optimizer steps even on a gradient of zero, and the engines need a pass for that.
         needed = needed if len(needed) else rows.column("source_size").argsort()[:1]
         step = StepBuilder(rows, self.task.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
-        terms = {"advantages": np.array(lesson.advantages), "weights": self.task.token_weights(lengths)}
+        terms = {"advantages": np.array(experience.advantages), "weights": self.task.token_weights(lengths)}
         for batch in step["micro_batches"]:
             batch |= {name: torch.tensor(each[batch["members"]], dtype=torch.float32) for name, each in terms.items()}
             batch["per_token"] = 1 / max(1, int(lengths.sum()))
@@ -165,11 +167,11 @@ class GrpoTrainer(StepTrainer):
         return step | {"rows": len(indices), "indices": indices, "items": 1}
 
     def _with_logs(
-        self, batches: list[Batch], lesson: Lesson, found: dict[str, list[tuple[Batch, Tensor]]]
+        self, batches: list[Batch], experience: Experience, found: dict[str, list[tuple[Batch, Tensor]]]
     ) -> list[Batch]:
         """Give the batches the reference's log-probabilities and the old ones. `found` gains those that are new."""
-        if lesson.logs:
-            return [batch | lesson.logs_of(batch["members"]) for batch in batches]
+        if experience.logs:
+            return [batch | experience.logs_of(batch["members"]) for batch in batches]
         if self._start:
             with self._starting_weights(self._start), self.inferring():
                 for batch in batches:
@@ -179,11 +181,11 @@ class GrpoTrainer(StepTrainer):
         # The first step's own pass gives the old ones, at no cost.
         return [batch | {"keep": partial(lambda *pair: found["old"].append(pair), batch)} for batch in batches]
 
-    def _by_completion(self, parts: list[tuple[Batch, Tensor]], lesson: Lesson) -> dict[str, list[float]]:
+    def _by_completion(self, parts: list[tuple[Batch, Tensor]], experience: Experience) -> dict[str, list[float]]:
         own: dict[str, list[float]] = {}
         for batch, logs in parts:
             values = iter(logs.tolist())
-            own |= {str(at): [*islice(values, len(lesson.completions[at]))] for at in batch["members"]}
+            own |= {str(at): [*islice(values, len(experience.completions[at]))] for at in batch["members"]}
         return {member: logs for share in self.job.world.gather(own) for member, logs in share.items()}
 
     @contextmanager

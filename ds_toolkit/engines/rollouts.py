@@ -19,7 +19,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sampler import Completion, Group, stream_seed
-from ds_toolkit.tasks.rewards import Judged, Verdict
+from ds_toolkit.tasks.rewards import RewardInput, Verdict
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.utils.out_of_memory import Splitter
 
@@ -28,7 +28,7 @@ from ds_toolkit.utils.out_of_memory import Splitter
 class Sampled:
     """A prompt's group of completions."""
 
-    judged: Judged
+    judged: RewardInput
     prompt: list[int]
     completions: list[Completion]
 
@@ -73,7 +73,7 @@ class Rollouts:
         groups = []
         for index, row, completions in zip(indices, taken, self._completions(wanted), strict=True):
             texts = [self.task.decode(each.tokens[: None if each.is_truncated else -1]) for each in completions]
-            judged = Judged(
+            judged = RewardInput(
                 rows.place_of(index), json.loads(row["record"]), texts, [each.tokens for each in completions]
             )
             groups.append(Sampled(judged, row["input_ids"], completions))

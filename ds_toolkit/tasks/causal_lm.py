@@ -42,6 +42,12 @@ def next_tokens(sequence: Row) -> list[int]:
     return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]
 
 
+def end_tokens(config: Any) -> list[int]:
+    """The tokens at which a generation config stops."""
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    return [token for token in ends if token is not None]
+
+
 class CausalLM(DecoderTask, LanguageModelTask):
     """Fine-tunes a decoder on texts, pairs or chats."""
 
@@ -191,7 +197,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
         return logits
 
     def adapt_generation(self, config: Any) -> None:
-        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        ends = end_tokens(config)
         learnt = dict.fromkeys([*self.stop_tokens, getattr(self.source.tokenizer, "eos_token_id", None)])
         if missing := [token for token in learnt if token is not None and token not in ends]:
-            config.eos_token_id = [*missing, *(token for token in ends if token is not None)]
+            config.eos_token_id = [*missing, *ends]

@@ -25,7 +25,7 @@ from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.sampler import Group, Sampler
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
-from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
+from ds_toolkit.tasks.causal_lm import CausalLM, end_tokens, next_tokens
 from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.sampled import SampledTask
 
@@ -114,10 +114,8 @@ class Grpo(CausalLM, SampledTask):
         return completed(rows, [each for each in prompts for _ in range(size)], completions * count, together=size)
 
     def sampler(self) -> Sampler:
-        config, settings = self.model.generation_config, self.settings
-        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        known = frozenset(token for token in ends if token is not None)
-        return Sampler(self.model, self.device, known, self.completion_length, settings.temperature, settings.top_p)
+        ends, settings = frozenset(end_tokens(self.model.generation_config)), self.settings
+        return Sampler(self.model, self.device, ends, self.completion_length, settings.temperature, settings.top_p)
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)

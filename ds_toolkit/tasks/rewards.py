@@ -27,7 +27,7 @@ from ds_toolkit.utils.files import require_file
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
 
 
-class Judged(NamedTuple):
+class RewardInput(NamedTuple):
     """A group to score: where its row is, that row's record, and its completions."""
 
     place: str
@@ -71,7 +71,7 @@ class Rewards:
         pairs = zip(self.names, self.functions, strict=True)
         return [name for name, each in pairs if isinstance(each, built_in_rewards.Rule) and each.needs_answer]
 
-    def score(self, groups: Sequence[Judged], trainer_state: Any) -> list[Verdict]:
+    def score(self, groups: Sequence[RewardInput], trainer_state: Any) -> list[Verdict]:
         """Score these groups. The calls of asynchronous functions all run side by side."""
         verdicts = [Verdict([[math.nan] * len(self.names) for _ in group.texts]) for group in groups]
         waiting: list[tuple[_Call, Future[Any]]] = []
@@ -118,7 +118,7 @@ class _Call:
 
     name: str
     number: int
-    group: Judged
+    group: RewardInput
     verdict: Verdict
     timeout: float
 

@@ -20,7 +20,7 @@ from ds_toolkit.engines.rollouts import share_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import sampler
 from ds_toolkit.models.sampler import Group, Sampler
-from ds_toolkit.tasks.rewards import Judged, Rewards
+from ds_toolkit.tasks.rewards import RewardInput, Rewards
 from tests.support import grpo, tiny
 from tests.support.tasks import shown, splits_of, task_for, verified
 
@@ -42,7 +42,7 @@ def scores(functions, texts=("a", "b"), answer=None, prompt="Hi", **values):
     rewards = Rewards(Settings.of(typed_values({"reward_funcs": functions} | values)))
     for each in rewards.models:
         each.load(CPU)
-    return rewards.score([Judged("rows, line 4", record, list(texts), [[5]] * len(texts))], None)[0]
+    return rewards.score([RewardInput("rows, line 4", record, list(texts), [[5]] * len(texts))], None)[0]
 
 
 @pytest.mark.parametrize(
