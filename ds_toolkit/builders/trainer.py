@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import unpack_checkpoint
 from ds_toolkit.checkpoints.store import is_checkpoint, writing
 from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
+from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config.deepspeed.generate import Config, Sizing
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.engines.arguments import compile_ops, file_scheduler, training_arguments
@@ -29,6 +31,7 @@ from ds_toolkit.models.build import build_model, write_random_weights
 from ds_toolkit.models.experts import give_every_expert_a_gradient
 from ds_toolkit.models.noise import turn_off_noise
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import SequenceShard
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
@@ -57,6 +60,8 @@ def build_trainer(
         cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     job, placement = replace(job, ds_config=ds_config), job.placement
+    if strategy.splits_tokens:
+        _split_tokens(job)
     is_stored = bool(job.frozen or (model is None and job.source.weights))
     with ExitStack() as loaded:
         # Before the arguments exist, since they turn on sharded construction.
@@ -96,6 +101,14 @@ def build_trainer(
     open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference
     trainer.reference = replace(reference, open_model=open_model, track=trainer.evaluator.track)
     return trainer
+
+
+def _split_tokens(job: Job) -> None:
+    """Give the task, and that of any second model, this rank's place among those that split its micro-batches."""
+    init_deepspeed()
+    group, _ = dist.new_subgroups(job.dims.sequence)
+    for task in filter(None, (job.task, job.task.frozen)):
+        task.sequence_shard = SequenceShard(job.dims.sequence, job.dims.shard, group)
 
 
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:

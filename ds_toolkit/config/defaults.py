@@ -113,11 +113,12 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
     if settings.expert_parallel and not settings.do_train:
         logger.info("--expert_parallel applies to training. To spread the model here, use zero3 or mp.")
         settings = replace(settings, expert_parallel=None)
-    if ranks % (size := settings.expert_parallel or 1):
-        raise UserError(
-            f"--expert_parallel divides the experts among {size} ranks, and the job has {ranks}. Start {size} ranks, "
-            f"or a multiple: --devices {size}."
-        )
+    for flag, divided in (("expert_parallel", "the experts"), ("sequence_parallel", "each micro-batch")):
+        if ranks % (size := getattr(settings, flag) or 1):
+            raise UserError(
+                f"--{flag} divides {divided} among {size} ranks, and the job has {ranks}. Start {size} ranks, or a "
+                f"multiple: --devices {size}."
+            )
     if settings.deepspeed is not None:
         config = user_file.read(settings.deepspeed)
         strategy = user_file.strategy_of(config, settings.deepspeed)
@@ -154,7 +155,7 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
             logger.info(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
     if not settings.do_train and not (strategy.shards_parameters or strategy.has_stages):
         # Without training there is no optimizer state or gradient to shard.
-        asked, strategy = strategy, PRESETS["ddp" if ranks > 1 else "single"]
+        asked, strategy = strategy, PRESETS["ddp" if ranks > 1 else "single"].with_sizes_of(strategy)
         if asked.uses_deepspeed:
             logger.info(
                 f"{asked.name} applies to training, so each device holds the whole model here. To spread it, use "

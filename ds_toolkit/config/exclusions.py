@@ -22,6 +22,8 @@ def _training_flag(name: str) -> Feature:
 STAGES = Feature("stages (mp, pipeline)", lambda _, strategy: strategy.has_stages)
 TENSORS = Feature("tensor parallelism", lambda _, strategy: strategy.shards_tensors)
 EXPERTS = Feature("--expert_parallel", lambda _, strategy: strategy.shards_experts)
+SEQUENCE = Feature("--sequence_parallel", lambda _, strategy: strategy.splits_tokens)
+TILED_MLP = Feature("--tiled_mlp", lambda settings, _: settings.tiled_mlp)
 ZERO = Feature("ZeRO", lambda _, strategy: strategy.uses_deepspeed)
 ZERO_2 = Feature("ZeRO-2", lambda _, strategy: strategy.zero_stage == 2)
 ZERO_3 = Feature("ZeRO-3", lambda _, strategy: strategy.shards_parameters)
@@ -52,7 +54,7 @@ class Exclusion(NamedTuple):
     remedy: str
 
 
-_ZERO_3_INSTEAD = "Drop it, or use --strategy zero3."
+_ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
 EXCLUSIONS = (
     *(
         Exclusion(each, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
@@ -62,7 +64,7 @@ EXCLUSIONS = (
         TENSORS,
         (STAGES,),
         "DeepSpeed's AutoTP replaces the process grid that its pipeline engine stands on",
-        "Keep one of the two.",
+        _KEEP_ONE,
     ),
     Exclusion(
         STAGES,
@@ -83,7 +85,15 @@ EXCLUSIONS = (
         "DeepSpeed does not shard an adapter's layers that way",
         "Train the whole model, or use --strategy zero3 alone.",
     ),
-    Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", "Keep one of the two."),
+    Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", _KEEP_ONE),
+    Exclusion(SEQUENCE, (STAGES, TENSORS, EXPERTS), "each rank runs the whole model on its tokens", _KEEP_ONE),
+    Exclusion(SEQUENCE, (GRPO, BALANCING, NEFTUNE), "these need all of a micro-batch's tokens on one rank", _KEEP_ONE),
+    Exclusion(
+        TILED_MLP,
+        (COMPILE, EXPERTS, BALANCING),
+        "a compiled block, the exchange among experts and the routers' loss each take all tokens at once",
+        _KEEP_ONE,
+    ),
     Exclusion(
         SECOND_MODEL,
         (TENSORS, EXPERTS, NVME),

@@ -184,6 +184,11 @@ class DeviceSettings:
     tensor_parallel: int | None = flag(None, "tp: devices per replica (default: all)", at_least=1)
     device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or its file", GENERATE)
     expert_parallel: int | None = flag(None, "divide a mixture's experts among this many ranks", at_least=1)
+    sequence_parallel: int | None = flag(None, "split each micro-batch's tokens over this many ranks", at_least=1)
+    tiled_mlp: bool | None = flag(None, "for long rows: compute each MLP a slice of tokens at a time")
+    activation_offloading: bool | None = flag(
+        None, "for long rows: recompute blocks, and keep their inputs on the host"
+    )
     use_cpu: bool = flag(False, "use CPU ranks even where there are GPUs", GENERATE | MACHINE)
     bf16: bool | None = flag(None, "default: on where the GPU has it natively", GENERATE | MACHINE | TRACE)
     fp16: bool | None = flag(None, "half precision with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)

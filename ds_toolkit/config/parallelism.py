@@ -44,7 +44,11 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
     """Add the kinds of model parallelism that the layout flags imply, and refuse what does not go together."""
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
     wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
-    strategy = replace(strategy, expert_size=settings.expert_parallel or strategy.expert_size)
+    strategy = replace(
+        strategy,
+        expert_size=settings.expert_parallel or strategy.expert_size,
+        sequence_size=settings.sequence_parallel or strategy.sequence_size,
+    )
     if strategy.split == "none" and (wants_stages or wants_shards):
         is_pipelined = settings.pipeline_stages or not settings.device_map
         strategy = replace(strategy, split="tp" if wants_shards else "pipeline" if is_pipelined else "mp")

@@ -87,7 +87,16 @@ class Settings(AllGroups):
 
     @property
     def recomputes(self) -> bool:
-        return any(self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient"))
+        return bool(self.activation_offloading) or True in self._recomputing_switches
+
+    @property
+    def _recomputing_switches(self) -> list[bool | None]:
+        return [self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient")]
+
+    @property
+    def offloads_activations(self) -> bool:
+        """Whether recomputed blocks keep their inputs on the host, by TRL's flag or by transformers' option."""
+        return bool(self.activation_offloading or (self.recomputes and self._recomputing_options.get("offload")))
 
     @property
     def _recomputing_options(self) -> dict[str, Any]:
@@ -126,6 +135,8 @@ class Settings(AllGroups):
             raise UserError(
                 f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."
             )
+        if self.activation_offloading and set(self._recomputing_switches) - {None} == {False}:
+            raise UserError("--activation_offloading needs activation checkpointing, which is turned off. Drop one.")
         if not all(0 < weight < math.inf for weight in self.train_weights or ()):
             raise UserError(f"--train_weights is {self.train_weights}. Give numbers above 0, or leave that source out.")
         if self.validation_split > 1 and self.validation_split % 1:

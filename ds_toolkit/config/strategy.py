@@ -1,6 +1,6 @@
 """A strategy is data: what is sharded, offloaded and split. Its names are presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ds_toolkit.errors import UserError, suggestion
@@ -9,6 +9,9 @@ Offload = Literal["none", "cpu", "nvme"]
 # ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
 WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+# Adafactor's state is a row and a column for each matrix. In 8 bits, Adam's has a scale for every 256 elements.
+_STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
+_EIGHT_BIT_STATE = 2 + 8 / 256
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,8 @@ class ParallelDims:
     """The grid of a job's ranks, and one rank's place in it.
 
     As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are no part of it.
-    Neighbouring replicas, `expert` at a time, hold one copy of a mixture's experts between them.
+    Neighbouring replicas, `expert` at a time, hold one copy of a mixture's experts between them. A replica's `sequence`
+    ranks split its tokens, and each has the whole model.
     """
 
     data: int
@@ -24,27 +28,34 @@ class ParallelDims:
     tensor: int
     rank: int
     expert: int = 1
+    sequence: int = 1
+
+    @property
+    def shards(self) -> int:
+        """The ranks that share a stage of a replica, by its tensors or by its tokens."""
+        return self.tensor * self.sequence
 
     @property
     def stage(self) -> int:
-        return self.rank // (self.data * self.tensor)
+        return self.rank // (self.data * self.shards)
 
     @property
     def replica(self) -> int:
-        return self.rank // self.tensor % self.data
+        return self.rank // self.shards % self.data
 
     @property
     def shard(self) -> int:
-        return self.rank % self.tensor
+        return self.rank % self.shards
 
     def rank_at(self, stage: int, replica: int) -> int:
-        """The rank with this one's tensor shard in that stage and replica."""
-        return (stage * self.data + replica) * self.tensor + self.shard
+        """The rank with this one's shard in that stage and replica."""
+        return (stage * self.data + replica) * self.shards + self.shard
 
     @property
     def data_group(self) -> tuple[int, ...]:
-        """The ranks that hold the same part of the model as this one."""
-        return tuple(self.rank_at(self.stage, replica) for replica in range(self.data))
+        """The ranks that hold the same part of the model as this one, among which ZeRO shards it."""
+        count = self.data * self.shards
+        return tuple(range(self.stage * count + self.rank % self.tensor, (self.stage + 1) * count, self.tensor))
 
     @property
     def expert_shard(self) -> int:
@@ -74,6 +85,8 @@ class Strategy:
     group_size: int = 1
     # The replicas that hold one copy of a mixture's experts between them.
     expert_size: int = 1
+    # The ranks that split a micro-batch's tokens between them.
+    sequence_size: int = 1
 
     @property
     def name(self) -> str:
@@ -117,6 +130,14 @@ class Strategy:
         return self.expert_size > 1
 
     @property
+    def splits_tokens(self) -> bool:
+        return self.sequence_size > 1
+
+    def with_sizes_of(self, other: "Strategy") -> "Strategy":
+        """This strategy, with experts and tokens divided as in another."""
+        return replace(self, expert_size=other.expert_size, sequence_size=other.sequence_size)
+
+    @property
     def is_pipelined(self) -> bool:
         """Whether several micro-batches are in flight in its stages at once."""
         return self.split == "pipeline"
@@ -145,7 +166,8 @@ class Strategy:
 
     def dims(self, ranks: int, rank: int) -> ParallelDims:
         pipeline = self.stage_count // self.devices_per_rank
-        return ParallelDims(ranks // (pipeline * self.tensor_size), pipeline, self.tensor_size, rank, self.expert_size)
+        replicas = ranks // self.ranks_per_replica
+        return ParallelDims(replicas, pipeline, self.tensor_size, rank, self.expert_size, self.sequence_size)
 
     @property
     def is_in_process(self) -> bool:
@@ -154,7 +176,7 @@ class Strategy:
 
     @property
     def ranks_per_replica(self) -> int:
-        return 1 if self.is_in_process else self.group_size
+        return 1 if self.is_in_process else self.group_size * self.sequence_size
 
     @property
     def shards_gradients(self) -> bool:
@@ -198,3 +220,8 @@ def require_known_optimizer(name: str) -> None:
     known = _ELEMENTWISE_OPTIMIZERS + WHOLE_TENSOR_OPTIMIZERS
     if name not in known:
         raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
+
+
+def state_width(optimizer: str) -> float:
+    """The bytes of an optimizer's state for each element that it trains."""
+    return _STATE_BYTES.get(optimizer.removesuffix("_fused"), _EIGHT_BIT_STATE)

@@ -46,6 +46,8 @@ def training_arguments(
         # Pruning waits until the newer checkpoint is whole: see `checkpoints.folders`.
         "save_total_limit": None,
     }
+    if settings.activation_offloading and not values.get("gradient_checkpointing"):
+        values["activation_checkpointing"] = True
     if settings.fp16 and not ds_config and settings.optim == "adamw_torch_fused":
         # The fused step skips an overflow unseen, so the schedule would move on and the step would look like a failure.
         values["optim"] = "adamw_torch"

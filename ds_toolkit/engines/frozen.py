@@ -14,7 +14,7 @@ from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.zero3 import outside_training, own_part
 from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.kernels import without_cudnn_attention
+from ds_toolkit.engines.kernels import Kernels, without_cudnn_attention
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.build import DTYPES
 from ds_toolkit.parallel.dispatch import place
@@ -40,14 +40,15 @@ class FrozenModel:
             self.group = [*map(dist.new_group, groups)][dims.replica]
         else:
             model.to(device)
-        job.task.running = self.running
+        job.task.running, self.kernels = self.running, Kernels()
         with self.running():
             verification.verify_frozen(job, model)
+            self.kernels.choose(job, model)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         job = self.job
-        with ExitStack() as context, torch.no_grad(), without_cudnn_attention():
+        with ExitStack() as context, torch.no_grad(), without_cudnn_attention(), self.kernels.tiled():
             if self.engine is not None:
                 context.enter_context(outside_training(self.engine))
             if self.stage is not None:
@@ -61,7 +62,7 @@ class FrozenModel:
         for parameter in self.model.parameters():
             for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
-        del self.job.task.model, self.job.task.running, self.model, self.engine, self.stage
+        del self.job.task.model, self.job.task.running, self.model, self.engine, self.stage, self.kernels
         gc.collect()
         clear_device_cache()
 

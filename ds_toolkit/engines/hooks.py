@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainingArguments
 
-from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
+from ds_toolkit.compat.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.errors import StoppedError
 
@@ -38,6 +38,8 @@ class Supervisor(TrainerHook):
         trainer.schedule = Schedule(trainer.lr_scheduler)
         if trainer.job.settings.recomputes and not trainer.job.settings.is_reentrant:
             stop_backward_at_frozen_layers(trainer.network)
+        if trainer.job.settings.offloads_activations:
+            offload_checkpoints(trainer.network)
         if not trainer.engine_initialized:
             trainer.verify_task()
         # Of the validation rows too: a later verdict would come after the next step's batches are built.

@@ -21,6 +21,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.tasks.base import Task
 from ds_toolkit.utils import hardware
@@ -68,6 +69,14 @@ class Job:
                 f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "
                 "Use --strategy zero3, which shards it as well."
             )
+        if self.strategy.splits_tokens:
+            if not self.task.can_split_tokens:
+                raise UserError(
+                    f"--sequence_parallel is for decoders that learn tokens or preferences, and not {self.task.name}. "
+                    "Drop it. --activation_offloading and --tiled_mlp make room for long rows on one device."
+                )
+            for task in filter(None, (self.task, self.task.frozen)):
+                require_divisible_heads(task.source.config, self.strategy.sequence_size)
 
     @property
     def source(self) -> ModelSource:

@@ -1,7 +1,8 @@
-"""The kernels that training passes run with: the model's own, compiled blocks, or Liger's."""
+"""The kernels that training passes run with: the model's own, compiled blocks or Liger's, and MLPs in slices."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.models.liger import LigerKernels, liger_obstacle, require_liger
+from ds_toolkit.models.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.text import TextTask
 
@@ -40,17 +42,28 @@ def require_kernels(settings: Settings, device: torch.device) -> None:
 
 
 class Kernels:
-    """What --torch_compile and --use_liger_kernel change in a model. `choose` settles it, and `applied` turns it on."""
+    """What --torch_compile, --use_liger_kernel and --tiled_mlp change in a model.
+
+    `choose` settles it, and `applied` turns it on. Passes without gradients take only the slices, from `tiled`.
+    """
 
     def __init__(self) -> None:
         self.obstacles: Obstacles = {
             "torch_compile": "--torch_compile was not given",
             "liger_kernels": "--use_liger_kernel was not given",
+            "tiled_mlp": "--tiled_mlp was not given",
         }
         self._chosen: CompiledBlocks | LigerKernels | None = None
+        self._mlps: list[nn.Module] = []
 
     def choose(self, job: Job, model: nn.Module) -> None:
         """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
+        if job.settings.tiled_mlp:
+            self.obstacles["tiled_mlp"] = obstacle = self._try_tiles(job, model)
+            if obstacle:
+                logger.info(f"The MLPs take all tokens at once: {obstacle}.")
+        if job.train is None or job.settings.do_train is False:
+            return
         if job.settings.torch_compile:
             blocks = blocks_of(model)
             self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
@@ -62,20 +75,42 @@ class Kernels:
             if obstacle:
                 logger.info(f"Training without Liger's kernels: {obstacle}.")
 
-    def applied(self) -> AbstractContextManager[None]:
-        return self._chosen.applied() if self._chosen else nullcontext()
+    def tiled(self) -> AbstractContextManager[None]:
+        return tiled_mlps(self._mlps)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._chosen.applied() if self._chosen else nullcontext(), self.tiled():
+            yield
+
+    def _try_tiles(self, job: Job, model: nn.Module) -> str | None:
+        if not (isinstance(job.task, TextTask) and (mlps := mlps_of(model))):
+            return "no block has its MLP as a module"
+        try:
+            if not _changes_nothing(job, lambda: tiled_mlps(mlps)):
+                return "in slices the model computes something else"
+        except UntileableError:
+            return "they take or return more than the tokens' states"
+        self._mlps = mlps
+        return None
 
     def _try_liger(self, job: Job, model: nn.Module) -> str | None:
-        task = job.task
-        if not (isinstance(task, TextTask) and blocks_of(model)):
+        if not (isinstance(job.task, TextTask) and blocks_of(model)):
             return NO_BLOCKS
         if obstacle := liger_obstacle(base_model(model)):
             return obstacle
-        kernels, expected = LigerKernels(base_model(model)), task.probe_states([_PROBED_TOKENS]).float()
-        with kernels.applied():
-            found = task.probe_states([_PROBED_TOKENS]).float()
-        is_close = (found - expected).norm() <= task.tolerance(5e-2) * expected.norm()
-        if not all(job.world.gather(bool(is_close))):
+        kernels = LigerKernels(base_model(model))
+        if not _changes_nothing(job, kernels.applied):
             return "with them the model computes something else"
         self._chosen = kernels
         return None
+
+
+def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]]) -> bool:
+    """Whether the model's last states are the same within that context, on all ranks."""
+    task = job.task
+    assert isinstance(task, TextTask)
+    expected = task.probe_states([_PROBED_TOKENS]).float()
+    with change():
+        found = task.probe_states([_PROBED_TOKENS]).float()
+    return all(job.world.gather(bool((found - expected).norm() <= task.tolerance(5e-2) * expected.norm())))

@@ -144,8 +144,7 @@ class StepTrainer(OpenTrainer):
         """
         with self.inferring():
             verification.verify_task(self.job, self.network)
-            if self.job.train is not None:
-                self.kernels.choose(self.job, self.network)
+            self.kernels.choose(self.job, self.network)
 
     def verify_lengths(self, *splits: Rows | None) -> None:
         """Check the model at the sizes of these rows. Sizes that have passed are not tried again."""
@@ -177,7 +176,7 @@ class StepTrainer(OpenTrainer):
     @contextmanager
     def inferring(self) -> Iterator[None]:
         self.model.eval()
-        with self.accelerator.autocast(), self.forward_only(), without_cudnn_attention():
+        with self.accelerator.autocast(), self.forward_only(), without_cudnn_attention(), self.kernels.tiled():
             yield
 
     @contextmanager

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from ds_toolkit.compat.masks import without_search_for_rows
 from ds_toolkit.models import paired_packing
 from ds_toolkit.models.attention import Capability, capability_of, kernel_obstacle, packed_attention
 from ds_toolkit.models.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
+from ds_toolkit.models.ulysses import SequenceShard
 
 _IMPLEMENTATION = "sdpa_by_row"
 # Options of an attention call that the operator has no means for.
@@ -65,6 +67,8 @@ class RowBounds:
     pack: Pack
     request: dict[str, Any]
     obstacles: set[str]
+    # Where the states are this rank's part of the pack.
+    shard: SequenceShard | None = None
 
 
 def enable_packing(model: Any) -> str | None:
@@ -126,10 +130,12 @@ def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor]
 
 
 @contextmanager
-def rows_of(model: Any, pack: Pack | PairedPack | None, obstacles: set[str]) -> Iterator[None]:
+def rows_of(
+    model: Any, pack: Pack | PairedPack | None, obstacles: set[str], shard: SequenceShard | None = None
+) -> Iterator[None]:
     """Tell the model's forward passes within the block where the rows of their packed input lie.
 
-    `obstacles` gains the reasons for which they do without `packed_attention`.
+    `obstacles` gains the reasons for which they do without `packed_attention`. With a `shard`, the input is its part.
     """
     if pack is None or not _takes_bounds(model):
         obstacles.update([str(sharing_obstacle(model))] if pack else [])
@@ -137,7 +143,8 @@ def rows_of(model: Any, pack: Pack | PairedPack | None, obstacles: set[str]) -> 
         return
     if isinstance(pack, PairedPack):
         obstacles.add("an encoder-decoder attends band by band")
-    token = _masks.set(PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, obstacles))
+    masks = PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, obstacles, shard)
+    token = _masks.set(masks)
     positions = paired_packing.restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
     try:
         with without_search_for_rows(), positions:
@@ -163,7 +170,7 @@ def _mask(**request: Any) -> Any:
     return masks(request) if masks else sdpa_mask(**request)
 
 
-def _row_bounds(pack: Pack, obstacles: set[str], request: dict[str, Any]) -> RowBounds:
+def _row_bounds(pack: Pack, obstacles: set[str], shard: SequenceShard | None, request: dict[str, Any]) -> RowBounds:
     device, reach = torch.device(request["device"]), request.get("local_size") or 0
     ends = [[*accumulate(lengths, initial=0)] for lengths in (pack.own_lengths, pack.lengths)]
     # From pinned memory, the copy does not wait for the device.
@@ -173,7 +180,7 @@ def _row_bounds(pack: Pack, obstacles: set[str], request: dict[str, Any]) -> Row
     has_other_pattern = bool(request.get("use_vmap")) or (is_chunked and max(pack.lengths) > reach)
     on_device, paths = (each.to(device, non_blocking=True) for each in (bounds, pack.paths))
     return RowBounds(
-        bounds, on_device, paths, capability_of(device), reach, has_other_pattern, pack, request, obstacles
+        bounds, on_device, paths, capability_of(device), reach, has_other_pattern, pack, request, obstacles, shard
     )
 
 
@@ -190,16 +197,25 @@ def _attend(
         raise _PairwiseBiasError
     rows, device = attention_mask, query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    lack = kernel_obstacle(rows.capability, dtype, query.shape[-1], value.shape[-1])
+    states = [each.to(dtype) for each in (query, key, value)]
+    if rows.shard:
+        return rows.shard.attend(partial(_attend_in_pack, module, rows, options), *states), None
+    return _attend_in_pack(module, rows, options, *states), None
+
+
+def _attend_in_pack(
+    module: nn.Module, rows: RowBounds, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    lack = kernel_obstacle(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
     if obstacle := lack or _model_obstacle(module, rows, options):
         # Only flash attention shares keys among heads. Given fewer, a GPU's SDPA would keep each row's whole square.
         repeats = query.shape[1] // key.shape[1] if lack and rows.capability else 1
-        return _attend_by_row(module, (query, key, value), rows, options, repeats, obstacle), None
-    by_token = [states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value)]
+        return _attend_by_row(module, (query, key, value), rows, options, repeats, obstacle)  # type: ignore[no-any-return]
+    by_token = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     output, _ = packed_attention(
         *by_token, rows.on_host, rows.on_device, rows.paths, rows.window, options.get("scaling")
     )
-    return output[None], None
+    return output[None]  # type: ignore[no-any-return]
 
 
 def _model_obstacle(module: nn.Module, rows: RowBounds, options: dict[str, Any]) -> str | None:
@@ -233,5 +249,8 @@ def _attend_by_row(
         elif use_gqa_in_sdpa(None, key, value):
             # In the other cases the stock function repeats them itself.
             key, value = repeat_kv(key, repeats), repeat_kv(value, repeats)
-        outputs.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
+        # A group of more ranks than the model has keys' heads has copied those.
+        groups = queries.shape[1] // keys.shape[1]
+        with patch.object(module, "num_key_value_groups", groups, create=True) if rows.shard else nullcontext():
+            outputs.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
     return torch.cat(outputs, dim=1)

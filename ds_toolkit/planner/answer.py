@@ -23,7 +23,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import TUNED, layouts, survey, title, tuned, using_room
+from ds_toolkit.planner.choose import FOR_LONG_ROWS, TUNED, layouts, survey, title, tuned, using_room
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
@@ -77,6 +77,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "precision": settings.precision,
         "global_batch_size": settings.global_batch_size,
         "longest_row": [source, target],
+        "position_limit": job.source.position_limit,
         "has_data": settings.has_training_rows,
         "hardware": {
             "devices": [{"name": each.name, "memory_bytes": each.memory_bytes} for each in cluster.devices],
@@ -89,7 +90,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "candidates": records,
         "command": _command(best, settings, cluster, asks=True),
         "refused": refusals,
-        "would_fit": [] if best.fits else list(_remedies(predictor, is_open=given is None)),
+        "would_fit": [] if best.fits else list(_remedies(predictor)),
         "deepspeed_config": config,
     }
 
@@ -109,10 +110,14 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
         "title": title(candidate),
         "devices_per_replica": strategy.group_size,
         "expert_parallel": strategy.expert_size,
+        "sequence_parallel": strategy.sequence_size,
+        "tiled_mlp": bool(settings.tiled_mlp),
+        "activation_offloading": settings.offloads_activations,
         "per_device_train_batch_size": settings.per_device_train_batch_size,
         "activation_checkpointing": settings.recomputes,
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
         "largest_batch": predictor.largest_batch(strategy, settings.updated(asked), template),
+        "longest_row": predictor.longest_row(strategy, settings.updated(asked), template),
         "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
         "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
         "command": _command(candidate, predictor.job.settings, predictor.cluster),
@@ -167,6 +172,9 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
         values[strategy.size_flag] = strategy.group_size
     if strategy.shards_experts:
         values["expert_parallel"] = strategy.expert_size
+    if strategy.splits_tokens:
+        values["sequence_parallel"] = strategy.sequence_size
+    values |= {flag: True for flag in FOR_LONG_ROWS if getattr(settings, flag)}
     values |= {name: getattr(settings, name) for name in ("global_batch_size", "per_device_train_batch_size")}
     values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
     ranks = candidate.devices // strategy.devices_per_rank
@@ -189,27 +197,46 @@ def _flag(name: str, value: Any) -> list[str]:
     return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", *[text] * (value is not True)]
 
 
-def _remedies(predictor: Predictor, is_open: bool) -> Iterator[str]:
+def _options(candidate: Candidate) -> str:
+    """The flags by which a candidate without stages or tensor shards fits."""
+    strategy, settings = candidate.strategy, candidate.settings
+    flags = [f"--strategy {strategy.name} --per_device_train_batch_size {settings.per_device_train_batch_size}"]
+    flags += ["--activation_checkpointing"] * settings.recomputes
+    flags += [f"--sequence_parallel {strategy.sequence_size}"] * strategy.splits_tokens
+    return " ".join([*flags, *(f"--{flag}" for flag in FOR_LONG_ROWS if getattr(settings, flag))])
+
+
+def _remedies(predictor: Predictor) -> Iterator[str]:
     """Suggest changes that would make the job fit, each of which is enough by itself."""
     job, cluster = predictor.job, predictor.cluster
     free = replace(job.settings, given=job.settings.given - TUNED)
     free = free.updated(
-        dict.fromkeys(("pipeline_stages", "tensor_parallel", "expert_parallel", "device_map", "deepspeed"))
+        dict.fromkeys(
+            ("pipeline_stages", "tensor_parallel", "expert_parallel", "sequence_parallel", "device_map", "deepspeed")
+        )
     )
 
     def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
         for name in names:
             with suppress(UserError):
                 if (found := tuned(predictor, PRESETS[name], settings)).fits:
-                    recomputing = " --activation_checkpointing" * found.settings.recomputes
-                    batch = found.settings.per_device_train_batch_size
-                    return f"--strategy {name} --per_device_train_batch_size {batch}{recomputing}"
+                    return _options(found)
         return None
 
     lean = ("zero3", "zero3-offload") if len(cluster.devices) > 1 else ("single", "zero3-offload")
-    if (not is_open or free != job.settings) and (flags := fitting(predictor, free, lean)):
-        yield flags
+    unsplit: list[Candidate] = []
+    with suppress(UserError):
+        unsplit = [
+            each for each in survey(predictor, free, [*map(PRESETS.__getitem__, lean)])[0] if not each.is_hopeless
+        ]
+    if unsplit and unsplit[0].fits:
+        yield _options(unsplit[0])
         return
+    lengths = [predictor.longest_row(each.strategy, each.settings) for each in unsplit]
+    if length := max(lengths, default=0):
+        shortest = unsplit[lengths.index(length)]
+        one_row = replace(shortest, settings=shortest.settings.updated({"per_device_train_batch_size": 1}))
+        yield f"--max_length {length} {_options(one_row)}, which cuts longer rows"
     changes: dict[str, dict[str, Any]] = {}
     if free.precision == "fp32" and cluster.on_gpus:
         half = "bf16" if cluster.has_fast_bf16 else "fp16"

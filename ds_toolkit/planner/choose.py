@@ -14,7 +14,9 @@ from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report import words
 
 # Flags that a plan may set, unless the user has.
-TUNED = {"per_device_train_batch_size", "activation_checkpointing"}
+TUNED = {"per_device_train_batch_size", "activation_checkpointing", "tiled_mlp", "activation_offloading"}
+# Those among them that are tried only where nothing else fits, with their words.
+FOR_LONG_ROWS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
 _MOST_STAGES, _LAYOUTS = 16, 3
 # Estimates this close are a tie, which the plainer strategy wins.
 _TIE = 0.05
@@ -29,6 +31,10 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
     if (settings.expert_parallel or 1) > 1:
         with_offload = [*sharded, *(preset for preset in PRESETS.values() if preset.offloads)]
         yield from (replace(preset, expert_size=settings.expert_parallel or 1) for preset in with_offload)
+        return
+    if (size := settings.sequence_parallel or 1) > 1:
+        unsplit = (preset for preset in PRESETS.values() if preset.data_parallel and not preset.is_split)
+        yield from (replace(preset, sequence_size=size) for preset in unsplit)
         return
     yield from (PRESETS["single"], PRESETS["ddp"], *sharded) if count > 1 else (PRESETS["single"],)
     is_open = not (settings.expert_parallel or settings.lora_rank or predictor.job.source.adapter)
@@ -56,10 +62,9 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
     with_split(strategy, settings)
     tried = [predictor.predict(strategy, settings)]
     options = [settings]
-    if not settings.given & {"activation_checkpointing", "gradient_checkpointing"}:
+    if not (settings.recomputes or settings.given & {"activation_checkpointing", "gradient_checkpointing"}):
         options.append(settings.updated({"activation_checkpointing": True}))
-    is_hopeless = tried[0].parts["parameters"] + tried[0].parts["optimizer"] > tried[0].capacity_bytes
-    for option in options if not (tried[0].fits or is_hopeless) else []:
+    for option in options if not (tried[0].fits or tried[0].is_hopeless) else []:
         # Some models cannot recompute.
         with suppress(UntraceableError):
             batch = settings.per_device_train_batch_size
@@ -67,6 +72,38 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
                 batch = min(batch, max(1, predictor.largest_batch(strategy, option)))
             tried.append(predictor.predict(strategy, option.updated({"per_device_train_batch_size": batch})))
     return using_room(predictor, ranked(tried)[0], None)
+
+
+def for_long_rows(predictor: Predictor, candidates: list[Candidate]) -> list[Candidate]:
+    """The ranking, and where none of it fits, with the ways to long rows that the user left open.
+
+    Those are tiled MLPs, then offloaded activations as well, and each with the tokens split over ranks.
+    """
+    hopeful = [each for each in candidates if not each.is_hopeless]
+    if candidates[0].fits or not hopeful:
+        return candidates
+    settings, found = hopeful[0].settings, list(candidates)
+    # Sharded parameters leave activations the most room, so only they are tried with the tokens split.
+    split = [each for each in hopeful if each.strategy.shards_parameters and settings.sequence_parallel is None]
+    for each in split:
+        for size in predictor.sequence_sizes():
+            with suppress(UserError):
+                found.append(tuned(predictor, replace(each.strategy, sequence_size=size), _untuned(predictor, each)))
+    for at, each in enumerate(found):
+        settings = _untuned(predictor, each)
+        for flag in () if each.is_hopeless else (flag for flag in FOR_LONG_ROWS if flag not in settings.given):
+            if not found[at].fits:
+                with suppress(UserError):
+                    other = tuned(predictor, each.strategy, settings.updated({flag: True}))
+                    found[at], settings = other, settings.updated({flag: True})
+    return ranked(found)
+
+
+def _untuned(predictor: Predictor, candidate: Candidate) -> Settings:
+    """A candidate's settings with the micro-batch that was asked for, since other options may have room for it."""
+    return candidate.settings.updated(
+        {"per_device_train_batch_size": predictor.job.settings.per_device_train_batch_size}
+    )
 
 
 def using_room(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
@@ -116,13 +153,17 @@ def survey(
     accepted = {"--expert_parallel" if each.strategy.shards_experts else each.strategy.name for each in candidates}
     if not candidates:
         raise UserError(next(iter(refusals.values())))
-    return ranked(candidates), {name: why for name, why in refusals.items() if name not in accepted}
+    return for_long_rows(predictor, ranked(candidates)), {
+        name: why for name, why in refusals.items() if name not in accepted
+    }
 
 
 def title(candidate: Candidate) -> str:
     strategy, size = candidate.strategy, candidate.strategy.group_size
     if strategy.shards_experts:
         return f"{strategy.name} ep{strategy.expert_size}"
+    if strategy.splits_tokens:
+        return f"{strategy.name} sp{strategy.sequence_size}"
     return f"{strategy.name} {size}x{candidate.devices // size}" if strategy.is_split else strategy.name
 
 
@@ -148,11 +189,16 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     changes = [f" with micro-batches of {best.settings.per_device_train_batch_size}"] * (
         best.settings.per_device_train_batch_size != settings.per_device_train_batch_size
     ) + [" with activation checkpointing"] * (best.settings.recomputes != settings.recomputes)
+    changes += [
+        f" with {name}"
+        for flag, name in FOR_LONG_ROWS.items()
+        if getattr(best.settings, flag) != getattr(settings, flag)
+    ]
     reason = f"auto chose {title(best)}{' and'.join(changes)}: "
     reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"
     if not is_roomy and best.strategy != plain.strategy:
         reason += f"; {plain.strategy.name} does not fit as given"
-    alone = tuned(predictor, PRESETS["single"], replace(settings, expert_parallel=None))
+    alone = tuned(predictor, PRESETS["single"], replace(settings, expert_parallel=None, sequence_parallel=None))
     if count > 1 and alone.fits and alone.tokens_per_second > (1 + _TIE) * best.tokens_per_second:
         reason += f". One device would be about {alone.tokens_per_second / best.tokens_per_second:.1f}x as fast"
     return best, reason + "."

@@ -27,6 +27,8 @@ class Forecast:
     # Why --strategy auto chose it.
     reason: str | None
     assumptions: list[str]
+    # Where the run is predicted not to fit, the --max_length that would.
+    longest_row: int | None
 
     def beside(self, measured_peak_bytes: int) -> dict[str, object]:
         return {
@@ -63,13 +65,15 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
 
     def plan() -> Forecast | None:
         try:
+            reason, given = None, None if is_automatic else template
+            # From the run's first step, so that the same command chooses the same after a restart.
+            predictor = Predictor(replace(job, resumed=None) if is_automatic else job, cluster)
             if is_automatic:
-                # From the run's first step, so that the same command chooses the same after a restart.
-                predictor = Predictor(replace(job, resumed=None), cluster)
-                return Forecast(*automatic(predictor), predictor.assumptions())
-            predictor = Predictor(job, cluster)
-            given = predictor.predict(job.strategy, job.settings, template)
-            return Forecast(using_room(predictor, given, template), None, predictor.assumptions())
+                best, reason = automatic(predictor)
+            else:
+                best = using_room(predictor, predictor.predict(job.strategy, job.settings, given), given)
+            longest = None if best.fits else predictor.longest_row(best.strategy, best.settings, given)
+            return Forecast(best, reason, predictor.assumptions(), longest)
         except Exception as error:
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
@@ -93,8 +97,9 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
         lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device"
         lacking += f" of {words.size(chosen.capacity_bytes)}"
         offloaded = f", and {words.size(chosen.host_bytes)} of the host's" if chosen.host_bytes else ""
+        rows = f" One row of {forecast.longest_row:,} tokens would." if forecast.longest_row else ""
         logger.info(
-            f"This run is predicted not to fit: it needs {lacking}{offloaded}. `ds-toolkit plan` with the same flags, "
-            "and no strategy, lists what would."
+            f"This run is predicted not to fit: it needs {lacking}{offloaded}.{rows} `ds-toolkit plan` with the same "
+            "flags, and no strategy, lists what would."
         )
     return job, template, forecast

@@ -1,8 +1,9 @@
 """Stand-ins for what cannot be traced, a GPU's kernels and AutoEP's layer, that keep the same for the backward pass."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -32,6 +33,12 @@ def gpu_kernels(generation: int) -> Iterator[None]:
         patch.dict(paired_packing.BAND_FILL, cpu=paired_packing.BAND_FILL["cuda"]),
     ):
         yield
+
+
+def without_exchange(size: int) -> AbstractContextManager[Any]:
+    """Let Ulysses allocate what it would among so many ranks, and send nothing."""
+    stand_in = SimpleNamespace(get_world_size=lambda _group: size, all_to_all_single=lambda *_, **__: None)
+    return patch("deepspeed.sequence.layer.dist", stand_in)
 
 
 def _attention(

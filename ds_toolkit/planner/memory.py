@@ -21,6 +21,9 @@ def play_step(
         _add_teacher(memory, setup, setup.teacher)
     if setup.sampling:
         _sample(memory, timeline, share, setup.sampling)
+    if setup.offloads_activations:
+        inputs = sum(timeline.costs(shapes[0]).crossing_bytes[moment.span] for moment in share.forward)
+        memory.host_bytes += in_flight * setup.recomputed_share * inputs
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
     rest = shapes[in_flight + 1 :]

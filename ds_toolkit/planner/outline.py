@@ -11,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ds_toolkit.compat.recomputation import stop_backward_at_frozen_layers
+from ds_toolkit.compat.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import stacks_of
 from ds_toolkit.models.build import base_model, is_adapter
@@ -36,6 +36,9 @@ class Variant(NamedTuple):
     generation: int
     # Whether rows outgrow a sliding window, and so need a mask.
     masks_windows: bool
+    sequence_shards: int
+    tiles_mlps: bool
+    offloads_activations: bool
 
 
 @dataclass(frozen=True)
@@ -133,4 +136,6 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
         for path, module in base.named_modules():
             if path in spared.values():
                 module.gradient_checkpointing = False
+    if variant.offloads_activations:
+        offload_checkpoints(small)
     return small, stand_ins

@@ -24,6 +24,7 @@ from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import Census, census
 from ds_toolkit.models.experts import expert_count, experts_per_token
 from ds_toolkit.models.heads import Head
+from ds_toolkit.models.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
@@ -38,7 +39,7 @@ from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
 
-_LARGEST_BATCH = 4096
+_LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 # Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
 _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
 
@@ -75,6 +76,11 @@ class Candidate:
     def fits(self) -> bool:
         return self.fill <= 1
 
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether it would not fit even without activations."""
+        return self.parts["parameters"] + self.parts["optimizer"] > self.capacity_bytes
+
 
 @dataclass
 class _Case:
@@ -89,6 +95,8 @@ class _Case:
 
     def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
         strategy = self.job.strategy
+        # A rank's loss has no more positions than the rank has tokens.
+        shapes = [each._replace(items=min(each.items, -(-each.tokens // strategy.sequence_size))) for each in shapes]
         in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.is_pipelined else 1
         # Only ZeRO-1 and ZeRO-2 treat replicas differently.
         key = (stage, tuple(shapes), replica * (strategy.zero_stage in (1, 2)), has_stepped)
@@ -100,7 +108,7 @@ class _Case:
 
     def fullest(self, shapes: list[Shape]) -> list[MemoryModel]:
         """The fullest rank of each stage. The ends of a partitioned model hold its largest weights."""
-        ends = {0, self.job.dims.data - 1}
+        ends = {0, self.setup.replicas - 1}
         by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
         return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
 
@@ -155,6 +163,11 @@ class Predictor:
         count, ranks = expert_count(self._meta_model), self.cluster.per_node
         return [size for size in range(2, ranks + 1) if ranks % size == 0 == count % size]
 
+    def sequence_sizes(self) -> list[int]:
+        """The values of --sequence_parallel that suit the task and the model, and leave whole replicas."""
+        sizes = sequence_sizes(self.job.source.config) if self.job.task.can_split_tokens else []
+        return [size for size in sizes if len(self.cluster.devices) % size == 0]
+
     @cached_property
     def _anatomy(self) -> Anatomy:
         return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
@@ -172,16 +185,14 @@ class Predictor:
         memories = fullest
         if not cluster.on_gpus:
             memories = [
-                case.play(stage, shapes, replica, has_stepped=number > 0 or job.resumed is not None)
+                case.play(stage, step[holder // strategy.sequence_size], holder, number > 0 or job.resumed is not None)
                 for number, step in enumerate(steps[:WARM_UP_STEPS])
-                for replica, shapes in enumerate(step)
+                for holder in range(case.setup.replicas)
                 for stage in range(len(case.shares))
             ]
         top = max(memories, key=lambda memory: memory.tally.peak).tally
         needed, capacity = self._tightest(case, [memory.tally.peak for memory in fullest])
-        per_node = min(cluster.per_node, job.world.size)
-        host, disk = (per_node * max(getattr(each, name) for each in fullest) for name in ("host_bytes", "disk_bytes"))
-        shares_host = 0 if cluster.on_gpus else per_node * (needed + self._allowance(job, needed))
+        host, disk = (self._of_a_node(job, fullest, name) for name in ("host_bytes", "disk_bytes"))
         costs = [
             step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
@@ -191,7 +202,7 @@ class Predictor:
             strategy,
             settings,
             job.world.size * strategy.devices_per_rank,
-            fill=max((needed + self._allowance(job, needed)) / capacity, (host + shares_host) / cluster.host_bytes),
+            fill=max(self._fills(case, fullest)),
             peak_bytes=round(top.peak),
             parts={part: round(top.at_peak[part]) for part in PARTS},
             needed_bytes=round(needed),
@@ -214,12 +225,36 @@ class Predictor:
         def attempt(batch: int) -> dict[str, Any]:
             count = batch * self.job.task.sequences_per_row
             shape = self._shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
-            memories = case.fullest([shape] * max(2, strategy.least_micro_batches))
-            needed, capacity = self._tightest(case, [memory.tally.peak for memory in memories])
-            fill = (needed + self._allowance(case.job, needed)) / capacity
-            return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}
+            return _outcome(self._fills(case, case.fullest([shape] * max(2, strategy.least_micro_batches)))[0])
 
         return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
+
+    def longest_row(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
+        """The largest --max_length that fits, a row to a micro-batch and all of it learnt, to within 5%."""
+        case, count = self._case(strategy, settings, template), self.job.task.sequences_per_row
+        source, target = self._trained.rows.longest()
+        rounds = -(-(settings.global_batch_size or 1) // case.job.dims.data)
+
+        def attempt(length: int) -> dict[str, Any]:
+            shape = self._shape([(length, target)] * count, count * (target or length - 1), case.timeline.trace.packs)
+            shapes = [shape] * min(rounds, max(2, strategy.least_micro_batches))
+            return _outcome(max(self._fills(case, case.fullest(shapes))))
+
+        if attempt(2)["status"] != "ok":
+            return 0
+        return int(largest_batch(attempt, 1, source, _LONGEST_ROW)["rows"])
+
+    def _fills(self, case: _Case, memories: list[MemoryModel]) -> tuple[float, float]:
+        """The shares of their capacity that the tightest device needs, and the host."""
+        job, cluster = case.job, self.cluster
+        needed, capacity = self._tightest(case, [memory.tally.peak for memory in memories])
+        needed += self._allowance(job, needed)
+        ranks_on_host = 0 if cluster.on_gpus else min(cluster.per_node, job.world.size)
+        host = self._of_a_node(job, memories, "host_bytes") + ranks_on_host * needed
+        return needed / capacity, host / cluster.host_bytes
+
+    def _of_a_node(self, job: Job, memories: list[MemoryModel], name: str) -> float:
+        return float(min(self.cluster.per_node, job.world.size) * max(getattr(each, name) for each in memories))
 
     def _tightest(self, case: _Case, peaks: list[float]) -> tuple[float, int]:
         return max(zip(peaks, case.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
@@ -254,7 +289,8 @@ class Predictor:
             partition_config(self._meta_model, strategy.group_size)
         if strategy.shards_experts:
             require_divisible_experts(self._meta_model, strategy.expert_size)
-        window = getattr(job.source.config.get_text_config(), "sliding_window", None)
+        text = job.source.config.get_text_config()
+        window, heads = getattr(text, "sliding_window", None), getattr(text, "num_attention_heads", None) or 1
         variant = Variant(
             is_cast=strategy.uses_deepspeed and settings.precision != "fp32",
             autocasts=not strategy.uses_deepspeed and settings.precision != "fp32",
@@ -264,6 +300,9 @@ class Predictor:
             expert_shards=strategy.expert_size,
             generation=min(device.generation for device in cluster.devices),
             masks_windows=bool(window and job.rows.longest()[0] >= window),
+            sequence_shards=strategy.sequence_size,
+            tiles_mlps=bool(settings.tiled_mlp),
+            offloads_activations=settings.offloads_activations,
         )
         timeline = self._timeline(variant)
         zero = (config or {}).get("zero_optimization", {})
@@ -271,7 +310,7 @@ class Predictor:
             strategy,
             zero,
             settings.optim,
-            job.dims.data,
+            len(job.dims.data_group),
             cluster.on_gpus,
             settings.ddp_keeps_buckets,
             job.coalesces,
@@ -282,6 +321,8 @@ class Predictor:
             sampling=sampling_of(job),
             autocasts=variant.autocasts,
             teacher=self._teacher(job, variant),
+            offloads_activations=variant.offloads_activations,
+            key_share=(getattr(text, "num_key_value_heads", None) or heads) / heads,
         )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
@@ -361,6 +402,10 @@ class Predictor:
     def _teacher_outline(self) -> Any:
         assert self.job.frozen
         return build_meta_model(self.job.frozen.source, self.job.frozen.settings)
+
+
+def _outcome(fill: float) -> dict[str, Any]:
+    return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}
 
 
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:

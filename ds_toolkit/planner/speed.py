@@ -77,8 +77,13 @@ def step_cost(
     update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
     shards = strategy.tensor_size
     sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
-    routed, count = _sent_to_experts(timeline, setup, shapes)
-    routing = routed / cluster.bandwidth(strategy.expert_size) + count * _LATENCY[cluster.on_gpus]
+    routed, count = (_sent_around_attention if strategy.splits_tokens else _sent_to_experts)(timeline, setup, shapes)
+    group = max(strategy.expert_size, strategy.sequence_size)
+    routing = routed / cluster.bandwidth(group) + count * _LATENCY[cluster.on_gpus]
+    if setup.offloads_activations:
+        # To the host and back, on the stream that computes.
+        moved = 2 * setup.recomputed_share * _block_inputs(timeline, shapes)
+        compute += moved / (_HOST_LINK if cluster.on_gpus else device.memory_bandwidth)
     sampling = _sampling_cost(timeline, shares[0], setup, cluster, device, precision)
     seconds = compute + exchange + inner + update + routing + sampling.seconds
     return StepCost(seconds, sent + setup.replicas * routed + sampling.sent_bytes)
@@ -145,6 +150,18 @@ def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> t
         else 0
     )
     return 2 * layers * states * setup.experts_per_token * (size - 1) / size, 3 * layers * sum(passes)
+
+
+def _sent_around_attention(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
+    """One rank's bytes and collectives of Ulysses. In each pass it exchanges queries, keys, values and their result."""
+    size, passes = setup.strategy.sequence_size, 2 + setup.recomputed_share
+    sent = passes * _block_inputs(timeline, shapes) * (2 + 2 * setup.key_share) * (size - 1) / size
+    return sent, 4 * passes * len(timeline.blocks) * len(shapes)
+
+
+def _block_inputs(timeline: Timeline, shapes: list[Shape]) -> float:
+    """The bytes that enter all blocks in these micro-batches."""
+    return len(timeline.blocks) * sum(timeline.crossing_bytes(shape, 0) for shape in shapes)
 
 
 def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:

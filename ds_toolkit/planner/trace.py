@@ -32,7 +32,9 @@ from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.meta_model import has_second_stack
 from ds_toolkit.models.noise import NoiseWatch, turn_off_noise
 from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
-from ds_toolkit.planner.kernels import gpu_kernels
+from ds_toolkit.models.tiled_mlp import UntileableError, mlps_of, tiled_mlps
+from ds_toolkit.models.ulysses import SequenceShard, splitting_error
+from ds_toolkit.planner.kernels import gpu_kernels, without_exchange
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
 from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, Shape, shape_of
@@ -140,11 +142,15 @@ class Tracer:
             any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules()) if task.can_share else False
         )
         task.packs = task.can_pack and not (is_compiled_pair or runs_on) and enable_packing(base) is None
-        scan_chunk = _scan_chunk(base)
+        task.sequence_shard = SequenceShard(variant.sequence_shards) if variant.sequence_shards > 1 else None
+        scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
         watch = NoiseWatch()
 
         def passes() -> list[Span]:
-            small, large = (_record(task, sizes, variant, fakes, watch, scan_chunk) for sizes in _passes(scan_chunk))
+            if task.sequence_shard and not task.packs:
+                raise splitting_error("they cannot be packed")
+            with tiled_mlps(mlps):
+                small, large = (_record(task, each, variant, fakes, watch, scan_chunk) for each in _passes(scan_chunk))
             return _spans(small, large, scan_chunk)
 
         with warnings.catch_warnings(action="ignore"):
@@ -152,6 +158,9 @@ class Tracer:
                 spans = passes()
             except _UnlikePassesError:
                 # Autograd copies a gradient that something else holds, as a thread that looks at this stack may.
+                spans = passes()
+            except UntileableError:
+                mlps.clear()
                 spans = passes()
             except Exception as error:
                 if not known_lack(error):
@@ -201,10 +210,14 @@ def _record(
     # Attention may run row by row in a pack, so another count of rows would be other operators.
     count = _PASSES[0].rows if task.packs else sizes.rows
     target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
+    # This rank's part is as long as a pass without the others.
+    sizes = sizes._replace(source=sizes.source * variant.sequence_shards)
     batch, head = task.probe_batch(count, sizes.source, target), None
     if task.generates:
         batch, head = first_targets(batch, items), base.get_output_embeddings()
     with ExitStack() as context:
+        if task.sequence_shard:
+            context.enter_context(without_exchange(variant.sequence_shards))
         context.enter_context(fakes)
         batch = tree_map_only(Tensor, fakes.from_tensor, batch)
         if variant.generation:

@@ -42,6 +42,9 @@ def header(trainer: StepTrainer) -> dict[str, str]:
         facts["layout"] = _layout(job)
     elif job.strategy.shards_experts:
         facts["layout"] = f"each layer's experts are divided among {job.strategy.expert_size} ranks"
+    elif job.strategy.splits_tokens:
+        replicas = words.counted(job.dims.data, "replica")
+        facts["layout"] = f"each micro-batch's tokens are split over {job.strategy.sequence_size} ranks x {replicas}"
     if job.train is not None:
         budget = job.token_budget(job.as_trained().rows, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"

@@ -6,7 +6,17 @@ from typing import Any
 from ds_toolkit.report import words
 from ds_toolkit.utils.text import aligned
 
-_SPEED_COLUMNS = ["strategy", "fits", "micro-batch", "largest", "recompute", "sent/step", "tokens/s", "time"]
+_SPEED_COLUMNS = [
+    "strategy",
+    "fits",
+    "micro-batch",
+    "largest",
+    "longest row",
+    "recompute",
+    "sent/step",
+    "tokens/s",
+    "time",
+]
 _BASES = {
     "calibrated": "rates measured here",
     "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
@@ -19,6 +29,8 @@ def describe(plan: dict[str, Any]) -> str:
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
     total, in_4_bits = plan["parameters"], plan["quantised_parameters"]
+    positions = plan["position_limit"]
+    has_more_room = positions and any(each["longest_row"] > positions for each in candidates)
     lines = [
         f"model       {plan['model']}: {words.parameters(total, plan['active_parameters'])}, {plan['precision']}",
         *[f"base        {words.quantised(total, in_4_bits, plan['unquantised_expert_parameters'])}"] * bool(in_4_bits),
@@ -33,6 +45,7 @@ def describe(plan: dict[str, Any]) -> str:
         "",
         f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
         *aligned([row[: len(row) - (not plan["has_data"])] for row in (_SPEED_COLUMNS, *map(_speed, candidates))]),
+        *([f"The longest row is by memory alone. The model has {positions:,} positions."] if has_more_room else []),
         *(_least(candidate) for candidate in candidates if not candidate["fits"]),
         *(
             f"{each['title']} has room to keep whole gradients, and exchange them once a step."
@@ -69,7 +82,10 @@ def _speed(candidate: dict[str, Any]) -> list[str]:
         "yes" if candidate["fits"] else "not the host" if has_room else "no",
         str(candidate["per_device_train_batch_size"]),
         str(candidate["largest_batch"]),
-        "yes" if candidate["activation_checkpointing"] else "no",
+        f"{candidate['longest_row']:,}",
+        ("yes" if candidate["activation_checkpointing"] else "no")
+        + ", tiled" * candidate["tiled_mlp"]
+        + ", offloaded" * candidate["activation_offloading"],
         _size(candidate["sent_bytes_per_step"]),
         f"{candidate['tokens_per_second']:,.0f}" if candidate["fits"] else "-",
         words.duration(candidate["seconds_to_finish"]) if candidate["seconds_to_finish"] else "-",

@@ -80,6 +80,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
             "replicas": job.dims.data,
             "devices_per_replica": job.strategy.group_size,
             "expert_parallel": job.strategy.expert_size,
+            "sequence_parallel": job.strategy.sequence_size,
             "block_devices": job.placement.devices if job.placement else None,
         },
         "precision": job.settings.precision,

@@ -14,6 +14,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import SequenceShard
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 
 # By fast path: why it is off, or None where it is on.
@@ -55,6 +56,9 @@ class Task(ABC):
     loss_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether stages and tensor shards can hold its model.
     can_be_split: ClassVar[bool] = True
+    # Whether ranks can split a micro-batch's tokens, and this rank's place among them if they do.
+    can_split_tokens: ClassVar[bool] = False
+    sequence_shard: SequenceShard | None = None
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
     # Above 1, every row has so many sequences, and a micro-batch gets all of them or none.

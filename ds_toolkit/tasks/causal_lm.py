@@ -23,6 +23,7 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import ELSEWHERE
 from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balancing_loss, require_balancing_loss
 from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
@@ -40,6 +41,11 @@ Integers = NDArray[np.int64]
 def next_tokens(sequence: Row) -> list[int]:
     """The label to predict at each of a sequence's positions."""
     return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]
+
+
+def learnt_here(places: Integers, wanted: Integers) -> NDArray[np.bool_]:
+    """Which tokens have a target, and lie in this rank's part of the micro-batch."""
+    return np.logical_and(wanted != IGNORED, places != ELSEWHERE)
 
 
 def end_tokens(config: Any) -> list[int]:
@@ -160,8 +166,11 @@ class CausalLM(DecoderTask, LanguageModelTask):
         return batch
 
     def distinct_targets(self, places: Integers, wanted: Integers) -> tuple[Batch, Integers, Integers]:
-        """Each place with each of its targets once; which of these each learnt token is; and how many each is."""
-        both = (places * self.vocabulary + wanted)[wanted != IGNORED]
+        """Each place with each of its targets once; which of these each learnt token is; and how many each is.
+
+        Tokens that another rank has are left out.
+        """
+        both = (places * self.vocabulary + wanted)[learnt_here(places, wanted)]
         pairs, picks, counts = np.unique(both, return_inverse=True, return_counts=True)
         positions, targets = map(torch.tensor, np.divmod(pairs, self.vocabulary))
         return {"positions": positions, "targets": targets}, picks, counts

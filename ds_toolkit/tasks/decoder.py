@@ -19,6 +19,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.noise import draws_noise
 from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import splitting_error
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.packed import PackedTask
@@ -28,12 +29,13 @@ from ds_toolkit.tasks.text import LEARNT
 logger = logging.getLogger(__name__)
 
 _NOT_PACKED = "rows are not packed"
+_SPLIT_PROBE = 12
 
 
 class DecoderTask(PackedTask):
     """A task on a model whose tokens see only those before them."""
 
-    can_share = True
+    can_share = can_split_tokens = True
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -67,13 +69,26 @@ class DecoderTask(PackedTask):
         return self.probe_row(2) | {"input_ids": [self.pad_id] * 2, "labels": [IGNORED] * 2}
 
     def laid_out(self, sequences: Sequence[Row]) -> tuple[Batch, NDArray[np.int64]]:
-        """The sequences packed or padded, and the place of each of their tokens in the flattened input."""
-        tokens = [each["input_ids"] for each in sequences]
-        if self.packs:
-            inputs, pack, places = lay_out(tokens, [each.get("shared", 0) for each in sequences])
+        """The sequences packed or padded, and the place of each of their tokens in this rank's flattened input."""
+        tokens, shared = [each["input_ids"] for each in sequences], [each.get("shared", 0) for each in sequences]
+        if not self.packs:
+            inputs = self.padded_inputs(tokens)
+            return {"inputs": inputs}, np.flatnonzero(inputs["attention_mask"].numpy())
+        if not (shard := self.sequence_shard):
+            inputs, pack, places = lay_out(tokens, shared)
             return {"inputs": inputs, "pack": pack}, places
-        inputs = self.padded_inputs(tokens)
-        return {"inputs": inputs}, np.flatnonzero(inputs["attention_mask"].numpy())
+        # A row of its own makes the ranks' parts equally long.
+        count = sum(map(len, tokens))
+        filler = [self.pad_id] * ((sum(shared) - count) % shard.size)
+        inputs, pack, places = lay_out([*tokens, filler], [*shared, 0])
+        inputs = {name: shard.own_part(each) for name, each in inputs.items()}
+        return {"inputs": inputs, "pack": pack}, shard.own_places(places[:count], inputs["input_ids"].shape[1])
+
+    def probe_states(self, lengths: list[int]) -> Tensor:
+        states = super().probe_states(lengths)
+        if not (self.packs and self.sequence_shard):
+            return states
+        return self.sequence_shard.joined(states)[:, : sum(self.probe_row(each)["source_size"] for each in lengths)]
 
     def require_causal(self) -> None:
         _, other, second = self._probes()
@@ -91,6 +106,32 @@ class DecoderTask(PackedTask):
                 logger.info(f"Attention runs without the variable-length kernel: {slower}.")
         if self.settings.share_prefixes and (obstacle := self.obstacles["shared_prefixes"]):
             logger.info(f"No prefixes are shared: {obstacle}.")
+        if self.sequence_shard and (obstacle := sharing_obstacle(self.model) or self._splitting_fault()):
+            raise splitting_error(obstacle)
+
+    def verify_lengths(self, longest: int, tokens: int) -> None:
+        if self.sequence_shard and longest > self._longest_verified:
+            config = self.source.config.get_text_config()
+            # Llama 4's rule. Only an input of the row's whole length would show it.
+            counts_places = getattr(config, "attn_temperature_tuning", False) and longest >= config.floor_scale
+            if counts_places or self._splitting_fault(last_position=min(longest, self.max_length) - 1):
+                raise splitting_error(f"at {longest:,} tokens, it treats each by the length of its rank's part")
+        super().verify_lengths(longest, tokens)
+
+    def _splitting_fault(self, last_position: int = 0) -> str | None:
+        """Compare a short row, split over the group, with the same row whole. Its last token may stand far out."""
+        shard = self.sequence_shard
+        assert shard
+        length = max(3 * shard.size, _SPLIT_PROBE - _SPLIT_PROBE % shard.size)
+        inputs, pack, _ = lay_out([self.probe_tokens(length, seed=4)], [0])
+        inputs["position_ids"][0, -1] = max(last_position, length - 1)
+        with rows_of(self.model, pack, self.attention_obstacles):
+            whole = self.token_outputs(inputs)
+        with rows_of(self.model, pack, self.attention_obstacles, shard):
+            own = self.token_outputs({name: shard.own_part(each) for name, each in inputs.items()})
+        if self._differ(shard.joined(own[None])[0], whole, coarse_tolerance=5e-2):
+            return "some layer other than attention looks at earlier tokens"
+        return None
 
     def _packing_fault(self) -> str | None:
         first, other, second = self._probes()

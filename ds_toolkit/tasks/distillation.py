@@ -12,7 +12,6 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.divergence import Divergence, FrozenHead
 from ds_toolkit.models.head_loss import through_head
-from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.second_model import frozen_settings, open_second_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, Obstacles, StepContext
@@ -37,7 +36,7 @@ class Teacher(CausalLM):
             found.update(teacher_states=wanted.pick(states), teacher_head=FrozenHead.of(weight, bias, self.tail or []))
             return states.new_zeros(())
 
-        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
+        with self.attending(batch):
             through_head(self.model, self.model, self.model_inputs(batch), keep)
         return found
 

@@ -21,7 +21,6 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.head_loss import Supervision
 from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.sampler import Group, Sampler
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
@@ -165,7 +164,7 @@ class Grpo(CausalLM, SampledTask):
         wanted = self.supervision(batch)
         if self.settings.temperature != 1:
             wanted = _Tempered(**vars(wanted), temperature=self.settings.temperature)
-        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
+        with self.attending(batch):
             found = log_probabilities(caller, self.model, self.model_inputs(batch), wanted, self.tail)
         return found.to(self.device).index_select(0, batch["picks"].to(self.device))
 

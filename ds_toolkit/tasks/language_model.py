@@ -23,7 +23,6 @@ from ds_toolkit.models.fused_loss import fusing_obstacle
 from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.lora import active_layer
-from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import Loss, Obstacles
 from ds_toolkit.tasks.packed import PackedTask
@@ -95,8 +94,12 @@ class LanguageModelTask(PackedTask, PromptedTask):
 
     def loss_at(self, caller: nn.Module, batch: Batch, wanted: Supervision) -> Loss:
         """Run the batch, and sum the loss over these positions."""
-        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
+        with self.attending(batch):
             loss = summed_loss(caller, self.model, self.model_inputs(batch), wanted, self.tail)
+        if shard := self.shard_of(batch):
+            own = torch.stack([loss.double(), sum(wanted.hits or (), loss.new_zeros((), dtype=torch.float64))])
+            loss, all_hits = shard.total(own)
+            return Loss(loss.float(), {"mean_token_accuracy": all_hits} if wanted.hits is not None else {})
         # Of a pipeline's stages, only the one with the head has seen logits.
         hits = {"mean_token_accuracy": torch.stack(wanted.hits).sum().to(self.device)} if wanted.hits else {}
         return Loss(loss.to(self.device), hits)

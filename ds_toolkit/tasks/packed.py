@@ -2,6 +2,7 @@
 
 import logging
 from abc import abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +10,9 @@ from torch import Tensor
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack
+from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, rows_of
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import SequenceShard, splitting_error
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.length_checks import depends_on_place
 from ds_toolkit.tasks.text import TextTask
@@ -33,6 +35,19 @@ class PackedTask(TextTask):
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         return {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()} | {"use_cache": False}
+
+    def shard_of(self, batch: Batch) -> SequenceShard | None:
+        """This rank's place among those that split the batch, if they do. Only the checks at start-up pad rows then."""
+        return self.sequence_shard if "pack" in batch else None
+
+    def attending(self, batch: Batch) -> AbstractContextManager[None]:
+        """A context in which the model knows where this batch's rows lie."""
+        return rows_of(self.model, batch.get("pack"), self.attention_obstacles, self.shard_of(batch))
+
+    def over_all_tokens(self, batch: Batch, sums: Tensor) -> Tensor:
+        """Sums over a whole micro-batch, from those over this rank's tokens of it."""
+        shard = self.shard_of(batch)
+        return shard.total(sums) if shard else sums
 
     def verify_packing(self, obstacle: str | None = None) -> None:
         """Pack rows from now on, if the model keeps them apart and there is no other obstacle."""
@@ -71,6 +86,8 @@ class PackedTask(TextTask):
                 self._set_packing("a row's result would depend on its place in a long pack")
 
     def _set_packing(self, obstacle: str | None) -> None:
+        if obstacle and self.sequence_shard:
+            raise splitting_error(obstacle)
         self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle
         if obstacle:
             disable_packing(self.model)

@@ -19,11 +19,10 @@ from ds_toolkit.data.shapes import has_sides
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.second_model import frozen_settings, open_second_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
+from ds_toolkit.tasks.causal_lm import CausalLM, learnt_here, next_tokens
 from ds_toolkit.tasks.pairs import answers_in, judged_row, show_pair, why_alike
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 
@@ -136,7 +135,8 @@ class PreferenceTask(CausalLM):
         return (
             batch
             | distinct
-            | {"picks": torch.tensor(picks), "owners": torch.tensor(owners[wanted != IGNORED]), "lengths": lengths}
+            | {"picks": torch.tensor(picks), "owners": torch.tensor(owners[learnt_here(places, wanted)])}
+            | {"lengths": lengths}
             | {"checksums": [each.get("checksum") for each in sequences[::count]]}
             | {"labels": torch.tensor([bool(each.get("score")) for each in sequences[::count]])}
         )
@@ -150,11 +150,11 @@ class PreferenceTask(CausalLM):
 
     def _sums(self, caller: nn.Module, batch: Batch) -> Tensor:
         """Each sequence's log-probability, and last that of the other tokens. Small differences of these matter."""
-        with rows_of(self.model, batch.get("pack"), self.attention_obstacles):
+        with self.attending(batch):
             found = log_probabilities(caller, self.model, self.model_inputs(batch), self.supervision(batch), self.tail)
         picks, owners = (batch[name].to(self.device) for name in ("picks", "owners"))
         tokens = found.to(self.device, torch.float64).index_select(0, picks)
-        return tokens.new_zeros(batch["lengths"].numel() + 1).index_add(0, owners, tokens)
+        return self.over_all_tokens(batch, tokens.new_zeros(batch["lengths"].numel() + 1).index_add(0, owners, tokens))
 
     def sequence_scores(self, batch: Batch) -> Tensor:
         return self._sums(self.model, batch)[:-1].view_as(batch["lengths"])

@@ -23,8 +23,8 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import REWARD_LABEL, Head
 from ds_toolkit.models.new_layers import label_layer
-from ds_toolkit.models.packing import rows_of
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.ulysses import ELSEWHERE
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.chat import Encoded
 from ds_toolkit.tasks.decoder import DecoderTask
@@ -108,7 +108,7 @@ class Reward(DecoderTask, PromptedTask):
         model, seen = base_model(self.model), list[tuple[Tensor, Tensor]]()
         head = model.get_submodule(label_layer(model).partition(".")[0])
         with (
-            rows_of(self.model, batch.get("pack"), self.attention_obstacles),
+            self.attending(batch),
             head.register_forward_hook(lambda _head, inputs, output: seen.append((inputs[0], output))),
             self.model.register_forward_hook(lambda *_: seen[0][1], prepend=True),
         ):
@@ -117,7 +117,9 @@ class Reward(DecoderTask, PromptedTask):
 
     def _rewards(self, caller: nn.Module, batch: Batch) -> Tensor:
         scores = self._through_head(caller, batch)[1].to(self.device, torch.float32)
-        return scores.flatten().index_select(0, batch["positions"].to(self.device))
+        positions = batch["positions"].to(self.device)
+        own = scores.flatten().index_select(0, positions.clamp(min=0)).where(positions != ELSEWHERE, 0)
+        return self.over_all_tokens(batch, own)
 
     def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
         return self._through_head(self.model, {"inputs": inputs})[0][0].float()

@@ -99,7 +99,7 @@ def test_one_message_lists_every_disagreement(tmp_path):
         ({"offload_param": {"device": "cpu"}}, 'Move it to "zero_optimization"'),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "another model"),
         ({"amp": {"enabled": True}, "bf16": {"enable": True}}, '(?s)removed "amp".*Did you mean enabled'),
-        ({"sequence_parallel_size": 2}, "sequence parallelism"),
+        ({"sequence_parallel_size": 2}, "--sequence_parallel"),
         ({"pipeline": {"stages": 2}, "zero_optimization": {"stage": 2}}, "must keep them whole"),
         ({"pipeline": {"stages": 2}, "tensor_parallel": {"autotp_size": 2}}, "tensor parallelism and stages"),
         ({"pipeline": {"stages": 3}}, "--devices 3"),

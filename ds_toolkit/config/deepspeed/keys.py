@@ -68,7 +68,7 @@ REMOVED = {
 _INEXACT = "it would train another model than the other strategies do"
 _ELSEWHERE = "it replaces a part of the run that is the toolkit's"
 UNSUPPORTED = {
-    "sequence_parallel_size": "sequence parallelism averages micro-batches wrongly",
+    "sequence_parallel_size": "--sequence_parallel sets Ulysses up, and weighs micro-batches by their tokens",
     **dict.fromkeys(("torch_autocast", "weight_quantization", "data_efficiency"), _INEXACT),
     **dict.fromkeys(("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads"), _INEXACT),
     "bf16.bf16_optimizer_states": _INEXACT,

@@ -121,8 +121,10 @@ def _kernels_and_trackers(file: Conversion) -> None:
     if file.left.get("bf16") == "auto":
         file.drop("bf16", "that is the default", is_needless=True)
     if file.left.get("gradient_checkpointing") in ("offload", "offload_disk", "unsloth"):
-        file.left["gradient_checkpointing"] = True
-        file.differences.append("Activations are recomputed, and not offloaded.")
+        file.left |= {"gradient_checkpointing": True, "activation_offloading": True}
+    if isinstance(file.left.get("activation_offloading"), str):
+        file.left["activation_offloading"] = True
+        file.differences.append("Activations are offloaded to the host's memory, in one way.")
     kernels = ("liger_rope", "liger_rms_norm", "liger_glu_activation", "liger_swiglu", "liger_layer_norm")
     if [key for key in kernels if file.take(key, bool)]:
         file.set("liger", use_liger_kernel=True)

@@ -13,6 +13,7 @@ LLAMA_FACTORY = {
 AXOLOTL = {
     "base_model": "model_name_or_path",
     "chat_template_jinja": "chat_template",
+    "context_parallel_size": "sequence_parallel",
     "dataset_processes": "preprocessing_num_workers",
     "default_system_message": "system_prompt",
     "eval_batch_size": "per_device_eval_batch_size",
@@ -23,6 +24,7 @@ AXOLOTL = {
     "optimizer": "optim",
     "sample_packing": "packing",
     "sequence_len": "max_length",
+    "sequence_parallel_degree": "sequence_parallel",
     "tokenizer_config": "tokenizer_name",
     "tokens": "add_tokens",
     "val_set_size": "validation_split",

@@ -3,15 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.config.strategy import Strategy, state_width
 from ds_toolkit.planner.outline import Weight
 from ds_toolkit.planner.timeline import Share
 
 PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
-# Bytes of state for each trained element. Adafactor's is a row and a column for each matrix.
-_STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
-# In 8 bits, with a scale for every 256. Embeddings and small tensors keep their state in 32.
-_EIGHT_BIT_STATE, _LEAST_IN_EIGHT_BITS = 2 + 8 / 256, 4096
+# Embeddings and small tensors keep their state in 32 bits.
+_LEAST_IN_EIGHT_BITS = 4096
 # DeepSpeed takes each gradient's norm from a copy in fp64.
 NORM_WIDTH = 8
 _DEFAULTS = {
@@ -87,6 +85,7 @@ class Setup:
     # The resolved `zero_optimization` block.
     zero: dict[str, Any]
     optim: str
+    # The ranks that hold the same weights, whether they split rows or a row's tokens.
     replicas: int
     on_gpus: bool
     ddp_keeps_buckets: bool
@@ -99,6 +98,9 @@ class Setup:
     teacher: Teacher | None = None
     sampling: Sampling | None = None
     autocasts: bool = False
+    offloads_activations: bool = False
+    # The heads of keys, as a share of those of queries.
+    key_share: float = 1.0
 
     def holders(self, weight: Weight) -> int:
         """The ranks that have this weight, among which ZeRO shards it."""
@@ -123,7 +125,7 @@ class Setup:
 
     @property
     def state_width(self) -> float:
-        return _STATE_BYTES.get(self.optim.removesuffix("_fused"), _EIGHT_BIT_STATE)
+        return state_width(self.optim)
 
     def state_bytes(self, weight: Weight) -> float:
         is_spared = self.optim.endswith("8bit") and (weight.is_embedding or weight.elements < _LEAST_IN_EIGHT_BITS)
