@@ -98,6 +98,9 @@ architectures: install
 planner-accuracy: install
 	$(BIN)/python benchmarks/planner_accuracy.py > benchmarks/results/planner.md
 
+benchmark-long-rows: install
+	PYTHONPATH=benchmarks $(BIN)/python benchmarks/long_rows.py $(FLAGS)
+
 # DATA is a folder with the workloads' files: see docs/results.md.
 benchmark-peers: peers
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)

@@ -16,6 +16,7 @@ from ds_toolkit.checkpoints.hub import Repository
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.recovery import Recovery
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.engines.trial import try_fullest
 from ds_toolkit.errors import StoppedError
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records, words
@@ -46,7 +47,7 @@ def run(context: RunContext) -> dict[str, Any]:
             cleanup.enter_context(recovery.watching())
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
-        recovery.attach(trainer)
+        recovery.attach(trainer, forecast.longest_row if forecast else None)
         screen.facts(overview.header(trainer) | ({"output": str(folder)} if writes_files else {}))
 
         with screen.showing_bars(), _saving_if_stopped(trainer, folder):
@@ -91,6 +92,7 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
 
     class Start(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
+            try_fullest(trainer)
             samples.update(sample(trainer, "before"))
             # Until now there was nothing to save, and a signal ended the run at once.
             cleanup.enter_context(signals.deferring_signals())

@@ -27,7 +27,7 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import build_model, write_random_weights
+from ds_toolkit.models.build import build_meta_model, build_model, write_random_weights
 from ds_toolkit.models.experts import give_every_expert_a_gradient
 from ds_toolkit.models.noise import turn_off_noise
 from ds_toolkit.models.source import ModelSource
@@ -187,7 +187,8 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     memory = min(world.gather(job.capacity(world.device)))
     config = resolve(template, settings, strategy, Sizing.of(job.source.config.to_dict(), memory), swap_folder)
     if strategy.shards_tensors:
-        config["tensor_parallel"]["partition_config"] = partition_config(job.meta_model(), strategy.group_size)
+        outline = build_meta_model(job.source, settings)
+        config["tensor_parallel"]["partition_config"] = partition_config(outline, strategy.group_size)
     if strategy.shards_experts:
         config["expert_parallel"] = autoep_config(
             job.meta_model(), strategy.expert_size, world.device, settings.precision

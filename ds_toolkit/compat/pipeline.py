@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -60,6 +62,20 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
             yield [schedule.ReduceTiedGrads(), schedule.ReduceGrads(), schedule.OptimizerStep()]
 
     engine._train_schedule = lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
+
+
+@contextmanager
+def without_update(engine: Any) -> Iterator[None]:
+    """Have `train_batch` end with its backward passes, and report no step."""
+    from deepspeed.runtime.pipe import schedule
+
+    ending = (schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep)
+    with (
+        patch.dict(engine._INSTRUCTION_MAP, dict.fromkeys(ending, lambda _engine: None)),
+        patch.object(engine, "steps_per_print", lambda: None),
+        patch.object(engine.monitor, "enabled", False),
+    ):
+        yield
 
 
 def drop_spent_losses(engine: Any) -> None:

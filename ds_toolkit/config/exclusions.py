@@ -30,6 +30,7 @@ ZERO_3 = Feature("ZeRO-3", lambda _, strategy: strategy.shards_parameters)
 OFFLOAD = Feature("offload", lambda _, strategy: strategy.offloads)
 NVME = Feature("NVMe offload", lambda _, strategy: strategy.uses_nvme)
 LORA = Feature("LoRA", lambda settings, _: settings.lora_rank)
+FOUR_BITS = Feature("--load_in_4bit", lambda settings, _: settings.load_in_4bit)
 WHOLE_TENSORS = Feature(
     "--optim adafactor, 8-bit or paged", lambda settings, _: settings.optim in WHOLE_TENSOR_OPTIMIZERS
 )
@@ -81,10 +82,11 @@ EXCLUSIONS = (
     ),
     Exclusion(
         LORA,
-        (TENSORS, EXPERTS),
-        "DeepSpeed does not shard an adapter's layers that way",
+        (EXPERTS,),
+        "DeepSpeed does not divide an adapter's layers that way",
         "Train the whole model, or use --strategy zero3 alone.",
     ),
+    Exclusion(TENSORS, (DORA, FOUR_BITS), "their norms and scales span a whole weight", "Use --strategy zero3."),
     Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", _KEEP_ONE),
     Exclusion(SEQUENCE, (STAGES, TENSORS, EXPERTS), "each rank runs the whole model on its tokens", _KEEP_ONE),
     Exclusion(SEQUENCE, (GRPO, BALANCING, NEFTUNE), "these need all of a micro-batch's tokens on one rank", _KEEP_ONE),

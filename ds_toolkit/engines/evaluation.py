@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from ds_toolkit.data.rows import Rows
@@ -32,15 +33,15 @@ class Evaluator:
         strategy = self.job.strategy
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
-    def loss_sums(self, model: nn.Module, rows: Rows) -> dict[str, Any]:
-        """The loss and its metrics over all items of all rows, as `MetricSums.totals`."""
-        job, indices = self.job, np.arange(len(rows))
+    def loss_sums(self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None) -> dict[str, Any]:
+        """The loss and its metrics over all items of these rows, or of all, as `MetricSums.totals`."""
+        job, indices = self.job, np.arange(len(rows)) if indices is None else indices
 
         def batches_of(rows: Rows) -> Iterable[Batch]:
             return ForwardBatches(job, rows, training=False).through(indices, self.track, "evaluating")
 
         terms = job.task.step_terms(StepContext(job.world, rows, indices, nullcontext, batches_of))
-        sums = MetricSums(int(rows.column("items").sum()))
+        sums = MetricSums(int(rows.column("items")[indices].sum()))
 
         def loss_of(sequences: Sequence[Any]) -> Loss:
             return job.task.compute_loss(model, job.task.collate(_standing_alone(sequences)) | terms, training=False)
@@ -53,8 +54,12 @@ class Evaluator:
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
         """One prediction per row, in the rows' order, on every rank."""
+        mine = self._own_predictions(rows, np.argsort(-rows.column("prompt_size"), kind="stable").tolist(), beams)
+        everyone = {index: each for share in self.job.world.gather(mine) for index, each in share.items()}
+        return [everyone[index] for index in range(len(rows))]
+
+    def _own_predictions(self, rows: Rows, order: list[int], beams: int | None = None) -> dict[int, Any]:
         job = self.job
-        order = np.argsort(-rows.column("prompt_size"), kind="stable").tolist()
         is_alone = rows.sizes().max(axis=1) > (job.task.isolation_length or np.inf)
         rounds = _batched([row for row in order if is_alone[row]], job.dims.data)
         rounds += _batched(
@@ -71,8 +76,21 @@ class Evaluator:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
                 found = self.splitter.run(predict, rows.take(indices or order[-1:]))
                 mine.update(zip(indices, chain(*found), strict=False))
-        everyone = {index: each for share in job.world.gather(mine) for index, each in share.items()}
-        return [everyone[index] for index in range(len(rows))]
+        return mine
+
+    def _predicts(self, generate: bool) -> bool:
+        task = self.job.task
+        return generate or bool((task.score_names or task.custom_metrics) and not task.generates)
+
+    def try_largest(self, model: nn.Module, rows: Rows, generate: bool) -> None:
+        """Run what `assess` would, on one batch of the longest rows for each rank, and keep nothing."""
+        job, quiet = self.job, replace(self, track=lambda positions, _: positions)
+        count = job.settings.per_device_eval_batch_size * job.dims.data
+        for part in rows.each_source:
+            if job.task.has_loss_pass and part.column("items").any():
+                quiet.loss_sums(model, part, np.argsort(-part.sizes().sum(axis=1), kind="stable")[:count])
+        if self._predicts(generate):
+            quiet._own_predictions(rows, np.argsort(-rows.column("prompt_size"), kind="stable")[:count].tolist())
 
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """The rows' scores and predictions. A task that generates has predictions only with `generate`.
@@ -83,8 +101,7 @@ class Evaluator:
         has_loss = [task.has_loss_pass and part.column("items").any() for part in parts]
         sums = [[self.loss_sums(model, part)] if has else [] for part, has in zip(parts, has_loss, strict=True)]
         losses = [means_of(each, task) for each in sums]
-        predicts = generate or ((task.score_names or task.custom_metrics) and not task.generates)
-        predictions = self.predictions(rows) if predicts else []
+        predictions = self.predictions(rows) if self._predicts(generate) else []
         if not rows.parts:
             return self._scores(losses[0], predictions, rows, generate), predictions
         scores = self._scores(means_of([*chain(*sums)], task), predictions, rows, generate)

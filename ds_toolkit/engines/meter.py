@@ -77,6 +77,18 @@ class Meter(TrainerCallback):
             self._open_ledger()
             yield
 
+    @contextmanager
+    def within_limit(self) -> Iterator[None]:
+        """Hold a CPU rank to its --memory_limit in work before the first step, as a GPU's allocator would."""
+        if self._ledger is None or not self.memory_limit:
+            yield
+            return
+        self._ledger.restart_peak()
+        with self._watch:
+            self._open_ledger()
+            yield
+        self._close_ledger()
+
     def _open_ledger(self) -> None:
         if self._ledger is not None:
             self._watch.enter_context(self._ledger)

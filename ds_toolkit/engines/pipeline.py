@@ -12,7 +12,12 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
-from ds_toolkit.compat.pipeline import drop_spent_losses, mark_transfers_as_waiting, run_one_micro_batch_at_a_time
+from ds_toolkit.compat.pipeline import (
+    drop_spent_losses,
+    mark_transfers_as_waiting,
+    run_one_micro_batch_at_a_time,
+    without_update,
+)
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError, first_line
@@ -143,3 +148,7 @@ class PipelineTrainer(StepTrainer):
         weighted = partial(self.weighted_loss, self.network, weight=weight * len(batches))
         loss: Tensor = model.train_batch(self._feed(batches, weighted))
         return loss
+
+    def try_micro_batches(self, model: Any, batches: list[Batch]) -> None:
+        with without_update(model):
+            self.run_micro_batches(model, batches, 0.0)

@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from ds_toolkit.checkpoints.output_folder import RECOVERIES
 from ds_toolkit.compat import native_ops
-from ds_toolkit.config.exclusions import require_compatible
+from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.distributed import restart
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError, UserError
+from ds_toolkit.models.tiled_mlp import mlps_of
+from ds_toolkit.models.ulysses import sequence_sizes
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
@@ -33,8 +35,10 @@ _TRAIN_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batc
 # Options that spend memory on speed.
 _SPARE = ("coalesce_grad_reduction", "ds3_gather_for_generation")
 _LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
+_LAYOUT = ("strategy", "sequence_parallel")
 _PLACES = {
     "start": "before the first step",
+    "trial": "in a trial of its fullest step",
     "passes": "in step {next}",
     "optimizer": "in step {next}'s update",
     "between steps": "after step {done}",
@@ -55,12 +59,16 @@ class Recovery:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.folder, self.path = folder, folder / RECOVERIES
         self.is_on, self.may_shard = is_wanted(settings), settings.strategy == "auto"
+        self.may_split = self.may_shard and settings.sequence_parallel is None
         self.entries: list[dict[str, Any]] = []
         # As far as the run has come.
         self.job: Job | None = None
         self.trainer: StepTrainer | None = None
         self._step_rows: list[int] = []
         self._longest_trained = 0
+        self._longest_predicted: int | None = None
+        # The loader goes on building steps for the first budget, so after a change in place this builds them again.
+        self.builder: Any = None
 
     def recall(self, job: Job) -> Job:
         """The job with all that earlier tries of this run have changed. All ranks call this together."""
@@ -85,7 +93,7 @@ class Recovery:
         self.job = job if job.train is not None else None
 
     def _changed(self, job: Job, changes: Changes) -> Job:
-        values = {name: value for name, value in changes.items() if name != "strategy" or self.may_shard}
+        values = {name: value for name, value in changes.items() if name not in _LAYOUT or self.may_shard}
         values |= {
             name: min(values[name], getattr(job.settings, name)) for name in values.keys() & {_TRAIN_BATCH, _EVAL_BATCH}
         }
@@ -93,14 +101,15 @@ class Recovery:
         settings = replace(job.settings.updated(values), given=job.settings.given | values.keys())
         if "strategy" not in values:
             return replace(job, settings=settings)
-        strategy = replace(PRESETS[values["strategy"]], expert_size=job.strategy.expert_size)
+        strategy = with_split(PRESETS[values["strategy"]].with_sizes_of(job.strategy), settings)
         dtype = torch.float32 if any(each.get("saves_fp32") for each in self.entries) else None
         return replace(job, settings=settings, strategy=strategy, saved_dtype=dtype)
 
-    def attach(self, trainer: StepTrainer) -> None:
-        self.trainer, trainer.recoveries = trainer, self.entries
-        if self.is_on:
-            vars(trainer)["training_step"] = _retrying(self, trainer, trainer.training_step)
+    def attach(self, trainer: StepTrainer, longest_predicted: int | None) -> None:
+        """Watch a trainer's steps. Where its plan says that they do not fit, it also says which row would."""
+        self.trainer, trainer.recoveries, self._longest_predicted = trainer, self.entries, longest_predicted
+        for name in ("training_step", "try_step") if self.is_on else ():
+            vars(trainer)[name] = _retrying(self, trainer, getattr(trainer, name))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -156,22 +165,42 @@ class Recovery:
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if phase in ("start", "evaluation") else {}
         smaller |= {} if phase == "evaluation" else {_TRAIN_BATCH: _fullest_batch(job) // 2}
         smaller = spare | {name: size for name, size in smaller.items() if size}
-        may_recompute = phase != "evaluation" and job.meta_model().supports_gradient_checkpointing
-        recomputing = {"activation_checkpointing": True} if may_recompute and not settings.recomputes else {}
         if phase == "optimizer" or self.trainer is None:
-            return sharding or smaller or recomputing
-        return smaller or recomputing or sharding
+            return sharding or smaller or self._more_recomputation()
+        if phase == "evaluation":
+            return smaller or self._with("tiled_mlp") or sharding or self._more_splitting()
+        offloading = self._with("activation_offloading") if settings.recomputes else {}
+        return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
+
+    def _more_recomputation(self) -> Changes:
+        job = self._current
+        may_recompute = not job.settings.recomputes and job.meta_model().supports_gradient_checkpointing
+        return {"activation_checkpointing": True} if may_recompute else self._with("tiled_mlp")
+
+    def _with(self, flag: str) -> Changes:
+        """That way to long rows, if the user left it open and it goes with the run."""
+        job = self._current
+        if getattr(job.settings, flag) is None and mlps_of(job.meta_model()) and _goes(job, job.strategy, {flag: True}):
+            return {flag: True}
+        return {}
+
+    def _more_splitting(self) -> Changes:
+        job = self._current
+        sizes = sequence_sizes(job.source.config) if job.task.can_split_tokens and job.task.packs else []
+        for size in sizes if self.may_split else ():
+            is_next = size > job.strategy.sequence_size and job.world.size % size == 0
+            if is_next and _goes(job, replace(job.strategy, sequence_size=size), {}):
+                return {"strategy": job.strategy.name, "sequence_parallel": size}
+        return {}
 
     def _more_sharding(self) -> Changes:
         job = self._current
         for name in _LEANER if self.may_shard else ():
-            other = replace(PRESETS[name], expert_size=job.strategy.expert_size)
+            other = PRESETS[name].with_sizes_of(job.strategy)
             # One rank has nobody to shard with.
             is_of_use = bool(native_ops.compiler()) if other.offloads else job.world.size > 1
-            if is_of_use and _is_leaner(other, job.strategy):
-                with suppress(UserError):
-                    require_compatible(job.settings, other)
-                    return {"strategy": name}
+            if is_of_use and _is_leaner(other, job.strategy) and _goes(job, other, {}):
+                return {"strategy": name}
         return {}
 
     def record(self, changes: Changes, restarts: bool) -> None:
@@ -189,22 +218,25 @@ class Recovery:
         logger.info(f"{self._what()}. Going on with {self._promise(changes)}")
         self.record(changes, restarts=False)
         self.trainer.job = self._changed(self.trainer.job, changes)
+        self.builder = self.trainer.step_builder()
 
     def note_step(self, indices: list[int], has_run: bool) -> None:
         self._step_rows = indices
-        if has_run:
+        if has_run and self._phase != "trial":
             sizes = self._current.rows.sequences.row_tokens
             self._longest_trained = max(self._longest_trained, int(sizes[indices].max()))
 
     def _what_would_fit(self) -> str:
         job, advice = self._current, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
         rows = (job.validation or job.test or job.rows) if self._phase == "evaluation" else job.rows
-        sizes, is_in_step = rows.sequences.row_tokens, self._phase == "passes" and self._step_rows
+        sizes, is_in_step = rows.sequences.row_tokens, self._phase in ("passes", "trial") and self._step_rows
         indices = np.array(self._step_rows) if is_in_step else np.arange(len(rows))
         longest = int(indices[sizes[indices].argmax()])
         text = f"The longest row is {rows.place_of(longest)}, with {sizes[longest]:,} tokens."
         if 0 < self._longest_trained < sizes[longest]:
             text += f" Rows of {self._longest_trained:,} have trained, so that --max_length should fit."
+        elif self._longest_predicted:
+            text += f" --max_length {self._longest_predicted} is predicted to fit."
         return f"{text} {advice}"
 
 
@@ -215,15 +247,12 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
     leaves collectives and buckets half done.
     """
     is_alone = trainer.job.world.size == 1 and not trainer.job.strategy.uses_deepspeed
-    # The loader goes on building steps for the first budget, so after a change this builds them again.
-    builder: Any = None
 
     def step(model: nn.Module, inputs: Any, *_: Any) -> Tensor:
-        nonlocal builder
         recovery.note_step(inputs["indices"], has_run=False)
         position, sums = trainer.position, trainer.metric_sums
         while True:
-            inputs = inputs if builder is None else builder[np.array(inputs["indices"])]
+            inputs = inputs if recovery.builder is None else recovery.builder[np.array(inputs["indices"])]
             trainer.position, trainer.metric_sums = position, sums.copy()
             try:
                 loss = training_step(model, inputs)
@@ -237,10 +266,9 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
             changes = recovery.next_changes()
             if changes and changes.keys() <= {_TRAIN_BATCH, _EVAL_BATCH}:
                 recovery.go_on_in_place(changes)
-                builder = trainer.step_builder()
                 continue
             trainer.position, trainer.metric_sums = position, sums
-            if trainer.state.global_step:
+            if trainer.state.global_step > trainer.job.steps_done:
                 trainer.checkpointer.save(with_optimizer=True)
             raise recovery.restart_error(changes)
 
@@ -252,6 +280,15 @@ def _fullest_batch(job: Job) -> int:
     job = job.as_trained()
     tokens = job.most_tokens(job.rows, training=True)
     return min(job.settings.per_device_train_batch_size, -(-tokens // job.token_budget(job.rows, 1)))
+
+
+def _goes(job: Job, strategy: Strategy, values: Changes) -> bool:
+    """Whether the job would be accepted with this strategy and these flags."""
+    try:
+        replace(job, strategy=strategy, settings=job.settings.updated(values))
+    except UserError:
+        return False
+    return True
 
 
 def _is_leaner(other: Strategy, strategy: Strategy) -> bool:

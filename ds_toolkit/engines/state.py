@@ -25,6 +25,13 @@ class State:
         masters = _attributes(self.outer, "fp32_partitioned_groups_flat", "single_partition_of_fp32_groups")
         return [*masters, *_tensors(list(getattr(self.inner, "state", {}).values()))]
 
+    def awaiting_state(self) -> list[Tensor]:
+        """The tensors on the device for which the optimizer has yet to make its state."""
+        if self.strategy.offload_optimizer != "none" or any(self.inner.state.values()):
+            return []
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        return self._optimizer_tensors() if self.strategy.uses_deepspeed else [*trained]
+
     def offloaded(self) -> dict[int, int]:
         """Storages that offloading keeps on the host. On a CPU rank nothing else tells them from the device's."""
         tensors: list[Tensor] = []

@@ -14,6 +14,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
+from ds_toolkit.compat.autotp import looking_inside_adapters
 from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
 from ds_toolkit.compat.zero3 import gathering_once, outside_training
@@ -125,7 +126,10 @@ class StepTrainer(OpenTrainer):
     def making_engine(self) -> Iterator[None]:
         job, gathers = self.job, self.job.strategy.shards_parameters
         self.expert_shards = ExpertShards(self.network) if job.strategy.shards_experts else None
-        with gathering_by_block(blocks_of(self.network)) if gathers else nullcontext():
+        with (
+            gathering_by_block(blocks_of(self.network)) if gathers else nullcontext(),
+            looking_inside_adapters() if job.strategy.shards_tensors else nullcontext(),
+        ):
             yield
         if self.expert_shards:
             job.world.on_every_rank(partial(self.expert_shards.verify, job.settings.is_rounded_coarsely))
@@ -263,6 +267,23 @@ class StepTrainer(OpenTrainer):
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
         return total
+
+    def try_step(self, model: nn.Module, step: Step) -> None:
+        """Run a step's first micro-batches, which are its largest, with a weight of zero and without an update."""
+        sums, self.metric_sums = self.metric_sums, MetricSums()
+        model.train()
+        with self.kernels.applied():
+            batches = self.job.task.prepare_step(step["micro_batches"], self._context_of(step))
+            # A second one runs beside the first one's gradients, and a pipeline has one in flight for each stage.
+            self.try_micro_batches(model, batches[: self.job.strategy.stage_count + 1])
+        model.zero_grad()
+        self.metric_sums = sums
+
+    def try_micro_batches(self, model: Any, batches: list[Batch]) -> None:
+        mark_last_micro_batch(self, False)
+        with nullcontext() if self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+            for batch in batches:
+                self.accelerator.backward(self.weighted_loss(model, batch, 0.0))
 
     def _context_of(self, step: Step) -> StepContext:
         indices = np.array(step["indices"])

@@ -46,7 +46,7 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
     heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 0)
     # Its use is to save memory, so only the widest that stays within a node.
     widths = [size for size in sizes if cluster.per_node % size == 0 and heads % size == 0]
-    if widths and not predictor.job.source.adapter:
+    if widths:
         yield replace(PRESETS["tp"], group_size=widths[-1])
     yield from (preset for preset in PRESETS.values() if preset.offloads)
     if 1 < cluster.per_node <= _MOST_STAGES:

@@ -286,7 +286,7 @@ class Predictor:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
             config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
         if strategy.shards_tensors:
-            partition_config(self._meta_model, strategy.group_size)
+            partition_config(self.tracer.outline, strategy.group_size)
         if strategy.shards_experts:
             require_divisible_experts(self._meta_model, strategy.expert_size)
         text = job.source.config.get_text_config()

@@ -45,7 +45,7 @@ def next_tokens(sequence: Row) -> list[int]:
 
 def learnt_here(places: Integers, wanted: Integers) -> NDArray[np.bool_]:
     """Which tokens have a target, and lie in this rank's part of the micro-batch."""
-    return np.logical_and(wanted != IGNORED, places != ELSEWHERE)
+    return np.asarray((wanted != IGNORED) & (places != ELSEWHERE))
 
 
 def end_tokens(config: Any) -> list[int]:

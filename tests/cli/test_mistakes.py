@@ -36,7 +36,7 @@ def snapshot(folder):
         ({"generation_max_length": 128}, "leaves no prompt"),
         ({"strategy": "zero3", "pipeline_stages": 2}, "must keep them whole"),
         ({"device_map": "{0: [1], 1: [0]}"}, "in the order [1, 0]"),
-        ({"strategy": "tp", "lora_rank": 2}, "does not shard an adapter"),
+        ({"strategy": "tp", "lora_rank": 2, "use_dora": True}, "span a whole weight"),
         ({"fp16": True}, "does not run on CPUs"),
         ({"task": "seq2seq"}, "does causal_lm"),
         ({"task": "clasification"}, "Did you mean classification"),

@@ -24,7 +24,7 @@ ALL = {"tiled_mlp": True, "activation_offloading": True}
         # More ranks than heads of keys.
         exhaustive("zero1", 4, 4, "mistral", {}),
         exhaustive("ddp", 2, 2, "gpt2", {"lora_rank": 4, "dataloader_num_workers": 1}),
-        exhaustive("zero2-offload", 2, 2, "qwen2", {"tiled_mlp": True}),
+        exhaustive("zero2-offload", 2, 2, "granite", {"tiled_mlp": True}),
         exhaustive("zero3-offload", 2, 2, "mixtral", ALL),
         exhaustive("zero2", 2, 2, "llama", {"torch_compile": True}),
     ],
@@ -43,14 +43,15 @@ def test_split_tokens_equal_one_process(strategy, ranks, size, kind, options, jo
 
 
 @pytest.mark.exhaustive
-def test_split_tokens_share_prefixes_and_resume_without_the_split(job):
+def test_split_tokens_share_prefixes_and_resume_without_the_split(job, tmp_path):
     values, _ = job()
     write_lines(values["train_file"], rows := tiny.tree_rows())
     values |= {"per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 3}
     toolkit("train", ranks=2, strategy="zero3", sequence_parallel=2, **values).succeeded()
     check(values, rows)
     assert read_json(values["output_dir"] / "run.json")["training"]["shared_tokens"]
-    toolkit("train", resume_from_checkpoint=values["output_dir"] / "checkpoint-3", **values).succeeded()
+    checkpoint, values["output_dir"] = values["output_dir"] / "checkpoint-3", tmp_path / "resumed"
+    toolkit("train", resume_from_checkpoint=checkpoint, **values).succeeded()
     check(values, rows)
 
 

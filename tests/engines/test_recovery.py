@@ -94,14 +94,42 @@ def test_auto_goes_through_every_remedy_and_then_names_the_row(job):
     rows[13] = {"input_ids": [5] * 120, "labels": [5] * 120}
     write_lines(values["train_file"], rows)
     values |= {"per_device_train_batch_size": None, "ranks": 2, "resume_from_checkpoint": "latest"}
-    inject, results = partial(fault_injection.with_room_for, 119, None), []
-    while len(results) < 12 and "nothing is left" not in "".join(each.err for each in results):
+    inject, results = partial(fault_injection.with_room_for, 59, None), []
+    while len(results) < 16 and "nothing is left" not in "".join(each.err for each in results):
         results.append(toolkit("train", inject=inject, **values))
     changes = [each["changes"] for each in read_json(values["output_dir"] / ".recoveries.json")]
     order = [*dict.fromkeys(name for each in changes for name in each if name != "coalesce_grad_reduction")]
-    assert order == ["per_device_train_batch_size", "activation_checkpointing", "strategy"]
-    assert changes[-1] == {"strategy": "zero3-offload"}
-    results[-1].refused("train.jsonl, line 14, with 120 tokens", "have trained", status=1)
+    assert order == [
+        *("per_device_train_batch_size", "activation_checkpointing", "tiled_mlp", "strategy"),
+        *("activation_offloading", "sequence_parallel"),
+    ]
+    assert changes[-1] == {"strategy": "zero3-offload", "sequence_parallel": 2}
+    results[-1].refused("in a trial of its fullest step", "train.jsonl, line 14, with 120 tokens", status=1)
+
+
+@slow
+@pytest.mark.parametrize("split", ["train_file", exhaustive("validation_file")])
+def test_a_run_that_cannot_finish_fails_before_its_first_step(split, job, tmp_path):
+    values, rows = job()
+    values[split] = write_lines(tmp_path / "long.jsonl", [*rows, {"input_ids": [5] * 120, "labels": [5] * 120}])
+    inject = partial(fault_injection.with_room_for, 119)
+    values |= {"global_batch_size": 1, "strategy": "single"}
+    toolkit("train", inject=inject, **values).refused("ran out of memory", status=1)
+    assert not (values["output_dir"] / "metrics.jsonl").exists()
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["single", "ddp", "zero1", "zero2", "zero2-offload", "zero3", "pipeline"])
+def test_the_trial_leaves_no_trace(strategy, job, tmp_path):
+    """Not even in the last bit, with dropout on and in half precision."""
+    values = job("gpt2", resid_pdrop=0.2)[0] | {"strategy": strategy, "ranks": 1 + (strategy != "single"), "bf16": True}
+    values |= {"validation_file": values["train_file"], "predict_with_generate": True, "generation_max_length": 3}
+    saved = []
+    for name, inject in (("tried", None), ("untried", fault_injection.without_trial)):
+        toolkit("train", inject=inject, **values | {"output_dir": tmp_path / name}).succeeded()
+        saved.append((tmp_path / name / "model.safetensors").read_bytes())
+    assert saved[0] == saved[1]
 
 
 @slow

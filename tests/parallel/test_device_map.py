@@ -123,7 +123,7 @@ def test_what_cannot_be_split_says_why():
     [
         ("gpt2", 2, "no tensor-parallel plan"),
         ("llama", 4, "num_key_value_heads is 2"),
-        ("qwen3", 2, "cannot run tensor-parallel"),
+        ("olmo2", 2, "cannot run tensor-parallel"),
     ],
 )
 def test_tensor_parallelism_is_refused_where_it_would_not_be_exact(kind, size, phrase):

@@ -97,9 +97,16 @@ def test_bf16_follows_fp32(job):
     trained(job, "llama", 2, tolerance=5e-2, strategy="pipeline", bf16=True, activation_checkpointing=True)
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "tp"), exhaustive(4, "tp"), exhaustive(4, "zero2")])
-def test_tensor_parallel_equals_one_process(ranks, strategy, job):
-    record, _ = trained(job, "llama", ranks, strategy=strategy, tensor_parallel=2)
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "kind", "lora_rank"),
+    [
+        (2, "tp", "qwen3", 0),
+        *(exhaustive(*each) for each in ((2, "tp", "llama", 4), (2, "tp", "phi", 4), (4, "zero2", "qwen3", 4))),
+        *(exhaustive(4, strategy, "llama", 0) for strategy in ("tp", "zero2")),
+    ],
+)
+def test_tensor_parallel_equals_one_process(ranks, strategy, kind, lora_rank, job):
+    record, _ = trained(job, kind, ranks, strategy=strategy, tensor_parallel=2, lora_rank=lora_rank)
     assert (record["strategy"], record["layout"]["replicas"]) == ("tp", ranks // 2)
     assert record["fast_paths"].items() >= {("chunked_loss", True), ("packed_rows", True), ("packed_attention", True)}
 

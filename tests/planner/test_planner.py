@@ -60,6 +60,11 @@ def sized_job(tmp_path):
         # Here it is while prefetched parameters are copied out of their buffer.
         exhaustive("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
+        exhaustive("zero2", "llama-5m", 512, {"sequence_parallel": 2}),
+        exhaustive(
+            "zero3", "llama-5m", 512, {"sequence_parallel": 2, "tiled_mlp": True, "activation_offloading": True}
+        ),
+        exhaustive("tp", "llama-5m", 256, {"lora_rank": 8, "tiled_mlp": True}),
         ("zero3", "llama-5m", 64, {"load_in_4bit": True, "lora_rank": 8}),
         exhaustive("zero3", "qwen3-moe-9m", 32, {"expert_parallel": 2, "router_aux_loss_coef": 1}),
         exhaustive("zero2", "mixtral-9m", 32, {"expert_parallel": 2}),

@@ -16,6 +16,7 @@ import psutil
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ds_toolkit import run
 from ds_toolkit.checkpoints import store
 from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.data.steps import StepBuilder
@@ -187,6 +188,10 @@ def with_room_for(tokens, rank=0):
             raise torch.OutOfMemoryError("injected")
 
     _before(LanguageModelTask, "loss_at", check)
+
+
+def without_trial():
+    run.try_fullest = lambda _trainer: None
 
 
 def generate_at_most(count):
