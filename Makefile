@@ -11,7 +11,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-peers
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-peers
 
 install: $(INSTALLED)
 

@@ -169,6 +169,13 @@ def test_two_ranks_over_gloo(strategy, train):
     assert train(strategy, "fp32", devices=2, ddp_backend="gloo")["world_size"] == 2
 
 
+def test_long_rows(train):
+    """Two ranks that share a card need gloo."""
+    options = {"sequence_parallel": 2, "tiled_mlp": True, "activation_offloading": True}
+    backend = "gloo" if torch.cuda.device_count() < 2 else None
+    assert train("zero3", "bf16", devices=2, ddp_backend=backend, **options)["fast_paths"]["tiled_mlp"]
+
+
 def test_more_ranks_than_gpus_are_refused(job, device):
     if device.type == "cpu":
         pytest.skip("CPU ranks may be any number")

@@ -124,6 +124,21 @@ def test_auto_finds_what_fits_and_trains_the_same_model(ranks, job, plan):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+def test_auto_splits_a_row_that_nothing_else_holds(job, plan):
+    values, rows = job("llama", max_position_embeddings=2048, intermediate_size=128)
+    rows[13] = {"input_ids": [5, 6, 7] * 600, "labels": [-100] * 1700 + [5, 6, 7, 8] * 25}
+    write_lines(values["train_file"], rows)
+    lean = {"tiled_mlp": True, "activation_offloading": True, "strategy": "zero3-offload"}
+    unsplit = best(plan("--json", use_cpu=True, devices=2, **lean, **values))
+    values["memory_limit"] = f"{0.75 * unsplit['needed_bytes'] / 2**20}MB"
+    assert 1200 < best(plan("--json", use_cpu=True, devices=2, **lean, **values))["longest_row"] < 1800
+    assert "--sequence_parallel 2" in plan(use_cpu=True, devices=2, **lean, **values).out
+    assert " sp2 " in toolkit("train", ranks=2, **values).succeeded().out
+    reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
+
+
+@pytest.mark.slow
 def test_a_run_that_will_not_fit_is_warned_before_it_loads(job):
     result = toolkit("train", plans=True, strategy="single", memory_limit="0.1MB", **job()[0])
     result.refused("ran out of memory", status=1)
