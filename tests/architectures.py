@@ -38,6 +38,7 @@ _GENERAL = {
     r" \(.*?\)": "",
     r"^(\w+(For\w+|Model)|A \w+ model)\b": "It",
     r"preset for \w+,": "preset for it,",
+    r"\S+ lies between": "a weight lies between",
     "needs .*, and only": "needs other kinds of shards, and only",
 }
 _INTRODUCTION = """# What works with which architecture

@@ -79,23 +79,21 @@ def for_long_rows(predictor: Predictor, candidates: list[Candidate]) -> list[Can
 
     Those are tiled MLPs, then offloaded activations as well, and each with the tokens split over ranks.
     """
-    hopeful = [each for each in candidates if not each.is_hopeless]
-    if candidates[0].fits or not hopeful:
+    if candidates[0].fits:
         return candidates
-    settings, found = hopeful[0].settings, list(candidates)
+    found = list(candidates)
     # Sharded parameters leave activations the most room, so only they are tried with the tokens split.
-    split = [each for each in hopeful if each.strategy.shards_parameters and settings.sequence_parallel is None]
-    for each in split:
-        for size in predictor.sequence_sizes():
+    for each in (each for each in candidates if each.strategy.shards_parameters and not each.is_hopeless):
+        for size in predictor.sequence_sizes() if each.settings.sequence_parallel is None else ():
             with suppress(UserError):
                 found.append(tuned(predictor, replace(each.strategy, sequence_size=size), _untuned(predictor, each)))
-    for at, each in enumerate(found):
+    # Stages and tensor shards would each take traces of their own, and hold whole rows on every device.
+    for at, each in ((at, each) for at, each in enumerate(found) if not (each.is_hopeless or each.strategy.is_split)):
         settings = _untuned(predictor, each)
-        for flag in () if each.is_hopeless else (flag for flag in FOR_LONG_ROWS if flag not in settings.given):
-            if not found[at].fits:
-                with suppress(UserError):
-                    other = tuned(predictor, each.strategy, settings.updated({flag: True}))
-                    found[at], settings = other, settings.updated({flag: True})
+        for flag in (flag for flag in FOR_LONG_ROWS if flag not in settings.given and not found[at].fits):
+            with suppress(UserError):
+                found[at] = tuned(predictor, each.strategy, settings.updated({flag: True}))
+                settings = settings.updated({flag: True})
     return ranked(found)
 
 

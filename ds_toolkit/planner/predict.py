@@ -71,15 +71,12 @@ class Candidate:
     tokens_per_second: float
     # The share of the tokens that common prefixes save.
     shared_token_share: float
+    # Whether it would not fit even without activations.
+    is_hopeless: bool
 
     @property
     def fits(self) -> bool:
         return self.fill <= 1
-
-    @property
-    def is_hopeless(self) -> bool:
-        """Whether it would not fit even without activations."""
-        return self.parts["parameters"] + self.parts["optimizer"] > self.capacity_bytes
 
 
 @dataclass
@@ -198,11 +195,13 @@ class Predictor:
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
         ]
         tokens = fmean(self._sizes[step].sum() for step in self._steps[:4])
+        states = top.at_peak["parameters"] + top.at_peak["optimizer"]
         return Candidate(
             strategy,
             settings,
             job.world.size * strategy.devices_per_rank,
             fill=max(self._fills(case, fullest)),
+            is_hopeless=states + self._allowance(job, states) > capacity,
             peak_bytes=round(top.peak),
             parts={part: round(top.at_peak[part]) for part in PARTS},
             needed_bytes=round(needed),

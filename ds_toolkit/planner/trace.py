@@ -36,7 +36,17 @@ from ds_toolkit.models.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.models.ulysses import SequenceShard, splitting_error
 from ds_toolkit.planner.kernels import gpu_kernels, without_exchange
 from ds_toolkit.planner.outline import Variant, Weight, block_paths, cut_down, weights_of
-from ds_toolkit.planner.recorder import ACTIVATIONS, GRADIENTS, LOSS, OPERATORS, Amount, Landmark, Recorder, Release
+from ds_toolkit.planner.recorder import (
+    ACTIVATIONS,
+    FLOPS,
+    GRADIENTS,
+    LOSS,
+    OPERATORS,
+    Amount,
+    Landmark,
+    Recorder,
+    Release,
+)
 from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, Shape, shape_of
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, write_whole
@@ -285,7 +295,7 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
             if kind in (LOSS, GRADIENTS):
                 # What does not grow with the rows there is of a weight's size.
                 kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
-            if at in once and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
+            if at in once and kind != FLOPS and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
                 term = LARGEST_OF[term]
             amounts[at] = (kind, term, entry.size / float(large[1][term]))
             spans[-1].amounts.append(amounts[at])
