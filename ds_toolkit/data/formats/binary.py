@@ -21,7 +21,8 @@ from ds_toolkit.errors import UserError, first_line
 
 def read_parquet(path: Path) -> Iterator[Record]:
     try:
-        batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20).iter_batches(batch_size=256)
+        # Buffering ahead would keep all that has been read.
+        batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=256)
         yield from numbered(as_written(row) for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
