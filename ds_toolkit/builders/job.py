@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ds_toolkit.builders.images import for_text_alone, for_text_or_images
 from ds_toolkit.builders.rows import Sources, find_sources, load_splits, splits_as_first_released
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
@@ -21,7 +22,9 @@ from ds_toolkit.engines.arguments import require_trackers
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.kernels import require_kernels
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import ModelSource, open_model
+from ds_toolkit.models.vision import tokens_per_value
 from ds_toolkit.report import words
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.prompt_format import PromptFormat
@@ -47,7 +50,7 @@ def build_job(
     """
     require_trackers(settings)
     settings = with_precision(settings, world)
-    source = source or open_model(settings)
+    is_loaded, source = source is not None, source or open_model(settings)
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
         logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
     if not settings.do_train:
@@ -71,16 +74,18 @@ def build_job(
             raise UserError(f"These flags need {split} rows, and there are none. Give --{split}_file{other}.")
 
     given = {split: Source.joined(sources[split]) for split in wanted if wanted[split] and split in sources}
-    task = choose_task(source, settings, given.get("train"), given)
-    task.custom_metrics = metrics or {}
-    if settings.predict_with_generate is None:
-        generates = task.generates_by_default or (task.generates and bool(metrics))
-        task.settings = replace(task.settings, predict_with_generate=generates and not settings.prediction_loss_only)
-    if settings.fp16 and "t5" in task.source.config.model_type:
-        logger.info("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
-
     chosen = {split: sources[split] for split in given}
-    rows = (checkpoint and splits_as_first_released(chosen, task, checkpoint.state)) or load_splits(chosen, task)
+
+    def tokenised(source: ModelSource, settings: Settings) -> tuple[TextTask, dict[str, Rows]]:
+        task = _task(source, settings, given, metrics or {})
+        return task, (checkpoint and splits_as_first_released(chosen, task, checkpoint.state)) or load_splits(
+            chosen, task
+        )
+
+    if is_loaded:
+        task, rows = for_text_alone(tokenised, source, settings)
+    else:
+        task, rows = for_text_or_images(tokenised, source, settings, given.values())
     lacks_reference = task.references is not None and not (settings.do_train or settings.reference_model)
     if lacks_reference and any(each.column("items").any() for each in rows.values()):
         raise UserError(
@@ -100,6 +105,25 @@ def build_job(
             f"{settings.global_batch_size}. Drop that flag, or lower --global_batch_size."
         )
     return job
+
+
+def _task(
+    source: ModelSource,
+    settings: Settings,
+    splits: Mapping[str, Source],
+    metrics: Mapping[str, Callable[[Any, Any], Any]],
+) -> TextTask:
+    task = choose_task(source, settings, splits.get("train"), splits)
+    task.custom_metrics = metrics
+    if settings.predict_with_generate is None:
+        generates = task.generates_by_default or (task.generates and bool(metrics))
+        task.settings = replace(task.settings, predict_with_generate=generates and not settings.prediction_loss_only)
+    if settings.fp16 and "t5" in task.source.config.model_type:
+        logger.info("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
+    if task.images:
+        outline = meta_model(source.auto_class, source.config, trust_remote_code=settings.trust_remote_code)
+        task.tokens_per_value = tokens_per_value(outline, settings)
+    return task
 
 
 def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) -> Job:

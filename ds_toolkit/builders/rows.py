@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ds_toolkit.builders.images import shape_for
 from ds_toolkit.config.settings import Settings, listed
 from ds_toolkit.data.cache import Skipped
 from ds_toolkit.data.examples import Example
@@ -102,7 +103,7 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
 
     load = partial(
         load_rows,
-        recognise=lambda fields, name: task.recognise(fields, name, split),
+        recognise=partial(shape_for, task, split),
         encode=encode,
         encoder_identity=lambda: (task.identity(), split == "test"),
         limit=limits.get(split, settings.max_predict_samples),

@@ -32,6 +32,7 @@ from ds_toolkit.models.experts import give_every_expert_a_gradient
 from ds_toolkit.models.noise import turn_off_noise
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import SequenceShard
+from ds_toolkit.models.vision import tower_calls
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
@@ -60,6 +61,8 @@ def build_trainer(
         cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     job, placement = replace(job, ds_config=ds_config), job.placement
+    if job.needs_image_in_each_batch:
+        _keep_towers_in_step(job)
     if strategy.splits_tokens:
         _split_tokens(job)
     is_stored = bool(job.frozen or (model is None and job.source.weights))
@@ -101,6 +104,20 @@ def build_trainer(
     open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference
     trainer.reference = replace(reference, open_model=open_model, track=trainer.evaluator.track)
     return trainer
+
+
+def _keep_towers_in_step(job: Job) -> None:
+    """Have every rank run the vision tower once in each pass, whatever images it has."""
+    assert isinstance(job.task, TextTask) and job.task.images
+    images = job.task.images
+    for task in filter(None, (job.task, job.task.frozen)):
+        task.needs_image_in_each_batch = True
+    is_gathered = job.strategy.shards_parameters and job.world.size > 1
+    if is_gathered and tower_calls(job.meta_model(), dict(images.call([2 * images.blank_row["images"]]))) > 1:
+        raise UserError(
+            "This model runs its vision tower once for each image, so under ZeRO-3 ranks with fewer images would "
+            "leave the others waiting. Use --strategy zero2."
+        )
 
 
 def _split_tokens(job: Job) -> None:

@@ -49,8 +49,19 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
         source.tokenizer.save_pretrained(folder)
     # A model that was trained on text alone still takes images.
     for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
-        if path := sentence.find_file(str(source.weights), name):
+        found = (sentence.find_file(each, name) for each in (source.adapter, source.weights) if each)
+        if path := next(filter(None, found), None):
             shutil.copyfile(path, folder / name)
+    if source.processor:
+        _write_processor(folder, source.processor)
+
+
+def _write_processor(folder: Path, processor: Any) -> None:
+    """Write the processor with the run's options. Its part for videos was never loaded, and stays as it was stored."""
+    path = folder / "processor_config.json"
+    own = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | own, indent=2) + "\n")
+    processor.image_processor.save_pretrained(folder)
 
 
 def write_generation_config(folder: Path, base: Any) -> None:

@@ -43,6 +43,8 @@ SECOND_MODEL = Feature(
     lambda settings, _: settings.teacher_model_name_or_path or settings.reference_model,
 )
 GRPO = Feature("grpo", lambda settings, _: settings.reward_funcs)
+# They come with the rows, and not from a flag.
+IMAGES = Feature("images", lambda *_: False)
 EXPERT_LORA = _training_flag("lora_target_parameters")
 
 
@@ -108,6 +110,13 @@ EXCLUSIONS = (
         "each rank samples at its own pace, from weights that are in memory",
         "Use ddp, or ZeRO with or without offload to the host.",
     ),
+    Exclusion(
+        IMAGES,
+        (STAGES, TENSORS, EXPERTS, SEQUENCE),
+        "these split the language model's work, and an image's features enter it from outside",
+        "Use ddp, or ZeRO with or without offload.",
+    ),
+    Exclusion(IMAGES, (BALANCING,), "the count of each expert's tokens knows of text only", "Set that to 0."),
     Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
     Exclusion(
         BALANCING,

@@ -116,6 +116,21 @@ class DataSettings:
 
 
 @dataclass(frozen=True)
+class ImageSettings:
+    """Rows with images, for vision-language models."""
+
+    image_folder: str | None = flag(None, "where images' paths start (default: at their data file)", GENERATE | PATH)
+    max_pixels: int | None = flag(
+        None, "shrink larger images to this many pixels", GENERATE | TOKENS | FORMAT | CHECKED, at_least=1
+    )
+    processor_kwargs: dict[str, Any] | None = flag(
+        None, """its options, such as '{"do_image_splitting": false}'""", GENERATE | TOKENS | CHECKED | TRACE
+    )
+    freeze_vision_tower: bool | None = flag(None, "default: in a run with images", FIXED | TRACE)
+    freeze_projector: bool | None = flag(None, "default: in a run with images and LoRA", FIXED | TRACE)
+
+
+@dataclass(frozen=True)
 class LabelSettings:
     """What classifiers and embedding models learn."""
 
@@ -279,6 +294,7 @@ class AllGroups(
     GrpoSettings,
     PreferenceSettings,
     LabelSettings,
+    ImageSettings,
     DataSettings,
     ModelSettings,
 ):

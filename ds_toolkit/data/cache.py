@@ -18,6 +18,7 @@ import datasets
 import pyarrow
 from filelock import FileLock
 
+from ds_toolkit.data import images
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
@@ -34,7 +35,7 @@ _SCHEMA = pyarrow.schema(
     dict.fromkeys(("input_ids", "labels", "segments", "branches"), _TOKENS)
     | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
     | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
-    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string()}
+    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
     # Where the row came from: in words, and among the source's records.
     | {"place": pyarrow.string(), "number": pyarrow.int64()}
 )
@@ -70,7 +71,10 @@ def encoded(
             with FileLock(path.with_suffix(".lock")):
                 if (skipped := _verified(path, notes)) is None:
                     if path.exists():
-                        logger.info(f"The cached tokens of {source.name} are damaged, so it is tokenised again.")
+                        logger.info(
+                            f"The cached tokens of {source.name} are damaged, or an image has changed, so it is "
+                            "tokenised again."
+                        )
                     try:
                         skipped = _write(partial, source, encode, limit, workers)
                         write_json(notes, {"skipped": asdict(skipped), "checksum": checksum(partial)})
@@ -81,10 +85,11 @@ def encoded(
 
 
 def _verified(path: Path, notes: Path) -> Skipped | None:
-    """The rows that a cached table left out, or None if the table is missing or not as it was written."""
+    """The rows that a cached table left out, or None if the table is missing, damaged or out of date."""
     try:
         facts = json.loads(notes.read_bytes())
-        return Skipped(**facts["skipped"]) if checksum(path) == facts["checksum"] else None
+        is_current = checksum(path) == facts["checksum"] and images.are_unchanged(path)
+        return Skipped(**facts["skipped"]) if is_current else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
@@ -97,7 +102,7 @@ def _write(path: Path, source: Source, encode: Encode, limit: int | None, worker
                 if record.problem:
                     raise BadRowError(record.problem)
                 origin = {"place": record.place, "number": number}
-                usual = {"segments": [], "branches": [], "tokens_cut": 0, "checksum": 0}
+                usual = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
                 rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
             except BadRowError as problem:
                 bad.append(Record(record.place, {}, str(problem)))

@@ -9,6 +9,8 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank,
 
 # A turn's reasoning, and whether it is learnt where the row says so.
 REASONING, IS_LEARNT = "reasoning_content", "is_learnt"
+# Stands in a turn's text for each of its images, and the key of their files.
+IMAGE, IMAGE_FILES = "\ue002", "image files"
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, integers_in
@@ -115,6 +116,9 @@ class Shape:
     is_pair: bool = False
     # Whether `build` gets the columns under the names that the file has.
     takes_stored_names: bool = False
+    # For rows that may name images: the folder that their paths start at, and the same shape for another.
+    folder: str | None = None
+    in_folder: Callable[[Path], "Shape"] | None = None
 
     def example(self, fields: Fields) -> Example:
         return self.build(fields if self.takes_stored_names else by_plain_name(fields))

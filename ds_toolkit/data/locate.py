@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ds_toolkit.data.images import SUFFIXES as IMAGE_SUFFIXES
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import COMPRESSIONS, existing_paths
@@ -83,7 +84,12 @@ def _inside(folder: Path) -> list[Path]:
     def is_data(path: Path) -> bool:
         return outputs.isdisjoint(path.parents) and not any(map(_NOT_DATA.fullmatch, path.relative_to(folder).parts))
 
-    return sorted(filter(is_data, files), key=_in_number_order)
+    found = [*filter(is_data, files)]
+    suffixes = {_suffix(path).lower() for path in found}
+    if suffixes & {*IMAGE_SUFFIXES} and not suffixes & FORMATS.keys() - {".md"}:
+        # An image folder, whose rows are in its metadata.
+        found = [path for path in files if path.stem == "metadata"] or found
+    return sorted(found, key=_in_number_order)
 
 
 def _in_number_order(path: Path) -> list[object]:

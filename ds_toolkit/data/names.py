@@ -20,6 +20,8 @@ ANSWERED = (
 CHATS = ("messages", "conversations", "conversation")
 # An instruction's details, and its answer.
 DETAILS, REPLIES = ("input", "context"), ("output", "response", "completion", "answer")
+# A row's images, as LLaVA, LLaMA-Factory and image folders have them, and what describes them where nothing asks.
+IMAGES, CAPTIONS = ("image", "images", "image_path", "file_name", "file_names"), ("text", "caption", "label")
 # For preferences: the two answers, what they answer, and the verdict on a single one.
 SIDES, VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
 PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -61,7 +62,7 @@ def _file_source(file: DataFile, reading: Reading) -> Source:
         return str(Hasher.hash((contents, reading.identity())))
 
     name = str(file.path) + (f" with {file.target.name}" if file.target else "")
-    return Source(name, scan, digest, reading.skips_bad_rows)
+    return Source(name, scan, digest, reading.skips_bad_rows, folder=file.path.parent)
 
 
 def _checksum(path: Path) -> str:
@@ -131,8 +132,21 @@ def _sliced(splits: dict[str, datasets.Dataset], wanted: str, name: str) -> data
 
 
 def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = None) -> Source:
-    scan = partial(_with_class_names, rows.with_format(None))
+    scan = partial(_with_class_names, _undecoded(rows.with_format(None)))
     return Source(name, scan, partial(str, rows._fingerprint), bool(reading and reading.skips_bad_rows))
+
+
+def _undecoded(rows: datasets.Dataset) -> datasets.Dataset:
+    """The rows with each image as it is stored: its bytes, or its path."""
+
+    def plain(kind: Any) -> Any:
+        if isinstance(kind, datasets.List):
+            return replace(kind, feature=plain(kind.feature))
+        return datasets.Image(decode=False) if isinstance(kind, datasets.Image) else kind
+
+    for name, kind in rows.features.items():
+        rows = rows if plain(kind) == kind else rows.cast_column(name, plain(kind))
+    return rows
 
 
 def listed_source(name: str, rows: list[Any], reading: Reading | None = None) -> Source:

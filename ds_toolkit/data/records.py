@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from ds_toolkit.config.groups import DataSettings, Document
@@ -71,6 +72,8 @@ class Source:
     skips_bad_rows: bool = False
     # The files or sources that it joins, each of which may have columns of its own.
     parts: tuple["Source", ...] = ()
+    # That of its file.
+    folder: Path = Path()
 
     @classmethod
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
+from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
@@ -36,6 +37,7 @@ class Row(TypedDict):
     segments: NotRequired[list[int]]
     # Of a row with several sequences, their lengths. They lie end to end: first a whole chat, or a chosen answer.
     branches: NotRequired[list[int]]
+    images: NotRequired[list[RowImage]]
     # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
     source_size: int
     target_size: int
@@ -169,6 +171,7 @@ class Rows:
                 extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4"))
+        extras += [self.sequences.images.checksums.tobytes()] if len(self.sequences.images) else []
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
@@ -212,7 +215,9 @@ def load_rows(
     for run, shape, columns in runs:
         if limit is None or limit > 0:
             fingerprint = Hasher.hash((run.digest(), shape.description, limit, run.skips_bad_rows, identity))
-            key = Hasher.hash((fingerprint, run.name * bool(run.parts), package_checksum("data", "tasks")))
+            key = Hasher.hash(
+                (fingerprint, run.name * bool(run.parts), shape.folder, package_checksum("data", "tasks"))
+            )
             table, skipped = encoded(run, lambda row: encode(shape.example(row)), key, limit, workers)  # noqa: B023
             if not len(table):
                 raise UserError(f"Every row of {run.name} is bad. The first, {skipped.problems[0]}.")
@@ -234,7 +239,9 @@ def _runs_of_one_shape(source: Source, recognise: Callable[[Fields, str], Shape]
             shapes[look] = shapes.get(look) or recognise(first.fields, file.name)
         except BadRowError as problem:
             raise UserError(f"{file.name}, {first.place}: {problem}.") from None
-        found.append((file, shapes[look], dict.fromkeys(first.fields)))
-    runs = [list(run) for _, run in groupby(found, lambda each: each[1].description)]
+        shape = shapes[look]
+        own = shape.in_folder(file.folder.absolute()) if shape.in_folder else shape
+        found.append((file, own, dict.fromkeys(first.fields)))
+    runs = [list(run) for _, run in groupby(found, lambda each: (each[1].description, each[1].folder))]
     name = source.name if len(runs) == 1 else None
     return [(Source.joined([file for file, _, _ in run], name), run[0][1], run[0][2]) for run in runs]

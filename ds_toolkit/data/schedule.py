@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, pairwise, product
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ds_toolkit.data.prefixes import LEAST_SHARED, Links, links_within
 Size = tuple[int, int]
 Group = list[int]
 
-_ROUNDS_AHEAD = 3
+_ROUNDS_AHEAD, _SWAPS_TRIED = 3, 8
 # Loads that differ by less than this share are not worth the search for a swap.
 _EVEN_ENOUGH = 0.002
 
@@ -39,20 +40,33 @@ class Layout:
     isolation_length: int | None = None
     # Above 1, every row has so many sequences, which its loss needs in one micro-batch.
     sequences_per_row: int = 1
+    # A vision tower's work on each number of an image, in tokens.
+    tokens_per_value: float = 0.0
 
 
-def schedule(sizes: list[Size], layout: Layout, links: Links | None = None) -> list[list[Group]]:
+def schedule(
+    sizes: list[Size], layout: Layout, links: Links | None = None, tower: Callable[[Group], float] | None = None
+) -> list[list[Group]]:
     """For each rank, the row indices of each of its micro-batches.
 
     Every rank gets the same number, because they meet in collectives; some may be empty. With `links`, the rows are in
-    tree order, and so is each micro-batch.
+    tree order, and so is each micro-batch. `tower` gives the work on a micro-batch's images, in tokens.
     """
     if max(map(sum, sizes)) > layout.token_budget:
         raise ValueError("The token budget does not hold the largest row.")
     groups = [group if links is None else sorted(group) for group in _grouped(sizes, layout, links) if group]
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
+
+    def tokens(group: Group) -> int:
+        return computed_tokens(group, sizes, layout.packed, links)
+
+    def work(group: Group) -> float:
+        return tokens(group) + (tower(group) if tower else 0)
+
+    if tower and layout.ranks > 1 and layout.isolation_length is None:
+        _even_out_work(groups, work, lambda group: tokens(group) <= layout.token_budget)
     # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing to and fro evens the totals.
-    groups.sort(key=lambda group: -computed_tokens(group, sizes, layout.packed, links))
+    groups.sort(key=lambda group: -work(group))
     rounds = [groups[start : start + layout.ranks] for start in range(0, len(groups), layout.ranks)]
     return [
         [dealt[-1 - rank if number % 2 else rank] for number, dealt in enumerate(rounds)]
@@ -164,6 +178,28 @@ def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
         loads[heavy] -= out - back
         loads[light] += out - back
     return max(loads)
+
+
+def _even_out_work(groups: list[Group], work: Callable[[Group], float], fits: Callable[[Group], bool]) -> None:
+    """Move or swap rows between the heaviest group and the lightest, for as long as that helps and both still fit."""
+    loads, alone = [*map(work, groups)], {row: work([row]) for group in groups for row in group}
+    for _ in alone:
+        heavy, light = loads.index(max(loads)), loads.index(min(loads))
+        if heavy == light:
+            return
+        # One row of each weight will do. The best swap moves half of the gap.
+        gives, takes = ({alone[row]: [row] for row in groups[at]} for at in (heavy, light))
+        swaps = sorted(
+            product(gives, takes := takes | {0: []}),
+            key=lambda swap: abs(swap[0] - swap[1] - (loads[heavy] - loads[light]) / 2),
+        )
+        for out, back in swaps[:_SWAPS_TRIED]:
+            pair = [sorted({*groups[at]} ^ {*gives[out], *takes[back]}) for at in (heavy, light)]
+            if all(map(fits, pair)) and max(new := [*map(work, pair)]) < loads[heavy]:
+                (groups[heavy], groups[light]), (loads[heavy], loads[light]) = pair, new
+                break
+        else:
+            return
 
 
 def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:

@@ -1,5 +1,7 @@
 """Rows as the sequences that a model computes. A row is one sequence, unless it is a pair or a chat with branches."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from ds_toolkit.compat.arrow import stored_rows
 from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.data.images import within
 from ds_toolkit.data.prefixes import LEAST_SHARED, Links, common_length, tree_order
 
 Indices = NDArray[np.int64]
@@ -24,8 +27,43 @@ def branches_of(row: Any) -> list[Any]:
         row
         | {"input_ids": row["input_ids"][part], "labels": row["labels"][part], "source_size": length, "branches": []}
         | {"items": sum(label != IGNORED for label in row["labels"][part][1:])}
+        | {"images": within(row.get("images", []), part.start, part.stop)}
         for part, length in zip(parts, row["branches"], strict=True)
     ]
+
+
+@dataclass(frozen=True)
+class SequenceImages:
+    """The images of a table's sequences, in their order. Each array has an entry for each image."""
+
+    sequences: Indices
+    # Of its first token in its sequence.
+    starts: Indices
+    checksums: Indices
+    values: Indices
+    # Widths and heights.
+    sizes: Indices
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def of(self, number: int) -> slice:
+        return slice(*self.sequences.searchsorted([number, number + 1]))
+
+    def computed_values(self, numbers: Iterable[int], shared: Iterable[int]) -> int:
+        """What the tower is given for these sequences, without the images in the prefixes that they share."""
+        spans = zip(map(self.of, numbers), shared, strict=True) if len(self) else ()
+        return sum(int(self.values[span][self.starts[span] >= count].sum()) for span, count in spans)
+
+    @cached_property
+    def _names(self) -> Indices:
+        return np.asarray(-1 - np.unique(self.checksums, return_inverse=True)[1])
+
+    def told_apart(self, number: int, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+        """A sequence's tokens with a number of each image's own at its start, so that only equal images are shared."""
+        span, marked = self.of(number), tokens.copy()
+        marked[self.starts[span]] = self._names[span]
+        return marked
 
 
 class Sequences:
@@ -74,7 +112,21 @@ class Sequences:
     def _tokens(self, numbers: Indices) -> list[NDArray[np.int32]]:
         values, chunks, starts = self._places
         places = zip(chunks[numbers].tolist(), starts[numbers].tolist(), self.sizes[numbers, 0].tolist(), strict=True)
-        return [values[chunk][start : start + length] for chunk, start, length in places]
+        tokens = [values[chunk][start : start + length] for chunk, start, length in places]
+        return [*map(self.images.told_apart, numbers, tokens)] if len(self.images) else tokens
+
+    @cached_property
+    def images(self) -> SequenceImages:
+        chunks = self._table.data.column("images").chunks if "images" in self._table.column_names else []
+        if not any(len(chunk.values) for chunk in chunks):
+            return SequenceImages(*[np.zeros(0, np.int64)] * 5)
+        by_row = self._table.data.column("images").take(self._stored).combine_chunks()
+        names, rows = ("start", "checksum", "values", "width", "height"), by_row.value_parent_indices().to_numpy()
+        starts, checksums, values, *sizes = (by_row.flatten().field(name).to_numpy() for name in names)
+        before = self.sizes[:, 0].cumsum() - self.sizes[:, 0]
+        places = before[self._firsts[rows]] + starts
+        numbers = before.searchsorted(places, side="right") - 1
+        return SequenceImages(numbers, places - before[numbers], checksums, values, np.stack(sizes, axis=1))
 
     @cached_property
     def _places(self) -> tuple[list[NDArray[np.int32]], Indices, Indices]:

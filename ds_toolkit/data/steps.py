@@ -126,13 +126,20 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
         return _plan_whole_rows(rows, indices, layout)
     numbers, links = rows.sequences.of_step(indices, layout.shares)
     sizes = list(zip(*rows.sequences.sizes[numbers].T.tolist(), strict=True))
-    return [
-        [
-            MicroBatch(numbers[group], links_within(group, links), computed_tokens(group, sizes, layout.packed, links))
-            for group in share
-        ]
-        for share in schedule(sizes, layout, links)
-    ]
+
+    def planned(group: Group) -> MicroBatch:
+        return MicroBatch(
+            numbers[group], links_within(group, links), computed_tokens(group, sizes, layout.packed, links)
+        )
+
+    return [[*map(planned, share)] for share in schedule(sizes, layout, links, _tower(rows, layout, planned))]
+
+
+def _tower(rows: Rows, layout: Layout, planned: Callable[[Group], MicroBatch]) -> Callable[[Group], float] | None:
+    """The vision tower's work on a group of rows, in tokens, if there are images."""
+    if not layout.tokens_per_value:
+        return None
+    return lambda group: layout.tokens_per_value * rows.sequences.images.computed_values(*planned(group)[:2])
 
 
 def _plan_whole_rows(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
@@ -148,7 +155,7 @@ def _plan_whole_rows(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> 
         shared = [each for link, stem in pairs for each in (link, *[stem] * (count - 1))]
         return MicroBatch(numbers[group].flatten(), shared, computed_tokens(group, sizes, layout.packed, links))
 
-    return [[*map(planned, share)] for share in schedule(sizes, layout, links)]
+    return [[*map(planned, share)] for share in schedule(sizes, layout, links, _tower(rows, layout, planned))]
 
 
 class StepBuilder(Dataset[Step]):

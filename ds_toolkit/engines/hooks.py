@@ -2,15 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainingArguments
 
 from ds_toolkit.compat.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.errors import StoppedError
+from ds_toolkit.models.build import base_model
+from ds_toolkit.models.vision import vision_parameters
 
 if TYPE_CHECKING:
     from ds_toolkit.engines.trainer import StepTrainer
@@ -65,6 +69,16 @@ class Supervisor(TrainerHook):
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.trainer.phase = "optimizer"
+        # ZeRO steps a tower and a projector that no image has reached, so the others must too.
+        for parameter in (each for each in self._of_vision if each.grad is None):
+            parameter.grad = torch.zeros_like(parameter)
+
+    @cached_property
+    def _of_vision(self) -> list[nn.Parameter]:
+        job = self.trainer.job
+        if not job.source.processor or job.strategy.uses_deepspeed:
+            return []
+        return [each for each in vision_parameters(base_model(self.trainer.network)) if each.requires_grad]
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.trainer.phase = "between steps"

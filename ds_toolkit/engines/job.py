@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.config.exclusions import LORA, require_compatible
+from ds_toolkit.config.exclusions import IMAGES, LORA, require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
@@ -63,7 +63,8 @@ class Job:
     saved_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        require_compatible(self.settings, self.strategy, [LORA] if self.source.adapter else [])
+        implied = [*[LORA] * bool(self.source.adapter), *[IMAGES] * bool(self.source.processor)]
+        require_compatible(self.settings, self.strategy, implied)
         if self.strategy.is_split and not self.task.can_be_split:
             raise UserError(
                 f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "
@@ -120,6 +121,14 @@ class Job:
         """Whether a forward pass has collectives in it, or DeepSpeed's hooks, so that it cannot simply be run again."""
         strategy = self.strategy
         return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
+
+    @property
+    def needs_image_in_each_batch(self) -> bool:
+        """Whether ranks would wait for one that passes over the vision tower: to gather it, or for its gradients."""
+        settings, strategy = self.settings, self.strategy
+        is_trained = self.train is not None and not (settings.freeze_vision_tower and settings.freeze_projector)
+        awaits_gradients = strategy.uses_deepspeed or (self.world.size > 1 and not settings.ddp_keeps_buckets)
+        return bool(self.source.processor) and (strategy.shards_parameters or (is_trained and awaits_gradients))
 
     @property
     def coalesces(self) -> bool:
@@ -205,6 +214,7 @@ class Job:
             shares=task.shares(training),
             isolation_length=task.isolation_length,
             sequences_per_row=task.sequences_per_row,
+            tokens_per_value=task.tokens_per_value,
         )
 
     def shared_token_share(self) -> float:

@@ -233,7 +233,7 @@ class StepTrainer(OpenTrainer):
         # The Trainer knows norms by a few names, and would decay one that is called `norm_f`.
         exempt = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
         kept = {parameter for module in exempt for parameter in module.parameters(recurse=False)}
-        if self.is_deepspeed_enabled and self.args.weight_decay:
+        if (self.is_deepspeed_enabled or self.job.source.processor) and self.args.weight_decay:
             # PyTorch passes over a parameter without a gradient. ZeRO gives it one of zeros, and would decay it.
             kept.update(self.job.task.unreached_parameters(self.network))
         decayed = set(super().get_decay_parameter_names(model))

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         conversation = Conversation(task, shape, sampling.config_for(task, request, has_prompts=True))
         if not shape.is_chat:
             logger.info("This model is not prompted through a chat template, so each line is a prompt of its own.")
+        if task.images:
+            logger.info("/image PATH adds an image to the next question.")
         torch.manual_seed(settings.seed)
         with trainer.inferring():
             for line in _lines():
@@ -71,12 +74,20 @@ class Conversation:
     def __init__(self, task: LanguageModelTask, shape: Shape, config: Any) -> None:
         self.task, self.shape, self.config = task, shape, config
         self.turns: list[Fields] = []
+        # For the next question.
+        self.images: list[str] = []
 
     def hear(self, line: str) -> None:
         if line == "/clear":
-            self.turns.clear()
+            self.turns, self.images = [], []
             return
-        question = self.shape.example({"prompt": line})
+        if line.startswith("/image "):
+            if not self.task.images:
+                raise BadRowError("this model takes no images, or was last trained on text alone")
+            self.images.append(os.path.expanduser(line.removeprefix("/image ").strip()))
+            return
+        images, self.images = self.images, []
+        question = self.shape.example({"prompt": line} | ({"images": images} if images else {}))
         row = self._within_reach(question) if isinstance(question, Chat) else encode_prompt(self.task, question)
         if row["prompt_size"] > self.task.max_prompt_length:
             logger.info(f"The model reads only the last {self.task.max_prompt_length} tokens of that.")

@@ -14,6 +14,7 @@ from ds_toolkit.checkpoints.output_folder import locked
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.text import as_json_value
 
 _JOB = "job.json"
 
@@ -92,5 +93,5 @@ class Journal:
                 path, offset, _ = self.entries[sample]
                 files[path].seek(offset)
                 text = json.loads(files[path].readline())[2]
-                target.write(json.dumps(fields | {"output": text}, ensure_ascii=False, default=str) + "\n")
+                target.write(json.dumps(fields | {"output": text}, ensure_ascii=False, default=as_json_value) + "\n")
         whole.replace(self.output)

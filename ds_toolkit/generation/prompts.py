@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from ds_toolkit.builders.images import can_be_shown_images, for_text_or_images, seeing, shape_for
 from ds_toolkit.builders.job import with_precision
 from ds_toolkit.builders.rows import note_long_prompts, note_skipped, reading_for
 from ds_toolkit.config.settings import Settings
@@ -19,20 +21,16 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.source import open_model
+from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.prompt_format import PromptFormat
 
 
-def _prompting_task(settings: Settings, world: World, has_bare_prompts: bool, converses: bool) -> LanguageModelTask:
+def _prompting_task(
+    source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool, converses: bool
+) -> LanguageModelTask:
     """The model's task, which prompts it as it was trained. Bare prompts are texts that come from no file."""
-    source = open_model(settings)
-    if not source.head.generates or source.is_encoder:
-        raise UserError(
-            f"{settings.model_name_or_path} does not generate text. For its predictions, use `ds-toolkit evaluate "
-            "--test_file FILE --do_predict`."
-        )
     stored = PromptFormat.stored_in(source)
     if has_bare_prompts and stored.asks == "chat":
         stored = replace(stored, flags=stored.flags | {"apply_chat_template": True})
@@ -68,17 +66,30 @@ def prompt_job(
     converses: bool = False,
 ) -> Job:
     """Make the job. One that `converses` takes a chat template wherever training has not decided otherwise."""
-    task = _prompting_task(settings, world, prompts is not None or request.prompt is not None, converses)
+    model, is_bare = open_model(settings), prompts is not None or request.prompt is not None
+    if not model.head.generates or model.is_encoder:
+        raise UserError(
+            f"{settings.model_name_or_path} does not generate text. For its predictions, use `ds-toolkit evaluate "
+            "--test_file FILE --do_predict`."
+        )
     if prompts is None and request.input_file:
-        prompts = file_source(request.input_file, "--input_file", reading_for(task.settings, task.source), "test")
+        reading = reading_for(settings.with_defaults(PromptFormat.stored_in(model).flags), model)
+        prompts = file_source(request.input_file, "--input_file", reading, "test")
     elif prompts is None and request.prompt is not None:
         prompts = listed_source("--prompt", [{"prompt": request.prompt}])
-    if prompts is None:
-        start = Shape("the start token", lambda _: Tokens([_start_token(task)], None))
-        rows = _prompt_rows(task, listed_source("no prompt", [{}]), lambda *_: start)
+
+    def tokenised(model: ModelSource, settings: Settings) -> tuple[LanguageModelTask, Rows]:
+        task = _prompting_task(model, settings, world, is_bare, converses)
+        if prompts is None:
+            start = Shape("the start token", lambda _: Tokens([_start_token(task)], None))
+            return task, _prompt_rows(task, listed_source("no prompt", [{}]), lambda *_: start)
+        task.review(rows := _prompt_rows(task, prompts, partial(shape_for, task, "test")), "test")
+        return task, rows
+
+    if converses and can_be_shown_images(model, settings):
+        task, rows = tokenised(*seeing(model, settings))
     else:
-        rows = _prompt_rows(task, prompts, lambda fields, name: task.recognise(fields, name, "test"))
-        task.review(rows, "test")
+        task, rows = for_text_or_images(tokenised, model, settings, [prompts] if prompts else [])
     note_skipped(rows)
     note_long_prompts(rows, task, "--max_new_tokens")
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)

@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 # Of a device, at most this much goes to weights. The rest is for keys, values and activations.
 _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
+_LATER_FLAGS = ("load_in_4bit", "max_pixels", "processor_kwargs")
 
 
 def run(context: RunContext, request: Request, prompts: Source | None = None) -> dict[str, Any]:
@@ -81,7 +82,8 @@ def _identity(job: Job, request: Request) -> dict[str, Any]:
         "the model": model_identity(str(job.settings.model_name_or_path)),
         "the prompts": job.rows.digest(),
         **{name: getattr(job.settings, name) for name in ("seed", "precision", "generation_config", "max_length")},
-        **({"load_in_4bit": job.settings.load_in_4bit} if job.settings.load_in_4bit is not None else {}),
+        # The first release's journals have none of these.
+        **{name: value for name in _LATER_FLAGS if (value := getattr(job.settings, name)) is not None},
     }
 
 

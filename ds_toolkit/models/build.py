@@ -23,6 +23,7 @@ from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.quantisation import quantise_meta_model
 from ds_toolkit.models.sentence import SentenceHead, attach, find_file
 from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.models.vision import frozen_parts, parameters_in
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.text import first_few
 
@@ -94,6 +95,9 @@ def _prepare_for_training(
     """Freeze weights, and add the adapter and the sentence head. Without `source.weights`, none of theirs are read."""
     if settings.freeze_embeddings:
         freeze_embeddings(model)
+    frozen = frozen_parts(model, settings)
+    for parameter in parameters_in(model, frozen):
+        parameter.requires_grad_(False)
     embeddings = token_parameters(model)
     is_own_master = not engine_keeps_masters and settings.do_train is not False
     if source.adapter and not source.weights:
@@ -116,7 +120,7 @@ def _prepare_for_training(
                 # peft has read the layers that are trained whole in the base's type, which rounds them.
                 model.load_adapter(source.adapter, model.active_adapter, is_trainable=True, **options)
     elif settings.lora_rank:
-        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers)
+        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers, frozen)
         if source.weights:
             note_coverage(model, settings)
     if source.sentence:

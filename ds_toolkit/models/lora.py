@@ -28,9 +28,17 @@ _MAMBA_TYPES = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 
 
 def add_lora(
-    model: PreTrainedModel, settings: ModelSettings, head: Head, in_fp32: bool, new_layers: Sequence[str] = ()
+    model: PreTrainedModel,
+    settings: ModelSettings,
+    head: Head,
+    in_fp32: bool,
+    new_layers: Sequence[str] = (),
+    frozen: str | None = None,
 ) -> Any:
-    """Wrap the model in a new adapter. A classifier's head, and any other new layer of it, is trained whole."""
+    """Wrap the model in a new adapter, but for the paths that match `frozen`.
+
+    A classifier's head, and any other new layer of it, is trained whole.
+    """
     whole = list(settings.lora_modules_to_save or ())
     _require_trainable(model, whole)
     if head is Head.CLASSIFIER:
@@ -46,6 +54,7 @@ def add_lora(
         use_dora=settings.use_dora,
         use_rslora=settings.use_rslora,
         target_modules=settings.lora_target_modules or _default_targets(model, settings),
+        exclude_modules=frozen,
     )
     try:
         with four_bit.outlined(model, linear_layers=not settings.use_dora):

@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_toolkit.compat.zero3 import unsharded_construction
@@ -73,10 +75,20 @@ def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
 
     Unlike meta or fake tensors, these are real, so a forward pass may branch on values.
     """
+    return _fill(model, lambda shape: torch.zeros(()).expand(shape))
+
+
+def fill_with_fakes(model: nn.Module) -> dict[Tensor, str]:
+    """As `fill_with_zeros`, with fake tensors. What no weight has touched stays real, such as an image's grid."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return _fill(model, torch.empty)
+
+
+def _fill(model: nn.Module, make: Callable[[torch.Size], Tensor]) -> dict[Tensor, str]:
     separate_aliases(model.eval())
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         path, _, slot = name.rpartition(".")
-        model.get_submodule(path)._parameters[slot] = nn.Parameter(torch.zeros(()).expand(parameter.shape))
+        model.get_submodule(path)._parameters[slot] = nn.Parameter(make(parameter.shape))
     return {parameter: name for name, parameter in model.named_parameters()}
 
 

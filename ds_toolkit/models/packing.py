@@ -144,7 +144,9 @@ def rows_of(
     if isinstance(pack, PairedPack):
         obstacles.add("an encoder-decoder attends band by band")
     masks = PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, obstacles, shard)
-    token = _masks.set(masks)
+    # A vision tower asks for masks of its own.
+    tower = type(getattr(model.config, "vision_config", None))
+    token = _masks.set(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request))
     positions = paired_packing.restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
     try:
         with without_search_for_rows(), positions:

@@ -46,8 +46,9 @@ class OwnStreams(transformers.LogitsProcessor):
         self.streams = [torch.Generator(device).manual_seed(seed) for seed in seeds]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        noise: Tensor = torch.empty_like(scores)
-        for row, stream in zip(noise, self.streams, strict=True):
+        # A last row may be there only to keep up with other ranks.
+        noise: Tensor = torch.full_like(scores, 0.5)
+        for row, stream in zip(noise, self.streams, strict=False):
             row.uniform_(generator=stream)
         # A draw of exactly 0 would rule a token out, even the only one that is left.
         return self.warpers(input_ids, scores) - noise.clamp_(min=1e-20).log_().neg_().log_()

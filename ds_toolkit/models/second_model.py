@@ -34,4 +34,13 @@ def open_second_model(settings: Settings, first: ModelSource, longest: int, flag
         )
     if second.position_limit and second.position_limit < longest:
         raise UserError(f"{name} has {second.position_limit} positions. Set --max_length to that or less.")
-    return replace(second, tokenizer=first.tokenizer)
+    if first.processor and type(second.config) is not type(first.config):
+        raise UserError(
+            f"{name} is of another kind than the model to train, and cannot take its images. Give one that is."
+        )
+    return replace(
+        second,
+        tokenizer=first.tokenizer,
+        processor=first.processor,
+        keeps_tower=bool(first.processor) or second.keeps_tower,
+    )

@@ -10,8 +10,9 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from ds_toolkit.compat.processors import load_processor
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.models.heads import Head, is_classifier, language_head
 from ds_toolkit.models.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
@@ -21,6 +22,7 @@ from ds_toolkit.utils.files import open_text, require_file
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
 # Formats whose kernels have no backward pass, as GPT-OSS and DeepSeek-V3 are published in.
 _DEQUANTISED = ("mxfp4", "fp8")
+_PROCESSOR_FILES, _TRAINED_ON_IMAGES = ("processor_config.json", "preprocessor_config.json"), "ds_toolkit_images"
 _OF_THE_FILES = ("dtype", "quantization_config")
 
 
@@ -44,10 +46,20 @@ class ModelSource:
     stored_quantisation: dict[str, Any] | None = None
     # Whether the stored config has `output_router_logits`, which is off in `config` while the model trains.
     outputs_router_logits: bool = False
+    # In a run with images.
+    processor: Any = None
+    # Whether it is loaded with its vision tower, also where transformers has a class for its text side alone.
+    keeps_tower: bool = False
 
     @property
     def auto_class(self) -> Any:
+        if self.keeps_tower and self.head is Head.CAUSAL_LM:
+            return transformers.AutoModelForImageTextToText
         return self.head.auto_class(self.config)
+
+    @property
+    def takes_images(self) -> bool:
+        return type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and self.head.generates
 
     @property
     def is_encoder(self) -> bool:
@@ -130,7 +142,33 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
     head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
     source = ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
+    if source.takes_images:
+        with loading("tokenizer", name):
+            source = replace(source, keeps_tower=_TRAINED_ON_IMAGES in (read_json(name, "tokenizer_config.json") or ()))
     return _with_quantisation(source, settings, adapter or {})
+
+
+def processor_folder(source: ModelSource, settings: Settings) -> str | None:
+    names = (settings.tokenizer_name, source.adapter, source.weights)
+    return next((each for each in names if each and any(find_file(each, file) for file in _PROCESSOR_FILES)), None)
+
+
+def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
+    """The model with its processor, around its own tokenizer, for a run with images."""
+    if (name := processor_folder(source, settings)) is None or source.tokenizer is None:
+        raise UserError("Images need the model's processor, and it has none. Name one's folder with --tokenizer_name.")
+    options, tokenizer = settings.processor_kwargs or {}, source.tokenizer
+    with loading("processor", name):
+        processor = load_processor(name, tokenizer=tokenizer, trust_remote_code=settings.trust_remote_code, **options)
+    known = vars(processor) | vars(getattr(processor, "image_processor", processor))
+    for option in options.keys() - known.keys():
+        raise UserError(f"The processor has no option {option}.{suggestion(option, known)} Correct --processor_kwargs.")
+    if processor.chat_template and not settings.chat_template and "image" not in str(tokenizer.chat_template):
+        tokenizer.chat_template = processor.chat_template
+    if settings.do_train:
+        # The tokenizer's config goes wherever the model does.
+        tokenizer.init_kwargs[_TRAINED_ON_IMAGES] = True
+    return replace(source, processor=processor, keeps_tower=True)
 
 
 def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[str, Any]) -> ModelSource:

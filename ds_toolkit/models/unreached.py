@@ -1,37 +1,49 @@
 """The parts of a model that text never passes through, such as a vision tower."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ds_toolkit.models.anatomy import TRACE_FAILURES, parameters_behind
-from ds_toolkit.models.meta_model import CountedProducts, fill_with_zeros, stand_in_inputs, traceable_meta_model
+from ds_toolkit.models.blocks import stacks_of
+from ds_toolkit.models.meta_model import (
+    CountedProducts,
+    fill_with_fakes,
+    fill_with_zeros,
+    stand_in_inputs,
+    traceable_meta_model,
+)
 from ds_toolkit.models.source import ModelSource
 
 _TOKENS = 4
 
 
-def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]:
-    """The paths of the outermost modules that text never reaches, or none for a model that cannot be traced."""
+def unreached_modules(source: ModelSource, trust_remote_code: bool, inputs: dict[str, Any] | None = None) -> list[str]:
+    """The paths of the outermost modules that text, or these inputs, never reach; none if tracing fails."""
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
         weights = dict(model.named_parameters(remove_duplicate=False))
-        names, called = fill_with_zeros(model), set[nn.Module]()
+        names, called = (fill_with_fakes if inputs else fill_with_zeros)(model), set[nn.Module]()
         layers = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
         for layer in layers.values():
             layer.register_forward_pre_hook(lambda layer, _: called.add(layer))
         with (
             torch.random.fork_rng([]),
             torch.enable_grad(),
-            CountedProducts(),
+            nullcontext() if inputs else CountedProducts(),
             saved_tensors_hooks(lambda _: None, lambda _: Tensor()),
         ):
-            output = model.train()(**stand_in_inputs(model, _TOKENS, _TOKENS))[0]
+            output = model.train()(**inputs or stand_in_inputs(model, _TOKENS, _TOKENS))[0]
     except TRACE_FAILURES:
         return []
     reached = {weights[names[leaf]] for leaf in parameters_behind(output) if leaf in names}
+
+    # A tower's last blocks may be of no use to the language model.
+    stacks = [*stacks_of(model).values()] if inputs else []
 
     def search(parent: nn.Module, prefix: str) -> Iterator[str]:
         for name, module in parent.named_children():
@@ -39,7 +51,7 @@ def unreached_modules(source: ModelSource, trust_remote_code: bool) -> list[str]
             if held and not held & reached:
                 yield prefix + name
             # Other tokens may take other members of a collection, as with a mixture's experts.
-            elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            elif not isinstance(module, nn.ModuleList | nn.ModuleDict) or module in stacks:
                 yield from search(module, f"{prefix}{name}.")
 
     # An adapter never runs on a layer whose weight the model reads directly.

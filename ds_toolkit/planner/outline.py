@@ -39,6 +39,8 @@ class Variant(NamedTuple):
     sequence_shards: int
     tiles_mlps: bool
     offloads_activations: bool
+    # The width and height of the rows' costliest image.
+    image_size: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
     """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
     stacks, spared = stacks_of(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
     chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}
+    # A tower stays whole, since models pick its layers' states by their numbers.
+    tower = set(base_model(model).get_encoder(modality="image").modules()) if variant.image_size else ()
+    chosen |= {path: [*range(len(stack))] for path, stack in stacks.items() if stack in tower}
     stand_ins = {
         f"{path}.{at}": f"{path}.{other}" for path, others in chosen.items() for at, other in enumerate(others)
     }

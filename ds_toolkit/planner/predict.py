@@ -38,6 +38,8 @@ from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
+from ds_toolkit.tasks.images import BLANK_SIZE
+from ds_toolkit.tasks.text import TextTask
 
 _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 # Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
@@ -140,6 +142,8 @@ class Predictor:
             clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
         if any(case.setup.sampling for case in cases):
             clauses.append("prompts are the longest, every completion is as long as allowed, and all have an advantage")
+        if self._costliest_image:
+            clauses.append("the vision tower's needs grow in step with the pixels, from the costliest image")
         if self.job.task.references is not None:
             clauses.append(
                 "the reference is cached; its one forward pass over the rows adds a quarter to the first epoch"
@@ -170,6 +174,20 @@ class Predictor:
         return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
 
     @cached_property
+    def _costliest_image(self) -> tuple[int, int] | None:
+        images = self._sequences.images
+        if not len(images):
+            return BLANK_SIZE if self.job.source.processor else None
+        width, height = images.sizes[images.values.argmax()].tolist()
+        return width, height
+
+    @cached_property
+    def _most_values(self) -> int:
+        """The most that one row gives the vision tower."""
+        images = self._sequences.images
+        return int(np.bincount(images.sequences, images.values).max(initial=0))
+
+    @cached_property
     def _meta_model(self) -> Any:
         return self.job.meta_model()
 
@@ -177,8 +195,14 @@ class Predictor:
         """Predict one strategy, or raise the `UserError` with which a run would be refused."""
         case, cluster = self._case(strategy, settings, template), self.cluster
         job = case.job
-        steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size))
-        fullest = case.fullest(max((shapes for step in steps for shapes in step), key=_bulk))
+        steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size), job.needs_image_in_each_batch)
+        shares = [shapes for step in steps for shapes in step]
+        # The step with the most images may take more than the one with the most tokens.
+        most = (
+            max(shares, key=_bulk),
+            max(shares, key=lambda shapes: (max(each.values for each in shapes), _bulk(shapes))),
+        )
+        fullest = max(map(case.fullest, most), key=lambda memories: max(each.tally.peak for each in memories))
         memories = fullest
         if not cluster.on_gpus:
             memories = [
@@ -224,6 +248,7 @@ class Predictor:
         def attempt(batch: int) -> dict[str, Any]:
             count = batch * self.job.task.sequences_per_row
             shape = self._shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
+            shape = shape._replace(values=count * self._most_values)
             return _outcome(self._fills(case, case.fullest([shape] * max(2, strategy.least_micro_batches)))[0])
 
         return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
@@ -236,7 +261,9 @@ class Predictor:
 
         def attempt(length: int) -> dict[str, Any]:
             shape = self._shape([(length, target)] * count, count * (target or length - 1), case.timeline.trace.packs)
-            shapes = [shape] * min(rounds, max(2, strategy.least_micro_batches))
+            shapes = [shape._replace(values=count * self._most_values)] * min(
+                rounds, max(2, strategy.least_micro_batches)
+            )
             return _outcome(max(self._fills(case, case.fullest(shapes))))
 
         if attempt(2)["status"] != "ok":
@@ -302,6 +329,7 @@ class Predictor:
             sequence_shards=strategy.sequence_size,
             tiles_mlps=bool(settings.tiled_mlp),
             offloads_activations=settings.offloads_activations,
+            image_size=self._costliest_image,
         )
         timeline = self._timeline(variant)
         zero = (config or {}).get("zero_optimization", {})
@@ -374,12 +402,17 @@ class Predictor:
             return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
 
-    def _schedule(self, layout: Layout) -> list[list[list[Shape]]]:
+    def _schedule(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
         """By step and replica, the micro-batches."""
 
         def shape(planned: MicroBatch) -> Shape:
             sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
-            return self._shape(sizes, int(self._items[planned.sequences].sum()), layout.packed, planned.shared)
+            values = self._sequences.images.computed_values(planned.sequences, planned.shared)
+            if needs_image and not values and isinstance(task := self.job.task, TextTask) and task.images:
+                blank = task.images.blank_row
+                sizes, values = [*sizes, (blank["source_size"], 0)], blank["images"][0]["values"]
+            items = int(self._items[planned.sequences].sum())
+            return self._shape(sizes, items, layout.packed, planned.shared)._replace(values=values)
 
         def shapes(step: NDArray[np.int64]) -> list[list[Shape]]:
             return [[*map(shape, share)] for share in plan_step(self._trained.rows, step, layout)]

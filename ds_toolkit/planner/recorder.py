@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -28,6 +29,8 @@ class Amount(NamedTuple):
 
     kind: int
     size: int
+    # Whether it is a weight's copy or gradient, which is as large for any number of images.
+    is_of_weight: bool = False
 
 
 class Landmark(NamedTuple):
@@ -47,13 +50,21 @@ Entry = Amount | Landmark | Release
 
 
 class Recorder(TorchDispatchMode):
-    """Records a pass's allocations, releases and landmarks."""
+    """Records a pass's allocations, releases and landmarks.
 
-    def __init__(self, model: nn.Module, blocks: list[str], head: nn.Module | None) -> None:
+    With images, only what a weight has touched is fake, since models compute with an image's grid and its mask.
+    `pixels` is then the shape of those that the model is given.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: list[str], head: nn.Module | None, pixels: tuple[int, ...] = ()
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.blocks, self.head = model, blocks, head
         self.entries: list[Entry] = []
         self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
+        self.pixels, self._of_weights = pixels, self._known | {id(each.untyped_storage()) for each in model.buffers()}
+        self._trained_shapes = [sorted(each.shape) for each in model.parameters() if each.requires_grad]
         self._is_backward = self._is_in_head = False
 
     def record(self, forward: Callable[[], Tensor]) -> list[Entry]:
@@ -113,16 +124,20 @@ class Recorder(TorchDispatchMode):
         self.entries.append(Landmark("gradient", name))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
             # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
+        if func is torch.ops.aten.index.Tensor and self.pixels:
+            # A fake result cannot tell how many places a mask selects.
+            args = args[0], [each for index in args[1] for each in _as_places(index)]
         if func is torch.ops.aten._grouped_mm.default:
             # The product of a mixture's experts, whose fake form takes bf16 only.
             left, right, ends = args[:3]
             result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
         else:
             result = func(*args, **(kwargs or {}))
-        if func.namespace not in ("aten", "ds_toolkit"):
+        outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        if func.namespace not in ("aten", "ds_toolkit") or (self.pixels and not any(map(self._matters, outputs))):
             return result
         is_loss = self._is_in_head
         self.entries.append(Amount(OPERATORS, 1))
@@ -130,18 +145,30 @@ class Recorder(TorchDispatchMode):
             self.entries.append(Amount(HEAD_FLOPS if is_loss else FLOPS, flops))
         # A view of something older is no allocation.
         inputs = {id(value.untyped_storage()) for value in tree_leaves(args) if isinstance(value, Tensor)}
-        for tensor in (value for value in tree_leaves(result) if isinstance(value, Tensor)):
+        for tensor in outputs:
             storage = tensor.untyped_storage()
             if id(storage) not in self._known and id(storage) not in inputs:
                 self._known.add(id(storage))
                 kind = LOSS if is_loss else GRADIENTS if self._is_backward else ACTIVATIONS
-                self.entries.append(Amount(kind, storage.nbytes()))
+                self._of_weights |= {id(storage)} if (is_copy := bool(inputs) and inputs <= self._of_weights) else set()
+                is_gradient = self._is_backward and sorted(tensor.shape) in self._trained_shapes
+                self.entries.append(Amount(kind, storage.nbytes(), bool(self.pixels) and (is_copy or is_gradient)))
                 weakref.finalize(storage, self._release, id(storage), len(self.entries) - 1).atexit = False
         return result
 
+    def _matters(self, tensor: Tensor) -> bool:
+        """Whether a result is more than the arithmetic on indices that a model does for each row, in Python."""
+        return isinstance(tensor, FakeTensor) or tensor.is_floating_point() or tensor.shape[-2:] == self.pixels[-2:]
+
     def _release(self, key: int, entry: int) -> None:
         self._known.discard(key)
+        self._of_weights.discard(key)
         self.entries.append(Release(entry))
+
+
+def _as_places(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+    return index.nonzero(as_tuple=True) if index is not None and is_real_mask else (index,)
 
 
 def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) -> int:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 LARGEST_OF = {3: 15, 4: 16, 5: 17}
 # The term of rows alone, and that of the tokens which a recurrent layer computes: each row in whole chunks.
 ROWS, SCANNED = 6, 18
+# The term of what the vision tower is given.
+VALUES = 19
 
 
 class Shape(NamedTuple):
@@ -29,6 +31,8 @@ class Shape(NamedTuple):
     shared: int = 0
     # Of packed rows, the largest single `square`, `target_square` and `product`.
     largest: tuple[int, int, int] = (0, 0, 0)
+    # The numbers of its images.
+    values: int = 0
 
     @property
     def tokens(self) -> int:
@@ -44,7 +48,8 @@ class Shape(NamedTuple):
         chunks = (self.items, first, min(self.items - first, chunk))
         scanned = self.rows * (self.source + -self.source % (scan_chunk or 1))
         return np.array(
-            [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest, scanned], dtype=np.float64
+            [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest, scanned, self.values],
+            dtype=np.float64,
         )
 
 

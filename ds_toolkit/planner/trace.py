@@ -6,6 +6,7 @@ product of rows, lengths and supervised positions it grows with.
 
 import copy
 import json
+import math
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
@@ -47,7 +48,7 @@ from ds_toolkit.planner.recorder import (
     Recorder,
     Release,
 )
-from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, Shape, shape_of
+from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, VALUES, Shape, shape_of
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, write_whole
 
@@ -133,7 +134,11 @@ class Tracer:
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
         task = job.task.name, getattr(job.task, "checksum", "")
         facts = [config, task, job.source.vocabulary, job.source.adapter, variant, job.settings.values_with(Fact.TRACE)]
-        facts.append(job.source.quantisation)
+        facts += [
+            job.source.quantisation,
+            job.source.keeps_tower,
+            job.source.processor and job.source.processor.to_dict(),
+        ]
         code = package_checksum("models", "parallel", "tasks", "planner")
         return xxhash.xxh3_128_hexdigest(json.dumps([*facts, hardware.versions(), code], default=str).encode())
 
@@ -151,7 +156,10 @@ class Tracer:
         runs_on = (
             any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules()) if task.can_share else False
         )
-        task.packs = task.can_pack and not (is_compiled_pair or runs_on) and enable_packing(base) is None
+        places_images = task.images and task.images.type_names
+        task.packs = (
+            task.can_pack and not (is_compiled_pair or runs_on or places_images) and enable_packing(base) is None
+        )
         task.sequence_shard = SequenceShard(variant.sequence_shards) if variant.sequence_shards > 1 else None
         scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
         watch = NoiseWatch()
@@ -220,21 +228,28 @@ def _record(
     # Attention may run row by row in a pack, so another count of rows would be other operators.
     count = _PASSES[0].rows if task.packs else sizes.rows
     target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
-    # This rank's part is as long as a pass without the others.
-    sizes = sizes._replace(source=sizes.source * variant.sequence_shards)
+    image = task.images.made_up_row(variant.image_size) if variant.image_size else None
+    # Rows hold the image, and this rank's part of them is as long as a pass without the others.
+    stretch = 1 + image["source_size"] // _PASSES[0].source if image else variant.sequence_shards
+    sizes = sizes._replace(source=sizes.source * stretch)
     batch, head = task.probe_batch(count, sizes.source, target), None
+    if image:
+        batch["inputs"]["input_ids"][0, : image["source_size"]] = torch.tensor(image["input_ids"])
+        task.add_images(batch, [image["images"]])
+    pixels = max((each.shape for each in batch["pixels"].arrays.values()), key=math.prod) if image else ()
     if task.generates:
         batch, head = first_targets(batch, items), base.get_output_embeddings()
     with ExitStack() as context:
         if task.sequence_shard:
             context.enter_context(without_exchange(variant.sequence_shards))
-        context.enter_context(fakes)
-        batch = tree_map_only(Tensor, fakes.from_tensor, batch)
+        if not image:
+            context.enter_context(fakes)
+            batch = tree_map_only(Tensor, fakes.from_tensor, batch)
         if variant.generation:
             context.enter_context(gpu_kernels(variant.generation))
         if head is not None and type(layer := active_layer(head)) is nn.Linear:
             context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * layer.out_features))
-            with torch.no_grad(), _autocast(variant), Recorder(base, [], None):
+            with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
                 task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
 
         def forward() -> Tensor:
@@ -243,8 +258,9 @@ def _record(
             return loss
 
         with watch:
-            entries = Recorder(base, block_paths(base), head).record(forward)
+            entries = Recorder(base, block_paths(base), head, pixels).record(forward)
     shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
+    shape = shape._replace(values=image["images"][0]["values"] if image else 0)
     return entries, shape.terms(sizes.chunks[0], scan_chunk)
 
 
@@ -292,6 +308,9 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
             spans.append(Span(entry.event, entry.name, []))
         elif twin.size and entry.size:
             term, kind = int(known[np.abs(growths - np.log(entry.size / twin.size)).argmin()]), entry.kind
+            # Both passes have the same image.
+            if term == 0 and large[1][VALUES] and kind not in (LOSS, OPERATORS) and not entry.is_of_weight:
+                term = VALUES
             if kind in (LOSS, GRADIENTS):
                 # What does not grow with the rows there is of a weight's size.
                 kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS

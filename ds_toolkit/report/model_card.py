@@ -78,7 +78,8 @@ def _usage(trainer: StepTrainer, name: str) -> str:
         lines, folder, adapts = ["# First: ds-toolkit export THIS_FOLDER --output_dir merged"], '"merged"', False
     # An adapter is loaded with its base's generation config, which may lack the token that it stops at.
     has_own_stops = adapts and source.head.generates
-    names = sorted([loader, *["AutoTokenizer"] * bool(source.tokenizer), *["GenerationConfig"] * has_own_stops])
+    reader = "AutoProcessor" if source.processor else "AutoTokenizer"
+    names = sorted([loader, *[reader] * bool(source.tokenizer), *["GenerationConfig"] * has_own_stops])
     nf4 = ""
     if adapts and source.quantisation and not source.quantisation.stored:
         names = sorted([*names, "BitsAndBytesConfig"])
@@ -86,7 +87,9 @@ def _usage(trainer: StepTrainer, name: str) -> str:
         nf4 = f", quantization_config=BitsAndBytesConfig({options})"
     lines += [f"from transformers import {', '.join(names)}", "", f"model = {loader}.from_pretrained({folder}{nf4})"]
     lines += [f"model.generation_config = GenerationConfig.from_pretrained({folder})"] * has_own_stops
-    return "\n".join(lines + [f"tokenizer = AutoTokenizer.from_pretrained({folder})"] * bool(source.tokenizer))
+    return "\n".join(
+        lines + [f"{reader.removeprefix('Auto').lower()} = {reader}.from_pretrained({folder})"] * bool(source.tokenizer)
+    )
 
 
 def _loads_beside_base(trainer: StepTrainer) -> bool:

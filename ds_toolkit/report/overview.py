@@ -29,6 +29,8 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     facts = {"model": f"{name}: {job.task.name}, {words.parameters(counts.total, counts.active)}"}
     if job.train is not None and counts.trained < counts.total:
         facts["model"] += f", {words.amount(counts.trained)} trained"
+    if frozen := [part for part in ("vision_tower", "projector") if getattr(settings, f"freeze_{part}")]:
+        facts["model"] += f"; frozen: {' and '.join(frozen).replace('_', ' ')}"
     if job.source.quantisation:
         # A stage sees only its own blocks quantised.
         whole = census(build_meta_model(job.source, settings)) if job.strategy.has_stages else counts
@@ -71,6 +73,7 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     figures = data_record(rows)
     shape = rows.shape.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
     clauses = [f"{words.counted(len(rows), 'row')} ({shape})", words.counted(figures["tokens"], "token")]
+    clauses += [words.counted(figures["images"], "image")] * bool(figures["images"])
     clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])
     clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
     clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])

@@ -15,6 +15,7 @@ from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.text import as_json_value
 
 RUN_FORMAT_VERSION = 1
 # Of every logged step. A task's own metrics follow them.
@@ -109,6 +110,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
     cut = rows.column("tokens_cut")
     return {
         "source": rows.source.name,
+        "images": int((rows.sequences.branches[rows.sequences.images.sequences] == 0).sum()),
         "shape": rows.shape.description,
         "rows": len(rows),
         "rows_cut": int((cut > 0).sum()),
@@ -128,7 +130,7 @@ def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, An
             while name in fields:
                 name = f"new_{name}"
             fields[name] = value
-        lines.append(json.dumps(fields, ensure_ascii=False, default=str) + "\n")
+        lines.append(json.dumps(fields, ensure_ascii=False, default=as_json_value) + "\n")
     write_whole(path, "".join(lines))
 
 

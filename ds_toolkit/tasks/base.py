@@ -59,6 +59,9 @@ class Task(ABC):
     # Whether ranks can split a micro-batch's tokens, and this rank's place among them if they do.
     can_split_tokens: ClassVar[bool] = False
     sequence_shard: SequenceShard | None = None
+    # In a run with images: whether every batch must pass through the vision tower, and that tower's work.
+    needs_image_in_each_batch: bool = False
+    tokens_per_value: float = 0.0
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
     # Above 1, every row has so many sequences, and a micro-batch gets all of them or none.

@@ -28,6 +28,7 @@ from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balanci
 from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.first_release import released_shape
+from ds_toolkit.tasks.image_checks import verify_images
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
@@ -59,7 +60,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
-    splits_rows = True
+    splits_rows = takes_images = True
     own_flags: ClassVar[tuple[str, ...]] = (
         *LanguageModelTask.own_flags,
         *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
@@ -154,6 +155,9 @@ class CausalLM(DecoderTask, LanguageModelTask):
             return [row for each in sequences for row in self.sequences.split(each, limit)]
         return [as_one_row([self.sequences.cut(each, limit) for each in sequences])]
 
+    def collate(self, rows: list[Row]) -> Batch:
+        return self.collate_plain(self.with_an_image(rows))
+
     def collate_plain(self, rows: list[Row]) -> Batch:
         sequences = [branch for row in rows for branch in branches_of(row)]
         batch, places = self.laid_out(sequences or [self.idle_row()])
@@ -200,6 +204,8 @@ class CausalLM(DecoderTask, LanguageModelTask):
                 self.model_inputs({"inputs": self.padded_inputs([*self._probes()[1:]])}), self.tolerance(2e-2)
             )
         self.verify_layouts()
+        if self.images:
+            verify_images(self)
 
     def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
         logits: Tensor = self.model(**self.model_inputs({"inputs": inputs})).logits[0].float()

@@ -7,17 +7,21 @@ its reasoning, that answer gets a sequence of its own.
 
 import os
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from ds_toolkit.data.chats import IS_LEARNT, REASONING, turn
+from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING, turn
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.images import RowImage
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat_template import ANOTHER_TEMPLATE, MARK, Renderer
+from ds_toolkit.tasks.images import ImageEncoder, Spelt
 
 Span = tuple[int, int]
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -52,6 +56,7 @@ class Encoded(NamedTuple):
     # The labels of the assistant's answers alone.
     answers: list[int]
     remark: str | None = None
+    images: Sequence[RowImage] = ()
 
 
 class _Answer(NamedTuple):
@@ -77,6 +82,7 @@ class ChatEncoder:
 
     tokenizer: Any
     variables: dict[str, Any]
+    images: ImageEncoder | None = None
 
     def encode(self, chat: Chat, learns_all: bool = False) -> list[Encoded]:
         """The chat's sequences, the whole conversation last. If it ends with a question, so does that, with the cue."""
@@ -104,8 +110,55 @@ class ChatEncoder:
         }
         added = [(0, len(whole.text))] if learns_all else [span for at, span in spans.items() if turns[at][IS_LEARNT]]
         removed = [span for at, span in spans.items() if not turns[at][IS_LEARNT]]
-        apart = [self._tokenised(text, [], [])._replace(remark=_APART) for text in reversed(others)]
-        return [*apart, self._tokenised(whole, added, removed)._replace(remark=remark)]
+        spelt = self._images_of(turns, whole.text)
+        apart = [self._with_images(text, [], [], spelt)._replace(remark=_APART) for text in reversed(others)]
+        return [*apart, self._with_images(whole, added, removed, spelt)._replace(remark=remark)]
+
+    def _images_of(self, turns: list[Fields], text: str) -> list[Spelt]:
+        files = [path for each in turns for path in each.get(IMAGE_FILES, ())]
+        if self.images and (places := text.count(self.images.placeholder)) != len(files):
+            raise BadRowError(
+                f"its images are {len(files)}, and its text has {self.images.placeholder} {places} times as the chat "
+                "template writes it. Remove any that the row itself has, or give another --chat_template"
+            )
+        return self.images.spelt(files) if self.images else []
+
+    @cached_property
+    def _placeholder(self) -> str | None:
+        """What must stand for an image in a turn's text, if the template does not write that for an image part."""
+        assert self.images
+        turns: list[Fields] = [turn("user", IMAGE + _QUESTION["content"]) | {IMAGE_FILES: []}]
+        with suppress(BadRowError):
+            text = Renderer(self.tokenizer, self.variables)(turns, cue=True)
+            if self.images.placeholder in text and "'image'" not in text:
+                return None
+        return self.images.placeholder
+
+    def _with_images(self, sequence: _Text, added: list[Span], removed: list[Span], spelt: list[Spelt]) -> Encoded:
+        """Tokenise a text with each placeholder spelt out, as the processor does. No token of an image is learnt."""
+        if not (self.images and spelt):
+            return self._tokenised(sequence, added, removed)[0]
+        mark, (text, *rests) = self.images.placeholder, sequence.text.split(self.images.placeholder)
+        starts, spans = [found.start() for found in re.finditer(re.escape(mark), sequence.text)], []
+        for each, rest in zip(spelt, rests, strict=False):
+            spans.append((len(text), len(text) + len(each.text)))
+            text += each.text + rest
+        growths = [*accumulate((len(each.text) - len(mark) for each in spelt), initial=0)]
+
+        def moved(own: list[Span]) -> list[Span]:
+            return [
+                (start + growths[bisect_left(starts, start)], end + growths[bisect_left(starts, end)])
+                for start, end in own
+            ]
+
+        encoded, offsets = self._tokenised(_Text(text, moved(sequence.answers)), moved(added), moved(removed))
+        touched = ([at for at, offset in enumerate(offsets) if _meets(offset, [span])] for span in spans)
+        images = [
+            self.images.located(each.image, encoded.tokens, own) for each, own in zip(spelt, touched, strict=False)
+        ]
+        for image in images:
+            encoded.labels[image["start"] : image["end"]] = [IGNORED] * (image["end"] - image["start"])
+        return encoded._replace(images=images)
 
     def stop_tokens(self) -> list[int]:
         """The tokens with which the template ends an answer or a tool call."""
@@ -145,7 +198,8 @@ class ChatEncoder:
         elif any(REASONING in each for each in turns):
             turns = [{key: value for key, value in each.items() if key != REASONING} for each in turns]
             remark = _UNWRITTEN_REASONING
-        render = Renderer(self.tokenizer, variables, chat.tools).suited_to(turns)
+        placeholder = self._placeholder if self.images else None
+        render = Renderer(self.tokenizer, variables, chat.tools, placeholder=placeholder).suited_to(turns)
         if chat.tools and render(turns) == replace(render, tools=None)(turns):
             remark = remark or _UNWRITTEN_TOOLS
         return turns, render, remark
@@ -214,7 +268,8 @@ class ChatEncoder:
         closer = next((marker for marker in self._markers if after.startswith(marker)), "")
         return start, end + len(closer) * text.startswith(closer, end)
 
-    def _tokenised(self, sequence: _Text, added: list[Span], removed: list[Span]) -> Encoded:
+    def _tokenised(self, sequence: _Text, added: list[Span], removed: list[Span]) -> tuple[Encoded, list[Span]]:
+        """The sequence, and where each token lies in its text."""
         text, tokens, offsets = sequence.text, list[int](), list[Span]()
         # A prompt that opens the reasoning ends in a line break, which would merge with that of an empty reasoning.
         cuts = sorted(start for start, _ in sequence.answers if text.startswith(f"{_OPEN}\n\n", start - len(_OPEN) - 1))
@@ -232,7 +287,7 @@ class ChatEncoder:
             return [token if _meets(at, kept) and not _meets(at, dropped) else IGNORED for token, at in pairs]
 
         answers = labels(sequence.answers, [])
-        return Encoded(tokens, labels(sequence.answers + added, removed) if added else answers, answers)
+        return Encoded(tokens, labels(sequence.answers + added, removed) if added else answers, answers), offsets
 
 
 def _shared(one: str, other: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ds_toolkit.data.chats import IS_LEARNT, REASONING
+from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.errors import first_line
 
@@ -38,6 +38,8 @@ class Renderer:
     wants_parts: bool = False
     wants_json: bool = False
     omits_blank: bool = False
+    # For a template that knows nothing of images, what stands for one in the text.
+    placeholder: str | None = None
 
     def __call__(self, turns: list[Fields], cue: bool = False) -> str:
         """The text of these turns, and with `cue` what prompts the next answer."""
@@ -51,11 +53,17 @@ class Renderer:
             ) from None
 
     def _message(self, turn: Fields) -> Fields:
-        message = {key: value for key, value in turn.items() if key != IS_LEARNT}
+        message = {key: value for key, value in turn.items() if key not in (IS_LEARNT, IMAGE_FILES)}
         if REASONING in turn:
             message |= dict.fromkeys(("reasoning", "thinking"), turn[REASONING])
-        if self.wants_parts:
-            message["content"] = [{"type": "text", "text": turn["content"]}]
+        text = message["content"] = turn["content"].replace(IMAGE, self.placeholder or IMAGE)
+        if IMAGE_FILES in turn and IMAGE in text:
+            parts = filter(None, re.split(f"({IMAGE})", text))
+            message["content"] = [
+                {"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in parts
+            ]
+        elif self.wants_parts:
+            message["content"] = [{"type": "text", "text": text}]
         if "tool_calls" in turn and self.wants_json:
             message["tool_calls"] = [call | {"function": _as_json(call["function"])} for call in turn["tool_calls"]]
         if "tool_calls" in turn and self.omits_blank and not turn["content"]:

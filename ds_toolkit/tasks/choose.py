@@ -34,6 +34,10 @@ def choose_task(
     name, head, kind = task.name, task.head, config.model_type
     if head.generates and head is not language_head(config):
         raise UserError(f"--task is {name}, but a {kind} model does {USUAL_TASKS[language_head(config)]}. Drop --task.")
+    if source.processor and not task.takes_images:
+        raise UserError(
+            f"The rows have images, which {name} does not take. Use a decoder, with --task causal_lm or dpo."
+        )
     if source.adapter and head is not source.head and not (head is Head.CLASSIFIER and training):
         raise UserError(
             f"{source.adapter} is an adapter for {USUAL_TASKS[source.head]}, not {name}. `ds-toolkit export` it first."
@@ -85,6 +89,7 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
     fields = first_record(training).fields
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
+    is_named = is_named or source.processor
     if can_generate and not settings.text_columns and (is_named or not looks_labelled(fields)):
         return source.head
     columns = labelled_columns(fields, settings, training.name)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
+from ds_toolkit.data.images import RowImage, within
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
@@ -54,11 +55,18 @@ class DecoderTask(PackedTask):
             )
 
     def show_sequence(self, row: Row) -> str:
-        tokens = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=False)
-        runs = groupby(tokens, lambda pair: pair[1] != IGNORED)
-        return "".join(
-            (LEARNT if is_learnt else "{}").format(self.spell([t for t, _ in run])) for is_learnt, run in runs
-        )
+        # By token: whether it is learnt, or which image it belongs to.
+        kinds: list[bool | RowImage] = [False, *(label != IGNORED for label in row["labels"][1:])]
+        for image in row.get("images", []):
+            kinds[image["start"] : image["end"]] = [image] * (image["end"] - image["start"])
+
+        def shown(kind: bool | RowImage, tokens: list[int]) -> str:
+            if isinstance(kind, dict):
+                return f"[{kind['path']}, {kind['width']}x{kind['height']}, {len(tokens):,} tokens]"
+            return (LEARNT if kind else "{}").format(self.spell(tokens))
+
+        runs = groupby(zip(row["input_ids"], kinds, strict=False), lambda pair: pair[1])
+        return "".join(shown(kind, [token for token, _ in run]) for kind, run in runs)
 
     def probe_row(self, length: int) -> Row:
         tokens = self.probe_tokens(length, seed=length)
@@ -68,8 +76,26 @@ class DecoderTask(PackedTask):
         """A sequence from which nothing is learnt, for a rank that has no rows."""
         return self.probe_row(2) | {"input_ids": [self.pad_id] * 2, "labels": [IGNORED] * 2}
 
+    def with_an_image(self, sequences: list[Row]) -> list[Row]:
+        """The sequences, and a row with a blank image and nothing to learn if they need an image and have none."""
+        if not (self.images and self.needs_image_in_each_batch) or any(each.get("images") for each in sequences):
+            return sequences
+        return [*sequences, self.images.blank_row, *[self.idle_row()] * (self.sequences_per_row - 1)]
+
     def laid_out(self, sequences: Sequence[Row]) -> tuple[Batch, NDArray[np.int64]]:
         """The sequences packed or padded, and the place of each of their tokens in this rank's flattened input."""
+        batch, places = self._tokens_laid_out(sequences)
+        unshared = [within(each.get("images", []), each.get("shared", 0), each["source_size"]) for each in sequences]
+        self.add_images(batch, unshared)
+        return batch, places
+
+    def add_images(self, batch: Batch, by_row: list[list[RowImage]]) -> None:
+        """Give a batch the pixels of the images whose tokens it has."""
+        if self.images and any(by_row):
+            batch["inputs"] |= self.images.token_types(batch["inputs"]["input_ids"])
+            batch["pixels"] = self.images.pixels(by_row)
+
+    def _tokens_laid_out(self, sequences: Sequence[Row]) -> tuple[Batch, NDArray[np.int64]]:
         tokens, shared = [each["input_ids"] for each in sequences], [each.get("shared", 0) for each in sequences]
         if not self.packs:
             inputs = self.padded_inputs(tokens)
@@ -94,7 +120,7 @@ class DecoderTask(PackedTask):
         _, other, second = self._probes()
         alone = self.token_outputs({"input_ids": torch.tensor([second])})
         changed = self.token_outputs({"input_ids": torch.tensor([second[:3] + other[:2]])})
-        if self._differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
+        if self.differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
             raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
 
     def verify_layouts(self) -> None:
@@ -129,7 +155,7 @@ class DecoderTask(PackedTask):
             whole = self.token_outputs(inputs)
         with rows_of(self.model, pack, self.attention_obstacles, shard):
             own = self.token_outputs({name: shard.own_part(each) for name, each in inputs.items()})
-        if self._differ(shard.joined(own[None])[0], whole, coarse_tolerance=5e-2):
+        if self.differ(shard.joined(own[None])[0], whole, coarse_tolerance=5e-2):
             return "some layer other than attention looks at earlier tokens"
         return None
 
@@ -152,7 +178,7 @@ class DecoderTask(PackedTask):
         row = first[:3] + second
         branch, beside_other = (self._outputs_of_last([first[:3] + rest, row], [0, 3]) for rest in (first, other))
         alone = self.token_outputs({"input_ids": torch.tensor([row])})
-        if self._differ(branch, beside_other, coarse_tolerance=1e-2) or self._differ(branch, alone, 5e-2):
+        if self.differ(branch, beside_other, coarse_tolerance=1e-2) or self.differ(branch, alone, 5e-2):
             return "a row would not get its own result after a shared prefix"
         return None
 

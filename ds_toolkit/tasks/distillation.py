@@ -76,7 +76,7 @@ class Distillation(CausalLM):
         """Lay rows out only in ways that are exact for both models, since both read the same batches."""
         teacher = self.frozen
         if self.packs and not teacher.packs:
-            self._set_packing(f"in the teacher, {teacher.obstacles['packed_rows']}")
+            self.set_packing(f"in the teacher, {teacher.obstacles['packed_rows']}")
         if not self.obstacles["shared_prefixes"] and (obstacle := teacher.obstacles["shared_prefixes"]):
             self.obstacles["shared_prefixes"] = f"in the teacher, {obstacle}"
         self.isolation_length = min(filter(None, (self.isolation_length, teacher.isolation_length)), default=None)

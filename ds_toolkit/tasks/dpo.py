@@ -20,6 +20,7 @@ class Dpo(PreferenceTask):
     """Raises the chosen answer's likelihood against the reference model's by more than the rejected one's."""
 
     name = "dpo"
+    takes_images = True
     own_flags = (*PreferenceTask.own_flags, "reference_model", "loss_type", "sft_weight", "label_smoothing_factor")
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:

@@ -125,7 +125,7 @@ class Grpo(CausalLM, SampledTask):
         drawn = sampler.sample([Group(prompt, [0, 1]) for prompt in prompts])
         table = [self.probe_completion(prompts[at // 2], each.tokens) for at, each in enumerate(drawn)]
         expected = self.token_log_probabilities(model, self.collate(table)).view(len(drawn), -1).sum(dim=1).cpu()
-        if self._differ(torch.tensor([each.log_probability for each in drawn]), expected, coarse_tolerance=5e-2):
+        if self.differ(torch.tensor([each.log_probability for each in drawn]), expected, coarse_tolerance=5e-2):
             raise UserError(
                 "With its cache this model gives other probabilities than without, so it would not learn from its own "
                 "samples. Use another model, or try --attn_implementation eager."

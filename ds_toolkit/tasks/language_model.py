@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.images import RowImage, within
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
@@ -114,9 +115,11 @@ class LanguageModelTask(PackedTask, PromptedTask):
         return self._head_inputs([*map(self.probe_row, lengths)])
 
     def _head_inputs(self, rows: list[Row]) -> Tensor:
+        return self.head_states(self.collate_plain(rows))
+
+    def head_states(self, batch: Batch) -> Tensor:
         """The last states, as the head is given them. Not every model calls its body as one module."""
-        batch, seen = self.collate_plain(rows), list[Tensor]()
-        head = self.model.get_output_embeddings()
+        head, seen = self.model.get_output_embeddings(), list[Tensor]()
         with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0])):
             self.plain_loss(self.model, first_targets(batch, 1), training=False)
         return seen[0]
@@ -195,11 +198,19 @@ class LanguageModelTask(PackedTask, PromptedTask):
         config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
         is_decoder = not self.source.config.is_encoder_decoder
         side = "left" if is_decoder else "right"
-        prompts = [row["input_ids"][: row["prompt_size"]][-self.max_prompt_length :] for row in rows]
+        prompts, images = map(list, zip(*map(self._prompt_of, rows), strict=True)) if rows else ([], [])
         fed = prompts or [self.probe_tokens(1, seed=0)]
+        if self.images and synced_gpus and not any(images):
+            # The other ranks may run the tower, whose weights all must gather.
+            fed, images = [*fed, self.images.blank_row["input_ids"]], [self.images.blank_row["images"]]
         mask = padded([[1] * len(prompt) for prompt in fed], 0, side)
         # Rows are padded with a token of their own, since a repetition penalty counts padding too.
-        inputs = padded(fed, 0, side).where(mask.bool(), torch.tensor([prompt[:1] for prompt in fed]))
+        features = self.images.feature_tokens if self.images else ()
+        own = [[next((token for token in prompt if token not in features), self.pad_id)] for prompt in fed]
+        inputs = padded(fed, 0, side).where(mask.bool(), torch.tensor(own))
+        if self.images and any(images):
+            options |= self.pixel_inputs(self.images.pixels(images))
+            options |= {name: each.to(self.device) for name, each in self.images.token_types(inputs).items()}
         output = self.model.generate(
             input_ids=inputs.to(self.device),
             attention_mask=mask.to(self.device),
@@ -207,8 +218,15 @@ class LanguageModelTask(PackedTask, PromptedTask):
             synced_gpus=synced_gpus,
             **options,
         )
-        new = output[:, inputs.shape[1] if is_decoder else 1 :].tolist() if prompts else []
+        new = output[: len(output) // len(fed) * len(prompts), inputs.shape[1] if is_decoder else 1 :].tolist()
         return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
+
+    def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
+        """The last tokens of a row's prompt that there is room for, with the images that lie whole among them."""
+        end, images = row["prompt_size"], row.get("images", [])
+        start = max(0, end - self.max_prompt_length)
+        start = max([start, *(each["end"] for each in images if each["start"] < start)])
+        return row["input_ids"][start:end], within(images, start, end)
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]

@@ -14,6 +14,7 @@ from ds_toolkit.models.packing import disable_packing, enable_packing, known_lac
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import SequenceShard, splitting_error
 from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.images import Pixels
 from ds_toolkit.tasks.length_checks import depends_on_place
 from ds_toolkit.tasks.text import TextTask
 
@@ -34,7 +35,11 @@ class PackedTask(TextTask):
         self.attention_obstacles: set[str] = set()
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
-        return {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()} | {"use_cache": False}
+        inputs = {name: tensor.to(self.device) for name, tensor in batch["inputs"].items()}
+        return inputs | self.pixel_inputs(batch.get("pixels")) | {"use_cache": False}
+
+    def pixel_inputs(self, pixels: Pixels | None) -> dict[str, Tensor]:
+        return pixels.on(self.device, self.model.get_input_embeddings().weight.dtype) if pixels else {}
 
     def shard_of(self, batch: Batch) -> SequenceShard | None:
         """This rank's place among those that split the batch, if they do. Only the checks at start-up pad rows then."""
@@ -58,21 +63,21 @@ class PackedTask(TextTask):
         except Exception as error:
             if not (obstacle := known_lack(error)):
                 raise
-        self._set_packing(obstacle)
+        self.set_packing(obstacle)
 
     @abstractmethod
     def _packing_fault(self) -> str | None: ...
 
     def _fault_among(self, packed: Tensor, repacked: Tensor, alone: Tensor) -> str | None:
         """Compare what the model makes of a row after one row, after another of the same length, and alone."""
-        if self._differ(packed, repacked, coarse_tolerance=1e-2):
+        if self.differ(packed, repacked, coarse_tolerance=1e-2):
             return "packed rows would see each other"
         # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
-        if self._differ(packed, alone, coarse_tolerance=5e-2):
+        if self.differ(packed, alone, coarse_tolerance=5e-2):
             return "a packed row would not get its own positions"
         return None
 
-    def _differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
+    def differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
         return not (first - second).norm() <= self.tolerance(coarse_tolerance) * second.norm()
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
@@ -83,9 +88,9 @@ class PackedTask(TextTask):
             row = self.probe_row(length)
             count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
             if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):
-                self._set_packing("a row's result would depend on its place in a long pack")
+                self.set_packing("a row's result would depend on its place in a long pack")
 
-    def _set_packing(self, obstacle: str | None) -> None:
+    def set_packing(self, obstacle: str | None) -> None:
         if obstacle and self.sequence_shard:
             raise splitting_error(obstacle)
         self.packs, self.obstacles["packed_rows"] = obstacle is None, obstacle

@@ -10,11 +10,12 @@ import xxhash
 from ds_toolkit.data.chats import IS_LEARNT
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference
 from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.images import within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.tasks.chat import Encoded
 from ds_toolkit.tasks.decoder import DecoderTask
-from ds_toolkit.tasks.sequences import TokenSequence
+from ds_toolkit.tasks.sequences import TokenSequence, joined_images
 
 OTHER_SIDE = "\n\nrejected: "
 
@@ -31,7 +32,8 @@ def answer_in(task: DecoderTask, example: Example, prompt_turns: int | None = No
     if others:
         raise BadRowError("the chat template rewrites an answer of several turns. End each answer after its first")
     end = max((at + 1 for at, label in enumerate(encoded.answers) if label != IGNORED), default=None)
-    return Encoded(encoded.tokens[:end], encoded.answers[:end], encoded.answers[:end], encoded.remark)
+    images = within([*encoded.images], 0, end or len(encoded.tokens))
+    return Encoded(encoded.tokens[:end], encoded.answers[:end], encoded.answers[:end], encoded.remark, images)
 
 
 def answers_in(task: DecoderTask, pair: Preference) -> list[Encoded]:
@@ -61,7 +63,12 @@ def judged_row(task: DecoderTask, sides: list[Encoded], limit: int) -> Row:
     labels = [label if is_usable else IGNORED for each in cut for label in each["labels"]]
     lengths, learnt = ([each[key] for each in cut] for key in ("source_size", "items"))
     first_learnt = next((at for at, label in enumerate(cut[0]["labels"]) if at and label != IGNORED), lengths[0])
+    images = joined_images(cut)
+    content = (
+        np.array(tokens + labels + lengths, "<i4").tobytes() + np.array([each["checksum"] for each in images]).tobytes()
+    )
     return cut[0] | {
+        "images": images,
         "input_ids": tokens,
         "labels": labels,
         "branches": lengths if len(cut) > 1 else [],
@@ -72,7 +79,7 @@ def judged_row(task: DecoderTask, sides: list[Encoded], limit: int) -> Row:
         "learnt": sum(learnt) * is_usable,
         "tokens_cut": sum(each["tokens_cut"] for each in cut),
         "remark": cut[0]["remark"] or cut[-1]["remark"],
-        "checksum": xxhash.xxh3_64_intdigest(np.array(tokens + labels + lengths, "<i4").tobytes()) - 2**63,
+        "checksum": xxhash.xxh3_64_intdigest(content) - 2**63,
     }
 
 

@@ -124,7 +124,9 @@ class PreferenceTask(CausalLM):
 
     def collate(self, rows: list[Row]) -> Batch:
         count = self.sequences_per_row
-        sequences = [branch for row in rows for branch in branches_of(row)] or [self.idle_row()] * count
+        sequences = (
+            self.with_an_image([branch for row in rows for branch in branches_of(row)]) or [self.idle_row()] * count
+        )
         batch, places = self.laid_out(sequences)
         wanted = np.concatenate([self.targets_of(each, at % count) for at, each in enumerate(sequences)])
         distinct, picks, _ = self.distinct_targets(places, wanted)

@@ -1,12 +1,13 @@
 """A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
 
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ds_toolkit.data.chats import IS_LEARNT, REASONING
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
 from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
@@ -32,12 +33,14 @@ class SequenceEncoder:
 
     @cached_property
     def chats(self) -> ChatEncoder:
-        return ChatEncoder(self.task.tokenizer, self.task.settings.chat_template_kwargs or {})
+        return ChatEncoder(self.task.tokenizer, self.task.settings.chat_template_kwargs or {}, self.task.images)
 
     def of(self, example: Example) -> list[TokenSequence]:
         """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
         sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
         for encoded, _ in sequences:
+            if self.task.images:
+                self.task.images.require_placed(encoded.tokens, encoded.images)
             self.task.check_vocabulary(encoded.tokens, encoded.labels)
             if not encoded.tokens:
                 raise BadRowError("it has no tokens. Remove the row")
@@ -96,13 +99,18 @@ class SequenceEncoder:
         return [self.task.tokenizer.eos_token_id]
 
     def cut(self, sequence: TokenSequence, limit: int) -> Row:
-        """A row of the sequence's first tokens."""
-        tokens, labels, answers, remark = sequence.encoded
+        """A row of the sequence's first tokens. An image is kept whole or not at all."""
+        tokens, labels, answers, remark, images = sequence.encoded
+        limit = max(1, min([limit, *(each["start"] for each in images if each["end"] > limit)]))
         # Generation starts where the last answer does; where nothing follows, it continues the whole row.
         last = max((at for at, label in enumerate(answers) if label != IGNORED), default=len(tokens))
         start = max((at for at in range(last) if answers[at] == IGNORED), default=0) + 1
         row = _row(tokens[:limit], labels[:limit], remark)
-        row["tokens_cut"] = len(tokens[limit:])
+        row["tokens_cut"], row["images"] = len(tokens[limit:]), within([*images], 0, limit)
+        if images and images[0]["start"] == 0 and not row["images"]:
+            raise BadRowError(
+                f"its first image has {images[0]['end']:,} tokens. Raise --max_length, or lower --max_pixels"
+            )
         if last < len(tokens) and not sequence.is_open:
             row["prompt_size"], row["reference"] = (
                 min(start, row["source_size"]),
@@ -112,8 +120,9 @@ class SequenceEncoder:
 
     def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
         """Rows that hold each token once. A piece's last position predicts the first token of the next."""
-        tokens, labels, _, remark = sequence.encoded
-        if len(tokens) <= limit or set(labels) == {IGNORED}:
+        tokens, labels, _, remark, images = sequence.encoded
+        # Later pieces would be learnt without their images.
+        if len(tokens) <= limit or set(labels) == {IGNORED} or images:
             return [self.cut(sequence, limit)]
         starts = list(range(0, len(tokens), limit))
         # A last piece of one token would have nothing to predict.
@@ -135,11 +144,20 @@ def as_one_row(branches: list[Row]) -> Row:
         "input_ids": [token for branch in kept for token in branch["input_ids"]],
         "labels": [label for branch in kept for label in branch["labels"]],
         "branches": [branch["source_size"] for branch in kept],
+        "images": joined_images(kept),
         "source_size": sum(branch["source_size"] for branch in kept),
         "items": sum(branch["items"] for branch in kept),
         "tokens_cut": sum(branch["tokens_cut"] for branch in branches),
         "remark": whole["remark"] or earlier[0]["remark"],
     }
+
+
+def joined_images(sequences: list[Row]) -> list[RowImage]:
+    """The images of sequences that lie end to end in one row."""
+    starts = accumulate((each["source_size"] for each in sequences), initial=0)
+    return [
+        image for each, start in zip(sequences, starts, strict=False) for image in moved(each.get("images", []), start)
+    ]
 
 
 def _row(tokens: list[int], labels: list[int], remark: str | None) -> Row:

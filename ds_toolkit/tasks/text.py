@@ -24,6 +24,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.images import ImageEncoder
 from ds_toolkit.tasks.length_checks import find_isolation_length
 
 logger = logging.getLogger(__name__)
@@ -41,13 +42,15 @@ class TextTask(Task):
     own_flags: ClassVar[tuple[str, ...]] = ()
     # Whether `encode_all` honours --long_rows split.
     splits_rows: ClassVar[bool] = False
+    # Whether it can learn from rows with images. A subclass must say so itself.
+    takes_images: ClassVar[bool] = False
     # Of a task from outside the package, a checksum of its file, so that an edit invalidates the caches.
     checksum: ClassVar[str] = ""
     _longest_verified = 0
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            cls.registry[cls.name] = cls
+            cls.registry[cls.name], cls.takes_images = cls, vars(cls).get("takes_images", False)
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
@@ -61,12 +64,14 @@ class TextTask(Task):
             )
         super().__init__(replace(source, head=self.head, sentence=None), settings)
         self.vocabulary = source.vocabulary
+        self.images = ImageEncoder(source.processor, settings.max_pixels) if source.processor else None
         # Padding is masked by position, so any token serves, and the tokenizer is left as it came.
-        known = (getattr(source.config, "pad_token_id", None), getattr(source.tokenizer, "pad_token_id", None))
+        known = [getattr(each, "pad_token_id", None) for each in (source.config.get_text_config(), source.tokenizer)]
         self.pad_id: int = next((token for token in known if token is not None and 0 <= token < self.vocabulary), 0)
 
     def unreached_parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        paths = unreached_modules(self.source, self.settings.trust_remote_code)
+        inputs = dict(self.images.call([self.images.blank_row["images"]])) if self.images else None
+        paths = unreached_modules(self.source, self.settings.trust_remote_code, inputs)
         modules = (module for path, module in base_model(model).named_modules() if path in paths)
         return [parameter for module in modules for parameter in module.parameters()]
 
@@ -173,6 +178,7 @@ class TextTask(Task):
         # Any entry may matter to some task, such as the count of token types to a classifier.
         config = {name: value for name, value in self.source.config.to_dict().items() if name != "_name_or_path"}
         limits = (self.vocabulary, self.max_length, self.max_target_length, repr(config))
+        tokenizer = (tokenizer, self.source.processor.to_json_string()) if self.images else tokenizer
         return (self.name, self.checksum, Hasher.hash(tokenizer), limits, self.settings.values_with(Fact.TOKENS))
 
     def tokenise(self, limit: int, **texts: Any) -> tuple[Any, int]:

@@ -30,6 +30,21 @@ def held() -> AbstractContextManager[list[str]]:
 
 
 @contextmanager
+def withheld_after(kind: type[Exception]) -> Iterator[None]:
+    """Give the block's notices at its end, unless it ends in an error of this kind."""
+    said: list[str] = []
+    try:
+        with held() as said:
+            yield
+    except kind:
+        said.clear()
+        raise
+    finally:
+        for notice in said:
+            _LOGGER.info(notice)
+
+
+@contextmanager
 def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
     """Pass each notice to `show`, starting with those that are held. Without `show`, they are held in turn."""
     handler, earlier = _Handler(show), (_LOGGER.handlers, _LOGGER.level, _LOGGER.propagate)

@@ -25,3 +25,8 @@ def aligned(rows: list[list[str]]) -> list[str]:
     rows = [[one_line(text) for text in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]) for first, *others in rows]
+
+
+def as_json_value(value: object) -> str:
+    """A cell that JSON has no type for, as text. Bytes, such as an image's, are only counted."""
+    return f"<{len(value):,} bytes>" if isinstance(value, bytes) else str(value)

@@ -41,6 +41,33 @@ def test_each_row_once_within_the_budget_and_in_step(sizes, ranks, batch, packed
     assert all(any(groups) for groups in zip(*plan, strict=True)), "a round in which no rank works"
 
 
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    rows=st.lists(st.tuples(st.sampled_from([5, 20, 21]), st.sampled_from([0, 0, 300, 900])), min_size=1, max_size=30),
+    ranks=st.integers(1, 5),
+    batch=st.integers(1, 8),
+    packed=st.booleans(),
+)
+def test_images_move_rows_only_to_even_out_the_work(rows, ranks, batch, packed):
+    sizes, layout = decoder(*(length for length, _ in rows)), Layout(ranks, batch * 21, packed)
+
+    def tower(group):
+        return sum(rows[row][1] for row in group)
+
+    def heaviest(plan):
+        return max(computed_tokens(group, sizes, packed) + tower(group) for share in plan for group in share)
+
+    plan = schedule(sizes, layout, tower=tower)
+    assert sorted(row for share in plan for group in share for row in group) == list(range(len(rows)))
+    assert max(map(max, loads(plan, sizes, packed))) <= layout.token_budget
+    assert heaviest(plan) <= heaviest(schedule(sizes, layout))
+
+
+def test_ranks_share_the_images_of_rows_that_are_equally_long():
+    plan = schedule(decoder(*[10] * 8), Layout(2, 80, True), tower=lambda group: 500 * sum(row % 2 for row in group))
+    assert [sum(row % 2 for row in group) for (group,) in plan] == [2, 2]
+
+
 def test_packing_balances_ranks_in_one_micro_batch():
     sizes = decoder(300, 300, 200, 200, 200)
     assert loads(schedule(sizes, Layout(2, 600, packed=True)), sizes, True) == [[600], [600]]

@@ -10,8 +10,8 @@ from ds_toolkit.utils import hardware
 from tests.engines import test_experts, test_grpo
 from tests.engines.test_parity import check, shipped_config
 from tests.engines.test_preferences import Case
-from tests.support import reference, tiny
-from tests.support.ranks import flags, read_json, shell, write_lines
+from tests.support import reference, tiny, vision
+from tests.support.ranks import flags, read_json, read_lines, shell, write_lines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # bf16 keeps 8 bits.
@@ -174,6 +174,20 @@ def test_long_rows(train):
     options = {"sequence_parallel": 2, "tiled_mlp": True, "activation_offloading": True}
     backend = "gloo" if torch.cuda.device_count() < 2 else None
     assert train("zero3", "bf16", devices=2, ddp_backend=backend, **options)["fast_paths"]["tiled_mlp"]
+
+
+@pytest.mark.parametrize(("kind", "strategy"), [("idefics3", "zero3"), ("qwen2_5_vl", "single")])
+def test_images(kind, strategy, device, tmp_path):
+    """In bf16, the first step's loss. The CPU's tests hold the rest."""
+    folder, rows = vision.save(tmp_path / kind, kind), vision.chats(tmp_path)
+    values = reference.RECIPE | {"model_name_or_path": folder, "strategy": strategy, "freeze_vision_tower": False}
+    values |= {"train_file": write_lines(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"}
+    values |= {"bf16": device.type == "cpu" or hardware.has_fast_bf16(device)}
+    shell("python", "train.py", *flags(**values), timeout=500).succeeded()
+    expected = vision.Reference(folder).supervised(vision.load(folder), rows[:11]).item()
+    assert read_lines(tmp_path / "out" / "metrics.jsonl")[0]["loss"] == pytest.approx(
+        expected, rel=TOLERANCES["bf16"] / 10
+    )
 
 
 def test_more_ranks_than_gpus_are_refused(job, device):

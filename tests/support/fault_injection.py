@@ -1,6 +1,7 @@
 """Faults that a rank sets up in itself before it runs the real command."""
 
 import ctypes
+import io
 import itertools
 import os
 import resource
@@ -188,6 +189,10 @@ def with_room_for(tokens, rank=0):
             raise torch.OutOfMemoryError("injected")
 
     _before(LanguageModelTask, "loss_at", check)
+
+
+def type_lines(*lines):
+    sys.stdin = io.StringIO("".join(f"{line}\n" for line in lines))
 
 
 def without_trial():

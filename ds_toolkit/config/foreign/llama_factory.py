@@ -13,7 +13,7 @@ KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
 # Of dataset_info.json, the column names that are recognised here too.
 _USUAL_COLUMNS = {
     *("instruction", "input", "output", "history", "system", "conversations", "messages", "tools", "text"),
-    *("chosen", "rejected", "label", "kto_tag"),
+    *("chosen", "rejected", "label", "kto_tag", "images", "image"),
 }
 
 
