@@ -11,7 +11,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-peers
+.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -100,6 +100,9 @@ planner-accuracy: install
 
 benchmark-long-rows: install
 	PYTHONPATH=benchmarks $(BIN)/python benchmarks/long_rows.py $(FLAGS)
+
+benchmark-images: peers
+	PYTHONPATH=.:benchmarks $(BIN)/python benchmarks/images.py $(FLAGS)
 
 # DATA is a folder with the workloads' files: see docs/results.md.
 benchmark-peers: peers
