@@ -78,9 +78,8 @@ def build_job(
 
     def tokenised(source: ModelSource, settings: Settings) -> tuple[TextTask, dict[str, Rows]]:
         task = _task(source, settings, given, metrics or {})
-        return task, (checkpoint and splits_as_first_released(chosen, task, checkpoint.state)) or load_splits(
-            chosen, task
-        )
+        as_released = checkpoint and splits_as_first_released(chosen, task, checkpoint.state)
+        return task, as_released or load_splits(chosen, task)
 
     if is_loaded:
         task, rows = for_text_alone(tokenised, source, settings)

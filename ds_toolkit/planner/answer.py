@@ -224,18 +224,16 @@ def _remedies(predictor: Predictor) -> Iterator[str]:
         return None
 
     lean = ("zero3", "zero3-offload") if len(cluster.devices) > 1 else ("single", "zero3-offload")
-    unsplit: list[Candidate] = []
+    leanest: list[Candidate] = []
     with suppress(UserError):
-        unsplit = [
-            each for each in survey(predictor, free, [*map(PRESETS.__getitem__, lean)])[0] if not each.is_hopeless
-        ]
-    if unsplit and unsplit[0].fits:
-        yield _options(unsplit[0])
+        leanest, _ = survey(predictor, free, [PRESETS[name] for name in lean])
+    if leanest and leanest[0].fits:
+        yield _options(leanest[0])
         return
-    lengths = [predictor.longest_row(each.strategy, each.settings) for each in unsplit]
+    lengths = [0 if each.is_hopeless else predictor.longest_row(each.strategy, each.settings) for each in leanest]
     if length := max(lengths, default=0):
-        shortest = unsplit[lengths.index(length)]
-        one_row = replace(shortest, settings=shortest.settings.updated({"per_device_train_batch_size": 1}))
+        roomiest = leanest[lengths.index(length)]
+        one_row = replace(roomiest, settings=roomiest.settings.updated({"per_device_train_batch_size": 1}))
         yield f"--max_length {length} {_options(one_row)}, which cuts longer rows"
     changes: dict[str, dict[str, Any]] = {}
     if free.precision == "fp32" and cluster.on_gpus:

@@ -151,9 +151,8 @@ def survey(
     accepted = {"--expert_parallel" if each.strategy.shards_experts else each.strategy.name for each in candidates}
     if not candidates:
         raise UserError(next(iter(refusals.values())))
-    return for_long_rows(predictor, ranked(candidates)), {
-        name: why for name, why in refusals.items() if name not in accepted
-    }
+    refusals = {name: why for name, why in refusals.items() if name not in accepted}
+    return for_long_rows(predictor, ranked(candidates)), refusals
 
 
 def title(candidate: Candidate) -> str:

@@ -1,29 +1,22 @@
 """The prediction for one strategy with its options."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import islice
 from statistics import fmean
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import MicroBatch, plan_step
-from ds_toolkit.engines.job import SAMPLED_STEPS, Job
+from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.anatomy import Anatomy, owning_part
 from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import Census, census
 from ds_toolkit.models.experts import expert_count, experts_per_token
-from ds_toolkit.models.heads import Head
 from ds_toolkit.models.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
@@ -34,12 +27,11 @@ from ds_toolkit.planner.outline import Variant, weights_of
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.rollouts import sampling_of
 from ds_toolkit.planner.search import largest_batch
-from ds_toolkit.planner.shapes import Shape, shape_of
+from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.speed import step_cost
+from ds_toolkit.planner.steps import SampledSteps
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
-from ds_toolkit.tasks.images import BLANK_SIZE
-from ds_toolkit.tasks.text import TextTask
 
 _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 # Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
@@ -118,13 +110,10 @@ class Predictor:
     def __init__(self, job: Job, cluster: Cluster) -> None:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
-        self._trained = job = job.as_trained()
-        self._sizes, self._sequences = job.rows.sizes(), job.rows.sequences
-        self._items = job.rows.learnt_by_sequence()
-        steps = max(0, job.settings.forwarded.get("max_steps", 0)) or SAMPLED_STEPS
-        self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, steps)))
+        self._trained = job.as_trained()
+        self._sample = SampledSteps(self._trained)
         self._cases: dict[str, _Case] = {}
-        self._timeline, self._scheduled = cache(self._make_timeline), cache(self._schedule)
+        self._timeline = cache(self._make_timeline)
 
     def on(self, cluster: Cluster) -> "Predictor":
         other = Predictor(self.job, cluster)
@@ -142,7 +131,7 @@ class Predictor:
             clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
         if any(case.setup.sampling for case in cases):
             clauses.append("prompts are the longest, every completion is as long as allowed, and all have an advantage")
-        if self._costliest_image:
+        if self._sample.costliest_image:
             clauses.append("the vision tower's needs grow in step with the pixels, from the costliest image")
         if self.job.task.references is not None:
             clauses.append(
@@ -174,20 +163,6 @@ class Predictor:
         return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
 
     @cached_property
-    def _costliest_image(self) -> tuple[int, int] | None:
-        images = self._sequences.images
-        if not len(images):
-            return BLANK_SIZE if self.job.source.processor else None
-        width, height = images.sizes[images.values.argmax()].tolist()
-        return width, height
-
-    @cached_property
-    def _most_values(self) -> int:
-        """The most that one row gives the vision tower."""
-        images = self._sequences.images
-        return int(np.bincount(images.sequences, images.values).max(initial=0))
-
-    @cached_property
     def _meta_model(self) -> Any:
         return self.job.meta_model()
 
@@ -195,7 +170,9 @@ class Predictor:
         """Predict one strategy, or raise the `UserError` with which a run would be refused."""
         case, cluster = self._case(strategy, settings, template), self.cluster
         job = case.job
-        steps = self._scheduled(self._layout(case, settings.per_device_train_batch_size), job.needs_image_in_each_batch)
+        steps = self._sample.scheduled(
+            self._layout(case, settings.per_device_train_batch_size), job.needs_image_in_each_batch
+        )
         shares = [shapes for step in steps for shapes in step]
         # The step with the most images may take more than the one with the most tokens.
         most = (
@@ -218,7 +195,7 @@ class Predictor:
             step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
         ]
-        tokens = fmean(self._sizes[step].sum() for step in self._steps[:4])
+        tokens = fmean(self._sample.tokens[:4])
         states = top.at_peak["parameters"] + top.at_peak["optimizer"]
         return Candidate(
             strategy,
@@ -236,7 +213,7 @@ class Predictor:
             sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
             tokens_per_second=tokens / fmean(cost.seconds for cost in costs),
             shared_token_share=sum(shape.shared for step in steps for shapes in step for shape in shapes)
-            / sum(int(self._sizes[step].sum()) for step in self._steps),
+            / sum(self._sample.tokens),
         )
 
     def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
@@ -247,8 +224,8 @@ class Predictor:
 
         def attempt(batch: int) -> dict[str, Any]:
             count = batch * self.job.task.sequences_per_row
-            shape = self._shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
-            shape = shape._replace(values=count * self._most_values)
+            shape = self._sample.shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
+            shape = shape._replace(values=count * self._sample.most_values)
             return _outcome(self._fills(case, case.fullest([shape] * max(2, strategy.least_micro_batches)))[0])
 
         return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
@@ -260,8 +237,10 @@ class Predictor:
         rounds = -(-(settings.global_batch_size or 1) // case.job.dims.data)
 
         def attempt(length: int) -> dict[str, Any]:
-            shape = self._shape([(length, target)] * count, count * (target or length - 1), case.timeline.trace.packs)
-            shapes = [shape._replace(values=count * self._most_values)] * min(
+            shape = self._sample.shape(
+                [(length, target)] * count, count * (target or length - 1), case.timeline.trace.packs
+            )
+            shapes = [shape._replace(values=count * self._sample.most_values)] * min(
                 rounds, max(2, strategy.least_micro_batches)
             )
             return _outcome(max(self._fills(case, case.fullest(shapes))))
@@ -329,7 +308,7 @@ class Predictor:
             sequence_shards=strategy.sequence_size,
             tiles_mlps=bool(settings.tiled_mlp),
             offloads_activations=settings.offloads_activations,
-            image_size=self._costliest_image,
+            image_size=self._sample.costliest_image,
         )
         timeline = self._timeline(variant)
         zero = (config or {}).get("zero_optimization", {})
@@ -393,34 +372,6 @@ class Predictor:
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
         shares = trace.can_share and (not is_noisy if asked is None else asked)
         return replace(job.layout(job.token_budget(job.rows, batch)), packed=trace.packs, shares=shares)
-
-    def _shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
-        shape = shape_of(sizes, items, is_packed, shared)
-        if self.job.source.head is not Head.SEQ2SEQ_LM:
-            # A row's other texts pass through the one stack that was traced.
-            source, square = shape.source + shape.target, shape.square + shape.target_square
-            return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
-        return shape
-
-    def _schedule(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """By step and replica, the micro-batches."""
-
-        def shape(planned: MicroBatch) -> Shape:
-            sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
-            values = self._sequences.images.computed_values(planned.sequences, planned.shared)
-            if needs_image and not values and isinstance(task := self.job.task, TextTask) and task.images:
-                blank = task.images.blank_row
-                sizes, values = [*sizes, (blank["source_size"], 0)], blank["images"][0]["values"]
-            items = int(self._items[planned.sequences].sum())
-            return self._shape(sizes, items, layout.packed, planned.shared)._replace(values=values)
-
-        def shapes(step: NDArray[np.int64]) -> list[list[Shape]]:
-            return [[*map(shape, share)] for share in plan_step(self._trained.rows, step, layout)]
-
-        # Without data, all steps are alike.
-        return (
-            [*map(shapes, self._steps)] if self._sequences.has_tokens else [shapes(self._steps[0])] * len(self._steps)
-        )
 
     def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
         if job.frozen is None or job.task.references is not None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ds_toolkit import Model
 from tests.engines.test_parity import check, strategy_flags
 from tests.engines.test_preferences import Case
 from tests.support import reference, tiny
@@ -117,3 +118,13 @@ def test_tiles_and_offloading_equal_one_process(strategy, kind, options, job, tm
     toolkit("train", **values).succeeded()
     check(values, rows)
     assert read_json(values["output_dir"] / "run.json")["fast_paths"]["tiled_mlp"]
+
+
+@pytest.mark.exhaustive
+def test_split_tokens_from_python(model_folder):
+    model, rows = tiny.load(model_folder("llama")), tiny.token_rows("llama")
+    expected = reference.mean_loss(model, rows).item()
+    with Model(model, devices=2, sequence_parallel=2, strategy="zero2", verbose=False) as split:
+        assert split.evaluate(rows)["loss"] == pytest.approx(expected, rel=1e-4)
+        split.fit(rows, batch_size=11, learning_rate=1e-2)
+        assert split.evaluate(rows)["loss"] < expected
