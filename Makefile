@@ -87,7 +87,7 @@ gpu-check: $(BUNDLE_VENV)/.installed
 endif
 
 soak: install
-	$(BIN)/python benchmarks/soak.py
+	unshare --map-root-user --mount $(BIN)/python -m tests.soak $(FLAGS)
 
 benchmark-checkpoints: install
 	$(BIN)/python benchmarks/checkpoint_cost.py

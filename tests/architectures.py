@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import traceback
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +37,7 @@ _FAST_PATHS = {"chunked_loss": "chunked loss", "packed_rows": "packed", "shared_
 _ZERO_3 = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 _GENERAL = {
     r" \(.*?\)": "",
+    "^A job cannot have both tensor parallelism.*?:": "It cannot run tensor-parallel:",
     r"^(\w+(For\w+|Model)|A \w+ model)\b": "It",
     r"preset for \w+,": "preset for it,",
     r"\S+ lies between": "a weight lies between",
@@ -100,7 +102,8 @@ def main(kinds):
     def refusal(reason):
         return str(reasons.setdefault(reason, len(reasons) + 1))
 
-    with tempfile.TemporaryDirectory() as folder:
+    # DeepSpeed logs to the standard output that it finds when it is imported, which would be the page.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         os.environ["HF_DATASETS_CACHE"] = folder
         for kind in kinds or sorted(tiny.KINDS):
             is_mixture = any(".experts." in name for name, _ in tiny.model(kind).named_parameters())

@@ -30,7 +30,7 @@ def test_a_cell_is_exact(kind, column, tmp_path):
 
 def test_the_page_has_every_architecture_and_no_failure():
     page = (ROOT / "docs" / "architectures.md").read_text()
-    assert all(f"| {kind} |" in page for kind in tiny.KINDS) and "FAILED" not in page
+    assert page.startswith("# ") and all(f"| {kind} |" in page for kind in tiny.KINDS) and "FAILED" not in page
 
 
 def test_the_manual_has_the_table_of_exclusions():

@@ -1,6 +1,6 @@
 """The features that exclude each other, with the reasons. A run, the planner and the manual all read this table."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ds_toolkit.config.settings import Settings
@@ -9,10 +9,13 @@ from ds_toolkit.errors import UserError
 
 
 class Feature(NamedTuple):
-    """Something that a job may have: its name for users, and whether these settings and this strategy have it."""
+    """Something that a job may have: its name for users, and whether these settings and this strategy have it.
+
+    One without `is_on` comes with the task, the model or the rows.
+    """
 
     name: str
-    is_on: Callable[[Settings, Strategy], object]
+    is_on: Callable[[Settings, Strategy], object] | None = None
 
 
 def _training_flag(name: str) -> Feature:
@@ -43,9 +46,19 @@ SECOND_MODEL = Feature(
     lambda settings, _: settings.teacher_model_name_or_path or settings.reference_model,
 )
 GRPO = Feature("grpo", lambda settings, _: settings.reward_funcs)
-# They come with the rows, and not from a flag.
-IMAGES = Feature("images", lambda *_: False)
 EXPERT_LORA = _training_flag("lora_target_parameters")
+SHARING = Feature("--share_prefixes", lambda settings, _: settings.share_prefixes)
+IMAGES = Feature("images")
+ALL_WEIGHTS = Feature("training without an adapter")
+DECODER_TASK = Feature("causal_lm, preference tasks, distillation and grpo")
+SEQ2SEQ = Feature("seq2seq")
+OWN_PASS = Feature("embedding, or a module of your own")
+WHOLE_ROWS = Feature("seq2seq, classification and embedding")
+TEXT_TASK = Feature("any task but causal_lm and dpo")
+DECODER, ENCODER, ENCODER_DECODER = map(Feature, ("a decoder", "an encoder", "an encoder-decoder"))
+HYBRID = Feature("a model with recurrent layers")
+DENSE = Feature("a model without experts")
+NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
 
 
 class Exclusion(NamedTuple):
@@ -58,7 +71,49 @@ class Exclusion(NamedTuple):
 
 
 _ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
+_ONE_DEVICE = "Drop --sequence_parallel. --activation_offloading and --tiled_mlp make room for long rows on one device."
 EXCLUSIONS = (
+    Exclusion(
+        DECODER_TASK,
+        (ENCODER,),
+        "an encoder sees later tokens, so it cannot generate text or score it token by token",
+        "Use a decoder, or a task such as classification.",
+    ),
+    Exclusion(
+        DECODER_TASK,
+        (ENCODER_DECODER,),
+        "that task reads a prompt and its answer as one sequence",
+        "Use a decoder, or --task seq2seq.",
+    ),
+    Exclusion(
+        SEQ2SEQ,
+        (DECODER, ENCODER),
+        "that task needs an encoder and a decoder",
+        "Drop --task, or use a model such as T5.",
+    ),
+    Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
+    Exclusion(
+        OWN_PASS,
+        (STAGES, TENSORS),
+        "these split a language model's own forward pass, and that task runs more than that",
+        "Use --strategy zero3, which shards it as well.",
+    ),
+    Exclusion(SEQUENCE, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", _ONE_DEVICE),
+    Exclusion(SHARING, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", "Drop the flag."),
+    Exclusion(SEQUENCE, (HYBRID,), "a layer's state runs along the whole row", _ONE_DEVICE),
+    Exclusion(
+        TENSORS,
+        (NO_TENSOR_PLAN,),
+        "transformers has no tensor-parallel plan for it",
+        "Use --strategy pipeline or zero3.",
+    ),
+    Exclusion(EXPERTS, (DENSE,), "it has no experts to divide", "Drop --expert_parallel."),
+    Exclusion(
+        FOUR_BITS,
+        (ALL_WEIGHTS,),
+        "weights in 4 bits cannot be trained, only an adapter on them",
+        "Add --lora_rank 16, or train the model unquantised.",
+    ),
     *(
         Exclusion(each, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
         for each in (COMPILE, LIGER)
@@ -143,17 +198,26 @@ EXCLUSIONS = (
 )
 
 
-def require_compatible(settings: Settings, strategy: Strategy, implied: Collection[Feature] = ()) -> None:
-    """Refuse features that exclude each other. `implied` are those that come with the model, and not from a flag."""
-
-    def has(feature: Feature) -> bool:
-        return feature in implied or bool(feature.is_on(settings, strategy))
-
+def conflicts(features: Collection[Feature]) -> Iterator[tuple[Exclusion, Feature]]:
+    """Each exclusion that these features break, with the other feature that it names."""
     for each in EXCLUSIONS:
-        if has(each.feature) and (other := next(filter(has, each.others), None)):
-            raise UserError(
-                f"A job cannot have both {each.feature.name} and {other.name}: {each.reason}. {each.remedy}"
-            )
+        if each.feature in features:
+            yield from ((each, other) for other in each.others if other in features)
+
+
+def refuse_conflicts(features: Mapping[Feature, str]) -> None:
+    """Refuse features that exclude each other. Each comes with what the user knows it as, such as a model's kind."""
+    for each, other in conflicts(features):
+        raise UserError(
+            f"A job cannot have both {features[each.feature]} and {features[other]}: {each.reason}. {each.remedy}"
+        )
+
+
+def require_compatible(settings: Settings, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
+    """Refuse conflicts among what the flags turn on, and the `implied` features of the task, model and rows."""
+    listed = (feature for each in EXCLUSIONS for feature in (each.feature, *each.others))
+    flagged = {each: each.name for each in listed if each.is_on and each.is_on(settings, strategy or Strategy())}
+    refuse_conflicts({**implied, **flagged})
 
 
 def as_markdown() -> str:

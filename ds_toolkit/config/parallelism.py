@@ -59,7 +59,8 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
         strategy = replace(strategy, zero_stage=max(1, strategy.zero_stage))
     # Naive model parallelism may yet turn out to be one process, without ZeRO.
     checked = replace(strategy, zero_stage=0) if strategy.is_naive and strategy.zero_stage == 1 else strategy
-    require_compatible(settings, checked, [*[STAGES] * wants_stages, *[TENSORS] * wants_shards])
+    wanted = [*[STAGES] * wants_stages, *[TENSORS] * wants_shards]
+    require_compatible(settings, {each: each.name for each in wanted}, checked)
     return strategy
 
 

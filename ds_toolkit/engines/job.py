@@ -10,20 +10,20 @@ import torch
 from numpy.typing import NDArray
 
 from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.config.exclusions import IMAGES, LORA, require_compatible
+from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder, plan_step
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import UserError
 from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.features import features_of
 from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
@@ -63,19 +63,8 @@ class Job:
     saved_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        implied = [*[LORA] * bool(self.source.adapter), *[IMAGES] * bool(self.source.processor)]
-        require_compatible(self.settings, self.strategy, implied)
-        if self.strategy.is_split and not self.task.can_be_split:
-            raise UserError(
-                f"{self.strategy.name} splits a model's own forward pass, and {self.task.name} runs more than that. "
-                "Use --strategy zero3, which shards it as well."
-            )
+        require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
         if self.strategy.splits_tokens:
-            if not self.task.can_split_tokens:
-                raise UserError(
-                    f"--sequence_parallel is for decoders that learn tokens or preferences, and not {self.task.name}. "
-                    "Drop it. --activation_offloading and --tiled_mlp make room for long rows on one device."
-                )
             for task in filter(None, (self.task, self.task.frozen)):
                 require_divisible_heads(task.source.config, self.strategy.sequence_size)
 

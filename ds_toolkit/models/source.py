@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ds_toolkit.compat.processors import load_processor
+from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.models.heads import Head, is_classifier, language_head
@@ -189,10 +190,8 @@ def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[st
     if not (on_loading or is_4bit(source.stored_quantisation)):
         return source
     if settings.do_train and not (settings.lora_rank or adapter):
-        raise UserError(
-            "Weights in 4 bits cannot be trained, only an adapter on them. Add --lora_rank 16, or "
-            + ("give the unquantised model." if is_4bit(stored) else "drop --load_in_4bit.")
-        )
+        quantised = "a model that is stored in 4 bits" if is_4bit(stored) else FOUR_BITS.name
+        refuse_conflicts({FOUR_BITS: quantised, ALL_WEIGHTS: ALL_WEIGHTS.name})
     whole = tuple(settings.lora_modules_to_save or adapter.get("modules_to_save") or ())
     return replace(source, quantisation=Quantisation(on_loading, stored if is_4bit(stored) else None, whole))
 

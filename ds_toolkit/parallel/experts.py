@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_toolkit.compat.zero3 import gathered
+from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import expert_count, fused_experts
 
@@ -19,7 +20,7 @@ def require_divisible_experts(model: Any, size: int) -> None:
     """Refuse a meta model whose experts AutoEP cannot divide among so many ranks, exactly."""
     config, count = model.config, expert_count(model)
     if not count:
-        raise UserError(f"A {config.model_type} model has no experts to divide. Drop --expert_parallel.")
+        refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {config.model_type} model"})
     if config.model_type not in FAMILIES or model.base_model is model:
         raise UserError(
             f"DeepSpeed's AutoEP has no preset for {type(model).__name__}, only for {', '.join(FAMILIES)}. {_REMEDY}"

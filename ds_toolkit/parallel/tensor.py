@@ -6,6 +6,7 @@ from typing import Any
 from peft.tuners import lora
 from torch import nn
 
+from ds_toolkit.config.exclusions import NO_TENSOR_PLAN, TENSORS, refuse_conflicts
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
 
@@ -39,7 +40,7 @@ def partition_config(adapted: Any, size: int) -> dict[str, Any]:
 
     plan = _plan(config)
     if not plan:
-        raise refuse("transformers has no tensor-parallel plan for it")
+        refuse_conflicts({TENSORS: TENSORS.name, NO_TENSOR_PLAN: f"a {config.model_type} model"})
     if other := sorted(set(plan.values()) - {*_PARTITIONS, _SHARED}):
         raise refuse(f"its plan needs {', '.join(other)}, and only plain column and row shards are supported")
     for name in ("num_attention_heads", "num_key_value_heads"):

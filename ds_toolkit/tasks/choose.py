@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
@@ -10,8 +11,9 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import first_record
 from ds_toolkit.data.shapes import has_answer, has_sides
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.heads import Head, is_reward_model, language_head
+from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.features import features_of
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
 
@@ -32,18 +34,13 @@ def choose_task(
     settings = settings.updated({"task": implied or USUAL_TASKS[_inferred_head(source, settings, training)]})
     task, config = task_class(str(settings.task)), source.config
     name, head, kind = task.name, task.head, config.model_type
-    if head.generates and head is not language_head(config):
-        raise UserError(f"--task is {name}, but a {kind} model does {USUAL_TASKS[language_head(config)]}. Drop --task.")
-    if source.processor and not task.takes_images:
-        raise UserError(
-            f"The rows have images, which {name} does not take. Use a decoder, with --task causal_lm or dpo."
-        )
+    require_compatible(settings, features_of(task, source))
     if source.adapter and head is not source.head and not (head is Head.CLASSIFIER and training):
         raise UserError(
             f"{source.adapter} is an adapter for {USUAL_TASKS[source.head]}, not {name}. `ds-toolkit export` it first."
         )
     is_built = type(config) in head.auto_class(config)._model_mapping or getattr(config, "auto_map", None)
-    if head.generates and (not is_built or source.is_encoder):
+    if head.generates and not is_built:
         raise UserError(f"A {kind} model cannot generate text. Use a causal language model or an encoder-decoder.")
     if not is_built or (head is Head.NONE and config.is_encoder_decoder and "t5" not in kind):
         raise UserError(f"transformers has no {kind} model for {name}. Use an encoder, such as BERT.")

@@ -53,8 +53,6 @@ class Reward(DecoderTask, PromptedTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        if source.is_encoder or source.config.is_encoder_decoder:
-            raise UserError(f"A {source.config.model_type} model cannot be a reward model here. {_USE_A_DECODER}")
         self.max_length = self.length_of("max_length", PreferenceTask.usual_max_length)
         replaces_head = source.head is self.head and source.config.num_labels != 1
         if settings.do_train is False and (replaces_head or source.head is not self.head):

@@ -38,7 +38,7 @@ def snapshot(folder):
         ({"device_map": "{0: [1], 1: [0]}"}, "in the order [1, 0]"),
         ({"strategy": "tp", "lora_rank": 2, "use_dora": True}, "span a whole weight"),
         ({"fp16": True}, "does not run on CPUs"),
-        ({"task": "seq2seq"}, "does causal_lm"),
+        ({"task": "seq2seq"}, "needs an encoder and a decoder"),
         ({"task": "clasification"}, "Did you mean classification"),
         ({"task": "nowhere.py"}, "there is no file nowhere.py"),
         ({"max_length": 4096}, "128 positions"),

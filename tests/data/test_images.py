@@ -156,7 +156,7 @@ def test_an_image_is_never_learnt_or_cut_through(job_of):
         ({"question": "<image>?"}, {}, "images are 0"),
         ({"question": "<|image_pad|>?"}, {}, "Remove any that the row itself has"),
         ({"image": "a.png", "answer": "<image>"}, {}, "an answer has an image"),
-        ({}, {"task": "kto"}, "which kto does not take"),
+        ({}, {"task": "kto"}, "images and the task kto"),
         ({}, {"strategy": "pipeline"}, "both images and stages"),
         ({}, {"processor_kwargs": {"patch_sise": 2}}, "patch_size"),
     ],

@@ -91,7 +91,8 @@ def test_evaluation_alone_on_split_tokens(job):
     ("kind", "changes", "reason"),
     [
         exhaustive("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}, "one of 3, 9"),
-        exhaustive("lfm2", {}, "packed rows would see each other"),
+        exhaustive("lfm2", {}, "runs along the whole row"),
+        exhaustive("bloom", {}, "cannot split this model's rows"),
         exhaustive("phi3", {}, "by the length of its rank's part"),
         exhaustive("llama4_text", {}, "by the length of its rank's part"),
         exhaustive("t5", {}, "for decoders"),

@@ -153,5 +153,5 @@ def test_other_formats_are_refused_where_they_cannot_be_trained(model_folder, tm
     folder = with_stored_quantisation(model_folder("llama"), tmp_path, {"quant_method": "gptq", "bits": 4}, len)
     with pytest.raises(UserError, match="quantised with gptq"):
         built(folder, do_train=True)
-    with pytest.raises(UserError, match="Add --lora_rank 16, or drop --load_in_4bit"):
+    with pytest.raises(UserError, match=r"--load_in_4bit and training without an adapter.*Add --lora_rank 16"):
         built(model_folder("llama"), do_train=True, load_in_4bit=True)

@@ -18,6 +18,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_toolkit import run
+from ds_toolkit.builders import trainer as trainer_builder
 from ds_toolkit.checkpoints import store
 from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.data.steps import StepBuilder
@@ -93,6 +94,10 @@ def die_before_sealing(step):
     if _rank() == 0:
         kill = lambda path, *_: f"checkpoint-{step}" in str(path) and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
         _before(store, "sync", kill)
+
+
+def forbid_loading():
+    _before(trainer_builder, "build_model", lambda *_: fail(AssertionError("weights were loaded")))
 
 
 def die_in_batch(number):

@@ -67,9 +67,9 @@ def nf4(**options):
     return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
 
 
-def in_4_bits(folder, **options):
+def in_4_bits(folder, loader=None, **options):
     """As transformers and bitsandbytes load it, with their own layers."""
-    loader = tiny.auto_class(transformers.AutoConfig.from_pretrained(folder))
+    loader = loader or tiny.auto_class(transformers.AutoConfig.from_pretrained(folder))
     model = loader.from_pretrained(folder, dtype=torch.float32, device_map={"": "cpu"}, **options)
     for module in model.modules():
         # On some CPUs, evaluation would repack the weight for a kernel in bf16.
@@ -77,12 +77,12 @@ def in_4_bits(folder, **options):
     return model
 
 
-def rounded_to_4_bits(folder):
+def rounded_to_4_bits(folder, loader=None):
     """A plain model with the values of that, and with its experts quantised in the same way."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    model = tiny.load(folder)
-    for name, stored in in_4_bits(folder, quantization_config=nf4()).named_parameters():
+    model = loader.from_pretrained(folder) if loader else tiny.load(folder)
+    for name, stored in in_4_bits(folder, loader, quantization_config=nf4()).named_parameters():
         weight = model.get_parameter(name)
         if hasattr(stored, "quant_state"):
             values = dequantize_4bit(stored.data, stored.quant_state)

@@ -1,0 +1,35 @@
+"""What a task and its model bring to the table of features that exclude each other."""
+
+from ds_toolkit.config import exclusions
+from ds_toolkit.config.exclusions import Feature
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.text import TextTask
+
+# Kinds in a config's `layer_types` that carry a state along the row. A check at start-up finds any others.
+_RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
+
+
+def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
+    """The features that follow from a task and a model, each under the name that a message gives it."""
+    of_task = {exclusions.OWN_PASS: not task.can_be_split, exclusions.WHOLE_ROWS: not task.can_split_tokens}
+    if not issubclass(task, TextTask):
+        return {feature: task.name for feature, is_on in of_task.items() if is_on}
+    config, kind = source.config, f"a {source.config.model_type} model"
+    of_task |= {
+        exclusions.DECODER_TASK: task.head is Head.CAUSAL_LM or task.can_split_tokens,
+        exclusions.SEQ2SEQ: task.head is Head.SEQ2SEQ_LM,
+        exclusions.TEXT_TASK: not task.takes_images,
+    }
+    of_model = {
+        exclusions.DECODER: not (source.is_encoder or config.is_encoder_decoder),
+        exclusions.ENCODER: source.is_encoder,
+        exclusions.ENCODER_DECODER: config.is_encoder_decoder,
+        exclusions.HYBRID: _RECURRENT & set(getattr(config.get_text_config(), "layer_types", None) or ()),
+    }
+    found = {feature: f"the task {task.name}" for feature, is_on in of_task.items() if is_on}
+    found |= {feature: kind for feature, is_on in of_model.items() if is_on}
+    of_files = {exclusions.LORA: source.adapter, exclusions.IMAGES: source.processor}
+    found |= {feature: feature.name for feature, is_on in of_files.items() if is_on}
+    return found | ({exclusions.FOUR_BITS: "weights in 4 bits"} if source.quantisation else {})

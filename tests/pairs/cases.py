@@ -1,0 +1,159 @@
+"""A combination's model, rows and flags, and the plain PyTorch process to hold its run against."""
+
+import copy
+import shutil
+from functools import partial
+from itertools import count, groupby
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy, normalize
+
+from tests.engines.test_parity import strategy_flags
+from tests.support import grpo, preferences, reference, tiny, vision
+from tests.support.encoders import text_rows
+from tests.support.ranks import read_lines, write_lines
+
+_CLASSIFIER = transformers.AutoModelForSequenceClassification
+_CLASSES = ["maybe", "no", "yes"]
+_RANK = 4
+_GRPO = {"beta": 0.3, "loss_type": "grpo"}
+_ON_ZERO = {"sequence": ("zero3", {"sequence_parallel": 2}), "experts": ("zero2", {"expert_parallel": 2})}
+
+
+class Case:
+    def __init__(self, combination, stored, tmp_path):
+        self.combination, self.task, self.scratch = combination, combination.task, tmp_path
+        self.folder, self.output = shutil.copytree(stored, tmp_path / "model"), tmp_path / "out"
+        self.has_images = combination.family == "llava"
+        self.rows = self._rows()
+        self.flags = reference.RECIPE | {
+            "task": self.task,
+            "model_name_or_path": self.folder,
+            "train_file": write_lines(tmp_path / "rows.jsonl", self.rows),
+            "output_dir": self.output,
+            "per_device_train_batch_size": 1 if combination.micro_batches == "several" else 40,
+            "lora_rank": None if combination.adapter == "full" else _RANK,
+            "use_dora": combination.adapter == "dora" or None,
+            "load_in_4bit": combination.weights == "4bit" or None,
+            "torch_compile": combination.compilation == "compiled" or None,
+        }
+        if combination.prefixes == "shared" or self.task not in ("seq2seq", "classification", "embedding"):
+            self.flags["share_prefixes"] = combination.prefixes == "shared"
+        if self.task in ("dpo", "kto", "orpo", "simpo"):
+            self.flags["beta"] = preferences.BETA
+        elif self.task == "embedding":
+            self.flags["pooling"] = "mean"
+        elif self.task == "grpo":
+            transformers.GenerationConfig(eos_token_id=grpo.ENDS).save_pretrained(self.folder)
+            self.flags |= _GRPO | {"reward_funcs": [f"{grpo.FILE}:token_sum"], "num_generations": grpo.GROUP}
+            self.flags["max_completion_length"] = grpo.LENGTH
+        elif self.task == "distillation":
+            tiny.model("granite", num_hidden_layers=3).save_pretrained(tmp_path / "teacher")
+            self.flags["teacher_model_name_or_path"] = tmp_path / "teacher"
+        elif self.task in ("reward", "classification") and not self.has_images:
+            self._add_head()
+
+    def _rows(self):
+        if self.has_images:
+            return (vision.pairs if self.task == "dpo" else vision.chats)(self.scratch)
+        make = {
+            "causal_lm": tiny.tree_rows,
+            "distillation": tiny.tree_rows,
+            "seq2seq": partial(tiny.token_rows, "t5"),
+            "kto": preferences.judged,
+            "grpo": grpo.prompts,
+            "classification": partial(text_rows, "text", label=_CLASSES),
+            "embedding": partial(text_rows, "anchor", "positive", "negative"),
+        }
+        return make.get(self.task, preferences.pairs)()
+
+    def _add_head(self):
+        """A new head has no stock value, so the run is given one."""
+        labels = {"num_labels": 1} if self.task == "reward" else {"id2label": dict(enumerate(_CLASSES))}
+        torch.manual_seed(0)
+        _CLASSIFIER.from_pretrained(self.folder, pad_token_id=tiny.PAD, **labels).save_pretrained(self.folder)
+
+    def layout(self, strategy):
+        zero, more = _ON_ZERO.get(strategy, (strategy, {}))
+        return strategy_flags(zero, self.scratch) | more
+
+    def _loader(self):
+        config = transformers.AutoConfig.from_pretrained(self.folder)
+        if self.task == "embedding":
+            return transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+        return _CLASSIFIER if self.task in ("reward", "classification") else tiny.auto_class(config)
+
+    def _base(self):
+        if self.flags["load_in_4bit"]:
+            return reference.rounded_to_4_bits(self.folder, self._loader())
+        return self._loader().from_pretrained(self.folder)
+
+    def _adapted(self, model):
+        """With a new adapter on the layers that the run chose."""
+        config = peft.LoraConfig.from_pretrained(self.output)
+        assert (config.r, config.use_dora) == (_RANK, bool(self.flags["use_dora"]))
+        config.inference_mode = False
+        torch.manual_seed(42)
+        return peft.get_peft_model(model, config)
+
+    def _loss(self, model, start):
+        """The loss of a step's rows."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+
+        def tokens(text):
+            return torch.tensor([tokenizer(text)["input_ids"]])
+
+        def classification(rows):
+            logits = torch.cat([model(input_ids=tokens(row["text"])).logits for row in rows])
+            return cross_entropy(logits, torch.tensor([_CLASSES.index(row["label"]) for row in rows]))
+
+        def embedding(rows):
+            anchors, *others = (
+                normalize(torch.cat([model(input_ids=tokens(row[name]))[0].mean(dim=1) for row in rows]))
+                for name in rows[0]
+            )
+            return cross_entropy(20 * anchors @ torch.cat(others).T, torch.arange(len(rows)))
+
+        if self.has_images:
+            plain = vision.Reference(self.folder)
+            loss = partial(plain.dpo, model, start) if self.task == "dpo" else partial(plain.supervised, model)
+            return vision.stepping_idle_parts(model, loss, self.rows[:1])
+        if self.task == "grpo":
+            logged = groupby(read_lines(self.output / "completions.jsonl"), lambda line: line["step"])
+            return lambda _: grpo.loss(model, start, list(next(logged)[1]), **_GRPO)[0]
+        if self.task in preferences.LOSSES:
+            second = tiny.load(self.scratch / "teacher") if self.task == "distillation" else start
+            return lambda rows: preferences.LOSSES[self.task](model, second, rows)[0]
+        own = {"classification": classification, "embedding": embedding}
+        return own.get(self.task, partial(reference.mean_loss, model))
+
+    def check(self):
+        """Each step's loss, gradient norm and learning rate, and the final weights."""
+        model = self._base()
+        start = copy.deepcopy(model)
+        if self.flags["lora_rank"]:
+            model, saved = self._adapted(model), peft.PeftModel.from_pretrained(self._base(), self.output)
+        else:
+            saved = self._loader().from_pretrained(self.output)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad &= "vision_tower" not in name and (self.task != "embedding" or "pooler" not in name)
+        names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+        def weights(network):
+            return torch.cat([network.get_parameter(name).detach().flatten() for name in names])
+
+        initial = weights(model)
+        rows = preferences.with_partners(self.rows) if self.task == "kto" else self.rows
+        log = reference.train(model, rows, loss=self._loss(model, start), must_clip=False)
+        logged = read_lines(self.output / "metrics.jsonl")
+        # GRPO's advantages add up to zero, and so may its loss.
+        margin = reference.TOLERANCE / 100 if self.task == "grpo" else 0
+        for step, line, expected in zip(count(1), logged, log):
+            expected = pytest.approx(expected | {"step": step}, rel=reference.TOLERANCE, abs=margin)
+            assert {name: line[name] for name in expected.expected} == expected
+        moved = reference.distance(initial, weights(model))
+        assert len(logged) == len(log) and moved > 10 * reference.TOLERANCE, "the comparison would pass untrained"
+        assert reference.distance(weights(saved), weights(model)) < min(reference.TOLERANCE, moved / 3)

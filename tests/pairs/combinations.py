@@ -1,0 +1,111 @@
+"""Seeded combinations of features, among which every two values of different dimensions occur together."""
+
+import random
+from collections import defaultdict
+from itertools import combinations, product
+from typing import NamedTuple
+
+from ds_toolkit.config import exclusions as table
+
+_OF_DECODERS = {table.DECODER_TASK, table.TEXT_TASK}
+_NO_PLAN = {table.DENSE, table.NO_TENSOR_PLAN}
+_OFFLOAD_3 = {table.ZERO_3, table.OFFLOAD}
+# Each dimension's values, with their features in the table of what goes together.
+DIMENSIONS = {
+    "task": {
+        **{name: {table.DECODER_TASK} for name in ("causal_lm", "dpo")},
+        **dict.fromkeys(("kto", "orpo", "simpo", "reward"), _OF_DECODERS),
+        "distillation": _OF_DECODERS | {table.SECOND_MODEL},
+        "grpo": _OF_DECODERS | {table.GRPO},
+        "seq2seq": {table.SEQ2SEQ, table.WHOLE_ROWS, table.TEXT_TASK},
+        "classification": {table.WHOLE_ROWS, table.TEXT_TASK},
+        "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS},
+    },
+    "strategy": {
+        **{name: set() for name in ("single", "ddp", "zero1")},
+        "zero2": {table.ZERO_2},
+        "zero3": {table.ZERO_3},
+        "zero2-offload": {table.ZERO_2, table.OFFLOAD},
+        "zero3-offload": _OFFLOAD_3,
+        "zero3-nvme": _OFFLOAD_3 | {table.NVME},
+        **{name: {table.STAGES} for name in ("mp", "pipeline")},
+        "tp": {table.TENSORS},
+        "sequence": {table.SEQUENCE},
+        "experts": {table.EXPERTS},
+    },
+    "family": {
+        "llama": {table.DECODER, table.DENSE},
+        "gpt2": {table.DECODER} | _NO_PLAN,
+        "mixtral": {table.DECODER},
+        "lfm2": {table.DECODER, table.DENSE, table.HYBRID},
+        "t5": {table.ENCODER_DECODER} | _NO_PLAN,
+        "bert": {table.ENCODER} | _NO_PLAN,
+        "llava": {table.DECODER, table.IMAGES} | _NO_PLAN,
+    },
+    "adapter": {"full": {table.ALL_WEIGHTS}, "lora": {table.LORA}, "dora": {table.LORA, table.DORA}},
+    "weights": {"fp32": set(), "4bit": {table.FOUR_BITS}},
+    "compilation": {"eager": set(), "compiled": {table.COMPILE}},
+    "prefixes": {"apart": set(), "shared": {table.SHARING}},
+    "micro_batches": {"one": set(), "several": set()},
+    # Whether half of the run is on another layout, and which half.
+    "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
+}
+# These take most of the time, so a combination has one only where that covers a new pair.
+_COSTLY = {"compiled", "resumed_here", "resumed_elsewhere"}
+_CANDIDATES = 40
+
+
+class Combination(NamedTuple):
+    task: str
+    strategy: str
+    family: str
+    adapter: str
+    weights: str
+    compilation: str
+    prefixes: str
+    micro_batches: str
+    resume: str
+
+    def __str__(self):
+        return " ".join(self)
+
+    def reasons(self):
+        """Why the table refuses it, if it does."""
+        features = set().union(*(values[each] for values, each in zip(DIMENSIONS.values(), self, strict=True)))
+        return [each.reason for each, _ in table.conflicts(features)]
+
+    def pairs(self):
+        return set(combinations(self, 2))
+
+    def other_strategy(self):
+        """The layout of the run's other half."""
+        others = [each for each in DIMENSIONS["strategy"] if not self._replace(strategy=each).reasons()]
+        return random.Random(str(self)).choice([each for each in others if each != self.strategy] or ["single"])
+
+
+def all_pairs():
+    return [pair for first, second in combinations(DIMENSIONS.values(), 2) for pair in product(first, second)]
+
+
+def covering(seed):
+    """Combinations that have every pair. A refused one counts for one pair only, which no allowed one has."""
+    draw, (*decisive, micro_batches, resumes) = random.Random(seed), DIMENSIONS.values()
+    with_value, faults = defaultdict(set), {}
+    # The table says nothing of the last two dimensions.
+    for values in product(*decisive):
+        faults[values] = len(Combination(*values, "one", "uninterrupted").reasons())
+        for value in values:
+            with_value[value].add(values)
+    chosen, covered = [], set()
+    for pair in all_pairs():
+        if pair in covered:
+            continue
+        fitting = set(faults).intersection(*(with_value[each] for each in pair if each in with_value))
+        fewest = min(map(faults.get, fitting))
+        fitting = sorted(each for each in fitting if faults[each] == fewest)
+        free = [[each for each in values if each in pair] or list(values) for values in (micro_batches, resumes)]
+        drawn = [Combination(*draw.choice(fitting), *map(draw.choice, free)) for _ in range(_CANDIDATES)]
+        best = max(drawn, key=lambda each: len(each.pairs() - covered) * (not fewest) - len(_COSTLY & set(each)) / 2)
+        chosen.append(best)
+        covered |= {pair} if fewest else best.pairs()
+    return chosen

@@ -1,0 +1,64 @@
+"""Any two features together equal one plain PyTorch process, or the table refuses them before any weights load.
+
+PAIRS_SEED draws other combinations.
+"""
+
+import os
+from functools import cache, partial
+
+import pytest
+
+from tests.checkpoints.test_resume import stop_after
+from tests.engines.test_parity import skip_without_libaio
+from tests.pairs.cases import Case
+from tests.pairs.combinations import all_pairs, covering
+from tests.support import fault_injection, vision
+from tests.support.ranks import read_json, toolkit
+
+COMBINATIONS = covering(int(os.environ.get("PAIRS_SEED", 0)))
+ALLOWED = [each for each in COMBINATIONS if not each.reasons()]
+REFUSED = [each for each in COMBINATIONS if each.reasons()]
+
+
+@pytest.fixture(scope="session")
+def stored(model_folder, tmp_path_factory):
+    return cache(
+        lambda kind: vision.save(tmp_path_factory.mktemp(kind), kind) if kind == "llava" else model_folder(kind)
+    )
+
+
+def test_every_pair_is_covered():
+    trained = set().union(*(each.pairs() for each in ALLOWED))
+    assert trained.union(*(each.pairs() for each in REFUSED)) == set(all_pairs())
+    assert {("grpo", "4bit"), ("experts", "mixtral"), ("compiled", "resumed_here")} <= trained
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("combination", ALLOWED, ids=str)
+def test_equals_one_process(combination, stored, tmp_path):
+    case = Case(combination, stored(combination.family), tmp_path)
+    train = partial(toolkit, "train", **case.flags, resume_from_checkpoint="latest")
+    first, last = combination.other_strategy(), combination.strategy
+    if combination.resume == "resumed_elsewhere":
+        first, last = last, first
+    if combination.resume != "uninterrupted":
+        result = skip_without_libaio(train(inject=stop_after(4), **case.layout(first)))
+        assert result.status == 143, result.out + result.err
+    result = skip_without_libaio(train(**case.layout(last))).succeeded()
+    assert ("Resuming from" in result.out) == (combination.resume != "uninterrupted")
+    case.check()
+    paths = read_json(case.output / "run.json")["fast_paths"]
+    assert bool(paths.get("torch_compile")) == (combination.compilation == "compiled")
+    # A recurrent layer would run on from one branch into the next.
+    assert bool(paths.get("shared_prefixes")) == (combination.prefixes == "shared" and combination.family != "lfm2")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("combination", REFUSED, ids=str)
+def test_is_refused_by_the_table(combination, stored, tmp_path):
+    case = Case(combination, stored(combination.family), tmp_path)
+    result = toolkit("train", inject=fault_injection.forbid_loading, **case.flags, **case.layout(combination.strategy))
+    result.refused("A job cannot have both")
+    assert any(reason in result.err for reason in combination.reasons()), result.err

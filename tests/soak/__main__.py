@@ -1,0 +1,69 @@
+"""Brings each kind of fault on each phase of four workloads. Every run must end as the uninterrupted one does.
+
+`make soak FLAGS="--faults 300 --seed 0"` runs it in a mount namespace, where it has a small disk to fill.
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from itertools import count, islice
+from pathlib import Path
+
+import transformers
+
+from tests.soak.faults import KINDS, PHASES
+from tests.soak.runs import WORKLOADS, Run, phases_of
+
+
+def planned_faults(workloads, total, chance):
+    """Every workload, kind and phase, in one shuffled round after another."""
+    cells = [(workload, kind, phase) for workload in workloads for kind in KINDS for phase in phases_of(workload)]
+    return list(islice((cell for _ in count() for cell in chance.sample(cells, len(cells))), total))
+
+
+def batter(run, pending):
+    while pending:
+        if possible := [(kind, phase) for kind, phase in pending if run.occurrences(phase)]:
+            pending.remove(possible[0])
+            print(
+                f"{run.workload}: {' in '.join(possible[0])}, {run.suffer(*possible[0])}", file=sys.stderr, flush=True
+            )
+        elif run.saved_step:
+            run.finish()
+        else:
+            # Only resuming is left, and that needs a checkpoint.
+            run.suffer("SIGTERM", "checkpoint")
+    run.finish()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    chance, distances = random.Random(options.seed), []
+    planned = planned_faults(options.workloads, options.faults, chance)
+    with tempfile.TemporaryDirectory() as scratch:
+        (disk := Path(scratch) / "disk").mkdir()
+        subprocess.run(["mount", "--types", "tmpfs", "--options", "size=128m", "soak", disk], check=True)
+        try:
+            for workload in options.workloads:
+                run = Run(workload, Path(scratch), disk, chance)
+                batter(run, [cell[1:] for cell in planned if cell[0] == workload])
+                distances += run.distances
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
+    counts = Counter(cell[1:] for cell in planned)
+    print(f"| Phase | {' | '.join(KINDS)} |\n|---|{'--:|' * len(KINDS)}")
+    for phase in PHASES:
+        print(f"| {phase} | {' | '.join(str(counts[kind, phase]) for kind in KINDS)} |")
+    print(f"\n{len(distances)} runs finished, with weights within {max(distances):.1e} of the uninterrupted run's.")
+
+
+if __name__ == "__main__":
+    main()
