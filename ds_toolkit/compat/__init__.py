@@ -1,1 +1,1 @@
-"""Workarounds for libraries. Each has its reason here, and a test in tests/compat/test_compat.py."""
+"""Workarounds for libraries. Each has its reason here."""

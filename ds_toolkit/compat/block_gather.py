@@ -19,12 +19,12 @@ _GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
     """Make a ZeRO-3 engine that is built within this gather each block in one collective."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
-    from deepspeed.utils import set_z3_leaf_module
+    from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 
     set_up = DeepSpeedZeRoOffload.setup_zero_stage3_hooks
 
     def with_blocks_as_leaves(sharding: Any) -> None:
-        own_leaves = {p: each for each in sharding.module.modules() if _is_leaf(each) for p in each.parameters()}
+        own_leaves = {p: each for each in filter(z3_leaf_module, sharding.module.modules()) for p in each.parameters()}
         for block in blocks:
             set_z3_leaf_module(block, True)
         set_up(sharding)
@@ -37,10 +37,6 @@ def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
 
     with patch.object(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", with_blocks_as_leaves):
         yield
-
-
-def _is_leaf(module: nn.Module) -> bool:
-    return bool(vars(module).get("_z3_leaf"))
 
 
 def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:

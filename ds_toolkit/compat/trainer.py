@@ -1,4 +1,4 @@
-"""The only uses of the Trainer's and accelerate's private parts."""
+"""The only uses of the Trainer's private methods."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -129,6 +129,7 @@ def _nested(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value.lower())
-    except ValueError:
+        parsed = json.loads(value.lower())
+    except (ValueError, RecursionError):
         return value
+    return value if isinstance(parsed, str | list | dict) else parsed

@@ -136,7 +136,7 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
         while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
             time.sleep(0.1)
         rank, status = min(
-            enumerate(statuses), key=lambda entry: (not entry[1], entry[1]), default=(0, -signal.SIGTERM)
+            enumerate(statuses), key=lambda entry: (not entry[1], entry[1] or 0), default=(0, -signal.SIGTERM)
         )
         if status and status < 0 and not received:
             hint = " That is usually the system running out of memory." if -status == signal.SIGKILL else ""

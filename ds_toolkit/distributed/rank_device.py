@@ -15,6 +15,9 @@ from ds_toolkit.utils import hardware, torch_build
 
 def gpu_fault(count: int | None = None) -> str | None:
     """Why torch cannot use this machine's first `count` GPUs, with the remedy. None if it can, or there are none."""
+    if torch.version.hip:
+        # What follows knows NVIDIA's architectures only.
+        return None
     with warnings.catch_warnings(action="ignore"):
         # torch's own warnings say the same, less exactly.
         seen = tuple(torch.cuda.get_device_capability(gpu) for gpu in hardware.visible_gpus()[:count])
@@ -22,7 +25,7 @@ def gpu_fault(count: int | None = None) -> str | None:
     build = torch_build.Build(torch.__version__, torch.version.cuda, architectures)
     if torch_build.are_hidden() or (seen and all(torch_build.has_kernels(build, each) for each in seen)):
         return None
-    if torch.version.hip or not (gpus := torch_build.machine_gpus()):
+    if not (gpus := torch_build.machine_gpus()):
         return None
     if fault := torch_build.mismatch(build, replace(gpus, capabilities=seen)):
         return f"{fault}. {torch_build.remedy(replace(gpus, capabilities=seen or gpus.capabilities))}"

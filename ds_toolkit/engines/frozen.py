@@ -42,7 +42,7 @@ class FrozenModel:
             model.to(device)
         job.task.running, self.kernels = self.running, Kernels()
         with self.running():
-            verification.verify_frozen(job, model)
+            verification.verify_fast_paths(job, model)
             self.kernels.choose(job, model)
 
     @contextmanager

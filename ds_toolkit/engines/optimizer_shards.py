@@ -88,16 +88,16 @@ def _sub_groups(zero: Any, changes_them: bool) -> Iterator[list[OptimizerShard]]
             _, at, share = zero.grad_position[zero.get_param_id(parameter)]
             if (length := min(share, parameter.ds_numel - rank * share)) > 0:
                 fragments.append(Fragment(parameter, rank * share, at, length))
-        holding = OptimizerShard(zero.fp32_partitioned_groups_flat[index], zero._sub_group_optimizer(index), fragments)
+        shard = OptimizerShard(zero.fp32_partitioned_groups_flat[index], zero._sub_group_optimizer(index), fragments)
         is_on_disk = zero._swappable_optimizer_subgroup(index)
         if not (is_on_disk or changes_them):
-            resident.append(holding)
+            resident.append(shard)
             continue
         # In and out as in a step, since the swapper reads ahead and writes behind in that order.
         if is_on_disk:
             zero._optimizer_states_and_gradient_swap_in(index, set())
         try:
-            yield [holding]
+            yield [shard]
         finally:
             if changes_them:
                 zero._reassign_or_swap_out_partitioned_parameters(index)

@@ -33,8 +33,9 @@ logger = logging.getLogger(__name__)
 Changes = dict[str, Any]
 _TRAIN_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
 # Options that spend memory on speed.
-_SPARE = ("coalesce_grad_reduction", "ds3_gather_for_generation")
+MEMORY_FOR_SPEED = ("coalesce_grad_reduction", "ds3_gather_for_generation")
 _LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
+_RECOMPUTATION = {"activation_checkpointing", "gradient_checkpointing"}
 _LAYOUT = ("strategy", "sequence_parallel")
 _PLACES = {
     "start": "before the first step",
@@ -161,26 +162,28 @@ class Recovery:
         """Smaller batches, then recomputation, then more sharding. Where activations are no part of it, that first."""
         job, phase = self._current, self._phase
         settings, sharding = job.settings, self._more_sharding()
-        spare = {name: False for name in _SPARE if getattr(settings, name) and job.strategy.shards_gradients}
+        spare = {name: False for name in MEMORY_FOR_SPEED if getattr(settings, name) and job.strategy.shards_gradients}
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if phase in ("start", "evaluation") else {}
         smaller |= {} if phase == "evaluation" else {_TRAIN_BATCH: _fullest_batch(job) // 2}
         smaller = spare | {name: size for name, size in smaller.items() if size}
         if phase == "optimizer" or self.trainer is None:
             return sharding or smaller or self._more_recomputation()
         if phase == "evaluation":
-            return smaller or self._with("tiled_mlp") or sharding or self._more_splitting()
-        offloading = self._with("activation_offloading") if settings.recomputes else {}
+            return smaller or self._turning_on("tiled_mlp") or sharding or self._more_splitting()
+        offloading = self._turning_on("activation_offloading") if settings.recomputes else {}
         return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
 
     def _more_recomputation(self) -> Changes:
         job = self._current
-        may_recompute = not job.settings.recomputes and job.meta_model().supports_gradient_checkpointing
-        return {"activation_checkpointing": True} if may_recompute else self._with("tiled_mlp")
+        is_open = not (job.settings.recomputes or job.settings.given & _RECOMPUTATION)
+        may_recompute = is_open and job.meta_model().supports_gradient_checkpointing
+        return {"activation_checkpointing": True} if may_recompute else self._turning_on("tiled_mlp")
 
-    def _with(self, flag: str) -> Changes:
+    def _turning_on(self, flag: str) -> Changes:
         """That way to long rows, if the user left it open and it goes with the run."""
         job = self._current
-        if getattr(job.settings, flag) is None and mlps_of(job.meta_model()) and _goes(job, job.strategy, {flag: True}):
+        is_of_use = flag != "tiled_mlp" or mlps_of(job.meta_model())
+        if getattr(job.settings, flag) is None and is_of_use and _is_accepted(job, job.strategy, {flag: True}):
             return {flag: True}
         return {}
 
@@ -189,7 +192,7 @@ class Recovery:
         sizes = sequence_sizes(job.source.config) if job.task.can_split_tokens and job.task.packs else []
         for size in sizes if self.may_split else ():
             is_next = size > job.strategy.sequence_size and job.world.size % size == 0
-            if is_next and _goes(job, replace(job.strategy, sequence_size=size), {}):
+            if is_next and _is_accepted(job, replace(job.strategy, sequence_size=size), {}):
                 return {"strategy": job.strategy.name, "sequence_parallel": size}
         return {}
 
@@ -199,7 +202,7 @@ class Recovery:
             other = PRESETS[name].with_sizes_of(job.strategy)
             # One rank has nobody to shard with.
             is_of_use = bool(native_ops.compiler()) if other.offloads else job.world.size > 1
-            if is_of_use and _is_leaner(other, job.strategy) and _goes(job, other, {}):
+            if is_of_use and _is_leaner(other, job.strategy) and _is_accepted(job, other, {}):
                 return {"strategy": name}
         return {}
 
@@ -217,7 +220,7 @@ class Recovery:
         assert self.trainer
         logger.info(f"{self._what()}. Going on with {self._promise(changes)}")
         self.record(changes, restarts=False)
-        self.trainer.job = self._changed(self.trainer.job, changes)
+        self.trainer.set_job(self._changed(self.trainer.job, changes))
         self.builder = self.trainer.step_builder()
 
     def note_step(self, indices: list[int], has_run: bool) -> None:
@@ -282,7 +285,7 @@ def _fullest_batch(job: Job) -> int:
     return min(job.settings.per_device_train_batch_size, -(-tokens // job.token_budget(job.rows, 1)))
 
 
-def _goes(job: Job, strategy: Strategy, values: Changes) -> bool:
+def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:
     """Whether the job would be accepted with this strategy and these flags."""
     try:
         replace(job, strategy=strategy, settings=job.settings.updated(values))

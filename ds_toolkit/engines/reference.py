@@ -42,7 +42,7 @@ class ReferencePass:
     seconds: float = 0.0
 
     def complete(self, job: Job, splits: Sequence[Rows]) -> None:
-        """All ranks call this together."""
+        """Score the rows that have no reference yet, from the cache or with the model, on all ranks together."""
         scores, world = job.task.references, job.world
         if scores is None or not any(_lacking(job, splits, scores)):
             return

@@ -1,4 +1,4 @@
-"""What a rank holds of the model and the optimizer. Only this and `optimizer_shards` read the engines' insides."""
+"""What a rank holds of the model and the optimizer. It reads the engines' insides."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -105,22 +105,22 @@ class RankTensors:
                 files[name] = write_pieces(folder / name, pieces)
 
         for some in optimizer_shards(self.state, changes_them=False):
-            write([piece for holding in some for piece in self._pieces(holding, with_optimizer, catalogue)])
+            write([piece for shard in some for piece in self._pieces(shard, with_optimizer, catalogue)])
         write(self._untrained)
         return files, catalogue
 
-    def _pieces(self, holding: OptimizerShard, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
-        state = holding.optimizer.state.get(holding.master, {}) if with_optimizer else {}
+    def _pieces(self, shard: OptimizerShard, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
+        state = shard.optimizer.state.get(shard.master, {}) if with_optimizer else {}
         moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
         scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
-        for parameter, start, at, length in holding.fragments:
+        for parameter, start, at, length in shard.fragments:
             name, _, own_window = self.held[id(parameter)]
             if id(parameter) not in self._written:
                 continue
             catalogue.scalars[name] = scalars
-            for kind, tensor in ({WEIGHT: holding.master} | moments).items():
+            for kind, tensor in ({WEIGHT: shard.master} | moments).items():
                 window, run = own_window, tensor.detach().reshape(-1)
-                if tensor.shape == holding.master.shape:
+                if tensor.shape == shard.master.shape:
                     run = run[at : at + length]
                 else:
                     # Adafactor and 8-bit Adam, which never run on shards, have state of other shapes.
@@ -142,11 +142,11 @@ class RankTensors:
                 with gathered([tensor], write=True):
                     tensor.copy_(weights[name])
         for some in optimizer_shards(self.state, changes_them=True):
-            for holding in some:
-                for parameter, start, at, length in holding.fragments:
+            for shard in some:
+                for parameter, start, at, length in shard.fragments:
                     name, _, window = self.held[id(parameter)]
                     own = window.cut_from(weights[name])
-                    holding.master.data.view(-1)[at : at + length] = own[start : start + length]
+                    shard.master.data.view(-1)[at : at + length] = own[start : start + length]
         publish(self.state)
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
@@ -161,33 +161,33 @@ class RankTensors:
                 tensor.copy_(checkpoint.read(name))
         read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
         for some in optimizer_shards(self.state, changes_them=True):
-            for holding in some:
-                read(checkpoint, holding, with_optimizer)
+            for shard in some:
+                read(checkpoint, shard, with_optimizer)
         if with_optimizer:
             catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
 
-    def _read_whole(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:
-        name = self.held[id(holding.master)].name
-        holding.master.copy_(checkpoint.read(name))
+    def _read_whole(self, checkpoint: Checkpoint, shard: OptimizerShard, with_optimizer: bool) -> None:
+        name = self.held[id(shard.master)].name
+        shard.master.copy_(checkpoint.read(name))
         if with_optimizer:
             for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
                 stored = checkpoint.read(name, kind)
                 if kind in ("state1", "state2") and getattr(self.state.inner, "is_paged", False):
                     # bitsandbytes pages only the buffers that it allocates.
-                    holding.state[kind] = self.state.inner.get_state_buffer(holding.master, stored.dtype).copy_(stored)
+                    shard.state[kind] = self.state.inner.get_state_buffer(shard.master, stored.dtype).copy_(stored)
                 else:
-                    holding.state[kind] = stored.to(holding.master.device)
-            _set_scalars(holding, checkpoint.state["optimizer"][name])
+                    shard.state[kind] = stored.to(shard.master.device)
+            _set_scalars(shard, checkpoint.state["optimizer"][name])
 
-    def _read_shards(self, checkpoint: Checkpoint, holding: OptimizerShard, with_optimizer: bool) -> None:
-        targets = {WEIGHT: holding.master.data}
+    def _read_shards(self, checkpoint: Checkpoint, shard: OptimizerShard, with_optimizer: bool) -> None:
+        targets = {WEIGHT: shard.master.data}
         if with_optimizer:
             kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
             # A parameter that no gradient has reached has no moments, which is as if they were zero.
-            holding.state.update({kind: torch.zeros_like(holding.master.data) for kind in sorted(kinds)})
-            targets |= {kind: holding.state[kind] for kind in kinds}
-            _set_scalars(holding, _common_scalars(checkpoint))
-        for parameter, start, at, length in holding.fragments:
+            shard.state.update({kind: torch.zeros_like(shard.master.data) for kind in sorted(kinds)})
+            targets |= {kind: shard.state[kind] for kind in kinds}
+            _set_scalars(shard, _common_scalars(checkpoint))
+        for parameter, start, at, length in shard.fragments:
             name, _, window = self.held[id(parameter)]
             for kind in targets.keys() & checkpoint.outlines[name].keys():
                 for piece in window.pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
@@ -203,12 +203,12 @@ def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 
 
-def _set_scalars(holding: OptimizerShard, scalars: dict[str, float]) -> None:
+def _set_scalars(shard: OptimizerShard, scalars: dict[str, float]) -> None:
     values: dict[str, Any] = dict(scalars)
-    if "step" in values and type(holding.optimizer).__module__.startswith("torch.optim"):
+    if "step" in values and type(shard.optimizer).__module__.startswith("torch.optim"):
         # A tensor for each master, since it is counted up in place.
-        device = holding.master.device if holding.optimizer.defaults.get("fused") else "cpu"
+        device = shard.master.device if shard.optimizer.defaults.get("fused") else "cpu"
         values["step"] = torch.tensor(values["step"], dtype=torch.float32, device=device)
     elif "step" in values:
         values["step"] = int(values["step"])
-    holding.state.update(values)
+    shard.state.update(values)

@@ -94,11 +94,12 @@ class StepTrainer(OpenTrainer):
         return State(self.network, self.optimizer, self.job.strategy)
 
     def set_job(self, job: Job) -> None:
-        """Use other rows in the next `train`, which keeps the engine and the optimizer's state."""
+        """Go on with other rows or other batch sizes. The engine and the optimizer's state stay."""
         self.job, self.evaluator = job, replace(self.evaluator, job=job)
-        self.eval_dataset, self.stop_signal = job.validation, 0
+        self.eval_dataset, self._forward_batches = job.validation, None
 
     def train(self, *arguments: Any, **options: Any) -> Any:
+        self.stop_signal = 0
         if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
             # Last, since the other callbacks must have begun.
             self.add_callback(OwedEvaluation(self))
@@ -167,7 +168,7 @@ class StepTrainer(OpenTrainer):
 
     @contextmanager
     def in_phase(self, phase: str) -> Iterator[None]:
-        """After an error the phase stays, for whoever handles that."""
+        """Set `phase` for the block. After an error it stays, for whoever handles that."""
         earlier, self.phase = self.phase, phase
         yield
         self.phase = earlier

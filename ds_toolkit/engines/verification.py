@@ -18,8 +18,7 @@ _NOTABLE_SAVING = 0.1
 def verify_task(job: Job, model: nn.Module) -> None:
     """Check the task's loss and fast paths."""
     task = job.task
-    task.verify(model, job.world.device)
-    _require_agreement(job)
+    verify_fast_paths(job, model)
     # A stage sees only its own blocks.
     task.is_noisy = job.train is not None and any(job.world.gather(task.draws_noise()))
     if task.is_noisy and task.is_deterministic:
@@ -34,8 +33,8 @@ def verify_task(job: Job, model: nn.Module) -> None:
         )
 
 
-def verify_frozen(job: Job, model: nn.Module) -> None:
-    """Check a second model's fast paths."""
+def verify_fast_paths(job: Job, model: nn.Module) -> None:
+    """Check a model's fast paths, and that all ranks find the same."""
     job.task.verify(model, job.world.device)
     _require_agreement(job)
 

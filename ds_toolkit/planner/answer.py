@@ -20,6 +20,7 @@ from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.recovery import MEMORY_FOR_SPEED
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
@@ -98,9 +99,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
     strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
     # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
-    asked = {
-        name: getattr(predictor.job.settings, name) for name in ("coalesce_grad_reduction", "ds3_gather_for_generation")
-    }
+    asked = {name: getattr(predictor.job.settings, name) for name in MEMORY_FOR_SPEED}
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     return {
         "strategy": strategy.name,
@@ -181,12 +180,17 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
     start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
     if cluster.nodes > 1 and candidate.devices > 1:
         start = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py".split()
+    launcher = shlex.join(start)
+    if cluster.nodes > 1 and strategy.is_in_process:
+        # `deepspeed` would hide all GPUs but one for each rank.
+        launcher = f"torchrun --nnodes {cluster.nodes} --nproc_per_node {ranks // cluster.nodes} --rdzv_backend c10d"
+        launcher += ' --rdzv_endpoint "${MASTER_ADDR:?}" train.py'
     missing = ['--train_file "${TRAIN_FILE:?}"'] * (asks and not given.has_training_rows)
     if given.config_name and (given.lora_rank or (asks and not given.has_training_rows)):
         del values["config_name"]
         missing.insert(0, '--model_name_or_path "${MODEL:?}"')
     return " ".join(
-        [shlex.join([*start, *(word for name, value in values.items() for word in _flag(name, value))]), *missing]
+        [launcher, shlex.join(word for name, value in values.items() for word in _flag(name, value)), *missing]
     )
 
 

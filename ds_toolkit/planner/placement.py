@@ -19,11 +19,13 @@ def anatomy_of(job: Job) -> Anatomy:
 def capacities(job: Job, cluster: Cluster) -> list[int]:
     """The memory of each stage's smallest device.
 
-    Devices are numbered stage by stage, and without stages all are one.
+    Devices are numbered stage by stage, within each node if a process has all stages. Without stages all are one.
     """
     stages = job.strategy.stage_count
     sizes = [min(each.memory_bytes, job.settings.memory_limit_bytes or each.memory_bytes) for each in cluster.devices]
-    per_stage = job.dims.data if stages > 1 else job.world.size
+    # The nodes are alike.
+    nodes = cluster.nodes if job.strategy.is_in_process else 1
+    per_stage = job.dims.data // nodes if stages > 1 else job.world.size
     return [min(sizes[stage * per_stage :][:per_stage]) for stage in range(stages)]
 
 

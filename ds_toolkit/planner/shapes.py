@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     shared: int = 0
     # Of packed rows, the largest single `square`, `target_square` and `product`.
     largest: tuple[int, int, int] = (0, 0, 0)
-    # The numbers of its images.
+    # The elements of its images' tensors.
     values: int = 0
 
     @property

@@ -177,7 +177,7 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
 
 
 def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """A ring sends a message once to gather or scatter it, and twice to sum it."""
+    """A rank's bytes and collectives in a step. A ring sends once to gather or scatter, and twice to sum."""
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 import sys
 
@@ -51,6 +52,12 @@ def test_spellings():
     settings = parse("--max-length=9", "--bf16", "--use_cpu", "False", "--no-do-eval", "--source_prefix", "a-b: ")
     assert (settings.max_length, settings.bf16, settings.use_cpu, settings.do_eval) == (9, True, False, False)
     assert settings.source_prefix == "a-b: "
+
+
+def test_in_a_mapping_only_numbers_and_truth_values_are_read():
+    given = {"schema": '{"Name": "X"}', "quoted": '"Yes"', "thinks": "False", "budget": "1e3"}
+    found = parse("--chat_template_kwargs", json.dumps(given)).chat_template_kwargs
+    assert found == given | {"thinks": False, "budget": 1000}
 
 
 def test_flags_override_a_file_whose_text_stays_text(tmp_path):

@@ -100,6 +100,14 @@ def test_unusable_gpus_stop_training_and_not_the_doctor(machine_with, job):
     )
 
 
+def test_a_build_for_amd_is_not_judged_by_nvidias_architectures(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: [0])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a", "gfx942"])
+    assert rank_device.gpu_fault() is None
+
+
 @pytest.mark.slow
 def test_a_new_environment_keeps_the_machines_torch(tmp_path):
     shell(sys.executable, "-m", "venv", "--without-pip", tmp_path).succeeded()

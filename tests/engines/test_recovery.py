@@ -9,7 +9,7 @@ import torch
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.out_of_memory import Splitter
 from tests.engines.test_parity import check
-from tests.support import fault_injection
+from tests.support import fault_injection, preferences
 from tests.support.ranks import exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
 
 slow = pytest.mark.slow
@@ -85,6 +85,32 @@ def test_under_another_launcher_the_resumed_command_takes_the_change(run, tmp_pa
     check(values, rows)
     record = read_json(values["output_dir"] / "run.json")
     assert record["settings"]["per_device_train_batch_size"] < 8 and len(record["recoveries"]) == 1
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, ["activation_checkpointing", "activation_offloading"]), ({"activation_checkpointing": False}, [])],
+)
+def test_the_remedies_for_a_model_without_mlp_modules(given, expected, job):
+    values = job("opt")[0] | given | {"strategy": "ddp", "auto_find_batch_size": True, "ranks": 2}
+    inject = partial(fault_injection.with_room_for, 8, None)
+    for _ in expected:
+        toolkit("train", inject=inject, resume_from_checkpoint="latest", **values).refused("Go on", status=1)
+    toolkit("train", inject=inject, resume_from_checkpoint="latest", **values).refused("nothing is left", status=1)
+    path = values["output_dir"] / ".recoveries.json"
+    assert [name for each in (read_json(path) if expected else []) for name in each["changes"]] == expected
+
+
+@slow
+@pytest.mark.exhaustive
+def test_ktos_baseline_takes_the_smaller_micro_batch_too(job):
+    values = job()[0] | {"strategy": "single", "per_device_train_batch_size": 8, "auto_find_batch_size": True}
+    write_lines(values["train_file"], preferences.judged())
+    toolkit("train", task="kto", inject=partial(fault_injection.with_room_in_steps, 130), **values).succeeded()
+    recoveries = read_json(values["output_dir"] / "run.json")["recoveries"]
+    assert recoveries and not any(each["restarted"] for each in recoveries)
 
 
 @slow

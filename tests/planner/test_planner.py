@@ -304,6 +304,13 @@ def test_calibration_changes_the_speed_and_not_the_memory(model_folder):
     assert after["peak_bytes"] == before["peak_bytes"] and 0 < after["tokens_per_second"] != before["tokens_per_second"]
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_one_process_a_node_gets_a_launcher_that_leaves_it_all_gpus(plan):
+    values = {"config_name": SUITES / "models" / "llama-5m.json", "gpus": "8GB,24GB", "nodes": 2, "max_length": 64}
+    assert best(plan("--json", strategy="mp", **values))["command"].startswith("torchrun --nnodes 2 --nproc_per_node 1")
+
+
 def test_hardware_in_words():
     cluster = described("2xV100-32GB, rtx 4090,8GB", nodes=2)
     assert [(each.name, each.memory_bytes >> 30) for each in cluster.devices[:4]] == [

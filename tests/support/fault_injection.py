@@ -196,6 +196,23 @@ def with_room_for(tokens, rank=0):
     _before(LanguageModelTask, "loss_at", check)
 
 
+def with_room_in_steps(tokens):
+    """Within training steps, every pass of the model over more tokens than this runs out of memory."""
+
+    def check(_module, inputs):
+        if is_in_step[0] and inputs[0].numel() > tokens:
+            raise torch.OutOfMemoryError("injected")
+
+    def begin(trainer, *_):
+        if not is_in_step[0]:
+            trainer.network.get_input_embeddings().register_forward_pre_hook(check)
+        is_in_step[0] = True
+
+    is_in_step = [False]
+    without_trial()
+    _before(StepTrainer, "training_step", begin)
+
+
 def type_lines(*lines):
     sys.stdin = io.StringIO("".join(f"{line}\n" for line in lines))
 

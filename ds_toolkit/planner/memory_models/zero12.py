@@ -11,7 +11,7 @@ class Zero12(MemoryModel):
     """
 
     def start(self, share: Share) -> float:
-        setup, partitions = self.setup, []
+        setup, self.partition = self.setup, 0.0
         self.own: dict[int, float] = {}
         # Divided experts are a group of their own.
         for holders in {self.holders[index] for index in self.trained}:
@@ -22,10 +22,9 @@ class Zero12(MemoryModel):
                 if (overlap := min(start + self.elements[index], partition) - max(start, 0)) > 0:
                     self.own[index] = overlap
                 start += self.elements[index]
-            partitions.append(partition)
-        self.partition, self.largest_partition = sum(partitions), max(partitions)
+            self.partition += partition
         self.overlaps = bool(setup.zero.get("overlap_comm"))
-        self.bucket_bytes = self.kept = 0.0
+        self.bucket_bytes = 0.0
         self.has_partition = False
         self.tally.add("parameters", sum(self.bytes.values()))
         if not setup.strategy.offloads:
@@ -83,8 +82,8 @@ class Zero12(MemoryModel):
                 self._reduce(index)
         self.flush()
         # The first micro-batch's partition stays, and the later ones are added to it.
-        self.kept = 0 if self.setup.strategy.offloads else sum(self.bytes[index] for index in self.own)
-        self.tally.set("gradients", self.kept)
+        kept = 0 if self.setup.strategy.offloads else sum(self.bytes[index] for index in self.own)
+        self.tally.set("gradients", kept)
         self.tally.add("buffers", -self.bucket_bytes)
         self.whole, self.bucket_bytes, self.has_partition = set(), 0, False
 
