@@ -77,7 +77,11 @@ class Model:
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
         if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
             raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
-        for name in known_settings(flags, "Model"):
+        show = Screen(verbose and launch.own_place().rank == 0).notice
+        with notices.shown(show):
+            # Before the checks, which know each flag by today's name only.
+            given = typed_values(known_settings(flags, "Model"))
+        for name in given:
             if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
                 raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
             if name in flags_with(Fact.PER_CALL):
@@ -85,16 +89,16 @@ class Model:
         if loss is None:
             if collate:
                 raise UserError("`collate` goes with a `loss`. Give that too, or drop it.")
-            flags = {"target_column": targets, "text_columns": inputs and list(inputs)} | flags
+            implied = typed_values({"target_column": targets, "text_columns": inputs and list(inputs)})
             self._bundle = replace(_transformer(model, tokenizer), metrics=metrics)
         else:
-            if idle := flags.keys() & {"validation_split", "train_weights", "lora_r"}:
+            if idle := given.keys() & {"validation_split", "train_weights"}:
                 raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # Rounding a user's features to eight bits is for the user to ask for.
-            flags = {"bf16": False} | flags
-        with notices.shown(Screen(verbose and launch.own_place().rank == 0).notice):
-            self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
+            implied = {} if "bf16" in flags else {"bf16": False}
+        with notices.shown(show):
+            self.model, self.verbose, self._flags = model, verbose, implied | given
             settings = Settings.of(self._flags)
             for name in lone_flags(settings).keys() & {*_LORA_FLAGS}:
                 raise UserError(f"`{name}` does nothing without `lora_rank`. Add that, or drop it.")
@@ -201,7 +205,7 @@ class Model:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
         bundle, path = self._bundle, Path(folder).expanduser()
-        if not (self._pool or WorkerPool(self._flags.get("devices"))).is_main:
+        if launch.own_place().rank != 0:
             return
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model

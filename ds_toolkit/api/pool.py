@@ -32,7 +32,6 @@ class WorkerPool:
     def __init__(self, devices: int | None) -> None:
         self.starts_ranks = launch.must_start_ranks(devices)
         self.size = devices if devices and self.starts_ranks else launch.own_place().size
-        self.is_main = self.starts_ranks or launch.own_place().rank == 0
         self.scratch = Path(tempfile.mkdtemp(prefix="ds_toolkit-pool-"))
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lines: list[Connection] = []

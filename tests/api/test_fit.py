@@ -307,3 +307,17 @@ def test_mistakes_are_named_and_change_nothing(module, options, data, phrase):
     with pytest.raises(UserError, match=phrase):
         Model(module, **{"loss": nn.BCEWithLogitsLoss(), "targets": "clicked"} | options).fit(data)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ({"freeze_embeds": True}, "`freeze_embeddings` is about building"),
+        ({"evaluation_strategy": "steps"}, "`eval_strategy` follows from the calls"),
+        ({"eval_data_file": "rows.jsonl"}, "`validation_file` follows from the calls"),
+        ({"lora_r": 4, "loss": nn.MSELoss()}, "`lora_rank` is about building"),
+    ],
+)
+def test_a_refused_flag_is_refused_by_its_old_name_too(flags, phrase):
+    with pytest.raises(UserError, match=phrase):
+        Model(nn.Linear(3, 1), **flags)
