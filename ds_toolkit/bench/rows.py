@@ -1,6 +1,5 @@
 """Tokenised rows that need no tokenizer and no data."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.tasks.registry import task_class
+from ds_toolkit.utils.text import json_line
 
 # Prompt or source tokens, and answer or target tokens.
 Lengths = tuple[int, int]
@@ -44,5 +44,5 @@ def write_rows(
                 row = {"prompt_ids": source, "chosen_ids": target, "rejected_ids": rejected}
             elif not is_encoder_decoder:
                 row = {"input_ids": source + target, "labels": [IGNORED] * len(source) + target}
-            print(json.dumps(row | ({"label": number % 2} if task == "kto" else {})), file=file)
+            file.write(json_line(row | ({"label": number % 2} if task == "kto" else {})))
     return str(path)

@@ -14,7 +14,7 @@ from ds_toolkit.checkpoints.output_folder import locked
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.utils.files import write_json
-from ds_toolkit.utils.text import as_json_value
+from ds_toolkit.utils.text import json_line
 
 _JOB = "job.json"
 
@@ -68,7 +68,8 @@ class Journal:
 
     def append(self, samples: list[Sample], texts: list[str]) -> None:
         with self._own.open("a", encoding="ascii") as file:
-            file.writelines(json.dumps([*sample, text]) + "\n" for sample, text in zip(samples, texts, strict=True))
+            for sample, text in zip(samples, texts, strict=True):
+                file.write(json_line([*sample, text], ensure_ascii=True))
 
     def catch_up(self) -> None:
         for path in sorted(self.folder.glob("*.jsonl")):
@@ -88,10 +89,10 @@ class Journal:
         whole = self.folder / "output"
         with ExitStack() as opened:
             files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}
-            target = opened.enter_context(whole.open("w", encoding="utf-8", errors="backslashreplace"))
+            target = opened.enter_context(whole.open("w", encoding="utf-8"))
             for fields, sample in lines:
                 path, offset, _ = self.entries[sample]
                 files[path].seek(offset)
                 text = json.loads(files[path].readline())[2]
-                target.write(json.dumps(fields | {"output": text}, ensure_ascii=False, default=as_json_value) + "\n")
+                target.write(json_line(fields | {"output": text}))
         whole.replace(self.output)

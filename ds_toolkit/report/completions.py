@@ -1,6 +1,5 @@
 """What a GRPO run sampled: all of it in completions.jsonl, and a few in the terminal."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.engines.grpo import GrpoTrainer
 from ds_toolkit.engines.rollouts import advantages_of, rewards_of
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.utils.text import json_line
 
 _SHOWN_CHARACTERS = 240
 
@@ -40,7 +40,7 @@ class CompletionsReport(TrainerCallback):
                 (self.folder / COMPLETIONS).open("a", encoding="utf-8") as file,
             ):
                 for group in self._unshown:
-                    file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in group)
+                    file.writelines(map(json_line, group))
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
         groups, task = self.trainer.groups or [], self.trainer.task

@@ -1,6 +1,5 @@
 """The files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +14,7 @@ from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
-from ds_toolkit.utils.text import as_json_value
+from ds_toolkit.utils.text import json_line
 
 RUN_FORMAT_VERSION = 1
 # Of every logged step. A task's own metrics follow them.
@@ -67,7 +66,7 @@ class MetricsFile(TrainerCallback):
 
 
 def _line(entry: dict[str, Any]) -> str:
-    return json.dumps(dict.fromkeys(STEP_KEYS) | entry) + "\n"
+    return json_line(dict.fromkeys(STEP_KEYS) | entry, ensure_ascii=True)
 
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
@@ -130,7 +129,7 @@ def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, An
             while name in fields:
                 name = f"new_{name}"
             fields[name] = value
-        lines.append(json.dumps(fields, ensure_ascii=False, default=as_json_value) + "\n")
+        lines.append(json_line(fields))
     write_whole(path, "".join(lines))
 
 

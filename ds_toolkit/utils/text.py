@@ -1,5 +1,6 @@
-"""Showing text that comes from users, data or models."""
+"""Showing and writing text that comes from users, data or models."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -30,3 +31,10 @@ def aligned(rows: list[list[str]]) -> list[str]:
 def as_json_value(value: object) -> str:
     """A cell that JSON has no type for, as text. Bytes, such as an image's, are only counted."""
     return f"<{len(value):,} bytes>" if isinstance(value, bytes) else str(value)
+
+
+def json_line(value: object, ensure_ascii: bool = False) -> str:
+    """A value as one line of a JSON-lines file, which UTF-8 can always encode."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, default=as_json_value)
+    # UTF-8 has no bytes for half a surrogate pair, as a cut emoji leaves it. Python's escape for one is JSON's too.
+    return text.encode(errors="backslashreplace").decode() + "\n"
