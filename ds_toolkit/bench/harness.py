@@ -12,7 +12,7 @@ from typing import Any
 from ds_toolkit.bench.results import Results, summarise
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.checkpoints import output_folder
-from ds_toolkit.config.settings import parse_size
+from ds_toolkit.config.settings import Settings, parse_size
 from ds_toolkit.distributed.spawn import Launcher, Outcome
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.planner.search import largest_batch
@@ -97,7 +97,8 @@ class Harness:
         }
         return summarise(suite, workloads, machine, hardware.versions(), repeats, batches)
 
-    def _search(self, cell: Cell, workload: dict[str, Any], machine: dict[str, Any]) -> dict[str, Any]:
+    def _search(self, cell: Cell, workload: dict[str, Any], machine: dict[str, Any]) -> dict[str, Any] | None:
+        """Search for a cell's largest batch. None means that the search broke off before any batch ran."""
         flags = self.suite.workloads[cell.workload]
         limit = flags.get("memory_limit")
         if limit is None and not self.suite.on_gpus:
@@ -105,13 +106,15 @@ class Harness:
             limit = f"{hardware.host_bytes() // 2**20 // (3 * self.suite.devices[-1])}MB"
         capacity = min(device["memory_bytes"] for device in machine["devices"])
         predicted = workload["predicted_batches"].get(cell.name)
-        return largest_batch(
+        usual = flags.get("per_device_train_batch_size", Settings.per_device_train_batch_size)
+        found = largest_batch(
             lambda batch: self._cell_run(cell, f"batch {batch}", "peak_at_batch", [workload, batch, limit]),
             min(capacity, parse_size(limit, "--memory_limit")) if limit else capacity,
-            flags.get("per_device_train_batch_size", 8) if predicted is None else max(1, predicted),
+            usual if predicted is None else max(1, predicted),
             self.suite.max_batch_size,
             is_near=predicted is not None,
         )
+        return found if found["rows"] or found["is_limit"] else None
 
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
         if key not in self.journal["runs"]:

@@ -24,7 +24,7 @@ def summarise(
     machine: dict[str, Any],
     versions: dict[str, str],
     repeats: dict[Cell, list[Outcome]],
-    batches: dict[Cell, dict[str, Any]],
+    batches: dict[Cell, dict[str, Any] | None],
 ) -> Results:
     cells = []
     for name, workload in workloads.items():

@@ -1,12 +1,14 @@
 """What a benchmark compares: workloads x strategies x device counts. None of this imports torch."""
 
+import glob
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ds_toolkit.config.facts import Fact, flag, flags_of, require_in_range
-from ds_toolkit.config.settings import flags_with, with_paths
+from ds_toolkit.config.groups import DataSettings
+from ds_toolkit.config.settings import Settings, flags_with, with_paths
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.utils.files import require_file
@@ -24,6 +26,14 @@ _ONLY_FOR = {
     "device_map": ("mp", "pipeline"),
     "tensor_parallel": ("tp",),
     "nvme_path": ("zero3-nvme",),
+}
+# Flags that divide work among ranks that each run the whole model, and the strategies that have no such ranks.
+AMONG_REPLICAS = ("expert_parallel", "sequence_parallel")
+_WITHOUT_REPLICAS = ("single", *_NEED_SEVERAL)
+# The flags about data that also apply to tokenised rows, or that a tokenizer needs. The others describe the sources.
+_FOR_ANY_ROWS = {
+    *("task", "max_length", "max_target_length", "train_on_inputs", "preprocessing_num_workers"),
+    *("chat_template", "source_lang", "target_lang"),
 }
 # For a few timed steps that leave nothing behind.
 TIMED_RUN: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False, "disable_tqdm": True}
@@ -76,11 +86,26 @@ class Suite:
         """A cell's flags for `train`. A strategy that is not a preset is a DeepSpeed file."""
         given = self.workloads[cell.workload]
         flags = {name: value for name, value in given.items() if cell.strategy in _ONLY_FOR.get(name, (cell.strategy,))}
+        if cell.devices == 1 or cell.strategy in _WITHOUT_REPLICAS:
+            flags = {name: value for name, value in flags.items() if name not in AMONG_REPLICAS}
+        # Losses are compared, so all dropout is off.
+        flags.pop("lora_dropout", None)
         if cell.strategy == "mp" and "device_map" not in flags:
             flags.setdefault("pipeline_stages", cell.devices)
         name = "single" if cell.strategy == DATA_PARALLEL else cell.strategy
         flags |= {"strategy": name} if name in PRESETS else {"deepspeed": name}
         return flags | TIMED_RUN | {"disable_dropout": True, "use_cpu": not self.on_gpus}
+
+
+def without_sources(flags: Flags) -> Flags:
+    """The flags without those that name data or say how to read it, for made-up rows to take its place."""
+    about_sources = flags_of(DataSettings).keys() - _FOR_ANY_ROWS
+    return {name: value for name, value in flags.items() if name not in about_sources}
+
+
+def is_on_disk(name: str, folder: Path = Path()) -> bool:
+    """Whether a name is that of a file or a folder, or a pattern that matches some, when it starts at this folder."""
+    return os.path.exists(folder / name) or any(glob.iglob(name, root_dir=folder, recursive=True))
 
 
 def make_suite(
@@ -124,7 +149,8 @@ def _with_global_batch(flags: Flags, devices: int) -> Flags:
     """Give every cell the same global batch, where `train` would let it grow with the devices."""
     if "global_batch_size" in flags:
         return flags
-    rows = flags.get("per_device_train_batch_size", 8) * flags.get("gradient_accumulation_steps", 1) * devices
+    batch = flags.get("per_device_train_batch_size", Settings.per_device_train_batch_size)
+    rows = batch * flags.get("gradient_accumulation_steps", 1) * devices
     return {name: flags[name] for name in flags if name != "gradient_accumulation_steps"} | {"global_batch_size": rows}
 
 
@@ -135,6 +161,6 @@ def as_record(suite: Suite) -> dict[str, Any]:
     """The suite as JSON, with models and data by their last names, so that it is the same wherever the files lie."""
 
     def short(flags: Flags) -> Flags:
-        return with_paths(flags, lambda name: Path(name).name if os.path.exists(name) else name)
+        return with_paths(flags, lambda name: Path(name).name if is_on_disk(name) else name)
 
     return asdict(suite) | {"workloads": {name: short(flags) for name, flags in suite.workloads.items()}}

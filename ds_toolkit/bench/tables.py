@@ -87,9 +87,10 @@ def sections(results: Results) -> list[Section]:
         flags = results["suite"]["workloads"][name]
         cells = [cell for cell in results["cells"] if cell["workload"] == name]
         model = flags.get("model_name_or_path") or f"{workload['architecture']} with random weights"
+        data = ", ".join(listed(flags.get("train_file"))) or flags.get("dataset_name") or flags.get("data_dir")
         description = (
             f"{model}, {words.amount(workload['parameters'])} parameters, {workload['precision']}, on "
-            f"{', '.join(listed(flags.get('train_file'))) or flags.get('dataset_name') or 'made-up rows'}: "
+            f"{data or 'made-up rows'}: "
             f"{workload['global_batch_size']} rows and {workload['tokens_per_step']:,.0f} tokens a step"
             + (f", {flags['memory_limit']} a device." if "memory_limit" in flags else ".")
         )

@@ -16,7 +16,7 @@ import numpy as np
 from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
-from ds_toolkit.bench.suite import DATA_PARALLEL, Cell, Flags, Suite
+from ds_toolkit.bench.suite import AMONG_REPLICAS, DATA_PARALLEL, Cell, Flags, Suite, without_sources
 from ds_toolkit.builders.job import build_job
 from ds_toolkit.builders.rank import RunContext, init_rank
 from ds_toolkit.compat.startup import init_deepspeed
@@ -112,6 +112,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             "architecture": job.source.config.model_type,
             "task": job.settings.task,
             "generates": job.task.generates,
+            "has_images": job.source.processor is not None,
             "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
             "parameters": parameters,
             "vocabulary": job.source.model_vocabulary,
@@ -138,7 +139,10 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
     """Each cell's predicted peak, and what --strategy auto would take on the most devices."""
     # A cell has no plan that could turn coalescing on.
     coalesces = bool(job.settings.coalesce_grad_reduction)
-    job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces))
+    # The job is that of one device, which goes without these.
+    given = suite.workloads[workload]
+    sizes = {name: given[name] for name in AMONG_REPLICAS if name in given and suite.devices[-1] % given[name] == 0}
+    job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces, **sizes))
     predictor = Predictor(job, this_machine(1, not suite.on_gpus))
     # A device has the same cores in every cell.
     threads = len(os.sched_getaffinity(0))
@@ -208,10 +212,11 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
     # The first step is there to make the optimizer's state, which the shortest rows do as well.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
-    about_data = ("data_dir", "dataset_name", "dataset_config_name", "source_column", "target_column", "source_prefix")
-    replaced = ("gradient_accumulation_steps", *(*about_data, "max_train_samples") * workload["generates"])
-    flags = {name: value for name, value in suite.flags(cell).items() if name not in replaced}
-    if workload["generates"]:
+    flags = {name: value for name, value in suite.flags(cell).items() if name != "gradient_accumulation_steps"}
+    # Random tokens stand in for neither labels nor images.
+    is_made_up = workload["generates"] and not workload.get("has_images")
+    if is_made_up:
+        flags = without_sources(flags)
         flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"], workload["task"])
     flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
     flags |= {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}
@@ -219,6 +224,6 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     def longest_rows(rows: Rows) -> Rows:
         return rows.select(np.full(2 * step_rows, rows.sizes().sum(axis=1).argmax()))
 
-    with trainer_for(flags, cell, None if workload["generates"] else longest_rows) as trainer:
+    with trainer_for(flags, cell, None if is_made_up else longest_rows) as trainer:
         trainer.train()
         return max(trainer.job.world.gather(trainer.meter.peak_bytes()))

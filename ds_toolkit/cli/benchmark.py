@@ -2,21 +2,20 @@
 
 import argparse
 import json
-import os
 import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.bench.suite import OPTIONS, SUITES, Flags, Suite, make_suite
+from ds_toolkit.bench.suite import OPTIONS, SUITES, Flags, Suite, is_on_disk, make_suite
 from ds_toolkit.cli.flags import Parser, add_settings, take_settings_file
 from ds_toolkit.config.parsing import convert, known_settings, typed_values
 from ds_toolkit.config.settings import Settings, listed, with_paths
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
-from ds_toolkit.utils.files import require_file, write_json, write_whole
+from ds_toolkit.utils.files import existing_paths, write_json, write_whole
 from ds_toolkit.utils.text import printable
 
 BENCHMARK = "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees."
@@ -105,7 +104,7 @@ def _suite(flags: dict[str, Any]) -> Suite:
     for workload in workloads.values():
         Settings.of(workload)
         for name in listed(workload.get("train_file")):
-            require_file(name, "--train_file")
+            existing_paths(name, "--train_file")
     devices = [convert("devices", word, int) for word in _words(own.pop("devices", []))]
     strategies = _words(own.pop("strategies", []))
     options = {name: convert(name, value, int) for name, value in own.items()}
@@ -121,7 +120,7 @@ def _from_file(raw: dict[str, Any], path: str) -> Flags:
     """Read a workload's flags from a suite file. Files that a suite names are looked for beside it first."""
     flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
     folder = Path(path).parent
-    return with_paths(flags, lambda name: str((folder / name).resolve()) if os.path.exists(folder / name) else name)
+    return with_paths(flags, lambda name: str((folder / name).resolve()) if is_on_disk(name, folder) else name)
 
 
 def _gpu_count(flags: Flags) -> int:

@@ -12,8 +12,8 @@ import pytest
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
 from ds_toolkit.distributed.spawn import Launcher
-from tests.support import probes
-from tests.support.ranks import ROOT, Result, all_end, flags, on_ranks, read_json, read_lines
+from tests.support import probes, vision
+from tests.support.ranks import ROOT, Result, all_end, flags, on_ranks, read_json, read_lines, write_lines
 
 QUICK = {"use_cpu": True, "repeats": 1, "steps": 1, "eval_rows": 0, "max_batch_size": 0, "global_batch_size": 6}
 SHORT = QUICK | {"config_name": SUITES / "models" / "llama-tiny.json", "max_length": 32}
@@ -88,6 +88,33 @@ def test_a_small_device_rules_cells_out_and_bounds_the_batch(benchmark):
     assert (tight["single"]["status"], tight["single"]["largest_batch"]["rows"]) == ("out of memory", 0)
     assert tight["zero3"]["status"] == "ok" and tight["zero3"]["speedup"] is None
     assert tight["zero3"]["largest_batch"]["is_limit"] and tight["zero3"]["largest_batch"]["rows"] >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "flag"), [("llama", "sequence_parallel"), ("mixtral", "expert_parallel")])
+def test_divided_work_is_held_against_one_device(kind, flag, benchmark, job):
+    values, _ = job(kind)
+    given = {name: values[name] for name in ("model_name_or_path", "train_file")} | {flag: 2, "max_batch_size": 2}
+    found = cells(benchmark("--json", strategies="zero2", **QUICK | given).succeeded())
+    assert found["zero2"]["loss_reference"] == found["single"]["name"] and found["zero2"]["loss_agrees"]
+    assert found["zero2"]["largest_batch"]["rows"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("data", ["mixture", "images"])
+def test_the_batch_is_searched_whatever_the_data(data, benchmark, job, tmp_path):
+    if data == "mixture":
+        values, rows = job()
+        files = [values["train_file"], write_lines(tmp_path / "more.jsonl", rows)]
+        given = {"model_name_or_path": values["model_name_or_path"], "train_file": files, "train_weights": [2, 1]}
+    else:
+        (folder := tmp_path / "model").mkdir()
+        given = {"model_name_or_path": vision.save(folder, "llava"), "image_folder": tmp_path}
+        given["train_file"] = write_lines(tmp_path / "rows.jsonl", vision.chats(tmp_path))
+    found = cells(benchmark("--json", strategies="single", **QUICK | given | {"max_batch_size": 2}).succeeded())
+    assert found["single"]["largest_batch"] == {"rows": 2, "is_limit": False}
 
 
 @pytest.mark.slow

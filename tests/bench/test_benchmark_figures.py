@@ -178,6 +178,13 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.parametrize("flag", ["train_file", "dataset_name", "data_dir"])
+def test_a_report_names_the_data(flag, stored):
+    for flags in stored["suite"]["workloads"].values():
+        flags[flag] = "mine"
+    assert "on mine: " in reports.terminal(stored) and "made-up" not in reports.terminal(stored)
+
+
 def test_names_stay_text(stored):
     name = "_<script>x</script> | *a* [b](c) $\\frac$ {{ 7*7 }} `d` &amp; 数"
     plain = [
