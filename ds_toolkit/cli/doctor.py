@@ -16,7 +16,7 @@ DOCTOR = "Check the installation and the interconnect. With a job's flags, say w
 def doctor(arguments: list[str]) -> int:
     settings, wants_json = read_settings("doctor", DOCTOR, arguments)
     has_job = bool(settings.given.difference(flags_with(Fact.MACHINE)))
-    if settings.do_train is False or (settings.validation_file and not (settings.train_file or settings.dataset_name)):
+    if settings.do_train is False or (settings.validation_file and not settings.has_training_rows):
         raise UserError("`doctor` times training steps. Give --train_file, and drop --do_train false.")
     torch_environment.set_defaults()
     from ds_toolkit.distributed import rank_device

@@ -4,10 +4,12 @@ from functools import partial
 import pytest
 
 from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.cli import doctor
 from ds_toolkit.compat.collectives import Exchange
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.doctor import installation
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
+from ds_toolkit.errors import UserError
 from tests.support import fault_injection
 from tests.support.ranks import exhaustive, toolkit, write_lines
 
@@ -113,3 +115,11 @@ def test_idle_unequal_busy_and_stray_devices_are_flagged():
     ):
         (warning,) = device_warnings([card, card | other], idle, [[], stray])
         assert phrase in warning
+
+
+@pytest.mark.parametrize("flag", ["--train_file", "--dataset_name", "--data_dir"])
+def test_a_job_needs_training_rows_by_any_flag(flag, monkeypatch):
+    monkeypatch.setattr(doctor, "on_ranks", lambda *_, has_job: has_job)
+    assert doctor.doctor([flag, "rows", "--validation_file", "held.jsonl"])
+    with pytest.raises(UserError, match="times training steps"):
+        doctor.doctor(["--validation_file", "held.jsonl"])
