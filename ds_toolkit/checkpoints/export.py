@@ -43,12 +43,13 @@ def export(
     folder = output_dir.resolve()
     with explaining_os_errors(f"Cannot write {output_dir}", CHOOSE_ANOTHER), staging(partial_path(folder)) as staged:
         if not is_checkpoint(name):
-            _export_model(name, staged, dtype, trust_remote_code, base)
+            _export_model(name, name, staged, dtype, trust_remote_code, base)
         elif (Path(name) / ADAPTER_CONFIG).exists():
             with tempfile.TemporaryDirectory() as adapter:
                 unpack_checkpoint(name, Path(adapter), trust_remote_code)
-                _export_model(adapter, staged, dtype, trust_remote_code, base)
+                _export_model(name, adapter, staged, dtype, trust_remote_code, base)
         else:
+            _refuse_dequantised(name, base)
             unpack_checkpoint(name, staged, trust_remote_code, dtype)
         sync(*staged.rglob("*"), staged)
         staged.replace(folder)
@@ -71,20 +72,20 @@ def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: t
 
 
 def _export_model(
-    name: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool, base: str | None
+    name: str, stored_at: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool, base: str | None
 ) -> None:
-    """Write a model or a merged adapter.
+    """Write a model or a merged adapter. `name` is for messages, since a checkpoint is read from a temporary folder.
 
     Weights that are loaded in the type that they are stored in stay mapped from their file, and take no memory.
     """
-    settings = Settings(model_name_or_path=name, trust_remote_code=trust_remote_code)
+    settings = Settings(model_name_or_path=stored_at, trust_remote_code=trust_remote_code)
     source = open_model(settings)
     stored: Any = source.config.dtype
     if source.quantisation:
         dtype = dtype or (torch.float16 if stored == torch.float16 else torch.bfloat16)
         source = _with_base(source, base)
-    elif base == "dequantized":
-        raise UserError(f"{name} was not trained on a base in 4 bits. Drop --base.")
+    else:
+        _refuse_dequantised(name, base)
     dtype = dtype or stored or torch.float32
     # A GPU's kernel rounds a few weights to other 4 bits than the CPU's, and a run takes the GPU where there is one.
     device = next(iter(hardware.visible_gpus()), hardware.CPU)
@@ -110,6 +111,12 @@ def _export_model(
         return tensor
 
     write_weights(folder, model, {name: Outline.of(tensor) for name, tensor in by_name.items()}, read, dtype)
+
+
+def _refuse_dequantised(name: str, base: str | None) -> None:
+    """Refuse the dequantised base for a model that never was in 4 bits. The original one is what it has anyway."""
+    if base == "dequantized":
+        raise UserError(f"{name} was not trained on a base in 4 bits. Drop --base.")
 
 
 def _with_base(source: ModelSource, base: str | None) -> ModelSource:

@@ -1,5 +1,6 @@
 """`ds-toolkit export`."""
 
+import os
 from pathlib import Path
 
 from ds_toolkit.cli.flags import Parser
@@ -29,8 +30,8 @@ def export(arguments: list[str]) -> int:
 
     quiet_libraries(is_main=True)
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
-    name = flags["folder"] or flags["model_name_or_path"]
+    name = os.path.expanduser(flags["folder"] or flags["model_name_or_path"])
     with notices.shown(notices.to_standard_error):
-        write(name, Path(flags["output_dir"]), precision, flags["trust_remote_code"], flags["base"])
+        write(name, Path(flags["output_dir"]).expanduser(), precision, flags["trust_remote_code"], flags["base"])
     print(f"Wrote {flags['output_dir']}.")
     return 0

@@ -14,9 +14,11 @@ from safetensors.torch import load_file
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.export import export
 from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
+from ds_toolkit.checkpoints.store import MANIFEST
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tensors
+from ds_toolkit.cli import export as export_command
 from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
-from ds_toolkit.errors import ToolkitError
+from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from tests.support import fault_injection, reference, tiny
@@ -197,3 +199,20 @@ def test_a_checkpoint_exports_and_serves_as_a_model(kind, lora_rank, job, tmp_pa
 
     again = toolkit("evaluate", *quiet, model_name_or_path=checkpoint, validation_file=values["train_file"], ranks=2)
     assert json.loads(again.succeeded().out) == pytest.approx(scores, rel=1e-5)
+
+
+def test_a_full_checkpoint_has_no_dequantised_base(tmp_path):
+    (checkpoint := tmp_path / "checkpoint-1").mkdir()
+    (checkpoint / MANIFEST).touch()
+    with pytest.raises(UserError, match="checkpoint-1 was not trained on a base in 4 bits"):
+        export(str(checkpoint), tmp_path / "plain", None, False, "dequantized")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+def test_export_expands_a_tilde_that_the_shell_left(monkeypatch, tmp_path):
+    folders = []
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("ds_toolkit.compat.startup.quiet_libraries", lambda is_main: None)
+    monkeypatch.setattr("ds_toolkit.checkpoints.export.export", lambda *given: folders.extend(given[:2]))
+    export_command.export(["--model_name_or_path=~/run", "--output_dir=~/plain"])
+    assert folders == [str(tmp_path / "run"), tmp_path / "plain"]
