@@ -63,7 +63,11 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
     changes |= {"rows": "the training rows or their tokens differ"} if "rows" in changes else {}
     remedy = "Restore that, or add --allow_changes to go on as another run."
     if changes.keys() & set(flags_with(Fact.FIXED)):
-        remedy, is_allowed = "Restore that, or start a new run with the checkpoint as --model_name_or_path.", False
+        is_allowed = False
+        remedy = (
+            "Restore that, or start a new run with the checkpoint as --model_name_or_path. For a new adapter, "
+            "`ds-toolkit export` it first."
+        )
     if changes and not is_allowed:
         raise UserError(f"{checkpoint.path} cannot continue this run: {'; '.join(changes.values())}. {remedy}")
     return list(changes.values())
