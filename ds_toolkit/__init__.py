@@ -18,7 +18,7 @@ _HOMES = {"Model": "api.model", "generate": "api.generation"}
 
 
 def __getattr__(name: str) -> Any:
-    """These import torch, which the command line often has no need of."""
+    """Import a public name on first use, so that the command line need not import torch."""
     if name in __all__:
         return getattr(import_module(f"ds_toolkit.{_HOMES.get(name, 'parallel.dispatch')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

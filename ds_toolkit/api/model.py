@@ -178,7 +178,7 @@ class Model:
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
             values["per_device_train_batch_size"] = values["global_batch_size"]
         values = typed_values(values)
-        pool = self._ready(splits, values)
+        pool = self._synced_pool(splits, values)
         result = pool.call("ask", "fit", splits, values, self._callbacks, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
         pool.call("ask", "release")
@@ -195,12 +195,12 @@ class Model:
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """Return the loss, the task's scores or the `metrics`, and the count of rows."""
         rows = self._bundle.data(data, targets, "validation", self._reading)
-        return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
+        return dict(self._synced_pool({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
         """Predict for each row, in order: tensors from a plain module, or a list of texts, labels or numbers."""
         rows = self._bundle.data(data, None, "test", self._reading)
-        return self._ready({"test": rows}).call("ask", "predict", rows)
+        return self._synced_pool({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
@@ -240,7 +240,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
+    def _synced_pool(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
         """Ranks that hold the model as the caller has it now."""
         if self._pool is None or not self._pool.is_alive:
             if self._trains:
@@ -255,8 +255,8 @@ class Model:
                 self._warn_of_restart("The model's parameters are not those of the last call")
             self._known, self._trains = None, False
             bundle = self._bundle if pool.starts_ranks else _copied(self._bundle)
-            settled = pool.call("open", self._settings(training), bundle, splits, self.verbose)
-            self._adopt(settled)
+            configs = pool.call("open", self._settings(training), bundle, splits, self.verbose)
+            self._copy_config_from_ranks(configs)
             self._trains, self._has_only_predicted = training is not None, "test" in splits
             self._has_trained |= self._trains
         self._known = state
@@ -290,14 +290,14 @@ class Model:
             raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
         return settings
 
-    def _adopt(self, settled: dict[str, Any]) -> None:
-        if settled:
-            vars(base_model(self._bundle.network).config).update(settled["config"])
-            self._classifies, self._is_own_reference = bool(settled["config"]), settled["is_own_reference"]
+    def _copy_config_from_ranks(self, configs: dict[str, Any]) -> None:
+        if configs:
+            vars(base_model(self._bundle.network).config).update(configs["config"])
+            self._classifies, self._is_own_reference = bool(configs["config"]), configs["is_own_reference"]
             tokenizer = self._bundle.tokenizer
-            if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
+            if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
-            self._recipe = settled["recipe"] and replace(settled["recipe"], classes=())
+            self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
 
     def _state(self) -> tuple[Any, str]:
         outlines = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]

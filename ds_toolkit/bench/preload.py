@@ -1,4 +1,4 @@
-"""Imported once by a fork server, so that a CPU rank starts in milliseconds instead of twenty seconds."""
+"""Import and warm up the libraries in the fork server, so that a CPU rank starts in milliseconds."""
 
 import os
 

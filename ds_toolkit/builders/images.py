@@ -42,7 +42,7 @@ def for_text_or_images(
             return built
         except ImagesFoundError:
             pass
-    return build(*seeing(model, settings))
+    return build(*with_image_defaults(model, settings))
 
 
 def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings) -> T:
@@ -63,7 +63,7 @@ def can_be_shown_images(model: ModelSource, settings: Settings) -> bool:
     return bool(model.takes_images and is_decoder and not is_for_text and processor_folder(model, settings))
 
 
-def seeing(model: ModelSource, settings: Settings) -> tuple[ModelSource, Settings]:
+def with_image_defaults(model: ModelSource, settings: Settings) -> tuple[ModelSource, Settings]:
     """The model with its processor, and the settings with the defaults of a run with images."""
     frozen = {"freeze_vision_tower": True, "freeze_projector": bool(settings.lora_rank)}
     defaults = {"apply_chat_template": True} | (frozen if settings.do_train and not model.adapter else {})

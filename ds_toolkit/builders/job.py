@@ -145,6 +145,7 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
 
 
 def with_precision(settings: Settings, world: World) -> Settings:
+    """Check the precision and kernels against the device, note unused GPUs, and resolve the default of --bf16."""
     if world.device.index is not None or world.device.type == "cpu":
         # Otherwise the GPUs are only described, for a plan.
         hardware.require_precision(settings.precision, world.device)

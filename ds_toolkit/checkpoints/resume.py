@@ -36,7 +36,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     if not (settings.do_train or settings.do_predict or settings.output_dir):
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
     agents = set(world.gather(_torchrun_agent())) - {""}
-    folder = world.on_main(lambda: _take(settings, agents, cleanup))
+    folder = world.on_main(lambda: _choose_and_lock_folder(settings, agents, cleanup))
     if not settings.do_train:
         written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
         world.on_main(lambda: output_folder.require_room(folder, written, CHOOSE_ANOTHER))
@@ -106,7 +106,8 @@ def _has_run_in(folder: Path, agents: set[str]) -> bool:
     return (folder / LAUNCHES).exists() and bool(agents.intersection((folder / LAUNCHES).read_text().split()))
 
 
-def _take(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
+def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
+    """Choose the output folder, and lock it if the run trains."""
     if taken_over := restarted_folder():
         folder = taken_over
     elif settings.output_dir:

@@ -50,7 +50,7 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         with trainer.inferring():
             for line in _lines():
                 try:
-                    conversation.hear(line)
+                    conversation.respond(line)
                 except BadRowError as problem:
                     logger.info(f"That line is passed over: {problem}.")
     return {}
@@ -77,7 +77,7 @@ class Conversation:
         # For the next question.
         self.images: list[str] = []
 
-    def hear(self, line: str) -> None:
+    def respond(self, line: str) -> None:
         if line == "/clear":
             self.turns, self.images = [], []
             return
@@ -88,7 +88,7 @@ class Conversation:
             return
         images, self.images = self.images, []
         question = self.shape.example({"prompt": line} | ({"images": images} if images else {}))
-        row = self._within_reach(question) if isinstance(question, Chat) else encode_prompt(self.task, question)
+        row = self._encode_with_history(question) if isinstance(question, Chat) else encode_prompt(self.task, question)
         if row["prompt_size"] > self.task.max_prompt_length:
             logger.info(f"The model reads only the last {self.task.max_prompt_length} tokens of that.")
         printer = _Printer(self.task.tokenizer)
@@ -102,7 +102,7 @@ class Conversation:
         if isinstance(question, Chat):
             self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
 
-    def _within_reach(self, question: Chat) -> Row:
+    def _encode_with_history(self, question: Chat) -> Row:
         """Encode a question after the earlier turns, less the oldest if there is no room for them."""
         *system, last = question.messages
         while True:

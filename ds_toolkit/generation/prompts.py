@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ds_toolkit.builders.images import can_be_shown_images, for_text_or_images, seeing, shape_for
+from ds_toolkit.builders.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
 from ds_toolkit.builders.job import with_precision
 from ds_toolkit.builders.rows import note_long_prompts, note_skipped, reading_for
 from ds_toolkit.config.settings import Settings
@@ -87,7 +87,7 @@ def prompt_job(
         return task, rows
 
     if converses and can_be_shown_images(model, settings):
-        task, rows = tokenised(*seeing(model, settings))
+        task, rows = tokenised(*with_image_defaults(model, settings))
     else:
         task, rows = for_text_or_images(tokenised, model, settings, [prompts] if prompts else [])
     note_skipped(rows)

@@ -34,16 +34,12 @@ class Sample(NamedTuple):
 
 
 def config_for(task: LanguageModelTask, request: Request, has_prompts: bool) -> Any:
+    """The model's generation config under the flags, with transformers' own defaults filled in."""
     stored = task.generation_config or task.model.generation_config
     length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
-    return search_config(stored, request, length, has_prompts)
-
-
-def search_config(stored: Any, request: Request, max_new_tokens: int, has_prompts: bool) -> Any:
-    """The model's generation config under the flags, with transformers' own defaults filled in."""
     config, given = copy.deepcopy(stored), request.search
     config.update(**transformers.GenerationConfig._get_default_generation_params(), defaults_only=True)
-    vars(config).update(given, max_new_tokens=max_new_tokens, num_return_sequences=1)
+    vars(config).update(given, max_new_tokens=length, num_return_sequences=1)
     wants_variety = (request.num_samples > 1 or not has_prompts) and "num_beams" not in given
     if "do_sample" not in given and (given.keys() & SAMPLING.keys() or wants_variety):
         config.do_sample = True

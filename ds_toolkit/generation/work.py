@@ -152,7 +152,7 @@ class _Generation:
         self.journal.catch_up()
         return [sample for row in range(len(self.lengths)) for sample in self._choose(row)[1]]
 
-    def _turns(self, total: int) -> Iterator[int]:
+    def _own_batch_numbers(self, total: int) -> Iterator[int]:
         """The numbers of the batches that this rank generates.
 
         Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike.
@@ -172,15 +172,15 @@ class _Generation:
         def draw(samples: Sequence[Sample]) -> list[str]:
             return sampling.draw(self.task, job.rows, list(samples), self.config, wanted, synced_gpus)
 
-        for turn in self._turns(len(batches)):
-            if turn < len(batches) or synced_gpus:
-                batch = batches[turn] if turn < len(batches) else batches[-1][:1]
+        for number in self._own_batch_numbers(len(batches)):
+            if number < len(batches) or synced_gpus:
+                batch = batches[number] if number < len(batches) else batches[-1][:1]
                 texts = list(chain(*self.trainer.evaluator.splitter.run(draw, batch)))
-                if turn < len(batches) and job.dims.stage == 0:
+                if number < len(batches) and job.dims.stage == 0:
                     self.journal.append(batch, texts)
-            screen.bars.update(bar, completed=turn + 1)
+            screen.bars.update(bar, completed=number + 1)
             if not screen.shows_bars and time.monotonic() - logged > _LOG_SECONDS:
-                screen.say(f"batch {turn + 1}/{len(batches)}")
+                screen.say(f"batch {number + 1}/{len(batches)}")
                 logged = time.monotonic()
         screen.bars.remove_task(bar)
         job.world.barrier()

@@ -64,7 +64,7 @@ def _layout(job: Job) -> str:
     return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}" + f"\n{table}" * bool(table)
 
 
-def describe_rows(rows: Rows, counts_learnt: bool = False) -> str:
+def describe_rows(rows: Rows, counts_learnt: bool) -> str:
     """A line for each source."""
     return "\n".join(_describe_source(part, counts_learnt) for part in rows.each_source)
 
