@@ -77,7 +77,11 @@ class Model:
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
         if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
             raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
-        for name in known_settings(flags, "Model"):
+        show = Screen(verbose and launch.own_place().rank == 0).notice
+        with notices.shown(show):
+            # Before the checks, which know each flag by today's name only.
+            given = typed_values(known_settings(flags, "Model"))
+        for name in given:
             if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
                 raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
             if name in flags_with(Fact.PER_CALL):
@@ -85,16 +89,16 @@ class Model:
         if loss is None:
             if collate:
                 raise UserError("`collate` goes with a `loss`. Give that too, or drop it.")
-            flags = {"target_column": targets, "text_columns": inputs and list(inputs)} | flags
+            implied = typed_values({"target_column": targets, "text_columns": inputs and list(inputs)})
             self._bundle = replace(_transformer(model, tokenizer), metrics=metrics)
         else:
-            if idle := flags.keys() & {"validation_split", "train_weights", "lora_r"}:
+            if idle := given.keys() & {"validation_split", "train_weights"}:
                 raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # Rounding a user's features to eight bits is for the user to ask for.
-            flags = {"bf16": False} | flags
-        with notices.shown(Screen(verbose and launch.own_place().rank == 0).notice):
-            self.model, self.verbose, self._flags = model, verbose, typed_values(flags)
+            implied = {} if "bf16" in flags else {"bf16": False}
+        with notices.shown(show):
+            self.model, self.verbose, self._flags = model, verbose, implied | given
             settings = Settings.of(self._flags)
             for name in lone_flags(settings).keys() & {*_LORA_FLAGS}:
                 raise UserError(f"`{name}` does nothing without `lora_rank`. Add that, or drop it.")
@@ -174,7 +178,7 @@ class Model:
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
             values["per_device_train_batch_size"] = values["global_batch_size"]
         values = typed_values(values)
-        pool = self._ready(splits, values)
+        pool = self._synced_pool(splits, values)
         result = pool.call("ask", "fit", splits, values, self._callbacks, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
         pool.call("ask", "release")
@@ -191,17 +195,17 @@ class Model:
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """Return the loss, the task's scores or the `metrics`, and the count of rows."""
         rows = self._bundle.data(data, targets, "validation", self._reading)
-        return dict(self._ready({"validation": rows}).call("ask", "evaluate", rows))
+        return dict(self._synced_pool({"validation": rows}).call("ask", "evaluate", rows))
 
     def predict(self, data: Any) -> Any:
         """Predict for each row, in order: tensors from a plain module, or a list of texts, labels or numbers."""
         rows = self._bundle.data(data, None, "test", self._reading)
-        return self._ready({"test": rows}).call("ask", "predict", rows)
+        return self._synced_pool({"test": rows}).call("ask", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
         bundle, path = self._bundle, Path(folder).expanduser()
-        if not (self._pool or WorkerPool(self._flags.get("devices"))).is_main:
+        if launch.own_place().rank != 0:
             return
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
@@ -236,7 +240,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ready(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
+    def _synced_pool(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
         """Ranks that hold the model as the caller has it now."""
         if self._pool is None or not self._pool.is_alive:
             if self._trains:
@@ -251,8 +255,8 @@ class Model:
                 self._warn_of_restart("The model's parameters are not those of the last call")
             self._known, self._trains = None, False
             bundle = self._bundle if pool.starts_ranks else _copied(self._bundle)
-            settled = pool.call("open", self._settings(training), bundle, splits, self.verbose)
-            self._adopt(settled)
+            configs = pool.call("open", self._settings(training), bundle, splits, self.verbose)
+            self._copy_config_from_ranks(configs)
             self._trains, self._has_only_predicted = training is not None, "test" in splits
             self._has_trained |= self._trains
         self._known = state
@@ -286,14 +290,14 @@ class Model:
             raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
         return settings
 
-    def _adopt(self, settled: dict[str, Any]) -> None:
-        if settled:
-            vars(base_model(self._bundle.network).config).update(settled["config"])
-            self._classifies, self._is_own_reference = bool(settled["config"]), settled["is_own_reference"]
+    def _copy_config_from_ranks(self, configs: dict[str, Any]) -> None:
+        if configs:
+            vars(base_model(self._bundle.network).config).update(configs["config"])
+            self._classifies, self._is_own_reference = bool(configs["config"]), configs["is_own_reference"]
             tokenizer = self._bundle.tokenizer
-            if tokenizer is not None and tokenizer.pad_token is None and (settled["config"] or settled["recipe"]):
+            if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
-            self._recipe = settled["recipe"] and replace(settled["recipe"], classes=())
+            self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
 
     def _state(self) -> tuple[Any, str]:
         outlines = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
