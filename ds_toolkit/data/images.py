@@ -11,6 +11,7 @@ import pyarrow
 import xxhash
 from PIL import Image, ImageOps
 
+from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
 
@@ -77,7 +78,7 @@ def inspected(path: str, max_pixels: int | None) -> RowImage:
         raise BadRowError(f"the image {path} cannot be read ({first_line(error)}). Replace it") from None
     scale = min(1.0, ((max_pixels or width * height) / (width * height)) ** 0.5)
     size = made_up(max(1, int(width * scale)), max(1, int(height * scale)))
-    return size | {"path": path, "stamp": stamp, "checksum": _checksum(data)}
+    return size | {"path": path, "stamp": stamp, "checksum": signed_checksum(data)}
 
 
 def pixels_of(image: RowImage) -> Image.Image:
@@ -88,7 +89,7 @@ def pixels_of(image: RowImage) -> Image.Image:
     remedy = "Restore it, and resume."
     with explaining_os_errors(f"Cannot read the image {path}", remedy):
         data = Path(path).read_bytes()
-    if _checksum(data) != image["checksum"]:
+    if signed_checksum(data) != image["checksum"]:
         raise UserError(f"The image {path} has changed since the run began. {remedy}")
     return _decoded(data).resize(size, Image.Resampling.BICUBIC)
 
@@ -105,10 +106,6 @@ def _decoded(data: bytes) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _checksum(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) - 2**63
 
 
 def _stamp(path: str) -> str:

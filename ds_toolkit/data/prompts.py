@@ -26,7 +26,7 @@ def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
     # Answers are the reward functions' business, and may be of any type.
     hidden = {*ANSWERS, *SIDES, answer, *(name for name in ASKED if name != "input")} - {plain_name(named)}
     visible = {name: value for name, value in columns.items() if name not in hidden}
-    is_bare = named in ("instruction", "input_ids", "text") or settings.source_column == "instruction"
+    is_bare = named in ("instruction", "input_ids", "text")
     shape = recognise(
         visible, replace(settings, source_column=None if is_bare else named, target_column=None), source, False
     )

@@ -145,11 +145,11 @@ def first_targets(batch: dict[str, Any], count: int) -> dict[str, Any]:
     return batch | {name: batch[name][:count].clone() for name in names}
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which a linear layer with this weight would multiply now."""
-    device = weight.device.type
+def product_dtype(operand: Tensor) -> torch.dtype:
+    """The type in which a matrix product with this operand would run now."""
+    device = operand.device.type
     is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_autocast else weight.dtype
+    return torch.get_autocast_dtype(device) if is_autocast else operand.dtype
 
 
 def _through_tail(logits: Tensor, tail: list[TailStep], wanted: Supervision, part: slice) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,7 @@ from transformers.masking_utils import sdpa_mask
 from ds_toolkit.compat.masks import without_search_for_rows
 from ds_toolkit.models import paired_packing
 from ds_toolkit.models.attention import Capability, capability_of, kernel_obstacle, packed_attention
+from ds_toolkit.models.head_loss import product_dtype
 from ds_toolkit.models.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
 from ds_toolkit.models.ulysses import SequenceShard
 
@@ -197,8 +198,7 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None:
         raise _PairwiseBiasError
-    rows, device = attention_mask, query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    rows, dtype = attention_mask, product_dtype(query)
     states = [each.to(dtype) for each in (query, key, value)]
     if rows.shard:
         return rows.shard.attend(partial(_attend_in_pack, module, rows, options), *states), None

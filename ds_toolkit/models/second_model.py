@@ -13,8 +13,8 @@ def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) ->
     """A run's settings, for a model that is loaded as it is stored and never trained."""
     kept = {flag: getattr(settings, flag) for flag in ("trust_remote_code", "attn_implementation")}
     model = vars(ModelSettings(model_name_or_path=name, load_in_4bit=load_in_4bit, **kept))
-    idle = dict.fromkeys(("loraplus_lr_ratio", "device_map", "chat_template", "router_aux_loss_coef"))
-    return settings.updated(model | idle | {"do_train": False, "reference_model": None})
+    idle = ("loraplus_lr_ratio", "device_map", "chat_template", "router_aux_loss_coef", "generation_max_length")
+    return settings.updated(model | dict.fromkeys(idle) | {"do_train": False, "reference_model": None})
 
 
 def open_second_model(settings: Settings, first: ModelSource, longest: int, flag: str) -> ModelSource:

@@ -29,7 +29,7 @@ from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.image_checks import verify_images
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.language_model import LanguageModelTask, end_tokens
 from ds_toolkit.tasks.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
 
@@ -47,12 +47,6 @@ def next_tokens(sequence: Row) -> list[int]:
 def learnt_here(places: Integers, wanted: Integers) -> NDArray[np.bool_]:
     """Which tokens have a target, and lie in this rank's part of the micro-batch."""
     return np.asarray((wanted != IGNORED) & (places != ELSEWHERE))
-
-
-def end_tokens(config: Any) -> list[int]:
-    """The tokens at which a generation config stops."""
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return [token for token in ends if token is not None]
 
 
 class CausalLM(DecoderTask, LanguageModelTask):

@@ -23,13 +23,12 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import splitting_error
 from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
-from ds_toolkit.tasks.packed import PackedTask
+from ds_toolkit.tasks.packed import NOT_PACKED, PackedTask
 from ds_toolkit.tasks.sequences import SequenceEncoder
 from ds_toolkit.tasks.text import LEARNT
 
 logger = logging.getLogger(__name__)
 
-_NOT_PACKED = "rows are not packed"
 _SPLIT_PROBE = 12
 
 
@@ -40,7 +39,7 @@ class DecoderTask(PackedTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self.obstacles["shared_prefixes"] = _NOT_PACKED
+        self.obstacles["shared_prefixes"] = NOT_PACKED
         self.sequences = SequenceEncoder(self)
 
     def ensure_template(self, shape: Shape) -> None:
@@ -201,6 +200,6 @@ class DecoderTask(PackedTask):
         return self.packs and not self.obstacles["shared_prefixes"] and not (training and self.is_noisy)
 
     def fast_paths(self) -> Obstacles:
-        obstacle = self.obstacles["shared_prefixes"] if self.packs else _NOT_PACKED
+        obstacle = self.obstacles["shared_prefixes"] if self.packs else NOT_PACKED
         noise = "rows would share their dropout or other noise" if self.is_noisy else None
         return super().fast_paths() | {"shared_prefixes": obstacle or noise}

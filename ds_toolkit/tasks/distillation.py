@@ -59,7 +59,7 @@ class Distillation(CausalLM):
         if self.beta > 1 or not settings.temperature:
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
         super().__init__(source, replace(settings, beta=self.beta))
-        frozen = replace(frozen_settings(self.settings, name, load_in_4bit=None), generation_max_length=None)
+        frozen = frozen_settings(self.settings, name, load_in_4bit=None)
         self.frozen = Teacher(open_second_model(frozen, source, self.max_length, _FLAG), frozen)
 
     def verify(self, model: Any, device: torch.device) -> None:

@@ -24,7 +24,8 @@ from ds_toolkit.models.log_probabilities import log_probabilities
 from ds_toolkit.models.sampler import Group, Sampler
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
-from ds_toolkit.tasks.causal_lm import CausalLM, end_tokens, next_tokens
+from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
+from ds_toolkit.tasks.language_model import end_tokens
 from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.sampled import SampledTask
 

@@ -191,10 +191,9 @@ class LanguageModelTask(PackedTask, PromptedTask):
 
     def generate(self, rows: list[Row], config: Any, synced_gpus: bool, **options: Any) -> list[str]:
         """The new text of each sequence that the config asks for. `options` go to transformers."""
-        stop = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
-        ends = stop if isinstance(stop, list) else [stop]
+        ends = end_tokens(config) or end_tokens(self.model.generation_config)
         # A row that ends at a stop string has no end token, unless what fills it up is one.
-        filler = self.pad_id if ends[0] is None else ends[0]
+        filler = ends[0] if ends else self.pad_id
         config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
         is_decoder = not self.source.config.is_encoder_decoder
         side = "left" if is_decoder else "right"
@@ -233,6 +232,12 @@ class LanguageModelTask(PackedTask, PromptedTask):
         if not pairs:
             return {}
         return text_scores([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+
+
+def end_tokens(config: Any) -> list[int]:
+    """The tokens at which a generation config stops."""
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    return [token for token in ends if token is not None]
 
 
 def _read_generation_config(name: str | None) -> Any:

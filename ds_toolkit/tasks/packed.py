@@ -20,6 +20,7 @@ from ds_toolkit.tasks.text import TextTask
 
 logger = logging.getLogger(__name__)
 
+NOT_PACKED = "rows are not packed"
 _PLACE_PROBE = 64
 
 
@@ -99,5 +100,5 @@ class PackedTask(TextTask):
             logger.info(f"Rows are length-sorted and padded, not packed: {obstacle}.")
 
     def fast_paths(self) -> Obstacles:
-        attention = "; ".join(sorted(self.attention_obstacles)) if self.packs else "rows are not packed"
+        attention = "; ".join(sorted(self.attention_obstacles)) if self.packs else NOT_PACKED
         return self.obstacles | {"packed_attention": attention or None}

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
-import xxhash
 
 from ds_toolkit.data.chats import IS_LEARNT
+from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.images import within
@@ -79,7 +79,7 @@ def judged_row(task: DecoderTask, sides: list[Encoded], limit: int) -> Row:
         "learnt": sum(learnt) * is_usable,
         "tokens_cut": sum(each["tokens_cut"] for each in cut),
         "remark": cut[0]["remark"] or cut[-1]["remark"],
-        "checksum": xxhash.xxh3_64_intdigest(content) - 2**63,
+        "checksum": signed_checksum(content),
     }
 
 

@@ -91,7 +91,7 @@ class PreferenceTask(CausalLM):
             self.references = ReferenceScores(self.sequences_per_row)
         if name := settings.reference_model:
             frozen = frozen_settings(self.settings, name, load_in_4bit=settings.load_in_4bit)
-            frozen = replace(frozen, max_length=self.max_length, generation_max_length=None)
+            frozen = replace(frozen, max_length=self.max_length)
             self.frozen = type(self)(open_second_model(frozen, source, self.max_length, "reference_model"), frozen)
 
     @abstractmethod
