@@ -29,7 +29,10 @@ def spread(rewards: Floats) -> float:
 
 
 def advantages(rewards: Floats, scaling: str) -> Floats:
-    """Of rewards as (group, member). A completion without a reward gets 0, and is no part of its group's mean."""
+    """Each completion's advantage, from rewards as (group, member).
+
+    A completion without a reward gets 0, and is no part of its group's mean.
+    """
     found = np.zeros_like(rewards)
     for own, group in zip(found, rewards, strict=True):
         # Equal rewards must give exact zeros, which their mean's rounding would not.

@@ -20,7 +20,7 @@ from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.passes import ForwardBatches, Tracker
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.sentence import find_file
+from ds_toolkit.models.files import find_file
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, replacing

@@ -16,12 +16,13 @@ from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.experts import recompute_derived_experts
+from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.loading import load
 from ds_toolkit.models.lora import active_layer, add_lora, note_coverage
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.quantisation import quantise_meta_model
-from ds_toolkit.models.sentence import SentenceHead, attach, find_file
+from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.models.vision import frozen_parts, parameters_in
 from ds_toolkit.utils import hardware
@@ -103,14 +104,18 @@ def _prepare_for_training(
     if source.adapter and not source.weights:
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
-        with four_bit.outlined(model, linear_layers=not getattr(adapter, "use_dora", False)):
+        with four_bit.with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
             model = get_peft_model(model, adapter)
     elif source.adapter:
         # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
         for parameter in embeddings if as_stored else []:
             parameter.data = parameter.data.float()
-        # DoRA's magnitudes are read from the adapter, whatever peft first makes of the outlines.
-        with loading("adapter", source.adapter), gathered(embeddings, write=True), four_bit.outlined(model, True):
+        # DoRA's magnitudes are read from the adapter, whatever peft first makes of the placeholders.
+        with (
+            loading("adapter", source.adapter),
+            gathered(embeddings, write=True),
+            four_bit.with_placeholders(model, True),
+        ):
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
             if source.head.generates and find_file(source.adapter, "generation_config.json"):

@@ -108,7 +108,7 @@ def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> T
     return weight
 
 
-def _outline(stored: Tensor, form: Format) -> Tensor:
+def _placeholder(stored: Tensor, form: Format) -> Tensor:
     """A weight's shape, type and device, in no memory. Using it by mistake cannot go unseen."""
     return stored.new_full((), torch.nan).expand(form.shape)
 
@@ -141,9 +141,11 @@ class _Quantised(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        if (outline := self._parameters.get("weight")) is not None:
-            return outline
-        return _oriented(self, (_values if self._is_here else _outline)(self.weight_4bit, self.formats_4bit["weight"]))
+        if (placeholder := self._parameters.get("weight")) is not None:
+            return placeholder
+        return _oriented(
+            self, (_values if self._is_here else _placeholder)(self.weight_4bit, self.formats_4bit["weight"])
+        )
 
     def forward(self, states: Tensor) -> Tensor:
         stored, form = self.weight_4bit, self.formats_4bit["weight"]
@@ -205,12 +207,12 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _v
 
 
 @contextmanager
-def outlined(model: nn.Module, linear_layers: bool) -> Iterator[None]:
+def with_placeholders(model: nn.Module, linear_layers: bool) -> Iterator[None]:
     """Give quantised weights their usual names and shapes without values, for peft to fit an adapter to."""
     with ExitStack() as undo:
         for module in model.modules():
             if linear_layers or not isinstance(module, _Quantised):
-                undo.enter_context(dequantised(module, _outline))
+                undo.enter_context(dequantised(module, _placeholder))
         yield
 
 
@@ -220,7 +222,7 @@ def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
     for module in model.modules():
         for slot, form in vars(module).pop("formats_4bit", {}).items():
             stored: Any = module._parameters.pop(slot + _SUFFIX)
-            module._parameters[slot] = blank = nn.Parameter(_oriented(module, _outline(stored, form)), False)
+            module._parameters[slot] = blank = nn.Parameter(_oriented(module, _placeholder(stored, form)), False)
             pending.setdefault(module, []).append((blank, stored, form))
         module.__class__ = next((plain for plain, own in _QUANTISED.items() if type(module) is own), type(module))
 

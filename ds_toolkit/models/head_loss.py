@@ -205,7 +205,7 @@ def by_chunks(
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, so that nothing is stored or computed twice.
+    """The head's summed loss. It takes the gradients in the forward pass, so that nothing is stored or computed twice.
 
     The loss is a scalar, so backward only has to scale all three gradients by the one that arrives.
     """

@@ -19,7 +19,7 @@ from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import meta_model
-from ds_toolkit.models.new_layers import draw_missing_layers, hiding, label_layer
+from ds_toolkit.models.new_layers import draw_missing_layers, label_layer, skip_layer_options
 from ds_toolkit.models.quantisation import Quantiser
 from ds_toolkit.models.source import ModelSource, loading
 
@@ -32,15 +32,15 @@ def load(
     _require_attention(settings.attn_implementation)
     hides_head = source.replaces_head or (source.head is Head.CLASSIFIER and bool(source.adapter))
     # It also imports a composite model's parts. ZeRO-3 strips the decorators off classes that are defined as it builds.
-    is_outlined = absent_blocks or hides_head or source.config.sub_configs
-    outline = meta_model(source.auto_class, source.config, **options) if is_outlined else None
-    loader = without_blocks(type(outline), list(absent_blocks)) if absent_blocks else source.auto_class
+    needs_meta_model = absent_blocks or hides_head or source.config.sub_configs
+    meta = meta_model(source.auto_class, source.config, **options) if needs_meta_model else None
+    loader = without_blocks(type(meta), list(absent_blocks)) if absent_blocks else source.auto_class
     replaced, head = [], None
-    if outline is not None and hides_head:
-        options |= hiding(head := label_layer(outline))
+    if meta is not None and hides_head:
+        options |= skip_layer_options(head := label_layer(meta))
         replaced = [f"{head}.weight"]
     # A class that is the text side of a multimodal checkpoint takes that side's config.
-    is_text_side = absent_blocks and outline is not None and type(outline.config) is not type(source.config)
+    is_text_side = absent_blocks and meta is not None and type(meta.config) is not type(source.config)
     config = source.config.get_text_config() if is_text_side else source.config
     if source.stored_quantisation:
         config, options = copy.deepcopy(config), options | {"device_map": {"": "cpu"}}
@@ -73,10 +73,10 @@ def load(
         quantiser.finish(model)
     if source.quantisation and source.quantisation.stored:
         forget_quantiser(model)
-    if outline is not None and absent_blocks:
-        model.__class__ = type(outline)
+    if meta is not None and absent_blocks:
+        model.__class__ = type(meta)
         for path in absent_blocks:
-            model.set_submodule(path, outline.get_submodule(path).to(model.dtype))
+            model.set_submodule(path, meta.get_submodule(path).to(model.dtype))
     # Loading makes even a table of positions trainable, except under ZeRO-3. Saving would leave Marian's out.
     frozen = four_bit.stored_weights(model)
     for parameter in model.parameters():

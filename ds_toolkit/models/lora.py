@@ -57,7 +57,7 @@ def add_lora(
         exclude_modules=frozen,
     )
     try:
-        with four_bit.outlined(model, linear_layers=not settings.use_dora):
+        with four_bit.with_placeholders(model, linear_layers=not settings.use_dora):
             adapted = get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
     except ValueError as error:
         remedy = "Check --lora_target_modules."

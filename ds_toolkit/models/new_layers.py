@@ -15,7 +15,7 @@ def label_layer(model: nn.Module) -> str:
     return [str(path) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
 
 
-def hiding(path: str) -> dict[str, Any]:
+def skip_layer_options(path: str) -> dict[str, Any]:
     """Options that pass over a stored layer of another size: one for ZeRO-3's loader, one for the other."""
     return {"key_mapping": {rf"^{re.escape(path)}\.": "replaced."}, "ignore_mismatched_sizes": True}
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
 from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.models.files import find_file as find_file
+from ds_toolkit.models.files import read_model_json
 
 HEAD = "sentence_head"
 MODULES = "modules.json"
@@ -23,22 +24,6 @@ _ENCODER_SETTINGS, _MODEL_SETTINGS = "sentence_bert_config.json", "config_senten
 _CLASSES, _CLASSIFIER = "softmax_head.json", "softmax_head.safetensors"
 _LIBRARY = "sentence_transformers."
 _LAYERS = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
-
-
-def find_file(name: str, file: str) -> Path | None:
-    """Find a model's file, in a folder or on the hub."""
-    if Path(name).is_file():
-        return None
-    found = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(found) if found else None
-
-
-def read_json(name: str, file: str) -> Any:
-    """The content of a model's JSON file, or None if it has no such file."""
-    path = find_file(name, file)
-    return json.loads(path.read_text(encoding="utf-8")) if path else None
 
 
 @dataclass(frozen=True)
@@ -55,11 +40,11 @@ class SentenceRecipe:
 
     @classmethod
     def stored_in(cls, name: str) -> "SentenceRecipe | None":
-        modules = read_json(name, MODULES)
+        modules = read_model_json(name, MODULES)
         if not modules or len(modules) < 2:
             return None
-        settings = (read_json(name, file) or {} for file in (_ENCODER_SETTINGS, _MODEL_SETTINGS))
-        return cls(modules[1:], "mean", *settings, classes=tuple(read_json(name, _CLASSES) or ()))  # type: ignore[arg-type,misc]
+        settings = (read_model_json(name, file) or {} for file in (_ENCODER_SETTINGS, _MODEL_SETTINGS))
+        return cls(modules[1:], "mean", *settings, classes=tuple(read_model_json(name, _CLASSES) or ()))  # type: ignore[arg-type,misc]
 
     @property
     def prompt(self) -> str:
@@ -99,7 +84,7 @@ class SentenceHead(nn.Module):
             kinds: list[Any] = [import_from_string(layer["type"]) for layer in recipe.layers]
             layers = [kind.load(name, subfolder=each["path"]) for kind, each in zip(kinds, recipe.layers, strict=True)]
         head = cls(recipe, layers)
-        if name and head.classifier and tuple(read_json(name, _CLASSES) or ()) == recipe.classes:
+        if name and head.classifier and tuple(read_model_json(name, _CLASSES) or ()) == recipe.classes:
             head.classifier.load_state_dict(load_file(str(find_file(name, _CLASSIFIER))))
         return head
 
@@ -159,6 +144,6 @@ def head_files(folder: Path, weights: Mapping[str, Tensor]) -> dict[Path, dict[s
         path = folder / _CLASSIFIER
         if owner == "layers":
             index, _, rest = rest.partition(".")
-            path = folder / read_json(str(folder), MODULES)[int(index) + 1]["path"] / "model.safetensors"
+            path = folder / read_model_json(str(folder), MODULES)[int(index) + 1]["path"] / "model.safetensors"
         files.setdefault(path, {})[rest] = tensor
     return files

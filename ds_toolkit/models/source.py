@@ -14,10 +14,11 @@ from ds_toolkit.compat.processors import load_processor
 from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.models.files import find_file, read_model_json
 from ds_toolkit.models.heads import Head, is_classifier, language_head
 from ds_toolkit.models.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
-from ds_toolkit.models.sentence import SentenceRecipe, find_file, read_json
+from ds_toolkit.models.sentence import SentenceRecipe
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
@@ -113,7 +114,7 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     assert name, "a default model is filled in before this"
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     with loading("model", name):
-        adapter = read_json(name, "adapter_config.json") if settings.model_name_or_path else None
+        adapter = read_model_json(name, "adapter_config.json") if settings.model_name_or_path else None
     base = str(adapter["base_model_name_or_path"]) if adapter else None
     if base and settings.lora_rank:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
@@ -145,7 +146,9 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     source = ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
     if source.takes_images:
         with loading("tokenizer", name):
-            source = replace(source, keeps_tower=_TRAINED_ON_IMAGES in (read_json(name, "tokenizer_config.json") or ()))
+            source = replace(
+                source, keeps_tower=_TRAINED_ON_IMAGES in (read_model_json(name, "tokenizer_config.json") or ())
+            )
     return _with_quantisation(source, settings, adapter or {})
 
 

@@ -60,13 +60,13 @@ def vision_parameters(model: Any) -> list[nn.Parameter]:
     return parameters_in(model, _pattern(tower + projector))
 
 
-def tower_calls(outline: Any, inputs: dict[str, Any]) -> int:
+def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
     """How often a pass through a meta model runs its tower, as far as the pass gets without weights."""
     calls: list[None] = []
-    fill_with_fakes(outline)
-    outline.get_encoder(modality="image").register_forward_pre_hook(lambda *_: calls.append(None))
+    fill_with_fakes(meta_model)
+    meta_model.get_encoder(modality="image").register_forward_pre_hook(lambda *_: calls.append(None))
     with suppress(*TRACE_FAILURES), torch.no_grad():
-        outline(**inputs)
+        meta_model(**inputs)
     return len(calls)
 
 

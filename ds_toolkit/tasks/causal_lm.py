@@ -63,7 +63,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self._settle_balancing()
+        self._resolve_balancing()
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
         # Prompt and answer share the positions.
@@ -76,7 +76,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
 
-    def _settle_balancing(self) -> None:
+    def _resolve_balancing(self) -> None:
         """Take over the balancing loss that the config turns on, which the model would compute for each micro-batch."""
         config = self.source.config.get_text_config()
         if getattr(config, "output_router_logits", False):

@@ -78,7 +78,7 @@ class Renderer:
         for wants_parts, omits_blank, wants_json in product([False, True], for_calls, for_calls):
             renderer = replace(self, wants_parts=wants_parts, wants_json=wants_json, omits_blank=omits_blank)
             try:
-                if lost := next(renderer._losses(turns), None):
+                if lost := next(renderer._omissions(turns), None):
                     raise BadRowError(f"the chat template cannot write {lost}. {ANOTHER_TEMPLATE}")
                 return renderer
             except BadRowError as problem:
@@ -90,7 +90,7 @@ class Renderer:
             raise BadRowError(f"the chat template cannot write these tool turns ({reason}). {ANOTHER_TEMPLATE}")
         raise problems[0]
 
-    def _losses(self, turns: list[Fields]) -> Iterator[str]:
+    def _omissions(self, turns: list[Fields]) -> Iterator[str]:
         """Name what is missing from the text, with a mark in each place, since a row's own words may recur."""
         marks, marked = dict[str, str](), []
 

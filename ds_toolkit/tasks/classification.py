@@ -50,8 +50,8 @@ class Classification(LabelledTask):
         replaces_head = False
         if training is not None:
             found = self._survey(training)
-            self.space = (stored and _continued(stored, found)) or found
-            replaces_head = stored is not None and self.space is found
+            kept = _continued(stored, found) if stored else None
+            self.space, replaces_head = kept or found, bool(stored and not kept)
         if replaces_head and stored:
             if source.adapter:
                 raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
@@ -208,7 +208,7 @@ def _continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
     """The stored head's labels, if it can learn the rows'."""
     is_unnamed = all(name == f"LABEL_{index}" for index, name in enumerate(stored.names))
     if is_unnamed and len(stored.names) == len(found.names):
-        return replace(found)
+        return found
     if stored.problem == found.problem and all(stored.find(name) is not None for name in found.names):
         return stored
     return None

@@ -28,7 +28,7 @@ class Teacher(CausalLM):
         if obstacle := self.obstacles["chunked_loss"]:
             raise UserError(f"The teacher's logits cannot be made in chunks: {obstacle}. Give another teacher.")
 
-    def lesson(self, batch: Batch) -> Batch:
+    def head_inputs(self, batch: Batch) -> Batch:
         """The states at the batch's learnt positions, and the head. A stage without the head gets neither."""
         wanted, found = self.supervision(batch), dict[str, Any]()
 
@@ -86,11 +86,11 @@ class Distillation(CausalLM):
         head, taught = dict[str, Any](), []
         with self.frozen.running():
             for batch in batches:
-                if lesson := self.frozen.lesson(batch):
-                    head = {"teacher_head": lesson["teacher_head"]}
+                if found := self.frozen.head_inputs(batch):
+                    head = {"teacher_head": found["teacher_head"]}
                     # On the host, so that more micro-batches take no more of the device. This rank's own device
                     # reads them back, and is ordered only with its own copies.
-                    states = lesson["teacher_states"]
+                    states = found["teacher_states"]
                     batch = batch | {"teacher_states": states.to("cpu", non_blocking=states.device == self.device)}
                 taught.append(batch)
         return [batch | head | {"is_taught": True} for batch in taught]
@@ -98,7 +98,7 @@ class Distillation(CausalLM):
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         if "is_taught" not in batch:
             with self.frozen.running():
-                batch = batch | self.frozen.lesson(batch)
+                batch = batch | self.frozen.head_inputs(batch)
         wanted = Divergence(
             **vars(self.supervision(batch)),
             states=batch.get("teacher_states"),

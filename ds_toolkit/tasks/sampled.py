@@ -23,7 +23,7 @@ class SampledTask(TextTask):
 
     @abstractmethod
     def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:
-        """Those of the completions' tokens at the temperature, row after row."""
+        """The log-probability of each completion token, at the temperature, row after row."""
 
     @abstractmethod
     def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
