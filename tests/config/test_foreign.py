@@ -130,6 +130,10 @@ def test_another_method_never_becomes_supervised(convert):
         (AXOLOTL | {"rl": "ipo", "rl_beta": 0.3}, {"task": "dpo", "loss_type": "ipo", "beta": 0.3}),
         (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.3}, {"task": "orpo", "beta": 0.3}),
         (TRL | {"beta": 0.3, "loss_type": ["hinge"]}, {"task": "dpo", "loss_type": "hinge", "beta": 0.3}),
+        (TRL | {"loss_type": "ipo"}, {"task": "dpo", "loss_type": "ipo"}),
+        (TRL | {"precompute_ref_log_probs": True}, {"task": "dpo"}),
+        (TRL | {"loss_type": "kto", "beta": 0.2}, {"task": "kto", "beta": 0.2}),
+        (TRL | {"loss_type": "dr_grpo", "beta": 0.2}, {"task": "grpo", "loss_type": "dr_grpo"}),
         (TRL | {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2}, {"task": "simpo", "beta": 2}),
         (
             TRL
@@ -147,6 +151,52 @@ def test_another_method_never_becomes_supervised(convert):
 def test_a_method_keeps_its_options(convert, values, expected):
     settings, result = convert(values)
     assert {name: getattr(settings, name) for name in expected} == expected and not result["not_carried_over"]
+    assert "refuses" not in " ".join(result["differences"]) and settings.forwarded.get("learning_rate") != 2e-5
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "key"),
+    [
+        (TRL | {"desirable_weight": 1.0, "loss_type": "apo_zero_unpaired"}, "kto", "loss_type"),
+        (TRL | {"cpo_alpha": 0, "loss_type": "sigmoid"}, "simpo", "loss_type"),
+        (TRL | {"loss_type": "discopop"}, "dpo", "loss_type"),
+        (TRL | {"loss_type": "dft"}, None, "loss_type"),
+        (LLAMA_FACTORY | {"stage": "dpo", "pref_loss": "kto_pair"}, "dpo", "pref_loss"),
+    ],
+)
+def test_a_loss_that_is_not_here_is_listed(convert, values, task, key):
+    settings, result = convert(values)
+    assert settings.task == task and result["not_carried_over"].keys() == {key} and key not in result["carried_over"]
+
+
+def test_a_method_that_is_not_here_is_named(convert):
+    assert "for ppo, which `train` refuses" in " ".join(convert(LLAMA_FACTORY | {"stage": "ppo"})[1]["differences"])
+
+
+@pytest.mark.parametrize(("config", "split", "file"), [("main", "test", None), ("socratic", None, "org/sums")])
+def test_validation_data_leaves_the_training_config(convert, config, split, file):
+    training, validation = {"path": "org/sums", "name": "main"}, {"path": "org/sums", "name": config, "split": "test"}
+    settings, _ = convert(AXOLOTL | {"datasets": [training], "test_datasets": [validation]})
+    assert (settings.dataset_config_name, settings.dataset_test_split, settings.validation_file) == (
+        "main",
+        split,
+        file,
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("column", ["dialog", "messages", "other"])
+def test_validation_data_leaves_the_training_columns(convert, tmp_path, column, count):
+    validation = [{"path": "v.jsonl", "field_messages": column, "type": "completion"}] * count
+    axolotl = AXOLOTL | {"datasets": [{"path": "t.jsonl", "field_messages": "dialog"}], "test_datasets": validation}
+    names = ["first", "second"][:count]
+    columns = {"notes": "dialog"} | dict.fromkeys(names, column)
+    index = {name: {"file_name": f"{name}.json", "columns": {"messages": each}} for name, each in columns.items()}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(index))
+    for values in (axolotl, LLAMA_FACTORY | {"dataset_dir": ".", "eval_dataset": ",".join(names)}):
+        settings, result = convert(values)
+        assert settings.source_column == "dialog" and settings.long_rows != "split"
+        assert len(result["not_carried_over"]) == count * (column != "dialog")
 
 
 def test_what_a_method_would_refuse_is_listed(convert):

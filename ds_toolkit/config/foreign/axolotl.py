@@ -64,14 +64,14 @@ def _data(file: Conversion) -> None:
         datasets = [
             each
             for at, entry in enumerate(entries)
-            for each in _datasets(file, f"{key}[{at}]", entry, len(entries) == 1)
+            for each in _datasets(file, f"{key}[{at}]", entry, split, len(entries) == 1)
         ]
         if datasets:
             file.set_data(key, datasets, split)
         usual = "completion" if key == "pretraining_dataset" else "tokenised"
         kinds |= {each.get("type") if isinstance(each.get("type"), str) else usual for each in entries}  # type: ignore[misc]
-    if kinds & {"completion", "pretrain"}:
-        file.set("datasets", long_rows="split")
+        if split == "train" and kinds & {"completion", "pretrain"}:
+            file.set("datasets", long_rows="split")
     if formats := sorted(kinds - {"completion", "pretrain", "tokenised", *_CHATS}):
         file.differences.append(
             f"Rows are recognised by their columns, and get none of the wording of Axolotl's {' and '.join(formats)} "
@@ -85,16 +85,23 @@ def _data(file: Conversion) -> None:
         )
 
 
-def _datasets(file: Conversion, key: str, entry: dict[str, Any], is_alone: bool) -> list[Dataset]:
+def _datasets(file: Conversion, key: str, entry: dict[str, Any], split: str, is_alone: bool) -> list[Dataset]:
     read = ["path", "name", "split", "data_files", "ds_type", *["type"] * (not isinstance(entry.get("type"), dict))]
     for theirs, ours in (
         ("field_messages", "source_column"),
         ("field", "dataset_text_field"),
         ("text_column", "dataset_text_field"),
     ):
-        if entry.get(theirs) and (is_alone or entry[theirs] in ("messages", "conversations", "text")):
-            file.set(f"{key}.{theirs}", **{ours: entry[theirs] if is_alone else None})
-            read.append(theirs)
+        if not (column := entry.get(theirs)):
+            continue
+        is_usual = column in ("messages", "conversations", "text")
+        if split != "train":
+            file.check_validation_column(f"{key}.{theirs}", ours, column, is_usual)
+        elif is_alone or is_usual:
+            file.set(f"{key}.{theirs}", **{ours: column if is_alone else None})
+        else:
+            continue
+        read.append(theirs)
     if entry.get("message_property_mappings") in (
         {"role": "from", "content": "value"},
         {"role": "role", "content": "content"},

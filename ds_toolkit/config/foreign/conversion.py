@@ -128,7 +128,10 @@ class Conversion:
     def set_data(self, key: str, datasets: list[Dataset], split: str = "train") -> None:
         """Name the data. Only one dataset can come from the hub, so others are named as the folders that they need."""
         first, settings = datasets[0], self.settings
-        is_open = split == "train" or settings.get("dataset_name") == first.name
+        is_open = split == "train" or (settings.get("dataset_name"), settings.get("dataset_config_name")) == (
+            first.name,
+            first.config,
+        )
         is_one = {each._replace(split=None) for each in datasets} == {first._replace(split=None)}
         if is_one and is_open and not first.is_local:
             flag = "dataset_train_split" if split == "train" else "dataset_test_split"
@@ -147,6 +150,14 @@ class Conversion:
                 )
             if chosen := " and ".join(filter(None, (each.config, each.split if each.split != "train" else None))):
                 self.differences.append(f"All of {each.name} is read, and not only {chosen}. Name just those files.")
+
+    def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
+        """List a validation entry's column if a run would not read it. One flag names the column of every split."""
+        named = self.settings.get(flag)
+        if named and named != column:
+            self.drop(key, f"validation rows are read from {named}, as training rows are; rename {column}")
+        elif not (named or is_usual):
+            self.drop(key, f"{column} is read only if it is recognised; check with --dry_run")
 
     def finish(self) -> None:
         """Deal with the keys that the tools share, and list the rest."""

@@ -6,6 +6,7 @@ import yaml
 
 from ds_toolkit.config.foreign import axolotl, llama_factory, trl
 from ds_toolkit.config.foreign.conversion import Conversion
+from ds_toolkit.config.foreign.methods import METHODS
 from ds_toolkit.config.settings import ALL_FLAGS
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.errors import UserError
@@ -30,8 +31,8 @@ def convert_file(path: str) -> Conversion:
             raise UserError(
                 f"{path} names no {what} as {tool} does. Give a LLaMA-Factory, Axolotl or TRL training file."
             )
-    if task := file.settings.get("task"):
-        file.differences.append(f"The file is for {task}. `train` refuses a task that it does not have.")
+    if (task := file.settings.get("task")) and task not in METHODS:
+        file.differences.append(f"The file is for {task}, which `train` refuses.")
     file.settings = {name: file.settings[name] for name in ALL_FLAGS if name in file.settings}
     return file
 

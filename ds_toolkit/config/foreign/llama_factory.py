@@ -24,7 +24,7 @@ def convert(file: Conversion) -> None:
         file.set("stage", long_rows="split")
     elif stage != "sft":
         loss = file.take("pref_loss") if stage == "dpo" else None
-        set_method(file, "stage", "reward" if stage == "rm" else stage, loss)
+        set_method(file, "stage", "reward" if stage == "rm" else stage, loss, "pref_loss")
         if file.settings["task"] == "orpo":
             file.differences.append("ORPO's supervised term covers the prompt too, as in TRL.")
     if file.take("packing", bool, stage == "pt"):
@@ -91,7 +91,7 @@ def _data(file: Conversion, stage: str) -> None:
                 file.differences.append(f"{index} is missing or lacks {name}, so it is taken for a file in {folder}.")
                 entry = {"file_name": name}
             datasets.append(_dataset(file, name, entry, folder))
-            _columns(file, name, entry, stage, is_alone=len(names) == 1)
+            _columns(file, name, entry, stage, split, is_alone=len(names) == 1)
         if datasets:
             file.set_data(key, datasets, split)
 
@@ -106,14 +106,16 @@ def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) ->
     return Dataset(os.path.join(folder, str(entry["file_name"])), is_local=True)
 
 
-def _columns(file: Conversion, name: str, entry: dict[str, Any], stage: str, is_alone: bool) -> None:
+def _columns(file: Conversion, name: str, entry: dict[str, Any], stage: str, split: str, is_alone: bool) -> None:
     flags = {"prompt": "dataset_text_field" if stage == "pt" else "source_column"}
     flags |= {"response": "target_column", "messages": "source_column"}
     columns = {role: column for role, column in dict(entry.get("columns") or {}).items() if column}
-    if {*map(str, columns.values())} <= _USUAL_COLUMNS:
-        return
+    are_usual = {*map(str, columns.values())} <= _USUAL_COLUMNS
     for role, column in columns.items():
-        if is_alone and role in flags:
-            file.set(f"{name}.columns.{role}", **{flags[role]: column})
-        elif column not in _USUAL_COLUMNS:
-            file.drop(f"{name}.columns.{role}", f"{column} is read only if it is recognised; check with --dry_run")
+        key, is_usual = f"{name}.columns.{role}", str(column) in _USUAL_COLUMNS
+        if split != "train" and role in flags:
+            file.check_validation_column(key, flags[role], column, is_usual)
+        elif is_alone and role in flags and not are_usual:
+            file.set(key, **{flags[role]: column})
+        elif not is_usual:
+            file.drop(key, f"{column} is read only if it is recognised; check with --dry_run")

@@ -25,13 +25,15 @@ _KEYS = {
 }
 
 
-def set_method(file: Conversion, key: str, method: str, loss: str | None = None) -> None:
-    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of DPO."""
+def set_method(file: Conversion, key: str, method: str, loss: str | None = None, loss_key: str = "loss_type") -> None:
+    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of it."""
     if method == "ipo" or (method == "dpo" and loss in ("orpo", "simpo")):
         method, loss = ("dpo", method) if method == "ipo" else (str(loss), None)
     file.set(key, task=method)
     if loss and method == "dpo":
-        file.set("loss_type", loss_type=loss)
+        file.set(loss_key, loss_type=loss)
+    elif loss and loss != method:
+        file.drop(loss_key, f"{method} has only its usual loss here")
     if method == "grpo" and isinstance(file.left.get("trl"), dict):
         # Axolotl keeps them in a block.
         file.left |= file.take("trl", None)

@@ -1,10 +1,11 @@
 """The files of TRL's scripts, and of recipes that build on them."""
 
-from typing import Any
+from typing import Any, get_args
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import TRL
+from ds_toolkit.config.groups import GrpoLoss
 from ds_toolkit.config.parsing import convert as typed
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
@@ -15,21 +16,21 @@ _METHODS = {
     **dict.fromkeys(("simpo_gamma", "cpo_alpha"), "simpo"),
     "teacher_model_name_or_path": "distillation",
     "center_rewards_coefficient": "reward",
-    "beta": "dpo",
+}
+# Several methods have these, and DPO is the commonest.
+_PERHAPS_DPO = ("beta", "precompute_ref_log_probs")
+# By `loss_type`, the method, or None for supervised training. DPO has all the other names.
+_LOSSES: dict[str, str | None] = {
+    **dict.fromkeys(("nll", "chunked_nll", "dft")),
+    **dict.fromkeys((*get_args(GrpoLoss), "bnpo", "cispo", "sapo", "luspo", "vespo"), "grpo"),
+    **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
+    **dict.fromkeys(("simpo", "alphapo"), "simpo"),
 }
 
 
 def convert(file: Conversion) -> None:
     is_unbounded = "max_length" in file.needless
-    if key := next((key for key in _METHODS if key in file.left), None):
-        losses = file.take("loss_type", list[str], []) if _METHODS[key] != "grpo" else []
-        set_method(file, key, _METHODS[key], losses[0] if losses else None)
-        if len(losses) > 1:
-            file.drop("loss_type", f"only its first, {losses[0]}, is used; sft_weight adds a supervised term")
-        if key == "beta":
-            file.differences.append(
-                "A file does not name its script, so it is taken for DPO's. Otherwise set its task."
-            )
+    _method(file)
     file.rename(TRL | {name: name for name in _SAME})
     if not file.take("completion_only_loss", bool, True):
         file.set("completion_only_loss", train_on_inputs=True)
@@ -48,6 +49,29 @@ def convert(file: Conversion) -> None:
         del file.needless["max_length"]
     else:
         file.assume(max_length=1024)
+
+
+def _method(file: Conversion) -> None:
+    given = file.left.get("loss_type", [])
+    losses = [*map(str, given if isinstance(given, list) else [given])]
+    signs = {key: method for key, method in _METHODS.items() if key in file.left}
+    if losses and (implied := _LOSSES.get(losses[0], "dpo")):
+        signs["loss_type"] = implied
+    signs |= {key: "dpo" for key in _PERHAPS_DPO if key in file.left}
+    if not signs:
+        return
+    key, method = next(iter(signs.items()))
+    if method == "grpo":
+        set_method(file, key, method)
+        return
+    file.take("loss_type", None)
+    set_method(file, key, method, losses[0] if losses else None)
+    if len(losses) > 1 and "loss_type" not in file.dropped:
+        file.drop("loss_type", f"only its first, {losses[0]}, is used; sft_weight adds a supervised term")
+    if method == "dpo":
+        file.differences.append("A file does not name its script, so it is taken for DPO's. Otherwise set its task.")
+    elif method == "simpo" and not losses:
+        file.differences.append("The loss is SimPO's. Without a loss_type, TRL's CPO has the sigmoid loss.")
 
 
 def _adapter(file: Conversion) -> None:
