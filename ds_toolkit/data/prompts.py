@@ -1,6 +1,7 @@
 """Rows that are a prompt to sample from, with columns for whatever judges the samples."""
 
 import json
+import unicodedata
 from dataclasses import replace
 from typing import Any
 
@@ -47,3 +48,15 @@ def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
 
     description = shape.description + f", answers in {answer}" * bool(answer)
     return replace(shape, description=description, build=build, columns=tuple(columns), takes_stored_names=True)
+
+
+def is_continued(record: Fields) -> bool:
+    """Whether a record's prompt is text that the model goes on from as it stands, with no line break after it."""
+    columns = by_plain_name(record["columns"])
+    texts = (unicodedata.normalize("NFC", str(columns[name])) for name in ("prompt", "text") if name in columns)
+    return not record["turns"] and record["prompt"] in texts
+
+
+def is_tokenised(shape: Shape) -> bool:
+    """Whether the prompts of a `prompt_shape` are given as tokens."""
+    return shape.description.partition(",")[0] == "tokenised"

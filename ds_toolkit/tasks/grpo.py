@@ -13,7 +13,7 @@ from ds_toolkit.config.groups import GrpoLoss, GrpoSettings
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Prompted, Shape
 from ds_toolkit.data.fields import Fields
-from ds_toolkit.data.prompts import prompt_shape
+from ds_toolkit.data.prompts import is_tokenised, prompt_shape
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rollouts import completed
 from ds_toolkit.data.rows import Row, Rows
@@ -100,6 +100,11 @@ class Grpo(CausalLM, SampledTask):
             raise UserError(
                 f"{names[0]} compares completions with answers, and {rows.source.name} has none. Name their column "
                 "with --target_column."
+            )
+        if (models := self.rewards.models) and any(is_tokenised(part.shape) for part in parts):
+            raise UserError(
+                f"The reward model {models[0].name} reads prompts as text, and {rows.source.name} has them as "
+                "input_ids. Give them as text or as turns."
             )
 
     def fullest_rows(self, rows: Rows, count: int) -> Rows:

@@ -1,16 +1,24 @@
 """A sequence classifier with one output, as a reward function."""
 
+import unicodedata
 from typing import Any
 
 import torch
 
 from ds_toolkit.compat.zero3 import unsharded_construction
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.chats import tools_in, turn, with_system
+from ds_toolkit.data.examples import Chat, Pair
+from ds_toolkit.data.fields import by_plain_name, is_blank, text_in
+from ds_toolkit.data.prompts import is_continued
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import build_model
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import open_model
+from ds_toolkit.tasks.chat import ChatEncoder
+from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tasks.sequences import PlainEncoder
 
 
 class RewardModel:
@@ -24,6 +32,8 @@ class RewardModel:
                 f"--reward_funcs {name} is not a classifier with one output and a tokenizer. Train one with --task "
                 "reward."
             )
+        self.format = PromptFormat.stored_in(self.source)
+        self._chats = ChatEncoder(self.source.tokenizer, self.format.flags.get("chat_template_kwargs", {}))
         self.model: Any = None
 
     def load(self, device: torch.device) -> None:
@@ -33,12 +43,32 @@ class RewardModel:
             self.model = model.to(device).requires_grad_(False).eval()
 
     def _tokens(self, record: dict[str, Any], text: str) -> list[int]:
+        """A prompt and its completion, put to the model as it was trained, if it remembers how."""
+        if self.format.asks is None:
+            return self._usual_tokens(record, text)
+        flags = self.format.flags
+        prefix = flags.get("source_prefix", "")
+        if self.format.asks != "chat":
+            # The policy's turns have its own prefix, which may be the same.
+            source = _as_text(record).removeprefix(prefix if record["turns"] else "")
+            prompt, answer = PlainEncoder(self.source.tokenizer, prefix).pair(
+                Pair(source, text, is_prompt=self.format.asks == "text")
+            )
+            return prompt + answer
+        *history, last = record["turns"] or [turn("user", record["prompt"])]
+        if last["role"] == "user":
+            last = last | {"content": prefix + last["content"].removeprefix(prefix if record["turns"] else "")}
+        columns, turns = by_plain_name(record["columns"]), [*history, last, turn("assistant", text)]
+        system = text_in(columns, "system") if not is_blank(columns.get("system")) else flags.get("system_prompt", "")
+        chat = Chat(turns, tools_in(columns), first_learnt=len(turns))
+        return self._chats.encode(with_system(chat, unicodedata.normalize("NFC", system)))[-1].tokens
+
+    def _usual_tokens(self, record: dict[str, Any], text: str) -> list[int]:
+        """As TRL puts them to a reward model: turns through its template, and text as the policy read it."""
         tokenizer: Any = self.source.tokenizer
         if record["turns"] and tokenizer.chat_template:
-            turns = [*record["turns"], {"role": "assistant", "content": text}]
-            return list(tokenizer.apply_chat_template(turns, return_dict=False))
-        prompt = "\n".join(turn["content"] for turn in record["turns"]) + "\n" if record["turns"] else record["prompt"]
-        tokens = tokenizer(prompt + text, verbose=False)["input_ids"]
+            return list(tokenizer.apply_chat_template([*record["turns"], turn("assistant", text)], return_dict=False))
+        tokens = tokenizer(_as_text(record) + text, verbose=False)["input_ids"]
         # `--task reward` learns its score at an end token.
         is_open = is_reward_model(self.source.config) and tokens[-1:] != [tokenizer.eos_token_id]
         return [*tokens, *[tokenizer.eos_token_id] * is_open]
@@ -51,3 +81,11 @@ class RewardModel:
             raise ValueError(f"a text has {max(map(len, rows))} tokens, and the model has {limit} positions")
         scores = [self.model(input_ids=torch.tensor([row], device=self.model.device)).logits[0, 0] for row in rows]
         return torch.stack(scores).float().tolist()
+
+
+def _as_text(record: dict[str, Any]) -> str:
+    """A record's prompt as plain text, with the line break that parts a question from its answer."""
+    if record["turns"]:
+        return "".join(f"{each['content']}\n" for each in record["turns"])
+    prompt: str = record["prompt"]
+    return prompt if is_continued(record) or prompt[-1:].isspace() else prompt + "\n"

@@ -1,8 +1,9 @@
 """A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ds_toolkit.data.chats import IS_LEARNT, REASONING
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
@@ -25,6 +26,36 @@ class TokenSequence(NamedTuple):
     is_open: bool = False
 
 
+@dataclass(frozen=True)
+class PlainEncoder:
+    """Encodes what is not a chat. `prefix` goes before each row."""
+
+    tokenizer: Any
+    prefix: str
+
+    def text(self, text: str) -> list[int]:
+        return self._opening(text) + self._end()
+
+    def pair(self, pair: Pair) -> tuple[list[int], list[int]]:
+        """The prompt and the answer, tokenised apart so that the prompt has the tokens that it has alone."""
+        source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
+        return self._opening(source), [] if pair.target is None else self._plain(pair.target) + self._end()
+
+    def _plain(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() else tokens
+
+    def _opening(self, text: str) -> list[int]:
+        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
+        tokens: list[int] = self.tokenizer(self.prefix + text, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
+
+    def _end(self) -> list[int]:
+        if self.tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
+        return [self.tokenizer.eos_token_id]
+
+
 class SequenceEncoder:
     """Encodes examples with a task's tokenizer and settings."""
 
@@ -34,6 +65,10 @@ class SequenceEncoder:
     @cached_property
     def chats(self) -> ChatEncoder:
         return ChatEncoder(self.task.tokenizer, self.task.settings.chat_template_kwargs or {}, self.task.images)
+
+    @property
+    def plain(self) -> PlainEncoder:
+        return PlainEncoder(self.task.tokenizer, self.task.settings.source_prefix)
 
     def of(self, example: Example) -> list[TokenSequence]:
         """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
@@ -71,32 +106,16 @@ class SequenceEncoder:
                     raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
                 tokens, answers = example.unmasked(tokens), example.unmasked(labels or tokens)
             case Text(text):
-                tokens = self._opening(text) + self._end()
+                tokens = self.plain.text(text)
                 answers = tokens if text.strip() else [IGNORED] * len(tokens)
                 return Encoded(tokens, answers, answers)
-            case Pair(source, target, is_prompt):
-                # Tokenised apart, so that the prompt has the tokens that it will have when it stands alone.
-                prompt = self._opening(source if is_prompt or source[-1:].isspace() else source + "\n")
-                answer = [] if target is None else self._plain(target) + self._end()
+            case Pair(_, target):
+                prompt, answer = self.plain.pair(example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 remark = BLANK_ANSWER if target is not None and not target.strip() else None
             case _:
                 raise TypeError(example)
         return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
-
-    def _plain(self, text: str) -> list[int]:
-        tokens: list[int] = self.task.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return tokens[:-1] if tokens[-1:] == self._end() else tokens
-
-    def _opening(self, text: str) -> list[int]:
-        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
-        tokens: list[int] = self.task.tokenizer(self.task.settings.source_prefix + text, verbose=False)["input_ids"]
-        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
-
-    def _end(self) -> list[int]:
-        if self.task.tokenizer.eos_token_id is None:
-            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
-        return [self.task.tokenizer.eos_token_id]
 
     def cut(self, sequence: TokenSequence, limit: int) -> Row:
         """A row of the sequence's first tokens. An image is kept whole or not at all."""

@@ -20,6 +20,7 @@ from ds_toolkit.engines.rollouts import share_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import sampler
 from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.tasks.reward_model import RewardModel
 from ds_toolkit.tasks.rewards import RewardInput, Rewards
 from tests.support import grpo, tiny
 from tests.support.tasks import shown, splits_of, task_for, verified
@@ -203,6 +204,49 @@ def test_a_reward_model_scores_as_transformers_does(prompt, model_folder, tmp_pa
     assert np.ravel(scores(str(tmp_path), ("a", "bcd"), prompt=prompt).rewards) == pytest.approx(expected, rel=1e-5)
     with pytest.raises(UserError, match="not a classifier"):
         scores(str(model_folder("llama")))
+
+
+def saved_judge(folder, tokenizer, config):
+    config.architectures = ["LlamaForSequenceClassification"]
+    for each in (config, tokenizer):
+        each.save_pretrained(folder)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def record_of(row, **values):
+    return json.loads(splits_of(task_with(**values), train=[row])[0]["train"].values("record")[0])
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"prompt": "Hi"}, {}),
+        ({"question": "Hi"}, {}),
+        ({"question": "Hi"}, {"source_prefix": "Q: "}),
+        ({"question": "Hi"}, {"source_prefix": "Q: ", "system_prompt": "Judge", "chat_template_kwargs": {"mode": "m"}}),
+        ({"prompt": ASKED}, {"system_prompt": "Judge"}),
+    ],
+)
+def test_a_reward_model_gets_the_tokens_of_its_training(row, flags, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ mode }}" + tiny.TEMPLATE
+    training = task_for(tiny.model("llama"), tokenizer, task="reward", do_train=True, **flags)
+    (pair,) = splits_of(training, train=[row | {"chosen": "Yo", "rejected": "No"}])[0]["train"].take([0])
+    judge = RewardModel(saved_judge(tmp_path, training.tokenizer, training.source.config), Settings.of({}))
+    # The policy may be prompted otherwise than the reward model was.
+    for own in [{}, flags, *[{"apply_chat_template": True}] * (row != {"prompt": "Hi"})]:
+        assert judge._tokens(record_of(row, **own), "Yo") == pair["input_ids"][: pair["branches"][0]]
+
+
+def test_a_reward_model_from_elsewhere_reads_what_the_policy_did(tmp_path):
+    config = tiny.model("llama").config
+    config.num_labels = 1
+    judge = RewardModel(name := saved_judge(tmp_path, tiny.tokenizer(), config), Settings.of({}))
+    for row, text in (({"question": "Hi"}, "Hi\nYo"), ({"Prompt": "Hi"}, "HiYo"), ({"text": "Hi"}, "HiYo")):
+        assert judge._tokens(record_of(row), "Yo") == tiny.tokenizer()(text)["input_ids"]
+    with pytest.raises(UserError, match="has them as input_ids"):
+        record_of({"input_ids": [5, 6]}, reward_funcs=name)
 
 
 def test_an_unscored_completion_is_not_a_zero():
