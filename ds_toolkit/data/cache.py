@@ -76,8 +76,9 @@ def encoded(
                             "tokenised again."
                         )
                     try:
-                        skipped = _write(partial, source, encode, limit, workers)
-                        write_json(notes, {"skipped": asdict(skipped), "checksum": checksum(partial)})
+                        skipped, left_out = _write(partial, source, encode, limit, workers)
+                        facts = {"skipped": asdict(skipped), "images_left_out": left_out}
+                        write_json(notes, facts | {"checksum": checksum(partial)})
                         partial.replace(path)
                     finally:
                         partial.unlink(missing_ok=True)
@@ -88,40 +89,51 @@ def _verified(path: Path, notes: Path) -> Skipped | None:
     """The rows that a cached table left out, or None if the table is missing, damaged or out of date."""
     try:
         facts = json.loads(notes.read_bytes())
-        is_current = checksum(path) == facts["checksum"] and images.are_unchanged(path)
+        is_current = checksum(path) == facts["checksum"] and images.are_unchanged(path, facts["images_left_out"])
         return Skipped(**facts["skipped"]) if is_current else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
-def _write(path: Path, source: Source, encode: Encode, limit: int | None, workers: int) -> Skipped:
-    def work(chunk: Chunk) -> tuple[Any, list[Record]]:
-        rows, bad = [], []
-        for number, record in chunk:
-            try:
-                if record.problem:
-                    raise BadRowError(record.problem)
-                origin = {"place": record.place, "number": number}
-                usual = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
-                rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
-            except BadRowError as problem:
-                bad.append(Record(record.place, {}, str(problem)))
-        return pyarrow.RecordBatch.from_pylist(rows, _SCHEMA), bad
+def _write(
+    path: Path, source: Source, encode: Encode, limit: int | None, workers: int
+) -> tuple[Skipped, dict[str, str]]:
+    """Write the table. Return its bad rows, and the stamps of images that it lacks: those of bad rows, or cut off."""
 
-    skipped = Skipped()
+    def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:
+        rows, bad = [], []
+        with images.noting_files() as stamps:
+            for number, record in chunk:
+                try:
+                    if record.problem:
+                        raise BadRowError(record.problem)
+                    origin = {"place": record.place, "number": number}
+                    usual = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
+                    rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
+                except BadRowError as problem:
+                    bad.append(Record(record.place, {}, str(problem)))
+        kept = {image["path"] for row in rows for image in row["images"]}
+        return (
+            pyarrow.RecordBatch.from_pylist(rows, _SCHEMA),
+            bad,
+            {each: stamps[each] for each in stamps.keys() - kept},
+        )
+
+    skipped, left_out = Skipped(), dict[str, str]()
     with path.open("wb") as file:
         with pyarrow.ipc.new_stream(file, _SCHEMA) as writer:
-            for batch, bad in _mapped(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
+            for batch, bad, stamps in _mapped(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
                 if bad and not source.skips_bad_rows:
                     raise source.refusal(bad[0].place, bad[0].problem)
                 room = _NAMED_ROWS - len(skipped.problems)
                 skipped.problems += [f"{each.place}: {each.problem}" for each in bad[:room]]
                 skipped.count += len(bad)
+                left_out |= stamps
                 if batch.num_rows:
                     writer.write_batch(batch)
         file.flush()
         os.fsync(file.fileno())
-    return skipped
+    return skipped, left_out
 
 
 def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:

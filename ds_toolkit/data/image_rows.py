@@ -142,7 +142,7 @@ def _path(value: Any, folder: Path) -> str:
         )
     # A table may pad its cells, and macOS stores an accent apart from its letter.
     spellings = (value, *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")))
-    return str(next((folder / each for each in spellings if os.path.exists(folder / each)), folder / value))
+    return str(next((folder / each for each in spellings if os.path.exists(folder / each)), folder / value.strip()))
 
 
 def _placed(example: Example, listed: list[str], parts: list[str]) -> Example:

@@ -2,7 +2,11 @@
 
 import io
 import os
+import unicodedata
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypedDict
 
@@ -20,6 +24,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 # Pillow's own bound, past which it suspects a decompression bomb.
 MOST_PIXELS = 89_478_485
+_noted: ContextVar[dict[str, str] | None] = ContextVar("noted", default=None)
 
 
 class RowImage(TypedDict):
@@ -61,12 +66,27 @@ def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
     return moved([each for each in images if start <= each["start"] and each["end"] <= end], -start)
 
 
+@contextmanager
+def noting_files() -> Iterator[dict[str, str]]:
+    """Collect the stamp of each file that is `inspected` in the block, by its path, whether or not it is of use."""
+    token = _noted.set(stamps := dict[str, str]())
+    try:
+        yield stamps
+    finally:
+        _noted.reset(token)
+
+
 def inspected(path: str, max_pixels: int | None) -> RowImage:
     """Decode an image whole, to find what is wrong with it before any training."""
+    stamp = _stamp(path)
+    if (noted := _noted.get()) is not None:
+        # A missing file may come back with its accents stored either way.
+        spellings = [] if stamp else [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
+        noted |= {each: _stamp(each) for each in spellings} | {path: stamp}
     try:
         if not Path(path).is_file():
             raise BadRowError(f"there is no image {path}. Correct its path, or give --image_folder")
-        stamp, data = _stamp(path), Path(path).read_bytes()
+        data = Path(path).read_bytes()
         with warnings.catch_warnings(action="ignore"):
             width, height = _decoded(data).size
     except Image.DecompressionBombError:
@@ -109,7 +129,11 @@ def _decoded(data: bytes) -> Image.Image:
 
 
 def _stamp(path: str) -> str:
-    facts = os.stat(path)
+    """What changes when a file does. It is empty for one that is not there."""
+    try:
+        facts = os.stat(path)
+    except (OSError, ValueError):
+        return ""
     return f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
 
 
@@ -125,11 +149,11 @@ def stored(data: bytes) -> str:
     return str(path)
 
 
-def are_unchanged(table: Path) -> bool:
-    """Whether all images in a cached table of rows are still the files that they were."""
+def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
+    """Whether the images in a cached table of rows, and those that it left out, are still the files that they were."""
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
         chunk = batch["images"]
         paths, stamps = (chunk.values.field(name).to_pylist() for name in ("path", "stamp"))
-        if not all(os.path.isfile(path) and _stamp(path) == stamp for path, stamp in zip(paths, stamps, strict=True)):
+        if not all(_stamp(path) == stamp for path, stamp in zip(paths, stamps, strict=True)):
             return False
-    return True
+    return all(_stamp(path) == stamp for path, stamp in left_out.items())

@@ -127,6 +127,22 @@ def test_a_changed_image_is_noticed(job_of, tmp_path):
     assert job_of(rows).train.digest() != digest
 
 
+@pytest.mark.parametrize(("named", "is_broken"), [("c.png", False), ("c.png", True), (" e\u0301.png ", False)])
+def test_a_skipped_image_is_read_once_it_is_repaired(named, is_broken, job_of, tmp_path):
+    rows, path = (
+        [ASKED | {"image": "a.png"}, ASKED | {"image": named}],
+        tmp_path / ("c.png" if "c" in named else "\u00e9.png"),
+    )
+    if is_broken:
+        path.write_text("no image")
+    assert len(job_of(rows, skip_bad_rows=True).train) == 1
+    with notices.held() as said:
+        job_of(rows, skip_bad_rows=True)
+    assert "tokenised again" not in " ".join(said)
+    vision.picture(path, 2)
+    assert len(job_of(rows, skip_bad_rows=True).train) == 2
+
+
 def test_rows_share_an_image_only_if_it_is_the_same(job_of):
     rows = [{"messages": chat(WHAT, {"type": "image", "path": name}, WHAT)} for name in ("a.png", "b.png", "a.png")]
     job = job_of(rows)
