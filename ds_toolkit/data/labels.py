@@ -17,6 +17,7 @@ SINGLE: Problem = "single_label_classification"
 MULTIPLE: Problem = "multi_label_classification"
 REGRESSION: Problem = "regression"
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+WRITE_POINTS = "Write the numbers with a decimal point, and nothing between thousands."
 
 
 def _name(value: Any) -> str:
@@ -85,6 +86,14 @@ def score_of(value: Any) -> float:
     return number
 
 
+def comma_doubt(cells: Iterable[str], column: str) -> str | None:
+    """What to say of a column of numbers whose commas could all stand between thousands, or else None."""
+    with_comma = sorted(text for cell in cells if "," in (text := unicodedata.normalize("NFKC", cell).strip()))
+    if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
+        return f"{column} has {with_comma[0]}, where the comma could mark decimals or thousands"
+    return None
+
+
 def _is_multi_hot(lists: list[list[Any]]) -> bool:
     values = {member if isinstance(member, int | float) else None for members in lists for member in members}
     return len({len(members) for members in lists}) == 1 and len(lists[0]) > 1 and values <= {0, 1}
@@ -112,11 +121,8 @@ def survey(values: Iterable[Any], problem: Problem | None, separator: str | None
         # A stray word among scores is a bad row, not a sign that they are classes.
         problem = REGRESSION if has_fractions and 2 * len(numbers) > len(names) else None
     if problem == REGRESSION:
-        if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
-            raise UserError(
-                f"{column} has {with_comma[0]}, where the comma could mark decimals or thousands. Write the numbers "
-                "with a decimal point, and nothing between thousands."
-            )
+        if doubt := comma_doubt(names, column):
+            raise UserError(f"{doubt}. {WRITE_POINTS}")
         return LabelSpace(REGRESSION, bounds=(min(numbers, default=0), max(numbers, default=1)))
     for mark in ";|," if problem is None else "":
         for name in sorted(names):

@@ -1,5 +1,6 @@
 """The task that fits a model and its rows."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -16,6 +17,8 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
+
+logger = logging.getLogger(__name__)
 
 # For a model with this head, where nothing else decides.
 USUAL_TASKS = {
@@ -48,6 +51,9 @@ def choose_task(
         value, default = getattr(settings, flag), FLAGS[flag].default
         if (value or default) and value != default:
             raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
+    # No refusal, since the old --task summarization sets it for any model.
+    if settings.task_params and head is not Head.SEQ2SEQ_LM:
+        logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
     if settings.long_rows == "split" and not task.splits_rows:
         raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
     return task(source, settings, training)

@@ -11,7 +11,7 @@ from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.paired_packing import PairedPack
 from ds_toolkit.models.source import ModelSource
@@ -32,7 +32,13 @@ class Seq2Seq(LanguageModelTask):
     generates_by_default = True
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        stored = (getattr(source.config, "task_specific_params", None) or {}).get(settings.task_params) or {}
+        entries, name = getattr(source.config, "task_specific_params", None) or {}, settings.task_params
+        if name and name not in entries:
+            logger.info(
+                f"The model has no entry {name!r} in task_specific_params, so --task_params gives no prefix."
+                + suggestion(name, entries)
+            )
+        stored = entries.get(name) or {}
         super().__init__(source, settings.with_defaults({"source_prefix": stored.get("prefix") or ""}))
         if self.settings.source_prefix != settings.source_prefix:
             logger.info(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")

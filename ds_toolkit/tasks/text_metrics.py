@@ -1,11 +1,14 @@
 """ROUGE, BLEU and exact match, from 0 to 100."""
 
+import re
 from statistics import fmean
 
 from ds_toolkit.errors import require_extra
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 NAMES = ("rougeL", "bleu", "exact_match", "rouge1", "rouge2")
+# Chinese and Japanese have no spaces to split at. NLLB's codes have three letters.
+_SPLITTERS = dict.fromkeys(("zh", "zho", "cmn", "yue"), "zh") | dict.fromkeys(("ja", "jpn"), "char")
 
 
 def require_metrics() -> None:
@@ -25,8 +28,7 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
         scorer.score(reference, prediction) for prediction, reference in zip(predictions, references, strict=True)
     ]
     rouge = {name: 100 * fmean(score[name].fmeasure for score in scores) for name in _ROUGE}
-    # Chinese and Japanese have no spaces to split at.
-    splitter = {"zh": "zh", "ja": "char"}.get((language or "")[:2], "13a")
+    splitter = _SPLITTERS.get(re.split("[_-]", (language or "").lower())[0], "13a")
     bleu = corpus_bleu(predictions, [references], tokenize=splitter, force=True).score
     matches = (ours.strip() == theirs.strip() for ours, theirs in zip(predictions, references, strict=True))
     return rouge | {"bleu": bleu, "exact_match": 100 * fmean(matches)}
