@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import runpy
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import xxhash
 
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.tasks.text import TextTask
-from ds_toolkit.utils.files import require_file
+from ds_toolkit.utils.python_files import import_file
 
 
 @cache
@@ -25,9 +24,8 @@ def task_class(name: str) -> type[TextTask]:
     """The task of this name, or the one that this Python file defines."""
     tasks = registered_tasks()
     if name.endswith(".py"):
-        require_file(name, "--task")
-        runpy.run_path(name, run_name=name)
-        own = [task for task in tasks.values() if task.__module__ == name]
+        module = import_file(name, "--task")
+        own = [task for task in tasks.values() if task.__module__ == module.__name__]
         if len(own) != 1:
             raise UserError(f"--task: {name} defines {len(own)} tasks. Give it one subclass of TextTask with a `name`.")
         own[0].checksum = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())

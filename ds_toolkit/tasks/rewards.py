@@ -1,11 +1,9 @@
 """Reward functions in TRL's signature: finding them by name, and calling them so that no failure goes unnamed."""
 
 import asyncio
-import importlib.util
 import inspect
 import math
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -21,7 +19,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.tasks import built_in_rewards
 from ds_toolkit.tasks.reward_model import RewardModel
-from ds_toolkit.utils.files import require_file
+from ds_toolkit.utils.python_files import import_file
 
 # The arguments that a column of the same name would collide with. TRL leaves out the first two as well.
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
@@ -227,23 +225,7 @@ def _named(name: str, settings: Settings) -> tuple[str, Any]:
 
 
 def _function_in(file: str, name: str) -> Callable[..., Any]:
-    require_file(file, "--reward_funcs")
-    functions = {key: value for key, value in vars(_module_at(Path(file).resolve())).items() if callable(value)}
+    functions = {key: value for key, value in vars(import_file(file, "--reward_funcs")).items() if callable(value)}
     if name not in functions:
         raise UserError(f"--reward_funcs: {file} has no function {name!r}.{suggestion(name, functions)}")
     return functions[name]  # type: ignore[no-any-return]
-
-
-@cache
-def _module_at(path: Path) -> Any:
-    """Import a file, which may import its neighbours, as a script could."""
-    spec: Any = importlib.util.spec_from_file_location(f"ds_toolkit_rewards_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(
-            f"--reward_funcs: importing {path} raised {type(error).__name__} ({first_line(error)}). Correct that."
-        ) from error
-    return module

@@ -1,0 +1,42 @@
+"""Importing a user's Python file."""
+
+import importlib.util
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from ds_toolkit.errors import ToolkitError, UserError, first_line
+from ds_toolkit.utils.files import require_file
+
+
+def import_file(file: str, flag: str) -> ModuleType:
+    """Import the file that a flag names, once. It may import its neighbours, as a script could."""
+    require_file(file, flag)
+    path = Path(file).resolve()
+    try:
+        return _module_at(path)
+    except ToolkitError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f" at line {lines[-1]}" if lines else ""
+        raise UserError(
+            f"{flag}: importing {path} raised {type(error).__name__} ({first_line(error)}){place}. Correct that."
+        ) from error
+
+
+@cache
+def _module_at(path: Path) -> ModuleType:
+    # Files in two folders may have the same name.
+    name = f"ds_toolkit_user_{path.stem}_{xxhash.xxh32_hexdigest(bytes(path))}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
