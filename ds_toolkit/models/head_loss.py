@@ -145,11 +145,11 @@ def first_targets(batch: dict[str, Any], count: int) -> dict[str, Any]:
     return batch | {name: batch[name][:count].clone() for name in names}
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which a linear layer with this weight would multiply now."""
-    device = weight.device.type
+def product_dtype(operand: Tensor) -> torch.dtype:
+    """The type in which a matrix product with this operand would run now."""
+    device = operand.device.type
     is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_autocast else weight.dtype
+    return torch.get_autocast_dtype(device) if is_autocast else operand.dtype
 
 
 def _through_tail(logits: Tensor, tail: list[TailStep], wanted: Supervision, part: slice) -> tuple[Tensor, Tensor]:
@@ -205,7 +205,7 @@ def by_chunks(
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, so that nothing is stored or computed twice.
+    """The head's summed loss. It takes the gradients in the forward pass, so that nothing is stored or computed twice.
 
     The loss is a scalar, so backward only has to scale all three gradients by the one that arrives.
     """

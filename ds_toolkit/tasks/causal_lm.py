@@ -29,7 +29,7 @@ from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.image_checks import verify_images
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.language_model import LanguageModelTask, end_tokens
 from ds_toolkit.tasks.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
 
@@ -49,12 +49,6 @@ def learnt_here(places: Integers, wanted: Integers) -> NDArray[np.bool_]:
     return np.asarray((wanted != IGNORED) & (places != ELSEWHERE))
 
 
-def end_tokens(config: Any) -> list[int]:
-    """The tokens at which a generation config stops."""
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return [token for token in ends if token is not None]
-
-
 class CausalLM(DecoderTask, LanguageModelTask):
     """Fine-tunes a decoder on texts, pairs or chats."""
 
@@ -69,7 +63,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self._settle_balancing()
+        self._resolve_balancing()
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
         # Prompt and answer share the positions.
@@ -82,7 +76,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
 
-    def _settle_balancing(self) -> None:
+    def _resolve_balancing(self) -> None:
         """Take over the balancing loss that the config turns on, which the model would compute for each micro-batch."""
         config = self.source.config.get_text_config()
         if getattr(config, "output_router_logits", False):
