@@ -19,6 +19,7 @@ from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
 from ds_toolkit.models import sentence
 from ds_toolkit.models.build import base_model, is_adapter, token_parameters
+from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.source import ModelSource
 
@@ -49,7 +50,7 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
         source.tokenizer.save_pretrained(folder)
     # A model that was trained on text alone still takes images.
     for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
-        found = (sentence.find_file(each, name) for each in (source.adapter, source.weights) if each)
+        found = (find_file(each, name) for each in (source.adapter, source.weights) if each)
         if path := next(filter(None, found), None):
             shutil.copyfile(path, folder / name)
     if source.processor:

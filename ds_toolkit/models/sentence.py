@@ -15,8 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ds_toolkit.errors import UserError, require_extra
-from ds_toolkit.models.files import find_file as find_file
-from ds_toolkit.models.files import read_model_json
+from ds_toolkit.models.files import find_file, read_model_json
 
 HEAD = "sentence_head"
 MODULES = "modules.json"

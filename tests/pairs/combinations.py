@@ -50,9 +50,9 @@ DIMENSIONS = {
     # Whether half of the run is on another layout, and which half.
     "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
 }
-# These take most of the time, so a combination has one only where that covers a new pair.
-_COSTLY = {"compiled", "resumed_here", "resumed_elsewhere"}
-_CANDIDATES = 40
+# What each adds to a run's time. Their pairs are covered first, in as few combinations as may be.
+_COSTS = {"compiled": 10, "resumed_here": 2, "resumed_elsewhere": 2}
+_CANDIDATES = 60
 
 
 class Combination(NamedTuple):
@@ -87,6 +87,10 @@ def all_pairs():
     return [pair for first, second in combinations(DIMENSIONS.values(), 2) for pair in product(first, second)]
 
 
+def _cost(values):
+    return sum(_COSTS.get(each, 0) for each in values)
+
+
 def covering(seed):
     """Combinations that have every pair. A refused one counts for one pair only, which no allowed one has."""
     draw, (*decisive, micro_batches, resumes) = random.Random(seed), DIMENSIONS.values()
@@ -97,7 +101,7 @@ def covering(seed):
         for value in values:
             with_value[value].add(values)
     chosen, covered = [], set()
-    for pair in all_pairs():
+    for pair in sorted(all_pairs(), key=lambda pair: -_cost(pair)):
         if pair in covered:
             continue
         fitting = set(faults).intersection(*(with_value[each] for each in pair if each in with_value))
@@ -105,7 +109,8 @@ def covering(seed):
         fitting = sorted(each for each in fitting if faults[each] == fewest)
         free = [[each for each in values if each in pair] or list(values) for values in (micro_batches, resumes)]
         drawn = [Combination(*draw.choice(fitting), *map(draw.choice, free)) for _ in range(_CANDIDATES)]
-        best = max(drawn, key=lambda each: len(each.pairs() - covered) * (not fewest) - len(_COSTLY & set(each)) / 2)
+        gains = [sum(1 + _cost(new) for new in each.pairs() - covered) * (not fewest) - _cost(each) for each in drawn]
+        best = drawn[gains.index(max(gains))]
         chosen.append(best)
         covered |= {pair} if fewest else best.pairs()
     return chosen
