@@ -145,9 +145,8 @@ def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
         _require_items(required, task)
     parts = [_with_items(kept, split, task) for part in rows.each_source if len(kept := _within_length(part, task))]
     for part in parts if split == "train" else ():
-        remarks = np.array(part.values("remark"))
-        for remark in filter(None, dict.fromkeys(remarks)):
-            logger.info(remark.replace("{rows}", _counted_at(part, remarks == remark)))
+        for remark, chosen in part.remarks().items():
+            logger.info(remark.replace("{rows}", _counted_at(part, chosen)))
     return Rows.joined(parts)
 
 

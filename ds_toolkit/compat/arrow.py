@@ -2,6 +2,7 @@
 
 import datasets
 import numpy as np
+import pyarrow
 from numpy.typing import NDArray
 
 
@@ -10,3 +11,9 @@ def stored_rows(table: datasets.Dataset) -> NDArray[np.int64]:
     if table._indices is None:
         return np.arange(len(table))
     return np.asarray(table._indices.column(0), dtype=np.int64)
+
+
+def column_of(table: datasets.Dataset, name: str) -> pyarrow.ChunkedArray:
+    """A column, in the order of the table's rows."""
+    stored = table.data.column(name)
+    return stored if table._indices is None else stored.take(table._indices.column(0))

@@ -10,10 +10,12 @@ from typing import Any, NotRequired, TypedDict
 
 import datasets
 import numpy as np
+import pyarrow.compute
 import xxhash
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
+from ds_toolkit.compat.arrow import column_of
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
@@ -130,19 +132,27 @@ class Rows:
         return f"{part.source.name}, {self.table[int(index)]['place']}"
 
     def values(self, name: str) -> list[Any]:
-        return list(self.table.select_columns(name)[:][name])
+        return list(column_of(self.table, name).to_pylist())
 
     def column(self, name: str) -> NDArray[np.int64]:
-        return np.asarray(self.table.select_columns(name).with_format("numpy")[:][name], dtype=np.int64)
+        return np.array(column_of(self.table, name).to_numpy(), dtype=np.int64)
+
+    def remarks(self) -> dict[str, NDArray[np.bool_]]:
+        """Each notice that encoding left, with the rows that it is about."""
+        texts = column_of(self.table, "remark")
+        return {
+            remark: pyarrow.compute.equal(texts, remark).fill_null(False).to_numpy()
+            for remark in filter(None, texts.unique().to_pylist())
+        }
 
     def learnt(self) -> NDArray[np.int64]:
         """For each row, the positions at which the head is asked for a prediction."""
         return self.column("learnt" if "learnt" in self.table.column_names else "items")
 
     def learnt_by_sequence(self) -> NDArray[np.int64]:
-        """An estimate, in which each of a row's sequences has its share by length."""
+        """Estimate each sequence's learnt positions: those of its row, shared out by length."""
         index = self.sequences
-        shares = index.sizes.sum(axis=1) / self.sizes().sum(axis=1)[index.rows]
+        shares = np.add(*index.sizes.T) / index.row_tokens[index.rows]
         return np.asarray((self.learnt()[index.rows] * shares).round(), np.int64)
 
     def sizes(self) -> NDArray[np.int64]:
@@ -154,7 +164,7 @@ class Rows:
 
     def longest(self) -> tuple[int, int]:
         """The most tokens that a sequence has in the model's first stack, and in its second."""
-        source, target = self.sequences.sizes.max(axis=0).tolist()
+        source, target = (int(stack.max()) for stack in self.sequences.sizes.T)
         return source, target
 
     def digest(self) -> str:
@@ -170,7 +180,7 @@ class Rows:
             for extra in (batch["segments"].combine_chunks().flatten(), batch["score"].drop_null()):
                 extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
             for (column, part), digest in parts.items():
-                digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4"))
+                digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4", copy=False))
         extras += [self.sequences.images.checksums.tobytes()] if len(self.sequences.images) else []
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())

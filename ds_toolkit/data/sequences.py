@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.compat.arrow import stored_rows
+from ds_toolkit.compat.arrow import column_of, stored_rows
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.images import within
 from ds_toolkit.data.prefixes import LEAST_SHARED, Links, common_length, tree_order
@@ -71,11 +71,11 @@ class Sequences:
 
     def __init__(self, table: datasets.Dataset, row_sizes: Indices) -> None:
         self._table, self._stored = table, stored_rows(table)
-        self.row_tokens = row_sizes.sum(axis=1)
+        self.row_tokens = np.add(*row_sizes.T)
         self.has_tokens = "input_ids" in table.column_names
         counts, lengths = np.zeros(len(table), np.int64), np.zeros(0, np.int64)
         if "branches" in table.column_names:
-            branches = table.data.column("branches").take(self._stored).combine_chunks()
+            branches = column_of(table, "branches").combine_chunks()
             counts, lengths = branches.value_lengths().to_numpy(), branches.flatten().to_numpy()
         self._counts = np.maximum(counts, 1)
         self._firsts = self._counts.cumsum() - self._counts
@@ -120,7 +120,7 @@ class Sequences:
         chunks = self._table.data.column("images").chunks if "images" in self._table.column_names else []
         if not any(len(chunk.values) for chunk in chunks):
             return SequenceImages(*[np.zeros(0, np.int64)] * 5)
-        by_row = self._table.data.column("images").take(self._stored).combine_chunks()
+        by_row = column_of(self._table, "images").combine_chunks()
         names, rows = ("start", "checksum", "values", "width", "height"), by_row.value_parent_indices().to_numpy()
         starts, checksums, values, *sizes = (by_row.flatten().field(name).to_numpy() for name in names)
         before = self.sizes[:, 0].cumsum() - self.sizes[:, 0]

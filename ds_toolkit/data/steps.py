@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, count
 from typing import Any, NamedTuple, TypedDict
 
@@ -43,6 +44,28 @@ class Position(NamedTuple):
 def drawn_order(size: int, seed: int, purpose: str, number: int = 0) -> NDArray[np.int64]:
     """A permutation from a stream of its own, which depends on these arguments alone."""
     return np.random.RandomState([seed, number, *purpose.encode()]).permutation(size)
+
+
+# The planner, the checks at start-up and the loader all begin at the same epoch.
+@lru_cache(maxsize=1)
+def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: int) -> NDArray[np.int64]:
+    """An epoch's rows: the whole passes over each source, and for a part of a pass its next rows in one fixed order.
+
+    So half a pass meets every row within two epochs.
+    """
+    chosen, offset = [], 0
+    for number, (size, taken) in enumerate(mixture):
+        passes, rest = divmod(taken, size)
+        chosen.append(offset + np.tile(np.arange(size), passes))
+        if rest:
+            turn = np.arange(size) if seed is None else drawn_order(size, seed, "mixture", number)
+            chosen.append(offset + turn[(epoch * rest + np.arange(rest)) % size])
+        offset += size
+    order = np.concatenate(chosen)
+    if seed is not None:
+        # RandomState, because numpy promises never to change its streams.
+        np.random.RandomState([seed, epoch]).shuffle(order)
+    return order
 
 
 @dataclass
@@ -87,29 +110,11 @@ class StepOrder:
         """The steps from `start` on, through any number of epochs."""
         return chain.from_iterable(replace(self, epoch=epoch) for epoch in count(self.start.epoch))
 
-    def _epoch_rows(self) -> NDArray[np.int64]:
-        """The whole passes over each source, and for a part of a pass its next rows in one fixed order.
-
-        So half a pass meets every row within two epochs.
-        """
-        chosen, offset = [], 0
-        for number, (size, taken) in enumerate(self.mixture or [(self.row_count, self.row_count)]):
-            passes, rest = divmod(taken, size)
-            chosen.append(offset + np.tile(np.arange(size), passes))
-            if rest:
-                turn = np.arange(size) if self.seed is None else drawn_order(size, self.seed, "mixture", number)
-                chosen.append(offset + turn[(self.epoch * rest + np.arange(rest)) % size])
-            offset += size
-        return np.concatenate(chosen)
-
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        order = self._epoch_rows()
-        if self.seed is not None:
-            # RandomState, because numpy promises never to change its streams.
-            np.random.RandomState([self.seed, self.epoch]).shuffle(order)
+        order = _epoch_order(self.mixture or ((self.row_count, self.row_count),), self.seed, self.epoch)
         first = self.start if self.epoch == self.start.epoch else Position()
         for step in range(first.repeat, first.repeat + self.steps_from(first)):
-            yield order[first.row + step // self.repeats * self.global_batch_size :][: self.global_batch_size]
+            yield order[first.row + step // self.repeats * self.global_batch_size :][: self.global_batch_size].copy()
 
 
 class MicroBatch(NamedTuple):

@@ -169,7 +169,7 @@ class Job:
 
     def most_tokens(self, rows: Rows, training: bool) -> int:
         """The most tokens that a micro-batch of these rows can have, in training or in evaluation."""
-        lengths, largest = rows.sizes().sum(axis=1), self.task.sequences_per_row * sum(rows.longest())
+        lengths, largest = rows.sequences.row_tokens, self.task.sequences_per_row * sum(rows.longest())
         if not training:
             return min(self.evaluation_budget(rows), max(largest, int(lengths.sum())))
         # Weights may put a row into a step several times.

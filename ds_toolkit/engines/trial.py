@@ -52,7 +52,7 @@ def fullest_steps(job: Job, steps_left: int) -> list[NDArray[np.int64]]:
     """Of the steps to come, the one with the fullest micro-batch. With padding, also the one with the longest row."""
     order = job.step_order()
     steps = list(islice(order.endless(), min(steps_left, max(len(order), _STEPS_AHEAD))))
-    tokens = job.rows.sizes().sum(axis=1)[np.concatenate(steps)]
+    tokens = job.rows.sequences.row_tokens[np.concatenate(steps)]
     starts = np.cumsum([0, *map(len, steps[:-1])])
     totals, longest = np.add.reduceat(tokens, starts), np.maximum.reduceat(tokens, starts)
     layout = job.layout(job.token_budget(job.rows, job.settings.per_device_train_batch_size))
