@@ -2,10 +2,13 @@
 
 import errno
 import io
+import os
+import select
+import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from ds_toolkit import __version__
 from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
@@ -47,10 +50,20 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return launch.fail(lambda: None, 130)
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _has_lost_its_reader(sys.stdout):
+            # As with `| head`. Python would otherwise fail once more, in flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return launch.fail(lambda: None, 128 + signal.SIGPIPE)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return _fail(ToolkitError(f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room."))
         # When one rank fails, the others fail in their next collective. Only the first failure says anything.
         return launch.fail(traceback.print_exc, 1, may_be_an_echo=isinstance(error, RuntimeError))
+
+
+def _has_lost_its_reader(stream: TextIO) -> bool:
+    poll = select.poll()
+    poll.register(stream, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _fail(error: ToolkitError) -> int:

@@ -57,6 +57,8 @@ WHOLE_ROWS = Feature("seq2seq, classification and embedding")
 TEXT_TASK = Feature("any task but causal_lm and dpo")
 DECODER, ENCODER, ENCODER_DECODER = map(Feature, ("a decoder", "an encoder", "an encoder-decoder"))
 HYBRID = Feature("a model with recurrent layers")
+CLASSIFIES = Feature("classification and reward")
+NO_CLASSIFIER = Feature("a model without a class for sequence classification")
 DENSE = Feature("a model without experts")
 NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
 
@@ -91,6 +93,7 @@ EXCLUSIONS = (
         "that task needs an encoder and a decoder",
         "Drop --task, or use a model such as T5.",
     ),
+    Exclusion(CLASSIFIES, (NO_CLASSIFIER,), "transformers has no such head for it", "Use another model."),
     Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
     Exclusion(
         OWN_PASS,

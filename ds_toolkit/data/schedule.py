@@ -4,6 +4,7 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, count, pairwise, product
 
 import numpy as np
@@ -77,7 +78,7 @@ def schedule(
 def computed_tokens(group: Group, sizes: list[Size], packed: bool, links: Links | None = None) -> int:
     if packed or not group:
         return sum(map(sum, map(sizes.__getitem__, group))) - sum(links_within(group, links))
-    return len(group) * (max(sizes[row][0] for row in group) + max(sizes[row][1] for row in group))
+    return len(group) * sum(map(max, zip(*map(sizes.__getitem__, group), strict=True)))
 
 
 def _grouped(sizes: list[Size], layout: Layout, links: Links | None) -> list[Group]:
@@ -118,7 +119,7 @@ def _cuts_of_tree(lengths: list[int], links: Links, layout: Layout) -> list[list
         return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
-        limits = range(max(lengths), layout.token_budget + 1)
+        limits = range(max(*lengths, computed[-1] // (rounds * layout.ranks)), layout.token_budget + 1)
         least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= rounds * layout.ranks)
         return [list(range(*ends)) for ends in pairwise(cut(limits[least]))]
 
@@ -203,24 +204,30 @@ def _even_out_work(groups: list[Group], work: Callable[[Group], float], fits: Ca
 
 
 def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
-    longest_first = sorted(range(len(sizes)), key=lambda row: sizes[row], reverse=True)
+    longest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    sources, targets = zip(*map(sizes.__getitem__, longest_first), strict=True)
+    lengths, longest_target = [*map(sum, sizes)], max(targets)
 
-    def cut(limit: int) -> list[Group]:
-        groups: list[Group] = []
-        source = target = 0
-        for row in longest_first:
-            target = max(target, sizes[row][1])
-            if not groups or (len(groups[-1]) + 1) * (source + target) > limit:
-                groups.append([])
-                source, target = sizes[row]
-            groups[-1].append(row)
-        return groups
+    def padded(start: int, end: int) -> int:
+        return int((end - start) * (sources[start] + max(targets[start:end])))
+
+    def cut(limit: int) -> list[int]:
+        """Where each micro-batch ends, if each takes as many rows as the limit allows."""
+        ends = [0]
+        while (start := ends[-1]) < len(sizes):
+            end = min(len(sizes), start + limit // max(1, sources[start] + targets[start]))
+            # Only a second stack can be longer further on.
+            if targets[start] < longest_target and padded(start, end) > limit:
+                end = start + bisect_right(range(start + 1, end), limit, key=partial(padded, start))
+            ends.append(end)
+        return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
         """The cut into this many rounds whose largest micro-batch is smallest."""
-        limits = range(max(map(sum, sizes)), layout.token_budget + 1)
         places = rounds * layout.ranks
-        groups = cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= places)])
+        limits = range(max(*lengths, sum(lengths) // places), layout.token_budget + 1)
+        least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= places)
+        groups = [longest_first[start:end] for start, end in pairwise(cut(limits[least]))]
         while len(groups) < min(places, len(sizes)) and rounds <= layout.least_micro_batches > 1:
             # One long row sets the limit, under which the short ones need fewer groups than a pipeline wants.
             longest = max(groups, key=len)
@@ -230,7 +237,7 @@ def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
     def duration(groups: list[Group]) -> int:
         return _duration(groups, sizes, replace(layout, stages=1))
 
-    fewest = max(_least_rounds(len(sizes), layout), -(-len(cut(layout.token_budget)) // layout.ranks))
+    fewest = max(_least_rounds(len(sizes), layout), -(-(len(cut(layout.token_budget)) - 1) // layout.ranks))
     best = cut_evenly(fewest)
     if layout.micro_batch_cost is not None:
         # One more round may save nothing where two save much.

@@ -174,18 +174,22 @@ class StepBuilder(Dataset[Step]):
         return len(self.rows)
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
+        own, step = self.plan(indices)
+        return step | {"micro_batches": [self.collate(self._taken(each)) for each in own]}
+
+    def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
+        """This rank's micro-batches as planned, and the step without them."""
         plan = plan_step(self.rows, indices, self.layout())
         computed = [sum(each.computed_tokens for each in share) for share in plan]
-        shared = sum(sum(each.shared) for share in plan for each in share)
-        return Step(
-            micro_batches=[self.collate(self._taken(each)) for each in plan[self.rank]],
+        return plan[self.rank], Step(
+            micro_batches=[],
             own_computed_tokens=computed[self.rank],
             rows=len(indices),
             indices=indices.tolist(),
             items=int(self.items[indices].sum()),
-            tokens=sum(int(self.rows.sequences.sizes[each.sequences].sum()) for share in plan for each in share),
+            tokens=int(self.rows.sequences.sizes[self.rows.sequences.of_step(indices, shares=False)[0]].sum()),
             computed_tokens=sum(computed),
-            shared_tokens=shared,
+            shared_tokens=sum(sum(each.shared) for share in plan for each in share),
         )
 
     def _taken(self, planned: MicroBatch) -> list[Row]:

@@ -37,6 +37,10 @@ class Head(Enum):
             return transformers.AutoModelForImageTextToText
         return getattr(transformers, self.value[0])
 
+    def exists_for(self, config: PreTrainedConfig) -> bool:
+        """Whether transformers has this architecture with this head. A model's own code is taken to."""
+        return type(config) in self.auto_class(config)._model_mapping or bool(getattr(config, "auto_map", None))
+
 
 def language_head(config: PreTrainedConfig) -> Head:
     """The head with which this architecture generates text."""

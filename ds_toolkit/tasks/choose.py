@@ -42,7 +42,7 @@ def choose_task(
         raise UserError(
             f"{source.adapter} is an adapter for {USUAL_TASKS[source.head]}, not {name}. `ds-toolkit export` it first."
         )
-    is_built = type(config) in head.auto_class(config)._model_mapping or getattr(config, "auto_map", None)
+    is_built = head.exists_for(config)
     if head.generates and not is_built:
         raise UserError(f"A {kind} model cannot generate text. Use a causal language model or an encoder-decoder.")
     if not is_built or (head is Head.NONE and config.is_encoder_decoder and "t5" not in kind):

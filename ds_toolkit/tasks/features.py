@@ -20,12 +20,14 @@ def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
     of_task |= {
         exclusions.DECODER_TASK: task.head is Head.CAUSAL_LM or task.can_split_tokens,
         exclusions.SEQ2SEQ: task.head is Head.SEQ2SEQ_LM,
+        exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
         exclusions.TEXT_TASK: not task.takes_images,
     }
     of_model = {
         exclusions.DECODER: not (source.is_encoder or config.is_encoder_decoder),
         exclusions.ENCODER: source.is_encoder,
         exclusions.ENCODER_DECODER: config.is_encoder_decoder,
+        exclusions.NO_CLASSIFIER: not Head.CLASSIFIER.exists_for(config),
         exclusions.HYBRID: _RECURRENT & set(getattr(config.get_text_config(), "layer_types", None) or ()),
     }
     found = {feature: f"the task {task.name}" for feature, is_on in of_task.items() if is_on}

@@ -1,11 +1,14 @@
 """A mistake gets status 2 and one message, from two ranks as from one, and leaves the disk as it was."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
 from tests.support import fault_injection
-from tests.support.ranks import read_json, toolkit, write_lines
+from tests.support.ranks import ROOT, read_json, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -107,3 +110,12 @@ def test_a_run_that_diverges_stops_on_every_rank_and_saves_no_model(strategy, jo
     values |= {"learning_rate": 1e30, "logging_steps": 100}
     toolkit("train", ranks=2, strategy=strategy, **values).refused("finite", "--learning_rate", status=1)
     assert not list(values["output_dir"].glob("*.safetensors")) and not (values["output_dir"] / "run.json").exists()
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-u", "-m", "ds_toolkit", "--help"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT, check=False)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -53,7 +53,7 @@ class Case:
         elif self.task == "distillation":
             tiny.model("granite", num_hidden_layers=3).save_pretrained(tmp_path / "teacher")
             self.flags["teacher_model_name_or_path"] = tmp_path / "teacher"
-        elif self.task in ("reward", "classification") and not self.has_images:
+        elif self.task in ("reward", "classification") and not combination.reasons():
             self._add_head()
 
     def _rows(self):

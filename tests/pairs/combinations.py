@@ -14,11 +14,12 @@ _OFFLOAD_3 = {table.ZERO_3, table.OFFLOAD}
 DIMENSIONS = {
     "task": {
         **{name: {table.DECODER_TASK} for name in ("causal_lm", "dpo")},
-        **dict.fromkeys(("kto", "orpo", "simpo", "reward"), _OF_DECODERS),
+        **dict.fromkeys(("kto", "orpo", "simpo"), _OF_DECODERS),
+        "reward": _OF_DECODERS | {table.CLASSIFIES},
         "distillation": _OF_DECODERS | {table.SECOND_MODEL},
         "grpo": _OF_DECODERS | {table.GRPO},
         "seq2seq": {table.SEQ2SEQ, table.WHOLE_ROWS, table.TEXT_TASK},
-        "classification": {table.WHOLE_ROWS, table.TEXT_TASK},
+        "classification": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK},
         "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS},
     },
     "strategy": {
@@ -37,10 +38,10 @@ DIMENSIONS = {
         "llama": {table.DECODER, table.DENSE},
         "gpt2": {table.DECODER} | _NO_PLAN,
         "mixtral": {table.DECODER},
-        "lfm2": {table.DECODER, table.DENSE, table.HYBRID},
+        "lfm2": {table.DECODER, table.DENSE, table.HYBRID, table.NO_CLASSIFIER},
         "t5": {table.ENCODER_DECODER} | _NO_PLAN,
         "bert": {table.ENCODER} | _NO_PLAN,
-        "llava": {table.DECODER, table.IMAGES} | _NO_PLAN,
+        "llava": {table.DECODER, table.IMAGES, table.NO_CLASSIFIER} | _NO_PLAN,
     },
     "adapter": {"full": {table.ALL_WEIGHTS}, "lora": {table.LORA}, "dora": {table.LORA, table.DORA}},
     "weights": {"fp32": set(), "4bit": {table.FOUR_BITS}},
