@@ -99,3 +99,22 @@ def allow_ddp_over_several_devices() -> None:
     accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts.
     """
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+
+
+def sum_gradient_norm_once(zero: Any) -> None:
+    """Have ZeRO-1 sum the gradients' norm over the stages in one collective.
+
+    It takes one for each parameter group, and would wait for a stage that lacks a group, such as that of biases where
+    only the last stage trains one.
+    """
+    from deepspeed.runtime.utils import combine_grad_norm_groups
+
+    def scaled_global_norm() -> Any:
+        gradients, parameters = [], []
+        for group, own in enumerate(zero.params_in_partition):
+            unpadded = [each for each in zero.averaged_gradients[group] if not getattr(each, "_zero_padding", False)]
+            gradients += unpadded[: len(own)]
+            parameters += own[: len(unpadded)]
+        return combine_grad_norm_groups([zero.get_grad_norm_direct(gradients, parameters)])
+
+    zero.scaled_global_norm = scaled_global_norm

@@ -97,9 +97,9 @@ EXCLUSIONS = (
     Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
     Exclusion(
         OWN_PASS,
-        (STAGES, TENSORS),
-        "these split a language model's own forward pass, and that task runs more than that",
-        "Use --strategy zero3, which shards it as well.",
+        (STAGES, TENSORS, EXPERTS),
+        "these split the forward pass of a model with a head, and that task runs a pass of its own",
+        "Use --strategy zero3 alone, which shards it as well.",
     ),
     Exclusion(SEQUENCE, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", _ONE_DEVICE),
     Exclusion(SHARING, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", "Drop the flag."),

@@ -16,6 +16,7 @@ from ds_toolkit.compat.pipeline import (
     drop_spent_losses,
     mark_transfers_as_waiting,
     run_one_micro_batch_at_a_time,
+    sum_gradient_norm_once,
     without_update,
 )
 from ds_toolkit.data.steps import Batch
@@ -79,14 +80,10 @@ class PipelineTrainer(StepTrainer):
 
     def create_optimizer(self, model: Any = None) -> Any:
         optimizer = super().create_optimizer(model)
-        # ZeRO sums the norm of each parameter group over the stages, and would wait for a stage that lacks one.
-        kinds = self.job.world.gather(
-            [(bool(group["params"]), group["weight_decay"], group["lr"]) for group in optimizer.param_groups]
-        )
-        if any(kind != kinds[0] for kind in kinds):
+        if not all(self.job.world.gather(any(group["params"] for group in optimizer.param_groups))):
             raise UserError(
-                "Some stage has nothing to train, or none of the norms and biases that others train. Let "
-                "--lora_target_modules name layers of every block, or use --strategy zero3."
+                "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
+                "--strategy zero3."
             )
         return optimizer
 
@@ -97,6 +94,7 @@ class PipelineTrainer(StepTrainer):
         super().verify_task()
         if self.job.train is None:
             return
+        sum_gradient_norm_once(self.model_wrapped.optimizer)
         if self.job.strategy.is_naive:
             run_one_micro_batch_at_a_time(self.model_wrapped)
         # Training passes on what the trace saw crossing, and the relay what the blocks return. The two must agree.

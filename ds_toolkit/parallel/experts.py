@@ -21,7 +21,7 @@ def require_divisible_experts(model: Any, size: int) -> None:
     config, count = model.config, expert_count(model)
     if not count:
         refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {config.model_type} model"})
-    if config.model_type not in FAMILIES or model.base_model is model:
+    if config.model_type not in FAMILIES:
         raise UserError(
             f"DeepSpeed's AutoEP has no preset for {type(model).__name__}, only for {', '.join(FAMILIES)}. {_REMEDY}"
         )

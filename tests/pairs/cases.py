@@ -152,8 +152,9 @@ class Case:
         # GRPO's advantages add up to zero, and so may its loss.
         margin = reference.TOLERANCE / 100 if self.task == "grpo" else 0
         for step, line, expected in zip(count(1), logged, log):
-            expected = pytest.approx(expected | {"step": step}, rel=reference.TOLERANCE, abs=margin)
-            assert {name: line[name] for name in expected.expected} == expected
+            found = {name: line[name] for name in expected}
+            assert line["step"] == step, line
+            assert found == pytest.approx(expected, rel=reference.TOLERANCE, abs=margin), (step, found, expected)
         moved = reference.distance(initial, weights(model))
         assert len(logged) == len(log) and moved > 10 * reference.TOLERANCE, "the comparison would pass untrained"
         assert reference.distance(weights(saved), weights(model)) < min(reference.TOLERANCE, moved / 3)

@@ -59,6 +59,8 @@ def output_of(model, tokenizer, row, labelled=True):
         *map(exhaustive, ("single 1 t5 binary", "zero1 3 roberta pairs", "zero3 3 gpt2 multiple", "tp 2 llama binary")),
         *map(exhaustive, ("mp 2 deberta-v2 numbers", "pipeline 2 bart binary", "pipeline 4 gpt2 pairs lora")),
         *map(exhaustive, ("zero2-offload 2 bert pairs", "zero3-offload 2 roberta numbers", "zero3-nvme 2 bert binary")),
+        # Only the last stage trains a bias.
+        *map(exhaustive, ("pipeline 2 bert binary lora", "pipeline 4 bert pairs lora")),
         exhaustive("zero3 2 bert pairs compile"),
     ],
 )
