@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from difflib import SequenceMatcher, get_close_matches
 from importlib.util import find_spec
 
+LONGEST_MESSAGE = 4000
+
 
 class ToolkitError(Exception):
     """A failure whose message names the cause and the remedy."""
@@ -18,6 +20,10 @@ class UserError(ToolkitError):
     """A mistake in the flags, the files or the environment."""
 
     exit_status = 2
+
+    def __init__(self, message: str) -> None:
+        # What a message quotes from a file may have any length. The place comes before it, and the remedy after.
+        super().__init__(shortened(message, LONGEST_MESSAGE))
 
 
 class OutOfMemoryError(ToolkitError):
@@ -44,6 +50,12 @@ def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"{failure}: {error.strerror or error}. {remedy}") from None
+
+
+def shortened(text: str, most: int = 200) -> str:
+    """A text of at most this length, with dots for what was taken out of its middle."""
+    kept = (most - len(" ... ")) // 2
+    return text if len(text) <= most else f"{text[:kept]} ... {text[-kept:]}"
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
