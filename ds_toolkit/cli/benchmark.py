@@ -100,7 +100,7 @@ def _suite(flags: dict[str, Any]) -> Suite:
     own = {name: content.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in content} | own
     named = content.pop("workloads", None) or {_model_name(model or "model"): {}}
     if not isinstance(named, dict) or not all(isinstance(workload, dict) for workload in named.values()):
-        raise UserError(f"{path}: `workloads` must map each name to its flags, such as `small: {{config_name: ...}}`.")
+        raise UserError(f"{path}: `workloads` must map each name to its flags. Write `small: {{config_name: ...}}`.")
     workloads = {str(name): _from_file(content | workload, str(path)) | given for name, workload in named.items()}
     for workload in workloads.values():
         Settings.of(workload)

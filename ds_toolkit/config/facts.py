@@ -62,3 +62,6 @@ def require_in_range(values: Mapping[str, Any], flags: Mapping[str, Field[Any]])
             raise UserError(f"--{name} is {value}. Give a number of at least {least}.")
         if bound is not None and value is not None and value >= bound:
             raise UserError(f"--{name} is {value}. Give a number below {bound}.")
+        numbers = value if isinstance(value, list) else [value]
+        if any(isinstance(number, float) and math.isnan(number) for number in numbers):
+            raise UserError(f"--{name} is {value}. Give a number.")

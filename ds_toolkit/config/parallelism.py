@@ -1,18 +1,17 @@
 """Deciding how many devices make one copy of the model. None of this imports torch."""
 
 import logging
+import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ds_toolkit.config.exclusions import STAGES, TENSORS, require_compatible
+from ds_toolkit.config.limits import MOST_BYTES
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.settings_file import UniqueKeyLoader
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.utils.files import open_text, require_file
+from ds_toolkit.config.yaml_loader import load_yaml
+from ds_toolkit.errors import UserError
+from ds_toolkit.utils.files import read_settings_text, require_file
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +21,18 @@ def read_device_map(text: str) -> Any:
 
     Unlike JSON, YAML takes bare numbers as keys.
     """
+    name = "Cannot read --device_map"
     if not text.lstrip().startswith("{"):
         require_file(text, "--device_map")
-        with open_text(Path(text)) as file:
-            text = file.read()
-    try:
-        return yaml.load(text.replace(":", ": "), UniqueKeyLoader)
-    except yaml.YAMLError as error:
-        reason = getattr(error, "problem", None) or first_line(error)
-        raise UserError(f"Cannot read --device_map: {reason}. Write it as {{0: [0, 1], 1: [2, 3]}}.") from None
+        name, text = f"{name} {text}", read_settings_text(text, MOST_BYTES)
+    # JSON may have tabs, and no space after a colon. YAML may not.
+    spaced = text.replace(":", ": ").replace("\t", " ")
+    return load_yaml(spaced, name, "Write it as {0: [0, 1], 1: [2, 3]}.")
+
+
+def device_number(key: object) -> int | None:
+    """The device that a map's key names, as a number or as text."""
+    return int(str(key)) if re.fullmatch(r"\d{1,9}", str(key)) else None
 
 
 def _devices_in(device_map: Any) -> set[str]:
@@ -68,7 +70,7 @@ def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per
     size: int | None = getattr(settings, flag)
     if settings.device_map:
         named = _devices_in(read_device_map(settings.device_map))
-        mapped = 1 + max((int(device) for device in named if device.isdigit()), default=0)
+        mapped = 1 + max((device_number(device) or 0 for device in named), default=0)
         if size not in (None, mapped):
             raise UserError(f"--pipeline_stages is {size}, but --device_map uses {mapped} devices. Drop one of them.")
         flag, size = "device_map", mapped

@@ -8,13 +8,16 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from ds_toolkit.config.foreign.names import RENAMED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
+from ds_toolkit.config.limits import require_within_limits, whole_number
 from ds_toolkit.config.settings import ALL_FLAGS
 from ds_toolkit.config.trainer_flags import REFUSED
-from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.errors import UserError, shortened, suggestion
 from ds_toolkit.utils.files import open_text, require_file
 
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# Each guess compares a name with all flags.
+_MOST_UNKNOWN_NAMES = 20
 
 
 class NamedFunction(str):
@@ -71,12 +74,14 @@ def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
 
 def unknown_names(names: Iterable[str], known: Collection[str], dashes: str = "") -> str:
     """List names, and then what each may mean: our word for another tool's, or the word that it misspells."""
-    shown = {name: dashes + name if dashes else repr(name) for name in names}
+    names = list(dict.fromkeys(names))
+    shown = {name: shortened(dashes + name if dashes else repr(name)) for name in names[:_MOST_UNKNOWN_NAMES]}
+    others = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
     guesses = (
         f" For {text}, use {dashes}{RENAMED[name]}." if RENAMED.get(name) in known else suggestion(name, known, dashes)
         for name, text in shown.items()
     )
-    return f"{', '.join(shown.values())}.{''.join(guesses)}"
+    return f"{', '.join(shown.values())}{others}.{''.join(guesses)}"
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
@@ -84,8 +89,10 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     wanted = TYPE_NAMES.get(get_origin(kind) or kind, "text")
     try:
         if dict in (kind, get_origin(kind)):
-            mapping = json.loads(value) if isinstance(value, str) else value
-            return {key: _nested(item) for key, item in mapping.items()}
+            mapping = json.loads(value, parse_int=whole_number) if isinstance(value, str) else value
+            mapping = {key: _nested(item) for key, item in mapping.items()}
+            require_within_limits(mapping, f"--{name}")
+            return mapping
         if get_origin(kind) is list:
             members = value if isinstance(value, list | tuple) else [value]
             items = [convert(name, member, get_args(kind)[0]) for member in members]
@@ -105,10 +112,10 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if kind is bool:
             return _TRUTH[str(value).lower()]
         if kind is int:
-            return int(str(value)) if str(value).isdigit() else _whole(float(str(value)))
+            return whole_number(str(value)) if str(value).isdigit() else _whole(float(str(value)))
         return kind(str(value))
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f"--{name} is {value!r}. Give {wanted}.") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise UserError(f"--{name} is {shortened(repr(value))}. Give {wanted}.") from None
 
 
 def _whole(number: float) -> int:
@@ -129,6 +136,6 @@ def _nested(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value.lower())
-    except ValueError:
+        return json.loads(value.lower(), parse_int=whole_number)
+    except (ValueError, RecursionError):
         return value

@@ -16,7 +16,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 def parse_size(text: str, flag: str) -> int:
     """Read a size such as 24GB into bytes. GB counts as GiB, since device memory is sold in binary units."""
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
+    size = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
     if not size or not float(size[1]):
         raise UserError(f"{flag} is {text!r}. Give a size with its unit, such as 24GB.")
     return int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2].upper())))

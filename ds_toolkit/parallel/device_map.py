@@ -1,13 +1,15 @@
 """Which device each block lives on: a user's map checked, or one chosen to fit."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Any
 
-from ds_toolkit.errors import UserError
+from ds_toolkit.config.limits import MOST_VALUES
+from ds_toolkit.config.parallelism import device_number
+from ds_toolkit.errors import UserError, shortened
 from ds_toolkit.models.anatomy import Anatomy
 
 _FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}.'
@@ -89,10 +91,10 @@ class Placement:
 
 def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> Placement:
     depths = Counter(block.stack for block in anatomy.blocks)
-    if not isinstance(device_map, dict):
+    if not isinstance(device_map, Mapping):
         raise UserError(f"The device map is not a mapping. {_FORMS}")
     if len(depths) == 1 and not any(isinstance(value, dict) for value in device_map.values()):
-        device_map = {next(iter(depths)): device_map}
+        device_map = {next(iter(depths)): dict(device_map)}
     if device_map.keys() != depths.keys() or not all(isinstance(value, dict) for value in device_map.values()):
         raise UserError(f"The device map must place this model's {' and '.join(depths)}, and nothing else. {_FORMS}")
 
@@ -101,20 +103,19 @@ def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> 
     for stack, depth in depths.items():
         named: list[int] = []
         for device, layers in device_map[stack].items():
-            if not isinstance(layers, list | tuple | range) or any(type(layer) is not int for layer in layers):
-                raise UserError(f"The device map gives device {device} {layers!r}, not a list of layers. {_FORMS}")
-            if not str(device).isdigit() or int(device) >= device_count:
+            _require_layers(device, layers)
+            if (number := device_number(device)) is None or number >= device_count:
                 problems.append(f"there is no device {device}, only 0 to {device_count - 1}")
             else:
-                device_of |= {(stack, layer): int(device) for layer in layers}
+                device_of |= {(stack, layer): number for layer in layers}
             named += layers
         for fault, layers in (
             ("are missing", set(range(depth)) - set(named)),
-            ("are repeated", {layer for layer in named if named.count(layer) > 1}),
+            ("are repeated", {layer for layer, count in Counter(named).items() if count > 1}),
             (f"do not exist, since it has 0 to {depth - 1}", set(named) - set(range(depth))),
         ):
             if layers:
-                problems.append(f"{stack} layers {sorted(layers)} {fault}")
+                problems.append(f"{stack} layers {shortened(str(sorted(layers)))} {fault}")
     if problems:
         raise UserError(f"The device map is wrong: {'; '.join(dict.fromkeys(problems))}. Put each layer on one device.")
     placement = Placement(anatomy, [device_of[block.stack, block.index] for block in anatomy.blocks])
@@ -126,6 +127,16 @@ def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> 
                 "earlier ones than that layer's arguments. Drop the device map to have possible cuts chosen."
             )
     return placement
+
+
+def _require_layers(device: object, layers: Any) -> None:
+    is_list = isinstance(layers, list | tuple | range)
+    # A slice, since a range may be too long even for `len`.
+    if is_list and layers[MOST_VALUES:]:
+        raise UserError(f"The device map gives device {device} more than {MOST_VALUES:,} layers. Name the model's own.")
+    if not is_list or any(type(layer) is not int for layer in layers):
+        given = shortened(repr(layers))
+        raise UserError(f"The device map gives device {device} {given}, not a list of layers. {_FORMS}")
 
 
 def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:

@@ -54,7 +54,7 @@ def parallelize(
     base = base_model(model)
     anatomy = study(traceable_meta_model(type(base), base.config), Shape())
     if device_map is not None:
-        placement = explicit_placement(anatomy, dict(device_map), len(targets))
+        placement = explicit_placement(anatomy, device_map, len(targets))
     else:
         targets = targets[: len(anatomy.blocks)]
         placement = automatic_placement(anatomy, [hardware.free_bytes(device) for device in targets], Footprint())

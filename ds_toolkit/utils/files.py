@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -30,16 +31,24 @@ _LONGEST_ROW = 128
 
 
 def require_file(path: str, flag: str) -> None:
-    if Path(path).is_dir():
+    # Unlike `Path`, `os.path` takes a name that is too long for one that is not there.
+    if os.path.isdir(path or "."):
         raise UserError(f"{flag}: {path} is a folder. Name one file.")
-    if not Path(path).is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{flag}: {path} is a pipe or a device. Save it as a file.")
+    if not os.path.isfile(path):
         raise UserError(f"{flag}: there is no file {path}. Check the path; relative ones start at {Path.cwd()}.")
+
+
+def expanded(name: str) -> Path:
+    """A path with any ~ written out. As in a shell, and unlike in `Path`, one that names no user stays as it is."""
+    return Path(os.path.expanduser(name))
 
 
 def existing_paths(name: str, flag: str) -> list[Path]:
     """A file or a folder, a pattern's matches, or files that share a name, as train.source and train.target do."""
-    path = Path(name).expanduser()
-    if name and path.exists():
+    path = expanded(name)
+    if name and os.path.exists(path):
         if not (path.is_file() or path.is_dir()):
             raise UserError(
                 f"{flag}: {name} is a pipe or a device, and rows are read more than once. Save it as a file."
@@ -73,7 +82,10 @@ def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
     with explaining_unreadable(path), opener(path, "rb") as file:
         try:
             yield file
-        except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            # Damaged gzip and bzip2 data is an OSError without a number.
+            if isinstance(error, OSError) and (error.errno or opener is open):
+                raise
             raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
 
 
@@ -134,12 +146,15 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
         raise UserError(f"There is no --encoding {encoding}. Give one such as utf-8, cp1252 or gb18030.") from None
 
 
-def read_settings_text(path: str) -> str:
+def read_settings_text(path: str, most_bytes: int) -> str:
     """Read a file without any code fence around the whole, as from a chat or a README. Line numbers are kept."""
+    with _open_bytes(path) as content:
+        if len(content.read(most_bytes + 1)) > most_bytes:
+            raise UserError(f"{path} has more than {most_bytes:,} bytes, too many for settings. Name the right file.")
     with open_text(path) as file:
         text = file.read()
-    fenced = re.fullmatch(rf"(\s*?){FENCE}(.*\n)\s*```\s*", text, re.DOTALL)
-    return f"{fenced[1]}\n{fenced[2]}" if fenced else text
+    fenced = re.fullmatch(rf"(\s*+){FENCE}(.*\n)[^\S\n]*+```\s*+", text, re.DOTALL)
+    return f"{fenced[1].rstrip(' ')}\n{fenced[2]}" if fenced else text
 
 
 def write_new(path: str, text: str) -> None:

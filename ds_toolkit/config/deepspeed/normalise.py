@@ -13,6 +13,8 @@ from ds_toolkit.errors import suggestion
 
 _SECTIONS = {*keys.KNOWN, "optimizer.params", "scheduler.params", "pipeline", "tensor_parallel", "data_types"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None, AUTO: AUTO}
+# Longer ones would be infinite.
+_NUMBER = re.compile(r"-?\d{1,100}(\.\d*)?(e-\d+|e\+?0*\d{1,2})?", re.ASCII)
 _TEXTS = ("device", "nvme_path", "type", "output_path", "job_name", "project", "team", "group")
 
 
@@ -54,6 +56,8 @@ def _section(section: Config, path: str, findings: Findings) -> Config:
             continue
         if dotted in _SECTIONS and not isinstance(value, dict):
             findings.problems.append(f'"{dotted}" must be an object. `ds-toolkit config` writes a file to start from.')
+        elif key == "nvme_path" and not isinstance(value, str):
+            findings.problems.append(f'"{dotted}" is not a path. Name a folder, in quotes.')
         else:
             normal[key] = _section(value, dotted, findings) if isinstance(value, dict) else value
     return normal
@@ -103,5 +107,5 @@ def _value(key: str, value: Any) -> Any:
     if isinstance(value, str) and key not in _TEXTS:
         # Without quotes, DeepSpeed's reader takes the rest of the line for text.
         word = value.strip().removesuffix(",").lower()
-        value = float(word) if re.fullmatch(r"-?\d+(\.\d*)?(e[+-]?\d+)?", word, re.ASCII) else _WORDS.get(word, value)
+        value = float(word) if _NUMBER.fullmatch(word) else _WORDS.get(word, value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,5 +1,6 @@
 """The config that the engine gets: no "auto" is left in it."""
 
+from os.path import isdir
 from pathlib import Path
 
 from ds_toolkit.config.deepspeed.generate import AUTO, Config, Sizing, fill_auto
@@ -7,6 +8,7 @@ from ds_toolkit.config.deepspeed.user_file import lookup
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.files import expanded
 
 # Read from the file as settings. DeepSpeed derives its own batch size, and ignores `pipeline.stages`.
 _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor_parallel")
@@ -58,8 +60,8 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
 def nvme_parent(config: Config, settings: Settings) -> Path:
     """Where a run's swap folder goes."""
     in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
-    named = next((Path(path).expanduser() for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
-    if named and not (named.is_dir() or (named.absolute().parent.is_dir() and len(named.absolute().parts) > 2)):
+    named = next((expanded(path) for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
+    if named and not (isdir(named) or (isdir(named.absolute().parent) and len(named.absolute().parts) > 2)):
         # Made here, it would lie on the system's disk.
         raise UserError(f"There is no folder {named} to offload to. Mount that disk, or name another with --nvme_path.")
     return named or Path(str(settings.output_dir))

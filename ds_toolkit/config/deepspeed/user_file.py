@@ -11,6 +11,7 @@ import hjson
 
 from ds_toolkit.config.deepspeed.generate import AUTO, Config
 from ds_toolkit.config.deepspeed.normalise import normalise
+from ds_toolkit.config.limits import require_within_limits, too_deep, whole_number
 from ds_toolkit.config.parsing import TYPE_NAMES, TYPES
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Offload, Strategy
@@ -19,6 +20,8 @@ from ds_toolkit.utils.files import read_settings_text, require_file
 
 logger = logging.getLogger(__name__)
 
+# Real files have a few thousand. The time that hjson takes grows with the square of a line's length.
+_MOST_BYTES = 2**16
 # Keys that say the same as a flag.
 _FLAG_OF = {
     "train_batch_size": "global_batch_size",
@@ -48,11 +51,17 @@ def read(path: str) -> Config:
                 raise UserError(f'{path}: "{key}" is set twice. Keep one.')
         return dict(pairs)
 
+    text = read_settings_text(path, _MOST_BYTES)
     try:
         # DeepSpeed's own reader, which allows comments.
-        written = hjson.loads(read_settings_text(path), object_pairs_hook=without_repeats)
-    except (hjson.HjsonDecodeError, IndexError, RecursionError, OverflowError) as error:
-        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Correct it there.") from None
+        written = hjson.loads(text, object_pairs_hook=without_repeats, parse_int=whole_number)
+    except RecursionError:
+        raise too_deep(path) from None
+    except (ValueError, IndexError, OverflowError) as error:
+        # hjson runs past the end of a comment or a text that is never closed.
+        reason = "it ends inside a comment or a text" if isinstance(error, IndexError) else first_line(error)
+        raise UserError(f"{path} is not valid JSON: {reason}. Correct it there.") from None
+    require_within_limits(written, path)
     if not written or not isinstance(written, dict):
         raise UserError(f"{path} holds no JSON object with settings. `ds-toolkit config` writes a file to start from.")
     config, findings = normalise(written)
@@ -82,8 +91,8 @@ def learning_rate(config: Config) -> float | None:
 
 
 def strategy_of(config: Config, path: str) -> Strategy:
-    stage = lookup(config, "zero_optimization.stage") or 0
-    if stage not in (0, 1, 2, 3):
+    stage = config.get("zero_optimization", {}).get("stage", 0)
+    if type(stage) is not int or stage not in (0, 1, 2, 3):
         raise UserError(f'{path}: "zero_optimization.stage" is {stage!r}. Set it to 0, 1, 2 or 3.')
     optimizer, parameters = (_offload(config, path, key) for key in ("offload_optimizer", "offload_param"))
     strategy = Strategy(zero_stage=stage, offload_optimizer=optimizer, offload_parameters=parameters)
@@ -147,6 +156,8 @@ def _optimizer_problems(config: Config) -> Iterator[str]:
             "--optim; optimizers that look at whole tensors, such as LAMB, would train another model on shards."
         )
         return
+    if (betas := options.get("betas", AUTO)) != AUTO and not (isinstance(betas, list) and len(betas) == 2):
+        yield '"optimizer.params.betas" is not a pair. Write two numbers, such as [0.9, 0.999], or "auto".'
     # DeepSpeed's "Adam" is AdamW too, unless told otherwise. Without decay the two are the same.
     usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
     free = {"lr", "betas", "eps", "weight_decay", "torch_adam", *["adam_w_mode"] * (not options.get("weight_decay"))}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
+from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import AXOLOTL, NEEDLESS, UNSUPPORTED
 
@@ -107,8 +107,9 @@ def _datasets(file: Conversion, key: str, entry: dict[str, Any], is_alone: bool)
         files = None
     file.drop_rest(key, entry, read)
     if files:
-        return [Dataset(str(name), is_local=True) for name in ([files] if isinstance(files, str) else files)]
-    return [Dataset(path, is_local(path), entry.get("name"), entry.get("split"))]
+        return [Dataset(name, is_local=True) for name in typed(f"{key}.data_files", files, list[str])]
+    config, split = (typed(f"{key}.{part}", entry.get(part)) for part in ("name", "split"))
+    return [Dataset(path, is_local(path), config, split)]
 
 
 def _tokens(file: Conversion) -> None:

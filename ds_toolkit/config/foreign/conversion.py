@@ -64,20 +64,17 @@ class Conversion:
             return default
         self.carried.append(key)
         value = self.left.pop(key)
-        try:
-            return value if kind is None else convert(key, value, kind)
-        except UserError as error:
-            raise UserError(str(error).removeprefix("--")) from None
+        return value if kind is None else typed(key, value, kind)
 
     def set(self, key: str, **values: Any) -> None:
         """Add the settings that a key stands for. If a run here would refuse them, the key is not carried over."""
         try:
             with notices.held():
                 # A text that names a file stays as it is, for the run to read.
-                typed = typed_values({name: value for name, value in values.items() if name != "system_prompt"})
-                typed |= {name: str(value) for name, value in values.items() if name == "system_prompt"}
-                Settings.of(self.settings | typed)
-            self.settings |= typed
+                ours = typed_values({name: value for name, value in values.items() if name != "system_prompt"})
+                ours |= {name: str(value) for name, value in values.items() if name == "system_prompt"}
+                Settings.of(self.settings | ours)
+            self.settings |= ours
         except UserError as error:
             self.drop(key, str(error).rstrip("."))
 
@@ -196,6 +193,14 @@ class Conversion:
                 self.drop(
                     key, "that is the default" if is_usual else "download that revision, and name its folder", is_usual
                 )
+
+
+def typed(key: str, value: Any, kind: Any = str) -> Any:
+    """A key's value in the type that the tool has for it, or None if it has none."""
+    try:
+        return None if value is None else convert(key, value, kind)
+    except UserError as error:
+        raise UserError(str(error).removeprefix("--")) from None
 
 
 def is_local(name: str) -> bool:

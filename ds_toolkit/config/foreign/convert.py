@@ -51,7 +51,9 @@ def report(file: Conversion) -> list[str]:
 
 
 def _by_reason(reasons: dict[str, str]) -> list[str]:
-    keys = {reason: [key for key in reasons if reasons[key] == reason] for reason in reasons.values()}
+    keys: dict[str, list[str]] = {}
+    for key, reason in reasons.items():
+        keys.setdefault(reason, []).append(key)
     return [f"{', '.join(each)}: {reason}." for reason, each in keys.items()]
 
 

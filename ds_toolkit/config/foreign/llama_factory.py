@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ds_toolkit.config.foreign.conversion import Conversion, Dataset
+from ds_toolkit.config.foreign.conversion import Conversion, Dataset, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import LLAMA_FACTORY
 from ds_toolkit.config.settings_file import read_mapping
@@ -100,7 +100,8 @@ def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) ->
     read = ("hf_hub_url", "ms_hub_url", "om_hub_url", "file_name", "subset", "split", "columns", "formatting", "tags")
     file.drop_rest(name, entry, (*read, "ranking"))
     if "hf_hub_url" in entry:
-        return Dataset(str(entry["hf_hub_url"]), False, entry.get("subset"), entry.get("split"))
+        config, split = (typed(f"{name}.{part} in dataset_info.json", entry.get(part)) for part in ("subset", "split"))
+        return Dataset(str(entry["hf_hub_url"]), False, config, split)
     if "file_name" not in entry:
         raise UserError(f"dataset_info.json gives {name} neither a file_name nor an hf_hub_url. Add one.")
     return Dataset(os.path.join(folder, str(entry["file_name"])), is_local=True)
@@ -109,8 +110,10 @@ def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) ->
 def _columns(file: Conversion, name: str, entry: dict[str, Any], stage: str, is_alone: bool) -> None:
     flags = {"prompt": "dataset_text_field" if stage == "pt" else "source_column"}
     flags |= {"response": "target_column", "messages": "source_column"}
-    columns = {role: column for role, column in dict(entry.get("columns") or {}).items() if column}
-    if {*map(str, columns.values())} <= _USUAL_COLUMNS:
+    if not isinstance(named := entry.get("columns") or {}, dict):
+        raise UserError(f"The columns of {name} in dataset_info.json are not a mapping. Map each role to its column.")
+    columns = {role: typed(f"{name}.columns.{role}", column) for role, column in named.items() if column}
+    if {*columns.values()} <= _USUAL_COLUMNS:
         return
     for role, column in columns.items():
         if is_alone and role in flags:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local
+from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import TRL
-from ds_toolkit.config.parsing import convert as typed
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
 # A file does not name its script, but these keys are those of other methods.
@@ -92,4 +91,5 @@ def _dataset(file: Conversion, key: str, entry: dict[str, Any]) -> Dataset:
     name, weight = str(entry.get("id") or entry.get("path")), typed("weight", entry.get("weight") or 1, float)
     if weight < 1:
         file.differences.append(f"Each epoch takes another {weight:g} of {name}, and not always the same rows.")
-    return Dataset(name, is_local(name), entry.get("config") or entry.get("name"), entry.get("split"), weight)
+    config = typed(f"{key}.config", entry.get("config") or entry.get("name"))
+    return Dataset(name, is_local(name), config, typed(f"{key}.split", entry.get("split")), weight)
