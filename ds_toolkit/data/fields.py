@@ -2,8 +2,8 @@
 
 import ast
 import json
-import math
 import re
+import sys
 import unicodedata
 import warnings
 from contextlib import suppress
@@ -14,9 +14,13 @@ Fields = dict[str, Any]
 # Far above real use: a long novel has three million characters, and a tool call nests some ten levels.
 MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
 TOO_LONG = f"it has more than {MOST_CHARACTERS:,} characters. Split it into several rows"
+TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep. Flatten it"
+# Python's parser takes hundreds of bytes for each member of a list.
+_MOST_IN_PYTHON = 2**22
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
-_LIST_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.}\]])(\s+(?=['"\d{[-]))?""")
+# A string that is never closed matches too, or each quote inside it would start another search for its end.
+_LIST_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"\d{[-]))?""")
 
 
 class BadRowError(Exception):
@@ -38,6 +42,27 @@ def by_plain_name(fields: Fields) -> Fields:
 def is_blank(value: Any) -> bool:
     """Whether a cell is empty. NaN is how pandas writes one."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether a list or an object has more levels than code that walks it recursively can be trusted with."""
+    level = [value]
+    for _ in range(MOST_LEVELS + 1):
+        nested = [each for each in level if isinstance(each, dict) or (isinstance(each, list) and not _is_tokens(each))]
+        if not nested:
+            return False
+        level = []
+        for each in nested:
+            level += each.values() if isinstance(each, dict) else each
+    return True
+
+
+def _is_tokens(members: list[Any]) -> bool:
+    """Whether a list is all whole numbers. Such lists are long, and adding one up is the fastest way to tell."""
+    try:
+        return bool(members) and type(members[0]) is int and type(sum(members)) is int
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
@@ -63,18 +88,23 @@ def _python_literal(text: str) -> Any:
 
     NumPy prints no commas, and without them Python would join neighbouring strings into one.
     """
+    if len(text) > _MOST_IN_PYTHON:
+        raise ValueError
     return ast.literal_eval(_LIST_MEMBER.sub(lambda member: member[1] + ("," if member[2] else ""), text))
 
 
 def structured(value: Any) -> Any:
-    """A list or an object, also from a table's cell that has it as JSON, or as Python or NumPy prints it."""
+    """A list or an object, also from a table's cell that has it as JSON, or as Python or NumPy prints it.
+
+    A cell that has neither, or is past a limit, stays text.
+    """
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
         for parse in (json.loads, _python_literal):
             with (
-                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                suppress(ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError),
                 warnings.catch_warnings(action="ignore"),
             ):
-                return parse(value.strip())
+                return value if is_too_deep(parsed := parse(value.strip())) else parsed
     return value
 
 
@@ -92,4 +122,4 @@ def number_of(value: Any) -> float | None:
     """
     if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
         value = float(digits.replace(",", "."))
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ds_toolkit.data.images import SUFFIXES as IMAGE_SUFFIXES
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
-from ds_toolkit.utils.files import COMPRESSIONS, existing_paths
+from ds_toolkit.utils.files import COMPRESSIONS, existing_paths, expanded
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
@@ -171,7 +171,7 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
 
 
 def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
-    folder, languages = Path(name).expanduser(), reading.languages
+    folder, languages = expanded(name), reading.languages
     by_split: dict[str, list[Path]] = {}
     for path in _without_notes(_inside(folder), "--data_dir", reading):
         if (split := _split_of(path, folder)) and _data_file(path, languages):

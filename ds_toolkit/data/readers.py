@@ -19,7 +19,7 @@ from ds_toolkit.data.formats.tables import Table
 from ds_toolkit.data.locate import TEXTS, DataFile, find_files, find_splits, is_saved_dataset
 from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.utils.files import checksum, explaining_unreadable
+from ds_toolkit.utils.files import checksum, expanded, explaining_unreadable
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
 
 def file_source(name: str, flag: str, reading: Reading | None = None, split: str | None = None) -> Source:
     reading = reading or Reading()
-    if is_saved_dataset(Path(name).expanduser()):
+    if is_saved_dataset(expanded(name)):
         splits = dataset_sources(name, None, reading)
         if len(splits) > 1 and split not in splits:
             raise UserError(f"{flag}: {name} has the splits {', '.join(splits)}. Name one of their folders.")
@@ -38,7 +38,7 @@ def file_source(name: str, flag: str, reading: Reading | None = None, split: str
 
 
 def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
-    if is_saved_dataset(Path(name).expanduser()):
+    if is_saved_dataset(expanded(name)):
         return dataset_sources(name, None, reading)
     return {split: _files_source(files, name, reading) for split, files in find_splits(name, reading).items()}
 
@@ -107,7 +107,7 @@ def dataset_sources(
     name: str, configuration: str | None, reading: Reading | None = None, named: Mapping[str, str] | None = None
 ) -> dict[str, Source]:
     """The splits of a `datasets` name or folder. `named` says which of them, or what slice, stands for ours."""
-    path = Path(name).expanduser()
+    path = expanded(name)
     try:
         loaded = (
             datasets.load_from_disk(str(path)) if is_saved_dataset(path) else datasets.load_dataset(name, configuration)

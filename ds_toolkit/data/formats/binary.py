@@ -1,11 +1,14 @@
 """Parquet, and NumPy's arrays of tokens."""
 
+import lzma
+import math
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -13,10 +16,16 @@ import pyarrow
 import pyarrow.parquet
 
 from ds_toolkit.data.examples import TOKEN_COLUMNS
-from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.fields import MOST_CHARACTERS, Fields
 from ds_toolkit.data.formats.json_rows import numbered
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, first_line
+
+# An array that is stored by columns cannot be streamed.
+_MOST_BYTES_BY_COLUMN = 2**32
+# NumPy reads a header as Python code, and zipfile has errors for each way to pack and to encrypt.
+_HEADER_ERRORS = (ValueError, TypeError, IndexError, SyntaxError, TokenError)
+_ARCHIVE_ERRORS = (EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
@@ -24,7 +33,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
         # Buffering ahead would keep all that has been read.
         batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=256)
         yield from numbered(as_written(row) for batch in batches for row in batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
 
 
@@ -64,7 +73,7 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
             for name, stream in arrays.items():
                 for number, tokens in enumerate(_rows(stream, path, block_length), 1):
                     yield Record(f"row {number} of {name}", {"input_ids": tokens})
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+    except _HEADER_ERRORS + _ARCHIVE_ERRORS as error:
         raise UserError(f"{path} is not a readable NumPy file: {first_line(error)}. Save it again.") from None
 
 
@@ -80,10 +89,20 @@ def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
             f"{path} holds an array of {dtype} with the shape {shape}, and tokens are whole numbers in one or two "
             "dimensions. Save rows of different lengths as `np.savez(file, *rows)`."
         )
-    if is_by_column and len(shape) == 2:
-        yield from (row.astype(int).tolist() for row in np.frombuffer(stream.read(), dtype).reshape(shape, order="F"))
+    if min(shape) < 0:
+        raise ValueError(f"its shape is {shape}")
+    total, length = math.prod(shape), shape[1] if len(shape) == 2 else block_length
+    if min(length, total) > MOST_CHARACTERS:
+        raise UserError(f"The rows of {path} have more than {MOST_CHARACTERS:,} tokens. Save a flat array instead.")
+    if is_by_column and len(shape) == 2 and total:
+        if total * dtype.itemsize > _MOST_BYTES_BY_COLUMN:
+            raise UserError(
+                f"{path} holds more than {_MOST_BYTES_BY_COLUMN:,} bytes in Fortran order, which cannot be read row by "
+                "row. Save `np.ascontiguousarray` of it."
+            )
+        matrix = np.frombuffer(stream.read(total * dtype.itemsize), dtype).reshape(shape, order="F")
+        yield from (row.astype(int).tolist() for row in matrix)
         return
-    total, length = int(np.prod(shape)), shape[1] if len(shape) == 2 else block_length
     for start in range(0, total, length or 1):
         count = min(length, total - start)
         yield np.frombuffer(stream.read(count * dtype.itemsize), dtype, count).astype(int).tolist()

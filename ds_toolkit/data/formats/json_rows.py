@@ -2,20 +2,21 @@
 
 import json
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import Any, TextIO
 
-from ds_toolkit.data.fields import MOST_CHARACTERS, MOST_LEVELS, TOO_LONG, BadRowError, plain_name
+from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, is_too_deep, plain_name
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.names import CHATS, KNOWN
 from ds_toolkit.data.records import Record
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, shortened
 
 # An export that is one object cannot be streamed.
 _MOST_IN_ONE_OBJECT = 2**27
 _CHUNK = 2**20
-_TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep. Flatten it"
 # Between values: spaces, commas, comments and code fences.
 _FILLER = re.compile(r"(?:[\s,\ufeff]++|(?://|#|```)[^\n]*+)*+")
 
@@ -25,15 +26,22 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members) < len(pairs):
         keys = sorted(key for key, _ in pairs)
         twice = next(key for key, following in pairwise(keys) if key == following)
-        raise BadRowError(f"it has {twice!r} twice. Keep one")
+        raise BadRowError(f"it has {shortened(repr(twice))} twice. Keep one")
     return members
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-def _invalid(error: json.JSONDecodeError) -> str:
-    return f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno}). Correct it"
+def _invalid(error: json.JSONDecodeError, indent: int = 0) -> str:
+    return f"not valid JSON ({error.msg.removesuffix(' at')}, column {indent + error.colno}). Correct it"
+
+
+def _problem(error: Exception) -> str:
+    """What is wrong with valid JSON that the decoder gave up on. Its only plain ValueError is that of `int`."""
+    if isinstance(error, ValueError):
+        return f"it has a number of more than {sys.get_int_max_str_digits():,} digits. Put it in quotes"
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
 def as_record(value: Any, place: str) -> Record:
@@ -41,18 +49,7 @@ def as_record(value: Any, place: str) -> Record:
         return Record(place, {"text": value})
     if not isinstance(value, dict):
         return Record(place, {}, 'a row must be an object with named fields, such as {"text": "..."}')
-    level: list[Any] = [value]
-    for _ in range(MOST_LEVELS):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for some in members for member in some if _may_nest(member)]
-        if not level:
-            return Record(place, value)
-    return Record(place, {}, _TOO_DEEP)
-
-
-def _may_nest(value: Any) -> bool:
-    """Whether a value may hold further objects. Lists of tokens are long, and are not searched."""
-    return isinstance(value, dict) or (isinstance(value, list) and bool(value) and type(value[0]) is not int)
+    return Record(place, {}, TOO_DEEP) if is_too_deep(value) else Record(place, value)
 
 
 def numbered(rows: Iterable[Any]) -> Iterator[Record]:
@@ -98,10 +95,8 @@ def _parse_line(number: int, line: str | None) -> Record:
         return Record(place, {}, TOO_LONG) if line is None else as_record(_DECODER.decode(line.rstrip(", \t\n")), place)
     except json.JSONDecodeError as error:
         return Record(place, {}, _invalid(error))
-    except (BadRowError, ValueError) as problem:
-        return Record(place, {}, str(problem))
-    except RecursionError:
-        return Record(place, {}, _TOO_DEEP)
+    except (BadRowError, ValueError, RecursionError) as error:
+        return Record(place, {}, _problem(error))
 
 
 class _Stream:
@@ -110,6 +105,8 @@ class _Stream:
     def __init__(self, text: TextIO, path: str) -> None:
         self.text, self.path = text, path
         self.buffer, self.at, self.line = "", 0, 1
+        # The characters of the buffer's first line that came before the buffer.
+        self.indent = 0
 
     def records(self) -> Iterator[Record]:
         is_first = True
@@ -138,18 +135,26 @@ class _Stream:
         self.line += self.buffer.count("\n", self.at, to)
         self.at = to
 
-    def _more(self) -> bool:
-        chunk = self.text.read(max(_CHUNK, len(self.buffer) - self.at))
+    def _more(self, limit: int) -> bool:
+        """Read on. A value is parsed anew each time, so what is held doubles, until it is just past the limit."""
+        held = len(self.buffer) - self.at
+        chunk = self.text.read(max(_CHUNK, min(held, limit - held)))
+        line_start = self.buffer.rfind("\n", 0, self.at) + 1
+        self.indent = self.at - line_start + (0 if line_start else self.indent)
         self.buffer, self.at = self.buffer[self.at :] + chunk, 0
         return bool(chunk)
 
     def _peek(self) -> str:
         """The next value's first character, or nothing at the end."""
-        while (end := _FILLER.match(self.buffer, self.at).end()) == len(self.buffer):  # type: ignore[union-attr]
-            if not self._more():
-                return ""
+        goes_on = True
+        # The buffer may end inside a comment, or inside the mark that starts one.
+        while (end := _FILLER.match(self.buffer, self.at).end()) > len(self.buffer) - 3 and goes_on:  # type: ignore[union-attr]
+            self._advance(max(self.at, self.buffer.rfind("\n", self.at, end) + 1))
+            if end - self.at > MOST_CHARACTERS:
+                raise self._refusal(self.line, f"it has more than {MOST_CHARACTERS:,} characters and no row. Remove it")
+            goes_on = self._more(MOST_CHARACTERS)
         self._advance(end)
-        return self.buffer[end]
+        return self.buffer[end : end + 1]
 
     def _value(self, limit: int) -> Any:
         while True:
@@ -160,17 +165,18 @@ class _Stream:
                 line = self.line + self.buffer.count("\n", self.at, error.pos)
                 if may_go_on and len(self.buffer) - self.at > limit:
                     raise self._refusal(self.line, self._too_long(limit)) from None
-                if not (may_go_on and self._more()):
-                    raise self._refusal(line, _invalid(error)) from None
-            except (BadRowError, ValueError) as problem:
-                raise self._refusal(self.line, problem) from None
-            except RecursionError:
-                raise self._refusal(self.line, _TOO_DEEP) from None
+                problem = _invalid(error, self.indent if error.lineno == 1 else 0)
+                if not (may_go_on and self._more(limit)):
+                    raise self._refusal(line, problem) from None
+            except (BadRowError, ValueError, RecursionError) as error:
+                raise self._refusal(self.line, _problem(error)) from None
             else:
-                if end - self.at > limit:
+                if (size := end - self.at) > limit:
                     raise self._refusal(self.line, self._too_long(limit))
-                self._advance(end)
-                return value
+                # The start of a number is a number too, also before an "e+".
+                if not (end > len(self.buffer) - 3 and isinstance(value, int | float) and self._more(limit)):
+                    self._advance(self.at + size)
+                    return value
 
     def _too_long(self, limit: int) -> str:
         export = f"one object has more than {limit:,} characters. Export an array or JSON Lines instead"
@@ -185,7 +191,9 @@ def _exported_rows(value: Any, path: str) -> Iterable[Any] | None:
     if not isinstance(value, dict) or not value or _is_row(value):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        names = value["columns"]
+        names = [str(name) for name in value["columns"]]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(f"{path}: two columns are named {shortened(repr(repeated[0]))}. Rename one.")
         return (
             dict(zip(names, row, strict=True)) if isinstance(row, list) and len(row) == len(names) else None
             for row in value["data"]

@@ -14,6 +14,9 @@ from ds_toolkit.data.records import SKIP_BAD_ROWS, Reading, Record
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
+# The space that may follow a closing fence. It is held until the file's end shows that the fence was one.
+_MOST_HELD = 2**16
+
 
 @dataclass
 class TextFile:
@@ -46,16 +49,19 @@ class TextFile:
 
     def unfenced_lines(self) -> Iterator[str | None]:
         """The lines, with a code fence around the whole, as from a chat or a README, as two empty ones."""
-        is_fenced, has_begun, held = False, False, list[str]()
+        is_fenced, has_begun, held, size = False, False, list[str](), 0
         for line in self.lines():
             if not has_begun and (line is None or line.strip()):
                 has_begun, is_fenced = True, bool(line and re.fullmatch(FENCE, line))
                 yield "\n" if is_fenced else line
-            elif is_fenced and line is not None and line.strip() == ("" if held else "```"):
+            elif is_fenced and line is not None and line.strip() == ("" if held else "```") and size < _MOST_HELD:
                 held.append(line)
-            else:
+                size += len(line)
+            elif held:
                 yield from (*held, line)
-                held.clear()
+                held, size = [], 0
+            else:
+                yield line
 
 
 def read_plain_text(file: TextFile) -> Iterator[Record]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG, plain_name
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.records import Record
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, shortened
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,9 @@ _SEPARATORS = (",", "\t", ";", "|")
 # Of a table with one column, whose cells may hold any of the others.
 _NO_SEPARATOR = "\x1f"
 _HEAD_LINES, _TITLE_LINES = 200, 20
-_QUOTED = re.compile(r' *"([^"]|"")*" *')
+# A spreadsheet has at most 16,384.
+_MOST_COLUMNS = 100_000
+_QUOTED = re.compile(r' *+"(?:[^"]++|"")*+" *')
 
 
 class _Candidate(NamedTuple):
@@ -52,9 +54,9 @@ class Table:
     @classmethod
     def of(cls, file: TextFile, usual_separator: str) -> "Table | None":
         """Find a file's separator and header. None for a file without text."""
-        head = [line or "\n" for line in islice(file.unfenced_lines(), _HEAD_LINES)]
+        head = list(_head(file))
         filled = [at for at, line in enumerate(head) if line.strip(' \t\n,;|"')][:_TITLE_LINES]
-        if filled and (stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', head[filled[0]], re.IGNORECASE)):
+        if filled and (stated := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n?', head[filled[0]], re.IGNORECASE)):
             separators, filled = [stated[1]], filled[1:]
         else:
             separators = list(_SEPARATORS)
@@ -76,10 +78,11 @@ class Table:
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
             logger.info(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
+        place = f"{self.file.path}, line {self.header_line}"
+        if len(self.names) > _MOST_COLUMNS:
+            raise UserError(f"{place}: the header has more than {_MOST_COLUMNS:,} columns. Give each row a line.")
         if repeated := [name for name, count in Counter(filter(None, self.names)).items() if count > 1]:
-            raise UserError(
-                f"{self.file.path}, line {self.header_line}: two columns are named {repeated[0]!r}. Rename one."
-            )
+            raise UserError(f"{place}: two columns are named {shortened(repr(repeated[0]))}. Rename one.")
 
     def _body(self) -> Iterator[str]:
         for number, line in islice(enumerate(self.file.unfenced_lines(), 1), self.header_line, None):
@@ -122,11 +125,21 @@ class Table:
     def records(self, has_bare_quotes: bool) -> Iterator[Record]:
         csv.field_size_limit(MOST_CHARACTERS)
         quoting: Any = csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL
+        size = 0
+
+        def measured() -> Iterator[str]:
+            """The lines. `csv` bounds a cell, but not a row, which quotes may spread over any number of lines."""
+            nonlocal size
+            for line in self._body():
+                if (size := size + len(line)) > MOST_CHARACTERS:
+                    raise UserError(f"{self.file.path}, {place}: {TOO_LONG}, or close the quote that opens here.")
+                yield line
+
         rows = csv.reader(
-            self._body(), delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
+            measured(), delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
         )
         while True:
-            first = rows.line_num + 1
+            first, size = rows.line_num + 1, 0
             place = f"line {self.header_line + first}"
             try:
                 cells = next(rows, None)
@@ -155,6 +168,15 @@ class Table:
         return not self.names[-1] and len(cells) >= len(self.names) and bool(cells[len(self.names) - 1].strip())
 
 
+def _head(file: TextFile) -> Iterator[str]:
+    """The first lines, which show the layout. They are held together, so there are fewer where they are long."""
+    size = 0
+    for line in islice(file.unfenced_lines(), _HEAD_LINES):
+        yield line or "\n"
+        if (size := size + len(line or "")) > MOST_CHARACTERS:
+            return
+
+
 def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
     csv.field_size_limit(MOST_CHARACTERS)
     try:
@@ -176,7 +198,7 @@ def _is_always_split(lines: list[str], separator: str) -> bool:
 def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
     widest = 0
     for at in filled:
-        names = [cell.strip() for cells in _split(head[at : at + 1], separator) for cell in cells]
+        names = [cell.strip() for cells in _split(head[at : at + 1], separator) for cell in cells[: _MOST_COLUMNS + 1]]
         named = sum(map(bool, names))
         known = len({plain_name(name) for name in names} & file.reading.columns)
         # A title has fewer cells than the header. A row below the header may have one that reads like a name.
