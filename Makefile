@@ -11,7 +11,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install demo test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -107,3 +107,9 @@ benchmark-images: peers
 # DATA is a folder with the workloads' files: see docs/results.md.
 benchmark-peers: peers
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)
+
+# The parsers' properties on SCALE times as many examples as `make test` has. Another SEED gives other examples.
+SCALE ?= 50
+SEED ?= 1
+fuzz: install
+	FUZZ_SCALE=$(SCALE) FUZZ_SEED=$(SEED) $(BIN)/pytest tests/fuzz --timeout 0
