@@ -84,7 +84,8 @@ def rounded_to_4_bits(folder, loader=None):
     model = loader.from_pretrained(folder) if loader else tiny.load(folder)
     for name, stored in in_4_bits(folder, loader, quantization_config=nf4()).named_parameters():
         weight = model.get_parameter(name)
-        if hasattr(stored, "quant_state"):
+        # A classifier's head is trained, and so stays whole.
+        if hasattr(stored, "quant_state") and not name.startswith(("classifier.", "score.", "classification_head.")):
             values = dequantize_4bit(stored.data, stored.quant_state)
             is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
             weight.data = values.T.contiguous() if is_transposed else values
