@@ -19,12 +19,13 @@ from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.engines.trial import try_fullest
 from ds_toolkit.errors import StoppedError
 from ds_toolkit.planner.forecast import Forecast
-from ds_toolkit.report import overview, records, words
+from ds_toolkit.report import overview, records
 from ds_toolkit.report.dry_run import dry_run
 from ds_toolkit.report.model_card import model_card
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import add_reports, open_trainer
+from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 
 
@@ -34,7 +35,6 @@ def run(context: RunContext) -> dict[str, Any]:
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
     with ExitStack() as cleanup:
-        writes_files = bool(settings.do_train or settings.do_predict or settings.output_dir)
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
@@ -48,7 +48,7 @@ def run(context: RunContext) -> dict[str, Any]:
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
         recovery.attach(trainer, forecast.longest_row if forecast else None)
-        screen.facts(overview.header(trainer) | ({"output": str(folder)} if writes_files else {}))
+        screen.facts(overview.header(trainer) | ({"output": str(folder)} if context.settings.writes_files else {}))
 
         with screen.showing_bars(), _saving_if_stopped(trainer, folder):
             samples, files, ranks = dict[str, str](), list[Path](), []
@@ -136,7 +136,7 @@ def _report(
         if part := {name: value for name, value in scores.items() if name.startswith(prefix)}:
             facts[label] = words.scores(part)
     if job.train is not None:
-        title = f"{Path(str(job.settings.model_name_or_path or job.settings.config_name)).name}, {job.strategy.name}"
+        title = f"{Path(job.settings.model_name).name}, {job.strategy.name}"
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, records.training_history(trainer), title)
         write_whole(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))

@@ -8,7 +8,7 @@ from typing import Any
 from gpu_check.parts import SECONDS, read_part
 from gpu_check.shapes import SHAPES
 
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 
 
 def report(folder: Path) -> str:

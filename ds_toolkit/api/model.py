@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -34,6 +33,7 @@ from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenize
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.utils import notices
+from ds_toolkit.utils.files import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -204,7 +204,7 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
-        bundle, path = self._bundle, Path(folder).expanduser()
+        bundle, path = self._bundle, expanded(folder)
         if launch.own_place().rank != 0:
             return
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")

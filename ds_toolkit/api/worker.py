@@ -18,6 +18,7 @@ from ds_toolkit.builders.rank import init_rank
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import launch, signals
 from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.utils.files import expanded
 
 if TYPE_CHECKING:
     from ds_toolkit.api.session import Session
@@ -41,7 +42,7 @@ class Worker:
         with init_rank(settings, is_verbose, self.report_hang) as context:
             from ds_toolkit.generation.work import run
 
-            path = Path(request.output_file or context.world.gather(scratch)[0] / "outputs.jsonl").expanduser()
+            path = expanded(request.output_file or context.world.gather(scratch)[0] / "outputs.jsonl")
             run(context, replace(request, output_file=str(path)), prompts)
             # By bytes, since a text may hold line separators that JSON leaves as they are.
             return context.world.on_main(lambda: [json.loads(line) for line in path.read_bytes().splitlines()])

@@ -17,7 +17,7 @@ from ds_toolkit.distributed.spawn import Launcher, Outcome
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.utils import hardware
-from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.files import expanded, write_json
 
 RESULTS, MARKDOWN, PAGE = "results.json", "results.md", "results.html"
 _JOURNAL, _LOGS = "journal.json", "logs"
@@ -50,7 +50,7 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
         folder = next(filter(continues, sorted(output_folder.RUNS.glob("benchmark-*"))), None)
         folder = folder or output_folder.new_folder("benchmark")
     else:
-        folder = Path(output_dir).expanduser()
+        folder = expanded(output_dir)
     if not continues(folder):
         output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ds_toolkit.bench.results import Figures, Results, label
 from ds_toolkit.config.settings import listed
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 
 
 @dataclass(frozen=True)

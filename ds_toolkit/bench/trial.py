@@ -103,7 +103,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         meta_model, sizes = job.meta_model(), job.train.sizes()
         parameters = census(meta_model).total
         # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
-        passes = 2 if settings.lora_rank or job.source.adapter else 3
+        passes = 2 if job.has_adapter else 3
         flops = (passes + job.task.extra_passes) * _forward_flops(meta_model, job.train)
         if job.frozen and job.task.references is None:
             flops += _forward_flops(job.frozen.meta_model(), job.train)

@@ -25,11 +25,10 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.models.vision import tokens_per_value
-from ds_toolkit.report import words
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, words
 
 logger = logging.getLogger(__name__)
 

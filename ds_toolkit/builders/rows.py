@@ -21,12 +21,11 @@ from ds_toolkit.data.rows import Row, Rows, load_rows
 from ds_toolkit.data.steps import drawn_order
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.report import words
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tasks.text_metrics import require_metrics
-from ds_toolkit.utils import hardware, notices
+from ds_toolkit.utils import hardware, notices, words
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ def run_identity(
     identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
-        "model": model_identity(str(settings.model_name_or_path or settings.config_name)),
+        "model": model_identity(settings.model_name),
         **{name: model_identity(str(identity[name])) for name in _SECOND_MODELS if identity[name]},
         "rows": rows_digest,
         "row_order_seed": row_order_seed,

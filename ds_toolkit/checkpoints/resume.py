@@ -19,6 +19,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.restart import restarted_folder
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.files import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
 
     A folder in which anything would be lost is refused. What goes on `cleanup` must outlive the run.
     """
-    if not (settings.do_train or settings.do_predict or settings.output_dir):
+    if not settings.writes_files:
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
     agents = set(world.gather(_torchrun_agent())) - {""}
     folder = world.on_main(lambda: _choose_and_lock_folder(settings, agents, cleanup))
@@ -54,7 +55,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     if request == "latest":
         checkpoint = folders.find_latest(folder, world)
     elif request:
-        checkpoint = folders.open_whole(Path(request).expanduser(), world)
+        checkpoint = folders.open_whole(expanded(request), world)
     world.on_main(lambda: _require_room(folder, request, checkpoint))
     if not request:
         world.on_main(lambda: (folder / output_folder.RECOVERIES).unlink(missing_ok=True))
@@ -72,7 +73,7 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
     found = {path for pattern in patterns for path in folder.glob(pattern)}
     earlier = {path for path in found if path.is_dir() or os.path.realpath(path) not in named}
     earlier |= {card} if (card := output_folder.card_path(folder)).exists() else set()
-    model = Path(str(settings.model_name_or_path or settings.config_name)).resolve()
+    model = Path(settings.model_name).resolve()
     if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
         raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")
     aside = next(path for number in count(1) if not (path := folder / f"replaced-{number}").exists())
@@ -111,13 +112,13 @@ def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitS
     if taken_over := restarted_folder():
         folder = taken_over
     elif settings.output_dir:
-        folder = Path(settings.output_dir).expanduser()
+        folder = expanded(settings.output_dir)
     elif settings.resume_from_checkpoint == "latest":
         raise UserError("--resume_from_checkpoint latest looks in the run's folder. Name it with --output_dir.")
     elif restarted := [path for path in output_folder.RUNS.glob("*") if agents and _has_run_in(path, agents)]:
         folder = restarted[0]
     else:
-        folder = output_folder.new_folder(Path(str(settings.model_name_or_path or settings.config_name)).resolve().name)
+        folder = output_folder.new_folder(Path(settings.model_name).resolve().name)
         cleanup.callback(output_folder.remove_if_empty, folder)
     if settings.do_train:
         cleanup.enter_context(output_folder.held(folder))

@@ -1,11 +1,11 @@
 """`ds-toolkit export`."""
 
 import os
-from pathlib import Path
 
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
+from ds_toolkit.utils.files import expanded
 
 EXPORT = "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in."
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -32,6 +32,6 @@ def export(arguments: list[str]) -> int:
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
     name = os.path.expanduser(flags["folder"] or flags["model_name_or_path"])
     with notices.shown(notices.to_standard_error):
-        write(name, Path(flags["output_dir"]).expanduser(), precision, flags["trust_remote_code"], flags["base"])
+        write(name, expanded(flags["output_dir"]), precision, flags["trust_remote_code"], flags["base"])
     print(f"Wrote {flags['output_dir']}.")
     return 0

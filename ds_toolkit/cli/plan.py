@@ -41,7 +41,7 @@ def plan(arguments: list[str]) -> int:
     flags = parser.read(arguments)
     own = {name: flags.pop(name) for name in (*_OWN, "calibrate", "json") if name in flags}
     settings = settings_from(flags)
-    if settings.has_training_rows or not (settings.model_name_or_path or settings.config_name):
+    if settings.has_training_rows or not settings.model_name:
         settings = defaults.complete(settings, trains=True)
     if settings.do_train is False:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")

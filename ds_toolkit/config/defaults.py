@@ -42,7 +42,7 @@ def complete(settings: Settings, trains: bool) -> Settings:
         settings = replace(settings, do_train=False)
     has_data = settings.dataset_name or any(getattr(settings, flag) for flag in _DATA_FLAGS)
     defaults = []
-    if not (settings.model_name_or_path or settings.config_name):
+    if not settings.model_name:
         if settings.do_train is False or settings.given & {"model_name_or_path", "config_name"}:
             raise UserError("Name the model with --model_name_or_path.")
         settings = replace(settings, model_name_or_path=DEFAULT_MODEL)

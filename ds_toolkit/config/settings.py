@@ -59,6 +59,21 @@ class Settings(AllGroups):
         return {name: getattr(self, name) for name in FLAGS} | self.forwarded
 
     @property
+    def model_name(self) -> str:
+        """The model or the bare config that the flags name, if they do."""
+        return str(self.model_name_or_path or self.config_name or "")
+
+    @property
+    def writes_files(self) -> bool:
+        return bool(self.do_train or self.do_predict or self.output_dir)
+
+    @property
+    def step_limit(self) -> int | None:
+        """--max_steps, unless it leaves the run's length to the epochs."""
+        steps = int(self.forwarded.get("max_steps", 0))
+        return steps if steps > 0 else None
+
+    @property
     def has_training_rows(self) -> bool:
         return bool(self.train_file or self.dataset_name or self.data_dir)
 

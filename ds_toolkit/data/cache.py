@@ -19,6 +19,7 @@ import pyarrow
 from filelock import FileLock
 
 from ds_toolkit.data import images
+from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
@@ -61,7 +62,7 @@ def encoded(
 
     Of several ranks, one encodes while the others wait. The file gets its name once it is whole.
     """
-    path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-rows" / f"{key}.arrow"
+    path = cache_folder("rows") / f"{key}.arrow"
     partial, notes = path.with_suffix(".partial"), path.with_suffix(".json")
     failure = f"Cannot write the tokenised rows to {path.parent}"
     with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):

@@ -126,7 +126,7 @@ def _weight(owners: list[Fields]) -> dict[str, bool]:
             raise BadRowError("'train_detail' weighs pieces of a turn, and a turn is learnt whole or not. Remove it")
         given = {key: owner[key] for key in _WEIGHT_KEYS if owner.get(key) is not None}
         for key, value in given.items():
-            weight = {"true": 1.0, "false": 0.0}.get(str(value).lower(), number_of(value))
+            weight = {"true": 1.0, "false": 0.0}.get(str(value).strip().lower(), number_of(value))
             if weight not in (0, 1):
                 raise BadRowError(f"a turn's {key!r} is {str(value)[:40]}, and a turn is learnt or not. Give 0 or 1")
             found.add(weight)

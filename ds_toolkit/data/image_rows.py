@@ -18,6 +18,7 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank,
 from ds_toolkit.data.images import SUFFIXES, stored
 from ds_toolkit.data.names import ANSWERED, CAPTIONS, IMAGES, PROMPTS, REPLIES, SIDES
 from ds_toolkit.errors import ToolkitError
+from ds_toolkit.utils.files import expanded
 
 # Where the next image of a record's column goes.
 _NEXT = "<image>"
@@ -79,7 +80,7 @@ def with_images(recognise: Callable[[Fields], Shape], fields: Fields, settings: 
     named = (*shape.columns, *read, caption if is_captioned else None)
 
     def in_folder(folder: Path) -> Shape:
-        folder = Path(settings.image_folder).expanduser().absolute() if settings.image_folder else folder
+        folder = expanded(settings.image_folder).absolute() if settings.image_folder else folder
 
         def build(columns: Fields) -> Example:
             parts: list[Any] = []

@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TypedDict
 
-import datasets
 import pyarrow
 import xxhash
 from PIL import Image, ImageOps
 
+from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
@@ -140,7 +140,7 @@ def _stamp(path: str) -> str:
 def stored(data: bytes) -> str:
     """The path of a file with an image that came as bytes. A table gives no quick way back to one of its rows."""
     name = xxhash.xxh3_128_hexdigest(data)
-    path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-images" / name[:2] / name
+    path = cache_folder("images") / name[:2] / name
     if not (path.exists() and path.read_bytes() == data):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Several workers may meet the same image.

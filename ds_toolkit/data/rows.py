@@ -24,6 +24,7 @@ from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import package_checksum
+from ds_toolkit.utils.text import numbered_repeats
 
 _SURVEYED_ROWS = 100
 
@@ -101,9 +102,7 @@ class Rows:
         """A short name for each source, for the names of its scores."""
         paths = [Path(part.source.name.partition(" (")[0]) for part in self.each_source]
         names = [re.sub(r"\W+", "_", path.name.partition(".")[0]).strip("_") or "source" for path in paths]
-        return [
-            f"{name}_{names[: at + 1].count(name)}" if names.count(name) > 1 else name for at, name in enumerate(names)
-        ]
+        return numbered_repeats(names)
 
     @property
     def spans(self) -> list[slice]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_toolkit.bench.split import shares
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 
 # An overhead below this share of a step is not worth a change.
 _NOTABLE = 0.15

@@ -12,10 +12,9 @@ from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
-from ds_toolkit.report import words
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import temporary_trainer
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, words
 
 _TIMED_STEPS = 2
 

@@ -11,8 +11,7 @@ import torch
 from ds_toolkit.compat import native_ops
 from ds_toolkit.distributed.rank_device import gpu_fault
 from ds_toolkit.errors import first_line
-from ds_toolkit.report import words
-from ds_toolkit.utils import hardware, nvml, torch_build
+from ds_toolkit.utils import hardware, nvml, torch_build, words
 
 # Docker's default is 64 MiB, which NCCL and loader workers outgrow.
 _LEAST_SHARED_MEMORY = 2**30

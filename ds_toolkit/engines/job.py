@@ -81,6 +81,10 @@ class Job:
         return replace(self, task=task, settings=settings, placement=self.frozen_placement, frozen_placement=None)
 
     @property
+    def has_adapter(self) -> bool:
+        return bool(self.settings.lora_rank or self.source.adapter)
+
+    @property
     def steps_done(self) -> int:
         return self.resumed.step if self.resumed else self.began.step
 
@@ -179,12 +183,8 @@ class Job:
 
     def rows_ahead(self) -> NDArray[np.int64]:
         """The indices of the training rows that the job's remaining steps take, or of all if they take an epoch."""
-        order, flags = self.step_order(), self.settings.forwarded
-        steps = (
-            flags.get("max_steps", 0)
-            if flags.get("max_steps", 0) > 0
-            else flags.get("num_train_epochs", 1) * len(order)
-        )
+        order = self.step_order()
+        steps = self.settings.step_limit or self.settings.forwarded.get("num_train_epochs", 1) * len(order)
         if steps >= len(order):
             return np.arange(len(self.rows))
         return np.unique(np.concatenate(list(islice(order.endless(), math.ceil(steps)))))

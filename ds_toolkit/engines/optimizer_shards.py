@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_toolkit.checkpoints.pieces import Window
+from ds_toolkit.compat.autoep import is_expert_shard
 from ds_toolkit.compat.zero3 import full_shape
 from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.engines.state import State
-from ds_toolkit.parallel.experts import is_expert_shard
 
 
 class Fragment(NamedTuple):

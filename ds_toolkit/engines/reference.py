@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import torch
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
+from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
@@ -99,7 +99,7 @@ def _cache_path(job: Job) -> Path:
     model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
     arithmetic = (settings.precision, settings.is_rounded_coarsely, job.world.device.type, hardware.versions())
     key = Hasher.hash((model, arithmetic, job.rows.fingerprint, package_checksum("models", "tasks")))
-    return Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-references" / f"{key}.npz"
+    return cache_folder("references") / f"{key}.npz"
 
 
 def _read(path: Path) -> tuple[Any, Any] | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
+from ds_toolkit.compat.autoep import is_expert_shard
 from ds_toolkit.compat.native_ops import catch_up_cpu_adam
 from ds_toolkit.compat.zero3 import gathered, is_sharded
 from ds_toolkit.engines.job import Job
@@ -18,7 +19,7 @@ from ds_toolkit.engines.optimizer_shards import OptimizerShard, optimizer_shards
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import is_adapter
-from ds_toolkit.parallel.experts import ExpertShards, is_expert_shard
+from ds_toolkit.parallel.experts import ExpertShards
 
 
 @dataclass

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from ds_toolkit.builders.rank import RunContext
@@ -29,11 +28,12 @@ from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, build_meta_model
 from ds_toolkit.models.census import weight_bytes
-from ds_toolkit.report import overview, words
+from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import open_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, words
+from ds_toolkit.utils.files import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def run(context: RunContext, request: Request, prompts: Source | None = None) ->
     with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         job = prompt_job(request, prompts, replace(settings, output_dir=scratch), strategy, world)
-        journal = Journal(Path(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl").expanduser())
+        journal = Journal(expanded(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl"))
         begun = world.on_main(journal.earlier_job).get("the prompts")
         if job.rows.shape.is_chat and begun not in (None, job.rows.digest()):
             job = released if (released := as_first_released(job)).rows.digest() == begun else job

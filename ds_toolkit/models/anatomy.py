@@ -27,7 +27,7 @@ TRACE_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeErro
 _TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
 
-class Shape(NamedTuple):
+class TypicalRow(NamedTuple):
     """A typical row: tokens in each stack, and how many of them reach the output head."""
 
     source: float = 1.0
@@ -104,7 +104,7 @@ def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, A
     return slots
 
 
-def study(model: Any, shape: Shape) -> Anatomy:
+def trace_anatomy(model: Any, shape: TypicalRow) -> Anatomy:
     """Trace a meta model's anatomy. The model is consumed."""
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
@@ -143,7 +143,7 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
     return UserError(f"{type(model).__name__} cannot be split into stages: {reason}. Use --strategy zero3.")
 
 
-def _inputs(model: Any, shape: Shape, length: int) -> dict[str, Any]:
+def _inputs(model: Any, shape: TypicalRow, length: int) -> dict[str, Any]:
     share = shape.source / (shape.source + shape.target) if has_second_stack(model) else 1
     return stand_in_inputs(model, *(max(2, round(length * part)) for part in (share, 1 - share)))
 
@@ -174,7 +174,7 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
     return [Block(f"{stack}.{index}", labels[runs.index(stack)], int(index)) for stack, _, index in order], set(calls)
 
 
-def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Shape) -> list[set[Tensor]]:
+def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: TypicalRow) -> list[set[Tensor]]:
     """Fill in the blocks' figures, and return the parameters that each segment reaches."""
     entries: list[set[_Edge]] = []
     products, kept = CountedProducts(), Counter[int]()

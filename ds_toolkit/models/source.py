@@ -110,7 +110,7 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
-    name = settings.model_name_or_path or settings.config_name
+    name = settings.model_name
     assert name, "a default model is filled in before this"
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     with loading("model", name):

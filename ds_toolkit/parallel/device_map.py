@@ -11,6 +11,7 @@ from ds_toolkit.config.limits import MOST_VALUES
 from ds_toolkit.config.parallelism import device_number
 from ds_toolkit.errors import UserError, shortened
 from ds_toolkit.models.anatomy import Anatomy
+from ds_toolkit.utils import words
 
 _FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}.'
 
@@ -172,7 +173,7 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
         most = 1 + sum(block.can_start_stage for block in anatomy.blocks[1:])
         why = "" if most == count else ", since later layers use more of the earlier ones than a layer's arguments"
         raise UserError(
-            f"The model's {count} blocks allow at most {most} stage{'s' * (most > 1)}{why}, not {stages}. "
+            f"The model's {count} blocks allow at most {words.counted(most, 'stage')}{why}, not {stages}. "
             "Lower --pipeline_stages, or use --strategy zero3."
         )
     return Placement(anatomy, [stage for stage, span in enumerate(chosen[1]) for _ in span])

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
@@ -52,7 +52,7 @@ def parallelize(
     if any(device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count() for device in targets):
         raise UserError(f"Of the devices {devices}, only {torch.cuda.device_count()} GPUs exist. Name those.")
     base = base_model(model)
-    anatomy = study(traceable_meta_model(type(base), base.config), Shape())
+    anatomy = trace_anatomy(traceable_meta_model(type(base), base.config), TypicalRow())
     if device_map is not None:
         placement = explicit_placement(anatomy, device_map, len(targets))
     else:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.compat.autoep import is_autoep_layer
 from ds_toolkit.compat.zero3 import gathered
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
 from ds_toolkit.errors import UserError
@@ -61,7 +62,7 @@ class ExpertShards:
 
     def verify(self, is_rounded_coarsely: bool) -> None:
         """Refuse AutoEP's layers if they compute something else, on all ranks together."""
-        if not all(getattr(self.model.get_submodule(path), "_is_autoep_layer", False) for path in self._names):
+        if not all(is_autoep_layer(self.model.get_submodule(path)) for path in self._names):
             raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
         errors = (self._run_first_layer() - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
         # Rounding may send some tokens to other experts.
@@ -82,10 +83,6 @@ class ExpertShards:
         else:
             candidates = [".".join([each, *rest]) for each in (first, first.replace("experts", "expert"))]
         return f"{path}.{next(each for each in candidates if each in self._names[path])}"
-
-
-def is_expert_shard(tensor: Tensor) -> bool:
-    return getattr(tensor, "ds_zero_placement_family", None) == "autoep_expert"
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:

@@ -70,7 +70,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
         config = fill_auto(config, dict.fromkeys(("stages", "autotp_size"), best.strategy.group_size))
     return {
-        "model": settings.model_name_or_path or settings.config_name,
+        "model": settings.model_name,
         "parameters": counts.total,
         "active_parameters": counts.active,
         "quantised_parameters": counts.quantised,
@@ -136,12 +136,8 @@ def _tokens_to_train(job: Job) -> float | None:
         / order.row_count
     )
     mean = mean if trained is job else trained.rows.sizes().sum() / len(trained.rows)
-    steps = settings.forwarded.get("max_steps", -1)
-    epochs = (
-        steps / len(order)
-        if steps > 0
-        else settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
-    )
+    epochs = settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
+    epochs = settings.step_limit / len(order) if settings.step_limit else epochs
     return float(epochs * mean * min(order.repeats * order.row_count, len(order) * order.global_batch_size))
 
 

@@ -11,7 +11,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 
 # Flags that a plan may set, unless the user has.
 TUNED = {"per_device_train_batch_size", "activation_checkpointing", "tiled_mlp", "activation_offloading"}
@@ -37,7 +37,7 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
         yield from (replace(preset, sequence_size=size) for preset in unsplit)
         return
     yield from (PRESETS["single"], PRESETS["ddp"], *sharded) if count > 1 else (PRESETS["single"],)
-    is_open = not (settings.expert_parallel or settings.lora_rank or predictor.job.source.adapter)
+    is_open = not (settings.expert_parallel or predictor.job.has_adapter)
     for size in predictor.expert_sizes()[-1:] if is_open else ():
         yield from (replace(preset, expert_size=size) for preset in sharded)
     sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]

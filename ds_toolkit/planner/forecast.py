@@ -14,7 +14,7 @@ from ds_toolkit.planner.choose import automatic, using_room
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
 

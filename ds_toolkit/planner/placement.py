@@ -3,7 +3,7 @@
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import Anatomy, Shape, study
+from ds_toolkit.models.anatomy import Anatomy, TypicalRow, trace_anatomy
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.planner.cluster import Cluster
 
@@ -13,7 +13,7 @@ _FOUR_BIT_WIDTH = 0.52
 
 def anatomy_of(job: Job) -> Anatomy:
     source, target = job.rows.sizes().mean(axis=0).tolist()
-    return study(job.meta_model(), Shape(source, target, float(job.rows.learnt().mean())))
+    return trace_anatomy(job.meta_model(), TypicalRow(source, target, float(job.rows.learnt().mean())))
 
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:
@@ -41,7 +41,7 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
             )
         return placement
     width = 4 if settings.precision == "fp32" else 2
-    trains_all = settings.do_train and not (settings.lora_rank or job.source.adapter)
+    trains_all = settings.do_train and not job.has_adapter
     keeping = 1 - 1 / settings.recomputed_every if settings.recomputes else 1
     footprint = Footprint(
         bytes_per_weight=16 if trains_all else _FOUR_BIT_WIDTH if job.source.quantisation else width,

@@ -21,7 +21,7 @@ class SampledSteps:
 
     def __init__(self, job: Job) -> None:
         self.job, self._sequences, self._items = job, job.rows.sequences, job.rows.learnt_by_sequence()
-        count = max(0, job.settings.forwarded.get("max_steps", 0)) or SAMPLED_STEPS
+        count = job.settings.step_limit or SAMPLED_STEPS
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, count)))
         # Of each step.
         self.tokens = [int(self._sequences.row_tokens[step].sum()) for step in self._steps]

@@ -12,11 +12,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import datasets
 import numpy as np
 import torch
 import xxhash
@@ -25,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from ds_toolkit.config.facts import Fact
+from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS, first_targets
@@ -117,7 +116,7 @@ class Tracer:
 
     def trace(self, variant: Variant) -> Trace:
         if variant not in self._traces:
-            path = Path(datasets.config.HF_DATASETS_CACHE) / "ds_toolkit-traces" / f"{self._key(variant)}.json"
+            path = cache_folder("traces") / f"{self._key(variant)}.json"
             try:
                 stored = json.loads(path.read_text())
             except (OSError, ValueError):

@@ -15,10 +15,10 @@ from ds_toolkit.models.build import is_adapter
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.quantisation import RECORDED
-from ds_toolkit.report import words
 from ds_toolkit.report.records import data_record, saved_step
 from ds_toolkit.tasks.prompt_format import PromptFormat
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, words
+from ds_toolkit.utils.files import expanded
 from ds_toolkit.utils.text import one_line
 
 _PIPELINES = {
@@ -60,7 +60,7 @@ def _metadata(trainer: StepTrainer, base: str) -> str:
     library = "peft" if is_adapter(trainer.network) else "sentence-transformers" if source.sentence else "transformers"
     data = ModelCardData(
         base_model=base if source.weights and not Path(base).exists() else None,
-        datasets=[dataset] if dataset and not Path(dataset).expanduser().exists() else None,
+        datasets=[dataset] if dataset and not expanded(dataset).exists() else None,
         library_name=library,
         pipeline_tag=_PIPELINES.get(source.head),
         tags=["ds_toolkit", "generated_from_trainer"],

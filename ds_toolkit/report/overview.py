@@ -8,7 +8,6 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import census
-from ds_toolkit.report import words
 from ds_toolkit.report.records import (
     History,
     data_record,
@@ -17,7 +16,7 @@ from ds_toolkit.report.records import (
     training_entries,
     training_history,
 )
-from ds_toolkit.utils import hardware
+from ds_toolkit.utils import hardware, words
 from ds_toolkit.utils.text import first_few
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ds_toolkit.report import words
+from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
 _SPEED_COLUMNS = [

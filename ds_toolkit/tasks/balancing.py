@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_toolkit.compat.autoep import is_autoep_layer
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
@@ -50,7 +51,7 @@ class Routers:
         places = {getattr(each, "target_class", each): getattr(each, "index", 1) for each in declared}
         # Each with the place of the logits in what it returns. AutoEP's layers have routers of their own.
         self.places: dict[nn.Module, int] = {
-            module.router.gate: 0 for module in model.modules() if getattr(module, "_is_autoep_layer", False)
+            module.router.gate: 0 for module in model.modules() if is_autoep_layer(module)
         } or {module: places[type(module)] for module in model.modules() if type(module) in places}
 
     @contextmanager

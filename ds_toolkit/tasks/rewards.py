@@ -19,7 +19,9 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.tasks import built_in_rewards
 from ds_toolkit.tasks.reward_model import RewardModel
+from ds_toolkit.utils import words
 from ds_toolkit.utils.python_files import import_file
+from ds_toolkit.utils.text import numbered_repeats
 
 # The arguments that a column of the same name would collide with. TRL leaves out the first two as well.
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
@@ -54,10 +56,7 @@ class Rewards:
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."
             )
         found = [_named(name, settings) for name in names]
-        short = [name for name, _ in found]
-        self.names = [
-            f"{name}_{short[: at + 1].count(name)}" if short.count(name) > 1 else name for at, name in enumerate(short)
-        ]
+        self.names = numbered_repeats([name for name, _ in found])
         self.functions = [function for _, function in found]
 
     @property
@@ -158,7 +157,7 @@ class _Call:
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
             what = (
-                f"{len(values)} value{'s' * (len(values) != 1)}"
+                words.counted(len(values), "value")
                 if isinstance(values, list | tuple)
                 else f"a {type(values).__name__}"
             )

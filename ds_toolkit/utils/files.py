@@ -40,7 +40,7 @@ def require_file(path: str, flag: str) -> None:
         raise UserError(f"{flag}: there is no file {path}. Check the path; relative ones start at {Path.cwd()}.")
 
 
-def expanded(name: str) -> Path:
+def expanded(name: str | os.PathLike[str]) -> Path:
     """A path with any ~ written out. As in a shell, and unlike in `Path`, one that names no user stays as it is."""
     return Path(os.path.expanduser(name))
 
@@ -102,13 +102,14 @@ def encoding_of(path: str | Path, may_guess: bool = False) -> str:
     unbroken = 0
     with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
         for chunk in iter(lambda: text.read(2**20), ""):
-            odd = [] if chunk.isascii() else re.findall(_UNDECODED, chunk)
+            is_plain = chunk.isascii()
+            odd = [] if is_plain else re.findall(_UNDECODED, chunk)
             if odd and first_odd is None:
                 at = chunk.index(odd[0])
                 words = chunk[max(0, at - 20) : at].rpartition("\n")[2] + chunk[at : at + 20].partition("\n")[0]
                 first_odd = (lines + chunk.count("\n", 0, at), words.encode(errors="surrogateescape"))
             odd_count += len(odd)
-            valid_count += len(chunk) - len(chunk.encode("ascii", "ignore")) - len(odd)
+            valid_count += 0 if is_plain else len(chunk) - len(chunk.encode("ascii", "ignore")) - len(odd)
             # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
             is_western &= not (odd and re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk))
             lines += chunk.count("\n")
@@ -159,7 +160,8 @@ def read_settings_text(path: str, most_bytes: int) -> str:
 
 def write_new(path: str, text: str) -> None:
     """Write a file that must not exist yet, as --output_file promises."""
-    with explaining_os_errors(f"Cannot write {path}", "Choose another --output_file."), open(path, "xb") as file:
+    remedy = "Choose another --output_file."
+    with explaining_os_errors(f"Cannot write {path}", remedy), expanded(path).open("xb") as file:
         file.write(text.encode())
 
 
@@ -169,7 +171,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager

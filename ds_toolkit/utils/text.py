@@ -38,3 +38,8 @@ def json_line(value: object, ensure_ascii: bool = False) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, default=as_json_value)
     # UTF-8 has no bytes for half a surrogate pair, as a cut emoji leaves it. Python's escape for one is JSON's too.
     return text.encode(errors="backslashreplace").decode() + "\n"
+
+
+def numbered_repeats(names: list[str]) -> list[str]:
+    """The names, with a number after each of those that occur more than once."""
+    return [f"{name}_{names[: at + 1].count(name)}" if names.count(name) > 1 else name for at, name in enumerate(names)]

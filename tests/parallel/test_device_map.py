@@ -8,7 +8,7 @@ from ds_toolkit.config.defaults import choose_strategy
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
 from ds_toolkit.models.meta_model import meta_model, traceable_meta_model
 from ds_toolkit.parallel.device_map import Footprint, automatic_placement, explicit_placement
 from ds_toolkit.parallel.tensor import partition_config
@@ -23,7 +23,7 @@ def outline(kind, **changes):
 
 
 def anatomy(kind, shape=None, **changes):
-    return study(outline(kind, **changes), shape or Shape())
+    return trace_anatomy(outline(kind, **changes), shape or TypicalRow())
 
 
 def depths(placement):
@@ -44,7 +44,7 @@ def test_an_encoder_decoder_of_unequal_depths():
 
 
 def test_flops_count_the_head_on_supervised_positions():
-    first, last = anatomy("llama", Shape(source=100, supervised=25)).blocks
+    first, last = anatomy("llama", TypicalRow(source=100, supervised=25)).blocks
     weights, attention = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48, 2 * 32 * 32
     assert first.flops == pytest.approx(2 * (weights + attention), rel=0.01)
     assert last.flops - first.flops == pytest.approx(2 * 32 * tiny.VOCABULARY / 4, rel=0.01)
@@ -109,11 +109,11 @@ class Repeated(transformers.GPT2LMHeadModel):
 
 def test_what_cannot_be_split_says_why():
     config = tiny.model("gpt2", n_layer=3).config
-    found = study(meta_model(LongSkip, config), Shape())
+    found = trace_anatomy(meta_model(LongSkip, config), TypicalRow())
     with pytest.raises(UserError, match="cannot be cut before decoder layer 2"):
         explicit_placement(found, {0: [0, 1], 1: [2]}, 2)
     with pytest.raises(UserError, match="exactly once"):
-        study(meta_model(Repeated, config), Shape())
+        trace_anatomy(meta_model(Repeated, config), TypicalRow())
     with pytest.raises(UserError, match="at most 2 stages"):
         automatic_placement(anatomy("gpt2"), [GIB] * 3, Footprint())
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from ds_toolkit.report.words import amount
+from ds_toolkit.utils.words import amount
 from tests.support import reference, tiny
 from tests.support.ranks import exhaustive, read_json, toolkit
 

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_toolkit
-from ds_toolkit.models.anatomy import Shape, study
+from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
 from ds_toolkit.models.head_loss import Supervision, summed_loss
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.meta_model import meta_model
@@ -38,7 +38,7 @@ def fake_model():
         def make(kind, device_map, **changes):
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 model = tiny.model(kind, **changes).eval()
-                anatomy = study(meta_model(type(model), model.config), Shape())
+                anatomy = trace_anatomy(meta_model(type(model), model.config), TypicalRow())
             for module in model.modules():
                 for slots in (module._parameters, module._buffers):
                     slots.update({name: mode.from_tensor(value) for name, value in slots.items() if value is not None})

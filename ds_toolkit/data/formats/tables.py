@@ -71,7 +71,7 @@ class Table:
         separator = _NO_SEPARATOR if is_column else best.separator
         below = len(_split(head[line + 1 :], best.separator))
         is_certain = best.known_names > 1 and 2 * best.agreeing >= below
-        is_certain |= best.known_names == 1 and best.is_table and separator == "	" and best.agreeing == below
+        is_certain |= best.known_names == 1 and best.is_table and separator == "\t" and best.agreeing == below
         return cls(file, separator, line + 1, best.names, is_certain, f"{separator} " in head[line])
 
     def announce(self) -> None:
