@@ -25,12 +25,12 @@ _CHUNK, _VOCABULARY = 10_000, 512
 
 
 def write_rows(path: Path, count: int) -> None:
-    """Tokenised rows of 8 to 56 tokens."""
+    """Tokenised rows of 8 to 24 tokens."""
     generator = np.random.default_rng(0)
     with path.open("w") as file:
         for _ in range(count // _CHUNK):
-            rows = generator.integers(3, _VOCABULARY, (_CHUNK, 56)).tolist()
-            lengths = generator.integers(8, 57, _CHUNK).tolist()
+            rows = generator.integers(3, _VOCABULARY, (_CHUNK, 24)).tolist()
+            lengths = generator.integers(8, 25, _CHUNK).tolist()
             file.writelines(f'{{"input_ids": {row[:size]}}}\n' for row, size in zip(rows, lengths, strict=True))
 
 

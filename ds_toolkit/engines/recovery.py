@@ -14,7 +14,9 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
+from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.output_folder import RECOVERIES
+from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.compat import native_ops
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
@@ -271,11 +273,16 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
                 recovery.go_on_in_place(changes)
                 continue
             trainer.position, trainer.metric_sums = position, sums
-            if trainer.state.global_step > trainer.job.steps_done:
+            done = trainer.state.global_step
+            if done > trainer.job.steps_done and not _is_resumable(folders.path_of(recovery.folder, done)):
                 trainer.checkpointer.save(with_optimizer=True)
             raise recovery.restart_error(changes)
 
     return step
+
+
+def _is_resumable(path: Path) -> bool:
+    return is_checkpoint(path) and bool(Checkpoint(path).state["resumable"])
 
 
 def _fullest_batch(job: Job) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from ds_toolkit.distributed.launch import free_port
+from tests.engines.test_parity import shipped_config
 from tests.support import fault_injection, reference
 from tests.support.ranks import ROOT, finished, flags, read_json, read_lines, shell, started, toolkit, wait_for
 
@@ -63,6 +64,16 @@ def test_two_hosts_train_save_and_resume(hosts, job, tmp_path):
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
     record = read_json(values["output_dir"] / "run.json")
     assert (record["world_size"], record["training"]["steps"]) == (2, 2)
+
+
+@pytest.mark.exhaustive
+def test_zero3_on_eight_ranks_of_two_hosts(hosts, job, tmp_path):
+    """Most ranks have one row in a step, and seven have none in the last."""
+    values, rows = job()
+    values |= {"use_cpu": True, "deepspeed": shipped_config("zero3", tmp_path), "save_strategy": "epoch"}
+    on_both(hosts, f"torchrun --nnodes 2 --nproc_per_node 4 --master_addr {FIRST}", values)
+    reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
+    assert read_json(values["output_dir"] / "run.json")["world_size"] == 8
 
 
 def test_hosts_with_separate_folders_are_refused_before_training(hosts, job, tmp_path):

@@ -160,6 +160,15 @@ def test_the_trial_leaves_no_trace(strategy, job, tmp_path):
 
 @slow
 @pytest.mark.exhaustive
+def test_a_restart_does_not_save_a_step_again(run, tmp_path):
+    values = run[0] | {"per_device_train_batch_size": 1, "strategy": "single"}
+    inject = partial(fault_injection.run_out_of_memory, "forward", 0, tmp_path / "struck", 3)
+    assert "Restarting with --activation_checkpointing" in toolkit("train", inject=inject, **values).succeeded().err
+    assert not list(values["output_dir"].glob("set-aside*"))
+
+
+@slow
+@pytest.mark.exhaustive
 def test_more_sharding_keeps_the_saved_dtype(job, tmp_path):
     values = job()[0] | {"per_device_train_batch_size": None, "bf16": True}
     unattended(values, tmp_path, "run_out_of_memory", "optimizer", 0, str(tmp_path / "struck")).succeeded()

@@ -6,7 +6,6 @@
 import argparse
 import random
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from itertools import count, islice
@@ -15,7 +14,7 @@ from pathlib import Path
 import transformers
 
 from tests.soak.faults import KINDS, PHASES
-from tests.soak.runs import WORKLOADS, Run, phases_of
+from tests.soak.runs import STEPS, WORKLOADS, Run, phases_of
 
 
 def planned_faults(workloads, total, chance):
@@ -26,16 +25,17 @@ def planned_faults(workloads, total, chance):
 
 def batter(run, pending):
     while pending:
+        was_at_its_end = run.saved_step == STEPS
         if possible := [(kind, phase) for kind, phase in pending if run.occurrences(phase)]:
             pending.remove(possible[0])
-            print(
-                f"{run.workload}: {' in '.join(possible[0])}, {run.suffer(*possible[0])}", file=sys.stderr, flush=True
-            )
-        elif run.saved_step:
-            run.finish()
-        else:
+            run.suffer(*possible[0])
+        elif not run.saved_step:
             # Only resuming is left, and that needs a checkpoint.
             run.suffer("SIGTERM", "checkpoint")
+            continue
+        # Most faults should meet a run that has steps to go.
+        if run.saved_step and (was_at_its_end or not possible):
+            run.finish()
     run.finish()
 
 

@@ -85,7 +85,7 @@ def _fill(disk):
 
 def inject(fault, notes):
     """Set up the fault, if there is one, and note in the folder how long each phase takes."""
-    rank = int(os.environ["RANK"])
+    rank = int(os.environ.get("RANK", 0))
     for phase, (owner, *names) in PHASES.items():
         _watch(phase, owner, names[0], names[-1], fault if fault and fault.rank == rank else None, notes)
 

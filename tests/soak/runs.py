@@ -1,6 +1,7 @@
 """A run that is started again and again on random layouts, and what must hold after each of its faults."""
 
 import shutil
+import sys
 from collections import defaultdict
 from functools import partial
 from statistics import median
@@ -9,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_toolkit.distributed.launch import Place
 from tests.soak import faults
 from tests.support import fault_injection, grpo, preferences, reference, tiny
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
@@ -83,17 +83,17 @@ class Run:
         self.notes.mkdir()
         (self.notes / "durations").touch()
         setups = partial(fault_injection.cache_in, self.cache), partial(faults.inject, fault, self.notes)
-        # A lone rank too is a launcher's, so that it leaves restarting to this one.
-        place = Place(0, 1, 0, 1).environment()
+        # For the process that a lone one becomes, after running out of memory.
+        cache = {"HF_DATASETS_CACHE": str(self.cache)}
         inject = partial(fault_injection.together, *setups)
-        result = toolkit("train", strategy=strategy, ranks=ranks, environment=place, inject=inject, **self.flags)
+        result = toolkit("train", strategy=strategy, ranks=ranks, environment=cache, inject=inject, **self.flags)
         (self.disk / faults.FILLER).unlink(missing_ok=True)
         for phase, seconds in read_lines(self.notes / "durations"):
             self.durations[phase, strategy].append(seconds)
         return result
 
     def suffer(self, kind, phase):
-        """Start the run with this fault, and check what that leaves. Returns what happened, in words."""
+        """Start the run with this fault, and check what that leaves."""
         (strategy, ranks), before = self._layout(), self.saved_step
         rank = 0 if phase == "report" else self.chance.randrange(ranks)
         usual = median(self.durations[phase, strategy] or self.durations[phase, "single"] or [0.05])
@@ -113,9 +113,9 @@ class Run:
             assert result.err.count("error: ") == 1 and remedy in result.err, problem
         if kind == "SIGTERM" and phase in ("sampling", "step", "evaluation", "checkpoint"):
             assert self.saved_step == max(self._steps_logged(), default=0), f"A step was lost: {problem}"
+        print(f"{self.workload}: {kind} in {phase}, {story}", file=sys.stderr, flush=True)
         if result.status == 0:
             self._check_result()
-        return story
 
     def _steps_logged(self):
         path = self.output / "metrics.jsonl"
