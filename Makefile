@@ -7,11 +7,12 @@ STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline 
 BUNDLE := dist/gpu-bundle
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_VENV := build/gpu-check
+LLAMAFACTORY := build/llamafactory
 OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install demo test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -89,6 +90,14 @@ endif
 soak: install
 	unshare --map-root-user --mount $(BIN)/python -m tests.soak $(FLAGS)
 
+# DATA is a folder with public files: see docs/results.md.
+newcomer: install
+	$(BIN)/python -m tests.newcomer "$(DATA)" $(FLAGS)
+
+benchmark-scale: install
+	$(BIN)/python benchmarks/scale.py $(FLAGS)
+	$(BIN)/python benchmarks/scheduling.py
+
 benchmark-checkpoints: install
 	$(BIN)/python benchmarks/checkpoint_cost.py
 
@@ -104,8 +113,15 @@ benchmark-long-rows: install
 benchmark-images: peers
 	PYTHONPATH=.:benchmarks $(BIN)/python benchmarks/images.py $(FLAGS)
 
+$(LLAMAFACTORY)/.installed: benchmarks/peers/llamafactory-requirements.txt
+	$(PYTHON) -m venv $(LLAMAFACTORY)
+	$(LLAMAFACTORY)/bin/pip install --quiet --requirement $< \
+		torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.partition("+")[0])')
+	$(LLAMAFACTORY)/bin/pip install --quiet --no-deps llamafactory==0.9.5
+	touch $@
+
 # DATA is a folder with the workloads' files: see docs/results.md.
-benchmark-peers: peers
+benchmark-peers: peers $(LLAMAFACTORY)/.installed
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(DATA)" $(FLAGS)
 
 # The parsers' properties on SCALE times as many examples as `make test` has. Another SEED gives other examples.

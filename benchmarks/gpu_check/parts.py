@@ -115,7 +115,7 @@ class Part:
         def measure(arm: str, rows: int) -> Outcome:
             # Triton's interpreter has no bf16.
             workload = replace(shape.workload(work / "model"), is_bf16=not (self.is_rehearsal and "/liger" in arm))
-            return self._call(arm, "peers.arms:measure", [arm, workload, shape.rows()[:rows]], work)
+            return self._call(arm, "peers.training:measure", [arm, workload, shape.rows()[:rows]], work)
 
         # Nor can the interpreter be compiled.
         for arm in (arm for arm in shape.arms(name) if not (self.is_rehearsal and "/liger/compile" in arm)):

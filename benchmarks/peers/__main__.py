@@ -1,4 +1,4 @@
-"""This toolkit beside the stock Trainer and TRL, in turns. Prints Markdown. The method is in docs/results.md."""
+"""This toolkit beside the Trainer, TRL and LLaMA-Factory. Prints Markdown. The method is in docs/results.md."""
 
 import argparse
 import json
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--arms", type=Path, default=Path(__file__).with_name("arms.txt"), help="a file of arms")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--journal", type=Path, help="keeps each outcome, so that an interrupted run continues")
+    parser.add_argument("--llamafactory", type=Path, default=Path("build/llamafactory"), help="its environment")
     flags = parser.parse_args()
     if not all((flags.data / workload.file).is_file() for workload in WORKLOADS.values()):
         parser.error(f"{flags.data} lacks {files}. Name their folder: make benchmark-peers DATA=FOLDER")
@@ -41,7 +42,9 @@ def main() -> None:
                 continue
             arm = Arm.named(name)
             arguments = [name, WORKLOADS[arm.workload], rows[arm.workload]]
-            module = "grpo" if WORKLOADS[arm.workload].is_sampled else "arms"
+            module = "grpo" if WORKLOADS[arm.workload].is_sampled else "training"
+            if arm.tool == "llamafactory":
+                module, arguments = "llama_factory", [*arguments, flags.llamafactory.absolute()]
             outcome = launcher.run(f"peers.{module}:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
             print(name, outcome, "" if outcome["status"] == "ok" else log.read_text(), file=sys.stderr, flush=True)
             runs[name].append(outcome)

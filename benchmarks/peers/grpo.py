@@ -9,7 +9,8 @@ import datasets
 import torch
 import transformers
 from peers import operators
-from peers.arms import Arm, peer_model, peer_recipe, toolkit_flags
+from peers.arms import Arm, peer_recipe, toolkit_flags
+from peers.training import peer_model
 from peers.workloads import Row, Workload
 
 from ds_toolkit.bench.trial import trainer_for
