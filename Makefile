@@ -12,7 +12,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install demo picture test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -26,7 +26,13 @@ $(INSTALLED): setup.cfg constraints.txt
 # Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.
 demo: install
 	$(BIN)/python train.py --deepspeed ds_configs/zero3.json \
-		--devices $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
+		--devices $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)') $(FLAGS)
+
+# The README's picture.
+picture: install
+	mkdir -p build
+	FORCE_COLOR=1 $(MAKE) --silent demo FLAGS=--disable_tqdm > build/demo.txt
+	$(BIN)/python scripts/picture.py 'make demo' < build/demo.txt > docs/demo.svg
 
 # Tests of one process run two at a time. The others start ranks that take both cores, and run one by one.
 test: test-fast

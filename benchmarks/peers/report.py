@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from itertools import chain
 from statistics import median
 
 import torch
@@ -15,9 +16,11 @@ from ds_toolkit.utils import hardware
 def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
     machine = hardware.describe(device)
     versions = hardware.versions() | {"trl": version("trl")}
+    own = {_listed(each["value"]["versions"]) for each in chain(*runs.values()) if "versions" in each.get("value", {})}
     lines = [
         "# Beside the peers\n",
-        f"{machine['device_name']} ({machine['device_model']}); {', '.join(map(' '.join, versions.items()))}.",
+        f"{machine['device_name']} ({machine['device_model']}); {_listed(versions)}.",
+        *(f"In an environment of its own: {each}." for each in sorted(own)),
         "[Results](../../docs/results.md#beside-the-peers) gives the method.\n",
         "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Peak GiB |",
         "|---|---|---|--:|---|--:|---|--:|",
@@ -38,8 +41,8 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
     if ratios := list(_ratios(speeds, peaks)):
         lines += [
             "\nThe toolkit's medians over those of arms with the same workload and strategy:\n",
-            "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock |",
-            "|---|--:|--:|--:|--:|",
+            "| Arm | Speed, to stock | to the best peer | to its single rank | Memory, to stock | to that peer |",
+            "|---|--:|--:|--:|--:|--:|",
             *ratios,
         ]
     if profiles:
@@ -53,6 +56,10 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
     return "\n".join(lines)
 
 
+def _listed(versions: dict[str, str]) -> str:
+    return ", ".join(map(" ".join, versions.items()))
+
+
 def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
     for arm in (arm for arm in speeds if arm.tool == "toolkit" and arm.ranks > 1):
         alike = [other for other in speeds if other.workload == arm.workload]
@@ -60,7 +67,7 @@ def _ratios(speeds: dict[Arm, float], peaks: dict[Arm, float]) -> Iterator[str]:
         peers = [other for other in alike if other.strategy == arm.strategy and other.tool != "toolkit"]
         best = max(peers, key=speeds.get, default=None)
         single = next((other for other in alike if other.ranks == 1), None)
-        pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock))
+        pairs = ((speeds, stock), (speeds, best), (speeds, single), (peaks, stock), (peaks, best))
         cells = [f"{figures[arm] / figures[other]:.2f}x" if other in figures else "" for figures, other in pairs]
         title = ", ".join((arm.workload, arm.strategy, f"micro-batch {arm.micro_batch}", *arm.options))
         if any(cells):

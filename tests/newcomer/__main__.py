@@ -36,8 +36,7 @@ def install(source, environment):
 def succeeds(command, folder, environment):
     """Run a command in a shell that sees the environment, an empty cache of rows, and nothing of the checkout."""
     path = [f"{environment}/bin", *(each for each in os.get_exec_path() if not Path(each).is_relative_to(ROOT))]
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    variables |= {"PATH": os.pathsep.join(path), "HF_DATASETS_CACHE": str(folder / "cache")}
+    variables = os.environ | {"PATH": os.pathsep.join(path), "HF_DATASETS_CACHE": str(folder / "cache")}
     shell = ["timeout", str(_COMMAND_SECONDS), "bash", "-c", command]
     streams = {"input": _TYPED, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started, ended = time.monotonic(), subprocess.run(shell, cwd=folder, env=variables, check=False, **streams)
@@ -74,6 +73,8 @@ def main():
     flags = parser.parse_args()
     if missing := [name for name in PUBLIC if not (flags.data / name).is_file()]:
         parser.error(f"{flags.data} lacks {', '.join(missing)}. Name their folder: make newcomer DATA=FOLDER")
+    # The tests' helpers put the checkout there, where pip and Python would find the toolkit.
+    del os.environ["PYTHONPATH"]
     counts = {}
     with tempfile.TemporaryDirectory() as scratch:
         for source in flags.sources:

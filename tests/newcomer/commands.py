@@ -8,7 +8,6 @@ from tests.support.ranks import ROOT
 LEFT_OUT = {
     "make ": "needs the checkout",
     "train.py": "needs the checkout",
-    "source .venv": "needs the checkout",
     "...": "is a fragment",
     "MODEL": "is a fragment",
     "SOURCE": "is the installation itself",
