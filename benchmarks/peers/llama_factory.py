@@ -78,7 +78,8 @@ def _packs(rows: list[Row], workload: Workload, tokenizer: Any) -> datasets.Data
         def _encode_data_example(self, prompt: list[Row], **_: Any) -> tuple[list[int], list[int]]:
             return prompt[0]["input_ids"], prompt[0]["labels"]
 
-    packer = OnTokens(None, tokenizer, None, SimpleNamespace(cutoff_len=workload.max_length, neat_packing=True))
+    # A pack is one token longer than the cutoff, and a multiple of 8. The longest row must fit.
+    packer = OnTokens(None, tokenizer, None, SimpleNamespace(cutoff_len=workload.max_length + 7, neat_packing=True))
     columns = dict.fromkeys(("_response", "_system", "_tools"), [[None]] * len(rows))
     columns |= dict.fromkeys(("_images", "_videos", "_audios"), [None] * len(rows))
     return datasets.Dataset.from_dict(packer.preprocess_dataset(columns | {"_prompt": [[row] for row in rows]}))

@@ -6,6 +6,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.chats import holds_turns, is_chat, reply_in
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Judged, Preference, Shape, Tokens, continued
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, integers_in, is_blank, number_of, plain_name
+from ds_toolkit.data.labels import WRITE_POINTS, comma_doubt
 from ds_toolkit.data.names import CHATS, PROMPTS, REPLIES, SIDES, VERDICTS
 from ds_toolkit.data.records import columns_of
 from ds_toolkit.data.shapes import has_sides, recognise
@@ -67,6 +68,8 @@ def _margin(record: Fields) -> float:
     margin = 0.0 if is_blank(record.get("margin")) else number_of(record["margin"])
     if margin is None:
         raise BadRowError(f"'margin' is {str(record['margin'])[:40]}. Give a number")
+    if doubt := comma_doubt([str(record.get("margin"))], "'margin'"):
+        raise BadRowError(f"{doubt}. {WRITE_POINTS.removesuffix('.')}")
     return margin
 
 

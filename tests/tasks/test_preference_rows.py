@@ -147,6 +147,7 @@ PAIR = {"prompt": "Q", "chosen": "a", "rejected": "b"}
         ([{"ask": "Q", "chosen": [GOOD], "rejected": [BAD]}], {}, "--source_column"),
         ([{"ask": "Q", "chosen": "a", "rejected": "b"}], {}, "--source_column"),
         ([{"chosen": [ASKED, GOOD], "rejected": [turn("user", "R"), BAD]}], {}, "one prompt"),
+        ([PAIR | {"margin": "1,200"}], {"task": "reward"}, "decimals or thousands"),
         ([PAIR], {"task": "causal_lm"}, "--task dpo"),
         ([PAIR], {"task": "dpo", "target_column": "chosen"}, "Drop --target_column"),
         ([PAIR], {"beta": 0}, "above 0"),
