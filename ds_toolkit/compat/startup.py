@@ -142,6 +142,8 @@ def quiet_libraries(is_main: bool) -> None:
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
+    # accelerate, on a lone CPU rank in a group, which takes every core anyway.
+    warnings.filterwarnings("ignore", message="OMP_NUM_THREADS/MKL_NUM_THREADS unset")
     # A notice says what becomes of tied weights, and `export` keeps the result.
     warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True` and a tied layer")
     # peft, on an adapter's layers in blocks that belong to other stages.

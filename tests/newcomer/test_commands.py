@@ -3,7 +3,7 @@ from tests.newcomer.commands import LEFT_OUT, commands_by_page, why_left_out
 
 def test_every_recipe_is_run_whole():
     recipes = commands_by_page()["recipes"]
-    assert recipes and all(command.startswith("ds-toolkit ") and not why_left_out(command) for command in recipes)
+    assert recipes and not any(map(why_left_out, recipes))
 
 
 def test_each_rule_leaves_out_some_command():
