@@ -78,15 +78,16 @@ def measure(rows: Path) -> tuple[float, float, int]:
 
 
 def main(kept: str = "", *millions: str) -> None:
-    print("| Rows | File | First run | From the cache | A late resume | Memory |\n|--:|--:|--:|--:|--:|--:|")
+    print("| Rows | File | From the cache | A late resume | Memory |\n|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for count in (int(float(each) * 10**6) for each in millions or (1, 10)):
             if not (rows := Path(kept or scratch) / f"{count}.jsonl").exists():
                 write_rows(rows, count)
-            first = until_first_step(rows, Path(scratch) / str(count))[0]
+            # This run fills the cache.
+            until_first_step(rows, Path(scratch) / str(count))
             fresh, late, peak = map(median, zip(*(measure(rows) for _ in range(REPEATS)), strict=True))
             sizes = f"{count:,} | {rows.stat().st_size / 1e6:,.0f} MB"
-            print(f"| {sizes} | {first:.0f} s | {fresh:.1f} s | {late:.1f} s | {peak / 2**20:,.0f} MiB |", flush=True)
+            print(f"| {sizes} | {fresh:.1f} s | {late:.1f} s | {peak / 2**20:,.0f} MiB |", flush=True)
 
 
 if __name__ == "__main__":
