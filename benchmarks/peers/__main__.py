@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make benchmark-peers", description=__doc__)
     parser.add_argument("data", type=Path, help=f"a folder with {files}")
     parser.add_argument("--arms", type=Path, default=Path(__file__).with_name("arms.txt"), help="a file of arms")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--journal", type=Path, help="keeps each outcome, so that an interrupted run continues")
     parser.add_argument("--llamafactory", type=Path, default=Path("build/llamafactory"), help="its environment")
     flags = parser.parse_args()

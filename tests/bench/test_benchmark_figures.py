@@ -3,6 +3,7 @@
 import base64
 import copy
 import re
+from collections import defaultdict
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -211,15 +212,30 @@ def test_names_stay_text(stored):
     assert "\x1b" not in reports.terminal(stored) and "model\\nname" in reports.terminal(stored)
 
 
-def test_the_readme_shows_the_recorded_peers():
-    files = ("peers.md", "peers-preference.md", "peers-grpo.md")
-    recorded = "".join((ROOT / "benchmarks" / "results" / name).read_text() for name in files)
-    rows = re.findall(r"\| (DDP|ZeRO-3)[^|]* \| (\d+) \| (\d+) \| ([\d.]+)x \|", (ROOT / "README.md").read_text())
-    assert rows
-    for strategy, peer, own, ratio in rows:
-        for tool, speed in (("(trainer|trl)", peer), ("toolkit", own)):
-            assert re.search(rf"\| {strategy.lower().replace('-', '')} \| {tool} \| \d \|[^|]*\| {speed} \|", recorded)
-        assert float(ratio) == pytest.approx(int(own) / int(peer), abs=0.06)
+def table_rows(path):
+    lines = (line for line in path.read_text().splitlines() if line.startswith("| "))
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_the_readme_shows_the_fastest_recorded_peers():
+    tools = {"Trainer": "trainer", "TRL": "trl", "LLaMA-Factory": "llamafactory"}
+    jobs = defaultdict(list)
+    for row in table_rows(ROOT / "benchmarks" / "results" / "peers.md"):
+        if len(row) == 8 and row[5].isdigit():
+            workload, strategy, tool, _, _, speed, _, peak = row
+            jobs[workload, strategy].append((int(speed), tool, float(peak)))
+    shown = set()
+    for row in table_rows(ROOT / "README.md"):
+        if len(row) == 9 and row[2] in tools:
+            _, strategy, name, *figures = row
+            peer_speed, speed, speed_ratio, peer_peak, peak, peak_ratio = (float(each.strip("x")) for each in figures)
+            (job,) = (job for job, arms in jobs.items() if (speed, "toolkit", peak) in arms)
+            assert job[1] == strategy.partition(",")[0].lower().replace("-", "")
+            assert max(arm for arm in jobs[job] if arm[1] != "toolkit") == (peer_speed, tools[name], peer_peak)
+            assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.1)
+            assert peak_ratio == pytest.approx(peak / peer_peak, abs=0.01)
+            shown.add(job)
+    assert shown and shown == jobs.keys()
 
 
 def test_the_manual_shows_the_recorded_results():
