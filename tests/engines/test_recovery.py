@@ -95,7 +95,7 @@ def test_under_another_launcher_the_resumed_command_takes_the_change(run, tmp_pa
 )
 def test_the_remedies_for_a_model_without_mlp_modules(given, expected, job):
     values = job("opt")[0] | given | {"strategy": "ddp", "auto_find_batch_size": True, "ranks": 2}
-    inject = partial(fault_injection.with_room_for, 8, None)
+    inject = partial(fault_injection.with_room_in_steps, 8)
     for _ in expected:
         toolkit("train", inject=inject, resume_from_checkpoint="latest", **values).refused("Go on", status=1)
     toolkit("train", inject=inject, resume_from_checkpoint="latest", **values).refused("nothing is left", status=1)

@@ -308,7 +308,8 @@ def test_calibration_changes_the_speed_and_not_the_memory(model_folder):
 @pytest.mark.exhaustive
 def test_one_process_a_node_gets_a_launcher_that_leaves_it_all_gpus(plan):
     values = {"config_name": SUITES / "models" / "llama-5m.json", "gpus": "8GB,24GB", "nodes": 2, "max_length": 64}
-    assert best(plan("--json", strategy="mp", **values))["command"].startswith("torchrun --nnodes 2 --nproc_per_node 1")
+    command = best(plan("--json", strategy="mp", pipeline_stages=2, **values))["command"]
+    assert command.startswith("torchrun --nnodes 2 --nproc_per_node 1")
 
 
 def test_hardware_in_words():
