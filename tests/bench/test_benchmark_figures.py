@@ -232,7 +232,7 @@ def test_the_readme_shows_the_fastest_recorded_peers():
             (job,) = (job for job, arms in jobs.items() if (speed, "toolkit", peak) in arms)
             assert job[1] == strategy.partition(",")[0].lower().replace("-", "")
             assert max(arm for arm in jobs[job] if arm[1] != "toolkit") == (peer_speed, tools[name], peer_peak)
-            assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.1)
+            assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.06)
             assert peak_ratio == pytest.approx(peak / peer_peak, abs=0.01)
             shown.add(job)
     assert shown and shown == jobs.keys()
