@@ -156,6 +156,8 @@ def quiet_libraries(is_main: bool) -> None:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     # It warns of each backend that is not installed, such as the one for Ascend's NPUs.
     logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
+    # Imported on a CPU with AVX512-BF16, it asks the Hub for a kernel that only its own layers call.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in str(record.msg))
     # A CUDA build of torch says this on every CPU rank that loads an op.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     # Saving a model imports DeepSpeed, even in `export`, which needs no GPU.
