@@ -5,15 +5,17 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, count, pairwise, product
+from itertools import count, pairwise, product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ds_toolkit.data.prefixes import LEAST_SHARED, Links, links_within
+from ds_toolkit.data.groups import Group, Groups, Sizes
+from ds_toolkit.data.prefixes import LEAST_SHARED, Links
 
-# Tokens of one row in a model's first stack and in its second, which a decoder lacks.
-Size = tuple[int, int]
-Group = list[int]
+# Of each of some groups, a number: such as its work, in tokens.
+Measure = Callable[[list[Group]], NDArray[Any]]
 
 _ROUNDS_AHEAD, _SWAPS_TRIED = 3, 8
 # Loads that differ by less than this share are not worth the search for a swap.
@@ -46,112 +48,106 @@ class Layout:
 
 
 def schedule(
-    sizes: list[Size], layout: Layout, links: Links | None = None, tower: Callable[[Group], float] | None = None
+    sizes: Sizes, layout: Layout, links: Links | None = None, tower: Measure | None = None
 ) -> list[list[Group]]:
     """For each rank, the row indices of each of its micro-batches.
 
     Every rank gets the same number, because they meet in collectives; some may be empty. With `links`, the rows are in
-    tree order, and so is each micro-batch. `tower` gives the work on a micro-batch's images, in tokens.
+    tree order, and so is each micro-batch. `tower` gives the work on each micro-batch's images, in tokens.
     """
-    if max(map(sum, sizes)) > layout.token_budget:
+    if np.add(*sizes.T).max() > layout.token_budget:
         raise ValueError("The token budget does not hold the largest row.")
     groups = [group if links is None else sorted(group) for group in _grouped(sizes, layout, links) if group]
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
 
-    def tokens(group: Group) -> int:
-        return computed_tokens(group, sizes, layout.packed, links)
+    def tokens(groups: list[Group]) -> NDArray[np.int64]:
+        return Groups(groups, links).computed_tokens(sizes, layout.packed)
 
-    def work(group: Group) -> float:
-        return tokens(group) + (tower(group) if tower else 0)
+    def work(groups: list[Group]) -> NDArray[Any]:
+        return tokens(groups) + (tower(groups) if tower else 0)
 
     if tower and layout.ranks > 1 and layout.isolation_length is None:
-        _even_out_work(groups, work, lambda group: tokens(group) <= layout.token_budget)
+        _even_out_work(groups, work, lambda groups: tokens(groups).max() <= layout.token_budget)
     # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing to and fro evens the totals.
-    groups.sort(key=lambda group: -work(group))
-    rounds = [groups[start : start + layout.ranks] for start in range(0, len(groups), layout.ranks)]
-    return [
-        [dealt[-1 - rank if number % 2 else rank] for number, dealt in enumerate(rounds)]
-        for rank in range(layout.ranks)
-    ]
+    rounds = (-work(groups)).argsort(kind="stable").reshape(-1, layout.ranks)
+    rounds[1::2] = rounds[1::2, ::-1]
+    return [[*map(groups.__getitem__, share)] for share in rounds.T.tolist()]
 
 
-def computed_tokens(group: Group, sizes: list[Size], packed: bool, links: Links | None = None) -> int:
-    if packed or not group:
-        return sum(map(sum, map(sizes.__getitem__, group))) - sum(links_within(group, links))
-    return len(group) * sum(map(max, zip(*map(sizes.__getitem__, group), strict=True)))
-
-
-def _grouped(sizes: list[Size], layout: Layout, links: Links | None) -> list[Group]:
+def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
     if layout.isolation_length is not None:
-        rest = [row for row, size in enumerate(sizes) if max(size) <= layout.isolation_length]
-        left = None if links is None else np.array(links_within(rest, links))
-        groups = _grouped([sizes[row] for row in rest], replace(layout, isolation_length=None), left) if rest else []
-        alone = [[row] for row, size in enumerate(sizes) if max(size) > layout.isolation_length]
-        return alone + [[rest[row] for row in group] for group in groups]
+        is_long = sizes.max(axis=1) > layout.isolation_length
+        rest = np.flatnonzero(~is_long).tolist()
+        left = None if links is None else Groups([rest], links).shared
+        groups = _grouped(sizes[rest], replace(layout, isolation_length=None), left) if rest else []
+        return [[row] for row in np.flatnonzero(is_long).tolist()] + [[rest[row] for row in group] for group in groups]
     if not layout.packed:
         return _sort_and_cut(sizes, layout)
-    lengths = [*map(sum, sizes)]
+    lengths = np.add(*sizes.T)
     if links is None or not links.any():
         return _pack(lengths, layout)
     candidates = _cuts_of_tree(lengths, links, layout) + _packs_of_subtrees(lengths, links, layout)
     return min(candidates, key=lambda groups: _duration(groups, sizes, layout, links))
 
 
-def _duration(groups: list[Group], sizes: list[Size], layout: Layout, links: Links | None = None) -> int:
+def _duration(groups: list[Group], sizes: Sizes, layout: Layout, links: Links | None = None) -> int:
     """A step's time, in tokens: each round takes as long as its largest micro-batch."""
-    costs = sorted((computed_tokens(group, sizes, layout.packed, links) for group in groups if group), reverse=True)
-    rounds = costs[:: layout.ranks]
-    return sum(rounds) + len(rounds) * (layout.micro_batch_cost or 0) + (layout.stages - 1) * rounds[0]
+    costs = Groups([*filter(None, groups)], links).computed_tokens(sizes, layout.packed)
+    rounds = np.sort(costs)[:: -layout.ranks]
+    return int(rounds.sum() + len(rounds) * (layout.micro_batch_cost or 0) + (layout.stages - 1) * rounds[0])
 
 
 def _least_rounds(rows: int, layout: Layout) -> int:
     return min(layout.least_micro_batches, -(-rows // layout.ranks))
 
 
-def _cuts_of_tree(lengths: list[int], links: Links, layout: Layout) -> list[list[Group]]:
+def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
     """Even cuts of the tree order, which repeat the least. A pipeline has a choice, since each cut repeats a path."""
-    computed = list(accumulate((np.array(lengths) - links).tolist()))
+    rows, computed = [*range(len(lengths))], (lengths - links).cumsum()
 
     def cut(limit: int) -> list[int]:
-        ends = [0]
-        while (start := ends[-1]) < len(lengths):
-            ends.append(bisect_right(computed, computed[start] + limit - lengths[start]))
+        ends, reach = [0], computed.searchsorted(computed - lengths + limit, side="right").data
+        while (start := ends[-1]) < len(rows):
+            ends.append(reach[start])
         return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
-        limits = range(max(*lengths, computed[-1] // (rounds * layout.ranks)), layout.token_budget + 1)
+        limits = range(max(lengths.max(), computed[-1] // (rounds * layout.ranks)), layout.token_budget + 1)
         least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= rounds * layout.ranks)
-        return [list(range(*ends)) for ends in pairwise(cut(limits[least]))]
+        return [rows[start:end] for start, end in pairwise(cut(limits[least]))]
 
     fewest = -(-(len(cut(layout.token_budget)) - 1) // layout.ranks)
     wanted = {max(fewest, layout.least_micro_batches >> halved) for halved in range(layout.least_micro_batches)}
     return [cut_evenly(rounds) for rounds in sorted(wanted)]
 
 
-def _packs_of_subtrees(lengths: list[int], links: Links, layout: Layout) -> list[list[Group]]:
+def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
     """Whole subtrees below the prefix that all rows have, if they fit. Free of the order, they balance better."""
     root = int(links[1:].min())
     starts = np.flatnonzero(links < root + LEAST_SHARED)
-    weights = np.add.reduceat(np.array(lengths) - links, starts) + links[starts] - root
+    weights = np.add.reduceat(lengths - links, starts) + links[starts] - root
     room = layout.token_budget - root
     if not 0 < weights.max() <= room:
         return []
-    subtrees = [range(*ends) for ends in pairwise([*starts.tolist(), len(lengths)])]
-    packs = _pack(weights.tolist(), replace(layout, token_budget=room))
-    return [[[row for subtree in sorted(pack) for row in subtrees[subtree]] for pack in packs]]
+    ends = [*starts.tolist(), len(lengths)]
+    packs = _pack(weights, replace(layout, token_budget=room))
+    if len(starts) == len(lengths):
+        return [[*map(sorted, packs)]]
+    return [[[row for subtree in sorted(pack) for row in range(ends[subtree], ends[subtree + 1])] for pack in packs]]
 
 
-def _pack(lengths: list[int], layout: Layout) -> list[Group]:
-    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+def _pack(weights: NDArray[np.int64], layout: Layout) -> list[Group]:
+    lengths, longest_first = weights.tolist(), (-weights).argsort(kind="stable").tolist()
     fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
     # This ends, at the latest when every row has a group to itself.
     for rounds in count(max(_least_rounds(len(lengths), layout), fewest)):
-        groups: list[Group] = [[] for _ in range(rounds * layout.ranks)]
-        lightest = [(0, index) for index in range(len(groups))]
+        places = rounds * layout.ranks
+        groups: list[Group] = [[] for _ in range(places)]
+        # A group's load and its index as one number, which a heap compares faster than a pair.
+        lightest = [*range(places)]
         for row in longest_first:
-            load, index = lightest[0]
-            groups[index].append(row)
-            heapq.heapreplace(lightest, (load + lengths[row], index))
+            groups[lightest[0] % places].append(row)
+            heapq.heapreplace(lightest, lightest[0] + places * lengths[row])
         if _even_out(groups, lengths, layout.token_budget) <= layout.token_budget:
             break
     return groups
@@ -181,9 +177,9 @@ def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
     return max(loads)
 
 
-def _even_out_work(groups: list[Group], work: Callable[[Group], float], fits: Callable[[Group], bool]) -> None:
+def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group]], bool]) -> None:
     """Move or swap rows between the heaviest group and the lightest, for as long as that helps and both still fit."""
-    loads, alone = [*map(work, groups)], {row: work([row]) for group in groups for row in group}
+    loads, alone = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
     for _ in alone:
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
         if heavy == light:
@@ -196,26 +192,27 @@ def _even_out_work(groups: list[Group], work: Callable[[Group], float], fits: Ca
         )
         for out, back in swaps[:_SWAPS_TRIED]:
             pair = [sorted({*groups[at]} ^ {*gives[out], *takes[back]}) for at in (heavy, light)]
-            if all(map(fits, pair)) and max(new := [*map(work, pair)]) < loads[heavy]:
+            if fit(pair) and max(new := work(pair).tolist()) < loads[heavy]:
                 (groups[heavy], groups[light]), (loads[heavy], loads[light]) = pair, new
                 break
         else:
             return
 
 
-def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
-    longest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
-    sources, targets = zip(*map(sizes.__getitem__, longest_first), strict=True)
-    lengths, longest_target = [*map(sum, sizes)], max(targets)
+def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
+    order = np.lexsort(-sizes.T[::-1])
+    longest_first, (sources, targets), lengths = order.tolist(), sizes[order].T.tolist(), np.add(*sizes[order].T)
+    longest_target = max(targets)
+    wanted = layout.least_micro_batches * layout.ranks if layout.least_micro_batches > 1 else 0
 
     def padded(start: int, end: int) -> int:
         return int((end - start) * (sources[start] + max(targets[start:end])))
 
     def cut(limit: int) -> list[int]:
         """Where each micro-batch ends, if each takes as many rows as the limit allows."""
-        ends = [0]
+        ends, reach = [0], np.minimum(len(sizes), np.arange(len(sizes)) + limit // np.maximum(1, lengths)).data
         while (start := ends[-1]) < len(sizes):
-            end = min(len(sizes), start + limit // max(1, sources[start] + targets[start]))
+            end = reach[start]
             # Only a second stack can be longer further on.
             if targets[start] < longest_target and padded(start, end) > limit:
                 end = start + bisect_right(range(start + 1, end), limit, key=partial(padded, start))
@@ -225,10 +222,10 @@ def _sort_and_cut(sizes: list[Size], layout: Layout) -> list[Group]:
     def cut_evenly(rounds: int) -> list[Group]:
         """The cut into this many rounds whose largest micro-batch is smallest."""
         places = rounds * layout.ranks
-        limits = range(max(*lengths, sum(lengths) // places), layout.token_budget + 1)
+        limits = range(max(lengths.max(), lengths.sum() // places), layout.token_budget + 1)
         least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= places)
         groups = [longest_first[start:end] for start, end in pairwise(cut(limits[least]))]
-        while len(groups) < min(places, len(sizes)) and rounds <= layout.least_micro_batches > 1:
+        while len(groups) < min(wanted, len(sizes)):
             # One long row sets the limit, under which the short ones need fewer groups than a pipeline wants.
             longest = max(groups, key=len)
             groups.append([longest.pop() for _ in range(len(longest) // 2)])

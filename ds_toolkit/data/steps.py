@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ds_toolkit.data.prefixes import links_within
+from ds_toolkit.data.groups import Group, Groups
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schedule import Group, Layout, computed_tokens, schedule
+from ds_toolkit.data.schedule import Layout, schedule
 from ds_toolkit.data.sequences import branches_of
 
 Batch = dict[str, Any]
@@ -127,40 +127,31 @@ class MicroBatch(NamedTuple):
 
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
     """Each rank's micro-batches for the step that these rows make."""
-    if layout.sequences_per_row > 1:
-        return _plan_whole_rows(rows, indices, layout)
-    numbers, links = rows.sequences.of_step(indices, layout.shares)
-    sizes = list(zip(*rows.sequences.sizes[numbers].T.tolist(), strict=True))
-
-    def planned(group: Group) -> MicroBatch:
-        return MicroBatch(
-            numbers[group], links_within(group, links), computed_tokens(group, sizes, layout.packed, links)
-        )
-
-    return [[*map(planned, share)] for share in schedule(sizes, layout, links, _tower(rows, layout, planned))]
-
-
-def _tower(rows: Rows, layout: Layout, planned: Callable[[Group], MicroBatch]) -> Callable[[Group], float] | None:
-    """The vision tower's work on a group of rows, in tokens, if there are images."""
-    if not layout.tokens_per_value:
-        return None
-    return lambda group: layout.tokens_per_value * rows.sequences.images.computed_values(*planned(group)[:2])
-
-
-def _plan_whole_rows(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
-    """Plan a step in which the scheduler takes each row for one sequence, of all the tokens that the row computes."""
     count = layout.sequences_per_row
-    numbers, stems, links = rows.sequences.of_whole_rows(indices, count, layout.shares)
-    lengths = rows.sequences.sizes[numbers, 0]
-    tokens = lengths.sum(axis=1) - (count - 1) * stems if layout.packed else count * lengths.max(axis=1)
-    sizes = [(each, 0) for each in tokens.tolist()]
+    if count > 1:
+        # The scheduler takes such a row for one sequence, of all the tokens that the row computes.
+        numbers, stems, links = rows.sequences.of_whole_rows(indices, count, layout.shares)
+        lengths = rows.sequences.sizes[numbers, 0]
+        tokens = lengths.sum(axis=1) - (count - 1) * stems if layout.packed else count * lengths.max(axis=1)
+        sizes = np.column_stack([tokens, np.zeros_like(tokens)])
+    else:
+        numbers, links = rows.sequences.of_step(indices, layout.shares)
+        sizes, stems = rows.sequences.sizes[numbers], np.zeros_like(numbers)
 
-    def planned(group: Group) -> MicroBatch:
-        pairs = zip(links_within(group, links), stems[group].tolist(), strict=True)
-        shared = [each for link, stem in pairs for each in (link, *[stem] * (count - 1))]
-        return MicroBatch(numbers[group].flatten(), shared, computed_tokens(group, sizes, layout.packed, links))
+    def planned(groups: list[Group]) -> list[MicroBatch]:
+        laid = Groups(groups, links)
+        sequences, spans = numbers[laid.rows].ravel(), laid.spans(count)
+        shared = np.column_stack([laid.shared, *[stems[laid.rows]] * (count - 1)]).ravel().tolist()
+        computed = laid.computed_tokens(sizes, layout.packed).tolist()
+        return [MicroBatch(sequences[span], shared[span], each) for span, each in zip(spans, computed, strict=True)]
 
-    return [[*map(planned, share)] for share in schedule(sizes, layout, links, _tower(rows, layout, planned))]
+    def tower(groups: list[Group]) -> NDArray[np.float64]:
+        values = [rows.sequences.images.computed_values(each.sequences, each.shared) for each in planned(groups)]
+        return np.array([layout.tokens_per_value * each for each in values])
+
+    shares = schedule(sizes, layout, links, tower if layout.tokens_per_value else None)
+    plan, rounds = planned([*chain.from_iterable(shares)]), len(shares[0])
+    return [plan[start : start + rounds] for start in range(0, len(plan), rounds)]
 
 
 class StepBuilder(Dataset[Step]):

@@ -1,6 +1,7 @@
 import os
 import threading
 import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,14 +9,30 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_toolkit.data.prefixes import links_within, tree_order
-from ds_toolkit.data.schedule import Layout, computed_tokens, schedule
+from ds_toolkit.data.groups import Groups
+from ds_toolkit.data.prefixes import tree_order
+from ds_toolkit.data.schedule import Layout, schedule
 from ds_toolkit.data.steps import Position, StepOrder
 from ds_toolkit.engines.loader import StepLoader
 
 
 def decoder(*lengths):
-    return [(length, 0) for length in lengths]
+    return np.array([(length, 0) for length in lengths])
+
+
+def computed_tokens(group, sizes, packed, links=None):
+    """Counted row by row, as a reference for `Groups`."""
+    if packed or not group:
+        return sizes[group].sum() - sum(shared_within(group, links))
+    return len(group) * sizes[group].max(axis=0).sum()
+
+
+def shared_within(group, links):
+    return [0 if links is None else min(links[before + 1 : row + 1]) for before, row in pairwise(group)]
+
+
+def each_group(measure):
+    return lambda groups: np.array([*map(measure, groups)])
 
 
 def loads(plan, sizes, packed):
@@ -32,13 +49,14 @@ def loads(plan, sizes, packed):
     cost=st.sampled_from([None, 0, 64]),
 )
 def test_each_row_once_within_the_budget_and_in_step(sizes, ranks, batch, packed, least, cost):
-    budget = batch * max(map(sum, sizes))
+    sizes, budget = np.array(sizes), batch * max(map(sum, sizes))
     plan = schedule(sizes, Layout(ranks, budget, packed, cost, least))
     assert sorted(row for share in plan for group in share for row in group) == list(range(len(sizes)))
     assert len(plan) == ranks and len({len(share) for share in plan}) == 1
     assert len(plan[0]) >= min(least, len(sizes) // ranks)
     assert max(map(max, loads(plan, sizes, packed))) <= budget
     assert all(any(groups) for groups in zip(*plan, strict=True)), "a round in which no rank works"
+    assert [Groups(share).computed_tokens(sizes, packed).tolist() for share in plan] == loads(plan, sizes, packed)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
@@ -57,14 +75,15 @@ def test_images_move_rows_only_to_even_out_the_work(rows, ranks, batch, packed):
     def heaviest(plan):
         return max(computed_tokens(group, sizes, packed) + tower(group) for share in plan for group in share)
 
-    plan = schedule(sizes, layout, tower=tower)
+    plan = schedule(sizes, layout, tower=each_group(tower))
     assert sorted(row for share in plan for group in share for row in group) == list(range(len(rows)))
     assert max(map(max, loads(plan, sizes, packed))) <= layout.token_budget
     assert heaviest(plan) <= heaviest(schedule(sizes, layout))
 
 
 def test_ranks_share_the_images_of_rows_that_are_equally_long():
-    plan = schedule(decoder(*[10] * 8), Layout(2, 80, True), tower=lambda group: 500 * sum(row % 2 for row in group))
+    tower = each_group(lambda group: 500 * sum(row % 2 for row in group))
+    plan = schedule(decoder(*[10] * 8), Layout(2, 80, True), tower=tower)
     assert [sum(row % 2 for row in group) for (group,) in plan] == [2, 2]
 
 
@@ -92,6 +111,11 @@ def test_the_strategy_decides_whether_less_padding_is_worth_a_micro_batch():
 def test_a_cut_that_saves_nothing_does_not_end_the_search():
     sizes = decoder(400, 400, 400, 100)
     assert sum(loads(schedule(sizes, Layout(1, 6000, micro_batch_cost=64)), sizes, False)[0]) == 1300
+
+
+def test_a_finer_cut_leaves_a_pipeline_its_micro_batches():
+    (share,) = schedule(decoder(*[1] * 10), Layout(1, 2, micro_batch_cost=64, least_micro_batches=8))
+    assert len(share) == 8
 
 
 def test_a_budget_below_one_row_is_a_fault():
@@ -162,18 +186,20 @@ def tree_loads(sequences, layout):
     batch=st.integers(1, 4),
     stages=st.sampled_from([1, 2]),
     isolation_length=st.sampled_from([None, 0, 30]),
+    root=st.sampled_from([0, 3, 7, 8, 20]),
 )
-def test_a_tree_has_each_row_once_and_shares_only_what_is_common(paths, ranks, batch, stages, isolation_length):
-    rows, links = in_tree_order([[256 * node for node in path for _ in range(5 * node)] for path in paths])
+def test_a_tree_has_each_row_once_and_shares_only_what_is_common(paths, ranks, batch, stages, isolation_length, root):
+    rows, links = in_tree_order([[9] * root + [256 * node for node in path for _ in range(5 * node)] for path in paths])
     sizes, budget = decoder(*map(len, rows)), batch * max(map(len, rows))
     plan = schedule(sizes, Layout(ranks, budget, True, 64, 4 * stages - 3, stages, True, isolation_length), links)
     groups = [group for share in plan for group in share]
     assert sorted(row for group in groups for row in group) == list(range(len(rows)))
     assert len({len(share) for share in plan}) == 1 and all(map(any, zip(*plan, strict=True)))
-    for group in groups:
-        assert computed_tokens(group, sizes, True, links) <= budget
+    laid = Groups(groups, links)
+    for group, span, computed in zip(groups, laid.spans(), laid.computed_tokens(sizes, True), strict=True):
+        assert computed == computed_tokens(group, sizes, True, links) <= budget
         assert isolation_length is None or len(group) == 1 or all(len(rows[row]) <= isolation_length for row in group)
-        for before, row, shared in zip(group, group[1:], links_within(group, links)[1:], strict=False):
+        for before, row, shared in zip(group, group[1:], laid.shared[span][1:], strict=False):
             common = len(os.path.commonprefix([rows[before], rows[row]]))  # noqa: RUF071 (these are tokens)
             assert shared == (common if common >= 8 else 0)
 
