@@ -5,7 +5,7 @@ import tempfile
 import torch
 
 from ds_toolkit.compat.native_ops import require_build_tools
-from ds_toolkit.compat.startup import init_lone_group
+from ds_toolkit.compat.startup import init_lone_group, quiet_libraries
 from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
@@ -19,6 +19,7 @@ from ds_toolkit.utils import hardware
 def check_file(path: str, config: Config) -> Strategy:
     from transformers import TrainingArguments
 
+    quiet_libraries(is_main=True)
     settings = user_file.merge_into(Settings(deepspeed=path, do_train=True), config, path)
     strategy = with_split(user_file.strategy_of(config, path), settings)
     device = next(iter(hardware.visible_gpus()), hardware.CPU)

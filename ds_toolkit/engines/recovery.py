@@ -165,7 +165,9 @@ class Recovery:
         job, phase = self._current, self._phase
         settings, sharding = job.settings, self._more_sharding()
         spare = {name: False for name in MEMORY_FOR_SPEED if getattr(settings, name) and job.strategy.shards_gradients}
-        smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if phase in ("start", "evaluation") else {}
+        # Before the first step, a reference model may be scoring the rows of an evaluation.
+        evaluates = phase == "evaluation" or (phase == "start" and bool(job.validation or job.test))
+        smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if evaluates else {}
         smaller |= {} if phase == "evaluation" else {_TRAIN_BATCH: _fullest_batch(job) // 2}
         smaller = spare | {name: size for name, size in smaller.items() if size}
         if phase == "optimizer" or self.trainer is None:

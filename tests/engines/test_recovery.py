@@ -105,6 +105,15 @@ def test_the_remedies_for_a_model_without_mlp_modules(given, expected, job):
 
 @slow
 @pytest.mark.exhaustive
+def test_a_run_without_evaluation_keeps_its_evaluation_batch(job):
+    values = job("opt")[0] | {"strategy": "ddp", "auto_find_batch_size": True, "ranks": 2}
+    toolkit("train", inject=partial(fault_injection.with_room_for, 8, None), **values).refused("Go on", status=1)
+    (recovery,) = read_json(values["output_dir"] / ".recoveries.json")
+    assert recovery["phase"] == "start" and "per_device_eval_batch_size" not in recovery["changes"]
+
+
+@slow
+@pytest.mark.exhaustive
 def test_ktos_baseline_takes_the_smaller_micro_batch_too(job):
     values = job()[0] | {"strategy": "single", "per_device_train_batch_size": 8, "auto_find_batch_size": True}
     write_lines(values["train_file"], preferences.judged())
