@@ -23,7 +23,15 @@ def init_process_group(backend: str, bound_gpu: torch.device | None, timeout: ti
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
     if dist.is_initialized():
         return
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" not in str(error):
+            raise
+        raise UserError(
+            f"The ranks meet on port {os.environ['MASTER_PORT']}, which another program is using, perhaps another "
+            "run. Give a free one with the launcher's --master_port, or in MASTER_PORT."
+        ) from error
     store.set_timeout(timeout)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         store = dist.PrefixStore(_new_generation(store, rank, size, timeout), store)

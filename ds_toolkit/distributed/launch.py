@@ -98,7 +98,8 @@ def must_start_ranks(devices: int | None) -> bool:
 
 def free_port() -> int:
     with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+        # torch's store listens on every address, so the port must be free on all of them.
+        listener.bind(("", 0))
         return int(listener.getsockname()[1])
 
 

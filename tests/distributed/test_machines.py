@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 from contextlib import ExitStack
 from functools import partial
@@ -135,6 +136,14 @@ def test_mpirun(job):
     shell(*launcher, *options, environment={"MASTER_PORT": str(free_port())}).succeeded()
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
     assert read_json(values["output_dir"] / "run.json")["world_size"] == 2
+
+
+@pytest.mark.exhaustive
+def test_a_port_in_use_is_named(job):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = str(other.getsockname()[1])
+        result = toolkit("train", strategy="zero2", environment={"MASTER_PORT": port}, **job()[0])
+    result.refused(f"port {port}, which another program is using", "--master_port")
 
 
 def test_the_variables_of_srun(job):
