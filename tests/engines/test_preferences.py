@@ -221,7 +221,9 @@ def test_another_reference_is_gone_before_training(method, strategy, case, model
 def test_a_teacher_is_sharded(strategy, case, model_folder, tmp_path):
     run = case("reverse")
     teacher = model_folder("llama", hidden_size=128, intermediate_size=1024, num_hidden_layers=12)
-    zero = dict.fromkeys(("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_prefetch_bucket_size"), 0)
+    # By default, DeepSpeed keeps whole every weight as small as this teacher's attention.
+    kept_whole = ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size", "param_persistence_threshold")
+    zero = {f"stage3_{name}": 0 for name in kept_whole}
     (tmp_path / "ds.json").write_text(
         json.dumps({"zero_optimization": zero | {"stage": 3, "reduce_bucket_size": 1000}})
     )
