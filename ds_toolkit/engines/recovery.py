@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
@@ -105,8 +104,7 @@ class Recovery:
         if "strategy" not in values:
             return replace(job, settings=settings)
         strategy = with_split(PRESETS[values["strategy"]].with_sizes_of(job.strategy), settings)
-        dtype = torch.float32 if any(each.get("saves_fp32") for each in self.entries) else None
-        return replace(job, settings=settings, strategy=strategy, saved_dtype=dtype)
+        return replace(job, settings=settings, strategy=strategy)
 
     def attach(self, trainer: StepTrainer, longest_predicted: int | None) -> None:
         """Watch a trainer's steps. Where its plan says that they do not fit, it also says which row would."""
@@ -213,8 +211,6 @@ class Recovery:
     def record(self, changes: Changes, restarts: bool) -> None:
         job = self._current
         entry = {"step": self._steps_done, "phase": self._phase, "rank": job.world.rank, "restarted": restarts}
-        # Without DeepSpeed the trained weights are fp32, and so would the saved ones have been.
-        entry |= {"saves_fp32": True} if "strategy" in changes and not job.strategy.uses_deepspeed else {}
         self.entries.append(entry | {"changes": changes})
         # Several ranks may fail at once. Each adds one entry, and the last one's file stays.
         write_json(own := self.path.with_suffix(f".{job.world.rank}"), self.entries)
