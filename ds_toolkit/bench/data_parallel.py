@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.engines.runner import StepRunner, TorchRunner
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import DTYPES
@@ -27,6 +28,23 @@ class _SummedLoss(nn.Module):
         with torch.autocast(wanted.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
             logits = type(self.model).forward(self.model, **inputs).logits
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten(), reduction="sum")[None]
+
+
+class _DataParallelRunner(TorchRunner):
+    """Spreads each padded micro-batch over the GPUs."""
+
+    gpus: list[torch.device]
+
+    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float) -> Tensor:
+        task: Any = self.job.task
+        inputs = task.model_inputs(batch)
+        wanted = torch.full(inputs.get("decoder_input_ids", inputs["input_ids"]).shape, IGNORED)
+        wanted.view(-1)[batch["positions"]] = batch["targets"]
+        spread = nn.DataParallel(_SummedLoss(caller, self.job.settings.precision), self.gpus)
+        # It cuts tensors by rows, and would give GPUs that get no row the other arguments alone.
+        spread.device_ids = [gpu.index for gpu in self.gpus[: len(wanted.chunk(max(1, len(self.gpus))))]]
+        loss: Tensor = spread(wanted.to(self.job.world.device), **inputs).sum() * weight
+        return loss
 
 
 class DataParallelTrainer(StepTrainer):
@@ -54,17 +72,5 @@ class DataParallelTrainer(StepTrainer):
             self.job.task.packs = False
             disable_packing(self.network)
 
-    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
-        task: Any = self.job.task
-        spread = nn.DataParallel(_SummedLoss(self.network, self.job.settings.precision), self.gpus)
-        total = torch.zeros((), device=self.job.world.device)
-        for batch in batches:
-            inputs = task.model_inputs(batch)
-            wanted = torch.full(inputs.get("decoder_input_ids", inputs["input_ids"]).shape, IGNORED)
-            wanted.view(-1)[batch["positions"]] = batch["targets"]
-            # It cuts tensors by rows, and would give GPUs that get no row the other arguments alone.
-            spread.device_ids = [gpu.index for gpu in self.gpus[: len(wanted.chunk(self.gpu_count))]]
-            loss = spread(wanted.to(total.device), **inputs).sum() * weight
-            self.accelerator.backward(loss)
-            total += loss.detach()
-        return total
+    def runner_class(self) -> type[StepRunner]:
+        return type("DataParallelRunner", (_DataParallelRunner,), {"gpus": self.gpus})

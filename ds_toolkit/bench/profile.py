@@ -69,9 +69,7 @@ class _Profiler(TrainerCallback):
         self._started = self._now() - step.data_seconds
 
     def _time_optimizer(self, step: Dissection) -> None:
-        trainer = self.trainer
-        # DeepSpeed steps its own optimizer. Otherwise accelerate's wrapper does, which swaps the inner `step` in fp16.
-        optimizer = trainer.rank_state().outer if trainer.job.strategy.uses_deepspeed else trainer.optimizer
+        optimizer = self.trainer.rank_state().outer
         original = optimizer.step
 
         @functools.wraps(original)

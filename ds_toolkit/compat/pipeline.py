@@ -65,17 +65,21 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
 
 
 @contextmanager
-def without_update(engine: Any) -> Iterator[None]:
-    """Have `train_batch` end with its backward passes, and report no step."""
+def without_update(engine: Any, reports_loss: bool) -> Iterator[None]:
+    """Have `train_batch` end once the gradients are exchanged. It may report its loss to DeepSpeed's own monitors."""
     from deepspeed.runtime.pipe import schedule
 
-    ending = (schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep)
     with (
-        patch.dict(engine._INSTRUCTION_MAP, dict.fromkeys(ending, lambda _engine: None)),
+        patch.dict(engine._INSTRUCTION_MAP, {schedule.OptimizerStep: lambda _engine: None}),
         patch.object(engine, "steps_per_print", lambda: None),
-        patch.object(engine.monitor, "enabled", False),
+        patch.object(engine.monitor, "enabled", engine.monitor.enabled and reports_loss),
     ):
         yield
+
+
+def step_optimizer(engine: Any) -> None:
+    """Make the update that `without_update` left out. The pipeline engine refuses `step`."""
+    engine._exec_optimizer_step()
 
 
 def drop_spent_losses(engine: Any) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from torch import Tensor
 from transformers import PreTrainedConfig, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_init
 
@@ -42,11 +43,15 @@ def prepare_for_inference(trainer: Trainer) -> None:
 
 
 class OpenTrainer(Trainer):
-    """Hands saving and resuming to a subclass. The Trainer's own checkpoints are pickles, and fit one layout."""
+    """Hands the update, saving and resuming to a subclass.
+
+    The Trainer's own update cannot run a step again, and its checkpoints are pickles that fit one layout.
+    """
 
     # Whether an earlier `train` has made the engine and the optimizer.
     engine_initialized = False
     checkpointer: Any
+    _grad_norm: Tensor
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         self.engine_initialized = self.optimizer is not None
@@ -59,7 +64,9 @@ class OpenTrainer(Trainer):
             is_ddp = self.accelerator.num_processes > 1 and not self.is_deepspeed_enabled
             has_buckets = is_ddp and self.args.ddp_find_unused_parameters
             with gradients_in_buckets(self) if has_buckets else self.making_engine():
-                return super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
+                prepared = super()._prepare_for_training(max_steps, dataloader, *arguments)  # type: ignore[no-untyped-call]
+            self.prepare_engine_for_training()
+            return prepared
         optimizer: Any = self.optimizer
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.args.learning_rate * group.get("lr_ratio", 1)
@@ -71,12 +78,23 @@ class OpenTrainer(Trainer):
         """A context in which the DeepSpeed engine is built."""
         raise NotImplementedError
 
+    def prepare_engine_for_training(self) -> None:
+        """Adjust a new engine, before any pass runs."""
+        raise NotImplementedError
+
     def start_position(self) -> tuple[int, int]:
         """Fill in `state`, and return the epoch and its step at which to start."""
         raise NotImplementedError
 
-    def note_grad_norm(self, norm: Any) -> None:
-        raise NotImplementedError
+    def announce_update(self) -> None:
+        """Call the callbacks' `on_pre_optimizer_step`, which the Trainer's loop would do only after our update."""
+        self.control = self.callback_handler.call_event("on_pre_optimizer_step", self.args, self.state, self.control)
+
+    def note_update(self, grad_norm: Tensor) -> None:
+        """Tell the Trainer's loop that the weights are updated. It then only logs this norm and steps the scheduler."""
+        self._grad_norm = grad_norm
+        # accelerate's optimizer does nothing until the loop sets this again, for the next step.
+        self.accelerator.gradient_state._set_sync_gradients(False)
 
     @property
     def unlogged_loss(self) -> tuple[float, int]:
@@ -96,7 +114,9 @@ class OpenTrainer(Trainer):
         # It would take a step even if a callback has ended the run at its start.
         if not self.control.should_training_stop:
             # It starts within an epoch only if it is given a checkpoint's name.
-            super()._run_epoch(*arguments, **options | {"resume_from_checkpoint": ""})  # type: ignore[no-untyped-call]
+            options["resume_from_checkpoint"] = ""
+            with patch.object(self.callback_handler, "on_pre_optimizer_step", lambda _args, _state, control: control):
+                super()._run_epoch(*arguments, **options)  # type: ignore[no-untyped-call]
         if self.control.should_training_stop and self.args.logging_strategy != "no":
             # An evaluation that ends the run comes after the last chance to log its steps.
             self.control.should_log = True
@@ -122,15 +142,8 @@ class OpenTrainer(Trainer):
     def _load_best_model(self) -> None:
         self.checkpointer.load_weights(Path(str(self.state.best_model_checkpoint)))
 
-    def _get_grad_norm(self, *arguments: Any, **options: Any) -> Any:
-        norm = super()._get_grad_norm(*arguments, **options)  # type: ignore[no-untyped-call]
-        self.note_grad_norm(norm)
-        return norm
+    def _clip_grad_norm(self, model: Any) -> None:
+        """Clip nothing: see `note_update`."""
 
-
-def mark_last_micro_batch(trainer: Trainer, is_last: bool) -> None:
-    """Say whether this micro-batch ends the step.
-
-    accelerate steps DeepSpeed's optimizer inside `backward` when this is set, and counts to set it.
-    """
-    trainer.accelerator.gradient_state._set_sync_gradients(is_last)
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
+        return self._grad_norm

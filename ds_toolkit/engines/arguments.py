@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
+from ds_toolkit.compat.mixed_precision import allow_deepspeed_fp16_on_cpu
 from ds_toolkit.compat.native_ops import load_op, put_ninja_on_path
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.compat.trainer import forbid_data_parallel
@@ -28,6 +29,8 @@ def training_arguments(
         raise UserError(f"--optim {settings.optim} takes no --optim_args. Use --adam_beta1 and its like.")
     if ds_config:
         check_deepspeed_config(ds_config, settings.deepspeed or strategy.name)
+        if settings.fp16 and world.device.type == "cpu":
+            allow_deepspeed_fp16_on_cpu()
     values: dict[str, Any] = {
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
@@ -48,9 +51,6 @@ def training_arguments(
     }
     if settings.activation_offloading and not values.get("gradient_checkpointing"):
         values["activation_checkpointing"] = True
-    if settings.fp16 and not ds_config and settings.optim == "adamw_torch_fused":
-        # The fused step skips an overflow unseen, so the schedule would move on and the step would look like a failure.
-        values["optim"] = "adamw_torch"
     # transformers wants checkpoints at the steps of evaluations. Here a best model is saved whenever it comes.
     is_saving = bool(settings.early_stopping_patience) and values["save_strategy"] != "no"
     saves_best = is_saving and values.pop("load_best_model_at_end")

@@ -16,7 +16,6 @@ from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.metric_sums import MetricSums
-from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
 from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.utils import hardware
@@ -48,9 +47,6 @@ class Checkpointer:
         with self.trainer.whole_network():
             names, tied = names_of(self.trainer.network, self.trainer.expert_shards)
         return RankTensors(self.trainer.rank_state(), self.job, names), tied
-
-    def _loss_scaler(self) -> Any:
-        return getattr(self.trainer.rank_state().outer, "loss_scaler", self.trainer.accelerator.scaler)
 
     def save(self, with_optimizer: bool) -> Checkpoint:
         trainer, state = self.trainer, self.trainer.state
@@ -86,7 +82,7 @@ class Checkpointer:
             "chat_encoding": job.task.chat_encoding,
             "position": {name: at for name, at in trainer.position._asdict().items() if at or name != "repeat"},
             "schedule": trainer.schedule.record(),
-            "loss_scale": loss_scale_of(self._loss_scaler()),
+            "loss_scale": trainer.loss_scale.record() if trainer.loss_scale else None,
             "progress": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "unlogged": {
                 "after_step": logged_step,
@@ -129,7 +125,8 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint) -> None:
         trainer, world, state = self.trainer, self.job.world, checkpoint.state
         self._tensors()[0].read(checkpoint, with_optimizer=True)
-        restore_loss_scale(self._loss_scaler(), state["loss_scale"])
+        if trainer.loss_scale and state["loss_scale"]:
+            trainer.loss_scale.restore(state["loss_scale"])
         if checkpoint.step == self.job.began.step:
             return
         trainer.schedule.replay(state["schedule"])

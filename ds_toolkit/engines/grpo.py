@@ -127,7 +127,7 @@ class GrpoTrainer(StepTrainer):
 
     def _new_experience(self, indices: list[int]) -> Experience:
         job, settings, rollouts = self.job, self.job.settings, self._rollouts()
-        with self.in_phase("evaluation"), self.inferring(), rollouts.sampling():
+        with self.phase.during("evaluation"), self.inferring(), rollouts.sampling():
             sampled = rollouts.sample(job.rows, indices, settings.num_generations, self.state.global_step + 1)
         groups = rollouts.score(sampled, self.state)
         self.groups, completions = groups, [each for group in groups for each in group.completions]
@@ -209,7 +209,7 @@ class GrpoTrainer(StepTrainer):
         size = job.settings.num_generations_eval or job.settings.num_generations
         order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.world.size
-        with self.in_phase("evaluation"), self.inferring():
+        with self.phase.during("evaluation"), self.inferring():
             if generate:
                 return {"rows": len(rows)}, self.evaluator.predictions(rows)
             with rollouts.sampling():

@@ -1,16 +1,15 @@
 """The callbacks through which a `StepTrainer` takes part in the Trainer's loop."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainingArguments
 
+from ds_toolkit.compat.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
+from ds_toolkit.engines.runner import seed_step
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.errors import StoppedError
 from ds_toolkit.models.build import base_model
@@ -58,20 +57,17 @@ class Supervisor(TrainerHook):
         trainer.leave_start()
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
-        job, self.trainer.phase = self.trainer.job, "passes"
+        self.trainer.phase.name = "passes"
         # Only now are the last step's log line and checkpoint behind it.
         self.trainer.stop_if_asked()
         self.trainer.checkpointer.current = None
-        # With one seed, every rank would drop the same units; the shards of one layer must. With a seed for each step,
-        # the step's number is all the random state that there is to save.
-        stream = job.world.rank // job.dims.tensor
-        torch.manual_seed(int(np.random.SeedSequence([args.seed, state.global_step, stream]).generate_state(1)[0]))
+        # For what comes before the passes, such as a reward function that draws numbers.
+        seed_step(self.trainer.job, state.global_step)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.trainer.phase = "optimizer"
         # ZeRO steps a tower and a projector that no image has reached, so the others must too.
-        for parameter in (each for each in self._of_vision if each.grad is None):
-            parameter.grad = torch.zeros_like(parameter)
+        for parameter in self._of_vision:
+            fill_missing_gradient(parameter)
 
     @cached_property
     def _of_vision(self) -> list[nn.Parameter]:
@@ -80,13 +76,6 @@ class Supervisor(TrainerHook):
             return []
         return [each for each in vision_parameters(base_model(self.trainer.network)) if each.requires_grad]
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.trainer.phase = "between steps"
-
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
-        trainer = self.trainer
-        if trainer.accelerator.optimizer_step_was_skipped and not args.fp16:
-            # ZeRO passes over a non-finite gradient, as if a loss scaler were there to put it right.
-            trainer.loss_so_far += math.nan
-        trainer.sync_stop_request()
+        self.trainer.sync_stop_request()
         control.should_log |= control.should_training_stop and args.logging_strategy != "no"

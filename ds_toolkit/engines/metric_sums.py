@@ -22,10 +22,10 @@ class MetricSums:
         self._earlier = dict(sums or {})
         self._own: dict[str, Tensor] = {}
 
-    def copy(self) -> "MetricSums":
-        other = MetricSums(self.items, self._earlier)
-        other._own = dict(self._own)
-        return other
+    def merge(self, step: "MetricSums") -> None:
+        """Add one step's sums."""
+        self.items += step.items
+        self.add(step._own, {})
 
     def add(self, metrics: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> None:
         for name, value in {**metrics, **{_COUNT + name: count for name, count in counts.items()}}.items():

@@ -56,16 +56,8 @@ def optimizer_shards(state: State, *, changes_them: bool) -> Iterator[list[Optim
 
 
 def _mapped(zero: Any, group: int) -> list[Fragment]:
-    """The fragments of this rank's partition of a parameter group, under ZeRO-1, ZeRO-2 or the bf16 optimizer."""
-    if hasattr(zero, "bf16_groups"):
-        links = ((each, each._hp_mapping) for each in zero.bf16_groups[group] if each._hp_mapping is not None)
-        return [
-            Fragment(
-                each, link.lp_fragment_address.start, link.hp_fragment_address.start, link.hp_fragment_address.numel
-            )
-            for each, link in links
-        ]
-    # Here `_hp_mapping` would be wrong with "round_robin_gradients", whose order of parameters it does not follow.
+    """The fragments of this rank's partition of a parameter group, under ZeRO-1 or ZeRO-2."""
+    # DeepSpeed's `_hp_mapping` would be wrong with "round_robin_gradients", whose order it does not follow.
     ranks, fragments = zero.real_dp_process_group[group], []
     size = zero.bit16_groups_flat[group].numel() // dist.get_world_size(ranks)
     first = size * dist.get_rank(ranks)

@@ -1,4 +1,4 @@
-"""The Trainer's pipeline sibling: a step is one `train_batch` of DeepSpeed's pipeline engine. All else is shared."""
+"""The Trainer's pipeline sibling: steps run on DeepSpeed's pipeline engine. All else is shared."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -12,14 +12,18 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
+from ds_toolkit.compat.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.pipeline import (
     drop_spent_losses,
     mark_transfers_as_waiting,
     run_one_micro_batch_at_a_time,
+    step_optimizer,
     sum_gradient_norm_once,
     without_update,
 )
+from ds_toolkit.compat.zero_update import set_loss_scale
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.engines.runner import StepRunner, ZeroRunner
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.relay import relay
@@ -56,13 +60,43 @@ class StagedModel(PipelineModule):
     def get_tied_weights_and_groups(self) -> list[tuple[nn.Parameter, Any]]:
         for parameter, _ in self.summed:
             # The engine passes over a weight without a gradient, while the other stages wait for it.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+            fill_missing_gradient(parameter)
         return self.summed
 
     def activation_checkpointing_enable(self, **options: Any) -> None:
         model: Any = self.stage.model
         model.activation_checkpointing_enable(**options)
+
+
+def _feed(engine: Any, batches: list[Batch], loss: Callable[[Batch], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Queue the micro-batches for this stage.
+
+    Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
+    """
+
+    def run(batch: Batch) -> Tensor:
+        drop_spent_losses(engine)
+        return loss(batch)
+
+    engine.module.stage.pending = (partial(run, batch) for batch in batches)
+    return repeat((torch.zeros(1), torch.zeros(1)))
+
+
+class PipelineRunner(ZeroRunner):
+    """Steps whose passes are one `train_batch` of the pipeline engine."""
+
+    def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
+        engine = self.engine
+        set_loss_scale(engine.optimizer, self.backward_scale)
+        engine.set_train_batch_size(len(batches) * engine.micro_batch_size * self.job.dims.data)
+        # The engine averages over micro-batches, where the step wants their sum.
+        weighted = partial(self.weighted_loss, engine.module.stage.model, weight=weight * len(batches))
+        with without_update(engine, reports_loss=weight != 0):
+            loss: Tensor = engine.train_batch(_feed(engine, batches, weighted))
+        return loss
+
+    def step_engine(self) -> None:
+        step_optimizer(self.engine)
 
 
 class PipelineTrainer(StepTrainer):
@@ -74,6 +108,9 @@ class PipelineTrainer(StepTrainer):
     @property
     def network(self) -> Any:
         return self.model.stage.model
+
+    def runner_class(self) -> type[StepRunner]:
+        return PipelineRunner
 
     def whole_network(self) -> AbstractContextManager[None]:
         return self.model.stage.outlined()
@@ -107,7 +144,7 @@ class PipelineTrainer(StepTrainer):
         with self.inferring():
             expected = float(loss(batch))
         try:
-            found = float(self.model_wrapped.eval_batch(self._feed([batch], loss), num_micro_batches=1))
+            found = float(self.model_wrapped.eval_batch(_feed(self.model_wrapped, [batch], loss), num_micro_batches=1))
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise UserError(
                 f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
@@ -126,27 +163,3 @@ class PipelineTrainer(StepTrainer):
             relay(self.model.stage, self.job.dims.pipeline_group, group, self.job.world.device),
         ):
             yield
-
-    def _feed(self, batches: list[Batch], loss: Callable[[Batch], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Queue the micro-batches for this stage.
-
-        Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
-        """
-
-        def run(batch: Batch) -> Tensor:
-            drop_spent_losses(self.model_wrapped)
-            return loss(batch)
-
-        self.model.stage.pending = (partial(run, each) for each in batches)
-        return repeat((torch.zeros(1), torch.zeros(1)))
-
-    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
-        model.set_train_batch_size(len(batches) * model.micro_batch_size * self.job.dims.data)
-        # The engine averages over micro-batches, where the step wants their sum.
-        weighted = partial(self.weighted_loss, self.network, weight=weight * len(batches))
-        loss: Tensor = model.train_batch(self._feed(batches, weighted))
-        return loss
-
-    def try_micro_batches(self, model: Any, batches: list[Batch]) -> None:
-        with without_update(model):
-            self.run_micro_batches(model, batches, 0.0)

@@ -140,7 +140,7 @@ class Recovery:
 
     @property
     def _phase(self) -> str:
-        return self.trainer.phase if self.trainer else "start"
+        return self.trainer.phase.name if self.trainer else "start"
 
     @property
     def _steps_done(self) -> int:
@@ -247,22 +247,20 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
     """A training step that tries again with smaller micro-batches, where that is sound.
 
     That takes one process without DeepSpeed, whose passes change nothing but the gradients. Elsewhere a failed pass
-    leaves collectives and buckets half done.
+    leaves collectives and buckets half done, and a failed update leaves the weights half changed.
     """
     is_alone = trainer.job.world.size == 1 and not trainer.job.strategy.uses_deepspeed
 
     def step(model: nn.Module, inputs: Any, *_: Any) -> Tensor:
         recovery.note_step(inputs["indices"], has_run=False)
-        position, sums = trainer.position, trainer.metric_sums
         while True:
             inputs = inputs if recovery.builder is None else recovery.builder[np.array(inputs["indices"])]
-            trainer.position, trainer.metric_sums = position, sums.copy()
             try:
                 loss = training_step(model, inputs)
                 recovery.note_step(inputs["indices"], has_run=True)
                 return loss
             except (RuntimeError, MemoryError) as error:
-                if not (is_alone and is_out_of_memory(error)):
+                if not (is_alone and is_out_of_memory(error)) or trainer.phase.name == "optimizer":
                     raise
             model.zero_grad()
             clear_device_cache(garbage_collection=True)
@@ -270,7 +268,6 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
             if changes and changes.keys() <= {_TRAIN_BATCH, _EVAL_BATCH}:
                 recovery.go_on_in_place(changes)
                 continue
-            trainer.position, trainer.metric_sums = position, sums
             done = trainer.state.global_step
             if done > trainer.job.steps_done and not _is_resumable(folders.path_of(recovery.folder, done)):
                 trainer.checkpointer.save(with_optimizer=True)

@@ -100,7 +100,9 @@ class Rollouts:
                 own.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
         everyone = {key: each for part in world.gather(own) for key, each in part.items()}
         if not all(np.isfinite(each.log_probability) for each in everyone.values()):
-            advice = "Use --bf16 or fp32 instead of --fp16" if self.job.settings.fp16 else "Lower --learning_rate"
+            advice = (
+                "Lower --learning_rate, or train without --fp16" if self.job.settings.fp16 else "Lower --learning_rate"
+            )
             raise ToolkitError(f"The model's logits stopped being finite, so it cannot sample. {advice}.")
         return [[everyone[at, member] for member in range(len(each.seeds))] for at, each in enumerate(wanted)]
 

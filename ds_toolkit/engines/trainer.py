@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
 from ds_toolkit.compat.autotp import looking_inside_adapters
 from ds_toolkit.compat.block_gather import gathering_by_block
-from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, mark_last_micro_batch, prepare_for_inference
-from ds_toolkit.compat.zero3 import gathering_once, outside_training
+from ds_toolkit.compat.mixed_precision import allow_fp16_on_cpu, sum_gradients_in_fp32
+from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, prepare_for_inference
+from ds_toolkit.compat.zero3 import outside_training
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.distributed import signals
@@ -30,11 +30,14 @@ from ds_toolkit.engines.hooks import OwedEvaluation, Supervisor
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.engines.loader import StepLoader
+from ds_toolkit.engines.loss_scale import LossScale
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.parameter_groups import regroup
 from ds_toolkit.engines.passes import ForwardBatches, Tracker
+from ds_toolkit.engines.phase import Phase
 from ds_toolkit.engines.reference import ReferencePass
+from ds_toolkit.engines.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
 from ds_toolkit.errors import StoppedError, ToolkitError
@@ -67,12 +70,16 @@ class StepTrainer(OpenTrainer):
         self.learning_rate = 0.0
         self.position = Position()
         self.stop_signal = 0
-        # What it is doing, which says what to change if memory runs out, and the changes so far.
-        self.phase, self.recoveries = "start", list[dict[str, Any]]()
+        self.phase = Phase()
+        # What was changed because memory ran out.
+        self.recoveries: list[dict[str, Any]] = []
+        self.loss_scale = LossScale.from_config((job.ds_config or {}).get("fp16", {})) if arguments.fp16 else None
         self.kernels, self.metric_sums = Kernels(), MetricSums()
         self._forward_batches: ForwardBatches | None = None
         with config_left_alone(model):
             super().__init__(model, arguments, eval_dataset=job.validation)
+        if arguments.fp16 and arguments.use_cpu and not job.strategy.uses_deepspeed:
+            allow_fp16_on_cpu(self.accelerator)
         self.checkpointer = Checkpointer(self)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -137,6 +144,10 @@ class StepTrainer(OpenTrainer):
         if gathers and not job.settings.torch_compile:
             release_gathered_experts(self.network)
 
+    def prepare_engine_for_training(self) -> None:
+        if self.job.strategy.uses_deepspeed and self.job.settings.precision != "fp32":
+            sum_gradients_in_fp32(self.model_wrapped)
+
     def start_without_training(self) -> None:
         with self.making_engine():
             prepare_for_inference(self)
@@ -165,13 +176,6 @@ class StepTrainer(OpenTrainer):
             coalescing = "only ZeRO-2 and ZeRO-3 would exchange gradients for each micro-batch"
         engine = {"block_gather": gathering, "coalesced_reduction": coalescing}
         return self.job.task.fast_paths() | self.kernels.obstacles | engine
-
-    @contextmanager
-    def in_phase(self, phase: str) -> Iterator[None]:
-        """Set `phase` for the block. After an error it stays, for whoever handles that."""
-        earlier, self.phase = self.phase, phase
-        yield
-        self.phase = earlier
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
@@ -251,40 +255,39 @@ class StepTrainer(OpenTrainer):
             self.lr_scheduler = self.scheduler_factory(optimizer or self.optimizer, num_training_steps)
         return super().create_scheduler(num_training_steps, optimizer)
 
+    def runner_class(self) -> type[StepRunner]:
+        return ZeroRunner if self.job.strategy.uses_deepspeed else TorchRunner
+
+    def runner(self) -> StepRunner:
+        """A runner for the job as it is now."""
+        return self.runner_class()(
+            self.job,
+            self.model_wrapped,
+            self.rank_state().outer,
+            self.args.max_grad_norm,
+            self.kernels,
+            self.phase,
+            self.loss_scale,
+            self.announce_update,
+        )
+
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
-        self.meter.step, self.phase = step, "passes"
-        self.metric_sums.items += step["items"]
-        self.position = self.job.step_order().after(self.position, step["rows"])
+        self.meter.step = step
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
-        model.train()
-        # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the replicas, so
-        # each contributes its sum x replicas / items.
-        with self.kernels.applied():
-            batches = self.job.task.prepare_step(step["micro_batches"], self._context_of(step))
-            total = self.run_micro_batches(model, batches, self.job.dims.data / step["items"])
-        self.loss_so_far += total
+        result = self.runner().run(step, self._context_of(step), self.state.global_step)
+        self.note_update(result.grad_norm)
+        self.position = self.job.step_order().after(self.position, step["rows"])
+        self.metric_sums.merge(result.metrics)
+        self.loss_so_far += result.loss + result.grad_norm.to(self.loss_so_far)
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
-        return total
+        return result.loss
 
     def try_step(self, model: nn.Module, step: Step) -> None:
-        """Run a step's first micro-batches, which are its largest, with a weight of zero and without an update."""
-        sums, self.metric_sums = self.metric_sums, MetricSums()
-        model.train()
-        with self.kernels.applied():
-            batches = self.job.task.prepare_step(step["micro_batches"], self._context_of(step))
-            # A second one runs beside the first one's gradients, and a pipeline has one in flight for each stage.
-            self.try_micro_batches(model, batches[: self.job.strategy.stage_count + 1])
-        model.zero_grad()
-        self.metric_sums = sums
-
-    def try_micro_batches(self, model: Any, batches: list[Batch]) -> None:
-        mark_last_micro_batch(self, False)
-        with nullcontext() if self.is_deepspeed_enabled else self.accelerator.no_sync(model):
-            for batch in batches:
-                self.accelerator.backward(self.weighted_loss(model, batch, 0.0))
+        """Take the memory that this step would, and learn nothing."""
+        self.runner().rehearse(step, self._context_of(step))
 
     def _context_of(self, step: Step) -> StepContext:
         indices = np.array(step["indices"])
@@ -296,41 +299,14 @@ class StepTrainer(OpenTrainer):
 
         return StepContext(self.job.world, self.job.rows, indices, self.forward_only, batches_of)
 
-    def run_micro_batches(self, model: Any, batches: list[Batch], weight: float) -> Tensor:
-        total = torch.zeros((), device=self.job.world.device)
-        before_last = gathering_once if self.is_deepspeed_enabled else self.accelerator.no_sync
-        coalesces = self.job.coalesces and len(batches) > 1
-        with model.coalesce_grad_reduction() if coalesces else nullcontext():
-            for number, batch in enumerate(batches, 1):
-                is_last = number == len(batches)
-                mark_last_micro_batch(self, is_last and not coalesces)
-                with nullcontext() if is_last else before_last(model):
-                    loss = self.weighted_loss(model, batch, weight)
-                    self.accelerator.backward(loss)
-                total += loss.detach()
-        if coalesces:
-            # The gradients were exchanged on leaving that block, within which the engine takes no step.
-            mark_last_micro_batch(self, True)
-            model.set_gradient_accumulation_boundary(True)
-            model.step()
-        return total
-
-    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float) -> Tensor:
-        """Run one micro-batch of a step forward, and keep its metrics for the next log line."""
-        placed = send_to_device(batch, self.job.world.device, non_blocking=True)
-        loss = self.job.task.compute_loss(caller, placed, training=True)
-        self.metric_sums.add(loss.metrics, loss.counts)
-        return loss.total * weight
-
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "loss" in logs:
-            if self.args.fp16 and self.accelerator.optimizer_step_was_skipped:
-                # The loss scaler dropped this step's gradient.
-                logs.pop("grad_norm", None)
             self.require_finite()
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
             logs["computed_tokens"] = tally.computed_tokens
+            if self.loss_scale:
+                logs |= self.loss_scale.take_log()
             logs |= {name: mean for name, mean in self.metric_sums.means(self.job).items() if name not in logs}
             self.metric_sums = MetricSums()
         # The Trainer cannot count operations in a step of micro-batches.
@@ -342,7 +318,7 @@ class StepTrainer(OpenTrainer):
         with waiting():
             is_finite = math.isfinite(self.loss_so_far.item())
         if self.job.world.maximum(not is_finite):
-            advice = "Use --bf16 or fp32 instead of --fp16" if self.args.fp16 else "Lower --learning_rate"
+            advice = "Lower --learning_rate, or train without --fp16" if self.args.fp16 else "Lower --learning_rate"
             raise ToolkitError(
                 f"The loss or its gradient stopped being finite by step {self.state.global_step}, and no model was "
                 f"saved after that. {advice}."
@@ -361,14 +337,9 @@ class StepTrainer(OpenTrainer):
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         self.reference.complete(self.job, [rows])
-        with self.in_phase("evaluation"), self.inferring():
+        with self.phase.during("evaluation"), self.inferring():
             verification.verify_lengths(self.job, [rows])
             return self.evaluator.assess(self.network, rows, generate)
-
-    def note_grad_norm(self, norm: Any) -> None:
-        # fp16's loss scaler expects a gradient to overflow now and then.
-        if norm is not None and not self.args.fp16:
-            self.loss_so_far += norm.to(self.loss_so_far.device).sum() if isinstance(norm, Tensor) else norm
 
     def sync_stop_request(self) -> None:
         """Share any request to stop among all ranks, so that they stop at the same step.

@@ -12,7 +12,8 @@ from ds_toolkit.utils import words
 
 def _is_shown(name: str) -> bool:
     """Whether a task's metric has room on the line. metrics.jsonl has all."""
-    return name not in STEP_KEYS and not name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
+    is_detail = name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
+    return name not in (*STEP_KEYS, "loss_scale", "repeats") and not is_detail
 
 
 class ProgressReport(TrainerCallback):
@@ -41,6 +42,11 @@ class ProgressReport(TrainerCallback):
         logs = details["logs"]
         if "loss" in logs:
             norm = f"{logs['grad_norm']:6.3f}" if "grad_norm" in logs else "     -"
+            if logs.get("repeats"):
+                self.screen.say(
+                    f"fp16 overflowed. After {words.counted(logs['repeats'], 'repeat')} of a step, the loss scale is "
+                    f"{logs['loss_scale']:g}."
+                )
             self.screen.say(
                 f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  loss {logs['loss']:.4f}  "
                 f"grad norm {norm}  lr {logs['learning_rate']:.2e}"

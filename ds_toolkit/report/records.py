@@ -84,6 +84,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
             "block_devices": job.placement.devices if job.placement else None,
         },
         "precision": job.settings.precision,
+        "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
         | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},

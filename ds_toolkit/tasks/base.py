@@ -64,6 +64,8 @@ class Task(ABC):
     tokens_per_value: float = 0.0
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
+    # Whether a training pass may change the model's buffers, as a batch norm's does.
+    keeps_state: ClassVar[bool] = False
     # Above 1, every row has so many sequences, and a micro-batch gets all of them or none.
     sequences_per_row: ClassVar[int] = 1
     # Whether its loss compares two passes or two sequences, so that dropout is turned off.

@@ -31,6 +31,7 @@ class ModuleTask(Task):
     name = "a plain module"
     can_be_split = False
     reads_through_user_code = True
+    keeps_state = True
 
     def __init__(self, model: nn.Module, loss: Function, metrics: Mapping[str, Function], settings: Settings) -> None:
         # DeepSpeed's buckets are sized by a transformer's block, of 12 h^2 parameters. Here that is the whole model.

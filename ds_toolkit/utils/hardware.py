@@ -48,8 +48,6 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def require_precision(precision: str, device: torch.device) -> None:
-    if precision == "fp16" and device.type == "cpu":
-        raise UserError("fp16 does not run on CPUs. Drop --fp16 (or the DeepSpeed file's), or use --bf16.")
     if precision == "bf16" and device.type == "cuda" and not has_fast_bf16(device):
         raise UserError(f"A {device_name(device)} has no bf16. Drop --bf16 (or the DeepSpeed file's), or use --fp16.")
 

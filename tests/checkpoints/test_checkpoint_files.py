@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 from hypothesis import given, settings
 from hypothesis import strategies as draw
 from safetensors.torch import load_file
@@ -17,7 +16,6 @@ from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
 from ds_toolkit.checkpoints.store import MANIFEST
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tensors
 from ds_toolkit.cli import export as export_command
-from ds_toolkit.engines.schedule import loss_scale_of, restore_loss_scale
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
@@ -66,26 +64,6 @@ def test_a_gap_is_never_read_as_zeros(tmp_path):
     write_pieces(tmp_path / "shard", list(spread(torch.ones(4, 4), 0, 2, 1))[:1])
     with pytest.raises(ToolkitError, match="each element"):
         PieceReader([tmp_path / "shard"]).fill(next(spread(torch.ones(4, 4), 1, 2, 1)))
-
-
-def test_the_loss_scale_goes_on_and_crosses_engines():
-    """fp16 does not train on CPUs, so this holds the two scalers by themselves."""
-
-    def deepspeeds():
-        return DynamicLossScaler(2**16, 3, 1, delayed_shift=2, consecutive_hysteresis=False)
-
-    whole = deepspeeds()
-    whole.cur_scale, whole.cur_hysteresis = 64, 1
-    for _ in range(8):
-        resumed = deepspeeds()
-        restore_loss_scale(resumed, json.loads(json.dumps(loss_scale_of(whole))))
-        for scaler in (whole, resumed):
-            scaler.update_scale(overflow=False)
-        assert loss_scale_of(resumed) == loss_scale_of(whole)
-    torchs, back = torch.amp.GradScaler("cpu"), deepspeeds()
-    restore_loss_scale(torchs, loss_scale_of(whole))
-    restore_loss_scale(back, loss_scale_of(torchs))
-    assert (back.cur_scale, loss_scale_of(back)["good_steps"]) == (256, 8)
 
 
 @pytest.mark.slow

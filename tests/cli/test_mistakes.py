@@ -40,7 +40,6 @@ def snapshot(folder):
         ({"strategy": "zero3", "pipeline_stages": 2}, "must keep them whole"),
         ({"device_map": "{0: [1], 1: [0]}"}, "in the order [1, 0]"),
         ({"strategy": "tp", "lora_rank": 2, "use_dora": True}, "span a whole weight"),
-        ({"fp16": True}, "does not run on CPUs"),
         ({"task": "seq2seq"}, "needs an encoder and a decoder"),
         ({"task": "clasification"}, "Did you mean classification"),
         ({"task": "nowhere.py"}, "there is no file nowhere.py"),

@@ -120,7 +120,6 @@ def test_check_says_what_a_run_would(tmp_path):
     answer = json.loads(result.out)
     assert result.err == ""
     assert answer["strategy"] == "zero2-offload" and "cpu_offload" in answer["notices"][0]
-    check({"fp16": {"enabled": True}}).refused("fp16 does not run on CPUs")
     check({"zero_optimization": {"stage": 2, "reduce_bucket_size": -5}}).refused("reduce_bucket_size")
 
 

@@ -53,11 +53,18 @@ def test_buckets_grow_with_the_model_and_shrink_with_the_device(tmp_path):
     assert bucket(4096, "16GB") * 4 == 16 * 2**30 / 64
 
 
-def test_a_pipeline_refuses_a_gradient_type_that_would_untie_weights(tmp_path):
-    config = {"pipeline": {"stages": 2}, "fp16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
-    settings, strategy, template = choose(config, tmp_path)
-    with pytest.raises(UserError, match="tied weights"):
-        resolve(template, settings, strategy, None, "")
+@pytest.mark.parametrize("asked", ["fp32", "bf16"])
+def test_gradients_are_summed_in_fp32_whatever_the_file_says(asked, tmp_path):
+    def resolved(more):
+        config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": asked}} | more
+        settings, strategy, template = choose(config, tmp_path)
+        return resolve(template, settings, strategy, None, "")
+
+    sharded = resolved({"zero_optimization": {"stage": 3}})
+    assert (sharded["data_types"], sharded["communication_data_type"]) == ({"grad_accum_dtype": "fp32"}, "fp32")
+    # With that key, ZeRO-1 would become DeepSpeed's BF16_Optimizer.
+    staged = resolved({"pipeline": {"stages": 2}, "communication_data_type": "bf16"})
+    assert (staged["data_types"], staged["communication_data_type"]) == ({}, "bf16")
 
 
 def test_the_file_wins_over_defaults(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ds_toolkit.utils import notices
+from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.out_of_memory import Splitter
 from tests.engines.test_parity import check
 from tests.support import fault_injection, preferences
@@ -56,8 +57,7 @@ def test_a_run_finishes_unattended(strategy, devices, where, run, tmp_path):
     (entry,) = record["recoveries"]
     assert said.count("ran out of memory") == 1 and entry["rank"] == devices - 1
     assert entry["restarted"] == (strategy != "single" or where == "optimizer")
-    # DeepSpeed updates the weights within the last backward pass.
-    assert entry["phase"] == ("passes" if (strategy, where) == ("zero3", "optimizer") else PHASES[where])
+    assert entry["phase"] == PHASES[where]
     assert not list(values["output_dir"].glob(".recoveries*"))
 
 
@@ -85,6 +85,49 @@ def test_under_another_launcher_the_resumed_command_takes_the_change(run, tmp_pa
     check(values, rows)
     record = read_json(values["output_dir"] / "run.json")
     assert record["settings"]["per_device_train_batch_size"] < 8 and len(record["recoveries"]) == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    ("strategy", "where", "coalesces"),
+    [
+        ("zero3", "backward", True),
+        exhaustive("zero2", "forward", True),
+        exhaustive("zero3", "forward", False),
+        exhaustive("zero3", "optimizer", False),
+        exhaustive("zero3", "evaluation", False),
+        exhaustive("zero2", "backward", False),
+        exhaustive("zero1", "optimizer", False),
+        exhaustive("ddp", "backward", False),
+    ],
+)
+def test_no_collective_follows_running_out_of_memory(strategy, where, coalesces, run, tmp_path):
+    """The other ranks are in other collectives by then. gloo would fail, and NCCL would hang."""
+    values = run[0] | {"ranks": 2, "strategy": strategy, "coalesce_grad_reduction": coalesces or None}
+    values |= {"per_device_train_batch_size": 1}
+    inject = partial(fault_injection.count_collectives_after_error, where, tmp_path / "struck", tmp_path / "count")
+    toolkit("train", inject=inject, **values).refused("ran out of memory", status=1)
+    assert (tmp_path / "count").read_text() == "0"
+
+
+@slow
+@pytest.mark.exhaustive
+def test_running_out_of_memory_in_zeros_update_shards_further(job, tmp_path):
+    values = job()[0] | {"per_device_train_batch_size": None, "ranks": 2}
+    values["output_dir"].mkdir()
+    write_json(values["output_dir"] / ".recoveries.json", [{"changes": {"strategy": "zero2"}}])
+    inject = partial(fault_injection.run_out_of_memory, "optimizer", 1, tmp_path / "struck", 1)
+    toolkit("train", inject=inject, resume_from_checkpoint="latest", **values).refused("step 1's update", status=1)
+    assert read_json(values["output_dir"] / ".recoveries.json")[-1]["changes"] == {"strategy": "zero3"}
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+def test_the_trial_coalesces_as_the_steps_do(strategy, job):
+    values = job()[0] | {"ranks": 2, "strategy": strategy, "coalesce_grad_reduction": True}
+    inject = fault_injection.without_room_for_whole_gradients
+    toolkit("train", inject=inject, auto_find_batch_size=True, **values).refused("in a trial of", status=1)
 
 
 @slow
@@ -182,7 +225,7 @@ def test_more_sharding_keeps_the_saved_dtype(job, tmp_path):
     values = job()[0] | {"per_device_train_batch_size": None, "bf16": True}
     unattended(values, tmp_path, "run_out_of_memory", "optimizer", 0, str(tmp_path / "struck")).succeeded()
     assert read_json(values["output_dir"] / "run.json")["strategy"] == "zero2-offload"
-    assert read_json(values["output_dir"] / "config.json")["dtype"] == "float32"
+    assert read_json(values["output_dir"] / "config.json")["dtype"] == "bfloat16"
     assert [line["step"] for line in read_lines(values["output_dir"] / "metrics.jsonl")] == [*range(1, 7)]
 
 

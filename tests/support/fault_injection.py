@@ -24,8 +24,12 @@ from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.loss_scale import LossScale
+from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.rollouts import Rollouts
+from ds_toolkit.engines.runner import StepRunner
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.models import packing
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware
 
@@ -159,13 +163,15 @@ def count_sampling_gathers(path):
     Rollouts.sampling = counted
 
 
-def run_out_of_memory(where, rank, marker, step=3):
+def run_out_of_memory(where, rank, marker, step=3, on_strike=None):
     """Raises once in a whole run, restarts included: in this step's pass or update, or in evaluation."""
     steps, passes = [0], itertools.count(1)
 
     def strike(*_, **__):
         if _rank() == rank and steps[0] >= step and not os.path.exists(marker):
             open(marker, "w").close()
+            if on_strike:
+                on_strike()
             raise torch.OutOfMemoryError("injected")
 
     def begin(trainer, *_):
@@ -184,6 +190,31 @@ def run_out_of_memory(where, rank, marker, step=3):
         register_optimizer_step_post_hook(strike)
     elif where == "evaluation":
         _before(LanguageModelTask, "supervision", lambda *_: torch.is_grad_enabled() or strike())
+
+
+def count_collectives_after_error(where, marker, path):
+    """The second rank runs out of memory, and writes how many collectives it starts until the run has unwound."""
+    at_error, unwinding = [], run.run
+
+    def counted(context):
+        try:
+            return unwinding(context)
+        finally:
+            if at_error:
+                path.write_text(str(collectives_started() - at_error[0]))
+
+    run_out_of_memory(where, 1, marker, on_strike=lambda: at_error.append(collectives_started()))
+    run.run = counted
+
+
+def without_room_for_whole_gradients():
+    """A pass runs out of memory if it starts while this rank holds an earlier one's gradients whole."""
+
+    def check(task, *_):
+        if any(parameter.grad is not None for parameter in task.model.parameters()):
+            raise torch.OutOfMemoryError("injected")
+
+    _before(LanguageModelTask, "loss_at", check)
 
 
 def with_room_for(tokens, rank=0):
@@ -217,8 +248,50 @@ def type_lines(*lines):
     sys.stdin = io.StringIO("".join(f"{line}\n" for line in lines))
 
 
+def without_memory_count():
+    """Counting tensors makes a CPU rank's first two steps several times slower."""
+    Meter._open_ledger = lambda _meter: None
+
+
 def without_trial():
     run.try_fullest = lambda _trainer: None
+
+
+def as_card_before_ampere():
+    """Attention takes the path of a T4, which has no variable-length kernel."""
+    packing.capability_of = lambda _device: (7, 5)
+
+
+def count_backward_passes(path):
+    """Each rank adds a character to its file for each backward pass, once training has begun."""
+
+    def note(*_):
+        with open(f"{path}.{_rank()}", "a") as file:
+            file.write(".")
+
+    _before(StepTrainer, "training_step", lambda *_: _before(torch.autograd, "backward", note))
+
+
+def overflow_in(step, where):
+    """From this step on, the last rank's loss or its gradient is infinite at any loss scale."""
+    weighted_loss, steps = StepRunner.weighted_loss, [0]
+
+    def spoilt(runner, *arguments, **options):
+        loss = weighted_loss(runner, *arguments, **options)
+        if steps[0] < step or _rank() != runner.job.world.size - 1:
+            return loss
+        if where == "forward":
+            return loss * torch.inf
+        loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    _before(StepTrainer, "training_step", lambda trainer, *_: steps.insert(0, trainer.state.global_step + 1))
+    StepRunner.weighted_loss = spoilt
+
+
+def start_loss_scale_at(scale, window=None):
+    """For the strategies that have no DeepSpeed file to say so."""
+    LossScale.from_config = lambda _block: LossScale(scale, largest=scale, window=window or LossScale.window)
 
 
 def generate_at_most(count):

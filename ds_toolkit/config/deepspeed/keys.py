@@ -85,6 +85,7 @@ NO_EFFECT = {
     "activation_checkpointing": "Hugging Face models do not read it; use --activation_checkpointing.",
     "compile": "DeepCompile is not used; --torch_compile compiles each block, under any ZeRO stage.",
     "dataloader_drop_last": "Use --dataloader_drop_last.",
+    "data_types.grad_accum_dtype": "Gradients are always summed in fp32.",
     "checkpoint": _CHECKPOINTS,
     **{
         f"{_ZERO}.{key}": _CHECKPOINTS

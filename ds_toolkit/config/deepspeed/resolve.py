@@ -30,11 +30,11 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
     if strategy.has_stages:
         # Gradients must stay whole until those of tied weights have been summed over the stages.
         zero["overlap_comm"] = False
-        if (config.get("data_types") or {}).get("grad_accum_dtype") not in (None, settings.precision):
-            raise UserError(
-                f'{settings.deepspeed}: with another "grad_accum_dtype" than the model\'s, stages would not sum the '
-                "gradients of tied weights. Remove that key."
-            )
+    if settings.precision != "fp32":
+        # Gradients are summed in fp32: see `compat.mixed_precision`. A file may still choose to send them in 16 bits.
+        resolved.setdefault("communication_data_type", "fp32")
+        if strategy.shards_parameters:
+            resolved["data_types"] = (config.get("data_types") or {}) | {"grad_accum_dtype": "fp32"}
     if strategy.shards_tensors:
         resolved["tensor_parallel"] = {"autotp_size": strategy.group_size}
     # DeepSpeed's throughput timer, which nothing here reads, waits for the GPU before every micro-batch.

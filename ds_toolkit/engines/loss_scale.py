@@ -1,0 +1,66 @@
+"""fp16's loss scale, which is the same under every engine and on any number of ranks."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_FIRST, _LARGEST = 2.0**16, 2.0**24
+# A regression on large targets needs a scale below 1. This is the smallest number that fp16 holds in full precision.
+_SMALLEST = 2.0**-14
+# An overflow costs one more run of its step and no rows, so trying a higher scale this often costs 1% at most.
+_WINDOW = 100
+
+
+@dataclass
+class LossScale:
+    """The factor on a step's mean loss that keeps small gradients from vanishing in fp16.
+
+    It halves when a gradient overflows, and doubles after `window` steps without an overflow.
+    """
+
+    scale: float = _FIRST
+    smallest: float = _SMALLEST
+    largest: float = _LARGEST
+    window: int = _WINDOW
+    # Steps since the scale last changed.
+    good_steps: int = 0
+    # How often a step ran again: in the whole run, and up to the last log line.
+    repeats: int = 0
+    logged_repeats: int = 0
+
+    @classmethod
+    def from_config(cls, block: Mapping[str, Any]) -> "LossScale":
+        """Read the "fp16" block of a DeepSpeed config. A fixed "loss_scale" is the first scale and the largest."""
+        if block.get("hysteresis", 1) != 1 or block.get("consecutive_hysteresis"):
+            logger.info('"fp16.hysteresis" has no effect: a step that overflows runs again at half the scale.')
+        fixed = float(block.get("loss_scale") or 0)
+        first = fixed or (2.0 ** float(block["initial_scale_power"]) if "initial_scale_power" in block else _FIRST)
+        smallest = float(block.get("min_loss_scale") or _SMALLEST)
+        return cls(first, smallest, fixed or max(first, _LARGEST), int(block.get("loss_scale_window") or _WINDOW))
+
+    def raise_if_due(self) -> None:
+        if self.good_steps >= self.window:
+            self.scale, self.good_steps = min(2 * self.scale, self.largest), 0
+
+    @property
+    def can_be_lowered(self) -> bool:
+        return self.scale > self.smallest
+
+    def lower(self) -> None:
+        self.scale, self.good_steps = max(self.scale / 2, self.smallest), 0
+        self.repeats += 1
+
+    def take_log(self) -> dict[str, float]:
+        """A log line's entries: the last step's scale, and the repeats since the line before."""
+        repeats, self.logged_repeats = self.repeats - self.logged_repeats, self.repeats
+        return {"loss_scale": self.scale, "repeats": repeats}
+
+    def record(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("scale", "good_steps", "repeats", "logged_repeats")}
+
+    def restore(self, record: Mapping[str, float]) -> None:
+        self.scale, self.good_steps = float(record["scale"]), int(record["good_steps"])
+        self.repeats, self.logged_repeats = int(record.get("repeats", 0)), int(record.get("logged_repeats", 0))
