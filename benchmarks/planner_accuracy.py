@@ -43,6 +43,17 @@ OTHER_CASES = (
     ("zero2", "gpt2-6m", 2, 64, "--task=kto"),
     ("ddp", "llama-5m", 2, 384, "--task=reward"),
 )
+# Under DeepSpeed, half precision has gradients of another type than the weights.
+HALF_CASES = (
+    ("zero1", "llama-5m", 2, 64, "--bf16"),
+    ("zero2", "gpt2-6m", 2, 64, "--bf16 --coalesce_grad_reduction=false"),
+    ("zero2", "llama-5m", 2, 64, "--fp16 --coalesce_grad_reduction"),
+    ("zero3", "gpt2-6m", 2, 64, "--bf16 --coalesce_grad_reduction"),
+    ("zero3", "llama-5m", 2, 64, "--bf16 --coalesce_grad_reduction=false"),
+    ("zero2-offload", "llama-5m", 2, 64, "--bf16 --coalesce_grad_reduction=false"),
+    ("zero3-offload", "llama-5m", 2, 64, "--bf16"),
+    ("pipeline", "gpt2-6m", 2, 64, "--bf16"),
+)
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
 
@@ -58,6 +69,7 @@ def cases() -> Iterator[tuple[str, str, int, int, str]]:
             yield strategy, model, ranks, LENGTHS[0] if option == "--bf16" else length, option
     yield from (("tp", "llama-5m", 2, length, option) for length, option in zip(LENGTHS, OPTIONS, strict=False))
     yield from OTHER_CASES
+    yield from HALF_CASES
 
 
 def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:

@@ -134,6 +134,8 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
         with fakes:
             blank = torch.empty(weight.shape, dtype=torch.bfloat16 if weight.width == 2 else torch.float32)
             fresh = nn.Parameter(blank, weight.is_trained)
+        if weight.is_trained:
+            fresh.grad_dtype = torch.float32
         base.get_submodule(path)._parameters[slot] = made.setdefault(name if variant.unties else weight.names[0], fresh)
     if variant.recomputed_every:
         small.activation_checkpointing_enable()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ds_toolkit.planner.cluster import Cluster, Device
-from ds_toolkit.planner.memory_models import Setup
+from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, Setup
 from ds_toolkit.planner.outline import Weight
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.timeline import Share, Timeline
@@ -181,13 +181,13 @@ def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
-    gradients = trained * (micro_batches if setup.exchanges_each_micro_batch else 1)
+    gradients = count * GRADIENT_WIDTH * (micro_batches if setup.exchanges_each_micro_batch else 1)
     if setup.strategy.shards_parameters:
         messages = in_buckets = _gathers(share, setup, micro_batches) + gradients
     else:
         # DeepSpeed's stages 1 and 2 sum whole buckets as DDP does, and then gather the new weights at once.
         messages, in_buckets = 2 * gradients + trained * setup.strategy.uses_deepspeed, gradients
-    bucket = setup.size("reduce_bucket_size") * trained / count if setup.strategy.uses_deepspeed else 25 * 2**20
+    bucket = setup.size("reduce_bucket_size") * GRADIENT_WIDTH if setup.strategy.uses_deepspeed else 25 * 2**20
     return messages * (setup.replicas - 1) / setup.replicas, 1 + in_buckets / bucket
 
 
@@ -204,7 +204,7 @@ def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, 
     holders = {index: sum(index in share.weights for share in shares) for share in shares for index in share.weights}
     tied = [(timeline.weights[index], count) for index, count in holders.items() if count > 1]
     return crossing + sum(
-        2 * (count - 1) * weight.elements * weight.width for weight, count in tied if weight.is_trained
+        2 * (count - 1) * weight.elements * GRADIENT_WIDTH for weight, count in tied if weight.is_trained
     )
 
 
@@ -215,7 +215,7 @@ def _update_seconds(share: Share, setup: Setup, micro_batches: int, device: Devi
     own = sum(each.elements / setup.holders(each) for each in share.weights.values() if each.is_trained)
     if not strategy.offloads:
         return own * _ZERO_UPDATE_BYTES / device.memory_bandwidth
-    moved = (2 * micro_batches + 1) * trained / setup.replicas
+    moved = (2 * micro_batches * count * GRADIENT_WIDTH + trained) / setup.replicas
     if strategy.offload_parameters != "none":
         moved += _gathers(share, setup, micro_batches) / setup.replicas
     memory = _HOST_MEMORY / cluster.per_node if cluster.on_gpus else device.memory_bandwidth

@@ -215,10 +215,11 @@ def test_a_mixture_is_planned_by_its_active_parameters_and_its_traffic(plan):
         next(each for each in found["candidates"] if each["title"] == title) for title in ("zero1", "zero1 ep2")
     )
     assert "--expert_parallel 2" in divided["command"]
-    # In bf16 on two ranks, ZeRO-1 sends each weight three times. One of a token's two copies goes out and back twice.
+    # On two ranks, ZeRO-1 sends each gradient twice in fp32, and each weight once in bf16. One of a token's two copies
+    # goes out and back twice.
     routed = 8 * 512 * 4 * (2 * 256 * 2 // 2) * 4
     assert divided["sent_bytes_per_step"] == pytest.approx(
-        plain["sent_bytes_per_step"] - 3 * 2 * experts + routed, rel=1e-3
+        plain["sent_bytes_per_step"] - (2 * 4 + 2) * experts + routed, rel=1e-3
     )
     balanced = json.loads(plan("--json", router_aux_loss_coef=0.1, **values).succeeded().out)
     assert "routers of all blocks" in balanced["refused"]["pipeline"]

@@ -10,6 +10,8 @@ from ds_toolkit.planner.timeline import Share
 PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
 # Embeddings and small tensors keep their state in 32 bits.
 _LEAST_IN_EIGHT_BITS = 4096
+# Gradients are summed and exchanged in fp32, whatever the weights' type.
+GRADIENT_WIDTH = 4
 # DeepSpeed takes each gradient's norm from a copy in fp64.
 NORM_WIDTH = 8
 _DEFAULTS = {
@@ -142,6 +144,7 @@ class MemoryModel:
         self.setup, self.replica, self.has_stepped, self.tally = setup, replica, has_stepped, Tally()
         self.elements = {index: weight.elements for index, weight in share.weights.items()}
         self.bytes = {index: self.elements[index] * weight.width for index, weight in share.weights.items()}
+        self.gradient_bytes = {index: count * GRADIENT_WIDTH for index, count in self.elements.items()}
         self.holders = {index: setup.holders(weight) for index, weight in share.weights.items()}
         self.trained = [index for index, weight in share.weights.items() if weight.is_trained]
         self.count = sum(self.elements[index] for index in self.trained)
@@ -163,7 +166,7 @@ class MemoryModel:
         self.tally.add("parameters", sum(self.bytes.values()))
         if self.setup.replicas > 1:
             self.has_places = self.setup.ddp_keeps_buckets
-            self.tally.add("gradients" if self.has_places else "buffers", self.count * self.width)
+            self.tally.add("gradients" if self.has_places else "buffers", self.count * GRADIENT_WIDTH)
         return sum(self.setup.state_bytes(share.weights[index]) for index in self.trained)
 
     def make_state(self) -> None:
@@ -178,10 +181,10 @@ class MemoryModel:
 
     def gradient(self, weight: int) -> None:
         if self.has_places:
-            self.tally.briefly("gradients", self.bytes[weight])
+            self.tally.briefly("gradients", self.gradient_bytes[weight])
         elif weight not in self.whole:
             self.whole.add(weight)
-            self.tally.add("gradients", self.bytes[weight])
+            self.tally.add("gradients", self.gradient_bytes[weight])
 
     def add_to_bucket(self, weight: int) -> bool:
         """Queue a gradient for ZeRO to reduce. Returns whether it fits a bucket, and so is copied into it."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from ds_toolkit.planner.memory_models.base import NORM_WIDTH, MemoryModel
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
 from ds_toolkit.planner.timeline import Moment, Share
 
 
@@ -41,7 +41,7 @@ class Zero3(MemoryModel):
         # Alone, a rank's shard is the parameter, unless that has to come to a GPU first.
         self.gathers = ranks > 1 or (setup.on_gpus and strategy.offload_parameters != "none")
         self.tally.add("parameters", self.gathers * sum(self.bytes[i] for i in self.bytes if i not in self.passing))
-        self.tally.add("buffers", self.capacity * self.width)
+        self.tally.add("buffers", self.capacity * GRADIENT_WIDTH)
         if strategy.offload_parameters == "none":
             self.tally.add("parameters", shards)
         else:
@@ -50,10 +50,10 @@ class Zero3(MemoryModel):
         if strategy.offload_optimizer == "none":
             # In fp32 the shards are the masters.
             self.tally.add("optimizer", 4 * self.partition * (self.width < 4))
-            self.tally.add("gradients", self.partition * self.width)
+            self.tally.add("gradients", self.partition * GRADIENT_WIDTH)
             return self.partition * setup.state_width
         state = self.partition * (8 + setup.state_width)
-        self.host_bytes += self.partition * self.width + state
+        self.host_bytes += self.partition * GRADIENT_WIDTH + state
         if strategy.offload_optimizer == "nvme":
             self.disk_bytes += state
             self.host_bytes += 16 * self._sub_group() - state
@@ -127,15 +127,15 @@ class Zero3(MemoryModel):
     def _reduce(self, weight: int) -> None:
         self.whole.discard(weight)
         if self.add_to_bucket(weight):
-            self.tally.add("gradients", -self.bytes[weight])
+            self.tally.add("gradients", -self.gradient_bytes[weight])
 
     def flush(self) -> None:
         is_interleaved = len(self.bucket) > 1 or self.filled % self.setup.replicas > 0
         # Interleaving them by rank makes a copy, and gloo, unlike NCCL, reduce-scatters in a copy of its own.
         copies = is_interleaved + (not self.setup.on_gpus)
-        self.tally.briefly("buffers", copies * self.filled * self.width)
+        self.tally.briefly("buffers", copies * self.filled * GRADIENT_WIDTH)
         if self.filled > self.capacity:
-            self.tally.add("gradients", -self.filled * self.width)
+            self.tally.add("gradients", -self.filled * GRADIENT_WIDTH)
         self.bucket, self.filled = [], 0
 
     def end_backward(self) -> None:
@@ -157,5 +157,4 @@ class Zero3(MemoryModel):
         self.tally.briefly("buffers", NORM_WIDTH * largest)
         self.make_state()
         self.tally.add("gradients", 4 * group)
-        self.tally.briefly("gradients", group * self.width * (self.width < 4))
         self.update(group, group)
