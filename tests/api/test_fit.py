@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_model
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import ds_toolkit
 from ds_toolkit import Model, UserError
@@ -282,6 +282,36 @@ def test_ctrl_c_keeps_the_steps_so_far():
     plain.epoch(window(0)[:11], 0.05)
     plain.epoch(window(1), 0.05)
     plain.assert_equals(module)
+
+
+class Updates(TrainerCallback):
+    """Notes the first layer's weight and whether it has a gradient, before and after each update."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        weight = next(model.parameters())
+        self.seen.append((weight.detach().clone(), weight.grad is not None))
+
+    on_optimizer_step = on_pre_optimizer_step
+
+
+def test_fp16_repeats_a_step_unseen_by_batch_norms_and_callbacks():
+    """Targets this large overflow at any loss scale above 1."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    plain, rows, targets, updates = copy.deepcopy(module), torch.randn(8, 3), torch.randn(8, 1) * 1e6, Updates()
+    with Model(module, loss=nn.MSELoss(), fp16=True, optim="sgd", callbacks=[updates], verbose=False) as model:
+        model.fit((rows, targets), batch_size=8, learning_rate=1e-7, shuffle=False)
+    start = reference.weights(plain)
+    nn.functional.mse_loss(plain(rows), targets).backward()
+    torch.optim.SGD(plain.parameters(), 1e-7).step()
+    assert reference.distance(reference.weights(module) - start, reference.weights(plain) - start) < 5e-3
+    assert module[1].num_batches_tracked == 1
+    torch.testing.assert_close(module[1].running_mean, plain[1].running_mean, rtol=0, atol=1e-3)
+    (before, had_gradient), (after, has_gradient) = updates.seen
+    assert had_gradient and has_gradient and not torch.equal(before, after)
 
 
 MATRIX = (torch.randn(8, 3), torch.arange(8) % 2)

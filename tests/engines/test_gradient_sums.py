@@ -10,12 +10,13 @@ import torch
 from ds_toolkit.checkpoints.export import unpack_checkpoint
 from tests.engines.test_parity import skip_without_libaio, strategy_flags
 from tests.support import fault_injection, reference, tiny
+from tests.support.half import DTYPES
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
 
 MICRO_BATCHES = 512
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 # One step of SGD at this rate leaves the gradient in the fp32 weights, far above their rounding.
 RATE = 1024.0
 LAYOUTS = {
@@ -90,5 +91,5 @@ def test_512_micro_batches_are_as_near_fp32_as_one(layout, precision, folder, tm
     exact = plain_gradient(folder, count, "fp32")
     ratio = reference.distance(found, exact) / reference.distance(plain_gradient(folder, count, precision), exact)
     record_property("ratio", ratio)
-    print("RATIO", layout, precision, round(ratio, 3), reference.distance(found, exact))
+
     assert ratio <= 1.5

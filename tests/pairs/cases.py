@@ -12,7 +12,7 @@ import transformers
 from torch.nn.functional import cross_entropy, normalize
 
 from tests.engines.test_parity import strategy_flags
-from tests.support import grpo, preferences, reference, tiny, vision
+from tests.support import grpo, half, preferences, reference, tiny, vision
 from tests.support.encoders import text_rows
 from tests.support.ranks import read_lines, write_lines
 
@@ -39,6 +39,8 @@ class Case:
             "use_dora": combination.adapter == "dora" or None,
             "load_in_4bit": combination.weights == "4bit" or None,
             "torch_compile": combination.compilation == "compiled" or None,
+            "bf16": combination.precision == "bf16" or None,
+            "fp16": combination.precision == "fp16" or None,
         }
         if combination.prefixes == "shared" or self.task not in ("seq2seq", "classification", "embedding"):
             self.flags["share_prefixes"] = combination.prefixes == "shared"
@@ -137,7 +139,7 @@ class Case:
         if self.flags["lora_rank"]:
             model, saved = self._adapted(model), peft.PeftModel.from_pretrained(self._base(), self.output)
         else:
-            saved = self._loader().from_pretrained(self.output)
+            saved = self._loader().from_pretrained(self.output, dtype=torch.float32)
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= "vision_tower" not in name and (self.task != "embedding" or "pooler" not in name)
         names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -145,16 +147,25 @@ class Case:
         def weights(network):
             return torch.cat([network.get_parameter(name).detach().flatten() for name in names])
 
-        initial = weights(model)
+        initial, untrained = weights(model), copy.deepcopy(model)
         rows = preferences.with_partners(self.rows) if self.task == "kto" else self.rows
         log = reference.train(model, rows, loss=self._loss(model, start), must_clip=False)
         logged = read_lines(self.output / "metrics.jsonl")
+        moved = reference.distance(initial, weights(model))
+        assert len(logged) == len(log) and moved > 10 * reference.TOLERANCE, "the comparison would pass untrained"
+        if dtype := half.DTYPES.get(self.combination.precision):
+            plain = half.MixedPrecision(untrained, dtype)
+            loss = plain.with_master_gradients(self._loss(plain.network, half.cast(start, dtype)))
+            plain_log = reference.train(untrained, rows, loss=loss, must_clip=False)
+            half.assert_log_is_as_near(logged, plain_log, log, dtype)
+            # A full model is saved in the run's precision, and an adapter in fp32.
+            plain_weights = weights(untrained).to(torch.float32 if self.flags["lora_rank"] else dtype).float()
+            half.assert_weights_are_as_near(weights(saved), plain_weights, weights(model), initial)
+            return
         # GRPO's advantages add up to zero, and so may its loss.
         margin = reference.TOLERANCE / 100 if self.task == "grpo" else 0
         for step, line, expected in zip(count(1), logged, log):
             found = {name: line[name] for name in expected}
             assert line["step"] == step, line
             assert found == pytest.approx(expected, rel=reference.TOLERANCE, abs=margin), (step, found, expected)
-        moved = reference.distance(initial, weights(model))
-        assert len(logged) == len(log) and moved > 10 * reference.TOLERANCE, "the comparison would pass untrained"
         assert reference.distance(weights(saved), weights(model)) < min(reference.TOLERANCE, moved / 3)

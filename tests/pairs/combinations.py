@@ -44,12 +44,13 @@ DIMENSIONS = {
         "llava": {table.DECODER, table.IMAGES, table.NO_CLASSIFIER} | _NO_PLAN,
     },
     "adapter": {"full": {table.ALL_WEIGHTS}, "lora": {table.LORA}, "dora": {table.LORA, table.DORA}},
-    "weights": {"fp32": set(), "4bit": {table.FOUR_BITS}},
+    "weights": {"unquantised": set(), "4bit": {table.FOUR_BITS}},
     "compilation": {"eager": set(), "compiled": {table.COMPILE}},
     "prefixes": {"apart": set(), "shared": {table.SHARING}},
     "micro_batches": {"one": set(), "several": set()},
     # Whether half of the run is on another layout, and which half.
     "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
+    "precision": {"fp32": set(), "bf16": set(), "fp16": set()},
 }
 # What each adds to a run's time. Their pairs are covered first, in as few combinations as may be.
 _COSTS = {"compiled": 10, "resumed_here": 2, "resumed_elsewhere": 2}
@@ -66,6 +67,7 @@ class Combination(NamedTuple):
     prefixes: str
     micro_batches: str
     resume: str
+    precision: str
 
     def __str__(self):
         return " ".join(self)
@@ -88,27 +90,35 @@ def all_pairs():
     return [pair for first, second in combinations(DIMENSIONS.values(), 2) for pair in product(first, second)]
 
 
+def _precision_of(pair):
+    return next((each for each in pair if each in DIMENSIONS["precision"]), "fp32")
+
+
 def _cost(values):
     return sum(_COSTS.get(each, 0) for each in values)
 
 
 def covering(seed):
-    """Combinations that have every pair. A refused one counts for one pair only, which no allowed one has."""
-    draw, (*decisive, micro_batches, resumes) = random.Random(seed), DIMENSIONS.values()
+    """Combinations that have every pair. A refused one counts for one pair only, which no allowed one has.
+
+    The pairs without half precision are covered first, in fp32, where the comparison is strictest.
+    """
+    draw, (*decisive, micro_batches, resumes, _) = random.Random(seed), DIMENSIONS.values()
     with_value, faults = defaultdict(set), {}
-    # The table says nothing of the last two dimensions.
+    # The table says nothing of the last three dimensions.
     for values in product(*decisive):
-        faults[values] = len(Combination(*values, "one", "uninterrupted").reasons())
+        faults[values] = len(Combination(*values, "one", "uninterrupted", "fp32").reasons())
         for value in values:
             with_value[value].add(values)
     chosen, covered = [], set()
-    for pair in sorted(all_pairs(), key=lambda pair: -_cost(pair)):
+    for pair in sorted(all_pairs(), key=lambda pair: (_precision_of(pair) != "fp32", -_cost(pair))):
         if pair in covered:
             continue
         fitting = set(faults).intersection(*(with_value[each] for each in pair if each in with_value))
         fewest = min(map(faults.get, fitting))
         fitting = sorted(each for each in fitting if faults[each] == fewest)
         free = [[each for each in values if each in pair] or list(values) for values in (micro_batches, resumes)]
+        free.append([_precision_of(pair)])
         drawn = [Combination(*draw.choice(fitting), *map(draw.choice, free)) for _ in range(_CANDIDATES)]
         gains = [sum(1 + _cost(new) for new in each.pairs() - covered) * (not fewest) - _cost(each) for each in drawn]
         best = drawn[gains.index(max(gains))]

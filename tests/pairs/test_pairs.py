@@ -31,6 +31,8 @@ def test_every_pair_is_covered():
     trained = set().union(*(each.pairs() for each in ALLOWED))
     assert trained.union(*(each.pairs() for each in REFUSED)) == set(all_pairs())
     assert {("grpo", "4bit"), ("experts", "mixtral"), ("compiled", "resumed_here")} <= trained
+    in_fp32 = set().union(*(each.pairs() for each in ALLOWED if each.precision == "fp32"))
+    assert all({"bf16", "fp16"} & set(pair) for pair in trained - in_fp32)
 
 
 @pytest.mark.slow

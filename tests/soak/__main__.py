@@ -1,4 +1,4 @@
-"""Brings each kind of fault on each phase of four workloads. Every run must end as the uninterrupted one does.
+"""Brings each kind of fault on each phase of five workloads. Every run must end as the uninterrupted one does.
 
 `make soak FLAGS="--faults 300 --seed 0"` runs it in a mount namespace, where it has a small disk to fill.
 """
@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    chance, distances = random.Random(options.seed), []
+    chance, distances = random.Random(options.seed), {}
     planned = planned_faults(options.workloads, options.faults, chance)
     with tempfile.TemporaryDirectory() as scratch:
         (disk := Path(scratch) / "disk").mkdir()
@@ -55,14 +55,16 @@ def main():
             for workload in options.workloads:
                 run = Run(workload, Path(scratch), disk, chance)
                 batter(run, [cell[1:] for cell in planned if cell[0] == workload])
-                distances += run.distances
+                distances[workload] = run.distances
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
     counts = Counter(cell[1:] for cell in planned)
     print(f"| Phase | {' | '.join(KINDS)} |\n|---|{'--:|' * len(KINDS)}")
     for phase in PHASES:
         print(f"| {phase} | {' | '.join(str(counts[kind, phase]) for kind in KINDS)} |")
-    print(f"\n{len(distances)} runs finished, with weights within {max(distances):.1e} of the uninterrupted run's.")
+    print()
+    for workload, found in distances.items():
+        print(f"{workload}: {len(found)} runs finished, within {max(found):.1e} of the uninterrupted run's weights.")
 
 
 if __name__ == "__main__":

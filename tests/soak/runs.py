@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections import defaultdict
 from functools import partial
+from itertools import accumulate
 from statistics import median
 
 import pytest
@@ -21,7 +22,10 @@ WORKLOADS = {
     "LoRA": (partial(tiny.token_rows, "llama"), {"lora_rank": 4}),
     "DPO": (preferences.pairs, {"beta": preferences.BETA}),
     "GRPO": (grpo.prompts, {"reward_funcs": f"{grpo.FILE}:token_sum", **_SAMPLING}),
+    "fp16": (partial(tiny.token_rows, "llama"), {"fp16": True}),
 }
+# Layouts round differently in fp16: the relative errors that this explains in the log and in the weights.
+_FP16_TOLERANCES = 5e-2 / 8, 2 * torch.finfo(torch.float16).eps
 _OWN_PHASES = {"reference": "DPO", "sampling": "GRPO"}
 _WHOLE_MODELS = [("single", 1), ("ddp", 2), ("ddp", 3), ("zero1", 2), ("zero2", 2), ("zero3", 2), ("zero3", 3)]
 _WHOLE_MODELS += [("zero2-offload", 2), ("zero3-offload", 2)]
@@ -138,9 +142,16 @@ class Run:
 
         found, expected = both(lambda folder: read_lines(folder / "metrics.jsonl"))
         assert [line["step"] for line in found] == [line["step"] for line in expected]
+        in_log, in_weights = reference.TOLERANCE, TOLERANCE
+        if self.workload == "fp16":
+            in_log, in_weights = _FP16_TOLERANCES
+            # Each repeat halved the scale, and no restart forgot one or counted it twice.
+            repeats = list(accumulate(line["repeats"] for line in found))
+            assert [line["loss_scale"] for line in found] == [2.0 ** (16 - count) for count in repeats]
+            assert read_json(self.output / "run.json")["loss_scale"]["repeats"] == repeats[-1] > 0
         for key in ("loss", "grad_norm", "eval_loss", "tokens"):
             values, wanted = ([line.get(key, 0) for line in log] for log in (found, expected))
-            assert values == pytest.approx(wanted, rel=reference.TOLERANCE, abs=reference.TOLERANCE / 100), key
+            assert values == pytest.approx(wanted, rel=in_log, abs=reference.TOLERANCE / 100), key
         found, expected = both(lambda folder: [each["step"] for each in read_json(folder / "run.json")["evaluations"]])
         assert found == expected
         if self.workload == "GRPO":
@@ -149,5 +160,5 @@ class Run:
         found, expected = both(lambda folder: {path.name for path in folder.iterdir()})
         assert found == expected, f"Files left over or missing: {found ^ expected}"
         self.distances.append(reference.distance(*both(weights)))
-        assert self.distances[-1] < TOLERANCE
+        assert self.distances[-1] < in_weights
         shutil.rmtree(self.output)
