@@ -1,0 +1,131 @@
+"""Deciding whether two passes compute the same, in any precision.
+
+Outputs that are as close as fp32 requires always pass, and in fp32 nothing else does. In bf16, fp16 and TF32, there
+are two ways on. Passes of the same shapes are made to round alike, and then held to fp32's tolerance. Passes of other
+shapes are held to the rounding noise, which is measured on the model. No check runs a backward pass.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.routing import Routing
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed.world import World
+from ds_toolkit.errors import UserError
+
+# Whether the found outputs are as close to the expected ones as fp32 requires.
+Closeness = Callable[[Tensor, Tensor], bool]
+FP32_TOLERANCE = 1e-4
+# How many times the measured noise a difference may be. docs/checks.md has the measurements behind it.
+NOISE_MARGIN = 2.0
+# Outputs of fewer numbers than this, such as a loss, say little about the noise in one pass.
+_FEW_NUMBERS = 32
+# The least and the most jittered passes of each side, for outputs of many numbers and of few.
+_PASSES, _PASSES_FOR_FEW = (2, 4), (3, 8)
+# How often both passes must give their outputs again before a difference counts as the model's, and not the device's.
+_REPEATS = 4
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether the relative L2 error is within fp32's tolerance. NaN is close to nothing."""
+    return bool((found - expected).norm() <= FP32_TOLERANCE * expected.norm())
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Compares probes in a run's precision. All ranks of the `world` must make the same calls."""
+
+    settings: Settings
+    # None for a model that this process runs alone.
+    world: World | None = None
+
+    def is_independent(self, first: Probe, second: Probe) -> bool:
+        """Whether outputs ignore the tokens in which two inputs of the same shape differ."""
+        if not self.settings.is_rounded_coarsely:
+            return is_close(first.outputs(), second.outputs())
+        self._require_no_overflow(first.outputs(), second.outputs())
+        if self._on_all_ranks(is_close(first.outputs(), second.outputs())):
+            return True
+        with Routing() as routing:
+            expected = first.run().float()
+        with Routing(routing) as repeated:
+            found = second.run().float()
+        if self._on_all_ranks(is_close(found, expected)):
+            return self._on_all_ranks(not repeated.may_hide_dependence) or self.agree(second, first)
+        ran_same_kernels = self._on_all_ranks(repeated.sizes == routing.sizes)
+        if ran_same_kernels and self._repeats(first, expected, routing) and self._repeats(second, found, routing):
+            return False
+        # The model routes without `topk`, or the device does not give the same result twice.
+        return self.agree(second, first)
+
+    def agree(
+        self, found: Probe, expected: Probe, closeness: Closeness = is_close, quantile: float | None = None
+    ) -> bool:
+        """Whether two ways to compute the same outputs differ by no more than rounding explains.
+
+        The size of a difference is its root mean square over the tokens, or else this `quantile` of them.
+        """
+        expected_runs, found_runs = [expected.outputs()], [found.outputs()]
+        if not self.settings.is_rounded_coarsely:
+            return closeness(found_runs[0], expected_runs[0])
+        self._require_no_overflow(expected_runs[0])
+        if self._on_all_ranks(closeness(found_runs[0], expected_runs[0])):
+            return True
+        least, most = _PASSES_FOR_FEW if expected_runs[0].numel() < _FEW_NUMBERS else _PASSES
+        uses_tf32 = bool(self.settings.forwarded.get("tf32"))
+        for count in range(1, most + 1):
+            expected_runs.append(expected.jittered(count, uses_tf32))
+            self._require_no_overflow(expected_runs[-1])
+            if count > least:
+                # Rounding may have sent a token to another expert. With jitter on both sides, some pair routes alike.
+                found_runs.append(found.jittered(-count, uses_tf32))
+            if count >= least and self._on_all_ranks(noise_ratio(found_runs, expected_runs, quantile) <= NOISE_MARGIN):
+                return True
+        return False
+
+    def _repeats(self, probe: Probe, outputs: Tensor, routing: Routing) -> bool:
+        """Whether the probe gives these outputs bit for bit, every time."""
+        for _ in range(_REPEATS):
+            with Routing(routing):
+                again = probe.run().float()
+            if not self._on_all_ranks(torch.allclose(again, outputs, rtol=0, atol=0, equal_nan=True)):
+                return False
+        return True
+
+    def _require_no_overflow(self, *outputs: Tensor) -> None:
+        if self.settings.fp16 and not self._on_all_ranks(all(each.isfinite().all() for each in outputs)):
+            raise UserError(
+                "The model's outputs are not finite before any training. It overflows fp16; use --bf16 or fp32."
+            )
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        """Ranks that share passes must run equally many, so each decision to run another is made together."""
+        return not self.world.maximum(not holds) if self.world else holds
+
+
+def noise_ratio(found_runs: list[Tensor], expected_runs: list[Tensor], quantile: float | None = None) -> float:
+    """The difference between two sides, as a multiple of what jitter does to the expected one.
+
+    Each list has a plain pass's outputs, and then those of jittered passes. A token's difference is that of its
+    nearest pair of runs.
+    """
+    plain, *jittered = expected_runs
+    difference = torch.stack([_distances(one, other) for one in found_runs for other in expected_runs]).amin(dim=0)
+    moves = torch.stack([_distances(each, plain) for each in jittered])
+    # The median leaves out the runs in which a token changed experts. Few numbers may fail to move by chance instead.
+    noise = moves.square().mean(dim=0).sqrt() if plain.numel() < _FEW_NUMBERS else moves.median(dim=0).values
+    return float(_size(difference, quantile) / _size(noise, quantile).clamp(min=torch.finfo(torch.float32).tiny))
+
+
+def _distances(first: Tensor, second: Tensor) -> Tensor:
+    """The L2 distance of each token's vector."""
+    distances: Tensor = torch.atleast_1d(first - second).norm(dim=-1)
+    return distances.flatten().cpu()
+
+
+def _size(distances: Tensor, quantile: float | None) -> Tensor:
+    return distances.square().mean().sqrt() if quantile is None else distances.quantile(quantile)
