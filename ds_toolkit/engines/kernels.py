@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.blocks import blocks_of
@@ -110,7 +112,10 @@ def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]
     """Whether the model's last states are the same within that context, on all ranks."""
     task = job.task
     assert isinstance(task, TextTask)
-    expected = task.probe_states([_PROBED_TOKENS]).float()
-    with change():
-        found = task.probe_states([_PROBED_TOKENS]).float()
-    return all(job.world.gather(bool((found - expected).norm() <= task.tolerance(5e-2) * expected.norm())))
+    states = partial(task.probe_states, [_PROBED_TOKENS])
+
+    def changed_states() -> Tensor:
+        with change():
+            return states()
+
+    return all(job.world.gather(task.comparison.agree(Probe(changed_states), Probe(states))))

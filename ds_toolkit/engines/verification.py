@@ -35,6 +35,7 @@ def verify_task(job: Job, model: nn.Module) -> None:
 
 def verify_fast_paths(job: Job, model: nn.Module) -> None:
     """Check a model's fast paths, and that all ranks find the same."""
+    job.task.world = job.world
     job.task.verify(model, job.world.device)
     _require_agreement(job)
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.checks.comparison import FP32_TOLERANCE, Comparison
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.compat.autoep import is_autoep_layer
 from ds_toolkit.compat.zero3 import gathered
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
@@ -15,6 +17,8 @@ from ds_toolkit.models.experts import expert_count, fused_experts
 FAMILIES = ("deepseek_v2", "deepseek_v3", "minimax_m3_vl_text", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe")
 _REMEDY = "Use --expert_parallel 1: ZeRO-3 shards the experts too."
 _PROBED_TOKENS = 64
+# Rounding may send the other tokens to other experts.
+_COMPARED_SHARE = 0.95
 
 
 def require_divisible_experts(model: Any, size: int) -> None:
@@ -60,14 +64,13 @@ class ExpertShards:
         states: Tensor = output[0] if isinstance(output, tuple) else output
         return states.flatten(0, -2).float().cpu()
 
-    def verify(self, is_rounded_coarsely: bool) -> None:
+    def verify(self, comparison: Comparison) -> None:
         """Refuse AutoEP's layers if they compute something else, on all ranks together."""
         if not all(is_autoep_layer(self.model.get_submodule(path)) for path in self._names):
             raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
-        errors = (self._run_first_layer() - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
-        # Rounding may send some tokens to other experts.
-        share, tolerance = (0.5, 5e-2) if is_rounded_coarsely else (0.95, 1e-4)
-        if not errors.quantile(share) <= tolerance:
+        # The model's own layer is gone by now, so the noise is measured on AutoEP's.
+        own, replaced = Probe(lambda: self._expected), Probe(self._run_first_layer)
+        if not comparison.agree(own, replaced, _are_most_close, _COMPARED_SHARE):
             raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
 
     def original_name(self, name: str) -> str:
@@ -83,6 +86,11 @@ class ExpertShards:
         else:
             candidates = [".".join([each, *rest]) for each in (first, first.replace("experts", "expert"))]
         return f"{path}.{next(each for each in candidates if each in self._names[path])}"
+
+
+def _are_most_close(own: Tensor, replaced: Tensor) -> bool:
+    errors = (replaced - own).norm(dim=-1) / own.norm(dim=-1)
+    return bool(errors.quantile(_COMPARED_SHARE) <= FP32_TOLERANCE)
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from ds_toolkit.checks.comparison import FP32_TOLERANCE
 from ds_toolkit.compat.autoep import is_autoep_layer
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
@@ -77,22 +79,34 @@ class Routers:
         """These tokens' part of the loss, given the choices of all tokens."""
         tokens = choices.sum() / self.top_k
         shares = choices.sum(dim=0) / tokens
-        with torch.autocast(weights.device.type, enabled=False):
-            parts = [weights.float() @ each.flatten(0, -2).softmax(dim=-1).float() @ shares for each in logits]
-        return torch.stack(parts).sum() * len(shares) / tokens
+        # A matrix product would run in half precision under autocast, or in TF32.
+        parts = [(each.flatten(0, -2).softmax(dim=-1).float() * shares).sum(dim=1) for each in logits]
+        return (torch.stack(parts) * weights).sum() * len(shares) / tokens
 
-    def verify(self, inputs: dict[str, Any], tolerance: float) -> None:
-        """Refuse a model whose own balancing loss, on these padded rows, is another one."""
-        with self.recording() as logits:
+    def verify(self, inputs: dict[str, Any]) -> None:
+        """Refuse a model whose own balancing loss, on these padded rows, is another one.
+
+        Both losses are computed from the same logits in fp32, so the run's precision does not matter.
+        """
+        with self.recording() as recorded, ExitStack() as undo:
+            for part in self.model.modules():
+                if isinstance(part, PreTrainedModel):
+                    undo.enter_context(part.register_forward_hook(_upcast_router_logits))
             own = getattr(self.model(**inputs, output_router_logits=True), "aux_loss", None)
+        logits = [each.float() for each in recorded]
         weights = inputs["attention_mask"].flatten()
         if not (logits and isinstance(own, Tensor) and all(each.shape[:-1].numel() == len(weights) for each in logits)):
             raise UserError(f"This model does not report its routers' logits and their balancing loss. {_REMEDY}")
-        if not abs((found := self.loss(logits, weights, self.choices(logits, weights))) - own) <= tolerance * own:
+        if not abs((found := self.loss(logits, weights, self.choices(logits, weights))) - own) <= FP32_TOLERANCE * own:
             raise UserError(
                 f"This model's balancing loss ({float(own):.6g}) is not the usual one ({float(found):.6g}), which "
                 f"alone can be computed for a whole step. {_REMEDY}"
             )
+
+
+def _upcast_router_logits(_module: nn.Module, _inputs: Any, output: Any) -> None:
+    if getattr(output, "router_logits", None):
+        output.router_logits = tree_map_only(Tensor, Tensor.float, output.router_logits)
 
 
 class BalancedStep:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
@@ -93,6 +94,8 @@ class Task(ABC):
     running: Callable[[], AbstractContextManager[None]]
     # Where it is held against a reference model, that model's log-probabilities.
     references: ReferenceScores | None = None
+    # The ranks that run the checks at start-up together. None where this process runs them alone.
+    world: World | None = None
     model: Any
     device: Any
 
@@ -115,6 +118,11 @@ class Task(ABC):
 
         No rows make a batch of weight zero, with which an idle rank keeps up with the collectives.
         """
+
+    @property
+    def comparison(self) -> Comparison:
+        """How `verify` and `verify_lengths` compare two passes."""
+        return Comparison(self.settings, self.world)
 
     def verify(self, model: Any, device: Any) -> None:
         """Take the placed model, on every rank. A subclass tests its fast paths here, and keeps the exact ones."""

@@ -194,9 +194,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
         self.require_causal()
         if self.balances:
             self.routers = Routers(model)
-            self.routers.verify(
-                self.model_inputs({"inputs": self.padded_inputs([*self._probes()[1:]])}), self.tolerance(2e-2)
-            )
+            self.routers.verify(self.model_inputs({"inputs": self.padded_inputs([*self._probes()[1:]])}))
         self.verify_layouts()
         if self.images:
             verify_images(self)

@@ -167,8 +167,11 @@ class Classification(LabelledTask):
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
         rows = [self.probe_row(7), self.probe_row(4)]
-        alone = torch.cat([self._logits(model, self.collate([row])) for row in rows])
-        self.require_rows_apart(alone, self._logits(model, self.collate(rows)))
+
+        def logits(rows: list[Row]) -> Tensor:
+            return self._logits(model, self.collate(rows))
+
+        self.require_rows_apart(rows, logits, lambda row: logits([row]))
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         return list(self._logits(self.model, self.collate(rows))[: len(rows)].cpu().numpy())

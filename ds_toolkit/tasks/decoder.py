@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.images import RowImage, within
@@ -117,9 +118,8 @@ class DecoderTask(PackedTask):
 
     def require_causal(self) -> None:
         _, other, second = self._probes()
-        alone = self.token_outputs({"input_ids": torch.tensor([second])})
-        changed = self.token_outputs({"input_ids": torch.tensor([second[:3] + other[:2]])})
-        if self.differ(alone[:3], changed[:3], coarse_tolerance=1e-2):
+        probes = (self._alone(row).part(lambda outputs: outputs[:3]) for row in (second, second[:3] + other[:2]))
+        if not self.comparison.is_independent(*probes):
             raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
 
     def verify_layouts(self) -> None:
@@ -136,10 +136,9 @@ class DecoderTask(PackedTask):
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
         if self.sequence_shard and longest > self._longest_verified:
-            config = self.source.config.get_text_config()
-            # Llama 4's rule. Only an input of the row's whole length would show it.
-            counts_places = getattr(config, "attn_temperature_tuning", False) and longest >= config.floor_scale
-            if counts_places or self._splitting_fault(last_position=min(longest, self.max_length) - 1):
+            last_position = min(longest, self.max_length) - 1
+            # Only an input of the row's whole length would show Llama 4's scale.
+            if self.scales_by_place(longest) or self._splitting_fault(last_position):
                 raise splitting_error(f"at {longest:,} tokens, it treats each by the length of its rank's part")
         super().verify_lengths(longest, tokens)
 
@@ -150,19 +149,28 @@ class DecoderTask(PackedTask):
         length = max(3 * shard.size, _SPLIT_PROBE - _SPLIT_PROBE % shard.size)
         inputs, pack, _ = lay_out([self.probe_tokens(length, seed=4)], [0])
         inputs["position_ids"][0, -1] = max(last_position, length - 1)
-        with rows_of(self.model, pack, self.attention_obstacles):
-            whole = self.token_outputs(inputs)
-        with rows_of(self.model, pack, self.attention_obstacles, shard):
-            own = self.token_outputs({name: shard.own_part(each) for name, each in inputs.items()})
-        if self.differ(shard.joined(own[None])[0], whole, coarse_tolerance=5e-2):
+
+        def whole() -> Tensor:
+            with rows_of(self.model, pack, self.attention_obstacles):
+                return self.token_outputs(inputs)
+
+        def split() -> Tensor:
+            with rows_of(self.model, pack, self.attention_obstacles, shard):
+                own = self.token_outputs({name: shard.own_part(each) for name, each in inputs.items()})
+            return shard.joined(own[None])[0]
+
+        is_same = self.comparison.agree(Probe(split), Probe(whole))
+        if is_same and self.settings.is_rounded_coarsely and not last_position:
+            # Such a layer also runs on from one branch into the next, which shows even if the noise is larger.
+            is_same = self.comparison.is_independent(*self._branches()[:2])
+        if not is_same:
             return "some layer other than attention looks at earlier tokens"
         return None
 
     def _packing_fault(self) -> str | None:
         first, other, second = self._probes()
-        alone = self.token_outputs({"input_ids": torch.tensor([second])})
-        packed, repacked = (self._outputs_of_last([lead, second], [0, 0]) for lead in (first, other))
-        return self._fault_among(packed, repacked, alone)
+        packed, repacked = (self._last_in_pack([lead, second], [0, 0]) for lead in (first, other))
+        return self._fault_among(packed, repacked, self._alone(second))
 
     def _probes(self) -> tuple[list[int], list[int], list[int]]:
         return self.probe_tokens(6, seed=1), self.probe_tokens(6, seed=2), self.probe_tokens(5, seed=3)
@@ -173,18 +181,28 @@ class DecoderTask(PackedTask):
         if obstacle := sharing_obstacle(self.model):
             return obstacle
         # A layer that starts afresh where positions do would keep packed rows apart, and still run on into a branch.
-        first, other, second = self._probes()
-        row = first[:3] + second
-        branch, beside_other = (self._outputs_of_last([first[:3] + rest, row], [0, 3]) for rest in (first, other))
-        alone = self.token_outputs({"input_ids": torch.tensor([row])})
-        if self.differ(branch, beside_other, coarse_tolerance=1e-2) or self.differ(branch, alone, 5e-2):
+        if self._fault_among(*self._branches()):
             return "a row would not get its own result after a shared prefix"
         return None
 
-    def _outputs_of_last(self, rows: list[list[int]], shared: list[int]) -> Tensor:
+    def _branches(self) -> tuple[Probe, Probe, Probe]:
+        """A row that shares its prefix with one row, with another of the same length, and with none."""
+        first, other, second = self._probes()
+        row = first[:3] + second
+        branch, beside_other = (self._last_in_pack([first[:3] + rest, row], [0, 3]) for rest in (first, other))
+        return branch, beside_other, self._alone(row)
+
+    def _alone(self, row: list[int]) -> Probe:
+        return Probe(lambda: self.token_outputs({"input_ids": torch.tensor([row])}))
+
+    def _last_in_pack(self, rows: list[list[int]], shared: list[int]) -> Probe:
         inputs, pack, places = lay_out(rows, shared)
-        with rows_of(self.model, pack, self.attention_obstacles):
-            return self.token_outputs(inputs)[places[-len(rows[-1]) :].tolist()]
+
+        def run() -> Tensor:
+            with rows_of(self.model, pack, self.attention_obstacles):
+                return self.token_outputs(inputs)[places[-len(rows[-1]) :].tolist()]
+
+        return Probe(run)
 
     @abstractmethod
     def token_outputs(self, inputs: dict[str, Tensor]) -> Tensor:

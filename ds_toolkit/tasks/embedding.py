@@ -220,8 +220,11 @@ class Embedding(LabelledTask):
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
         rows = [self.probe_row(7, 3), self.probe_row(4, 6)]
-        alone = torch.cat([self._outputs(model, self.collate([row]))["embeddings"] for row in rows])
-        self.require_rows_apart(alone, self._outputs(model, self.collate(rows))["embeddings"])
+
+        def embeddings(rows: list[Row]) -> Tensor:
+            return self._outputs(model, self.collate(rows))["embeddings"]
+
+        self.require_rows_apart(rows, embeddings, lambda row: embeddings([row]))
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
         outputs = {name: each.cpu().numpy() for name, each in self._outputs(self.model, self.collate(rows)).items()}

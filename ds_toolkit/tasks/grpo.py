@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.groups import GrpoLoss, GrpoSettings
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Prompted, Shape
@@ -130,8 +131,11 @@ class Grpo(CausalLM, SampledTask):
         sampler = replace(self.sampler(), ends=(), max_length=3)
         drawn = sampler.sample([Group(prompt, [0, 1]) for prompt in prompts])
         table = [self.probe_completion(prompts[at // 2], each.tokens) for at, each in enumerate(drawn)]
-        expected = self.token_log_probabilities(model, self.collate(table)).view(len(drawn), -1).sum(dim=1).cpu()
-        if self.differ(torch.tensor([each.log_probability for each in drawn]), expected, coarse_tolerance=5e-2):
+        batch = self.collate(table)
+        expected = Probe(lambda: self.token_log_probabilities(model, batch).view(len(drawn), -1).sum(dim=1).cpu())
+        # Sampling is not repeated, since with other rounding it might draw other tokens.
+        found = Probe(lambda: torch.tensor([each.log_probability for each in drawn]))
+        if not self.comparison.agree(found, expected):
             raise UserError(
                 "With its cache this model gives other probabilities than without, so it would not learn from its own "
                 "samples. Use another model, or try --attn_implementation eager."

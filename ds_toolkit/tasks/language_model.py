@@ -3,6 +3,7 @@
 import copy
 import logging
 from abc import abstractmethod
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from ds_toolkit.checks.comparison import FP32_TOLERANCE
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
@@ -34,6 +37,8 @@ from ds_toolkit.tasks.text_metrics import NAMES, text_scores
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_TARGET_LENGTH = 256
+# The relative difference that fp32 explains between two losses from the same states.
+_LOSS_TOLERANCE = 1e-5
 
 
 class LanguageModelTask(PackedTask, PromptedTask):
@@ -134,15 +139,18 @@ class LanguageModelTask(PackedTask, PromptedTask):
         self.adapt_generation(model.generation_config)
         rows = [self.probe_row(7), self.probe_row(4)]
         batch = self.collate_plain(rows)
-        labels = padded([row["labels"] for row in rows], IGNORED).to(device)
-        own = model(**{name: tensor.to(device) for name, tensor in batch["inputs"].items()}, labels=labels)
-        wanted = self.supervision(batch)
-        expected = float(wanted.loss(wanted.pick(own.logits.detach())))
-        self._require_own_loss(own.loss.detach(), expected / len(wanted.targets))
-        alone = sum(float(self.plain_loss(model, self.collate_plain([row]), training=False).total) for row in rows)
-        self.require_rows_apart(torch.tensor(alone), torch.tensor(expected))
+        wanted, own = self.supervision(batch), self._own_outputs(rows)
+        logits = wanted.pick(own.logits.detach())
+        self._require_own_loss(own.loss.detach(), float(wanted.loss(logits)) / len(wanted.targets))
+        self.require_rows_apart(
+            rows,
+            together=lambda rows: wanted.pick(self._own_outputs(rows).logits),
+            alone=lambda row: self._learnt_logits(self.collate_plain([row])),
+            closeness=partial(_give_one_loss, wanted),
+            outputs=logits,
+        )
 
-        self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, expected)
+        self.obstacles["chunked_loss"] = obstacle = self._try_chunking(batch, wanted.loss(logits))
         if obstacle:
             self.tail = None
             logger.info(f"The loss uses the full logits, which takes more memory: {obstacle}.")
@@ -151,18 +159,28 @@ class LanguageModelTask(PackedTask, PromptedTask):
         unchunked = "the loss is not chunked" if self.tail is None else None
         return super().fast_paths() | {"fused_loss": unchunked or fusing_obstacle(self.device)}
 
+    def _own_outputs(self, rows: list[Row]) -> Any:
+        """Call the model as its users do, with labels. Its logits are fp32, so that it computes its loss in fp32."""
+        inputs = self.collate_plain(rows)["inputs"] | {"labels": padded([row["labels"] for row in rows], IGNORED)}
+        head = self.model.get_output_embeddings()
+        with head.register_forward_hook(lambda _head, _inputs, logits: logits.float()):
+            return self.model(**{name: tensor.to(self.device) for name, tensor in inputs.items()})
+
+    def _learnt_logits(self, batch: Batch) -> Tensor:
+        """The model's logits at the learnt positions of a padded batch."""
+        return self.supervision(batch).pick(self.model(**self.model_inputs(batch)).logits)
+
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():
             advice = "It overflows fp16; use --bf16 or fp32." if self.settings.fp16 else "Check its weights."
             raise UserError(f"The model's loss is {float(own)} before any training. {advice}")
-        tolerance = 1e-2 if self.is_rounded_coarsely and self.source.config.is_encoder_decoder else 1e-5
-        if abs(float(own) - expected) > tolerance * expected:
+        if abs(float(own) - expected) > _LOSS_TOLERANCE * expected:
             raise UserError(
                 f"The model's own loss ({float(own):.6g}) is not the cross-entropy of its logits ({expected:.6g}), so "
                 "the result would depend on how rows are batched. Turn off any extra term in its config.json."
             )
 
-    def _try_chunking(self, batch: Batch, expected: float) -> str | None:
+    def _try_chunking(self, batch: Batch, own_loss: Tensor) -> str | None:
         head = self.model.get_output_embeddings()
         if type(active_layer(head)) is not nn.Linear:
             return "its output head is not a plain linear layer"
@@ -170,8 +188,11 @@ class LanguageModelTask(PackedTask, PromptedTask):
         self.tail = record_tail(self.model, head, self.model_inputs(self.collate_plain([self.probe_row(3)])))
         if self.tail is None:
             return "what the model does after its output head cannot be done in chunks"
-        found = float(self.plain_loss(self.model, batch, training=False).total)
-        if not abs(found - expected) <= (5e-3 if self.is_rounded_coarsely else 1e-5) * expected:
+        wanted = self.supervision(batch)
+        # Both passes run the body on the same batch, so the rounding that counts is the head's.
+        full = Probe(lambda: wanted.loss(self._learnt_logits(batch)), own_loss, jittered_module=head)
+        chunked = Probe(lambda: self.plain_loss(self.model, batch, training=False).total, jittered_module=head)
+        if not self.comparison.agree(chunked.part(lambda loss: loss.to(own_loss.device)), full, _is_same_loss):
             return "the chunked loss differs from the model's own"
         return None
 
@@ -232,6 +253,16 @@ class LanguageModelTask(PackedTask, PromptedTask):
         if not pairs:
             return {}
         return text_scores([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+
+
+def _give_one_loss(wanted: Supervision, batched: Tensor, alone: Tensor) -> bool:
+    """Whether two sets of logits give the same loss, to fp32's tolerance."""
+    loss = wanted.loss(batched)
+    return bool(abs(wanted.loss(alone) - loss) <= FP32_TOLERANCE * loss.clamp(min=1))
+
+
+def _is_same_loss(found: Tensor, expected: Tensor) -> bool:
+    return bool(abs(found - expected) <= _LOSS_TOLERANCE * expected)
 
 
 def end_tokens(config: Any) -> list[int]:

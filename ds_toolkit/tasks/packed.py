@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.steps import Batch
@@ -69,17 +70,13 @@ class PackedTask(TextTask):
     @abstractmethod
     def _packing_fault(self) -> str | None: ...
 
-    def _fault_among(self, packed: Tensor, repacked: Tensor, alone: Tensor) -> str | None:
+    def _fault_among(self, packed: Probe, repacked: Probe, alone: Probe) -> str | None:
         """Compare what the model makes of a row after one row, after another of the same length, and alone."""
-        if self.differ(packed, repacked, coarse_tolerance=1e-2):
+        if not self.comparison.is_independent(packed, repacked):
             return "packed rows would see each other"
-        # Other shapes run other kernels, so this comparison has more rounding in it than the one above.
-        if self.differ(packed, alone, coarse_tolerance=5e-2):
+        if not self.comparison.agree(packed, alone):
             return "a packed row would not get its own positions"
         return None
-
-    def differ(self, first: Tensor, second: Tensor, coarse_tolerance: float) -> bool:
-        return not (first - second).norm() <= self.tolerance(coarse_tolerance) * second.norm()
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
         super().verify_lengths(longest, tokens)
@@ -88,8 +85,15 @@ class PackedTask(TextTask):
             length = max(2, min(_PLACE_PROBE, self.isolation_length or longest))
             row = self.probe_row(length)
             count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
-            if depends_on_place(self.probe_states, length, count, (self.tolerance(1e-2), self.tolerance(5e-2))):
+            # Llama 4's scale grows so slowly that the noise of half precision could hide it.
+            is_known = self.settings.is_rounded_coarsely and self.scales_by_place(tokens)
+            if is_known or depends_on_place(self.comparison, self.probe_states, length, count):
                 self.set_packing("a row's result would depend on its place in a long pack")
+
+    def scales_by_place(self, tokens: int) -> bool:
+        """Whether the config says that the model scales some of so many tokens by their index in its input."""
+        config = self.source.config.get_text_config()
+        return bool(getattr(config, "attn_temperature_tuning", False) and tokens >= config.floor_scale)
 
     def set_packing(self, obstacle: str | None) -> None:
         if obstacle and self.sequence_shard:

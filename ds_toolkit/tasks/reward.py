@@ -138,8 +138,11 @@ class Reward(DecoderTask, PromptedTask):
         if self._through_head(model, self.collate(rows))[1].shape != (2, 7, 1):
             raise UserError(f"This model's classifier does not score each token. {_USE_A_DECODER}")
         self.require_causal()
-        own = [model(**self.model_inputs(self.collate([row]))).logits.flatten().float() for row in rows]
-        self.require_rows_apart(torch.cat(own).to(device), self._rewards(model, self.collate(rows)))
+        self.require_rows_apart(
+            rows,
+            together=lambda rows: self._rewards(model, self.collate(rows)),
+            alone=lambda row: model(**self.model_inputs(self.collate([row]))).logits.flatten().to(device),
+        )
         self.verify_layouts()
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
@@ -148,10 +149,11 @@ class Seq2Seq(LanguageModelTask):
     def _packing_fault(self) -> str | None:
         first, row = self.probe_row(6), self.probe_row(5)
         other = self.encode(Tokens(self.probe_tokens(8, seed=1), self.probe_tokens(6, seed=2)))
-        packed, repacked, alone = (
-            self._head_inputs([*lead, row])[0, -row["target_size"] :].float() for lead in ([first], [other], [])
-        )
-        return self._fault_among(packed, repacked, alone)
+
+        def after(*lead: Row) -> Probe:
+            return Probe(lambda: self._head_inputs([*lead, row])[0, -row["target_size"] :])
+
+        return self._fault_among(after(first), after(other), after())
 
     def adapt_generation(self, config: Any) -> None:
         if self.marks_languages:

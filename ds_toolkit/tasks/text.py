@@ -2,8 +2,10 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +13,8 @@ from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Shape
@@ -131,7 +135,7 @@ class TextTask(Task):
     def verify_lengths(self, longest: int, tokens: int) -> None:
         longest = min(longest, self.max_length or longest)
         if longest > self._longest_verified and self.isolation_length is None:
-            if harmless := find_isolation_length(self.probe_states, longest, self.tolerance(5e-2)):
+            if harmless := find_isolation_length(self.comparison, self.probe_states, longest):
                 if self.sequences_per_row > 1:
                     raise UserError(
                         f"An answer of more than {harmless:,} tokens with its prompt changes what this model makes of "
@@ -204,22 +208,40 @@ class TextTask(Task):
     def padded_inputs(self, rows: list[list[int]]) -> dict[str, Tensor]:
         return {"input_ids": padded(rows, self.pad_id), "attention_mask": padded([[1] * len(row) for row in rows], 0)}
 
-    @property
-    def is_rounded_coarsely(self) -> bool:
-        return self.settings.is_rounded_coarsely
+    def require_rows_apart(
+        self,
+        rows: list[Row],
+        together: Callable[[list[Row]], Tensor],
+        alone: Callable[[Row], Tensor],
+        closeness: Closeness | None = None,
+        outputs: Tensor | None = None,
+    ) -> None:
+        """Refuse a model whose outputs for two rows in a padded batch are not those of each row alone.
 
-    def tolerance(self, coarse: float) -> float:
-        """The relative error that rounding explains, given what it is in half precision or TF32."""
-        return coarse if self.is_rounded_coarsely else 1e-4
-
-    def require_rows_apart(self, alone: Tensor, together: Tensor) -> None:
-        # A new head's logits may be near zero, while their rounding comes from states near one.
-        scale = together.norm().clamp(min=1)
-        if not (alone - together).norm() <= self.tolerance(5e-2) * scale:
+        Both functions give their rows' outputs in turn, along the first dimension. `outputs` is `together(rows)`, if
+        the caller has that already.
+        """
+        batched = Probe(partial(together, rows), outputs)
+        one_by_one = Probe(lambda: torch.cat([alone(row) for row in rows]))
+        is_apart = self.comparison.agree(batched, one_by_one, closeness or _are_close)
+        if is_apart and self.settings.is_rounded_coarsely:
+            # A dependence that is smaller than the noise still shows when only the first row's tokens change. Its last
+            # token stays, since a classifier may look for it.
+            tokens = rows[0]["input_ids"]
+            other = rows[0] | {"input_ids": [*self.probe_tokens(len(tokens) - 1, seed=8), tokens[-1]]}
+            beside_other = Probe(partial(together, [other, rows[1]]))
+            of_second = itemgetter(slice(len(alone(rows[0])), None))
+            is_apart = self.comparison.is_independent(batched.part(of_second), beside_other.part(of_second))
+        if not is_apart:
             raise UserError(
                 "This model gives a row another result beside other rows or padding than alone, so training would "
                 "depend on the strategy. Use another model, or try --attn_implementation eager."
             )
+
+
+def _are_close(together: Tensor, alone: Tensor) -> bool:
+    # A new head's logits may be near zero, while their rounding comes from states near one.
+    return bool((alone - together).norm() <= FP32_TOLERANCE * together.norm().clamp(min=1))
 
 
 def padded(rows: list[list[int]], filler: int, side: str = "right") -> Tensor:
