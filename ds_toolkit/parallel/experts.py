@@ -17,8 +17,8 @@ from ds_toolkit.models.experts import expert_count, fused_experts
 FAMILIES = ("deepseek_v2", "deepseek_v3", "minimax_m3_vl_text", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe")
 _REMEDY = "Use --expert_parallel 1: ZeRO-3 shards the experts too."
 _PROBED_TOKENS = 64
-# Rounding may send the other tokens to other experts.
-_COMPARED_SHARE = 0.95
+# The share of tokens that must agree, in fp32 and with coarser rounding, which sends more of them to other experts.
+_SHARE_IN_FP32, _SHARE_IN_NOISE = 0.95, 0.75
 
 
 def require_divisible_experts(model: Any, size: int) -> None:
@@ -70,7 +70,7 @@ class ExpertShards:
             raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
         # The model's own layer is gone by now, so the noise is measured on AutoEP's.
         own, replaced = Probe(lambda: self._expected), Probe(self._run_first_layer)
-        if not comparison.agree(own, replaced, _are_most_close, _COMPARED_SHARE):
+        if not comparison.agree(own, replaced, _are_most_close, _SHARE_IN_NOISE):
             raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
 
     def original_name(self, name: str) -> str:
@@ -90,7 +90,7 @@ class ExpertShards:
 
 def _are_most_close(own: Tensor, replaced: Tensor) -> bool:
     errors = (replaced - own).norm(dim=-1) / own.norm(dim=-1)
-    return bool(errors.quantile(_COMPARED_SHARE) <= FP32_TOLERANCE)
+    return bool(errors.quantile(_SHARE_IN_FP32) <= FP32_TOLERANCE)
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:

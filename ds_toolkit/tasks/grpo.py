@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -22,7 +23,7 @@ from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.head_loss import Supervision
 from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
@@ -31,6 +32,8 @@ from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.sampled import SampledTask
 
 _USUAL_COMPLETION_LENGTH = 512
+# The tokens of each completion that the check of the cache samples.
+_PROBED_TOKENS = 3
 _PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
 
 
@@ -127,19 +130,41 @@ class Grpo(CausalLM, SampledTask):
         super().verify(model, device)
         for each in self.rewards.models:
             each.load(device)
-        prompts = [self.probe_tokens(length, seed=length) for length in (6, 3)]
-        sampler = replace(self.sampler(), ends=(), max_length=3)
-        drawn = sampler.sample([Group(prompt, [0, 1]) for prompt in prompts])
-        table = [self.probe_completion(prompts[at // 2], each.tokens) for at, each in enumerate(drawn)]
-        batch = self.collate(table)
-        expected = Probe(lambda: self.token_log_probabilities(model, batch).view(len(drawn), -1).sum(dim=1).cpu())
-        # Sampling is not repeated, since with other rounding it might draw other tokens.
-        found = Probe(lambda: torch.tensor([each.log_probability for each in drawn]))
-        if not self.comparison.agree(found, expected):
+        if not self._cache_is_exact():
             raise UserError(
                 "With its cache this model gives other probabilities than without, so it would not learn from its own "
                 "samples. Use another model, or try --attn_implementation eager."
             )
+
+    def _cache_is_exact(self) -> bool:
+        """Sample a few tokens, and compare that with a plain pass over them."""
+        prompts = [self.probe_tokens(length, seed=length) for length in (6, 3)]
+        sampler = replace(self.sampler(), ends=(), max_length=_PROBED_TOKENS)
+        sample = partial(sampler.sample, [Group(prompt, [0, 1]) for prompt in prompts])
+        drawn = sample()
+        batch = self.collate([self.probe_completion(prompts[at // 2], each.tokens) for at, each in enumerate(drawn)])
+
+        def sums_of(completions: list[Completion]) -> Tensor:
+            return torch.tensor([completion.log_probability for completion in completions])
+
+        def plain_sums() -> Tensor:
+            return self.token_log_probabilities(self.model, batch).view(len(drawn), -1).sum(dim=1).cpu()
+
+        def cached_states() -> Tensor:
+            head, seen = self.model.get_output_embeddings(), list[Tensor]()
+            with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0][:, -1])):
+                sample()
+            # The first pass reads the prompts, and has no cache yet.
+            return torch.stack(seen[1:_PROBED_TOKENS], dim=1)
+
+        def plain_states() -> Tensor:
+            states = self.supervision(batch).pick(self.head_states(batch))
+            return states[batch["picks"].tolist()].view(len(drawn), _PROBED_TOKENS, -1)[:, 1:]
+
+        if not self.comparison.agree(Probe(lambda: sums_of(sample()), sums_of(drawn)), Probe(plain_sums)):
+            return False
+        # A fault stands out from the noise of half precision more in the states than in a few sums.
+        return not self.settings.is_rounded_coarsely or self.comparison.agree(Probe(cached_states), Probe(plain_states))
 
     def verify_lengths(self, longest: int, tokens: int) -> None:
         super().verify_lengths(longest, tokens)
