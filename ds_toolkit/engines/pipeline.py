@@ -12,6 +12,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
+from ds_toolkit.checks.probe import Probe
 from ds_toolkit.compat.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.pipeline import (
     drop_spent_losses,
@@ -141,18 +142,25 @@ class PipelineTrainer(StepTrainer):
         def loss(batch: Batch) -> Tensor:
             return self.job.task.plain_loss(self.network, batch, training=False).total
 
-        with self.inferring():
-            expected = float(loss(batch))
+        def relayed() -> Tensor:
+            with self.inferring():
+                return loss(batch)
+
+        def staged() -> Tensor:
+            total: Tensor = self.model_wrapped.eval_batch(_feed(self.model_wrapped, [batch], loss), num_micro_batches=1)
+            return total.reshape(())
+
+        expected, found = Probe(relayed, relayed()), Probe(staged)
         try:
-            found = float(self.model_wrapped.eval_batch(_feed(self.model_wrapped, [batch], loss), num_micro_batches=1))
+            found.outputs()
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise UserError(
                 f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
             ) from error
-        if not abs(found - expected) <= (1e-4 if self.job.settings.precision == "fp32" else 2e-2) * expected:
+        if not self.job.task.comparison.agree(found, expected):
             raise UserError(
-                f"Run in stages, this model's loss is {found:.6g} instead of {expected:.6g}: more passes between its "
-                "blocks than their arguments. Use --strategy zero3."
+                f"Run in stages, this model's loss is {found.outputs():.6g} instead of {expected.outputs():.6g}: more "
+                "passes between its blocks than their arguments. Use --strategy zero3."
             )
 
     @contextmanager

@@ -13,6 +13,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
+from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.compat.autotp import looking_inside_adapters
 from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.mixed_precision import allow_fp16_on_cpu, sum_gradients_in_fp32
@@ -140,7 +141,7 @@ class StepTrainer(OpenTrainer):
         ):
             yield
         if self.expert_shards:
-            job.world.on_every_rank(partial(self.expert_shards.verify, job.settings.is_rounded_coarsely))
+            job.world.on_every_rank(partial(self.expert_shards.verify, Comparison(job.settings, job.world)))
         if gathers and not job.settings.torch_compile:
             release_gathered_experts(self.network)
 
