@@ -43,6 +43,10 @@ class Divergence(Supervision):
     temperature: float
     beta: float
 
+    def gradient_bound(self) -> Tensor:
+        # A low temperature raises the log-ratios in the gradient, and then divides the gradient itself.
+        return super().gradient_bound() / min(1, self.temperature) ** 2
+
     def losses(self, logits: Tensor, part: slice) -> Tensor:
         return self._weighted(self._parts(logits, part)[0], part)
 

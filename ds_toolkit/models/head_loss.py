@@ -7,7 +7,7 @@ and the loss leaves as the model's output, where DeepSpeed and DDP attach their 
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
-from ds_toolkit.models import fused_loss
+from ds_toolkit.models import fused_loss, lookups
+from ds_toolkit.models.head_products import add_states_gradient, add_weight_gradient
 from ds_toolkit.models.logit_tail import TailStep, replay
 from ds_toolkit.models.lora import active_layer
 
@@ -23,6 +24,9 @@ from ds_toolkit.models.lora import active_layer
 CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
 # A GPU multiplies in tiles of so many rows.
 _TILE = 128
+# In fp16, a chunk's gradient is scaled so that its largest entry is about this. Unscaled, a probability below 3e-8
+# would be lost, and the loss scale arrives only with the backward pass. A tail may still multiply it by 255.
+_FP16_GRADIENT_PEAK = 256
 # The states at the supervised positions, and the head's weight and bias.
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
@@ -39,9 +43,19 @@ class Supervision:
     counts: Tensor | None = None
     # For each chunk whose loss was computed, how many of its targets were the likeliest token. None counts nothing.
     hits: list[Tensor] | None = field(default_factory=list)
+    # A factor on the gradient that `losses_and_gradient` returns, but not on its losses.
+    gradient_scale: Tensor | None = None
 
     def pick(self, states: Tensor) -> Tensor:
-        return states.flatten(0, -2).index_select(0, self.positions.to(states.device))
+        # The end of a shared prefix is picked once for each token that follows it.
+        return lookups.index_select(states.flatten(0, -2), 0, self.positions.to(states.device))
+
+    def gradient_bound(self) -> Tensor:
+        """About the largest that an entry of the gradient at the logits can be."""
+        if self.counts is None or not len(self.counts):
+            return self.targets.new_ones((), dtype=torch.float32)
+        largest = self.counts.abs().amax().float()
+        return largest.where(largest > 1e-20, 1)
 
     def loss(self, logits: Tensor) -> Tensor:
         """The summed loss, from the logits of all its positions."""
@@ -51,8 +65,16 @@ class Supervision:
         """Multiply a chunk's values, one for each position, by their counts."""
         return values if self.counts is None else values * self.counts[part].to(values.device)
 
+    def _gradient_weights(self, part: slice) -> Tensor | None:
+        """The factor on the gradient at each position of a chunk."""
+        counts = None if self.counts is None else self.counts[part]
+        if self.gradient_scale is None:
+            return counts
+        return self.gradient_scale.expand(len(self.targets[part])) if counts is None else counts * self.gradient_scale
+
     def _weighted_gradient(self, gradient: Tensor, part: slice) -> Tensor:
-        return gradient if self.counts is None else gradient.mul_(self.counts[part, None].to(gradient.device))
+        weights = self._gradient_weights(part)
+        return gradient if weights is None else gradient.mul_(weights[:, None].to(gradient.device))
 
     def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
         """A chunk's targets. Its hits are counted here, since its logits are soon gone."""
@@ -62,8 +84,11 @@ class Supervision:
         return targets
 
     def _fused_losses(self, logits: Tensor, part: slice, gradient: Tensor | None = None) -> Tensor:
-        targets, counts = self.targets[part].to(logits.device), None if self.counts is None else self.counts[part]
-        losses, likeliest = fused_loss.cross_entropy(logits, targets, counts, self.smoothing, gradient)
+        targets, weights = self.targets[part].to(logits.device), self._gradient_weights(part)
+        losses, likeliest = fused_loss.cross_entropy(logits, targets, weights, self.smoothing, gradient)
+        if self.gradient_scale is not None:
+            # The kernel has one weight for the loss and its gradient.
+            losses /= self.gradient_scale.to(losses.device)
         if self.hits is not None:
             self.hits.append(self._weighted(likeliest == targets, part).sum())
         return losses
@@ -169,21 +194,22 @@ def chunk_length(vocabulary: int, on_gpu: bool) -> int:
 def by_chunks(
     operands: Operands, needed: Sequence[bool], wanted: Supervision, tail: list[TailStep], dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each position's loss, and the `needed` gradients of their sum, which are taken while a chunk's logits exist."""
-    # These sums are not yet divided by the token count, and could overflow fp16.
-    gradients = [
-        torch.zeros_like(operand, dtype=torch.float32 if dtype == torch.float16 else operand.dtype)
-        if operand is not None and is_needed
-        else None
-        for operand, is_needed in zip(operands, needed, strict=False)
-    ]
-    of_states, of_weight, of_bias = gradients
+    """Each position's loss, and the `needed` gradients of their sum, which are taken while a chunk's logits exist.
+
+    The gradients of the weight and the bias are sums over the chunks, and come in fp32 or better.
+    """
     states, weight, bias = operands
+    is_fp16, wide = dtype == torch.float16, torch.promote_types(weight.dtype, torch.float32)
+    # The states' gradient is no such sum, but it is not yet divided by the token count, and could overflow fp16.
+    of_states = torch.zeros_like(states, dtype=wide if is_fp16 else states.dtype) if needed[0] else None
+    of_weight = torch.zeros_like(weight, dtype=wide) if needed[1] else None
+    of_bias = torch.zeros_like(bias, dtype=wide) if bias is not None and needed[2] else None
+    if is_fp16 and any(needed):
+        wanted = replace(wanted, gradient_scale=_FP16_GRADIENT_PEAK / wanted.gradient_bound())
     states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
     losses = states.new_empty(len(states), dtype=torch.float32)
     chunk = chunk_length(len(weight), on_gpu=not states.is_cpu)
-    is_fused = not fused_loss.fusing_obstacle(states.device)
     for start in range(0, len(states), chunk):
         part = slice(start, start + chunk)
         if not any(needed):
@@ -191,16 +217,16 @@ def by_chunks(
             continue
         losses[part], of_logits = _through_tail(linear(states[part], weight, bias), tail, wanted, part)
         if of_states is not None:
-            of_states[part] = of_logits @ weight
-        if of_weight is not None and of_weight.dtype == dtype:
-            of_weight.addmm_(of_logits.T, states[part])
-        elif of_weight is not None and of_weight.dtype == torch.float32 and is_fused:
-            fused_loss.add_product(of_weight, of_logits.T, states[part])
-        elif of_weight is not None:
-            of_weight += of_logits.T @ states[part]
+            add_states_gradient(of_states[part], of_logits, weight)
+        if of_weight is not None:
+            add_weight_gradient(of_weight, of_logits, states[part])
         if of_bias is not None:
             of_bias += of_logits.sum(dim=0, dtype=torch.float32)
         del of_logits
+    gradients = [of_states, of_weight, of_bias]
+    for gradient in gradients:
+        if gradient is not None and wanted.gradient_scale is not None:
+            gradient.div_(wanted.gradient_scale.to(gradient.device))
     return losses, gradients
 
 

@@ -23,7 +23,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 
 from ds_toolkit.compat.masks import without_search_for_rows
-from ds_toolkit.models import paired_packing
+from ds_toolkit.models import lookups, paired_packing
 from ds_toolkit.models.attention import Capability, capability_of, kernel_obstacle, packed_attention
 from ds_toolkit.models.head_loss import product_dtype
 from ds_toolkit.models.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
@@ -240,7 +240,7 @@ def _attend_by_row(
     outputs, pack = [], rows.pack
     queries, keys, values = states
     if pack.lengths != pack.own_lengths:
-        keys, values = (each.index_select(2, rows.paths.to(each.device)) for each in (keys, values))
+        keys, values = (lookups.index_select(each, 2, rows.paths.to(each.device)) for each in (keys, values))
     by_row = (queries.split(pack.own_lengths, dim=2), *(each.split(pack.lengths, dim=2) for each in (keys, values)))
     for query, key, value in zip(*by_row, strict=True):
         own, length, mask = query.shape[2], key.shape[2], None

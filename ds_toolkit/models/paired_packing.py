@@ -102,11 +102,15 @@ class PairedMasks:
 def attend_by_band(module: nn.Module, states: tuple[Tensor, ...], rows: PairedRows, options: dict[str, Any]) -> Tensor:
     sides, bias, outputs = (rows.queries, rows.keys, rows.keys), options.get("position_bias"), []
     parts = (each.split([band.tokens for band in bands], dim=2) for each, bands in zip(states, sides, strict=True))
+    # Autograd adds up the bands' gradients of a learnt bias in the type of the tensor that they slice.
+    whole_bias = bias.float() if bias is not None and bias.requires_grad else bias
     for queries, keys, query, key, value in zip(rows.queries, rows.keys, *parts, strict=True):
         query, key, value = queries.padded(query), keys.padded(key), keys.padded(value)
         # Padding follows a row's own tokens, so a causal query never sees it.
         mask = None if keys.is_real is None or rows.is_causal else keys.is_real[:, None, None].to(key.device)
-        own_bias = None if bias is None or not bias.numel() else bias[..., : query.shape[2], : key.shape[2]]
+        own_bias = None
+        if bias is not None and whole_bias is not None and bias.numel():
+            own_bias = whole_bias[..., : query.shape[2], : key.shape[2]].to(bias.dtype)
         own: dict[str, Any] = options | {"is_causal": rows.is_causal, "position_bias": own_bias}
         outputs.append(queries.unpadded(sdpa_attention_forward(module, query, key, value, mask, **own)[0]))
     return torch.cat(outputs, dim=1)

@@ -51,6 +51,14 @@ def test_losses_gradient_and_hits(dtype, width, smoothing, is_weighted, fusing):
 
 
 @pytest.mark.gpu
+def test_a_gradient_scale_leaves_the_losses_alone(fusing):
+    logits, targets = torch.randn(5, 259, device=fusing), torch.arange(5, device=fusing)
+    losses, gradient = Supervision(targets, targets).losses_and_gradient(logits, slice(None))
+    wanted = Supervision(targets, targets, gradient_scale=torch.tensor(256.0, device=fusing))
+    torch.testing.assert_close(wanted.losses_and_gradient(logits, slice(None)), (losses, 256 * gradient))
+
+
+@pytest.mark.gpu
 def test_a_logit_that_is_not_a_number_shows_in_the_loss(fusing):
     logits, targets = torch.randn(2, 259, device=fusing), torch.tensor([3, 3], device=fusing)
     logits[0, 100] = torch.nan
