@@ -16,6 +16,8 @@ from torch import nn
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import unpack_checkpoint
 from ds_toolkit.checkpoints.store import is_checkpoint, writing
+from ds_toolkit.compat.autotp import sum_partial_results_in_fp32
+from ds_toolkit.compat.grouped_mm import autocast_grouped_products
 from ds_toolkit.compat.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config.deepspeed.generate import Config, Sizing
@@ -29,6 +31,7 @@ from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import build_meta_model, build_model, write_random_weights
 from ds_toolkit.models.experts import give_every_expert_a_gradient
+from ds_toolkit.models.lookups import sum_table_gradients_in_fp32
 from ds_toolkit.models.noise import turn_off_noise
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import SequenceShard
@@ -65,6 +68,10 @@ def build_trainer(
         _keep_towers_in_step(job)
     if strategy.splits_tokens:
         _split_tokens(job)
+    if strategy.shards_tensors:
+        sum_partial_results_in_fp32()
+    if settings.precision != "fp32" and not strategy.uses_deepspeed:
+        autocast_grouped_products()
     is_stored = bool(job.frozen or (model is None and job.source.weights))
     with ExitStack() as loaded:
         # Before the arguments exist, since they turn on sharded construction.
@@ -90,6 +97,8 @@ def build_trainer(
         turn_off_noise(model)
     if isinstance(job.task, TextTask):
         give_every_expert_a_gradient(model)
+    if strategy.uses_deepspeed and settings.precision != "fp32":
+        sum_table_gradients_in_fp32(model)
     if placement and strategy.is_in_process:
         allow_ddp_over_several_devices()
         place(model, placement, job.devices)

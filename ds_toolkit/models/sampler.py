@@ -22,6 +22,7 @@ from transformers.cache_utils import DynamicLayer
 from ds_toolkit.compat.generation import continuing
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import base_model
+from ds_toolkit.models.cast_experts import experts_cast_once
 
 # A round ends once this share of the batch has finished, since leaving it costs a copy of the cache.
 _FINISHED_SHARE = 1 / 16
@@ -85,7 +86,8 @@ class Sampler:
     def sample(self, groups: Sequence[Group]) -> list[Completion]:
         """The completions of these groups, in their order, as one batch."""
         # The model's own config may have penalties or a top_k, with which samples would not follow the policy.
-        with patch.object(base_model(self.model), "generation_config", transformers.GenerationConfig()):
+        plain_config = patch.object(base_model(self.model), "generation_config", transformers.GenerationConfig())
+        with plain_config, experts_cast_once(self.model):
             return self._sample(groups)
 
     def _sample(self, groups: Sequence[Group]) -> list[Completion]:

@@ -22,12 +22,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
+from ds_toolkit.compat.grouped_mm import autocast_grouped_products
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS, first_targets
 from ds_toolkit.models.logit_tail import record_tail
+from ds_toolkit.models.lookups import sum_table_gradients_in_fp32
 from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.meta_model import has_second_stack
 from ds_toolkit.models.noise import NoiseWatch, turn_off_noise
@@ -148,6 +150,10 @@ class Tracer:
         base = base_model(model)
         if self.job.task.is_deterministic:
             turn_off_noise(model)
+        if variant.is_cast:
+            sum_table_gradients_in_fp32(model)
+        if variant.autocasts:
+            autocast_grouped_products()
         task: Any = copy.copy(self.job.task)
         task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
         is_compiled_pair = self.job.settings.torch_compile and not task.can_share

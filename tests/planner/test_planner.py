@@ -70,6 +70,9 @@ def sized_job(tmp_path):
         exhaustive("zero2", "mixtral-9m", 32, {"expert_parallel": 2}),
         exhaustive("ddp", "llama-5m", 32, {"optim": "adamw_8bit"}),
         exhaustive("zero2", "qwen3-next-7m", 128, {}),
+        # Autocast keeps a copy of the experts in bf16, and ZeRO's head has a gradient in fp32.
+        exhaustive("ddp", "mixtral-9m", 256, {"bf16": True}),
+        exhaustive("zero2", "llama-5m", 128, {"bf16": True}),
     ],
 )
 def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_job, plan, tmp_path):
