@@ -41,6 +41,11 @@ class ModelBundle:
     inputs: Sequence[str] | None = None
     collate: Callable[[list[Any]], Any] | None = None
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether saving writes an adapter alone. A SentenceTransformer holds its adapter without a `PeftModel`."""
+        return bool(getattr(self.network, "peft_config", None))
+
     def tensors(self) -> dict[str, Tensor]:
         """The model's tensors, by their names in a checkpoint."""
         tensors = dict(self.network.state_dict(keep_vars=True))

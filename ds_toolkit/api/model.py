@@ -6,16 +6,20 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_model
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.pool import WorkerPool
+from ds_toolkit.api.saved_values import adapter_in_fp32, holding, model_in
 from ds_toolkit.checkpoints import model_files, output_folder
+from ds_toolkit.checkpoints.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact
@@ -125,6 +129,9 @@ class Model:
         self._trains = False
         self._has_trained = self._has_only_predicted = self._classifies = self._is_own_reference = False
         self._recipe: SentenceRecipe | None = None
+        # The precision that a Hugging Face model has trained in, and the fp32 masters of what its adapter rounds.
+        self._saved_dtype: torch.dtype | None = None
+        self._masters: dict[str, Tensor] = {}
 
     def _add_adapter(self, settings: Settings) -> None:
         network = self._bundle.network
@@ -210,10 +217,7 @@ class Model:
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
         with model_files.staging(path / ".model.partial") as staged:
-            if hasattr(model, "save_pretrained"):
-                model.save_pretrained(str(staged))
-            else:
-                save_model(model, str(staged / "model.safetensors"))
+            self._write_weights(staged)
             if bundle.tokenizer is not None:
                 bundle.tokenizer.save_pretrained(staged)
             if self._recipe and bundle.layers is None:
@@ -227,6 +231,23 @@ class Model:
                 (staged / "README.md").unlink(missing_ok=True)
             output_folder.require_room(path, tuple(each.name for each in staged.iterdir()), "Choose another folder.")
             model_files.move_model_in(staged, path)
+
+    def _write_weights(self, folder: Path) -> None:
+        """Write the weights in the types that `ds-toolkit train` would. The caller's model keeps its own."""
+        model: Any = self.model
+        if not hasattr(model, "save_pretrained"):
+            save_model(model, str(folder / "model.safetensors"))
+        elif self._bundle.has_adapter:
+            with holding(adapter_in_fp32(self._bundle, self._masters)):
+                model.save_pretrained(str(folder))
+        elif self._saved_dtype is None:
+            model.save_pretrained(str(folder))
+        else:
+            # Saving sets the config's type to that of the weights.
+            config = self._bundle.network.config
+            with holding(model_in(self._bundle, self._saved_dtype)), patch.object(config, "dtype", config.dtype):
+                model.save_pretrained(str(folder))
+            write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
 
     def close(self) -> None:
         """End the ranks, and with them the optimizer's state. The model keeps its weights."""
@@ -259,6 +280,8 @@ class Model:
             self._copy_config_from_ranks(configs)
             self._trains, self._has_only_predicted = training is not None, "test" in splits
             self._has_trained |= self._trains
+            if self._trains and configs:
+                self._saved_dtype = configs["saved_dtype"]
         self._known = state
         return pool
 
@@ -308,7 +331,9 @@ class Model:
         for name, tensor in self._bundle.tensors().items():
             # DeepSpeed may hold frozen weights in half precision.
             if name in checkpoint.outlines and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
-                tensor.copy_(checkpoint.read(name))
+                tensor.copy_(master := checkpoint.read(name))
+                if self._bundle.has_adapter and tensor.requires_grad and tensor.dtype != master.dtype:
+                    self._masters[name] = master
         self._known = self._state()
 
 

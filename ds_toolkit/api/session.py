@@ -120,7 +120,8 @@ class Session:
             return {}
         config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
         config = config if job.source.head is Head.CLASSIFIER else {}
-        return {"config": config, "recipe": job.source.sentence, "is_own_reference": bool(self._start)}
+        facts = {"recipe": job.source.sentence, "is_own_reference": bool(self._start), "saved_dtype": job.saved_dtype}
+        return {"config": config} | facts
 
     def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task

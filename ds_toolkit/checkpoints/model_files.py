@@ -15,10 +15,11 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
+from ds_toolkit.checkpoints.saved_dtypes import kept_in_fp32, write_config_dtype
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
 from ds_toolkit.models import sentence
-from ds_toolkit.models.build import base_model, is_adapter, token_parameters
+from ds_toolkit.models.build import DTYPES, base_model, is_adapter, token_parameters
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.source import ModelSource
@@ -71,15 +72,19 @@ def write_generation_config(folder: Path, base: Any) -> None:
 
 
 def write_weights(
-    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype | None
+    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype
 ) -> None:
-    """Write the weights beside the model's description.
+    """Write the weights beside the model's description, in `dtype` but for those that the model keeps in fp32.
 
     `model` may be a meta model: it only supplies the names on disk.
     """
-    config = json.loads((folder / CONFIG).read_text())
-    dtype = dtype or getattr(torch, config["dtype"])
-    (folder / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
+    write_config_dtype(folder / CONFIG, dtype)
+    kept = kept_in_fp32(model, dtype)
+
+    def blank(name: str) -> Tensor:
+        shape, own = outlines[name]
+        saved = torch.float32 if name in kept else dtype
+        return torch.empty(shape, dtype=saved if own.is_floating_point else own, device="meta")
 
     # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
     families: dict[str, list[str]] = {}
@@ -88,11 +93,8 @@ def write_weights(
     _write_head(folder, outlines, read, dtype)
     files: list[tuple[list[list[str]], dict[str, Outline]]] = []
     for names in families.values():
-        blanks = {name: torch.empty(outlines[name].shape, dtype=outlines[name].dtype, device="meta") for name in names}
-        stored = {
-            name: Outline(tuple(blank.shape), dtype if blank.is_floating_point() else blank.dtype)
-            for name, blank in revert_weight_conversion(model, blanks).items()
-        }
+        converted = revert_weight_conversion(model, {name: blank(name) for name in names})
+        stored = {name: Outline.of(tensor) for name, tensor in converted.items()}
         if not files or sum(each.nbytes for each in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
             files.append(([], {}))
         files[-1][0].append(names)
@@ -119,7 +121,11 @@ def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor
 
 
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model."""
+    """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model.
+
+    A model is written in `dtype`, or else in the precision of the run that wrote the checkpoint. An adapter is in fp32.
+    """
+    dtype = dtype or DTYPES[checkpoint.state["written_by"]["precision"]]
     for name in checkpoint.description:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)
@@ -129,7 +135,9 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
         return
     _write_head(folder, outlines, checkpoint.read, torch.float32)
     write_adapter(checkpoint, model, folder)
-    if not is_classifier(model.config):
+    if is_classifier(model.config):
+        write_config_dtype(folder / CONFIG, dtype)
+    else:
         # It is the base model's, unless it names a new head's labels.
         (folder / CONFIG).unlink()
 

@@ -16,7 +16,11 @@ def export(arguments: list[str]) -> int:
     parser.add_argument("folder", nargs="?", help="a run's output folder, or one of its checkpoints")
     parser.add_argument("--model_name_or_path", help="the same, as a flag")
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
-    parser.add_argument("--dtype", choices=[*_PRECISIONS, *_PRECISIONS.values()], help="default: the (base) model's")
+    parser.add_argument(
+        "--dtype",
+        choices=[*_PRECISIONS, *_PRECISIONS.values()],
+        help="default: the run's precision; for an adapter, its base's type",
+    )
     parser.add_argument(
         "--base", choices=["dequantized", "original"], help="QLoRA: what to merge into (default: the first)"
     )

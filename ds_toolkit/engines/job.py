@@ -17,6 +17,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder, plan_step
 from ds_toolkit.distributed.world import World
+from ds_toolkit.models.build import DTYPES
 from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
@@ -59,8 +60,6 @@ class Job:
     began: Beginning = field(default_factory=Beginning)
     # What DeepSpeed was given, once the trainer is built.
     ds_config: dict[str, Any] | None = None
-    # Where it is not the type that the model trains in.
-    saved_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
@@ -83,6 +82,11 @@ class Job:
     @property
     def has_adapter(self) -> bool:
         return bool(self.settings.lora_rank or self.source.adapter)
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        """The type in which a full model is saved, under any strategy. An adapter is saved in fp32."""
+        return DTYPES[self.settings.precision]
 
     @property
     def steps_done(self) -> int:

@@ -16,14 +16,14 @@ from ds_toolkit.compat.zero3 import unsharded_construction
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
-def meta_model(model_class: Any, config: Any, **options: Any) -> Any:
+def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     """Build a model whose parameters are on the meta device, and tied.
 
     `model_class` is a model's class or an auto class.
     """
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with init_empty_weights(include_buffers=False), unsharded_construction():
-        model = build(copy.deepcopy(config), dtype=torch.float32, **options)
+        model = build(copy.deepcopy(config), dtype=dtype, **options)
     model.tie_weights()
     return model
 
