@@ -14,6 +14,7 @@ import torch
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
+from ds_toolkit.config.facts import Fact
 from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines import verification
@@ -28,6 +29,10 @@ from ds_toolkit.utils.files import package_checksum, replacing
 logger = logging.getLogger(__name__)
 
 _MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "adapter_config.json")
+_BATCH_FLAGS = (
+    *("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size", "max_length"),
+    *("share_prefixes", "tiled_mlp"),
+)
 
 
 @dataclass
@@ -97,9 +102,30 @@ def _cache_path(job: Job) -> Path:
             files += [(str(each), each.stat().st_size, each.stat().st_ctime_ns) for each in found]
     # Layers that the files lack are drawn from the seed.
     model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
-    arithmetic = (settings.precision, settings.is_rounded_coarsely, job.world.device.type, hardware.versions())
-    key = Hasher.hash((model, arithmetic, job.rows.fingerprint, package_checksum("models", "tasks")))
+    code = package_checksum("compat", "models", "parallel", "tasks")
+    key = Hasher.hash((model, _arithmetic(job), job.rows.fingerprint, code))
     return cache_folder("references") / f"{key}.npz"
+
+
+def _arithmetic(job: Job) -> dict[str, Any]:
+    """All that decides how the reference's pass rounds.
+
+    In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, a reference
+    that was rounded otherwise than the trained model would give rewards before anything is learnt.
+    """
+    settings, device = job.settings, job.world.device
+    facts = {"precision": settings.precision, "device": device.type, "versions": hardware.versions()}
+    if not settings.is_rounded_coarsely:
+        return facts
+    return facts | {
+        "tf32": settings.forwarded.get("tf32"),
+        "kernels": (hardware.device_name(device), hardware.describe(device)["device_model"]),
+        # DeepSpeed casts all weights. Under autocast, those that train stay in fp32, and so do the states after them.
+        "strategy": repr(job.strategy),
+        "trained": (bool(settings.do_train), settings.values_with(Fact.TRACE)),
+        # A kernel's order of summing depends on the sizes of its batch.
+        "batches": (job.dims.data, {name: getattr(settings, name) for name in _BATCH_FLAGS}),
+    }
 
 
 def _read(path: Path) -> tuple[Any, Any] | None:

@@ -203,6 +203,47 @@ def test_the_cache_is_for_the_same_weights_and_precision(case, tmp_path):
     assert read_lines(run.values["output_dir"] / "metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), rel=1e-5)
 
 
+def train_in_bf16(run, tmp_path, **flags):
+    """Train on one rank, with a cache that all runs of the test share. Returns whether the reference came from it."""
+    values = run.values | {"bf16": True, "max_steps": 1, "replace_run": True} | flags
+    result = toolkit("train", inject=partial(fault_injection.cache_in, tmp_path / "cache"), **values)
+    return "from the cache" in result.succeeded().out
+
+
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [
+        ("dpo", "single zero2"),
+        exhaustive("dpo", "zero3 single+lora single zero3+lora"),
+        exhaustive("kto", "zero2+lora single+lora single zero2"),
+    ],
+)
+def test_in_bf16_rewards_start_at_zero_whatever_ran_before(method, order, case, tmp_path):
+    run = case(method)
+    for strategy, _, lora in (each.partition("+") for each in order.split()):
+        assert not train_in_bf16(run, tmp_path, strategy=strategy, lora_rank=2 if lora else 0)
+        (line,) = read_lines(run.values["output_dir"] / "metrics.jsonl")
+        assert line["rewards/chosen"] == line["rewards/rejected"] == 0, (strategy, lora)
+
+
+@pytest.mark.exhaustive
+def test_a_resume_under_another_strategy_rounds_its_reference_as_that_does(case, tmp_path):
+    """The rate is too small to move a weight, so any reward would come from the reference."""
+    run = case("dpo")
+    run.values |= {"learning_rate": 1e-30, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    train_in_bf16(run, tmp_path, strategy="single", max_steps=2)
+    resuming = {
+        "max_steps": 2,
+        "replace_run": None,
+        "resume_from_checkpoint": run.values["output_dir"] / "checkpoint-1",
+    }
+    for strategy, is_cached in (("single", True), ("zero3", False)):
+        shutil.rmtree(run.values["output_dir"] / "checkpoint-2")
+        assert train_in_bf16(run, tmp_path, strategy=strategy, **resuming) == is_cached
+        last = read_lines(run.values["output_dir"] / "metrics.jsonl")[-1]
+        assert (last["step"], last["rewards/chosen"], last["rewards/rejected"]) == (2, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("method", "strategy"), [("kto", "zero3"), exhaustive("dpo", "pipeline"), exhaustive("dpo", "ddp")]
 )
