@@ -230,18 +230,15 @@ def test_in_bf16_rewards_start_at_zero_whatever_ran_before(method, order, case, 
 def test_a_resume_under_another_strategy_rounds_its_reference_as_that_does(case, tmp_path):
     """The rate is too small to move a weight, so any reward would come from the reference."""
     run = case("dpo")
-    run.values |= {"learning_rate": 1e-30, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
-    train_in_bf16(run, tmp_path, strategy="single", max_steps=2)
-    resuming = {
-        "max_steps": 2,
-        "replace_run": None,
-        "resume_from_checkpoint": run.values["output_dir"] / "checkpoint-1",
-    }
+    run.values |= {"learning_rate": 1e-30, "save_strategy": "steps", "save_steps": 2}
+    output = run.values["output_dir"]
+    train_in_bf16(run, tmp_path, strategy="single", max_steps=3)
+    resuming = {"max_steps": 3, "replace_run": None, "resume_from_checkpoint": "latest"}
     for strategy, is_cached in (("single", True), ("zero3", False)):
-        shutil.rmtree(run.values["output_dir"] / "checkpoint-2")
+        shutil.rmtree(output / "checkpoint-3")
         assert train_in_bf16(run, tmp_path, strategy=strategy, **resuming) == is_cached
-        last = read_lines(run.values["output_dir"] / "metrics.jsonl")[-1]
-        assert (last["step"], last["rewards/chosen"], last["rewards/rejected"]) == (2, 0, 0)
+        last = read_lines(output / "metrics.jsonl")[-1]
+        assert (last["step"], last["rewards/chosen"], last["rewards/rejected"]) == (3, 0, 0)
 
 
 @pytest.mark.parametrize(
