@@ -29,7 +29,7 @@ def main() -> None:
     if not all((flags.data / workload.file).is_file() for workload in WORKLOADS.values()):
         parser.error(f"{flags.data} lacks {files}. Name their folder: make benchmark-peers DATA=FOLDER")
     names = [name for line in flags.arms.read_text().splitlines() for name in line.partition("#")[0].split()]
-    rows = {name: workload.rows(flags.data) for name, workload in WORKLOADS.items()}
+    rows = {workload: WORKLOADS[workload].rows(flags.data) for workload in {Arm.named(name).workload for name in names}}
     on_gpus = len(hardware.visible_gpus()) > 1
     launcher, runs = Launcher(on_gpus, 2), {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:

@@ -91,4 +91,8 @@ def peer_recipe(arm: Arm, workload: Workload, world: World) -> dict[str, Any]:
         init_deepspeed()
         zero = _USUAL_ZERO[arm.strategy] | {"overlap_comm": True, "contiguous_gradients": True}
         recipe["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(_BATCH_KEYS, "auto")
+        recipe["deepspeed"]["bf16"] = {"enabled": "auto"}
+    if workload.lora_rank:
+        # Around a PeftModel, the Trainer would have DDP search every pass for unused parameters.
+        recipe["ddp_find_unused_parameters"] = False
     return _recipe(arm, workload) | recipe

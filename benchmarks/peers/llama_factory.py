@@ -29,8 +29,9 @@ _LIBRARIES = ("llamafactory", "torch", "deepspeed", "transformers", "accelerate"
 
 def measure(name: str, workload: Workload, rows: list[Row], environment: Path) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp())
-    # It loads weights in the file's precision, which would leave DPO's reference in bf16, slow on a CPU.
-    transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32).save_pretrained(folder)
+    # It loads weights in the file's precision, which would leave an fp32 workload's DPO reference in bf16.
+    dtype = torch.bfloat16 if workload.is_bf16 else torch.float32
+    transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(workload.model).save_pretrained(folder)
     (folder / "arm").write_bytes(pickle.dumps((Arm.named(name), workload, rows)))
     variables = os.environ | {"PYTHONPATH": f"{_ROOT}:{_ROOT / 'benchmarks'}"}
@@ -114,7 +115,7 @@ def _train(folder: Path) -> None:
         "model_name_or_path": str(folder),
         "stage": "dpo" if workload.has_pairs else "sft",
         "do_train": True,
-        "finetuning_type": "full",
+        "finetuning_type": "lora" if workload.lora_rank else "full",
         "template": "empty",
         "dataset": "unused",
         "tokenized_path": str(folder / "rows"),
@@ -124,6 +125,8 @@ def _train(folder: Path) -> None:
         "train_sampling_strategy": arm.order,
         "ddp_find_unused_parameters": False,
     }
+    if rank := workload.lora_rank:
+        recipe |= {"lora_rank": rank, "lora_alpha": 2 * rank, "lora_target": "all"}
     run_exp(recipe, [_Epochs(world, arm, workload, tokens=workload.tokens(rows), result=folder / "figures")])
 
 

@@ -15,7 +15,9 @@ from ds_toolkit.utils import hardware
 
 def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
     machine = hardware.describe(device)
-    versions = hardware.versions() | {"trl": version("trl")}
+    versions = hardware.versions()
+    if any(Arm.named(name).tool == "trl" for name in runs):
+        versions["trl"] = version("trl")
     own = {_listed(each["value"]["versions"]) for each in chain(*runs.values()) if "versions" in each.get("value", {})}
     lines = [
         "# Beside the peers\n",

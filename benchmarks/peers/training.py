@@ -76,10 +76,23 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
         trainer = transformers.Trainer(peer_model(arm, workload), arguments, flattening if flattens else padding, rows)
     if trainer.accelerator.num_processes != world.size:
         raise RuntimeError("accelerate does not count the ranks, and would train them apart.")
+    if "compile" not in arm.options:
+        _require_precision(trainer.model, workload)
     trainer.data_collator = epochs.shortening(trainer.data_collator)
     trainer.add_callback(epochs)
     loss, on_gpu = trainer.train().training_loss, world.device.type == "cuda"
     return epochs, {"loss": loss, "tensor_peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None}
+
+
+def _require_precision(model: torch.nn.Module, workload: Workload) -> None:
+    """Fail if the first product is in another type than the workload's, which would make the baseline unfair."""
+
+    def check(_layer: Any, _inputs: Any, output: torch.Tensor) -> None:
+        hook.remove()
+        if output.dtype != (torch.bfloat16 if workload.is_bf16 else torch.float32):
+            raise RuntimeError(f"The peer computes in {output.dtype}.")
+
+    hook = next(each for each in model.modules() if isinstance(each, torch.nn.Linear)).register_forward_hook(check)
 
 
 def _dpo_trainer(
@@ -112,11 +125,15 @@ def _dpo_trainer(
 
 
 def peer_model(arm: Arm, workload: Workload) -> Any:
-    """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads. Trained weights are fp32."""
+    """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads.
+
+    As in the toolkit, trained weights are fp32, unless DeepSpeed keeps fp32 masters of them.
+    """
+    needs_fp32 = not (workload.lora_rank or arm.strategy.startswith("zero"))
     kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(
         workload.model,
-        dtype=torch.bfloat16 if workload.is_bf16 and workload.lora_rank else torch.float32,
+        dtype=torch.bfloat16 if workload.is_bf16 and not needs_fp32 else torch.float32,
         attn_implementation=attention_for_packs() if "pack" in arm.options else None,
         # Hub kernels would need a network.
         use_kernels=False,

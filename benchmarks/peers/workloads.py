@@ -4,7 +4,7 @@ import csv
 import json
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +51,13 @@ class Workload:
 
 
 _INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ALPACA = Workload("HuggingFaceTB/SmolLM2-135M", "alpaca_en_demo.json", is_seq2seq=False)
 WORKLOADS = {
     "assistant": Workload(_INSTRUCT, "banking77_train.csv", is_seq2seq=False, max_length=640),
     "questions": Workload(_INSTRUCT, "dialogsum_dev.jsonl", is_seq2seq=False, is_sequential=True),
-    "instruct": Workload("HuggingFaceTB/SmolLM2-135M", "alpaca_en_demo.json", is_seq2seq=False),
+    "instruct": _ALPACA,
+    "instruct-bf16": replace(_ALPACA, is_bf16=True),
+    "instruct-bf16-lora": replace(_ALPACA, is_bf16=True, lora_rank=16),
     "summarise": Workload("google-t5/t5-small", "dialogsum_dev.jsonl", is_seq2seq=True),
     "preference": Workload(_INSTRUCT, _PAIRS, is_seq2seq=False, global_batch=8),
     "grpo": Workload(_INSTRUCT, _PROBLEMS, is_seq2seq=False, global_batch=4),
