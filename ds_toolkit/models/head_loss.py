@@ -248,15 +248,12 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         operands, needed = (states, weight, bias), [needs_gradients and each for each in ctx.needs_input_grad]
         losses, ctx.gradients = by_chunks(operands, needed, wanted, tail, product_dtype(weight))
-        ctx.dtypes = [None if operand is None else operand.dtype for operand in operands]
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Dropping our references lets autograd take these tensors as the gradients without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [
-            None if gradient is None else gradient.mul_(scale).to(dtype)
-            for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
-        ]
+        # Autograd rounds each only if its tensor's `grad_dtype` is narrower.
+        scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
         return (*scaled, None, None, None)

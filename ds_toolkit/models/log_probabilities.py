@@ -39,7 +39,7 @@ class _LogProbabilities(torch.autograd.Function):
         tail: list[TailStep],
         needs_gradients: bool,
     ) -> Tensor:
-        ctx.wanted, ctx.tail, ctx.dtype, ctx.states_dtype = wanted, tail, product_dtype(weight), states.dtype
+        ctx.wanted, ctx.tail, ctx.dtype = wanted, tail, product_dtype(weight)
         is_frozen = not any(ctx.needs_input_grad[1:])
         needed = (needs_gradients and is_frozen and ctx.needs_input_grad[0], False, False)
         losses, (ctx.of_states, *_) = by_chunks((states, weight, bias), needed, wanted, tail, ctx.dtype)
@@ -51,8 +51,7 @@ class _LogProbabilities(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.of_states is not None:
             of_states, ctx.of_states = ctx.of_states, None
-            return of_states.mul_(-weights[:, None]).to(ctx.states_dtype), *[None] * 5
+            return of_states.mul_(-weights[:, None]), *[None] * 5
         operands, weighted = ctx.saved_tensors, replace(ctx.wanted, counts=-weights)
         _, gradients = by_chunks(operands, ctx.needs_input_grad, weighted, ctx.tail, ctx.dtype)
-        pairs = zip(gradients, operands, strict=True)
-        return *(None if gradient is None else gradient.to(operand.dtype) for gradient, operand in pairs), *[None] * 3
+        return *gradients, *[None] * 3

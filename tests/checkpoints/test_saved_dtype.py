@@ -54,6 +54,17 @@ def test_a_full_model_and_its_checkpoint(strategy, job, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["single", "zero3"])
+def test_fp16_leaves_t5s_last_projections_in_fp32(strategy, job):
+    values = job("t5")[0] | {"fp16": True, "max_steps": 1, "strategy": strategy}
+    toolkit("train", **values).succeeded()
+    assert read_json(values["output_dir"] / "config.json")["dtype"] == "float16"
+    for name, tensor in load_file(values["output_dir"] / "model.safetensors").items():
+        assert tensor.dtype == (torch.float32 if ".wo." in name else torch.float16), name
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_parts_of_a_composite_config_name_the_type_too(job):
     values = job("gemma3")[0] | {"bf16": True, "max_steps": 1, "strategy": "single"}
     toolkit("train", **values).succeeded()

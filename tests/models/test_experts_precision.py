@@ -12,6 +12,7 @@ from ds_toolkit.compat import grouped_mm
 from ds_toolkit.compat.grouped_mm import autocast_grouped_products
 from ds_toolkit.models.sampler import Group, Sampler
 from tests.support import tiny
+from tests.support.ranks import exhaustive
 
 
 class ExpertOperators(TorchDispatchMode):
@@ -49,15 +50,16 @@ def test_experts_compute_what_a_cast_model_does(dtype, is_before_ampere, monkeyp
     assert seen.dtypes == {torch.float32}
 
 
-def test_a_run_trains_evaluates_and_generates_with_experts_in_bf16(model_folder, monkeypatch):
+@pytest.mark.parametrize(("flag", "dtype"), [("bf16", torch.bfloat16), exhaustive("fp16", torch.float16)])
+def test_a_run_trains_evaluates_and_generates_with_experts_in_its_precision(flag, dtype, model_folder, monkeypatch):
     # An earlier test may have made the change that the run must make itself.
     monkeypatch.setattr(moe, "_grouped_mm", grouped_mm._stock_grouped_mm)
     rows = tiny.token_rows("mixtral", 3)
-    with Model(tiny.load(model_folder("mixtral")), bf16=True, generation_max_length=2, verbose=False) as model:
+    with Model(tiny.load(model_folder("mixtral")), generation_max_length=2, verbose=False, **{flag: True}) as model:
         for call in (model.fit, model.evaluate, model.predict):
             with ExpertOperators() as seen:
                 call(rows)
-            assert seen.dtypes == {torch.bfloat16}
+            assert seen.dtypes == {dtype}
 
 
 def test_sampling_casts_the_experts_once():

@@ -73,6 +73,13 @@ def test_the_heads_gradient_over_341_chunks(dtype, weighting, monkeypatch):
         assert own.dtype == dtype and roundings(own, right) < 1.5
 
 
+def test_a_head_whose_gradient_is_kept_in_fp32_gets_it_unrounded():
+    model = HeadOnly(torch.randn(6, 8), torch.randn(50, 8)).bfloat16()
+    model.head.weight.grad_dtype = torch.float32
+    (summed_loss(model, model, {}, Supervision(torch.arange(6), torch.arange(6)), []) / 3).backward()
+    assert not torch.equal(model.head.weight.grad, model.head.weight.grad.bfloat16().float())
+
+
 def test_fp16_keeps_the_gradient_of_unlikely_tokens():
     """Their probability of 2e-9 is zero in fp16. With the loss scale, their gradient is well within its range."""
     bias = torch.full((50,), -20.0).index_fill(0, torch.tensor([0]), 0)
