@@ -30,6 +30,8 @@ class Epochs(transformers.TrainerCallback):
         # A reference that is computed beforehand counts towards the timed epoch.
         self.warm_up_seconds = self.reference_seconds = 0.0
         self.world, self.begun, self.started, self.seconds = world, 0, 0.0, 0.0
+        # The mean loss of the last epoch's steps, by which arms show that they did the same work.
+        self.loss: float | None = None
         self.profiler = torch.profiler.profile() if "profile" in arm.options else None
 
     def _now(self) -> float:
@@ -45,10 +47,14 @@ class Epochs(transformers.TrainerCallback):
         self.warm_up_seconds = self.seconds
         self.begun, self.started = self.begun + 1, self._now()
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
         self.seconds = self._now() - self.started
         if self.profiler and self.begun > 1:
             self.profiler.stop()
+        control.should_log = True
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        self.loss = logs.get("loss", self.loss)
 
     def shortening(
         self, collate: Callable[[list[Row]], Any], short: Callable[[Row], Row] = _ends
@@ -58,6 +64,7 @@ class Epochs(transformers.TrainerCallback):
     def figures(self, tokens: int) -> dict[str, Any]:
         return {
             "tokens_per_second": tokens / (self.seconds + self.reference_seconds),
+            "timed_loss": self.loss,
             "reference_seconds": self.reference_seconds,
             "warm_up_seconds": self.warm_up_seconds,
             "peak_bytes": max(self.world.gather(hardware.process_peak_bytes(self.world.device))),

@@ -24,8 +24,8 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
         f"{machine['device_name']} ({machine['device_model']}); {_listed(versions)}.",
         *(f"In an environment of its own: {each}." for each in sorted(own)),
         "[Results](../../docs/results.md#beside-the-peers) gives the method.\n",
-        "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Peak GiB |",
-        "|---|---|---|--:|---|--:|---|--:|",
+        "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Peak GiB | Loss |",
+        "|---|---|---|--:|---|--:|---|--:|--:|",
     ]
     speeds, peaks, profiles = {}, {}, []
     for name, outcomes in runs.items():
@@ -35,10 +35,11 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
             each = [value["tokens_per_second"] for value in values]
             speeds[arm], peaks[arm] = median(each), median(value["peak_bytes"] for value in values)
             cells += [f"{speeds[arm]:.0f}", ", ".join(f"{speed:.0f}" for speed in each), f"{peaks[arm] / 2**30:.2f}"]
+            cells.append("" if (loss := values[0].get("timed_loss")) is None else f"{loss:.3f}")
             if shares := values[0].get("shares"):
                 profiles.append(f"| {name} | {' | '.join(f'{share:.0%}' for share in shares.values())} |")
         else:
-            cells += ["", ", ".join(outcome["status"] for outcome in outcomes), ""]
+            cells += ["", ", ".join(outcome["status"] for outcome in outcomes), "", ""]
         lines.append(f"| {' | '.join(cells)} |")
     if ratios := list(_ratios(speeds, peaks)):
         lines += [
