@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_toolkit.models import fused_loss, packing, paired_packing
+from ds_toolkit.models import fused_loss, head_products, packing, paired_packing
 
 
 @contextmanager
@@ -24,10 +24,11 @@ def gpu_kernels(generation: int) -> Iterator[None]:
     loss: dict[str, Any] = {
         "fusing_obstacle": lambda _device: None,
         "launch": lambda *_, **__: None,
-        "add_product": _add_product,
     }
     with (
         patch.multiple(fused_loss, **loss) if generation >= 8 else nullcontext(),
+        patch.object(fused_loss, "add_product", _add_product),
+        patch.object(head_products, "has_mixed_product", lambda _device: True),
         patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
         patch.object(packing, "capability_of", lambda _device: (generation, 0)),
         patch.dict(paired_packing.BAND_FILL, cpu=paired_packing.BAND_FILL["cuda"]),

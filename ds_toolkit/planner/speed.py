@@ -196,7 +196,9 @@ def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, 
     if setup.strategy.shards_tensors:
         # A sum of the hidden states for each sharded layer: forward for those cut by rows, backward for the others.
         layers = sum(len(weight.shape) == 2 for weight in shares[0].weights.values()) - 2
-        return sum(timeline.crossing_bytes(shape, 0) for shape in shapes) * layers * 2 * (size - 1)
+        # More than two ranks add up in fp32.
+        widening = 4 / min(weight.width for weight in shares[0].weights.values()) if size > 2 else 1
+        return sum(timeline.crossing_bytes(shape, 0) for shape in shapes) * widening * layers * 2 * (size - 1)
     entries = [share.entry for share in shares if share.entry]
     crossing = 2 * sum(
         shapes.count(shape) * timeline.crossing_bytes(shape, at) for shape in set(shapes) for at in entries

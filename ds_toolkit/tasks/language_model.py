@@ -23,6 +23,7 @@ from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.cast_experts import experts_cast_once
 from ds_toolkit.models.fused_loss import fusing_obstacle
 from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
@@ -231,13 +232,14 @@ class LanguageModelTask(PackedTask, PromptedTask):
         if self.images and any(images):
             options |= self.pixel_inputs(self.images.pixels(images))
             options |= {name: each.to(self.device) for name, each in self.images.token_types(inputs).items()}
-        output = self.model.generate(
-            input_ids=inputs.to(self.device),
-            attention_mask=mask.to(self.device),
-            generation_config=config,
-            synced_gpus=synced_gpus,
-            **options,
-        )
+        with experts_cast_once(self.model):
+            output = self.model.generate(
+                input_ids=inputs.to(self.device),
+                attention_mask=mask.to(self.device),
+                generation_config=config,
+                synced_gpus=synced_gpus,
+                **options,
+            )
         new = output[: len(output) // len(fed) * len(prompts), inputs.shape[1] if is_decoder else 1 :].tolist()
         return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
 
