@@ -14,12 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ds_toolkit.compat.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
 
-def init_process_group(backend: str, bound_gpu: torch.device | None, timeout: timedelta) -> None:
+def init_process_group(
+    backend: str, bound_gpu: torch.device | None, timeout: timedelta, spans_machines: bool = False
+) -> None:
     """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
     if dist.is_initialized():
         return
@@ -35,6 +38,8 @@ def init_process_group(backend: str, bound_gpu: torch.device | None, timeout: ti
     store.set_timeout(timeout)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         store = dist.PrefixStore(_new_generation(store, rank, size, timeout), store)
+    if spans_machines:
+        choose_gloo_interface(store, rank, size)
     options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
     # DeepSpeed's own groups name no timeout, and NCCL's default would end a wait that --ddp_timeout allows.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)

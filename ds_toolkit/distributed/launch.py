@@ -201,7 +201,8 @@ def _in_group(world: "World", place: Place, settings: "DeviceSettings", strategy
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.utils import hardware
 
-    if place.size > place.local_size and "MASTER_ADDR" not in os.environ:
+    spans_machines = place.size > place.local_size
+    if spans_machines and "MASTER_ADDR" not in os.environ:
         raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
@@ -210,7 +211,7 @@ def _in_group(world: "World", place: Place, settings: "DeviceSettings", strategy
     backend = settings.ddp_backend or ("nccl" if on_gpu else "gloo")
     # A group that is bound to a GPU connects at once, and refuses tensors on the rank's other GPUs.
     is_bound = backend == "nccl" and not strategy.is_in_process and len(hardware.visible_gpus()) >= place.local_size
-    startup.init_process_group(backend, world.device if is_bound else None, timeout)
+    startup.init_process_group(backend, world.device if is_bound else None, timeout, spans_machines)
     if place.size > 1:
         world = replace(world, host_group=startup.host_group())
     if on_gpu:

@@ -9,15 +9,28 @@ from functools import partial
 
 import pytest
 
-from ds_toolkit.distributed.launch import free_port
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import PRESETS
+from ds_toolkit.distributed.launch import free_port, join_world
 from tests.engines.test_parity import shipped_config
 from tests.support import fault_injection, reference
-from tests.support.ranks import ROOT, finished, flags, read_json, read_lines, shell, started, toolkit, wait_for
+from tests.support.ranks import (
+    ROOT,
+    finished,
+    flags,
+    on_ranks,
+    read_json,
+    read_lines,
+    shell,
+    started,
+    toolkit,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 
 FIRST, SECOND, CABLE = "10.77.0.1", "10.77.0.2", "cable"
-NETWORK = {"MASTER_ADDR": FIRST, "GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1"}
+NETWORK = {"MASTER_ADDR": FIRST, "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -75,6 +88,28 @@ def test_zero3_on_eight_ranks_of_two_hosts(hosts, job, tmp_path):
     on_both(hosts, f"torchrun --nnodes 2 --nproc_per_node 4 --master_addr {FIRST}", values)
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
     assert read_json(values["output_dir"] / "run.json")["world_size"] == 8
+
+
+def _say_interface(hosts, master_of_first, given):
+    fault_injection.on_own_machine(hosts)
+    if os.environ["RANK"] == "0":
+        os.environ["MASTER_ADDR"] = master_of_first
+    if given:
+        os.environ["GLOO_SOCKET_IFNAME"] = given
+    world = join_world(Settings(use_cpu=True), PRESETS["ddp"])
+    found = world.gather(os.environ["GLOO_SOCKET_IFNAME"])
+    if world.is_main:
+        print(*found)
+    world.barrier()
+
+
+@pytest.mark.parametrize(
+    ("master_of_first", "given"), [(FIRST, None), ("127.0.1.1", None), (FIRST, f"{CABLE},{CABLE}")]
+)
+def test_gloo_takes_the_interface_between_the_hosts(master_of_first, given, hosts):
+    """In a namespace, gloo's own choice is loopback. On Debian, the first host's own name stands for 127.0.1.1."""
+    result = on_ranks(_say_interface, [hosts, master_of_first, given], 2, 30, NETWORK).succeeded()
+    assert result.out.splitlines()[-1].split() == [given or CABLE] * 2
 
 
 def test_hosts_with_separate_folders_are_refused_before_training(hosts, job, tmp_path):
