@@ -8,6 +8,9 @@ BUNDLE := dist/gpu-bundle
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_VENV := build/gpu-check
 LLAMAFACTORY := build/llamafactory
+# The release that torch 2.13 pins.
+TRITON := triton==3.7.1
+TRITON_FOLDER := $(VENV)/triton-for-tests
 OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
@@ -17,10 +20,13 @@ export PATH := $(BIN):$(PATH)
 install: $(INSTALLED)
 
 # torch goes first: DeepSpeed's build looks for it, and pip's own choice may not suit the GPUs.
+# A torch for CPUs brings no Triton. The tests that compile kernels get one in a folder that nothing else imports from.
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,tensorboard]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON_FOLDER) $(TRITON)
 	touch $@
 
 # Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.

@@ -10,6 +10,7 @@ from typing import Any
 from ds_toolkit.builders.job import build_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.trainer import build_trainer
+from ds_toolkit.compat.cuda_allocator import can_pin_exact_sizes, pin_exact_sizes
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.data.rows import Rows
@@ -44,6 +45,9 @@ def open_trainer(
         init_lone_group(job.world.device)
     job, ds_template, forecast = resolve_strategy(job, template, predicts=predicts)
     on_resolved(job)
+    pins_buffers = job.world.device.type == "cuda" and job.strategy.offloads
+    if pins_buffers and can_pin_exact_sizes(job.settings.offloads_activations):
+        pin_exact_sizes()
     trainer = build_trainer(job, ds_template, context.screen, cleanup, **options)
     if job.train is None:
         trainer.start_without_training()
@@ -55,15 +59,23 @@ def temporary_trainer(
     context: RunContext,
     trainer_class: type[StepTrainer] = StepTrainer,
     choose_rows: Callable[[Rows], Rows] | None = None,
+    on_forecast: Callable[[Forecast], None] | None = None,
 ) -> Iterator[StepTrainer]:
-    """The trainer that a run would use, for taking measurements. It leaves no file behind."""
+    """The trainer that a run would use, for taking measurements. It leaves no file behind.
+
+    With `on_forecast`, the planner runs as it does before a run, and that function gets its prediction.
+    """
     if context.settings.auto_find_batch_size:
         raise UserError("--auto_find_batch_size would change what is being measured. Drop it.")
     with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = build_job(settings, context.strategy, context.world)
         job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
-        yield open_trainer(context, job, cleanup, trainer_class=trainer_class)[0]
+        predicts = on_forecast is not None
+        trainer, forecast = open_trainer(context, job, cleanup, predicts, trainer_class=trainer_class)
+        if on_forecast and forecast:
+            on_forecast(forecast)
+        yield trainer
         context.world.barrier()
 
 

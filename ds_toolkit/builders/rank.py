@@ -72,9 +72,12 @@ def init_rank(
         screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))
         context = RunContext(settings, strategy, ds_template, world, screen, report_hang)
         with context.active():
-            # Imported only now, since it imports torch.
+            # Imported only now, since they import torch.
+            from ds_toolkit.builders.gpu_setup import set_up_gpu
             from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
 
             quiet_libraries(world.is_main)
             drop_accelerate_settings()
+            if world.device.type == "cuda":
+                set_up_gpu(settings, world)
             yield context

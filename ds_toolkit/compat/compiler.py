@@ -1,10 +1,13 @@
 """The private settings of `torch.compile` that blocks need."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from ds_toolkit.errors import UserError
 
 # Blocks share their code, and so one count: for each kind of block, of mask and of batch with a single row.
 _MOST_GRAPHS = 64
@@ -29,6 +32,18 @@ def compiler_settings() -> Iterator[None]:
         inductor.patch(fallback_random=True),
     ):
         yield
+
+
+def share_triton_cache(gpu: torch.device) -> None:
+    """Move Triton's cache into the compiler's now, as the first compilation would, so that a trial tests that one."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    try:
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpu.index))
+    except OSError as error:
+        raise UserError(
+            f"--torch_compile cannot make its cache ({error}). Set TORCHINDUCTOR_CACHE_DIR to a writable folder."
+        ) from error
 
 
 def show_allocations() -> None:

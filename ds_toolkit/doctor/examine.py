@@ -10,8 +10,11 @@ from ds_toolkit.bench.suite import TIMED_RUN
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings, flags_with
+from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
+from ds_toolkit.planner.forecast import Forecast
+from ds_toolkit.report.fp16_advice import fp16_advice, matmul_advice
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import temporary_trainer
 from ds_toolkit.utils import hardware, words
@@ -22,10 +25,11 @@ _TIMED_STEPS = 2
 def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     """Check the installation and the devices, and time a few steps of the job if there is one."""
     settings, world, screen = context.settings, context.world, context.screen
-    checks: list[Check] = world.on_main(check_installation)
+    checks: list[Check] = world.on_main(lambda: check_installation(world.device))
     screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
     precision = settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device)))).precision
-    survey = machine.survey(world, [precision])
+    weighs_fp16 = precision == "fp32" and _lacks_bf16(world)
+    survey = machine.survey(world, [precision, "fp16"] if weighs_fp16 else [precision])
     rates = ", ".join(words.rate(device["matmul_flops"][precision]) for device in survey["devices"])
     link = words.link(survey["interconnect"]) if survey["interconnect"] else "not measured on one rank"
     screen.facts({"matmul": f"{rates} in {precision}", "all-reduce": link})
@@ -33,9 +37,11 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     is_sound = all(check.status != "failed" for check in checks)
     job: dict[str, Any] | None = None
     used = [world.device]
+    forecasts: list[Forecast] = []
     if has_job and is_sound:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
-        with temporary_trainer(replace(context, settings=_short_run(settings))) as trainer:
+        short = replace(context, settings=_short_run(settings))
+        with temporary_trainer(short, on_forecast=forecasts.append if weighs_fp16 else None) as trainer:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)
@@ -46,9 +52,24 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     warnings = list(device_warnings(survey["devices"], idle, job["stray_gpus"] if job else []))
     if job:
         _show(job, screen)
+    fp16 = _fp16_report(survey["devices"], forecasts[0] if forecasts else None) if weighs_fp16 else None
+    if fp16:
+        screen.facts({"fp16": fp16["message"]})
     for warning in warnings:
         screen.facts({"warning": warning})
-    return {"ok": is_sound, "checks": [asdict(check) for check in checks], **survey, "warnings": warnings, "job": job}
+    report = {"ok": is_sound, "checks": [asdict(check) for check in checks], **survey}
+    return report | {"warnings": warnings, "job": job, "fp16": fp16}
+
+
+def _lacks_bf16(world: World) -> bool:
+    return world.device.type == "cuda" and not all(world.gather(hardware.has_fast_bf16(world.device)))
+
+
+def _fp16_report(devices: list[dict[str, Any]], forecast: Forecast | None) -> dict[str, Any]:
+    """What --fp16 would gain: measured for matrix products, and predicted for the job if there is one."""
+    speedup = min(device["matmul_flops"]["fp16"] / device["matmul_flops"]["fp32"] for device in devices)
+    gain = forecast.fp16 if forecast else None
+    return {"matmul_speedup": speedup, "job": gain, "message": fp16_advice(gain) if gain else matmul_advice(speedup)}
 
 
 def _short_run(settings: Settings) -> Settings:

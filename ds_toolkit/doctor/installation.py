@@ -12,6 +12,7 @@ from ds_toolkit.compat import native_ops
 from ds_toolkit.distributed.rank_device import gpu_fault
 from ds_toolkit.errors import first_line
 from ds_toolkit.utils import hardware, nvml, torch_build, words
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 # Docker's default is 64 MiB, which NCCL and loader workers outgrow.
 _LEAST_SHARED_MEMORY = 2**30
@@ -27,9 +28,12 @@ class Check:
     detail: str
 
 
-def check_installation() -> list[Check]:
+def check_installation(device: torch.device) -> list[Check]:
     versions = ", ".join(f"{name} {version}" for name, version in hardware.versions().items())
-    return [Check("versions", "ok", versions), *_devices(), _compiler(), *_deepspeed(), _shared_memory(), _locks()]
+    checks = [Check("versions", "ok", versions), *_devices(), _compiler()]
+    if device.type == "cuda":
+        checks.append(_triton(device))
+    return [*checks, *_deepspeed(), _shared_memory(), _locks()]
 
 
 def _devices() -> Iterator[Check]:
@@ -50,6 +54,12 @@ def _compiler() -> Check:
     if compiler := native_ops.compiler():
         return Check("compiler", "ok", compiler)
     return Check("compiler", "warning", "Offloading and --torch_compile need a C++ compiler. Install g++.")
+
+
+def _triton(gpu: torch.device) -> Check:
+    if reason := triton_disabled_reason(gpu):
+        return Check("triton", "warning", f"The fused loss, --torch_compile and Liger cannot run: {reason}.")
+    return Check("triton", "ok", "a trial kernel ran")
 
 
 def _deepspeed() -> Iterator[Check]:

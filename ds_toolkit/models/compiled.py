@@ -18,11 +18,14 @@ from ds_toolkit.compat import native_ops
 from ds_toolkit.compat.compiler import compiler_settings, show_allocations
 from ds_toolkit.compat.zero3 import stock_linear
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
 def require_compiler(device: torch.device) -> None:
     if not native_ops.compiler():
         raise UserError("--torch_compile needs a C++ compiler, and there is none. Install g++, or drop the flag.")
+    if device.type == "cuda" and (reason := triton_disabled_reason(device)):
+        raise UserError(f"--torch_compile cannot run here: {reason}. Mend that, or drop the flag.")
     if device.type == "cuda" and not has_triton():
         raise UserError(
             "--torch_compile needs Triton, and a Volta GPU or a later one. Run `ds-toolkit doctor`, or drop the flag."

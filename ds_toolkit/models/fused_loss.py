@@ -1,15 +1,12 @@
 """What a GPU does in one kernel for a chunk of logits: the loss with its gradient, and a product summed in fp32."""
 
-import os
-import shutil
-import sysconfig
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
 @cache
@@ -17,14 +14,7 @@ def fusing_obstacle(device: torch.device) -> str | None:
     """Why `cross_entropy` cannot run on this device, if it cannot."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernel needs an Ampere GPU or a later one"
-    if not find_spec("triton"):
-        return "Triton is not installed"
-    # Triton compiles a launcher for each kernel.
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        return "Triton needs a C compiler; install gcc"
-    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
-        return "Triton needs Python's headers; install python3-dev"
-    return None
+    return triton_disabled_reason(device)
 
 
 def cross_entropy(

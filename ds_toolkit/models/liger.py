@@ -11,6 +11,7 @@ from torch import nn
 
 from ds_toolkit.compat.triton_interpreter import complete_interpreter
 from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
 def require_liger(device: torch.device) -> None:
@@ -20,6 +21,8 @@ def require_liger(device: torch.device) -> None:
     require_extra("liger_kernel", "liger", "--use_liger_kernel")
     if device.type != "cuda":
         complete_interpreter()
+    elif reason := triton_disabled_reason(device):
+        raise UserError(f"--use_liger_kernel cannot run here: {reason}. Mend that, or drop the flag.")
 
 
 def liger_obstacle(model: Any) -> str | None:

@@ -42,6 +42,13 @@ def driver_version() -> str | None:
     return _ask(lambda: str(pynvml.nvmlSystemGetDriverVersion()))
 
 
+def is_virtual(device: torch.device) -> bool | None:
+    """Whether the GPU is a vGPU: a share of a card that a hypervisor divides among its guests."""
+    return _ask(
+        lambda: pynvml.nvmlDeviceGetVirtualizationMode(_handle(device)) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+    )
+
+
 def process_bytes(device: torch.device) -> int | None:
     """What this process, which must be using the device, holds on it now."""
     processes = _ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(_handle(device))) or []

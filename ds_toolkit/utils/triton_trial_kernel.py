@@ -1,0 +1,9 @@
+"""The smallest Triton kernel, for a trial launch. Importing this needs Triton."""
+
+import triton
+from triton import language as tl
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def store_one(target):  # type: ignore[no-untyped-def]
+    tl.store(target, 1.0)
