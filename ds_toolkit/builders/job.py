@@ -22,9 +22,11 @@ from ds_toolkit.engines.arguments import require_trackers
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.kernels import require_kernels
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.fp16_overflow import known_overflow
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.models.vision import tokens_per_value
+from ds_toolkit.tasks.base import Task
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
@@ -93,6 +95,7 @@ def build_job(
     if settings.packing and "train" in rows:
         task.settings = _with_rows_for_packing(task.settings, rows["train"], task.max_length)
     settings = task.settings
+    note_known_overflow(task, world)
     _check_best_metric(settings, task, rows.get("validation"))
     if len(set(world.gather(tuple(each.fingerprint for each in rows.values())))) > 1:
         raise UserError("The machines read different rows or tokenizers from the same paths. Give all the same files.")
@@ -116,8 +119,6 @@ def _task(
     if settings.predict_with_generate is None:
         generates = task.generates_by_default or (task.generates and bool(metrics))
         task.settings = replace(task.settings, predict_with_generate=generates and not settings.prediction_loss_only)
-    if settings.fp16 and "t5" in task.source.config.model_type:
-        logger.info("T5 models often overflow fp16, which stops the run. Prefer --bf16 or fp32.")
     if task.images:
         outline = meta_model(source.auto_class, source.config, trust_remote_code=settings.trust_remote_code)
         task.tokens_per_value = tokens_per_value(outline, settings)
@@ -145,8 +146,7 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
 
 def with_precision(settings: Settings, world: World) -> Settings:
     """Check the precision and kernels against the device, note unused GPUs, and resolve the default of --bf16."""
-    if world.device.index is not None or world.device.type == "cpu":
-        # Otherwise the GPUs are only described, for a plan.
+    if not _is_only_described(world.device):
         hardware.require_precision(settings.precision, world.device)
         require_kernels(settings, world.device)
     names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
@@ -155,6 +155,24 @@ def with_precision(settings: Settings, world: World) -> Settings:
     if settings.bf16 is None:
         return settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device))))
     return settings
+
+
+def overflow_in(task: Task) -> str | None:
+    """What is known of fp16 overflows in the task's model, or else in its teacher or reference."""
+    configs = [each.source.config for each in (task, task.frozen) if each]
+    return next(filter(None, map(known_overflow, configs)), None)
+
+
+def note_known_overflow(task: Task, world: World) -> None:
+    """Warn of --fp16 for a model that is known to overflow in it. A plan has a line of its own for that."""
+    if task.settings.fp16 and not _is_only_described(world.device) and (overflow := overflow_in(task)):
+        remedy = "use --bf16" if hardware.has_fast_bf16(world.device) else "drop --fp16"
+        logger.info(f"This run may fail, since {overflow}. If it does, {remedy}.")
+
+
+def _is_only_described(device: torch.device) -> bool:
+    """Whether the device stands for the GPUs of a plan."""
+    return device.type == "cuda" and device.index is None
 
 
 def _with_rows_for_packing(settings: Settings, rows: Rows, max_length: int) -> Settings:

@@ -67,6 +67,7 @@ def plan(arguments: list[str]) -> int:
 
 def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
     from ds_toolkit.planner.answer import answer, job_for
+    from ds_toolkit.planner.fp16_gain import could_use_fp16
 
     cluster = _cluster(settings, own)
     ranks, gpus_per_rank = len(cluster.devices), 0
@@ -79,7 +80,8 @@ def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
     settings, strategy, template = defaults.choose_strategy(settings, ranks, gpus_per_rank)
     job = job_for(settings, strategy, cluster)
     if "calibrate" in own:
-        cluster = cluster.calibrated(_survey(cluster, job.settings.precision))
+        precisions = ["fp32", "fp16"] if could_use_fp16(cluster, job.settings) else [job.settings.precision]
+        cluster = cluster.calibrated(_survey(cluster, precisions))
     return answer(job, cluster, template)
 
 
@@ -103,14 +105,14 @@ def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
     return replace(cluster, network=parse_link(own["network"], "--network")) if "network" in own else cluster
 
 
-def _survey(cluster: "Cluster", precision: str) -> dict[str, Any]:
+def _survey(cluster: "Cluster", precisions: list[str]) -> dict[str, Any]:
     from ds_toolkit.bench.suite import Suite
     from ds_toolkit.distributed.spawn import Launcher
 
     suite = Suite({}, [], [cluster.per_node], cluster.on_gpus)
     with tempfile.TemporaryDirectory() as folder:
         launcher, function = Launcher(cluster.on_gpus, cluster.per_node), "ds_toolkit.bench.trial:describe_machine"
-        outcome = launcher.run(function, [suite, [precision]], cluster.per_node, _SURVEY_SECONDS, Path(folder) / "log")
+        outcome = launcher.run(function, [suite, precisions], cluster.per_node, _SURVEY_SECONDS, Path(folder) / "log")
     if outcome["status"] != "ok":
         raise ToolkitError(f"The machine could not be measured. {outcome['reason']} Run `ds-toolkit doctor`.")
     return dict(outcome["value"], devices=outcome["value"]["devices"] * cluster.nodes)

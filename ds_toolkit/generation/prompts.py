@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ds_toolkit.builders.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
-from ds_toolkit.builders.job import with_precision
+from ds_toolkit.builders.job import note_known_overflow, with_precision
 from ds_toolkit.builders.rows import note_long_prompts, note_skipped, reading_for
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
@@ -43,6 +43,7 @@ def _prompting_task(
         settings = settings.with_defaults({"apply_chat_template": True})
     task = choose_task(source, with_precision(stored.applied_to(settings), world))
     assert isinstance(task, LanguageModelTask)
+    note_known_overflow(task, world)
     if not source.config.is_encoder_decoder:
         # A decoder goes on from a prompt's end, which encoding would cut off.
         task.max_prompt_length = min(task.max_prompt_length, settings.max_length or task.max_prompt_length)

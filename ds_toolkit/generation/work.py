@@ -28,6 +28,7 @@ from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, build_meta_model
 from ds_toolkit.models.census import weight_bytes
+from ds_toolkit.models.fp16_overflow import known_overflow
 from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import open_trainer
@@ -100,14 +101,25 @@ def _spread_to_fit(job: Job) -> Strategy:
     devices = len(hardware.visible_gpus()) if is_alone else world.size
     size = next((n for n in range(2, devices + 1) if (is_alone or devices % n == 0) and needed <= n * room), None)
     if size is None:
-        halving = ", or --bf16" * (settings.precision == "fp32")
         raise OutOfMemoryError(
             f"The weights take {words.size(needed)}, and {words.counted(devices, 'device')} can hold "
-            f"{words.size(devices * room)} and still generate. Use more devices{halving}."
+            f"{words.size(devices * room)} and still generate. Use more devices{_halving_advice(job)}."
         )
     logger.info(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
     spread = replace(PRESETS["mp"], group_size=size)
     return replace(spread, zero_stage=0, data_parallel=False) if is_alone else spread
+
+
+def _halving_advice(job: Job) -> str:
+    """The clause that offers half precision, with the flag that this device accepts."""
+    device = job.world.device
+    if job.settings.precision != "fp32":
+        return ""
+    if device.type == "cpu" or hardware.has_fast_bf16(device):
+        return ", or --bf16"
+    if overflow := known_overflow(job.source.config):
+        return f", or --fp16, although {overflow}"
+    return ", or --fp16"
 
 
 class _Generation:

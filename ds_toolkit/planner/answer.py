@@ -12,7 +12,7 @@ import datasets
 import torch
 from transformers import TrainingArguments
 
-from ds_toolkit.builders.job import build_job
+from ds_toolkit.builders.job import build_job, overflow_in
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, fill_auto, generate
 from ds_toolkit.config.settings import Settings
@@ -26,6 +26,7 @@ from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import FOR_LONG_ROWS, TUNED, layouts, survey, title, tuned, using_room
 from ds_toolkit.planner.cluster import Cluster
+from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
 
@@ -37,6 +38,9 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     """Make the job to plan for. Without data, every row is as long as allowed, and all of it is learnt."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
+    if settings.bf16 and cluster.on_gpus and not cluster.has_fast_bf16:
+        oldest = min(cluster.devices, key=lambda device: device.generation)
+        raise UserError(f"A {oldest.name} has no bf16. Drop --bf16 (or the DeepSpeed file's), or use --fp16.")
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
         return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
@@ -56,12 +60,8 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     predictor, settings = Predictor(job, cluster), job.settings
-    refusals: dict[str, str] = {}
     given = template if settings.strategy != "auto" else None
-    if given is None:
-        candidates, refusals = survey(predictor, settings, list(layouts(predictor)))
-    else:
-        candidates = [using_room(predictor, predictor.predict(job.strategy, settings, given), given)]
+    candidates, refusals = _ranking(predictor, given)
     records = [_record(each, predictor, given) for each in candidates]
     best, (source, target) = candidates[0], job.as_trained().rows.longest()
     config, counts = None, predictor.census()
@@ -93,7 +93,25 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "refused": refusals,
         "would_fit": [] if best.fits else list(_remedies(predictor)),
         "deepspeed_config": config,
+        "known_fp16_overflow": overflow_in(job.task),
+        "fp16": _in_fp16(predictor, best, given) if could_use_fp16(cluster, settings) else None,
     }
+
+
+def _ranking(predictor: Predictor, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
+    """Every strategy and the refusals, or with a `template`, the job's own strategy alone."""
+    job = predictor.job
+    if template is None:
+        return survey(predictor, job.settings, list(layouts(predictor)))
+    return [using_room(predictor, predictor.predict(job.strategy, job.settings, template), template)], {}
+
+
+def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) -> dict[str, Any]:
+    """The best plan with --fp16, beside the best in fp32."""
+    other = fp16_predictor(predictor)
+    best = _ranking(other, template)[0][0]
+    command = _command(best, other.job.settings, other.cluster, asks=True)
+    return {**gain_between(in_fp32, best, predictor.job), "strategy": best.strategy.name, "command": command}
 
 
 def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
@@ -251,7 +269,8 @@ def _remedies(predictor: Predictor) -> Iterator[str]:
             task.source = replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
         changed = replace(job, settings=settings, task=task, strategy=PRESETS["single"])
         if flags := fitting(Predictor(changed, cluster), settings, lean):
-            yield f"{words} {flags}"
+            overflow = overflow_in(task) if "fp16" in values else None
+            yield f"{words} {flags}, although {overflow}" if overflow else f"{words} {flags}"
     factor = 2
     while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:
         larger = replace(cluster, devices=cluster.devices * factor, nodes=cluster.nodes * factor)

@@ -12,8 +12,10 @@ from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.planner.choose import automatic, using_room
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
+from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between, with_fp16
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
 from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,12 @@ class Forecast:
     assumptions: list[str]
     # Where the run is predicted not to fit, the --max_length that would.
     longest_row: int | None
+    # For a run in fp32 on GPUs without bf16: the same strategy with --fp16.
+    fp16: Fp16Gain | None
+
+    def facts(self) -> dict[str, str]:
+        """Lines for the run's header."""
+        return {"fp16": fp16_advice(self.fp16)} if self.fp16 else {}
 
     def beside(self, measured_peak_bytes: int) -> dict[str, object]:
         return {
@@ -39,6 +47,7 @@ class Forecast:
             "predicted_tokens_per_second": self.candidate.tokens_per_second,
             "reason": self.reason,
             "assumptions": self.assumptions,
+            "fp16": self.fp16,
         }
 
 
@@ -49,6 +58,13 @@ def running_cluster(job: Job) -> Cluster:
     own = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in own]
     by_rank, hosts = zip(*world.gather((own, socket.gethostname())), strict=True)
     return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
+
+
+def _fp16_gain(predictor: Predictor, chosen: Candidate, template: Config | None) -> Fp16Gain | None:
+    if not could_use_fp16(predictor.cluster, chosen.settings):
+        return None
+    in_fp16 = fp16_predictor(predictor).predict(chosen.strategy, with_fp16(chosen.settings), template)
+    return gain_between(chosen, in_fp16, predictor.job)
 
 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
@@ -73,7 +89,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
             else:
                 best = using_room(predictor, predictor.predict(job.strategy, job.settings, given), given)
             longest = None if best.fits else predictor.longest_row(best.strategy, best.settings, given)
-            return Forecast(best, reason, predictor.assumptions(), longest)
+            return Forecast(best, reason, predictor.assumptions(), longest, _fp16_gain(predictor, best, given))
         except Exception as error:
             # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from ds_toolkit.report.fp16_advice import fp16_advice, is_worthwhile
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
@@ -55,6 +56,7 @@ def describe(plan: dict[str, Any]) -> str:
         *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
         *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         "",
+        *_on_fp16(plan),
     ]
     if best["fits"]:
         unset = " and ".join(name for name in ("MODEL", "TRAIN_FILE") if f'"${{{name}:?}}"' in plan["command"])
@@ -64,6 +66,18 @@ def describe(plan: dict[str, Any]) -> str:
     else:
         lines.append("This does not fit, and no single change is enough. Lower --max_length, or take larger devices.")
     return "\n".join(lines)
+
+
+def _on_fp16(plan: dict[str, Any]) -> list[str]:
+    """A paragraph on what --fp16 would gain, or on its risk where the plan has it already."""
+    gain, overflow = plan["fp16"], plan["known_fp16_overflow"]
+    if gain and is_worthwhile(gain) and not overflow:
+        return [f"{fp16_advice(gain)} Its best plan is:", f"  {gain['command']}", ""]
+    if gain:
+        return [fp16_advice(gain), ""]
+    if overflow and plan["precision"] == "fp16":
+        return [f"This run may fail, since {overflow}.", ""]
+    return []
 
 
 def _size(byte_count: int) -> str:

@@ -1,0 +1,34 @@
+"""What --fp16 is predicted to gain on GPUs without bf16, where a run is in fp32 by default."""
+
+from dataclasses import replace
+
+from ds_toolkit.builders.job import overflow_in
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.engines.job import Job
+from ds_toolkit.planner.cluster import Cluster
+from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.report.fp16_advice import Fp16Gain
+
+
+def could_use_fp16(cluster: Cluster, settings: Settings) -> bool:
+    """Whether the job is in fp32 on GPUs whose only half precision is fp16."""
+    return cluster.on_gpus and not cluster.has_fast_bf16 and settings.precision == "fp32"
+
+
+def with_fp16(settings: Settings) -> Settings:
+    """The settings as if the user had added --fp16."""
+    return replace(settings, fp16=True, given=settings.given | {"fp16"})
+
+
+def fp16_predictor(predictor: Predictor) -> Predictor:
+    return Predictor(replace(predictor.job, settings=with_fp16(predictor.job.settings)), predictor.cluster)
+
+
+def gain_between(in_fp32: Candidate, in_fp16: Candidate, job: Job) -> Fp16Gain:
+    both_fit = in_fp32.fits and in_fp16.fits
+    return {
+        "fits": in_fp16.fits,
+        "speedup": in_fp16.tokens_per_second / in_fp32.tokens_per_second if both_fit else None,
+        "tokens_per_second": in_fp16.tokens_per_second if in_fp16.fits else None,
+        "known_overflow": overflow_in(job.task),
+    }

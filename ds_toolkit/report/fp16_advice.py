@@ -1,0 +1,44 @@
+"""The advice on --fp16 that `plan`, `doctor` and a run's overview give on GPUs without bf16."""
+
+from typing import TypedDict
+
+# A smaller gain is not worth a change of precision.
+_WORTHWHILE = 1.1
+
+
+class Fp16Gain(TypedDict):
+    """The prediction for a job with --fp16, beside the same job in fp32."""
+
+    fits: bool
+    # None unless the job fits in both precisions.
+    speedup: float | None
+    tokens_per_second: float | None
+    known_overflow: str | None
+
+
+def is_worthwhile(gain: Fp16Gain) -> bool:
+    """Whether --fp16 makes the job fit, or notably faster."""
+    return gain["fits"] and (gain["speedup"] is None or gain["speedup"] >= _WORTHWHILE)
+
+
+def fp16_advice(gain: Fp16Gain) -> str:
+    speedup, lead = gain["speedup"], "These GPUs have no bf16."
+    if not gain["fits"]:
+        return f"{lead} With --fp16 the job is predicted not to fit."
+    if not is_worthwhile(gain):
+        return f"{lead} --fp16 is predicted to gain little or nothing here ({speedup:.1f}x the speed of fp32)."
+    if speedup is None:
+        effect = "the job is predicted to fit"
+    else:
+        effect = f"training is predicted to be {speedup:.1f}x as fast as in fp32"
+    if gain["known_overflow"]:
+        return f"{lead} With --fp16 {effect}, but {gain['known_overflow']}."
+    return f"{lead} With --fp16 {effect}."
+
+
+def matmul_advice(speedup: float) -> str:
+    """The advice where there is no job, from the measured rates of matrix products."""
+    measured = f"These GPUs have no bf16. They multiply matrices {speedup:.1f}x as fast in fp16 as in fp32"
+    if speedup < _WORTHWHILE:
+        return f"{measured}, so --fp16 would gain little speed."
+    return f"{measured}. Give `doctor` or `plan` a job's flags for the predicted gain of --fp16."
