@@ -15,7 +15,7 @@ from ds_toolkit.models import compiled, fused_loss, liger
 from ds_toolkit.utils import notices, triton_trial
 from ds_toolkit.utils.hardware import CPU
 from tests.support.ranks import exhaustive
-from tests.support.triton import with_triton
+from tests.support.with_triton import with_triton
 
 GPU = torch.device("cuda", 0)
 CAPABILITIES = (80, 86, 89, 90, 100, 120)
