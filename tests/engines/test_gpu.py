@@ -1,5 +1,6 @@
 """The real command on a GPU equals one plain process on the CPU. With --rehearse, the same launches run on the CPU."""
 
+import json
 from functools import partial
 from importlib.util import find_spec
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from ds_toolkit.utils import hardware
-from tests.engines import test_experts, test_grpo
+from tests.engines import test_experts, test_fp16, test_grpo
 from tests.engines.test_parity import check, shipped_config
 from tests.engines.test_preferences import Case
 from tests.support import reference, tiny, vision
@@ -15,7 +16,7 @@ from tests.support.ranks import flags, read_json, read_lines, shell, write_lines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # bf16 keeps 8 bits.
-TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2}
+TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2, "fp16": test_fp16.TOLERANCE}
 
 
 @pytest.fixture
@@ -30,7 +31,12 @@ def train(job, device, tmp_path):
             write_lines(values["train_file"], rows := tiny.tree_rows())
         values |= {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
         values |= {"devices": devices or (1 if strategy == "single" else min(2, torch.cuda.device_count() or 1))}
-        values |= {"bf16": precision == "bf16", "per_device_train_batch_size": 2, **options}
+        values |= {
+            "bf16": precision == "bf16",
+            "fp16": precision == "fp16",
+            "per_device_train_batch_size": 2,
+            **options,
+        }
         shell("python", "train.py", *flags(**values), timeout=500, environment=environment).succeeded()
         check(values, rows, tolerance=TOLERANCES[precision])
         record = read_json(values["output_dir"] / "run.json")
@@ -40,13 +46,33 @@ def train(job, device, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("strategy", ["zero3-offload", "single", "zero2", "zero3"])
 def test_strategy(strategy, precision, train, device):
     paths = train(strategy, precision)["fast_paths"]
     assert paths["chunked_loss"] and paths["packed_rows"]
-    assert paths["fused_loss"] == (device.type == "cuda" and hardware.has_fast_bf16(device))
-    assert paths["packed_attention"] == (precision == "bf16" or device.type == "cpu")
+    is_ampere_or_later = hardware.has_fast_bf16(device)
+    assert paths["fused_loss"] == is_ampere_or_later
+    assert paths["packed_attention"] == (device.type == "cpu" or (is_ampere_or_later and precision != "fp32"))
+
+
+def test_steps_that_overflow_fp16_run_again(train, tmp_path):
+    """The first scale overflows, and a higher one is tried after every good step."""
+    config = read_json(shipped_config("zero2", tmp_path))
+    config["fp16"] |= {"initial_scale_power": 22, "loss_scale_window": 1}
+    (tmp_path / "overflowing.json").write_text(json.dumps(config))
+    record = train("zero2", "fp16", deepspeed=tmp_path / "overflowing.json")
+    log = read_lines(tmp_path / "out" / "metrics.jsonl")
+    assert log[0]["repeats"] > 1 and log[0]["loss_scale"] == 2.0 ** (22 - log[0]["repeats"])
+    assert record["loss_scale"]["repeats"] == sum(line["repeats"] for line in log) > log[0]["repeats"]
+
+
+@pytest.mark.parametrize(("strategy", "kind"), [("single", "qwen3_moe"), ("zero3", "mixtral")])
+def test_a_mixture_in_bf16(strategy, kind, train):
+    """A GPU's kernels round by each expert's row count, which must not cost a fast path. `single` uses autocast."""
+    record = train(strategy, "bf16", kind)
+    kept = ("chunked_loss", "packed_rows", "packed_attention", "shared_prefixes")
+    assert all(record["fast_paths"][name] for name in kept), record["fast_paths_off"]
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [("zero3", "bf16"), ("single", "fp32")])
