@@ -31,7 +31,7 @@ from tests.support.ranks import exhaustive, write_lines
 ROWS = 3
 AMPERE, TURING = ((8, 0), torch.bfloat16), ((7, 5), torch.float16)
 TEXTS = ("sentence1", "sentence2")
-# By name: the kind of model, its rows and the flags.
+# By name, which starts with the task's: the kind of model, its rows and the flags.
 CASES = {
     "causal_lm": ("llama", tiny.tree_rows()[:ROWS], {"label_smoothing_factor": 0.1}),
     "causal_lm padded": ("bloom", tiny.token_rows("bloom", ROWS), {}),
@@ -124,7 +124,7 @@ def test_every_task_has_a_case():
 
 
 @pytest.mark.parametrize("card", [AMPERE, exhaustive(TURING)], ids=["ampere", "turing"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [exhaustive(name) if " " in name else name for name in CASES])
 def test_a_step_leaves_nothing_on_the_host(name, card, job_of):
     run_step(job_of(name), *card)
 
