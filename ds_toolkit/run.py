@@ -48,7 +48,8 @@ def run(context: RunContext) -> dict[str, Any]:
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
         recovery.attach(trainer, forecast.longest_row if forecast else None)
-        screen.facts(overview.header(trainer) | ({"output": str(folder)} if context.settings.writes_files else {}))
+        header = overview.header(trainer) | (forecast.facts() if forecast else {})
+        screen.facts(header | ({"output": str(folder)} if context.settings.writes_files else {}))
 
         with screen.showing_bars(), _saving_if_stopped(trainer, folder):
             samples, files, ranks = dict[str, str](), list[Path](), []

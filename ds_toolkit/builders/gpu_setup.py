@@ -26,7 +26,7 @@ def do_without_broken_triton(world: World) -> None:
     reasons = world.gather(triton_disabled_reason(world.device))
     # torch 2.13 computes some products with Triton, such as that in every rotary embedding.
     if reasons[world.rank] and hasattr(torch.backends, "python_native"):
-        torch.backends.python_native.triton.disable()
+        torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
     if failed := [rank for rank, reason in enumerate(reasons) if reason]:
         where = f" on rank {', '.join(map(str, failed))}" if len(failed) < world.size else ""
         logger.info(f"Running without Triton's kernels{where}, which may be slower: {reasons[failed[0]]}.")

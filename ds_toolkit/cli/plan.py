@@ -80,7 +80,7 @@ def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
     settings, strategy, template = defaults.choose_strategy(settings, ranks, gpus_per_rank)
     job = job_for(settings, strategy, cluster)
     if "calibrate" in own:
-        precisions = ["fp32", "fp16"] if could_use_fp16(cluster, job.settings) else [job.settings.precision]
+        precisions: list[str] = ["fp32", "fp16"] if could_use_fp16(cluster, job.settings) else [job.settings.precision]
         cluster = cluster.calibrated(_survey(cluster, precisions))
     return answer(job, cluster, template)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,6 +30,8 @@ from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.tasks.choose import choose_task
+
+logger = logging.getLogger(__name__)
 
 _MOST_DEVICES = 4096
 _LORA_RANK = 16
@@ -106,10 +109,14 @@ def _ranking(predictor: Predictor, template: Config | None) -> tuple[list[Candid
     return [using_room(predictor, predictor.predict(job.strategy, job.settings, template), template)], {}
 
 
-def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) -> dict[str, Any]:
+def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
     """The best plan with --fp16, beside the best in fp32."""
     other = fp16_predictor(predictor)
-    best = _ranking(other, template)[0][0]
+    try:
+        best = _ranking(other, template)[0][0]
+    except UntraceableError as error:
+        logger.info(f"There is no prediction for --fp16. {error}")
+        return None
     command = _command(best, other.job.settings, other.cluster, asks=True)
     return {**gain_between(in_fp32, best, predictor.job), "strategy": best.strategy.name, "command": command}
 

@@ -63,7 +63,12 @@ def running_cluster(job: Job) -> Cluster:
 def _fp16_gain(predictor: Predictor, chosen: Candidate, template: Config | None) -> Fp16Gain | None:
     if not could_use_fp16(predictor.cluster, chosen.settings):
         return None
-    in_fp16 = fp16_predictor(predictor).predict(chosen.strategy, with_fp16(chosen.settings), template)
+    try:
+        in_fp16 = fp16_predictor(predictor).predict(chosen.strategy, with_fp16(chosen.settings), template)
+    except UntraceableError as error:
+        # The run is in fp32, and keeps its own plan.
+        logger.info(f"There is no prediction for --fp16. {error}")
+        return None
     return gain_between(chosen, in_fp16, predictor.job)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ds_toolkit.planner.memory_models import MemoryModel, Sampling, Setup, Teacher, memory_model_class
+from ds_toolkit.planner.pinned import pinned_excess
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.planner.timeline import Moment, Share, Timeline
 
@@ -22,8 +23,8 @@ def play_step(
     if setup.sampling:
         _sample(memory, timeline, share, setup.sampling)
     if setup.offloads_activations:
-        inputs = sum(timeline.costs(shapes[0]).crossing_bytes[moment.span] for moment in share.forward)
-        memory.host_bytes += in_flight * setup.recomputed_share * inputs
+        inputs = [timeline.costs(shapes[0]).crossing_bytes[moment.span] for moment in share.forward]
+        memory.host_bytes += in_flight * setup.recomputed_share * (sum(inputs) + pinned_excess(setup, inputs))
     # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
     # those with the largest loss and the largest attention, and the one that ends the step, can matter.
     rest = shapes[in_flight + 1 :]

@@ -4,6 +4,6 @@ import triton
 from triton import language as tl
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def store_one(target):  # type: ignore[no-untyped-def]
     tl.store(target, 1.0)

@@ -1,6 +1,7 @@
 """ZeRO-1 and ZeRO-2, after DeepSpeed's `stage_1_and_2.py`."""
 
 from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
+from ds_toolkit.planner.pinned import pinned_excess
 from ds_toolkit.planner.timeline import Share
 
 
@@ -34,6 +35,8 @@ class Zero12(MemoryModel):
             return self.partition * setup.state_width
         # The masters and their gradient, the weights on their way to the device, and in fp32 the micro-batches' sum.
         self.host_bytes = self.partition * (8 + setup.state_width + self.width + GRADIENT_WIDTH * (self.width == 4))
+        pinned_widths = [4, 4, self.width, GRADIENT_WIDTH] if self.width == 4 else [4, 4, self.width]
+        self.host_bytes += pinned_excess(setup, [self.partition * width for width in pinned_widths])
         self.tally.add("buffers", max(self.gradient_bytes[index] for index in self.trained))
         return 0
 

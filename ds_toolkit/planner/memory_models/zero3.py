@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
+from ds_toolkit.planner.pinned import pinned_excess
 from ds_toolkit.planner.timeline import Moment, Share
 
 
@@ -47,6 +48,7 @@ class Zero3(MemoryModel):
         else:
             self.host_bytes += shards
             self.disk_bytes += shards * (strategy.offload_parameters == "nvme")
+        self.host_bytes += self._pinned_excess()
         if strategy.offload_optimizer == "none":
             # In fp32 the shards are the masters.
             self.tally.add("optimizer", 4 * self.partition * (self.width < 4))
@@ -56,7 +58,7 @@ class Zero3(MemoryModel):
         self.host_bytes += self.partition * GRADIENT_WIDTH + state
         if strategy.offload_optimizer == "nvme":
             self.disk_bytes += state
-            self.host_bytes += 16 * self._sub_group() - state
+            self.host_bytes += 16 * max(self._sub_groups()) - state
         if strategy.offload_parameters == "nvme":
             options = setup.zero["offload_param"]
             buffers = (options.get("buffer_count", 5) + 1) * options.get("buffer_size", 1e8)
@@ -68,14 +70,28 @@ class Zero3(MemoryModel):
     def _unit(self, weight: int | None) -> Hashable:
         return None if weight is None else self.units.get(weight)
 
-    def _sub_group(self) -> float:
-        """The size of the largest sub-group. A group is closed by the parameter that fills it."""
-        largest = size = 0.0
+    def _sub_groups(self) -> list[float]:
+        """The sizes of the sub-groups. A group is closed by the parameter that fills it."""
+        sizes = [0.0]
         for index in self.trained:
-            size = 0 if size >= self.setup.size("sub_group_size") else size
-            size += self.elements[index] / self.holders[index]
-            largest = max(largest, size)
-        return largest
+            if sizes[-1] >= self.setup.size("sub_group_size"):
+                sizes.append(0)
+            sizes[-1] += self.elements[index] / self.holders[index]
+        return sizes
+
+    def _pinned_excess(self) -> float:
+        """Each weight's shard is pinned as it loads. Trained ones then move into one buffer."""
+        strategy, held, freed = self.setup.strategy, list[float](), list[float]()
+        if strategy.offload_parameters == "cpu":
+            shards = {index: self.bytes[index] / self.holders[index] for index in self.passing}
+            freed += [shards.pop(index) for index in self.trained if index in shards]
+            held += [*shards.values(), self.partition * self.width]
+        if strategy.offload_optimizer != "none":
+            held.append(self.partition * GRADIENT_WIDTH)
+        if strategy.offload_optimizer == "cpu":
+            # The masters and their gradients.
+            held += 2 * [4 * size for size in self._sub_groups()]
+        return pinned_excess(self.setup, held, freed)
 
     def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
         """Bytes that come and go, by moment.
@@ -153,7 +169,8 @@ class Zero3(MemoryModel):
     def step(self) -> None:
         if self.setup.strategy.offload_optimizer != "none":
             return
-        largest, group = max(self.elements[index] / self.holders[index] for index in self.trained), self._sub_group()
+        largest = max(self.elements[index] / self.holders[index] for index in self.trained)
+        group = max(self._sub_groups())
         self.tally.briefly("buffers", NORM_WIDTH * largest)
         self.make_state()
         self.tally.add("gradients", 4 * group)
