@@ -53,7 +53,7 @@ In that process an [idle expert](experts.md#experts-that-get-no-token) has a gra
 `QLoRA` is [a base in 4 bits](quantisation.md) with the default targets, and `balancing` is
 [the routers' loss](experts.md), both under ZeRO-3. `experts` is `--expert_parallel 2` under ZeRO-2. The last four
 columns are of the `single` run: the fast paths that it took, and whether it had a plan. Without a fast path, a model
-trains to the same result. Other architectures get the same [checks at start-up](architecture.md#checks-at-start-up).
+trains to the same result. Other architectures get the same [checks at start-up](checks.md).
 """
 
 

@@ -99,7 +99,7 @@ class Comparison:
     def _require_no_overflow(self, *outputs: Tensor) -> None:
         if self.settings.fp16 and not self._on_all_ranks(all(each.isfinite().all() for each in outputs)):
             raise UserError(
-                "The model's outputs are not finite before any training. It overflows fp16; use --bf16 or fp32."
+                "The model's outputs are not finite before any training. It overflows fp16; run without --fp16."
             )
 
     def _on_all_ranks(self, holds: bool) -> bool:

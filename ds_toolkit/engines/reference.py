@@ -70,7 +70,8 @@ class ReferencePass:
                 scores.add(*map(np.concatenate, zip(*shares, strict=True)))
             self.seconds += time.perf_counter() - started
         if not np.isfinite(scores.scores).all():
-            raise UserError("The reference model's log-probabilities are not all finite. Use --bf16 or fp32.")
+            advice = "It overflows fp16; run without --fp16." if job.settings.fp16 else "Check its weights."
+            raise UserError(f"The reference model's log-probabilities are not all finite. {advice}")
         if path:
             world.on_main(lambda: _write(path, scores))
 

@@ -74,8 +74,10 @@ def build_meta_model(source: ModelSource, settings: Settings) -> Model:
     config = copy.deepcopy(source.config)
     config.get_text_config().vocab_size = source.vocabulary
     # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
-    options = {"attn_implementation": "eager" if settings.attn_implementation == "eager" else None}
-    model = meta_model(source.auto_class, config, trust_remote_code=settings.trust_remote_code, **options)
+    attention = "eager" if settings.attn_implementation == "eager" else None
+    model = meta_model(
+        source.auto_class, config, trust_remote_code=settings.trust_remote_code, attn_implementation=attention
+    )
     if source.quantisation:
         quantise_meta_model(model, source.quantisation, DTYPES[settings.precision])
     # A pass is traced through one column of texts, and the softmax loss's layer takes two.

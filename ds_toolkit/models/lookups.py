@@ -66,7 +66,7 @@ def _is_index_vector(index: Any) -> bool:
 
 def _summing_repeats(selected: Tensor, dim: int, indices: Tensor, entries: int) -> Tensor:
     if selected.requires_grad and selected.dtype in (torch.bfloat16, torch.float16):
-        selected.register_hook(partial(_merge_repeats, dim, indices, entries))  # type: ignore[no-untyped-call]
+        selected.register_hook(partial(_merge_repeats, dim, indices, entries))
     return selected
 
 

@@ -173,7 +173,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
 
     def _require_own_loss(self, own: Tensor, expected: float) -> None:
         if not own.isfinite():
-            advice = "It overflows fp16; use --bf16 or fp32." if self.settings.fp16 else "Check its weights."
+            advice = "It overflows fp16; run without --fp16." if self.settings.fp16 else "Check its weights."
             raise UserError(f"The model's loss is {float(own)} before any training. {advice}")
         if abs(float(own) - expected) > _LOSS_TOLERANCE * expected:
             raise UserError(

@@ -78,7 +78,7 @@ def test_the_private_switches_are_still_the_only_ones():
     assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
     assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
     overridden = [name for name in vars(OpenTrainer) if name.startswith("_") and not name.startswith("__")]
-    assert len(overridden) == 8 and all(hasattr(transformers.Trainer, name) for name in overridden)
+    assert len(overridden) == 9 and all(hasattr(transformers.Trainer, name) for name in overridden)
     assert "PrefixStore" not in inspect.getsource(sys.modules["torch.distributed.rendezvous"])
     assert "ACCELERATE_BYPASS_DEVICE_MAP" in inspect.getsource(Accelerator.prepare_model)
     assert "schedule.TrainSchedule(" in inspect.getsource(PipelineEngine._train_schedule)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ds_toolkit.checkpoints.export import unpack_checkpoint
-from tests.engines.test_parity import skip_without_libaio, strategy_flags
+from tests.engines.test_parity import strategy_flags
 from tests.support import fault_injection, reference, tiny
 from tests.support.half import DTYPES
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
@@ -19,9 +19,10 @@ MICRO_BATCHES = 512
 
 # One step of SGD at this rate leaves the gradient in the fp32 weights, far above their rounding.
 RATE = 1024.0
+# Offloading to NVMe refuses SGD. It sums gradients as offloading to the host does.
 LAYOUTS = {
     **{name: (name, {}) for name in ("single", "ddp", "zero1", "zero2", "zero3", "pipeline", "mp", "tp")},
-    **{name: (name, {}) for name in ("zero2-offload", "zero3-offload", "zero3-nvme")},
+    **{name: (name, {}) for name in ("zero2-offload", "zero3-offload")},
     **{f"{name}-coalesced": (name, {"coalesce_grad_reduction": True}) for name in ("zero2", "zero3")},
     **{f"{name}-coalesced": (name, {"coalesce_grad_reduction": True}) for name in ("zero2-offload", "zero3-offload")},
     "sequence": ("zero2", {"sequence_parallel": 2}),
@@ -80,7 +81,7 @@ def test_512_micro_batches_are_as_near_fp32_as_one(layout, precision, folder, tm
         partial(fault_injection.start_loss_scale_at, 2.0**14),
         fault_injection.without_memory_count,
     )
-    skip_without_libaio(toolkit("train", inject=partial(fault_injection.together, *injections), **values)).succeeded()
+    toolkit("train", inject=partial(fault_injection.together, *injections), **values).succeeded()
 
     for rank in range(values["ranks"]):
         assert len((tmp_path / f"passes.{rank}").read_text()) == MICRO_BATCHES

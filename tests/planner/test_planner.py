@@ -164,17 +164,22 @@ def test_a_model_that_cannot_be_traced_trains_without_a_plan(job, plan):
     plan(**values).refused("cannot be traced")
 
 
-@pytest.mark.parametrize(("strategy", "bytes_each"), [("zero1", 4 + 12 / 8), ("zero2", 2 + 14 / 8), ("zero3", 16 / 8)])
-def test_model_states_are_those_of_the_zero_paper(strategy, bytes_each, plan, tmp_path):
-    """With rows and buffers too small to count, the peak is the paper's, and at most a second copy of the gradients."""
+@pytest.mark.parametrize(
+    ("strategy", "bytes_each", "passing"), [("zero1", 6 + 12 / 8, 2), ("zero2", 2 + 16 / 8, 3), ("zero3", 18 / 8, 2)]
+)
+def test_model_states_are_those_of_the_zero_paper(strategy, bytes_each, passing, plan, tmp_path):
+    """With rows and buffers too small to count, the peak is the paper's, but for gradients of 4 bytes and not 2.
+
+    Beyond that, so many fp32 tensors of the embedding's size are `passing`: whole gradients, or a copy in fp64.
+    """
     sizes = dict.fromkeys(("reduce_bucket_size", "stage3_max_live_parameters", "sub_group_size"), 10**5)
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": int(strategy[-1])} | sizes}))
     values = {"config_name": LLAMA, "gpus": "8xA100", "max_length": 2, "deepspeed": tmp_path / "ds.json"}
     answer = json.loads(plan("--json", **values).succeeded().out)
     (candidate,) = answer["candidates"]
     assert candidate["parts"]["optimizer"] == pytest.approx(answer["parameters"] * 12 / 8, rel=1e-3)
-    # The norm of the embedding's gradient is taken from a copy in fp64.
-    assert bytes_each <= candidate["peak_bytes"] / answer["parameters"] <= bytes_each + 6 / 8 + 0.05
+    beyond = candidate["peak_bytes"] - bytes_each * answer["parameters"]
+    assert 0 <= beyond <= passing * 4 * 32000 * 1024 + 2**21
 
 
 @pytest.mark.slow
