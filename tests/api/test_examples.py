@@ -41,6 +41,7 @@ def test_embed(launched):
     assert SentenceTransformer("runs/search").encode("text").shape == (32,)
 
 
+@pytest.mark.exhaustive
 def test_generate(launched):
     assert "6 outputs for 2 prompts" in launched("generate.py", "llama")
 

@@ -13,6 +13,7 @@ from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit
 
 pytestmark = pytest.mark.slow
 
+TIED = {"tie_word_embeddings": True, "attention_bias": True, "num_hidden_layers": 3}
 # Wide enough for NVMe offload, which keeps optimizer state of under a megabyte in memory.
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 
@@ -79,9 +80,10 @@ def test_on_the_same_layout_to_the_bit(case, job, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "options", "layouts"),
     [
-        (
+        ("llama", TIED, {"learning_rate": 3e-4}, "ddp 2, zero3 3, tp 2, pipeline 3, zero2-offload 2, single 1"),
+        exhaustive(
             "llama",
-            {"tie_word_embeddings": True, "attention_bias": True, "num_hidden_layers": 3},
+            TIED,
             {"learning_rate": 3e-4},
             "ddp 2, zero3 3, tp 2, pipeline 3, zero2-offload 3, mp 2, zero1 2, tp 4 tensor_parallel=2, "
             "single 1, zero3-offload 1, pipeline 4 pipeline_stages=2, zero2 3, ddp 3",
@@ -90,7 +92,7 @@ def test_on_the_same_layout_to_the_bit(case, job, tmp_path):
         exhaustive("bart", {}, {}, "pipeline 3, zero3 2, single 1, pipeline 2"),
         exhaustive("t5", {}, {"lora_rank": 2, "add_tokens": "<new>"}, "zero3 2, pipeline 2, single 1"),
     ],
-    ids=["in memory", "nvme", "buffers", "lora"],
+    ids=["in memory", "every layout", "nvme", "buffers", "lora"],
 )
 def test_a_run_that_changes_its_layout_at_every_step(kind, changes, options, layouts, job, tmp_path):
     """With weight decay and warm-up. Only the first part is told the global batch."""
@@ -153,6 +155,7 @@ def test_a_schedule_that_follows_a_metric_continues(job, tmp_path):
     assert len({line["learning_rate"] for line in read_lines(tmp_path / "again" / "metrics.jsonl")}) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_finished_run_stays_finished_unless_it_is_made_longer(job, tmp_path):
     values = job()[0] | {"max_steps": 4, "lr_scheduler_type": "constant", "save_strategy": "steps"}
     toolkit("train", **values).succeeded()

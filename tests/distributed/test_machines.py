@@ -112,6 +112,7 @@ def test_gloo_takes_the_interface_between_the_hosts(master_of_first, given, host
     assert result.out.splitlines()[-1].split() == [given or CABLE] * 2
 
 
+@pytest.mark.exhaustive
 def test_hosts_with_separate_folders_are_refused_before_training(hosts, job, tmp_path):
     folders = [tmp_path / name for name in hosts]
     for folder in folders:

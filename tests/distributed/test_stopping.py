@@ -108,7 +108,8 @@ def test_a_hang_ends_at_the_timeout_and_names_the_rank(strategy, ranks, rank, jo
     assert ", and for" not in result.err
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", exhaustive("devices")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", ["deepspeed", "devices"])
 def test_sigterm_to_the_launcher_saves_and_leaves_no_rank(launcher, job):
     """`deepspeed` just dies of it, and the ranks must notice."""
     values = job()[0] | ENDLESS
@@ -170,6 +171,7 @@ def evaluate_and_part(folder, rows):
         print("still here")
 
 
+@pytest.mark.exhaustive
 def test_between_calls_a_rank_may_outlive_the_others(model_folder):
     result = on_ranks(evaluate_and_part, [model_folder("llama"), tiny.token_rows("llama")], ranks=2).succeeded()
     assert "still here" in result.out and "error" not in result.err

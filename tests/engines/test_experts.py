@@ -187,7 +187,8 @@ def test_bf16(layout, job, tmp_path):
     check(values, rows, tolerance=5e-2)
 
 
-@pytest.mark.parametrize("flags", [{"lora_rank": 1, "lora_target_modules": "q_proj"}, exhaustive({"lora_rank": 1})])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [{"lora_rank": 1, "lora_target_modules": "q_proj"}, {"lora_rank": 1}])
 def test_zero3_keeps_no_copy_of_the_experts_for_the_backward_pass(flags, job, tmp_path):
     values, _ = job("mixtral", hidden_size=64, intermediate_size=256, num_hidden_layers=12)
     # All experts would be twice the shard, beside it.

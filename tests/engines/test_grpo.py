@@ -131,7 +131,8 @@ def test_other_models_and_options(kind, flags, case):
     run.check()
 
 
-@pytest.mark.parametrize("kind", ["continued", exhaustive("new"), exhaustive("quantised")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["continued", "new", "quantised"])
 def test_an_adapters_reference_is_the_starting_policy(kind, case, tmp_path):
     run = case("grpo")
     base = partial(reference.rounded_to_4_bits if kind == "quantised" else tiny.load, run.folder)
@@ -191,11 +192,12 @@ def judge(prompts, completions, trainer_state, **_):
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "phrase"),
     [
         ("while True: pass", "gave no result in 1 s"),
-        exhaustive("1 / 0", "ZeroDivisionError (division by zero) at line 4"),
+        ("1 / 0", "ZeroDivisionError (division by zero) at line 4"),
     ],
 )
 def test_a_failing_reward_stops_all_ranks_and_the_run_resumes(fault, phrase, case, tmp_path):

@@ -121,7 +121,8 @@ def test_recomputing_some_blocks(job):
     check(values, rows)
 
 
-@pytest.mark.parametrize(("batch", "accumulation"), [exhaustive(11, 1), (1, 11)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("batch", "accumulation"), [(11, 1), (1, 11)])
 def test_accumulation_changes_nothing(batch, accumulation, job):
     values, rows = job("t5")
     values |= {"global_batch_size": None, "per_device_train_batch_size": batch}
@@ -222,6 +223,7 @@ def test_one_row_on_three_ranks(job, tmp_path):
     check(values, rows[:1])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_weighted_mixture_on_two_ranks_and_after_a_kill(job, tmp_path):
     values, rows = job()

@@ -83,6 +83,7 @@ def test_one_stages_noise_ends_sharing_on_all(tree_job):
     assert "add --share_prefixes" in toolkit("train", ranks=2, **tree_job()[0] | noise).succeeded().out
 
 
+@pytest.mark.exhaustive
 def test_a_stage_that_cannot_take_packed_rows_tells_the_others(job):
     """Each of its blocks makes a bias of the square of the pack, which only their own stage sees."""
     values, rows = job("umt5")

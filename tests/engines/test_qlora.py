@@ -53,7 +53,8 @@ def test_bf16_leaves_the_packed_weights_whole(strategy, job, tmp_path):
     check(values, rows, tolerance=5e-2)
 
 
-@pytest.mark.parametrize("strategy", ["single", exhaustive("zero3")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["single", "zero3"])
 def test_dora(strategy, job, tmp_path):
     values, rows = job()
     toolkit("train", use_dora=True, **values, **QLORA, **strategy_flags(strategy, tmp_path)).succeeded()
@@ -70,13 +71,14 @@ def test_compiled(job):
     assert read_json(values["output_dir"] / "run.json")["training"]["graphs_compiled"] == {"1": 1}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "strategy", "options"),
     [
         ("llama", "zero3", {}),
-        exhaustive("gpt2", "pipeline", {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}),
-        exhaustive("llama", "single", {"llm_int8_skip_modules": ["lm_head", "model.layers.0.mlp"]}),
-        exhaustive("llama", "ddp", {"bnb_4bit_quant_storage": torch.bfloat16}),
+        ("gpt2", "pipeline", {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}),
+        ("llama", "single", {"llm_int8_skip_modules": ["lm_head", "model.layers.0.mlp"]}),
+        ("llama", "ddp", {"bnb_4bit_quant_storage": torch.bfloat16}),
     ],
 )
 def test_a_checkpoint_that_is_already_quantised(kind, strategy, options, job, tmp_path):
@@ -127,9 +129,10 @@ def test_resuming_evaluating_and_exporting(job, tmp_path):
     reference.assert_same_logits(tiny.load(tmp_path / "original"), on_original)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "strategy"),
-    [("qwen3_moe", "zero3"), exhaustive("mixtral", "single"), exhaustive("deepseek_v3", "pipeline")],
+    [("qwen3_moe", "zero3"), ("mixtral", "single"), ("deepseek_v3", "pipeline")],
 )
 def test_experts_are_quantised_and_adapted(kind, strategy, job, tmp_path):
     values, rows = job(kind)
@@ -198,7 +201,8 @@ def test_zero3_frees_gathered_weights_before_the_backward_pass(job, tmp_path):
     assert peak_over_shard(values | {"lora_rank": 1, "load_in_4bit": True}, tmp_path) < 2.2
 
 
-@pytest.mark.parametrize("optim", ["adamw_8bit", exhaustive("paged_adamw_8bit")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("optim", ["adamw_8bit", "paged_adamw_8bit"])
 def test_8_bit_adamw_resumes_on_other_ranks(optim, job):
     from bitsandbytes.optim import AdamW8bit
 

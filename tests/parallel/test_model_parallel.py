@@ -59,12 +59,13 @@ def test_the_bart_family(kind, strategy, job):
     trained(job, kind, 2, strategy=strategy)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "device_map",
     [
         {"encoder": {0: [0], 1: [1, 2]}, "decoder": {1: [0, 1]}},
-        exhaustive({"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}}),
-        exhaustive({"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}}),
+        {"encoder": {0: [0, 1, 2]}, "decoder": {1: [0, 1]}},
+        {"encoder": {0: [0, 1, 2]}, "decoder": {0: [0], 1: [1]}},
     ],
     ids=["in the encoder", "between the stacks", "in the decoder"],
 )
@@ -93,6 +94,7 @@ def test_what_cannot_be_exact_is_refused(kind, reason, job):
     assert not values["output_dir"].exists()
 
 
+@pytest.mark.exhaustive
 def test_bf16_follows_fp32(job):
     trained(job, "llama", 2, tolerance=5e-2, strategy="pipeline", bf16=True, activation_checkpointing=True)
 

@@ -107,6 +107,7 @@ def test_classifier_equals_one_process(case, model_folder, tmp_path):
         assert scores["eval_pearson"] == pytest.approx(pearson, abs=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_head_for_other_labels_is_replaced_resumed_and_exported(model_folder, tmp_path):
     stored, output, rows = tmp_path / "stored", tmp_path / "out", ROWS["pairs"]

@@ -90,8 +90,9 @@ def test_embeddings_equal_one_process_of_sentence_transformers(case, model_folde
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize("lora_rank", [0, exhaustive(4)])
+@pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_run_resumes_and_its_result_trains_on(lora_rank, model_folder, tmp_path):
     folder = stored_model(model_folder("bert"), tmp_path / "stored")
     values = reference.RECIPE | {"train_file": write_lines(tmp_path / "rows.jsonl", ROWS["softmax"])}
