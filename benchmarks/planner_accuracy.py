@@ -43,7 +43,7 @@ OTHER_CASES = (
     ("zero2", "gpt2-6m", 2, 64, "--task=kto"),
     ("ddp", "llama-5m", 2, 384, "--task=reward"),
 )
-# Under DeepSpeed, half precision has gradients of another type than the weights.
+# In half precision, DeepSpeed's gradients have another type than the weights, and autocast copies the experts.
 HALF_CASES = (
     ("zero1", "llama-5m", 2, 64, "--bf16"),
     ("zero2", "gpt2-6m", 2, 64, "--bf16 --coalesce_grad_reduction=false"),
@@ -53,6 +53,8 @@ HALF_CASES = (
     ("zero2-offload", "llama-5m", 2, 64, "--bf16 --coalesce_grad_reduction=false"),
     ("zero3-offload", "llama-5m", 2, 64, "--bf16"),
     ("pipeline", "gpt2-6m", 2, 64, "--bf16"),
+    ("zero2", "mixtral-9m", 2, 64, "--bf16 --expert_parallel=2"),
+    ("ddp", "mixtral-9m", 2, 64, "--bf16"),
 )
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
