@@ -220,9 +220,10 @@ def table_rows(path):
 def test_the_readme_shows_the_fastest_recorded_peers():
     tools = {"Trainer": "trainer", "TRL": "trl", "LLaMA-Factory": "llamafactory"}
     jobs = defaultdict(list)
-    for row in table_rows(ROOT / "benchmarks" / "results" / "peers.md"):
-        if len(row) == 8 and row[5].isdigit():
-            workload, strategy, tool, _, _, speed, _, peak = row
+    results = ROOT / "benchmarks" / "results"
+    for row in table_rows(results / "peers.md") + table_rows(results / "peers-bf16.md"):
+        if len(row) >= 8 and row[5].isdigit():
+            workload, strategy, tool, _, _, speed, _, peak = row[:8]
             jobs[workload, strategy].append((int(speed), tool, float(peak)))
     shown = set()
     for row in table_rows(ROOT / "README.md"):

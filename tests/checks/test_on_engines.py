@@ -98,7 +98,7 @@ def test_a_mixture_that_sees_a_little_of_the_next_token_is_refused(strategy, tra
     train("granitemoe", inject, strategy=strategy)[0].refused("sees later tokens")
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "pipeline"])
+@pytest.mark.parametrize("strategy", ["zero3", "ddp"])
 def test_grpos_cache_passes(strategy, model_folder, tmp_path):
     values = {"model_name_or_path": model_folder("llama"), "task": "grpo", "reward_funcs": f"{grpo.FILE}:brief"}
     values |= {"train_file": write_lines(tmp_path / "rows.jsonl", grpo.prompts()), "output_dir": tmp_path / "out"}

@@ -45,7 +45,11 @@ class Run:
         self.output, self.cache, self.notes = disk / "out", disk / "cache", scratch / "notes"
         self.whole, self.durations, self.distances = scratch / workload, defaultdict(list), []
         rows, options = WORKLOADS[workload]
-        tiny.model("llama").save_pretrained(scratch / "model")
+        model = tiny.model("llama")
+        if workload == "fp16":
+            # Its gradients then overflow at the first loss scale, so there are repeats to remember.
+            model.model.norm.weight.data *= 16
+        model.save_pretrained(scratch / "model")
         tiny.tokenizer().save_pretrained(scratch / "model")
         self.flags = options | {
             "model_name_or_path": scratch / "model",
