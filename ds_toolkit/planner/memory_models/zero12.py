@@ -15,6 +15,8 @@ class Zero12(MemoryModel):
     def start(self, share: Share) -> float:
         setup, self.partition = self.setup, 0.0
         self.own: dict[int, float] = {}
+        # The size of each group's flat buffer, by the group's holders, until the first gradient is added to it.
+        self.unmade_buffers: dict[int, float] = {}
         # Divided experts are a group of their own.
         for holders in {self.holders[index] for index in self.trained}:
             group = [index for index in self.trained if self.holders[index] == holders]
@@ -25,6 +27,7 @@ class Zero12(MemoryModel):
                     self.own[index] = overlap
                 start += self.elements[index]
             self.partition += partition
+            self.unmade_buffers[holders] = partition * GRADIENT_WIDTH
         self.overlaps = bool(setup.zero.get("overlap_comm"))
         self.bucket_bytes = 0.0
         self.has_partition = False
@@ -66,16 +69,15 @@ class Zero12(MemoryModel):
 
     def flush(self) -> None:
         strategy, owned = self.setup.strategy, [index for index in self.bucket if index in self.own]
-        if owned and self.has_flat_buffer and not self.has_partition:
-            self.has_partition = True
-            self.tally.add("gradients", self._partition_bytes)
+        if self.has_flat_buffer:
+            self.tally.add("gradients", sum(self.unmade_buffers.pop(self.holders[index], 0) for index in owned))
         # Slices for several ranks are joined into a copy. For a flat buffer, each parameter is a slice.
         is_for_several = sum(self.own[index] for index in owned) < self.filled
         if owned and self.filled <= self.capacity and (is_for_several or (self.has_flat_buffer and len(owned) > 1)):
             self.tally.briefly("buffers", self.filled * GRADIENT_WIDTH)
         if owned and strategy.offloads and self.is_last:
             self.tally.briefly("buffers", NORM_WIDTH * max(self.own[index] for index in owned))
-        elif owned and not strategy.offloads and not self.has_partition:
+        elif owned and not (strategy.offloads or self.has_flat_buffer or self.has_partition):
             self.has_partition = True
             self.tally.add("gradients", self._partition_bytes)
         drops_own = not (strategy.offloads or self.has_flat_buffer)
@@ -98,13 +100,14 @@ class Zero12(MemoryModel):
             return
         if (self.setup.strategy.zero_stage == 1 and not self.overlaps) or self.defers:
             self._add_buckets(1 + self.overlaps if self.defers else self.setup.strategy.has_stages)
-            for index in self.trained:
+            # Group by group, with divided experts last.
+            for index in sorted(self.trained, key=lambda index: -self.holders[index]):
                 self._reduce(index)
         self.flush()
         # The first micro-batch's partition stays, and the later ones are added to it.
         self.tally.set("gradients", self._partition_bytes)
         self.tally.add("buffers", -self.bucket_bytes)
-        self.whole, self.bucket_bytes, self.has_partition = set(), 0, self.has_flat_buffer
+        self.whole, self.bucket_bytes, self.has_partition = set(), 0, False
 
     def step(self) -> None:
         if self.setup.strategy.offloads:
