@@ -232,7 +232,9 @@ def test_the_readme_shows_the_fastest_recorded_peers():
             peer_speed, speed, speed_ratio, peer_peak, peak, peak_ratio = (float(each.strip("x")) for each in figures)
             (job,) = (job for job, arms in jobs.items() if (speed, "toolkit", peak) in arms)
             assert job[1] == strategy.partition(",")[0].lower().replace("-", "")
-            assert max(arm for arm in jobs[job] if arm[1] != "toolkit") == (peer_speed, tools[name], peer_peak)
+            # Of equally fast peers, the one that needs less memory counts.
+            fastest = max((arm for arm in jobs[job] if arm[1] != "toolkit"), key=lambda arm: (arm[0], -arm[2]))
+            assert fastest == (peer_speed, tools[name], peer_peak)
             assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.06)
             assert peak_ratio == pytest.approx(peak / peer_peak, abs=0.01)
             shown.add(job)
