@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.pool import WorkerPool
-from ds_toolkit.api.saved_values import adapter_in_fp32, holding, model_in
+from ds_toolkit.api.saved_values import adapter_in_fp32, model_in
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
@@ -38,6 +38,7 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.swapped_data import swapped_data
 
 logger = logging.getLogger(__name__)
 
@@ -238,14 +239,14 @@ class Model:
         if not hasattr(model, "save_pretrained"):
             save_model(model, str(folder / "model.safetensors"))
         elif self._bundle.has_adapter:
-            with holding(adapter_in_fp32(self._bundle, self._masters)):
+            with swapped_data(adapter_in_fp32(self._bundle, self._masters)):
                 model.save_pretrained(str(folder))
         elif self._saved_dtype is None:
             model.save_pretrained(str(folder))
         else:
             # Saving sets the config's type to that of the weights.
             config = self._bundle.network.config
-            with holding(model_in(self._bundle, self._saved_dtype)), patch.object(config, "dtype", config.dtype):
+            with swapped_data(model_in(self._bundle, self._saved_dtype)), patch.object(config, "dtype", config.dtype):
                 model.save_pretrained(str(folder))
             write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
 

@@ -1,7 +1,6 @@
 """The values that `Model.save` writes in place of the caller's tensors, where those have another type."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,16 +27,3 @@ def adapter_in_fp32(bundle: ModelBundle, masters: Mapping[str, Tensor]) -> dict[
             own, master = tensor.detach().cpu(), masters.get(name)
             values[tensor] = master if master is not None and torch.equal(master.to(own.dtype), own) else own.float()
     return values
-
-
-@contextmanager
-def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Have each tensor hold another value within the block."""
-    originals = {tensor: tensor.data for tensor in values}
-    try:
-        for tensor, value in values.items():
-            tensor.data = value
-        yield
-    finally:
-        for tensor, original in originals.items():
-            tensor.data = original

@@ -24,6 +24,7 @@ from ds_toolkit.engines.rollouts import Rollouts, Scored, advantages_of, statist
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.swapped_data import swapped_data
 
 logger = logging.getLogger(__name__)
 
@@ -193,14 +194,9 @@ class GrpoTrainer(StepTrainer):
         """Have the model run on other storage for a while. The engine's own buffers stay as they are."""
         # On leaving this, ZeRO-3 has released every whole copy, even of the small weights that it usually keeps.
         with outside_training(self.model_wrapped):
-            current = {part: part.data for part in start}
-        try:
-            for part, first in start.items():
-                part.data = first
+            pass
+        with swapped_data(start):
             yield
-        finally:
-            for part, own in current.items():
-                part.data = own
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """The rewards of completions that are sampled with the same seeds each time. Predictions are greedy."""
