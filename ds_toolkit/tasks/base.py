@@ -20,6 +20,8 @@ from ds_toolkit.tasks.reference_scores import ReferenceScores
 
 # By fast path: why it is off, or None where it is on.
 Obstacles = dict[str, str | None]
+# The tokens of a piece of a plain document, of a sequence under --packing, and of a row in a plan without data.
+USUAL_LENGTH = 2048
 
 
 class Loss(NamedTuple):
@@ -106,6 +108,11 @@ class Task(ABC):
         self.obstacles: Obstacles = {}
         # A caller's own scores, by name. Each takes the predictions as users get them, and the rows' targets.
         self.custom_metrics: Mapping[str, Callable[[Any, Any], Any]] = {}
+
+    @property
+    def usual_length(self) -> int:
+        """The length of a sequence where no row sets it: --max_length if that is given."""
+        return self.settings.max_length or min(self.max_length, USUAL_LENGTH)
 
     @property
     def score_names(self) -> tuple[str, ...]:
