@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import numpy as np
 import torch
 
 from ds_toolkit.builders.images import for_text_alone, for_text_or_images
-from ds_toolkit.builders.rows import Sources, find_sources, load_splits, splits_as_first_released
+from ds_toolkit.builders.rows import Sources, find_sources, load_splits
+from ds_toolkit.checkpoints.data_record import as_it_began, data_record, data_settings
 from ds_toolkit.checkpoints.identity import changes_from, run_identity
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.deepspeed.generate import Config
@@ -27,8 +29,8 @@ from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.models.vision import tokens_per_value
 from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.chat_template import writes_date
 from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.utils import hardware, words
 
@@ -46,7 +48,7 @@ def build_job(
 ) -> Job:
     """Open the model, choose the task and tokenise the rows.
 
-    `sources` and `source` replace those that the settings name. `metrics` are a caller's own scores. Chats are encoded
+    `sources` and `source` replace those that the settings name. `metrics` are a caller's own scores. Rows are encoded
     as they were for the `checkpoint` that the job will resume.
     """
     require_trackers(settings)
@@ -54,9 +56,10 @@ def build_job(
     is_loaded, source = source is not None, source or open_model(settings)
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
         logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
-    if not settings.do_train:
-        settings = PromptFormat.stored_in(source).applied_to(settings)
     sources = sources or find_sources(settings, source)
+    if checkpoint:
+        settings = as_it_began(settings, source, checkpoint)
+    settings = with_template_date(settings, source, world)
     at_hand = {*sources, *["validation"] * bool(settings.do_train and settings.validation_split)}
     if settings.do_eval is None:
         settings = replace(settings, do_eval="validation" in at_hand)
@@ -79,8 +82,7 @@ def build_job(
 
     def tokenised(source: ModelSource, settings: Settings) -> tuple[TextTask, dict[str, Rows]]:
         task = _task(source, settings, given, metrics or {})
-        as_released = checkpoint and splits_as_first_released(chosen, task, checkpoint.state)
-        return task, as_released or load_splits(chosen, task)
+        return task, load_splits(chosen, task, resumes=checkpoint is not None)
 
     if is_loaded:
         task, rows = for_text_alone(tokenised, source, settings)
@@ -92,14 +94,15 @@ def build_job(
             f"{task.name} scores a model against the one that its training started from. Name that with "
             "--reference_model."
         )
+    data = {"settings": data_settings(task.settings)}
     if settings.packing and "train" in rows:
-        task.settings = _with_rows_for_packing(task.settings, rows["train"], task.max_length)
+        task.settings = _with_rows_for_packing(task.settings, rows["train"], task.usual_length)
     settings = task.settings
     note_known_overflow(task, world)
     _check_best_metric(settings, task, rows.get("validation"))
     if len(set(world.gather(tuple(each.fingerprint for each in rows.values())))) > 1:
         raise UserError("The machines read different rows or tokenizers from the same paths. Give all the same files.")
-    job = Job(settings, strategy, world, task, rows.get("train"), rows.get("validation"), rows.get("test"))
+    job = Job(settings, strategy, world, task, rows.get("train"), rows.get("validation"), rows.get("test"), data=data)
     if job.train is not None and not job.step_order():
         raise UserError(
             f"--dataloader_drop_last would drop all {len(job.train)} rows, since a step has "
@@ -130,6 +133,7 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
     rows, seed = job.train, job.step_order().seed
     assert rows is not None
     identity = job.world.on_main(lambda: run_identity(job.settings, rows.digest(), seed, ds_template.get("scheduler")))
+    job = replace(job, data=data_record(job.data.get("settings", {}), rows))
     if checkpoint:
         changes = changes_from(checkpoint, identity, job.settings.allow_changes)
         before = checkpoint.state["written_by"]
@@ -155,6 +159,13 @@ def with_precision(settings: Settings, world: World) -> Settings:
     if settings.bf16 is None:
         return settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device))))
     return settings
+
+
+def with_template_date(settings: Settings, source: ModelSource, world: World) -> Settings:
+    """Give a chat template that writes today's date one date, for all ranks and for the whole run."""
+    if settings.template_date or not writes_date(source.tokenizer):
+        return settings
+    return replace(settings, template_date=world.on_main(lambda: date.today().isoformat()))
 
 
 def overflow_in(task: Task) -> str | None:

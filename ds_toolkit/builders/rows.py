@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ds_toolkit.builders.images import shape_for
+from ds_toolkit.builders.long_rows import note_long_prompts, require_enough_left, within_length
 from ds_toolkit.config.settings import Settings, listed
 from ds_toolkit.data.cache import Skipped
 from ds_toolkit.data.examples import Example
@@ -18,15 +16,17 @@ from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.readers import dataset_sources, file_source, folder_sources
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
+from ds_toolkit.data.sampled_records import sampled
 from ds_toolkit.data.steps import drawn_order
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.delimiters import SPELT
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.lost_characters import Alphabet, note_lost_characters, require_whole_answers
 from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tasks.text_metrics import require_metrics
-from ds_toolkit.utils import hardware, notices, words
-from ds_toolkit.utils.text import first_few
+from ds_toolkit.utils import hardware, words
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +36,11 @@ _BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
 
 
 def reading_for(settings: Settings, model: ModelSource) -> Reading:
-    reading = Reading.of(settings)
+    stored = PromptFormat.stored_in(model)
+    reading = Reading.of(settings.with_defaults(stored.flags))
     block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
-    remembered = () if settings.do_train else PromptFormat.stored_in(model).columns.values()
-    return replace(reading, block_length=block_length, columns=reading.columns | {*map(plain_name, remembered)})
+    remembered = {*map(plain_name, stored.columns.values())}
+    return replace(reading, block_length=block_length, columns=reading.columns | remembered)
 
 
 def find_sources(settings: Settings, model: ModelSource) -> Sources:
@@ -59,31 +60,20 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
     return sources
 
 
-def load_splits(sources: Sources, task: TextTask) -> dict[str, Rows]:
-    """Tokenise each split, and hold validation rows out of the training rows if the settings say so."""
+def load_splits(sources: Sources, task: TextTask, resumes: bool = False) -> dict[str, Rows]:
+    """Tokenise each split, and hold validation rows out of the training rows if the settings say so.
+
+    A run that `resumes` has begun with its rows, and is not refused for what they lose.
+    """
     rows = {split: _tokenised(each, split, task) for split, each in sources.items()}
     if "train" in rows and task.settings.validation_split:
         # Before any row is left out for its length, so that the choice depends on the seed alone.
         rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
     for split, each in rows.items():
         task.review(each, split)
+        if split != "test" and not resumes:
+            _require_little_loss(each, split, task)
     return {split: _usable(each, split, task) for split, each in rows.items()}
-
-
-def splits_as_first_released(sources: Sources, task: TextTask, state: Mapping[str, Any]) -> dict[str, Rows] | None:
-    """The splits in the first release's encoding of chats, if a checkpoint with this state was trained on those."""
-    if state.get("chat_encoding", 1) > 1 or "train" not in sources:
-        return None
-    current, task.chat_encoding, found = task.chat_encoding, 1, None
-    # Where these are not the checkpoint's rows, today's encoding gives its own notices and refusals.
-    with notices.held() as said, suppress(UserError):
-        rows = load_splits(sources, task)
-        if rows["train"].shape.is_chat and rows["train"].digest() == state["run"]["rows"]:
-            found = rows
-    task.chat_encoding = 1 if found else current
-    for notice in (*said, "Chats are encoded as the earlier release that began this run did.") if found else ():
-        logger.info(notice)
-    return found
 
 
 def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
@@ -96,22 +86,44 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
             "Give one for each --train_file."
         )
 
+    limit, alphabet = limits.get(split, settings.max_predict_samples), alphabet_of(task)
+    if limit and settings.sample_rows == "random":
+        sources = [sampled(source, limit, settings.row_seed) for source in sources]
+
     def encode(example: Example) -> list[Row]:
         # A test record gets one prediction.
-        return [task.encode(example)] if split == "test" else task.encode_all(example)
+        rows = [task.encode(example)] if split == "test" else task.encode_all(example)
+        return alphabet.marked(rows, example) if alphabet else rows
 
     load = partial(
         load_rows,
         recognise=partial(shape_for, task, split),
         encode=encode,
         encoder_identity=lambda: (task.identity(), split == "test"),
-        limit=limits.get(split, settings.max_predict_samples),
+        limit=limit,
         workers=settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS),
     )
-    pairs = zip(sources, weights, strict=True)
-    rows = Rows.joined([replace(part, passes=weight) for source, weight in pairs for part in load(source).each_source])
+    parts = []
+    for source, weight in zip(sources, weights, strict=True):
+        own = load(source).each_source
+        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in own)
+        parts += [replace(part, passes=weight, taken=_taken(settings, limit, records)) for part in own]
+    rows = Rows.joined(parts)
     note_skipped(rows)
     return rows
+
+
+def alphabet_of(task: TextTask) -> Alphabet | None:
+    return Alphabet(task.tokenizer) if task.source.tokenizer is not None else None
+
+
+def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
+    """In words, which records a limit has chosen."""
+    if limit is None or records < limit:
+        return None
+    if settings.sample_rows == "random":
+        return f"a sample of {limit:,}"
+    return f"the first {limit:,} (for a sample, add --sample_rows random)"
 
 
 def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
@@ -126,40 +138,47 @@ def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
     held = []
     for part in rows.select(np.flatnonzero(is_held)).each_source:
         source = replace(part.source, name=f"{part.source.name} (held out)")
-        first = part.select(np.arange(len(part))[: settings.max_eval_samples])
-        held.append(replace(first, source=source, passes=1.0, skipped=Skipped()))
+        is_drawn, limit = settings.sample_rows == "random", settings.max_eval_samples
+        order = drawn_order(len(part), settings.row_seed, "sample") if is_drawn else np.arange(len(part))
+        chosen, taken = part.select(np.sort(order[:limit])), _taken(settings, limit, len(part))
+        held.append(replace(chosen, source=source, passes=1.0, skipped=Skipped(), taken=taken))
     return rows.select(np.flatnonzero(~is_held)), Rows.joined(held)
 
 
+def _require_little_loss(rows: Rows, split: str, task: TextTask) -> None:
+    # Each training source must be of use. A few held-out rows of one source need not.
+    for part in rows.each_source if split == "train" else (rows,):
+        require_enough_left(part, split, task)
+        if split == "train":
+            require_whole_answers(part)
+
+
 def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
+    if split != "test":
+        for required in rows.each_source if split == "train" else (rows,):
+            _require_items(required, task)
+        kept = [within_length(part, task) for part in rows.each_source]
+        rows = Rows.joined([_with_items(part, split, task) for part in kept if len(part)])
+    for part in rows.each_source:
+        note_remarks(part, split)
     is_generated = split == "test" or (split == "validation" and task.settings.predict_with_generate)
     if is_generated and isinstance(task, LanguageModelTask):
-        if any(reference is not None for reference in rows.values("reference")):
+        has_reference = np.array([reference is not None for reference in rows.values("reference")])
+        if has_reference.any():
             require_metrics()
-        note_long_prompts(rows, task, "--generation_max_length")
-    if split == "test":
-        return rows
-    # A training source must have something to learn. A few held-out rows of one source need not.
-    for required in rows.each_source if split == "train" else (rows,):
-        _require_items(required, task)
-    parts = [_with_items(kept, split, task) for part in rows.each_source if len(kept := _within_length(part, task))]
-    for part in parts if split == "train" else ():
-        for remark, chosen in part.remarks().items():
-            logger.info(remark.replace("{rows}", _counted_at(part, chosen)))
-    return Rows.joined(parts)
+            task.make_room_for_answers(
+                int((rows.sizes().sum(axis=1) - rows.column("prompt_size"))[has_reference].max())
+            )
+        note_long_prompts(rows, task)
+    return rows
 
 
-def _counted_at(rows: Rows, chosen: NDArray[np.bool_], which: str = "") -> str:
-    """Count the records that these rows were made from, and name the first few."""
-    indices = np.flatnonzero(chosen)
-    firsts = indices[np.unique(rows.column("number")[indices], return_index=True)[1]]
-    places = first_few(rows.table[firsts[:4].tolist()]["place"], 3, "; ")
-    return f"{words.counted(len(firsts), 'row')} of {rows.source.name}{which} ({places})"
-
-
-def _for_long_rows(task: TextTask) -> str:
-    flags = "--max_length" + " or --max_target_length" * bool(task.longest_target() and task.generates)
-    return f"To keep them, raise {flags}" + ", or use --long_rows split" * task.splits_rows
+def note_remarks(rows: Rows, split: str) -> None:
+    """Count the rows whose tokens are not simply their text. What is said of learning concerns training rows alone."""
+    for remark, chosen in rows.remarks().items():
+        if split == "train" or remark == SPELT:
+            logger.info(remark.replace("{rows}", rows.counted_at(chosen)))
+    note_lost_characters(rows)
 
 
 def _why_empty(rows: Rows, task: TextTask) -> str:
@@ -167,26 +186,8 @@ def _why_empty(rows: Rows, task: TextTask) -> str:
 
 
 def _require_items(rows: Rows, task: TextTask) -> None:
-    has_items = rows.column("items") > 0
-    if not has_items.any():
+    if not rows.column("items").any():
         raise UserError(f"No row of {rows.source.name} has anything left to learn: {_why_empty(rows, task)}")
-    if task.settings.long_rows == "drop" and rows.column("tokens_cut")[has_items].all():
-        raise UserError(f"--long_rows drop leaves out every row of {rows.source.name}. {_for_long_rows(task)}.")
-
-
-def _within_length(rows: Rows, task: TextTask) -> Rows:
-    """Apply --long_rows drop, or count what cutting loses."""
-    cut = rows.column("tokens_cut")
-    if not cut.any():
-        return rows
-    remedy = _for_long_rows(task)
-    lost, total = cut.sum(), cut.sum() + rows.sizes().sum()
-    if task.settings.long_rows != "drop":
-        logger.info(f"Cutting loses {lost:,} of {total:,} tokens, in {_counted_at(rows, cut > 0)}. {remedy}.")
-        return rows
-    lost += rows.sizes()[cut > 0].sum()
-    logger.info(f"Leaving out {_counted_at(rows, cut > 0)} as too long: {lost:,} of {total:,} tokens. {remedy}.")
-    return rows.select(np.flatnonzero(cut == 0))
 
 
 def _with_items(rows: Rows, split: str, task: TextTask) -> Rows:
@@ -195,7 +196,7 @@ def _with_items(rows: Rows, split: str, task: TextTask) -> Rows:
     if not is_empty.any():
         return rows
     effect = "Leaving out" if split == "train" else "The validation loss passes over"
-    logger.info(f"{effect} {_counted_at(rows, is_empty, ' with nothing left to learn')}: {_why_empty(rows, task)}")
+    logger.info(f"{effect} {rows.counted_at(is_empty, ' with nothing left to learn')}: {_why_empty(rows, task)}")
     return rows.select(np.flatnonzero(~is_empty)) if split == "train" else rows
 
 
@@ -205,11 +206,3 @@ def note_skipped(rows: Rows) -> None:
             first = "".join(f"\n  {problem}." for problem in part.skipped.problems)
             name = part.source.name
             logger.info(f"Skipped {words.counted(count, 'bad row')} of {name}{', first of all' * (count > 3)}:{first}")
-
-
-def note_long_prompts(rows: Rows, task: LanguageModelTask, flag: str) -> None:
-    if long := int((rows.column("prompt_size") > task.max_prompt_length).sum()):
-        logger.info(
-            f"Generation reads only the last {task.max_prompt_length} tokens of {words.counted(long, 'prompt')} in "
-            f"{rows.source.name}, to leave room for the answer. Lower {flag} to read more."
-        )

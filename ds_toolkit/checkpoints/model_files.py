@@ -23,6 +23,7 @@ from ds_toolkit.models.build import DTYPES, base_model, is_adapter, token_parame
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.prompt_format import as_served
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
@@ -48,7 +49,8 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
         if source.quantisation:
             source.quantisation.record_in(folder)
     if source.tokenizer is not None:
-        source.tokenizer.save_pretrained(folder)
+        with as_served(source.tokenizer):
+            source.tokenizer.save_pretrained(folder)
     # A model that was trained on text alone still takes images.
     for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
         found = (find_file(each, name) for each in (source.adapter, source.weights) if each)

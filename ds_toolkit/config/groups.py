@@ -87,7 +87,9 @@ class DataSettings:
     source_lang: str | None = flag(None, "translation: the source language's code", GENERATE | TOKENS | FORMAT)
     target_lang: str | None = flag(None, "translation: the target language's code", GENERATE | TOKENS | FORMAT)
     apply_chat_template: bool | None = flag(
-        None, "put sources and targets to the model as the turns of a chat", GENERATE | TOKENS | FORMAT
+        None,
+        "put sources and targets through the chat template (default: as the model was trained, or if it has one)",
+        GENERATE | TOKENS | FORMAT,
     )
     system_prompt: str | None = flag(
         None, "text or @file: a system turn for rows without one; implies a chat", GENERATE | TOKENS | FORMAT
@@ -96,17 +98,21 @@ class DataSettings:
     chat_template_kwargs: dict[str, Any] | None = flag(
         None, """its variables, such as '{"enable_thinking": false}'""", GENERATE | TOKENS | FORMAT
     )
+    template_date: str | None = flag(None, "the date that a chat template writes (default: today)", GENERATE | TOKENS)
     train_on_inputs: bool = flag(False, "learn the prompts too, and not only the answers", TOKENS)
     assistant_only_loss: bool = flag(True, "false: learn the other turns of rows that are whole chats too", TOKENS)
     max_length: int | None = flag(
-        None, "tokens kept of a row or source (default: the model's, to 2048)", GENERATE, at_least=2
+        None, "tokens kept of a row or source (default: all that the model has positions for)", GENERATE, at_least=2
     )
-    max_target_length: int | None = flag(None, "seq2seq: tokens kept of a target (default: 256)", at_least=2)
-    long_rows: Literal["cut", "split", "drop"] = flag("cut", "what becomes of a row that is too long", TOKENS)
+    max_target_length: int | None = flag(None, "seq2seq: tokens kept of a target (default: all)", at_least=2)
+    long_rows: Literal["cut", "split", "drop"] | None = flag(
+        None, "default: split documents, cut at a given --max_length, drop rows past the model's positions", TOKENS
+    )
     document_per: Document | None = flag(None, "the rows of text files (default: lines of .txt, whole .md)", GENERATE)
-    max_train_samples: int | None = flag(None, "use the first N rows of each training source", at_least=1)
-    max_eval_samples: int | None = flag(None, "use the first N rows of each validation source", FULL_RUN, at_least=1)
-    max_predict_samples: int | None = flag(None, "use the first N test rows", FULL_RUN, at_least=1, needs="do_predict")
+    max_train_samples: int | None = flag(None, "use N rows of each training source", at_least=1)
+    max_eval_samples: int | None = flag(None, "use N rows of each validation source", FULL_RUN, at_least=1)
+    max_predict_samples: int | None = flag(None, "use N test rows", FULL_RUN, at_least=1, needs="do_predict")
+    sample_rows: Literal["first", "random"] = flag("first", "the rows that those three take; random is seeded")
     encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1251", GENERATE)
     quoting: bool | None = flag(None, "whether quotes in a table enclose cells (default: as the file shows)", GENERATE)
     skip_bad_rows: bool = flag(False, "count and leave out rows that cannot be read, instead of stopping", GENERATE)
@@ -272,7 +278,7 @@ class EvaluationSettings:
     per_device_eval_batch_size: int = flag(8, "as for training; rows per batch in generation", at_least=1)
     predict_with_generate: bool | None = flag(None, "score generated text (default: on for seq2seq)")
     prediction_loss_only: bool = flag(False, "the same as --predict_with_generate false")
-    generation_max_length: int | None = flag(None, "new tokens (default: --max_target_length)", at_least=1)
+    generation_max_length: int | None = flag(None, "new tokens (default: 256, or the longest answer's)", at_least=1)
     generation_num_beams: int | None = flag(None, "default: the model's generation config", at_least=1)
     generation_config: str | None = flag(None, "a generation config's file, folder or hub name", GENERATE)
     early_stopping_patience: int | None = flag(

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from ds_toolkit.data import images
 from ds_toolkit.data.cache_folder import cache_folder
+from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
@@ -33,12 +34,13 @@ Encode = Callable[[Fields], Sequence[Any]]
 Chunk = list[tuple[int, Record]]
 _TOKENS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema(
-    dict.fromkeys(("input_ids", "labels", "segments", "branches"), _TOKENS)
+    dict.fromkeys(("input_ids", "labels", "segments", "branches", "prompt_end"), _TOKENS)
     | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
-    | {"score": pyarrow.float64(), "reference": pyarrow.string(), "remark": pyarrow.string()}
+    | dict.fromkeys(("reference", "remark", "system", "lost", "unknown"), pyarrow.string())
+    | {"score": pyarrow.float64()}
     | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
-    # Where the row came from: in words, and among the source's records.
-    | {"place": pyarrow.string(), "number": pyarrow.int64()}
+    # Where the row came from: in words, among the source's records, and as a checksum of its record.
+    | {"place": pyarrow.string(), "number": pyarrow.int64(), "raw": pyarrow.int64()}
 )
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**20
 _NAMED_ROWS = 3
@@ -108,7 +110,8 @@ def _write(
                 try:
                     if record.problem:
                         raise BadRowError(record.problem)
-                    origin = {"place": record.place, "number": number}
+                    raw = signed_checksum(json.dumps(record.fields, default=repr).encode())
+                    origin = {"place": record.place, "number": number, "raw": raw}
                     usual = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
                     rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
                 except BadRowError as problem:

@@ -30,6 +30,8 @@ class Pair:
     is_prompt: bool = False
     # The source as the turns of a chat, where it is more than one question.
     turns: list[Fields] | None = None
+    # Whether the source has a context or earlier turns before its question, so that its end must not be cut.
+    ends_in_question: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Chat:
     tools: list[Any] | None = None
     # Turns before this one are a prompt, whoever speaks. It is 0 for a row that was stored as one whole conversation.
     first_learnt: int = 0
+    # Whether it was made of a source and its target, and not stored as turns.
+    is_from_pair: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import words
 from ds_toolkit.utils.files import package_checksum
-from ds_toolkit.utils.text import numbered_repeats
+from ds_toolkit.utils.text import first_few, numbered_repeats
 
 _SURVEYED_ROWS = 100
 
@@ -55,8 +56,14 @@ class Row(TypedDict):
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int
     reference: str | None
-    # Tokens that truncation took away.
+    # Tokens that truncation took away, and the last of those that were the prompt's, which generation still reads.
     tokens_cut: NotRequired[int]
+    prompt_end: NotRequired[list[int] | None]
+    # The text of a chat's system turn.
+    system: NotRequired[str | None]
+    # The characters of its texts that the tokens do not give back, and those that its answers learn as unknown.
+    lost: NotRequired[str | None]
+    unknown: NotRequired[str | None]
     # A notice about such rows, in which {rows} stands for their count and places.
     remark: NotRequired[str | None]
     # Set by the scheduler: the first tokens, which are computed with the row before it in the micro-batch.
@@ -73,6 +80,9 @@ class Rows:
     table: datasets.Dataset
     skipped: Skipped = field(default_factory=Skipped, kw_only=True)
     unread_columns: tuple[str, ...] = field(default=(), kw_only=True)
+    # The rows that were left out as too long, and in words which of the source's records were taken, if not all.
+    too_long: int = field(default=0, kw_only=True)
+    taken: str | None = field(default=None, kw_only=True)
     # Over these rows in an epoch.
     passes: float = field(default=1.0, kw_only=True)
     # Where it joins several sources, or files of several shapes, each one's rows. The table has them in this order.
@@ -90,6 +100,7 @@ class Rows:
             Hasher.hash([part.fingerprint for part in parts]),
             datasets.concatenate_datasets([part.table for part in parts]),
             skipped=Skipped(sum(part.skipped.count for part in parts), problems),
+            too_long=sum(part.too_long for part in parts),
             parts=tuple(parts),
         )
 
@@ -129,6 +140,13 @@ class Rows:
         """Where a row came from, for messages."""
         part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
         return f"{part.source.name}, {self.table[int(index)]['place']}"
+
+    def counted_at(self, chosen: NDArray[np.bool_], which: str = "") -> str:
+        """Count the records that these rows were made from, and name the first few."""
+        indices = np.flatnonzero(chosen)
+        firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
+        places = first_few(self.table[firsts[:4].tolist()]["place"], 3, "; ")
+        return f"{words.counted(len(firsts), 'row')} of {self.source.name}{which} ({places})"
 
     def values(self, name: str) -> list[Any]:
         return list(column_of(self.table, name).to_pylist())
@@ -184,6 +202,13 @@ class Rows:
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
+
+    def raw_digest(self) -> str:
+        """A checksum of the records that the rows were made from, which no change of their encoding alters."""
+        if "raw" not in self.table.column_names:
+            return self.fingerprint
+        weights = repr([part.passes for part in self.each_source]).encode()
+        return xxhash.xxh3_128_hexdigest(self.column("raw").astype("<i8").tobytes() + weights)
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
         """The rows with these indices, in this order within each source."""

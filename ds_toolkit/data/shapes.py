@@ -49,7 +49,7 @@ def _as_turns(shape: Shape, settings: Settings) -> Shape:
             *history, question = example.turns or [turn("user", example.source)]
             prompt = [*history, turn("user", settings.source_prefix + question["content"])]
             answer = [] if example.target is None else [turn("assistant", example.target)]
-            example = Chat(prompt + answer, first_learnt=1)
+            example = Chat(prompt + answer, first_learnt=1, is_from_pair=True)
         assert isinstance(example, Chat)
         return with_system(example, system or unicodedata.normalize("NFC", settings.system_prompt or ""))
 
@@ -131,7 +131,7 @@ def _pair_shape(columns: Fields, source: str, target: str | None) -> Shape:
     def build(fields: Fields) -> Pair:
         before = "" if not context or is_blank(fields.get(context)) else text_in(fields, context) + "\n"
         answer = text_in(fields, target, may_be_blank=True) if target else None
-        return Pair(before + text_in(fields, source), answer, is_prompt)
+        return Pair(before + text_in(fields, source), answer, is_prompt, ends_in_question=bool(before))
 
     description = ", ".join(filter(None, (context, source))) + (f" -> {target}" if target else "")
     return Shape(description, build, (context, source, target), continued if is_prompt else asked, is_pair=True)
@@ -184,7 +184,12 @@ def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape
         history, question = _history(fields.get("history")), [text_in(fields, "instruction"), *filled(*DETAILS)]
         turns = list(map(turn, cycle(("user", "assistant")), [*history, "\n".join(question).strip()]))
         answer = text_in(fields, reply, may_be_blank=True) if reply else None
-        return Pair("\n".join([*filled("system"), *history, *question]).strip(), answer, turns=turns)
+        return Pair(
+            "\n".join([*filled("system"), *history, *question]).strip(),
+            answer,
+            turns=turns,
+            ends_in_question=bool(history),
+        )
 
     read = ("system", "history", "instruction", *DETAILS)
     description = ", ".join(name for name in read if name in columns) + (f" -> {reply}" if reply else "")

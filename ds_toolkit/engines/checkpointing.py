@@ -79,7 +79,7 @@ class Checkpointer:
             },
             "total_steps": trainer.state.max_steps,
             "began": job.began,
-            "chat_encoding": job.task.chat_encoding,
+            "data": job.data,
             "position": {name: at for name, at in trainer.position._asdict().items() if at or name != "repeat"},
             "schedule": trainer.schedule.record(),
             "loss_scale": trainer.loss_scale.record() if trainer.loss_scale else None,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ds_toolkit.checkpoints.data_record import keeps_its_place
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import Settings
@@ -57,6 +58,8 @@ class Job:
     # What its checkpoints must share with a run that continues them, and the one that it continues itself.
     identity: dict[str, Any] = field(default_factory=dict)
     resumed: Checkpoint | None = None
+    # What its checkpoints record of its rows and of how they became tokens.
+    data: dict[str, Any] = field(default_factory=dict)
     began: Beginning = field(default_factory=Beginning)
     # What DeepSpeed was given, once the trainer is built.
     ds_config: dict[str, Any] | None = None
@@ -159,7 +162,8 @@ class Job:
             # Steps on the same completions go on only under the settings that those were sampled with.
             left_at = left_at if run == self.identity else left_at._replace(repeat=0)
             # In other rows, or another order, the place means nothing.
-            is_same = (run["rows"], run["row_order_seed"]) == (self.identity["rows"], order.seed)
+            has_same_rows = run["rows"] == self.identity["rows"] or keeps_its_place(self.resumed, self.data, order)
+            is_same = has_same_rows and run["row_order_seed"] == order.seed
             order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
         return order
 

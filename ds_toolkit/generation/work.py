@@ -23,7 +23,7 @@ from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.generation import sampling
 from ds_toolkit.generation.journal import Journal
-from ds_toolkit.generation.prompts import as_first_released, prompt_job
+from ds_toolkit.generation.prompts import prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, build_meta_model
@@ -53,9 +53,6 @@ def run(context: RunContext, request: Request, prompts: Source | None = None) ->
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         job = prompt_job(request, prompts, replace(settings, output_dir=scratch), strategy, world)
         journal = Journal(expanded(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl"))
-        begun = world.on_main(journal.earlier_job).get("the prompts")
-        if job.rows.shape.is_chat and begun not in (None, job.rows.digest()):
-            job = released if (released := as_first_released(job)).rows.digest() == begun else job
         world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
         resume.require_shared(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)

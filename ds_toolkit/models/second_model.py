@@ -17,7 +17,7 @@ def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) ->
     return settings.updated(model | dict.fromkeys(idle) | {"do_train": False, "reference_model": None})
 
 
-def open_second_model(settings: Settings, first: ModelSource, longest: int, flag: str) -> ModelSource:
+def open_second_model(settings: Settings, first: ModelSource, flag: str) -> ModelSource:
     """Open the model of `frozen_settings`, if it can read the first one's rows. It gets the first one's tokenizer."""
     second, name = open_model(settings), f"--{flag} {settings.model_name_or_path}"
     if second.head is not Head.CAUSAL_LM or second.is_encoder:
@@ -32,7 +32,7 @@ def open_second_model(settings: Settings, first: ModelSource, longest: int, flag
             f"{name} has another vocabulary than the model to train, so their tokens mean different things. Give a "
             "model with the same tokenizer, and add no tokens."
         )
-    if second.position_limit and second.position_limit < longest:
+    if second.position_limit and second.position_limit < (settings.max_length or 0):
         raise UserError(f"{name} has {second.position_limit} positions. Set --max_length to that or less.")
     if first.processor and type(second.config) is not type(first.config):
         raise UserError(

@@ -10,6 +10,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview
 from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.pairs import OTHER_SIDE
 from ds_toolkit.tasks.text import LEARNT, TextTask
 from ds_toolkit.utils import words
@@ -28,7 +29,8 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         facts = {split: overview.describe_rows(rows, task.generates and bool(rows.parts)), "tokens": f"{lengths} a row"}
         if task.generates and figures["learnt_tokens"]:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
-        limit = f"{task.max_length}" + f" + {task.max_target_length}" * (job.source.head is Head.SEQ2SEQ_LM)
+        limits = [task.max_length, *([task.max_target_length] if job.source.head is Head.SEQ2SEQ_LM else [])]
+        limit = " + ".join(str(each) if each < NO_LIMIT else "any number of" for each in limits)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])

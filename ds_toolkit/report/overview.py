@@ -76,6 +76,10 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])
     clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
     clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
+    if rows.too_long:
+        clauses.append(f"{rows.too_long:,} left out as too long")
+    if rows.taken:
+        clauses.append(rows.taken)
     clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
     return f"{rows.source.name}: {', '.join(clauses)}"
 

@@ -12,6 +12,7 @@ from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
 from ds_toolkit.utils.text import json_line
@@ -87,7 +88,8 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
-        | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},
+        | {"task": job.task.name, "strategy": job.strategy.name}
+        | {"max_length": job.task.max_length if job.task.max_length < NO_LIMIT else None},
         "deepspeed_config": job.ds_config,
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
@@ -114,6 +116,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
         "shape": rows.shape.description,
         "rows": len(rows),
         "rows_cut": int((cut > 0).sum()),
+        "rows_too_long": rows.too_long,
         "rows_skipped": rows.skipped.count,
         "tokens": int(rows.sizes().sum()),
         "tokens_cut": int(cut.sum()),

@@ -22,6 +22,8 @@ from ds_toolkit.tasks.reference_scores import ReferenceScores
 Obstacles = dict[str, str | None]
 # The tokens of a piece of a plain document, of a sequence under --packing, and of a row in a plan without data.
 USUAL_LENGTH = 2048
+# The length limit of a model without a table of positions. No row that can be read is that long.
+NO_LIMIT = 2**30
 
 
 class Loss(NamedTuple):
@@ -85,8 +87,6 @@ class Task(ABC):
     is_noisy: bool = False
     # The length past which a row changes what the model makes of the others in its batch, if there is one.
     isolation_length: int | None = None
-    # The version of the encoding of chats, which a checkpoint records and its run keeps.
-    chat_encoding: int = 2
     # Truncation of the tokens counted in `Row.source_size` and `Row.target_size`.
     max_length: int = 0
     max_target_length: int = 0

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Shape
+from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
@@ -25,11 +25,11 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import ELSEWHERE
 from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balancing_loss, require_balancing_loss
-from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.base import NO_LIMIT, Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
-from ds_toolkit.tasks.first_release import released_shape
 from ds_toolkit.tasks.image_checks import verify_images
 from ds_toolkit.tasks.language_model import LanguageModelTask, end_tokens
+from ds_toolkit.tasks.rendered import RENDERED
 from ds_toolkit.tasks.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
 
@@ -66,15 +66,32 @@ class CausalLM(DecoderTask, LanguageModelTask):
         self._resolve_balancing()
         if settings.max_target_length:
             raise UserError("--max_target_length is for encoder-decoders. Here --max_length bounds the whole row.")
-        # Prompt and answer share the positions.
-        limit = source.position_limit
-        if limit and not settings.generation_max_length:
-            self.max_new_tokens = min(self.max_new_tokens, limit // 2)
-        self.max_prompt_length = limit - self.max_new_tokens if limit else self.max_length
-        if self.max_prompt_length < 1:
-            raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+        self._share_positions()
         # Those of the chat template, once there are chats.
         self.stop_tokens: list[int] = []
+
+    def _share_positions(self) -> None:
+        """Divide the model's positions between a prompt and its answer."""
+        limit = self.source.position_limit or NO_LIMIT
+        if not self.settings.generation_max_length:
+            self.max_new_tokens = min(self.max_new_tokens, limit // 2)
+        self.max_prompt_length = min(limit - self.max_new_tokens, self.max_length)
+        if self.max_prompt_length < 1:
+            raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+
+    def make_room_for_answers(self, longest: int) -> None:
+        super().make_room_for_answers(longest)
+        self._share_positions()
+
+    @property
+    def longest_whole_prompt(self) -> int:
+        """Unless a flag asks for that room, a prompt is not cut for its answer's sake."""
+        if self.settings.generation_max_length:
+            return self.max_prompt_length
+        return min(self.room_after(1), self.settings.max_length or NO_LIMIT)
+
+    def room_after(self, prompt_length: int) -> int:
+        return (self.source.position_limit or NO_LIMIT) - prompt_length
 
     def _resolve_balancing(self) -> None:
         """Take over the balancing loss that the config turns on, which the model would compute for each micro-batch."""
@@ -103,30 +120,30 @@ class CausalLM(DecoderTask, LanguageModelTask):
                 f"Every row of {source} is learnt, whatever its label. To learn what to avoid from those that are "
                 "false, add --task kto."
             )
-        return self.adopt(released_shape(shape) if shape.is_chat and self.chat_encoding == 1 else shape)
+        return self.adopt(shape)
 
     def adopt(self, shape: Shape) -> Shape:
         """Prepare for rows of this shape. Chats need a template, and the model must stop where their turns end."""
         self.ensure_template(shape)
-        if shape.is_chat and not self.stop_tokens:
+        if shape.is_chat:
+            self._stop_where_turns_end()
+        return shape
+
+    def _stop_where_turns_end(self) -> None:
+        if not self.stop_tokens:
             self.stop_tokens = self.sequences.chats.stop_tokens()
             if hasattr(self, "model"):
                 self.adapt_generation(self.model.generation_config)
-        return shape
 
     def review(self, rows: Rows, split: str) -> None:
         super().review(rows, split)
+        if RENDERED in rows.remarks():
+            self._stop_where_turns_end()
         settings = self.settings
         if split != "train" and settings.do_train:
             return
         plain = [part for part in rows.each_source if not part.shape.is_chat]
         pairs = [part.source.name for part in plain if part.shape.is_pair]
-        is_undecided = settings.apply_chat_template is None and not self.stored_format.asks
-        if pairs and is_undecided and self.tokenizer.chat_template:
-            logger.info(
-                f"The model has a chat template, and {first_few(pairs, 3)} is not put through it. To prompt it as an "
-                "assistant, add --apply_chat_template."
-            )
         if plain and settings.applies_chat_template and settings.given & {"apply_chat_template", "system_prompt"}:
             names = first_few([part.source.name for part in plain], 3)
             logger.info(f"{names} has no questions to make a chat of, and is taken as it stands.")
@@ -144,10 +161,19 @@ class CausalLM(DecoderTask, LanguageModelTask):
         return self.sequences.cut(self.sequences.of(example)[-1], self.max_length)
 
     def encode_all(self, example: Example) -> list[Row]:
-        sequences, limit = self.sequences.of(example), self.max_length
-        if self.settings.long_rows == "split" and any(len(each.encoded.tokens) > limit for each in sequences):
-            return [row for each in sequences for row in self.sequences.split(each, limit)]
-        return [as_one_row([self.sequences.cut(each, limit) for each in sequences])]
+        sequences, piece = self.sequences.of(example), self._piece_length(example)
+        if piece and any(len(each.encoded.tokens) > piece for each in sequences):
+            return [row for each in sequences for row in self.sequences.split(each, piece)]
+        return [as_one_row([self.sequences.cut(each, self.max_length) for each in sequences])]
+
+    def _piece_length(self, example: Example) -> int | None:
+        """The length of the pieces in which a longer example is learnt, or None if it stays in one."""
+        if self.settings.long_rows not in (None, "split"):
+            return None
+        if self.sequences.is_document(example):
+            return self.usual_length
+        is_tokenised_document = isinstance(example, Tokens) and example.labels is None
+        return self.max_length if is_tokenised_document or self.settings.long_rows == "split" else None
 
     def collate(self, rows: list[Row]) -> Batch:
         return self.collate_plain(self.with_an_image(rows))

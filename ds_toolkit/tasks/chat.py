@@ -8,11 +8,11 @@ its reasoning, that answer gets a sequence of its own.
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, count, pairwise
 from typing import Any, NamedTuple
 
 from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING, turn
@@ -21,27 +21,24 @@ from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat_template import ANOTHER_TEMPLATE, MARK, Renderer
+from ds_toolkit.tasks.delimiters import SPELT, Delimiters, Span, without_ending
 from ds_toolkit.tasks.images import ImageEncoder, Spelt
+from ds_toolkit.tasks.long_chats import nearby_turns, prompt_lengths
+from ds_toolkit.tasks.rendered import RenderedText
 
-Span = tuple[int, int]
+# A chat with more answers is long.
+_MOST_ANSWERS_RENDERED_WHOLE = 16
 _OPEN, _CLOSE = "<think>", "</think>"
 # The opening tag is often the prompt's, and so not stored with the answer.
 _INLINE_REASONING = re.compile(rf"\s*(?:{_OPEN})?(.*?){_CLOSE}\s*(.*)", re.DOTALL)
-_THINKING_MODE = {"enable_thinking": True, "thinking": True}
+THINKING_MODE = {"enable_thinking": True, "thinking": True}
 _QUESTION, _ANSWER = turn("user", "Question"), turn("assistant", "Answer")
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": {}}}
 _CALLING = turn("assistant", "") | {"tool_calls": [_CALL]}
 _RESULT = turn("tool", "Result") | {"name": "tool", "tool_call_id": _CALL["id"]}
 
-_UNWRITTEN_REASONING = (
-    "The chat template has no place for reasoning, which is not learnt from {rows}. To learn it, put it at the start "
-    "of the answer, between <think> and </think>, or give another --chat_template."
-)
-_UNWRITTEN_TOOLS = "The chat template leaves out the tools' descriptions in {rows}. Put them in the system turn."
-_SWITCHED = (
-    "The reasoning in {rows} is learnt in the chat template's thinking mode. To prompt the model in that mode, add "
-    """--chat_template_kwargs '{"enable_thinking": true, "thinking": true}'."""
-)
+_INLINED = "The chat template has no place for reasoning, so in {rows} it opens the answer, within <think> tags."
+IN_THINKING_MODE = "The reasoning in {rows} is learnt in the chat template's thinking mode."
 _APART = (
     "The chat template writes an answer otherwise once others follow it, so in {rows} each such answer is learnt as "
     "a branch, in the context that it has at inference."
@@ -57,6 +54,8 @@ class Encoded(NamedTuple):
     answers: list[int]
     remark: str | None = None
     images: Sequence[RowImage] = ()
+    # The text of its system turn.
+    system: str | None = None
 
 
 class _Answer(NamedTuple):
@@ -74,33 +73,82 @@ class _Text:
 
     text: str
     answers: list[Span] = field(default_factory=list)
+    # Those that may be hidden in it.
+    delimiters: Delimiters | None = None
 
 
 @dataclass
 class ChatEncoder:
-    """Encodes chats with a tokenizer's template. `variables` go to the template."""
+    """Encodes chats with a tokenizer's template. `variables` go to the template, and `date` stands for today."""
 
     tokenizer: Any
     variables: dict[str, Any]
     images: ImageEncoder | None = None
+    date: str | None = None
+    # Tokens that the user has added, and so means wherever a text spells them.
+    own_tokens: Sequence[str] = ()
 
     def encode(self, chat: Chat, learns_all: bool = False) -> list[Encoded]:
         """The chat's sequences, the whole conversation last. If it ends with a question, so does that, with the cue."""
+        self._require_template()
+        turns = [self._without_end_token(each) for each in chat.messages]
+        hidden = replace(chat, messages=self._delimiters.hidden(turns), tools=self._delimiters.hidden(chat.tools))
+        *apart, whole = self._encoded(hidden, learns_all, self._delimiters)
+        is_spelt = (hidden.messages, hidden.tools) != (turns, chat.tools)
+        has_system = turns[0]["role"] == "system" and IMAGE not in turns[0]["content"]
+        system = turns[0]["content"] if has_system else None
+        return [*apart, whole._replace(remark=SPELT if is_spelt else whole.remark, system=system)]
+
+    def _require_template(self) -> None:
         if not self.tokenizer.chat_template:
             raise UserError("The tokenizer has no chat template. Use an instruct model, or give --chat_template.")
+
+    def _without_end_token(self, message: Fields) -> Fields:
+        """A turn without an end token that its text closes with, since the template writes one."""
+        if message["role"] != "assistant":
+            return message
+        return message | {"content": without_ending(message["content"], self.endings)}
+
+    @cached_property
+    def endings(self) -> list[str]:
+        """The tokens that end an answer, as text. The first ends an ordinary one."""
+        texts = {token: text for text, token in self._markers.items()}
+        ends = dict.fromkeys([*self.stop_tokens(), self.tokenizer.eos_token_id])
+        return [texts[token] for token in ends if token in texts]
+
+    @cached_property
+    def _control_tokens(self) -> set[str]:
+        """The tokens with which the template opens and closes turns."""
+        written = ""
+        for turns in ([_QUESTION, _ANSWER] * 2, [turn("system", "System"), _QUESTION, _ANSWER]):
+            # A template need not know of system turns.
+            with suppress(BadRowError):
+                render = self._renderer(self.variables).suited_to(turns)
+                written += render(turns) + render(turns[:-1], cue=True)
+        added = self.tokenizer.added_tokens_decoder.values()
+        tags = {each.content for each in added if each.special or each.content.startswith(("<", "["))}
+        tokens = {*(tag for tag in tags if tag in written), *self.endings, self.tokenizer.bos_token}
+        return tokens - {_OPEN, _CLOSE, None, *self.own_tokens}
+
+    @cached_property
+    def _delimiters(self) -> Delimiters:
+        return Delimiters(self.tokenizer, self._control_tokens)
+
+    @cached_property
+    def rendered(self) -> RenderedText:
+        return RenderedText.of(self._renderer(self.variables), self._control_tokens)
+
+    def _renderer(self, variables: dict[str, Any], **options: Any) -> Renderer:
+        return Renderer(self.tokenizer, variables, date=self.date, **options)
+
+    def _encoded(self, chat: Chat, learns_all: bool = False, delimiters: Delimiters | None = None) -> list[Encoded]:
+        """Encode a chat in whose turns these `delimiters` are hidden."""
         turns, render, remark = self._prepared(chat)
         replies = [at for at, each in enumerate(turns) if each["role"] == "assistant" and at]
-        learnt = [at for at in replies if turns[at].get(IS_LEARNT, at >= chat.first_learnt)]
-        texts = []
-        if len(turns) - 1 not in learnt:
-            texts.append(_Text(render(turns, cue=turns[-1]["role"] != "assistant")))
-        for at in reversed(learnt):
-            answer = self._answer(render, turns[: at + 1])
-            if not texts or not (span := self._span_within(texts[-1].text, answer, turns[at])):
-                texts.append(_Text("".join(answer)))
-                span = len(answer.prompt), len(answer.prompt) + len(answer.completion)
-            texts[-1].answers.append(span)
-
+        learnt = {at for at in replies if turns[at].get(IS_LEARNT, at >= chat.first_learnt)}
+        texts = self._long_text(render, turns, replies, learnt) or self._texts(render, turns, learnt)
+        for text in texts:
+            text.delimiters = delimiters
         whole, *others = texts
         weighted = [at for at, each in enumerate(turns) if IS_LEARNT in each and at not in learnt]
         spans = {
@@ -113,6 +161,40 @@ class ChatEncoder:
         spelt = self._images_of(turns, whole.text)
         apart = [self._with_images(text, [], [], spelt)._replace(remark=_APART) for text in reversed(others)]
         return [*apart, self._with_images(whole, added, removed, spelt)._replace(remark=remark)]
+
+    def _texts(self, render: Renderer, turns: list[Fields], learnt: set[int]) -> list[_Text]:
+        """The texts that hold the learnt answers, the whole conversation first."""
+        texts = []
+        if len(turns) - 1 not in learnt:
+            texts.append(_Text(render(turns, cue=turns[-1]["role"] != "assistant")))
+        for at in sorted(learnt, reverse=True):
+            answer, span = self._answer(render, turns[: at + 1]), None
+            if texts and texts[-1].text.startswith(answer.prompt):
+                span = self._span_within(texts[-1].text, len(answer.prompt), answer.completion, turns[at])
+            if not span:
+                texts.append(_Text("".join(answer)))
+                span = len(answer.prompt), len(answer.prompt) + len(answer.completion)
+            texts[-1].answers.append(span)
+        return texts
+
+    def _long_text(self, render: Renderer, turns: list[Fields], replies: list[int], learnt: set[int]) -> list[_Text]:
+        """What `_texts` gives for a long chat whose answers all lie in one text, in linear time. Otherwise nothing."""
+        if len(learnt) <= _MOST_ANSWERS_RENDERED_WHOLE:
+            return []
+        (whole,) = self._texts(render, turns, learnt & {len(turns) - 1})
+        try:
+            if not (starts := prompt_lengths(render, turns, replies, whole.text)):
+                return []
+            for at, start, before in zip(replies, starts, nearby_turns(turns, replies), strict=True):
+                if at in learnt and at < len(turns) - 1:
+                    completion = self._answer(render, [*before, turns[at]]).completion
+                    if not (span := self._span_within(whole.text, start, completion, turns[at])):
+                        return []
+                    whole.answers.append(span)
+        except BadRowError:
+            # The template may refuse a part of the chat, and still write the whole.
+            return []
+        return [whole]
 
     def _images_of(self, turns: list[Fields], text: str) -> list[Spelt]:
         files = [path for each in turns for path in each.get(IMAGE_FILES, ())]
@@ -129,7 +211,7 @@ class ChatEncoder:
         assert self.images
         turns: list[Fields] = [turn("user", IMAGE + _QUESTION["content"]) | {IMAGE_FILES: []}]
         with suppress(BadRowError):
-            text = Renderer(self.tokenizer, self.variables)(turns, cue=True)
+            text = self._renderer(self.variables)(turns, cue=True)
             if self.images.placeholder in text and "'image'" not in text:
                 return None
         return self.images.placeholder
@@ -151,8 +233,9 @@ class ChatEncoder:
                 for start, end in own
             ]
 
-        encoded, offsets = self._tokenised(_Text(text, moved(sequence.answers)), moved(added), moved(removed))
-        touched = ([at for at, offset in enumerate(offsets) if _meets(offset, [span])] for span in spans)
+        spelt_out = replace(sequence, text=text, answers=moved(sequence.answers))
+        encoded, offsets = self._tokenised(spelt_out, moved(added), moved(removed))
+        touched = ([*compress(count(), map(_meeting([span]), offsets))] for span in spans)
         images = [
             self.images.located(each.image, encoded.tokens, own) for each, own in zip(spelt, touched, strict=False)
         ]
@@ -162,11 +245,12 @@ class ChatEncoder:
 
     def stop_tokens(self) -> list[int]:
         """The tokens with which the template ends an answer or a tool call."""
+        self._require_template()
         found = []
         for turns in ([_QUESTION, _ANSWER] * 2, [_QUESTION, _CALLING, _RESULT, _ANSWER]):
             # A template need not know of tools.
             with suppress(BadRowError):
-                for sequence in self.encode(Chat(turns)):
+                for sequence in self._encoded(Chat(turns)):
                     found += [last for last, after in pairwise([*sequence.answers, IGNORED]) if after == IGNORED]
         return [token for token in dict.fromkeys(found) if token in self._markers.values()]
 
@@ -182,8 +266,8 @@ class ChatEncoder:
     def _reasoning_mode(self) -> dict[str, Any] | None:
         """The variables with which an answer can reason after its prompt, or None if the template has no place."""
         turns = [_QUESTION, _ANSWER | {REASONING: MARK}]
-        for variables in (self.variables, _THINKING_MODE | self.variables):
-            render = Renderer(self.tokenizer, variables).suited_to([_QUESTION, _ANSWER])
+        for variables in (self.variables, THINKING_MODE | self.variables):
+            render = self._renderer(variables).suited_to([_QUESTION, _ANSWER])
             prompt = render(turns[:1], cue=True)
             if _opens_reasoning(prompt) or ((text := render(turns)).startswith(prompt) and MARK in text):
                 return variables
@@ -194,14 +278,16 @@ class ChatEncoder:
         turns, variables, remark = chat.messages, self.variables, None
         if any(map(_reasoning_of, turns)) and (mode := self._reasoning_mode) is not None:
             turns, variables = [_with_reasoning_apart(each) for each in turns], mode
-            remark = _SWITCHED if mode != self.variables else None
+            remark = IN_THINKING_MODE if mode != self.variables else None
         elif any(REASONING in each for each in turns):
-            turns = [{key: value for key, value in each.items() if key != REASONING} for each in turns]
-            remark = _UNWRITTEN_REASONING
+            turns, remark = [*map(_with_reasoning_inline, turns)], _INLINED
         placeholder = self._placeholder if self.images else None
-        render = Renderer(self.tokenizer, variables, chat.tools, placeholder=placeholder).suited_to(turns)
+        render = self._renderer(variables, tools=chat.tools, placeholder=placeholder).suited_to(turns)
         if chat.tools and render(turns) == replace(render, tools=None)(turns):
-            remark = remark or _UNWRITTEN_TOOLS
+            raise BadRowError(
+                "the chat template has no place for the tools' descriptions. Put them in the system turn and drop "
+                "'tools', or give another --chat_template"
+            )
         return turns, render, remark
 
     def _answer(self, render: Renderer, turns: list[Fields]) -> _Answer:
@@ -238,11 +324,8 @@ class ChatEncoder:
         openers = [marker for marker in self._markers if rest.lstrip().startswith(marker) and marker not in asked]
         return rest[: rest.index(openers[0]) + len(openers[0])] if openers else None
 
-    def _span_within(self, text: str, answer: _Answer, reply: Fields) -> Span | None:
-        """Where a longer text has this answer after its prompt: whole, or without an empty frame for reasoning."""
-        start, completion = len(answer.prompt), answer.completion
-        if not text.startswith(answer.prompt):
-            return None
+    def _span_within(self, text: str, start: int, completion: str, reply: Fields) -> Span | None:
+        """Where a longer text has an answer whose prompt ends at `start`: whole, or without an empty reasoning."""
         calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
         words = filter(None, (_reasoning_of(reply), reply["content"].strip(), *calls))
         frame = min((max(0, completion.rfind(word)) for word in words), default=0)
@@ -274,20 +357,24 @@ class ChatEncoder:
         # A prompt that opens the reasoning ends in a line break, which would merge with that of an empty reasoning.
         cuts = sorted(start for start, _ in sequence.answers if text.startswith(f"{_OPEN}\n\n", start - len(_OPEN) - 1))
         for start, end in pairwise([0, *cuts, len(text)]):
-            found = self.tokenizer(
-                text[start:end], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            if "offset_mapping" not in found:
-                raise UserError("This tokenizer cannot locate the answers in a chat. Give tokenised rows instead.")
-            tokens += found["input_ids"]
-            offsets += [(start + first, start + last) for first, last in found["offset_mapping"]]
+            own_tokens, own_offsets = self._tokens_of(text[start:end], sequence.delimiters)
+            tokens += own_tokens
+            offsets += [(start + first, start + last) for first, last in own_offsets]
 
         def labels(kept: list[Span], dropped: list[Span]) -> list[int]:
-            pairs = zip(tokens, offsets, strict=True)
-            return [token if _meets(at, kept) and not _meets(at, dropped) else IGNORED for token, at in pairs]
+            pairs, is_kept, is_dropped = zip(tokens, offsets, strict=True), _meeting(kept), _meeting(dropped)
+            return [token if is_kept(at) and not is_dropped(at) else IGNORED for token, at in pairs]
 
         answers = labels(sequence.answers, [])
         return Encoded(tokens, labels(sequence.answers + added, removed) if added else answers, answers), offsets
+
+    def _tokens_of(self, text: str, delimiters: Delimiters | None) -> tuple[list[int], list[Span]]:
+        if delimiters and delimiters.has_aliases(text):
+            return delimiters.tokenised(text)
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in found:
+            raise UserError("This tokenizer cannot locate the answers in a chat. Give tokenised rows instead.")
+        return found["input_ids"], found["offset_mapping"]
 
 
 def _shared(one: str, other: str) -> int:
@@ -295,8 +382,11 @@ def _shared(one: str, other: str) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are texts)
 
 
-def _meets(span: Span, others: list[Span]) -> bool:
-    return any(span[0] < end and span[1] > start for start, end in others)
+def _meeting(spans: list[Span]) -> Callable[[Span], bool]:
+    """A test of whether a span overlaps any of these."""
+    starts = sorted(start for start, _ in spans)
+    furthest = [*accumulate((end for _, end in sorted(spans)), max, initial=0)]
+    return lambda span: furthest[bisect_left(starts, span[1])] > span[0]
 
 
 def _opens_reasoning(prompt: str) -> bool:
@@ -308,6 +398,13 @@ def _with_reasoning_apart(reply: Fields) -> Fields:
     if reply["role"] != "assistant" or not inline:
         return reply
     return ({REASONING: inline[1].strip()} if inline[1].strip() else {}) | reply | {"content": inline[2]}
+
+
+def _with_reasoning_inline(reply: Fields) -> Fields:
+    plain = {key: value for key, value in reply.items() if key != REASONING}
+    if REASONING not in reply or _CLOSE in reply["content"]:
+        return plain
+    return plain | {"content": f"{_OPEN}\n{reply[REASONING].strip()}\n{_CLOSE}\n\n{reply['content']}"}
 
 
 def _reasoning_of(reply: Fields) -> str:

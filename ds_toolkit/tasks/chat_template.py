@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -11,7 +13,7 @@ from jinja2 import TemplateError
 
 from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.data.fields import BadRowError, Fields
-from ds_toolkit.errors import first_line
+from ds_toolkit.errors import UserError, first_line
 
 # For a base model. Each turn ends with the end token, so that the model learns to stop.
 PLAIN_TEMPLATE = (
@@ -25,6 +27,8 @@ PLAIN_TEMPLATE = (
 ANOTHER_TEMPLATE = "Give one that can as --chat_template"
 # Stands for a turn's text, to find where a template puts it.
 MARK = "\ue000mark\ue001"
+_OWN_MARK = re.compile(r"mark\d+kram")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,30 @@ class Renderer:
     omits_blank: bool = False
     # For a template that knows nothing of images, what stands for one in the text.
     placeholder: str | None = None
+    # In place of the tokenizer's template, and of today's date in it.
+    template: str | dict[str, str] | None = None
+    date: str | None = None
 
     def __call__(self, turns: list[Fields], cue: bool = False) -> str:
         """The text of these turns, and with `cue` what prompts the next answer."""
         options = self.variables | {"tools": self.tools, "tokenize": False, "add_generation_prompt": cue}
         try:
-            return str(self.tokenizer.apply_chat_template([*map(self._message, turns)], **options))
+            messages = [*map(self.message, turns)]
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=self._template(), **options))
         except (TemplateError, TypeError, ValueError, IndexError) as error:
             raise BadRowError(
                 f"the chat template refuses it ({first_line(error)}). Correct the turns, or give another "
                 "--chat_template"
             ) from None
 
-    def _message(self, turn: Fields) -> Fields:
+    def _template(self) -> str:
+        if isinstance(self.template, dict):
+            return self.template["default"]
+        template: str = self.template or self.tokenizer.get_chat_template(tools=self.tools)
+        return _dated(template, self.date) if self.date else template
+
+    def message(self, turn: Fields) -> Fields:
+        """A turn in the form that the template takes."""
         message = {key: value for key, value in turn.items() if key not in (IS_LEARNT, IMAGE_FILES)}
         if REASONING in turn:
             message |= dict.fromkeys(("reasoning", "thinking"), turn[REASONING])
@@ -113,14 +128,39 @@ class Renderer:
                 changes["content"] = mark(what)
             marked.append(turn | changes)
         text = self(marked, cue=turns[-1]["role"] != "assistant")
-        if missing := [what for word, what in marks.items() if word not in text]:
-            # Some write the system turn only where an answer is due, and an answer's text only while it is the last.
-            ends = [at for at, turn in enumerate(turns) if turn["role"] == "assistant"]
-            text += "".join(self(marked[:at], cue=True) + self(marked[: at + 1]) for at in ends if at)
-            missing = [what for word, what in marks.items() if word not in text]
-        yield from missing
+        missing = marks.keys() - _OWN_MARK.findall(text)
+        # Some write the system turn only where an answer is due, and an answer's text only while it is the last.
+        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and at):
+            if not missing:
+                break
+            text += (earlier := self(marked[:at], cue=True) + self(marked[: at + 1]))
+            missing -= set(_OWN_MARK.findall(earlier))
+        yield from (what for word, what in marks.items() if word in missing)
         if re.search(r"'(key|text)': 'mark\d+kram'", text):
             yield "a turn but as Python prints it"
+
+
+def writes_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(getattr(tokenizer, "chat_template", None))
+
+
+@cache
+def _dated(template: str, date: str) -> str:
+    """The template with this date wherever it asks for today's. transformers passes no function to a template."""
+    try:
+        day = datetime.fromisoformat(date)
+    except ValueError:
+        raise UserError(f"--template_date is {date!r}. Give a date such as 2026-12-31.") from None
+    return _TODAY.sub(lambda call: jinja_literal(day.strftime(call[2])), template)
+
+
+def jinja_literal(value: Any) -> str:
+    """A JSON value as Jinja's source, in which a user's text is only ever a string."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(jinja_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{jinja_literal(key)}: {jinja_literal(item)}' for key, item in value.items())} }}"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _as_json(function: Fields) -> Fields:

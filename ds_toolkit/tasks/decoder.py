@@ -15,16 +15,17 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.images import RowImage, within
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.noise import draws_noise
 from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import splitting_error
-from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.base import NO_LIMIT, Obstacles
 from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.packed import NOT_PACKED, PackedTask
+from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.sequences import SequenceEncoder
 from ds_toolkit.tasks.text import LEARNT
 
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 _SPLIT_PROBE = 12
 
 
-class DecoderTask(PackedTask):
+class DecoderTask(PackedTask, PromptedTask):
     """A task on a model whose tokens see only those before them."""
 
     can_share = can_split_tokens = True
@@ -41,7 +42,11 @@ class DecoderTask(PackedTask):
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
         self.obstacles["shared_prefixes"] = NOT_PACKED
-        self.sequences = SequenceEncoder(self)
+        self.max_length = self.length_of("max_length", NO_LIMIT)
+        self.sequences = SequenceEncoder(self, breaks_lines=self.stored_format.asks == "source")
+
+    def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
+        return (rows.column("tokens_cut") > 0) & (self.settings.max_length is None)
 
     def ensure_template(self, shape: Shape) -> None:
         """Give the tokenizer a plain chat template, if these rows need one and it has none."""

@@ -60,7 +60,8 @@ class Distillation(CausalLM):
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
         super().__init__(source, replace(settings, beta=self.beta))
         frozen = frozen_settings(self.settings, name, load_in_4bit=None)
-        self.frozen = Teacher(open_second_model(frozen, source, self.max_length, _FLAG), frozen)
+        self.frozen = Teacher(open_second_model(frozen, source, _FLAG), frozen)
+        self.max_length = min(self.max_length, self.frozen.max_length)
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)

@@ -25,7 +25,7 @@ from ds_toolkit.models.head_loss import Supervision
 from ds_toolkit.models.log_probabilities import log_probabilities
 from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.base import NO_LIMIT, Loss
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
 from ds_toolkit.tasks.language_model import end_tokens
 from ds_toolkit.tasks.rewards import Rewards
@@ -67,7 +67,7 @@ class Grpo(CausalLM, SampledTask):
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, _completed_settings(settings, source.position_limit))
         self.completion_length = self.max_new_tokens = self.length_of("max_completion_length", 0)
-        self.max_length = self.length_of("max_length", self.usual_max_length + self.completion_length)
+        self.max_length = self.length_of("max_length", NO_LIMIT)
         self.max_prompt_length = self.max_length - self.completion_length
         if self.max_prompt_length < 1:
             raise UserError(

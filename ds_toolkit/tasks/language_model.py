@@ -17,7 +17,7 @@ from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Shape, Tokens
 from ds_toolkit.data.fields import Fields
-from ds_toolkit.data.images import RowImage, within
+from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.shapes import recognise
@@ -29,7 +29,7 @@ from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
 from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.source import ModelSource, loading
-from ds_toolkit.tasks.base import Loss, Obstacles
+from ds_toolkit.tasks.base import NO_LIMIT, USUAL_LENGTH, Loss, Obstacles
 from ds_toolkit.tasks.packed import PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.text import padded
@@ -37,7 +37,7 @@ from ds_toolkit.tasks.text_metrics import NAMES, text_scores
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MAX_TARGET_LENGTH = 256
+_USUAL_NEW_TOKENS = 256
 # The relative difference that fp32 explains between two losses from the same states.
 _LOSS_TOLERANCE = 1e-5
 
@@ -46,21 +46,18 @@ class LanguageModelTask(PackedTask, PromptedTask):
     """A task that predicts tokens."""
 
     generates = True
-    usual_max_length: ClassVar[int] = 2048
     loss_metrics: ClassVar[tuple[str, ...]] = ("mean_token_accuracy",)
     own_flags: ClassVar[tuple[str, ...]] = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
         *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
         *("sample_prompt", "sample_every", "dataset_text_field"),
     )
-    # Generation reads this many of a prompt's last tokens.
+    # A prompt of this many tokens leaves room for `max_new_tokens`.
     max_prompt_length: int
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self.max_length = self.length_of("max_length", self.usual_max_length)
-        self.max_target_length = self.length_of("max_target_length", _DEFAULT_MAX_TARGET_LENGTH)
-        self.max_new_tokens = self.length_of("generation_max_length", self.max_target_length)
+        self.max_new_tokens = self.length_of("generation_max_length", settings.max_target_length or _USUAL_NEW_TOKENS)
         self.generation_config = _read_generation_config(settings.generation_config)
         # None where the head cannot be chunked.
         self.tail: list[TailStep] | None = None
@@ -68,6 +65,20 @@ class LanguageModelTask(PackedTask, PromptedTask):
     @property
     def score_names(self) -> tuple[str, ...]:
         return NAMES if self.settings.predict_with_generate else ()
+
+    @property
+    def longest_whole_prompt(self) -> int:
+        """The most tokens of a prompt that generation reads whole. Of a longer one it reads `max_prompt_length`."""
+        return self.max_prompt_length
+
+    def make_room_for_answers(self, longest: int) -> None:
+        """Let generation write an answer of this many tokens, unless a flag bounds it."""
+        if not (self.settings.generation_max_length or self.settings.max_target_length):
+            self.max_new_tokens = max(self.max_new_tokens, min(longest, USUAL_LENGTH))
+
+    def room_after(self, prompt_length: int) -> int:
+        """The new tokens that the model has positions for."""
+        return NO_LIMIT
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         needs_targets = split != "test"
@@ -221,6 +232,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
         side = "left" if is_decoder else "right"
         prompts, images = map(list, zip(*map(self._prompt_of, rows), strict=True)) if rows else ([], [])
         fed = prompts or [self.probe_tokens(1, seed=0)]
+        config.max_new_tokens = min(config.max_new_tokens, self.room_after(max(map(len, fed))))
         if self.images and synced_gpus and not any(images):
             # The other ranks may run the tower, whose weights all must gather.
             fed, images = [*fed, self.images.blank_row["input_ids"]], [self.images.blank_row["images"]]
@@ -244,11 +256,19 @@ class LanguageModelTask(PackedTask, PromptedTask):
         return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
 
     def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
-        """The last tokens of a row's prompt that there is room for, with the images that lie whole among them."""
-        end, images = row["prompt_size"], row.get("images", [])
-        start = max(0, end - self.max_prompt_length)
-        start = max([start, *(each["end"] for each in images if each["start"] < start)])
-        return row["input_ids"][start:end], within(images, start, end)
+        """A row's prompt with its images. One that is too long loses its middle, and any image that lies partly there.
+
+        Its start has the system prompt or the instruction, and its end has the question and the template's cue.
+        """
+        size, images = row["prompt_size"], row.get("images", [])
+        tokens = row["input_ids"][:size] + (row.get("prompt_end") or [])
+        if len(tokens) <= self.longest_whole_prompt:
+            return tokens, within(images, 0, size)
+        head = self.max_prompt_length // 2
+        tail = len(tokens) - (self.max_prompt_length - head)
+        head = min([head, *(each["start"] for each in images if each["end"] > head)])
+        tail = max([tail, *(each["end"] for each in images if each["start"] < tail)])
+        return tokens[:head] + tokens[tail:], within(images, 0, head) + moved(within(images, tail, size), head)
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]

@@ -33,7 +33,8 @@ def answer_in(task: DecoderTask, example: Example, prompt_turns: int | None = No
         raise BadRowError("the chat template rewrites an answer of several turns. End each answer after its first")
     end = max((at + 1 for at, label in enumerate(encoded.answers) if label != IGNORED), default=None)
     images = within([*encoded.images], 0, end or len(encoded.tokens))
-    return Encoded(encoded.tokens[:end], encoded.answers[:end], encoded.answers[:end], encoded.remark, images)
+    answers = encoded.answers[:end]
+    return encoded._replace(tokens=encoded.tokens[:end], labels=answers, answers=answers, images=images)
 
 
 def answers_in(task: DecoderTask, pair: Preference) -> list[Encoded]:

@@ -78,7 +78,6 @@ class PreferenceTask(CausalLM):
     is_deterministic = True
     splits_rows = False
     usual_learning_rate = 1e-6
-    usual_max_length = 1024
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
     own_flags: ClassVar[tuple[str, ...]] = (*(f for f in CausalLM.own_flags if f not in _SUPERVISED_ONLY), "beta")
 
@@ -91,8 +90,8 @@ class PreferenceTask(CausalLM):
             self.references = ReferenceScores(self.sequences_per_row)
         if name := settings.reference_model:
             frozen = frozen_settings(self.settings, name, load_in_4bit=settings.load_in_4bit)
-            frozen = replace(frozen, max_length=self.max_length)
-            self.frozen = type(self)(open_second_model(frozen, source, self.max_length, "reference_model"), frozen)
+            self.frozen = type(self)(open_second_model(frozen, source, "reference_model"), frozen)
+            self.max_length = min(self.max_length, self.frozen.max_length)
 
     @abstractmethod
     def objective(self, scores: Scores, batch: Batch) -> Loss:

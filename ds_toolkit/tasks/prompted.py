@@ -7,23 +7,29 @@ from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tasks.prompt_format import PromptFormat, restore_training_template
 from ds_toolkit.tasks.text import TextTask
 
 
 class PromptedTask(TextTask):
-    """A task that stores its `PromptFormat` in training, and follows the stored one otherwise."""
+    """A task that follows the model's `PromptFormat` unless flags replace it, and stores its own in training."""
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        self.stored_format = PromptFormat.stored_in(source)
+        restore_training_template(source.tokenizer)
+        settings = self.stored_format.applied_to(settings)
+        if settings.apply_chat_template is None and "apply_chat_template" in self.own_flags:
+            has_template = bool(getattr(source.tokenizer, "chat_template", None))
+            settings = replace(settings, apply_chat_template=has_template or bool(settings.system_prompt))
         super().__init__(source, settings)
-        self.stored_format = PromptFormat() if settings.do_train else PromptFormat.stored_in(source)
 
     def identity(self) -> object:
         return super().identity(), self.stored_format.asks
 
     def review(self, rows: Rows, split: str) -> None:
         if split == "train" and self.source.tokenizer is not None:
-            PromptFormat.of_training(rows, self.settings).store_in(self.tokenizer)
+            is_decoder = not self.source.config.is_encoder_decoder
+            self.stored_format.after_training(rows, self.settings, is_decoder).store_in(self.tokenizer)
 
     def naming_prompt(self, fields: Fields) -> Settings:
         """The settings with the column that held the prompts in training, for rows whose answers have fixed names."""

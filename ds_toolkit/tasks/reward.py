@@ -28,16 +28,17 @@ from ds_toolkit.models.ulysses import ELSEWHERE
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.chat import Encoded
 from ds_toolkit.tasks.decoder import DecoderTask
+from ds_toolkit.tasks.delimiters import SPELT
 from ds_toolkit.tasks.pairs import judged_row, show_pair, why_alike
-from ds_toolkit.tasks.preference import REWARD_METRICS, PreferenceTask, reward_metrics, summed
-from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.preference import REWARD_METRICS, reward_metrics, summed
+from ds_toolkit.tasks.rendered import RENDERED
 
 logger = logging.getLogger(__name__)
 
 _USE_A_DECODER = "Use a decoder, such as the model whose answers it is to score."
 
 
-class Reward(DecoderTask, PromptedTask):
+class Reward(DecoderTask):
     """Scores a whole sequence at its last token, as transformers' sequence classifier does."""
 
     name = "reward"
@@ -53,7 +54,6 @@ class Reward(DecoderTask, PromptedTask):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
-        self.max_length = self.length_of("max_length", PreferenceTask.usual_max_length)
         replaces_head = source.head is self.head and source.config.num_labels != 1
         if settings.do_train is False and (replaces_head or source.head is not self.head):
             raise UserError("This model has no trained reward head. Train one first, with --train_file.")
@@ -81,8 +81,9 @@ class Reward(DecoderTask, PromptedTask):
         """An example's tokens as a user of the model will make them. All count as learnt, since all are judged."""
         if isinstance(example, Chat):
             example = replace(example, first_learnt=len(example.messages))
-        tokens = self.sequences.of(example)[-1].encoded.tokens
-        return Encoded(tokens, tokens, tokens)
+        encoded = self.sequences.of(example)[-1].encoded
+        remark = encoded.remark if encoded.remark in (RENDERED, SPELT) else None
+        return encoded._replace(labels=encoded.tokens, answers=encoded.tokens, remark=remark)
 
     def show(self, row: Row) -> str:
         return show_pair(self, row | {"labels": [IGNORED] * len(row["labels"])})

@@ -1,21 +1,26 @@
 """Encoder-decoders: summarisation, translation, and any other text to text."""
 
 import logging
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.paired_packing import PairedPack
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import NO_LIMIT
+from ds_toolkit.tasks.delimiters import SPELT, Delimiters, without_ending
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
 
@@ -40,10 +45,14 @@ class Seq2Seq(LanguageModelTask):
                 + suggestion(name, entries)
             )
         stored = entries.get(name) or {}
-        super().__init__(source, settings.with_defaults({"source_prefix": stored.get("prefix") or ""}))
-        if self.settings.source_prefix != settings.source_prefix:
+        super().__init__(
+            source, settings.with_defaults({"source_prefix": stored["prefix"]}) if stored.get("prefix") else settings
+        )
+        if stored.get("prefix") and "source_prefix" not in settings.given:
             logger.info(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
-        self.max_length = self.length_of("max_length", source.position_limit or _USUAL_MAX_LENGTH)
+        settings = self.settings
+        self.max_length = self.length_of("max_length", source.position_limit or _usual_length(source.tokenizer))
+        self.max_target_length = self.length_of("max_target_length", NO_LIMIT)
         self.max_prompt_length = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
@@ -51,8 +60,7 @@ class Seq2Seq(LanguageModelTask):
             try:
                 self.tokenizer.src_lang, self.tokenizer.tgt_lang = settings.source_lang, settings.target_lang
                 is_known = all(
-                    self.tokenizer.unk_token_id not in self._tokenise("", self.max_length, side)[0]
-                    for side in ("text", "text_target")
+                    self.tokenizer.unk_token_id not in self._tokens("", side) for side in ("text", "text_target")
                 )
             except KeyError:
                 is_known = False
@@ -73,15 +81,13 @@ class Seq2Seq(LanguageModelTask):
                 reference = None if given is None else self.decode(labels)
                 cut = len(tokens[self.max_length :]) + len(labels[self.max_target_length :])
                 tokens, labels = tokens[: self.max_length], labels[: self.max_target_length]
-            case Pair(source, reference):
-                tokens, cut = self._tokenise(self.settings.source_prefix + source, self.max_length, "text")
-                labels = []
-                if reference is not None:
-                    labels, cut_of_target = self._tokenise(reference, self.max_target_length, "text_target")
-                    cut += cut_of_target
-                    end = self.tokenizer.eos_token_id
-                    if end is not None and end not in labels[-2:] and len(labels) < self.max_target_length:
-                        labels.append(end)
+            case Pair(_, reference):
+                tokens, cut = self._source_tokens(example)
+                labels = [] if reference is None else self._target_tokens(reference)
+                if excess := len(labels[self.max_target_length :]):
+                    # A target that is cut does not end. Where its language's code is due, nothing is learnt.
+                    due = [IGNORED] if self._closing_language is not None else []
+                    labels, cut = labels[: self.max_target_length - len(due)] + due, cut + excess + len(due)
             case _:
                 raise UserError(
                     "An encoder-decoder needs a source and a target in each row. Name them with --source_column and "
@@ -99,17 +105,68 @@ class Seq2Seq(LanguageModelTask):
             reference=reference,
             tokens_cut=cut,
             remark=BLANK_ANSWER if labels and not str(reference).strip() else None,
-        )
+        ) | ({"remark": SPELT} if isinstance(example, Pair) and self._spells_end(reference or "") else {})
+
+    def _tokens(self, text: str, side: str) -> list[int]:
+        tokens: list[int] = self.tokenizer(**{side: text}, verbose=False)["input_ids"]
+        return tokens
+
+    def _bare(self, text: str) -> str:
+        """The text without a start or an end token of its own, since the tokenizer adds those."""
+        added = self._added_to_source
+        if self.tokenizer.bos_token_id in added:
+            text = text.removeprefix(self.tokenizer.bos_token)
+        return without_ending(text, [self.tokenizer.eos_token]) if self.tokenizer.eos_token_id in added else text
+
+    @cached_property
+    def _added_to_source(self) -> list[int]:
+        return self._tokens("", "text")
+
+    def _source_tokens(self, pair: Pair) -> tuple[list[int], int]:
+        """A source's tokens, and how many were cut: from its end, or from its middle if its question comes last."""
+        text = self.settings.source_prefix + self._bare(pair.source)
+        encoding, cut = self.tokenise(self.max_length, text=text)
+        if not (cut and pair.ends_in_question):
+            return encoding["input_ids"], cut
+        tokens, head = self._tokens(text, "text"), self.max_length // 2
+        return tokens[:head] + tokens[head + cut :], cut
+
+    def _spells_end(self, target: str) -> bool:
+        end = self.tokenizer.eos_token
+        return bool(end) and end in without_ending(target, [end])
+
+    def _target_tokens(self, target: str) -> list[int]:
+        end, text = self.tokenizer.eos_token_id, without_ending(self._bare(target), [self.tokenizer.eos_token])
+        if self._spells_end(text):
+            added = self._tokens("", "text_target")
+            closing = added.index(end) if end in added else len(added)
+            tokens = added[:closing] + self._delimiters.tokenised(self._delimiters.hidden(text))[0] + added[closing:]
+        else:
+            tokens = self._tokens(text, "text_target")
+        return tokens if end is None or end in tokens[-2:] else [*tokens, end]
+
+    @cached_property
+    def _delimiters(self) -> Delimiters:
+        return Delimiters(self.tokenizer, [self.tokenizer.eos_token])
+
+    @cached_property
+    def _closing_language(self) -> int | None:
+        """The language's code, where it closes a target and the model moves it to the front, as mBART does."""
+        empty_target = self._tokens("", "text_target") if self.marks_languages else []
+        return empty_target[-1] if empty_target and empty_target[0] == self.tokenizer.eos_token_id else None
+
+    def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
+        is_full = rows.column("target_size") == self.max_target_length
+        return np.asarray(is_full & (rows.column("tokens_cut") > 0) & (self.settings.max_target_length is None))
+
+    def make_room_for_answers(self, longest: int) -> None:
+        super().make_room_for_answers(min(longest, self.max_target_length))
 
     def longest_target(self) -> int:
         return self.max_target_length
 
     def show(self, row: Row) -> str:
         return f"{self.spell(row['input_ids'])}\n{LEARNT.format(self.spell(row['labels']))}"
-
-    def _tokenise(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
-        encoding, cut = self.tokenise(limit, **{side: text})
-        return encoding["input_ids"], cut
 
     def collate_plain(self, rows: list[Row]) -> Batch:
         tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
@@ -118,6 +175,9 @@ class Seq2Seq(LanguageModelTask):
         # mBART starts from a row's last real label, so a row without any needs a stand-in.
         shown = wanted.clone()
         shown[(wanted == IGNORED).all(dim=1), 0] = self.probe_tokens(1, seed=0)[0]
+        for at, target in enumerate(targets):
+            if target[-1] == IGNORED and self._closing_language is not None:
+                shown[at, len(target) - 1] = self._closing_language
         if not self.packs:
             return self.batch(self.padded_inputs(tokens), wanted, labels=shown)
         inputs = {"input_ids": torch.tensor([[token for row in tokens for token in row]])}
@@ -156,10 +216,13 @@ class Seq2Seq(LanguageModelTask):
         return self._fault_among(after(first), after(other), after())
 
     def adapt_generation(self, config: Any) -> None:
-        if self.marks_languages:
-            empty_target = self._tokenise("", self.max_target_length, "text_target")[0]
-            if empty_target[0] == self.tokenizer.eos_token_id:
-                # The language's code closes a target, and the model moves it to the front (mBART).
-                config.decoder_start_token_id = empty_target[-1]
-            else:
-                config.forced_bos_token_id = empty_target[0]
+        if self._closing_language is not None:
+            config.decoder_start_token_id = self._closing_language
+        elif self.marks_languages:
+            config.forced_bos_token_id = self._tokens("", "text_target")[0]
+
+
+def _usual_length(tokenizer: Any) -> int:
+    """The length at which a source is cut at inference, for a model without a table of positions."""
+    stated: int = getattr(tokenizer, "model_max_length", NO_LIMIT)
+    return stated if stated < NO_LIMIT else _USUAL_MAX_LENGTH

@@ -1,18 +1,19 @@
 """A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from ds_toolkit.data.chats import IS_LEARNT, REASONING
+from ds_toolkit.data.chats import IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
-from ds_toolkit.tasks.first_release import encode_as_released
+from ds_toolkit.tasks.delimiters import SPELT, Delimiters, without_ending
+from ds_toolkit.tasks.rendered import RENDERED
 from ds_toolkit.tasks.text import BLANK_ANSWER, TextTask
 
 _PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To keep them together, raise --max_length."
@@ -34,20 +35,38 @@ class PlainEncoder:
     prefix: str
 
     def text(self, text: str) -> list[int]:
-        return self._opening(text) + self._end()
+        return self._opening(without_ending(text, [self.tokenizer.eos_token])) + self._end()
 
     def pair(self, pair: Pair) -> tuple[list[int], list[int]]:
         """The prompt and the answer, tokenised apart so that the prompt has the tokens that it has alone."""
         source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
-        return self._opening(source), [] if pair.target is None else self._plain(pair.target) + self._end()
+        return self._opening(source), [] if pair.target is None else self._answer(pair.target) + self._end()
 
-    def _plain(self, text: str) -> list[int]:
+    def spells_end(self, answer: str) -> bool:
+        """Whether an answer spells the end token before its end."""
+        end = self.tokenizer.eos_token
+        return bool(end) and end in without_ending(answer, [end])
+
+    @cached_property
+    def _delimiters(self) -> Delimiters:
+        return Delimiters(self.tokenizer, [self.tokenizer.eos_token])
+
+    def _answer(self, text: str) -> list[int]:
+        text = without_ending(text, [self.tokenizer.eos_token])
+        if self.spells_end(text):
+            return self._delimiters.tokenised(self._delimiters.hidden(text))[0]
+        return self.as_written(text)
+
+    def as_written(self, text: str) -> list[int]:
         tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return tokens[:-1] if tokens[-1:] == self._end() else tokens
+        return tokens
 
     def _opening(self, text: str) -> list[int]:
-        """Tokenise a row's start: with the tokenizer's start token, if it has one, and without its end token."""
-        tokens: list[int] = self.tokenizer(self.prefix + text, verbose=False)["input_ids"]
+        """Tokenise a row's start: with one start token, if the tokenizer adds one, and without an added end token."""
+        text = self.prefix + text
+        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+            return self.as_written(text)
+        tokens: list[int] = self.tokenizer(text, verbose=False)["input_ids"]
         return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
 
     def _end(self) -> list[int]:
@@ -59,19 +78,31 @@ class PlainEncoder:
 class SequenceEncoder:
     """Encodes examples with a task's tokenizer and settings."""
 
-    def __init__(self, task: TextTask) -> None:
-        self.task = task
+    def __init__(self, task: TextTask, breaks_lines: bool) -> None:
+        """With `breaks_lines` even a `prompt` is followed by a line break, as the model's sources were in training."""
+        self.task, self.breaks_lines = task, breaks_lines
 
     @cached_property
     def chats(self) -> ChatEncoder:
-        return ChatEncoder(self.task.tokenizer, self.task.settings.chat_template_kwargs or {}, self.task.images)
+        task, settings = self.task, self.task.settings
+        variables, added = settings.chat_template_kwargs or {}, settings.add_tokens or ()
+        return ChatEncoder(task.tokenizer, variables, task.images, settings.template_date, added)
 
-    @property
+    @cached_property
     def plain(self) -> PlainEncoder:
         return PlainEncoder(self.task.tokenizer, self.task.settings.source_prefix)
 
+    def is_document(self, example: Example) -> bool:
+        """Whether an example is plain text, which loses nothing if it is learnt in pieces."""
+        return isinstance(example, Text) and not self._is_rendered(example.text)
+
+    def _is_rendered(self, text: str) -> bool:
+        return bool(self.task.tokenizer.chat_template) and self.chats.rendered.matches(text)
+
     def of(self, example: Example) -> list[TokenSequence]:
         """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
+        if isinstance(example, Chat):
+            example = self._rendered_pair(example) or example
         sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
         for encoded, _ in sequences:
             if self.task.images:
@@ -81,13 +112,27 @@ class SequenceEncoder:
                 raise BadRowError("it has no tokens. Remove the row")
         return sequences
 
+    def _rendered_pair(self, chat: Chat) -> Pair | None:
+        """The source and the target that a chat was made of, if a template has written that source already."""
+        turns = [each for each in chat.messages if each["role"] != "system"]
+        if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in each for each in turns):
+            return None
+        source = turns[0]["content"].removeprefix(self.task.settings.source_prefix)
+        return Pair(source, turns[1]["content"] if turns[1:] else None) if self._is_rendered(source) else None
+
+    def _with_prefix(self, chat: Chat) -> Chat:
+        """Put the model's prefix before the last question of a chat that was stored as turns, as a server will."""
+        prefix, turns = self.task.settings.source_prefix, list(chat.messages)
+        last = max((at for at, each in enumerate(turns) if each["role"] == "user"), default=None)
+        if not prefix or last is None or turns[last]["content"].startswith(prefix):
+            return chat
+        turns[last] = turns[last] | {"content": prefix + turns[last]["content"]}
+        return replace(chat, messages=turns)
+
     def _of_chat(self, chat: Chat) -> list[TokenSequence]:
         settings = self.task.settings
         learns_all = settings.train_on_inputs or not (settings.assistant_only_loss or chat.first_learnt)
-        if self.task.chat_encoding == 1:
-            earlier, whole = list[Encoded](), encode_as_released(self.task.tokenizer, chat)
-        else:
-            *earlier, whole = self.chats.encode(chat, learns_all)
+        *earlier, whole = self.chats.encode(chat if chat.is_from_pair else self._with_prefix(chat), learns_all)
         answers = [each for each in chat.messages[chat.first_learnt :] if each["role"] == "assistant"]
         texts = [
             each["content"]
@@ -105,41 +150,66 @@ class SequenceEncoder:
                 if labels is not None and len(labels) != len(tokens):
                     raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
                 tokens, answers = example.unmasked(tokens), example.unmasked(labels or tokens)
+            case Text(text) if self._is_rendered(text):
+                tokens = self.plain.as_written(self._closed(self.chats.rendered.as_served(text)))
+                return Encoded(tokens, tokens, tokens, RENDERED)
+            case Pair(source, target) if self._is_rendered(source):
+                prompt, answer = self._rendered_tokens(self.chats.rendered.as_served(source), target)
+                tokens, answers, remark = prompt + answer, [IGNORED] * len(prompt) + answer, RENDERED
             case Text(text):
                 tokens = self.plain.text(text)
                 answers = tokens if text.strip() else [IGNORED] * len(tokens)
                 return Encoded(tokens, answers, answers)
             case Pair(_, target):
-                prompt, answer = self.plain.pair(example)
+                prompt, answer = self.plain.pair(replace(example, is_prompt=False) if self.breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
-                remark = BLANK_ANSWER if target is not None and not target.strip() else None
+                if target is not None:
+                    remark = SPELT if self.plain.spells_end(target) else None if target.strip() else BLANK_ANSWER
             case _:
                 raise TypeError(example)
         return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
 
+    def _rendered_tokens(self, source: str, target: str | None) -> tuple[list[int], list[int]]:
+        """A rendered prompt, and its answer as it is tokenised after that. Alone, a text may get a mark of its start."""
+        prompt = self.plain.as_written(source)
+        if target is None:
+            return prompt, []
+        whole = self.plain.as_written(source + self._closed(target))
+        is_after_prompt = whole[: len(prompt)] == prompt
+        return prompt, whole[len(prompt) :] if is_after_prompt else self.plain.as_written(self._closed(target))
+
+    def _closed(self, text: str) -> str:
+        """Rendered text that ends with one stop token: its own first, or else the template's."""
+        endings = self.chats.endings
+        bare = without_ending(text, endings)
+        own = [ending for ending in endings if text.startswith(ending, len(bare))]
+        return bare + next(iter(own + endings), "")
+
     def cut(self, sequence: TokenSequence, limit: int) -> Row:
         """A row of the sequence's first tokens. An image is kept whole or not at all."""
-        tokens, labels, answers, remark, images = sequence.encoded
-        limit = max(1, min([limit, *(each["start"] for each in images if each["end"] > limit)]))
+        tokens, labels, answers, remark, images, system = sequence.encoded
+        room, limit = limit, max(1, min([limit, *(each["start"] for each in images if each["end"] > limit)]))
         # Generation starts where the last answer does; where nothing follows, it continues the whole row.
         last = max((at for at, label in enumerate(answers) if label != IGNORED), default=len(tokens))
         start = max((at for at in range(last) if answers[at] == IGNORED), default=0) + 1
-        row = _row(tokens[:limit], labels[:limit], remark)
+        row = _row(tokens[:limit], labels[:limit], remark, system)
         row["tokens_cut"], row["images"] = len(tokens[limit:]), within([*images], 0, limit)
         if images and images[0]["start"] == 0 and not row["images"]:
             raise BadRowError(
                 f"its first image has {images[0]['end']:,} tokens. Raise --max_length, or lower --max_pixels"
             )
+        prompt_size = len(tokens)
         if last < len(tokens) and not sequence.is_open:
-            row["prompt_size"], row["reference"] = (
-                min(start, row["source_size"]),
-                self.task.decode(answers[start:]).strip(),
-            )
+            prompt_size, row["reference"] = start, self.task.decode(answers[start:]).strip()
+        row["prompt_size"] = min(prompt_size, row["source_size"])
+        if prompt_size > limit:
+            of_images = {at for each in images for at in range(each["start"], each["end"])}
+            row["prompt_end"] = [tokens[at] for at in range(limit, prompt_size) if at not in of_images][-room:]
         return row
 
     def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
         """Rows that hold each token once. A piece's last position predicts the first token of the next."""
-        tokens, labels, _, remark, images = sequence.encoded
+        tokens, labels, _, remark, images, system = sequence.encoded
         # Later pieces would be learnt without their images.
         if len(tokens) <= limit or set(labels) == {IGNORED} or images:
             return [self.cut(sequence, limit)]
@@ -148,7 +218,8 @@ class SequenceEncoder:
         starts[-1] = min(starts[-1], len(tokens) - 2)
         remark = remark or (_PARTED if IGNORED in labels else None)
         pieces = [
-            _row(tokens[start:end], labels[start : end + 1], remark) for start, end in pairwise([*starts, len(tokens)])
+            _row(tokens[start:end], labels[start : end + 1], remark, system)
+            for start, end in pairwise([*starts, len(tokens)])
         ]
         return [piece for piece in pieces if piece["items"]]
 
@@ -179,7 +250,7 @@ def joined_images(sequences: list[Row]) -> list[RowImage]:
     ]
 
 
-def _row(tokens: list[int], labels: list[int], remark: str | None) -> Row:
+def _row(tokens: list[int], labels: list[int], remark: str | None, system: str | None) -> Row:
     return Row(
         input_ids=tokens,
         labels=labels,
@@ -190,4 +261,5 @@ def _row(tokens: list[int], labels: list[int], remark: str | None) -> Row:
         prompt_size=len(tokens),
         reference=None,
         remark=remark,
+        system=system,
     )

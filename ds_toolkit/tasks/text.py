@@ -8,8 +8,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -103,6 +105,13 @@ class TextTask(Task):
             return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
         return "it has no answer tokens. Check its answers or labels."
 
+    def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
+        """The rows whose chat or answer the model has no positions for, and which no flag asks to cut.
+
+        An encoder has none, since its input is cut at inference too.
+        """
+        return np.zeros(len(rows), np.bool_)
+
     def longest_target(self) -> int:
         """The largest `Row.target_size` that truncation allows."""
         return 0
@@ -181,7 +190,7 @@ class TextTask(Task):
             tokenizer = (type(tokenizer).__name__, repr(options), *content)
         # Any entry may matter to some task, such as the count of token types to a classifier.
         config = {name: value for name, value in self.source.config.to_dict().items() if name != "_name_or_path"}
-        limits = (self.vocabulary, self.max_length, self.max_target_length, repr(config))
+        limits = (self.vocabulary, self.max_length, self.settings.max_length, self.max_target_length, repr(config))
         tokenizer = (tokenizer, self.source.processor.to_json_string()) if self.images else tokenizer
         return (self.name, self.checksum, Hasher.hash(tokenizer), limits, self.settings.values_with(Fact.TOKENS))
 

@@ -98,7 +98,7 @@ def test_splitting_trains_on_every_token_once(length):
 
 def test_cutting_and_dropping_count_what_they_lose():
     documents = [{"text": "a" * 19}, {"text": "b" * 4}]
-    _, rows, said = load(train=documents, max_length=8)
+    _, rows, said = load(train=documents, max_length=8, long_rows="cut")
     assert len(rows["train"]) == 2 and "loses 12 of 25 tokens, in 1 row" in said and "--long_rows split" in said
     _, rows, said = load(train=documents, max_length=8, long_rows="drop")
     assert len(rows["train"]) == 1 and "as too long: 20 of 25 tokens" in said

@@ -21,8 +21,9 @@ REASONS = tiny.TEMPLATE.replace(
 
 
 def learnt(rows, template=tiny.TEMPLATE, **values):
-    task = task_for(tiny.model("llama"), do_train=True, **values)
-    task.tokenizer.chat_template = template
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = template
+    task = task_for(tiny.model("llama"), tokenizer, do_train=True, **values)
     splits, said = splits_of(task, train=rows if not isinstance(rows, dict) else [rows])
     return shown(task, splits["train"]), said
 
@@ -47,11 +48,10 @@ def test_an_instruction_keeps_its_history_as_turns():
     assert learnt(row, apply_chat_template=True)[0] == [f"<s>user:q<pad><s>assistant:[a<pad>]{TURNS}"]
 
 
-def test_a_chat_model_that_is_trained_without_its_template_says_so():
+def test_plain_rows_go_through_a_template_unless_there_is_none_or_it_is_turned_off():
     row = {"question": "Q", "answer": "A"}
-    rows, said = learnt(row)
-    assert rows == ["Q\n[A</s>]"] and "add --apply_chat_template" in said
-    assert learnt(row, apply_chat_template=False) == (rows, "") == learnt(row, template=None)
+    assert learnt(row) == ([TURNS], "")
+    assert learnt(row, apply_chat_template=False) == (["Q\n[A</s>]"], "") == learnt(row, template=None)
     assert "no questions to make a chat of" in learnt({"text": "abc"}, system_prompt="S")[1]
 
 
@@ -124,9 +124,14 @@ def test_reasoning_is_learnt_in_every_turn(answer):
     assert rows == [f"{thought}\n\nand\n\n<s>user:Q<pad><s>assistant:A<pad>{thought}"] and "as a branch" in said
 
 
-def test_reasoning_that_a_template_ignores_is_counted():
+def test_reasoning_that_a_template_ignores_opens_the_answer():
     rows, said = learnt({"messages": [ASKED, ANSWERED | {"reasoning_content": "R"}]})
-    assert rows == [TURNS] and "not learnt from 1 row of rows (row 1)" in said and "<think>" in said
+    assert rows == [TURNS.replace("A", "<think>\nR\n</think>\n\nA")] and "in 1 row of rows (row 1)" in said
+
+
+def test_tools_that_a_template_has_no_place_for_are_refused():
+    with pytest.raises(UserError, match="no place for the tools' descriptions"):
+        learnt({"messages": [ASKED, ANSWERED], "tools": [{"name": "f"}]})
 
 
 def test_a_turn_that_ends_with_the_next_role_learns_that():

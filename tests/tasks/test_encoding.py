@@ -92,7 +92,7 @@ def test_tokenised_rows_lose_only_their_padding():
 def test_summarisation_with_a_prefix_and_truncation():
     fields = {"dialogue": "hello", "summary": "greeting"}
     seen, learnt, row = encode(fields, "t5", source_prefix="s: ", max_length=6, max_target_length=4)
-    assert (seen, learnt, row["tokens_cut"], row["reference"]) == ("s: he</s>", "gre</s>", 8, "greeting")
+    assert (seen, learnt, row["tokens_cut"], row["reference"]) == ("s: he</s>", "gree", 8, "greeting")
 
 
 def test_translation():

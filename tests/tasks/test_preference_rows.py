@@ -31,6 +31,7 @@ def load(model_folder):
             "model_name_or_path": str(model_folder("llama")),
             "do_train": True,
             "chat_template": tiny.TEMPLATE,
+            "apply_chat_template": None if "system_prompt" in values else False,
         } | values
         settings = Settings.of(values)
         task = choose_task(open_model(settings), settings, listed_source("rows", list(records)))

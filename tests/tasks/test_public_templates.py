@@ -97,7 +97,7 @@ def outcome(path, case):
     try:
         found = [answer for encoded in encoder.encode(chat) for answer in answers(tokenizer, encoded)]
     except BadRowError as refusal:
-        assert re.search("cannot write (these )?tool turns", str(refusal)), path.name
+        assert re.search("cannot write (these )?tool turns|no place for the tools", str(refusal)), path.name
         return str(refusal)
     learnt, places = (
         "".join(text for _, text, _ in found),

@@ -1,0 +1,83 @@
+"""What becomes of rows that are longer than a run's limit. Whatever is lost is counted."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.errors import UserError
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.utils import words
+
+logger = logging.getLogger(__name__)
+
+# The share of a source's training rows that may be left out without the user having asked for it.
+_MOST_LEFT_OUT = 0.1
+
+
+def _too_long(rows: Rows, task: TextTask) -> NDArray[np.bool_]:
+    """The rows to leave out."""
+    if task.settings.long_rows == "drop":
+        return rows.column("tokens_cut") > 0
+    if task.settings.long_rows is None:
+        return task.past_positions(rows)
+    return np.zeros(len(rows), np.bool_)
+
+
+def _positions(task: TextTask) -> int:
+    return max(task.max_length, task.max_target_length)
+
+
+def _remedy(rows: Rows, task: TextTask) -> str:
+    if task.past_positions(rows).any():
+        ways = "split" if task.splits_rows else "cut"
+        return f"The model has {_positions(task):,} positions. To learn a part of each, use --long_rows {ways}"
+    flags = "--max_length or --max_target_length" if task.longest_target() and task.generates else "--max_length"
+    return f"To keep them, raise {flags}" + (", or use --long_rows split" if task.splits_rows else "")
+
+
+def require_enough_left(rows: Rows, split: str, task: TextTask) -> None:
+    """Refuse rows of which none would be left, or of which much would go without the user having asked for that."""
+    too_long, name = _too_long(rows, task), rows.source.name
+    unasked = int(task.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0
+    if unasked == len(rows) or (split == "train" and unasked > _MOST_LEFT_OUT * len(rows)):
+        ways = "drop to leave them out"
+        if task.settings.long_rows is None:
+            ways += ", cut to learn their beginnings" + (", or split" if task.splits_rows else "")
+        raise UserError(
+            f"{unasked:,} of the {len(rows):,} rows of {name} are too long for the model's "
+            f"{_positions(task):,} positions. Use a model with more, or give --long_rows {ways}."
+        )
+    has_items = rows.column("items") > 0
+    if has_items.any() and too_long[has_items].all():
+        raise UserError(f"--long_rows drop leaves out every row of {name}. {_remedy(rows, task)}.")
+
+
+def within_length(rows: Rows, task: TextTask) -> Rows:
+    """Leave out the rows that are too long, and count those and the tokens that cutting takes from the others."""
+    cut, sizes = rows.column("tokens_cut"), rows.sizes().sum(axis=1)
+    if not cut.any():
+        return rows
+    too_long, total, remedy = _too_long(rows, task), cut.sum() + sizes.sum(), _remedy(rows, task)
+    if (is_cut := (cut > 0) & ~too_long).any():
+        logger.info(f"Cutting loses {cut[is_cut].sum():,} of {total:,} tokens, in {rows.counted_at(is_cut)}. {remedy}.")
+    if not too_long.any():
+        return rows
+    lost = (cut + sizes)[too_long].sum()
+    logger.info(f"Leaving out {rows.counted_at(too_long)} as too long: {lost:,} of {total:,} tokens. {remedy}.")
+    return replace(rows.select(np.flatnonzero(~too_long)), too_long=int(too_long.sum()))
+
+
+def note_long_prompts(rows: Rows, task: LanguageModelTask) -> None:
+    """Count the prompts that generation cannot read whole."""
+    lengths = rows.column("prompt_size") + np.array([len(end or ()) for end in rows.values("prompt_end")])
+    is_cut = rows.column("tokens_cut") > 0 if task.source.config.is_encoder_decoder else False
+    if count := int(((lengths > task.longest_whole_prompt) | is_cut).sum()):
+        loss = "the first" if task.source.config.is_encoder_decoder else "the start and the end, in all"
+        logger.info(
+            f"Of {words.counted(count, 'long prompt')} in {rows.source.name}, the model reads {loss} "
+            f"{task.max_prompt_length:,} tokens."
+        )

@@ -1,0 +1,38 @@
+"""The defaults of the releases up to ed0f5b4, whose checkpoints and journals do not record their data settings."""
+
+from typing import Any
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.prompt_format import PromptFormat
+
+_DECODER_LENGTHS = {
+    **dict.fromkeys(("causal_lm", "distillation", "grpo"), 2048),
+    **dict.fromkeys(("dpo", "simpo", "orpo", "kto", "reward"), 1024),
+}
+_SOURCE_LENGTH, _TARGET_LENGTH, _COMPLETION_LENGTH = 512, 256, 512
+
+
+def released_defaults(settings: Settings, source: ModelSource, task: str | None = None) -> dict[str, Any]:
+    """The values that those releases gave to the flags whose defaults have changed, for `Settings.with_defaults`.
+
+    `task` is that of a training run, and None for `generate`.
+    """
+    limit, defaults = source.position_limit, dict[str, Any]()
+
+    def within_positions(length: int) -> int:
+        return min(length, limit or length)
+
+    if task == "seq2seq" or (task is None and source.config.is_encoder_decoder):
+        defaults = {"max_length": limit or _SOURCE_LENGTH, "max_target_length": within_positions(_TARGET_LENGTH)}
+    elif task is None:
+        remembered = PromptFormat.stored_in(source)
+        if not remembered.asks:
+            defaults = {"apply_chat_template": bool(settings.system_prompt)}
+    elif task in _DECODER_LENGTHS:
+        completion = (settings.max_completion_length or _COMPLETION_LENGTH) if task == "grpo" else 0
+        length = within_positions(_DECODER_LENGTHS[task] + completion)
+        defaults = {"apply_chat_template": bool(settings.system_prompt), "max_length": length}
+        if settings.predict_with_generate:
+            defaults["generation_max_length"] = min(_TARGET_LENGTH, limit // 2 if limit else _TARGET_LENGTH)
+    return defaults | {"long_rows": "cut"}
