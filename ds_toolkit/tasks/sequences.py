@@ -170,7 +170,7 @@ class SequenceEncoder:
         return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
 
     def _rendered_tokens(self, source: str, target: str | None) -> tuple[list[int], list[int]]:
-        """A rendered prompt, and its answer as it is tokenised after that. Alone, a text may get a mark of its start."""
+        """A rendered prompt, and its answer as it is tokenised after that. Alone, a text may begin otherwise."""
         prompt = self.plain.as_written(source)
         if target is None:
             return prompt, []
