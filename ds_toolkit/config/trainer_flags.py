@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 from ds_toolkit.config.facts import CHECKED, FULL_RUN, GENERATE, NO_FACTS, PER_CALL, Fact, flag
 
 
-def _typed(kind: Any, facts: Fact = NO_FACTS, **limits: Any) -> Any:
-    declared = flag(None, "", facts, **limits)
+def _typed(kind: Any, facts: Fact = NO_FACTS, text: str = "", **limits: Any) -> Any:
+    """A forwarded flag. --help gives one with a `text` a line of its own, and only names the others."""
+    declared = flag(None, text, facts, **limits)
     declared.type = kind
     return declared
 
 
+_RATES = (
+    "default: 5e-5, and 2e-4 for a LoRA adapter; dpo, simpo, orpo, kto and grpo: 1e-6 and 1e-5; reward: 1e-4 and 1e-3"
+)
 FORWARDED: dict[str, Field[Any]] = {
-    "num_train_epochs": _typed(float, FULL_RUN | PER_CALL, at_least=0),
-    "max_steps": _typed(int, FULL_RUN | PER_CALL),
-    "learning_rate": _typed(float, CHECKED, at_least=0),
+    "num_train_epochs": _typed(float, FULL_RUN | PER_CALL, "passes over the training rows (default: 3)", at_least=0),
+    "max_steps": _typed(int, FULL_RUN | PER_CALL, "instead: this many optimizer steps"),
+    "learning_rate": _typed(float, CHECKED, _RATES, at_least=0),
     "lr_scheduler_type": _typed(str, CHECKED),
     "lr_scheduler_kwargs": _typed(dict, CHECKED),
     "warmup_steps": _typed(float, CHECKED, at_least=0),
@@ -29,7 +33,7 @@ FORWARDED: dict[str, Field[Any]] = {
     "adam_epsilon": _typed(float, CHECKED, at_least=0),
     "max_grad_norm": _typed(float, CHECKED, at_least=0),
     "tf32": _typed(bool),
-    "activation_checkpointing": _typed(bool),
+    "activation_checkpointing": _typed(bool, text="save memory by recomputing blocks in the backward pass"),
     "activation_checkpointing_kwargs": _typed(dict),
     "gradient_checkpointing": _typed(bool),
     "gradient_checkpointing_kwargs": _typed(dict),
