@@ -30,7 +30,9 @@ def config(arguments: list[str]) -> int:
     parser.add_argument("--nvme_path", help="zero3-nvme: a folder on a fast disk")
     parser.add_argument("--output_file", help="a new file to write (default: standard output)")
     parser.add_argument("--check", metavar="FILE", help="instead: say what a run here would make of this file")
-    parser.add_argument("--from", metavar="FILE", help="instead: convert a LLaMA-Factory, Axolotl or TRL file")
+    parser.add_argument(
+        "--from", metavar="FILE", help="instead: convert a LLaMA-Factory, Axolotl, TRL or alignment-handbook file"
+    )
     parser.add_argument("--json", action="store_true", help="with --check or --from: print the findings as JSON")
     flags = parser.read(arguments)
     if flags["from"] is not None:

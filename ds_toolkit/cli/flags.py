@@ -9,10 +9,11 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from ds_toolkit.config.groups import AllGroups
+from ds_toolkit.cli.help import HELP
+from ds_toolkit.config.groups import AllGroups, TrainingSettings
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import KNOWN, TYPES, known_settings, plain_type, typed_values, unknown_names
-from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.settings import ALL_FLAGS, Settings
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError
@@ -40,7 +41,12 @@ class Parser(argparse.ArgumentParser):
         known = {name[2:]: action for name, action in self._option_string_actions.items() if name.startswith("--")}
         flags = [flag[1] for word in spelt if (flag := re.match(r"--(\w+)(?==|$)", word))]
         if unknown := [name for name in flags if name not in known]:
-            raise UserError(f"There is no flag {unknown_names(unknown, known, '--')} See `{self.prog} --help`.")
+            listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
+            # A legacy or a refused flag is no advice.
+            advised = listed + [name for name in known if name not in (*listed, *LEGACY_FLAGS, *REFUSED)]
+            raise UserError(
+                f"There is no flag {unknown_names(unknown, advised, '--', listed)} See `{self.prog} --help`."
+            )
         self._earlier: dict[str, Any] = {}
         return vars(self.parse_args(spelt))
 
@@ -59,22 +65,29 @@ def settings_parser(command: str, description: str) -> Parser:
         command,
         description,
         usage="%(prog)s [SETTINGS.yaml] [flags]",
-        epilog=f"These TrainingArguments work as in transformers: --{', --'.join(FORWARDED)}.",
+        epilog=HELP[command].epilog,
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("file", nargs="?", metavar="SETTINGS", help="a YAML or JSON file of flags; flags override it")
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-    add_settings(parser)
+    add_settings(parser, listed=HELP[command].flags)
     return parser
 
 
-def add_settings(parser: Parser, without: Container[str] = (), shows_help: bool = True) -> None:
+def add_settings(
+    parser: Parser, without: Container[str] = (), shows_help: bool = True, listed: Container[str] = ALL_FLAGS
+) -> None:
+    """Add the flags of `Settings`. With `shows_help`, --help describes the `listed` ones."""
     sections: dict[str, Any] = {}
-    for group in reversed(AllGroups.__bases__) if shows_help else ():
-        title = group.__name__.removesuffix("Settings").lower()
-        sections |= dict.fromkeys(group.__annotations__, parser.add_argument_group(title))
+    for group in reversed(AllGroups.__bases__):
+        names, title = list(group.__annotations__), group.__name__.removesuffix("Settings").lower()
+        if group is TrainingSettings:
+            # Commands that do not train have some of these too, such as --seed.
+            names, title = [*names, *FORWARDED], "run"
+        sections |= dict.fromkeys(names, parser.add_argument_group(title))
     for name in (name for name in (*TYPES, *REFUSED, *LEGACY_FLAGS) if name not in without):
-        add_flag(parser, sections.get(name, parser), name, TYPES.get(name), FLAGS[name] if name in sections else None)
+        is_described = shows_help and name in listed and ALL_FLAGS[name].metadata["help"]
+        add_flag(parser, sections.get(name, parser), name, TYPES.get(name), ALL_FLAGS[name] if is_described else None)
 
 
 def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:

@@ -6,18 +6,27 @@ from collections.abc import Callable, Collection, Iterable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from ds_toolkit.config.foreign.names import RENAMED
+from ds_toolkit.config.guesses import guess
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
 from ds_toolkit.config.limits import require_within_limits, whole_number
 from ds_toolkit.config.settings import ALL_FLAGS
 from ds_toolkit.config.trainer_flags import REFUSED
-from ds_toolkit.errors import UserError, shortened, suggestion
+from ds_toolkit.errors import UserError, shortened
 from ds_toolkit.utils.files import open_text, require_file
 
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Each guess compares a name with all flags.
 _MOST_UNKNOWN_NAMES = 20
+_OF_OTHER_TOOLS = {
+    "base_model",
+    "stage",
+    "finetuning_type",
+    "dataset_mixer",
+    "dataset_mixture",
+    "datasets",
+    "torch_dtype",
+}
 
 
 class NamedFunction(str):
@@ -66,21 +75,20 @@ def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
         advice = "See `ds-toolkit train --help`."
         if "zero_optimization" in values:
             advice = "A DeepSpeed file goes after --deepspeed."
-        elif values.keys() & {"base_model", "stage", "finetuning_type", "dataset_mixture", "datasets", "torch_dtype"}:
+        elif values.keys() & _OF_OTHER_TOOLS:
             advice = f"To convert another tool's file, run `ds-toolkit config --from {path}`."
         raise UserError(f"{path}: there is no setting {unknown_names(unknown, TYPES)} {advice}")
     return values
 
 
-def unknown_names(names: Iterable[str], known: Collection[str], dashes: str = "") -> str:
-    """List names, and then what each may mean: our word for another tool's, or the word that it misspells."""
+def unknown_names(
+    names: Iterable[str], known: Collection[str], dashes: str = "", preferred: Collection[str] = ()
+) -> str:
+    """List names, and then the known name that each may mean. `preferred` ones go before the others."""
     names = list(dict.fromkeys(names))
     shown = {name: shortened(dashes + name if dashes else repr(name)) for name in names[:_MOST_UNKNOWN_NAMES]}
-    others = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
-    guesses = (
-        f" For {text}, use {dashes}{RENAMED[name]}." if RENAMED.get(name) in known else suggestion(name, known, dashes)
-        for name, text in shown.items()
-    )
+    others = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+    guesses = (guess(name, known, dashes, preferred) for name in shown)
     return f"{', '.join(shown.values())}{others}.{''.join(guesses)}"
 
 

@@ -107,7 +107,7 @@ def test_mistakes_in_a_file(text, phrase, tmp_path):
         parse(tmp_path / "run.yaml")
 
 
-@pytest.mark.parametrize("words", ["--help", "train --help", "export --help", "config"])
+@pytest.mark.parametrize("words", ["--help", "train --help", "evaluate --help", "export --help", "config"])
 def test_help_and_config_do_not_import_torch(words):
     result = shell(sys.executable, "-X", "importtime", "-m", "ds_toolkit", *words.split()).succeeded()
     assert result.out and not re.search(r"\| +(torch|transformers)$", result.err, re.MULTILINE)
