@@ -11,6 +11,7 @@ from ds_toolkit.cli.main import main
 LLAMA_FACTORY = {"model_name_or_path": "m", "stage": "SFT", "dataset": "notes", "template": "qwen"}
 AXOLOTL = {"base_model": "m", "datasets": [{"path": "notes.jsonl", "type": "chat_template"}]}
 TRL = {"model_name_or_path": "m", "dataset_name": "org/notes"}
+HANDBOOK = {"model_name_or_path": "m", "dataset_mixer": {"org/chat-200k": 1.0}}
 
 
 @pytest.fixture
@@ -224,6 +225,10 @@ def test_a_key_stays_inside_its_comment(convert):
         ("model_name_or_path: m", "no training data"),
         ("learning_rate: 1", "no model"),
         ("base_model: m\ndatasets: [a]", "list of mappings"),
+        ("model_name_or_path: m\ndataset_mixer: [a]", "each dataset to its share"),
+        ("model_name_or_path: m\ndataset_mixer: {a: -1}", "from 0 to 1"),
+        ("model_name_or_path: m\ndataset_mixer: {a: 1}\ndataset_splits: [dev]", "neither train nor test"),
+        ("model_name_or_path: m\ndataset_mixer: {a: 1}\ndataset_configs: [b, c]", "one config for each"),
         ("stage: sft\nlora_rank: many", "lora_rank is 'many'"),
     ],
 )
@@ -231,3 +236,82 @@ def test_a_file_that_cannot_be_converted_is_refused(tmp_path, capsys, text, phra
     (tmp_path / "theirs.yaml").write_text(text)
     assert main(["config", "--from", str(tmp_path / "theirs.yaml")]) == 2
     assert phrase in capsys.readouterr().err
+
+
+def axolotl_with(*types, **values):
+    return AXOLOTL | {"datasets": [{"path": f"{at}.jsonl", "type": kind} for at, kind in enumerate(types)]} | values
+
+
+@pytest.mark.parametrize(
+    ("values", "template", "length", "long_rows", "rate"),
+    [
+        (LLAMA_FACTORY, True, 2048, "cut", 5e-5),
+        (LLAMA_FACTORY | {"template": None}, None, 2048, "cut", 5e-5),
+        (LLAMA_FACTORY | {"template": "empty"}, False, 2048, "cut", 5e-5),
+        (LLAMA_FACTORY | {"stage": "dpo", "cutoff_len": 99}, True, 99, "cut", 5e-5),
+        (LLAMA_FACTORY | {"stage": "pt"}, False, 2048, "split", 5e-5),
+        (LLAMA_FACTORY | {"stage": "pt", "packing": False}, False, 2048, "cut", 5e-5),
+        # Axolotl has no default rate.
+        (axolotl_with("alpaca", learning_rate=3e-4), False, 512, "drop", 3e-4),
+        (axolotl_with("alpaca", "chat_template", excess_length_strategy="truncate"), False, 512, "cut", None),
+        (axolotl_with("chatml.intel", rl="dpo"), True, 512, "drop", None),
+        (axolotl_with("completion"), False, 512, "split", None),
+        (axolotl_with("own.rows", rl="grpo", excess_length_strategy="truncate"), False, 512, None, None),
+        (TRL | {"use_peft": True}, False, 1024, "cut", 2e-5),
+        (TRL | {"max_seq_length": 99}, False, 99, "cut", 2e-5),
+        (TRL | {"max_length": None}, False, None, None, 2e-5),
+        (TRL | {"packing": True, "packing_strategy": "wrapped"}, False, 1024, "split", 2e-5),
+        (TRL | {"use_peft": True, "beta": 0.1}, False, 1024, "cut", 1e-6),
+        (TRL | {"center_rewards_coefficient": 0.01}, False, 1024, "drop", 1e-4),
+        (TRL | {"num_generations": 4}, False, None, None, 1e-6),
+        (HANDBOOK | {"use_peft": True}, None, 1024, "split", 5e-5),
+        (HANDBOOK | {"beta": 0.1, "max_length": 99}, None, 99, "cut", 5e-5),
+    ],
+)
+def test_the_template_the_length_and_the_rate_are_the_tools_own(convert, values, template, length, long_rows, rate):
+    found = convert(values)[1]["settings"]
+    names = ("apply_chat_template", "max_length", "long_rows", "learning_rate")
+    assert [found.get(name) for name in names] == [template, length, long_rows, rate]
+
+
+def test_a_handbook_file_keeps_its_splits_its_share_and_its_packing(convert):
+    values = {"dataset_mixer": {"org/chat-200k": 0.25}, "dataset_splits": ["train_sft", "test_sft"], "do_eval": True}
+    values |= {"dataset_configs": ["small"], "evaluation_strategy": "epoch", "max_seq_length": 2048}
+    settings, result = convert(HANDBOOK | values | {"use_flash_attention_2": True, "text_column": "body"})
+    assert (settings.dataset_name, settings.dataset_config_name) == ("org/chat-200k", "small")
+    assert (settings.dataset_train_split, settings.dataset_test_split) == ("train_sft[:25%]", "test_sft")
+    assert settings.packing and not settings.assistant_only_loss and not settings.train_weights
+    assert (settings.max_length, settings.dataset_text_field) == (2048, "body")
+    assert settings.forwarded["eval_strategy"] == "epoch" and not settings.recomputes
+    assert result["tool"] == "alignment-handbook" and not result["not_carried_over"]
+    assert "no empty one" in " ".join(result["differences"])
+
+
+def test_what_a_mixer_says_that_settings_cannot_is_named(convert):
+    settings, result = convert(HANDBOOK | {"dataset_mixer": {"org/a": 0.125}, "dataset_splits": ["train"]})
+    assert (settings.dataset_train_split, settings.do_eval) == ("train[:12%]", False)
+    assert "12% of org/a is read, and not 0.125" in " ".join(result["differences"])
+
+    mixer = {"org/a": 1.0, "org/b": 0.5, "org/c": 0.0}
+    values = {"dataset_mixer": mixer, "dataset_splits": ["train_prefs", "test_prefs"], "do_eval": True, "beta": 0.01}
+    settings, result = convert(HANDBOOK | values)
+    assert (settings.train_file, settings.train_weights) == (["org/a", "org/b"], [1, 0.5])
+    assert (settings.validation_file, settings.task, settings.packing) == ([*mixer], "dpo", False)
+    for phrase in ("org/a is named as a folder", "and not only train_prefs", "another 0.5 of org/b"):
+        assert phrase in " ".join(result["differences"])
+
+
+def test_a_mixture_of_one_datasets_splits_stays_that_dataset(convert):
+    shares = {"a": 1.0, "b": 0.3, "c": 0}
+    entry = {"id": "org/talk", "config": "SFT", "columns": ["chosen", "rejected"]}
+    entries = [entry | {"split": split, "weight": share} for split, share in shares.items()]
+    mixture = {"datasets": entries, "test_split_size": 100, "seed": 0}
+    settings, result = convert({"model_name_or_path": "m", "dataset_mixture": mixture, "beta": 0.1})
+    assert (settings.dataset_name, settings.dataset_train_split) == ("org/talk", "a+b[:30%]")
+    assert settings.validation_split == 100 and result["not_carried_over"].keys() == {"dataset_mixture.seed"}
+    assert "not a random sample" in " ".join(result["differences"])
+
+
+def test_trls_older_key_for_evaluation_keeps_the_validation_rows(convert):
+    settings, _ = convert(TRL | {"evaluation_strategy": "epoch"})
+    assert (settings.dataset_test_split, settings.do_eval) == ("test", None)

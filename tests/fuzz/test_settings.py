@@ -69,6 +69,13 @@ TOOLS = [
             "test_split_size": 9,
         },
     },
+    {
+        "model_name_or_path": "m",
+        "dataset_mixer": {"org/a": 0.5},
+        "dataset_splits": ["train_sft", "test_sft"],
+        "dataset_configs": ["c"],
+        "do_eval": True,
+    },
 ]
 TOOL_KEYS = sorted(
     {*KNOWN, *names.RENAMED, *names.UNSUPPORTED, "datasets", "pretraining_dataset", "plugins", "fsdp_config"}

@@ -9,11 +9,16 @@ from ds_toolkit.config.foreign.names import AXOLOTL, NEEDLESS, UNSUPPORTED
 KEYS = {"base_model"}
 _SAME = ("train_on_inputs", "early_stopping_patience", "chat_template_kwargs")
 _CHATS = ("chat_template", "sharegpt")
+# A dataset's `type` with one of these parts, such as chatml.intel, writes its rows as the turns of a chat.
+_AS_TURNS = {*_CHATS, "chatml", "llama3", "zephyr"}
 
 
 def convert(file: Conversion) -> None:
     file.rename(AXOLOTL | {name: name for name in _SAME})
-    file.set("excess_length_strategy", long_rows="cut" if file.take("excess_length_strategy") == "truncate" else "drop")
+    excess = file.take("excess_length_strategy")
+    file.set("excess_length_strategy", long_rows="cut" if excess == "truncate" else "drop")
+    if excess == "raise":
+        file.drop("excess_length_strategy", "long rows are left out and counted, and do not stop the run")
     if method := file.take("rl"):
         set_method(file, "rl", method)
     elif file.take("reward_model", bool):
@@ -72,10 +77,13 @@ def _data(file: Conversion) -> None:
         kinds |= {each.get("type") if isinstance(each.get("type"), str) else usual for each in entries}  # type: ignore[misc]
         if split == "train" and kinds & {"completion", "pretrain"}:
             file.set("datasets", long_rows="split")
+    has_only_chats = all(_AS_TURNS.intersection(kind.split(".")) for kind in kinds)
+    file.set("datasets", apply_chat_template=has_only_chats)
     if formats := sorted(kinds - {"completion", "pretrain", "tokenised", *_CHATS}):
+        advice = "" if has_only_chats else " To put them through the chat template, set apply_chat_template to true."
         file.differences.append(
             f"Rows are recognised by their columns, and get none of the wording of Axolotl's {' and '.join(formats)} "
-            "prompts. For a chat model, add apply_chat_template: true."
+            f"prompts.{advice}"
         )
     template = file.take("chat_template", default="tokenizer_default")
     if not template.startswith(("tokenizer_default", "jinja")):

@@ -1,5 +1,6 @@
 """One file's keys on their way to our settings. Each ends up as carried over, not needed, or not carried over."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -115,7 +116,7 @@ class Conversion:
         """Carry over a base in bitsandbytes' 4 bits, which the tool holds in this kind."""
         self.set(key, load_in_4bit=True)
         if kind.lower() != "nf4" or not is_nested:
-            theirs = kind + " without double quantisation" * (not is_nested)
+            theirs = kind if is_nested else f"{kind} without double quantisation"
             self.differences.append(f"The base is in NF4 with double quantisation, and not in {theirs}.")
 
     def peft_targets(self) -> list[str]:
@@ -130,6 +131,11 @@ class Conversion:
             first.config,
         )
         is_one = {each._replace(split=None) for each in datasets} == {first._replace(split=None)}
+        for each in datasets:
+            if each.weight < 1:
+                self.differences.append(
+                    f"Each epoch takes another {each.weight:g} of {each.name}, and not always the same rows."
+                )
         if is_one and is_open and not first.is_local:
             flag = "dataset_train_split" if split == "train" else "dataset_test_split"
             splits = "+".join(each.split or "train" for each in datasets)
@@ -147,6 +153,18 @@ class Conversion:
                 )
             if chosen := " and ".join(filter(None, (each.config, each.split if each.split != "train" else None))):
                 self.differences.append(f"All of {each.name} is read, and not only {chosen}. Name just those files.")
+
+    def first_rows(self, dataset: Dataset) -> Dataset:
+        """Turn a weight below 1 into a slice of the dataset's first rows, which `datasets` takes in whole percent."""
+        splits = (dataset.split or "train").split("+")
+        if not 0 < dataset.weight < 1 or "[" in (dataset.split or ""):
+            return dataset
+        percent = max(1, round(100 * dataset.weight))
+        if not math.isclose(percent, 100 * dataset.weight):
+            self.differences.append(
+                f"A slice is in whole percent, so {percent}% of {dataset.name} is read, and not {dataset.weight:g}."
+            )
+        return dataset._replace(split="+".join(f"{split}[:{percent}%]" for split in splits), weight=1.0)
 
     def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
         """List a validation entry's column if a run would not read it. One flag names the column of every split."""

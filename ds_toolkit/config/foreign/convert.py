@@ -4,7 +4,7 @@ import math
 
 import yaml
 
-from ds_toolkit.config.foreign import axolotl, llama_factory, trl
+from ds_toolkit.config.foreign import axolotl, handbook, llama_factory, trl
 from ds_toolkit.config.foreign.conversion import Conversion
 from ds_toolkit.config.foreign.methods import METHODS
 from ds_toolkit.config.settings import ALL_FLAGS
@@ -20,6 +20,8 @@ def convert_file(path: str) -> Conversion:
         tool, convert = "Axolotl", axolotl.convert
     elif values.keys() & llama_factory.KEYS:
         tool, convert = "LLaMA-Factory", llama_factory.convert
+    elif handbook.MIXER in values:
+        tool = "alignment-handbook"
     file = Conversion(tool, values)
     try:
         convert(file)
@@ -29,7 +31,8 @@ def convert_file(path: str) -> Conversion:
     for what, flags in (("model", {"model_name_or_path"}), ("training data", {"train_file", "dataset_name"})):
         if not flags & file.settings.keys():
             raise UserError(
-                f"{path} names no {what} as {tool} does. Give a LLaMA-Factory, Axolotl or TRL training file."
+                f"{path} names no {what} as {tool} does. Give a training file of LLaMA-Factory, Axolotl, TRL or the "
+                "alignment-handbook."
             )
     if (task := file.settings.get("task")) and task not in METHODS:
         file.differences.append(f"The file is for {task}, which `train` refuses.")

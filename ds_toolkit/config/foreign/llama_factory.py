@@ -20,20 +20,15 @@ _USUAL_COLUMNS = {
 def convert(file: Conversion) -> None:
     stage = file.take("stage", default="sft").lower()
     file.rename(LLAMA_FACTORY)
-    if stage == "pt":
-        file.set("stage", long_rows="split")
-    elif stage != "sft":
+    if stage not in ("sft", "pt"):
         loss = file.take("pref_loss") if stage == "dpo" else None
         set_method(file, "stage", "reward" if stage == "rm" else stage, loss, "pref_loss")
         if file.settings["task"] == "orpo":
             file.differences.append("ORPO's supervised term covers the prompt too, as in TRL.")
     if file.take("packing", bool, stage == "pt"):
         file.set("packing", packing=True)
-    if (template := file.take("template")) not in (None, "empty") and stage != "pt":
-        file.set("template", apply_chat_template=True)
-        file.differences.append(
-            f"Prompts go through the tokenizer's chat template, and not LLaMA-Factory's {template}."
-        )
+    file.assume(long_rows="split" if stage == "pt" and file.settings.get("packing") else "cut")
+    _template(file, stage)
     if "enable_thinking" in file.left:
         file.set("enable_thinking", chat_template_kwargs={"enable_thinking": file.take("enable_thinking", bool)})
     if tokens := _names(file, "add_tokens") + _names(file, "add_special_tokens"):
@@ -43,10 +38,27 @@ def convert(file: Conversion) -> None:
     recomputes = not file.take("disable_gradient_checkpointing", bool)
     file.finish()
     drop_idle_settings(file)
-    file.assume(max_length=2048, gradient_checkpointing=recomputes)
-    file.assume(**{} if stage in ("sft", "pt") else {"learning_rate": 5e-5})
+    file.assume(max_length=2048, learning_rate=5e-5, gradient_checkpointing=recomputes)
     if stage != "pt":
         file.differences.append("A long row is cut at its end. LLaMA-Factory shortens both its prompt and its answer.")
+
+
+def _template(file: Conversion, stage: str) -> None:
+    """Without a `template`, LLaMA-Factory takes the tokenizer's if there is one, which is the default here too."""
+    template = file.take("template")
+    if stage == "pt":
+        file.set("template", apply_chat_template=False)
+    elif template == "empty":
+        file.set("template", apply_chat_template=False)
+        file.differences.append(
+            "A line break parts an instruction from its answer, which gets an end token, and conversations go through "
+            "a chat template. LLaMA-Factory's empty template adds nothing."
+        )
+    elif template is not None:
+        file.set("template", apply_chat_template=True)
+        file.differences.append(
+            f"Prompts go through the tokenizer's chat template, and not LLaMA-Factory's {template}."
+        )
 
 
 def _names(file: Conversion, key: str) -> list[str]:

@@ -38,6 +38,8 @@ def set_method(file: Conversion, key: str, method: str, loss: str | None = None,
         # Axolotl keeps them in a block.
         file.left |= file.take("trl", None)
     file.rename(_KEYS.get(method, {}))
+    if method == "simpo":
+        file.assume(beta=0.1)
     if method == "simpo" and key != "stage" and file.take("cpo_alpha", float, 1.0):
         file.drop("cpo_alpha", "simpo has no supervised term here, as at a cpo_alpha of 0")
     for idle in file.left.keys() & {"precompute_ref_log_probs", "precompute_ref_batch_size", "disable_dropout"}:
@@ -61,6 +63,9 @@ def drop_idle_settings(file: Conversion) -> None:
     if task == "kto":
         file.differences.append("KTO's baseline is taken over the whole step, and not over each micro-batch.")
     if task == "grpo":
+        if settings.get("long_rows") == "cut":
+            del settings["long_rows"]
+            file.differences.append("A prompt that is too long is left out, and not cut.")
         _count_prompts(file)
     if task == "distillation":
         file.differences.append("The student learns on the rows' own answers, and not on those that it generates.")

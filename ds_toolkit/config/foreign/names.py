@@ -53,6 +53,7 @@ _PADDING = "padding never reaches the loss, and packed rows have none"
 _FOLLOWS = "it follows from the model"
 NEEDLESS = {
     **dict.fromkeys(("flash_attention", "flash_attn", "sdp_attention", "xformers_attention"), _ATTENTION),
+    "use_flash_attention_2": _ATTENTION,
     **dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "use_unsloth", "use_unsloth_gc"), _KERNELS),
     **dict.fromkeys(("pad_to_sequence_len", "pad_to_multiple_of", "padding_free", "pad_token"), _PADDING),
     **dict.fromkeys(("eval_sample_packing", "eval_packing", "neat_packing"), "rows never attend to each other"),
@@ -77,6 +78,8 @@ UNSUPPORTED = {
     **dict.fromkeys(("loss_watchdog_threshold", "loss_watchdog_patience"), _WATCHDOG),
     **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _TRACKER),
     **dict.fromkeys(("mlflow_tracking_uri", "mlflow_experiment_name"), _TRACKER),
+    **dict.fromkeys(("max_prompt_length", "max_prompt_len"), "max_length bounds a prompt together with its answer"),
+    **dict.fromkeys(("truncation_mode", "truncation_side"), "a row that is cut loses its end"),
     "mask_history": "every assistant turn is learnt, unless the data gives it a weight of 0",
     "rope_scaling": "the model's config is used as it is; set the scaling in its config.json",
     "streaming": "rows are tokenised once, and mapped from disk",

@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from ds_toolkit.config.foreign import handbook
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import TRL
@@ -25,10 +26,15 @@ _LOSSES: dict[str, str | None] = {
     **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
     **dict.fromkeys(("simpo", "alphapo"), "simpo"),
 }
+# TRL's default learning rates, which are the same with an adapter. None stands for supervised training.
+_RATES = {None: 2e-5, "reward": 1e-4}
+_OTHER_RATE = 1e-6
+# A selection of these columns is what a run here reads anyway.
+_USUAL_COLUMNS = (["messages"], ["text"], ["chosen", "rejected"], ["chosen", "prompt", "rejected"])
 
 
 def convert(file: Conversion) -> None:
-    is_unbounded = "max_length" in file.needless
+    is_unbounded, has_mixer = "max_length" in file.needless, handbook.MIXER in file.left
     _method(file)
     file.rename(TRL | {name: name for name in _SAME})
     if not file.take("completion_only_loss", bool, True):
@@ -37,17 +43,35 @@ def convert(file: Conversion) -> None:
         file.set("packing_strategy", long_rows="split")
     for key in file.left.keys() & {"dtype", "torch_dtype"}:
         file.drop(key, "bf16 and fp16 set the precision, and trained weights keep an fp32 copy", is_needless=True)
+    if file.left.get("truncation_mode") == "keep_start":
+        file.take("truncation_mode")
     _adapter(file)
     _data(file)
     file.finish()
     drop_idle_settings(file)
-    file.assume(**{} if "task" in file.settings else {"learning_rate": 2e-5, "assistant_only_loss": False})
-    file.assume(gradient_checkpointing=True)
-    if is_unbounded:
-        file.drop("max_length", "rows are cut at the model's limit or 2,048 tokens, unless it is set")
-        del file.needless["max_length"]
+    task = file.settings.get("task")
+    if task is None:
+        file.assume(assistant_only_loss=False)
+    if has_mixer:
+        # Those scripts have the defaults of TrainingArguments.
+        file.assume(learning_rate=5e-5)
     else:
+        file.assume(learning_rate=_RATES.get(task, _OTHER_RATE), gradient_checkpointing=True)
+    _long_rows(file, is_unbounded)
+
+
+def _long_rows(file: Conversion, is_unbounded: bool) -> None:
+    task = file.settings.get("task")
+    # These two have no default length.
+    if not is_unbounded and task not in ("grpo", "distillation"):
         file.assume(max_length=1024)
+    if "max_length" not in file.settings:
+        file.differences.append(
+            "Without a max_length, rows past the model's positions are left out, and plain documents are split at "
+            "2,048 tokens."
+        )
+    elif task != "grpo":
+        file.assume(long_rows="drop" if task == "reward" else "cut")
 
 
 def _method(file: Conversion) -> None:
@@ -89,18 +113,25 @@ def _adapter(file: Conversion) -> None:
 
 
 def _data(file: Conversion) -> None:
+    evaluates = any(file.left.get(key, "no") != "no" for key in ("eval_strategy", "evaluation_strategy"))
+    if handbook.MIXER in file.left:
+        handbook.convert_mixer(file, evaluates)
+        return
+    # TRL puts conversations through the chat template, and no other rows.
+    file.assume(apply_chat_template=False)
     mixture = file.take("dataset_mixture", None, {})
     mixture = mixture if isinstance(mixture, dict) else {"datasets": mixture}
-    file.drop_rest("dataset_mixture", mixture, ("datasets", "test_split_size"))
+    file.drop_rest("dataset_mixture", mixture, ("datasets", "test_split_size", "seed"))
+    if "seed" in mixture:
+        file.drop("dataset_mixture.seed", "the run's own seed draws the rows, so others are held out")
     key = "dataset_mixture.datasets" if mixture else "datasets"
     entries = file.entries(key, mixture.get("datasets") or file.take("datasets", None, []))
     held_out = mixture.get("test_split_size") or file.take("test_split_size")
     file.set("test_split_size", validation_split=held_out)
     if entries:
-        file.set_data(key, [_dataset(file, f"{key}[{at}]", entry) for at, entry in enumerate(entries)])
+        _mixture(file, key, entries)
     elif name := file.take("dataset_name"):
         file.set("dataset_name", dataset_name=name, dataset_train_split=file.take("dataset_train_split"))
-    evaluates = file.left.get("eval_strategy", "no") != "no"
     if evaluates and "dataset_name" in file.settings and not held_out:
         file.set("dataset_test_split", dataset_test_split=file.take("dataset_test_split", default="test"))
     elif not (evaluates or held_out):
@@ -109,11 +140,26 @@ def _data(file: Conversion) -> None:
         file.set("eval_strategy", do_eval=False)
 
 
+def _mixture(file: Conversion, key: str, entries: list[dict[str, Any]]) -> None:
+    listed = [_dataset(file, f"{key}[{at}]", entry) for at, entry in enumerate(entries)]
+    datasets = [each for each in listed if each.weight]
+    is_one_source = len({(each.name, each.config) for each in datasets}) == 1 and not datasets[0].is_local
+    if is_one_source and len({each.weight for each in datasets}) > 1:
+        # The splits of one dataset become one source, which has one weight.
+        datasets = [file.first_rows(each) for each in datasets]
+        file.differences.append("A split with a weight below 1 gives its first rows, and not a random sample.")
+    if datasets:
+        file.set_data(key, datasets)
+    if all(entry.get("columns") == ["text"] for entry in entries):
+        file.assume(dataset_text_field="text")
+
+
 def _dataset(file: Conversion, key: str, entry: dict[str, Any]) -> Dataset:
-    is_plain = entry.get("columns") in (["messages"], ["text"])
-    file.drop_rest(key, entry, ("id", "path", "config", "name", "split", "weight", *["columns"] * is_plain))
-    name, weight = str(entry.get("id") or entry.get("path")), typed("weight", entry.get("weight") or 1, float)
-    if weight < 1:
-        file.differences.append(f"Each epoch takes another {weight:g} of {name}, and not always the same rows.")
+    read = ["id", "path", "config", "name", "split", "weight"]
+    if isinstance(columns := entry.get("columns"), list) and sorted(map(str, columns)) in _USUAL_COLUMNS:
+        read.append("columns")
+    file.drop_rest(key, entry, read)
+    name = str(entry.get("id") or entry.get("path"))
+    weight = 1.0 if entry.get("weight") in (None, "") else typed("weight", entry["weight"], float)
     config = typed(f"{key}.config", entry.get("config") or entry.get("name"))
     return Dataset(name, is_local(name), config, typed(f"{key}.split", entry.get("split")), weight)
