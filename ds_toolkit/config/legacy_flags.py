@@ -32,7 +32,7 @@ _ALL = ("-1",)
 LEGACY_FLAGS: dict[str, Old] = {
     "adafactor": Old("optim", "adafactor"),
     "adam_eps": Old("adam_epsilon"),
-    "block_size": Old("max_length", unset=_ALL, remark="Rows are not joined; --long_rows split keeps long ones whole."),
+    "block_size": Old("max_length", unset=_ALL, remark="Short rows are not joined."),
     "eval_beams": Old("generation_num_beams"),
     "eval_data_file": Old("validation_file"),
     "evaluate_during_training": Old("eval_strategy", "steps"),
@@ -110,9 +110,12 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
             )
         values[old.name], origins[old.name] = value, name
         if name not in _TRL_NAMES:
-            logger.info(
-                f"--{name} is --{old.name}{f' {value}' * (old.means not in (None, True))} today. {old.remark}".strip()
-            )
+            today = old.name if old.means in (None, True) else f"{old.name} {value}"
+            logger.info(f"--{name} is --{today} today. {old.remark}".strip())
+    is_by_line = raw.get("line_by_line") is not None and not is_off(raw["line_by_line"])
+    if origins.get("max_length") == "block_size" and not is_by_line and values.get("long_rows") is None:
+        # Those scripts learn a long text in several blocks, and cut a row off only with --line_by_line.
+        values["long_rows"] = "split"
     if task := _OLD_TASK.fullmatch(str(values.get("task"))):
         languages = {"source_lang": task[2], "target_lang": task[3]} if task[2] else {}
         values = languages | values | {"task": None, "task_params": task[0]}

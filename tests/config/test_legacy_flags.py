@@ -62,3 +62,9 @@ def test_a_command_from_2021_runs_twice_and_loses_nothing(model_folder, tmp_path
         assert (record["strategy"], record["world_size"], record["settings"]["adam_epsilon"]) == ("mp", ranks, 1e-6)
         assert [line["source"] for line in read_lines(folder / "predictions.jsonl")] == ["a long test text", "another"]
         assert tiny.load(folder).model.shared.weight.equal(tiny.load(model_folder("bart")).model.shared.weight)
+
+
+def test_block_size_learns_all_of_a_long_text():
+    assert (parse("--block_size 128").max_length, parse("--block_size 128").long_rows) == (128, "split")
+    assert "long_rows" not in parse("--block_size 128 --line_by_line").given | parse("--block_size -1").given
+    assert parse("--block_size 128 --long_rows drop").long_rows == "drop"
