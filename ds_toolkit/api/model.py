@@ -16,16 +16,17 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
+from ds_toolkit.api.keywords import keywords_of, refuse_arguments_of_fit, with_checked_keywords
 from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.api.saved_values import adapter_in_fp32, model_in
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.defaults import lone_flags, with_early_stopping
-from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.facts import Fact, require_in_range
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
-from ds_toolkit.config.settings import LORA_FLAGS, Settings, flags_with
+from ds_toolkit.config.settings import ALL_FLAGS, LORA_FLAGS, Settings, flags_with
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
@@ -43,6 +44,8 @@ from ds_toolkit.utils.swapped_data import swapped_data
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 32
+# The flags that an argument of `fit` sets for later calls too.
+_KEPT = ("learning_rate", "global_batch_size")
 _LORA_FLAGS = ("use_peft", *LORA_FLAGS)
 _FOR_TRAINING = {"resume_from_checkpoint", "load_best_model_at_end", "early_stopping_patience", "metric_for_best_model"}
 
@@ -82,6 +85,7 @@ class Model:
             raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
         if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
             raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
+        refuse_arguments_of_fit(flags, keywords_of(Model.fit))
         show = Screen(verbose and launch.own_place().rank == 0).notice
         with notices.shown(show):
             # Before the checks, which know each flag by today's name only.
@@ -146,6 +150,7 @@ class Model:
         note_coverage(self.model, settings)
         self._bundle = replace(self._bundle, network=self.model)
 
+    @with_checked_keywords
     def fit(
         self,
         data: Any,
@@ -160,7 +165,8 @@ class Model:
     ) -> History:
         """Train the caller's model in place. Another call continues with the optimizer's state.
 
-        `batch_size` is the rows of a step, on all devices together. After Ctrl-C, finished steps are kept.
+        `batch_size` is the rows of a step, on all devices together. It and `learning_rate` hold for later calls too,
+        until one of those gives another. After Ctrl-C, finished steps are kept.
         """
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
@@ -173,20 +179,20 @@ class Model:
             raise UserError("Early stopping needs scores. Give `validation_data` or `validation_split`.")
         if validation_data is not None:
             splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
-        rate = self._flags.get("learning_rate", 1e-3 if self._bundle.loss else None)
-        rows = self._flags.get("global_batch_size", _DEFAULT_BATCH_SIZE)
-        values = {
+        kept = {name: self._flags[name] for name in _KEPT if name in self._flags}
+        kept |= typed_values({"learning_rate": learning_rate, "global_batch_size": batch_size})
+        require_in_range(kept, ALL_FLAGS)
+        values = kept | {
             "num_train_epochs": epochs,
             "max_steps": max_steps or -1,
-            "learning_rate": rate if learning_rate is None else learning_rate,
-            "global_batch_size": rows if batch_size is None else batch_size,
             "train_sampling_strategy": "random" if shuffle else "sequential",
             "eval_strategy": "no" if not is_validated else "steps" if "eval_steps" in self._flags else "epoch",
         }
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
-            values["per_device_train_batch_size"] = values["global_batch_size"]
+            values["per_device_train_batch_size"] = kept.get("global_batch_size", _DEFAULT_BATCH_SIZE)
         values = typed_values(values)
         pool = self._synced_pool(splits, values)
+        self._flags |= kept
         result = pool.call("ask", "fit", splits, values, self._callbacks, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
         pool.call("ask", "release")
@@ -200,11 +206,13 @@ class Model:
             raise KeyboardInterrupt
         return _history(result["log"])
 
+    @with_checked_keywords
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
         """Return the loss, the task's scores or the `metrics`, and the count of rows."""
         rows = self._bundle.data(data, targets, "validation", self._reading)
         return dict(self._synced_pool({"validation": rows}).call("ask", "evaluate", rows))
 
+    @with_checked_keywords
     def predict(self, data: Any) -> Any:
         """Predict for each row, in order: tensors from a plain module, or a list of texts, labels or numbers."""
         rows = self._bundle.data(data, None, "test", self._reading)
@@ -287,19 +295,23 @@ class Model:
         return pool
 
     def _warn_of_restart(self, cause: str) -> None:
-        reference = ", and the weights as they are now become the reference" * self._is_own_reference
-        warnings.warn(f"{cause}, so the optimizer starts anew{reference}.", stacklevel=4)
+        reference = ", and the weights as they are now become the reference" if self._is_own_reference else ""
+        warnings.warn(f"{cause}, so the optimizer starts anew{reference}.", stacklevel=5)
 
     def _settings(self, training: dict[str, Any] | None) -> Settings:
         saves = "steps" if "save_steps" in self._flags else "epoch"
         usual: dict[str, Any] = {
+            "global_batch_size": _DEFAULT_BATCH_SIZE,
             "lr_scheduler_type": "constant_with_warmup",
             "model_name_or_path": type(self.model).__name__,
             "logging_strategy": "steps" if "logging_steps" in self._flags else "epoch",
             "save_strategy": saves if "output_dir" in self._flags else "no",
         }
         if self._bundle.loss:
-            usual |= {"max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
+            usual |= {"learning_rate": 1e-3, "max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
+        elif self._bundle.has_adapter:
+            # The adapter is in the model already, so this only chooses the default learning rate.
+            usual["use_peft"] = True
         flags = self._flags | (training or {}) | {"do_train": training is not None}
         implies_strategy = flags.keys() & {"deepspeed", "pipeline_stages", "device_map"}
         if flags.get("strategy", "auto") == "auto" and not implies_strategy:
