@@ -210,7 +210,7 @@ def test_any_index_of_datasets_is_converted_or_gives_one_message(tmp_path, index
         (check_suite, SUITE, {*KNOWN, *OPTIONS}),
         *((check_conversion, document, TOOL_KEYS) for document in TOOLS),
     ],
-    ids=["settings", "suite", "llama-factory", "axolotl", "trl"],
+    ids=["settings", "suite", "llama-factory", "axolotl", "trl", "handbook"],
 )
 def test_every_odd_value_at_every_key(check, document, keys, tmp_path):
     for mistaken in each_mistake(document, [(key,) for key in sorted(keys)]):
