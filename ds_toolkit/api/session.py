@@ -19,7 +19,6 @@ from ds_toolkit.builders.job import build_job, resumed_job, with_precision
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints import folders, resume
-from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.records import Source
@@ -139,13 +138,11 @@ class Session:
         """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
-        rate = user_file.learning_rate(self.context.ds_template)
-        values = {"learning_rate": job.task.usual_learning_rate if rate is None else rate} | values
         rows = self._rows(data)
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
         if isinstance(job.task, ModuleTask):
-            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
+            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < (settings.global_batch_size or 0)
             job.task.require_whole_steps_or_no_statistics(is_split)
         job = self._beginning(job)
         trainer.set_job(job)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ds_toolkit.config.facts import Fact, flag, flags_of, require_in_range
+from ds_toolkit.config.guesses import guess
 from ds_toolkit.config.parsing import convert, typed_values
 from ds_toolkit.config.settings import Settings, flags_with
-from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.errors import UserError
 
 # Under transformers' names. Those that are not given come from the model's generation config.
 SAMPLING: dict[str, Any] = dict.fromkeys(
@@ -51,7 +52,7 @@ FLAGS = (*TYPES, *_ALIASES, *SHARED)
 def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     for name in flags:
         if name not in FLAGS:
-            raise UserError(f"`generate` has no setting {name!r}.{suggestion(name, FLAGS)}")
+            raise UserError(f"`generate` has no setting {name!r}.{guess(name, FLAGS)}")
     flags = {_ALIASES.get(name, name): value for name, value in flags.items() if value is not None}
     own = {name: convert(name, value, TYPES[name]) for name, value in flags.items() if name in TYPES}
     search = {name: own.pop(name) for name in SEARCH if name in own}

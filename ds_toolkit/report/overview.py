@@ -49,6 +49,7 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     if job.train is not None:
         budget = job.token_budget(job.as_trained().rows, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
+        facts["optimizer"] = f"learning rate {trainer.args.learning_rate:g}"
     return facts
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ds_toolkit.config.exclusions import require_compatible
+from ds_toolkit.config.learning_rate import with_learning_rate
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
@@ -56,7 +57,7 @@ def choose_task(
         logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
     if settings.long_rows == "split" and not task.splits_rows:
         raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
-    return task(source, settings, training)
+    return task(source, with_learning_rate(settings, task.usual_learning_rate, bool(source.adapter)), training)
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:

@@ -58,8 +58,6 @@ class TextTask(Task):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
-        if self.usual_learning_rate != Task.usual_learning_rate and "learning_rate" not in settings.forwarded:
-            settings = settings.updated({"learning_rate": self.usual_learning_rate})
         asks_for_dropout = settings.lora_dropout and not settings.use_peft
         if self.is_deterministic and (asks_for_dropout or settings.forwarded.get("neftune_noise_alpha")):
             flag = "lora_dropout" if asks_for_dropout else "neftune_noise_alpha"

@@ -34,7 +34,6 @@ KEYS = [
 def engine_config(path):
     """All that is done with a file before DeepSpeed sees it."""
     settings, strategy, config = choose_strategy(Settings.of({"deepspeed": str(path), "do_train": True}), 2)
-    user_file.learning_rate(config)
     if strategy.uses_nvme:
         nvme_parent(config, settings)
     return strategy, resolve(config, settings, strategy, Sizing(32, 100), "swap")

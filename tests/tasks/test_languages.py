@@ -10,7 +10,7 @@ from tests.support.tasks import task_for
 
 @pytest.mark.parametrize(
     ("language", "has_spaces"),
-    [*((code, False) for code in ("ja", "ja_XX", "jpn_Jpan", "zh-CN", "zho_Hans")), ("jav_Latn", True), (None, True)],
+    [*((code, False) for code in ("ja", "ja_XX", "jpn_Jpan", "zh-CN", "zho_Hans")), ("jav_Latn", True), (None, False)],
 )
 def test_bleu_counts_characters_only_where_words_have_no_spaces(language, has_spaces):
     text = "".join(map(chr, range(0x4E00, 0x4E08)))

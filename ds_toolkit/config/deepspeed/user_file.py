@@ -84,12 +84,6 @@ def lookup(config: Config, key: str) -> Any:
     return value
 
 
-def learning_rate(config: Config) -> float | None:
-    """The rate that a file sets, if it does."""
-    rates = (lookup(config, key) for key, flag in _FLAG_OF.items() if flag == "learning_rate")
-    return next((float(rate) for rate in rates if rate not in (None, "auto")), None)
-
-
 def strategy_of(config: Config, path: str) -> Strategy:
     stage = config.get("zero_optimization", {}).get("stage", 0)
     if type(stage) is not int or stage not in (0, 1, 2, 3):
