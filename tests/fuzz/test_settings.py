@@ -69,6 +69,13 @@ TOOLS = [
             "test_split_size": 9,
         },
     },
+    {
+        "model_name_or_path": "m",
+        "dataset_mixer": {"org/a": 0.5},
+        "dataset_splits": ["train_sft", "test_sft"],
+        "dataset_configs": ["c"],
+        "do_eval": True,
+    },
 ]
 TOOL_KEYS = sorted(
     {*KNOWN, *names.RENAMED, *names.UNSUPPORTED, "datasets", "pretraining_dataset", "plugins", "fsdp_config"}
@@ -203,7 +210,7 @@ def test_any_index_of_datasets_is_converted_or_gives_one_message(tmp_path, index
         (check_suite, SUITE, {*KNOWN, *OPTIONS}),
         *((check_conversion, document, TOOL_KEYS) for document in TOOLS),
     ],
-    ids=["settings", "suite", "llama-factory", "axolotl", "trl"],
+    ids=["settings", "suite", "llama-factory", "axolotl", "trl", "handbook"],
 )
 def test_every_odd_value_at_every_key(check, document, keys, tmp_path):
     for mistaken in each_mistake(document, [(key,) for key in sorted(keys)]):
