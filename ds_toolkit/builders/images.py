@@ -9,7 +9,7 @@ from ds_toolkit.data.examples import Shape
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.image_rows import ImagesFoundError, has_images, watching_for_images, with_images
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import first_record
+from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, processor_folder, with_processor
 from ds_toolkit.tasks.prompt_format import PromptFormat
@@ -25,7 +25,7 @@ def for_text_or_images(
 ) -> T:
     """Build for images if any row has one, and otherwise for text.
 
-    Reading all rows to find out would slow the start of every run on text, so a late image starts the building anew.
+    A file's typical row may not show an image that few rows have, so meeting one starts the building anew.
     """
     for flag in (name for name in _FREEZING if getattr(settings, name) is not None):
         if not model.takes_images or model.adapter:
@@ -34,7 +34,7 @@ def for_text_or_images(
     if not model.takes_images:
         _require_no_reading(settings, "the model takes no images")
         return build(model, settings)
-    if not any(has_images(first_record(each).fields) for each in sources):
+    if not any(has_images(survey_of(file).fields) for source in sources for file in filled_files(source)):
         try:
             with notices.withheld_after(ImagesFoundError):
                 built = build(model, settings)

@@ -5,7 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from ds_toolkit.data.examples import Chat
-from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, number_of, structured, text_in
+from ds_toolkit.data.fields import (
+    BadRowError,
+    Fields,
+    by_plain_name,
+    is_blank,
+    number_of,
+    plain_name,
+    structured,
+    text_in,
+)
 
 # A turn's reasoning, and whether it is learnt where the row says so.
 REASONING, IS_LEARNT = "reasoning_content", "is_learnt"
@@ -21,8 +30,9 @@ _ROLES = {
 _PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text", "tool_result", "tool_response"), "text"),
     **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
-    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+    **dict.fromkeys(("tool_call", "tool_calls", "tool_use", "function_call"), "call"),
 }
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _REASONING_KEYS = (REASONING, "reasoning", "thinking")
 _WEIGHT_KEYS = ("loss_weight", "weight", "train", "training", "loss", "loss_scale")
 _TAKEN = {"from", "value", "function_call", "tool_calls", *_REASONING_KEYS, *_WEIGHT_KEYS}
@@ -58,6 +68,17 @@ def holds_turns(value: Any) -> bool:
     return is_chat(value) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
 
 
+def outer_roles(value: Any) -> tuple[str | None, str | None]:
+    """Who speaks first and last in a value that `holds_turns`. A role that is not known is None."""
+
+    def role(stored: Any) -> str | None:
+        names = {plain_name(str(key)): member for key, member in stored.items()} if isinstance(stored, dict) else {}
+        return _ROLES.get(str(names.get("from") or names.get("role")).strip().casefold())
+
+    turns = _as_list(value)
+    return role(turns[0]), role(turns[-1])
+
+
 def reply_in(fields: Fields, column: str) -> list[Fields]:
     """The turns of an answer that is stored as turns, as one turn or as text."""
     reply = structured(fields.get(column))
@@ -82,14 +103,14 @@ def _read_turn(stored: Fields) -> Fields:
     calls = stored.get("tool_calls") or stored.get("function_call") or []
     if speaker == "function_call":
         calls, content = content, ""
-    calls = list(calls) if isinstance(calls := structured(calls), list) else [calls]
+    calls = _as_list(calls)
     reasoning = next((text_in(stored, key) for key in _REASONING_KEYS if not is_blank(stored.get(key))), "")
     read = {key: value for key, value in stored.items() if key not in _TAKEN}
     weighted = [stored]
     if isinstance(content, list):
         parts = [by_plain_name(part) if isinstance(part, dict) else {"text": part} for part in content]
         content, reasoning = _joined(parts, "text"), reasoning or _joined(parts, "reasoning")
-        calls += [structured(part.get("value", part)) for part in parts if _kind(part) == "call"]
+        calls += [call for part in parts if _kind(part) == "call" for call in _as_list(part.get("value", part))]
         if any(part.keys() & set(_WEIGHT_KEYS) for part in parts):
             weighted = [stored | part for part in parts]
         if any(part.get("type") == "tool_result" for part in parts):
@@ -102,10 +123,20 @@ def _read_turn(stored: Fields) -> Fields:
     return read | turn(role, text) | {key: value for key, value in extras.items() if value} | _weight(weighted)
 
 
+def _as_list(value: Any) -> list[Any]:
+    """A new list of a value's members, or of the value alone."""
+    value = structured(value)
+    return list(value) if isinstance(value, list) else [value]
+
+
 def _kind(part: Fields) -> str:
     kind = str(part.get("type") or "text")
+    if kind in IMAGE_PARTS:
+        raise BadRowError(f"a turn has a part of the type {kind!r}. Use a model that takes images, or remove it")
+    if kind == "tools":
+        raise BadRowError("a turn has a part of the type 'tools'. Move that list to a column named tools")
     if kind not in _PARTS:
-        raise BadRowError(f"a turn has a part of the type {kind[:40]!r}, and only text is read. Remove it")
+        raise BadRowError(f"a turn has a part of the type {kind[:40]!r}, which cannot be read. Remove it")
     return _PARTS[kind]
 
 
@@ -124,7 +155,7 @@ def _weight(owners: list[Fields]) -> dict[str, bool]:
     for owner in owners:
         if owner.get("train_detail"):
             raise BadRowError("'train_detail' weighs pieces of a turn, and a turn is learnt whole or not. Remove it")
-        given = {key: owner[key] for key in _WEIGHT_KEYS if owner.get(key) is not None}
+        given = {key: owner[key] for key in _WEIGHT_KEYS if not is_blank(owner.get(key))}
         for key, value in given.items():
             weight = {"true": 1.0, "false": 0.0}.get(str(value).strip().lower(), number_of(value))
             if weight not in (0, 1):

@@ -13,6 +13,8 @@ from typing import Any
 Fields = dict[str, Any]
 # Far above real use: a long novel has three million characters, and a tool call nests some ten levels.
 MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
+# A spreadsheet has at most 16,384.
+MOST_COLUMNS = 100_000
 TOO_LONG = f"it has more than {MOST_CHARACTERS:,} characters. Split it into several rows"
 TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep. Flatten it"
 # Python's parser takes hundreds of bytes for each member of a list.

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, holds_turns
+from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IMAGE_PARTS, holds_turns
 from ds_toolkit.data.examples import Chat, Example, Preference, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured
 from ds_toolkit.data.images import SUFFIXES, stored
-from ds_toolkit.data.names import ANSWERED, CAPTIONS, IMAGES, PROMPTS, REPLIES, SIDES
+from ds_toolkit.data.names import ANSWERED, ANY_SIDE, CAPTIONS, IMAGES, PROMPTS, REPLIES
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.utils.files import expanded
 
@@ -25,7 +25,7 @@ _NEXT = "<image>"
 # Stand in a record's text, while its shape is read: for the image of a part, by its number, and for no question.
 _PART, _NO_QUESTION = "\ue003{}\ue003", "\ue004"
 _MARKS = re.compile(f"{_NEXT}|{_PART.format('([0-9]+)')}")
-_PART_TYPES, _PART_KEYS = ("image", "image_url", "input_image"), ("image", "path", "url", "image_url")
+_PART_KEYS = ("image", "path", "url", "image_url", "value")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _QUESTIONS = {*PROMPTS, *(source for source, _ in ANSWERED), "input_ids"} - {"text"}
 
@@ -64,7 +64,7 @@ def with_images(recognise: Callable[[Fields], Shape], fields: Fields, settings: 
     columns, target = by_plain_name(fields), plain_name(settings.target_column or "")
     read = [name for name in IMAGES if name in columns and any(_listed({name: columns[name]}))]
     has_question = settings.source_column or columns.keys() & _QUESTIONS
-    is_captioned = read and not (has_question or any(holds_turns(columns.get(side)) for side in SIDES))
+    is_captioned = read and not (has_question or any(holds_turns(columns.get(side)) for side in ANY_SIDE))
     caption = next((name for name in (target, *REPLIES, *CAPTIONS) if name in columns), None)
 
     def as_text(columns: Fields, parts: list[Any]) -> Fields:
@@ -107,7 +107,7 @@ def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
     """The record with a mark in place of each image part. `parts` gains what each names, or None for the next."""
 
     def marked(part: Any) -> Any:
-        if not isinstance(part, dict) or part.get("type", "image" if "image" in part else None) not in _PART_TYPES:
+        if not isinstance(part, dict) or part.get("type", "image" if "image" in part else None) not in IMAGE_PARTS:
             return part
         parts.append(next((part[key] for key in _PART_KEYS if not is_blank(part.get(key))), None))
         return {"type": "text", "text": _PART.format(sum(map(bool, parts)) - 1) if parts[-1] else _NEXT}

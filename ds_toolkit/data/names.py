@@ -24,7 +24,10 @@ DETAILS, REPLIES = ("input", "context"), ("output", "response", "completion", "a
 IMAGES, CAPTIONS = ("image", "images", "image_path", "file_name", "file_names"), ("text", "caption", "label")
 # For preferences: the two answers, what they answer, and the verdict on a single one.
 SIDES, VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
-PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input")
+# The columns that may hold the two answers, in order of precedence. The second is LLaMA-Factory's.
+SIDE_COLUMNS = (SIDES, ("chosen_messages", "rejected_messages"))
+ANY_SIDE = tuple(name for names in SIDE_COLUMNS for name in names)
+PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input", "prompt_messages")
 # For sampled completions, in order of precedence: the prompt, and what built-in rewards compare them with.
 ASKED = ("prompt", *CHATS, "instruction", "question", "problem", "query", "input", "input_ids", "text")
 ANSWERS = ("answer", "ground_truth", "solution", "target", "completion", "output", "response")
@@ -56,7 +59,7 @@ LABELS = (
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
 _OTHERS = ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx")
-_JUDGED = (*SIDES, *VERDICTS, *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")))
+_JUDGED = (*ANY_SIDE, "prompt_messages", *VERDICTS, *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")))
 KNOWN = frozenset().union(
     *ANSWERED, *TRIPLETS, *PAIRS, *LABELS, CHATS, DETAILS, REPLIES, SINGLES, SCORES, _OTHERS, _JUDGED
 )

@@ -8,7 +8,7 @@ from typing import Any
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Chat, Pair, Prompted, Shape, as_prompt
 from ds_toolkit.data.fields import Fields, by_plain_name, is_blank, plain_name
-from ds_toolkit.data.names import ANSWERS, ASKED, SIDES
+from ds_toolkit.data.names import ANSWERS, ANY_SIDE, ASKED
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.data.shapes import recognise
 from ds_toolkit.errors import UserError
@@ -25,7 +25,7 @@ def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
         raise UserError(f"{found}, and none is known to be a prompt. Name that with --source_column.")
     require_column(plain_name(named), "--source_column", columns, found)
     # Answers are the reward functions' business, and may be of any type.
-    hidden = {*ANSWERS, *SIDES, answer, *(name for name in ASKED if name != "input")} - {plain_name(named)}
+    hidden = {*ANSWERS, *ANY_SIDE, answer, *(name for name in ASKED if name != "input")} - {plain_name(named)}
     visible = {name: value for name, value in columns.items() if name not in hidden}
     is_bare = named in ("instruction", "input_ids", "text")
     shape = recognise(

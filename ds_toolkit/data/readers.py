@@ -1,7 +1,9 @@
 """Files, datasets and lists as sources of records."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -25,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
+# Plain text shows in this many lines that it is no JSON, which spares it a pass.
+_GLANCED_LINES = 200
 
 
 def file_source(name: str, flag: str, reading: Reading | None = None, split: str | None = None) -> Source:
@@ -51,18 +55,23 @@ def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
 
 def _file_source(file: DataFile, reading: Reading) -> Source:
     scans: list[Scan] = []
+    paths = () if file.format in ("parquet", "tokens") else (file.path, file.target)
+    texts = [TextFile(path, reading) for path in paths if path]
 
     def scan() -> Iterator[Record]:
         # A file is looked over once, when it is first read.
-        scans[:] = scans or [_open(file, reading)]
+        scans[:] = scans or [_open(file, texts, reading)]
         return scans[0]()
 
     def digest() -> str:
         contents = (file.format, _checksum(file.path), file.target and _checksum(file.target))
         return str(Hasher.hash((contents, reading.identity())))
 
+    def encodings() -> tuple[str, ...]:
+        return tuple(text.encoding for text in texts)
+
     name = str(file.path) + (f" with {file.target.name}" if file.target else "")
-    return Source(name, scan, digest, reading.skips_bad_rows, folder=file.path.parent)
+    return Source(name, scan, digest, reading.skips_bad_rows, folder=file.path.parent, encodings=encodings)
 
 
 def _checksum(path: Path) -> str:
@@ -70,37 +79,40 @@ def _checksum(path: Path) -> str:
         return checksum(path)
 
 
-def _open(file: DataFile, reading: Reading) -> Scan:
+def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
     if file.format == "parquet":
         return partial(binary.read_parquet, file.path)
     if file.format == "tokens":
         return partial(binary.read_tokens, file.path, reading.block_length)
-    text = TextFile(file.path, reading)
+    text = texts[0]
     if file.format in TEXTS and (unit := reading.document_per or ("file" if file.format == "markdown" else None)):
         by_line = partial(lines.read_plain_text, text)
         return by_line if unit == "line" else partial(lines.read_documents, text, unit == "paragraph")
     if file.format == "aligned":
-        target = TextFile(file.target, reading) if file.target else None
+        target = texts[1] if file.target else None
         if target:
             lines.require_aligned(text, target)
         return partial(lines.read_aligned, text, target)
     if file.format == "json" or (file.format == "text" and _holds_json(text)):
         return partial(read_json, text)
     table = Table.of(text, "," if file.format == "csv" else "\t")
-    if table is None or (file.format == "text" and not table.is_certain):
+    if table is None or (file.format == "text" and not table.is_certain()):
         return partial(lines.read_plain_text, text) if file.format == "text" else lambda: iter(())
     table.announce()
     return partial(table.records, table.has_bare_quotes())
 
 
 def _holds_json(text: TextFile) -> bool:
-    if not next((line for line in text.lines() if line and line.strip()), "").lstrip().startswith(("{", "[")):
+    """Whether a .txt file is JSON, most of whose rows have known columns."""
+    starts = [line.lstrip()[0] for line in islice(text.lines(), _GLANCED_LINES) if line and line.strip()]
+    if not starts or not (starts[0] in "{[" or 2 * starts.count("{") > len(starts)):
         return False
-    try:
-        records = list(islice(read_json(text), 3))
-    except UserError:
-        return False
-    return all(text.reading.columns.intersection(map(plain_name, record.fields)) for record in records)
+    has_known_column = Counter[bool]()
+    # Reading the file gives this error again, if its rows so far show that it is JSON.
+    with suppress(UserError):
+        for record in read_json(text):
+            has_known_column[not text.reading.columns.isdisjoint(map(plain_name, record.fields))] += 1
+    return has_known_column[True] > has_known_column[False]
 
 
 def dataset_sources(

@@ -1,5 +1,6 @@
 """What readers yield, and what they need to know."""
 
+import codecs
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -74,6 +75,8 @@ class Source:
     parts: tuple["Source", ...] = ()
     # That of its file.
     folder: Path = Path()
+    # The encodings that its text files are read in.
+    encodings: Callable[[], tuple[str, ...]] = tuple
 
     @classmethod
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
@@ -85,13 +88,23 @@ class Source:
             for part in parts:
                 yield from (record._replace(place=f"{part.name}, {record.place}") for record in part.scan())
 
+        def digest() -> str:
+            return " ".join(part.digest() for part in parts)
+
+        def encodings() -> tuple[str, ...]:
+            return tuple(encoding for part in parts for encoding in part.encodings())
+
         name = name or first_few([part.name for part in parts], 4)
         files = tuple(chain.from_iterable(part.files for part in parts))
-        return cls(name, scan, lambda: " ".join(part.digest() for part in parts), parts[0].skips_bad_rows, files)
+        return cls(name, scan, digest, parts[0].skips_bad_rows, files, encodings=encodings)
 
     @property
     def files(self) -> tuple["Source", ...]:
         return self.parts or (self,)
+
+    def other_encodings(self) -> list[str]:
+        """The encodings of its files, other than UTF-8."""
+        return sorted({name for name in self.encodings() if not codecs.lookup(name).name.startswith("utf-8")})
 
     def read(self) -> Iterator[Record]:
         for record in self.scan():

@@ -6,10 +6,10 @@ from itertools import cycle
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.chats import is_chat, reply_in, tools_in, turn, turns_in, with_system
+from ds_toolkit.data.chats import is_chat, outer_roles, reply_in, tools_in, turn, turns_in, with_system
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Example, Pair, Shape, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
-from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES, SIDES
+from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES, SIDE_COLUMNS, SIDES
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
@@ -18,7 +18,7 @@ _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --ta
 
 
 def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> Shape:
-    """The shape of a source, from the columns of its first records."""
+    """The shape of a source, from the typical record of its `Survey`."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     shape = _shape(columns, settings, found, needs_targets)
     has_prefix = settings.source_prefix and "source_prefix" in settings.given
@@ -31,14 +31,25 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
 
 def has_sides(columns: Fields) -> bool:
     """Whether the columns have a chosen and a rejected answer."""
-    return columns.keys() >= set(SIDES) or columns.keys() >= {f"{side}_ids" for side in SIDES}
+    return sides_in(columns) is not None
+
+
+def sides_in(columns: Fields) -> tuple[str, str] | None:
+    """The names of the chosen and the rejected answer, if the columns have both."""
+    if columns.keys() >= {f"{side}_ids" for side in SIDES}:
+        return SIDES
+    return next((names for names in SIDE_COLUMNS if columns.keys() >= set(names)), None)
 
 
 def has_answer(columns: Fields) -> bool:
     """Whether preference pairs have an answer for supervised training too."""
-    chats = (turns_in(columns, name) for name in CHATS if is_chat(columns.get(name)))
+    chats = (columns[name] for name in CHATS if is_chat(columns.get(name)))
     is_named = columns.keys() & {*REPLIES, "input_ids", "text"} or any(columns.keys() >= {*each} for each in ANSWERED)
-    return bool(is_named) or any(turns[-1]["role"] == "assistant" for turns in chats)
+    return bool(is_named) or any(map(ends_in_answer, chats))
+
+
+def ends_in_answer(turns: Any) -> bool:
+    return outer_roles(turns)[1] == "assistant"
 
 
 def _as_turns(shape: Shape, settings: Settings) -> Shape:
@@ -66,13 +77,18 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
     if settings.dataset_text_field and needs_targets:
         require_column(name := plain_name(settings.dataset_text_field), "--dataset_text_field", columns, found)
         return _chat_shape(name, None) if is_chat(columns[name]) else _text_shape(name)
-    if needs_targets and has_sides(columns) and not has_answer(columns):
+    if needs_targets and (sides := sides_in(columns)) and not has_answer(columns):
+        flags = f"the prompt's --source_column and --target_column {sides[0]}"
+        if is_chat(columns.get(sides[0])) and outer_roles(columns[sides[0]])[0] != "assistant":
+            flags = f"--dataset_text_field {sides[0]}"
         raise UserError(
             f"{found}. These are preference pairs, which --task dpo learns from, with no other rows beside them. To "
-            "fine-tune on the chosen answers alone, give the prompt's --source_column and --target_column chosen."
+            f"fine-tune on the chosen answers alone, give {flags}."
         )
     if "input_ids" in columns:
-        return Shape(_TOKENISED, partial(tokens_in, has_labels="labels" in columns), TOKEN_COLUMNS, continued)
+        has_labels = "labels" in columns
+        read = tuple(name for name in TOKEN_COLUMNS if has_labels or name != "labels")
+        return Shape(_TOKENISED, partial(tokens_in, has_labels=has_labels), read, continued)
     chats = [name for name in CHATS if name in columns and (name == "messages" or is_chat(columns[name]))]
     if len(chats) > 1:
         raise UserError(f"{found}, and the chat could be {' or '.join(chats)}. Name it with --source_column.")
@@ -81,20 +97,20 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
     if "translation" in columns and isinstance(texts := structured(columns["translation"]), dict):
         return _translation_shape(texts, settings, found)
     if (codes := _languages_among(columns, settings)) is not None:
-        return _pair_shape(columns, *codes)
+        return _pair_shape(columns, *codes, needs_targets)
     replies = [name for name in REPLIES if name in columns]
     if "instruction" in columns and (replies or not needs_targets):
-        return _instruction_shape(columns, replies, found)
+        return _instruction_shape(columns, replies, found, needs_targets)
     pairs = [pair for pair in ANSWERED if columns.keys() >= set(pair)]
     if len(pairs) > 1:
         raise UserError(f"{found}, which could mean {' or '.join(map(' -> '.join, pairs))}. {_NAME_THE_COLUMNS}")
     if pairs:
-        return _pair_shape(columns, *pairs[0])
+        return _pair_shape(columns, *pairs[0], needs_targets)
     sources = {name for name, _ in ANSWERED if name in columns}
     if not needs_targets and len(sources) == 1 and sources != {"text"}:
-        return _pair_shape(columns, sources.pop(), None)
+        return _pair_shape(columns, sources.pop(), None, needs_targets)
     if "text" in columns:
-        return _text_shape("text") if needs_targets else _pair_shape(columns, "text", None)
+        return _text_shape("text") if needs_targets else _pair_shape(columns, "text", None, needs_targets)
     raise UserError(f"{found}, which are not recognised. {_NAME_THE_COLUMNS}")
 
 
@@ -102,7 +118,7 @@ def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets:
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
     replies = [name for name in ([target] if target else REPLIES) if name in columns and name not in DETAILS]
     if "instruction" in columns and source in (None, "instruction") and replies:
-        return _instruction_shape(columns, replies, found)
+        return _instruction_shape(columns, replies, found, needs_targets)
     if source is None:
         sources = list(dict.fromkeys(name for name, _ in ANSWERED if name in columns.keys() - {target}))
         if len(sources) != 1:
@@ -114,33 +130,45 @@ def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets:
     target = target or next((answer for name, answer in ANSWERED if name == source and answer in columns), None)
     if target is None and needs_targets and not is_chat(columns[source]):
         return _text_shape(source)
-    return _pair_shape(columns, source, target if target in columns else None)
+    return _pair_shape(columns, source, target if target in columns else None, needs_targets)
 
 
 def _text_shape(column: str) -> Shape:
     return Shape(column, lambda fields: Text(text_in(fields, column, may_be_blank=True)), (column,), continued)
 
 
-def _pair_shape(columns: Fields, source: str, target: str | None) -> Shape:
+def _is_missing(value: Any) -> bool:
+    """Whether a cell has no value. An empty text is one."""
+    return is_blank(value) and not isinstance(value, str)
+
+
+def _answer_in(fields: Fields, column: str | None, needs_targets: bool) -> str | None:
+    """A row's answer. Any row of a test file may lack it."""
+    if column is None or (_is_missing(fields.get(column)) and not needs_targets):
+        return None
+    return text_in(fields, column, may_be_blank=True)
+
+
+def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets: bool) -> Shape:
     if is_chat(columns[source]):
-        return _chat_shape(source, target)
+        return _chat_shape(source, target, needs_targets)
     context = "context" if source == "question" and "context" in columns else None
     # Without an answer, a text is to be continued.
     is_prompt = source == "prompt" or (source == "text" and target is None)
 
     def build(fields: Fields) -> Pair:
         before = "" if not context or is_blank(fields.get(context)) else text_in(fields, context) + "\n"
-        answer = text_in(fields, target, may_be_blank=True) if target else None
+        answer = _answer_in(fields, target, needs_targets)
         return Pair(before + text_in(fields, source), answer, is_prompt)
 
     description = ", ".join(filter(None, (context, source))) + (f" -> {target}" if target else "")
     return Shape(description, build, (context, source, target), continued if is_prompt else asked, is_pair=True)
 
 
-def _chat_shape(column: str, answer: str | None) -> Shape:
+def _chat_shape(column: str, answer: str | None, needs_targets: bool = True) -> Shape:
     def build(fields: Fields) -> Chat:
         turns = turns_in(fields, column)
-        if answer is None:
+        if answer is None or (is_blank(fields.get(answer)) and not needs_targets):
             return Chat(turns, tools_in(fields))
         return Chat(turns + reply_in(fields, answer), tools_in(fields), len(turns))
 
@@ -155,11 +183,11 @@ def _languages_among(names: Fields, settings: Settings) -> tuple[str, str] | Non
     return (source, target) if source and source in names and target in names else None
 
 
-def _translation_shape(first: Fields, settings: Settings, found: str) -> Shape:
-    codes = _languages_among(by_plain_name(first), settings)
+def _translation_shape(typical: Fields, settings: Settings, found: str) -> Shape:
+    codes = _languages_among(by_plain_name(typical), settings)
     if codes is None:
         raise UserError(
-            f"{found}, with translations between {' and '.join(first)}. Choose the direction with --source_lang and "
+            f"{found}, with translations between {' and '.join(typical)}. Choose the direction with --source_lang and "
             "--target_lang."
         )
 
@@ -172,7 +200,7 @@ def _translation_shape(first: Fields, settings: Settings, found: str) -> Shape:
     return Shape(f"translation {' -> '.join(codes)}", build, ("translation",), is_pair=True)
 
 
-def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape:
+def _instruction_shape(columns: Fields, replies: list[str], found: str, needs_targets: bool) -> Shape:
     if len(replies) > 1:
         raise UserError(f"{found}, and the answer could be {' or '.join(replies)}. {_NAME_THE_COLUMNS}")
     reply = next(iter(replies), None)
@@ -183,7 +211,7 @@ def _instruction_shape(columns: Fields, replies: list[str], found: str) -> Shape
 
         history, question = _history(fields.get("history")), [text_in(fields, "instruction"), *filled(*DETAILS)]
         turns = list(map(turn, cycle(("user", "assistant")), [*history, "\n".join(question).strip()]))
-        answer = text_in(fields, reply, may_be_blank=True) if reply else None
+        answer = _answer_in(fields, reply, needs_targets)
         return Pair("\n".join([*filled("system"), *history, *question]).strip(), answer, turns=turns)
 
     read = ("system", "history", "instruction", *DETAILS)

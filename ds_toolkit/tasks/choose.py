@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 
 from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import FLAGS, Settings
-from ds_toolkit.data.fields import BadRowError, by_plain_name
+from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import first_record
 from ds_toolkit.data.shapes import has_answer, has_sides
+from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
@@ -73,13 +72,12 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     is_named = settings.source_column or settings.target_column or settings.dataset_text_field or settings.text_columns
     if rows is None or is_named or source.head is Head.NONE or source.is_encoder:
         return None
-    # Encoding names a bad row.
-    with suppress(BadRowError):
-        if has_sides(columns := by_plain_name(first_record(rows).fields)) and not looks_labelled(columns):
-            if is_classifier:
-                return "reward"
-            return "dpo" if source.head is Head.CAUSAL_LM and not has_answer(columns) else None
-    return None
+    files = [by_plain_name(survey_of(file).fields) for file in filled_files(rows)]
+    if not all(has_sides(columns) and not looks_labelled(columns) for columns in files):
+        return None
+    if is_classifier:
+        return "reward"
+    return "dpo" if source.head is Head.CAUSAL_LM and not all(map(has_answer, files)) else None
 
 
 def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:
@@ -90,11 +88,22 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
     can_generate = source.head.generates and not source.is_encoder
     if training is None:
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
-    fields = first_record(training).fields
+    files = [(file.name, survey_of(file).fields) for file in filled_files(training)]
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
     is_named = is_named or source.processor
-    if can_generate and not settings.text_columns and (is_named or not looks_labelled(fields)):
+    are_labelled = all(looks_labelled(fields) for _, fields in files)
+    if can_generate and not settings.text_columns and (is_named or not are_labelled):
         return source.head
-    columns = labelled_columns(fields, settings, training.name)
+    heads = {_head_for_texts(source, settings, fields, name): name for name, fields in files}
+    if len(heads) > 1:
+        raise UserError(
+            f"{heads[Head.CLASSIFIER]} has rows for classification, and {heads[Head.NONE]} has rows for embeddings. "
+            "Give files of one kind, or choose with --task."
+        )
+    return next(iter(heads))
+
+
+def _head_for_texts(source: ModelSource, settings: Settings, fields: Fields, file: str) -> Head:
+    columns = labelled_columns(fields, settings, file)
     is_compared = source.head is Head.NONE or not (columns.label or columns.score)
     return Head.NONE if len(columns.texts) > 1 and is_compared else Head.CLASSIFIER

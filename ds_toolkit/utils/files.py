@@ -12,10 +12,13 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+import chardet
 import xxhash
 
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
@@ -24,10 +27,13 @@ logger = logging.getLogger(__name__)
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
-# A byte that is not UTF-8, as `surrogateescape` keeps it.
-_UNDECODED = "[\udc80-\udcff]"
-# In chunks of 2**20 characters. A stretch this long in which no line or object ends is past the limit of any row.
-_LONGEST_ROW = 128
+# With DOS's and IBM's code pages among the candidates, chardet misreads more short Western files.
+_ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO | chardet.EncodingEra.LEGACY_MAC
+# An encoding is judged by at most this many blocks, so that an endless file soon meets the limit on a row's length.
+_BLOCK_SIZE, _MOST_BLOCKS = 2**20, 256
+_LONG_ASCII = re.compile(rb"(?<![\x01-\x7f])([\x01-\x7f]{32})([\x01-\x7f]{32,})")
+# A byte that cannot be decoded, as `surrogateescape` keeps it.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def require_file(path: str, flag: str) -> None:
@@ -89,44 +95,68 @@ def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
             raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
 
 
-def encoding_of(path: str | Path, may_guess: bool = False) -> str:
-    """Find a file's encoding.
+def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
+    """A file's encoding, as chardet finds it. `remedy` is what the user can do if that is wrong."""
+    found = chardet.detect(_sample(path), encoding_era=_ERAS, prefer_superset=True, compat_names=False)["encoding"]
+    # It names none for bytes that are no text. Reading those as UTF-8 gives the message.
+    encoding = found or "utf-8"
+    if not encoding.startswith("utf"):
+        _refuse_damaged_utf8(path)
+        logger.info(f"{path} is not UTF-8, and is read as {encoding}. If it is in another encoding, {remedy}.")
+    return encoding
 
-    Unicode's encodings show in the bytes. Others do not, so Excel's usual one is assumed only aloud.
-    """
+
+def _sample(path: str | Path) -> bytes:
+    """The bytes to show chardet. It judges by the first thousands, so long runs of plain ASCII are left out."""
+
+    def shortened(run: re.Match[bytes]) -> bytes:
+        # By an even number of bytes, which keeps UTF-16 whole.
+        return run[1] + run[2][-32 - len(run[2]) % 2 :]
+
+    sample = b""
     with _open_bytes(path) as file:
-        encoding = json.detect_encoding(file.read(4))
-    if encoding != "utf-8":
-        return encoding
-    first_odd, odd_count, valid_count, is_western, lines = None, 0, 0, True, 1
-    unbroken = 0
-    with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        for chunk in iter(lambda: text.read(2**20), ""):
-            is_plain = chunk.isascii()
-            odd = [] if is_plain else re.findall(_UNDECODED, chunk)
-            if odd and first_odd is None:
-                at = chunk.index(odd[0])
-                words = chunk[max(0, at - 20) : at].rpartition("\n")[2] + chunk[at : at + 20].partition("\n")[0]
-                first_odd = (lines + chunk.count("\n", 0, at), words.encode(errors="surrogateescape"))
-            odd_count += len(odd)
-            valid_count += 0 if is_plain else len(chunk) - len(chunk.encode("ascii", "ignore")) - len(odd)
-            # Its accents stand alone or in twos. Cyrillic and Chinese come in runs.
-            is_western &= not (odd and re.search(f"{_UNDECODED}{{4}}|[\udc81\udc8d\udc8f\udc90\udc9d]", chunk))
-            lines += chunk.count("\n")
-            unbroken = 0 if "\n" in chunk or "}" in chunk else unbroken + 1
-            if unbroken > _LONGEST_ROW:
+        for block in islice(iter(partial(file.read, _BLOCK_SIZE), b""), _MOST_BLOCKS):
+            # Every other byte of English in UTF-16 is zero, and none is beyond ASCII.
+            if sample or not block.isascii() or 0 in block[:2]:
+                sample = _LONG_ASCII.sub(shortened, sample + block)
+            if len(sample) > chardet.DEFAULT_MAX_BYTES:
                 break
-    if first_odd is None:
-        return encoding
-    # A few of its pairs of bytes are UTF-8 by chance. Many mean that two files were joined.
-    if not may_guess or 2 * valid_count > odd_count or not is_western:
-        remedy = "Save it as UTF-8" + ", or name its --encoding, such as cp1252, cp1251 or gb18030" * may_guess
-        raise UserError(f"{path}, line {first_odd[0]}: not UTF-8 text. {remedy}.")
-    logger.info(
-        f"{path} is not UTF-8, and is read as Windows-1252. Line {first_odd[0]} then has "
-        f"{first_odd[1].decode('cp1252', 'replace')!r}. If that is wrong, name its --encoding."
-    )
-    return "cp1252"
+    return sample
+
+
+def _refuse_damaged_utf8(path: str | Path) -> None:
+    """One stray byte makes a file of UTF-8 look like another encoding, which would garble all the rest of it.
+
+    In a file that really has another encoding, few words are valid UTF-8 by chance.
+    """
+    words, undecoded = 0, 0
+    for block in islice(_escaped_blocks(path, "utf-8"), _MOST_BLOCKS):
+        found = re.findall(r"[^\x00-\x7f]+", block)
+        words += len(found)
+        undecoded += sum(1 for _ in filter(_UNDECODED.search, found))
+    if 0 < undecoded < 0.75 * words:
+        raise UserError(
+            f"{_first_undecoded(path, 'utf-8')}: not UTF-8 text, unlike other parts of the file. Correct it, or save "
+            "each part as UTF-8 before joining them."
+        )
+
+
+def _escaped_blocks(path: str | Path, encoding: str) -> Iterator[str]:
+    with _open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        yield from iter(partial(text.read, _BLOCK_SIZE), "")
+
+
+def _first_undecoded(path: str | Path, encoding: str) -> str:
+    """The file with the line of its first byte that cannot be decoded, for messages."""
+    line = 1
+    # What is wrong in UTF-16 cannot always be escaped.
+    with suppress(UnicodeError):
+        for block in _escaped_blocks(path, encoding):
+            if found := _UNDECODED.search(block):
+                line += block.count("\n", 0, found.start())
+                return f"{path}, line {line}"
+            line += block.count("\n")
+    return str(path)
 
 
 @contextmanager
@@ -140,7 +170,7 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
         with _open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
             yield text
     except UnicodeError:
-        raise UserError(f"{path} is not {encoding} text throughout. Save it as UTF-8.") from None
+        raise UserError(f"{_first_undecoded(path, encoding)}: not {encoding} text. Save the file as UTF-8.") from None
     except LookupError as error:
         if isinstance(error, KeyError | IndexError):
             raise
@@ -170,12 +200,12 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with replacing(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write a file's new content to, so that readers see the old content or the new, never a part."""
-    yield (partial := path.with_name(f".{path.name}.partial"))
-    partial.replace(path)
+    yield (unfinished := path.with_name(f".{path.name}.partial"))
+    unfinished.replace(path)

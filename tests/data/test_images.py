@@ -67,6 +67,7 @@ SHAREGPT = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value
         ({"messages": chat({"type": "image", "path": "a.png"}, WHAT)}, f"{A}What?"),
         ({"messages": chat(WHAT, {"type": "image_url", "image_url": {"url": "a.png"}})}, f"What?{A}"),
         ({"messages": chat({"type": "image"}, WHAT, {"image": "a.png"}), "images": ["b.png"]}, f"{B}What?{A}"),
+        ({"messages": chat({"type": "text", "value": "What?"}, {"type": "image_url", "value": "a.png"})}, f"What?{A}"),
         ({"conversations": SHAREGPT, "image": "a.png"}, f"{A}\nWhat?"),
         ({"instruction": "<image> or <image>?", "output": "A cat", "images": ["b.png", "a.png"]}, f"{B} or {A}?"),
         (ASKED | {"image": "a.png"}, f"{A}What?"),
@@ -75,6 +76,12 @@ SHAREGPT = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value
 )
 def test_layouts(row, question, job_of):
     assert shown(job_of([row])) == f"<s>user:{question}{ANSWER}"
+
+
+def test_a_pair_in_llama_factorys_layout_has_its_image(job_of):
+    parts = {"type": "image_url", "value": "a.png"}, {"type": "text", "value": "What?"}
+    job = job_of([{"chosen_messages": chat(*parts), "rejected_messages": chat(*parts, answer="A dog")}])
+    assert job.task.name == "dpo" and shown(job).startswith(f"chosen: <s>user:{A}What?{ANSWER}")
 
 
 def test_an_image_folder_with_its_metadata(job_of, tmp_path):

@@ -14,7 +14,6 @@ from ds_toolkit.data.formats import json_rows
 from ds_toolkit.data.readers import file_source, folder_sources
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
-from ds_toolkit.utils import notices
 
 ROWS = [{"prompt": 'Say "é", twice\nplease', "completion": "NA"}, {"prompt": "007", "completion": "null"}]
 CSV = 'prompt,completion\n"Say ""é"", twice\nplease",NA\n\n007,null\n,\n'
@@ -60,7 +59,7 @@ def write(folder, **files):
     ],
 )
 def test_the_same_rows_however_they_are_saved(name, text, tmp_path):
-    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")):
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r"), ("utf-16", "\r\n"), ("cp1252", "\r\n")):
         (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
         assert read(tmp_path / name) == ROWS
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress((tmp_path / name).read_bytes()))
@@ -135,24 +134,13 @@ def test_plain_text_stays_text(tmp_path):
     [
         {"input_ids": [1, 2], "labels": [1, 2]},
         {"messages": [{"role": "user"}]},
+        {"chosen_messages": [{"role": "user"}], "rejected_messages": [{"role": "user"}]},
         {"translation": {"en": "a", "ro": "b"}},
     ],
 )
 def test_one_row_is_no_dataframe(row, tmp_path):
     write(tmp_path, a__jsonl=json.dumps(row))
     assert read(tmp_path / "a.jsonl") == [row]
-
-
-def test_an_encoding_is_assumed_only_aloud(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"one\ncaf\xe9\n")
-    with notices.held() as found:
-        assert read(tmp_path / "a.txt")[1] == {"text": "café"} and "Line 2 then has 'café'" in found[0]
-    (tmp_path / "a.txt").write_bytes("Er sagte „Spaß“ für alle".encode("cp1252"))
-    assert read(tmp_path / "a.txt") == [{"text": "Er sagte „Spaß“ für alle"}]
-    (tmp_path / "a.txt").write_bytes("слово".encode("cp1251"))
-    with pytest.raises(UserError, match="--encoding"):
-        read(tmp_path / "a.txt")
-    assert read(tmp_path / "a.txt", encoding="cp1251") == [{"text": "слово"}]
 
 
 def test_aligned_files(tmp_path):

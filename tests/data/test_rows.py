@@ -38,6 +38,10 @@ def shared(*pairs):
         ({" Source Text": "q", "TARGET-TEXT": "007"}, "q\n⟦007</s>⟧"),
         ({"question": "e\u0301", "context": "c", "answer": 5}, "c\né\n⟦5</s>⟧"),
         ({"instruction": "q", "context": "", "response": "a", "history": [["p", "r"]]}, "p\nr\nq\n⟦a</s>⟧"),
+        (
+            {"messages": [each | {"weight": float("nan")} for each in turns(("user", "q"), ("assistant", "a"))]},
+            "<s>User:\nq\nAssistant:\n⟦a</s>⟧\n",
+        ),
         (shared(("human", "q"), ("gpt", "a")) | {"system": "s"}, "<s>System:\ns\nUser:\nq\nAssistant:\n⟦a</s>⟧\n"),
         (
             {"messages": str(turns(("user", [{"type": "text", "text": "q"}]), ("assistant", "a")))},
@@ -52,6 +56,16 @@ def shared(*pairs):
         ),
         (
             shared(("human", "q"), ("function_call", json.dumps(CALL)), ("observation", "2"), ("gpt", "a")),
+            f"<s>{CALLED}",
+        ),
+        (
+            {
+                "messages": turns(
+                    ("user", "q"),
+                    ("assistant", [{"type": "tool_calls", "value": json.dumps([CALL])}]),
+                    *(("tool", "2"), ("assistant", "a")),
+                )
+            },
             f"<s>{CALLED}",
         ),
         (
@@ -107,7 +121,7 @@ def test_what_a_template_or_a_text_model_would_lose_is_refused():
 def test_bad_rows_stop_the_run_or_are_counted(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_text('{"prompt": "a"}\n{"prompt": "b", "completion": ""}\n{broken\n{"prompt": "c", "completion": "d"}\n')
-    with pytest.raises(UserError, match=r"a\.jsonl, line 3: not valid JSON.*--skip_bad_rows"):
+    with pytest.raises(UserError, match=r"a\.jsonl, line 1: 'completion' is missing.*--skip_bad_rows"):
         load(file_source(str(path), "--train_file"))
     with held() as notices:
         _, rows = load(file_source(str(path), "--train_file", Reading(skips_bad_rows=True)))

@@ -127,7 +127,7 @@ CASES = [
     case("rows-endless-json-string", "rows.json.gz", bomb('[{"text": "', "x"), LONG_ROW, LARGE),
     case("rows-endless-comment", "rows.json.gz", bomb("[ // ", "x"), LONG_ROW, LARGE),
     case("rows-endless-object", "rows.json.gz", bomb('{"rows": "', "x"), "134,217,728 characters", OBJECT),
-    # A file with lines is read to its end for its encoding, so these are only larger than the memory.
+    # A file with lines may be read to its end, so these are only larger than the memory.
     case("rows-endless-blank-lines", "rows.json.gz", bomb("[", " " * 99 + "\n", 300), "cut short", LARGE),
     case("rows-open-quote", "rows.csv.gz", bomb('text,label\n"', "x" * 99 + "\n", 300), LONG_ROW, LARGE),
     case("rows-cells-over-lines", "rows.csv.gz", bomb("text,label\n", '"' + "x" * 99 + '\n",', 300), LONG_ROW, LARGE),

@@ -19,6 +19,14 @@ def said(role, value):
     return {"from": role, "value": value}
 
 
+def in_parts(*turns):
+    """Turns as LLaMA-Factory's v1 stores them."""
+    return [
+        turn(role, [{"type": "text", "value": text}]) | {"loss_weight": float(role == "assistant")}
+        for role, text in map(dict.values, turns)
+    ]
+
+
 ASKED, GOOD, BAD = turn("user", "Q"), turn("assistant", "yes"), turn("assistant", "no")
 CUE = "<s>user:Q<pad><s>assistant:"
 HISTORY = "<s>user:H<pad><s>assistant:h<pad>" + CUE
@@ -52,6 +60,16 @@ def load(model_folder):
         ({"prompt": "Q", "chosen": [GOOD], "rejected": [BAD]}, CUE, "<pad>"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, CUE, "<pad>"),
         ({"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, CUE, "<pad>"),
+        ({"chosen_messages": in_parts(ASKED, GOOD), "rejected_messages": in_parts(ASKED, BAD)}, CUE, "<pad>"),
+        (
+            {
+                f"{side}_messages": in_parts(turn("user", "H"), turn("assistant", "h"), ASKED, answer)
+                for side, answer in (("chosen", GOOD), ("rejected", BAD))
+            },
+            HISTORY,
+            "<pad>",
+        ),
+        ({"prompt_messages": [ASKED], "chosen_messages": [GOOD], "rejected_messages": [BAD]}, CUE, "<pad>"),
         ({"prompt": str([ASKED]), "chosen": str([GOOD]), "rejected": str(BAD)}, CUE, "<pad>"),
         ({"system": "S", "messages": [ASKED], "chosen": GOOD, "rejected": BAD}, "<s>system:S<pad>" + CUE, "<pad>"),
         ({"instruction": "Q", "history": [["H", "h"]], "chosen": GOOD, "rejected": BAD}, HISTORY, "<pad>"),
@@ -65,6 +83,13 @@ def load(model_folder):
 )
 def test_pairs_imply_dpo_and_only_the_answers_count(load, record, prompt, end):
     assert load(record)[:2] == ("dpo", [f"chosen: {prompt}[yes{end}]\n\nrejected: {prompt}[no{end}]"])
+
+
+def test_the_advice_for_learning_only_chosen_conversations_works(load):
+    record = {"chosen_messages": in_parts(ASKED, GOOD), "rejected_messages": in_parts(ASKED, BAD)}
+    with pytest.raises(UserError, match=r"give --dataset_text_field chosen_messages\."):
+        load(record, task="causal_lm")
+    assert load(record, dataset_text_field="chosen_messages")[:2] == ("causal_lm", [f"{CUE}[yes<pad>]"])
 
 
 def test_tokens_are_used_as_they_are(load):

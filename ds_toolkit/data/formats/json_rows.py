@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, TextIO
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, is_too_deep, plain_name
@@ -200,14 +200,12 @@ def _exported_rows(value: Any, path: str) -> Iterable[Any] | None:
         )
     members = list(value.values())
     if all(isinstance(member, dict) for member in members):
-        by_column = any(map(_is_column_name, value)) or not any(map(_is_column_name, members[0]))
+        by_column = any(map(_is_column_name, value)) or not any(map(_is_column_name, chain.from_iterable(members)))
         if all(key.isdigit() for key in value) or not by_column:
             return members
         keys = dict.fromkeys(key for member in members for key in member)
         return ({name: column.get(key) for name, column in value.items()} for key in keys)
-    listed = [
-        name for name, member in value.items() if isinstance(member, list) and member and isinstance(member[0], dict)
-    ]
+    listed = [name for name, member in value.items() if isinstance(member, list) and dict in map(type, member)]
     if listed and not any(map(_is_column_name, listed)):
         if len(listed) > 1:
             raise UserError(f"{path} holds rows under {' and under '.join(map(repr, listed))}. Give each a file.")
@@ -228,7 +226,7 @@ def _is_row(value: dict[str, Any]) -> bool:
 
     A row that is lists or objects through and through looks like a table by its columns.
     """
-    kinds = {**dict.fromkeys((*CHATS, "prompt"), dict), "input_ids": int, "translation": str}
+    kinds = {**dict.fromkeys((*CHATS, "prompt", "chosen_messages"), dict), "input_ids": int, "translation": str}
     for name, member in value.items():
         items = member.values() if isinstance(member, dict) else member if isinstance(member, list) else ()
         if isinstance(next(iter(items), None), kinds.get(plain_name(name), ())):

@@ -27,7 +27,7 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        return self.reading.encoding or encoding_of(self.path, may_guess=True)
+        return self.reading.encoding or encoding_of(self.path, remedy="name that with --encoding")
 
     def opened(self) -> AbstractContextManager[TextIO]:
         return open_text(self.path, self.encoding)

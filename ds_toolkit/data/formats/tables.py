@@ -5,11 +5,12 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_LONG, plain_name
+from ds_toolkit.data.fields import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, plain_name
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, shortened
@@ -20,8 +21,6 @@ _SEPARATORS = (",", "\t", ";", "|")
 # Of a table with one column, whose cells may hold any of the others.
 _NO_SEPARATOR = "\x1f"
 _HEAD_LINES, _TITLE_LINES = 200, 20
-# A spreadsheet has at most 16,384.
-_MOST_COLUMNS = 100_000
 _QUOTED = re.compile(r' *+"(?:[^"]++|"")*+" *')
 
 
@@ -46,8 +45,6 @@ class Table:
     separator: str
     header_line: int
     names: list[str]
-    # Whether the header is surely one: it has known names, and the lines below have as many cells.
-    is_certain: bool
     # Spaces after the header's separators show that they belong to the layout, not to the cells.
     is_spaced: bool
 
@@ -66,21 +63,27 @@ class Table:
         best = max(candidates)
         line = -best.earliness
         is_column = len(best.names) == 1
-        if is_column and any(_is_always_split(head[line + 1 :], mark) for mark in separators):
+        if is_column and any(_is_always_split(_below(file, line), mark) for mark in separators):
             is_column, best = False, best._replace(separator=usual_separator)
         separator = _NO_SEPARATOR if is_column else best.separator
-        below = len(_split(head[line + 1 :], best.separator))
-        is_certain = best.known_names > 1 and 2 * best.agreeing >= below
-        is_certain |= best.known_names == 1 and best.is_table and separator == "\t" and best.agreeing == below
-        return cls(file, separator, line + 1, best.names, is_certain, f"{separator} " in head[line])
+        return cls(file, separator, line + 1, best.names, f"{separator} " in head[line])
+
+    def is_certain(self) -> bool:
+        """Whether the header is surely one: it has known names, and the rows below have as many cells."""
+        known = len(_known(self.names, self.file))
+        if known < (1 if self.separator == "\t" and len(self.names) > 1 else 2):
+            return False
+        rows = _rows(_below(self.file, self.header_line - 1), self.separator)
+        is_as_wide = Counter(len(cells) == len(self.names) for cells in rows)
+        return is_as_wide[True] >= is_as_wide[False] if known > 1 else not is_as_wide[False]
 
     def announce(self) -> None:
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
             logger.info(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
         place = f"{self.file.path}, line {self.header_line}"
-        if len(self.names) > _MOST_COLUMNS:
-            raise UserError(f"{place}: the header has more than {_MOST_COLUMNS:,} columns. Give each row a line.")
+        if len(self.names) > MOST_COLUMNS:
+            raise UserError(f"{place}: the header has more than {MOST_COLUMNS:,} columns. Give each row a line.")
         if repeated := [name for name, count in Counter(filter(None, self.names)).items() if count > 1]:
             raise UserError(f"{place}: two columns are named {shortened(repr(repeated[0]))}. Rename one.")
 
@@ -177,36 +180,58 @@ def _head(file: TextFile) -> Iterator[str]:
             return
 
 
-def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
+def _below(file: TextFile, index: int) -> Iterator[str]:
+    """All lines after the one with this index."""
+    return (line or "\n" for line in islice(file.unfenced_lines(), index + 1, None))
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """The rows that are not empty, up to the first that cannot be read."""
     csv.field_size_limit(MOST_CHARACTERS)
-    try:
-        return [cells for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True) if any(cells)]
-    except csv.Error:
-        return []
+    with suppress(csv.Error):
+        yield from filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
 
-def _is_always_split(lines: list[str], separator: str) -> bool:
+def _is_always_split(lines: Iterable[str], separator: str) -> bool:
     """Whether every row has an extra cell, so that the header has lost a name.
 
     Prose has a comma in some rows, and a space after it.
     """
-    rows = _split(lines, separator)
-    is_prose = any(f"{separator} " in line for line in lines)
-    return len(rows) > 2 and not is_prose and len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1
+    is_prose, widths = False, Counter[int]()
+
+    def watched() -> Iterator[str]:
+        nonlocal is_prose
+        for line in lines:
+            is_prose |= f"{separator} " in line
+            yield line
+
+    for cells in _rows(watched(), separator):
+        widths[len(cells)] += 1
+        if is_prose or len(cells) == 1 or len(widths) > 1:
+            return False
+    return widths.total() > 2
+
+
+def _known(names: list[str], file: TextFile) -> set[str]:
+    return {plain_name(name) for name in names} & file.reading.columns
 
 
 def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
-    widest = 0
+    # Of the lines so far, the most names that one has, and that one has whose names are all known.
+    widest, all_known = 0, 0
     for at in filled:
-        names = [cell.strip() for cells in _split(head[at : at + 1], separator) for cell in cells[: _MOST_COLUMNS + 1]]
+        names = [cell.strip() for cells in _rows(head[at : at + 1], separator) for cell in cells[: MOST_COLUMNS + 1]]
         named = sum(map(bool, names))
-        known = len({plain_name(name) for name in names} & file.reading.columns)
+        known = len(_known(names, file))
         # A title has fewer cells than the header. A row below the header may have one that reads like a name.
         follows_title = known == 1 and named == widest and (named == 1 or at - 1 not in filled)
-        if named > widest or known > 1 or follows_title:
-            agreeing = sum(len(cells) == len(names) for cells in _split(head[at + 1 :], separator))
+        is_row = known <= all_known and all_known > 0 and at - 1 in filled
+        if not is_row and (named > widest or known > 1 or follows_title):
+            agreeing = sum(len(cells) == len(names) for cells in _rows(head[at + 1 :], separator))
             is_table = named > 1 and (agreeing > 0 or at == filled[-1])
             # Without a known name, nothing says that a full line above was no header.
             if known or widest <= 1:
                 yield _Candidate(known, is_table, agreeing, separator == usual, -at, separator, names)
         widest = max(widest, named)
+        if known == named:
+            all_known = max(all_known, known)
