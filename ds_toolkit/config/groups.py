@@ -107,7 +107,7 @@ class DataSettings:
     max_train_samples: int | None = flag(None, "use the first N rows of each training source", at_least=1)
     max_eval_samples: int | None = flag(None, "use the first N rows of each validation source", FULL_RUN, at_least=1)
     max_predict_samples: int | None = flag(None, "use the first N test rows", FULL_RUN, at_least=1, needs="do_predict")
-    encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1251", GENERATE)
+    encoding: str | None = flag(None, "of data files, such as cp1251 (default: detected)", GENERATE)
     quoting: bool | None = flag(None, "whether quotes in a table enclose cells (default: as the file shows)", GENERATE)
     skip_bad_rows: bool = flag(False, "count and leave out rows that cannot be read, instead of stopping", GENERATE)
     preprocessing_num_workers: int | None = flag(None, "processes that tokenise (default: the cores)", at_least=1)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain, compress, groupby, islice, pairwise
+from itertools import accumulate, chain, compress, islice, pairwise
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -18,15 +18,14 @@ from numpy.typing import NDArray
 from ds_toolkit.compat.arrow import column_of
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
-from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
+from ds_toolkit.data.fields import Fields, plain_name
+from ds_toolkit.data.file_shapes import runs_of_one_shape
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import package_checksum
 from ds_toolkit.utils.text import numbered_repeats
-
-_SURVEYED_ROWS = 100
 
 
 class Row(TypedDict):
@@ -193,21 +192,6 @@ class Rows:
         return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
 
 
-def first_record(source: Source) -> Record:
-    """The first record, with the columns of its file's first hundred, so that one gap does not decide the shape."""
-    source = next((file for file in source.parts if next(file.scan(), None)), source)
-    head = list(islice(source.read(), _SURVEYED_ROWS))
-    if not head:
-        if bad := next(source.scan(), None):
-            raise UserError(f"Every row of {source.name} is bad. The first, {bad.place}: {bad.problem}.")
-        raise UserError(f"{source.name} has no rows. Add some, or name another file.")
-    merged: dict[str, tuple[str, Any]] = {}
-    for name, value in (item for record in head for item in record.fields.items()):
-        if plain_name(str(name)) not in merged or is_blank(merged[plain_name(str(name))][1]):
-            merged[plain_name(str(name))] = (name, value)
-    return Record(head[0].place, dict(merged.values()))
-
-
 def load_rows(
     source: Source,
     recognise: Callable[[Fields, str], Shape],
@@ -218,14 +202,20 @@ def load_rows(
     workers: int = 1,
 ) -> Rows:
     """Tokenise the first `limit` records of a source, each file by its own shape."""
-    parts, runs = [], _runs_of_one_shape(source, recognise)
+    parts, runs = [], runs_of_one_shape(source, recognise)
     # Only now, since recognising a chat may give the tokenizer a template.
     identity = encoder_identity()
     for run, shape, columns in runs:
         if limit is None or limit > 0:
             fingerprint = Hasher.hash((run.digest(), shape.description, limit, run.skips_bad_rows, identity))
             key = Hasher.hash(
-                (fingerprint, run.name * bool(run.parts), shape.folder, package_checksum("data", "tasks"))
+                (
+                    fingerprint,
+                    run.name * bool(run.parts),
+                    shape.folder,
+                    run.encodings(),
+                    package_checksum("data", "tasks"),
+                )
             )
             table, skipped = encoded(run, lambda row: encode(shape.example(row)), key, limit, workers)  # noqa: B023
             if not len(table):
@@ -234,23 +224,3 @@ def load_rows(
             parts.append(Rows(run, shape, fingerprint, table, skipped=skipped, unread_columns=unread))
             limit = limit and limit - len(np.unique(parts[-1].column("number"))) - skipped.count
     return Rows.joined(parts)
-
-
-def _runs_of_one_shape(source: Source, recognise: Callable[[Fields, str], Shape]) -> list[tuple[Source, Shape, Fields]]:
-    """Join neighbouring files of one shape, so that thousands of documents make one table."""
-    shapes: dict[str, Shape] = {}
-    found = []
-    for file in [file for file in source.parts if next(file.scan(), None)] or [source]:
-        first = first_record(file)
-        # Files that look alike are recognised once, and so get any notice once.
-        look = repr([(name, type(value), type(structured(value))) for name, value in first.fields.items()])
-        try:
-            shapes[look] = shapes.get(look) or recognise(first.fields, file.name)
-        except BadRowError as problem:
-            raise UserError(f"{file.name}, {first.place}: {problem}.") from None
-        shape = shapes[look]
-        own = shape.in_folder(file.folder.absolute()) if shape.in_folder else shape
-        found.append((file, own, dict.fromkeys(first.fields)))
-    runs = [list(run) for _, run in groupby(found, lambda each: (each[1].description, each[1].folder))]
-    name = source.name if len(runs) == 1 else None
-    return [(Source.joined([file for file, _, _ in run], name), run[0][1], run[0][2]) for run in runs]

@@ -77,6 +77,8 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
     clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
     clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
+    if encodings := rows.source.other_encodings():
+        clauses.append(f"read as {' and '.join(encodings)}")
     return f"{rows.source.name}: {', '.join(clauses)}"
 
 

@@ -16,8 +16,9 @@ from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labelled import labelled_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, Rows, first_record
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import Head
@@ -65,7 +66,7 @@ class Classification(LabelledTask):
 
     def _survey(self, rows: Source) -> LabelSpace:
         problem = self.settings.problem_type
-        columns = labelled_columns(first_record(rows).fields, self.settings, rows.name)
+        columns = labelled_columns(typical_record(rows).fields, self.settings, rows.name)
         target = self.choose_target(columns, rows.name, prefers_score=problem == REGRESSION)
         if target is None:
             raise UserError(f"No column of {rows.name} is recognised as its labels. Name it with --target_column.")

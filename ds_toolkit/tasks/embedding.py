@@ -18,8 +18,9 @@ from ds_toolkit.data.fields import Fields, by_plain_name, number_of
 from ds_toolkit.data.labelled import labelled_columns
 from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, Rows, first_record
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import Head
@@ -74,7 +75,7 @@ class Embedding(LabelledTask):
 
     def _choose_loss(self, rows: Source) -> None:
         loss = self.settings.embedding_loss
-        columns = labelled_columns(first_record(rows).fields, self.settings, rows.name)
+        columns = labelled_columns(typical_record(rows).fields, self.settings, rows.name)
         self.width = len(columns.texts)
         target = self.choose_target(columns, rows.name, prefers_score=loss != "softmax")
         if self.width < 2:

@@ -10,7 +10,8 @@ from ds_toolkit.data.fields import BadRowError, by_plain_name
 from ds_toolkit.data.labelled import Columns, labelled_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, LabelSpace, survey
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, first_record
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class LabelledTask(TextTask):
 
         def values() -> Iterator[Any]:
             for file in (file for file in rows.files if next(file.scan(), None)):
-                name, fields = column, first_record(file).fields
+                name, fields = column, typical_record(file).fields
                 if column not in by_plain_name(fields):
                     own = labelled_columns(fields, self.settings, file.name)
                     name = str(own.score if problem == REGRESSION and own.score else own.label)

@@ -81,7 +81,7 @@ class TextTask(Task):
 
     @abstractmethod
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
-        """The shape of a source, from its first record."""
+        """The shape of a source, from its typical record."""
 
     @abstractmethod
     def encode(self, example: Example) -> Row: ...

@@ -86,7 +86,7 @@ def test_a_question_of_weight_one_is_learnt():
     [
         ({"loss_weight": 0.5}, "Give 0 or 1"),
         ({"weight": 1, "train": False}, "weights that differ"),
-        ({"content": [{"type": "image", "url": "a.png"}]}, "only text is read"),
+        ({"content": [{"type": "image", "url": "a.png"}]}, "a model that takes images"),
         ({"tool_calls": [{"name": "f", "arguments": {"a": 1}}]}, "cannot write tool turns"),
     ],
 )
