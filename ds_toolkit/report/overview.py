@@ -82,6 +82,8 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     if rows.taken:
         clauses.append(rows.taken)
     clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
+    if encodings := rows.source.other_encodings():
+        clauses.append(f"read as {' and '.join(encodings)}")
     return f"{rows.source.name}: {', '.join(clauses)}"
 
 
