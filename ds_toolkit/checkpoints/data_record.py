@@ -28,7 +28,7 @@ def data_record(settings: dict[str, Any], rows: Rows) -> dict[str, Any]:
 
 
 def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
-    """The settings with the checkpoint's own data settings and learning rate, where the command gives none."""
+    """The settings with the checkpoint's own task, data settings and learning rate, where the command gives none."""
     run = checkpoint.state["run"]
     if record := checkpoint.state.get("data"):
         recorded = {name: value for name, value in record["settings"].items() if name in FLAGS}
@@ -38,6 +38,8 @@ def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint)
         getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
         if writes_date(source.tokenizer):
             recorded["template_date"] = date.fromtimestamp(checkpoint.path.stat().st_mtime).isoformat()
+    if not settings.allow_changes:
+        recorded["task"] = settings.task or run["task"]
     if "learning_rate" not in settings.forwarded:
         recorded["learning_rate"] = run["learning_rate"]
     return settings.with_defaults(recorded)

@@ -173,11 +173,18 @@ def _of_split(folder: Path, flag: str, split: str | None, reading: Reading) -> l
 def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
     folder, languages = expanded(name), reading.languages
     by_split: dict[str, list[Path]] = {}
+    unnamed = []
     for path in _without_notes(_inside(folder), "--data_dir", reading):
-        if (split := _split_of(path, folder)) and _data_file(path, languages):
+        if not _data_file(path, languages):
+            continue
+        if split := _split_of(path, folder):
             by_split.setdefault(split, []).append(path)
+        else:
+            unnamed.append(path.name)
     if not by_split:
         raise UserError(
             f"--data_dir: {name} has no data files named train, val or test. Rename them, or give them as --train_file."
         )
+    if unnamed:
+        logger.info(f"--data_dir leaves out what is not named after one split: {first_few(unnamed, 4)}.")
     return {split: _files(paths, name, "--data_dir", languages) for split, paths in by_split.items()}

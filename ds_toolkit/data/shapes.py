@@ -1,6 +1,7 @@
 """Recognising what the columns mean to a model that generates."""
 
 import unicodedata
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -14,6 +15,9 @@ from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
 _TOKENISED = "tokenised"
+# The sources that ask about a row's `context`.
+_QUESTIONS = ("question", "query", "problem", "prompt")
+_UNREAD_MEDIA = ("video", "audio")
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."
 
 
@@ -21,6 +25,8 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
     """The shape of a source, from the typical record of its `Survey`."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     shape = _shape(columns, settings, found, needs_targets)
+    if columns.keys() & {f"{kind}{plural}" for kind in _UNREAD_MEDIA for plural in ("", "s")}:
+        shape = replace(shape, build=partial(_without_media, shape))
     has_prefix = settings.source_prefix and "source_prefix" in settings.given
     if has_prefix and (shape.is_chat or shape.description == _TOKENISED):
         raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
@@ -50,6 +56,15 @@ def has_answer(columns: Fields) -> bool:
 
 def ends_in_answer(turns: Any) -> bool:
     return outer_roles(turns)[1] == "assistant"
+
+
+def _without_media(shape: Shape, fields: Fields) -> Example:
+    """Build an example, unless its text points to a video or a sound, which the model would never be shown."""
+    for kind in _UNREAD_MEDIA:
+        is_listed = structured(fields.get(kind) or fields.get(f"{kind}s"))
+        if is_listed and any(f"<{kind}>" in str(value) for value in fields.values()):
+            raise BadRowError(f"its text refers to <{kind}>, and no {kind} is read. Remove the row")
+    return shape.build(fields)
 
 
 def _as_turns(shape: Shape, settings: Settings) -> Shape:
@@ -152,17 +167,30 @@ def _answer_in(fields: Fields, column: str | None, needs_targets: bool) -> str |
 def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets: bool) -> Shape:
     if is_chat(columns[source]):
         return _chat_shape(source, target, needs_targets)
-    context = "context" if source == "question" and "context" in columns else None
+    context = "context" if source in _QUESTIONS and "context" in columns else None
+    system = "system" if "system" in columns.keys() - {source, target} else None
     # Without an answer, a text is to be continued.
     is_prompt = source == "prompt" or (source == "text" and target is None)
 
     def build(fields: Fields) -> Pair:
-        before = "" if not context or is_blank(fields.get(context)) else text_in(fields, context) + "\n"
-        answer = _answer_in(fields, target, needs_targets)
-        return Pair(before + text_in(fields, source), answer, is_prompt, ends_in_question=bool(before))
+        def line_of(column: str | None) -> str:
+            return "" if not column or is_blank(fields.get(column)) else text_in(fields, column) + "\n"
 
-    description = ", ".join(filter(None, (context, source))) + (f" -> {target}" if target else "")
-    return Shape(description, build, (context, source, target), continued if is_prompt else asked, is_pair=True)
+        question, before = text_in(fields, source), line_of(context)
+        if source == "prompt" and before.strip() in question:
+            # The prompt was made of that column.
+            before = ""
+        return Pair(
+            line_of(system) + before + question,
+            _answer_in(fields, target, needs_targets),
+            is_prompt,
+            turns=[turn("user", before + question)],
+            ends_in_question=bool(before),
+        )
+
+    description = ", ".join(filter(None, (system, context, source))) + (f" -> {target}" if target else "")
+    read = (system, context, source, target)
+    return Shape(description, build, read, continued if is_prompt else asked, is_pair=True)
 
 
 def _chat_shape(column: str, answer: str | None, needs_targets: bool = True) -> Shape:

@@ -1,6 +1,5 @@
 """The rows of a module that is not a Hugging Face model: tensors of any shape, which stay as their owner has them."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,8 +18,6 @@ from ds_toolkit.data.readers import listed_source
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line, suggestion
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,9 +90,8 @@ def _numbers(values: list[Any], name: str, source: str, places: list[str]) -> An
         if len(filled) < len(values):
             place = next(place for place, value in zip(places, values, strict=True) if value in (None, ""))
             raise UserError(f"{source}, {place}: {name!r} is empty. Fill it in, or remove the row.")
-        # No refusal, since the module may not read this column, and the commas may well be decimal.
         if doubt := comma_doubt(filled, f"The column {name!r} of {source}"):
-            logger.info(f"{doubt}, and it is read as decimals. {WRITE_POINTS}")
+            raise UserError(f"{doubt}. {WRITE_POINTS}")
         is_whole = all(value.strip().lstrip("+-").isdigit() for value in values)
         return np.array([int(value) if is_whole else number_of(value) for value in values])
     return np.fromiter(values, dtype=object, count=len(values))

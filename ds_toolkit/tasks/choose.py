@@ -8,6 +8,7 @@ from ds_toolkit.config.learning_rate import with_learning_rate
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
+from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.shapes import has_answer, has_sides
 from ds_toolkit.data.survey import filled_files, survey_of
@@ -15,6 +16,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
+from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
 
@@ -74,11 +76,24 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     if rows is None or is_named or source.head is Head.NONE or source.is_encoder:
         return None
     files = [by_plain_name(survey_of(file).fields) for file in filled_files(rows)]
+    if "train" in splits and source.head is Head.CAUSAL_LM and any(map(_is_judged, files)):
+        raise UserError(
+            f"{rows.name} has answers with a label that is true or false. To learn what to avoid from the false ones, "
+            "add --task kto. To learn every answer, add --task causal_lm."
+        )
     if not all(has_sides(columns) and not looks_labelled(columns) for columns in files):
         return None
     if is_classifier:
         return "reward"
     return "dpo" if source.head is Head.CAUSAL_LM and not all(map(has_answer, files)) else None
+
+
+def _is_judged(columns: Fields) -> bool:
+    """Whether rows have one answer and a verdict on it. Outside KTO's own layouts, a 0 or a 1 may well be a class."""
+    if (label := verdict_column(columns)) is None or has_sides(columns) or looks_labelled(columns):
+        return False
+    is_truth = str(columns[label]).strip().lower() in ("true", "false")
+    return is_truth or label == "kto_tag" or "completion" in columns
 
 
 def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:
@@ -91,7 +106,9 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
     files = [(file.name, survey_of(file).fields) for file in filled_files(training)]
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
-    is_named = is_named or source.processor
+    remembered = PromptFormat.stored_in(source)
+    has_its_columns = any(remembered.naming_columns(settings, fields, True) is not settings for _, fields in files)
+    is_named = is_named or source.processor or has_its_columns
     are_labelled = all(looks_labelled(fields) for _, fields in files)
     if can_generate and not settings.text_columns and (is_named or not are_labelled):
         return source.head

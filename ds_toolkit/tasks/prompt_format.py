@@ -64,7 +64,8 @@ class PromptFormat:
             if IN_THINKING_MODE in remarks and remarks[IN_THINKING_MODE].mean() > 1 / 2:
                 flags["chat_template_kwargs"] = THINKING_MODE | flags.get("chat_template_kwargs", {})
         elif plain_pairs:
-            asks, is_plain = "source" if "source" in (self.asks, _asks(rows)) else "text", is_decoder
+            breaks_lines = self.asks == "source" or any(shape.ask is asked for shape in plain_pairs)
+            asks, is_plain = "source" if breaks_lines else "text", is_decoder
         elif settings.applies_chat_template:
             # Documents and tokens have no prompts, and leave the format as it was.
             asks, is_plain = "chat", False
@@ -143,10 +144,6 @@ class PromptFormat:
         ):
             return settings
         return settings.updated(self.columns)
-
-
-def _asks(rows: Rows) -> str:
-    return "source" if rows.shape.ask is asked else "text"
 
 
 def restore_training_template(tokenizer: Any) -> None:

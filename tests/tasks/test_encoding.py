@@ -132,3 +132,23 @@ def test_unclear_columns_are_refused(fields, phrase):
 def test_bad_rows(fields, phrase):
     with pytest.raises(BadRowError, match=phrase):
         encode(fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "seen"),
+    [
+        ({"context": "C", "query": "Q", "answer": "A"}, "C\nQ\nA</s>"),
+        ({"context": "C", "prompt": "Q:", "completion": "A"}, "C\nQ:A</s>"),
+        ({"context": "C", "prompt": "In C, Q:", "completion": "A"}, "In C, Q:A</s>"),
+        ({"system": "S", "question": "Q", "answer": "A"}, "S\nQ\nA</s>"),
+    ],
+)
+def test_a_context_and_a_system_text_are_read_beside_any_question(fields, seen):
+    assert encode(fields)[0] == seen
+
+
+def test_a_row_about_a_video_is_not_learnt_without_it():
+    row = {"question": "<video>What happens?", "answer": "A", "videos": ["a.mp4"]}
+    with pytest.raises(BadRowError, match="no video is read"):
+        encode(row)
+    assert encode(row | {"question": "Q"})[0] == "Q\nA</s>"

@@ -122,7 +122,7 @@ def test_rows_that_were_supervised_in_the_first_release_stay_so(load, supervised
 def test_labels_are_read_only_by_kto(load):
     history = [turn("user", "H"), turn("assistant", "h"), ASKED]
     records = [{"messages": [*history, GOOD], "label": "True"}, {"messages": [ASKED, BAD], "label": 0}]
-    name, _, notices = load(*records)
+    name, _, notices = load(*records, task="causal_lm")
     assert name == "causal_lm" and "--task kto" in notices
     assert load(*records, task="kto")[1] == [f"desirable: {HISTORY}[yes<pad>]", f"undesirable: {CUE}[no<pad>]"]
     pair = {"prompt": "Q", "chosen": "a", "rejected": "b"}
@@ -200,3 +200,11 @@ def test_a_second_model_with_another_vocabulary_is_refused(load, flag, tmp_path)
     (path := tmp_path / "tokenizer.json").write_text(path.read_text().replace('"Q":', '"QQ":'))
     with pytest.raises(UserError, match="another vocabulary"):
         load(PAIR if flag == "reference_model" else {"text": "a"}, **{flag: str(tmp_path)})
+
+
+@pytest.mark.parametrize("labels", [(True, False), (1, 0)])
+def test_answers_that_are_labelled_false_are_not_learnt_unasked(labels, load):
+    records = [{"prompt": "Q", "completion": "a", "label": label} for label in labels]
+    with pytest.raises(UserError, match="add --task kto. To learn every answer, add --task causal_lm"):
+        load(*records)
+    assert load(*records, task="causal_lm")[1] == ["Q[a</s>]"] * 2
