@@ -30,6 +30,14 @@ class OutOfMemoryError(ToolkitError):
     """A device, or the --memory_limit that stands in for one, is too small for the job."""
 
 
+class NotFiniteError(ToolkitError):
+    """Training has diverged, so its weights are not worth saving."""
+
+
+class OtherRankError(ToolkitError):
+    """Stands for another rank's exception, which that rank reports itself."""
+
+
 class StoppedError(ToolkitError):
     """The run was asked to stop. It did not finish, so it exits as shells report that signal."""
 
@@ -41,6 +49,16 @@ class StoppedError(ToolkitError):
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return type(self), (str(self), self.signal_number)
+
+
+def shared(error: Exception) -> Exception:
+    """Mark an error as one that all ranks raise at the same point, so that they can still work together after it."""
+    vars(error)["is_shared_by_ranks"] = True
+    return error
+
+
+def is_shared(error: BaseException) -> bool:
+    return isinstance(error, StoppedError) or "is_shared_by_ranks" in vars(error)
 
 
 @contextmanager

@@ -4,20 +4,21 @@ import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-from transformers import TrainerCallback
 
 from ds_toolkit.builders.job import build_job, resumed_job
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
+from ds_toolkit.checkpoints.finished import FinishedRun, finished_run
 from ds_toolkit.checkpoints.hub import Repository
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines.disk import require_disk_space
+from ds_toolkit.engines.hooks import TrainerHook
 from ds_toolkit.engines.recovery import Recovery
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.engines.trial import try_fullest
-from ds_toolkit.errors import StoppedError
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records
 from ds_toolkit.report.dry_run import dry_run
@@ -46,59 +47,73 @@ def run(context: RunContext) -> dict[str, Any]:
             job = recovery.recall(resumed_job(job, checkpoint, context.ds_template))
             cleanup.enter_context(recovery.watching())
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
+        if checkpoint and (done := world.on_main(lambda: finished_run(folder, job.settings, job.identity, checkpoint))):
+            screen.facts({"finished": f"The run in {folder} is complete, and its files stay as they are."})
+            world.on_main(lambda: _forget_tries(folder))
+            _push(context, repository, folder, done)
+            return done.scores
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
         recovery.attach(trainer, forecast.longest_row if forecast else None)
         header = overview.header(trainer) | (forecast.facts() if forecast else {})
+        if job.train is not None:
+            header["disk"] = require_disk_space(trainer)
         screen.facts(header | ({"output": str(folder)} if context.settings.writes_files else {}))
 
-        with screen.showing_bars(), _saving_if_stopped(trainer, folder):
+        with screen.showing_bars(), _saving_before_failure(trainer, folder):
             samples, files, ranks = dict[str, str](), list[Path](), []
             if job.train is not None:
                 samples = _train(trainer, folder, screen, cleanup)
                 files, ranks = trainer.checkpointer.save_model(), world.gather(trainer.meter.memory())
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
+            trainer.stopping.raise_if_failed()
+            facts = world.on_main(lambda: _report(trainer, forecast, ranks, scores, files))
         if world.is_main:
-            facts = _report(trainer, forecast, ranks, scores)
             screen.say()
             screen.facts(facts | samples)
-        if repository:
-            files, message = [*files, Path(output_folder.LOSS_CURVE)], f"Step {records.saved_step(trainer)}"
-            address = world.on_main_at_length(
-                lambda: repository.push(folder, files, output_folder.card_path(folder), message)
-            )
-            screen.facts({"pushed": address})
+        _push(context, repository, folder, FinishedRun(scores, records.saved_step(trainer), files))
         # A launcher may end the first rank's writing if the others leave early.
         world.barrier()
     return scores
 
 
+def _push(context: RunContext, repository: Repository | None, folder: Path, done: FinishedRun) -> None:
+    if repository:
+        files, message = [*done.model_files, Path(output_folder.LOSS_CURVE)], f"Step {done.saved_step}"
+        address = context.world.on_main_at_length(
+            lambda: repository.push(folder, files, output_folder.card_path(folder), message)
+        )
+        context.screen.facts({"pushed": address})
+
+
 @contextmanager
-def _saving_if_stopped(trainer: StepTrainer, folder: Path) -> Iterator[None]:
-    """On a request to stop, leave a checkpoint from which the same command does the rest, if only an evaluation."""
+def _saving_before_failure(trainer: StepTrainer, folder: Path) -> Iterator[None]:
+    """After a signal or an error between steps, leave a checkpoint from which the same command does the rest."""
     try:
         yield
-    except StoppedError as stop:
-        if not trainer.state.global_step:
-            raise
-        saved = trainer.checkpointer.save(with_optimizer=True)
-        advice = f"Saved {saved.path}. Go on with the same command and --resume_from_checkpoint latest"
-        place = "" if "output_dir" in trainer.job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
-        raise StoppedError(f"{stop} {advice}{place}.", stop.signal_number) from None
+    except Exception as error:
+        if trainer.has_work_to_save(error) and (saved := trainer.save_after(error)):
+            error.add_note(f"Saved {saved.path}.")
+            place = "" if "output_dir" in trainer.job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
+            if saved.state["resumable"]:
+                error.add_note(f"Go on with the same command and --resume_from_checkpoint latest{place}.")
+        raise
 
 
 def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
     job = trainer.job
     samples: dict[str, str] = {}
 
-    class Start(TrainerCallback):
+    class Start(TrainerHook):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             try_fullest(trainer)
             samples.update(sample(trainer, "before"))
+            if job.resumed:
+                job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))
             # Until now there was nothing to save, and a signal ended the run at once.
             cleanup.enter_context(signals.deferring_signals())
 
-    trainer.add_callback(Start())
+    trainer.add_callback(Start(trainer))
     add_reports(trainer, screen, folder)
     job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
     resume.note_launch(folder, job.world)
@@ -117,20 +132,22 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
     if job.test is not None:
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
-        if job.world.is_main:
-            folder.mkdir(parents=True, exist_ok=True)
-            records.write_predictions(folder / output_folder.PREDICTIONS, job.test, map(job.task.present, predictions))
+        path, presented = folder / output_folder.PREDICTIONS, map(job.task.present, predictions)
+        job.world.on_main(partial(records.write_predictions, path, job.test, presented))
     return scores
 
 
 def _report(
-    trainer: StepTrainer, forecast: Forecast | None, ranks: list[dict[str, int]], scores: dict[str, float]
+    trainer: StepTrainer,
+    forecast: Forecast | None,
+    ranks: list[dict[str, int]],
+    scores: dict[str, float],
+    files: list[Path],
 ) -> dict[str, str]:
     """Write the run's records, and return its summary."""
     job = trainer.job
     folder = Path(str(job.settings.output_dir))
     if scores:
-        folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / output_folder.EVALUATION, scores)
     facts = {}
     for label, prefix in (("validation", "eval_"), ("test", "test_")):
@@ -141,11 +158,17 @@ def _report(
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, records.training_history(trainer), title)
         write_whole(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
-        write_json(folder / output_folder.RUN, records.run_record(trainer, ranks) | {"plan": plan})
-        for unfinished in (resume.LAUNCHES, output_folder.RECOVERIES):
-            (folder / unfinished).unlink(missing_ok=True)
+        record = records.run_record(trainer, ranks) | {"plan": plan, "model_files": [*map(str, files)]}
+        write_json(folder / output_folder.RUN, record)
+        _forget_tries(folder)
         summary = overview.summary(trainer, ranks)
         facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
     if job.test is not None:
         facts["predictions"] = str(folder / output_folder.PREDICTIONS)
     return facts
+
+
+def _forget_tries(folder: Path) -> None:
+    """Remove what only an unfinished run needs to know of its earlier starts."""
+    for name in (resume.LAUNCHES, output_folder.RECOVERIES):
+        (folder / name).unlink(missing_ok=True)

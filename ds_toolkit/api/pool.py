@@ -136,7 +136,9 @@ class WorkerPool:
                 "system has killed it for want of memory. Use --strategy zero3, or smaller batches."
             ) from None
         if kind == "text":
-            print(value, end="", flush=True)
+            # Ctrl-C also ends the reader of a pipe, while the ranks have yet to hand their weights over.
+            with suppress(OSError):
+                print(value, end="", flush=True)
         elif kind == "failure":
             raise value
         else:

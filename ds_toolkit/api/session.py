@@ -26,6 +26,7 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines.disk import require_disk_space
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
 from ds_toolkit.models.build import base_model, turn_off_layerdrop
@@ -51,9 +52,10 @@ class Session:
     def __init__(self, context: RunContext, bundle: ModelBundle, data: Mapping[str, Data]) -> None:
         """Build the trainer. `data` has the first call's rows, which decide the task. The network is consumed."""
         self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
+        self._failure: Exception | None = None
         settings = context.settings
         with ExitStack() as cleanup:
-            writes_files = bool(settings.output_dir and settings.do_train)
+            self.writes_files = writes_files = bool(settings.output_dir and settings.do_train)
             if not writes_files:
                 scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
@@ -152,19 +154,26 @@ class Session:
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
-        is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
+        if self.writes_files:
+            require_disk_space(trainer, saves_model=False)
+        self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
         with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()
-            except StoppedError:
-                is_stopped = True
+            except Exception as error:
+                if not (isinstance(error, StoppedError) or trainer.has_work_to_save(error)):
+                    raise
+                self._failure = error
+                if self.writes_files and trainer.has_work_to_save(error):
+                    trainer.save_after(error)
             weights = self.held.enter_context(trainer.checkpointer.weights())
         network, tokenizer = base_model(trainer.network), isinstance(job.task, PromptedTask) and job.source.tokenizer
         return {
             "weights": weights.path,
             "log": trainer.state.log_history,
-            "is_stopped": is_stopped,
+            "is_stopped": isinstance(self._failure, StoppedError),
+            "has_failed": self._failure is not None,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
             "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
             "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
@@ -193,6 +202,12 @@ class Session:
     def release(self) -> None:
         self.world.barrier()
         self.held.close()
+
+    def raise_failure(self) -> None:
+        """Raise the error that ended `fit`, now that the caller has the weights of the steps before it."""
+        failure, self._failure = self._failure, None
+        assert failure is not None
+        raise failure
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         self.trainer.checkpointer.assign(weights)

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ds_toolkit.checkpoints import folders, output_folder
+from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, PROGRESS, RESULTS
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
@@ -40,7 +41,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     folder = world.on_main(lambda: _choose_and_lock_folder(settings, agents, cleanup))
     if not settings.do_train:
         written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
-        world.on_main(lambda: output_folder.require_room(folder, written, CHOOSE_ANOTHER))
+        world.on_main(lambda: _require_room_for_scores(folder, written))
         return folder, None
 
     require_shared(folder, world, "--output_dir")
@@ -67,10 +68,19 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
     traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
     if not any(path for pattern in traces for path in folder.glob(pattern)):
         return None
+    return _move_aside(folder, settings, (*RESULTS, *PROGRESS))
+
+
+def set_results_aside(folder: Path, settings: Settings) -> None:
+    """Before a finished run goes on, move its model and its records into a subfolder. Its checkpoints stay."""
+    if (folder / output_folder.RUN).exists():
+        logger.info(f"Moved the finished run's model and results to {_move_aside(folder, settings, RESULTS)}.")
+
+
+def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> Path:
     values = (each for value in settings.as_dict().values() for each in (value if isinstance(value, list) else [value]))
     named = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
-    patterns = (*RESULTS, *PROGRESS, *output_folder.BESIDE_A_MODEL)
-    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    found = {path for pattern in (*patterns, *output_folder.BESIDE_A_MODEL) for path in folder.glob(pattern)}
     earlier = {path for path in found if path.is_dir() or os.path.realpath(path) not in named}
     earlier |= {card} if (card := output_folder.card_path(folder)).exists() else set()
     model = Path(settings.model_name).resolve()
@@ -78,7 +88,8 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
         raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")
     aside = next(path for number in count(1) if not (path := folder / f"replaced-{number}").exists())
     aside.mkdir()
-    for path in earlier:
+    # run.json goes first, so that a folder which has it has the whole run.
+    for path in sorted(earlier, key=lambda path: path.name != output_folder.RUN):
         path.rename(aside / path.name)
     return aside
 
@@ -108,7 +119,7 @@ def _has_run_in(folder: Path, agents: set[str]) -> bool:
 
 
 def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
-    """Choose the output folder, and lock it if the run trains."""
+    """Choose the output folder, and lock it."""
     if taken_over := restarted_folder():
         folder = taken_over
     elif settings.output_dir:
@@ -120,10 +131,7 @@ def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitS
     else:
         folder = output_folder.new_folder(Path(settings.model_name).resolve().name)
         cleanup.callback(output_folder.remove_if_empty, folder)
-    if settings.do_train:
-        cleanup.enter_context(output_folder.held(folder))
-    else:
-        output_folder.require_room(folder, (), CHOOSE_ANOTHER)
+    cleanup.enter_context(output_folder.held(folder))
     return folder
 
 
@@ -148,6 +156,13 @@ def require_shared(folder: Path, world: World, flag: str) -> None:
                 f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank writes its share "
                 f"there. Give an {flag} on a filesystem that all machines share."
             )
+
+
+def _require_room_for_scores(folder: Path, written: tuple[str, ...]) -> None:
+    output_folder.require_room(folder, written, CHOOSE_ANOTHER)
+    has_ended = any((folder / name).exists() for name in (output_folder.RUN, CONFIG, ADAPTER_CONFIG))
+    if folders.whole_steps_in(folder) and not has_ended:
+        raise UserError(f"{folder} holds an unfinished run, whose own scores would overwrite these. {CHOOSE_ANOTHER}")
 
 
 def _require_room(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:

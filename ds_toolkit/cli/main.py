@@ -13,7 +13,7 @@ from typing import NoReturn, TextIO
 from ds_toolkit import __version__
 from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
 from ds_toolkit.distributed import launch
-from ds_toolkit.errors import ToolkitError, UserError, suggestion
+from ds_toolkit.errors import OtherRankError, ToolkitError, UserError, is_shared, suggestion
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.text import printable
 
@@ -28,6 +28,8 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "doctor": (doctor.doctor, doctor.DOCTOR),
     "export": (export.export, export.EXPORT),
 }
+# How long a rank waits for another to report the cause of its error: if there may be such a rank, and if there is one.
+_ECHO_SECONDS, _OTHER_RANK_SECONDS = 2, 30
 
 
 def entry(arguments: list[str] | None = None) -> NoReturn:
@@ -55,9 +57,11 @@ def main(arguments: list[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return launch.fail(lambda: None, 128 + signal.SIGPIPE)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return _fail(ToolkitError(f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room."))
+            message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room."
+            return _fail(ToolkitError(" ".join([message, *getattr(error, "__notes__", ())])))
         # When one rank fails, the others fail in their next collective. Only the first failure says anything.
-        return launch.fail(traceback.print_exc, 1, may_be_an_echo=isinstance(error, RuntimeError))
+        may_be_an_echo = isinstance(error, RuntimeError) and not is_shared(error)
+        return launch.fail(traceback.print_exc, 1, _ECHO_SECONDS if may_be_an_echo else 0)
 
 
 def _has_lost_its_reader(stream: TextIO) -> bool:
@@ -67,8 +71,9 @@ def _has_lost_its_reader(stream: TextIO) -> bool:
 
 
 def _fail(error: ToolkitError) -> int:
-    message = f"{error.label}: {printable(str(error))}"
-    return launch.fail(lambda: print(message, file=sys.stderr, flush=True), error.exit_status)
+    message = printable(" ".join([f"{error.label}: {error}", *getattr(error, "__notes__", ())]))
+    patience = _OTHER_RANK_SECONDS if isinstance(error, OtherRankError) else 0
+    return launch.fail(lambda: print(message, file=sys.stderr, flush=True), error.exit_status, patience)
 
 
 def _dispatch(words: list[str]) -> int:

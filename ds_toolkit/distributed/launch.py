@@ -15,7 +15,7 @@ from datetime import timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ds_toolkit.distributed.signals import OWN_LAUNCHER, watch_launcher
+from ds_toolkit.distributed.signals import OWN_LAUNCHER, stop_signals, watch_launcher
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import torch_environment
 
@@ -126,10 +126,9 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
             sys.exit(128 + number)
         for process in ranks:
             # Not SIGINT, which the ranks may have had from the terminal already, and would count as a second one.
-            process.terminate()
+            process.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+    earlier = {number: signal.signal(number, pass_on) for number in stop_signals()}
     try:
         for environment in rank_environments(count):
             if not received:
@@ -154,6 +153,8 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
         for process in ranks:
             process.kill()
             process.wait()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def gpus_per_rank(settings: "DeviceSettings") -> int:
@@ -264,11 +265,20 @@ def exit_process(status: int) -> NoReturn:
     os._exit(status)
 
 
-def fail(report: Callable[[], None], status: int, may_be_an_echo: bool = False) -> int:
-    """Report unless another rank has, and take the other ranks along. Returns the status to exit with."""
-    if may_be_an_echo and _watchdog and (earlier := _watchdog.status_if_ended()):
+def fail(report: Callable[[], None], status: int, patience: float = 0) -> int:
+    """Report unless another rank has, and take the other ranks along. Returns the status to exit with.
+
+    An error that may only be the echo of another rank's waits `patience` seconds for that rank to end the job.
+    """
+    if patience and _watchdog and (earlier := _watchdog.status_if_ended(patience)):
         return earlier
-    _report_once(report)
+
+    def report_if_heard() -> None:
+        # The terminal may have closed, or the pipe's reader ended. The status still tells what happened.
+        with suppress(OSError):
+            report()
+
+    _report_once(report_if_heard)
     if _watchdog:
         _watchdog.end_all(status)
     return status

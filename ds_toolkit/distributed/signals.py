@@ -15,9 +15,13 @@ import psutil
 
 # `--devices` sets this to the id of the process that starts the ranks.
 OWN_LAUNCHER = "DS_TOOLKIT_LAUNCHER"
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Without a launcher nobody would end a rank that is stuck, so it has this long to finish its step and save.
+_USUAL_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# From a terminal that closes, and from schedulers that warn of a time limit.
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# Without a launcher nobody would end a rank that is stuck, so it has this long to finish its step and begin to save.
 _ORPHAN_SECONDS = 25
+# A launcher that passed a signal on and left has not died, and the step that it waits for may take its time.
+_SIGNALLED_ORPHAN_SECONDS = 600
 
 _is_deferring = False
 _request = 0
@@ -30,8 +34,20 @@ def requested() -> int:
     return _request
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask this process to stop. One that `nohup` ignores, or that other code handles, does not."""
+    return [*_USUAL_SIGNALS, *(number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL)]
+
+
+def is_deferring() -> bool:
+    return _is_deferring
+
+
 def join_in(signal_number: int) -> None:
-    """Adopt another rank's request, so that this one too is left to end in order when it finds its launcher gone."""
+    """Ask for a stop as this signal would, if signals are being deferred.
+
+    A rank that adopts another's request is left to end in order too, when it finds its launcher gone.
+    """
     global _request
     if _is_deferring:
         _request = _request or signal_number
@@ -39,7 +55,7 @@ def join_in(signal_number: int) -> None:
 
 @contextmanager
 def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
-    """Turn SIGTERM and Ctrl-C into a request to stop.
+    """Turn the `stop_signals` into a request to stop.
 
     A second Ctrl-C exits at once; launchers send SIGTERM of their own.
     """
@@ -47,10 +63,11 @@ def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
     # Python's handlers wait for the main thread, which may be stuck in a collective. This pipe is written at once.
     ours, interpreters = socket.socketpair()
     interpreters.setblocking(False)
-    listener = threading.Thread(target=_listen, args=[ours], daemon=True)
+    numbers = stop_signals()
+    listener = threading.Thread(target=_listen, args=[ours, numbers], daemon=True)
     earlier_pipe = signal.set_wakeup_fd(interpreters.fileno())
-    earlier = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
-    for number in _SIGNALS:
+    earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    for number in numbers:
         signal.siginterrupt(number, False)
     _is_deferring, _request = True, 0
     listener.start()
@@ -70,11 +87,11 @@ def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _listen(pipe: socket.socket) -> None:
+def _listen(pipe: socket.socket, stopping: list[signal.Signals]) -> None:
     global _request
     interrupts = 0
     while numbers := pipe.recv(64):
-        for number in filter(_SIGNALS.__contains__, numbers):
+        for number in filter(stopping.__contains__, numbers):
             interrupts += number == signal.SIGINT
             if interrupts > 1:
                 os._exit(128 + signal.SIGINT)
@@ -87,10 +104,11 @@ def shield_loader_worker(_worker: int) -> None:
     Terminals and schedulers signal every process of a job, and a worker that died would fail the last step.
     """
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    numbers = (*_USUAL_SIGNALS, *_OTHER_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def obey_only_the_rank() -> None:
-        while signal.sigwaitinfo(_SIGNALS).si_pid != os.getppid():
+        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
             pass
         os._exit(0)
 
@@ -144,8 +162,7 @@ def _outlive(launchers: list[psutil.Process]) -> None:
     was_signalled = bool(_request)
     if _is_deferring or was_signalled:
         _request = _request or signal.SIGHUP
-        time.sleep(_ORPHAN_SECONDS)
-    # A launcher that passed a signal on and left has not died, and the save that it asked for may take its time.
-    while was_signalled and saving.locked():
+        time.sleep(_SIGNALLED_ORPHAN_SECONDS if was_signalled else _ORPHAN_SECONDS)
+    while saving.locked():
         time.sleep(_ORPHAN_SECONDS / 5)
     os._exit(128 + signal.SIGHUP)

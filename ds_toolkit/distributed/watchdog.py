@@ -57,12 +57,12 @@ class Watchdog:
         self._released.set()
         self._send({"end": status})
 
-    def status_if_ended(self) -> int | None:
-        """The exit status, if another rank has just ended the job.
+    def status_if_ended(self, seconds: float) -> int | None:
+        """The exit status, if another rank ends the job within this time.
 
         A collective that has just failed may only be the echo of another rank's end, which has been reported.
         """
-        return self._status if self._ended.wait(2 * _BEAT_SECONDS) else None
+        return self._status if self._ended.wait(seconds) else None
 
     def _listen(self) -> tuple[int, bytes]:
         world, key = self.world, secrets.token_bytes()
@@ -164,7 +164,8 @@ class Watchdog:
             return
         # The first rank speaks for all. If it is the one that is lost, the second does.
         if message and self.world.rank <= 1:
-            self.report(message)
+            with suppress(OSError):
+                self.report(message)
         self._send({"end": status})
         self._status = status
         self._ended.set()

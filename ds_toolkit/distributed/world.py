@@ -1,6 +1,7 @@
 """This rank among the others. A world of one answers the same calls without a process group."""
 
 import socket
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_toolkit.errors import ToolkitError
+from ds_toolkit.errors import OtherRankError, ToolkitError, shared
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
 from ds_toolkit.utils.waiting import waiting
 
 T = TypeVar("T")
@@ -63,22 +65,36 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def gather_or_raise(self, value: T, error: Exception | None) -> list[T]:
+        """Every rank's value. If any rank has an error instead, all raise the first one."""
+        sent = error
+        if error is not None and not isinstance(error, ToolkitError):
+            # An exception of other code may not survive pickling, and its traceback never does.
+            sent = OtherRankError(f"Rank {self.rank} failed.\n\n{''.join(traceback.format_exception(error))}")
+        outcomes = self.gather((value, sent))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                is_alike = isinstance(failure, OtherRankError) and isinstance(sent, OtherRankError)
+                raise shared(error if error is not None and (rank == self.rank or is_alike) else failure)
+        return [value for value, _ in outcomes]
+
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work fails on any, all raise the first one's error."""
-        outcome: Any
+        """Every rank's result. If the work ends in a `ToolkitError` on any, all raise the first one."""
         try:
-            outcome = work()
+            result = work()
         except ToolkitError as error:
-            outcome = error
-        outcomes = self.gather(outcome)
-        for failure in outcomes:
-            if isinstance(failure, ToolkitError):
-                raise failure
-        return outcomes
+            return self.gather_or_raise(cast(T, None), error)
+        return self.gather_or_raise(result, None)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run on the first rank alone. The others wait, and share its result or its error."""
-        return cast(T, self.on_every_rank(lambda: work() if self.is_main else None)[0])
+        try:
+            result = work() if self.is_main else None
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return cast(T, self.gather_or_raise(None, error))
+        return cast(T, self.gather_or_raise(result, None)[0])
 
     def on_main_at_length(self, work: Callable[[], T]) -> T:
         """Run as `on_main` does, for work that may take longer than the ranks wait for one that hangs."""

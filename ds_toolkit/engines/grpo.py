@@ -205,7 +205,8 @@ class GrpoTrainer(StepTrainer):
         size = job.settings.num_generations_eval or job.settings.num_generations
         order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.world.size
-        with self.phase.during("evaluation"), self.inferring():
+        # The ranks exchange what they have sampled in each round.
+        with self.evaluating(rounds_have_collectives=job.ranks_share_passes or not generate):
             if generate:
                 return {"rows": len(rows)}, self.evaluator.predictions(rows)
             with rollouts.sampling():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class TrainerHook(TrainerCallback):
-    """A callback that has its trainer at hand."""
+    """A callback that has its trainer at hand, and may run collectives."""
 
     trainer: "StepTrainer"
 
@@ -58,9 +58,6 @@ class Supervisor(TrainerHook):
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         self.trainer.phase.name = "passes"
-        # Only now are the last step's log line and checkpoint behind it.
-        self.trainer.stop_if_asked()
-        self.trainer.checkpointer.current = None
         # For what comes before the passes, such as a reward function that draws numbers.
         seed_step(self.trainer.job, state.global_step)
 
@@ -77,5 +74,4 @@ class Supervisor(TrainerHook):
         return [each for each in vision_parameters(base_model(self.trainer.network)) if each.requires_grad]
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **_: Any) -> None:
-        self.trainer.sync_stop_request()
         control.should_log |= control.should_training_stop and args.logging_strategy != "no"

@@ -16,7 +16,7 @@ from ds_toolkit.compat.zero3 import stays_whole, whole_model
 from ds_toolkit.data.rollouts import Floats, advantages, spread, weighted_rewards
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
-from ds_toolkit.errors import ToolkitError
+from ds_toolkit.errors import NotFiniteError
 from ds_toolkit.models.build import base_model
 from ds_toolkit.models.sampler import Completion, Group, stream_seed
 from ds_toolkit.tasks.rewards import RewardInput, Verdict
@@ -72,7 +72,7 @@ class Rollouts:
             wanted.append(Group(row["input_ids"], seeds))
         groups = []
         for index, row, completions in zip(indices, taken, self._completions(wanted), strict=True):
-            texts = [self.task.decode(each.tokens[: None if each.is_truncated else -1]) for each in completions]
+            texts = [self.task.text_of(each) for each in completions]
             judged = RewardInput(
                 rows.place_of(index), json.loads(row["record"]), texts, [each.tokens for each in completions]
             )
@@ -103,7 +103,7 @@ class Rollouts:
             advice = (
                 "Lower --learning_rate, or train without --fp16" if self.job.settings.fp16 else "Lower --learning_rate"
             )
-            raise ToolkitError(f"The model's logits stopped being finite, so it cannot sample. {advice}.")
+            raise NotFiniteError(f"The model's logits stopped being finite, so it cannot sample. {advice}.")
         return [[everyone[at, member] for member in range(len(each.seeds))] for at, each in enumerate(wanted)]
 
     @contextmanager

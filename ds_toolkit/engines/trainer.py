@@ -13,6 +13,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
+from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.compat.autotp import looking_inside_adapters
 from ds_toolkit.compat.block_gather import gathering_by_block
@@ -34,6 +35,7 @@ from ds_toolkit.engines.loader import StepLoader
 from ds_toolkit.engines.loss_scale import LossScale
 from ds_toolkit.engines.meter import Meter
 from ds_toolkit.engines.metric_sums import MetricSums
+from ds_toolkit.engines.optimizer_shards import optimizer_shards
 from ds_toolkit.engines.parameter_groups import regroup
 from ds_toolkit.engines.passes import ForwardBatches, Tracker
 from ds_toolkit.engines.phase import Phase
@@ -41,7 +43,8 @@ from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.engines.schedule import Schedule
 from ds_toolkit.engines.state import State
-from ds_toolkit.errors import StoppedError, ToolkitError
+from ds_toolkit.engines.stopping import ErrorsAsItems, HoldingHandler, Stopping, raised_if_error
+from ds_toolkit.errors import NotFiniteError, StoppedError, is_shared
 from ds_toolkit.models.blocks import blocks_of
 from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.parallel.experts import ExpertShards
@@ -70,7 +73,7 @@ class StepTrainer(OpenTrainer):
         self.loss_so_far = torch.zeros((), device=job.world.device)
         self.learning_rate = 0.0
         self.position = Position()
-        self.stop_signal = 0
+        self.stopping = Stopping(job.world)
         self.phase = Phase()
         # What was changed because memory ran out.
         self.recoveries: list[dict[str, Any]] = []
@@ -82,6 +85,7 @@ class StepTrainer(OpenTrainer):
         if arguments.fp16 and arguments.use_cpu and not job.strategy.uses_deepspeed:
             allow_fp16_on_cpu(self.accelerator)
         self.checkpointer = Checkpointer(self)
+        self.callback_handler = HoldingHandler(self.callback_handler, self.stopping)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.add_callback(self.meter)
@@ -107,12 +111,14 @@ class StepTrainer(OpenTrainer):
         self.eval_dataset, self._forward_batches = job.validation, None
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        self.stop_signal = 0
+        self.stopping.failure = None
         if self.job.resumed and self.job.resumed.state.get("evaluation_due") and self.job.validation is not None:
             # Last, since the other callbacks must have begun.
             self.add_callback(OwedEvaluation(self))
         with self.meter.watching_set_up(), without_cudnn_attention():
-            return super().train(*arguments, **options)
+            output = super().train(*arguments, **options)
+        self.stopping.raise_if_failed()
+        return output
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """Count epochs and steps from where the run stands. A resumed one may have other rows or another batch."""
@@ -220,7 +226,7 @@ class StepTrainer(OpenTrainer):
         job, arguments = self.job, self.args
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
-            self.step_builder(),
+            ErrorsAsItems(self.step_builder()),
             ahead_for=None if job.task.reads_through_user_code else job.world.device,
             sampler=job.step_order(),
             batch_size=None,
@@ -231,6 +237,15 @@ class StepTrainer(OpenTrainer):
             multiprocessing_context="fork" if has_workers else None,
             worker_init_fn=signals.shield_loader_worker,
         )
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        try:
+            return super().get_batch_samples(map(raised_if_error, epoch_iterator), num_batches, device)
+        except Exception as error:
+            # The ranks that have their step come to the same check before they begin it.
+            self.stopping.hold(error)
+            self.stopping.raise_if_failed()
+            raise
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self.job.step_order().global_batch_size
@@ -274,7 +289,7 @@ class StepTrainer(OpenTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step: Step = inputs
-        self.meter.step = step
+        self.meter.step, self.checkpointer.current = step, None
         # Not the scheduler's word for it, which DeepSpeed's schedulers have wrong after a resume.
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         result = self.runner().run(step, self._context_of(step), self.state.global_step)
@@ -302,7 +317,7 @@ class StepTrainer(OpenTrainer):
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "loss" in logs:
-            self.require_finite()
+            self._require_finite_loss()
             tally = self.meter.take_unlogged()
             logs |= {"learning_rate": self.learning_rate, "tokens": tally.tokens, "seconds": tally.seconds}
             logs["computed_tokens"] = tally.computed_tokens
@@ -313,23 +328,40 @@ class StepTrainer(OpenTrainer):
         # The Trainer cannot count operations in a step of micro-batches.
         logs.pop("total_flos", None)
         super().log(logs, start_time)
+        if "train_runtime" in logs:
+            # Next, the best weights may take the place of the last ones.
+            self.stopping.raise_if_failed()
 
     def require_finite(self) -> None:
+        """Stop all ranks unless the weights are sound enough to save. An update may overflow after a finite step."""
+        self._require_finite_loss()
+        sums = [
+            shard.master.detach().reshape(-1)[at : at + length].sum()
+            for shards in optimizer_shards(self.rank_state(), changes_them=False)
+            for shard in shards
+            for _, _, at, length in shard.fragments
+        ]
+        self._stop_unless(all(each.isfinite() for each in sums), "The weights")
+
+    def _require_finite_loss(self) -> None:
         """Stop all ranks if any step so far was not finite. It waits for the device, so only logs and saves ask."""
         with waiting():
             is_finite = math.isfinite(self.loss_so_far.item())
+        self._stop_unless(is_finite, "The loss or its gradient")
+
+    def _stop_unless(self, is_finite: bool, what: str) -> None:
         if self.job.world.maximum(not is_finite):
             advice = "Lower --learning_rate, or train without --fp16" if self.args.fp16 else "Lower --learning_rate"
-            raise ToolkitError(
-                f"The loss or its gradient stopped being finite by step {self.state.global_step}, and no model was "
-                f"saved after that. {advice}."
+            raise NotFiniteError(
+                f"{what} stopped being finite by step {self.state.global_step}, and no model was saved after that. "
+                f"{advice}."
             )
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         assert self.job.validation is not None
-        self.require_finite()
+        self._require_finite_loss()
         scores, _ = self.assess(self.job.validation, bool(self.job.settings.predict_with_generate))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         self.log(dict(metrics))
@@ -338,24 +370,37 @@ class StepTrainer(OpenTrainer):
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         self.reference.complete(self.job, [rows])
-        with self.phase.during("evaluation"), self.inferring():
+        with self.evaluating(rounds_have_collectives=self.job.ranks_share_passes):
             verification.verify_lengths(self.job, [rows])
             return self.evaluator.assess(self.network, rows, generate)
 
-    def sync_stop_request(self) -> None:
-        """Share any request to stop among all ranks, so that they stop at the same step.
-
-        The hosts agree while the devices work on.
-        """
-        self.stop_signal = self.job.world.maximum(signals.requested())
-        signals.join_in(self.stop_signal)
-
-    def stop_if_asked(self) -> None:
-        if self.stop_signal:
-            raise StoppedError(f"at step {self.state.global_step}.", self.stop_signal)
+    @contextmanager
+    def evaluating(self, rounds_have_collectives: bool) -> Iterator[None]:
+        """A context for an evaluation's passes, after whose error the ranks stay in step if they can."""
+        with self.phase.during("evaluation"), self.inferring(), self.stopping.sharing_errors(rounds_have_collectives):
+            yield
 
     def _stoppable(self, track: Tracker, positions: range, description: str) -> Iterator[int]:
-        for position in track(positions, description):
-            self.sync_stop_request()
-            self.stop_if_asked()
-            yield position
+        return self.stopping.rounds(track(positions, description), self.state.global_step)
+
+    def has_work_to_save(self, error: Exception) -> bool:
+        """Whether this error has left all ranks between two steps, with weights that a checkpoint should keep."""
+        if isinstance(error, StoppedError):
+            return bool(self.state.global_step)
+        # Before its first step, a resumed run may not have read its checkpoint yet.
+        has_trained = self.state.global_step > self.job.steps_done
+        return has_trained and is_shared(error) and not isinstance(error, NotFiniteError)
+
+    def save_after(self, error: Exception) -> Checkpoint | None:
+        """Save the work that an error has left. If that fails too, the error gets a note of it."""
+        if (current := self.checkpointer.current) and current.step != self.state.global_step:
+            # Training is over, and these are the best step's weights.
+            return current
+        try:
+            return self.checkpointer.save(with_optimizer=True)
+        except Exception as failure:
+            if isinstance(error, StoppedError) or not (is_shared(failure) or isinstance(failure, NotFiniteError)):
+                raise
+            if str(failure) != str(error):
+                error.add_note(f"The steps since the last checkpoint could not be saved. {failure}")
+            return None

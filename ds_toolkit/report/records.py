@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.checkpoints.output_folder import METRICS
+from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.early_stopping import standing
@@ -56,11 +57,15 @@ class MetricsFile(TrainerCallback):
         self.is_started = False
 
     def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
-        is_step = "loss" in details["logs"]
+        with writing(METRICS, self.path.parent):
+            self._write(state, details["logs"])
+
+    def _write(self, state: TrainerState, logs: dict[str, Any]) -> None:
+        is_step = "loss" in logs
         if self.is_started and is_step:
             with self.path.open("a") as file:
                 file.write(_line(state.log_history[-1]))
-        elif is_step or "train_runtime" in details["logs"]:
+        elif is_step or "train_runtime" in logs:
             write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
             self.is_started = True
 

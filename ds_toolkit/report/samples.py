@@ -1,5 +1,6 @@
 """The model's answer to one prompt: before and after training, and every few steps in between."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,10 @@ _OPENING_TOKENS = 8
 
 
 def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
-    """Generate the sample answer, on all ranks together. Empty where none is asked for."""
+    """Generate the sample answer, on all ranks together. Empty where none is asked for.
+
+    An error in generating is raised at the ranks' next check.
+    """
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
     if not isinstance(task, LanguageModelTask):
         return {}
@@ -28,9 +32,12 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
         prompt = task.decode(row["input_ids"][: row["prompt_size"]]).strip()
     else:
         return {}
-    with trainer.inferring():
-        (answer,) = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)
-    return {"prompt": prompt, label: answer}
+    shown = {"prompt": prompt}
+    # Where the passes have collectives, the other ranks would wait for one that has failed.
+    works_alone = job.world.size == 1 or not job.ranks_share_passes
+    with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():
+        (shown[label],) = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)
+    return shown
 
 
 @dataclass(eq=False)
@@ -42,5 +49,7 @@ class SampleReport(TrainerHook):
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         every = self.trainer.job.settings.sample_every
         if every and state.global_step % every == 0:
-            self.screen.facts(sample(self.trainer, f"at step {state.global_step} "))
+            shown = sample(self.trainer, f"at step {state.global_step} ")
+            with self.trainer.stopping.holding():
+                self.screen.facts(shown)
             self.trainer.meter.restart_clock()

@@ -1,21 +1,61 @@
 """The terminal, on the first rank only. Nothing that is printed is read as markup."""
 
+import errno
+import os
+import signal
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from ds_toolkit.distributed import signals
 from ds_toolkit.utils.text import printable
+
+
+class _Output:
+    """A stream that may lose its reader in the middle of training, without an error that would lose the steps.
+
+    A broken pipe asks the run to stop, as SIGPIPE would. A terminal that closes sends SIGHUP, if the run is to stop.
+    """
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._outliving_reader():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._outliving_reader():
+            self._stream.flush()
+
+    @contextmanager
+    def _outliving_reader(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.EPIPE and signals.is_deferring():
+                signals.join_in(signal.SIGPIPE)
+            elif error.errno != errno.EIO:
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 class Screen:
     """Prints text, notices and progress bars."""
 
     def __init__(self, is_main: bool, shows_bars: bool = True) -> None:
-        self.console = Console(file=sys.stdout, quiet=not is_main, soft_wrap=True, highlight=False)
+        output = cast(IO[str], _Output(sys.stdout))
+        self.console = Console(file=output, quiet=not is_main, soft_wrap=True, highlight=False)
         self.shows_bars = shows_bars and is_main and self.console.is_terminal
         self.bars = Progress(
             TextColumn("{task.description}"),

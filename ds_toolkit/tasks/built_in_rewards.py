@@ -5,6 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError
 
 NAMES = ("exact_match", "final_number", "regex")
@@ -17,14 +18,26 @@ class Rule(NamedTuple):
 
     holds: Callable[[str, str], bool]
     needs_answer: bool
+    needs_number: bool = False
 
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float | None]:
         if self.needs_answer and record["answer"] is None:
             return [None] * len(texts)
-        answer = record["answer"]
-        # Python would spell a small or a large number with an exponent.
-        wanted = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
+        wanted = _as_text(record["answer"])
         return [float(self.holds(text, wanted)) for text in texts]
+
+
+def _as_text(answer: Any) -> str:
+    # Python would spell a small or a large number with an exponent.
+    return format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
+
+
+def require_number(answer: Any) -> None:
+    """Refuse a row's answer if `final_number` could compare nothing with it. A row may have no answer."""
+    if answer is not None and last_number(_as_text(answer)) is None:
+        raise BadRowError(
+            f"the answer {_as_text(answer)[:40]!r} has no number for final_number to compare with. Write it in digits"
+        )
 
 
 def last_number(text: str) -> Decimal | None:
@@ -42,7 +55,7 @@ def rule_named(name: str) -> Rule | None:
     if name == "exact_match":
         return Rule(lambda text, answer: text.strip() == answer.strip(), needs_answer=True)
     if name == "final_number":
-        return Rule(_has_final_number, needs_answer=True)
+        return Rule(_has_final_number, needs_answer=True, needs_number=True)
     if not name.startswith("regex:"):
         return None
     try:

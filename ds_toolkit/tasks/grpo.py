@@ -25,13 +25,16 @@ from ds_toolkit.models.head_loss import Supervision
 from ds_toolkit.models.log_probabilities import log_probabilities
 from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.base import USUAL_LENGTH, Loss
+from ds_toolkit.tasks.built_in_rewards import require_number
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
 from ds_toolkit.tasks.language_model import end_tokens
 from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.sampled import SampledTask
 
 _USUAL_COMPLETION_LENGTH = 512
+# The bound on the rows of a model that has no limit to its positions.
+_ANY_LENGTH = 2**30
 # The tokens of each completion that the check of the cache samples.
 _PROBED_TOKENS = 3
 _PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
@@ -67,7 +70,7 @@ class Grpo(CausalLM, SampledTask):
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, _completed_settings(settings, source.position_limit))
         self.completion_length = self.max_new_tokens = self.length_of("max_completion_length", 0)
-        self.max_length = self.length_of("max_length", self.usual_max_length + self.completion_length)
+        self.max_length = self.length_of("max_length", source.position_limit or _ANY_LENGTH)
         self.max_prompt_length = self.max_length - self.completion_length
         if self.max_prompt_length < 1:
             raise UserError(
@@ -81,8 +84,12 @@ class Grpo(CausalLM, SampledTask):
     def score_names(self) -> tuple[str, ...]:
         return ("reward", *(f"rewards/{name}/mean" for name in self.rewards.names))
 
+    @property
+    def usual_length(self) -> int:
+        return self.settings.max_length or min(self.max_length, USUAL_LENGTH + self.completion_length)
+
     def identity(self) -> object:
-        return super().identity(), self.max_prompt_length
+        return super().identity(), self.max_prompt_length, self.rewards.need_numbers
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         return self.adopt(prompt_shape(fields, self.naming_prompt(fields), source))
@@ -95,6 +102,8 @@ class Grpo(CausalLM, SampledTask):
         return row | {"items": 1, "learnt": 0, "tokens_cut": max(0, size - self.max_prompt_length)}
 
     def encode_all(self, example: Example) -> list[Row]:
+        if self.rewards.need_numbers and isinstance(example, Prompted):
+            require_number(json.loads(example.record)["answer"])
         return [self.encode(example)]
 
     def review(self, rows: Rows, split: str) -> None:
@@ -116,7 +125,7 @@ class Grpo(CausalLM, SampledTask):
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
         has_tokens, size = rows.sequences.has_tokens, self.settings.num_generations
         prompts = [
-            row["input_ids"] if has_tokens else self.probe_tokens(self.max_prompt_length, seed)
+            row["input_ids"] if has_tokens else self.probe_tokens(self.usual_length - self.completion_length, seed)
             for seed, row in enumerate(rows.take(longest))
         ]
         completions = [np.full(self.completion_length, member % self.vocabulary) for member in range(size)]
@@ -272,4 +281,6 @@ def _completed_settings(settings: Settings, position_limit: int | None) -> Setti
         settings = settings.with_defaults({"metric_for_best_model": "reward"})
     room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
     length = settings.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
-    return replace(settings, loss_type=settings.loss_type or "dapo", long_rows="drop", max_completion_length=length)
+    if settings.long_rows == "cut":
+        settings = replace(settings, long_rows="drop")
+    return replace(settings, loss_type=settings.loss_type or "dapo", max_completion_length=length)

@@ -5,10 +5,11 @@ import inspect
 import math
 import signal
 import threading
+import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,8 @@ from ds_toolkit.utils.text import numbered_repeats
 
 # The arguments that a column of the same name would collide with. TRL leaves out the first two as well.
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
+# How late a call that has run out of time may be interrupted.
+_TICK_SECONDS = 0.1
 
 
 class RewardInput(NamedTuple):
@@ -68,41 +71,65 @@ class Rewards:
         pairs = zip(self.names, self.functions, strict=True)
         return [name for name, each in pairs if isinstance(each, built_in_rewards.Rule) and each.needs_answer]
 
+    @property
+    def need_numbers(self) -> bool:
+        """Whether every answer must have a number in it."""
+        return any(isinstance(each, built_in_rewards.Rule) and each.needs_number for each in self.functions)
+
     def score(self, groups: Sequence[RewardInput], trainer_state: Any) -> list[Verdict]:
         """Score these groups. The calls of asynchronous functions all run side by side."""
         verdicts = [Verdict([[math.nan] * len(self.names) for _ in group.texts]) for group in groups]
-        waiting: list[tuple[_Call, Future[Any]]] = []
-        for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
-            for group, verdict in zip(groups, verdicts, strict=True):
-                call = _Call(name, number, group, verdict, self.timeout)
-                with call.explained(), _deadline(self.timeout):
-                    if isinstance(function, RewardModel | built_in_rewards.Rule):
-                        result = function.score(group.record, group.texts)
+        waiting: list[tuple[_Call, asyncio.Task[Any]]] = []
+        with ExitStack() as cleanup:
+            for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
+                for group, verdict in zip(groups, verdicts, strict=True):
+                    call = _Call(name, number, group, verdict, self.timeout)
+                    with call.explained(), _deadline(self.timeout):
+                        if isinstance(function, RewardModel | built_in_rewards.Rule):
+                            result = function.score(group.record, group.texts)
+                        else:
+                            result = function(**call.arguments(), trainer_state=trainer_state)
+                    if inspect.isawaitable(result):
+                        task = asyncio.ensure_future(result, loop=_event_loop())
+                        # After a failure, the other calls must not go on when the loop next runs.
+                        cleanup.callback(task.cancel)
+                        waiting.append((call, task))
                     else:
-                        result = function(**call.arguments(), trainer_state=trainer_state)
-                if inspect.isawaitable(result):
-                    waiting.append((call, asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())))
-                else:
-                    call.keep(result)
-        for call, future in waiting:
-            with call.explained():
-                if not wait([future], self.timeout).done:
-                    raise _Overdue
-                result = future.result()
-            call.keep(result)
+                        call.keep(result)
+            for call, task in waiting:
+                with call.explained(), _deadline(self.timeout):
+                    result = _result_of(task, self.timeout)
+                call.keep(result)
         return verdicts
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole process, since an asynchronous client stays bound to the one that it first ran on."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="ds_toolkit-rewards", daemon=True).start()
-    return loop
+    return asyncio.new_event_loop()
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
+def _result_of(task: asyncio.Task[Any], seconds: float) -> Any:
+    """Run the loop until this task is done: on this thread, where `_deadline` can interrupt a call that is stuck."""
+    done = asyncio.wait([task], timeout=seconds)
+    if _has_running_loop():
+        # As in a notebook. A thread can run only one loop at a time.
+        pool = ThreadPoolExecutor(1, "ds_toolkit-rewards")
+        running = pool.submit(_event_loop().run_until_complete, done)
+        pool.shutdown(wait=False)
+        running.result()
+    else:
+        _event_loop().run_until_complete(done)
+    if not task.done():
+        raise _Overdue
+    return task.result()
+
+
+def _has_running_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
 
 
 class _Overdue(BaseException):
@@ -142,7 +169,7 @@ class _Call:
         except _Overdue:
             remedy = "Correct it, or raise --reward_timeout"
             raise self._failure(f"gave no result in {self.timeout:g} s", remedy) from None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = "" if frame.filename == __file__ else f" at line {frame.lineno} of {frame.filename}"
             remedy = (
@@ -179,29 +206,36 @@ def _is_number(value: Any) -> bool:
 def _deadline(seconds: float) -> Iterator[None]:
     """Interrupt the main thread after this time, and each second from then on.
 
-    The call stays on that thread and SIGALRM stays free, since checkers of mathematics time themselves with it.
+    The call stays on that thread and SIGALRM stays free, since checkers of mathematics time themselves with it. A
+    thread sends the signal to a call that waits. No other thread runs while a regular expression is being matched, so
+    the kernel sends it too, as the process uses CPU time.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    is_over, caller = threading.Event(), threading.get_ident()
+    is_over, caller, due = threading.Event(), threading.get_ident(), time.monotonic() + seconds
 
     def interrupt(*_: Any) -> None:
-        if not is_over.is_set():
+        nonlocal due
+        if not is_over.is_set() and time.monotonic() >= due:
+            due = time.monotonic() + 1
             raise _Overdue
 
     def ring() -> None:
-        pause = seconds
-        while not is_over.wait(pause):
+        while not is_over.wait(max(due - time.monotonic(), _TICK_SECONDS)):
             signal.pthread_kill(caller, signal.SIGRTMIN)
-            pause = 1
 
     signal.signal(signal.SIGRTMIN, interrupt)
+    signal.signal(signal.SIGVTALRM, interrupt)
+    # Any thread may get this one, and its system call must not fail of it.
+    signal.siginterrupt(signal.SIGVTALRM, False)
     threading.Thread(target=ring, name="ds_toolkit-reward-timer", daemon=True).start()
     try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
         yield
     finally:
         is_over.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _named(name: str, settings: Settings) -> tuple[str, Any]:

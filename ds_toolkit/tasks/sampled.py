@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_toolkit.data.steps import Batch
-from ds_toolkit.models.sampler import Sampler
+from ds_toolkit.models.sampler import Completion, Sampler
 from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.text import TextTask
 
@@ -20,6 +20,14 @@ class SampledTask(TextTask):
 
     @abstractmethod
     def sampler(self) -> Sampler: ...
+
+    def text_of(self, completion: Completion) -> str:
+        """A completion as rewards get it: without its end token and padding, and with any other special tokens."""
+        tokens = completion.tokens if completion.is_truncated else completion.tokens[:-1]
+        if self.source.tokenizer is None:
+            return self.decode(tokens)
+        padding = self.tokenizer.pad_token_id
+        return self.spell([token for token in tokens if token != padding])
 
     @abstractmethod
     def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:

@@ -192,25 +192,25 @@ def judge(prompts, completions, trainer_state, **_):
 """
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("fault", "phrase"),
+    ("fault", "phrase", "layout"),
     [
-        ("while True: pass", "gave no result in 1 s"),
-        ("1 / 0", "ZeroDivisionError (division by zero) at line 4"),
+        ("1 / 0", "ZeroDivisionError (division by zero) at line 4", {"ranks": 2, "strategy": "zero3"}),
+        exhaustive("while True: pass", "gave no result in 1 s", {"ranks": 2, "strategy": "ddp"}),
+        exhaustive("__import__('re').match('(a+)+b', 'a' * 99)", "gave no result in 1 s", {"strategy": "single"}),
     ],
 )
-def test_a_failing_reward_stops_all_ranks_and_the_run_resumes(fault, phrase, case, tmp_path):
+def test_a_failing_reward_saves_on_all_ranks_and_the_run_resumes(fault, phrase, layout, case, tmp_path):
     run, file = case("dapo"), tmp_path / "rewards.py"
     values = run.values | {"reward_funcs": f"{file}:judge", "reward_weights": None, "reward_timeout": 1}
-    values |= {"save_strategy": "steps", "save_steps": 1, "resume_from_checkpoint": "latest"}
+    values |= {"resume_from_checkpoint": "latest"}
     # The second rank scores this row.
     file.write_text(FAILING.format(prompt=grpo.prompts()[14]["prompt"], fault=fault))
-    toolkit("train", ranks=2, strategy="zero3", **values).refused(
-        "reward function judge", phrase, "train.jsonl, line 15"
+    toolkit("train", **values | layout).refused(
+        "reward function judge", phrase, "train.jsonl, line 15", f"Saved {run.output / 'checkpoint-1'}."
     )
     file.write_text(FAILING.format(prompt="", fault="pass"))
-    assert "checkpoint-1" in toolkit("train", **values).succeeded().out
+    assert "checkpoint-1" in toolkit("train", strategy="single", **values).succeeded().out
     run.check()
 
 

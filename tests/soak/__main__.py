@@ -34,7 +34,8 @@ def batter(run, pending):
             run.suffer("SIGTERM", "checkpoint")
             continue
         # Most faults should meet a run that has steps to go.
-        if run.saved_step and (was_at_its_end or not possible):
+        is_finished = (run.output / "run.json").exists()
+        if run.saved_step and (was_at_its_end or is_finished or not possible):
             run.finish()
     run.finish()
 

@@ -19,8 +19,10 @@ from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.reference import ReferencePass
 from ds_toolkit.engines.rollouts import Rollouts
 from ds_toolkit.engines.trainer import StepTrainer
+from tests.support.lost_work import break_pipes
 
-KINDS = ("kill", "SIGTERM", "full disk", "out of memory")
+_SIGNALS = {"kill": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "SIGHUP": signal.SIGHUP}
+KINDS = (*_SIGNALS, "broken pipe", "full disk", "out of memory")
 # The function with which each phase begins, and the one with which it ends if that is another.
 PHASES = {
     "tokenising": (run, "build_job"),
@@ -54,8 +56,10 @@ class Fault:
                 raise torch.OutOfMemoryError("injected")
             if self.kind == "full disk":
                 _fill(self.disk)
+            elif self.kind == "broken pipe":
+                break_pipes(1)
             else:
-                os.kill(os.getpid(), signal.SIGKILL if self.kind == "kill" else signal.SIGTERM)
+                os.kill(os.getpid(), _SIGNALS[self.kind])
 
     def arm(self, notes):
         """Set it off after its delay. Returns a function that sets it off at once, if that has not happened."""

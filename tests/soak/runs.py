@@ -31,6 +31,8 @@ _WHOLE_MODELS = [("single", 1), ("ddp", 2), ("ddp", 3), ("zero1", 2), ("zero2", 
 _WHOLE_MODELS += [("zero2-offload", 2), ("zero3-offload", 2)]
 _OTHERS = [("mp", 2), ("pipeline", 2), ("tp", 2), ("zero3-nvme", 2)]
 _STATUSES = {"kill": {-9, 1}, "SIGTERM": {0, 143, -15, 1}, "full disk": {0, 1, 2}, "out of memory": {0, 1}}
+_STATUSES |= {"SIGHUP": {0, 129, -1, 1}, "broken pipe": {0, 141, 1}}
+_STOPS = ("SIGTERM", "SIGHUP", "broken pipe")
 
 
 def phases_of(workload):
@@ -103,7 +105,7 @@ class Run:
     def suffer(self, kind, phase):
         """Start the run with this fault, and check what that leaves."""
         (strategy, ranks), before = self._layout(), self.saved_step
-        rank = 0 if phase == "report" else self.chance.randrange(ranks)
+        rank = 0 if phase == "report" or kind == "broken pipe" else self.chance.randrange(ranks)
         usual = median(self.durations[phase, strategy] or self.durations[phase, "single"] or [0.05])
         occurrence = self.chance.randint(1, min(3, self.occurrences(phase)))
         fault = faults.Fault(kind, phase, rank, occurrence, self.chance.uniform(0, usual), self.disk)
@@ -119,7 +121,7 @@ class Run:
         if result.status and kind in ("full disk", "out of memory"):
             remedy = "room" if kind == "full disk" else "memory"
             assert result.err.count("error: ") == 1 and remedy in result.err, problem
-        if kind == "SIGTERM" and phase in ("sampling", "step", "evaluation", "checkpoint"):
+        if kind in _STOPS and phase in ("sampling", "step", "evaluation", "checkpoint"):
             assert self.saved_step == max(self._steps_logged(), default=0), f"A step was lost: {problem}"
         print(f"{self.workload}: {kind} in {phase}, {story}", file=sys.stderr, flush=True)
         if result.status == 0:

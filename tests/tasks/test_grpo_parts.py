@@ -3,9 +3,11 @@
 import asyncio
 import json
 import math
+import re
 import signal
 import time
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from ds_toolkit.data.steps import Position, StepOrder
 from ds_toolkit.engines.rollouts import share_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import sampler
-from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.tasks.reward_model import RewardModel
 from ds_toolkit.tasks.rewards import RewardInput, Rewards
 from tests.support import grpo, tiny
@@ -29,11 +31,11 @@ CPU = torch.device("cpu")
 ASKED = [{"role": "user", "content": "Hi"}]
 
 
-def task_with(**values):
+def task_with(model=None, template=tiny.TEMPLATE, **values):
     tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = tiny.TEMPLATE
+    tokenizer.chat_template = template
     return task_for(
-        tiny.model("llama"), tokenizer, **typed_values({"reward_funcs": "regex:a", "do_train": True} | values)
+        model or tiny.model("llama"), tokenizer, **typed_values({"reward_funcs": "regex:a", "do_train": True} | values)
     )
 
 
@@ -79,6 +81,50 @@ def test_a_prompt_without_room_is_left_out_and_named():
     task = task_with(max_length=20, max_completion_length=15)
     rows, notices = splits_of(task, train=[{"prompt": "12345"}, {"prompt": "123456"}])
     assert shown(task, rows["train"]) == ["12345"] and "Leaving out 1 row" in notices and "row 2" in notices
+
+
+def test_by_default_a_prompt_is_whole_up_to_the_positions_that_its_completion_leaves():
+    task = task_with(tiny.model("llama", max_position_embeddings=4096), max_completion_length=96)
+    prompts = [*"abcdefghijklmnopqrst", "d" * 3999 + "?", "d" * 4000 + "?"]
+    rows, notices = splits_of(task, train=[{"prompt": prompt} for prompt in prompts])
+    assert shown(task, rows["train"]) == prompts[:-1] and "1 row" in notices and "row 22" in notices
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {"max_position_embeddings": 2**17}), ("mamba", {})])
+def test_the_fullest_rows_are_sized_by_the_prompts_and_not_by_the_positions(kind, changes):
+    task = task_with(tiny.model(kind, **changes))
+    rows = splits_of(task, train=[{"prompt": "a" * 3000}, {"prompt": "b"}])[0]["train"]
+    assert task.fullest_rows(rows, 2).longest()[0] == 3000 + 512
+    without_data = replace(rows, table=rows.table.select_columns(["source_size", "target_size", "items"]))
+    assert task.fullest_rows(without_data, 2).longest()[0] == task.usual_length == 2048 + 512
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_an_answer_without_a_number_is_found_before_training(split):
+    rows = [{"prompt": "a", "answer": answer} for answer in (*range(49), None, "seven", 1.5)]
+    # The rows that another reward has left in the cache must not hide it.
+    assert len(splits_of(task_with(reward_funcs="exact_match"), **{split: rows})[0][split]) == 52
+    with pytest.raises(UserError, match="row 51: the answer 'seven' has no number"):
+        splits_of(task_with(reward_funcs="final_number"), **{split: rows})
+    assert len(splits_of(task_with(reward_funcs="final_number"), test=rows)[0]["test"]) == 52
+
+
+@pytest.mark.parametrize("row", [{"prompt": ASKED}, {"messages": ASKED}, {"question": "Hi"}, {"instruction": "Hi"}])
+def test_a_rows_tools_are_in_its_prompt_or_it_is_refused(row):
+    rows = [row | {"tools": [{"type": "function", "function": {"name": "weather"}}]}]
+    listing = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + tiny.TEMPLATE
+    task = task_with(template=listing, apply_chat_template=True)
+    assert shown(task, splits_of(task, train=rows)[0]["train"]) == ["weather;<s>user:Hi<pad><s>assistant:"]
+    with pytest.raises(UserError, match=r"row 1: .*tools"):
+        splits_of(task_with(apply_chat_template=True), train=rows)
+
+
+@pytest.mark.parametrize("is_truncated", [False, True])
+def test_a_reward_sees_special_tokens_but_for_the_end_and_padding(is_truncated):
+    task = task_with()
+    task.tokenizer.pad_token = "<pad>"
+    tokens = task.tokenizer("a<s>b<pad>c" if is_truncated else "a<s>b<pad>c</s>")["input_ids"]
+    assert tiny.START in tokens and task.text_of(Completion(tokens, is_truncated, 0.0, 0.0)) == "a<s>bc"
 
 
 def test_other_answers_make_another_run():
@@ -163,6 +209,15 @@ async def sleeps(**_):
     await asyncio.sleep(30)
 
 
+def backtracks(**_):
+    re.match("(a+)+b", "a" * 99)
+
+
+async def backtracks_later(**_):
+    await asyncio.sleep(0)
+    backtracks()
+
+
 def swallows(**_):
     while True:
         try:
@@ -184,12 +239,34 @@ def swallows(**_):
         (lambda completions, solution, **_: [], "'solution'.*rows must have its columns"),
         (sleeps, "no result in 0.05 s"),
         (swallows, "no result in 0.05 s"),
+        (backtracks, "no result in 0.05 s"),
+        (backtracks_later, "no result in 0.05 s"),
     ],
 )
 def test_a_failure_names_the_function_and_the_row(function, phrase):
     with pytest.raises(UserError, match=phrase) as caught:
         scores([function], reward_timeout=0.05 if "no result" in phrase else 60)
     assert function.__name__ in str(caught.value) and "rows, line 4" in str(caught.value)
+
+
+def test_the_timeout_ends_a_regex_that_backtracks():
+    with pytest.raises(UserError, match=r"regex gave no result in 0\.05 s"):
+        scores("regex:^(a+)+$", ["a" * 99 + "b"], reward_timeout=0.05)
+
+
+def test_asynchronous_rewards_run_side_by_side_also_within_a_notebooks_loop():
+    started = []
+
+    async def meets(completions, **_):
+        started.append(None)
+        while len(started) % 2:
+            await asyncio.sleep(0)
+        return [1] * len(completions)
+
+    async def cell():
+        return scores([meets, meets], reward_timeout=5)
+
+    assert scores([meets, meets], reward_timeout=5).rewards == asyncio.run(cell()).rewards == [[1, 1], [1, 1]]
 
 
 @pytest.mark.parametrize("prompt", ["Hi", ASKED])
