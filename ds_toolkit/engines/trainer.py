@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ds_toolkit.compat.block_gather import gathering_by_block
 from ds_toolkit.compat.mixed_precision import allow_fp16_on_cpu, sum_gradients_in_fp32
 from ds_toolkit.compat.trainer import OpenTrainer, config_left_alone, prepare_for_inference
 from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.data.images import require_unchanged
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.distributed import signals
@@ -369,6 +371,10 @@ class StepTrainer(OpenTrainer):
         return metrics
 
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
+        if self.job.source.processor:
+            # Within a batch, the other ranks may be waiting for this one in a pass, and could not save.
+            own = rows.values("images")[self.job.world.rank :: self.job.world.size]
+            self.job.world.on_every_rank(lambda: require_unchanged(chain.from_iterable(own)))
         self.reference.complete(self.job, [rows])
         with self.evaluating(rounds_have_collectives=self.job.ranks_share_passes):
             verification.verify_lengths(self.job, [rows])

@@ -37,6 +37,8 @@ _USUAL_COMPLETION_LENGTH = 512
 _ANY_LENGTH = 2**30
 # The tokens of each completion that the check of the cache samples.
 _PROBED_TOKENS = 3
+# The longest prompts that are held against a reward model's positions before training.
+_TRIED_PROMPTS = 32
 _PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
 
 
@@ -119,6 +121,22 @@ class Grpo(CausalLM, SampledTask):
                 f"The reward model {models[0].name} reads prompts as text, and {rows.source.name} has them as "
                 "input_ids. Give them as text or as turns."
             )
+        if models and parts:
+            self._require_room_in_reward_models(rows)
+
+    def _require_room_in_reward_models(self, rows: Rows) -> None:
+        """Try the longest prompts that will be sampled from. In other tokens, their order may differ a little."""
+        sampled = np.flatnonzero(rows.column("tokens_cut") == 0)
+        longest = sampled[np.argsort(-rows.column("source_size")[sampled], kind="stable")[:_TRIED_PROMPTS]].tolist()
+        for index in longest:
+            record = json.loads(rows.take([index])[0]["record"])
+            for model in self.rewards.models:
+                if not model.has_room_after(record):
+                    limit = model.source.position_limit
+                    raise UserError(
+                        f"The reward model {model.name} has {limit} positions, too few for the prompt of "
+                        f"{rows.place_of(index)}. To leave such prompts out, set --max_length to {limit} or less."
+                    )
 
     def fullest_rows(self, rows: Rows, count: int) -> Rows:
         """The longest prompts, each as one row with a group of completions that differ from their first token."""

@@ -10,8 +10,19 @@ from transformers import TrainerCallback
 from ds_toolkit.distributed.launch import free_port
 from tests.api.test_fit import Plain, Recommender, window, wrapped
 from tests.distributed.test_stopping import ENDLESS, checkpoints
-from tests.support import fault_injection, lost_work, reference
-from tests.support.ranks import all_end, exhaustive, finished, flags, read_json, read_lines, started, toolkit, wait_for
+from tests.support import fault_injection, lost_work, reference, vision
+from tests.support.ranks import (
+    all_end,
+    exhaustive,
+    finished,
+    flags,
+    read_json,
+    read_lines,
+    started,
+    toolkit,
+    wait_for,
+    write_lines,
+)
 
 slow = pytest.mark.slow
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "max_eval_samples": 4}
@@ -59,6 +70,33 @@ def test_an_error_between_steps_saves_and_is_shown_once(where, rank, layout, job
     reference.assert_same_training(folder, values["model_name_or_path"], rows)
     if "eval_steps" in options:
         assert [entry["step"] for entry in read_json(folder / "run.json")["evaluations"]] == [2, 4, 6]
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_an_image_that_is_lost_during_a_run_saves_under_zero3(split, tmp_path):
+    vision.picture(image := tmp_path / "lost.png", seed=9)
+    rows = {"train": vision.chats(tmp_path)[:6], "validation": vision.chats(tmp_path)[:2]}
+    question = [{"type": "image", "image": str(image)}, {"type": "text", "text": "What?"}]
+    rows[split].append({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "It"}]})
+    values = {f"{name}_file": write_lines(tmp_path / f"{name}.jsonl", each) for name, each in rows.items()}
+    values |= {"model_name_or_path": vision.save(tmp_path / "model", "llava"), "output_dir": tmp_path / "out"}
+    values |= reference.RECIPE | {"global_batch_size": 2, "eval_strategy": "steps", "eval_steps": 3}
+    lose = partial(fault_injection.in_step, 1, 0, image.unlink)
+    result = toolkit("train", ranks=2, strategy="zero3", inject=lose, **values)
+    result.refused(f"Cannot read the image {image}", "Saved")
+    assert checkpoints(values) == ["checkpoint-3"]
+
+
+@slow
+@pytest.mark.exhaustive
+def test_an_evaluation_that_runs_out_of_memory_saves_before_the_recovery(job):
+    values = job()[0] | EVALUATED | {"strategy": "ddp", "ranks": 2, "auto_find_batch_size": True}
+    values["validation_file"] = values["train_file"]
+    result = toolkit("train", inject=partial(lost_work.fail_after_step_2, "memory", 1), **values)
+    result.refused("Rank 1 ran out of memory in evaluation", "--per_device_eval_batch_size", status=1)
+    assert checkpoints(values) == ["checkpoint-2"]
 
 
 @slow

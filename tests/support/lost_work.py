@@ -52,7 +52,7 @@ def fail_after_step_2(where, rank):
     without_trial()
     if _rank() != rank:
         return
-    error = KeyError("injected")
+    error = torch.OutOfMemoryError("injected") if where == "memory" else KeyError("injected")
     if where == "loader":
         unreadable = UserError("Cannot read the image injected.png.")
         _before(StepBuilder, "__getitem__", lambda _, indices: len(indices) == 1 and fail(unreadable))
@@ -67,7 +67,7 @@ def fail_after_step_2(where, rank):
     elif where == "log":
         _before(run, "add_reports", lambda _trainer, _screen, folder: in_step(2, rank, _block_the_log, folder))
     else:
-        method = {"evaluation": "supervision", "sample": "predict", "metric": "score"}[where]
+        method = {"sample": "predict", "metric": "score"}.get(where, "supervision")
         strike = lambda *_: torch.is_grad_enabled() or fail(error)  # noqa: E731
         in_step(2, rank, _before, LanguageModelTask, method, strike)
 

@@ -326,6 +326,15 @@ def test_a_reward_model_from_elsewhere_reads_what_the_policy_did(tmp_path):
         record_of({"input_ids": [5, 6]}, reward_funcs=name)
 
 
+def test_a_prompt_that_a_reward_model_has_no_room_for_is_found_before_training(tmp_path):
+    config = tiny.model("llama", max_position_embeddings=16, num_labels=1).config
+    values = {"reward_funcs": saved_judge(tmp_path, tiny.tokenizer(), config), "max_completion_length": 4}
+    rows = [{"prompt": "a" * 12}] * 19 + [{"prompt": "a" * 16}]
+    with pytest.raises(UserError, match="16 positions, too few for the prompt of rows, row 20"):
+        splits_of(task_with(**values), train=rows)
+    assert len(splits_of(task_with(max_length=16, **values), train=rows)[0]["train"]) == 19
+
+
 def test_an_unscored_completion_is_not_a_zero():
     by_function = np.array([[[1, math.nan], [math.nan, 2], [math.nan, math.nan], [0.5, 1]]])
     rewards = weighted_rewards(by_function, [1, 0.5])
