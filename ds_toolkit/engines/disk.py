@@ -113,7 +113,7 @@ def count_saves(arguments: TrainingArguments, steps: range, epoch_steps: int) ->
         return 0
     schedules = [(arguments.save_strategy, arguments.save_steps)]
     if arguments.save_strategy == "best" or arguments.load_best_model_at_end:
-        schedules.append((arguments.eval_strategy, arguments.eval_steps))
+        schedules.append((arguments.eval_strategy, arguments.eval_steps or 0))
     intervals = []
     for strategy, interval in schedules:
         if strategy == "epoch":
