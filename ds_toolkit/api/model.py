@@ -198,6 +198,8 @@ class Model:
             vars(callback).update(attributes)
         if result["is_stopped"]:
             raise KeyboardInterrupt
+        if result["has_failed"]:
+            pool.call("ask", "raise_failure")
         return _history(result["log"])
 
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Size, Tensor, nn
 
-from ds_toolkit.errors import StoppedError
+from ds_toolkit.errors import is_shared
 
 # Stands among a parameter's active modules, whose ids count from zero; DeepSpeed releases no parameter that has one.
 _HOLDER = -1
@@ -163,8 +163,9 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
 
     try:
         yield
-    except StoppedError:
+    except Exception as error:
         # A save follows. After any other error the ranks are out of step, and releasing could wait for ever.
-        release()
+        if is_shared(error):
+            release()
         raise
     release()

@@ -4,7 +4,7 @@ import io
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -112,6 +112,13 @@ def pixels_of(image: RowImage) -> Image.Image:
     if signed_checksum(data) != image["checksum"]:
         raise UserError(f"The image {path} has changed since the run began. {remedy}")
     return _decoded(data).resize(size, Image.Resampling.BICUBIC)
+
+
+def require_unchanged(images: Iterable[RowImage]) -> None:
+    """Raise now what `pixels_of` would, reading only the files that have been touched."""
+    for image in images:
+        if _stamp(image["path"]) != image["stamp"]:
+            pixels_of(image)
 
 
 def _decoded(data: bytes) -> Image.Image:

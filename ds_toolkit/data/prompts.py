@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.chats import tools_in
 from ds_toolkit.data.examples import Chat, Pair, Prompted, Shape, as_prompt
 from ds_toolkit.data.fields import Fields, by_plain_name, is_blank, plain_name
 from ds_toolkit.data.names import ANSWERS, ASKED, SIDES
@@ -44,6 +45,9 @@ def prompt_shape(fields: Fields, settings: Settings, source: str) -> Shape:
         if turns:
             shown = turns if is_stored_as_turns else turns[-1]["content"]
         record = {"prompt": shown, "turns": turns, "answer": None if is_blank(wanted) else wanted, "columns": row}
+        if isinstance(prompt, Chat):
+            # A text that the template makes a chat has its row's tools too.
+            prompt = replace(prompt, tools=tools_in(plain))
         return Prompted(prompt, json.dumps(record, default=str))
 
     description = shape.description + f", answers in {answer}" * bool(answer)

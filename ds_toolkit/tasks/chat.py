@@ -37,7 +37,6 @@ _UNWRITTEN_REASONING = (
     "The chat template has no place for reasoning, which is not learnt from {rows}. To learn it, put it at the start "
     "of the answer, between <think> and </think>, or give another --chat_template."
 )
-_UNWRITTEN_TOOLS = "The chat template leaves out the tools' descriptions in {rows}. Put them in the system turn."
 _SWITCHED = (
     "The reasoning in {rows} is learnt in the chat template's thinking mode. To prompt the model in that mode, add "
     """--chat_template_kwargs '{"enable_thinking": true, "thinking": true}'."""
@@ -201,7 +200,10 @@ class ChatEncoder:
         placeholder = self._placeholder if self.images else None
         render = Renderer(self.tokenizer, variables, chat.tools, placeholder=placeholder).suited_to(turns)
         if chat.tools and render(turns) == replace(render, tools=None)(turns):
-            remark = remark or _UNWRITTEN_TOOLS
+            raise BadRowError(
+                "the chat template has no place for its tools. Describe them in the system turn instead, or give "
+                "another --chat_template"
+            )
         return turns, render, remark
 
     def _answer(self, render: Renderer, turns: list[Fields]) -> _Answer:

@@ -73,6 +73,11 @@ class RewardModel:
         is_open = is_reward_model(self.source.config) and tokens[-1:] != [tokenizer.eos_token_id]
         return [*tokens, *[tokenizer.eos_token_id] * is_open]
 
+    def has_room_after(self, record: dict[str, Any]) -> bool:
+        """Whether the model has positions for a record's prompt and the shortest of completions."""
+        limit = self.source.position_limit
+        return not limit or len(self._tokens(record, "a")) <= limit
+
     @torch.no_grad()
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float]:
         """One text at a time, since a classifier finds a padded row's end by a token that a completion may have."""

@@ -97,6 +97,8 @@ def test_latest_passes_over_every_kind_of_damage(job):
     values |= {"save_strategy": "steps", "save_steps": 1, "strategy": "zero2", "ranks": 2}
     toolkit("train", **values).succeeded()
     folder, shard = values["output_dir"], "shard-00001-000.safetensors"
+    # As if it had been killed before its report.
+    (folder / "run.json").unlink()
     flip_a_bit(folder / "checkpoint-6" / shard)
     (folder / "checkpoint-5" / shard).write_bytes(b"cut short")
     (folder / "checkpoint-4" / "checkpoint.json").write_text("[")

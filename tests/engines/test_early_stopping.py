@@ -38,8 +38,9 @@ def test_a_run_stops_at_the_same_step_on_any_layout_and_after_a_resume(job, tmp_
     other = values | {"output_dir": tmp_path / "other", "strategy": "zero3", "ranks": 2}
     stop = partial(fault_injection.in_step, last - 2, 0, fault_injection.send, "TERM")
     assert toolkit("train", inject=stop, **other).status == 143
-    # The second finds the run at its end, and takes no step.
+    # The second finds the run at its end but for its report, and takes no step.
     for steps, layout in ((2, {"strategy": "pipeline"}), (0, {"strategy": "single", "ranks": 1})):
+        (tmp_path / "other" / "run.json").unlink(missing_ok=True)
         toolkit("train", **other | layout).succeeded()
         again = read_json(tmp_path / "other" / "run.json")
         assert (again["best_step"], again["stopped_early"], again["training"]["steps"]) == (best, True, steps)

@@ -236,6 +236,7 @@ def test_a_resume_under_another_strategy_rounds_its_reference_as_that_does(case,
     resuming = {"max_steps": 3, "replace_run": None, "resume_from_checkpoint": "latest"}
     for strategy, is_cached in (("single", True), ("zero3", False)):
         shutil.rmtree(output / "checkpoint-3")
+        (output / "run.json").unlink()
         assert train_in_bf16(run, tmp_path, strategy=strategy, **resuming) == is_cached
         last = read_lines(output / "metrics.jsonl")[-1]
         assert (last["step"], last["rewards/chosen"], last["rewards/rejected"]) == (3, 0, 0)
