@@ -204,6 +204,8 @@ class Model:
             vars(callback).update(attributes)
         if result["is_stopped"]:
             raise KeyboardInterrupt
+        if result["has_failed"]:
+            pool.call("ask", "raise_failure")
         return _history(result["log"])
 
     @with_checked_keywords
