@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+from ds_toolkit import UserError, generate
+from ds_toolkit.checkpoints.store import Checkpoint
 from tests.support import interface, reference
 from tests.support.interface import key_paths
-from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit
+from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
+from tests.support.resuming import interrupted_in_batch, training_job
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASE = FIXTURES / "release-a973341"
@@ -76,6 +80,66 @@ def test_a_released_run_is_known_as_finished(workspace):
     values = {"model_name_or_path": "model", "train_file": "train.jsonl", "resume_from_checkpoint": "latest"}
     shutil.rmtree(workspace / "checkpoint-4")
     toolkit("train", output_dir="old", **values).refused("already holds a run")
+
+
+@pytest.fixture(params=["a973341", "ed0f5b4"])
+def resumes(request, tmp_path, monkeypatch):
+    """Stand in a copy of a release's unfinished runs, and return their flags and their undisturbed results."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"release-{request.param}" / "resumes", tmp_path / "work"))
+    return read_json("cases.json")
+
+
+def change_a_weight(folder):
+    file = Path(folder, "model.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+
+
+def test_a_released_checkpoint_knows_its_model(resumes):
+    case = resumes["checkpoints"]["chats"]
+    job = training_job(Checkpoint(Path(case["checkpoint"])), **case["flags"])
+    assert job.resumed.state["run"] == job.identity and job.step_order().start.row == 8
+    change_a_weight("instruct")
+    with pytest.raises(UserError, match="model was files with checksum 0e9a0f75f0aa0c4b"):
+        training_job(Checkpoint(Path(case["checkpoint"])), **case["flags"])
+
+
+@pytest.mark.parametrize("name", ["plain", "templated", "chats", "long"])
+def test_a_released_journal_is_finished_as_its_release_would_have(name, resumes):
+    case = resumes["journals"][name]
+    # The second call finds the journal as today's code writes it.
+    with interrupted_in_batch(2):
+        generate(**case["flags"], verbose=False)
+    rows = generate(**case["flags"], verbose=False)
+    assert [row["output"] for row in rows] == case["outputs"]
+    # The release wrote one batch, and did not say why its texts ended.
+    assert [row["finish_reason"] for row in rows].count(None) == case["flags"]["batch_size"]
+
+
+def test_a_released_journal_with_an_edited_file_or_model_is_refused(resumes):
+    flags = resumes["journals"]["plain"]["flags"] | {"verbose": False}
+    rows = read_lines(flags["input_file"])
+    write_lines(flags["input_file"], rows[::-1])
+    with pytest.raises(UserError, match=r"prompts\.jsonl was edited, or an encoding has been corrected"):
+        generate(**flags)
+    write_lines(flags["input_file"], rows[:1])
+    with pytest.raises(UserError, match="differs in the rows"):
+        generate(**flags, allow_changes=True)
+    write_lines(flags["input_file"], rows)
+    change_a_weight("instruct")
+    with pytest.raises(UserError, match="differs in the model"):
+        generate(**flags, allow_changes=True)
+
+
+def test_a_released_journal_whose_encoding_was_corrected_goes_on_by_leave(resumes):
+    """One of its prompts spells the end of a turn, which the releases took for that token."""
+    case = resumes["journals"]["delimiter"]
+    with pytest.raises(UserError, match=r"an encoding has been corrected.*--allow_changes"):
+        generate(**case["flags"], verbose=False)
+    rows = generate(**case["flags"], allow_changes=True, verbose=False)
+    assert [row["finish_reason"] for row in rows].count(None) == 2
+    anew = generate(**case["flags"] | {"output_file": None}, verbose=False)
+    assert rows[2] == anew[2]
+    assert [row["output"] for row in rows if row["id"] != 2] == [*case["outputs"][:2], *case["outputs"][3:]]
 
 
 MODEL = "--model_name_or_path model"

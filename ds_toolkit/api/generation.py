@@ -17,7 +17,7 @@ def generate(
     verbose: bool = True,
     **flags: Any,
 ) -> list[dict[str, Any]]:
-    """Generate text, and return each prompt's row with its `output`.
+    """Generate text, and return each prompt's row with its `output` and `finish_reason`.
 
     `flags` are those of the command, such as `devices=2`.
 

@@ -1,5 +1,6 @@
 """Stopping when evaluations no longer improve. It goes by the logged scores alone, so a resumed run decides alike."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ def standing(arguments: TrainingArguments, history: list[dict[str, Any]], thresh
         if (value := entry.get(f"eval_{metric}")) is None or not entry["step"]:
             continue
         if best is None:
-            best = Standing(metric, entry["step"], value, 0)
+            # Nothing compares as better than NaN.
+            best = None if math.isnan(value) else Standing(metric, entry["step"], value, 0)
             continue
         gain = sign * (value - best.value)
         best = best._replace(stale=0 if gain > threshold else best.stale + 1)

@@ -21,14 +21,13 @@ from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.passes import ForwardBatches, Tracker
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.files import find_file
+from ds_toolkit.models.identity import model_identity
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import package_checksum, replacing
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "adapter_config.json")
 _BATCH_FLAGS = (
     *("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size", "max_length"),
     *("share_prefixes", "tiled_mlp"),
@@ -51,7 +50,7 @@ class ReferencePass:
         scores, world = job.task.references, job.world
         if scores is None or not any(_lacking(job, splits, scores)):
             return
-        path = world.on_main(lambda: _cache_path(job)) if self.is_stored else None
+        path = world.on_main_at_length(lambda: _cache_path(job)) if self.is_stored else None
         if path and (cached := world.on_main(lambda: _read(path))):
             scores.add(*cached)
         if not any(_lacking(job, splits, scores)):
@@ -91,16 +90,9 @@ def _lacking(
 
 
 def _cache_path(job: Job) -> Path:
-    """The file for these weights, this arithmetic and these rows.
-
-    A file of weights is known by its place, size and time of change. Reading it all would take as long as loading it.
-    """
+    """The file for these weights, this arithmetic and these rows."""
     source, settings = (job.frozen or job).source, job.settings
-    files: list[tuple[str, int, int]] = []
-    for name, config in ((source.weights, "config.json"), (source.adapter, "adapter_config.json")):
-        if name and (path := find_file(name, config)):
-            found = sorted(each.resolve() for pattern in _MODEL_FILES for each in path.parent.glob(pattern))
-            files += [(str(each), each.stat().st_size, each.stat().st_ctime_ns) for each in found]
+    files = model_identity(source)
     # Layers that the files lack are drawn from the seed.
     model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
     code = package_checksum("compat", "models", "parallel", "tasks")

@@ -93,12 +93,16 @@ class Conversation:
             logger.info(f"The model reads only the last {self.task.max_prompt_length} tokens of that.")
         printer = _Printer(self.task.tokenizer)
         options = {"tokenizer": self.task.tokenizer} if self.config.stop_strings else {}
+        is_cut = False
         with suppress(KeyboardInterrupt):
             # Beams are known only at their end.
             streamer = printer if self.config.num_beams == 1 else None
             (answer,) = self.task.generate([row], copy.deepcopy(self.config), False, streamer=streamer, **options)
-            printer.on_finalized_text("" if streamer else answer)
+            printer.on_finalized_text("" if streamer else answer.text)
+            is_cut = answer.finish_reason == "length"
         print(flush=True)
+        if is_cut:
+            logger.info(f"That answer is cut off at {self.config.max_new_tokens} tokens, which --max_new_tokens sets.")
         if isinstance(question, Chat):
             self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
 

@@ -13,6 +13,7 @@ import xxhash
 from ds_toolkit.checkpoints.output_folder import locked
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.sampling import Sample
+from ds_toolkit.tasks.generated import FinishReason, Generated
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.text import json_line
 
@@ -25,6 +26,8 @@ class Entry(NamedTuple):
     file: Path
     offset: int
     digest: int
+    # The releases up to ed0f5b4 recorded none.
+    finish_reason: FinishReason | None = None
 
 
 class Journal:
@@ -38,12 +41,13 @@ class Journal:
         self._own = self.folder / f"{uuid.uuid4().hex}.jsonl"
 
     @contextmanager
-    def held(self, job: dict[str, Any]) -> Iterator[None]:
-        """Lock the journal, on one rank. `job` is all that the texts depend on."""
+    def held(self) -> Iterator[None]:
+        """Lock the journal, on one rank."""
         if self.output.exists():
             raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
         with locked(self.folder, self.output, "--output_file"):
-            self._require_same(json.loads(json.dumps(job)))
+            if not (self.folder / _JOB).exists() and any(path.name != ".lock" for path in self.folder.iterdir()):
+                raise UserError(f"{self.folder} is in the way, and stays untouched. Choose another --output_file.")
             try:
                 yield
             finally:
@@ -52,24 +56,15 @@ class Journal:
 
     def earlier_job(self) -> dict[str, Any]:
         """What an interrupted job's texts depend on, or nothing."""
-        return dict(json.loads((self.folder / _JOB).read_text())) if (self.folder / _JOB).exists() else {}
+        return dict(json.loads((self.folder / _JOB).read_bytes())) if (self.folder / _JOB).exists() else {}
 
-    def _require_same(self, job: dict[str, Any]) -> None:
-        if not (self.folder / _JOB).exists():
-            if any(path.name != ".lock" for path in self.folder.iterdir()):
-                raise UserError(f"{self.folder} is in the way, and stays untouched. Choose another --output_file.")
-            write_json(self.folder / _JOB, job)
-        earlier = self.earlier_job()
-        if changed := [name for name in earlier | job if earlier.get(name) != job.get(name)]:
-            raise UserError(
-                f"{self.folder} holds an interrupted job that differs in {', '.join(changed)}. Restore that to finish "
-                "it, or choose another --output_file."
-            )
+    def record_job(self, job: dict[str, Any]) -> None:
+        write_json(self.folder / _JOB, job)
 
-    def append(self, samples: list[Sample], texts: list[str]) -> None:
+    def append(self, samples: list[Sample], outputs: list[Generated]) -> None:
         with self._own.open("a", encoding="ascii") as file:
-            for sample, text in zip(samples, texts, strict=True):
-                file.write(json_line([*sample, text], ensure_ascii=True))
+            for sample, output in zip(samples, outputs, strict=True):
+                file.write(json_line([*sample, *output], ensure_ascii=True))
 
     def catch_up(self) -> None:
         for path in sorted(self.folder.glob("*.jsonl")):
@@ -77,10 +72,11 @@ class Journal:
                 offset = file.seek(self._read_to.get(path, 0))
                 for line in file:
                     try:
-                        row, draw, text = json.loads(line)
+                        row, draw, text, *reason = json.loads(line)
                     except ValueError:
                         break
-                    self.entries[Sample(row, draw)] = Entry(path, offset, xxhash.xxh3_128_intdigest(text.encode()))
+                    digest = xxhash.xxh3_128_intdigest(text.encode())
+                    self.entries[Sample(row, draw)] = Entry(path, offset, digest, *reason)
                     offset += len(line)
                 self._read_to[path] = offset
 
@@ -91,8 +87,8 @@ class Journal:
             files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}
             target = opened.enter_context(whole.open("w", encoding="utf-8"))
             for fields, sample in lines:
-                path, offset, _ = self.entries[sample]
+                path, offset, _, reason = self.entries[sample]
                 files[path].seek(offset)
                 text = json.loads(files[path].readline())[2]
-                target.write(json_line(fields | {"output": text}))
+                target.write(json_line(fields | {"output": text, "finish_reason": reason}))
         whole.replace(self.output)

@@ -35,11 +35,12 @@ class Request:
 
     input_file: str | None = flag(None, "rows of prompts; without any, the model starts from nothing")
     prompt: str | None = flag(None, "one prompt, instead of a file; without --output_file its outputs are printed")
-    output_file: str | None = flag(None, "a new JSON Lines file: each input row, with `output`")
+    output_file: str | None = flag(None, "a new JSON Lines file: each input row, with `output` and `finish_reason`")
     num_samples: int = flag(1, "outputs for each prompt", at_least=1)
     unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
     max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
     batch_size: int = flag(16, "sequences that a device generates at once", at_least=1)
+    allow_changes: bool = flag(False, "finish an interrupted job although its prompts now give other tokens")
     search: dict[str, Any] = field(default_factory=dict)
 
 
@@ -62,7 +63,9 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
         raise UserError("Name the model with --model_name_or_path.")
     if shared.get("strategy") not in _STRATEGIES:
         raise UserError(f"--strategy {shared['strategy']} is for training. Drop it, or use mp, pipeline or zero3.")
-    shared |= {"do_train": False, "generation_max_length": search.get("max_new_tokens")}
+    shared["do_train"] = False
+    if "max_new_tokens" in search:
+        shared["generation_max_length"] = search["max_new_tokens"]
     return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
 
 
@@ -76,6 +79,8 @@ def _check(request: Request, given: dict[str, Any]) -> None:
             raise UserError(f"--{name} is {search[name]}. Give a number above 0.{hint}")
     if request.input_file and request.prompt is not None:
         raise UserError("--input_file and --prompt exclude each other. Give one of them.")
+    if request.allow_changes and not request.output_file:
+        raise UserError("--allow_changes does nothing without the --output_file of an interrupted job. Add or drop it.")
     if "max_draws" in given and not request.unique:
         raise UserError("--max_draws does nothing without --unique. Add that, or drop --max_draws.")
     if search.get("do_sample") is False and (idle := sorted(search.keys() & SAMPLING.keys())):

@@ -11,6 +11,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
 from ds_toolkit.models.sampler import OwnStreams, stream_seed
+from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
 
 # In transformers' order, each with the values at which it is off.
@@ -83,8 +84,8 @@ def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Reque
 
 def draw(
     task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, synced_gpus: bool
-) -> list[str]:
-    """The texts of these samples. `count` is how many each prompt gets."""
+) -> list[Generated]:
+    """The outputs of these samples. `count` is how many each prompt gets."""
     config, options = copy.deepcopy(config), dict[str, Any]()
     if config.stop_strings:
         options["tokenizer"] = task.tokenizer
@@ -92,8 +93,8 @@ def draw(
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
-        texts = task.generate(rows.take(prompts), config, synced_gpus, **options)
-        return [texts[prompts.index(sample.row) * count + sample.draw] for sample in batch]
+        outputs = task.generate(rows.take(prompts), config, synced_gpus, **options)
+        return [outputs[prompts.index(sample.row) * count + sample.draw] for sample in batch]
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
     else:

@@ -7,23 +7,22 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import resume
-from ds_toolkit.checkpoints.identity import model_identity
 from ds_toolkit.compat.startup import group_store
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.records import Source
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.errors import OutOfMemoryError
-from ds_toolkit.generation import sampling
+from ds_toolkit.errors import OutOfMemoryError, UserError
+from ds_toolkit.generation import resuming, sampling
 from ds_toolkit.generation.journal import Journal
-from ds_toolkit.generation.prompts import as_first_released, prompt_job
+from ds_toolkit.generation.prompts import prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.build import DTYPES, build_meta_model
@@ -32,6 +31,7 @@ from ds_toolkit.models.fp16_overflow import known_overflow
 from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import open_trainer
+from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils import hardware, words
 from ds_toolkit.utils.files import expanded
@@ -41,7 +41,6 @@ logger = logging.getLogger(__name__)
 # Of a device, at most this much goes to weights. The rest is for keys, values and activations.
 _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
-_LATER_FLAGS = ("load_in_4bit", "max_pixels", "processor_kwargs")
 
 
 def run(context: RunContext, request: Request, prompts: Source | None = None) -> dict[str, Any]:
@@ -51,18 +50,22 @@ def run(context: RunContext, request: Request, prompts: Source | None = None) ->
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
     with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
-        job = prompt_job(request, prompts, replace(settings, output_dir=scratch), strategy, world)
         journal = Journal(expanded(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl"))
-        begun = world.on_main(journal.earlier_job).get("the prompts")
-        if job.rows.shape.is_chat and begun not in (None, job.rows.digest()):
-            job = released if (released := as_first_released(job)).rows.digest() == begun else job
-        world.on_main(lambda: cleanup.enter_context(journal.held(_identity(job, request))))
+        settings = resuming.settings_for(world.on_main(journal.earlier_job), replace(settings, output_dir=scratch))
+        job = prompt_job(request, prompts, settings, strategy, world)
+        if len(set(world.gather(job.rows.fingerprint))) > 1:
+            raise UserError("The ranks read different prompts or tokenizers from the same paths. Give all the same.")
+        world.on_main(lambda: cleanup.enter_context(journal.held()))
+        record = world.on_main_at_length(lambda: resuming.job_record(job, request, context.settings))
+        world.on_main(lambda: resuming.take_up(journal, record, job, request))
         resume.require_shared(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)
         if request.output_file:
             screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
         result = _Generation(trainer, request, journal, screen, has_prompts).run()
         if not request.output_file:
+            if result["cut_off"]:
+                logger.info(f"{_cut_off(result)}.")
             lines = world.on_main(lambda: journal.output.read_bytes().splitlines())
             return result | {"texts": [json.loads(line)["output"] for line in lines]}
         world.barrier()
@@ -75,17 +78,6 @@ def open_generator(context: RunContext, job: Job, cleanup: ExitStack) -> StepTra
     if (spread := _spread_to_fit(job)) != job.strategy:
         job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
     return open_trainer(context, job, cleanup)[0]
-
-
-def _identity(job: Job, request: Request) -> dict[str, Any]:
-    options = {name: value for name, value in asdict(request).items() if name in ("num_samples", "unique")}
-    return (options | request.search) | {
-        "the model": model_identity(str(job.settings.model_name_or_path)),
-        "the prompts": job.rows.digest(),
-        **{name: getattr(job.settings, name) for name in ("seed", "precision", "generation_config", "max_length")},
-        # The first release's journals have none of these.
-        **{name: value for name in _LATER_FLAGS if (value := getattr(job.settings, name)) is not None},
-    }
 
 
 def _spread_to_fit(job: Job) -> Strategy:
@@ -181,15 +173,15 @@ class _Generation:
         bar = screen.bars.add_task("generating", total=len(batches), status="batches")
         synced_gpus, wanted = self.trainer.evaluator.synced_gpus, self.request.num_samples
 
-        def draw(samples: Sequence[Sample]) -> list[str]:
+        def draw(samples: Sequence[Sample]) -> list[Generated]:
             return sampling.draw(self.task, job.rows, list(samples), self.config, wanted, synced_gpus)
 
         for number in self._own_batch_numbers(len(batches)):
             if number < len(batches) or synced_gpus:
                 batch = batches[number] if number < len(batches) else batches[-1][:1]
-                texts = list(chain(*self.trainer.evaluator.splitter.run(draw, batch)))
+                outputs = list(chain(*self.trainer.evaluator.splitter.run(draw, batch)))
                 if number < len(batches) and job.dims.stage == 0:
-                    self.journal.append(batch, texts)
+                    self.journal.append(batch, outputs)
             screen.bars.update(bar, completed=number + 1)
             if not screen.shows_bars and time.monotonic() - logged > _LOG_SECONDS:
                 screen.say(f"batch {number + 1}/{len(batches)}")
@@ -198,14 +190,15 @@ class _Generation:
         job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
-        figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0}
+        figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0, "cut_off": 0}
 
         def lines() -> Iterator[tuple[dict[str, Any], Sample]]:
             for row, record in enumerate(self.job.rows.records()):
                 fields, (kept, _, repeats) = dict(record.fields), self._choose(row)
-                if "output" in fields:
-                    name = next(name for n in count(1) if (name := "original_" * n + "output") not in fields)
-                    fields[name] = fields.pop("output")
+                for taken in [name for name in ("output", "finish_reason") if name in fields]:
+                    free = next(name for n in count(1) if (name := "original_" * n + taken) not in fields)
+                    fields[free] = fields.pop(taken)
+                figures["cut_off"] += sum(self.journal.entries[sample].finish_reason == "length" for sample in kept)
                 figures["outputs"] += len(kept)
                 figures["duplicates"] += repeats
                 yield from ((fields, sample) for sample in kept)
@@ -217,8 +210,14 @@ class _Generation:
 def _summary(result: dict[str, Any], request: Request) -> str:
     text = f"{words.counted(result['outputs'], 'output')} for {words.counted(result['prompts'], 'prompt')}"
     text += f" in {words.duration(result['seconds'])}"
+    if result["cut_off"]:
+        text += f"; {_cut_off(result)}"
     if request.unique:
         text += f"; dropped {words.counted(result['duplicates'], 'duplicate')}"
     if result["missing"]:
         text += f"; {result['missing']:,} short, for want of distinct ones. Raise --max_draws or --temperature"
     return text
+
+
+def _cut_off(result: dict[str, Any]) -> str:
+    return f"{words.counted(result['cut_off'], 'output')} cut off at --max_new_tokens"

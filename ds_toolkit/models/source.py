@@ -14,7 +14,8 @@ from ds_toolkit.compat.processors import load_processor
 from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.models.files import find_file, read_model_json
+from ds_toolkit.models.adapter_base import hub_revision, require_same_base
+from ds_toolkit.models.files import commit_of, fetch_optional_files, find_file, read_model_json
 from ds_toolkit.models.heads import Head, is_classifier, language_head
 from ds_toolkit.models.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
@@ -22,6 +23,10 @@ from ds_toolkit.models.sentence import SentenceRecipe
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
+_OPTIONAL_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
 # Formats whose kernels have no backward pass, as GPT-OSS and DeepSeek-V3 are published in.
 _DEQUANTISED = ("mxfp4", "fp8")
 _PROCESSOR_FILES, _TRAINED_ON_IMAGES = ("processor_config.json", "preprocessor_config.json"), "ds_toolkit_images"
@@ -52,6 +57,10 @@ class ModelSource:
     processor: Any = None
     # Whether it is loaded with its vision tower, also where transformers has a class for its text side alone.
     keeps_tower: bool = False
+    # The flag's value that it was opened by. A model that a caller has loaded has none.
+    name: str | None = None
+    # The commit of weights that are on the hub. For a caller's adapter, its record of its base.
+    revision: str | None = None
 
     @property
     def auto_class(self) -> Any:
@@ -118,8 +127,15 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     base = str(adapter["base_model_name_or_path"]) if adapter else None
     if base and settings.lora_rank:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
+    recorded = adapter.get("revision") if adapter else None
     with loading("adapter's base model" if base else "model", base or name):
-        config = AutoConfig.from_pretrained(base or name, **options)
+        # Every file then comes from one commit, however the hub's model changes meanwhile.
+        revision = commit_of(base or name, hub_revision(recorded) or settings.hub_commits.get(name))
+        config = AutoConfig.from_pretrained(base or name, revision=revision, **options)
+        if with_tokenizer and not settings.config_name:
+            fetch_optional_files(base or name, ["generation_config.json"], revision)
+    if base:
+        require_same_base(name, base, recorded)
     with loading("model", name):
         own = AutoConfig.from_pretrained(name, **options) if base and find_file(name, "config.json") else config
         if is_classifier(own):
@@ -133,8 +149,10 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     tokenizer = None
     candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
     for candidate in filter(may_hold_tokenizer, candidates if with_tokenizer else []):
+        at = revision if candidate == (base or name) else None
         with loading("tokenizer", candidate):
-            tokenizer = AutoTokenizer.from_pretrained(candidate, **options)
+            fetch_optional_files(candidate, _OPTIONAL_TOKENIZER_FILES, at)
+            tokenizer = AutoTokenizer.from_pretrained(candidate, revision=at, **options)
         adapt_tokenizer(tokenizer, settings)
         break
     if with_tokenizer and tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
@@ -143,7 +161,9 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     # An adapter records where its base is, and must find it from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
     head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
-    source = ModelSource(weights, name if base else None, config, tokenizer, head, sentence)
+    source = ModelSource(
+        weights, name if base else None, config, tokenizer, head, sentence, name=name, revision=revision
+    )
     if source.takes_images:
         with loading("tokenizer", name):
             source = replace(
@@ -162,8 +182,10 @@ def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
     if (name := processor_folder(source, settings)) is None or source.tokenizer is None:
         raise UserError("Images need the model's processor, and it has none. Name one's folder with --tokenizer_name.")
     options, tokenizer = settings.processor_kwargs or {}, source.tokenizer
+    revision, trusted = source.revision if name == source.weights else None, settings.trust_remote_code
     with loading("processor", name):
-        processor = load_processor(name, tokenizer=tokenizer, trust_remote_code=settings.trust_remote_code, **options)
+        fetch_optional_files(name, (*_PROCESSOR_FILES, "chat_template.json"), revision)
+        processor = load_processor(name, tokenizer=tokenizer, revision=revision, trust_remote_code=trusted, **options)
     known = vars(processor) | vars(getattr(processor, "image_processor", processor))
     for option in options.keys() - known.keys():
         raise UserError(f"The processor has no option {option}.{suggestion(option, known)} Correct --processor_kwargs.")

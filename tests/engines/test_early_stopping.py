@@ -11,7 +11,13 @@ from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 @pytest.mark.parametrize(
     ("values", "threshold", "step", "stale"),
-    [([3, 2, 2, 4], 0, 2, 2), ([3, 4, 2], 0, 3, 0), ([3, 2.9, 2.8], 0.5, 3, 2), ([3, float("nan")], 0, 1, 1)],
+    [
+        ([3, 2, 2, 4], 0, 2, 2),
+        ([3, 4, 2], 0, 3, 0),
+        ([3, 2.9, 2.8], 0.5, 3, 2),
+        ([3, float("nan")], 0, 1, 1),
+        ([float("nan"), 3], 0, 2, 0),
+    ],
 )
 def test_patience_counts_evaluations_without_a_real_improvement(values, threshold, step, stale):
     for metric, sign in (("loss", 1), ("accuracy", -1)):

@@ -35,7 +35,7 @@ def test_search_equals_transformers_on_each_prompt_alone(kind, options, model_fo
     folder, options = model_folder(kind), options | {"max_new_tokens": 6}
     model = tiny.load(folder)
     wanted = [row | {"output": text} for row in PROMPTS for text in alone(model, folder, row["prompt"], **options)]
-    assert quietly(folder, PROMPTS, batch_size=4, **options) == wanted
+    assert quietly(folder, PROMPTS, batch_size=4, **options) == [row | {"finish_reason": "length"} for row in wanted]
 
 
 def test_a_row_ends_at_a_stop_string_whatever_the_others_do(model_folder):
@@ -119,7 +119,7 @@ def test_a_rows_own_answer_is_kept_and_not_read(model_folder):
     folder, row = model_folder("llama"), {"instruction": "say", "output": "this"}
     (text,) = alone(tiny.load(folder), folder, "say\n", max_new_tokens=4)
     assert quietly(folder, [row], max_new_tokens=4) == [
-        {"instruction": "say", "original_output": "this", "output": text}
+        {"instruction": "say", "original_output": "this", "output": text, "finish_reason": "length"}
     ]
 
 

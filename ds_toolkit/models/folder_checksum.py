@@ -1,0 +1,66 @@
+"""The checksum of a model's folder, over every byte of its weights. A large file is read once, until it changes."""
+
+import logging
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock
+
+from ds_toolkit.data.cache_folder import cache_folder
+from ds_toolkit.utils import words
+from ds_toolkit.utils.files import checksum, explaining_unreadable, write_whole
+
+logger = logging.getLogger(__name__)
+
+_SMALLEST_CACHED_BYTES, _ANNOUNCED_BYTES = 2**24, 2**32
+# A filesystem's clock ticks coarsely, so a file that is this new could change again and keep its times.
+_SETTLING_SECONDS = 2
+_READERS = 8
+
+
+def folder_checksum(folder: Path, patterns: Iterable[str] = ()) -> str:
+    """A checksum of a folder's weights, and of its files that match these patterns. It outlasts a move or a copy."""
+    weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
+    files = [*weights, *(path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file())]
+    with explaining_unreadable(folder), ThreadPoolExecutor(_READERS) as readers:
+        unread = sum(path.stat().st_size for path in files if not _cached(_entry_for(path)))
+        if unread > _ANNOUNCED_BYTES:
+            logger.info(f"Reading {words.size(unread)} of {folder} for its checksum, which later runs reuse.")
+        return xxhash.xxh3_128_hexdigest(" ".join(readers.map(_file_checksum, files)).encode())
+
+
+def _file_checksum(path: Path) -> str:
+    entry = _entry_for(path)
+    if entry is None:
+        return checksum(path)
+    with ExitStack() as held:
+        # Of several ranks, one reads while the others wait. A cache that cannot be written only costs time.
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(entry.with_suffix(".lock")))
+        if not (found := _cached(entry)):
+            found = checksum(path)
+            with suppress(OSError):
+                write_whole(entry, found)
+        return found
+
+
+def _entry_for(path: Path) -> Path | None:
+    """Where the cache keeps the checksum of a file as it is now. It keeps none for a small or a brand-new one."""
+    status = path.stat()
+    if status.st_size < _SMALLEST_CACHED_BYTES or abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
+        return None
+    # A program can set the time of modification back, but not the time of change.
+    stamp = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cache_folder("checksums") / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
+
+
+def _cached(entry: Path | None) -> str | None:
+    with suppress(OSError, ValueError):
+        if entry and len(found := entry.read_text()) == 32:
+            return found
+    return None

@@ -1,0 +1,57 @@
+"""Telling a model from a changed one. A folder is known by its content, so it may move, and a hub model by commit."""
+
+from pathlib import Path
+
+import xxhash
+
+from ds_toolkit.models.files import commit_of
+from ds_toolkit.models.folder_checksum import folder_checksum
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.utils.files import checksum
+
+# Beside the weights, what a model computes with: its config, its own code, and a sentence model's later layers.
+_DESCRIPTION = (
+    *("config.json", "adapter_config.json", "quantization_config.json", "modeling_*.py"),
+    *("modules.json", "[0-9]_*/config.json", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin"),
+)
+_TEXT_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm"),
+    *("chat_template.jinja", "generation_config.json"),
+)
+
+
+def model_identity(source: ModelSource, with_tokenizer: bool = False) -> str:
+    """Identify a model that `open_model` found, and the base of an adapter.
+
+    `with_tokenizer` is for a model whose own tokenizer, template and generation config shape its results.
+    """
+    assert source.name, "only a model that was opened by name has files"
+    patterns = (*_DESCRIPTION, *_TEXT_FILES) if with_tokenizer else _DESCRIPTION
+    weights = _stored_identity(source.weights or source.name, source.revision, patterns)
+    if source.adapter is None:
+        return weights
+    return f"{_stored_identity(source.adapter, commit_of(source.adapter), patterns)} on {weights}"
+
+
+def _stored_identity(name: str, commit: str | None, patterns: tuple[str, ...]) -> str:
+    path = Path(name)
+    if not path.exists():
+        return f"{name}@{commit}"
+    return f"files with checksum {folder_checksum(path, patterns) if path.is_dir() else checksum(path)}"
+
+
+def released_identity(name: str) -> str:
+    """A model's identity as the releases up to ed0f5b4 wrote it into their checkpoints and journals.
+
+    They knew a hub model by its name, and a folder by its configs and the last MiB of each file of weights.
+    """
+    path = Path(name)
+    if not path.exists():
+        return name
+    patterns = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin")
+    digest = xxhash.xxh3_64()
+    for each in sorted(each for pattern in patterns for each in path.glob(pattern)) if path.is_dir() else [path]:
+        with each.open("rb") as file:
+            file.seek(max(0, each.stat().st_size - 2**20))
+            digest.update(file.read())
+    return f"files with checksum {digest.hexdigest()}"
