@@ -59,20 +59,15 @@ def test_a_released_lora_checkpoint_resumes_and_the_outputs_keep_their_keys(work
     assert read_json(output / "run.json")["format_version"] == read_json(workspace / "run.json")["format_version"]
 
 
-@pytest.mark.slow
-def test_a_released_run_on_chats_goes_on_with_the_encoding_that_it_began_with(workspace):
+def test_a_released_run_whose_chats_are_now_encoded_otherwise_goes_on_by_leave(workspace):
     """That release learnt earlier answers without their reasoning, and knew no `loss_weight`."""
     chats = shutil.copytree(RELEASE / "chats", workspace.with_name("chats"))
-    values = reference.RECIPE | {"model_name_or_path": "model", "output_dir": "out", "lora_rank": 2}
-    values |= {"tokenizer_name": "chats/checkpoint-2", "train_file": "chats/train.jsonl", "strategy": "single"}
-    values |= {"save_strategy": "steps", "save_steps": 4}
-    toolkit("train", resume_from_checkpoint="chats/checkpoint-2", **values).succeeded()
-    again = toolkit("train", resume_from_checkpoint="out/checkpoint-4", **values | {"output_dir": "again"}).succeeded()
-    assert "as the earlier release" in again.out
-    released = [
-        {key: line[key] for key in ("loss", "grad_norm", "tokens")} for line in read_lines(chats / "metrics.jsonl")
-    ]
-    reference.assert_same_log(workspace.with_name("again"), released)
+    values = reference.RECIPE | {"model_name_or_path": "model", "lora_rank": 2, "train_file": "chats/train.jsonl"}
+    values |= {"tokenizer_name": "chats/checkpoint-2", "resume_from_checkpoint": "chats/checkpoint-2"}
+    with pytest.raises(UserError, match=r"has corrected how such rows are encoded.*--allow_changes"):
+        training_job(Checkpoint(chats / "checkpoint-2"), **values)
+    job = training_job(Checkpoint(chats / "checkpoint-2"), **values, allow_changes=True)
+    assert (job.steps_done, job.step_order().start.row) == (2, 22)
 
 
 @pytest.mark.slow
@@ -103,7 +98,7 @@ def test_a_released_checkpoint_knows_its_model(resumes):
         training_job(Checkpoint(Path(case["checkpoint"])), **case["flags"])
 
 
-@pytest.mark.parametrize("name", ["plain", "templated", "chats", "long"])
+@pytest.mark.parametrize("name", ["plain", "templated", "chats"])
 def test_a_released_journal_is_finished_as_its_release_would_have(name, resumes):
     case = resumes["journals"][name]
     # The second call finds the journal as today's code writes it.
@@ -113,6 +108,16 @@ def test_a_released_journal_is_finished_as_its_release_would_have(name, resumes)
     assert [row["output"] for row in rows] == case["outputs"]
     # The release wrote one batch, and did not say why its texts ended.
     assert [row["finish_reason"] for row in rows].count(None) == case["flags"]["batch_size"]
+
+
+def test_a_released_journal_with_a_prompt_past_the_positions_goes_on_by_leave(resumes):
+    """Rows 1 and 3 are that long, and row 1 is done. Row 2 has more than 2,048 tokens, and fits."""
+    case = resumes["journals"]["long"]
+    with pytest.raises(UserError, match=r"shortened 1 prompt in another way.*--allow_changes"):
+        generate(**case["flags"], verbose=False)
+    outputs = [row["output"] for row in generate(**case["flags"], allow_changes=True, verbose=False)]
+    anew = generate(**case["flags"] | {"output_file": None}, apply_chat_template=False, verbose=False)
+    assert outputs == [*case["outputs"][:3], anew[3]["output"], case["outputs"][4]]
 
 
 def test_a_released_journal_with_an_edited_file_or_model_is_refused(resumes):

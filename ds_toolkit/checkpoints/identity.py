@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 from transformers import TrainingArguments
 
+from ds_toolkit.checkpoints.data_record import why_tokens_differ
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.parsing import NamedFunction
@@ -99,10 +100,10 @@ def edited_code(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
     return [name for name, now in identity["code"].items() if earlier.get(name, now) != now]
 
 
-def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: bool) -> list[str]:
+def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool) -> list[str]:
     """List in words how a run differs from a checkpoint's, whose record must be the `upgraded_run`.
 
-    Changes are refused unless they are allowed, and can be.
+    `data` is the run's `data_record`. Changes are refused unless they are allowed, and can be.
     """
     if not checkpoint.state["resumable"]:
         raise UserError(
@@ -112,7 +113,8 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], is_allowed: b
     earlier = checkpoint.state["run"]
     changed = [key for key, now in identity.items() if key not in _NOTED and earlier[key] != now]
     changes = {key: f"{key} was {earlier[key]}, and is {identity[key]}" for key in changed}
-    changes |= {"rows": "the training rows or their tokens differ"} if "rows" in changes else {}
+    if "rows" in changes:
+        changes["rows"] = why_tokens_differ(checkpoint, data)
     remedy = "Restore that, or add --allow_changes to go on as another run."
     if changes.keys() & set(flags_with(Fact.FIXED)):
         is_allowed = False

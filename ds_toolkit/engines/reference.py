@@ -15,7 +15,6 @@ from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
 from ds_toolkit.config.facts import Fact
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines import verification
 from ds_toolkit.engines.job import Job
@@ -24,6 +23,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 from ds_toolkit.utils import hardware
+from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, replacing
 
 logger = logging.getLogger(__name__)

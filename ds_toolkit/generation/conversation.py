@@ -88,21 +88,23 @@ class Conversation:
             return
         images, self.images = self.images, []
         question = self.shape.example({"prompt": line} | ({"images": images} if images else {}))
-        row = self._encode_with_history(question) if isinstance(question, Chat) else encode_prompt(self.task, question)
-        if row["prompt_size"] > self.task.max_prompt_length:
-            logger.info(f"The model reads only the last {self.task.max_prompt_length} tokens of that.")
+        row = encode_prompt(self.task, question)
+        if row["prompt_size"] > self.task.longest_whole_prompt or row.get("tokens_cut"):
+            raise BadRowError(f"it has more than the {self.task.longest_whole_prompt:,} tokens that the model can read")
+        if isinstance(question, Chat):
+            row = self._encode_with_history(question)
         printer = _Printer(self.task.tokenizer)
         options = {"tokenizer": self.task.tokenizer} if self.config.stop_strings else {}
-        is_cut = False
+        config, is_cut = copy.deepcopy(self.config), False
         with suppress(KeyboardInterrupt):
             # Beams are known only at their end.
             streamer = printer if self.config.num_beams == 1 else None
-            (answer,) = self.task.generate([row], copy.deepcopy(self.config), False, streamer=streamer, **options)
+            (answer,) = self.task.generate([row], config, False, streamer=streamer, **options)
             printer.on_finalized_text("" if streamer else answer.text)
             is_cut = answer.finish_reason == "length"
         print(flush=True)
         if is_cut:
-            logger.info(f"That answer is cut off at {self.config.max_new_tokens} tokens, which --max_new_tokens sets.")
+            logger.info(f"That answer is cut off at {config.max_new_tokens} tokens. See --max_new_tokens.")
         if isinstance(question, Chat):
             self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
 

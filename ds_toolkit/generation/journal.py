@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,6 +58,9 @@ class Journal:
     def earlier_job(self) -> dict[str, Any]:
         """What an interrupted job's texts depend on, or nothing."""
         return dict(json.loads((self.folder / _JOB).read_bytes())) if (self.folder / _JOB).exists() else {}
+
+    def date_recorded(self) -> date:
+        return date.fromtimestamp((self.folder / _JOB).stat().st_mtime)
 
     def record_job(self, job: dict[str, Any]) -> None:
         write_json(self.folder / _JOB, job)

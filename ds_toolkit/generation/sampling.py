@@ -1,6 +1,7 @@
 """Searching so that a sample's text depends on its prompt, the seed and its index, and on nothing beside it."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ def _warpers(config: Any, device: torch.device) -> Any:
     return warpers
 
 
-def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Request) -> list[list[Sample]]:
+def batches(
+    samples: Sequence[Sample], lengths: Any, task: LanguageModelTask, config: Any, request: Request
+) -> list[list[Sample]]:
     """Group samples into batches, longest first, so that padding is small and too large a batch fails at once."""
     size = request.batch_size
     if config.num_beams > 1:
@@ -74,12 +77,27 @@ def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Reque
         size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
     # These would count padding.
     takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
+    padded_up_to = _longest_independent_prompt(task, config) if takes_padding else 0
     cut: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda each: (-lengths[each.row], each)):
-        if not cut or len(cut[-1]) == size or not (takes_padding or lengths[cut[-1][0].row] == lengths[sample.row]):
+        longest = lengths[cut[-1][0].row] if cut else 0
+        if not cut or len(cut[-1]) == size or longest > max(padded_up_to, lengths[sample.row]):
             cut.append([])
         cut[-1].append(sample)
     return cut
+
+
+def _longest_independent_prompt(task: LanguageModelTask, config: Any) -> float:
+    """The most tokens that a prompt may have without changing the outputs of shorter ones in its batch.
+
+    A decoder's batch ends when one text fills its positions. LongRoPE changes a batch's frequencies once one text
+    passes the model's original length.
+    """
+    if task.source.config.is_encoder_decoder:
+        return math.inf
+    rope = getattr(task.source.config.get_text_config(), "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return float(original or task.source.position_limit or math.inf) - int(config.max_new_tokens)
 
 
 def draw(

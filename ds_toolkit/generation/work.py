@@ -11,6 +11,8 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
+import numpy as np
+
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import resume
 from ds_toolkit.compat.startup import group_store
@@ -43,21 +45,27 @@ _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
 
 
-def run(context: RunContext, request: Request, prompts: Source | None = None) -> dict[str, Any]:
-    """Generate what the journal lacks, and write the output file. Returns the counts, and without a file the texts."""
+def run(
+    context: RunContext, request: Request, prompts: Source | None = None, is_temporary: bool = False
+) -> dict[str, Any]:
+    """Generate what the journal lacks, and write the output file. Returns the counts, and without a file the texts.
+
+    No later job goes on from a file that `is_temporary`, so the model's weights need no checksum then.
+    """
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
     has_prompts = bool(prompts or request.input_file) or request.prompt is not None
     advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
     with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         journal = Journal(expanded(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl"))
-        settings = resuming.settings_for(world.on_main(journal.earlier_job), replace(settings, output_dir=scratch))
+        settings = resuming.settings_for(journal, replace(settings, output_dir=scratch), world)
         job = prompt_job(request, prompts, settings, strategy, world)
         if len(set(world.gather(job.rows.fingerprint))) > 1:
             raise UserError("The ranks read different prompts or tokenizers from the same paths. Give all the same.")
         world.on_main(lambda: cleanup.enter_context(journal.held()))
-        record = world.on_main_at_length(lambda: resuming.job_record(job, request, context.settings))
-        world.on_main(lambda: resuming.take_up(journal, record, job, request))
+        if request.output_file and not is_temporary:
+            record = world.on_main_at_length(lambda: resuming.job_record(job, request, context.settings))
+            world.on_main(lambda: resuming.take_up(journal, record, job, request))
         resume.require_shared(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)
         if request.output_file:
@@ -120,7 +128,8 @@ class _Generation:
         task = self.job.task
         assert isinstance(task, LanguageModelTask)
         self.task, self.config = task, sampling.config_for(task, request, has_prompts)
-        self.lengths = self.job.rows.column("prompt_size").clip(max=task.max_prompt_length).tolist()
+        sizes = self.job.rows.column("prompt_size")
+        self.lengths = np.where(sizes > task.longest_whole_prompt, task.max_prompt_length, sizes).tolist()
 
     def run(self) -> dict[str, Any]:
         world, started, drawn = self.job.world, time.perf_counter(), 0
@@ -128,7 +137,7 @@ class _Generation:
             while missing := world.on_main(self._missing):
                 if not drawn and self.journal.entries:
                     logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
-                self._generate(sampling.batches(missing, self.lengths, self.config, self.request))
+                self._generate(sampling.batches(missing, self.lengths, self.task, self.config, self.request))
                 drawn += len(missing)
         return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.utils import words
+from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import checksum, explaining_unreadable, write_whole
 
 logger = logging.getLogger(__name__)

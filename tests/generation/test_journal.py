@@ -80,7 +80,7 @@ def test_a_job_goes_on_with_its_own_settings_and_rows(model_folder, tmp_path):
 
 
 def test_the_same_rows_in_other_tokens_go_on_only_by_leave(model_folder, tmp_path):
-    run = partial(quietly, model_folder("llama"), ROWS, apply_chat_template=True)
+    run = partial(quietly, model_folder("llama"), ROWS, apply_chat_template=True, max_new_tokens=12)
     templates = [tiny.TEMPLATE, "{{ messages[0].content }}"]
     before, after = (run(chat_template=template) for template in templates)
     with interrupted_in_batch(2):
@@ -89,7 +89,8 @@ def test_the_same_rows_in_other_tokens_go_on_only_by_leave(model_folder, tmp_pat
         run(chat_template=templates[1], output_file=tmp_path / "out.jsonl")
     mixed = run(chat_template=templates[1], output_file=tmp_path / "out.jsonl", allow_changes=True)
     # The longest prompt came first.
-    assert mixed == [after[0], before[1], *after[2:]] != after
+    assert mixed == [after[0], before[1], *after[2:]]
+    assert mixed != after
 
 
 def with_ends(source, folder):
@@ -129,3 +130,10 @@ def test_a_forced_end_is_a_cut_and_a_stop_string_in_the_last_place_is_none(model
 def test_a_rows_own_finish_reason_is_kept(model_folder):
     (row,) = quietly(model_folder("llama"), [{"prompt": "a", "finish_reason": "theirs"}])
     assert (row["original_finish_reason"], row["finish_reason"]) == ("theirs", "length")
+
+
+@pytest.mark.parametrize(("kind", "length", "flags"), [("gpt2", 120, {}), ("phi3", 20, {"max_new_tokens": 12})])
+def test_a_long_prompt_changes_no_other_output(kind, length, flags, model_folder):
+    """It fills GPT-2's positions, and passes the 24 tokens after which this Phi-3 has other frequencies."""
+    run = partial(generate, model_folder(kind), ["x" * length, *"abcd"], verbose=False, **flags)
+    assert run(batch_size=8) == run(batch_size=1)
