@@ -25,6 +25,7 @@ from ds_toolkit.report.model_card import model_card
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import add_reports, open_trainer
+from ds_toolkit.tasks.generated import note_unfinished
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 
@@ -117,6 +118,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
     if job.test is not None:
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
+        note_unfinished(predictions)
         if job.world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
             records.write_predictions(folder / output_folder.PREDICTIONS, job.test, map(job.task.present, predictions))

@@ -29,6 +29,7 @@ from ds_toolkit.config.settings import LORA_FLAGS, Settings, flags_with
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.adapter_base import record_loaded_base
 from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.lora import add_lora, note_coverage
@@ -111,6 +112,8 @@ class Model:
                 adapt_tokenizer(self._bundle.tokenizer, settings)
             if settings.lora_rank:
                 self._add_adapter(settings)
+            for adapter in getattr(self._bundle.network, "peft_config", {}).values():
+                record_loaded_base(adapter, getattr(base_model(self._bundle.network), "name_or_path", ""))
             if settings.loraplus_lr_ratio and not is_adapter(self.model):
                 raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
             if (settings.expert_parallel or 1) > 1 and (loss or is_adapter(self.model)):

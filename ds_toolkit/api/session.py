@@ -28,12 +28,13 @@ from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
-from ds_toolkit.models.build import base_model, turn_off_layerdrop
+from ds_toolkit.models.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
+from ds_toolkit.tasks.generated import note_unfinished
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
@@ -94,6 +95,8 @@ class Session:
                 "another auto class, or give a `loss` and `targets`."
             )
         source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe)
+        if is_adapter(bundle.network):
+            source = replace(source, revision=bundle.network.active_peft_config.revision)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
@@ -208,6 +211,7 @@ class Session:
             predictions = self.trainer.evaluator.predictions(rows)
         if isinstance(task, ModuleTask):
             return stacked(predictions)
+        note_unfinished(predictions)
         return [task.present(prediction)["prediction"] for prediction in predictions]
 
     def close(self) -> None:

@@ -43,7 +43,7 @@ class Worker:
             from ds_toolkit.generation.work import run
 
             path = expanded(request.output_file or context.world.gather(scratch)[0] / "outputs.jsonl")
-            run(context, replace(request, output_file=str(path)), prompts)
+            run(context, replace(request, output_file=str(path)), prompts, is_temporary=not request.output_file)
             # By bytes, since a text may hold line separators that JSON leaves as they are.
             return context.world.on_main(lambda: [json.loads(line) for line in path.read_bytes().splitlines()])
 

@@ -12,15 +12,17 @@ import torch
 from ds_toolkit.builders.images import for_text_alone, for_text_or_images
 from ds_toolkit.builders.rows import Sources, find_sources, load_splits
 from ds_toolkit.checkpoints.data_record import as_it_began, data_record, data_settings
-from ds_toolkit.checkpoints.identity import changes_from, run_identity
+from ds_toolkit.checkpoints.identity import changes_from, edited_code, pinned_to, run_identity, upgraded_run
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.data.kept_records import with_kept_records
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
 from ds_toolkit.engines.arguments import require_trackers
+from ds_toolkit.engines.earlier_scores import set_aside_unlike_scores
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.engines.kernels import require_kernels
 from ds_toolkit.errors import UserError
@@ -53,6 +55,8 @@ def build_job(
     """
     require_trackers(settings)
     settings = with_precision(settings, world)
+    if checkpoint:
+        settings = pinned_to(checkpoint, settings)
     is_loaded, source = source is not None, source or open_model(settings)
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
         logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
@@ -60,6 +64,8 @@ def build_job(
     if checkpoint:
         settings = as_it_began(settings, source, checkpoint)
     settings = with_template_date(settings, source, world)
+    if settings.do_predict and "test" in sources and not is_loaded:
+        sources = {**sources, "test": [with_kept_records(each, world) for each in sources["test"]]}
     at_hand = {*sources, *["validation"] * bool(settings.do_train and settings.validation_split)}
     if settings.do_eval is None:
         settings = replace(settings, do_eval="validation" in at_hand)
@@ -132,10 +138,12 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
     """Give a training job its identity, and the checkpoint that it resumes if that is of the same run."""
     rows, seed = job.train, job.step_order().seed
     assert rows is not None
-    identity = job.world.on_main(lambda: run_identity(job.settings, rows.digest(), seed, ds_template.get("scheduler")))
+    settings, task, scheduler = job.settings, job.task, ds_template.get("scheduler")
+    identity = job.world.on_main_at_length(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
     job = replace(job, data=data_record(job.data.get("settings", {}), rows))
     if checkpoint:
-        changes = changes_from(checkpoint, identity, job.settings.allow_changes)
+        checkpoint.state["run"] = job.world.on_main(lambda: upgraded_run(checkpoint, identity, settings, task))
+        changes = changes_from(checkpoint, identity, job.data, job.settings.allow_changes)
         before = checkpoint.state["written_by"]
         logger.info(
             f"Resuming from {checkpoint.path}, written under {before['strategy']} on "
@@ -144,7 +152,10 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
         )
         if changes:
             logger.info(f"Going on as another run: {'; '.join(changes)}.")
+        for name in edited_code(checkpoint, identity):
+            logger.info(f"{name} was edited since that checkpoint. The steps from here on use it as it is now.")
         job = replace(job, began=Beginning(*checkpoint.state.get("began", ())))
+        set_aside_unlike_scores(replace(job, identity=identity, resumed=checkpoint))
     return replace(job, identity=identity, resumed=checkpoint)
 
 

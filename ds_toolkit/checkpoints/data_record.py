@@ -54,7 +54,7 @@ def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
         return f"the training rows' tokens differ, with another --{' and --'.join(changed)}"
     if earlier["raw_rows"] != record["raw_rows"]:
         return "the training rows differ"
-    return "the training rows are the same and their tokens differ, by another tokenizer, template or release"
+    return "the training rows are the same and their tokens differ, by another image, tokenizer, template or release"
 
 
 def keeps_its_place(checkpoint: Checkpoint, record: dict[str, Any], order: StepOrder) -> bool:

@@ -30,6 +30,8 @@ class Settings(AllGroups):
     forwarded: dict[str, Any] = field(default_factory=dict)
     # What the user set, as opposed to defaults: a DeepSpeed file may override only the latter.
     given: frozenset[str] = frozenset()
+    # For a resumed run, the commit that it loaded of each hub model, by the name that its flag gives.
+    hub_commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":

@@ -19,12 +19,12 @@ import pyarrow
 from filelock import FileLock
 
 from ds_toolkit.data import images
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
 from ds_toolkit.errors import ToolkitError, explaining_os_errors
+from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import checksum, write_json
 
 logger = logging.getLogger(__name__)

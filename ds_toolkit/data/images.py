@@ -14,10 +14,10 @@ import pyarrow
 import xxhash
 from PIL import Image, ImageOps
 
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
+from ds_toolkit.utils.cache_folder import cache_folder
 
 # Pillow reads others too, but hands some of those to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")

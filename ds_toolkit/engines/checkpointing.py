@@ -13,6 +13,7 @@ from torch import Tensor
 from ds_toolkit.checkpoints import folders, model_files
 from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines.earlier_scores import restore_best, scoring_record
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.metric_sums import MetricSums
@@ -84,6 +85,7 @@ class Checkpointer:
             "schedule": trainer.schedule.record(),
             "loss_scale": trainer.loss_scale.record() if trainer.loss_scale else None,
             "progress": {name: getattr(trainer.state, name) for name in _PROGRESS},
+            "scoring": job.world.on_main(lambda: scoring_record(job)),
             "unlogged": {
                 "after_step": logged_step,
                 "loss_sums": job.world.gather(loss_sum),
@@ -114,13 +116,7 @@ class Checkpointer:
         state = self.trainer.state
         vars(state).update({name: checkpoint.state["progress"][name] for name in _PROGRESS})
         state.global_step = checkpoint.step
-        if state.best_global_step:
-            best = folders.path_of(checkpoint.path.resolve().parent, state.best_global_step)
-            if self.job.world.on_main(lambda: not Checkpoint(best).damage()):
-                state.best_model_checkpoint = str(best)
-            elif self.trainer.args.load_best_model_at_end:
-                logger.info(f"{best} is gone, so the best model will be the best from here on.")
-                state.best_metric = state.best_global_step = None
+        restore_best(state, self.trainer.args, self.job)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         trainer, world, state = self.trainer, self.job.world, checkpoint.state

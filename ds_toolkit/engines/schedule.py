@@ -1,5 +1,6 @@
 """The learning rate's schedule, in terms that every engine shares."""
 
+import math
 import warnings
 from typing import Any
 
@@ -9,8 +10,9 @@ class Schedule:
 
     def __init__(self, scheduler: Any) -> None:
         self.steps = 0
-        # Those that go by a metric are stepped with it, after each evaluation.
-        self.metrics: list[float] = []
+        # Those that go by a metric are stepped with it, after each evaluation. None starts another kind of score.
+        self.metrics: list[float | None] = []
+        self._scheduler = getattr(scheduler, "scheduler", scheduler)
         self._step, scheduler.step = scheduler.step, self.step
 
     def step(self, *metric: float) -> None:
@@ -27,4 +29,8 @@ class Schedule:
             for _ in range(record["steps"]):
                 self.step()
             for metric in record["metrics"]:
-                self.step(metric)
+                if metric is None:
+                    self._scheduler.best = math.inf if self._scheduler.mode == "min" else -math.inf
+                    self.metrics.append(None)
+                else:
+                    self.step(metric)

@@ -12,6 +12,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.examples import Example, Shape, Tokens, as_prompt
 from ds_toolkit.data.fields import Fields
+from ds_toolkit.data.kept_records import with_kept_records
 from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
@@ -61,7 +62,7 @@ def prompt_job(
         )
     if prompts is None and request.input_file:
         reading = reading_for(settings, model)
-        prompts = file_source(request.input_file, "--input_file", reading, "test")
+        prompts = with_kept_records(file_source(request.input_file, "--input_file", reading, "test"), world)
     elif prompts is None and request.prompt is not None:
         prompts = listed_source("--prompt", [{"prompt": request.prompt}])
 

@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models import four_bit
+from ds_toolkit.models.adapter_base import base_revision
 from ds_toolkit.models.experts import recompute_derived_experts
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import Head
@@ -130,6 +131,8 @@ def _prepare_for_training(
         model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers, frozen)
         if source.weights:
             note_coverage(model, settings)
+    if is_adapter(model) and source.weights and settings.do_train:
+        model.active_peft_config.revision = base_revision(source.weights, source.revision)
     if source.sentence:
         set_seed(settings.seed)
         stored = source.weights and (source.adapter or source.weights)

@@ -56,6 +56,7 @@ def load(
     with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers():
         model, report = loader.from_pretrained(
             source.weights,
+            revision=source.revision,
             config=config,
             dtype=dtype,
             attn_implementation=settings.attn_implementation,

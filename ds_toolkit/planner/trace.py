@@ -24,9 +24,9 @@ from torch.utils._pytree import tree_map_only
 
 from ds_toolkit.compat.grouped_mm import autocast_grouped_products
 from ds_toolkit.config.facts import Fact
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.engines.job import Job
 from ds_toolkit.models.build import base_model, build_meta_model
+from ds_toolkit.models.files import read_model_json
 from ds_toolkit.models.head_loss import CHUNK_ELEMENTS, first_targets
 from ds_toolkit.models.logit_tail import record_tail
 from ds_toolkit.models.lookups import sum_table_gradients_in_fp32
@@ -51,6 +51,7 @@ from ds_toolkit.planner.recorder import (
 )
 from ds_toolkit.planner.shapes import LARGEST_OF, ROWS, SCANNED, VALUES, Shape, shape_of
 from ds_toolkit.utils import hardware
+from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, write_whole
 
 
@@ -134,8 +135,12 @@ class Tracer:
         job = self.job
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
         task = job.task.name, getattr(job.task, "checksum", "")
-        facts = [config, task, job.source.vocabulary, job.source.adapter, variant, job.settings.values_with(Fact.TRACE)]
+        # A folder may come to hold another adapter, or another teacher.
+        adapter = job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json")
+        facts = [config, task, job.source.vocabulary, adapter, variant, job.settings.values_with(Fact.TRACE)]
         facts += [
+            job.task.frozen and job.task.frozen.source.config.to_dict(),
+            job.source.sentence,
             job.source.quantisation,
             job.source.keeps_tower,
             job.source.processor and job.source.processor.to_dict(),

@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerState
 from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.earlier_scores import SET_ASIDE
 from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.base import NO_LIMIT
@@ -100,6 +101,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
         "reference_seconds": None if job.task.references is None else trainer.reference.seconds,
         "evaluations": evaluation_entries(trainer.state.log_history),
+        "earlier_evaluations": [entry for entry in trainer.state.log_history if f"{SET_ASIDE}eval_rows" in entry],
         "best_step": best and best.step,
         "saved_step": saved_step(trainer),
         "stopped_early": trainer.early_stopping.has_stopped,

@@ -30,7 +30,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
         return {}
     with trainer.inferring():
         (answer,) = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)
-    return {"prompt": prompt, label: answer}
+    return {"prompt": prompt, label: answer.text}
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ import copy
 import logging
 from abc import abstractmethod
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,6 +29,7 @@ from ds_toolkit.models.logit_tail import TailStep, record_tail
 from ds_toolkit.models.lora import active_layer
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.tasks.base import NO_LIMIT, USUAL_LENGTH, Loss, Obstacles
+from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.packed import PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.text import padded
@@ -220,9 +220,13 @@ class LanguageModelTask(PackedTask, PromptedTask):
         return config
 
     def predict(self, rows: list[Row], *, synced_gpus: bool, beams: int | None = None) -> list[Any]:
-        return [text.strip() for text in self.generate(rows, self.search_config(beams), synced_gpus)]
+        outputs = self.generate(rows, self.search_config(beams), synced_gpus)
+        return [output._replace(text=output.text.strip()) for output in outputs]
 
-    def generate(self, rows: list[Row], config: Any, synced_gpus: bool, **options: Any) -> list[str]:
+    def present(self, prediction: Generated) -> dict[str, Any]:
+        return {"prediction": prediction.text, "finish_reason": prediction.finish_reason}
+
+    def generate(self, rows: list[Row], config: Any, synced_gpus: bool, **options: Any) -> list[Generated]:
         """The new text of each sequence that the config asks for. `options` go to transformers."""
         ends = end_tokens(config) or end_tokens(self.model.generation_config)
         # A row that ends at a stop string has no end token, unless what fills it up is one.
@@ -253,7 +257,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
                 **options,
             )
         new = output[: len(output) // len(fed) * len(prompts), inputs.shape[1] if is_decoder else 1 :].tolist()
-        return [self.decode(list(takewhile(lambda token: token not in ends, tokens))) for tokens in new]
+        return [Generated.of(tokens, ends, config, self.model.generation_config, self.decode) for tokens in new]
 
     def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
         """A row's prompt with its images. One that is too long loses its middle, and any image that lies partly there.
@@ -274,7 +278,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
         pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]
         if not pairs:
             return {}
-        return text_scores([pair[0] for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+        return text_scores([pair[0].text for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
 
 
 def _give_one_loss(wanted: Supervision, batched: Tensor, alone: Tensor) -> bool:

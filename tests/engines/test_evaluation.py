@@ -14,7 +14,8 @@ def own_prediction(model, tokenizer, source, beams):
     inputs = tokenizer(source, return_tensors="pt")
     output = model.generate(inputs.input_ids, max_new_tokens=12, num_beams=beams)[0]
     new = output[1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1] :]
-    return tokenizer.decode(new, skip_special_tokens=True).strip()
+    text = tokenizer.decode(new, skip_special_tokens=True).strip()
+    return {"prediction": text, "finish_reason": "stop" if tiny.END in new else "length"}
 
 
 @pytest.mark.slow
@@ -66,9 +67,10 @@ def test_training_then_scores_and_predictions(strategy, kind, beams, lora_rank, 
     model = tiny.load(tmp_path / "merged" if lora_rank else folder)
     tokenizer = tiny.tokenizer(appends_end=model.config.is_encoder_decoder)
     with torch.no_grad():
-        expected = [own_prediction(model, tokenizer, prompt, beams) for prompt in answers]
+        outputs = [own_prediction(model, tokenizer, prompt, beams) for prompt in answers]
+    expected = [output["prediction"] for output in outputs]
     assert len(set(map(len, expected))) > 1
-    predicted = [row | {"prediction": text} for row, text in zip(test_rows, expected, strict=True)]
+    predicted = [row | output for row, output in zip(test_rows, outputs, strict=True)]
     assert read_lines(folder / "predictions.jsonl") == predicted
     scores = read_json(folder / "eval_results.json")
     for name, score in text_scores(expected, list(answers.values()), None).items():

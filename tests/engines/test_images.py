@@ -190,4 +190,4 @@ def test_an_adapter_resumes_merges_and_chats(vlm_folder, tmp_path):
     assert result.out.endswith(f"{printable(expected)}\n") and "there is no image" in result.out + result.err
 
     vision.picture(tmp_path / "2.png", seed=9, size=(16, 40))
-    toolkit("train", resume_from_checkpoint="latest", output_dir=first, **values).refused("rows or their tokens differ")
+    toolkit("train", resume_from_checkpoint="latest", output_dir=first, **values).refused("by another image")

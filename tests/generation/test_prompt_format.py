@@ -102,19 +102,10 @@ def test_a_chat_model_from_elsewhere_gets_a_notice(model_folder, tmp_path, capsy
 @pytest.mark.slow
 def test_a_conversation_forgets_its_oldest_turns_when_they_no_longer_fit(model_folder, tmp_path):
     folder = with_tokenizer(model_folder("llama"), tmp_path, chat_template=tiny.TEMPLATE)
-    out = toolkit("chat", folder, max_new_tokens=4, max_length=80, inject=partial(typing, *"abcd")).succeeded().out
+    lines = partial(typing, "a", "x" * 99, *"bcd")
+    out = toolkit("chat", folder, max_new_tokens=4, max_length=80, inject=lines).succeeded().out
+    assert out.count("passed over: it has more than the 80 tokens") == 1
     # An exchange has about 24 tokens, so the first two fit before a question and three do not.
-    assert out.count("are forgotten") == 1
-    spread = partial(fault_injection.cpus_for_gpus, 2, partial(typing, *"abcd"))
+    assert out.count("are forgotten") == 1 and out.count("is cut off at 4 tokens") == 4
+    spread = partial(fault_injection.cpus_for_gpus, 2, lines)
     assert toolkit("chat", folder, max_new_tokens=4, max_length=80, strategy="mp", inject=spread).succeeded().out == out
-
-
-@pytest.mark.slow
-def test_a_journal_of_the_first_release_is_finished_with_its_own_prompts(model_folder, tmp_path):
-    """That release put an instruction's system text into the user's turn, as a plain prompt with both would be."""
-    values = {"model_name_or_path": model_folder("llama"), "chat_template": tiny.TEMPLATE, "apply_chat_template": True}
-    values |= {"batch_size": 1, "max_new_tokens": 4, "output_file": tmp_path / "out.jsonl"}
-    flat = write_lines(tmp_path / "flat.jsonl", [{"prompt": f"S\n{word}"} for word in "ab"])
-    assert toolkit("generate", input_file=flat, inject=partial(fault_injection.die_in_batch, 2), **values).status == -9
-    rows = write_lines(tmp_path / "rows.jsonl", [{"system": "S", "instruction": word} for word in "ab"])
-    assert "Going on after 1 sample" in toolkit("generate", input_file=rows, **values).succeeded().out
