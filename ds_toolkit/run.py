@@ -26,6 +26,7 @@ from ds_toolkit.report.model_card import model_card
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.startup import add_reports, open_trainer
+from ds_toolkit.tasks.generated import note_unfinished
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 
@@ -132,6 +133,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
     if job.test is not None:
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
+        note_unfinished(predictions)
         path, presented = folder / output_folder.PREDICTIONS, map(job.task.present, predictions)
         job.world.on_main(partial(records.write_predictions, path, job.test, presented))
     return scores

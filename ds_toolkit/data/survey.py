@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary
 import xxhash
 from filelock import FileLock
 
-from ds_toolkit.data.cache_folder import cache_folder
 from ds_toolkit.data.chats import holds_turns, outer_roles
 from ds_toolkit.data.fields import MOST_COLUMNS, Fields, is_blank, number_of, plain_name, structured
 from ds_toolkit.data.names import ANY_SIDE
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.errors import UserError, explaining_os_errors
+from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, write_whole
 
 # A file of fewer rows is surveyed again at each start, so that a folder of documents leaves no cache file for each.

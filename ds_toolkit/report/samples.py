@@ -36,7 +36,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     # Where the passes have collectives, the other ranks would wait for one that has failed.
     works_alone = job.world.size == 1 or not job.ranks_share_passes
     with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():
-        (shown[label],) = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)
+        shown[label] = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)[0].text
     return shown
 
 
