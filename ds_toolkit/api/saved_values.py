@@ -1,29 +1,119 @@
-"""The values that `Model.save` writes in place of the caller's tensors, where those have another type."""
+"""The values that `Model.save` writes in place of the caller's tensors, and the check that it has written them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ds_toolkit.api.bundle import ModelBundle
-from ds_toolkit.checkpoints.saved_dtypes import kept_in_fp32
+from ds_toolkit.checkpoints import adapter_files, read_back
+from ds_toolkit.checkpoints.local_paths import is_hub_name
+from ds_toolkit.checkpoints.read_back import Digest, WrongWeightsError
+from ds_toolkit.checkpoints.saved_dtypes import SavedDtypes
+from ds_toolkit.compat.stored_weights import as_transformers_loads, saving_every_weight
+from ds_toolkit.errors import ToolkitError
+from ds_toolkit.models import sentence
+from ds_toolkit.models.adapter_state import adapter_tensors
+from ds_toolkit.models.build import base_model, token_parameters
+from ds_toolkit.models.fp32_tensors import name_without_adapter
 
 
 def model_in(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, Tensor]:
     """A full model's tensors in `dtype`, but for those that it keeps in fp32. The copies are on the host."""
-    kept, values = kept_in_fp32(bundle.network, dtype), dict[Tensor, Tensor]()
+    dtypes = _saved_dtypes(bundle, dtype)
+    return {tensor: tensor.detach().to("cpu", saved) for tensor, saved in dtypes.items() if tensor.dtype != saved}
+
+
+def _saved_dtypes(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+    rule, dtypes = SavedDtypes(bundle.network, dtype), dict[Tensor, torch.dtype]()
     for name, tensor in bundle.tensors().items():
-        saved = torch.float32 if name in kept else dtype
-        if tensor.is_floating_point() and tensor.dtype != saved and tensor not in values:
-            values[tensor] = tensor.detach().to("cpu", saved)
-    return values
+        dtypes.setdefault(tensor, rule.of(name, tensor.dtype))
+    return dtypes
 
 
 def adapter_in_fp32(bundle: ModelBundle, masters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
     """An adapter's tensors in fp32: their masters from the last `fit`, unless the caller has changed them since."""
-    values = {}
+    values: dict[Tensor, Tensor] = {}
     for name, tensor in bundle.tensors().items():
-        if tensor.requires_grad and tensor.dtype != torch.float32:
+        if tensor.requires_grad and tensor.dtype != torch.float32 and tensor not in values:
             own, master = tensor.detach().cpu(), masters.get(name)
             values[tensor] = master if master is not None and torch.equal(master.to(own.dtype), own) else own.float()
     return values
+
+
+@contextmanager
+def checked_save(
+    bundle: ModelBundle, folder: Path, dtype: torch.dtype | None, masters: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Complete and check the weights that the model's own library writes to this folder within the block.
+
+    `dtype` is the type that a full model is saved in, if not its own.
+    """
+    network = bundle.network
+    with saving_every_weight(network):
+        yield
+    try:
+        if not hasattr(network, "save_pretrained"):
+            read_back.require_tensors(folder / SAFE_WEIGHTS_NAME, network.state_dict())
+        elif bundle.has_adapter:
+            _check_adapter(bundle, folder, masters)
+        # Any other library's layout is unknown here, and so is a quantiser's.
+        elif isinstance(network, PreTrainedModel) and not getattr(network, "hf_quantizer", None):
+            dtypes = _saved_dtypes(bundle, dtype) if dtype else {}
+            expected = {name: Digest.of(tensor, dtypes.get(tensor)) for name, tensor in bundle.tensors().items()}
+            is_stock = not bundle.loss and type(network).__module__.startswith("transformers")
+            read_back.require_model(folder, network, expected, is_stock)
+    except WrongWeightsError as error:
+        raise ToolkitError(
+            f"The model was not saved, since {error}. It is unchanged in memory: keep it with `torch.save`, and please "
+            "report this fault."
+        ) from error
+
+
+def _check_adapter(bundle: ModelBundle, folder: Path, masters: Mapping[str, Tensor]) -> None:
+    network = bundle.network
+    if any(config.is_prompt_learning for config in network.peft_config.values()):
+        # peft saves the prompt that such an adapter computes, and not its weights.
+        return
+    wanted, in_fp32 = adapter_tensors(network) | _changed_embeddings(network), adapter_in_fp32(bundle, masters)
+    files = adapter_files.files_of(folder, network)
+    weights = {
+        name: in_fp32.get(tensor, tensor)
+        for name, tensor in bundle.tensors().items()
+        # An adapter that was loaded for inference is frozen.
+        if tensor in wanted or sentence.is_in_head(name) or _is_lora_of(name, files)
+    }
+    adapter_files.complete_adapter(folder, network, weights)
+    read_back.require_adapter(folder, files, network, {name: Digest.of(tensor) for name, tensor in weights.items()})
+
+
+def _is_lora_of(name: str, adapters: Mapping[str, Path]) -> bool:
+    return ".lora_" in name and not adapters.keys().isdisjoint(name.split("."))
+
+
+def _changed_embeddings(network: Any) -> set[Tensor]:
+    """The embeddings and the head, where they are not those of the base's files: an earlier adapter has set them."""
+    base = base_model(network)
+    reads_tokens = isinstance(base, PreTrainedModel) and base.main_input_name == "input_ids"
+    if not reads_tokens or not (folder := _stored_folder(base.name_or_path)):
+        return set()
+    tables = set(token_parameters(base))
+    places = {name_without_adapter(name): each for name, each in base.named_parameters() if each in tables}
+    stored = as_transformers_loads(base, read_back.model_readers(folder), only=places)
+    return {places[name] for name, tensor in stored if not torch.equal(tensor.to(places[name]), places[name])}
+
+
+def _stored_folder(name: str) -> Path | None:
+    """The folder on this machine with the safetensors files of a model, if there is one."""
+    for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
+        if name and (Path(name) / file).is_file():
+            return Path(name)
+        if is_hub_name(name) and isinstance(cached := try_to_load_from_cache(name, file), str):
+            return Path(cached).parent
+    return None

@@ -1,8 +1,8 @@
 """Turning a checkpoint, a run or an adapter into a plain model, in one process."""
 
 import logging
+import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,49 +10,78 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import AutoConfig
 
 from ds_toolkit.checkpoints.folders import open_whole
+from ds_toolkit.checkpoints.local_paths import remove_local_paths
+from ds_toolkit.checkpoints.merging import share_after_rounding, without_adapter
 from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
+from ds_toolkit.checkpoints.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import UserError, explaining_os_errors
+from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.build import DTYPES, build_model, is_adapter
-from ds_toolkit.models.lora import active_layer, adapts_tied_weights
+from ds_toolkit.models.files import find_file
+from ds_toolkit.models.lora import adapts_tied_weights
 from ds_toolkit.models.meta_model import meta_model
+from ds_toolkit.models.sentence import MODULES
 from ds_toolkit.models.source import ModelSource, loading, open_model
 from ds_toolkit.utils import hardware
 
 logger = logging.getLogger(__name__)
 
+# Of an adapter's change, once its merged weights are rounded.
+_LEAST_SHARE_LEFT = 0.9
+# What sentence-transformers keeps beside a model without layers of its own, such as a cross-encoder: its prompts too.
+_WRAPPER_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+
 
 def export(
-    name: str, output_dir: Path, precision: str | None, trust_remote_code: bool, base: str | None = None
+    name: str,
+    output_dir: Path,
+    precision: str | None,
+    trust_remote_code: bool,
+    base: str | None = None,
+    write_card: Callable[[Path], None] = lambda _: None,
 ) -> None:
-    """Write a plain model. `base` says whether a QLoRA adapter goes into the "dequantized" or the "original" one."""
+    """Write a plain model, and check it.
+
+    `base` says whether a QLoRA adapter goes into the "dequantized" or the "original" one. `write_card` gets the folder
+    with the finished model, before that has its name.
+    """
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
     dtype = DTYPES[precision] if precision else None
     folder = output_dir.resolve()
     with explaining_os_errors(f"Cannot write {output_dir}", CHOOSE_ANOTHER), staging(partial_path(folder)) as staged:
-        if not is_checkpoint(name):
-            _export_model(name, name, staged, dtype, trust_remote_code, base)
-        elif (Path(name) / ADAPTER_CONFIG).exists():
-            with tempfile.TemporaryDirectory() as adapter:
-                unpack_checkpoint(name, Path(adapter), trust_remote_code)
-                _export_model(name, adapter, staged, dtype, trust_remote_code, base)
-        else:
-            _refuse_dequantised(name, base)
-            unpack_checkpoint(name, staged, trust_remote_code, dtype)
+        try:
+            _write_model(name, staged, dtype, trust_remote_code, base)
+        except WrongWeightsError as error:
+            raise ToolkitError(
+                f"Nothing was exported, since {error}. {name} is unchanged. Check the disk, and if it is sound, please "
+                "report this fault."
+            ) from error
+        remove_local_paths(staged)
+        write_card(staged)
         sync(*staged.rglob("*"), staged)
         staged.replace(folder)
+
+
+def _write_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool, base: str | None) -> None:
+    if not is_checkpoint(name):
+        _export_model(name, name, folder, dtype, trust_remote_code, base)
+    elif (Path(name) / ADAPTER_CONFIG).exists():
+        with tempfile.TemporaryDirectory() as adapter:
+            unpack_checkpoint(name, Path(adapter), trust_remote_code)
+            _export_model(name, adapter, folder, dtype, trust_remote_code, base)
+    else:
+        _refuse_dequantised(name, base)
+        unpack_checkpoint(name, folder, trust_remote_code, dtype)
 
 
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:
@@ -86,31 +115,66 @@ def _export_model(
         source = _with_base(source, base)
     else:
         _refuse_dequantised(name, base)
-    dtype = dtype or stored or torch.float32
     # A GPU's kernel rounds a few weights to other 4 bits than the CPU's, and a run takes the GPU where there is one.
     device = next(iter(hardware.visible_gpus()), hardware.CPU)
     model: Any = build_model(source, settings, engine_keeps_masters=False, as_stored=True, device=device)
+    dtype = dtype or _type_that_keeps_adapter(model, stored or torch.float32)
     dequantise = four_bit.restore_lazily(model)
-    merge: Callable[[nn.Module], None] = lambda _: None  # noqa: E731
+    unmerged: dict[nn.Module, list[Any]] = {}
     if is_adapter(model):
         if source.config.is_encoder_decoder and adapts_tied_weights(model):
             raise UserError(
                 f"{name} adapts embeddings that several layers share, and cannot be merged. Use it as it is."
             )
-        model, merge = _merging_lazily(model)
+        model, unmerged = without_adapter(model)
     describe_model(folder, model, source)
-    tensors = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    by_name = dict(reversed(tensors.values()))
+    _copy_prompting_files(source, folder)
+    first_names: dict[Tensor, str] = {}
+    names = {name: first_names.setdefault(each, name) for name, each in model.state_dict(keep_vars=True).items()}
+    by_name = {name: tensor for tensor, name in first_names.items()}
 
     def read(name: str) -> Tensor:
         layer = model.get_submodule(name.rpartition(".")[0])
         dequantise(layer)
-        merge(layer)
+        for adapter in unmerged.pop(layer, []):
+            # In fp32, to be rounded once.
+            adapter.float().merge()
         tensor: Tensor = by_name[name].data
         by_name[name].data = tensor.new_empty(0)
         return tensor
 
-    write_weights(folder, model, {name: Outline.of(tensor) for name, tensor in by_name.items()}, read, dtype)
+    outlines = {name: Outline.of(tensor) for name, tensor in by_name.items()}
+    write_weights(folder, model, outlines, read, dtype, {name: first for name, first in names.items() if name != first})
+    if unmerged:
+        paths = {module: path for path, module in model.named_modules()}
+        layer = next(iter(unmerged))
+        raise WrongWeightsError(f"the adapter of {paths.get(layer, type(layer).__name__)} was not merged")
+
+
+def _type_that_keeps_adapter(model: Any, stored: torch.dtype) -> torch.dtype:
+    """The base's type, unless that would round away a part of what the adapter has learnt."""
+    if stored == torch.float32 or not is_adapter(model):
+        return stored
+    if (share := share_after_rounding(model, stored)) >= _LEAST_SHARE_LEFT:
+        return stored
+    name = str(stored).removeprefix("torch.")
+    logger.info(
+        f"The model is written in float32, since {name} would round away {1 - share:.0%} of the adapter's change. "
+        "Serve it in float32 too, or serve the adapter beside its base."
+    )
+    return torch.float32
+
+
+def _copy_prompting_files(source: ModelSource, folder: Path) -> None:
+    """Copy the files that say how the model is prompted, where neither the model nor its tokenizer writes them."""
+    stored_at = str(source.adapter or source.weights)
+    names = [*_WRAPPER_FILES] if not source.sentence else []
+    if not (folder / "chat_template.jinja").exists():
+        # Older processors keep their template apart from the tokenizer's.
+        names.append("chat_template.json")
+    for name in names:
+        if not (folder / name).exists() and (path := find_file(stored_at, name)):
+            shutil.copyfile(path, folder / name)
 
 
 def _refuse_dequantised(name: str, base: str | None) -> None:
@@ -132,34 +196,3 @@ def _with_base(source: ModelSource, base: str | None) -> ModelSource:
         "The base is the original one. The adapter was trained on its 4-bit form, so results will differ a little."
     )
     return replace(source, quantisation=None)
-
-
-def _merging_lazily(model: Any) -> tuple[Any, Callable[[nn.Module], None]]:
-    """The base model, and a function that merges the adapter into one of its layers: in fp32, to be rounded once."""
-    was_tied = bool(
-        model.get_output_embeddings() and model.all_tied_weights_keys and not model.config.is_encoder_decoder
-    )
-    adapters: dict[nn.Module, list[Any]] = defaultdict(list)
-    for module in model.modules():
-        if isinstance(module, BaseTunerLayer):
-            adapters[module.get_base_layer()].append(module)
-    if adapts_tied_weights(model):
-        # Merged into one matrix, the embeddings' change would reach the head too, and the head's the embeddings.
-        outer = model.get_output_embeddings()
-        head: Any = outer.get_base_layer() if isinstance(outer, BaseTunerLayer) else outer
-        head.weight = nn.Parameter(head.weight.detach().clone())
-
-    def merge(layer: nn.Module) -> None:
-        for adapter in adapters.pop(layer, []):
-            adapter.float().merge()
-
-    for module in model.modules():
-        if isinstance(module, ModulesToSaveWrapper):
-            # Unloading would put the untrained layer back, such as a classifier's random head.
-            module.original_module = active_layer(module)
-    plain = model.unload()
-    head = plain.get_output_embeddings()
-    # They also part where the adapter trains a copy of either.
-    if was_tied and head.weight is not plain.get_input_embeddings().weight:
-        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-    return plain, merge

@@ -10,9 +10,12 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HTTPError
 
+from ds_toolkit.checkpoints.adapter_files import ADAPTER_CONFIG
+from ds_toolkit.checkpoints.local_paths import is_hub_name, without_local_paths
 from ds_toolkit.checkpoints.output_folder import MODEL_FILES, card_names, is_own_card
-from ds_toolkit.config.groups import TrainingSettings
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import ToolkitError, UserError, first_line
+from ds_toolkit.models.files import read_model_json
 
 
 @contextmanager
@@ -23,6 +26,20 @@ def _explaining(kind: type[ToolkitError], failure: str, remedy: str) -> Iterator
         raise kind(f"{failure}: {first_line(error)}. {remedy}") from error
 
 
+def _require_base_on_hub(settings: Settings) -> None:
+    """Refuse an adapter that would load nowhere else."""
+    base = settings.model_name
+    if settings.model_name_or_path and (adapter := read_model_json(base, ADAPTER_CONFIG)):
+        base = adapter["base_model_name_or_path"]
+    elif not settings.lora_rank:
+        return
+    if settings.config_name or not is_hub_name(base):
+        raise UserError(
+            f"An adapter loads only beside its base, and {base} is not a model of the hub. Give the base by its name "
+            "on the hub. Or drop --push_to_hub, and upload the merged model with `ds-toolkit export` and `hf upload`."
+        )
+
+
 @dataclass(frozen=True)
 class Repository:
     """A model repository that this run may write to."""
@@ -31,12 +48,14 @@ class Repository:
     revision: str | None
 
     @classmethod
-    def create(cls, settings: TrainingSettings, folder: Path) -> "Repository":
+    def create(cls, settings: Settings, folder: Path) -> "Repository":
         """Make or find it before training, so that a wrong name or token costs no run."""
+        _require_base_on_hub(settings)
         api, name = HfApi(), settings.hub_model_id or folder.resolve().name
         remedy = "Check --hub_model_id, and set HF_TOKEN to a token that may write."
         with _explaining(UserError, f"Cannot push to {name}", remedy):
-            name = api.create_repo(name, private=settings.hub_private_repo, exist_ok=True).repo_id
+            # A repository that exists keeps its visibility.
+            name = api.create_repo(name, private=settings.hub_private_repo is not False, exist_ok=True).repo_id
             api.auth_check(name, write=True)
             if settings.hub_private_repo and not api.model_info(name).private:
                 raise UserError(f"{name} exists and is public. Make it private, or choose another --hub_model_id.")
@@ -45,7 +64,7 @@ class Repository:
         return cls(name, settings.hub_revision)
 
     def push(self, folder: Path, files: list[Path], card: Path, message: str) -> str:
-        """Upload these files of the folder, and return the commit's address."""
+        """Upload these files of the folder, without the paths of this machine, and return the commit's address."""
         api, remedy = HfApi(), f"The model is whole in {folder}. Upload it with `hf upload`."
         with _explaining(ToolkitError, f"Cannot push to {self.name}", remedy), tempfile.TemporaryDirectory() as scratch:
             there = api.list_repo_files(self.name, revision=self.revision)
@@ -55,7 +74,8 @@ class Repository:
                     Path(api.hf_hub_download(self.name, name, revision=self.revision, cache_dir=scratch))
                 )
 
-            added = {path.as_posix(): folder / path for path in files} | {next(filter(is_free, card_names())): card}
+            added = {path.as_posix(): without_local_paths(folder / path) or folder / path for path in files}
+            added[next(filter(is_free, card_names()))] = card
             # An earlier model's index or adapter would be loaded in place of this one. The history keeps them.
             stale = {
                 name
@@ -64,7 +84,7 @@ class Repository:
                 if "/" not in name
             }
             operations: list[CommitOperationAdd | CommitOperationDelete] = [
-                *(CommitOperationAdd(name, path) for name, path in added.items()),
+                *(CommitOperationAdd(name, content) for name, content in added.items()),
                 *(CommitOperationDelete(name) for name in sorted(stale - added.keys())),
             ]
             return str(

@@ -1,4 +1,4 @@
-"""Writing a model or an adapter as `from_pretrained` expects it, with one layer in memory at a time."""
+"""Writing a model as `from_pretrained` expects it, with one layer in memory at a time."""
 
 import json
 import shutil
@@ -14,17 +14,20 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from ds_toolkit.checkpoints import adapter_files, read_back
+from ds_toolkit.checkpoints.adapter_files import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
-from ds_toolkit.checkpoints.saved_dtypes import kept_in_fp32, write_config_dtype
+from ds_toolkit.checkpoints.read_back import Digest, WrongWeightsError
+from ds_toolkit.checkpoints.saved_dtypes import SavedDtypes, write_config_dtype
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
 from ds_toolkit.models import sentence
-from ds_toolkit.models.build import DTYPES, base_model, is_adapter, token_parameters
+from ds_toolkit.models.build import DTYPES, base_model, is_adapter
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.source import ModelSource
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
 
@@ -72,25 +75,43 @@ def write_generation_config(folder: Path, base: Any) -> None:
 
 
 def write_weights(
-    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtype: torch.dtype
+    folder: Path,
+    model: Any,
+    outlines: Mapping[str, Outline],
+    read: Callable[[str], Tensor],
+    dtype: torch.dtype,
+    tied: Mapping[str, str],
 ) -> None:
-    """Write the weights beside the model's description, in `dtype` but for those that the model keeps in fp32.
+    """Write the weights beside the model's description, and read them back to check them.
 
-    `model` may be a meta model: it only supplies the names on disk.
+    They are written in `dtype`, but for those that the model keeps in fp32. Each is read from `read` once. `tied` gives
+    the other names of tied weights. `model` may be a meta model: it only supplies the names on disk.
     """
     write_config_dtype(folder / CONFIG, dtype)
-    kept = kept_in_fp32(model, dtype)
+    dtypes, expected = SavedDtypes(model, dtype), dict[str, Digest]()
 
+    def read_and_note(name: str) -> Tensor:
+        tensor = read(name)
+        expected[name] = Digest.of(tensor, dtypes.of(name, outlines[name].dtype))
+        return tensor
+
+    _write_head(folder, outlines, read_and_note, dtype)
+    _write_body(folder, model, outlines, read_and_note, dtypes)
+    if unwritten := outlines.keys() - expected.keys():
+        raise WrongWeightsError(f"{min(unwritten)} is missing from the files")
+    read_back.require_model(folder, model, expected | {alias: expected[name] for alias, name in tied.items()})
+
+
+def _write_body(
+    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtypes: SavedDtypes
+) -> None:
     def blank(name: str) -> Tensor:
-        shape, own = outlines[name]
-        saved = torch.float32 if name in kept else dtype
-        return torch.empty(shape, dtype=saved if own.is_floating_point else own, device="meta")
+        return torch.empty(outlines[name].shape, dtype=dtypes.of(name, outlines[name].dtype), device="meta")
 
     # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
     families: dict[str, list[str]] = {}
     for name in filterfalse(sentence.is_in_head, outlines):
         families.setdefault(".".join(name.split(".")[:-2]), []).append(name)
-    _write_head(folder, outlines, read, dtype)
     files: list[tuple[list[list[str]], dict[str, Outline]]] = []
     for names in families.values():
         converted = revert_weight_conversion(model, {name: blank(name) for name in names})
@@ -124,37 +145,28 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
     """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model.
 
     A model is written in `dtype`, or else in the precision of the run that wrote the checkpoint. An adapter is in fp32.
+    Files that do not read back as those weights raise a `WrongWeightsError`.
     """
     dtype = dtype or DTYPES[checkpoint.state["written_by"]["precision"]]
     for name in checkpoint.description:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)
-    outlines = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
     if not is_adapter(model):
-        write_weights(folder, model, outlines, checkpoint.read, dtype)
+        outlines = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
+        write_weights(folder, model, outlines, checkpoint.read, dtype, checkpoint.state["tied"])
         return
-    _write_head(folder, outlines, checkpoint.read, torch.float32)
-    write_adapter(checkpoint, model, folder)
+    weights = adapter_files.weights_of(checkpoint, model)
+    _write_head(folder, weights, weights.__getitem__, torch.float32)
+    adapter_files.write_adapter(folder, model, weights)
+    expected = {
+        name: Digest.of(each, torch.float32 if sentence.is_in_head(name) else None) for name, each in weights.items()
+    }
+    read_back.require_adapter(folder, adapter_files.files_of(folder, model), model, expected)
     if is_classifier(model.config):
         write_config_dtype(folder / CONFIG, dtype)
     else:
         # It is the base model's, unless it names a new head's labels.
         (folder / CONFIG).unlink()
-
-
-def write_adapter(checkpoint: Checkpoint, model: Any, folder: Path) -> None:
-    """Write a checkpoint's adapter as peft does, beside the model's description."""
-    weights = {name: checkpoint.read(name) for name in filterfalse(sentence.is_in_head, checkpoint.outlines)}
-    weights |= {alias: weights[name] for alias, name in checkpoint.state["tied"].items()}
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    trained = weights.keys() & {names.get(parameter) for parameter in token_parameters(model)}
-    # peft saves its own copies of layers in any case.
-    has_embeddings = any(".modules_to_save." not in name for name in trained)
-    model.save_pretrained(folder, state_dict=weights, save_embedding_layers=has_embeddings)
-    # safetensors ignores the umask, and leaves weights that only their owner can read.
-    shutil.copymode(folder / CONFIG, folder / "adapter_model.safetensors")
-    # peft's model card is an empty form.
-    (folder / "README.md").unlink(missing_ok=True)
 
 
 @contextmanager

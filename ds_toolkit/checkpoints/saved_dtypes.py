@@ -6,21 +6,20 @@ from typing import Any
 
 import torch
 
-from ds_toolkit.compat.fp32_modules import names_loaded_in_fp32
-from ds_toolkit.models.meta_model import traceable_meta_model
+from ds_toolkit.models.fp32_tensors import kept_in_fp32
 
 
-def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that are fp32 once transformers has loaded this model in `dtype`, such as a router's bias.
+class SavedDtypes:
+    """The type of each tensor of a model that is saved in `dtype`."""
 
-    The given model cannot tell, since an engine has cast its tensors. Its class lists some, and builds others in fp32.
-    """
-    if dtype == torch.float32:
-        return set()
-    with torch.random.fork_rng(devices=[]):
-        built = traceable_meta_model(type(model), model.config, dtype=dtype)
-    built_in_fp32 = {name for name, tensor in built.state_dict().items() if tensor.dtype == torch.float32}
-    return built_in_fp32 | names_loaded_in_fp32(built, dtype)
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.dtype, self._kept = dtype, kept_in_fp32(model, dtype)
+
+    def of(self, name: str, own: torch.dtype) -> torch.dtype:
+        """The saved type of the tensor that has this name, and this type in memory."""
+        if not own.is_floating_point:
+            return own
+        return torch.float32 if name in self._kept else self.dtype
 
 
 def write_config_dtype(path: Path, dtype: torch.dtype) -> None:

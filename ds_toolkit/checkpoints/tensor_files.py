@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,13 +72,19 @@ def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable
         write(len(text).to_bytes(8, "little") + text)
         for outline, tensor in zip(outlines.values(), tensors, strict=True):
             assert tuple(tensor.shape) == outline.shape
-            for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
-                # A single element counts as contiguous at any stride, but its bytes can be viewed only at 1.
-                flat = chunk.to("cpu", outline.dtype).contiguous().as_strided(chunk.shape, (1,))
-                write(flat.view(torch.uint8).numpy().data)
+            for chunk in byte_chunks(tensor, outline.dtype):
+                write(chunk)
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": 8 + len(text) + size, "xxh3_128": digest.hexdigest()}
+
+
+def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    """The bytes of a tensor in this type, a part at a time."""
+    for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
+        # A single element counts as contiguous at any stride, but its bytes can be viewed only at 1.
+        flat = chunk.to("cpu", dtype).contiguous().as_strided(chunk.shape, (1,))
+        yield flat.view(torch.uint8).numpy().data
 
 
 def fingerprint(path: Path) -> dict[str, int | str]:

@@ -1,6 +1,7 @@
 """`ds-toolkit export`."""
 
 import os
+from functools import partial
 
 from ds_toolkit.cli.flags import Parser
 from ds_toolkit.errors import UserError
@@ -19,7 +20,7 @@ def export(arguments: list[str]) -> int:
     parser.add_argument(
         "--dtype",
         choices=[*_PRECISIONS, *_PRECISIONS.values()],
-        help="default: the run's precision; for an adapter, its base's type",
+        help="default: the run's precision; for an adapter, its base's type, or float32 if that would round it away",
     )
     parser.add_argument(
         "--base", choices=["dequantized", "original"], help="QLoRA: what to merge into (default: the first)"
@@ -31,11 +32,14 @@ def export(arguments: list[str]) -> int:
 
     from ds_toolkit.checkpoints.export import export as write
     from ds_toolkit.compat.startup import quiet_libraries
+    from ds_toolkit.report.export_card import write_export_card
 
     quiet_libraries(is_main=True)
     precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
     name = os.path.expanduser(flags["folder"] or flags["model_name_or_path"])
+    folder, is_trusted = expanded(flags["output_dir"]), flags["trust_remote_code"]
+    card = partial(write_export_card, origin=name, title=folder.resolve().name, trust_remote_code=is_trusted)
     with notices.shown(notices.to_standard_error):
-        write(name, expanded(flags["output_dir"]), precision, flags["trust_remote_code"], flags["base"])
+        write(name, folder, precision, is_trusted, flags["base"], card)
     print(f"Wrote {flags['output_dir']}.")
     return 0

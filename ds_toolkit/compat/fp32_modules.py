@@ -1,15 +1,58 @@
-"""Read which tensors a transformers model keeps in fp32, which only private names say."""
+"""Tensors that a transformers model keeps in fp32: which they are, and keeping ZeRO-3 from rounding them."""
 
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from transformers.core_model_loading import build_glob_alternation
 
 
+def lists_fp32_modules(model: Any) -> bool:
+    """Whether the model's class names tensors that are fp32 in both half precisions."""
+    return bool(model._get_dtype_plan(torch.bfloat16))
+
+
 def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that `from_pretrained` loads in fp32 when it is asked for `dtype`."""
+    """The tensors that `from_pretrained` loads in fp32 when it is asked for `dtype`. Only private names say so."""
     patterns = list(model._get_dtype_plan(dtype))
     if not patterns:
         return set()
     expression = build_glob_alternation([*patterns])[0]
     return {name for name in model.state_dict() if expression.search(name)}
+
+
+@contextmanager
+def catching_rounded_values(names: Collection[str]) -> Iterator[dict[str, Tensor]]:
+    """Collect the stored values of those of these parameters that ZeRO-3's loader rounds, on all ranks together.
+
+    DeepSpeed builds a parameter in fp32 only if the model's class lists it, and parameters are not offloaded.
+    """
+    load, values = nn.Module._load_from_state_dict, dict[str, Tensor]()
+
+    def catching(module: nn.Module, stored: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        for slot, parameter in module.named_parameters(recurse=False):
+            name = prefix + slot
+            if name in names and name in stored and parameter.dtype not in (torch.float32, stored[name].dtype):
+                values[name] = stored[name].to(torch.float32, copy=True)
+        load(module, stored, prefix, *others)
+
+    with patch.object(nn.Module, "_load_from_state_dict", catching):
+        yield values
+    # Only the first rank reads the files.
+    message = [values]
+    dist.broadcast_object_list(message, src=0)
+    values.update(message[0])
+
+
+def hold_in_fp32(module: nn.Module, slot: str) -> None:
+    """Convert one of a module's frozen tensors to fp32, sharded or not. One that is swapped to NVMe keeps its type."""
+    from deepspeed.runtime.keep_in_fp32 import keep_tensors_in_fp32
+
+    shard = getattr(getattr(module, slot), "ds_tensor", None)
+    if shard is None or shard.final_location != "nvme":
+        keep_tensors_in_fp32(module, re.compile(f"^{re.escape(slot)}$"))

@@ -31,11 +31,18 @@ def unsharded_construction() -> AbstractContextManager[Any]:
     return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
 
 
+def builds_in_shards() -> bool:
+    """Whether a ZeRO-3 config lives."""
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+    return bool(is_deepspeed_zero3_enabled())
+
+
 def sharder() -> Callable[[list[nn.Parameter]], None] | None:
     """A function that shards whole parameters on all ranks together, while a ZeRO-3 config lives."""
-    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+    from transformers.integrations.deepspeed import deepspeed_config
 
-    if not is_deepspeed_zero3_enabled():
+    if not builds_in_shards():
         return None
     import deepspeed
 

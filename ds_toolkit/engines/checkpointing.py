@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ds_toolkit.checkpoints import folders, model_files
-from ds_toolkit.checkpoints.store import Checkpoint, write_checkpoint, writing
+from ds_toolkit.checkpoints import adapter_files, folders, model_files
+from ds_toolkit.checkpoints.read_back import WrongWeightsError
+from ds_toolkit.checkpoints.store import Checkpoint, set_aside, write_checkpoint, writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.meter import Tally
 from ds_toolkit.engines.metric_sums import MetricSums
 from ds_toolkit.engines.tensors import Catalogue, RankTensors, names_of
-from ds_toolkit.errors import StoppedError, UserError
+from ds_toolkit.errors import StoppedError, ToolkitError, UserError
 from ds_toolkit.utils import hardware
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class Checkpointer:
                 model_files.describe_model(folder, trainer.network, job.source)
                 if (folder / model_files.ADAPTER_CONFIG).exists():
                     # An adapter is small, and with this copy peft opens the checkpoint.
-                    model_files.write_adapter(Checkpoint.unfinished(folder, whole), trainer.network, folder)
+                    weights = adapter_files.weights_of(Checkpoint.unfinished(folder, whole), trainer.network)
+                    adapter_files.write_adapter(folder, trainer.network, weights)
             return whole
 
         return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
@@ -154,7 +156,7 @@ class Checkpointer:
         try:
             yield source
         finally:
-            if source is not self.current and self.job.world.is_main:
+            if source is not self.current and self.job.world.is_main and source.path.exists():
                 shutil.rmtree(source.path)
 
     def leave_start(self) -> None:
@@ -188,7 +190,8 @@ class Checkpointer:
     def save_model(self) -> list[Path]:
         """Save the final model, and return its files relative to the folder.
 
-        The ranks write their shares as for a checkpoint, and the first joins them a layer at a time.
+        The ranks write their shares as for a checkpoint, and the first joins them a layer at a time. Both steps are
+        checked, and after a failure the trained weights stay in the folder as a checkpoint.
         """
 
         def join(source: Checkpoint) -> list[Path]:
@@ -200,4 +203,27 @@ class Checkpointer:
             return files
 
         with self.weights() as source:
-            return self.job.world.on_main(lambda: join(source))
+            if different := self._tensors()[0].differences_from(source):
+                kept = self._write(self._unsaved_path(), with_optimizer=False).path
+                raise _not_saved(f"{different[0]} was not written with its trained values", kept)
+            try:
+                return self.job.world.on_main(lambda: join(source))
+            except WrongWeightsError as error:
+                kept = source.path if source is self.current else self.job.world.on_main(lambda: self._keep(source))
+                raise _not_saved(str(error), kept) from error
+
+    def _unsaved_path(self) -> Path:
+        """A name that no resume looks for, since these weights come without the optimizer's state."""
+        return self.folder / f"weights-{self.trainer.state.global_step}"
+
+    def _keep(self, temporary: Checkpoint) -> Path:
+        if (path := self._unsaved_path()).exists():
+            set_aside(path)
+        return temporary.path.rename(path)
+
+
+def _not_saved(cause: str, kept: Path) -> ToolkitError:
+    return ToolkitError(
+        f"The model was not saved, since {cause}. The trained weights are in {kept}, which `ds-toolkit export` and "
+        "--model_name_or_path take. Check the disk, and if it is sound, please report this fault."
+    )

@@ -1,7 +1,7 @@
 """Between the tensors that a rank holds and a checkpoint's, which go by the model's own names."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from ds_toolkit.compat.zero3 import gathered, is_sharded
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.optimizer_shards import OptimizerShard, optimizer_shards, publish, window_of
 from ds_toolkit.engines.state import State
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.models.adapter_state import adapter_tensors
 from ds_toolkit.models.build import is_adapter
 from ds_toolkit.parallel.experts import ExpertShards
 
@@ -40,12 +41,12 @@ class _Held(NamedTuple):
 
 
 def names_of(model: nn.Module, experts: ExpertShards | None) -> tuple[dict[int, str], dict[str, str]]:
-    """Each tensor's name by its id, and for tied ones their other names. Of an adapter, only what it trains."""
+    """Each tensor's name by its id, and for tied ones their other names. Of an adapter, only what training changes."""
     names: dict[int, str] = {}
-    tied = {}
+    tied, changed = {}, adapter_tensors(model) if is_adapter(model) else None
     for path, tensor in model.state_dict(keep_vars=True).items():
         name = experts.original_name(path) if experts else path
-        if (tensor.requires_grad or not is_adapter(model)) and names.setdefault(id(tensor), name) != name:
+        if (changed is None or tensor in changed) and names.setdefault(id(tensor), name) != name:
             tied[name] = names[id(tensor)]
     return names, tied
 
@@ -64,29 +65,30 @@ class RankTensors:
         self._written: set[int] = set()
         self._untrained: list[Piece] = []
 
-    def _cohort(self, tensor: Tensor) -> Hashable:
+    def _cohort(self, tensor: Tensor) -> tuple[int, ...]:
         """The ranks that hold one copy of this rank's window on the tensor between them."""
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
             return (job.world.rank,)
         return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
 
-    def share_out_writing(self) -> None:
-        """Agree with all ranks on who writes what.
-
-        Of the copies of a tensor one is written, by those who have least to write so far.
-        """
+    def _choose_copies(self) -> set[int]:
+        """Agree with all ranks on one copy of each tensor, with those who have least so far. Returns this rank's."""
         own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
-        candidates: dict[tuple[str, Window], dict[Hashable, None]] = {}
+        candidates: dict[tuple[str, Window], dict[tuple[int, ...], None]] = {}
         for claims in self.job.world.gather(own):
             for part, cohort in claims.items():
                 candidates.setdefault(part, {})[cohort] = None
-        loads, writers = Counter[Hashable](), {}
+        loads, writers = Counter[tuple[int, ...]](), {}
         for (name, window), cohorts in candidates.items():
             writers[name, window] = writer = min(cohorts, key=loads.__getitem__)
             loads[writer] += torch.Size(window.whole_shape).numel()
+        return {key for key, (name, _, window) in self.held.items() if own[name, window] == writers[name, window]}
+
+    def share_out_writing(self) -> None:
+        """Agree with all ranks on who writes what."""
+        self._written = self._choose_copies()
         for key, (name, tensor, window) in self.held.items():
-            self._written |= {key} if own[name, window] == writers[name, window] else set()
             if not tensor.requires_grad:
                 # ZeRO-3 shards frozen weights too, and keeps no master of them.
                 with gathered([tensor]):
@@ -142,24 +144,52 @@ class RankTensors:
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
                     tensor.copy_(weights[name])
+        self.assign_masters(weights)
+
+    @torch.no_grad()
+    def assign_masters(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the master weights of the trained tensors that are among these, on all ranks together."""
         for some in optimizer_shards(self.state, changes_them=True):
             for shard in some:
                 for parameter, start, at, length in shard.fragments:
                     name, _, window = self.held[id(parameter)]
-                    own = window.cut_from(weights[name])
-                    shard.master.data.view(-1)[at : at + length] = own[start : start + length]
+                    if name in weights:
+                        own = window.cut_from(weights[name])
+                        shard.master.data.view(-1)[at : at + length] = own[start : start + length]
         publish(self.state)
+
+    @torch.no_grad()
+    def differences_from(self, checkpoint: Checkpoint) -> list[str]:
+        """The trained tensors for which a checkpoint lacks the values that the model computes with.
+
+        All ranks call this together. They share the reading, and each holds one tensor at a time.
+        """
+        chosen, rank, different = self._choose_copies(), self.job.world.rank, []
+        trained = [each for each in self.held.values() if each.tensor.requires_grad]
+        for number, each in enumerate(trained):
+            cohort = self._cohort(each.tensor)
+            with gathered([each.tensor]):
+                is_own = id(each.tensor) in chosen and cohort[number % len(cohort)] == rank
+                if is_own and not _is_stored(each, checkpoint):
+                    different.append(each.name)
+        return [name for names in self.job.world.gather(different) for name in names]
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         for name, tensor, window in self.held.values():
             stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), window.whole_shape
+            if stored is None and is_adapter(self.state.model) and not tensor.requires_grad:
+                # An earlier release kept no buffers with an adapter.
+                continue
             if stored is None or stored.shape != shape:
                 raise UserError(
                     f"{checkpoint.path} is of another model: its {name} is {stored.shape if stored else 'missing'}, "
                     f"and this one's is {shape}. Give the model that it was trained from."
                 )
             if not isinstance(tensor, nn.Parameter):
-                tensor.copy_(checkpoint.read(name))
+                values = checkpoint.read(name)
+                # A checkpoint in half precision must not round a buffer that this run holds in fp32.
+                if not torch.equal(tensor.to(values), values):
+                    tensor.copy_(values)
         read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
         for some in optimizer_shards(self.state, changes_them=True):
             for shard in some:
@@ -193,6 +223,25 @@ class RankTensors:
             for kind in targets.keys() & checkpoint.outlines[name].keys():
                 for piece in window.pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
                     checkpoint.reader.fill(piece)
+
+
+def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
+    """Whether a checkpoint has this rank's window on a tensor. A copy in half precision is one rounding from it."""
+    outline, own = checkpoint.outlines.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
+    if outline is None or outline.shape != held.window.whole_shape:
+        return False
+    stored = torch.empty(len(own), dtype=outline.dtype)
+    try:
+        for piece in held.window.pieces(f"{WEIGHT}/{held.name}", stored):
+            checkpoint.reader.fill(piece)
+    except ToolkitError:
+        # It has a gap. The other ranks wait for this one to gather the next tensor.
+        return False
+    if (is_equal := torch.equal(stored.to(own.dtype), own)) or stored.dtype == own.dtype:
+        return is_equal
+    # Not every optimizer's kernel rounds to the nearest value.
+    precision = torch.finfo(own.dtype)
+    return torch.allclose(own.to(stored.dtype), stored, rtol=precision.eps, atol=precision.tiny)
 
 
 def _dtype_name(tensor: Tensor) -> str:

@@ -14,7 +14,9 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from ds_toolkit.compat.zero3 import full_shape, gathered
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError
 from ds_toolkit.models import four_bit
+from ds_toolkit.models.adapter_state import brings_head, inherit, read_adapter
 from ds_toolkit.models.experts import recompute_derived_experts
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import Head
@@ -109,6 +111,11 @@ def _prepare_for_training(
         with four_bit.with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
             model = get_peft_model(model, adapter)
     elif source.adapter:
+        if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
+            # The new head would stay as it was drawn, and never be saved.
+            raise UserError(
+                f"{source.adapter} is an adapter without a classifier's head. `ds-toolkit export` it, and train that."
+            )
         # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
         for parameter in embeddings if as_stored else []:
             parameter.data = parameter.data.float()
@@ -136,6 +143,7 @@ def _prepare_for_training(
         with loading("model", stored or ""):
             head = SentenceHead.load(source.sentence, source.config, stored)
         attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
+    earlier = read_adapter(model, source.adapter) if source.adapter and source.weights else {}
     recompute_derived_experts(model)
     if is_adapter(model) and (settings.add_tokens or grew):
         # Frozen, the new tokens would never come to mean anything.
@@ -145,6 +153,8 @@ def _prepare_for_training(
                 parameter.data = parameter.data.float()
     if is_adapter(model) and is_own_master:
         _upcast_trained(model)
+    if earlier and settings.do_train:
+        inherit(model, earlier)
     built: Model = model
     return built
 

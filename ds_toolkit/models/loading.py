@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,13 +10,16 @@ import torch
 import transformers
 from transformers import set_seed
 
+from ds_toolkit.compat.fp32_modules import catching_rounded_values
 from ds_toolkit.compat.loading import forget_quantiser, one_weight_at_a_time, sparing_sharded_layers
 from ds_toolkit.compat.pipeline import without_blocks
 from ds_toolkit.compat.startup import without_load_report
-from ds_toolkit.compat.zero3 import is_sharded, sharder
+from ds_toolkit.compat.zero3 import builds_in_shards, is_sharded, sharder
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
+from ds_toolkit.models.adapter_state import brings_head
+from ds_toolkit.models.fp32_tensors import freeze_fp32_statistics, kept_in_fp32, remember_unrounded
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.new_layers import draw_missing_layers, label_layer, skip_layer_options
@@ -30,11 +33,14 @@ def load(
     """The stock model, and the layers in it that are new. Weights to quantise pass through `device`."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     _require_attention(settings.attn_implementation)
-    hides_head = source.replaces_head or (source.head is Head.CLASSIFIER and bool(source.adapter))
+    adapter = source.adapter if source.head is Head.CLASSIFIER else None
+    rounds_all = builds_in_shards() and dtype in (torch.bfloat16, torch.float16)
     # It also imports a composite model's parts. ZeRO-3 strips the decorators off classes that are defined as it builds.
-    needs_meta_model = absent_blocks or hides_head or source.config.sub_configs
+    needs_meta_model = absent_blocks or source.replaces_head or adapter or source.config.sub_configs or rounds_all
     meta = meta_model(source.auto_class, source.config, **options) if needs_meta_model else None
     loader = without_blocks(type(meta), list(absent_blocks)) if absent_blocks else source.auto_class
+    # An adapter without a head of its own was trained under the base's.
+    hides_head = source.replaces_head or (adapter and meta is not None and brings_head(adapter, label_layer(meta)))
     replaced, head = [], None
     if meta is not None and hides_head:
         options |= skip_layer_options(head := label_layer(meta))
@@ -49,11 +55,14 @@ def load(
     if source.quantisation:
         require_extra("bitsandbytes", "bitsandbytes", "A base in 4 bits")
         quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
-    stepwise = _stepwise(source, quantiser, dtype, device) if quantiser or source.stored_quantisation else nullcontext()
+    kept = kept_in_fp32(meta, dtype) if rounds_all else set()
+    is_stepwise = quantiser or source.stored_quantisation
+    stepwise = _stepwise(source, quantiser, dtype, device, kept) if is_stepwise else nullcontext()
+    catching = catching_rounded_values(kept) if kept else nullcontext(dict[str, torch.Tensor]())
     set_seed(settings.seed)
     # These tasks take a model's body without its head, on purpose.
     quiet = nullcontext() if source.head.generates else without_load_report()
-    with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers():
+    with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers(), catching as unrounded:
         model, report = loader.from_pretrained(
             source.weights,
             config=config,
@@ -68,6 +77,8 @@ def load(
         raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
     if unfit := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(f"{head}.")):
         raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
+    for name, values in unrounded.items():
+        remember_unrounded(model.get_parameter(name), values)
     new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
     if quantiser:
         quantiser.finish(model)
@@ -81,17 +92,20 @@ def load(
     frozen = four_bit.stored_weights(model)
     for parameter in model.parameters():
         parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
+    freeze_fp32_statistics(model)
     model._keys_to_ignore_on_save = None
     if hides_head and hasattr(model, "_weight_conversions"):
         # Saving would undo the mapping, as it does an architecture's own. Dequantising has dropped them all.
-        kept = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
-        model._weight_conversions = kept
+        own = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
+        model._weight_conversions = own
     return model, new_layers
 
 
 @contextmanager
-def _stepwise(source: ModelSource, quantiser: Quantiser | None, dtype: Any, device: torch.device) -> Iterator[None]:
-    """Quantise each weight as it loads, and under ZeRO-3 shard it, before the next is read."""
+def _stepwise(
+    source: ModelSource, quantiser: Quantiser | None, dtype: Any, device: torch.device, kept: Collection[str]
+) -> Iterator[None]:
+    """Quantise each weight as it loads, and under ZeRO-3 shard it, before the next is read. `kept` belong in fp32."""
     # Saving a config turns its type into a name.
     stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")
     shard, stored_dtype = sharder(), getattr(torch, stored.removeprefix("torch."))
@@ -107,6 +121,8 @@ def _stepwise(source: ModelSource, quantiser: Quantiser | None, dtype: Any, devi
         if isinstance(parameter := model.get_parameter_or_buffer(name), torch.nn.Parameter):
             # What transformers dequantises comes in a type of its own, and ZeRO-3 gathers one type.
             if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
+                if name in kept:
+                    remember_unrounded(parameter, parameter.data)
                 parameter.data = parameter.data.to(dtype)
             if shard:
                 shard([parameter])

@@ -37,13 +37,15 @@ def add_lora(
 ) -> Any:
     """Wrap the model in a new adapter, but for the paths that match `frozen`.
 
-    A classifier's head, and any other new layer of it, is trained whole.
+    A classifier's head is trained whole, and so is any layer that the base's files lack.
     """
     whole = list(settings.lora_modules_to_save or ())
     _require_trainable(model, whole)
     if head is Head.CLASSIFIER:
         top = label_layer(model).partition(".")[0]
         whole += [top, *(path for path in new_layers if path.partition(".")[0] != top)]
+    elif head.generates:
+        whole += new_layers
     config = LoraConfig(
         task_type=head.peft_task_type,
         modules_to_save=whole or None,
@@ -146,7 +148,10 @@ def active_layer(layer: Any) -> Any:
 
 
 def adapts_tied_weights(adapted: Any) -> bool:
-    """Whether some adapted layer shares its weight with another layer."""
+    """Whether some adapted layer shares its weight with a layer that does not get the same change."""
     uses = Counter(parameter for _, parameter in adapted.named_parameters(remove_duplicate=False))
-    layers = (module.get_base_layer() for module in adapted.modules() if isinstance(module, BaseTunerLayer))
+    tuners = [module for module in adapted.modules() if isinstance(module, BaseTunerLayer)]
+    # peft gives trainable tokens to all the layers that are tied to the embeddings.
+    uses.subtract(each.get_base_layer().weight for each in tuners if getattr(each, "tied_adapter", None))
+    layers = (each.get_base_layer() for each in tuners)
     return any(uses[layer.weight] > 1 for layer in layers if hasattr(layer, "weight"))

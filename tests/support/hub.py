@@ -31,6 +31,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
+            self.server.created.append(json.loads(body))
             return self.reply({"url": f"{address}/team/{json.loads(body)['name']}"})
         if "/tree/" in path:
             return self.reply(
@@ -60,10 +61,11 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(files):
-    """Its address. `files` are the repository's, and change with each commit."""
+def serving(files, created=None):
+    """Its address. `files` are the repository's, and change with each commit. `created` gets each request for one."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.address = files, f"http://127.0.0.1:{server.server_port}"
+        server.created = [] if created is None else created
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.address
         server.shutdown()

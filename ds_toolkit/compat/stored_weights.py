@@ -1,0 +1,55 @@
+"""Where transformers and peft would put a file's tensors, found without loading a model. Neither has a call for it."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+from peft import set_peft_model_state_dict
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+
+def as_transformers_loads(
+    model: Any, readers: Mapping[str, Callable[[], Tensor]], only: Collection[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield stored tensors one at a time, renamed and fused as `from_pretrained` does it for this model.
+
+    `readers` has a function for each key of the files. A key that the model has no place for keeps its name. With
+    `only`, the tensors of other names are not read.
+    """
+    transforms, places, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    conversions: dict[str, Any] = {}
+    for key in sorted(readers, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, places)
+        if name not in places:
+            name, pattern = key, None
+        if only is not None and name not in only:
+            continue
+        if pattern is None:
+            yield name, readers[key]()
+            continue
+        if name not in conversions:
+            conversions[name] = copy.deepcopy(by_pattern[pattern])
+        conversions[name].add_tensor(name, key, pattern, readers[key])
+    for first_name, conversion in conversions.items():
+        for name, tensor in conversion.convert(first_name, model=model, config=model.config).items():
+            yield name, tensor[0] if isinstance(tensor, list) else tensor
+
+
+def as_peft_loads(model: Any, stored: Mapping[str, Tensor], adapter: str) -> dict[str, Tensor]:
+    """An adapter file's tensors, by the names under which peft would load them. The model stays as it is."""
+    with patch.object(model, "load_state_dict") as load:
+        set_peft_model_state_dict(model, dict(stored), adapter_name=adapter)
+    return dict(load.call_args.args[0])
+
+
+def saving_every_weight(model: Any) -> AbstractContextManager[Any]:
+    """Have `save_pretrained` also write what a class takes for constant, such as Marian's positions, which train."""
+    return patch.object(model, "_keys_to_ignore_on_save", None) if isinstance(model, PreTrainedModel) else nullcontext()

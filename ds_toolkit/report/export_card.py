@@ -1,0 +1,98 @@
+"""An exported model's card, from what the folder that it came from says of its training."""
+
+from pathlib import Path
+from typing import Any
+
+from ds_toolkit.checkpoints.adapter_files import ADAPTER_CONFIG
+from ds_toolkit.checkpoints.output_folder import RUN, card_path, signed
+from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.models.files import read_model_json
+from ds_toolkit.models.source import open_model
+from ds_toolkit.report import card_text
+from ds_toolkit.report.card_text import code, public, table
+from ds_toolkit.report.card_usage import usage
+from ds_toolkit.utils.files import write_whole
+
+_OF_THE_RUN = ("task", "learning_rate", "global_batch_size", "num_train_epochs", "max_length", "seed")
+_OF_THE_ADAPTER = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "modules_to_save")
+
+
+def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: bool) -> None:
+    """Write the card of the model in `folder`, which was exported from the run, checkpoint or model `origin`."""
+    source = open_model(Settings(model_name_or_path=str(folder), trust_remote_code=trust_remote_code))
+    adapter, run = read_model_json(origin, ADAPTER_CONFIG) or {}, _run_record(origin)
+    settings = run.get("settings", {})
+    if adapter:
+        base = adapter["base_model_name_or_path"]
+        summary = f"{code(public(base))}, with an adapter merged in."
+    elif base := settings.get("model_name_or_path"):
+        # A relative path such as runs/sft looks like a name on the hub. The run's card knew which it was.
+        is_on_hub = f"base_model: {base}\n" in _own_card(origin)
+        summary = f"A fine-tuned copy of {code(base if is_on_hub else Path(base).name)}."
+        base = base if is_on_hub else None
+    else:
+        summary = f"Exported from {code(public(origin))}."
+    if run.get("saved_step"):
+        summary += f" The weights are those of step {run['saved_step']}."
+    sections = [card_text.metadata(source, base, settings.get("dataset_name")), f"# {code(title)}", summary]
+    sections += [usage(source, title), *_data(run), *_scores(run), *_training(settings, adapter)]
+    write_whole(card_path(folder), signed("\n\n".join(sections) + "\n\n"))
+
+
+def _own_card(origin: str) -> str:
+    """The card that a run wrote into its folder, or nothing."""
+    path = card_path(Path(origin).resolve().parent if is_checkpoint(origin) else Path(origin))
+    return path.read_text(encoding="utf-8") if path.exists() else ""
+
+
+def _run_record(origin: str) -> dict[str, Any]:
+    """The origin's run.json. A checkpoint has its own record of fewer things, which is put in that form."""
+    if not is_checkpoint(origin):
+        return _stored_record(Path(origin))
+    state = Checkpoint(Path(origin)).state
+    own = {"saved_step": state["step"], "evaluations": state["progress"]["log_history"]}
+    # The folder around it may be that of another run, if the checkpoint was moved.
+    run = _stored_record(Path(origin).resolve().parent)
+    shared = [name for name in _OF_THE_RUN if state["run"].get(name) is not None]
+    if any(run.get("settings", {}).get(name) != state["run"][name] for name in shared):
+        run = {"settings": {name: state["run"][name] for name in shared}}
+    return run | own
+
+
+def _stored_record(folder: Path) -> dict[str, Any]:
+    """A folder's run.json, unless it has none or another program wrote that."""
+    try:
+        record = read_model_json(str(folder), RUN) if (folder / RUN).is_file() else None
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) and {"format_version", "settings", "data"} <= record.keys() else {}
+
+
+def _data(run: dict[str, Any]) -> list[str]:
+    rows = [
+        (split, code(card_text.data_name(part["source"], run["settings"].get("dataset_name"))), f"{part['rows']:,}")
+        for split, record in run.get("data", {}).items()
+        for part in record.get("sources", [record])
+    ]
+    return ["## Data", table(("split", "source", "rows"), rows)] if rows else []
+
+
+def _scores(run: dict[str, Any]) -> list[str]:
+    entries = [entry for entry in run.get("evaluations", []) if entry.get("step") == run.get("saved_step")]
+    scores = {
+        name: value
+        for entry in entries
+        for name, value in entry.items()
+        if name.startswith("eval_") and value is not None
+    }
+    return ["## Scores", "These were measured in training.", card_text.scores_table(scores)] if scores else []
+
+
+def _training(settings: dict[str, Any], adapter: dict[str, Any]) -> list[str]:
+    values = {name: settings[name] for name in _OF_THE_RUN if settings.get(name) is not None}
+    if (settings.get("max_steps") or 0) > 0:
+        values.pop("num_train_epochs", None)
+    values |= {name: adapter[name] for name in _OF_THE_ADAPTER if adapter.get(name)}
+    rows = [(code(name), code(public(value))) for name, value in values.items()]
+    return ["## Training", table(("setting", "value"), rows)] if rows else []
