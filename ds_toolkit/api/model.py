@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.pool import WorkerPool
-from ds_toolkit.api.saved_values import adapter_in_fp32, model_in
+from ds_toolkit.api.saved_values import adapter_in_fp32, checked_save, model_in
 from ds_toolkit.checkpoints import model_files, output_folder
 from ds_toolkit.checkpoints.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
@@ -218,7 +218,8 @@ class Model:
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
         with model_files.staging(path / ".model.partial") as staged:
-            self._write_weights(staged)
+            with checked_save(bundle, staged, self._saved_dtype, self._masters):
+                self._write_weights(staged)
             if bundle.tokenizer is not None:
                 bundle.tokenizer.save_pretrained(staged)
             if self._recipe and bundle.layers is None:

@@ -259,7 +259,7 @@ class TrainingSettings:
     )
     push_to_hub: bool = flag(False, "upload the finished model with its card", FULL_RUN | PER_CALL)
     hub_model_id: str | None = flag(None, "default: the output folder's name", FULL_RUN | PER_CALL, needs="push_to_hub")
-    hub_private_repo: bool | None = flag(None, "make a new repository private", FULL_RUN, needs="push_to_hub")
+    hub_private_repo: bool | None = flag(None, "false makes a new repository public", FULL_RUN, needs="push_to_hub")
     hub_revision: str | None = flag(None, "the branch to upload to", FULL_RUN, needs="push_to_hub")
 
 

@@ -27,6 +27,7 @@ from ds_toolkit.engines.arguments import SchedulerFactory
 from ds_toolkit.engines.checkpointing import Checkpointer
 from ds_toolkit.engines.early_stopping import EarlyStopping
 from ds_toolkit.engines.evaluation import Evaluator
+from ds_toolkit.engines.fp32_weights import keeping_fp32_weights
 from ds_toolkit.engines.hooks import OwedEvaluation, Supervisor
 from ds_toolkit.engines.job import Job
 from ds_toolkit.engines.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
@@ -136,6 +137,7 @@ class StepTrainer(OpenTrainer):
         job, gathers = self.job, self.job.strategy.shards_parameters
         self.expert_shards = ExpertShards(self.network) if job.strategy.shards_experts else None
         with (
+            keeping_fp32_weights(self),
             gathering_by_block(blocks_of(self.network)) if gathers else nullcontext(),
             looking_inside_adapters() if job.strategy.shards_tensors else nullcontext(),
         ):
