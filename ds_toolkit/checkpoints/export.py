@@ -31,6 +31,7 @@ from ds_toolkit.models.lora import adapts_tied_weights
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.sentence import MODULES
 from ds_toolkit.models.source import ModelSource, loading, open_model
+from ds_toolkit.tasks.prompt_format import as_served
 from ds_toolkit.utils import hardware
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,11 @@ def _write_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remot
     else:
         _refuse_dequantised(name, base)
         unpack_checkpoint(name, folder, trust_remote_code, dtype)
+        # An earlier release's checkpoint has its prompt format in no template.
+        settings = Settings(model_name_or_path=str(folder), trust_remote_code=trust_remote_code)
+        if (tokenizer := open_model(settings).tokenizer) is not None:
+            with as_served(tokenizer):
+                tokenizer.save_pretrained(folder)
 
 
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:

@@ -66,10 +66,21 @@ def build_model(
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = load(source, settings, dtype, absent_blocks, device)
     if new_layers and source.head is not Head.NONE and not source.adapter:
+        _require_trainable(model, new_layers, source, only_runs=settings.do_train is False or as_stored)
         logger.info(f"Starting from random weights in {first_few(new_layers, 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     set_seed(settings.seed)
     return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)
+
+
+def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, only_runs: bool) -> None:
+    """Refuse a model whose files lack a layer, unless that is a head which this run trains."""
+    in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
+    if lacking := new_layers if only_runs else in_body if source.head.generates else []:
+        raise UserError(
+            f"{source.weights} has no weights for {first_few(lacking, 4)}, so the model would compute with random "
+            "ones. Check that its files are whole, and that it was saved for this task."
+        )
 
 
 def build_meta_model(source: ModelSource, settings: Settings) -> Model:

@@ -8,9 +8,11 @@ from functools import partial
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from ds_toolkit import generate
+from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.text_metrics import text_scores
 from tests.support import fault_injection, tiny
 from tests.support.ranks import read_lines, toolkit, write_lines
@@ -93,10 +95,19 @@ def test_a_bare_prompt_gets_the_line_break_of_training(model_folder, tmp_path):
     assert trained("why", source_prefix="")[0]["output"] == plain("why\n")[0]["output"]
 
 
-def test_a_chat_model_from_elsewhere_gets_a_notice(model_folder, tmp_path, capsys):
+def test_a_chat_model_from_elsewhere_is_asked_through_its_template(model_folder, tmp_path):
     folder = with_tokenizer(model_folder("llama"), tmp_path, chat_template=tiny.TEMPLATE)
-    generate(folder, "hi", max_new_tokens=1)
-    assert "add --apply_chat_template" in capsys.readouterr().out
+    plain, chat = (partial(generate, each, verbose=False, max_new_tokens=8) for each in (model_folder("llama"), folder))
+    assert chat("hi")[0]["output"] == plain("<s>user:hi<pad><s>assistant:")[0]["output"] != plain("hi")[0]["output"]
+    assert chat("hi", apply_chat_template=False)[0]["output"] == plain("hi")[0]["output"]
+
+
+def test_a_model_whose_files_lack_a_layer_is_refused(model_folder, tmp_path):
+    weights = with_tokenizer(model_folder("llama"), tmp_path) / "model.safetensors"
+    kept = {name: tensor for name, tensor in load_file(weights).items() if "1.mlp.up_proj" not in name}
+    save_file(kept, weights, {"format": "pt"})
+    with pytest.raises(UserError, match=r"no weights for model\.layers\.1\.mlp\.up_proj"):
+        generate(tmp_path, "hi", verbose=False)
 
 
 @pytest.mark.slow

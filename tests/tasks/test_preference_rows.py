@@ -205,6 +205,6 @@ def test_a_second_model_with_another_vocabulary_is_refused(load, flag, tmp_path)
 @pytest.mark.parametrize("labels", [(True, False), (1, 0)])
 def test_answers_that_are_labelled_false_are_not_learnt_unasked(labels, load):
     records = [{"prompt": "Q", "completion": "a", "label": label} for label in labels]
-    with pytest.raises(UserError, match="add --task kto. To learn every answer, add --task causal_lm"):
+    with pytest.raises(UserError, match=r"add --task kto\. To learn every answer, add --task causal_lm"):
         load(*records)
     assert load(*records, task="causal_lm")[1] == ["Q[a</s>]"] * 2
