@@ -1,23 +1,30 @@
 """What a column of labels means: classes, sets of classes, or numbers."""
 
+import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
 from ds_toolkit.config.groups import Problem
+from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.fields import BadRowError, number_of, structured
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.utils.text import first_few
+
+logger = logging.getLogger(__name__)
 
 SINGLE: Problem = "single_label_classification"
 MULTIPLE: Problem = "multi_label_classification"
 REGRESSION: Problem = "regression"
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 WRITE_POINTS = "Write the numbers with a decimal point, and nothing between thousands."
+_NO_AND_YES = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"), ("neg", "pos"))
+_NEGATIONS = ("not_", "not ", "not-", "non_", "non-", "no_", "ir", "un", "dis")
 
 
 def _name(value: Any) -> str:
@@ -27,6 +34,8 @@ def _name(value: Any) -> str:
 
 def _members(value: Any, separator: str | None) -> list[Any] | None:
     """The labels of a cell that holds several: a list, a list as a spreadsheet has it, or separated text."""
+    if isinstance(value, ClassName):
+        return None
     if isinstance(listed := structured(value), list | tuple):
         return list(listed)
     return [part for part in _name(value).split(separator) if part.strip()] if separator else None
@@ -41,6 +50,19 @@ class LabelSpace:
     separator: str | None = None
     # Of a regression's values.
     bounds: tuple[float, float] = (0.0, 1.0)
+    is_zero_or_one: bool = False
+    # Whether two classes share one logit, which is high for the second.
+    has_one_logit: bool = False
+
+    @property
+    def logits(self) -> int:
+        """How many outputs a head for these labels has."""
+        return 1 if self.problem == REGRESSION or self.has_one_logit else len(self.names)
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether the classes have only numbers for names."""
+        return bool(self.names) and all(name.removeprefix("LABEL_").isdecimal() for name in self.names)
 
     @cached_property
     def _indices(self) -> dict[str, int]:
@@ -49,12 +71,15 @@ class LabelSpace:
         A class goes by its name, in any case if that is enough, or by its number where names are no numbers.
         """
         indices = {name: index for index, name in enumerate(self.names)}
-        folded = {name.casefold(): index for name, index in indices.items()}
+        spellings = Counter(name.casefold() for name in indices)
+        folded = {name.casefold(): index for name, index in indices.items() if spellings[name.casefold()] == 1}
         has_numbers = any(number_of(name) is not None for name in self.names)
         numbered = {} if has_numbers else {str(index): index for index in indices.values()}
-        return numbered | (folded if len(folded) == len(indices) else {}) | indices
+        return numbered | folded | indices
 
     def find(self, value: Any) -> int | None:
+        if isinstance(value, ClassName) and _are_class_numbers(self.names, value.declared):
+            value = number_in(value) if self.has_one_logit else value.number
         name = _name(value)
         return self._indices.get(name, self._indices.get(name.casefold()))
 
@@ -77,11 +102,37 @@ class LabelSpace:
     def describe(self) -> str:
         if self.problem == REGRESSION:
             return "a number"
+        if self.has_one_logit:
+            return f"{self.names[0]} or {self.names[1]}, on one logit"
         return f"{'one' if self.problem == SINGLE else 'any'} of {len(self.names)} classes ({first_few(self.names, 6)})"
 
 
+@lru_cache(16)
+def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> bool:
+    """Whether a head names its classes by the numbers that a file stores, and not by the names that it declares."""
+    own = {name.removeprefix("LABEL_") for name in names}
+    return own <= {*map(str, range(len(declared)))} and not own <= {*map(_name, declared)}
+
+
+def as_no_and_yes(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two classes in the order of no and yes, if their names say which is which."""
+    for no, yes in (names, names[::-1]) if len(names) == 2 else ():
+        pair = (no.casefold(), yes.casefold())
+        if pair in _NO_AND_YES or any(pair[0] == negation + pair[1] for negation in _NEGATIONS):
+            return no, yes
+    return None
+
+
+def number_in(value: Any) -> float | None:
+    """A label as a number. A named class counts as 0 or 1 if it is a no or a yes, or else as its file's number."""
+    if (number := number_of(value)) is not None or not isinstance(value, ClassName):
+        return number
+    sides = as_no_and_yes(value.declared)
+    return float(sides.index(value) if sides else value.number)
+
+
 def score_of(value: Any) -> float:
-    if (number := number_of(value)) is None:
+    if (number := number_in(value)) is None:
         raise BadRowError(f"the score {str(value)[:40]!r} is not a number. Correct it, or remove the row")
     return number
 
@@ -99,15 +150,20 @@ def _is_multi_hot(lists: list[list[Any]]) -> bool:
     return len({len(members) for members in lists}) == 1 and len(lists[0]) > 1 and values <= {0, 1}
 
 
-def survey(values: Iterable[Any], problem: Problem | None, separator: str | None, column: str) -> LabelSpace:
-    """The meaning of a whole column. `column` names it and its file, for messages."""
-    cells = list({repr(value): value for value in values if value is not None and value == value}.values())
+def survey(
+    values: Iterable[Any], problem: Problem | None, separator: str | None, column: str, known: Sequence[str] = ()
+) -> LabelSpace:
+    """The meaning of a whole column. `column` names it and its file, for messages. `known` are the model's classes."""
+    distinct = {(repr(value), _declared(value)): value for value in values if value is not None and value == value}
+    cells = list(distinct.values())
     lists = [members for cell in cells if (members := _members(cell, separator)) is not None]
     if problem == MULTIPLE or (problem is None and lists):
         if lists and _is_multi_hot(lists):
             return LabelSpace(MULTIPLE, tuple(map(str, range(len(lists[0])))), separator)
         alone = [cell for cell in cells if _members(cell, separator) is None]
-        return LabelSpace(MULTIPLE, _classes(chain(alone, *lists), column), separator)
+        return LabelSpace(MULTIPLE, _classes(chain(alone, *lists), column, known), separator)
+    if problem is None and cells and all(isinstance(cell, ClassName) for cell in cells):
+        problem = SINGLE
     names = {_name(cell) for cell in cells} - {""}
     numbers = [number for name in names if (number := number_of(name)) is not None]
     with_comma = sorted(name for name in names if "," in name)
@@ -123,7 +179,9 @@ def survey(values: Iterable[Any], problem: Problem | None, separator: str | None
     if problem == REGRESSION:
         if doubt := comma_doubt(names, column):
             raise UserError(f"{doubt}. {WRITE_POINTS}")
-        return LabelSpace(REGRESSION, bounds=(min(numbers, default=0), max(numbers, default=1)))
+        scores = {number for cell in cells if (number := number_in(cell)) is not None}
+        bounds = (min(scores, default=0), max(scores, default=1))
+        return LabelSpace(REGRESSION, bounds=bounds, is_zero_or_one=scores == {0, 1})
     for mark in ";|," if problem is None else "":
         for name in sorted(names):
             if mark in name and names.issuperset(map(str.strip, name.split(mark))):
@@ -131,13 +189,40 @@ def survey(values: Iterable[Any], problem: Problem | None, separator: str | None
                     f"{column} has {name!r}, which could be one class or several. Add --label_separator '{mark}', or "
                     f"--problem_type {SINGLE}."
                 )
-    return LabelSpace(SINGLE, _classes(names, column))
+    return LabelSpace(SINGLE, _classes(cells, column, known))
 
 
-def _classes(values: Iterable[Any], column: str) -> tuple[str, ...]:
-    names = {_name(value) for value in values} - {""}
-    if not names:
+def _declared(cell: Any) -> tuple[str, ...] | None:
+    """The classes that a cell's file declares, if it does."""
+    return getattr(cell[0] if isinstance(cell, list) and cell else cell, "declared", None)
+
+
+def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[str, ...]:
+    """The classes that occur: in the order that their file declares, or else sorted."""
+    filled = [value for value in values if _name(value)]
+    if not filled:
         raise UserError(f"{column} holds no labels. Name another column with --target_column.")
+    declarations = {_declared(value) for value in filled}
+    if len(declarations) == 1 and (declared := _declared(filled[0])):
+        numbers, plain = sorted({value.number for value in filled}), tuple(map(_name, declared))
+        return tuple(ClassName.of(plain, number) for number in numbers)
+    fixed = [known, *filter(None, declarations)]
+    names = _in_one_case({*map(_name, filled)}, fixed, column)
     if all(number_of(name) is not None for name in names):
         return tuple(sorted(names, key=lambda name: (number_of(name), name)))
     return tuple(sorted(names))
+
+
+def _in_one_case(names: set[str], fixed: Iterable[Sequence[str]], column: str) -> list[str]:
+    """Keep one of the names that differ only in case, unless one of the `fixed` lists of classes has them apart."""
+    apart = {name for classes in fixed for name, count in Counter(map(str.casefold, classes)).items() if count > 1}
+    groups: dict[str, list[str]] = {}
+    # Lower case sorts last, and so is the spelling that is kept.
+    for name in sorted(names, reverse=True):
+        groups.setdefault(name if name.casefold() in apart else name.casefold(), []).append(name)
+    if merged := [" = ".join(group) for group in groups.values() if len(group) > 1]:
+        logger.info(
+            f"{column} has labels that differ only in case, and those are one class: {first_few(merged, 4)}. To keep "
+            "them apart, rename them."
+        )
+    return [group[0] for group in groups.values()]

@@ -4,38 +4,108 @@ Every row's loss depends on every other row's embedding, so no micro-batch can r
 rank embeds its later micro-batches without a graph, and its first with one. The ranks then exchange embeddings, and the
 loss's gradient with respect to them. The later micro-batches run again with the same dropout, and each is handed its
 part of that gradient. With one micro-batch a rank, nothing runs twice.
+
+A text that is known to match a row's first text is never that row's negative, wherever in the step it stands.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from ds_toolkit.distributed.world import World
 
 
-def ranking_loss(embeddings: Tensor, anchors: slice, scale: float) -> Tensor:
-    """The loss summed over `anchors`: each first text must pick its row's second from the later texts of all rows."""
-    unit = normalize(embeddings, dim=-1)
-    candidates = unit[:, 1:].transpose(0, 1).flatten(0, 1)
-    wanted = torch.arange(len(unit), device=unit.device)[anchors]
-    return cross_entropy(scale * unit[anchors, 0] @ candidates.T, wanted, reduction="sum")
+@dataclass(frozen=True)
+class RowTexts:
+    """A row's texts, each known by a checksum of its tokens: an anchor, then its positives, then its negatives."""
+
+    checksums: tuple[int, ...]
+    positives: int
+
+    @classmethod
+    def of(cls, texts: list[list[int]], positives: int) -> "RowTexts":
+        return cls(tuple(xxhash.xxh3_64_intdigest(np.array(text, np.int32).tobytes()) for text in texts), positives)
+
+
+class Ranking:
+    """The rows among whose later texts, the candidates, each row's anchor must find its positives.
+
+    Embeddings are given as (texts, width), row by row.
+    """
+
+    def __init__(self, rows: Sequence[RowTexts]) -> None:
+        self.rows = rows
+        # Where each row's texts start, and at last their count.
+        self.starts = np.cumsum([0, *(len(row.checksums) for row in rows)])
+        self.candidates = np.delete(np.arange(self.starts[-1]), self.starts[:-1])
+        # For each anchor, the texts that match it: itself, and its positives in any row.
+        self.matches: dict[int, set[int]] = defaultdict(set)
+        for row in rows:
+            self.matches[row.checksums[0]].update(row.checksums[: 1 + row.positives])
+        # For each text, its places among the candidates.
+        self.places: dict[int, list[int]] = defaultdict(list)
+        for place, checksum in enumerate(chain.from_iterable(row.checksums[1:] for row in rows)):
+            self.places[checksum].append(place)
+
+    def _matching_places(self, row: RowTexts) -> list[int]:
+        return [place for checksum in self.matches[row.checksums[0]] for place in self.places.get(checksum, ())]
+
+    def has_copies(self) -> bool:
+        """Whether any row has a match among the candidates besides its own positives."""
+        return any(len(self._matching_places(row)) > row.positives for row in self.rows)
+
+    def loss(self, embeddings: Tensor, rows: slice, scale: float) -> Tensor:
+        """The loss summed over these rows. A row's is the mean over its positives, each against all its negatives."""
+        numbers = range(len(self.rows))[rows]
+        terms = [(number, positive) for number in numbers for positive in range(self.rows[number].positives)]
+        anchors = np.array([self.starts[number] for number, _ in terms], np.int64)
+        wanted = np.array([self.starts[number] - number + positive for number, positive in terms], np.int64)
+        weights = np.array([1 / self.rows[number].positives for number, _ in terms], np.float32)
+        is_left_out = np.zeros((len(terms), len(self.candidates)), bool)
+        for term, (number, _) in enumerate(terms):
+            is_left_out[term, self._matching_places(self.rows[number])] = True
+        is_left_out[np.arange(len(terms)), wanted] = False
+
+        def placed(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(embeddings.device)
+
+        unit = normalize(embeddings, dim=-1)
+        logits = scale * unit[placed(anchors)] @ unit[placed(self.candidates)].T
+        losses = cross_entropy(logits.masked_fill(placed(is_left_out), -torch.inf), placed(wanted), reduction="none")
+        return (losses * placed(weights)).sum()
+
+    def hits(self, embeddings: Tensor) -> list[bool]:
+        """For each row with a negative of its own, whether a positive is nearer to its anchor than all of those."""
+        unit, hits = normalize(embeddings, dim=-1), []
+        for row, (start, stop) in zip(self.rows, pairwise(self.starts), strict=True):
+            negatives = [at for at, text in enumerate(row.checksums) if text not in self.matches[row.checksums[0]]]
+            if negatives:
+                cosines = unit[start:stop] @ unit[start]
+                hits.append(bool(cosines[1 : 1 + row.positives].max() >= cosines[negatives].max()))
+        return hits
 
 
 class CachedStep:
     """One step's embeddings from all ranks, and the loss's gradient with respect to them."""
 
-    def __init__(self, counts: list[int], world: World, scale: float) -> None:
-        """Start a step, on all ranks together. `counts` are the real rows of this rank's micro-batches."""
+    def __init__(self, batches: list[list[RowTexts]], world: World, scale: float) -> None:
+        """Start a step, on all ranks together. `batches` are the real rows of this rank's micro-batches."""
         self.world, self.scale = world, scale
-        totals = world.gather(sum(counts))
-        self.row_count = sum(totals)
-        starts = accumulate(counts, initial=sum(totals[: world.rank]))
-        self.places = [slice(start, start + count) for start, count in zip(starts, counts, strict=False)]
-        self.seeds = torch.randint(2**62, (len(counts),)).tolist()
+        shares = world.gather([*chain.from_iterable(batches)])
+        self.ranking = Ranking([*chain.from_iterable(shares)])
+        ends = list(accumulate(map(len, batches), initial=sum(map(len, shares[: world.rank]))))
+        # Of each micro-batch: its rows among the step's, and its texts among the step's.
+        self.rows = [slice(*span) for span in pairwise(ends)]
+        self.places = [slice(*span) for span in pairwise(self.ranking.starts[ends].tolist())]
+        self.seeds = torch.randint(2**62, (len(batches),)).tolist()
         self.later: list[Tensor] = []
 
     def embed_later(self, embed: Callable[[int], Tensor], forward_only: AbstractContextManager[None]) -> None:
@@ -57,13 +127,13 @@ class CachedStep:
         return pull - pull.detach() + self.losses[number]
 
     def _exchange(self, own: list[Tensor]) -> None:
-        everything = own[0].new_zeros(self.row_count, *own[0].shape[1:])
+        everything = own[0].new_zeros(int(self.ranking.starts[-1]), own[0].shape[1])
         everything[self.places[0].start : self.places[-1].stop] = torch.cat(own)
         self.world.all_reduce_sum(everything).requires_grad_()
         self.gradient, self.losses = torch.zeros_like(everything), list[Tensor]()
         # A micro-batch's rows at a time, so that the matrix of all similarities never exists.
-        for place in self.places:
-            loss = ranking_loss(everything, place, self.scale)
+        for rows in self.rows:
+            loss = self.ranking.loss(everything, rows, self.scale)
             self.gradient += torch.autograd.grad(loss, everything)[0]
             self.losses.append(loss.detach())
         self.world.all_reduce_sum(self.gradient)

@@ -1,28 +1,66 @@
 """What classification and sentence embeddings share."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ds_toolkit.config.groups import Problem
-from ds_toolkit.data.fields import BadRowError, by_plain_name
-from ds_toolkit.data.labelled import Columns, labelled_columns
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
+from ds_toolkit.data.labelled import Columns, labelled_columns, naming_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, LabelSpace, survey
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, first_record
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 logger = logging.getLogger(__name__)
 
-_USUAL_MAX_LENGTH = 512
+# The length at which a model without any limit is cut.
+UNLIMITED = 2**31 - 1
 
 
 class LabelledTask(TextTask):
     """A task that learns from texts with labels or scores."""
 
     has_loss_pass = False
+    cuts_as_at_inference = True
     space: LabelSpace
+
+    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+        super().__init__(source, settings)
+        self._is_new_head = source.head is not self.head
+        stored = StoredInputs() if self._is_new_head else source.stored_inputs
+        # How the model read its rows, with what this run's flags replace.
+        self.inputs = replace(
+            stored,
+            text_columns=[settings.source_column]
+            if settings.source_column
+            else settings.text_columns or stored.text_columns,
+            target_column=settings.target_column or stored.target_column,
+        )
+        # What training has set in the tokenizer's config.
+        self.tokenizer_settings: dict[str, Any] = {}
+
+    def store_inputs(self) -> None:
+        """Make the tokenizer that is saved read, cut and pad texts as this run does."""
+        if self.source.tokenizer is None:
+            return
+        self.tokenizer_settings = self.inputs.entry(self.head)
+        if self.max_length < UNLIMITED:
+            self.tokenizer_settings["model_max_length"] = self.max_length
+        if self._is_new_head:
+            # Padding on the left would move a text to other positions than it was trained at.
+            self.tokenizer_settings["padding_side"] = "right"
+        configure_tokenizer(self.source.tokenizer, self.tokenizer_settings)
+
+    def columns_in(self, fields: Fields, source: str, is_strict: bool = True) -> Columns:
+        """The columns that flags name, or else those that the model was trained on, or else recognised ones."""
+        settings = naming_columns(self.settings, fields, self.inputs.text_columns, self.inputs.target_column)
+        return labelled_columns(fields, settings, source, is_strict)
 
     def show_target(self, row: Row) -> str:
         score = row.get("score")
@@ -36,42 +74,40 @@ class LabelledTask(TextTask):
         return names if self.space.problem == MULTIPLE else next(iter(names), None)
 
     def text_limit(self, stored: int | None = None) -> int:
-        """The most tokens that a text may have.
+        """The most tokens that a text may have: --max_length, or else the length at which inference cuts it.
 
         RoBERTa's config counts two positions that no token can take, and only its tokenizer knows.
         """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
             limit -= 2
-        return self.length_of(
-            "max_length", stored or min(usable or _USUAL_MAX_LENGTH, limit or _USUAL_MAX_LENGTH), limit
-        )
+        return self.length_of("max_length", min(stored or usable or UNLIMITED, UNLIMITED), limit)
 
     def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
         """The column to learn. It says so where the rows have two, and no flag has chosen."""
         settings = self.settings
-        if settings.target_column or not (columns.label and columns.score):
+        if columns.is_target_named or not (columns.label and columns.score):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
         if not (settings.problem_type or settings.embedding_loss):
             logger.info(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
-    def survey_column(self, rows: Source, column: str, problem: Problem | None) -> LabelSpace:
-        """Find the classes of all rows, so that they do not depend on --max_train_samples."""
+    def survey_column(self, rows: Source, column: str, problem: Problem | None, known: Sequence[str]) -> LabelSpace:
+        """Find the classes of all rows, so that they do not depend on --max_train_samples. The model has `known`."""
 
         def values() -> Iterator[Any]:
             for file in (file for file in rows.files if next(file.scan(), None)):
                 name, fields = column, first_record(file).fields
                 if column not in by_plain_name(fields):
-                    own = labelled_columns(fields, self.settings, file.name)
+                    own = self.columns_in(fields, file.name)
                     name = str(own.score if problem == REGRESSION and own.score else own.label)
                 for record in file.read():
                     # Encoding names a bad row.
                     with suppress(BadRowError):
                         yield by_plain_name(record.fields).get(name)
 
-        return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}")
+        return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}", known)
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:

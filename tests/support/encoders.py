@@ -32,6 +32,46 @@ def save(folder, kind="bert", **changes):
     tokenizer.save_pretrained(folder)
 
 
+def in_batch_loss(embed, rows, scale=20):
+    """A step's mean loss, a text at a time. `embed` takes one text. It uses nothing from the toolkit."""
+
+    def listed(cell):
+        return cell if isinstance(cell, list) else [cell]
+
+    parts = [
+        (query, listed(good), [text for cell in bad for text in listed(cell)])
+        for query, good, *bad in map(dict.values, rows)
+    ]
+    candidates = [text for _, good, bad in parts for text in good + bad]
+    vectors = {text: embed(text) for text in dict.fromkeys([*candidates, *(query for query, _, _ in parts)])}
+    total = 0
+    for query, good, _ in parts:
+        matches = [query] + [text for other, answers, _ in parts if other == query for text in answers]
+        negatives = [text for text in candidates if text not in matches]
+        for answer in good:
+            cosines = [torch.cosine_similarity(vectors[query], vectors[text], dim=0) for text in (answer, *negatives)]
+            total = total - (scale * torch.stack(cosines)).log_softmax(0)[0] / len(good)
+    return total / len(rows)
+
+
+def listed_rows():
+    """23 rows in FlagEmbedding's layout. They share questions and answers, and some negatives copy a positive."""
+    generator = random.Random(1)
+    texts = [row["text"] + str(at) for at, row in enumerate(text_rows("text", count=30))]
+    rows = [
+        {
+            "query": generator.choice(texts[:9]),
+            "pos": generator.sample(texts[7:], generator.choice((1, 1, 2, 3))),
+            "neg": generator.sample(texts[7:], generator.choice((0, 1, 2, 5))),
+        }
+        for _ in range(23)
+    ]
+    rows[0]["neg"].append(rows[0]["pos"][0])
+    # The last step is this row alone.
+    rows[-1]["neg"] = [text + "!" for text in texts[:4]]
+    return rows
+
+
 def text_rows(*columns, count=23, **targets):
     """Texts of very uneven lengths under these names, and each target's values in turn."""
     generator = random.Random(count)

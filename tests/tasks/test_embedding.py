@@ -9,17 +9,24 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 
 from ds_toolkit.distributed.world import World
-from ds_toolkit.tasks.in_batch import CachedStep, ranking_loss
+from ds_toolkit.tasks.in_batch import CachedStep, Ranking, RowTexts
 from tests.support import reference
-from tests.support.encoders import text_rows
+from tests.support.encoders import in_batch_loss, listed_rows, text_rows
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
+
+
+def distinct(rows):
+    """The library's loss takes a copy of a positive for a negative, so it is the reference only without copies."""
+    return [{name: f"{text}{at}{name[0]}" for name, text in row.items()} for at, row in enumerate(rows)]
+
 
 CLASSES = ["contradiction", "entailment", "neutral"]
 ROWS = {
     "softmax": text_rows("premise", "hypothesis", label=CLASSES),
     "cosine": text_rows("sentence1", "sentence2", score=[0.0, 5.0, 3.2, 1.5]),
-    "pairs": text_rows("query", "positive"),
-    "triplets": text_rows("anchor", "positive", "negative"),
+    "pairs": distinct(text_rows("query", "positive")),
+    "triplets": distinct(text_rows("anchor", "positive", "negative")),
+    "lists": listed_rows(),
 }
 
 
@@ -39,6 +46,8 @@ def own_loss(model, kind):
 
 
 def step_loss(loss, rows):
+    if "pos" in rows[0]:
+        return in_batch_loss(lambda text: loss.model(loss.model.preprocess([text]))["sentence_embedding"][0], rows)
     columns = [[row[name] for row in rows] for name in rows[0] if name not in ("label", "score")]
     targets = [CLASSES.index(row["label"]) if "label" in row else row.get("score", 0) / 5 for row in rows]
     return loss([loss.model.preprocess(texts) for texts in columns], torch.tensor(targets))
@@ -55,7 +64,9 @@ def body(model):
         "ddp 2 pairs plain",
         "zero2 2 cosine stored",
         "zero3 2 softmax plain",
-        "zero3 3 triplets stored",
+        "zero3 3 lists stored",
+        *map(exhaustive, ("zero3 3 triplets stored", "single 1 lists plain", "ddp 2 lists plain")),
+        *map(exhaustive, ("zero1 2 lists plain", "zero2 3 lists plain")),
         *map(
             exhaustive, ("single 1 triplets plain", "ddp 3 softmax plain", "ddp 2 cosine plain", "zero1 2 pairs stored")
         ),
@@ -115,17 +126,18 @@ def test_a_run_resumes_and_its_result_trains_on(lora_rank, model_folder, tmp_pat
 
 def test_cached_gradients_replay_the_dropout():
     torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(6, 5), torch.randn(7, 2, 6).split([3, 2, 2])
+    layer, inputs = torch.nn.Linear(6, 5), torch.randn(14, 6).split([6, 4, 4])
 
     def embed(number):
         return torch.nn.functional.dropout(layer(inputs[number]), 0.3)
 
-    step = CachedStep([3, 2, 2], World(torch.device("cpu")), 20.0)
+    rows = [RowTexts((2 * at, 2 * at + 1), 1) for at in range(7)]
+    step = CachedStep([rows[:3], rows[3:5], rows[5:]], World(torch.device("cpu")), 20.0)
     step.embed_later(embed, nullcontext())
     step.later = [each.detach() for each in step.later]
     total = sum(step.loss(embed, number) for number in range(3))
     whole = torch.cat([torch.manual_seed(seed) and embed(number) for number, seed in enumerate(step.seeds)])
-    wanted = ranking_loss(whole, slice(None), 20.0)
+    wanted = Ranking(rows).loss(whole, slice(None), 20.0)
     torch.testing.assert_close(total, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(each, layer.weight) for each in (total, wanted)))
 

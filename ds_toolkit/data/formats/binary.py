@@ -1,5 +1,6 @@
 """Parquet, and NumPy's arrays of tokens."""
 
+import json
 import lzma
 import math
 import re
@@ -15,6 +16,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from ds_toolkit.data.class_names import with_class_names
 from ds_toolkit.data.examples import TOKEN_COLUMNS
 from ds_toolkit.data.fields import MOST_CHARACTERS, Fields
 from ds_toolkit.data.formats.json_rows import numbered
@@ -31,10 +33,19 @@ _ARCHIVE_ERRORS = (EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.err
 def read_parquet(path: Path) -> Iterator[Record]:
     try:
         # Buffering ahead would keep all that has been read.
-        batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=256)
-        yield from numbered(as_written(row) for batch in batches for row in batch.to_pylist())
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        rows = (as_written(row) for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+        yield from with_class_names(numbered(rows), _features(file.schema_arrow))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}. Export it again.") from None
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    """What `datasets` wrote about the columns, if it wrote the file. Its own parser refuses other versions' types."""
+    match json.loads((schema.metadata or {}).get(b"huggingface", b"{}")):
+        case {"info": {"features": dict(features)}}:
+            return features
+    return {}
 
 
 def as_written(row: Fields) -> Fields:

@@ -1,0 +1,55 @@
+"""How a classifier or an embedding model read its training rows, kept so that later commands read theirs the same way.
+
+It is stored in the tokenizer's config, which goes wherever the model does: into checkpoints, exports and the hub.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ds_toolkit.config.parsing import convert
+from ds_toolkit.config.settings import FLAGS
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head, is_reward_model
+
+KEY = "ds_toolkit_inputs"
+
+
+@dataclass(frozen=True)
+class StoredInputs:
+    """The values of the flags with these names."""
+
+    text_columns: list[str] | None = None
+    target_column: str | None = None
+    # These two are a classifier's. An embedding model keeps its prefix among its prompts.
+    source_prefix: str | None = None
+    label_separator: str | None = None
+
+    @classmethod
+    def of(cls, tokenizer: Any, config: Any, head: Head) -> "StoredInputs":
+        """What a model with this head remembers. An entry from a run for another head says nothing about it."""
+        stored = getattr(tokenizer, "init_kwargs", {}).get(KEY)
+        if stored is None or is_reward_model(config):
+            return cls()
+        try:
+            if stored["head"] != head.name:
+                return cls()
+            return cls(**{name: convert(name, value, FLAGS[name].type) for name, value in stored["flags"].items()})
+        except (AttributeError, KeyError, TypeError, UserError):
+            raise UserError(f"{KEY} in the model's tokenizer_config.json is damaged. Remove that entry.") from None
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (*(self.text_columns or ()), self.target_column) if name]
+
+    def entry(self, head: Head) -> dict[str, Any]:
+        """These values as an entry of the tokenizer's config."""
+        return {KEY: {"head": head.name, "flags": {name: value for name, value in asdict(self).items() if value}}}
+
+
+def configure_tokenizer(tokenizer: Any, entries: Mapping[str, Any]) -> None:
+    """Set entries of the tokenizer's config, so that they hold both now and when it is saved."""
+    for name, value in entries.items():
+        tokenizer.init_kwargs[name] = value
+        if name != KEY:
+            setattr(tokenizer, name, value)

@@ -1,0 +1,72 @@
+"""What a stored classifier's last layer means, and whether it suits other rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ds_toolkit.data.fields import number_of
+from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, as_no_and_yes
+from ds_toolkit.models.heads import REWARD_LABEL
+
+# Of two classes on one logit, a config's `id2label` names the one that a high logit means. This entry names the other.
+NEGATIVE_LABEL = "negative_label"
+ZERO_OR_ONE = LabelSpace(SINGLE, ("0", "1"), has_one_logit=True)
+
+
+def space_of(config: Mapping[str, Any], separator: str | None) -> LabelSpace:
+    """The labels of a classifier's config, which is given as a dictionary."""
+    labels = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
+    names = tuple(str(labels[key]) for key in sorted(labels, key=int))
+    problem = config.get("problem_type") or (REGRESSION if len(names) == 1 else SINGLE)
+    if problem == MULTIPLE and len(names) == 1 and config.get(NEGATIVE_LABEL):
+        return LabelSpace(SINGLE, (str(config[NEGATIVE_LABEL]), *names), has_one_logit=True)
+    return LabelSpace(problem, () if problem == REGRESSION else names, separator)
+
+
+def write_space(config: Any, space: LabelSpace) -> None:
+    """Describe the labels in a config, so that transformers computes the same loss and the same probabilities."""
+    names = [str(name) for name in space.names] or ["score"]
+    config.problem_type = space.problem
+    if space.has_one_logit:
+        # This is transformers' name for a sigmoid with binary cross-entropy.
+        config.problem_type = MULTIPLE
+        setattr(config, NEGATIVE_LABEL, names.pop(0))
+    elif hasattr(config, NEGATIVE_LABEL):
+        setattr(config, NEGATIVE_LABEL, None)
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
+
+
+def is_regressor(config: Mapping[str, Any]) -> bool:
+    """Whether a head says that it predicts a quantity. A reranker's or a reward model's one logit is a log of odds."""
+    return config.get("problem_type") == REGRESSION and REWARD_LABEL not in (config.get("id2label") or {}).values()
+
+
+def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
+    """The labels with which a stored head learns the rows, if it can without a change in what a logit stands for."""
+    if stored.problem == found.problem == REGRESSION:
+        return stored
+    indices = [stored.find(name) for name in found.names]
+    knows_all = stored.problem == found.problem and None not in indices
+    if stored.is_unnamed and len(stored.names) == len(found.names) and not stored.has_one_logit:
+        # The head takes the rows' names for its classes.
+        if knows_all and len(set(indices)) == len(indices):
+            return replace(found, names=tuple(found.names[indices.index(at)] for at in range(len(indices))))
+        if stored.names[0].startswith("LABEL_"):
+            return found
+    return stored if knows_all else None
+
+
+def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
+    """The labels with which a head of one logit learns the rows, if it can: as yes or no, or as a number.
+
+    With `is_regression`, 0 and 1 are numbers like any other.
+    """
+    if found.problem == REGRESSION:
+        return ZERO_OR_ONE if found.is_zero_or_one and not is_regression else found
+    if found.problem != SINGLE:
+        return None
+    are_numbers = all(number_of(name) is not None for name in found.names)
+    if (names := as_no_and_yes(found.names)) and not (are_numbers and is_regression):
+        return LabelSpace(SINGLE, names, has_one_logit=True)
+    return LabelSpace(REGRESSION) if are_numbers and len(found.names) > 1 else None
