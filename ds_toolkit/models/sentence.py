@@ -102,7 +102,7 @@ class SentenceRecipe:
 
         A `prefix` replaces all three.
         """
-        stored, changes = self.model_settings.get("prompts") or {}, {}
+        stored, changes = self.model_settings.get("prompts") or {}, dict[str, Any]()
         if prefix is None:
             prompts = {role: self.prompts[role] for role in ("query", "document") if self.prompts[role]}
         else:

@@ -36,7 +36,6 @@ from ds_toolkit.tasks.in_batch import CachedStep, Ranking, RowTexts
 from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import UNLIMITED, LabelledTask, labelled_row
 from ds_toolkit.tasks.sentence_tokens import SentenceTokens, lower_case
-from ds_toolkit.tasks.text import padded
 
 logger = logging.getLogger(__name__)
 
@@ -157,12 +156,12 @@ class Embedding(LabelledTask):
         # Other rows are scored on whatever they have, and numbers under the name of a label may be scores.
         value = by_plain_name(fields).get(label or "")
         is_number = number_of(value) is not None
-        if isinstance(value, ClassName) and self.loss != "softmax":
-            is_number = is_number or self.loss == "cosine" or len(value.declared) == 2
-        if self.loss != "softmax" or (is_number and (isinstance(value, float) or self.space.find(value) is None)):
-            is_score = is_number and (
-                not score or columns.is_target_named or (self.learns_label and self.loss == "cosine")
-            )
+        prefers_label = not score or (self.learns_label and self.loss == "cosine")
+        if self.loss != "softmax" and not is_number and prefers_label:
+            # Only a row's own label shows whether its file stores it as a number, which `encode` takes for a score.
+            score = None if label else score
+        elif self.loss != "softmax" or (is_number and (isinstance(value, float) or self.space.find(value) is None)):
+            is_score = is_number and (prefers_label or columns.is_target_named)
             label, score = None, label if is_score else score
         return replace(columns, label=label, score=score).shape(None, compares=True)
 
@@ -176,9 +175,11 @@ class Embedding(LabelledTask):
             row["record"] = json.dumps(details)
         if example.score is not None:
             row["score"] = score_of(example.score)
-        if example.label is not None:
+        if example.label is not None and self.loss == "softmax":
             row["labels"] = self.space.indices(example.label)
-        if (example.score, example.label) != (None, None) and example.positives > 1:
+        elif isinstance(example.label, ClassName) and (self.loss == "cosine" or len(example.label.declared) == 2):
+            row["score"] = score_of(example.label)
+        if (row["labels"] or "score" in row) and example.positives > 1:
             raise BadRowError("it has a label or a score, and a list of texts to go with it. Give each pair a row")
         # Other rows than training's may have any of the targets, or none.
         row["items"] = 1
@@ -242,10 +243,7 @@ class Embedding(LabelledTask):
         places = np.concatenate([starts[:-1], np.delete(np.arange(starts[-1]), starts[:-1])])
         return {
             "columns": [self.padded_inputs([text for text, _ in column]) for column in columns],
-            "pooled": [
-                padded([[int(at >= skipped) for at in range(len(text))] for text, skipped in column], 0)
-                for column in columns
-            ],
+            "unpooled": [torch.tensor([[skipped] for _, skipped in column]) for column in columns],
             "order": torch.tensor(places.argsort().tolist()),
             "pairs": torch.tensor([starts[:-1].tolist(), (starts[:-1] + bool(later)).tolist()]),
             "rows": len(rows),
@@ -257,12 +255,15 @@ class Embedding(LabelledTask):
     def _outputs(self, caller: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Run both columns and the head within one call, which is what DDP and DeepSpeed expect of a micro-batch."""
         base, encode = base_model(self.model), self.model.forward
-        masks = [mask.to(self.device) for mask in batch["pooled"]]
 
         def forward(columns: list[dict[str, Tensor]]) -> Any:
             head = getattr(base, HEAD)
             dtype = next((parameter.dtype for parameter in head.parameters()), torch.float32)
             states = [encode(**column, **without_cache(base))[0].to(dtype) for column in columns]
+            masks = [column["attention_mask"] for column in columns]
+            if not self.recipe.pools_prompts:
+                skipped = (each.to(self.device) for each in batch["unpooled"])
+                masks = [mask * (mask.cumsum(1) > count) for mask, count in zip(masks, skipped, strict=True)]
             return head(states, masks, batch["order"].to(self.device), batch["pairs"].to(self.device))
 
         columns = [{name: tensor.to(self.device) for name, tensor in each.items()} for each in batch["columns"]]

@@ -310,6 +310,14 @@ def test_class_names_are_read(storage, classifier, model_folder, tmp_path):
     assert run.labels == [[1], [], [0, 1], [0]] and not run.task.source.replaces_head
 
 
+def test_two_named_classes_score_an_embedding_model(model_folder, tmp_path):
+    # So many rows that their survey comes from the cache.
+    rows = datasets.Dataset.from_list(text_rows("question1", "question2", count=1002, label=[0, 1]))
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["duplicate", "not_duplicate"]))
+    run = Run(model_folder("bert"), as_parquet(rows, tmp_path), "validation", task="embedding")
+    assert [row["score"] for row in run.rows] == [1, 0] * 501
+
+
 def test_an_unnamed_head_keeps_its_order(classifier):
     run = Run(classifier(num_labels=11), text_rows("text", count=11, label=[f"LABEL_{at}" for at in range(11)]))
     assert run.labels == [[at] for at in range(11)]
