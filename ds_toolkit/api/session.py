@@ -19,21 +19,22 @@ from ds_toolkit.builders.job import build_job, resumed_job, with_precision
 from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints import folders, resume
-from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
+from ds_toolkit.engines.disk import require_disk_space
 from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
-from ds_toolkit.models.build import base_model, turn_off_layerdrop
+from ds_toolkit.models.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.sentence import SentenceHead, attach
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
+from ds_toolkit.tasks.generated import note_unfinished
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
@@ -51,9 +52,10 @@ class Session:
     def __init__(self, context: RunContext, bundle: ModelBundle, data: Mapping[str, Data]) -> None:
         """Build the trainer. `data` has the first call's rows, which decide the task. The network is consumed."""
         self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
+        self._failure: Exception | None = None
         settings = context.settings
         with ExitStack() as cleanup:
-            writes_files = bool(settings.output_dir and settings.do_train)
+            self.writes_files = writes_files = bool(settings.output_dir and settings.do_train)
             if not writes_files:
                 scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
@@ -94,6 +96,8 @@ class Session:
                 "another auto class, or give a `loss` and `targets`."
             )
         source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe)
+        if is_adapter(bundle.network):
+            source = replace(source, revision=bundle.network.active_peft_config.revision)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
@@ -139,32 +143,37 @@ class Session:
         """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
-        rate = user_file.learning_rate(self.context.ds_template)
-        values = {"learning_rate": job.task.usual_learning_rate if rate is None else rate} | values
         rows = self._rows(data)
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
         if isinstance(job.task, ModuleTask):
-            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < values["global_batch_size"]
+            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < (settings.global_batch_size or 0)
             job.task.require_whole_steps_or_no_statistics(is_split)
         job = self._beginning(job)
         trainer.set_job(job)
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
-        is_stopped, is_main_thread = False, threading.current_thread() is threading.main_thread()
+        if self.writes_files:
+            require_disk_space(trainer, saves_model=False)
+        self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
         with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()
-            except StoppedError:
-                is_stopped = True
+            except Exception as error:
+                if not (isinstance(error, StoppedError) or trainer.has_work_to_save(error)):
+                    raise
+                self._failure = error
+                if self.writes_files and trainer.has_work_to_save(error):
+                    trainer.save_after(error)
             weights = self.held.enter_context(trainer.checkpointer.weights())
         network, tokenizer = base_model(trainer.network), isinstance(job.task, PromptedTask) and job.source.tokenizer
         return {
             "weights": weights.path,
             "log": trainer.state.log_history,
-            "is_stopped": is_stopped,
+            "is_stopped": isinstance(self._failure, StoppedError),
+            "has_failed": self._failure is not None,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
             "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
             "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
@@ -194,6 +203,12 @@ class Session:
         self.world.barrier()
         self.held.close()
 
+    def raise_failure(self) -> None:
+        """Raise the error that ended `fit`, now that the caller has the weights of the steps before it."""
+        failure, self._failure = self._failure, None
+        assert failure is not None
+        raise failure
+
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         self.trainer.checkpointer.assign(weights)
 
@@ -208,6 +223,7 @@ class Session:
             predictions = self.trainer.evaluator.predictions(rows)
         if isinstance(task, ModuleTask):
             return stacked(predictions)
+        note_unfinished(predictions)
         return [task.present(prediction)["prediction"] for prediction in predictions]
 
     def close(self) -> None:

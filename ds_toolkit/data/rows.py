@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain, compress, groupby, islice, pairwise
+from itertools import accumulate, chain, compress, islice, pairwise
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 from ds_toolkit.compat.arrow import column_of
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, Shape
-from ds_toolkit.data.fields import BadRowError, Fields, is_blank, plain_name, structured
+from ds_toolkit.data.fields import Fields, plain_name
+from ds_toolkit.data.file_shapes import runs_of_one_shape
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import words
 from ds_toolkit.utils.files import package_checksum
-from ds_toolkit.utils.text import numbered_repeats
-
-_SURVEYED_ROWS = 100
+from ds_toolkit.utils.text import first_few, numbered_repeats
 
 
 class Row(TypedDict):
@@ -55,8 +55,14 @@ class Row(TypedDict):
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int
     reference: str | None
-    # Tokens that truncation took away.
+    # Tokens that truncation took away, and the last of those that were the prompt's, which generation still reads.
     tokens_cut: NotRequired[int]
+    prompt_end: NotRequired[list[int] | None]
+    # The text of a chat's system turn.
+    system: NotRequired[str | None]
+    # The characters of its texts that the tokens do not give back, and those that its answers learn as unknown.
+    lost: NotRequired[str | None]
+    unknown: NotRequired[str | None]
     # A notice about such rows, in which {rows} stands for their count and places.
     remark: NotRequired[str | None]
     # Set by the scheduler: the first tokens, which are computed with the row before it in the micro-batch.
@@ -73,6 +79,9 @@ class Rows:
     table: datasets.Dataset
     skipped: Skipped = field(default_factory=Skipped, kw_only=True)
     unread_columns: tuple[str, ...] = field(default=(), kw_only=True)
+    # The rows that were left out as too long, and in words which of the source's records were taken, if not all.
+    too_long: int = field(default=0, kw_only=True)
+    taken: str | None = field(default=None, kw_only=True)
     # Over these rows in an epoch.
     passes: float = field(default=1.0, kw_only=True)
     # Where it joins several sources, or files of several shapes, each one's rows. The table has them in this order.
@@ -90,6 +99,7 @@ class Rows:
             Hasher.hash([part.fingerprint for part in parts]),
             datasets.concatenate_datasets([part.table for part in parts]),
             skipped=Skipped(sum(part.skipped.count for part in parts), problems),
+            too_long=sum(part.too_long for part in parts),
             parts=tuple(parts),
         )
 
@@ -129,6 +139,13 @@ class Rows:
         """Where a row came from, for messages."""
         part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
         return f"{part.source.name}, {self.table[int(index)]['place']}"
+
+    def counted_at(self, chosen: NDArray[np.bool_], which: str = "") -> str:
+        """Count the records that these rows were made from, and name the first few."""
+        indices = np.flatnonzero(chosen)
+        firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
+        places = first_few(self.table[firsts[:4].tolist()]["place"], 3, "; ")
+        return f"{words.counted(len(firsts), 'row')} of {self.source.name}{which} ({places})"
 
     def values(self, name: str) -> list[Any]:
         return list(column_of(self.table, name).to_pylist())
@@ -185,27 +202,19 @@ class Rows:
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
 
+    def raw_digest(self) -> str:
+        """A checksum of the records that the rows were made from, which no change of their encoding alters."""
+        if "raw" not in self.table.column_names:
+            return self.fingerprint
+        weights = repr([part.passes for part in self.each_source]).encode()
+        return xxhash.xxh3_128_hexdigest(self.column("raw").astype("<i8").tobytes() + weights)
+
     def select(self, indices: NDArray[np.int64]) -> "Rows":
         """The rows with these indices, in this order within each source."""
         if not self.parts:
             return replace(self, table=self.table.select(indices, keep_in_memory=True))
         shares = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
         return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
-
-
-def first_record(source: Source) -> Record:
-    """The first record, with the columns of its file's first hundred, so that one gap does not decide the shape."""
-    source = next((file for file in source.parts if next(file.scan(), None)), source)
-    head = list(islice(source.read(), _SURVEYED_ROWS))
-    if not head:
-        if bad := next(source.scan(), None):
-            raise UserError(f"Every row of {source.name} is bad. The first, {bad.place}: {bad.problem}.")
-        raise UserError(f"{source.name} has no rows. Add some, or name another file.")
-    merged: dict[str, tuple[str, Any]] = {}
-    for name, value in (item for record in head for item in record.fields.items()):
-        if plain_name(str(name)) not in merged or is_blank(merged[plain_name(str(name))][1]):
-            merged[plain_name(str(name))] = (name, value)
-    return Record(head[0].place, dict(merged.values()))
 
 
 def load_rows(
@@ -218,14 +227,20 @@ def load_rows(
     workers: int = 1,
 ) -> Rows:
     """Tokenise the first `limit` records of a source, each file by its own shape."""
-    parts, runs = [], _runs_of_one_shape(source, recognise)
+    parts, runs = [], runs_of_one_shape(source, recognise)
     # Only now, since recognising a chat may give the tokenizer a template.
     identity = encoder_identity()
     for run, shape, columns in runs:
         if limit is None or limit > 0:
             fingerprint = Hasher.hash((run.digest(), shape.description, limit, run.skips_bad_rows, identity))
             key = Hasher.hash(
-                (fingerprint, run.name * bool(run.parts), shape.folder, package_checksum("data", "tasks"))
+                (
+                    fingerprint,
+                    run.name * bool(run.parts),
+                    shape.folder,
+                    run.encodings(),
+                    package_checksum("data", "tasks"),
+                )
             )
             table, skipped = encoded(run, lambda row: encode(shape.example(row)), key, limit, workers)  # noqa: B023
             if not len(table):
@@ -234,23 +249,3 @@ def load_rows(
             parts.append(Rows(run, shape, fingerprint, table, skipped=skipped, unread_columns=unread))
             limit = limit and limit - len(np.unique(parts[-1].column("number"))) - skipped.count
     return Rows.joined(parts)
-
-
-def _runs_of_one_shape(source: Source, recognise: Callable[[Fields, str], Shape]) -> list[tuple[Source, Shape, Fields]]:
-    """Join neighbouring files of one shape, so that thousands of documents make one table."""
-    shapes: dict[str, Shape] = {}
-    found = []
-    for file in [file for file in source.parts if next(file.scan(), None)] or [source]:
-        first = first_record(file)
-        # Files that look alike are recognised once, and so get any notice once.
-        look = repr([(name, type(value), type(structured(value))) for name, value in first.fields.items()])
-        try:
-            shapes[look] = shapes.get(look) or recognise(first.fields, file.name)
-        except BadRowError as problem:
-            raise UserError(f"{file.name}, {first.place}: {problem}.") from None
-        shape = shapes[look]
-        own = shape.in_folder(file.folder.absolute()) if shape.in_folder else shape
-        found.append((file, own, dict.fromkeys(first.fields)))
-    runs = [list(run) for _, run in groupby(found, lambda each: (each[1].description, each[1].folder))]
-    name = source.name if len(runs) == 1 else None
-    return [(Source.joined([file for file, _, _ in run], name), run[0][1], run[0][2]) for run in runs]

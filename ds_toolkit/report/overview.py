@@ -49,6 +49,7 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     if job.train is not None:
         budget = job.token_budget(job.as_trained().rows, settings.per_device_train_batch_size)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
+        facts["optimizer"] = f"learning rate {trainer.args.learning_rate:g}"
     return facts
 
 
@@ -76,7 +77,13 @@ def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])
     clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
     clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
+    if rows.too_long:
+        clauses.append(f"{rows.too_long:,} left out as too long")
+    if rows.taken:
+        clauses.append(rows.taken)
     clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
+    if encodings := rows.source.other_encodings():
+        clauses.append(f"read as {' and '.join(encodings)}")
     return f"{rows.source.name}: {', '.join(clauses)}"
 
 

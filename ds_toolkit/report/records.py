@@ -8,10 +8,13 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.checkpoints.output_folder import METRICS
+from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.engines.earlier_scores import SET_ASIDE
 from ds_toolkit.engines.early_stopping import standing
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
 from ds_toolkit.utils.text import json_line
@@ -56,11 +59,15 @@ class MetricsFile(TrainerCallback):
         self.is_started = False
 
     def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
-        is_step = "loss" in details["logs"]
+        with writing(METRICS, self.path.parent):
+            self._write(state, details["logs"])
+
+    def _write(self, state: TrainerState, logs: dict[str, Any]) -> None:
+        is_step = "loss" in logs
         if self.is_started and is_step:
             with self.path.open("a") as file:
                 file.write(_line(state.log_history[-1]))
-        elif is_step or "train_runtime" in details["logs"]:
+        elif is_step or "train_runtime" in logs:
             write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
             self.is_started = True
 
@@ -87,7 +94,8 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
-        | {"task": job.task.name, "max_length": job.task.max_length, "strategy": job.strategy.name},
+        | {"task": job.task.name, "strategy": job.strategy.name}
+        | {"max_length": job.task.max_length if job.task.max_length < NO_LIMIT else None},
         "deepspeed_config": job.ds_config,
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
@@ -98,6 +106,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
         "reference_seconds": None if job.task.references is None else trainer.reference.seconds,
         "evaluations": evaluation_entries(trainer.state.log_history),
+        "earlier_evaluations": [entry for entry in trainer.state.log_history if f"{SET_ASIDE}eval_rows" in entry],
         "best_step": best and best.step,
         "saved_step": saved_step(trainer),
         "stopped_early": trainer.early_stopping.has_stopped,
@@ -114,6 +123,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
         "shape": rows.shape.description,
         "rows": len(rows),
         "rows_cut": int((cut > 0).sum()),
+        "rows_too_long": rows.too_long,
         "rows_skipped": rows.skipped.count,
         "tokens": int(rows.sizes().sum()),
         "tokens_cut": int(cut.sum()),

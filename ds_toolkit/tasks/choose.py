@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 
 from ds_toolkit.config.exclusions import require_compatible
+from ds_toolkit.config.learning_rate import with_learning_rate
 from ds_toolkit.config.settings import FLAGS, Settings
-from ds_toolkit.data.fields import BadRowError, by_plain_name
+from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.labelled import labelled_columns, looks_labelled
+from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import first_record
 from ds_toolkit.data.shapes import has_answer, has_sides
+from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
+from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
 
@@ -56,7 +58,7 @@ def choose_task(
         logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
     if settings.long_rows == "split" and not task.splits_rows:
         raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
-    return task(source, settings, training)
+    return task(source, with_learning_rate(settings, task.usual_learning_rate, bool(source.adapter)), training)
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
@@ -73,13 +75,25 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     is_named = settings.source_column or settings.target_column or settings.dataset_text_field or settings.text_columns
     if rows is None or is_named or source.head is Head.NONE or source.is_encoder:
         return None
-    # Encoding names a bad row.
-    with suppress(BadRowError):
-        if has_sides(columns := by_plain_name(first_record(rows).fields)) and not looks_labelled(columns):
-            if is_classifier:
-                return "reward"
-            return "dpo" if source.head is Head.CAUSAL_LM and not has_answer(columns) else None
-    return None
+    files = [by_plain_name(survey_of(file).fields) for file in filled_files(rows)]
+    if "train" in splits and source.head is Head.CAUSAL_LM and any(map(_is_judged, files)):
+        raise UserError(
+            f"{rows.name} has answers with a label that is true or false. To learn what to avoid from the false ones, "
+            "add --task kto. To learn every answer, add --task causal_lm."
+        )
+    if not all(has_sides(columns) and not looks_labelled(columns) for columns in files):
+        return None
+    if is_classifier:
+        return "reward"
+    return "dpo" if source.head is Head.CAUSAL_LM and not all(map(has_answer, files)) else None
+
+
+def _is_judged(columns: Fields) -> bool:
+    """Whether rows have one answer and a verdict on it. Outside KTO's own layouts, a 0 or a 1 may well be a class."""
+    if (label := verdict_column(columns)) is None or has_sides(columns) or looks_labelled(columns):
+        return False
+    is_truth = str(columns[label]).strip().lower() in ("true", "false")
+    return is_truth or label == "kto_tag" or "completion" in columns
 
 
 def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:
@@ -90,11 +104,24 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
     can_generate = source.head.generates and not source.is_encoder
     if training is None:
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
-    fields = first_record(training).fields
+    files = [(file.name, survey_of(file).fields) for file in filled_files(training)]
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
-    is_named = is_named or source.processor
-    if can_generate and not settings.text_columns and (is_named or not looks_labelled(fields)):
+    remembered = PromptFormat.stored_in(source)
+    has_its_columns = any(remembered.naming_columns(settings, fields, True) is not settings for _, fields in files)
+    is_named = is_named or source.processor or has_its_columns
+    are_labelled = all(looks_labelled(fields) for _, fields in files)
+    if can_generate and not settings.text_columns and (is_named or not are_labelled):
         return source.head
-    columns = labelled_columns(fields, settings, training.name)
+    heads = {_head_for_texts(source, settings, fields, name): name for name, fields in files}
+    if len(heads) > 1:
+        raise UserError(
+            f"{heads[Head.CLASSIFIER]} has rows for classification, and {heads[Head.NONE]} has rows for embeddings. "
+            "Give files of one kind, or choose with --task."
+        )
+    return next(iter(heads))
+
+
+def _head_for_texts(source: ModelSource, settings: Settings, fields: Fields, file: str) -> Head:
+    columns = labelled_columns(fields, settings, file)
     is_compared = source.head is Head.NONE or not (columns.label or columns.score)
     return Head.NONE if len(columns.texts) > 1 and is_compared else Head.CLASSIFIER

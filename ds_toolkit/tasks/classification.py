@@ -15,8 +15,9 @@ from ds_toolkit.data.examples import Example, Labelled, Shape
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, Rows, first_record
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import cross_encoder
 from ds_toolkit.models.build import base_model
@@ -89,7 +90,7 @@ class Classification(LabelledTask):
         """The labels to learn, and whether they need another head than the stored one."""
         resumed = self._resumed_space()
         problem = self.settings.problem_type
-        columns = self.columns_in(first_record(rows).fields, rows.name)
+        columns = self.columns_in(typical_record(rows).fields, rows.name)
         resumes_regression = resumed is not None and resumed.problem == REGRESSION
         prefers_score = problem == REGRESSION if problem else is_regressor and (resumes_regression or not resumed)
         target = self.choose_target(columns, rows.name, prefers_score)

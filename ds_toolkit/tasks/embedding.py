@@ -21,8 +21,9 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, number_of
 from ds_toolkit.data.labelled import Compared
 from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, Rows, first_record
+from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import stored_inputs
 from ds_toolkit.models.build import base_model
@@ -92,7 +93,7 @@ class Embedding(LabelledTask):
 
     def _choose_loss(self, rows: Source, stored_classes: tuple[str, ...]) -> None:
         loss = self.settings.embedding_loss
-        columns = self.columns_in(first_record(rows).fields, rows.name)
+        columns = self.columns_in(typical_record(rows).fields, rows.name)
         width = len(columns.texts)
         target = self.choose_target(columns, rows.name, prefers_score=loss != "softmax")
         if width < 2:

@@ -25,7 +25,8 @@ from ds_toolkit.models.head_loss import Supervision
 from ds_toolkit.models.log_probabilities import log_probabilities
 from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss
+from ds_toolkit.tasks.base import NO_LIMIT, USUAL_LENGTH, Loss
+from ds_toolkit.tasks.built_in_rewards import require_number
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
 from ds_toolkit.tasks.language_model import end_tokens
 from ds_toolkit.tasks.rewards import Rewards
@@ -34,6 +35,8 @@ from ds_toolkit.tasks.sampled import SampledTask
 _USUAL_COMPLETION_LENGTH = 512
 # The tokens of each completion that the check of the cache samples.
 _PROBED_TOKENS = 3
+# The longest prompts that are held against a reward model's positions before training.
+_TRIED_PROMPTS = 32
 _PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
 
 
@@ -67,7 +70,7 @@ class Grpo(CausalLM, SampledTask):
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, _completed_settings(settings, source.position_limit))
         self.completion_length = self.max_new_tokens = self.length_of("max_completion_length", 0)
-        self.max_length = self.length_of("max_length", self.usual_max_length + self.completion_length)
+        self.max_length = self.length_of("max_length", NO_LIMIT)
         self.max_prompt_length = self.max_length - self.completion_length
         if self.max_prompt_length < 1:
             raise UserError(
@@ -81,8 +84,12 @@ class Grpo(CausalLM, SampledTask):
     def score_names(self) -> tuple[str, ...]:
         return ("reward", *(f"rewards/{name}/mean" for name in self.rewards.names))
 
+    @property
+    def usual_length(self) -> int:
+        return self.settings.max_length or min(self.max_length, USUAL_LENGTH + self.completion_length)
+
     def identity(self) -> object:
-        return super().identity(), self.max_prompt_length
+        return super().identity(), self.max_prompt_length, self.rewards.need_numbers
 
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         return self.adopt(prompt_shape(fields, self.naming_prompt(fields), source))
@@ -95,6 +102,8 @@ class Grpo(CausalLM, SampledTask):
         return row | {"items": 1, "learnt": 0, "tokens_cut": max(0, size - self.max_prompt_length)}
 
     def encode_all(self, example: Example) -> list[Row]:
+        if self.rewards.need_numbers and isinstance(example, Prompted):
+            require_number(json.loads(example.record)["answer"])
         return [self.encode(example)]
 
     def review(self, rows: Rows, split: str) -> None:
@@ -110,13 +119,29 @@ class Grpo(CausalLM, SampledTask):
                 f"The reward model {models[0].name} reads prompts as text, and {rows.source.name} has them as "
                 "input_ids. Give them as text or as turns."
             )
+        if models and parts:
+            self._require_room_in_reward_models(rows)
+
+    def _require_room_in_reward_models(self, rows: Rows) -> None:
+        """Try the longest prompts that will be sampled from. In other tokens, their order may differ a little."""
+        sampled = np.flatnonzero(rows.column("tokens_cut") == 0)
+        longest = sampled[np.argsort(-rows.column("source_size")[sampled], kind="stable")[:_TRIED_PROMPTS]].tolist()
+        for index in longest:
+            record = json.loads(rows.take([index])[0]["record"])
+            for model in self.rewards.models:
+                if not model.has_room_after(record):
+                    limit = model.source.position_limit
+                    raise UserError(
+                        f"The reward model {model.name} has {limit} positions, too few for the prompt of "
+                        f"{rows.place_of(index)}. To leave such prompts out, set --max_length to {limit} or less."
+                    )
 
     def fullest_rows(self, rows: Rows, count: int) -> Rows:
         """The longest prompts, each as one row with a group of completions that differ from their first token."""
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
         has_tokens, size = rows.sequences.has_tokens, self.settings.num_generations
         prompts = [
-            row["input_ids"] if has_tokens else self.probe_tokens(self.max_prompt_length, seed)
+            row["input_ids"] if has_tokens else self.probe_tokens(self.usual_length - self.completion_length, seed)
             for seed, row in enumerate(rows.take(longest))
         ]
         completions = [np.full(self.completion_length, member % self.vocabulary) for member in range(size)]
@@ -272,4 +297,6 @@ def _completed_settings(settings: Settings, position_limit: int | None) -> Setti
         settings = settings.with_defaults({"metric_for_best_model": "reward"})
     room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
     length = settings.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
-    return replace(settings, loss_type=settings.loss_type or "dapo", long_rows="drop", max_completion_length=length)
+    if settings.long_rows == "cut":
+        settings = replace(settings, long_rows="drop")
+    return replace(settings, loss_type=settings.loss_type or "dapo", max_completion_length=length)

@@ -12,7 +12,8 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
 from ds_toolkit.data.labelled import Columns, labelled_columns, naming_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, LabelSpace, survey
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.rows import Row, first_record
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.survey import typical_record
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.tasks.text import LEARNT, TextTask
@@ -98,7 +99,7 @@ class LabelledTask(TextTask):
 
         def values() -> Iterator[Any]:
             for file in (file for file in rows.files if next(file.scan(), None)):
-                name, fields = column, first_record(file).fields
+                name, fields = column, typical_record(file).fields
                 if column not in by_plain_name(fields):
                     own = self.columns_in(fields, file.name)
                     name = str(own.score if problem == REGRESSION and own.score else own.label)

@@ -8,8 +8,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -58,8 +60,6 @@ class TextTask(Task):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
-        if self.usual_learning_rate != Task.usual_learning_rate and "learning_rate" not in settings.forwarded:
-            settings = settings.updated({"learning_rate": self.usual_learning_rate})
         asks_for_dropout = settings.lora_dropout and not settings.use_peft
         if self.is_deterministic and (asks_for_dropout or settings.forwarded.get("neftune_noise_alpha")):
             flag = "lora_dropout" if asks_for_dropout else "neftune_noise_alpha"
@@ -81,7 +81,7 @@ class TextTask(Task):
 
     @abstractmethod
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
-        """The shape of a source, from its first record."""
+        """The shape of a source, from its typical record."""
 
     @abstractmethod
     def encode(self, example: Example) -> Row: ...
@@ -102,6 +102,13 @@ class TextTask(Task):
         if is_cut:
             return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
         return "it has no answer tokens. Check its answers or labels."
+
+    def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
+        """The rows whose chat or answer the model has no positions for, and which no flag asks to cut.
+
+        An encoder has none, since its input is cut at inference too.
+        """
+        return np.zeros(len(rows), np.bool_)
 
     def longest_target(self) -> int:
         """The largest `Row.target_size` that truncation allows."""
@@ -181,7 +188,7 @@ class TextTask(Task):
             tokenizer = (type(tokenizer).__name__, repr(options), *content)
         # Any entry may matter to some task, such as the count of token types to a classifier.
         config = {name: value for name, value in self.source.config.to_dict().items() if name != "_name_or_path"}
-        limits = (self.vocabulary, self.max_length, self.max_target_length, repr(config))
+        limits = (self.vocabulary, self.max_length, self.settings.max_length, self.max_target_length, repr(config))
         tokenizer = (tokenizer, self.source.processor.to_json_string()) if self.images else tokenizer
         return (self.name, self.checksum, Hasher.hash(tokenizer), limits, self.settings.values_with(Fact.TOKENS))
 

@@ -11,7 +11,13 @@ from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 @pytest.mark.parametrize(
     ("values", "threshold", "step", "stale"),
-    [([3, 2, 2, 4], 0, 2, 2), ([3, 4, 2], 0, 3, 0), ([3, 2.9, 2.8], 0.5, 3, 2), ([3, float("nan")], 0, 1, 1)],
+    [
+        ([3, 2, 2, 4], 0, 2, 2),
+        ([3, 4, 2], 0, 3, 0),
+        ([3, 2.9, 2.8], 0.5, 3, 2),
+        ([3, float("nan")], 0, 1, 1),
+        ([float("nan"), 3], 0, 2, 0),
+    ],
 )
 def test_patience_counts_evaluations_without_a_real_improvement(values, threshold, step, stale):
     for metric, sign in (("loss", 1), ("accuracy", -1)):
@@ -38,8 +44,9 @@ def test_a_run_stops_at_the_same_step_on_any_layout_and_after_a_resume(job, tmp_
     other = values | {"output_dir": tmp_path / "other", "strategy": "zero3", "ranks": 2}
     stop = partial(fault_injection.in_step, last - 2, 0, fault_injection.send, "TERM")
     assert toolkit("train", inject=stop, **other).status == 143
-    # The second finds the run at its end, and takes no step.
+    # The second finds the run at its end but for its report, and takes no step.
     for steps, layout in ((2, {"strategy": "pipeline"}), (0, {"strategy": "single", "ranks": 1})):
+        (tmp_path / "other" / "run.json").unlink(missing_ok=True)
         toolkit("train", **other | layout).succeeded()
         again = read_json(tmp_path / "other" / "run.json")
         assert (again["best_step"], again["stopped_early"], again["training"]["steps"]) == (best, True, steps)

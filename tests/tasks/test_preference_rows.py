@@ -19,6 +19,14 @@ def said(role, value):
     return {"from": role, "value": value}
 
 
+def in_parts(*turns):
+    """Turns as LLaMA-Factory's v1 stores them."""
+    return [
+        turn(role, [{"type": "text", "value": text}]) | {"loss_weight": float(role == "assistant")}
+        for role, text in map(dict.values, turns)
+    ]
+
+
 ASKED, GOOD, BAD = turn("user", "Q"), turn("assistant", "yes"), turn("assistant", "no")
 CUE = "<s>user:Q<pad><s>assistant:"
 HISTORY = "<s>user:H<pad><s>assistant:h<pad>" + CUE
@@ -31,6 +39,7 @@ def load(model_folder):
             "model_name_or_path": str(model_folder("llama")),
             "do_train": True,
             "chat_template": tiny.TEMPLATE,
+            "apply_chat_template": None if "system_prompt" in values else False,
         } | values
         settings = Settings.of(values)
         task = choose_task(open_model(settings), settings, listed_source("rows", list(records)))
@@ -52,6 +61,16 @@ def load(model_folder):
         ({"prompt": "Q", "chosen": [GOOD], "rejected": [BAD]}, CUE, "<pad>"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, CUE, "<pad>"),
         ({"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, CUE, "<pad>"),
+        ({"chosen_messages": in_parts(ASKED, GOOD), "rejected_messages": in_parts(ASKED, BAD)}, CUE, "<pad>"),
+        (
+            {
+                f"{side}_messages": in_parts(turn("user", "H"), turn("assistant", "h"), ASKED, answer)
+                for side, answer in (("chosen", GOOD), ("rejected", BAD))
+            },
+            HISTORY,
+            "<pad>",
+        ),
+        ({"prompt_messages": [ASKED], "chosen_messages": [GOOD], "rejected_messages": [BAD]}, CUE, "<pad>"),
         ({"prompt": str([ASKED]), "chosen": str([GOOD]), "rejected": str(BAD)}, CUE, "<pad>"),
         ({"system": "S", "messages": [ASKED], "chosen": GOOD, "rejected": BAD}, "<s>system:S<pad>" + CUE, "<pad>"),
         ({"instruction": "Q", "history": [["H", "h"]], "chosen": GOOD, "rejected": BAD}, HISTORY, "<pad>"),
@@ -65,6 +84,13 @@ def load(model_folder):
 )
 def test_pairs_imply_dpo_and_only_the_answers_count(load, record, prompt, end):
     assert load(record)[:2] == ("dpo", [f"chosen: {prompt}[yes{end}]\n\nrejected: {prompt}[no{end}]"])
+
+
+def test_the_advice_for_learning_only_chosen_conversations_works(load):
+    record = {"chosen_messages": in_parts(ASKED, GOOD), "rejected_messages": in_parts(ASKED, BAD)}
+    with pytest.raises(UserError, match=r"give --dataset_text_field chosen_messages\."):
+        load(record, task="causal_lm")
+    assert load(record, dataset_text_field="chosen_messages")[:2] == ("causal_lm", [f"{CUE}[yes<pad>]"])
 
 
 def test_tokens_are_used_as_they_are(load):
@@ -96,7 +122,7 @@ def test_rows_that_were_supervised_in_the_first_release_stay_so(load, supervised
 def test_labels_are_read_only_by_kto(load):
     history = [turn("user", "H"), turn("assistant", "h"), ASKED]
     records = [{"messages": [*history, GOOD], "label": "True"}, {"messages": [ASKED, BAD], "label": 0}]
-    name, _, notices = load(*records)
+    name, _, notices = load(*records, task="causal_lm")
     assert name == "causal_lm" and "--task kto" in notices
     assert load(*records, task="kto")[1] == [f"desirable: {HISTORY}[yes<pad>]", f"undesirable: {CUE}[no<pad>]"]
     pair = {"prompt": "Q", "chosen": "a", "rejected": "b"}
@@ -174,3 +200,11 @@ def test_a_second_model_with_another_vocabulary_is_refused(load, flag, tmp_path)
     (path := tmp_path / "tokenizer.json").write_text(path.read_text().replace('"Q":', '"QQ":'))
     with pytest.raises(UserError, match="another vocabulary"):
         load(PAIR if flag == "reference_model" else {"text": "a"}, **{flag: str(tmp_path)})
+
+
+@pytest.mark.parametrize("labels", [(True, False), (1, 0)])
+def test_answers_that_are_labelled_false_are_not_learnt_unasked(labels, load):
+    records = [{"prompt": "Q", "completion": "a", "label": label} for label in labels]
+    with pytest.raises(UserError, match="add --task kto. To learn every answer, add --task causal_lm"):
+        load(*records)
+    assert load(*records, task="causal_lm")[1] == ["Q[a</s>]"] * 2
