@@ -12,9 +12,9 @@ IDENTITY = "torch.nn.modules.linear.Identity"
 _KIND = "CrossEncoder"
 
 
-def take_settings(name: str, config: Any, tokenizer: Any) -> None:
+def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) -> None:
     """Move a stored cross-encoder's settings into its config and its tokenizer, which are saved with any result."""
-    stored = read_model_json(name, sentence.MODEL_SETTINGS) or {}
+    stored = read_model_json(name, sentence.MODEL_SETTINGS, revision) or {}
     if stored.get("model_type") != _KIND:
         return
     if stored.get("activation_fn"):

@@ -7,7 +7,7 @@ checkpoints treat their weights like any other.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -54,19 +54,23 @@ class SentenceRecipe:
     classes: tuple[str, ...] = ()
     # Whether the pooling takes in the prompt's tokens too.
     pools_prompts: bool = True
+    # The commit of a hub model that these files are read from.
+    revision: str | None = None
 
     @classmethod
-    def stored_in(cls, name: str) -> "SentenceRecipe | None":
-        modules = read_model_json(name, MODULES)
+    def stored_in(cls, name: str, revision: str | None = None) -> "SentenceRecipe | None":
+        read = partial(read_model_json, name, revision=revision)
+        modules = read(MODULES)
         if not modules or len(modules) < 2:
             return None
         poolings = [f"{layer['path']}/config.json" for layer in modules if layer["type"].endswith(".Pooling")]
         return cls(
             modules[1:],
-            encoder_settings=read_model_json(name, ENCODER_SETTINGS) or {},
-            model_settings=read_model_json(name, MODEL_SETTINGS) or {},
-            classes=classes_in(name),
-            pools_prompts=all((read_model_json(name, file) or {}).get("include_prompt", True) for file in poolings),
+            encoder_settings=read(ENCODER_SETTINGS) or {},
+            model_settings=read(MODEL_SETTINGS) or {},
+            classes=classes_in(name, revision),
+            revision=revision,
+            pools_prompts=all((read(file) or {}).get("include_prompt", True) for file in poolings),
         )
 
     @classmethod
@@ -134,9 +138,9 @@ class SentenceRecipe:
             )
 
 
-def classes_in(name: str) -> tuple[str, ...]:
+def classes_in(name: str, revision: str | None = None) -> tuple[str, ...]:
     """The classes of a stored model's classifier for the softmax loss, if it has one."""
-    return tuple(read_model_json(name, _CLASSES) or ())
+    return tuple(read_model_json(name, _CLASSES, revision) or ())
 
 
 class SentenceHead(nn.Module):
@@ -164,10 +168,13 @@ class SentenceHead(nn.Module):
         layers: list[Any] = [Pooling(config.hidden_size, recipe.pooling)]
         if name and recipe.layers:
             kinds: list[Any] = [import_from_string(layer["type"]) for layer in recipe.layers]
-            layers = [kind.load(name, subfolder=each["path"]) for kind, each in zip(kinds, recipe.layers, strict=True)]
+            layers = [
+                kind.load(name, subfolder=each["path"], revision=recipe.revision)
+                for kind, each in zip(kinds, recipe.layers, strict=True)
+            ]
         head = cls(recipe, layers)
-        if name and head.classifier and classes_in(name) == recipe.classes:
-            head.classifier.load_state_dict(load_file(str(find_file(name, _CLASSIFIER))))
+        if name and head.classifier and classes_in(name, recipe.revision) == recipe.classes:
+            head.classifier.load_state_dict(load_file(str(find_file(name, _CLASSIFIER, recipe.revision))))
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor], order: Tensor, pairs: Tensor) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.examples import Example, Shape
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, number_of
 from ds_toolkit.data.labelled import Compared
-from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, score_of
+from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, as_no_and_yes, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.steps import Batch
@@ -44,6 +44,8 @@ logger = logging.getLogger(__name__)
 # with other values has them as its `record`.
 _USUAL_DETAILS = {"positives": 1, "unpooled": [0, 0]}
 _ROWS_AT_A_TIME = 1000
+# The rows that are each other's negatives, where no step says how many.
+_EVALUATION_GROUP = 32
 
 
 class Embedding(LabelledTask):
@@ -104,7 +106,7 @@ class Embedding(LabelledTask):
         if loss == "in_batch" or (loss is None and target is None):
             self.loss = "in_batch"
             if target:
-                logger.info(f"In-batch negatives take every pair for a match, whatever its {target}.")
+                self._require_matches(rows, target)
             if width == 2 and self.settings.global_batch_size == 1:
                 raise UserError("In a step of one pair there are no negatives. Raise --global_batch_size.")
             return
@@ -127,6 +129,16 @@ class Embedding(LabelledTask):
             low, high = self.space.bounds
             is_cosine = low >= -1 and high <= 1
             self.space = replace(self.space, bounds=(0, 1) if is_cosine else (min(math.floor(low), 1), math.ceil(high)))
+
+    def _require_matches(self, rows: Source, target: str) -> None:
+        """Refuse to learn pairs as matches that their label says are none. A run that has begun so goes on."""
+        sides = as_no_and_yes(self.survey_column(rows, target, SINGLE, ()).names)
+        if sides and not self.source.resumed:
+            raise UserError(
+                f"In-batch negatives take every pair for a match, and in {rows.name} some have the {target} "
+                f"{sides[0]!r}. Remove those rows, or learn the labels with --embedding_loss cosine or softmax."
+            )
+        logger.info(f"In-batch negatives take every pair for a match, whatever its {target}.")
 
     def facts(self) -> dict[str, str]:
         wanted = {
@@ -334,7 +346,10 @@ class Embedding(LabelledTask):
 
     def _ranking_scores(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         embeddings = torch.from_numpy(np.concatenate([each["embeddings"] for each in predictions]))
-        whole, size, total = Ranking([*_all_row_texts(rows)]), self.settings.global_batch_size or len(rows), 0.0
+        # Without training, the default global batch would make the loss depend on the count of devices.
+        is_chosen = self.settings.do_train or "global_batch_size" in self.settings.given
+        size = (self.settings.global_batch_size or len(rows)) if is_chosen else _EVALUATION_GROUP
+        whole, total = Ranking([*_all_row_texts(rows)]), 0.0
         for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
             own = embeddings[whole.starts[start] : whole.starts[stop]]
             total += float(Ranking(whole.rows[start:stop]).loss(own, slice(None), self.settings.similarity_scale))

@@ -196,7 +196,7 @@ def test_an_unknown_label_is_a_bad_row():
         ("bert", ROWS["pairs"], {"embedding_loss": "softmax"}, "embedding"),
         ("gpt2", ROWS["binary"], {}, "classification"),
         ("gpt2", text_rows("text", score=[0.5]), {}, "causal_lm"),
-        ("gpt2", text_rows("prompt", "completion", label=[True]), {}, "causal_lm"),
+        ("gpt2", text_rows("prompt", "completion", label=["news"]), {}, "causal_lm"),
         ("t5", ROWS["binary"], {"source_column": "text", "target_column": "label"}, "seq2seq"),
     ],
 )

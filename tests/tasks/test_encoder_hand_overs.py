@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 from ds_toolkit import Model
 from ds_toolkit.builders.rows import load_splits
+from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, survey
 from ds_toolkit.data.readers import dataset_source, file_source, listed_source
@@ -332,6 +333,19 @@ def test_a_copy_of_a_positive_is_no_negative(model_folder):
     assert Run(model_folder("bert"), [{"query": "q", "positive": answer} for answer in "abc"]).loss() == 0
 
 
+def test_pairs_that_do_not_match_are_not_learnt_as_matches(model_folder):
+    with pytest.raises(UserError, match="some have the label '0'"):
+        Run(model_folder("bert"), JUDGED, embedding_loss="in_batch")
+
+
+def test_the_loss_of_an_evaluation_does_not_depend_on_the_devices(model_folder):
+    rows = [{"query": f"q{at}", "positive": f"p{at}"} for at in range(64)]
+    run = Run(model_folder("bert"), rows, "validation", task="embedding")
+    for default in (8, 16):
+        run.task.settings = replace(run.task.settings, global_batch_size=default, similarity_scale=0.0)
+        assert run.scores()["loss"] == pytest.approx(math.log(32))
+
+
 def test_lists_of_positives_and_negatives(model_folder, tmp_path):
     folder, rows = model_folder("bert"), listed_rows()
     model = sentence_model(folder)
@@ -394,6 +408,12 @@ def test_a_resumed_run_keeps_the_classes_of_its_checkpoint(classifier, model_fol
     logits = torch.stack([*map(torch.from_numpy, run.predictions())])
     assert logits.shape == (6, 2)
     assert run.loss() == pytest.approx(cross_entropy(logits, torch.tensor([1, 0, 0] * 2)).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "length"), [("bloom", 512), ("bert", None)])
+def test_the_releases_cut_at_512_where_a_model_has_no_positions(kind, length, model_folder):
+    settings = Settings.of({"model_name_or_path": str(model_folder(kind))})
+    assert released_defaults(settings, open_model(settings), "classification").get("max_length") == length
 
 
 def test_a_resume_asks_before_it_corrects_the_negatives(model_folder, tmp_path):
