@@ -27,15 +27,18 @@ from ds_toolkit.config.facts import Fact, require_in_range
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
 from ds_toolkit.config.settings import ALL_FLAGS, LORA_FLAGS, Settings, flags_with
+from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
+from ds_toolkit.models import cross_encoder
 from ds_toolkit.models.adapter_base import record_loaded_base
 from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.lora import add_lora, note_coverage
 from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
+from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.utils import notices
@@ -131,6 +134,9 @@ class Model:
             Reading.of(settings),
             [each() if isinstance(each, type) else each for each in callbacks],
         )
+        if not loss and (head := head_of(base := base_model(self._bundle.network))):
+            stored = StoredInputs.of(self._bundle.tokenizer, base.config, head).columns
+            self._reading = replace(self._reading, columns=self._reading.columns | {*map(plain_name, stored)})
         self._pool: WorkerPool | None = None
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
@@ -236,6 +242,8 @@ class Model:
                 bundle.tokenizer.save_pretrained(staged)
             if self._recipe and bundle.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
+            if self._classifies:
+                cross_encoder.describe(staged, base_model(model).config, bundle.tokenizer)
             if is_adapter(model) and not bundle.loss:
                 model_files.write_generation_config(staged, base_model(model))
             if is_adapter(model) and self._classifies:
@@ -339,6 +347,9 @@ class Model:
             if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
                 tokenizer.pad_token = tokenizer.eos_token
             self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
+            configure_tokenizer(tokenizer, configs["tokenizer"])
+            if configs["tokenizer"] and self._recipe and self._bundle.layers is not None:
+                self._recipe.give_prompts_to(self.model)
 
     def _state(self) -> tuple[Any, str]:
         outlines = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
@@ -358,10 +369,9 @@ class Model:
 def _transformer(model: Any, tokenizer: Any) -> ModelBundle:
     if type(model).__name__ == "SentenceTransformer":
         encoder, *layers = model
-        settings = {"max_seq_length": model.max_seq_length, "do_lower_case": getattr(encoder, "do_lower_case", False)}
-        prompts = {"prompts": model.prompts, "default_prompt_name": model.default_prompt_name}
-        recipe = SentenceRecipe(encoder_settings=settings, model_settings=prompts)
-        return ModelBundle(encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), recipe)
+        return ModelBundle(
+            encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), SentenceRecipe.of(model)
+        )
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         raise UserError(f"A {type(model).__name__} is not a Hugging Face model, so it needs a `loss` and `targets`.")

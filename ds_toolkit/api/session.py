@@ -35,6 +35,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
 from ds_toolkit.tasks.generated import note_unfinished
+from ds_toolkit.tasks.labelled import LabelledTask
 from ds_toolkit.tasks.module import ModuleTask, stacked
 from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
@@ -43,7 +44,7 @@ from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
 
 # What a task may settle in a model's config.
-_SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id")
+_SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")
 
 
 class Session:
@@ -110,7 +111,7 @@ class Session:
         if job.source.replaces_head:
             count = job.source.config.num_labels
             raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
-        vars(base.config).update({name: getattr(job.source.config, name, None) for name in _SETTLED})
+        vars(base.config).update(_settled(job))
         if recipe := job.source.sentence:
             torch.manual_seed(settings.seed)
             own = SentenceHead(recipe, list(bundle.layers)) if bundle.layers else None
@@ -122,10 +123,10 @@ class Session:
         job = self.trainer.job
         if not isinstance(job.task, TextTask):
             return {}
-        config = {name: getattr(job.source.config, name, None) for name in _SETTLED}
-        config = config if job.source.head is Head.CLASSIFIER else {}
+        config = _settled(job) if job.source.head is Head.CLASSIFIER else {}
+        tokenizer = job.task.tokenizer_settings if isinstance(job.task, LabelledTask) else {}
         facts = {"recipe": job.source.sentence, "is_own_reference": bool(self._start), "saved_dtype": job.saved_dtype}
-        return {"config": config} | facts
+        return {"config": config, "tokenizer": tokenizer} | facts
 
     def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task
@@ -229,6 +230,10 @@ class Session:
     def close(self) -> None:
         self.held.close()
         self.cleanup.close()
+
+
+def _settled(job: Job) -> dict[str, Any]:
+    return {name: getattr(job.source.config, name) for name in _SETTLED if hasattr(job.source.config, name)}
 
 
 def _example_rows(content: Data, split: str, task: ModuleTask) -> ExampleRows:

@@ -58,6 +58,8 @@ def build_job(
     if checkpoint:
         settings = pinned_to(checkpoint, settings)
     is_loaded, source = source is not None, source or open_model(settings)
+    if checkpoint:
+        source = replace(source, resumed=str(checkpoint.path))
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
         logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
     sources = sources or find_sources(settings, source)

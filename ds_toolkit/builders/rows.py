@@ -39,7 +39,7 @@ def reading_for(settings: Settings, model: ModelSource) -> Reading:
     stored = PromptFormat.stored_in(model)
     reading = Reading.of(settings.with_defaults(stored.flags))
     block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
-    remembered = {*map(plain_name, stored.columns.values())}
+    remembered = {*map(plain_name, [*stored.columns.values(), *model.stored_inputs.columns])}
     return replace(reading, block_length=block_length, columns=reading.columns | remembered)
 
 

@@ -18,7 +18,7 @@ from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
 from ds_toolkit.checkpoints.saved_dtypes import kept_in_fp32, write_config_dtype
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
-from ds_toolkit.models import sentence
+from ds_toolkit.models import cross_encoder, sentence
 from ds_toolkit.models.build import DTYPES, base_model, is_adapter, token_parameters
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
@@ -44,6 +44,8 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
     (folder / "model.safetensors").unlink(missing_ok=True)
     if head := getattr(base, sentence.HEAD, None):
         head.describe(folder)
+    if is_classifier(base.config):
+        cross_encoder.describe(folder, base.config, source.tokenizer)
     if is_adapter(model):
         model.active_peft_config.save_pretrained(folder)
         if source.quantisation:

@@ -1,5 +1,6 @@
 """The defaults of the releases up to ed0f5b4, whose checkpoints and journals do not record their data settings."""
 
+import math
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
@@ -29,6 +30,12 @@ def released_defaults(settings: Settings, source: ModelSource, task: str | None 
         remembered = PromptFormat.stored_in(source)
         if not remembered.asks:
             defaults = {"apply_chat_template": bool(settings.system_prompt)}
+    elif task in ("classification", "embedding"):
+        # They were cut as at inference, unless the positions or the tokenizer were not known.
+        stored = source.sentence and source.sentence.encoder_settings.get("max_seq_length")
+        usable = getattr(source.tokenizer, "model_max_length", limit) or math.inf
+        if not stored and not (limit and source.tokenizer) and usable > _SOURCE_LENGTH:
+            defaults = {"max_length": _SOURCE_LENGTH}
     elif task in _DECODER_LENGTHS:
         completion = (settings.max_completion_length or _COMPLETION_LENGTH) if task == "grpo" else 0
         length = within_positions(_DECODER_LENGTHS[task] + completion)

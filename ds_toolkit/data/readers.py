@@ -13,6 +13,7 @@ from typing import Any
 import datasets
 from datasets.fingerprint import Hasher
 
+from ds_toolkit.data.class_names import with_class_names
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.formats import binary, lines
 from ds_toolkit.data.formats.json_rows import numbered, read_json
@@ -166,10 +167,4 @@ def listed_source(name: str, rows: list[Any], reading: Reading | None = None) ->
 
 
 def _with_class_names(rows: datasets.Dataset) -> Iterator[Record]:
-    """Replace class numbers with names. `datasets` stores a class as its number, and no class as -1."""
-    named = {column: kind.names for column, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)}
-    for record in numbered(map(binary.as_written, rows)):
-        for column, names in named.items():
-            value = record.fields[column]
-            record.fields[column] = names[value] if value not in (None, -1) else None
-        yield record
+    return with_class_names(numbered(map(binary.as_written, rows)), rows.features.to_dict())

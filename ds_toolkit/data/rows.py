@@ -50,7 +50,7 @@ class Row(TypedDict):
     learnt: NotRequired[int]
     # Of the tokens and labels of a row that is held against a reference model.
     checksum: NotRequired[int]
-    # Of a prompt to sample from: `Prompted.record`.
+    # Of a prompt to sample from: `Prompted.record`. Of texts to embed: what sets the row apart from a plain triplet.
     record: NotRequired[str | None]
     # Leading `input_ids` that generation starts from, and the text that it should produce.
     prompt_size: int

@@ -11,6 +11,7 @@ import xxhash
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
+from ds_toolkit.data.class_names import as_stored
 from ds_toolkit.data.examples import Shape
 from ds_toolkit.data.fields import number_of
 from ds_toolkit.data.labels import WRITE_POINTS, comma_doubt
@@ -78,7 +79,7 @@ def columns_of_records(source: Source) -> dict[str, Any]:
     for record in source.read():
         places.append(record.place)
         for name, value in record.fields.items():
-            columns.setdefault(name, [None] * (len(places) - 1)).append(value)
+            columns.setdefault(name, [None] * (len(places) - 1)).append(as_stored(value))
         for values in columns.values():
             values += [None] * (len(places) - len(values))
     return {name: _numbers(values, name, source.name, places) for name, values in columns.items()}

@@ -14,12 +14,14 @@ from ds_toolkit.compat.processors import load_processor
 from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.models import cross_encoder
 from ds_toolkit.models.adapter_base import hub_revision, require_same_base
 from ds_toolkit.models.files import commit_of, fetch_optional_files, find_file, read_model_json
 from ds_toolkit.models.heads import Head, is_classifier, language_head
 from ds_toolkit.models.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
 from ds_toolkit.models.sentence import SentenceRecipe
+from ds_toolkit.models.stored_inputs import StoredInputs
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
@@ -48,6 +50,8 @@ class ModelSource:
     sentence: SentenceRecipe | None = None
     # Whether a stored classifier's last layer is for other labels.
     replaces_head: bool = False
+    # The folder of the checkpoint that the run goes on from, whose classes it keeps.
+    resumed: str | None = None
     quantisation: Quantisation | None = None
     # The `quantization_config` with which transformers reads the files. `config` describes the plain model.
     stored_quantisation: dict[str, Any] | None = None
@@ -67,6 +71,10 @@ class ModelSource:
         if self.keeps_tower and self.head is Head.CAUSAL_LM:
             return transformers.AutoModelForImageTextToText
         return self.head.auto_class(self.config)
+
+    @property
+    def stored_inputs(self) -> StoredInputs:
+        return StoredInputs.of(self.tokenizer, self.config, self.head)
 
     @property
     def takes_images(self) -> bool:
@@ -142,7 +150,9 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
             # An adapter's own config has the labels of its head. Only the base's says how its files are stored.
             vars(own).update({key: value for key, value in vars(config).items() if key in _OF_THE_FILES})
             config = own
-        sentence = None if settings.config_name or is_classifier(config) else SentenceRecipe.stored_in(name)
+        own_revision = None if base else revision
+        has_no_recipe = settings.config_name or is_classifier(config)
+        sentence = None if has_no_recipe else SentenceRecipe.stored_in(name, own_revision)
     if settings.disable_dropout:
         _disable_dropout(config)
 
@@ -164,6 +174,9 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     source = ModelSource(
         weights, name if base else None, config, tokenizer, head, sentence, name=name, revision=revision
     )
+    if head is Head.CLASSIFIER and weights:
+        with loading("model", name):
+            cross_encoder.take_settings(name, own_revision, config, tokenizer)
     if source.takes_images:
         with loading("tokenizer", name):
             source = replace(

@@ -38,6 +38,7 @@ def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
     kind = kind if job.source.weights else "A model trained from random weights, with the config of"
     name = settings.hub_model_id or Path(str(settings.output_dir)).resolve().name
     versions = ", ".join(f"{library} {version}" for library, version in hardware.versions().items())
+    prefix = job.source.stored_inputs.source_prefix
     sections = [
         f"---\n{_metadata(trainer, base)}\n---",
         f"# {_code(name)}",
@@ -45,6 +46,7 @@ def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
         f"The weights are those of step {saved_step(trainer)}.",
         f"## Use\n\n```python\n{_usage(trainer, name)}\n```",
         *_prompting(PromptFormat.stored_in(job.source), job.source.head),
+        *_prompting(PromptFormat({"source_prefix": prefix} if prefix else {}), job.source.head),
         "## Data\n\n" + _table(("split", "source", "rows", "tokens", "weight"), _sources(trainer)),
         *(["## Scores\n\n" + _table(("score", "value"), _scores(scores))] if scores else []),
         f"## Training\n\n![The loss by step]({LOSS_CURVE})",

@@ -7,7 +7,7 @@ from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.learning_rate import with_learning_rate
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.fields import Fields, by_plain_name
-from ds_toolkit.data.labelled import labelled_columns, looks_labelled
+from ds_toolkit.data.labelled import labelled_columns, looks_labelled, naming_columns
 from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.shapes import has_answer, has_sides
@@ -122,6 +122,8 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
 
 
 def _head_for_texts(source: ModelSource, settings: Settings, fields: Fields, file: str) -> Head:
-    columns = labelled_columns(fields, settings, file)
+    stored = source.stored_inputs
+    named = naming_columns(settings, fields, stored.text_columns, stored.target_column)
+    columns = labelled_columns(fields, named, file)
     is_compared = source.head is Head.NONE or not (columns.label or columns.score)
     return Head.NONE if len(columns.texts) > 1 and is_compared else Head.CLASSIFIER

@@ -9,11 +9,11 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy
 
 from tests.engines.test_parity import strategy_flags
 from tests.support import grpo, half, preferences, reference, tiny, vision
-from tests.support.encoders import text_rows
+from tests.support.encoders import in_batch_loss, text_rows
 from tests.support.ranks import read_lines, write_lines
 
 _CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -113,11 +113,7 @@ class Case:
             return cross_entropy(logits, torch.tensor([_CLASSES.index(row["label"]) for row in rows]))
 
         def embedding(rows):
-            anchors, *others = (
-                normalize(torch.cat([model(input_ids=tokens(row[name]))[0].mean(dim=1) for row in rows]))
-                for name in rows[0]
-            )
-            return cross_entropy(20 * anchors @ torch.cat(others).T, torch.arange(len(rows)))
+            return in_batch_loss(lambda text: model(input_ids=tokens(text))[0][0].mean(dim=0), rows)
 
         if self.has_images:
             plain = vision.Reference(self.folder)
