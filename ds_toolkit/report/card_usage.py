@@ -66,7 +66,7 @@ def _prompting(source: ModelSource, stored: PromptFormat) -> list[str]:
         lines = ['chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "An answer"}]']
         lines += ['inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")']
     else:
-        text = stored.flags.get("source_prefix", "") + "Your text"
+        text = (stored.flags.get("source_prefix") or source.stored_inputs.source_prefix or "") + "Your text"
         if stored.asks == "source" and source.head is Head.CAUSAL_LM:
             text += "\n"
         lines = [f'inputs = tokenizer({_literal(text)}, return_tensors="pt")']
