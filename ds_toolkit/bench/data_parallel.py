@@ -64,7 +64,9 @@ class DataParallelTrainer(StepTrainer):
         self.meter.devices = self.gpus or self.meter.devices
         settings = self.job.settings
         batch = settings.per_device_train_batch_size * self.gpu_count
-        self.job = replace(self.job, settings=replace(settings, per_device_train_batch_size=batch))
+        tokens = settings.micro_batch_tokens and settings.micro_batch_tokens * self.gpu_count
+        settings = replace(settings, per_device_train_batch_size=batch, micro_batch_tokens=tokens)
+        self.job = replace(self.job, settings=settings)
 
     def verify_task(self) -> None:
         super().verify_task()

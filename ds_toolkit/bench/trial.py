@@ -212,7 +212,8 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
     # The first step is there to make the optimizer's state, which the shortest rows do as well.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
-    flags = {name: value for name, value in suite.flags(cell).items() if name != "gradient_accumulation_steps"}
+    replaced = ("gradient_accumulation_steps", "micro_batch_tokens")
+    flags = {name: value for name, value in suite.flags(cell).items() if name not in replaced}
     # Random tokens stand in for neither labels nor images.
     is_made_up = workload["generates"] and not workload.get("has_images")
     if is_made_up:

@@ -96,13 +96,14 @@ def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
     if "gpus" in own:
         cluster = described(own["gpus"], int(nodes))
     else:
-        cluster = this_machine(settings.devices, settings.use_cpu)
-        cluster = replace(cluster, devices=cluster.devices * int(nodes), nodes=int(nodes))
+        cluster = this_machine(settings.devices, settings.use_cpu).times(int(nodes))
     if "host_memory" in own:
         cluster = cluster.knowing("host", host_bytes=parse_size(own["host_memory"], "--host_memory"))
     if "interconnect" in own:
         cluster = cluster.knowing("link", link=parse_link(own["interconnect"], "--interconnect"))
-    return replace(cluster, network=parse_link(own["network"], "--network")) if "network" in own else cluster
+    if "network" in own:
+        cluster = cluster.knowing("network", network=parse_link(own["network"], "--network"), is_network_known=True)
+    return cluster
 
 
 def _survey(cluster: "Cluster", precisions: list[str]) -> dict[str, Any]:

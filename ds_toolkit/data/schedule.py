@@ -27,7 +27,7 @@ class Layout:
     """The ranks and limits for which a step is scheduled."""
 
     ranks: int
-    # No micro-batch computes more tokens than this, padding included. It must hold the largest row.
+    # No micro-batch of several rows computes more tokens than this, padding included. A larger row runs alone.
     token_budget: int
     # Rows lie end to end, so that there is no padding.
     packed: bool = False
@@ -55,9 +55,7 @@ def schedule(
     Every rank gets the same number, because they meet in collectives; some may be empty. With `links`, the rows are in
     tree order, and so is each micro-batch. `tower` gives the work on each micro-batch's images, in tokens.
     """
-    if np.add(*sizes.T).max() > layout.token_budget:
-        raise ValueError("The token budget does not hold the largest row.")
-    groups = [group if links is None else sorted(group) for group in _grouped(sizes, layout, links) if group]
+    groups = _with_long_rows_alone(sizes, layout, links)
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
 
     def tokens(groups: list[Group]) -> NDArray[np.int64]:
@@ -74,13 +72,31 @@ def schedule(
     return [[*map(groups.__getitem__, share)] for share in rounds.T.tolist()]
 
 
-def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
+def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
+    """Give each row above the budget or the isolation length a group of its own, and group the others."""
+    is_long = np.add(*sizes.T) > layout.token_budget
     if layout.isolation_length is not None:
-        is_long = sizes.max(axis=1) > layout.isolation_length
-        rest = np.flatnonzero(~is_long).tolist()
-        left = None if links is None else Groups([rest], links).shared
-        groups = _grouped(sizes[rest], replace(layout, isolation_length=None), left) if rest else []
-        return [[row] for row in np.flatnonzero(is_long).tolist()] + [[rest[row] for row in group] for group in groups]
+        is_long |= sizes.max(axis=1) > layout.isolation_length
+    if not is_long.any():
+        return [group if links is None else sorted(group) for group in _grouped(sizes, layout, links) if group]
+    alone, rest = [[row] for row in np.flatnonzero(is_long).tolist()], np.flatnonzero(~is_long).tolist()
+    if not rest:
+        return alone
+    links_of_rest = None if links is None else Groups([rest], links).shared
+
+    def beside_long_rows(layout: Layout) -> list[Group]:
+        groups = _with_long_rows_alone(sizes[rest], layout, links_of_rest)
+        return alone + [[rest[row] for row in group] for group in groups]
+
+    options = [beside_long_rows(layout)]
+    # The long rows leave some ranks idle in their last round. Fewer groups of the others may save a whole round.
+    surplus = len(options[0]) % layout.ranks
+    if surplus and (places := len(options[0]) - surplus - len(alone)) > 0:
+        options.append(beside_long_rows(replace(layout, ranks=places, least_micro_batches=1)))
+    return min(options, key=lambda groups: _duration(groups, sizes, layout, links))
+
+
+def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
     if not layout.packed:
         return _sort_and_cut(sizes, layout)
     lengths = np.add(*sizes.T)

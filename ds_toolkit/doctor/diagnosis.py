@@ -72,7 +72,7 @@ def _traffic(profile: dict[str, Any], strategy: Strategy, enough: int) -> str:
     if not strategy.shards_gradients:
         return f"{what}: raise the global batch to {enough} or use the pipeline"
     if (count := profile["micro_batches_per_step"]) > 1:
-        fix = "raise --per_device_train_batch_size, or exchange once a step with --coalesce_grad_reduction or zero1"
+        fix = "raise --micro_batch_tokens, or exchange once a step with --coalesce_grad_reduction or zero1"
         return f"{what}, repeated for each of {count:.0f} micro-batches: {fix}"
     return f"{what}: raise the global batch to {enough} and the per-device batch with it, or use zero1 or the pipeline"
 
@@ -97,7 +97,7 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, lead: str, global_batc
         if slowness > _UNEQUAL:
             fix = "move layers off it with --device_map, or check its device"
             return Diagnosis("slow rank", f"{lead} for the stage on rank {last}, {slowness:.1f}x as slow: {fix}.")
-        fix = f"raise the global batch to {2 * global_batch}, or lower --per_device_train_batch_size"
+        fix = f"raise the global batch to {2 * global_batch}, or lower --micro_batch_tokens"
         return Diagnosis("idle stages", f"{lead}, as the pipeline fills and drains: {fix}.")
     load = tokens[last] / max(1, fmean(tokens[rank] for rank in others))
     if slowness / load > _UNEQUAL:

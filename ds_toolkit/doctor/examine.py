@@ -13,6 +13,7 @@ from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
+from ds_toolkit.engines.job import is_budget_open
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report.fp16_advice import fp16_advice, matmul_advice
 from ds_toolkit.report.screen import Screen
@@ -41,7 +42,9 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     if has_job and is_sound:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
         short = replace(context, settings=_short_run(settings))
-        with temporary_trainer(short, on_forecast=forecasts.append if weighs_fp16 else None) as trainer:
+        # The steps get the micro-batches that the planner would give a run.
+        plans = weighs_fp16 or is_budget_open(settings)
+        with temporary_trainer(short, on_forecast=forecasts.append if plans else None) as trainer:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from ds_toolkit.data.padded_batches import padded_batches
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import Batch
 from ds_toolkit.engines.job import Job
@@ -54,17 +55,30 @@ class Evaluator:
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
         """One prediction per row, in the rows' order, on every rank."""
-        mine = self._own_predictions(rows, np.argsort(-rows.column("prompt_size"), kind="stable").tolist(), beams)
+        mine = self._own_predictions(rows, self._prediction_rounds(rows), beams)
         everyone = {index: each for share in self.job.world.gather(mine) for index, each in share.items()}
         return [everyone[index] for index in range(len(rows))]
 
-    def _own_predictions(self, rows: Rows, order: list[int], beams: int | None = None) -> dict[int, Any]:
-        job = self.job
+    def _prediction_lengths(self, rows: Rows) -> NDArray[np.int64]:
+        return rows.column("prompt_size") if self.job.task.generates else rows.sizes().sum(axis=1)
+
+    def _prediction_rounds(self, rows: Rows) -> list[list[int]]:
+        """The rows that all replicas together predict for at a time, longest first."""
+        job, lengths = self.job, self._prediction_lengths(rows)
         is_alone = rows.sizes().max(axis=1) > (job.task.isolation_length or np.inf)
-        rounds = _batched([row for row in order if is_alone[row]], job.dims.data)
-        rounds += _batched(
-            [row for row in order if not is_alone[row]], job.settings.per_device_eval_batch_size * job.dims.data
-        )
+        alone = self._rounds(np.flatnonzero(is_alone), lengths, 1, None)
+        batch_size = job.settings.per_device_eval_batch_size
+        return alone + self._rounds(np.flatnonzero(~is_alone), lengths, batch_size, job.prompt_budget)
+
+    def _rounds(
+        self, indices: NDArray[np.int64], lengths: NDArray[np.int64], most_rows: int, token_budget: int | None
+    ) -> list[list[int]]:
+        order = indices[np.argsort(-lengths[indices], kind="stable")]
+        spans = padded_batches(lengths[order].tolist(), most_rows, token_budget, self.job.dims.data)
+        return [order[span].tolist() for span in spans]
+
+    def _own_predictions(self, rows: Rows, rounds: list[list[int]], beams: int | None = None) -> dict[int, Any]:
+        job = self.job
         mine: dict[int, Any] = {}
 
         def predict(taken: Sequence[Any]) -> list[Any]:
@@ -74,7 +88,7 @@ class Evaluator:
             indices = rounds[number][job.dims.replica :: job.dims.data]
             if indices or self.synced_gpus:
                 # A rank without rows still keeps up with the collectives, on a row that is like the others'.
-                found = self.splitter.run(predict, rows.take(indices or order[-1:]))
+                found = self.splitter.run(predict, rows.take(indices or rounds[-1][-1:]))
                 mine.update(zip(indices, chain(*found), strict=False))
         return mine
 
@@ -83,14 +97,16 @@ class Evaluator:
         return generate or bool((task.score_names or task.custom_metrics) and not task.generates)
 
     def try_largest(self, model: nn.Module, rows: Rows, generate: bool) -> None:
-        """Run what `assess` would, on one batch of the longest rows for each rank, and keep nothing."""
+        """Run what `assess` would, on the batch with the longest row and on the fullest one, and keep nothing."""
         job, quiet = self.job, replace(self, track=lambda positions, _: positions)
-        count = job.settings.per_device_eval_batch_size * job.dims.data
         for part in rows.each_source:
             if job.task.has_loss_pass and part.column("items").any():
-                quiet.loss_sums(model, part, np.argsort(-part.sizes().sum(axis=1), kind="stable")[:count])
+                lengths, batch_size = part.sizes().sum(axis=1), job.settings.per_device_eval_batch_size
+                budget = None if job.prompt_budget is None else job.evaluation_budget(part)
+                for indices in _largest(self._rounds(np.arange(len(part)), lengths, batch_size, budget), lengths):
+                    quiet.loss_sums(model, part, np.array(indices))
         if self._predicts(generate):
-            quiet._own_predictions(rows, np.argsort(-rows.column("prompt_size"), kind="stable")[:count].tolist())
+            quiet._own_predictions(rows, _largest(self._prediction_rounds(rows), self._prediction_lengths(rows)))
 
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """The rows' scores and predictions. A task that generates has predictions only with `generate`.
@@ -127,5 +143,8 @@ def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
     return [*first, *sequences[1:]]
 
 
-def _batched(indices: list[int], size: int) -> list[list[int]]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+def _largest(rounds: list[list[int]], lengths: NDArray[np.int64]) -> list[list[int]]:
+    """The round with the longest row, and the one with the most tokens once it is padded, if that is another."""
+    longest = max(rounds, key=lambda indices: lengths[indices[0]])
+    fullest = max(rounds, key=lambda indices: len(indices) * lengths[indices[0]])
+    return [longest] if fullest is longest else [longest, fullest]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.exclusions import require_compatible
@@ -17,20 +18,37 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import Position, StepOrder, plan_step
 from ds_toolkit.distributed.world import World
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.build import DTYPES
 from ds_toolkit.models.meta_model import traceable_meta_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
-from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.base import USUAL_LENGTH, Task
 from ds_toolkit.tasks.features import features_of
+from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
 # Steps that are scheduled ahead, to predict a run.
 SAMPLED_STEPS = 16
+# The tokens of an encoder-decoder's target where no row sets them.
+_USUAL_TARGET_LENGTH = 256
+
+
+def usual_sizes(task: Task) -> tuple[int, int]:
+    """The tokens of a sequence in the model's first stack and in its second, where no row sets them."""
+    limit = task.longest_target() if isinstance(task, TextTask) else 0
+    # An embedding model's other texts count as the second.
+    usual = (task.settings.max_target_length or _USUAL_TARGET_LENGTH) if task.generates else task.usual_length
+    return task.usual_length, min(limit, usual)
+
+
+def is_budget_open(settings: Settings) -> bool:
+    """Whether the size of a micro-batch is left to the planner."""
+    return not settings.given & {"per_device_train_batch_size", "micro_batch_tokens"}
 
 
 class Beginning(NamedTuple):
@@ -63,6 +81,10 @@ class Job:
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
+        if self.settings.micro_batch_tokens and not isinstance(self.task, TextTask):
+            raise UserError(
+                "micro_batch_tokens counts tokens, and these rows have none. Use per_device_train_batch_size."
+            )
         if self.strategy.splits_tokens:
             for task in filter(None, (self.task, self.task.frozen)):
                 require_divisible_heads(task.source.config, self.strategy.sequence_size)
@@ -163,35 +185,77 @@ class Job:
             order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
         return order
 
-    def token_budget(self, rows: Rows, batch_size: int) -> int:
-        """The most tokens in a micro-batch: batch size x max length.
+    def step_count(self) -> int:
+        """The steps of the whole run."""
+        epochs: float = self.settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
+        return self.settings.step_limit or math.ceil(epochs * len(self.step_order()))
 
-        A length that the user did not set is the longest that the rows have.
+    def token_budget(self, rows: Rows) -> int:
+        """The most tokens that a training micro-batch of several rows may have. A longer row runs alone.
+
+        Unless the user has set the micro-batch, `planner.budget` chooses `micro_batch_tokens`.
         """
+        settings = self.settings
+        if settings.micro_batch_tokens:
+            return settings.micro_batch_tokens
         source, target = rows.longest()
-        length = int((self.settings.max_length or source) + (self.settings.max_target_length or target))
-        return batch_size * self.task.sequences_per_row * length
+        length = (settings.max_length or source) + (settings.max_target_length or target)
+        return self._budget_of("per_device_train_batch_size", length)
 
     def evaluation_budget(self, rows: Rows) -> int:
-        return self.settings.per_device_eval_batch_size * self.task.sequences_per_row * sum(rows.longest())
+        """As `token_budget`, for evaluation. Unless the user has set its batch, it is no larger than in training."""
+        budget = self._budget_of("per_device_eval_batch_size", sum(rows.longest()))
+        if self._counts_rows("per_device_eval_batch_size"):
+            return budget
+        return min(budget, self.settings.micro_batch_tokens or budget)
+
+    @property
+    def prompt_budget(self) -> int | None:
+        """The most tokens, with padding, that prompts may have to be generated from at once. None if rows count."""
+        if self._counts_rows("per_device_eval_batch_size"):
+            return None
+        return self.settings.per_device_eval_batch_size * USUAL_LENGTH
+
+    def _counts_rows(self, flag: str) -> bool:
+        return flag in self.settings.given or not isinstance(self.task, TextTask)
+
+    def _budget_of(self, flag: str, length: int) -> int:
+        """The tokens of this flag's batch of rows of this length. A batch that is unset counts no row as long."""
+        if not self._counts_rows(flag):
+            length = min(length, USUAL_LENGTH + min(usual_sizes(self.task)[1], USUAL_LENGTH))
+        batch_size: int = getattr(self.settings, flag)
+        return batch_size * self.task.sequences_per_row * length
 
     def most_tokens(self, rows: Rows, training: bool) -> int:
-        """The most tokens that a micro-batch of these rows can have, in training or in evaluation."""
-        lengths, largest = rows.sequences.row_tokens, self.task.sequences_per_row * sum(rows.longest())
-        if not training:
-            return min(self.evaluation_budget(rows), max(largest, int(lengths.sum())))
-        # Weights may put a row into a step several times.
-        repeats = math.ceil(max(part.passes for part in self.rows.each_source))
-        fullest_step = int(np.sort(lengths)[-self.step_order().global_batch_size :].sum()) * repeats
-        return min(self.token_budget(rows, self.settings.per_device_train_batch_size), max(largest, fullest_step))
+        """The most tokens that a micro-batch of these rows can have, in training or in evaluation.
+
+        Rows above the budget, which run alone, do not count.
+        """
+        budget, index = self.token_budget(rows) if training else self.evaluation_budget(rows), rows.sequences
+        tokens = index.sizes.sum(axis=1)
+        is_within = tokens <= budget
+        largest = self.task.sequences_per_row * int(index.sizes[is_within].max(axis=0, initial=0).sum())
+        lengths = np.bincount(index.rows, tokens * is_within)
+        total = lengths.sum()
+        if training:
+            # Weights may put a row into a step several times.
+            repeats = math.ceil(max(part.passes for part in self.rows.each_source))
+            total = np.sort(lengths)[-self.step_order().global_batch_size :].sum() * repeats
+        return min(budget, max(1, largest, int(total)))
+
+    def rows_above_budget(self, rows: Rows) -> int:
+        """The count of training rows that get a micro-batch of their own for their length."""
+        index, budget = rows.sequences, self.token_budget(rows)
+        if self.task.sequences_per_row > 1:
+            return int((index.row_tokens > budget).sum())
+        return len(np.unique(index.rows[index.sizes.sum(axis=1) > budget]))
 
     def rows_ahead(self) -> NDArray[np.int64]:
         """The indices of the training rows that the job's remaining steps take, or of all if they take an epoch."""
-        order = self.step_order()
-        steps = self.settings.step_limit or self.settings.forwarded.get("num_train_epochs", 1) * len(order)
+        order, steps = self.step_order(), self.step_count()
         if steps >= len(order):
             return np.arange(len(self.rows))
-        return np.unique(np.concatenate(list(islice(order.endless(), math.ceil(steps)))))
+        return np.unique(np.concatenate(list(islice(order.endless(), steps))))
 
     def layout(self, token_budget: int, training: bool = True) -> Layout:
         strategy, task = self.strategy, self.task
@@ -213,7 +277,7 @@ class Job:
     def shared_token_share(self) -> float:
         """The share of the first steps' tokens that would be saved if rows computed their common prefixes once."""
         assert self.train is not None
-        budget = self.token_budget(self.train, self.settings.per_device_train_batch_size)
+        budget = self.token_budget(self.train)
         layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
         steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
         planned = [each for step in steps for share in plan_step(self.train, step, layout) for each in share]

@@ -20,9 +20,11 @@ from ds_toolkit.compat import native_ops
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
+from ds_toolkit.data.steps import plan_step
 from ds_toolkit.distributed import restart
-from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.job import Job, is_budget_open
 from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.engines.worst_case import StepsAhead
 from ds_toolkit.errors import OutOfMemoryError, UserError
 from ds_toolkit.models.tiled_mlp import mlps_of
 from ds_toolkit.models.ulysses import sequence_sizes
@@ -33,6 +35,9 @@ logger = logging.getLogger(__name__)
 
 Changes = dict[str, Any]
 _TRAIN_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
+_BUDGET = "micro_batch_tokens"
+_SIZES = {_TRAIN_BATCH, _EVAL_BATCH, _BUDGET}
+_IN_A_STEP = ("passes", "trial")
 # Options that spend memory on speed.
 MEMORY_FOR_SPEED = ("coalesce_grad_reduction", "ds3_gather_for_generation")
 _LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
@@ -51,7 +56,7 @@ _PLACES = {
 def is_wanted(settings: Settings) -> bool:
     """--auto_find_batch_size, which is on where the user has left both the strategy and the micro-batch open."""
     if settings.auto_find_batch_size is None:
-        return settings.strategy == "auto" and _TRAIN_BATCH not in settings.given
+        return settings.strategy == "auto" and is_budget_open(settings)
     return settings.auto_find_batch_size and bool(settings.do_train)
 
 
@@ -60,7 +65,12 @@ class Recovery:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.folder, self.path = folder, folder / RECOVERIES
-        self.is_on, self.may_shard = is_wanted(settings), settings.strategy == "auto"
+        self.may_shard = settings.strategy == "auto"
+        # A budget that the planner chose is lowered under a named strategy too, where nothing else is changed.
+        self.only_lowers_budget = (
+            settings.auto_find_batch_size is None and is_budget_open(settings) and not self.may_shard
+        )
+        self.is_on = is_wanted(settings) or self.only_lowers_budget
         self.may_split = self.may_shard and settings.sequence_parallel is None
         self.entries: list[dict[str, Any]] = []
         # As far as the run has come.
@@ -97,10 +107,11 @@ class Recovery:
     def _changed(self, job: Job, changes: Changes) -> Job:
         values = {name: value for name, value in changes.items() if name not in _LAYOUT or self.may_shard}
         values |= {
-            name: min(values[name], getattr(job.settings, name)) for name in values.keys() & {_TRAIN_BATCH, _EVAL_BATCH}
+            name: min(values[name], getattr(job.settings, name) or values[name]) for name in values.keys() & _SIZES
         }
-        # As if the user had given them, so that the planner leaves them alone.
-        settings = replace(job.settings.updated(values), given=job.settings.given | values.keys())
+        # As if the user had given them, so that the planner leaves them alone. An evaluation's batch that counted as
+        # given would lose its budget of tokens.
+        settings = replace(job.settings.updated(values), given=job.settings.given | (values.keys() - {_EVAL_BATCH}))
         if "strategy" not in values:
             return replace(job, settings=settings)
         strategy = with_split(PRESETS[values["strategy"]].with_sizes_of(job.strategy), settings)
@@ -120,9 +131,16 @@ class Recovery:
         except (RuntimeError, MemoryError) as error:
             if not (self.is_on and self.job and is_out_of_memory(error)):
                 raise
+            if self.only_lowers_budget and self._phase not in _IN_A_STEP:
+                raise
             raise self.restart_error(self.next_changes()) from error
 
     def restart_error(self, changes: Changes) -> Exception:
+        if not changes and self.only_lowers_budget:
+            return OutOfMemoryError(
+                f"{self._what()}, and smaller micro-batches would not help. Add --auto_find_batch_size to try "
+                f"activation checkpointing and the like, which change no result. {self._what_would_fit()}"
+            )
         if not changes:
             return OutOfMemoryError(f"{self._what()}, and nothing is left to try. {self._what_would_fit()}")
         self.record(changes, restarts=True)
@@ -166,14 +184,34 @@ class Recovery:
         # Before the first step, a reference model may be scoring the rows of an evaluation.
         evaluates = phase == "evaluation" or (phase == "start" and bool(job.validation or job.test))
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if evaluates else {}
-        smaller |= {} if phase == "evaluation" else {_TRAIN_BATCH: _fullest_batch(job) // 2}
+        smaller |= {} if phase == "evaluation" else self._half_the_micro_batch()
         smaller = spare | {name: size for name, size in smaller.items() if size}
+        if self.only_lowers_budget:
+            return smaller
         if phase == "optimizer" or self.trainer is None:
             return sharding or smaller or self._more_recomputation()
         if phase == "evaluation":
             return smaller or self._turning_on("tiled_mlp") or sharding or self._more_splitting()
         offloading = self._turning_on("activation_offloading") if settings.recomputes else {}
         return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
+
+    def _half_the_micro_batch(self) -> dict[str, int]:
+        """Half of the fullest micro-batch, in rows if the user gave it so. It is 0 where that would save nothing."""
+        job = self._current.as_trained()
+        if _TRAIN_BATCH in job.settings.given and not job.settings.micro_batch_tokens:
+            return {_TRAIN_BATCH: _fullest_batch(job) // 2}
+        layout = job.layout(job.token_budget(job.rows))
+        # The rows of a step that samples are not known here.
+        if self._phase in _IN_A_STEP and self._step_rows and job is self._current:
+            steps = [np.array(self._step_rows)]
+        else:
+            steps = StepsAhead(job, job.step_count()).worst(layout)
+        planned = [each for step in steps for share in plan_step(job.rows, step, layout) for each in share]
+        of_several = [each for each in planned if len(each.sequences) > job.task.sequences_per_row]
+        fullest = max((each.computed_tokens for each in of_several), default=0)
+        # A row cannot be divided. Beside a much longer one, a smaller budget would leave the peak as it is.
+        is_of_use = 2 * fullest > max(each.computed_tokens for each in planned)
+        return {_BUDGET: fullest // 2 if is_of_use else 0}
 
     def _more_recomputation(self) -> Changes:
         job = self._current
@@ -232,7 +270,7 @@ class Recovery:
     def _what_would_fit(self) -> str:
         job, advice = self._current, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
         rows = (job.validation or job.test or job.rows) if self._phase == "evaluation" else job.rows
-        sizes, is_in_step = rows.sequences.row_tokens, self._phase in ("passes", "trial") and self._step_rows
+        sizes, is_in_step = rows.sequences.row_tokens, self._phase in _IN_A_STEP and self._step_rows
         indices = np.array(self._step_rows) if is_in_step else np.arange(len(rows))
         longest = int(indices[sizes[indices].argmax()])
         text = f"The longest row is {rows.place_of(longest)}, with {sizes[longest]:,} tokens."
@@ -265,7 +303,7 @@ def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[
             model.zero_grad()
             clear_device_cache(garbage_collection=True)
             changes = recovery.next_changes()
-            if changes and changes.keys() <= {_TRAIN_BATCH, _EVAL_BATCH}:
+            if changes and changes.keys() <= _SIZES:
                 recovery.go_on_in_place(changes)
                 continue
             done = trainer.state.global_step
@@ -282,9 +320,8 @@ def _is_resumable(path: Path) -> bool:
 
 def _fullest_batch(job: Job) -> int:
     """The --per_device_train_batch_size that the fullest micro-batch amounts to, which may be less than was allowed."""
-    job = job.as_trained()
-    tokens = job.most_tokens(job.rows, training=True)
-    return min(job.settings.per_device_train_batch_size, -(-tokens // job.token_budget(job.rows, 1)))
+    row = job.token_budget(job.rows) // job.settings.per_device_train_batch_size
+    return -(-job.most_tokens(job.rows, training=True) // row)
 
 
 def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:

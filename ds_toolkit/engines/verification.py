@@ -9,6 +9,7 @@ from torch import nn
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
+from ds_toolkit.tasks.sampled import SampledTask
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +42,32 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
 
 
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
-    """Check the model on the longest row and the fullest micro-batch that these rows can make."""
+    """Check the model on the longest row that may run beside another, and on the fullest micro-batch of several."""
     sizes = [
-        (max(each.longest()), job.most_tokens(each, training=rows is job.train))
+        (_longest_beside_another(job, each, rows is job.train), job.most_tokens(each, rows is job.train))
         for rows in splits
         for each in (job.task.scored_rows(rows) if rows.column("items").any() else [rows])
     ]
     job.task.verify_lengths(*np.max(sizes, axis=0).tolist())
     _require_agreement(job)
+
+
+def _longest_beside_another(job: Job, rows: Rows, training: bool) -> int:
+    """The longest sequence that is not sure to run alone. Checking a longer one would take more than training on it."""
+    task, index = job.task, rows.sequences
+    # A pair and a group of completions stay together at any length, and split tokens are checked at every position.
+    if task.sequences_per_row > 1 or isinstance(task, SampledTask) or task.sequence_shard:
+        return max(rows.longest())
+    lengths, budget = index.sizes.max(axis=1), job.token_budget(rows) if training else job.evaluation_budget(rows)
+    longest = int(lengths[index.sizes.sum(axis=1) <= budget].max(initial=1))
+    # Rows that are made from others, as for KTO's baseline, have no prompts and get no predictions.
+    if training or "prompt_size" not in rows.table.column_names:
+        return longest
+    # Predictions are batched by the lengths of their prompts, of which two must fit.
+    if job.prompt_budget is None:
+        return int(lengths.max())
+    half = job.prompt_budget // 2
+    return max(longest, min(half, int(lengths[rows.column("prompt_size")[index.rows] <= half].max(initial=1))))
 
 
 def _require_agreement(job: Job) -> None:

@@ -1,10 +1,8 @@
 """`ds-toolkit plan`: the ranking, the command to run, and what would fit where nothing does."""
 
-import copy
 import json
 import logging
 import shlex
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,28 +15,26 @@ from ds_toolkit.builders.job import build_job, overflow_in
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, fill_auto, generate
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.strategy import PRESETS, Strategy
+from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
-from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.job import Job, usual_sizes
 from ds_toolkit.engines.recovery import MEMORY_FOR_SPEED
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import FOR_LONG_ROWS, TUNED, layouts, survey, title, tuned, using_room
+from ds_toolkit.planner.budget import fitted, with_one_row
+from ds_toolkit.planner.choose import FOR_LONG_ROWS, layouts, survey, title, using_room
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.planner.remedies import much_faster, would_fit
 from ds_toolkit.tasks.choose import choose_task
 
 logger = logging.getLogger(__name__)
 
-_MOST_DEVICES = 4096
-_LORA_RANK = 16
-
 
 def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
-    """Make the job to plan for. Without data, every row is as long as allowed, and all of it is learnt."""
+    """Make the job to plan for. Without data, every row has the usual length, and all of it is learnt."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     if settings.bf16 and cluster.on_gpus and not cluster.has_fast_bf16:
@@ -50,11 +46,10 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     second_model = settings.teacher_model_name_or_path or settings.reference_model
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens or second_model))
     task = choose_task(source, settings)
-    target = task.longest_target()
-    count = task.sequences_per_row
-    items = count * (target or task.max_length - 1) if task.generates else 1
-    row: dict[str, Any] = {"source_size": count * task.max_length, "target_size": target, "items": items}
-    row |= {"branches": [task.max_length] * count} if count > 1 else {}
+    (length, target), count = usual_sizes(task), task.sequences_per_row
+    items = count * (target or length - 1) if task.generates else 1
+    row: dict[str, Any] = {"source_size": count * length, "target_size": target, "items": items}
+    row |= {"branches": [length] * count} if count > 1 else {}
     assert settings.global_batch_size
     table = datasets.Dataset.from_dict({name: [value] * settings.global_batch_size for name, value in row.items()})
     unnamed: Any = None
@@ -66,7 +61,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
     given = template if settings.strategy != "auto" else None
     candidates, refusals = _ranking(predictor, given)
     records = [_record(each, predictor, given) for each in candidates]
-    best, (source, target) = candidates[0], job.as_trained().rows.longest()
+    best, (source, target) = candidates[0], predictor.longest_sizes
     config, counts = None, predictor.census()
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
@@ -81,6 +76,7 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "precision": settings.precision,
         "global_batch_size": settings.global_batch_size,
         "longest_row": [source, target],
+        "longest_row_tokens": predictor.row_tokens,
         "position_limit": job.source.position_limit,
         "has_data": settings.has_training_rows,
         "hardware": {
@@ -88,13 +84,15 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
             "device_type": job.world.device.type,
             "nodes": cluster.nodes,
             "host_bytes": cluster.host_bytes,
+            "is_host_guessed": "host" in cluster.guesses,
         },
         "speed_basis": "calibrated" if cluster.is_calibrated else "datasheets",
         "assumptions": predictor.assumptions(),
         "candidates": records,
         "command": _command(best, settings, cluster, asks=True),
         "refused": refusals,
-        "would_fit": [] if best.fits else list(_remedies(predictor)),
+        "would_fit": [] if best.fits else list(would_fit(predictor)),
+        "much_faster": much_faster(predictor, best) if best.fits and best.strategy.offloads and not given else [],
         "deepspeed_config": config,
         "known_fp16_overflow": overflow_in(job.task),
         "fp16": _in_fp16(predictor, best, given) if could_use_fp16(cluster, settings) else None,
@@ -106,7 +104,7 @@ def _ranking(predictor: Predictor, template: Config | None) -> tuple[list[Candid
     job = predictor.job
     if template is None:
         return survey(predictor, job.settings, list(layouts(predictor)))
-    return [using_room(predictor, predictor.predict(job.strategy, job.settings, template), template)], {}
+    return [using_room(predictor, fitted(predictor, job.strategy, job.settings, template), template)], {}
 
 
 def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
@@ -126,10 +124,22 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
     # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
     asked = {name: getattr(predictor.job.settings, name) for name in MEMORY_FOR_SPEED}
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
+    roomy = settings.updated(asked)
+    batch_size = settings.per_device_train_batch_size
+    if settings.micro_batch_tokens:
+        batch_size = min(batch_size, max(1, candidate.token_budget // predictor.row_tokens))
+    largest_batch = predictor.largest_batch(strategy, roomy, template)
+    longest_row = predictor.longest_row(strategy, roomy, template)
+    largest_tokens = largest_batch * predictor.row_tokens
+    if candidate.fits:
+        # Those searches take every step to be full and every token to be learnt, which this job may be far from.
+        largest_batch, largest_tokens = max(largest_batch, batch_size), max(largest_tokens, candidate.used_budget)
+        longest_row = max(longest_row, predictor.longest_sizes[0])
     return {
         "strategy": strategy.name,
         "fits": candidate.fits,
         **{name: getattr(candidate, name) for name in (*sizes, "sent_bytes_per_step", "tokens_per_second", "devices")},
+        "host_needed_bytes": candidate.host_needed_bytes,
         "shared_token_share": candidate.shared_token_share,
         "title": title(candidate),
         "devices_per_replica": strategy.group_size,
@@ -137,11 +147,14 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
         "sequence_parallel": strategy.sequence_size,
         "tiled_mlp": bool(settings.tiled_mlp),
         "activation_offloading": settings.offloads_activations,
-        "per_device_train_batch_size": settings.per_device_train_batch_size,
+        "per_device_train_batch_size": batch_size,
+        "micro_batch_tokens": candidate.token_budget,
+        "used_micro_batch_tokens": candidate.used_budget,
         "activation_checkpointing": settings.recomputes,
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
-        "largest_batch": predictor.largest_batch(strategy, settings.updated(asked), template),
-        "longest_row": predictor.longest_row(strategy, settings.updated(asked), template),
+        "largest_batch": largest_batch,
+        "largest_micro_batch_tokens": largest_tokens,
+        "longest_row": longest_row,
         "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
         "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
         "command": _command(candidate, predictor.job.settings, predictor.cluster),
@@ -168,7 +181,7 @@ def _tokens_to_train(job: Job) -> float | None:
 
 def _least_bytes(candidate: Candidate, predictor: Predictor, template: Config | None) -> int:
     """The smallest device for a strategy: with micro-batches of one row, and recomputation if that helps."""
-    smallest = candidate.settings.updated({"per_device_train_batch_size": 1})
+    smallest = with_one_row(predictor, candidate.settings)
     needs = []
     for settings in (smallest, *[smallest.updated({"activation_checkpointing": True})] * (not smallest.recomputes)):
         # Some models cannot recompute.
@@ -195,7 +208,8 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
     if strategy.splits_tokens:
         values["sequence_parallel"] = strategy.sequence_size
     values |= {flag: True for flag in FOR_LONG_ROWS if getattr(settings, flag)}
-    values |= {name: getattr(settings, name) for name in ("global_batch_size", "per_device_train_batch_size")}
+    # A micro-batch that was not given is left to the run, which fits it to the real rows and devices.
+    values["global_batch_size"] = settings.global_batch_size
     values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
     ranks = candidate.devices // strategy.devices_per_rank
     start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
@@ -220,68 +234,3 @@ def _flag(name: str, value: Any) -> list[str]:
         return [f"--{name}", *map(str, value)]
     text = json.dumps(value) if isinstance(value, dict | bool) else str(value)
     return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", *[text] * (value is not True)]
-
-
-def _options(candidate: Candidate) -> str:
-    """The flags by which a candidate without stages or tensor shards fits."""
-    strategy, settings = candidate.strategy, candidate.settings
-    flags = [f"--strategy {strategy.name} --per_device_train_batch_size {settings.per_device_train_batch_size}"]
-    flags += ["--activation_checkpointing"] * settings.recomputes
-    flags += [f"--sequence_parallel {strategy.sequence_size}"] * strategy.splits_tokens
-    return " ".join([*flags, *(f"--{flag}" for flag in FOR_LONG_ROWS if getattr(settings, flag))])
-
-
-def _remedies(predictor: Predictor) -> Iterator[str]:
-    """Suggest changes that would make the job fit, each of which is enough by itself."""
-    job, cluster = predictor.job, predictor.cluster
-    free = replace(job.settings, given=job.settings.given - TUNED)
-    free = free.updated(
-        dict.fromkeys(
-            ("pipeline_stages", "tensor_parallel", "expert_parallel", "sequence_parallel", "device_map", "deepspeed")
-        )
-    )
-
-    def fitting(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> str | None:
-        for name in names:
-            with suppress(UserError):
-                if (found := tuned(predictor, PRESETS[name], settings)).fits:
-                    return _options(found)
-        return None
-
-    lean = ("zero3", "zero3-offload") if len(cluster.devices) > 1 else ("single", "zero3-offload")
-    leanest: list[Candidate] = []
-    with suppress(UserError):
-        leanest, _ = survey(predictor, free, [PRESETS[name] for name in lean])
-    if leanest and leanest[0].fits:
-        yield _options(leanest[0])
-        return
-    lengths = [0 if each.is_hopeless else predictor.longest_row(each.strategy, each.settings) for each in leanest]
-    if length := max(lengths, default=0):
-        roomiest = leanest[lengths.index(length)]
-        one_row = replace(roomiest, settings=roomiest.settings.updated({"per_device_train_batch_size": 1}))
-        yield f"--max_length {length} {_options(one_row)}, which cuts longer rows"
-    changes: dict[str, dict[str, Any]] = {}
-    if free.precision == "fp32" and cluster.on_gpus:
-        half = "bf16" if cluster.has_fast_bf16 else "fp16"
-        changes[f"--{half}"] = {half: True}
-    if not (free.lora_rank or job.source.adapter):
-        changes[f"--lora_rank {_LORA_RANK}"] = {"lora_rank": _LORA_RANK}
-    if not job.source.quantisation:
-        adapter = {} if free.lora_rank or job.source.adapter else {"lora_rank": _LORA_RANK}
-        changes[f"--lora_rank {_LORA_RANK} " * bool(adapter) + "--load_in_4bit"] = adapter | {"load_in_4bit": True}
-    for words, values in changes.items():
-        settings, task = free.updated(values), copy.copy(job.task)
-        if "load_in_4bit" in values:
-            whole = tuple(settings.lora_modules_to_save or ())
-            task.source = replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
-        changed = replace(job, settings=settings, task=task, strategy=PRESETS["single"])
-        if flags := fitting(Predictor(changed, cluster), settings, lean):
-            overflow = overflow_in(task) if "fp16" in values else None
-            yield f"{words} {flags}, although {overflow}" if overflow else f"{words} {flags}"
-    factor = 2
-    while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:
-        larger = replace(cluster, devices=cluster.devices * factor, nodes=cluster.nodes * factor)
-        if flags := fitting(predictor.on(larger), free, ("zero3",)):
-            yield f"{len(larger.devices)} such devices, with {flags}"
-            return
-        factor *= 2

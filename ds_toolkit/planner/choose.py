@@ -10,11 +10,15 @@ from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
+from ds_toolkit.planner.budget import fitted, with_first_budget
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.utils import words
 
 # Flags that a plan may set, unless the user has.
-TUNED = {"per_device_train_batch_size", "activation_checkpointing", "tiled_mlp", "activation_offloading"}
+TUNED = {
+    *("per_device_train_batch_size", "micro_batch_tokens"),
+    *("activation_checkpointing", "tiled_mlp", "activation_offloading"),
+}
 # Those among them that are tried only where nothing else fits, with their words.
 FOR_LONG_ROWS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
 _MOST_STAGES, _LAYOUTS = 16, 3
@@ -60,17 +64,14 @@ def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candi
     Only options that the user left open are tried, and neither changes the result.
     """
     with_split(strategy, settings)
-    tried = [predictor.predict(strategy, settings)]
-    options = [settings]
-    if not (settings.recomputes or settings.given & {"activation_checkpointing", "gradient_checkpointing"}):
-        options.append(settings.updated({"activation_checkpointing": True}))
-    for option in options if not (tried[0].fits or tried[0].is_hopeless) else []:
+    settings = with_first_budget(predictor, settings)
+    tried = [fitted(predictor, strategy, settings)]
+    fits_as_given = tried[0].fits and tried[0].settings == settings
+    may_recompute = not (settings.recomputes or settings.given & {"activation_checkpointing", "gradient_checkpointing"})
+    if may_recompute and not fits_as_given:
         # Some models cannot recompute.
         with suppress(UntraceableError):
-            batch = settings.per_device_train_batch_size
-            if "per_device_train_batch_size" not in settings.given:
-                batch = min(batch, max(1, predictor.largest_batch(strategy, option)))
-            tried.append(predictor.predict(strategy, option.updated({"per_device_train_batch_size": batch})))
+            tried.append(fitted(predictor, strategy, settings.updated({"activation_checkpointing": True})))
     return using_room(predictor, ranked(tried)[0], None)
 
 
@@ -99,9 +100,7 @@ def for_long_rows(predictor: Predictor, candidates: list[Candidate]) -> list[Can
 
 def _untuned(predictor: Predictor, candidate: Candidate) -> Settings:
     """A candidate's settings with the micro-batch that was asked for, since other options may have room for it."""
-    return candidate.settings.updated(
-        {"per_device_train_batch_size": predictor.job.settings.per_device_train_batch_size}
-    )
+    return candidate.settings.updated({"micro_batch_tokens": predictor.job.settings.micro_batch_tokens})
 
 
 def using_room(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
@@ -133,7 +132,9 @@ def ranked(candidates: list[Candidate]) -> list[Candidate]:
     while fitting:
         pace = max(each.tokens_per_second for each in fitting) * (1 - _TIE)
         order.append(fitting.pop(next(at for at, each in enumerate(fitting) if each.tokens_per_second >= pace)))
-    return order + sorted((each for each in candidates if not each.fits), key=lambda each: each.fill)
+    return order + sorted(
+        (each for each in candidates if not each.fits), key=lambda each: (each.fill, each.device_fill)
+    )
 
 
 def survey(
@@ -167,7 +168,9 @@ def title(candidate: Candidate) -> str:
 def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]:
     """Choose a strategy for the ranks that are running, and give the reason in one line."""
     settings, count = predictor.job.settings, len(predictor.cluster.devices)
-    settings = settings if tunes else replace(settings, given=settings.given | TUNED)
+    if not tunes:
+        settings = replace(settings, given=settings.given | (TUNED - {"per_device_train_batch_size"}))
+    settings = with_first_budget(predictor, settings)
     plain = tuned(predictor, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
     is_roomy = plain.fits and plain.settings == settings
 
@@ -183,9 +186,11 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
 
     best = survey(predictor, settings, [strategy for strategy in layouts(predictor) if is_open(strategy)])[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} a device"
-    changes = [f" with micro-batches of {best.settings.per_device_train_batch_size}"] * (
-        best.settings.per_device_train_batch_size != settings.per_device_train_batch_size
-    ) + [" with activation checkpointing"] * (best.settings.recomputes != settings.recomputes)
+    changes = []
+    if best.settings.micro_batch_tokens != settings.micro_batch_tokens:
+        changes.append(f" with micro-batches of {best.token_budget:,} tokens")
+    if best.settings.recomputes != settings.recomputes:
+        changes.append(" with activation checkpointing")
     changes += [
         f" with {name}"
         for flag, name in FOR_LONG_ROWS.items()

@@ -48,12 +48,24 @@ class Cluster:
     link: float
     network: float = _LINKS["infiniband"] * 1e9 * _REACHED
     is_calibrated: bool = False
-    # As a device's, and also by "host".
+    is_network_known: bool = False
+    # As a device's, and also by "host" and "network".
     guesses: dict[str, str] = field(default_factory=dict)
 
     def knowing(self, subject: str, **values: Any) -> "Cluster":
         """A copy with figures that replace a guess."""
         return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
+
+    def times(self, factor: int) -> "Cluster":
+        """A cluster of so many times these nodes."""
+        return replace(self, devices=self.devices * factor, nodes=self.nodes * factor).with_network_guess()
+
+    def with_network_guess(self) -> "Cluster":
+        """A copy that lists the network's rate among its guesses, if that rate matters and was not given."""
+        if self.nodes == 1 or self.is_network_known:
+            return self
+        guess = f"the network carries {self.network / _REACHED / 1e9:.0f} GB/s into each node (--network)"
+        return replace(self, guesses=self.guesses | {"network": guess})
 
     @property
     def on_gpus(self) -> bool:
@@ -103,7 +115,7 @@ def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None)
     per_node = len(devices) // nodes
     link = min(device.link if per_node <= 2 else device.far_link for device in devices)
     guesses = {subject: text for device in devices for subject, text in device.guesses.items()}
-    cluster = Cluster(devices, nodes, host_bytes or hardware.host_bytes(), link, guesses=guesses)
+    cluster = Cluster(devices, nodes, host_bytes or hardware.host_bytes(), link, guesses=guesses).with_network_guess()
     return cluster if per_node > 1 else cluster.knowing("link")
 
 

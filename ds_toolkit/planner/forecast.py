@@ -8,8 +8,10 @@ import torch
 
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
-from ds_toolkit.engines.job import Job
+from ds_toolkit.engines.job import Job, is_budget_open
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.parallel.device_map import Placement
+from ds_toolkit.planner.budget import fitted
 from ds_toolkit.planner.choose import automatic, using_room
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between, with_fp16
@@ -64,7 +66,9 @@ def _fp16_gain(predictor: Predictor, chosen: Candidate, template: Config | None)
     if not could_use_fp16(predictor.cluster, chosen.settings):
         return None
     try:
-        in_fp16 = fp16_predictor(predictor).predict(chosen.strategy, with_fp16(chosen.settings), template)
+        # The budget is fitted anew, as a run with that flag would.
+        settings = chosen.settings.updated({"micro_batch_tokens": predictor.job.settings.micro_batch_tokens})
+        in_fp16 = fitted(fp16_predictor(predictor), chosen.strategy, with_fp16(settings), template)
     except UntraceableError as error:
         # The run is in fp32, and keeps its own plan.
         logger.info(f"There is no prediction for --fp16. {error}")
@@ -73,26 +77,28 @@ def _fp16_gain(predictor: Predictor, chosen: Candidate, template: Config | None)
 
 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
-    """The job with its strategy chosen and its blocks placed. A model that cannot be traced trains all the same."""
+    """The job with its strategy and budget chosen and its blocks placed. An untraceable model trains all the same."""
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
     def placed(job: Job) -> Job:
         if not job.strategy.has_stages:
             return job
-        own, frozen = (
-            choose_placement(each, anatomy_of(each), cluster) if each else None for each in (job, job.frozen)
-        )
+        own, frozen = (placement_of(each) if each else None for each in (job, job.frozen))
         return replace(job, placement=own, frozen_placement=frozen)
+
+    def placement_of(job: Job) -> Placement:
+        return choose_placement(job, job.placement.anatomy if job.placement else anatomy_of(job), cluster)
 
     def plan() -> Forecast | None:
         try:
             reason, given = None, None if is_automatic else template
             # From the run's first step, so that the same command chooses the same after a restart.
-            predictor = Predictor(replace(job, resumed=None) if is_automatic else job, cluster)
+            chooses = is_automatic or is_budget_open(job.settings)
+            predictor = Predictor(replace(job, resumed=None) if chooses else job, cluster)
             if is_automatic:
                 best, reason = automatic(predictor)
             else:
-                best = using_room(predictor, predictor.predict(job.strategy, job.settings, given), given)
+                best = using_room(predictor, fitted(predictor, job.strategy, job.settings, given), given)
             longest = None if best.fits else predictor.longest_row(best.strategy, best.settings, given)
             return Forecast(best, reason, predictor.assumptions(), longest, _fp16_gain(predictor, best, given))
         except Exception as error:
@@ -107,10 +113,9 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     if forecast is None:
         return job, template, None
     chosen = forecast.candidate
-    job = replace(job, settings=chosen.settings)
+    job = placed(replace(job, settings=chosen.settings, strategy=chosen.strategy))
     if forecast.reason:
         logger.info(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
-        job = placed(replace(job, strategy=chosen.strategy))
         template = generate(chosen.strategy)
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)

@@ -29,6 +29,17 @@ def capacities(job: Job, cluster: Cluster) -> list[int]:
     return [min(sizes[stage * per_stage :][:per_stage]) for stage in range(stages)]
 
 
+def _micro_batch_tokens(job: Job) -> int:
+    """About the tokens of the job's largest micro-batch, which may be far from its budget."""
+    longest_row = job.task.sequences_per_row * sum(job.rows.longest())
+    tokens = job.most_tokens(job.rows, training=job.train is not None)
+    if job.train is not None:
+        # A step is divided among the replicas, and a pipeline cuts its share into many micro-batches.
+        micro_batches = job.dims.data * job.strategy.least_micro_batches
+        tokens = min(tokens, -(-job.step_order().global_batch_size // micro_batches) * longest_row)
+    return max(tokens, longest_row)
+
+
 def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
     settings, strategy = job.settings, job.strategy
     if settings.device_map:
@@ -46,7 +57,7 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
     footprint = Footprint(
         bytes_per_weight=16 if trains_all else _FOUR_BIT_WIDTH if job.source.quantisation else width,
         bytes_per_activation=width,
-        tokens=job.token_budget(job.rows, settings.per_device_train_batch_size),
+        tokens=_micro_batch_tokens(job),
         is_pipelined=strategy.is_pipelined,
         keeping=keeping if settings.do_train else 0,
     )

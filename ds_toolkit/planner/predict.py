@@ -22,7 +22,7 @@ from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
-from ds_toolkit.planner.memory_models import PARTS, MemoryModel, Setup, Teacher
+from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
 from ds_toolkit.planner.outline import Variant, weights_of
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.rollouts import sampling_of
@@ -32,8 +32,11 @@ from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.steps import SampledSteps
 from ds_toolkit.planner.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.trace import Tracer
+from ds_toolkit.tasks.base import USUAL_LENGTH
 
 _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
+# The bytes of a gradient on its way, by a DeepSpeed file's "communication_data_type".
+_SENT_WIDTHS = {"fp16": 2, "bf16": 2}
 # Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
 _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
 
@@ -49,6 +52,9 @@ class Candidate:
     strategy: Strategy
     settings: Settings
     devices: int
+    # The most tokens that a micro-batch of several rows may have, and as many of those as the steps use.
+    token_budget: int
+    used_budget: int
     # The share of its capacity that the fullest device, or the host, needs.
     fill: float
     # Of the fullest rank, over the steps that run.json measures, and that peak by purpose.
@@ -58,8 +64,9 @@ class Candidate:
     needed_bytes: int
     allowance_bytes: int
     capacity_bytes: int
-    # For each node.
+    # For each node: what is offloaded to its host, and all that the host must hold, which includes CPU ranks.
     host_bytes: int
+    host_needed_bytes: int
     nvme_bytes: int
     sent_bytes_per_step: int
     tokens_per_second: float
@@ -71,6 +78,15 @@ class Candidate:
     @property
     def fits(self) -> bool:
         return self.fill <= 1
+
+    @property
+    def device_fill(self) -> float:
+        return (self.needed_bytes + self.allowance_bytes) / self.capacity_bytes
+
+    @property
+    def fits_device(self) -> bool:
+        """Whether it fits, or only the host has too little."""
+        return self.fits or self.device_fill <= 1
 
 
 @dataclass
@@ -112,6 +128,9 @@ class Predictor:
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
         self._trained = job.as_trained()
         self._sample = SampledSteps(self._trained)
+        # The most tokens that a sequence has in each stack, and those of a row of such sequences.
+        self.longest_sizes = self._trained.rows.longest()
+        self.row_tokens = job.task.sequences_per_row * sum(self.longest_sizes)
         self._cases: dict[str, _Case] = {}
         self._timeline = cache(self._make_timeline)
 
@@ -169,14 +188,15 @@ class Predictor:
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
         """Predict one strategy, or raise the `UserError` with which a run would be refused."""
         case, cluster = self._case(strategy, settings, template), self.cluster
-        job = case.job
-        steps = self._sample.scheduled(
-            self._layout(case, settings.per_device_train_batch_size), job.needs_image_in_each_batch
-        )
-        shares = [shapes for step in steps for shapes in step]
-        # The step with the most images may take more than the one with the most tokens.
+        job = replace(case.job, settings=settings)
+        layout = self._layout(job, case.timeline)
+        steps = self._sample.scheduled(layout, job.needs_image_in_each_batch)
+        worst = self._sample.worst(layout, job.needs_image_in_each_batch)
+        shares = [shapes for step in (*steps, *worst) for shapes in step]
+        # The step with the largest micro-batch, or with the most images, may take more than that with the most tokens.
         most = (
             max(shares, key=_bulk),
+            max(shares, key=lambda shapes: (max(each.tokens for each in shapes), _bulk(shapes))),
             max(shares, key=lambda shapes: (max(each.values for each in shapes), _bulk(shapes))),
         )
         fullest = max(map(case.fullest, most), key=lambda memories: max(each.tally.peak for each in memories))
@@ -196,19 +216,24 @@ class Predictor:
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
         ]
         tokens = fmean(self._sample.tokens[:4])
-        states = top.at_peak["parameters"] + top.at_peak["optimizer"]
+        # Of all stages together, since smaller micro-batches may move blocks from one to another.
+        states = [each.tally.at_peak["parameters"] + each.tally.at_peak["optimizer"] for each in fullest]
+        fills = self._fills(case, fullest)
         return Candidate(
             strategy,
             settings,
             job.world.size * strategy.devices_per_rank,
-            fill=max(self._fills(case, fullest)),
-            is_hopeless=states + self._allowance(job, states) > capacity,
+            layout.token_budget,
+            min(layout.token_budget, max(each.tokens for shapes in shares for each in shapes)),
+            fill=max(fills),
+            is_hopeless=sum(each + self._allowance(job, each) for each in states) > sum(case.capacities),
             peak_bytes=round(top.peak),
             parts={part: round(top.at_peak[part]) for part in PARTS},
             needed_bytes=round(needed),
             allowance_bytes=round(self._allowance(job, needed)),
             capacity_bytes=capacity,
             host_bytes=round(host),
+            host_needed_bytes=round(fills[1] * cluster.host_bytes),
             nvme_bytes=round(disk),
             sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
             tokens_per_second=tokens / fmean(cost.seconds for cost in costs),
@@ -219,30 +244,52 @@ class Predictor:
     def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
         """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
         case = self._case(strategy, settings, template)
-        source, target = self._trained.rows.longest()
+        source, target = self.longest_sizes
         row = (max(settings.max_length or 0, source), settings.max_target_length or target)
 
         def attempt(batch: int) -> dict[str, Any]:
-            count = batch * self.job.task.sequences_per_row
-            shape = self._sample.shape([row] * count, count * (row[1] or row[0] - 1), case.timeline.trace.packs)
-            shape = shape._replace(values=count * self._sample.most_values)
+            shape = self._sample.micro_batch(row, batch * self.job.task.sequences_per_row, case.timeline.trace.packs)
             return _outcome(self._fills(case, case.fullest([shape] * max(2, strategy.least_micro_batches)))[0])
 
         return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
 
+    def largest_budget(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
+        """The largest budget whose full micro-batches fit, to within 5% and up to that of the settings, or 0."""
+        assert settings.micro_batch_tokens
+        rows, together = self._trained.rows, self.job.task.sequences_per_row
+        # Budgets are multiples of a power of two, about a quarter of a row.
+        unit = 2 ** max(0, min(self.row_tokens, USUAL_LENGTH, settings.micro_batch_tokens).bit_length() - 3)
+
+        def attempt(units: int) -> dict[str, Any]:
+            # Where there are stages, their blocks are placed anew for each budget.
+            case = self._case(strategy, settings.updated({"micro_batch_tokens": units * unit}), template)
+            packs = case.timeline.trace.packs
+            full = self._sample.full_micro_batch(units * unit, packs)
+            if full is None:
+                return _outcome(0)
+            shapes = [full] * max(2, strategy.least_micro_batches)
+            # Only in a pipeline is a row above the budget in memory together with other micro-batches.
+            if strategy.is_pipelined and self.row_tokens > units * unit:
+                shapes[0] = self._sample.micro_batch(self.longest_sizes, together, packs)
+            return _outcome(self._fills(case, case.fullest(shapes))[0])
+
+        shortest = together * int(rows.sequences.sizes.sum(axis=1).min())
+        start = max(4, -(-shortest // unit))
+        budget = unit * int(largest_batch(attempt, 1, start, settings.micro_batch_tokens // unit)["rows"])
+        if shortest == self.row_tokens:
+            # Rows of one length cannot use a part of a row.
+            budget -= budget % shortest
+        return budget if budget >= shortest else 0
+
     def longest_row(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
         """The largest --max_length that fits, a row to a micro-batch and all of it learnt, to within 5%."""
         case, count = self._case(strategy, settings, template), self.job.task.sequences_per_row
-        source, target = self._trained.rows.longest()
+        source, target = self.longest_sizes
         rounds = -(-(settings.global_batch_size or 1) // case.job.dims.data)
 
         def attempt(length: int) -> dict[str, Any]:
-            shape = self._sample.shape(
-                [(length, target)] * count, count * (target or length - 1), case.timeline.trace.packs
-            )
-            shapes = [shape._replace(values=count * self._sample.most_values)] * min(
-                rounds, max(2, strategy.least_micro_batches)
-            )
+            shape = self._sample.micro_batch((length, target), count, case.timeline.trace.packs)
+            shapes = [shape] * min(rounds, max(2, strategy.least_micro_batches))
             return _outcome(max(self._fills(case, case.fullest(shapes))))
 
         if attempt(2)["status"] != "ok":
@@ -276,6 +323,9 @@ class Predictor:
         return _CONTEXT_BYTES + _CPU_SLACK * peak
 
     def _case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
+        # The budget matters only to the placement of blocks.
+        if not strategy.has_stages:
+            settings = settings.updated({"micro_batch_tokens": None})
         key = repr((strategy, settings, template))
         if key not in self._cases:
             self._cases[key] = self._new_case(strategy, settings, template)
@@ -312,6 +362,7 @@ class Predictor:
         )
         timeline = self._timeline(variant)
         zero = (config or {}).get("zero_optimization", {})
+        sent_type = str((config or {}).get("communication_data_type")).lower()
         setup = Setup(
             strategy,
             zero,
@@ -329,6 +380,7 @@ class Predictor:
             teacher=self._teacher(job, variant),
             offloads_activations=variant.offloads_activations,
             key_share=(getattr(text, "num_key_value_heads", None) or heads) / heads,
+            sent_gradient_width=_SENT_WIDTHS.get(sent_type, GRADIENT_WIDTH),
         )
         return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
 
@@ -366,12 +418,11 @@ class Predictor:
             )
         return shares
 
-    def _layout(self, case: _Case, batch: int) -> Layout:
-        job = case.job
-        trace, asked = case.timeline.trace, job.settings.share_prefixes
+    def _layout(self, job: Job, timeline: Timeline) -> Layout:
+        trace, asked = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
         shares = trace.can_share and (not is_noisy if asked is None else asked)
-        return replace(job.layout(job.token_budget(job.rows, batch)), packed=trace.packs, shares=shares)
+        return replace(job.layout(job.token_budget(job.rows)), packed=trace.packs, shares=shares)
 
     def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
         if job.frozen is None or job.task.references is not None:

@@ -22,10 +22,13 @@ def sampling_of(job: Job) -> Sampling | None:
     assert settings.global_batch_size
     own = -(-settings.global_batch_size * settings.num_generations // job.world.size)
     groups = -(-own // settings.num_generations)
-    batches = -(-groups // settings.per_device_eval_batch_size)
+    longest, new = job.rows.longest()[0], task.completion_length
+    batch_size = settings.per_device_eval_batch_size
+    if job.prompt_budget:
+        batch_size = min(batch_size, max(1, job.prompt_budget // max(1, longest - new)))
+    batches = -(-groups // batch_size)
     prompts = -(-groups // batches)
     sequences, width = min(own, prompts * settings.num_generations), 4 if settings.precision == "fp32" else 2
-    longest, new = job.rows.longest()[0], task.completion_length
     # The last token is never read, and a layer's room grows in steps.
     held = longest - new + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
     copies = _SCORE_COPIES if settings.top_p == 1 else _SCORE_COPIES_WITH_TOP_P

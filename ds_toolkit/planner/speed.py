@@ -181,13 +181,15 @@ def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
-    gradients = count * GRADIENT_WIDTH * (micro_batches if setup.exchanges_each_micro_batch else 1)
+    gradients = count * setup.sent_gradient_width * (micro_batches if setup.exchanges_each_micro_batch else 1)
     if setup.strategy.shards_parameters:
         messages = in_buckets = _gathers(share, setup, micro_batches) + gradients
     else:
         # DeepSpeed's stages 1 and 2 sum whole buckets as DDP does, and then gather the new weights at once.
         messages, in_buckets = 2 * gradients + trained * setup.strategy.uses_deepspeed, gradients
-    bucket = setup.size("reduce_bucket_size") * GRADIENT_WIDTH if setup.strategy.uses_deepspeed else 25 * 2**20
+    bucket = (
+        setup.size("reduce_bucket_size") * setup.sent_gradient_width if setup.strategy.uses_deepspeed else 25 * 2**20
+    )
     return messages * (setup.replicas - 1) / setup.replicas, 1 + in_buckets / bucket
 
 

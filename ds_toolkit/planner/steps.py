@@ -1,4 +1,4 @@
-"""A job's first steps as the scheduler will cut them, by the shapes of their micro-batches."""
+"""A job's first steps and its worst ones as the scheduler will cut them, by the shapes of their micro-batches."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ds_toolkit.data.schedule import Layout
 from ds_toolkit.data.steps import MicroBatch, plan_step
 from ds_toolkit.engines.job import SAMPLED_STEPS, Job
+from ds_toolkit.engines.worst_case import StepsAhead
 from ds_toolkit.models.heads import Head
 from ds_toolkit.planner.shapes import Shape, shape_of
 from ds_toolkit.tasks.images import BLANK_SIZE
@@ -25,7 +26,7 @@ class SampledSteps:
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, count)))
         # Of each step.
         self.tokens = [int(self._sequences.row_tokens[step].sum()) for step in self._steps]
-        self.scheduled = cache(self._schedule)
+        self.scheduled, self.worst = cache(self._schedule), cache(self._schedule_worst)
 
     @cached_property
     def costliest_image(self) -> tuple[int, int] | None:
@@ -50,9 +51,40 @@ class SampledSteps:
             return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
 
-    def _schedule(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """By step and replica, the micro-batches."""
+    def micro_batch(self, size: tuple[int, int], count: int, is_packed: bool) -> Shape:
+        """The costliest micro-batch of so many sequences of this size: all is learnt, and each has the most images."""
+        shape = self.shape([size] * count, count * (size[1] or size[0] - 1), is_packed)
+        return shape._replace(values=count * self.most_values)
 
+    def full_micro_batch(self, budget: int, is_packed: bool) -> Shape | None:
+        """A micro-batch that takes all of a budget, in the longest rows within it. None if every row is above it."""
+        together, tokens = self.job.task.sequences_per_row, self._sequences.sizes.sum(axis=1)
+        within = np.where(together * tokens <= budget, tokens, 0)
+        if not (length := int(within.max())):
+            return None
+        count = budget // (together * length) * together
+        # Shorter rows would fill what these leave.
+        source, target = (self._sequences.sizes[within.argmax()] * budget // (count * length)).tolist()
+        return self.micro_batch((source, target), count, is_packed)
+
+    def _schedule(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
+        """By step and replica, the micro-batches of the first steps."""
+        if not self._sequences.has_tokens:
+            # Without data, all steps are alike.
+            return [self._shapes(self._steps[0], layout, needs_image)] * len(self._steps)
+        return [self._shapes(step, layout, needs_image) for step in self._steps]
+
+    def _schedule_worst(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
+        """The same for the steps that take the most memory, where the run has others than the first ones."""
+        if not self._sequences.has_tokens or self.job.step_count() <= len(self._steps):
+            return []
+        return [self._shapes(step, layout, needs_image) for step in self._ahead.worst(layout)]
+
+    @cached_property
+    def _ahead(self) -> StepsAhead:
+        return StepsAhead(self.job, self.job.step_count())
+
+    def _shapes(self, step: NDArray[np.int64], layout: Layout, needs_image: bool) -> list[list[Shape]]:
         def shape_for(planned: MicroBatch) -> Shape:
             sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
             values = self._sequences.images.computed_values(planned.sequences, planned.shared)
@@ -62,10 +94,4 @@ class SampledSteps:
             items = int(self._items[planned.sequences].sum())
             return self.shape(sizes, items, layout.packed, planned.shared)._replace(values=values)
 
-        def shapes(step: NDArray[np.int64]) -> list[list[Shape]]:
-            return [[*map(shape_for, share)] for share in plan_step(self.job.rows, step, layout)]
-
-        # Without data, all steps are alike.
-        return (
-            [*map(shapes, self._steps)] if self._sequences.has_tokens else [shapes(self._steps[0])] * len(self._steps)
-        )
+        return [[*map(shape_for, share)] for share in plan_step(self.job.rows, step, layout)]

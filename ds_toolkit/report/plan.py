@@ -7,17 +7,7 @@ from ds_toolkit.report.fp16_advice import fp16_advice, is_worthwhile
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
-_SPEED_COLUMNS = [
-    "strategy",
-    "fits",
-    "micro-batch",
-    "largest",
-    "longest row",
-    "recompute",
-    "sent/step",
-    "tokens/s",
-    "time",
-]
+_SPEED_COLUMNS = ["strategy", "micro-batch", "room for", "longest row", "recompute", "sent/step", "tokens/s", "time"]
 _BASES = {
     "calibrated": "rates measured here",
     "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
@@ -25,58 +15,125 @@ _BASES = {
 
 
 def describe(plan: dict[str, Any]) -> str:
-    hardware, candidates, best = plan["hardware"], plan["candidates"], plan["candidates"][0]
+    candidates = plan["candidates"]
+    paragraphs = [
+        _job(plan),
+        [
+            "Predicted peak of tensors on the fullest device:",
+            *aligned(
+                [["strategy", *candidates[0]["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]
+            ),
+        ],
+        _fitting(plan),
+        _not_fitting(plan),
+        [
+            *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
+            *(f"Assumed: {clause}." for clause in plan["assumptions"]),
+        ],
+        _on_fp16(plan),
+        _much_faster(plan),
+        _conclusion(plan),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _job(plan: dict[str, Any]) -> list[str]:
+    hardware, best = plan["hardware"], plan["candidates"][0]
+    total, in_4_bits = plan["parameters"], plan["quantised_parameters"]
+    lines = [f"model       {plan['model']}: {words.parameters(total, plan['active_parameters'])}, {plan['precision']}"]
+    if in_4_bits:
+        lines.append(f"base        {words.quantised(total, in_4_bits, plan['unquantised_expert_parameters'])}")
+    lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
+    if plan["has_data"]:
+        lengths = f"up to {lengths}"
+    lines.append(f"batch       {plan['global_batch_size']} rows a step, of {lengths} tokens")
+    if best["fits"]:
+        lines.append(f"budget      at most {best['micro_batch_tokens']:,} tokens a micro-batch under {best['title']}")
+    if share := best["shared_token_share"]:
+        lines.append(f"shared      common prefixes save {share:.0%} of the tokens under {best['title']}")
     kinds = Counter(f"{device['name']} ({words.size(device['memory_bytes'])})" for device in hardware["devices"])
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    lengths = " + ".join(f"{length:,}" for length in plan["longest_row"] if length)
-    total, in_4_bits = plan["parameters"], plan["quantised_parameters"]
-    positions = plan["position_limit"]
-    has_more_room = positions and any(each["longest_row"] > positions for each in candidates)
+    if hardware["device_type"] == "cpu":
+        devices += " as CPU ranks"
+    nodes = words.counted(hardware["nodes"], "node")
+    return [*lines, f"hardware    {devices} in {nodes} with {_host_memory(hardware)}"]
+
+
+def _host_memory(hardware: dict[str, Any]) -> str:
+    text = f"{words.size(hardware['host_bytes'])} of host memory"
+    return f"{text} (a guess; give --host_memory)" if hardware["is_host_guessed"] else text
+
+
+def _fitting(plan: dict[str, Any]) -> list[str]:
+    """The table of the strategies that fit, and what its columns mean."""
+    fitting, positions = [each for each in plan["candidates"] if each["fits"]], plan["position_limit"]
+    if not fitting:
+        return []
+    table = [row if plan["has_data"] else row[:-1] for row in (_SPEED_COLUMNS, *map(_speed, fitting))]
     lines = [
-        f"model       {plan['model']}: {words.parameters(total, plan['active_parameters'])}, {plan['precision']}",
-        *[f"base        {words.quantised(total, in_4_bits, plan['unquantised_expert_parameters'])}"] * bool(in_4_bits),
-        f"batch       {plan['global_batch_size']} rows a step, of {'up to ' * plan['has_data']}{lengths} tokens",
-        *[f"shared      common prefixes save {best['shared_token_share']:.0%} of the tokens under {best['title']}"]
-        * bool(best["shared_token_share"]),
-        f"hardware    {devices}{' as CPU ranks' * (hardware['device_type'] == 'cpu')} in "
-        f"{words.counted(hardware['nodes'], 'node')} with {words.size(hardware['host_bytes'])} of host memory",
-        "",
-        "Predicted peak of tensors on the fullest device:",
-        *aligned([["strategy", *best["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]),
-        "",
-        f"Predicted speed, from {_BASES[plan['speed_basis']]}:",
-        *aligned([row[: len(row) - (not plan["has_data"])] for row in (_SPEED_COLUMNS, *map(_speed, candidates))]),
-        *([f"The longest row is by memory alone. The model has {positions:,} positions."] if has_more_room else []),
-        *(_least(candidate) for candidate in candidates if not candidate["fits"]),
-        *(
-            f"{each['title']} has room to keep whole gradients, and exchange them once a step."
-            for each in candidates
-            if each["coalesce_grad_reduction"] and each["fits"]
-        ),
-        *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
-        *(f"Assumed: {clause}." for clause in plan["assumptions"]),
-        "",
-        *_on_fp16(plan),
+        f"These fit. Predicted speed, from {_BASES[plan['speed_basis']]}:",
+        *aligned(table),
+        "In tokens: a step's fullest micro-batch, the largest that would fit, and the longest row that would fit alone.",
     ]
-    if best["fits"]:
+    if any(each["micro_batch_tokens"] < plan["longest_row_tokens"] for each in fitting):
+        lines.append("A row above the budget gets a micro-batch of its own, which the peaks count.")
+    if positions and any(each["longest_row"] > positions for each in fitting):
+        lines.append(f"The longest row is by memory alone. The model has {positions:,} positions.")
+    return lines + [
+        f"{each['title']} has room to keep whole gradients, and exchange them once a step."
+        for each in fitting
+        if each["coalesce_grad_reduction"]
+    ]
+
+
+def _not_fitting(plan: dict[str, Any]) -> list[str]:
+    lines = [f"  {each['title']} {_lack(each, plan['hardware'])}." for each in plan["candidates"] if not each["fits"]]
+    return ["These do not fit:", *lines] if lines else []
+
+
+def _lack(candidate: dict[str, Any], hardware: dict[str, Any]) -> str:
+    """What a strategy lacks, on its devices or its host."""
+    needed, capacity = candidate["needed_bytes"] + candidate["allowance_bytes"], candidate["capacity_bytes"]
+    on_host = f"{words.size(candidate['host_needed_bytes'])} on a node that has {_host_memory(hardware)}"
+    if needed <= capacity:
+        return f"needs {on_host}"
+    text = f"needs {words.size(needed)} on a device that has {words.size(capacity)}"
+    if candidate["host_bytes"] > hardware["host_bytes"]:
+        text += f", and {on_host}"
+    least = words.size(candidate["least_bytes"])
+    if candidate["least_bytes"] < needed and least != words.size(needed):
+        text += f". With --activation_checkpointing and one row a micro-batch, a device would need {least}"
+    return text
+
+
+def _much_faster(plan: dict[str, Any]) -> list[str]:
+    if not plan["much_faster"]:
+        return []
+    best = plan["candidates"][0]["title"]
+    return [
+        f"The best plan, {best}, is slowed by offloading. Each of these is predicted to be much faster:",
+        *(f"  {each['speedup']:.0f}x as fast: {each['change']}" for each in plan["much_faster"]),
+    ]
+
+
+def _conclusion(plan: dict[str, Any]) -> list[str]:
+    if plan["candidates"][0]["fits"]:
         unset = " and ".join(name for name in ("MODEL", "TRAIN_FILE") if f'"${{{name}:?}}"' in plan["command"])
-        lines += [f"Set {unset}, and run:" if unset else "Run:", f"  {plan['command']}"]
-    elif plan["would_fit"]:
-        lines += ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
-    else:
-        lines.append("This does not fit, and no single change is enough. Lower --max_length, or take larger devices.")
-    return "\n".join(lines)
+        return [f"Set {unset}, and run:" if unset else "Run:", f"  {plan['command']}"]
+    if plan["would_fit"]:
+        return ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
+    return ["This does not fit, and no single change is enough. Lower --max_length, or take larger devices."]
 
 
 def _on_fp16(plan: dict[str, Any]) -> list[str]:
     """A paragraph on what --fp16 would gain, or on its risk where the plan has it already."""
     gain, overflow = plan["fp16"], plan["known_fp16_overflow"]
     if gain and is_worthwhile(gain) and not overflow:
-        return [f"{fp16_advice(gain)} Its best plan is:", f"  {gain['command']}", ""]
+        return [f"{fp16_advice(gain)} Its best plan is:", f"  {gain['command']}"]
     if gain:
-        return [fp16_advice(gain), ""]
+        return [fp16_advice(gain)]
     if overflow and plan["precision"] == "fp16":
-        return [f"This run may fail, since {overflow}.", ""]
+        return [f"This run may fail, since {overflow}."]
     return []
 
 
@@ -90,22 +147,16 @@ def _memory(candidate: dict[str, Any]) -> list[str]:
 
 
 def _speed(candidate: dict[str, Any]) -> list[str]:
-    has_room = candidate["needed_bytes"] + candidate["allowance_bytes"] <= candidate["capacity_bytes"]
+    recomputation = ["yes" if candidate["activation_checkpointing"] else "no"]
+    if candidate["tiled_mlp"]:
+        recomputation.append("tiled")
+    if candidate["activation_offloading"]:
+        recomputation.append("offloaded")
     return [
         candidate["title"],
-        "yes" if candidate["fits"] else "not the host" if has_room else "no",
-        str(candidate["per_device_train_batch_size"]),
-        str(candidate["largest_batch"]),
-        f"{candidate['longest_row']:,}",
-        ("yes" if candidate["activation_checkpointing"] else "no")
-        + ", tiled" * candidate["tiled_mlp"]
-        + ", offloaded" * candidate["activation_offloading"],
+        *(f"{candidate[name]:,}" for name in ("used_micro_batch_tokens", "largest_micro_batch_tokens", "longest_row")),
+        ", ".join(recomputation),
         _size(candidate["sent_bytes_per_step"]),
-        f"{candidate['tokens_per_second']:,.0f}" if candidate["fits"] else "-",
+        f"{candidate['tokens_per_second']:,.0f}",
         words.duration(candidate["seconds_to_finish"]) if candidate["seconds_to_finish"] else "-",
     ]
-
-
-def _least(candidate: dict[str, Any]) -> str:
-    host = f", and {words.size(candidate['host_bytes'])} on the host" * bool(candidate["host_bytes"])
-    return f"{candidate['title']} needs at least {words.size(candidate['least_bytes'])} a device{host}."

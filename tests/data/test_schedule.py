@@ -118,9 +118,30 @@ def test_a_finer_cut_leaves_a_pipeline_its_micro_batches():
     assert len(share) == 8
 
 
-def test_a_budget_below_one_row_is_a_fault():
-    with pytest.raises(ValueError, match="largest row"):
-        schedule(decoder(10), Layout(1, 9, packed=True))
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 120)), min_size=1, max_size=40),
+    ranks=st.integers(1, 6),
+    budget=st.integers(1, 200),
+    kind=st.sampled_from(["padded", "packed", "shared"]),
+    least=st.sampled_from([1, 8]),
+)
+def test_only_a_row_that_runs_alone_is_above_the_budget(rows, ranks, budget, kind, least):
+    tokens, links, packed = [np.full(length, token, np.int32) for token, length in rows], None, kind != "padded"
+    if kind == "shared":
+        order, links = tree_order(tokens)
+        tokens = [tokens[at] for at in order]
+    sizes = decoder(*map(len, tokens))
+    plan = schedule(sizes, Layout(ranks, budget, packed, least_micro_batches=least), links)
+    groups = [group for share in plan for group in share]
+    assert sorted(row for group in groups for row in group) == list(range(len(rows)))
+    assert len(plan) == ranks and len({len(share) for share in plan}) == 1
+    assert all(len(group) == 1 or computed_tokens(group, sizes, packed, links) <= budget for group in groups)
+
+
+def test_the_short_rows_run_beside_a_long_one_on_the_other_ranks():
+    sizes = decoder(30_000, *[50] * 15)
+    assert loads(schedule(sizes, Layout(2, 1000, packed=True)), sizes, True) == [[30_000], [750]]
 
 
 def test_an_epoch_has_each_row_once_and_its_own_order():

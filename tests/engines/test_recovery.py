@@ -76,6 +76,29 @@ def test_one_process_tries_again_in_place_until_it_fits(run):
 
 
 @slow
+@pytest.mark.exhaustive
+def test_an_unset_micro_batch_is_lowered_under_a_named_strategy(job):
+    values, rows = job()
+    values |= {"per_device_train_batch_size": None, "strategy": "single"}
+    toolkit("train", inject=partial(fault_injection.with_room_for, 100), **values).succeeded()
+    check(values, rows)
+    record = read_json(values["output_dir"] / "run.json")
+    assert {name for each in record["recoveries"] for name in each["changes"]} == {"micro_batch_tokens"}
+    assert 50 <= record["micro_batch_tokens"] < 200 and len(record["recoveries"]) <= 3
+
+
+@slow
+@pytest.mark.exhaustive
+def test_no_budget_is_tried_for_a_row_that_does_not_fit_alone(job):
+    values, rows = job()
+    write_lines(values["train_file"], [*rows, {"input_ids": [5] * 125, "labels": [5] * 125}])
+    values |= {"per_device_train_batch_size": None, "strategy": "single", "global_batch_size": 2}
+    result = toolkit("train", inject=partial(fault_injection.with_room_for, 124), **values)
+    result.refused("smaller micro-batches would not help", "line 24, with 125 tokens", status=1)
+    assert (result.out + result.err).count("ran out of memory") <= 2
+
+
+@slow
 def test_under_another_launcher_the_resumed_command_takes_the_change(run, tmp_path):
     values, rows = run
     values |= {"ranks": 2, "strategy": "zero3"}
@@ -178,7 +201,7 @@ def test_auto_goes_through_every_remedy_and_then_names_the_row(job):
     changes = [each["changes"] for each in read_json(values["output_dir"] / ".recoveries.json")]
     order = [*dict.fromkeys(name for each in changes for name in each if name != "coalesce_grad_reduction")]
     assert order == [
-        *("per_device_train_batch_size", "activation_checkpointing", "tiled_mlp", "strategy"),
+        *("micro_batch_tokens", "activation_checkpointing", "tiled_mlp", "strategy"),
         *("activation_offloading", "sequence_parallel"),
     ]
     assert changes[-1] == {"strategy": "zero3-offload", "sequence_parallel": 2}

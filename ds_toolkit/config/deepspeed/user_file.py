@@ -139,7 +139,9 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
         raise UserError(
             "\n  ".join([f"{path} and the flags disagree:", *conflicts]) + '\nDrop the flag, or set the key to "auto".'
         )
-    return settings.updated(values)
+    # The planner leaves a micro-batch alone that the file has set, as it does a flag's.
+    given = settings.given | (values.keys() & {"per_device_train_batch_size"})
+    return replace(settings, given=given).updated(values)
 
 
 def _optimizer_problems(config: Config) -> Iterator[str]:

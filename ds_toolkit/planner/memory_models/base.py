@@ -103,6 +103,8 @@ class Setup:
     offloads_activations: bool = False
     # The heads of keys, as a share of those of queries.
     key_share: float = 1.0
+    # The bytes in which ranks exchange a gradient.
+    sent_gradient_width: int = GRADIENT_WIDTH
 
     def holders(self, weight: Weight) -> int:
         """The ranks that have this weight, among which ZeRO shards it."""
