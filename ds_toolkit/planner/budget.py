@@ -10,6 +10,11 @@ from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.engines.job import is_budget_open, usual_sizes
 from ds_toolkit.planner.predict import Candidate, Predictor
 
+# Estimates this close are a tie, which the plainer strategy wins.
+TIE = 0.05
+# The share of a device that a run may fill with what it could do without.
+ROOMY = 0.8
+
 
 def with_first_budget(predictor: Predictor, settings: Settings) -> Settings:
     """The settings with the budget that is tried first."""
@@ -27,13 +32,24 @@ def fitted(predictor: Predictor, strategy: Strategy, settings: Settings, templat
     """
     settings = with_first_budget(predictor, settings)
     found = predictor.predict(strategy, settings, template)
-    if found.fits_device or not is_budget_open(settings):
+    if not is_budget_open(settings):
         return found
-    if not found.is_hopeless and (budget := predictor.largest_budget(strategy, settings, template)):
-        found = predictor.predict(strategy, settings.updated({"micro_batch_tokens": budget}), template)
-    if found.fits_device:
-        return found
-    return predictor.predict(strategy, with_one_row(predictor, found.settings), template)
+    if not (found.fits_device or found.is_hopeless):
+        budget = predictor.largest_budget(strategy, settings, template)
+        found = _with_budget(predictor, found, budget, template) if budget else found
+    if not found.fits_device:
+        return predictor.predict(strategy, with_one_row(predictor, found.settings), template)
+    # A full pipeline may fit only because its stages are uneven, which smaller micro-batches would mend.
+    while strategy.is_pipelined and found.device_fill > ROOMY and found.used_budget > 1:
+        smaller = _with_budget(predictor, found, found.used_budget // 2, template)
+        if not (smaller.fits and smaller.tokens_per_second > (1 + TIE) * found.tokens_per_second):
+            break
+        found = smaller
+    return found
+
+
+def _with_budget(predictor: Predictor, candidate: Candidate, budget: int, template: Config | None) -> Candidate:
+    return predictor.predict(candidate.strategy, candidate.settings.updated({"micro_batch_tokens": budget}), template)
 
 
 def with_one_row(predictor: Predictor, settings: Settings) -> Settings:

@@ -10,7 +10,7 @@ from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
-from ds_toolkit.planner.budget import fitted, with_first_budget
+from ds_toolkit.planner.budget import ROOMY, TIE, fitted, with_first_budget
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.utils import words
 
@@ -22,10 +22,6 @@ TUNED = {
 # Those among them that are tried only where nothing else fits, with their words.
 FOR_LONG_ROWS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
 _MOST_STAGES, _LAYOUTS = 16, 3
-# Estimates this close are a tie, which the plainer strategy wins.
-_TIE = 0.05
-# The share of a device that a run may fill with what it could do without.
-_ROOMY = 0.8
 
 
 def layouts(predictor: Predictor) -> Iterator[Strategy]:
@@ -118,11 +114,11 @@ def _with_coalescing(predictor: Predictor, candidate: Candidate, template: Confi
     strategy, settings = candidate.strategy, candidate.settings
     if settings.coalesce_grad_reduction is not None or not strategy.shards_gradients or strategy.offloads:
         return candidate
-    if candidate.fill > _ROOMY:
+    if candidate.fill > ROOMY:
         return candidate
     other = predictor.predict(strategy, settings.updated({"coalesce_grad_reduction": True}), template)
-    is_faster = other.tokens_per_second > (1 + _TIE) * candidate.tokens_per_second
-    return other if is_faster and other.fill <= _ROOMY else candidate
+    is_faster = other.tokens_per_second > (1 + TIE) * candidate.tokens_per_second
+    return other if is_faster and other.fill <= ROOMY else candidate
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:
@@ -130,7 +126,7 @@ def ranked(candidates: list[Candidate]) -> list[Candidate]:
     fitting = [each for each in candidates if each.fits]
     order = []
     while fitting:
-        pace = max(each.tokens_per_second for each in fitting) * (1 - _TIE)
+        pace = max(each.tokens_per_second for each in fitting) * (1 - TIE)
         order.append(fitting.pop(next(at for at, each in enumerate(fitting) if each.tokens_per_second >= pace)))
     return order + sorted(
         (each for each in candidates if not each.fits), key=lambda each: (each.fill, each.device_fill)
@@ -201,6 +197,6 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
     if not is_roomy and best.strategy != plain.strategy:
         reason += f"; {plain.strategy.name} does not fit as given"
     alone = tuned(predictor, PRESETS["single"], replace(settings, expert_parallel=None, sequence_parallel=None))
-    if count > 1 and alone.fits and alone.tokens_per_second > (1 + _TIE) * best.tokens_per_second:
+    if count > 1 and alone.fits and alone.tokens_per_second > (1 + TIE) * best.tokens_per_second:
         reason += f". One device would be about {alone.tokens_per_second / best.tokens_per_second:.1f}x as fast"
     return best, reason + "."

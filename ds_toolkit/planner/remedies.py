@@ -66,7 +66,12 @@ def much_faster(predictor: Predictor, best: Candidate) -> list[dict[str, Any]]:
         # Weights in 4 bits come last, and are of no use once an adapter fits without offloading.
         if remedy.candidate.settings.lora_rank != settings.lora_rank and not remedy.candidate.strategy.offloads:
             break
-    found += [*_more_host_memory(predictor, settings), *_more_nodes(predictor, settings)]
+    found += _more_host_memory(predictor, settings)
+    for remedy in _more_nodes(predictor, settings):
+        # More devices are faster in any case. They are named if each of them is, too.
+        per_device = remedy.candidate.tokens_per_second / remedy.candidate.devices
+        if per_device >= _MUCH_FASTER * best.tokens_per_second / best.devices:
+            found.append(remedy)
     return [
         {"change": text, "tokens_per_second": candidate.tokens_per_second, "speedup": speedup}
         for text, candidate in sorted(found, key=lambda each: -each.candidate.tokens_per_second)

@@ -73,7 +73,7 @@ def _fitting(plan: dict[str, Any]) -> list[str]:
     lines = [
         f"These fit. Predicted speed, from {_BASES[plan['speed_basis']]}:",
         *aligned(table),
-        "In tokens: a step's fullest micro-batch, the largest that would fit, and the longest row that would fit alone.",
+        "In tokens: the fullest micro-batch, the largest that would fit, and the longest row that would fit alone.",
     ]
     if any(each["micro_batch_tokens"] < plan["longest_row_tokens"] for each in fitting):
         lines.append("A row above the budget gets a micro-batch of its own, which the peaks count.")

@@ -72,7 +72,13 @@ def test_a_hopeless_strategy_is_listed_with_its_least_need(model_folder):
 def test_the_rows_of_a_plan_with_lora_agree(model, gpus, title, answer):
     found = answer(config_name=SUITES / "models" / f"{model}.json", gpus=gpus, lora_rank=16)
     assert_rows_agree(found)
-    assert next(each for each in found["candidates"] if each["title"] == title)["fits"] and not found["much_faster"]
+    by_title = {each["title"]: each for each in found["candidates"]}
+    assert by_title[title]["fits"] and not found["much_faster"]
+    if model == "llama-70b":
+        # Micro-batches of two rows would fit too, with stages so uneven as to halve the speed.
+        assert (
+            found["candidates"][0]["title"] == "pipeline 8x1" and by_title["pipeline 8x1"]["micro_batch_tokens"] == 2048
+        )
 
 
 @pytest.mark.exhaustive
