@@ -88,7 +88,7 @@ def test_a_plan_that_offloads_names_much_faster_ways(answer):
     assert_rows_agree(found)
     ways = {each["change"].split(" --strategy")[0].partition(" with ")[0]: each for each in found["much_faster"]}
     assert found["candidates"][0]["strategy"] == "zero3-nvme"
-    assert ways.keys() == {"--lora_rank 16", "a host", "32 such devices in 4 nodes,"}
+    assert ways.keys() == {"--lora_rank 16", "a host", "32 such devices in 4 nodes, with"}
     with_lora = answer(lora_rank=16, strategy="zero3", activation_checkpointing=True, **values)["candidates"][0]
     assert ways["--lora_rank 16"]["tokens_per_second"] == with_lora["tokens_per_second"]
     assert all(each["speedup"] > 10 and each["change"] in describe(found) for each in ways.values())
