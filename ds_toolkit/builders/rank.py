@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _TRAIN_IN_LESS = (
     "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
-    "lower --per_device_train_batch_size and keep --global_batch_size. For one long row, add --tiled_mlp "
-    "--activation_offloading. None of these changes the result."
+    "lower --micro_batch_tokens, or a given --per_device_train_batch_size while you keep --global_batch_size. For one "
+    "long row, add --tiled_mlp --activation_offloading. None of these changes the result."
 )
 
 

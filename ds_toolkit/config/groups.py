@@ -232,7 +232,12 @@ class TrainingSettings:
     global_batch_size: int | None = flag(
         None, "rows per step (default: batch x accumulation x replicas)", CHECKED, at_least=1
     )
-    per_device_train_batch_size: int = flag(8, "a micro-batch holds this many longest rows' tokens", at_least=1)
+    per_device_train_batch_size: int = flag(
+        8, "if given, a micro-batch holds this many times the longest row's tokens", at_least=1
+    )
+    micro_batch_tokens: int | None = flag(
+        None, "the most tokens in a micro-batch; a longer row runs alone (default: fitted to memory)", at_least=1
+    )
     auto_find_batch_size: bool | None = flag(
         None, "go on in less memory after running out (default: if neither strategy nor micro-batch is given)"
     )

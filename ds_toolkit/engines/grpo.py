@@ -74,7 +74,7 @@ class GrpoTrainer(StepTrainer):
 
     def step_builder(self) -> Any:
         fullest = self.job.as_trained()
-        self._budget = fullest.token_budget(fullest.rows, self.job.settings.per_device_train_batch_size)
+        self._budget = fullest.token_budget(fullest.rows)
         return _Indices()
 
     def verify_lengths(self, *splits: Rows | None) -> None:

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "adapter_config.json")
 _BATCH_FLAGS = (
     *("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size", "max_length"),
-    *("share_prefixes", "tiled_mlp"),
+    *("micro_batch_tokens", "share_prefixes", "tiled_mlp"),
 )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ds_toolkit.compat.zero3 import stays_whole, whole_model
+from ds_toolkit.data.padded_batches import padded_batches
 from ds_toolkit.data.rollouts import Floats, advantages, spread, weighted_rewards
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.engines.job import Job
@@ -92,10 +93,12 @@ class Rollouts:
         world, sampler, own = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
         share = share_of([len(each.prompt) for each in wanted], len(wanted[0].seeds), world.rank, world.size)
         count = -(-len(share) // self.job.settings.per_device_eval_batch_size)
+        lengths = [len(wanted[at].prompt) for at in share]
+        spans = padded_batches(lengths, -(-len(share) // max(1, count)), self.job.prompt_budget)
         splitter = self.splitter if self._gathers else Splitter(may_split=False)
         with self._in_step_with_other_ranks():
-            for batch in np.array_split(np.array(list(share)), count) if share else ():
-                members = [(group, member) for group in batch.tolist() for member in share[group]]
+            for batch in (list(share)[span] for span in spans):
+                members = [(group, member) for group in batch for member in share[group]]
                 groups = [Group(wanted[at].prompt, [wanted[at].seeds[each] for each in share[at]]) for at in batch]
                 own.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
         everyone = {key: each for part in world.gather(own) for key, each in part.items()}

@@ -213,7 +213,7 @@ class StepTrainer(OpenTrainer):
         """What the loader asks for each step, by the indices of its rows."""
         job = self.job
         assert job.train is not None
-        budget = job.token_budget(job.train, job.settings.per_device_train_batch_size)
+        budget = job.token_budget(job.train)
         return StepBuilder(job.train, job.task.collate, lambda: job.layout(budget), job.dims.replica)
 
     def get_train_dataloader(self) -> StepLoader:

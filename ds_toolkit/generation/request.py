@@ -39,7 +39,7 @@ class Request:
     num_samples: int = flag(1, "outputs for each prompt", at_least=1)
     unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
     max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
-    batch_size: int = flag(16, "sequences that a device generates at once", at_least=1)
+    batch_size: int = flag(16, "sequences that a device generates at once; if unset, fewer of long prompts", at_least=1)
     search: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,6 +63,8 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     if shared.get("strategy") not in _STRATEGIES:
         raise UserError(f"--strategy {shared['strategy']} is for training. Drop it, or use mp, pipeline or zero3.")
     shared |= {"do_train": False, "generation_max_length": search.get("max_new_tokens")}
+    if "batch_size" in own:
+        shared["per_device_eval_batch_size"] = request.batch_size
     return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
 
 

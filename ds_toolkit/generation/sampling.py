@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from ds_toolkit.data.padded_batches import has_room
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
@@ -65,7 +66,9 @@ def _warpers(config: Any, device: torch.device) -> Any:
     return warpers
 
 
-def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Request) -> list[list[Sample]]:
+def batches(
+    samples: Sequence[Sample], lengths: Any, config: Any, request: Request, token_budget: int | None
+) -> list[list[Sample]]:
     """Group samples into batches, longest first, so that padding is small and too large a batch fails at once."""
     size = request.batch_size
     if config.num_beams > 1:
@@ -73,9 +76,17 @@ def batches(samples: Sequence[Sample], lengths: Any, config: Any, request: Reque
         size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
     # These would count padding.
     takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
+
+    def joins(batch: list[Sample], sample: Sample) -> bool:
+        longest, length = lengths[batch[0].row], lengths[sample.row]
+        if len(batch) == size or not (takes_padding or longest == length):
+            return False
+        is_same_search = not config.do_sample and sample.row == batch[-1].row
+        return is_same_search or has_room(len(batch), longest, length, token_budget)
+
     cut: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda each: (-lengths[each.row], each)):
-        if not cut or len(cut[-1]) == size or not (takes_padding or lengths[cut[-1][0].row] == lengths[sample.row]):
+        if not (cut and joins(cut[-1], sample)):
             cut.append([])
         cut[-1].append(sample)
     return cut

@@ -136,7 +136,9 @@ class _Generation:
             while missing := world.on_main(self._missing):
                 if not drawn and self.journal.entries:
                     logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
-                self._generate(sampling.batches(missing, self.lengths, self.config, self.request))
+                self._generate(
+                    sampling.batches(missing, self.lengths, self.config, self.request, self.job.prompt_budget)
+                )
                 drawn += len(missing)
         return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 

@@ -47,8 +47,10 @@ def header(trainer: StepTrainer) -> dict[str, str]:
         replicas = words.counted(job.dims.data, "replica")
         facts["layout"] = f"each micro-batch's tokens are split over {job.strategy.sequence_size} ranks x {replicas}"
     if job.train is not None:
-        budget = job.token_budget(job.as_trained().rows, settings.per_device_train_batch_size)
+        budget = job.token_budget(trained := job.as_trained().rows)
         facts["batch"] = f"{settings.global_batch_size} rows a step, at most {budget:,} tokens a micro-batch"
+        if alone := job.rows_above_budget(trained):
+            facts["batch"] += f"; {words.counted(alone, 'longer row')} will run alone"
     return facts
 
 

@@ -83,6 +83,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
             "sequence_parallel": job.strategy.sequence_size,
             "block_devices": job.placement.devices if job.placement else None,
         },
+        "micro_batch_tokens": job.token_budget(job.as_trained().rows),
         "precision": job.settings.precision,
         "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}

@@ -116,7 +116,7 @@ class Grpo(CausalLM, SampledTask):
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
         has_tokens, size = rows.sequences.has_tokens, self.settings.num_generations
         prompts = [
-            row["input_ids"] if has_tokens else self.probe_tokens(self.max_prompt_length, seed)
+            row["input_ids"] if has_tokens else self.probe_tokens(min(self.max_prompt_length, row["source_size"]), seed)
             for seed, row in enumerate(rows.take(longest))
         ]
         completions = [np.full(self.completion_length, member % self.vocabulary) for member in range(size)]

@@ -95,7 +95,7 @@ def with_rollout_terms(batch):
 def run_step(job, capability, dtype):
     """Run a step of all rows, and then an idle rank's batch, as the engine does."""
     task, indices = job.task, np.arange(len(job.rows))
-    layout = job.layout(job.token_budget(job.rows, 2))
+    layout = job.layout(2 * job.token_budget(job.rows))
 
     def batches_of(rows):
         return StepBuilder(rows, task.collate, lambda: layout, 0)[indices]["micro_batches"]
