@@ -23,7 +23,7 @@ from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.distributed.signals import after_parent
-from ds_toolkit.errors import ToolkitError, explaining_os_errors
+from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import checksum, write_json
 
@@ -58,9 +58,9 @@ class Skipped:
 
 
 def encoded(
-    source: Source, encode: Encode, key: str, limit: int | None, workers: int
+    source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int
 ) -> tuple[datasets.Dataset, Skipped]:
-    """Encode a source, or map its cached table.
+    """Encode a source that had this digest when `key` was made of it, or map its cached table.
 
     Of several ranks, one encodes while the others wait. The file gets its name once it is whole.
     """
@@ -80,6 +80,8 @@ def encoded(
                         )
                     try:
                         skipped, left_out = _write(partial, source, encode, limit, workers)
+                        if source.digest() != digest:
+                            raise UserError(f"{source.name} changed while it was read. Start again once it is whole.")
                         facts = {"skipped": asdict(skipped), "images_left_out": left_out}
                         write_json(notes, facts | {"checksum": checksum(partial)})
                         partial.replace(path)

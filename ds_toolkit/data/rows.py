@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, compress, islice, pairwise
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -217,6 +217,10 @@ class Rows:
         return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
 
 
+def _rows_of(shape: Shape, encode: Callable[[Example], Sequence[Row]], fields: Fields) -> Sequence[Row]:
+    return encode(shape.example(fields))
+
+
 def load_rows(
     source: Source,
     recognise: Callable[[Fields, str], Shape],
@@ -232,7 +236,8 @@ def load_rows(
     identity = encoder_identity()
     for run, shape, columns in runs:
         if limit is None or limit > 0:
-            fingerprint = Hasher.hash((run.digest(), shape.description, limit, run.skips_bad_rows, identity))
+            digest = run.digest()
+            fingerprint = Hasher.hash((digest, shape.description, limit, run.skips_bad_rows, identity))
             key = Hasher.hash(
                 (
                     fingerprint,
@@ -242,7 +247,7 @@ def load_rows(
                     package_checksum("data", "tasks"),
                 )
             )
-            table, skipped = encoded(run, lambda row: encode(shape.example(row)), key, limit, workers)  # noqa: B023
+            table, skipped = encoded(run, digest, partial(_rows_of, shape, encode), key, limit, workers)
             if not len(table):
                 raise UserError(f"Every row of {run.name} is bad. The first, {skipped.problems[0]}.")
             unread = tuple(str(name) for name in columns if plain_name(str(name)) not in shape.columns)

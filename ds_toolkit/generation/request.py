@@ -40,7 +40,7 @@ class Request:
     num_samples: int = flag(1, "outputs for each prompt", at_least=1)
     unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
     max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
-    batch_size: int = flag(16, "sequences that a device generates at once", at_least=1)
+    batch_size: int = flag(16, "sequences that a device generates at once; if unset, fewer of long prompts", at_least=1)
     allow_changes: bool = flag(False, "finish an interrupted job although its prompts now give other tokens")
     search: dict[str, Any] = field(default_factory=dict)
 
@@ -67,6 +67,8 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     shared["do_train"] = False
     if "max_new_tokens" in search:
         shared["generation_max_length"] = search["max_new_tokens"]
+    if "batch_size" in own:
+        shared["per_device_eval_batch_size"] = request.batch_size
     return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
 
 

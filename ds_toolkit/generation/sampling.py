@@ -1,13 +1,13 @@
 """Searching so that a sample's text depends on its prompt, the seed and its index, and on nothing beside it."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from ds_toolkit.data.padded_batches import has_room
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
@@ -68,7 +68,12 @@ def _warpers(config: Any, device: torch.device) -> Any:
 
 
 def batches(
-    samples: Sequence[Sample], lengths: Any, task: LanguageModelTask, config: Any, request: Request
+    samples: Sequence[Sample],
+    lengths: Any,
+    task: LanguageModelTask,
+    config: Any,
+    request: Request,
+    token_budget: int | None,
 ) -> list[list[Sample]]:
     """Group samples into batches, longest first, so that padding is small and too large a batch fails at once."""
     size = request.batch_size
@@ -77,27 +82,21 @@ def batches(
         size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
     # These would count padding.
     takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
-    padded_up_to = _longest_independent_prompt(task, config) if takes_padding else 0
+    padded_up_to = task.longest_independent_prompt(config.max_new_tokens) if takes_padding else 0
+
+    def joins(batch: list[Sample], sample: Sample) -> bool:
+        longest, length = lengths[batch[0].row], lengths[sample.row]
+        if len(batch) == size or longest > max(padded_up_to, length):
+            return False
+        is_same_search = not config.do_sample and sample.row == batch[-1].row
+        return is_same_search or has_room(len(batch), longest, length, token_budget)
+
     cut: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda each: (-lengths[each.row], each)):
-        longest = lengths[cut[-1][0].row] if cut else 0
-        if not cut or len(cut[-1]) == size or longest > max(padded_up_to, lengths[sample.row]):
+        if not (cut and joins(cut[-1], sample)):
             cut.append([])
         cut[-1].append(sample)
     return cut
-
-
-def _longest_independent_prompt(task: LanguageModelTask, config: Any) -> float:
-    """The most tokens that a prompt may have without changing the outputs of shorter ones in its batch.
-
-    A decoder's batch ends when one text fills its positions. LongRoPE changes a batch's frequencies once one text
-    passes the model's original length.
-    """
-    if task.source.config.is_encoder_decoder:
-        return math.inf
-    rope = getattr(task.source.config.get_text_config(), "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    return float(original or task.source.position_limit or math.inf) - int(config.max_new_tokens)
 
 
 def draw(

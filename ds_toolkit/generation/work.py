@@ -137,7 +137,8 @@ class _Generation:
             while missing := world.on_main(self._missing):
                 if not drawn and self.journal.entries:
                     logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
-                self._generate(sampling.batches(missing, self.lengths, self.task, self.config, self.request))
+                budget = self.job.prompt_budget
+                self._generate(sampling.batches(missing, self.lengths, self.task, self.config, self.request, budget))
                 drawn += len(missing)
         return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 

@@ -194,6 +194,10 @@ class Task(ABC):
         With `synced_gpus`, every rank runs as many forward passes as the slowest, even given no rows.
         """
 
+    def longest_independent_prompt(self, new_tokens: int | None = None) -> int:
+        """The most tokens that a prompt may have without changing the predictions for shorter ones in its batch."""
+        return NO_LIMIT
+
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         """Score the predictions of those rows that have an answer."""
         return {}

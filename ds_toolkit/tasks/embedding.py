@@ -32,10 +32,10 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.meta_model import without_cache
 from ds_toolkit.models.sentence import HEAD, SentenceRecipe, classes_in
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.base import NO_LIMIT, Loss, StepContext
 from ds_toolkit.tasks.in_batch import CachedStep, Ranking, RowTexts
 from ds_toolkit.tasks.label_metrics import correlations
-from ds_toolkit.tasks.labelled import UNLIMITED, LabelledTask, labelled_row
+from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
 from ds_toolkit.tasks.sentence_tokens import SentenceTokens, lower_case
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Embedding(LabelledTask):
         if source.tokenizer is not None and source.tokenizer.pad_token is None:
             # The library pads with the saved tokenizer.
             source.tokenizer.pad_token = source.tokenizer.eos_token
-        lengths = {"max_seq_length": self.max_length} if self.max_length < UNLIMITED else {}
+        lengths = {"max_seq_length": self.max_length} if self.max_length < NO_LIMIT else {}
         classes = tuple(map(str, self.space.names)) if self.loss == "softmax" else ()
         if recipe.classes and classes != recipe.classes:
             fate = f"replaced by one for {self.space.describe()}" if classes else f"dropped, as the loss is {self.loss}"

@@ -16,19 +16,16 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.data.survey import typical_record
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
+from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.text import LEARNT, TextTask
 
 logger = logging.getLogger(__name__)
-
-# The length at which a model without any limit is cut.
-UNLIMITED = 2**31 - 1
 
 
 class LabelledTask(TextTask):
     """A task that learns from texts with labels or scores."""
 
     has_loss_pass = False
-    cuts_as_at_inference = True
     space: LabelSpace
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
@@ -51,7 +48,7 @@ class LabelledTask(TextTask):
         if self.source.tokenizer is None:
             return
         self.tokenizer_settings = self.inputs.entry(self.head)
-        if self.max_length < UNLIMITED:
+        if self.max_length < NO_LIMIT:
             self.tokenizer_settings["model_max_length"] = self.max_length
         if self._is_new_head:
             # Padding on the left would move a text to other positions than it was trained at.
@@ -82,7 +79,7 @@ class LabelledTask(TextTask):
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
             limit -= 2
-        return self.length_of("max_length", min(stored or usable or UNLIMITED, UNLIMITED), limit)
+        return self.length_of("max_length", min(stored or usable or NO_LIMIT, NO_LIMIT), limit)
 
     def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
         """The column to learn. It says so where the rows have two, and no flag has chosen."""

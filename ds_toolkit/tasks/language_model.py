@@ -71,6 +71,18 @@ class LanguageModelTask(PackedTask, PromptedTask):
         """The most tokens of a prompt that generation reads whole. Of a longer one it reads `max_prompt_length`."""
         return self.max_prompt_length
 
+    def longest_independent_prompt(self, new_tokens: int | None = None) -> int:
+        """A decoder's batch ends when one text fills its positions.
+
+        LongRoPE also changes a batch's frequencies once one text passes the model's original length.
+        """
+        if self.source.config.is_encoder_decoder:
+            return NO_LIMIT
+        rope = getattr(self.source.config.get_text_config(), "rope_parameters", None) or {}
+        original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        new_tokens = new_tokens or self.search_config().max_new_tokens
+        return int((original or self.source.position_limit or NO_LIMIT) - new_tokens)
+
     def make_room_for_answers(self, longest: int) -> None:
         """Let generation write an answer of this many tokens, unless a flag bounds it."""
         if not (self.settings.generation_max_length or self.settings.max_target_length):

@@ -47,6 +47,8 @@ def counted(count: int, noun: str) -> str:
 
 def digits(score: str) -> int:
     """The decimal places to show of a score. Those of generated text run to 100, and the others to 1."""
+    if score.endswith(("rows_with_loss", "rows_with_answer")):
+        return 0
     return 2 if score.endswith(("rouge1", "rouge2", "rougeL", "bleu", "exact_match")) else 4
 
 
