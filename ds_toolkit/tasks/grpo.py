@@ -98,7 +98,7 @@ class Grpo(CausalLM, SampledTask):
         prompt, record = (example.prompt, example.record) if isinstance(example, Prompted) else (example, None)
         sequence = self.sequences.of(prompt)[-1]
         size = len(sequence.encoded.tokens)
-        row = self.sequences.cut(sequence, size) | {"labels": [IGNORED] * size, "record": record, "remark": None}
+        row = self.sequences.cut(sequence, size) | {"labels": [IGNORED] * size, "record": record}
         return row | {"items": 1, "learnt": 0, "tokens_cut": max(0, size - self.max_prompt_length)}
 
     def encode_all(self, example: Example) -> list[Row]:

@@ -80,7 +80,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
             return NO_LIMIT
         rope = getattr(self.source.config.get_text_config(), "rope_parameters", None) or {}
         original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        new_tokens = new_tokens or self.search_config().max_new_tokens
+        new_tokens = new_tokens or max(self.max_new_tokens, getattr(self.generation_config, "max_new_tokens", 0) or 0)
         return int((original or self.source.position_limit or NO_LIMIT) - new_tokens)
 
     def make_room_for_answers(self, longest: int) -> None:

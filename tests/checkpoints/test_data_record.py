@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from tests.checkpoints.test_resume import stop_after
 from tests.support import reference, tiny
-from tests.support.fault_injection import stop_after
 from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow

@@ -172,9 +172,10 @@ def test_generate_keeps_a_long_prompt_apart_unless_the_batch_is_given():
     assert "per_device_eval_batch_size" in read_request({"model_name_or_path": "model", "batch_size": 16})[1].given
     config = SimpleNamespace(num_beams=1, do_sample=True)
     vars(config).update(no_repeat_ngram_size=0, encoder_no_repeat_ngram_size=0, min_length=0)
+    task, config.max_new_tokens = task_for(tiny.model("bloom")), 8
     samples = [sampling.Sample(row, draw) for row in range(3) for draw in range(2)]
     for budget, expected in ((16 * 2048, [1, 1, 4]), (None, [6])):
-        assert [*map(len, sampling.batches(samples, [20, 30_000, 20], config, request, budget))] == expected
+        assert [*map(len, sampling.batches(samples, [20, 30_000, 20], task, config, request, budget))] == expected
 
 
 def test_without_data_rows_have_the_usual_lengths_whatever_the_model_allows():

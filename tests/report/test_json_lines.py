@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.sampling import Sample
+from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.report.records import write_predictions
 from ds_toolkit.utils.text import json_line
 
@@ -25,8 +26,8 @@ def test_predictions_keep_half_a_surrogate_pair(tmp_path):
 
 def test_generated_outputs_keep_half_a_surrogate_pair(tmp_path):
     journal = Journal(tmp_path / "outputs.jsonl")
-    with journal.held({}):
-        journal.append([Sample(0, 0)], ["ü"])
+    with journal.held():
+        journal.append([Sample(0, 0)], [Generated("ü", "stop")])
         journal.catch_up()
         journal.publish([(CUT_EMOJI, Sample(0, 0))])
-    assert journal.output.read_text("utf-8") == '{"prompt": "é", "note": "\\ud83d", "output": "ü"}\n'
+    assert journal.output.read_text("utf-8") == '{"prompt": "é", "note": "\\ud83d", "output": "ü", "finish_reason": "stop"}\n'

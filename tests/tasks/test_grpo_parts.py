@@ -34,6 +34,8 @@ ASKED = [{"role": "user", "content": "Hi"}]
 def task_with(model=None, template=tiny.TEMPLATE, **values):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = template
+    if "system_prompt" not in values:
+        values = {"apply_chat_template": False} | values
     return task_for(
         model or tiny.model("llama"), tokenizer, **typed_values({"reward_funcs": "regex:a", "do_train": True} | values)
     )
@@ -333,6 +335,14 @@ def test_a_prompt_that_a_reward_model_has_no_room_for_is_found_before_training(t
     with pytest.raises(UserError, match="16 positions, too few for the prompt of rows, row 20"):
         splits_of(task_with(**values), train=rows)
     assert len(splits_of(task_with(max_length=16, **values), train=rows)[0]["train"]) == 19
+
+
+def test_a_text_prompt_goes_through_the_template_by_default_and_a_rendered_one_stays():
+    tokenizer, rendered = tiny.tokenizer(), "<s>user:Hi<pad><s>assistant:"
+    tokenizer.chat_template = tiny.TEMPLATE
+    task = task_for(tiny.model("llama"), tokenizer, **typed_values({"reward_funcs": "regex:a", "do_train": True}))
+    rows, said = splits_of(task, train=[{"prompt": "Hi"}, {"prompt": rendered}])
+    assert shown(task, rows["train"]) == [rendered] * 2 and "markers are in 1 row" in said
 
 
 def test_an_unscored_completion_is_not_a_zero():
