@@ -33,13 +33,15 @@ def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint)
     if record := checkpoint.state.get("data"):
         recorded = {name: value for name, value in record["settings"].items() if name in FLAGS}
     else:
-        recorded = released_defaults(settings, source, run["task"])
+        # The earliest checkpoints name no task, and are of these two.
+        task = run.get("task", "seq2seq" if source.config.is_encoder_decoder else "causal_lm")
+        recorded = released_defaults(settings, source, task)
         # Those releases trained by their flags alone, whatever the model remembered.
         getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
         if writes_date(source.tokenizer):
             recorded["template_date"] = date.fromtimestamp(checkpoint.path.stat().st_mtime).isoformat()
     if not settings.allow_changes:
-        recorded["task"] = settings.task or run["task"]
+        recorded["task"] = settings.task or run.get("task")
     if "learning_rate" not in settings.forwarded:
         recorded["learning_rate"] = run["learning_rate"]
     return settings.with_defaults(recorded)

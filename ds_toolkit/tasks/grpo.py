@@ -297,6 +297,6 @@ def _completed_settings(settings: Settings, position_limit: int | None) -> Setti
         settings = settings.with_defaults({"metric_for_best_model": "reward"})
     room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
     length = settings.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
-    if settings.long_rows == "cut":
+    if settings.long_rows == "cut" or settings.max_length:
         settings = replace(settings, long_rows="drop")
     return replace(settings, loss_type=settings.loss_type or "dapo", max_completion_length=length)

@@ -47,6 +47,7 @@ def test_generate(launched):
 
 
 @pytest.mark.parametrize("strategy", ["zero3", exhaustive("ddp"), exhaustive("pipeline")])
+@pytest.mark.exhaustive
 def test_ranking_task(strategy, tmp_path):
     """A task from outside the package equals one plain process, and its metrics reach the logs."""
     folder, rows, output = tmp_path / "model", encoders.text_rows("better", "worse"), tmp_path / "out"

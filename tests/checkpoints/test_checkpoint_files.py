@@ -156,6 +156,7 @@ def test_a_model_that_is_cut_short_does_not_load(model_folder, tmp_path, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora_rank"), [exhaustive("mixtral", 0), exhaustive("bart", 0), ("gpt2", 2)])
+@pytest.mark.exhaustive
 def test_a_checkpoint_exports_and_serves_as_a_model(kind, lora_rank, job, tmp_path, monkeypatch):
     values, rows = job(kind)
     values |= {"save_strategy": "steps", "lora_rank": lora_rank, "validation_file": values["train_file"]}

@@ -49,6 +49,7 @@ def test_refusals(text, phrase):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_command_from_2021_runs_twice_and_loses_nothing(model_folder, tmp_path):
     for split in ("train", "val", "test"):
         (tmp_path / f"{split}.source").write_text(f"a long {split} text\nanother\nand a third\n")

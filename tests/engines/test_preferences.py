@@ -178,6 +178,7 @@ def test_evaluation_and_a_resume_without_the_cache(method, case, tmp_path):
         assert read_json(tmp_path / "e" / "eval_results.json") == pytest.approx(scores, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_cache_is_for_the_same_weights_and_precision(case, tmp_path):
     run = case("dpo")
     run.values |= {"model_name_or_path": shutil.copytree(run.folder, tmp_path / "model"), "replace_run": True}
@@ -388,6 +389,8 @@ def test_model_keeps_its_first_weights_as_the_reference(flags, model_folder):
         expected = [preferences.dpo(network, start, part)[0].item() for part in (rows[4:8], rows[8:])]
         assert abs(expected[1] - math.log(2)) > 2e-3
         assert model.evaluate(rows[4:8])["loss"] == pytest.approx(expected[0], rel=1e-4)
-        before = reference.weights(network)
         assert model.fit(rows[8:])["loss"] == pytest.approx(expected[1:], rel=1e-4)
+    before = reference.weights(network)
+    with Model(network, verbose=False, **flags) as model:
+        model.fit(rows[8:])
     assert 0 < (reference.weights(network) - before).abs().max() < 5e-6, "DPO has a learning rate of its own"

@@ -95,6 +95,7 @@ def test_a_checkpoint_that_is_already_quantised(kind, strategy, options, job, tm
     reference.assert_same_logits(tiny.load(tmp_path / "merged"), model)
 
 
+@pytest.mark.exhaustive
 def test_resuming_evaluating_and_exporting(job, tmp_path):
     values, rows = job()
     values |= QLORA | {"save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": "latest"}

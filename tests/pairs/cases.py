@@ -34,7 +34,9 @@ class Case:
             "model_name_or_path": self.folder,
             "train_file": write_lines(tmp_path / "rows.jsonl", self.rows),
             "output_dir": self.output,
-            "per_device_train_batch_size": 1 if combination.micro_batches == "several" else 40,
+            "per_device_train_batch_size": {"several": 1, "one": 40}.get(combination.micro_batches),
+            # The longer rows are above it, and run alone.
+            "micro_batch_tokens": 30 if combination.micro_batches == "token_budget" else None,
             "lora_rank": None if combination.adapter == "full" else _RANK,
             "use_dora": combination.adapter == "dora" or None,
             "load_in_4bit": combination.weights == "4bit" or None,

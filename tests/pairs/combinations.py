@@ -47,7 +47,7 @@ DIMENSIONS = {
     "weights": {"unquantised": set(), "4bit": {table.FOUR_BITS}},
     "compilation": {"eager": set(), "compiled": {table.COMPILE}},
     "prefixes": {"apart": set(), "shared": {table.SHARING}},
-    "micro_batches": {"one": set(), "several": set()},
+    "micro_batches": {"one": set(), "several": set(), "token_budget": set()},
     # Whether half of the run is on another layout, and which half.
     "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
     "precision": {"fp32": set(), "bf16": set(), "fp16": set()},

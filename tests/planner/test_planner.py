@@ -243,6 +243,7 @@ def test_when_nothing_fits_it_says_what_would(plan):
     assert best(plan("--json", lora_rank=16, **values))["fits"]
 
 
+@pytest.mark.exhaustive
 def test_a_plan_gives_the_time_and_the_least_memory(job, plan):
     values, rows = job()
     values |= {"strategy": "single", "per_device_train_batch_size": 8}

@@ -94,6 +94,7 @@ def test_zero3_shards_weights_as_they_load(job):
         exhaustive("pipeline", "bart"),
     ],
 )
+@pytest.mark.exhaustive
 def test_lora_with_added_tokens_reloads_and_merges(strategy, kind, job, tmp_path):
     values, _ = job(kind)
     write_lines(values["train_file"], [{"prompt": f"<new>{n}", "completion": "<other>"} for n in range(5)])
@@ -137,7 +138,8 @@ def test_generation_with_fp32_embeddings_on_a_bf16_base_and_a_long_prompt(job):
     values, _ = job()
     write_lines(values["train_file"], [{"prompt": "a" * 100, "completion": "<new>"}])
     values |= {"add_tokens": "<new>", "lora_rank": 2, "bf16": True, "test_file": values["train_file"]}
-    assert "last 64 tokens of 1 prompt" in toolkit("train", do_predict=True, **values).succeeded().out
+    out = toolkit("train", do_predict=True, generation_max_length=64, **values).succeeded().out
+    assert "Of 1 long prompt" in out and "64 tokens" in out
     assert len(read_lines(values["output_dir"] / "predictions.jsonl")) == 1
 
 
