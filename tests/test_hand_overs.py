@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoTokenizer, pipeline
 
 from tests.support import tiny
@@ -14,7 +15,8 @@ INTENTS = {"hi": "greet", "bye now": "leave", "my card": "card"}
 @pytest.mark.slow
 def test_the_served_model_gives_the_answers_of_evaluate(model_folder, tmp_path):
     base, sft, dpo, merged = (tmp_path / name for name in ("base", "sft", "dpo", "merged"))
-    tiny.load(model_folder("llama")).save_pretrained(base)
+    # As most published models are, it is stored in bf16.
+    tiny.load(model_folder("llama")).bfloat16().save_pretrained(base)
     # As SmolLM2's, the template has a system prompt of its own.
     template = "{% if messages[0].role != 'system' %}<s>system:Chat about it.<pad>{% endif %}" + tiny.TEMPLATE
     AutoTokenizer.from_pretrained(model_folder("llama"), chat_template=template).save_pretrained(base)
@@ -36,6 +38,7 @@ def test_the_served_model_gives_the_answers_of_evaluate(model_folder, tmp_path):
     toolkit("export", dpo, output_dir=merged).succeeded()
 
     served = pipeline("text-generation", merged)
+    assert served.model.dtype == torch.float32
     asked = [{"role": "user", "content": "hi"}]
     assert served.tokenizer.apply_chat_template(asked, tokenize=False).startswith("<s>system:Sort.<pad><s>user")
     chats = [served([{"role": "user", "content": text}], do_sample=False, max_new_tokens=20) for text in INTENTS]

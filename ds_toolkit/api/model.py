@@ -40,7 +40,7 @@ from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
 from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.prompt_format import KEY
+from ds_toolkit.tasks.prompt_format import KEY, save_as_served
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
 from ds_toolkit.utils.swapped_data import swapped_data
@@ -240,7 +240,7 @@ class Model:
             with checked_save(bundle, staged, self._saved_dtype, self._masters):
                 self._write_weights(staged)
             if bundle.tokenizer is not None:
-                bundle.tokenizer.save_pretrained(staged)
+                save_as_served(bundle.tokenizer, staged)
             if self._recipe and bundle.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
             if self._classifies:
@@ -388,7 +388,7 @@ def _copied(bundle: ModelBundle) -> ModelBundle:
     on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}
     network, layers, loss = copy.deepcopy((bundle.network, bundle.layers, bundle.loss), on_host)
-    return replace(bundle, network=network.cpu(), layers=layers, loss=loss)
+    return replace(bundle, network=network.cpu(), layers=layers, loss=loss, tokenizer=copy.deepcopy(bundle.tokenizer))
 
 
 def _history(log: list[dict[str, Any]]) -> History:

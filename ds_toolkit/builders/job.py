@@ -11,7 +11,7 @@ import torch
 
 from ds_toolkit.builders.images import for_text_alone, for_text_or_images
 from ds_toolkit.builders.rows import Sources, find_sources, load_splits
-from ds_toolkit.checkpoints.data_record import as_it_began, data_record, data_settings
+from ds_toolkit.checkpoints.data_record import as_it_began, encoding_record
 from ds_toolkit.checkpoints.identity import changes_from, edited_code, pinned_to, run_identity, upgraded_run
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.deepspeed.generate import Config
@@ -102,7 +102,7 @@ def build_job(
             f"{task.name} scores a model against the one that its training started from. Name that with "
             "--reference_model."
         )
-    data = {"settings": data_settings(task.settings)}
+    data = encoding_record(task)
     if settings.packing and "train" in rows:
         task.settings = _with_rows_for_packing(task.settings, rows["train"], task.usual_length)
     settings = task.settings
@@ -142,7 +142,7 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
     assert rows is not None
     settings, task, scheduler = job.settings, job.task, ds_template.get("scheduler")
     identity = job.world.on_main_at_length(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
-    job = replace(job, data=data_record(job.data.get("settings", {}), rows))
+    job = replace(job, data=job.data | {"raw_rows": rows.raw_digest()})
     if checkpoint:
         checkpoint.state["run"] = job.world.on_main(lambda: upgraded_run(checkpoint, identity, settings, task))
         changes = changes_from(checkpoint, identity, job.data, job.settings.allow_changes)

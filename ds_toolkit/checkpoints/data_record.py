@@ -10,11 +10,15 @@ from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import FLAGS, Settings
-from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.steps import StepOrder
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tasks.base import Task
 from ds_toolkit.tasks.chat_template import writes_date
 from ds_toolkit.tasks.prompt_format import KEY
+from ds_toolkit.tasks.prompted import PromptedTask
+
+# The languages choose the files to read, which are found by then.
+_KEPT = FLAGS.keys() - {"source_lang", "target_lang"}
 
 
 def data_settings(settings: Settings) -> dict[str, Any]:
@@ -23,23 +27,25 @@ def data_settings(settings: Settings) -> dict[str, Any]:
     return settings.values_with(Fact.TOKENS) | lengths
 
 
-def data_record(settings: dict[str, Any], rows: Rows) -> dict[str, Any]:
-    return {"settings": settings, "raw_rows": rows.raw_digest()}
+def encoding_record(task: Task) -> dict[str, Any]:
+    inherits_format = isinstance(task, PromptedTask) and task.stored_format.asks is not None
+    return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 
 def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
     """The settings with the checkpoint's own task, data settings and learning rate, where the command gives none."""
     run = checkpoint.state["run"]
     if record := checkpoint.state.get("data"):
-        recorded = {name: value for name, value in record["settings"].items() if name in FLAGS}
+        recorded = {name: value for name, value in record.get("settings", {}).items() if name in _KEPT}
     else:
         # The earliest checkpoints name no task, and are of these two.
         task = run.get("task", "seq2seq" if source.config.is_encoder_decoder else "causal_lm")
         recorded = released_defaults(settings, source, task)
-        # Those releases trained by their flags alone, whatever the model remembered.
-        getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
         if writes_date(source.tokenizer):
             recorded["template_date"] = date.fromtimestamp(checkpoint.path.stat().st_mtime).isoformat()
+    if not (record and record.get("inherits_format")):
+        # The earlier releases trained by their flags alone, whatever the model remembered.
+        getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
     if not settings.allow_changes:
         recorded["task"] = settings.task or run.get("task")
     if "learning_rate" not in settings.forwarded:
@@ -54,7 +60,9 @@ def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
             "the training rows or their tokens differ: either the rows or their flags were changed, or this release "
             "has corrected how such rows are encoded"
         )
-    if changed := [name for name, value in record["settings"].items() if earlier["settings"].get(name, value) != value]:
+    if changed := [
+        name for name, value in record.get("settings", {}).items() if earlier["settings"].get(name, value) != value
+    ]:
         return f"the training rows' tokens differ, with another --{' and --'.join(changed)}"
     if earlier["raw_rows"] != record["raw_rows"]:
         return "the training rows differ"

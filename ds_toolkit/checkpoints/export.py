@@ -13,13 +13,14 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoConfig
 
+from ds_toolkit.checkpoints.finished import stored_record
 from ds_toolkit.checkpoints.folders import open_whole
 from ds_toolkit.checkpoints.local_paths import remove_local_paths
 from ds_toolkit.checkpoints.merging import share_after_rounding, without_adapter
 from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
 from ds_toolkit.checkpoints.read_back import WrongWeightsError
-from ds_toolkit.checkpoints.store import is_checkpoint, partial_path
+from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
@@ -31,7 +32,7 @@ from ds_toolkit.models.lora import adapts_tied_weights
 from ds_toolkit.models.meta_model import meta_model
 from ds_toolkit.models.sentence import MODULES
 from ds_toolkit.models.source import ModelSource, loading, open_model
-from ds_toolkit.tasks.prompt_format import as_served
+from ds_toolkit.tasks.prompt_format import save_as_served
 from ds_toolkit.utils import hardware
 
 logger = logging.getLogger(__name__)
@@ -86,8 +87,7 @@ def _write_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remot
         # An earlier release's checkpoint has its prompt format in no template.
         settings = Settings(model_name_or_path=str(folder), trust_remote_code=trust_remote_code)
         if (tokenizer := open_model(settings).tokenizer) is not None:
-            with as_served(tokenizer):
-                tokenizer.save_pretrained(folder)
+            save_as_served(tokenizer, folder)
 
 
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:
@@ -116,6 +116,9 @@ def _export_model(
     settings = Settings(model_name_or_path=stored_at, trust_remote_code=trust_remote_code)
     source = open_model(settings)
     stored: Any = source.config.dtype
+    if source.adapter and _precision_of_run(name) == "fp32":
+        # Rounding the merged weights would change answers that its run gave.
+        dtype = dtype or torch.float32
     if source.quantisation:
         dtype = dtype or (torch.float16 if stored == torch.float16 else torch.bfloat16)
         source = _with_base(source, base)
@@ -155,6 +158,13 @@ def _export_model(
         paths = {module: path for path, module in model.named_modules()}
         layer = next(iter(unmerged))
         raise WrongWeightsError(f"the adapter of {paths.get(layer, type(layer).__name__)} was not merged")
+
+
+def _precision_of_run(name: str) -> str | None:
+    """The precision in which a checkpoint or a run's folder was trained, if the toolkit wrote it."""
+    if is_checkpoint(name):
+        return str(Checkpoint(Path(name)).state["written_by"]["precision"])
+    return stored_record(Path(name)).get("precision")
 
 
 def _type_that_keeps_adapter(model: Any, stored: torch.dtype) -> torch.dtype:

@@ -35,8 +35,8 @@ def finished_run(
     folder: Path, settings: Settings, identity: dict[str, Any], checkpoint: Checkpoint
 ) -> FinishedRun | None:
     """The folder's finished run, if resuming this checkpoint with these settings would only do that run again."""
-    record = _read(folder / RUN)
-    if "settings" not in record or not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
+    record = stored_record(folder)
+    if not record or not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
         return None
     # Without --allow_changes, another run has been refused by now.
     if settings.allow_changes and any(identity.get(key) != value for key, value in checkpoint.state["run"].items()):
@@ -50,6 +50,12 @@ def finished_run(
         return None
     files = [Path(name) for name in record.get("model_files", ())]
     return FinishedRun(_read(folder / EVALUATION), record.get("saved_step", checkpoint.step), files)
+
+
+def stored_record(folder: Path) -> dict[str, Any]:
+    """A folder's run.json, unless it has none or another program wrote that."""
+    record = _read(folder / RUN)
+    return record if {"format_version", "settings", "data"} <= record.keys() else {}
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def edited_code(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
 def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool) -> list[str]:
     """List in words how a run differs from a checkpoint's, whose record must be the `upgraded_run`.
 
-    `data` is the run's `data_record`. Changes are refused unless they are allowed, and can be.
+    `data` is the job's record of its rows. Changes are refused unless they are allowed, and can be.
     """
     if not checkpoint.state["resumable"]:
         raise UserError(

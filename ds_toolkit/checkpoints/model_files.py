@@ -26,7 +26,7 @@ from ds_toolkit.models.build import DTYPES, base_model, is_adapter
 from ds_toolkit.models.files import find_file
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.prompt_format import as_served
+from ds_toolkit.tasks.prompt_format import save_as_served
 
 CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
@@ -54,8 +54,7 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
         if source.quantisation:
             source.quantisation.record_in(folder)
     if source.tokenizer is not None:
-        with as_served(source.tokenizer):
-            source.tokenizer.save_pretrained(folder)
+        save_as_served(source.tokenizer, folder)
     # A model that was trained on text alone still takes images.
     for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
         found = (find_file(each, name) for each in (source.adapter, source.weights) if each)

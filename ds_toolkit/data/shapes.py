@@ -167,7 +167,7 @@ def _answer_in(fields: Fields, column: str | None, needs_targets: bool) -> str |
 def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets: bool) -> Shape:
     if is_chat(columns[source]):
         return _chat_shape(source, target, needs_targets)
-    context = "context" if source in _QUESTIONS and "context" in columns else None
+    context = "context" if source in _QUESTIONS and "context" in columns.keys() - {target} else None
     system = "system" if "system" in columns.keys() - {source, target} else None
     # Without an answer, a text is to be continued.
     is_prompt = source == "prompt" or (source == "text" and target is None)

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.checkpoints.adapter_files import ADAPTER_CONFIG
-from ds_toolkit.checkpoints.output_folder import RUN, card_path, signed
+from ds_toolkit.checkpoints.finished import stored_record
+from ds_toolkit.checkpoints.output_folder import card_path, signed
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.files import read_model_json
@@ -49,24 +50,15 @@ def _own_card(origin: str) -> str:
 def _run_record(origin: str) -> dict[str, Any]:
     """The origin's run.json. A checkpoint has its own record of fewer things, which is put in that form."""
     if not is_checkpoint(origin):
-        return _stored_record(Path(origin))
+        return stored_record(Path(origin))
     state = Checkpoint(Path(origin)).state
     own = {"saved_step": state["step"], "evaluations": state["progress"]["log_history"]}
     # The folder around it may be that of another run, if the checkpoint was moved.
-    run = _stored_record(Path(origin).resolve().parent)
+    run = stored_record(Path(origin).resolve().parent)
     shared = [name for name in _OF_THE_RUN if state["run"].get(name) is not None]
     if any(run.get("settings", {}).get(name) != state["run"][name] for name in shared):
         run = {"settings": {name: state["run"][name] for name in shared}}
     return run | own
-
-
-def _stored_record(folder: Path) -> dict[str, Any]:
-    """A folder's run.json, unless it has none or another program wrote that."""
-    try:
-        record = read_model_json(str(folder), RUN) if (folder / RUN).is_file() else None
-    except ValueError:
-        return {}
-    return record if isinstance(record, dict) and {"format_version", "settings", "data"} <= record.keys() else {}
 
 
 def _data(run: dict[str, Any]) -> list[str]:

@@ -54,7 +54,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
-    splits_rows = takes_images = True
+    splits_rows = takes_images = teaches_turns = True
     own_flags: ClassVar[tuple[str, ...]] = (
         *LanguageModelTask.own_flags,
         *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
@@ -78,17 +78,18 @@ class CausalLM(DecoderTask, LanguageModelTask):
         self.max_prompt_length = min(limit - self.max_new_tokens, self.max_length)
         if self.max_prompt_length < 1:
             raise UserError(f"--generation_max_length takes all {limit} positions, and leaves no prompt. Lower it.")
+        # Unless a flag asks for that room, a prompt is not cut for its answer's sake.
+        is_room_asked = bool(self.settings.generation_max_length)
+        self.longest_whole_prompt = self.max_prompt_length if is_room_asked else min(limit - 1, self.max_length)
 
     def make_room_for_answers(self, longest: int) -> None:
         super().make_room_for_answers(longest)
         self._share_positions()
 
-    @property
-    def longest_whole_prompt(self) -> int:
-        """Unless a flag asks for that room, a prompt is not cut for its answer's sake."""
-        if self.settings.generation_max_length:
-            return self.max_prompt_length
-        return min(self.room_after(1), self.settings.max_length or NO_LIMIT)
+    def limit_rows_to(self, positions: int) -> None:
+        """Keep rows within the positions of a second model that reads them."""
+        self.max_length = min(self.max_length, positions)
+        self._share_positions()
 
     def room_after(self, prompt_length: int) -> int:
         return (self.source.position_limit or NO_LIMIT) - prompt_length

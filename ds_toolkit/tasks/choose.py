@@ -107,7 +107,9 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
     files = [(file.name, survey_of(file).fields) for file in filled_files(training)]
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
     remembered = PromptFormat.stored_in(source)
-    has_its_columns = any(remembered.naming_columns(settings, fields, True) is not settings for _, fields in files)
+    has_its_columns = "target_column" in remembered.columns and any(
+        remembered.naming_columns(settings, fields, needs_targets=True) is not settings for _, fields in files
+    )
     is_named = is_named or source.processor or has_its_columns
     are_labelled = all(looks_labelled(fields) for _, fields in files)
     if can_generate and not settings.text_columns and (is_named or not are_labelled):

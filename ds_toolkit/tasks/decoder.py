@@ -4,6 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import groupby
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.packed import NOT_PACKED, PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.sequences import SequenceEncoder
+from ds_toolkit.tasks.served_template import for_plain_prompts
 from ds_toolkit.tasks.text import LEARNT
 
 logger = logging.getLogger(__name__)
@@ -38,18 +40,26 @@ class DecoderTask(PackedTask, PromptedTask):
     """A task on a model whose tokens see only those before them."""
 
     can_share = can_split_tokens = True
+    # Whether training on chats gives a model that was prompted with plain text a chat format.
+    teaches_turns: ClassVar[bool] = False
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
         self.obstacles["shared_prefixes"] = NOT_PACKED
         self.max_length = self.length_of("max_length", NO_LIMIT)
-        self.sequences = SequenceEncoder(self, breaks_lines=self.stored_format.asks == "source")
+        self.sequences = SequenceEncoder(self)
 
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
         return (rows.column("tokens_cut") > 0) & (self.settings.max_length is None)
 
     def ensure_template(self, shape: Shape) -> None:
-        """Give the tokenizer a plain chat template, if these rows need one and it has none."""
+        """Give the tokenizer a template that writes the model's plain prompts, or else a simple one if it has none."""
+        settings, stored = self.settings, self.stored_format
+        is_replaced = settings.apply_chat_template or (settings.do_train and self.teaches_turns)
+        if shape.is_chat and stored.is_plain and not is_replaced:
+            # As a server does, with the saved template. The encoder adds the prefix.
+            self.tokenizer.chat_template = for_plain_prompts(self.tokenizer, "", stored.asks == "source")
+            self.sequences = SequenceEncoder(self)
         # Prompting through a template that the model has never seen would be a mistake.
         may_make_up = self.settings.do_train or not shape.is_pair
         if shape.is_chat and not self.tokenizer.chat_template and may_make_up:

@@ -61,7 +61,7 @@ class Distillation(CausalLM):
         super().__init__(source, replace(settings, beta=self.beta))
         frozen = frozen_settings(self.settings, name, load_in_4bit=None)
         self.frozen = Teacher(open_second_model(frozen, source, _FLAG), frozen)
-        self.max_length = min(self.max_length, self.frozen.max_length)
+        self.limit_rows_to(self.frozen.max_length)
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)

@@ -59,7 +59,7 @@ class Grpo(CausalLM, SampledTask):
 
     name = "grpo"
     is_deterministic = True
-    has_loss_pass = splits_rows = False
+    has_loss_pass = splits_rows = teaches_turns = False
     usual_learning_rate = 1e-6
     loss_metrics = ()
     own_flags = (

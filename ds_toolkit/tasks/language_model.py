@@ -54,6 +54,8 @@ class LanguageModelTask(PackedTask, PromptedTask):
     )
     # A prompt of this many tokens leaves room for `max_new_tokens`.
     max_prompt_length: int
+    # Generation reads a prompt of this many tokens whole, and of a longer one `max_prompt_length`.
+    longest_whole_prompt: int
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -65,11 +67,6 @@ class LanguageModelTask(PackedTask, PromptedTask):
     @property
     def score_names(self) -> tuple[str, ...]:
         return NAMES if self.settings.predict_with_generate else ()
-
-    @property
-    def longest_whole_prompt(self) -> int:
-        """The most tokens of a prompt that generation reads whole. Of a longer one it reads `max_prompt_length`."""
-        return self.max_prompt_length
 
     def longest_independent_prompt(self, new_tokens: int | None = None) -> int:
         """A decoder's batch ends when one text fills its positions.
@@ -95,7 +92,16 @@ class LanguageModelTask(PackedTask, PromptedTask):
     def recognise(self, fields: Fields, source: str, split: str) -> Shape:
         needs_targets = split != "test"
         settings = self.stored_format.naming_columns(self.settings, fields, needs_targets)
-        return recognise(fields, settings, source, needs_targets)
+        shape = recognise(fields, settings, source, needs_targets)
+        if settings is self.settings or shape.is_pair or shape.is_chat:
+            return shape
+        # The model's column makes documents of these rows, which must not hide their answers.
+        try:
+            return recognise(fields, self.settings, source, needs_targets)
+        except UserError:
+            if self.stored_format.has_prompts and not settings.dataset_text_field:
+                raise
+            return shape
 
     def batch(self, inputs: dict[str, Tensor], wanted: Tensor, **extra: Any) -> Batch:
         """Make a batch from inputs and targets.

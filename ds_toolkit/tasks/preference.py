@@ -76,7 +76,7 @@ class PreferenceTask(CausalLM):
 
     sequences_per_row = 2
     is_deterministic = True
-    splits_rows = False
+    splits_rows = teaches_turns = False
     usual_learning_rate = 1e-6
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
     own_flags: ClassVar[tuple[str, ...]] = (*(f for f in CausalLM.own_flags if f not in _SUPERVISED_ONLY), "beta")
@@ -91,7 +91,7 @@ class PreferenceTask(CausalLM):
         if name := settings.reference_model:
             frozen = frozen_settings(self.settings, name, load_in_4bit=settings.load_in_4bit)
             self.frozen = type(self)(open_second_model(frozen, source, "reference_model"), frozen)
-            self.max_length = min(self.max_length, self.frozen.max_length)
+            self.limit_rows_to(self.frozen.max_length)
 
     @abstractmethod
     def objective(self, scores: Scores, batch: Batch) -> Loss:

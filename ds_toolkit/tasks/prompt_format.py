@@ -5,8 +5,6 @@ format from its chat template (`served_template.py`). The toolkit reads the flag
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,7 +70,9 @@ class PromptFormat:
         else:
             asks, is_plain = self.asks or "text", self.is_plain
         columns = {name: getattr(settings, name) for name in _COLUMN_FLAGS if getattr(settings, name)}
-        if "source_column" in columns and "target_column" in self.columns and settings.task != "causal_lm":
+        if not any(shape.is_chat or shape.is_pair for shape in shapes) and "target_column" in self.columns:
+            columns = self.columns
+        elif "source_column" in columns and "target_column" in self.columns and settings.task != "causal_lm":
             # Preferences and rewards have no column of answers to name.
             columns = {"target_column": self.columns["target_column"]} | columns
         return PromptFormat({"apply_chat_template": False} | flags, columns or self.columns, asks, is_plain)
@@ -100,7 +100,9 @@ class PromptFormat:
                 {name: convert(name, stored[part][name], FLAGS[name].type) for name in names if name in stored[part]}
                 for part, names in (("flags", flags_with(Fact.FORMAT)), ("columns", _COLUMN_FLAGS))
             )
-            return cls({"apply_chat_template": False} | flags, columns, stored["asks"], bool(stored.get("is_plain")))
+            # ed0f5b4 did not record it, and saved an instruct model with a template that training had left out.
+            is_plain = stored.get("is_plain", stored["asks"] == "source" and tokenizer.chat_template)
+            return cls({"apply_chat_template": False} | flags, columns, stored["asks"], bool(is_plain))
         except (KeyError, TypeError, UserError):
             raise UserError(f"{KEY} in the model's tokenizer_config.json is damaged. Remove that entry.") from None
 
@@ -134,6 +136,11 @@ class PromptFormat:
             logger.info(f"Prompting as the model was trained, with its {' and '.join(taken)}.")
         return settings.updated(flags)
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the model has learnt to answer prompts, and not only to continue documents."""
+        return self.is_plain or self.asks in ("chat", "source")
+
     def naming_columns(self, settings: Settings, fields: Fields, needs_targets: bool) -> Settings:
         """The settings with these columns, if the user named none and the rows have them."""
         needed = [column for flag, column in self.columns.items() if needs_targets or flag != "target_column"]
@@ -153,14 +160,15 @@ def restore_training_template(tokenizer: Any) -> None:
         tokenizer.chat_template = stored.get("template")
 
 
-@contextmanager
-def as_served(tokenizer: Any) -> Iterator[None]:
-    """A context in which to save a tokenizer, whose chat template then prompts the model as it was trained."""
-    restore_training_template(tokenizer)
-    trained, served = tokenizer.chat_template, PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
-    record = {_TEMPLATE_KEY: {"template": trained, "saved": _checksum(served)}} if served != trained else {}
-    with patch.object(tokenizer, "chat_template", served), patch.dict(tokenizer.init_kwargs, record):
-        yield
+def save_as_served(tokenizer: Any, folder: Path) -> None:
+    """Save a tokenizer with the chat template that prompts the model as it was trained. Only the files change."""
+    with patch.object(tokenizer, "chat_template", tokenizer.chat_template), patch.dict(tokenizer.init_kwargs):
+        restore_training_template(tokenizer)
+        trained, served = tokenizer.chat_template, PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
+        if served != trained:
+            tokenizer.chat_template = served
+            tokenizer.init_kwargs[_TEMPLATE_KEY] = {"template": trained, "saved": _checksum(served)}
+        tokenizer.save_pretrained(folder)
 
 
 def _checksum(template: served_template.Template | None) -> str:

@@ -17,7 +17,7 @@ from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.second_model import frozen_settings
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.chat import ChatEncoder
-from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tasks.prompt_format import PromptFormat, restore_training_template
 from ds_toolkit.tasks.sequences import PlainEncoder
 
 
@@ -33,6 +33,7 @@ class RewardModel:
                 "reward."
             )
         self.format = PromptFormat.stored_in(self.source)
+        restore_training_template(self.source.tokenizer)
         self._chats = ChatEncoder(self.source.tokenizer, self.format.flags.get("chat_template_kwargs", {}))
         self.model: Any = None
 

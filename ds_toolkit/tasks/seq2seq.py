@@ -53,7 +53,7 @@ class Seq2Seq(LanguageModelTask):
         settings = self.settings
         self.max_length = self.length_of("max_length", source.position_limit or _usual_length(source.tokenizer))
         self.max_target_length = self.length_of("max_target_length", NO_LIMIT)
-        self.max_prompt_length = self.max_length
+        self.max_prompt_length = self.longest_whole_prompt = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
         if self.marks_languages and settings.source_lang and settings.target_lang:

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from ds_toolkit.data.chats import IMAGE_FILES, IS_LEARNT, REASONING
+from ds_toolkit.data.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.images import RowImage, moved, within
@@ -13,8 +13,9 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
 from ds_toolkit.tasks.delimiters import SPELT, Delimiters, without_ending
+from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.rendered import RENDERED
-from ds_toolkit.tasks.text import BLANK_ANSWER, TextTask
+from ds_toolkit.tasks.text import BLANK_ANSWER
 
 _PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To keep them together, raise --max_length."
 
@@ -78,9 +79,8 @@ class PlainEncoder:
 class SequenceEncoder:
     """Encodes examples with a task's tokenizer and settings."""
 
-    def __init__(self, task: TextTask, breaks_lines: bool) -> None:
-        """With `breaks_lines` even a `prompt` is followed by a line break, as the model's sources were in training."""
-        self.task, self.breaks_lines = task, breaks_lines
+    def __init__(self, task: PromptedTask) -> None:
+        self.task = task
 
     @cached_property
     def chats(self) -> ChatEncoder:
@@ -124,9 +124,11 @@ class SequenceEncoder:
         """Put the model's prefix before the last question of a chat that was stored as turns, as a server will."""
         prefix, turns = self.task.settings.source_prefix, list(chat.messages)
         last = max((at for at, each in enumerate(turns) if each["role"] == "user"), default=None)
-        if not prefix or last is None or turns[last]["content"].startswith(prefix):
+        if not prefix or last is None:
             return chat
-        turns[last] = turns[last] | {"content": prefix + turns[last]["content"]}
+        content = turns[last]["content"]
+        question = content.lstrip(IMAGE)
+        turns[last] = turns[last] | {"content": content.removesuffix(question) + prefix + question.removeprefix(prefix)}
         return replace(chat, messages=turns)
 
     def _of_chat(self, chat: Chat) -> list[TokenSequence]:
@@ -157,11 +159,15 @@ class SequenceEncoder:
                 prompt, answer = self._rendered_tokens(self.chats.rendered.as_served(source), target)
                 tokens, answers, remark = prompt + answer, [IGNORED] * len(prompt) + answer, RENDERED
             case Text(text):
-                tokens = self.plain.text(text)
+                # A prefix that the model has for its prompts does not go before a document.
+                is_for_prompts = self.task.stored_format.has_prompts and "source_prefix" not in self.task.settings.given
+                tokens = (PlainEncoder(self.task.tokenizer, "") if is_for_prompts else self.plain).text(text)
                 answers = tokens if text.strip() else [IGNORED] * len(tokens)
                 return Encoded(tokens, answers, answers)
             case Pair(_, target):
-                prompt, answer = self.plain.pair(replace(example, is_prompt=False) if self.breaks_lines else example)
+                # Even a `prompt` is followed by a line break if the model's sources were.
+                breaks_lines = self.task.stored_format.asks == "source"
+                prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 if target is not None:
                     remark = SPELT if self.plain.spells_end(target) else None if target.strip() else BLANK_ANSWER

@@ -52,12 +52,24 @@ def _variable(name: str, value: Any) -> str:
 
 
 def _prefix(prefix: str) -> str:
-    """Put the prefix before the last question, whether that is a string or a list of parts."""
+    """Put the prefix before the last question. Where that is a list of parts, it goes after any images at its start."""
     text, part = jinja_literal(prefix), jinja_literal([{"type": "text", "text": prefix}])
     return (
-        "{%- if messages[-1]['role'] == 'user' %}"
-        f"{{%- set prefixed = ({text} if messages[-1]['content'] is string else {part}) + messages[-1]['content'] %}}"
-        "{%- set messages = messages[:-1] + [{'role': 'user', 'content': prefixed}] %}"
+        "{%- set prefixed = namespace(turn=none, part=0) %}"
+        "{%- for message in messages %}"
+        "{%- if message['role'] == 'user' %}{%- set prefixed.turn = loop.index0 %}{%- endif %}"
+        "{%- endfor %}"
+        "{%- if prefixed.turn is not none %}"
+        "{%- set asked = messages[prefixed.turn]['content'] %}"
+        f"{{%- if asked is string %}}{{%- set asked = {text} + asked %}}"
+        "{%- else %}"
+        "{%- for part in asked %}"
+        "{%- if part['type'] != 'text' and prefixed.part == loop.index0 %}{%- set prefixed.part = loop.index %}"
+        "{%- endif %}{%- endfor %}"
+        f"{{%- set asked = asked[:prefixed.part] + {part} + asked[prefixed.part:] %}}"
+        "{%- endif %}"
+        "{%- set messages = messages[:prefixed.turn] + [{'role': 'user', 'content': asked}]"
+        " + messages[prefixed.turn + 1:] %}"
         "{%- endif %}"
     )
 

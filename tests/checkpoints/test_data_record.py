@@ -1,6 +1,8 @@
 """A resumed run makes the tokens that it began with, whatever the defaults are by then, or says why it cannot."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,10 @@ def in_ci(*chosen, names):
 )
 def test_a_released_run_goes_on_with_its_releases_defaults(release, name, released):
     values, steps = released(release, name)
+    # Those releases took no format from the model that they trained.
+    stored = {"flags": {"system_prompt": "S", "source_prefix": "P"}, "columns": {}, "asks": "chat"}
+    config = Path(values["model_name_or_path"], "tokenizer_config.json")
+    config.write_text(json.dumps(read_json(config) | {"ds_toolkit_prompt_format": stored}))
     toolkit("train", **values).succeeded()
     reference.assert_same_log(values["output_dir"], steps)
     # So does the checkpoint that it writes now.

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.sampling import Sample
-from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.report.records import write_predictions
+from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.utils.text import json_line
 
 CUT_EMOJI = {"prompt": "é", "note": "\ud83d"}
@@ -30,4 +30,7 @@ def test_generated_outputs_keep_half_a_surrogate_pair(tmp_path):
         journal.append([Sample(0, 0)], [Generated("ü", "stop")])
         journal.catch_up()
         journal.publish([(CUT_EMOJI, Sample(0, 0))])
-    assert journal.output.read_text("utf-8") == '{"prompt": "é", "note": "\\ud83d", "output": "ü", "finish_reason": "stop"}\n'
+    assert (
+        journal.output.read_text("utf-8")
+        == '{"prompt": "é", "note": "\\ud83d", "output": "ü", "finish_reason": "stop"}\n'
+    )

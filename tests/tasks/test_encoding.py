@@ -147,6 +147,10 @@ def test_a_context_and_a_system_text_are_read_beside_any_question(fields, seen):
     assert encode(fields)[0] == seen
 
 
+def test_an_answer_is_not_put_into_its_own_prompt():
+    assert encode({"query": "Q", "context": "C"}, source_column="query", target_column="context")[0] == "Q\nC</s>"
+
+
 def test_a_row_about_a_video_is_not_learnt_without_it():
     row = {"question": "<video>What happens?", "answer": "A", "videos": ["a.mp4"]}
     with pytest.raises(BadRowError, match="no video is read"):

@@ -75,6 +75,13 @@ def test_a_prompt_is_not_cut_to_make_room_for_its_answer():
     assert task.present(answer)["prediction"] == task.decode(expected[0, 120:].tolist()).strip() and not said
 
 
+def test_the_length_that_packing_sets_cuts_no_prompt():
+    task = task_with(tiny.tokenizer(), positions=8192)
+    (row,), _ = rows_of(task, [asking(3000)], "test")
+    task.settings = task.settings.updated({"max_length": 2048})
+    assert task._prompt_of(row)[0] == row["input_ids"][:3005]
+
+
 def test_generation_has_room_for_the_longest_answer():
     task = task_with(tiny.tokenizer(), predict_with_generate=True)
     rows_of(task, [SHORT, asking(1, "y" * 400)], "validation")

@@ -3,8 +3,9 @@
 import pytest
 from transformers import AutoTokenizer
 
+from ds_toolkit import Model
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.prompt_format import PromptFormat, as_served
+from ds_toolkit.tasks.prompt_format import KEY, PromptFormat, save_as_served
 from tests.support import tiny
 from tests.support.tasks import shown, splits_of
 from tests.tasks.test_public_templates import TEMPLATES, prompts, tokenizer_for, turn
@@ -26,8 +27,7 @@ def trained(tokenizer, records, folder, **values):
     """The prompt of the first row, and the tokenizer as it was saved."""
     task = task_with(tokenizer, **values)
     (row, *_), _ = rows_of(task, records)
-    with as_served(tokenizer):
-        tokenizer.save_pretrained(folder)
+    save_as_served(tokenizer, folder)
     return task.spell(row["input_ids"][: row["prompt_size"]]), AutoTokenizer.from_pretrained(folder)
 
 
@@ -104,6 +104,55 @@ def test_a_model_that_learnt_to_reason_is_prompted_in_the_thinking_mode(tmp_path
     assert served(saved) == prompt and prompt.endswith("<think>")
 
 
+def test_documents_get_no_prefix_of_prompts_and_hide_no_later_answers(tmp_path):
+    _, saved = trained(instruct(None), [{"text": "More."}], tmp_path / "documents", dataset_text_field="text")
+    prompt, saved = trained(saved, [{"text": "Q", "summary": "A"}], tmp_path / "sft", source_prefix="Sum: ")
+    task = task_with(saved)
+    assert prompt == "Sum: Q\n" and shown(task, splits_of(task, train=[{"text": "ab"}])[0]["train"]) == ["a[b</s>]"]
+
+
+def test_a_column_of_prompts_is_not_taken_for_documents(tmp_path):
+    pairs = [{"ticket": "Q", "chosen": "A", "rejected": "B"}]
+    _, saved = trained(instruct(), pairs, tmp_path, task="dpo", source_column="ticket")
+    with pytest.raises(UserError, match="not recognised"):
+        rows_of(task_with(saved), [{"ticket": "Q", "reply": "A"}])
+
+
+@pytest.mark.parametrize("template", [None, OWN_SYSTEM])
+def test_a_model_of_plain_prompts_gets_chats_as_its_server_writes_them(template, tmp_path):
+    values = {"apply_chat_template": False, "source_prefix": "Sort: "}
+    prompt, _ = trained(instruct(template), [ASKED], tmp_path, **values)
+    task = task_with(AutoTokenizer.from_pretrained(tmp_path), do_train=False)
+    assert task.spell(rows_of(task, [{"messages": [turn("user", "Q")]}], "test")[0][0]["input_ids"]) == prompt
+    pairs = [{"prompt": [turn("user", "Q")], "chosen": [turn("assistant", "A")], "rejected": [turn("assistant", "B")]}]
+    found, saved = trained(AutoTokenizer.from_pretrained(tmp_path), pairs, tmp_path / "dpo", task="dpo")
+    assert found == served(saved) == prompt
+
+
+def test_the_prefix_goes_after_an_image_and_before_a_question_that_is_answered(tmp_path):
+    text = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}{{ p.text or '@' }}{% endfor %}"
+    )
+    template = tiny.TEMPLATE.replace("{{ m.content }}", text + "{% endif %}")
+    _, saved = trained(instruct(template), [ASKED], tmp_path, source_prefix="P:")
+    chat = [turn("user", [{"type": "image"}, {"type": "text", "text": "Q"}]), turn("assistant", "A")]
+    assert saved.apply_chat_template(chat, tokenize=False) == "<s>user:@P:Q<pad><s>assistant:A<pad>"
+
+
+def test_a_released_model_that_was_trained_without_its_template_is_saved_with_its_own_prompts(tmp_path):
+    tokenizer = instruct()
+    tokenizer.init_kwargs[KEY] = {"flags": {}, "columns": {}, "asks": "source"}
+    save_as_served(tokenizer, tmp_path)
+    assert served(AutoTokenizer.from_pretrained(tmp_path)) == "Q\n" and tokenizer.chat_template == OWN_SYSTEM
+
+
+def test_the_python_model_is_saved_with_its_system_prompt(tmp_path):
+    with Model(tiny.model("llama"), tokenizer=instruct(), system_prompt="Sort.", verbose=False) as model:
+        model.fit([ASKED])
+        model.save(tmp_path)
+    assert served(AutoTokenizer.from_pretrained(tmp_path)) == "<s>system:Sort.<pad><s>user:Q<pad><s>assistant:"
+
+
 def test_a_template_writes_the_date_that_it_is_given():
     task = task_with(instruct("{{ strftime_now('%d %b %Y') }}" + tiny.TEMPLATE), template_date="2024-02-29")
     assert shown(task, splits_of(task, train=[ASKED])[0]["train"])[0].startswith("29 Feb 2024<s>user")
@@ -123,7 +172,7 @@ def test_every_public_template_takes_the_defaults():
             refused.append(path.name)
             continue
         assert PromptFormat.kept_by(tokenizer).asks == "chat"
-        with as_served(tokenizer):
-            assert task.spell(rows[0]["input_ids"][: rows[0]["prompt_size"]]) in prompts(tokenizer, [turn("user", "Q")])
+        tokenizer.chat_template = PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
+        assert task.spell(rows[0]["input_ids"][: rows[0]["prompt_size"]]) in prompts(tokenizer, [turn("user", "Q")])
     print(f"{len(TEMPLATES) - len(refused)} of {len(TEMPLATES)} take a system prompt; not: {refused}")
     assert len(refused) < len(TEMPLATES) / 10
