@@ -120,9 +120,12 @@ def test_resuming_evaluating_and_exporting(job, tmp_path):
     toolkit("generate", **flags, **lengths).succeeded()
     assert read_json(tmp_path / "texts.jsonl")["output"].strip() == text.strip()
 
-    assert "the dequantised one" in toolkit("export", output, output_dir=tmp_path / "half").succeeded().err
+    assert (
+        "the dequantised one"
+        in toolkit("export", output, output_dir=tmp_path / "half", dtype="bfloat16").succeeded().err
+    )
     assert {each.dtype for each in load_file(tmp_path / "half" / "model.safetensors").values()} == {torch.bfloat16}
-    toolkit("export", output / "checkpoint-6", output_dir=tmp_path / "exact", dtype="float32").succeeded()
+    toolkit("export", output / "checkpoint-6", output_dir=tmp_path / "exact").succeeded()
     reference.assert_same_logits(tiny.load(tmp_path / "exact"), model)
     result = toolkit("export", output, output_dir=tmp_path / "original", dtype="float32", base="original").succeeded()
     assert "the original one" in result.err

@@ -279,6 +279,7 @@ def test_unequal_cards_get_unequal_stages(plan):
 def test_the_targets_attention_kernel_counts(plan):
     """Without flash attention, a block keeps keys and values for every head and its output twice, but no scores."""
     values = {"config_name": LLAMA, "strategy": "zero1", "fp16": True, "max_length": 2048}
+    values |= {"per_device_train_batch_size": 8}
     old, new = (best(plan("--json", gpus=name, **values))["parts"]["activations"] for name in ("V100", "A100"))
     blocks, tokens, width, shared_width = 24, 8 * 2048, 1024, 512
     assert old - new == pytest.approx(2 * blocks * tokens * (2 * (width - shared_width) + width), rel=1e-3)
