@@ -117,7 +117,8 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
         "padding_share": 1 - (tokens - shared) / sum(step["computed_tokens"] for step in steps),
         "shared_token_share": shared / tokens,
         "sent_bytes_per_step": sum(each.sent_bytes for own in exchanges for each in own) / _DISSECTED_STEPS,
-        "collectives_per_step": max(map(len, exchanges)) / _DISSECTED_STEPS,
+        # Before each step, several ranks agree on whether to stop. That one number is no part of a strategy's traffic.
+        "collectives_per_step": max(0, max(map(len, exchanges)) / _DISSECTED_STEPS - 1),
         "gpu_utilisation": fmean(utilisations) if utilisations else None,
         "rank_seconds": split_seconds(dissections, seconds if world.device.type == "cuda" else None),
         "rank_tokens": [fmean(step.tokens for step in steps) for steps in dissections],
