@@ -106,7 +106,7 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
     parts = []
     for source, weight in zip(sources, weights, strict=True):
         own = load(source).each_source
-        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in own)
+        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in own) if limit else 0
         parts += [replace(part, passes=weight, taken=_taken(settings, limit, records)) for part in own]
     rows = Rows.joined(parts)
     note_skipped(rows)

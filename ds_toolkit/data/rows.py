@@ -150,6 +150,10 @@ class Rows:
     def values(self, name: str) -> list[Any]:
         return list(column_of(self.table, name).to_pylist())
 
+    def distinct(self, name: str) -> list[Any]:
+        """A column's distinct values, without making a Python object of each row's."""
+        return list(column_of(self.table, name).unique().to_pylist())
+
     def column(self, name: str) -> NDArray[np.int64]:
         return np.array(column_of(self.table, name).to_numpy(), dtype=np.int64)
 

@@ -24,14 +24,19 @@ from ds_toolkit.tasks.chat_template import ANOTHER_TEMPLATE, MARK, Renderer
 from ds_toolkit.tasks.delimiters import SPELT, Delimiters, Span, without_ending
 from ds_toolkit.tasks.images import ImageEncoder, Spelt
 from ds_toolkit.tasks.long_chats import nearby_turns, prompt_lengths
+from ds_toolkit.tasks.reasoning import (
+    THINK_END,
+    THINK_START,
+    THINKING_MODE,
+    opens_reasoning,
+    reasoning_of,
+    with_reasoning_apart,
+    with_reasoning_inline,
+)
 from ds_toolkit.tasks.rendered import RenderedText
 
 # A chat with more answers is long.
 _MOST_ANSWERS_RENDERED_WHOLE = 16
-_OPEN, _CLOSE = "<think>", "</think>"
-# The opening tag is often the prompt's, and so not stored with the answer.
-_INLINE_REASONING = re.compile(rf"\s*(?:{_OPEN})?(.*?){_CLOSE}\s*(.*)", re.DOTALL)
-THINKING_MODE = {"enable_thinking": True, "thinking": True}
 _QUESTION, _ANSWER = turn("user", "Question"), turn("assistant", "Answer")
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": {}}}
 _CALLING = turn("assistant", "") | {"tool_calls": [_CALL]}
@@ -128,7 +133,7 @@ class ChatEncoder:
         added = self.tokenizer.added_tokens_decoder.values()
         tags = {each.content for each in added if each.special or each.content.startswith(("<", "["))}
         tokens = {*(tag for tag in tags if tag in written), *self.endings, self.tokenizer.bos_token}
-        return tokens - {_OPEN, _CLOSE, None, *self.own_tokens}
+        return tokens - {THINK_START, THINK_END, None, *self.own_tokens}
 
     @cached_property
     def _delimiters(self) -> Delimiters:
@@ -269,18 +274,18 @@ class ChatEncoder:
         for variables in (self.variables, THINKING_MODE | self.variables):
             render = self._renderer(variables).suited_to([_QUESTION, _ANSWER])
             prompt = render(turns[:1], cue=True)
-            if _opens_reasoning(prompt) or ((text := render(turns)).startswith(prompt) and MARK in text):
+            if opens_reasoning(prompt) or ((text := render(turns)).startswith(prompt) and MARK in text):
                 return variables
         return None
 
     def _prepared(self, chat: Chat) -> tuple[list[Fields], Renderer, str | None]:
         """The turns with their reasoning where the template looks for it, their renderer, and any notice."""
         turns, variables, remark = chat.messages, self.variables, None
-        if any(map(_reasoning_of, turns)) and (mode := self._reasoning_mode) is not None:
-            turns, variables = [_with_reasoning_apart(each) for each in turns], mode
+        if any(map(reasoning_of, turns)) and (mode := self._reasoning_mode) is not None:
+            turns, variables = [with_reasoning_apart(each) for each in turns], mode
             remark = IN_THINKING_MODE if mode != self.variables else None
         elif any(REASONING in each for each in turns):
-            turns, remark = [*map(_with_reasoning_inline, turns)], _INLINED
+            turns, remark = [*map(with_reasoning_inline, turns)], _INLINED
         placeholder = self._placeholder if self.images else None
         render = self._renderer(variables, tools=chat.tools, placeholder=placeholder).suited_to(turns)
         if chat.tools and render(turns) == replace(render, tools=None)(turns):
@@ -295,17 +300,17 @@ class ChatEncoder:
         *before, last = turns
         prompt, text = render(before, cue=True), render(turns)
         completion = text[len(prompt) :] if text.startswith(prompt) else _realigned(render, turns)
-        written, reasoning = completion.partition(_CLOSE)[0], _reasoning_of(last)
-        if _opens_reasoning(prompt) and (_CLOSE not in completion or reasoning not in written):
+        written, reasoning = completion.partition(THINK_END)[0], reasoning_of(last)
+        if opens_reasoning(prompt) and (THINK_END not in completion or reasoning not in written):
             # The template opens the reasoning for the model, and leaves it out of a stored answer.
-            completion = f"{reasoning}\n{_CLOSE}\n\n{completion.rpartition(_CLOSE)[2].lstrip()}"
+            completion = f"{reasoning}\n{THINK_END}\n\n{completion.rpartition(THINK_END)[2].lstrip()}"
         elif reasoning not in completion:
-            if _CLOSE in prompt[-20:] + completion or REASONING in last:
+            if THINK_END in prompt[-20:] + completion or REASONING in last:
                 raise BadRowError(f"the chat template cannot write the reasoning of this turn. {ANOTHER_TEMPLATE}")
             # The template strips it from stored answers, though the model writes it.
-            plain = _with_reasoning_apart(last)["content"]
+            plain = with_reasoning_apart(last)["content"]
             completion = last["content"].removesuffix(plain).lstrip() + completion.lstrip()
-        if _with_reasoning_apart(last)["content"].strip() not in completion:
+        if with_reasoning_apart(last)["content"].strip() not in completion:
             raise BadRowError("the chat template rewrites an answer, which then cannot be found. Give tokenised rows")
         closed = completion.rstrip()
         if closed.endswith(tuple(self._markers)):
@@ -327,12 +332,12 @@ class ChatEncoder:
     def _span_within(self, text: str, start: int, completion: str, reply: Fields) -> Span | None:
         """Where a longer text has an answer whose prompt ends at `start`: whole, or without an empty reasoning."""
         calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
-        words = filter(None, (_reasoning_of(reply), reply["content"].strip(), *calls))
+        words = filter(None, (reasoning_of(reply), reply["content"].strip(), *calls))
         frame = min((max(0, completion.rfind(word)) for word in words), default=0)
         # Some templates put an end token after the last turn's own.
         shorter = completion.removesuffix(self.tokenizer.eos_token or "").rstrip()
         for form in (completion, *[shorter] * shorter.endswith(tuple(self._markers))):
-            for skipped in range(1 if _reasoning_of(reply) else frame + 1):
+            for skipped in range(1 if reasoning_of(reply) else frame + 1):
                 if text.startswith(form[skipped:], start):
                     return start, start + len(form) - skipped
         return None
@@ -341,7 +346,7 @@ class ChatEncoder:
         """Where a turn's own words lie, with its reasoning, its calls and the marker that closes it."""
         blank = {key: value for key, value in turns[at].items() if key not in (REASONING, "tool_calls")}
         before, _, after = render([*turns[:at], blank | {"content": MARK}, *turns[at + 1 :]]).partition(MARK)
-        start, content = _shared(before, text), _with_reasoning_apart(turns[at])["content"].strip()
+        start, content = _shared(before, text), with_reasoning_apart(turns[at])["content"].strip()
         if (found := text.find(content, start)) < 0:
             raise BadRowError("the chat template rewrites a weighted turn, which then cannot be found. Drop its weight")
         end = max(
@@ -355,7 +360,11 @@ class ChatEncoder:
         """The sequence, and where each token lies in its text."""
         text, tokens, offsets = sequence.text, list[int](), list[Span]()
         # A prompt that opens the reasoning ends in a line break, which would merge with that of an empty reasoning.
-        cuts = sorted(start for start, _ in sequence.answers if text.startswith(f"{_OPEN}\n\n", start - len(_OPEN) - 1))
+        cuts = sorted(
+            start
+            for start, _ in sequence.answers
+            if text.startswith(f"{THINK_START}\n\n", start - len(THINK_START) - 1)
+        )
         for start, end in pairwise([0, *cuts, len(text)]):
             own_tokens, own_offsets = self._tokens_of(text[start:end], sequence.delimiters)
             tokens += own_tokens
@@ -387,28 +396,6 @@ def _meeting(spans: list[Span]) -> Callable[[Span], bool]:
     starts = sorted(start for start, _ in spans)
     furthest = [*accumulate((end for _, end in sorted(spans)), max, initial=0)]
     return lambda span: furthest[bisect_left(starts, span[1])] > span[0]
-
-
-def _opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith(_OPEN)
-
-
-def _with_reasoning_apart(reply: Fields) -> Fields:
-    inline = _INLINE_REASONING.fullmatch(reply["content"]) if _CLOSE in reply["content"] else None
-    if reply["role"] != "assistant" or not inline:
-        return reply
-    return ({REASONING: inline[1].strip()} if inline[1].strip() else {}) | reply | {"content": inline[2]}
-
-
-def _with_reasoning_inline(reply: Fields) -> Fields:
-    plain = {key: value for key, value in reply.items() if key != REASONING}
-    if REASONING not in reply or _CLOSE in reply["content"]:
-        return plain
-    return plain | {"content": f"{_OPEN}\n{reply[REASONING].strip()}\n{_CLOSE}\n\n{reply['content']}"}
-
-
-def _reasoning_of(reply: Fields) -> str:
-    return str(_with_reasoning_apart(reply).get(REASONING, "")).strip()
 
 
 def _realigned(render: Renderer, turns: list[Fields]) -> str:

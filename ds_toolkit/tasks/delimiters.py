@@ -70,6 +70,25 @@ class Delimiters:
         return Tokenizer.from_str(json.dumps(stored))
 
 
+class EndToken(Delimiters):
+    """The end-of-text token, which an answer without a chat template must not become in its middle."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, [tokenizer.eos_token])
+
+    def stripped_from(self, text: str) -> str:
+        return without_ending(text, [self.tokenizer.eos_token])
+
+    def is_inside(self, answer: str) -> bool:
+        """Whether an answer spells the end token before its end."""
+        end = self.tokenizer.eos_token
+        return bool(end) and end in self.stripped_from(answer)
+
+    def tokens_as_text(self, answer: str) -> list[int]:
+        """An answer's tokens, in which the end token's spelling is ordinary text."""
+        return self.tokenised(self.hidden(answer))[0]
+
+
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     # The last alternative never matches, which keeps an empty list from matching everywhere.
     return re.compile("|".join([*map(re.escape, texts), "(?!)"]))

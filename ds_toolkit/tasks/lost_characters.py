@@ -21,7 +21,7 @@ _SPACES = "  "
 
 
 class Alphabet:
-    """Tries each character once, when a text first has it."""
+    """Finds the characters that a tokenizer loses. It tries each once, when a text first has it."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -82,6 +82,8 @@ def _texts_of(example: Example) -> Iterator[tuple[str, bool]]:
 
 def require_whole_answers(rows: Rows) -> None:
     """Refuse rows whose answers would mostly be learnt with the unknown token."""
+    if not any(rows.distinct("unknown")):
+        return
     unknown = rows.values("unknown")
     if 2 * (damaged := sum(map(bool, unknown))) > len(rows):
         raise UserError(
@@ -99,8 +101,8 @@ def named(characters_by_row: list[str | None]) -> str:
 
 
 def note_lost_characters(rows: Rows) -> None:
-    lost = rows.values("lost")
-    if any(lost):
+    if any(rows.distinct("lost")):
+        lost = rows.values("lost")
         affected = rows.counted_at(np.array([*map(bool, lost)]))
         logger.info(
             f"The tokenizer changes or loses characters in {affected}: {named(lost)}. To keep a character, name it "

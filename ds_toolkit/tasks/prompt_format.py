@@ -22,7 +22,8 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks import served_template
-from ds_toolkit.tasks.chat import IN_THINKING_MODE, THINKING_MODE
+from ds_toolkit.tasks.chat import IN_THINKING_MODE
+from ds_toolkit.tasks.reasoning import THINKING_MODE
 from ds_toolkit.tasks.rendered import RENDERED
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class PromptFormat:
         if rows.shape.is_chat or RENDERED in remarks:
             asks, is_plain = "chat", False
             flags["apply_chat_template"] = not plain_pairs or RENDERED in remarks
-            if len(systems := set(rows.values("system"))) == 1 and any(systems):
+            if len(systems := rows.distinct("system")) == 1 and any(systems):
                 flags["system_prompt"] = systems.pop()
             if IN_THINKING_MODE in remarks and remarks[IN_THINKING_MODE].mean() > 1 / 2:
                 flags["chat_template_kwargs"] = THINKING_MODE | flags.get("chat_template_kwargs", {})

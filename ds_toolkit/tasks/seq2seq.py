@@ -20,7 +20,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.paired_packing import PairedPack
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.delimiters import SPELT, Delimiters, without_ending
+from ds_toolkit.tasks.delimiters import SPELT, EndToken
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
 
@@ -105,7 +105,7 @@ class Seq2Seq(LanguageModelTask):
             reference=reference,
             tokens_cut=cut,
             remark=BLANK_ANSWER if labels and not str(reference).strip() else None,
-        ) | ({"remark": SPELT} if isinstance(example, Pair) and self._spells_end(reference or "") else {})
+        ) | ({"remark": SPELT} if isinstance(example, Pair) and self._end_token.is_inside(reference or "") else {})
 
     def _tokens(self, text: str, side: str) -> list[int]:
         tokens: list[int] = self.tokenizer(**{side: text}, verbose=False)["input_ids"]
@@ -116,7 +116,7 @@ class Seq2Seq(LanguageModelTask):
         added = self._added_to_source
         if self.tokenizer.bos_token_id in added:
             text = text.removeprefix(self.tokenizer.bos_token)
-        return without_ending(text, [self.tokenizer.eos_token]) if self.tokenizer.eos_token_id in added else text
+        return self._end_token.stripped_from(text) if self.tokenizer.eos_token_id in added else text
 
     @cached_property
     def _added_to_source(self) -> list[int]:
@@ -131,23 +131,19 @@ class Seq2Seq(LanguageModelTask):
         tokens, head = self._tokens(text, "text"), self.max_length // 2
         return tokens[:head] + tokens[head + cut :], cut
 
-    def _spells_end(self, target: str) -> bool:
-        end = self.tokenizer.eos_token
-        return bool(end) and end in without_ending(target, [end])
-
     def _target_tokens(self, target: str) -> list[int]:
-        end, text = self.tokenizer.eos_token_id, without_ending(self._bare(target), [self.tokenizer.eos_token])
-        if self._spells_end(text):
+        end, text = self.tokenizer.eos_token_id, self._end_token.stripped_from(self._bare(target))
+        if self._end_token.is_inside(text):
             added = self._tokens("", "text_target")
             closing = added.index(end) if end in added else len(added)
-            tokens = added[:closing] + self._delimiters.tokenised(self._delimiters.hidden(text))[0] + added[closing:]
+            tokens = added[:closing] + self._end_token.tokens_as_text(text) + added[closing:]
         else:
             tokens = self._tokens(text, "text_target")
         return tokens if end is None or end in tokens[-2:] else [*tokens, end]
 
     @cached_property
-    def _delimiters(self) -> Delimiters:
-        return Delimiters(self.tokenizer, [self.tokenizer.eos_token])
+    def _end_token(self) -> EndToken:
+        return EndToken(self.tokenizer)
 
     @cached_property
     def _closing_language(self) -> int | None:

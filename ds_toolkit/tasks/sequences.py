@@ -12,7 +12,7 @@ from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.chat import ChatEncoder, Encoded
-from ds_toolkit.tasks.delimiters import SPELT, Delimiters, without_ending
+from ds_toolkit.tasks.delimiters import SPELT, EndToken, without_ending
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.rendered import RENDERED
 from ds_toolkit.tasks.text import BLANK_ANSWER
@@ -43,20 +43,13 @@ class PlainEncoder:
         source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
         return self._opening(source), [] if pair.target is None else self._answer(pair.target) + self._end()
 
-    def spells_end(self, answer: str) -> bool:
-        """Whether an answer spells the end token before its end."""
-        end = self.tokenizer.eos_token
-        return bool(end) and end in without_ending(answer, [end])
-
     @cached_property
-    def _delimiters(self) -> Delimiters:
-        return Delimiters(self.tokenizer, [self.tokenizer.eos_token])
+    def end_token(self) -> EndToken:
+        return EndToken(self.tokenizer)
 
     def _answer(self, text: str) -> list[int]:
-        text = without_ending(text, [self.tokenizer.eos_token])
-        if self.spells_end(text):
-            return self._delimiters.tokenised(self._delimiters.hidden(text))[0]
-        return self.as_written(text)
+        text = self.end_token.stripped_from(text)
+        return self.end_token.tokens_as_text(text) if self.end_token.is_inside(text) else self.as_written(text)
 
     def as_written(self, text: str) -> list[int]:
         tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -170,7 +163,9 @@ class SequenceEncoder:
                 prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 if target is not None:
-                    remark = SPELT if self.plain.spells_end(target) else None if target.strip() else BLANK_ANSWER
+                    remark = (
+                        SPELT if self.plain.end_token.is_inside(target) else None if target.strip() else BLANK_ANSWER
+                    )
             case _:
                 raise TypeError(example)
         return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
