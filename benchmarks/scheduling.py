@@ -10,9 +10,9 @@ from pathlib import Path
 import datasets
 import numpy as np
 
+from ds_toolkit.batching.schedule import Layout
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import StepBuilder
 
 MODELS = Path(__file__).parent / "suites" / "models"
 ROWS_A_RANK, LONGEST, MICRO_BATCH, PREFIX = 8, 2048, 4, 400

@@ -8,25 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.builders.job import build_job, resumed_job
-from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import folders, output_folder, resume
 from ds_toolkit.checkpoints.finished import FinishedRun, finished_run
 from ds_toolkit.checkpoints.hub import Repository
 from ds_toolkit.distributed import signals
-from ds_toolkit.engines.disk import require_disk_space
-from ds_toolkit.engines.hooks import TrainerHook
-from ds_toolkit.engines.recovery import Recovery
-from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.engines.trial import try_fullest
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records
 from ds_toolkit.report.dry_run import dry_run
 from ds_toolkit.report.model_card import model_card
 from ds_toolkit.report.samples import sample
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.startup import add_reports, open_trainer
+from ds_toolkit.setup.job import build_job, resumed_job
+from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.generated import note_unfinished
+from ds_toolkit.train.disk import require_disk_space
+from ds_toolkit.train.hooks import TrainerHook
+from ds_toolkit.train.recovery import Recovery
+from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.trial import try_fullest
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import Example, Labelled, Shape
+from ds_toolkit.data.examples import Example, Labelled, RowSchema
 from ds_toolkit.data.fields import Fields, text_in
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss
@@ -37,8 +37,8 @@ class Ranking(TextTask):
         super().__init__(replace(source, config=config), settings)
         self.max_length = self.length_of("max_length", default=512)
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
-        return Shape("ranked pairs", lambda row: Labelled(tuple(text_in(row, name) for name in COLUMNS)), COLUMNS)
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
+        return RowSchema("ranked pairs", lambda row: Labelled(tuple(text_in(row, name) for name in COLUMNS)), COLUMNS)
 
     def encode(self, example: Example) -> Row:
         assert isinstance(example, Labelled)

@@ -11,14 +11,15 @@ from peers.arms import toolkit_flags
 from peers.workloads import MAX_LENGTH
 from tokenizers import Tokenizer, models
 
+from ds_toolkit import plan as answer
 from ds_toolkit.bench import machine
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed import launch
-from ds_toolkit.models.flops import forward_flops
-from ds_toolkit.models.meta_model import traceable_meta_model
-from ds_toolkit.planner import answer, cards
+from ds_toolkit.models.inspect.flops import forward_flops
+from ds_toolkit.models.inspect.meta_model import traceable_meta_model
+from ds_toolkit.planner import cards
 from ds_toolkit.planner.cluster import this_machine
 from ds_toolkit.planner.predict import Predictor
 from ds_toolkit.utils import hardware, nvml

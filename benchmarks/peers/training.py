@@ -18,7 +18,7 @@ from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed import launch
-from ds_toolkit.models.liger import require_liger
+from ds_toolkit.ops.liger import require_liger
 
 
 def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:

@@ -14,12 +14,12 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from ds_toolkit.data.readers import dataset_source, file_source, listed_source
 from ds_toolkit.data.records import Reading, Source
+from ds_toolkit.data.sources.readers import dataset_source, file_source, listed_source
 from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import base_model
-from ds_toolkit.models.sentence import HEAD, SentenceRecipe
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.stored.sentence import HEAD, SentenceRecipe
 from ds_toolkit.utils import notices
 
 Data = list[Source] | Examples

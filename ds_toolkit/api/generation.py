@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from ds_toolkit.api.pool import WorkerPool
-from ds_toolkit.data.readers import listed_source
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.generation.request import read_request
 
 

@@ -19,8 +19,9 @@ from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.keywords import keywords_of, refuse_arguments_of_fit, with_checked_keywords
 from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.api.saved_values import adapter_in_fp32, checked_save, model_in
-from ds_toolkit.checkpoints import model_files, output_folder
-from ds_toolkit.checkpoints.saved_dtypes import write_config_dtype
+from ds_toolkit.checkpoints import output_folder
+from ds_toolkit.checkpoints.model import model_files
+from ds_toolkit.checkpoints.model.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact, require_in_range
@@ -31,16 +32,16 @@ from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import cross_encoder
-from ds_toolkit.models.adapter_base import record_loaded_base
-from ds_toolkit.models.build import base_model, is_adapter
 from ds_toolkit.models.heads import Head, head_of
-from ds_toolkit.models.lora import add_lora, note_coverage
-from ds_toolkit.models.sentence import SentenceHead, SentenceRecipe
+from ds_toolkit.models.load.build import base_model, is_adapter
+from ds_toolkit.models.load.lora import add_lora, note_coverage
 from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
-from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
+from ds_toolkit.models.stored import cross_encoder
+from ds_toolkit.models.stored.adapter_base import record_loaded_base
+from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
+from ds_toolkit.models.stored.sentence import SentenceHead, SentenceRecipe
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.prompt_format import KEY, save_as_served
+from ds_toolkit.tokenize.prompt_format import KEY, save_as_served
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
 from ds_toolkit.utils.swapped_data import swapped_data

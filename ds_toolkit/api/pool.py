@@ -17,7 +17,7 @@ import cloudpickle
 import torch
 
 from ds_toolkit.api.worker import Worker
-from ds_toolkit.compat.library_state import LibraryState
+from ds_toolkit.compat.transformers.library_state import LibraryState
 from ds_toolkit.distributed import launch
 from ds_toolkit.distributed.signals import OWN_LAUNCHER
 from ds_toolkit.errors import ToolkitError, UserError

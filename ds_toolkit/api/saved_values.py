@@ -12,16 +12,16 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ds_toolkit.api.bundle import ModelBundle
-from ds_toolkit.checkpoints import adapter_files, read_back
 from ds_toolkit.checkpoints.local_paths import is_hub_name
-from ds_toolkit.checkpoints.read_back import Digest, WrongWeightsError
-from ds_toolkit.checkpoints.saved_dtypes import SavedDtypes
-from ds_toolkit.compat.stored_weights import as_transformers_loads, saving_every_weight
+from ds_toolkit.checkpoints.model import adapter_files, read_back
+from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
+from ds_toolkit.checkpoints.model.saved_dtypes import SavedDtypes
+from ds_toolkit.compat.transformers.stored_weights import as_transformers_loads, saving_every_weight
 from ds_toolkit.errors import ToolkitError
-from ds_toolkit.models import sentence
-from ds_toolkit.models.adapter_state import adapter_tensors
-from ds_toolkit.models.build import base_model, token_parameters
-from ds_toolkit.models.fp32_tensors import name_without_adapter
+from ds_toolkit.models.inspect.fp32_tensors import name_without_adapter
+from ds_toolkit.models.load.build import base_model, token_parameters
+from ds_toolkit.models.stored import sentence
+from ds_toolkit.models.stored.adapter_state import adapter_tensors
 
 
 def model_in(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, Tensor]:

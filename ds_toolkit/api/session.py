@@ -15,9 +15,6 @@ from transformers import TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.callbacks import attributes_of, calling_back
-from ds_toolkit.builders.job import build_job, resumed_job, with_precision
-from ds_toolkit.builders.rank import RunContext
-from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints import folders, resume
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
@@ -25,23 +22,26 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed import signals
-from ds_toolkit.engines.disk import require_disk_space
-from ds_toolkit.engines.job import Beginning, Job
 from ds_toolkit.errors import StoppedError, UserError
-from ds_toolkit.models.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.heads import Head, head_of
-from ds_toolkit.models.sentence import SentenceHead, attach
+from ds_toolkit.models.load.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.startup import add_reports, open_trainer
+from ds_toolkit.models.stored.sentence import SentenceHead, attach
+from ds_toolkit.setup.job import build_job, resumed_job, with_precision
+from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.rows import load_splits
+from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
 from ds_toolkit.tasks.generated import note_unfinished
 from ds_toolkit.tasks.labelled import LabelledTask
 from ds_toolkit.tasks.module import ModuleTask, stacked
-from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.prompt_format import KEY
+from ds_toolkit.train.disk import require_disk_space
+from ds_toolkit.train.job import Beginning, Job
 
 # What a task may settle in a model's config.
 _SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import torch
 
-from ds_toolkit.builders.rank import init_rank
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import launch, signals
 from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils.files import expanded
 
 if TYPE_CHECKING:

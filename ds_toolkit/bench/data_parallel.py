@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.examples import IGNORED
-from ds_toolkit.data.steps import Batch
-from ds_toolkit.engines.runner import StepRunner, TorchRunner
-from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import DTYPES
-from ds_toolkit.models.packing import disable_packing
+from ds_toolkit.models.load.build import DTYPES
+from ds_toolkit.ops.attention.packing import disable_packing
+from ds_toolkit.train.runner import StepRunner, TorchRunner
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 
 

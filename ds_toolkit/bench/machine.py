@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ds_toolkit.distributed.world import World
-from ds_toolkit.models.build import DTYPES
+from ds_toolkit.models.load.build import DTYPES
 from ds_toolkit.utils import hardware
 
 # Large enough to run at the device's full rate.

@@ -22,7 +22,7 @@ for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
-    "ds_toolkit.planner.answer",
+    "ds_toolkit.plan",
     *["rouge_score.rouge_scorer"] * bool(importlib.util.find_spec("rouge_score")),
 ):
     importlib.import_module(module)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerState
 
+from ds_toolkit.batching.steps import Step
 from ds_toolkit.bench.split import Dissection, split_seconds
-from ds_toolkit.compat.collectives import blocking_collectives
-from ds_toolkit.data.steps import Step
-from ds_toolkit.engines.meter import WARM_UP_STEPS
-from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.compat.torch.collectives import blocking_collectives
 from ds_toolkit.report.records import training_entries
+from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 
 _DISSECTED_STEPS = 2

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ds_toolkit.compat.collectives import Exchange
+    from ds_toolkit.compat.torch.collectives import Exchange
 
 PARTS = ("compute", "communication", "waiting", "data", "optimizer")
 Split = dict[str, float]

@@ -17,27 +17,27 @@ from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import AMONG_REPLICAS, DATA_PARALLEL, Cell, Flags, Suite, without_sources
-from ds_toolkit.builders.job import build_job
-from ds_toolkit.builders.rank import RunContext, init_rank
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.engines.arguments import compile_ops
-from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.meter import WARM_UP_STEPS
-from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.census import census
-from ds_toolkit.models.flops import forward_flops
+from ds_toolkit.models.inspect.flops import forward_flops
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
-from ds_toolkit.startup import temporary_trainer
+from ds_toolkit.setup.job import build_job
+from ds_toolkit.setup.rank import RunContext, init_rank
+from ds_toolkit.setup.startup import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.registry import task_class
+from ds_toolkit.train.arguments import compile_ops
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 
 _SYNTHETIC_LENGTH, _SYNTHETIC_TARGET_LENGTH = 512, 128

@@ -6,16 +6,16 @@ A resumed run takes these settings wherever the command leaves them open, whatev
 from datetime import date
 from typing import Any
 
+from ds_toolkit.batching.steps import StepOrder
 from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import FLAGS, Settings
-from ds_toolkit.data.steps import StepOrder
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.chat_template import writes_date
-from ds_toolkit.tasks.prompt_format import KEY
 from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tokenize.chat_template import writes_date
+from ds_toolkit.tokenize.prompt_format import KEY
 
 # The languages choose the files to read, which are found by then.
 _KEPT = FLAGS.keys() - {"source_lang", "target_lang"}

@@ -16,23 +16,30 @@ from transformers import AutoConfig
 from ds_toolkit.checkpoints.finished import stored_record
 from ds_toolkit.checkpoints.folders import open_whole
 from ds_toolkit.checkpoints.local_paths import remove_local_paths
-from ds_toolkit.checkpoints.merging import share_after_rounding, without_adapter
-from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, describe_model, staging, unpack, write_weights
+from ds_toolkit.checkpoints.model.merging import share_after_rounding, without_adapter
+from ds_toolkit.checkpoints.model.model_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    describe_model,
+    staging,
+    unpack,
+    write_weights,
+)
+from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
-from ds_toolkit.checkpoints.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint, partial_path
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.models import four_bit
-from ds_toolkit.models.build import DTYPES, build_model, is_adapter
-from ds_toolkit.models.files import find_file
-from ds_toolkit.models.lora import adapts_tied_weights
-from ds_toolkit.models.meta_model import meta_model
-from ds_toolkit.models.sentence import MODULES
+from ds_toolkit.models.inspect.meta_model import meta_model
+from ds_toolkit.models.load.build import DTYPES, build_model, is_adapter
+from ds_toolkit.models.load.lora import adapts_tied_weights
 from ds_toolkit.models.source import ModelSource, loading, open_model
-from ds_toolkit.tasks.prompt_format import save_as_served
+from ds_toolkit.models.stored.files import find_file
+from ds_toolkit.models.stored.sentence import MODULES
+from ds_toolkit.tokenize.prompt_format import save_as_served
 from ds_toolkit.utils import hardware
 
 logger = logging.getLogger(__name__)

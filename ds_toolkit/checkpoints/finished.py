@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
 
-from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG
+from ds_toolkit.checkpoints.model.model_files import ADAPTER_CONFIG, CONFIG
 from ds_toolkit.checkpoints.output_folder import EVALUATION, RUN
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings

@@ -5,7 +5,7 @@ from typing import Any
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tokenize.prompt_format import PromptFormat
 
 _DECODER_LENGTHS = {
     **dict.fromkeys(("causal_lm", "distillation", "grpo"), 2048),

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from ds_toolkit.checkpoints import folders, output_folder
-from ds_toolkit.checkpoints.model_files import ADAPTER_CONFIG, CONFIG
+from ds_toolkit.checkpoints.model.model_files import ADAPTER_CONFIG, CONFIG
 from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, PROGRESS, RESULTS
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings

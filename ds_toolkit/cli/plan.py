@@ -66,7 +66,7 @@ def plan(arguments: list[str]) -> int:
 
 
 def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
-    from ds_toolkit.planner.answer import answer, job_for
+    from ds_toolkit.plan import answer, job_for
     from ds_toolkit.planner.fp16_gain import could_use_fp16
 
     cluster = _cluster(settings, own)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
-from ds_toolkit.builders.rank import init_rank
 from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import launch, restart
+from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 
 TRAIN = "Fine-tune a model. With no flags, a small model on a small sample."

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_toolkit.compat.gloo_interface import choose_gloo_interface
+from ds_toolkit.compat.torch.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)

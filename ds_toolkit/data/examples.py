@@ -106,7 +106,7 @@ continued = partial(Pair, target=None, is_prompt=True)
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowSchema:
     """How a source's records become examples."""
 
     description: str
@@ -122,7 +122,7 @@ class Shape:
     takes_stored_names: bool = False
     # For rows that may name images: the folder that their paths start at, and the same shape for another.
     folder: str | None = None
-    in_folder: Callable[[Path], "Shape"] | None = None
+    in_folder: Callable[[Path], "RowSchema"] | None = None
 
     def example(self, fields: Fields) -> Example:
         return self.build(fields if self.takes_stored_names else by_plain_name(fields))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import drawn_order
+from ds_toolkit.data.shuffle import drawn_order
 
 # Odd, so that a pair of checksums and the same two the other way round give different ones.
 _MIXER = 0x2545F4914F6CDD1D
@@ -37,7 +37,7 @@ class MismatchedRows(Rows):
         table = datasets.Dataset.from_dict(
             columns | {"checksum": checksums * _MIXER + checksums[partners] + max_length}
         )
-        return cls(rows.source, rows.shape, rows.fingerprint, table, rows, partners, max_length)
+        return cls(rows.source, rows.schema, rows.fingerprint, table, rows, partners, max_length)
 
     def take(self, indices: Sequence[int]) -> list[Any]:
         own, partners = self.matched.take(indices), self.matched.take(self.partners[list(indices)].tolist())

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from ds_toolkit.compat.arrow import column_of
 from ds_toolkit.data.cache import Skipped, encoded
-from ds_toolkit.data.examples import Example, Shape
+from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import Fields, plain_name
-from ds_toolkit.data.file_shapes import runs_of_one_shape
+from ds_toolkit.data.file_schemas import runs_of_one_shape
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
@@ -74,7 +74,7 @@ class Rows:
     """A split's tokenised rows, with where they came from."""
 
     source: Source
-    shape: Shape
+    schema: RowSchema
     fingerprint: str
     table: datasets.Dataset
     skipped: Skipped = field(default_factory=Skipped, kw_only=True)
@@ -95,7 +95,7 @@ class Rows:
         problems = [problem for part in parts for problem in part.skipped.problems]
         return Rows(
             Source.joined([part.source for part in parts]),
-            next((part.shape for part in parts if part.shape.is_chat), parts[0].shape),
+            next((part.schema for part in parts if part.schema.is_chat), parts[0].schema),
             Hasher.hash([part.fingerprint for part in parts]),
             datasets.concatenate_datasets([part.table for part in parts]),
             skipped=Skipped(sum(part.skipped.count for part in parts), problems),
@@ -221,40 +221,40 @@ class Rows:
         return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
 
 
-def _rows_of(shape: Shape, encode: Callable[[Example], Sequence[Row]], fields: Fields) -> Sequence[Row]:
-    return encode(shape.example(fields))
+def _rows_of(schema: RowSchema, encode: Callable[[Example], Sequence[Row]], fields: Fields) -> Sequence[Row]:
+    return encode(schema.example(fields))
 
 
 def load_rows(
     source: Source,
-    recognise: Callable[[Fields, str], Shape],
+    recognise: Callable[[Fields, str], RowSchema],
     encode: Callable[[Example], Sequence[Row]],
     encoder_identity: Callable[[], object],
     *,
     limit: int | None = None,
     workers: int = 1,
 ) -> Rows:
-    """Tokenise the first `limit` records of a source, each file by its own shape."""
+    """Tokenise the first `limit` records of a source, each file by its own schema."""
     parts, runs = [], runs_of_one_shape(source, recognise)
     # Only now, since recognising a chat may give the tokenizer a template.
     identity = encoder_identity()
-    for run, shape, columns in runs:
+    for run, schema, columns in runs:
         if limit is None or limit > 0:
             digest = run.digest()
-            fingerprint = Hasher.hash((digest, shape.description, limit, run.skips_bad_rows, identity))
+            fingerprint = Hasher.hash((digest, schema.description, limit, run.skips_bad_rows, identity))
             key = Hasher.hash(
                 (
                     fingerprint,
                     run.name * bool(run.parts),
-                    shape.folder,
+                    schema.folder,
                     run.encodings(),
-                    package_checksum("data", "tasks"),
+                    package_checksum(),
                 )
             )
-            table, skipped = encoded(run, digest, partial(_rows_of, shape, encode), key, limit, workers)
+            table, skipped = encoded(run, digest, partial(_rows_of, schema, encode), key, limit, workers)
             if not len(table):
                 raise UserError(f"Every row of {run.name} is bad. The first, {skipped.problems[0]}.")
-            unread = tuple(str(name) for name in columns if plain_name(str(name)) not in shape.columns)
-            parts.append(Rows(run, shape, fingerprint, table, skipped=skipped, unread_columns=unread))
+            unread = tuple(str(name) for name in columns if plain_name(str(name)) not in schema.columns)
+            parts.append(Rows(run, schema, fingerprint, table, skipped=skipped, unread_columns=unread))
             limit = limit and limit - len(np.unique(parts[-1].column("number"))) - skipped.count
     return Rows.joined(parts)

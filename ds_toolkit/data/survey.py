@@ -16,10 +16,10 @@ from weakref import WeakKeyDictionary
 import xxhash
 from filelock import FileLock
 
-from ds_toolkit.data.chats import holds_turns, outer_roles
 from ds_toolkit.data.fields import MOST_COLUMNS, Fields, is_blank, number_of, plain_name, structured
 from ds_toolkit.data.names import ANY_SIDE
 from ds_toolkit.data.records import Record, Source
+from ds_toolkit.data.schemas.chats import holds_turns, outer_roles
 from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, write_whole
@@ -72,7 +72,7 @@ def survey_of(file: Source) -> Survey:
 
 def _cached_survey(file: Source) -> Survey:
     """Of several ranks, one reads the file while the others wait."""
-    key = xxhash.xxh3_128_hexdigest(f"{file.digest()} {file.encodings()} {package_checksum('data')}".encode())
+    key = xxhash.xxh3_128_hexdigest(f"{file.digest()} {file.encodings()} {package_checksum()}".encode())
     path = cache_folder("rows") / f"{key}.survey"
     with explaining_os_errors(f"Cannot write to the cache in {path.parent}", "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 from ds_toolkit.data.class_names import as_stored
-from ds_toolkit.data.examples import Shape
+from ds_toolkit.data.examples import RowSchema
 from ds_toolkit.data.fields import number_of
 from ds_toolkit.data.labels import WRITE_POINTS, comma_doubt
-from ds_toolkit.data.readers import listed_source
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.errors import UserError, first_line, suggestion
 
 
@@ -135,7 +135,7 @@ class ExampleRows(Rows):
         ones = np.ones(examples.count, np.int8)
         sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "tokens_cut": 0 * ones}
         table = datasets.Dataset.from_dict(sizes | {"items": has_targets * ones})
-        rows = cls(listed_source(name, []), Shape("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
+        rows = cls(listed_source(name, []), RowSchema("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
         return replace(rows, fingerprint=rows.digest())
 
     def take(self, indices: Sequence[int]) -> list[Any]:

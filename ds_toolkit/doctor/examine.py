@@ -7,17 +7,17 @@ from ds_toolkit.bench import machine
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.split import shares
 from ds_toolkit.bench.suite import TIMED_RUN
-from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose
 from ds_toolkit.doctor.installation import Check, check_installation
-from ds_toolkit.engines.job import is_budget_open
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report.fp16_advice import fp16_advice, matmul_advice
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.startup import temporary_trainer
+from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.startup import temporary_trainer
+from ds_toolkit.train.job import is_budget_open
 from ds_toolkit.utils import hardware, words
 
 _TIMED_STEPS = 2

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from ds_toolkit.compat import native_ops
+from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.distributed.rank_device import gpu_fault
 from ds_toolkit.errors import first_line
 from ds_toolkit.utils import hardware, nvml, torch_build, words

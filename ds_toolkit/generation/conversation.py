@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from ds_toolkit.builders.rank import RunContext
-from ds_toolkit.data.chats import turn
-from ds_toolkit.data.examples import Chat, Shape
+from ds_toolkit.data.examples import Chat, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.chats import turn
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation import sampling
 from ds_toolkit.generation.prompts import encode_prompt, prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.work import open_generator
+from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.utils.text import printable
 
@@ -39,7 +39,7 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         job = prompt_job(
             replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
         )
-        trainer, task, shape = open_generator(context, job, cleanup), job.task, job.rows.shape
+        trainer, task, shape = open_generator(context, job, cleanup), job.task, job.rows.schema
         assert isinstance(task, LanguageModelTask)
         conversation = Conversation(task, shape, sampling.config_for(task, request, has_prompts=True))
         if not shape.is_chat:
@@ -71,7 +71,7 @@ def _lines() -> Iterator[str]:
 class Conversation:
     """The turns so far, and the answer to the next."""
 
-    def __init__(self, task: LanguageModelTask, shape: Shape, config: Any) -> None:
+    def __init__(self, task: LanguageModelTask, shape: RowSchema, config: Any) -> None:
         self.task, self.shape, self.config = task, shape, config
         self.turns: list[Fields] = []
         # For the next question.

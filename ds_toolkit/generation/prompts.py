@@ -4,27 +4,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ds_toolkit.builders.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
-from ds_toolkit.builders.job import note_known_overflow, with_precision, with_template_date
-from ds_toolkit.builders.long_rows import note_long_prompts
-from ds_toolkit.builders.rows import alphabet_of, note_remarks, note_skipped, reading_for
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.data.examples import Example, Shape, Tokens, as_prompt
+from ds_toolkit.data.examples import Example, RowSchema, Tokens, as_prompt
 from ds_toolkit.data.fields import Fields
-from ds_toolkit.data.kept_records import with_kept_records
-from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
+from ds_toolkit.data.sources.kept_records import with_kept_records
+from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.distributed.world import World
-from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.source import ModelSource, open_model
+from ds_toolkit.setup.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
+from ds_toolkit.setup.job import note_known_overflow, with_precision, with_template_date
+from ds_toolkit.setup.long_rows import note_long_prompts
+from ds_toolkit.setup.rows import alphabet_of, note_remarks, note_skipped, reading_for
 from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tokenize.prompt_format import PromptFormat
+from ds_toolkit.train.job import Job
 
 
 def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> LanguageModelTask:
@@ -69,7 +69,7 @@ def prompt_job(
     def tokenised(model: ModelSource, settings: Settings) -> tuple[LanguageModelTask, Rows]:
         task = _prompting_task(model, settings, world, is_bare)
         if prompts is None:
-            start = Shape("the start token", lambda _: Tokens([_start_token(task)], None))
+            start = RowSchema("the start token", lambda _: Tokens([_start_token(task)], None))
             return task, _prompt_rows(task, listed_source("no prompt", [{}]), lambda *_: start)
         task.review(rows := _prompt_rows(task, prompts, partial(shape_for, task, "test")), "test")
         return task, rows
@@ -85,7 +85,7 @@ def prompt_job(
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)
 
 
-def _prompt_rows(task: LanguageModelTask, source: Source, shape_of: Callable[[Fields, str], Shape]) -> Rows:
+def _prompt_rows(task: LanguageModelTask, source: Source, shape_of: Callable[[Fields, str], RowSchema]) -> Rows:
     alphabet = alphabet_of(task)
 
     def encode(example: Example) -> list[Row]:

@@ -11,15 +11,15 @@ from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
-from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.identity import model_identity, released_identity
 from ds_toolkit.models.source import open_model
-from ds_toolkit.tasks.chat_template import writes_date
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tokenize.chat_template import writes_date
+from ds_toolkit.train.job import Job
 from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)

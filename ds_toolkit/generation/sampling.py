@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ds_toolkit.data.padded_batches import has_room
+from ds_toolkit.batching.padded_batches import has_room
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
-from ds_toolkit.models.sampler import OwnStreams, stream_seed
+from ds_toolkit.ops.sampler import OwnStreams, stream_seed
 from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
 

@@ -13,28 +13,28 @@ from typing import Any
 
 import numpy as np
 
-from ds_toolkit.builders.rank import RunContext
 from ds_toolkit.checkpoints import resume
 from ds_toolkit.compat.startup import group_store
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.data.records import Source
-from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.errors import OutOfMemoryError, UserError
 from ds_toolkit.generation import resuming, sampling
 from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.prompts import prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
-from ds_toolkit.models.build import DTYPES, build_meta_model
 from ds_toolkit.models.census import weight_bytes
-from ds_toolkit.models.fp16_overflow import known_overflow
+from ds_toolkit.models.inspect.fp16_overflow import known_overflow
+from ds_toolkit.models.load.build import DTYPES, build_meta_model
 from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.startup import open_trainer
+from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.startup import open_trainer
 from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 from ds_toolkit.utils.files import expanded
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ds_toolkit.compat.zero3 import full_shape
+from ds_toolkit.compat.deepspeed.zero3 import full_shape
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.experts import expert_count, expert_parameters, experts_per_token
 

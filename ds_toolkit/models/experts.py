@@ -10,8 +10,8 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_toolkit.compat.recomputation import is_checkpointed
-from ds_toolkit.compat.zero3 import full_shape, saving_views_by_place
+from ds_toolkit.compat.deepspeed.zero3 import full_shape, saving_views_by_place
+from ds_toolkit.compat.transformers.recomputation import is_checkpointed
 from ds_toolkit.models import four_bit
 
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")

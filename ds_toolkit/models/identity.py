@@ -4,9 +4,9 @@ from pathlib import Path
 
 import xxhash
 
-from ds_toolkit.models.files import commit_of
-from ds_toolkit.models.folder_checksum import folder_checksum
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.stored.files import commit_of
+from ds_toolkit.models.stored.folder_checksum import folder_checksum
 from ds_toolkit.utils.files import checksum
 
 # Beside the weights, what a model computes with: its config, its own code, and a sentence model's later layers.

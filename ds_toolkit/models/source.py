@@ -10,18 +10,18 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ds_toolkit.compat.processors import load_processor
+from ds_toolkit.compat.transformers.processors import load_processor
 from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.models import cross_encoder
-from ds_toolkit.models.adapter_base import hub_revision, require_same_base
-from ds_toolkit.models.files import commit_of, fetch_optional_files, find_file, read_model_json
 from ds_toolkit.models.heads import Head, is_classifier, language_head
-from ds_toolkit.models.noise import is_noise_rate
+from ds_toolkit.models.inspect.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
-from ds_toolkit.models.sentence import SentenceRecipe
-from ds_toolkit.models.stored_inputs import StoredInputs
+from ds_toolkit.models.stored import cross_encoder
+from ds_toolkit.models.stored.adapter_base import hub_revision, require_same_base
+from ds_toolkit.models.stored.files import commit_of, fetch_optional_files, find_file, read_model_json
+from ds_toolkit.models.stored.inputs import StoredInputs
+from ds_toolkit.models.stored.sentence import SentenceRecipe
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ds_toolkit.models.anatomy import TRACE_FAILURES, parameters_behind
-from ds_toolkit.models.blocks import stacks_of
-from ds_toolkit.models.meta_model import (
+from ds_toolkit.models.inspect.anatomy import TRACE_FAILURES, parameters_behind
+from ds_toolkit.models.inspect.blocks import stacks_of
+from ds_toolkit.models.inspect.meta_model import (
     CountedProducts,
     fill_with_fakes,
     fill_with_zeros,

@@ -10,7 +10,7 @@ from typing import Any
 from ds_toolkit.config.limits import MOST_VALUES
 from ds_toolkit.config.parallelism import device_number
 from ds_toolkit.errors import UserError, shortened
-from ds_toolkit.models.anatomy import Anatomy
+from ds_toolkit.models.inspect.anatomy import Anatomy
 from ds_toolkit.utils import words
 
 _FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0: [0, 1]}, "decoder": {1: [0, 1]}}.'

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
-from ds_toolkit.models.build import base_model
-from ds_toolkit.models.meta_model import traceable_meta_model
+from ds_toolkit.models.inspect.anatomy import TypicalRow, trace_anatomy
+from ds_toolkit.models.inspect.meta_model import traceable_meta_model
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.utils import hardware
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ds_toolkit.checks.comparison import FP32_TOLERANCE, Comparison
 from ds_toolkit.checks.probe import Probe
-from ds_toolkit.compat.autoep import is_autoep_layer
-from ds_toolkit.compat.zero3 import gathered
+from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
+from ds_toolkit.compat.deepspeed.zero3 import gathered
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import expert_count, fused_experts

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ds_toolkit.models.anatomy import by_slot
-from ds_toolkit.models.build import base_model
+from ds_toolkit.models.inspect.anatomy import by_slot
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.parallel.stage import Stage, skipped
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit.models.anatomy import Block, Slot, by_slot, owning_part
-from ds_toolkit.models.build import base_model
-from ds_toolkit.models.meta_model import separate_aliases
+from ds_toolkit.models.inspect.anatomy import Block, Slot, by_slot, owning_part
+from ds_toolkit.models.inspect.meta_model import separate_aliases
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.parallel.device_map import Placement
 
 # All crossing tensors as one, since the engine runs a backward pass for each; and a row of dtype and shape for each.

@@ -8,7 +8,7 @@ from torch import nn
 
 from ds_toolkit.config.exclusions import NO_TENSOR_PLAN, TENSORS, refuse_conflicts
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import base_model
+from ds_toolkit.models.load.build import base_model
 
 # By style: AutoTP's partition, and the matrix of an adapter that is cut like the layer. Its other matrix stays whole,
 # and gets a whole gradient from the cut one's own sum over the ranks.

@@ -7,8 +7,8 @@ fit. A row above the budget gets a micro-batch of its own. The choice changes me
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.engines.job import is_budget_open, usual_sizes
 from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.train.job import is_budget_open, usual_sizes
 
 # Estimates this close are a tie, which the plainer strategy wins.
 TIE = 0.05

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ds_toolkit.compat import native_ops
+from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings

@@ -8,7 +8,6 @@ import torch
 
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
-from ds_toolkit.engines.job import Job, is_budget_open
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.planner.budget import fitted
@@ -18,6 +17,7 @@ from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_be
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
 from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
+from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)

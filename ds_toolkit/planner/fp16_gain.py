@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from ds_toolkit.builders.job import overflow_in
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.engines.job import Job
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.predict import Candidate, Predictor
 from ds_toolkit.report.fp16_advice import Fp16Gain
+from ds_toolkit.train.job import Job, overflow_in
 
 
 def could_use_fp16(cluster: Cluster, settings: Settings) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ds_toolkit.planner.memory_models import MemoryModel, Sampling, Setup, Teacher, memory_model_class
 from ds_toolkit.planner.pinned import pinned_excess
-from ds_toolkit.planner.shapes import Shape, shape_of
-from ds_toolkit.planner.timeline import Moment, Share, Timeline
+from ds_toolkit.planner.tracing.shapes import Shape, shape_of
+from ds_toolkit.planner.tracing.timeline import Moment, Share, Timeline
 
 _PASS_PARTS = ("activations", "loss", "gradients")
 

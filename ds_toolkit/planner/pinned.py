@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ds_toolkit.compat.cuda_allocator import can_pin_exact_sizes
+from ds_toolkit.compat.torch.cuda_allocator import can_pin_exact_sizes
 
 if TYPE_CHECKING:
     from ds_toolkit.planner.memory_models import Setup

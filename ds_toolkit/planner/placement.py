@@ -1,11 +1,11 @@
 """Where a job's blocks go. A run and its plan both ask here, so that they agree."""
 
 from ds_toolkit.config.parallelism import read_device_map
-from ds_toolkit.engines.job import Job
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import Anatomy, TypicalRow, trace_anatomy
+from ds_toolkit.models.inspect.anatomy import Anatomy, TypicalRow, trace_anatomy
 from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_placement, explicit_placement
 from ds_toolkit.planner.cluster import Cluster
+from ds_toolkit.train.job import Job
 
 # With the scales. Embeddings and the head are wider, which the plan itself counts.
 _FOUR_BIT_WIDTH = 0.52

@@ -5,34 +5,34 @@ from functools import cache, cached_property
 from statistics import fmean
 from typing import Any
 
+from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.data.schedule import Layout
-from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.meter import WARM_UP_STEPS
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.anatomy import Anatomy, owning_part
-from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import Census, census
 from ds_toolkit.models.experts import expert_count, experts_per_token
-from ds_toolkit.models.ulysses import sequence_sizes
+from ds_toolkit.models.inspect.anatomy import Anatomy, owning_part
+from ds_toolkit.models.load.build import build_meta_model
+from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
 from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
-from ds_toolkit.planner.outline import Variant, weights_of
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.rollouts import sampling_of
 from ds_toolkit.planner.search import largest_batch
-from ds_toolkit.planner.shapes import Shape
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.steps import SampledSteps
-from ds_toolkit.planner.timeline import Share, Timeline, share_of
-from ds_toolkit.planner.trace import Tracer
+from ds_toolkit.planner.tracing.outline import Variant, weights_of
+from ds_toolkit.planner.tracing.shapes import Shape
+from ds_toolkit.planner.tracing.timeline import Share, Timeline, share_of
+from ds_toolkit.planner.tracing.trace import Tracer
 from ds_toolkit.tasks.base import USUAL_LENGTH
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.meter import WARM_UP_STEPS
 
 _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 # The bytes of a gradient on its way, by a DeepSpeed file's "communication_data_type".

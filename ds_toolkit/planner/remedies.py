@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ds_toolkit.builders.job import overflow_in
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
-from ds_toolkit.engines.job import is_budget_open
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
 from ds_toolkit.planner.choose import FOR_LONG_ROWS, TUNED, survey, tuned
 from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.train.job import is_budget_open, overflow_in
 
 _MOST_DEVICES = 4096
 _LORA_RANK = 16

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from ds_toolkit.planner.cluster import Cluster, Device
 from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, Setup
-from ds_toolkit.planner.outline import Weight
-from ds_toolkit.planner.shapes import Shape, shape_of
-from ds_toolkit.planner.timeline import Share, Timeline
+from ds_toolkit.planner.tracing.outline import Weight
+from ds_toolkit.planner.tracing.shapes import Shape, shape_of
+from ds_toolkit.planner.tracing.timeline import Share, Timeline
 
 # In seconds, as on a Zen 3 core: Python's time for an operator, and ZeRO-3's hooks on a module in a micro-batch.
 _OPERATOR, _HOOKS = 10e-6, 1e-3

@@ -7,14 +7,14 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import MicroBatch, plan_step
-from ds_toolkit.engines.job import SAMPLED_STEPS, Job
-from ds_toolkit.engines.worst_case import StepsAhead
+from ds_toolkit.batching.schedule import Layout
+from ds_toolkit.batching.steps import MicroBatch, plan_step
 from ds_toolkit.models.heads import Head
-from ds_toolkit.planner.shapes import Shape, shape_of
-from ds_toolkit.tasks.images import BLANK_SIZE
+from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.images import BLANK_SIZE
+from ds_toolkit.train.job import SAMPLED_STEPS, Job
+from ds_toolkit.train.worst_case import StepsAhead
 
 
 class SampledSteps:

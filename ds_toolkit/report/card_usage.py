@@ -6,7 +6,7 @@ from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.quantisation import RECORDED
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.report.card_text import code
-from ds_toolkit.tasks.prompt_format import PromptFormat
+from ds_toolkit.tokenize.prompt_format import PromptFormat
 
 _EXPORT_FIRST = "# First: ds-toolkit export THIS_FOLDER --output_dir merged"
 

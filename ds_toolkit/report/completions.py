@@ -9,9 +9,9 @@ from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.checkpoints.output_folder import COMPLETIONS
 from ds_toolkit.checkpoints.store import writing
-from ds_toolkit.engines.grpo import GrpoTrainer
-from ds_toolkit.engines.rollouts import advantages_of, rewards_of
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.train.grpo import GrpoTrainer
+from ds_toolkit.train.rollouts import advantages_of, rewards_of
 from ds_toolkit.utils.text import json_line
 
 _SHOWN_CHARACTERS = 240

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.checkpoints.adapter_files import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.finished import stored_record
+from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.output_folder import card_path, signed
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.models.files import read_model_json
 from ds_toolkit.models.source import open_model
+from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.report import card_text
 from ds_toolkit.report.card_text import code, public, table
 from ds_toolkit.report.card_usage import usage

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
-from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.models.build import is_adapter
 from ds_toolkit.models.experts import fused_experts
+from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.report import card_text
 from ds_toolkit.report.card_text import code, public, table
 from ds_toolkit.report.card_usage import usage
 from ds_toolkit.report.records import data_record, saved_step
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 
 _ALWAYS_SHOWN = ("learning_rate", "global_batch_size", "seed")

@@ -3,11 +3,8 @@
 from typing import Any
 
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.engines.early_stopping import standing
-from ds_toolkit.engines.job import Job
-from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.models.build import build_meta_model
 from ds_toolkit.models.census import census
+from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.report.records import (
     History,
     data_record,
@@ -16,6 +13,9 @@ from ds_toolkit.report.records import (
     training_entries,
     training_history,
 )
+from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 from ds_toolkit.utils.text import first_few
 
@@ -73,7 +73,7 @@ def describe_rows(rows: Rows, counts_learnt: bool) -> str:
 
 def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     figures = data_record(rows)
-    shape = rows.shape.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
+    shape = rows.schema.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
     clauses = [f"{words.counted(len(rows), 'row')} ({shape})", words.counted(figures["tokens"], "token")]
     clauses += [words.counted(figures["images"], "image")] * bool(figures["images"])
     clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])

@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-from ds_toolkit.engines.meter import Meter
 from ds_toolkit.report.records import STEP_KEYS
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.train.meter import Meter
 from ds_toolkit.utils import words
 
 

@@ -11,10 +11,10 @@ from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.engines.earlier_scores import SET_ASIDE
-from ds_toolkit.engines.early_stopping import standing
-from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.tasks.base import NO_LIMIT
+from ds_toolkit.train.earlier_scores import SET_ASIDE
+from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
 from ds_toolkit.utils.text import json_line
@@ -121,7 +121,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
     return {
         "source": rows.source.name,
         "images": int((rows.sequences.branches[rows.sequences.images.sequences] == 0).sum()),
-        "shape": rows.shape.description,
+        "shape": rows.schema.description,
         "rows": len(rows),
         "rows_cut": int((cut > 0).sum()),
         "rows_too_long": rows.too_long,

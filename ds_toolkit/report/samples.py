@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import TrainerState
 
-from ds_toolkit.engines.hooks import TrainerHook
-from ds_toolkit.engines.trainer import StepTrainer
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.train.hooks import TrainerHook
+from ds_toolkit.train.trainer import StepTrainer
 
 # Of a text that is all to be learnt, this many tokens make the prompt.
 _OPENING_TOKENS = 8
@@ -24,7 +24,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     if not isinstance(task, LanguageModelTask):
         return {}
     if prompt and job.source.tokenizer is not None:
-        row = task.encode(job.rows.shape.ask(prompt))
+        row = task.encode(job.rows.schema.ask(prompt))
     elif job.settings.sample_every:
         (row,) = (job.validation or job.rows).take([0])
         if row["prompt_size"] == 1:

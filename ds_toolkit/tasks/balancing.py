@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE
-from ds_toolkit.compat.autoep import is_autoep_layer
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
-from ds_toolkit.models.head_loss import first_targets
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.loss.head_loss import first_targets
 from ds_toolkit.tasks.base import Loss
 
 _REMEDY = "Set --router_aux_loss_coef to 0."

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.distributed.world import World
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.ulysses import SequenceShard
+from ds_toolkit.ops.attention.ulysses import SequenceShard
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 
 # By fast path: why it is off, or None where it is on.

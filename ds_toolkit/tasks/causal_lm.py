@@ -11,26 +11,26 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Shape, Tokens
+from ds_toolkit.data.examples import IGNORED, Example, RowSchema, Tokens
 from ds_toolkit.data.fields import Fields, by_plain_name
-from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.schemas.generative import has_sides
+from ds_toolkit.data.schemas.preferences import verdict_column
 from ds_toolkit.data.sequences import branches_of
-from ds_toolkit.data.shapes import has_sides
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.ulysses import ELSEWHERE
+from ds_toolkit.ops.attention.ulysses import ELSEWHERE
 from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balancing_loss, require_balancing_loss
 from ds_toolkit.tasks.base import NO_LIMIT, Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.image_checks import verify_images
 from ds_toolkit.tasks.language_model import LanguageModelTask, end_tokens
-from ds_toolkit.tasks.rendered import RENDERED
-from ds_toolkit.tasks.sequences import as_one_row
+from ds_toolkit.tokenize.rendered import RENDERED
+from ds_toolkit.tokenize.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
     def balances(self) -> bool:
         return bool(self.settings.router_aux_loss_coef) and self.settings.do_train is not False
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         shape, columns = super().recognise(fields, source, split), by_plain_name(fields)
         if split == "train" and has_sides(columns):
             logger.info(f"The rejected answers of {source} are not read. To learn from its pairs, add --task dpo.")
@@ -123,7 +123,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
             )
         return self.adopt(shape)
 
-    def adopt(self, shape: Shape) -> Shape:
+    def adopt(self, shape: RowSchema) -> RowSchema:
         """Prepare for rows of this shape. Chats need a template, and the model must stop where their turns end."""
         self.ensure_template(shape)
         if shape.is_chat:
@@ -143,14 +143,14 @@ class CausalLM(DecoderTask, LanguageModelTask):
         settings = self.settings
         if split != "train" and settings.do_train:
             return
-        plain = [part for part in rows.each_source if not part.shape.is_chat]
-        pairs = [part.source.name for part in plain if part.shape.is_pair]
+        plain = [part for part in rows.each_source if not part.schema.is_chat]
+        pairs = [part.source.name for part in plain if part.schema.is_pair]
         if plain and settings.applies_chat_template and settings.given & {"apply_chat_template", "system_prompt"}:
             names = first_few([part.source.name for part in plain], 3)
             logger.info(f"{names} has no questions to make a chat of, and is taken as it stands.")
         elif pairs and settings.system_prompt and "system_prompt" in settings.given:
             logger.info(f"--system_prompt is for chats, and --apply_chat_template is off for {first_few(pairs, 3)}.")
-        texts = [part.source for part in plain if part.shape.description == "text" and not settings.document_per]
+        texts = [part.source for part in plain if part.schema.description == "text" and not settings.document_per]
         if names := first_few([each.name for each in texts if ".txt" in Path(each.files[0].name).suffixes], 3):
             logger.info(f"Each line of {names} is a row. For longer ones, add --document_per paragraph or file.")
 

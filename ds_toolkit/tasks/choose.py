@@ -7,18 +7,18 @@ from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.learning_rate import with_learning_rate
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.data.fields import Fields, by_plain_name
-from ds_toolkit.data.labelled import labelled_columns, looks_labelled, naming_columns
-from ds_toolkit.data.preferences import verdict_column
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.shapes import has_answer, has_sides
+from ds_toolkit.data.schemas.generative import has_answer, has_sides
+from ds_toolkit.data.schemas.labelled import labelled_columns, looks_labelled, naming_columns
+from ds_toolkit.data.schemas.preferences import verdict_column
 from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
-from ds_toolkit.tasks.prompt_format import PromptFormat
 from ds_toolkit.tasks.registry import registered_tasks, task_class
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.prompt_format import PromptFormat
 
 logger = logging.getLogger(__name__)
 

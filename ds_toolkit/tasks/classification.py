@@ -10,22 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import Example, Labelled, Shape
+from ds_toolkit.data.examples import Example, Labelled, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
-from ds_toolkit.models import cross_encoder
-from ds_toolkit.models.build import base_model
-from ds_toolkit.models.files import read_model_json
+from ds_toolkit.metrics import labels as label_metrics
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.meta_model import without_cache
+from ds_toolkit.models.inspect.meta_model import without_cache
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks import label_metrics, stored_head
+from ds_toolkit.models.stored import cross_encoder
+from ds_toolkit.models.stored.files import read_model_json
+from ds_toolkit.tasks import stored_head
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
 from ds_toolkit.tasks.text import padded
@@ -151,7 +152,7 @@ class Classification(LabelledTask):
     def identity(self) -> object:
         return super().identity(), repr(self.space)
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         columns = self.columns_in(fields, source, is_strict=split != "test")
         if len(columns.texts) > 2:
             raise UserError(f"A classifier reads one text or two, and {source} has three. Choose with --text_columns.")

@@ -11,25 +11,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Shape, Tokens
+from ds_toolkit.data.examples import IGNORED, RowSchema, Tokens
 from ds_toolkit.data.images import RowImage, within
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.noise import draws_noise
-from ds_toolkit.models.packing import lay_out, rows_of, sharing_obstacle
+from ds_toolkit.models.inspect.noise import draws_noise
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.ulysses import splitting_error
+from ds_toolkit.ops.attention.packing import lay_out, rows_of, sharing_obstacle
+from ds_toolkit.ops.attention.ulysses import splitting_error
 from ds_toolkit.tasks.base import NO_LIMIT, Obstacles
-from ds_toolkit.tasks.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tasks.packed import NOT_PACKED, PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
-from ds_toolkit.tasks.sequences import SequenceEncoder
-from ds_toolkit.tasks.served_template import for_plain_prompts
 from ds_toolkit.tasks.text import LEARNT
+from ds_toolkit.tokenize.chat_template import PLAIN_TEMPLATE
+from ds_toolkit.tokenize.sequences import SequenceEncoder
+from ds_toolkit.tokenize.served_template import for_plain_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class DecoderTask(PackedTask, PromptedTask):
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
         return (rows.column("tokens_cut") > 0) & (self.settings.max_length is None)
 
-    def ensure_template(self, shape: Shape) -> None:
+    def ensure_template(self, shape: RowSchema) -> None:
         """Give the tokenizer a template that writes the model's plain prompts, or else a simple one if it has none."""
         settings, stored = self.settings, self.stored_format
         is_replaced = settings.apply_chat_template or (settings.do_train and self.teaches_turns)

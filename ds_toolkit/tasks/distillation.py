@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.divergence import Divergence, FrozenHead
-from ds_toolkit.models.head_loss import through_head
-from ds_toolkit.models.second_model import frozen_settings, open_second_model
+from ds_toolkit.models.load.second_model import frozen_settings, open_second_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
+from ds_toolkit.ops.loss.head_loss import through_head
 from ds_toolkit.tasks.base import Loss, Obstacles, StepContext
 from ds_toolkit.tasks.causal_lm import CausalLM
 

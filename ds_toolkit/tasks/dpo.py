@@ -6,10 +6,10 @@ from typing import get_args
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.groups import DpoLoss
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, StepContext

@@ -14,29 +14,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.class_names import ClassName
-from ds_toolkit.data.examples import Example, Shape
+from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, number_of
-from ds_toolkit.data.labelled import Compared
 from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, as_no_and_yes, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.schemas.labelled import Compared
 from ds_toolkit.data.survey import typical_record
 from ds_toolkit.errors import UserError, require_extra
-from ds_toolkit.models import stored_inputs
-from ds_toolkit.models.build import base_model
-from ds_toolkit.models.files import read_model_json
+from ds_toolkit.metrics.labels import correlations
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.meta_model import without_cache
-from ds_toolkit.models.sentence import HEAD, SentenceRecipe, classes_in
+from ds_toolkit.models.inspect.meta_model import without_cache
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.stored import inputs as stored_inputs
+from ds_toolkit.models.stored.files import read_model_json
+from ds_toolkit.models.stored.sentence import HEAD, SentenceRecipe, classes_in
 from ds_toolkit.tasks.base import NO_LIMIT, Loss, StepContext
 from ds_toolkit.tasks.in_batch import CachedStep, Ranking, RowTexts
-from ds_toolkit.tasks.label_metrics import correlations
 from ds_toolkit.tasks.labelled import LabelledTask, labelled_row
-from ds_toolkit.tasks.sentence_tokens import SentenceTokens, lower_case
+from ds_toolkit.tokenize.sentence_tokens import SentenceTokens, lower_case
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class Embedding(LabelledTask):
         texts = (self.recipe.prompts, self.recipe.pools_prompts, self.recipe.message_format)
         return super().identity(), repr(self.space), self.loss, self.learns_label, texts
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         columns = self.columns_in(fields, source, is_strict=split == "train")
         if len(columns.texts) < (1 if split == "test" else 2):
             raise UserError(f"{source} has no texts to compare. Name their columns with --text_columns.")

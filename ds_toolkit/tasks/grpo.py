@@ -10,21 +10,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.groups import GrpoLoss, GrpoSettings
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Prompted, Shape
+from ds_toolkit.data.examples import IGNORED, Example, Prompted, RowSchema
 from ds_toolkit.data.fields import Fields
-from ds_toolkit.data.prompts import is_tokenised, prompt_shape
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rollouts import completed
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.schemas.prompts import is_tokenised, prompt_shape
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.head_loss import Supervision
-from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.sampler import Completion, Group, Sampler
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.loss.head_loss import Supervision
+from ds_toolkit.ops.loss.log_probabilities import log_probabilities
+from ds_toolkit.ops.sampler import Completion, Group, Sampler
 from ds_toolkit.tasks.base import NO_LIMIT, USUAL_LENGTH, Loss
 from ds_toolkit.tasks.built_in_rewards import require_number
 from ds_toolkit.tasks.causal_lm import CausalLM, next_tokens
@@ -91,7 +91,7 @@ class Grpo(CausalLM, SampledTask):
     def identity(self) -> object:
         return super().identity(), self.max_prompt_length, self.rewards.need_numbers
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         return self.adopt(prompt_shape(fields, self.naming_prompt(fields), source))
 
     def encode(self, example: Example) -> Row:
@@ -114,7 +114,7 @@ class Grpo(CausalLM, SampledTask):
                 f"{names[0]} compares completions with answers, and {rows.source.name} has none. Name their column "
                 "with --target_column."
             )
-        if (models := self.rewards.models) and any(is_tokenised(part.shape) for part in parts):
+        if (models := self.rewards.models) and any(is_tokenised(part.schema) for part in parts):
             raise UserError(
                 f"The reward model {models[0].name} reads prompts as text, and {rows.source.name} has them as "
                 "input_ids. Give them as text or as turns."

@@ -10,8 +10,8 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.images import made_up
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.packing import known_lack
-from ds_toolkit.tasks.images import BLANK_SIZE
+from ds_toolkit.ops.attention.packing import known_lack
+from ds_toolkit.tokenize.images import BLANK_SIZE
 
 if TYPE_CHECKING:
     from ds_toolkit.tasks.causal_lm import CausalLM

@@ -5,21 +5,21 @@ from collections.abc import Mapping
 
 import torch
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import Example, Judged, Preference, Shape
+from ds_toolkit.data.examples import Example, Judged, Preference, RowSchema
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.mismatched import MismatchedRows
-from ds_toolkit.data.preferences import judged_shape, verdict_column
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.shapes import has_sides
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.schemas.generative import has_sides
+from ds_toolkit.data.schemas.preferences import judged_shape, verdict_column
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.chat import Encoded
-from ds_toolkit.tasks.pairs import answer_in, answers_in, judged_row
 from ds_toolkit.tasks.preference import REWARD_METRICS, PreferenceTask, Scores, summed
+from ds_toolkit.tokenize.chat import Encoded
+from ds_toolkit.tokenize.pairs import answer_in, answers_in, judged_row
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Kto(PreferenceTask):
         super().__init__(source, settings)
         self._mismatched: list[MismatchedRows] = []
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         columns = by_plain_name(fields)
         if verdict_column(columns) or not (has_sides(columns) or split == "test"):
             return self.adopt(judged_shape(fields, self.settings, source))

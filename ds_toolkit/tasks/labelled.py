@@ -9,13 +9,13 @@ from typing import Any
 from ds_toolkit.config.groups import Problem
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
-from ds_toolkit.data.labelled import Columns, labelled_columns, naming_columns
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, LabelSpace, survey
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.labelled import Columns, labelled_columns, naming_columns
 from ds_toolkit.data.survey import typical_record
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.stored_inputs import StoredInputs, configure_tokenizer
+from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.text import LEARNT, TextTask
 

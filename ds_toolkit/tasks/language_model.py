@@ -11,29 +11,29 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Shape, Tokens
+from ds_toolkit.data.examples import IGNORED, RowSchema, Tokens
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.shapes import recognise
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.cast_experts import experts_cast_once
-from ds_toolkit.models.fused_loss import fusing_obstacle
-from ds_toolkit.models.head_loss import Supervision, first_targets, summed_loss
-from ds_toolkit.models.logit_tail import TailStep, record_tail
-from ds_toolkit.models.lora import active_layer
+from ds_toolkit.metrics.text import NAMES, text_scores
+from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.ops.cast_experts import experts_cast_once
+from ds_toolkit.ops.loss.fused_loss import fusing_obstacle
+from ds_toolkit.ops.loss.head_loss import Supervision, first_targets, summed_loss
+from ds_toolkit.ops.loss.logit_transform import TailStep, record_tail
 from ds_toolkit.tasks.base import NO_LIMIT, USUAL_LENGTH, Loss, Obstacles
 from ds_toolkit.tasks.generated import Generated
 from ds_toolkit.tasks.packed import PackedTask
 from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tasks.text import padded
-from ds_toolkit.tasks.text_metrics import NAMES, text_scores
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class LanguageModelTask(PackedTask, PromptedTask):
         """The new tokens that the model has positions for."""
         return NO_LIMIT
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         needs_targets = split != "test"
         settings = self.stored_format.naming_columns(self.settings, fields, needs_targets)
         shape = recognise(fields, settings, source, needs_targets)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from transformers import PreTrainedConfig
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.data.tensors import ExampleRows, Item
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.heads import Head

@@ -2,9 +2,9 @@
 
 from torch.nn.functional import logsigmoid
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.examples import IGNORED, Example
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.preference import PreferenceTask, Scores, pairs_per_token, reward_metrics, summed
 

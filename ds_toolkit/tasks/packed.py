@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.steps import Batch
-from ds_toolkit.models.packing import disable_packing, enable_packing, known_lack, rows_of
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.ulysses import SequenceShard, splitting_error
+from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack, rows_of
+from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.tasks.base import Obstacles
-from ds_toolkit.tasks.images import Pixels
 from ds_toolkit.tasks.length_checks import depends_on_place
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.images import Pixels
 
 logger = logging.getLogger(__name__)
 

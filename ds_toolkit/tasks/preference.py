@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Preference, Shape, as_prompt
+from ds_toolkit.data.examples import IGNORED, Example, Preference, RowSchema, as_prompt
 from ds_toolkit.data.fields import Fields, by_plain_name
-from ds_toolkit.data.preferences import pair_shape
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.generative import has_sides
+from ds_toolkit.data.schemas.preferences import pair_shape
 from ds_toolkit.data.sequences import branches_of
-from ds_toolkit.data.shapes import has_sides
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.second_model import frozen_settings, open_second_model
+from ds_toolkit.models.load.second_model import frozen_settings, open_second_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.loss.log_probabilities import log_probabilities
 from ds_toolkit.tasks.base import Loss, StepContext
 from ds_toolkit.tasks.causal_lm import CausalLM, learnt_here, next_tokens
-from ds_toolkit.tasks.pairs import answers_in, judged_row, show_pair, why_alike
 from ds_toolkit.tasks.reference_scores import ReferenceScores
+from ds_toolkit.tokenize.pairs import answers_in, judged_row, show_pair, why_alike
 
 REWARD_METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _SUPERVISED_ONLY = (
@@ -97,7 +97,7 @@ class PreferenceTask(CausalLM):
     def objective(self, scores: Scores, batch: Batch) -> Loss:
         """The loss and the metrics of a micro-batch."""
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         if split == "test" and not has_sides(by_plain_name(fields)):
             return super().recognise(fields, source, split)
         return self.adopt(pair_shape(fields, self.naming_prompt(fields), source))

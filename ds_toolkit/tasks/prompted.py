@@ -7,8 +7,8 @@ from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.prompt_format import PromptFormat, restore_training_template
 from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.prompt_format import PromptFormat, restore_training_template
 
 
 class PromptedTask(TextTask):

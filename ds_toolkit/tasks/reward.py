@@ -10,28 +10,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, softplus
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, Shape
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, RowSchema
 from ds_toolkit.data.fields import Fields, by_plain_name
-from ds_toolkit.data.preferences import pair_shape
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.generative import has_sides, recognise
+from ds_toolkit.data.schemas.preferences import pair_shape
 from ds_toolkit.data.sequences import branches_of
-from ds_toolkit.data.shapes import has_sides, recognise
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import REWARD_LABEL, Head
-from ds_toolkit.models.new_layers import label_layer
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.load.new_layers import label_layer
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.models.ulysses import ELSEWHERE
+from ds_toolkit.ops.attention.ulysses import ELSEWHERE
 from ds_toolkit.tasks.base import Loss
-from ds_toolkit.tasks.chat import Encoded
 from ds_toolkit.tasks.decoder import DecoderTask
-from ds_toolkit.tasks.delimiters import SPELT
-from ds_toolkit.tasks.pairs import judged_row, show_pair, why_alike
 from ds_toolkit.tasks.preference import REWARD_METRICS, reward_metrics, summed
-from ds_toolkit.tasks.rendered import RENDERED
+from ds_toolkit.tokenize.chat import Encoded
+from ds_toolkit.tokenize.delimiters import SPELT
+from ds_toolkit.tokenize.pairs import judged_row, show_pair, why_alike
+from ds_toolkit.tokenize.rendered import RENDERED
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Reward(DecoderTask):
         config.problem_type, config.id2label, config.label2id = "regression", {0: REWARD_LABEL}, {REWARD_LABEL: 0}
         self.source = replace(self.source, config=self.with_pad_token(config), replaces_head=replaces_head)
 
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         is_single = split == "test" and not has_sides(by_plain_name(fields))
         settings = self.naming_prompt(fields)
         shape = recognise(fields, settings, source, True) if is_single else pair_shape(fields, settings, source)

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from ds_toolkit.compat.zero3 import unsharded_construction
+from ds_toolkit.compat.deepspeed.zero3 import unsharded_construction
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.chats import tools_in, turn, with_system
 from ds_toolkit.data.examples import Chat, Pair
 from ds_toolkit.data.fields import by_plain_name, is_blank, text_in
-from ds_toolkit.data.prompts import is_continued
+from ds_toolkit.data.schemas.chats import tools_in, turn, with_system
+from ds_toolkit.data.schemas.prompts import is_continued
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import build_model
 from ds_toolkit.models.heads import Head, is_reward_model
-from ds_toolkit.models.second_model import frozen_settings
+from ds_toolkit.models.load.build import build_model
+from ds_toolkit.models.load.second_model import frozen_settings
 from ds_toolkit.models.source import open_model
-from ds_toolkit.tasks.chat import ChatEncoder
-from ds_toolkit.tasks.prompt_format import PromptFormat, restore_training_template
-from ds_toolkit.tasks.sequences import PlainEncoder
+from ds_toolkit.tokenize.chat import ChatEncoder
+from ds_toolkit.tokenize.prompt_format import PromptFormat, restore_training_template
+from ds_toolkit.tokenize.sequences import PlainEncoder
 
 
 class RewardModel:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ds_toolkit.data.steps import Batch
-from ds_toolkit.models.sampler import Completion, Sampler
+from ds_toolkit.batching.steps import Batch
+from ds_toolkit.ops.sampler import Completion, Sampler
 from ds_toolkit.tasks.rewards import Rewards
 from ds_toolkit.tasks.text import TextTask
 

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.paired_packing import PairedPack
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.attention.paired_packing import PairedPack
 from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.delimiters import SPELT, EndToken
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
+from ds_toolkit.tokenize.delimiters import SPELT, EndToken
 
 logger = logging.getLogger(__name__)
 

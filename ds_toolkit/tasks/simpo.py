@@ -2,7 +2,7 @@
 
 from torch.nn.functional import logsigmoid
 
-from ds_toolkit.data.steps import Batch
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.tasks.base import Loss
 from ds_toolkit.tasks.preference import PreferenceTask, Scores, reward_metrics, summed
 

@@ -15,23 +15,23 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import IGNORED, Example, Shape
+from ds_toolkit.data.examples import IGNORED, Example, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.steps import Batch
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import base_model
 from ds_toolkit.models.heads import Head
+from ds_toolkit.models.load.build import base_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.images import ImageEncoder
 from ds_toolkit.tasks.length_checks import find_isolation_length
+from ds_toolkit.tokenize.images import ImageEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class TextTask(Task):
         return [parameter for module in modules for parameter in module.parameters()]
 
     @abstractmethod
-    def recognise(self, fields: Fields, source: str, split: str) -> Shape:
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         """The shape of a source, from its typical record."""
 
     @abstractmethod

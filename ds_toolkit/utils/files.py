@@ -13,7 +13,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -76,9 +76,10 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def package_checksum(*folders: str) -> str:
-    """A checksum of the code in these folders of the package, so that no cache outlives the code that filled it."""
-    paths = (path for folder in folders for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")))
+@cache
+def package_checksum() -> str:
+    """A checksum of the package's code, so that no cache outlives the code that filled it."""
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 

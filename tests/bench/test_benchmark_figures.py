@@ -18,8 +18,8 @@ from ds_toolkit.bench.regression import compare
 from ds_toolkit.bench.results import _agreement, recommend
 from ds_toolkit.bench.suite import Cell, make_suite
 from ds_toolkit.distributed.spawn import core_shares
-from ds_toolkit.models.flops import forward_flops
-from ds_toolkit.models.meta_model import traceable_meta_model
+from ds_toolkit.models.inspect.flops import forward_flops
+from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 from ds_toolkit.planner.search import largest_batch
 from tests.support import tiny
 from tests.support.ranks import ROOT, read_json

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as draw
 from safetensors.torch import load_file
 
-from ds_toolkit.checkpoints import model_files, output_folder
+from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import export
+from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
 from ds_toolkit.checkpoints.store import MANIFEST
 from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tensors

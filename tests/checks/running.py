@@ -4,11 +4,11 @@ from contextlib import nullcontext
 
 import torch
 
-from ds_toolkit.builders.images import with_image_defaults
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.readers import listed_source
-from ds_toolkit.models.build import DTYPES, build_model
+from ds_toolkit.data.sources.readers import listed_source
+from ds_toolkit.models.load.build import DTYPES, build_model
 from ds_toolkit.models.source import open_model
+from ds_toolkit.setup.images import with_image_defaults
 from ds_toolkit.tasks.choose import choose_task
 from tests.support import grpo
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from ds_toolkit.builders import trainer as trainer_builder
-from ds_toolkit.engines import verification
 from ds_toolkit.parallel import stage
+from ds_toolkit.setup import trainer as trainer_builder
+from ds_toolkit.train import verification
 from tests.checks import faults
 from tests.checks.margins import noted_ratios
 from tests.checks.orders import OtherOrder

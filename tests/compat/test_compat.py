@@ -18,8 +18,8 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch.utils.file_baton import FileBaton
 from transformers import masking_utils
 
-from ds_toolkit.compat import native_ops
-from ds_toolkit.compat.trainer import OpenTrainer, forbid_data_parallel
+from ds_toolkit.compat.deepspeed import native_ops
+from ds_toolkit.compat.transformers.trainer import OpenTrainer, forbid_data_parallel
 from ds_toolkit.errors import UserError
 from tests.support import probes, tiny
 from tests.support.ranks import on_ranks, read_json, toolkit

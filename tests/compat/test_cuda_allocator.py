@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ds_toolkit.compat import cuda_allocator
+from ds_toolkit.compat.torch import cuda_allocator
 from ds_toolkit.planner.pinned import pinned_excess
 from ds_toolkit.utils import nvml
 from tests.support.ranks import on_ranks, shell

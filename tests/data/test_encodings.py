@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ds_toolkit.config.parsing import typed_values
-from ds_toolkit.data.readers import file_source
 from ds_toolkit.data.records import Reading
+from ds_toolkit.data.sources.readers import file_source
 from ds_toolkit.errors import UserError
 from ds_toolkit.report.overview import describe_rows
 from ds_toolkit.utils import notices

@@ -13,13 +13,13 @@ import transformers
 from PIL import Image
 
 from ds_toolkit import Model
-from ds_toolkit.builders.job import build_job
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.data.formats.binary import read_parquet
 from ds_toolkit.data.images import inspected, pixels_of
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
+from ds_toolkit.setup.job import build_job
 from ds_toolkit.utils import hardware, notices
 from tests.support import vision
 from tests.support.ranks import write_lines

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_toolkit.data.formats import json_rows
-from ds_toolkit.data.readers import file_source, folder_sources
 from ds_toolkit.data.records import Reading
+from ds_toolkit.data.sources.readers import file_source, folder_sources
 from ds_toolkit.errors import UserError
 
 ROWS = [{"prompt": 'Say "é", twice\nplease', "completion": "NA"}, {"prompt": "007", "completion": "null"}]

@@ -11,14 +11,14 @@ import pytest
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data import survey
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.file_shapes import runs_of_one_shape
-from ds_toolkit.data.image_rows import with_images
-from ds_toolkit.data.labelled import labelled_columns
-from ds_toolkit.data.preferences import judged_shape, pair_shape
-from ds_toolkit.data.prompts import prompt_shape
-from ds_toolkit.data.readers import file_source, listed_source
+from ds_toolkit.data.file_schemas import runs_of_one_shape
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.shapes import recognise
+from ds_toolkit.data.schemas.generative import recognise
+from ds_toolkit.data.schemas.image_rows import with_images
+from ds_toolkit.data.schemas.labelled import labelled_columns
+from ds_toolkit.data.schemas.preferences import judged_shape, pair_shape
+from ds_toolkit.data.schemas.prompts import prompt_shape
+from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task

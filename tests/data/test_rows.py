@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.data import cache
-from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading
+from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.errors import UserError
+from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.utils.notices import held
 from tests.support import tiny
 from tests.support.ranks import toolkit, write_lines

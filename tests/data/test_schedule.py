@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_toolkit.data.groups import Groups
+from ds_toolkit.batching.groups import Groups
+from ds_toolkit.batching.schedule import Layout, schedule
+from ds_toolkit.batching.steps import Position, StepOrder
 from ds_toolkit.data.prefixes import tree_order
-from ds_toolkit.data.schedule import Layout, schedule
-from ds_toolkit.data.steps import Position, StepOrder
-from ds_toolkit.engines.loader import StepLoader
+from ds_toolkit.train.loader import StepLoader
 
 
 def decoder(*lengths):

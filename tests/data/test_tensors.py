@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_toolkit.data.readers import listed_source
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.data.tensors import columns_of_records
 from ds_toolkit.errors import UserError
 

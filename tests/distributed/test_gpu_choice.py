@@ -12,7 +12,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import rank_device
 from ds_toolkit.distributed.launch import launched_place
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import build_model
+from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.cluster import cluster_of, described, detected_device
 from ds_toolkit.utils import cgroup, hardware, nvml, torch_build

@@ -12,7 +12,6 @@ import pytest
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed.launch import free_port, join_world
-from tests.engines.test_parity import shipped_config
 from tests.support import fault_injection, reference
 from tests.support.ranks import (
     ROOT,
@@ -26,6 +25,7 @@ from tests.support.ranks import (
     toolkit,
     wait_for,
 )
+from tests.train.test_parity import shipped_config
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import pytest
 
 from ds_toolkit.bench.split import Dissection, split_seconds
 from ds_toolkit.cli import doctor
-from ds_toolkit.compat.collectives import Exchange
+from ds_toolkit.compat.torch.collectives import Exchange
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.doctor import installation
 from ds_toolkit.doctor.diagnosis import device_warnings, diagnose

@@ -12,7 +12,7 @@ from ds_toolkit.config.defaults import choose_strategy
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import Anatomy, Block
+from ds_toolkit.models.inspect.anatomy import Anatomy, Block
 from ds_toolkit.parallel.device_map import explicit_placement
 from tests.fuzz.support import YAML_SCRAPS, damaged, fuzzed, mistyped, outcome, saved
 

@@ -20,7 +20,7 @@ from ds_toolkit.cli.flags import settings_from
 from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.data.fields import BadRowError, integers_in
-from ds_toolkit.data.readers import file_source
+from ds_toolkit.data.sources.readers import file_source
 from ds_toolkit.errors import UserError
 from tests.fuzz.support import array_header, outcome, saved
 

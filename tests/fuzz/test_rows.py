@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from ds_toolkit.data import fields
 from ds_toolkit.data.formats import json_rows
-from ds_toolkit.data.readers import file_source
 from ds_toolkit.data.records import Reading
+from ds_toolkit.data.sources.readers import file_source
 from ds_toolkit.errors import UserError
 from tests.fuzz.support import ODD_VALUES, array_header, damaged, fuzzed, mistyped, nested, outcome, saved, written
 

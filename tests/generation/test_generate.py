@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ds_toolkit import UserError, generate
-from ds_toolkit.models.sampler import OwnStreams
+from ds_toolkit.ops.sampler import OwnStreams
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, read_lines, toolkit, write_lines
 

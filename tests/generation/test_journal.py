@@ -10,13 +10,13 @@ import torch
 from transformers import AutoTokenizer
 
 from ds_toolkit import Model, UserError, generate
-from ds_toolkit.builders.job import build_job
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
-from ds_toolkit.data.kept_records import with_kept_records
-from ds_toolkit.data.readers import file_source
+from ds_toolkit.data.sources.kept_records import with_kept_records
+from ds_toolkit.data.sources.readers import file_source
 from ds_toolkit.distributed.world import World
 from ds_toolkit.report.records import write_predictions
+from ds_toolkit.setup.job import build_job
 from ds_toolkit.utils import hardware
 from tests.support import tiny
 from tests.support.ranks import read_json, read_lines, write_lines

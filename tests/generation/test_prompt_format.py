@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from ds_toolkit import generate
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.text_metrics import text_scores
+from ds_toolkit.metrics.text import text_scores
 from tests.support import fault_injection, tiny
 from tests.support.ranks import read_lines, toolkit, write_lines
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_toolkit.models import attention, head_loss, packing
-from ds_toolkit.models.attention import kernel_obstacle, packed_attention
+from ds_toolkit.ops.attention import packing
+from ds_toolkit.ops.attention import varlen as attention
+from ds_toolkit.ops.attention.varlen import kernel_obstacle, packed_attention
+from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks import decoder
 from tests.models.test_loss import assert_exact
 from tests.support import reference, tiny

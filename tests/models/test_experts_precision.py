@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations import moe
 
 from ds_toolkit import Model
-from ds_toolkit.compat import grouped_mm
-from ds_toolkit.compat.grouped_mm import autocast_grouped_products
-from ds_toolkit.models.sampler import Group, Sampler
+from ds_toolkit.compat.torch import grouped_mm
+from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
+from ds_toolkit.ops.sampler import Group, Sampler
 from tests.support import tiny
 from tests.support.ranks import exhaustive
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import four_bit
-from ds_toolkit.models.build import build_meta_model, build_model
 from ds_toolkit.models.census import census
+from ds_toolkit.models.load.build import build_meta_model, build_model
 from ds_toolkit.models.source import open_model
 from tests.support import reference, tiny
 

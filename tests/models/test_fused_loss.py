@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from ds_toolkit.models import fused_loss, head_loss
-from ds_toolkit.models.head_loss import Supervision, by_chunks
+from ds_toolkit.ops.loss import fused_loss, head_loss
+from ds_toolkit.ops.loss.head_loss import Supervision, by_chunks
 from tests.support.reference import distance
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}

@@ -15,10 +15,10 @@ from huggingface_hub import constants
 from ds_toolkit import Model, UserError, generate
 from ds_toolkit.checkpoints.export import export
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.models import folder_checksum
-from ds_toolkit.models.build import build_model
 from ds_toolkit.models.identity import model_identity, released_identity
+from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
+from ds_toolkit.models.stored import folder_checksum
 from ds_toolkit.utils import notices
 from tests.support import hub_downloads, tiny
 from tests.support.hub_downloads import NAME

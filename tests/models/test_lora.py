@@ -3,7 +3,7 @@ import pytest
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.lora import add_lora, note_coverage
+from ds_toolkit.models.load.lora import add_lora, note_coverage
 from ds_toolkit.utils import notices
 from tests.support import tiny
 

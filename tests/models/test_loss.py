@@ -9,10 +9,11 @@ from transformers.models.mixtral import modeling_mixtral
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import head_loss, paired_packing
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.packing import lay_out, rows_of
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.attention import paired_packing
+from ds_toolkit.ops.attention.packing import lay_out, rows_of
+from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import reference, tiny

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.readers import listed_source
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.lora import add_lora
+from ds_toolkit.models.load.lora import add_lora
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.choose import choose_task
 from tests.models.test_loss import assert_exact

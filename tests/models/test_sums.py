@@ -12,12 +12,14 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
-from ds_toolkit.models import head_loss, head_products, lookups, packing
-from ds_toolkit.models.divergence import Divergence, FrozenHead
-from ds_toolkit.models.head_loss import Supervision, summed_loss
-from ds_toolkit.models.log_probabilities import log_probabilities
-from ds_toolkit.models.paired_packing import PairedRows, _Band, attend_by_band
-from ds_toolkit.models.tiled_mlp import tiled_mlps
+from ds_toolkit.ops import lookups
+from ds_toolkit.ops.attention import packing
+from ds_toolkit.ops.attention.paired_packing import PairedRows, _Band, attend_by_band
+from ds_toolkit.ops.loss import head_loss, head_products
+from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
+from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
+from ds_toolkit.ops.loss.log_probabilities import log_probabilities
+from ds_toolkit.ops.tiled_mlp import tiled_mlps
 from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import tiny
 from tests.support.ranks import on_ranks
@@ -204,7 +206,7 @@ def test_an_mlp_has_eight_slices_at_any_length(tokens, dtype):
 def _sum_over_tensor_shards():
     import torch.distributed as dist
 
-    from ds_toolkit.compat.autotp import sum_partial_results_in_fp32
+    from ds_toolkit.compat.deepspeed.autotp import sum_partial_results_in_fp32
     from ds_toolkit.compat.startup import init_deepspeed
 
     dist.init_process_group("gloo")

@@ -7,11 +7,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from ds_toolkit.builders.gpu_setup import do_without_broken_triton
 from ds_toolkit.distributed.world import World
 from ds_toolkit.doctor import installation
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import compiled, fused_loss, liger
+from ds_toolkit.ops import compiled, liger
+from ds_toolkit.ops.loss import fused_loss
+from ds_toolkit.setup.gpu_setup import do_without_broken_triton
 from ds_toolkit.utils import notices, triton_trial
 from ds_toolkit.utils.hardware import CPU
 from tests.support.ranks import exhaustive
@@ -30,7 +31,7 @@ def _compile(cases):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from ds_toolkit.models.loss_kernel import BLOCK, WARPS, cross_entropy_rows
+    from ds_toolkit.ops.loss.loss_kernel import BLOCK, WARPS, cross_entropy_rows
     from ds_toolkit.utils.triton_trial_kernel import store_one
 
     def build(kernel, pointers, constants, capability, **options):

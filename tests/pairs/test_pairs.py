@@ -9,11 +9,11 @@ from functools import cache, partial
 import pytest
 
 from tests.checkpoints.test_resume import stop_after
-from tests.engines.test_parity import skip_without_libaio
 from tests.pairs.cases import Case
 from tests.pairs.combinations import all_pairs, covering
 from tests.support import fault_injection, vision
 from tests.support.ranks import read_json, toolkit
+from tests.train.test_parity import skip_without_libaio
 
 COMBINATIONS = covering(int(os.environ.get("PAIRS_SEED", 0)))
 ALLOWED = [each for each in COMBINATIONS if not each.reasons()]

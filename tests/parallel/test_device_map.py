@@ -8,8 +8,8 @@ from ds_toolkit.config.defaults import choose_strategy
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
-from ds_toolkit.models.meta_model import meta_model, traceable_meta_model
+from ds_toolkit.models.inspect.anatomy import TypicalRow, trace_anatomy
+from ds_toolkit.models.inspect.meta_model import meta_model, traceable_meta_model
 from ds_toolkit.parallel.device_map import Footprint, automatic_placement, explicit_placement
 from ds_toolkit.parallel.tensor import partition_config
 from tests.support import tiny

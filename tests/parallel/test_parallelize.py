@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_toolkit
-from ds_toolkit.models.anatomy import TypicalRow, trace_anatomy
-from ds_toolkit.models.head_loss import Supervision, summed_loss
-from ds_toolkit.models.logit_tail import record_tail
-from ds_toolkit.models.meta_model import meta_model
+from ds_toolkit.models.inspect.anatomy import TypicalRow, trace_anatomy
+from ds_toolkit.models.inspect.meta_model import meta_model
+from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
+from ds_toolkit.ops.loss.logit_transform import record_tail
 from ds_toolkit.parallel.device_map import explicit_placement
 from ds_toolkit.parallel.dispatch import _Courier, place
 from tests.support import fault_injection, reference, tiny

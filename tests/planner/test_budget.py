@@ -7,18 +7,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ds_toolkit.builders.job import build_job
+from ds_toolkit.batching.padded_batches import padded_batches
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.padded_batches import padded_batches
 from ds_toolkit.distributed.world import World
-from ds_toolkit.engines import verification
-from ds_toolkit.engines.evaluation import Evaluator
-from ds_toolkit.engines.job import usual_sizes
-from ds_toolkit.engines.passes import ForwardBatches
-from ds_toolkit.engines.worst_case import StepsAhead
 from ds_toolkit.generation import sampling
 from ds_toolkit.generation.request import read_request
+from ds_toolkit.setup.job import build_job
+from ds_toolkit.train import verification
+from ds_toolkit.train.evaluation import Evaluator
+from ds_toolkit.train.job import usual_sizes
+from ds_toolkit.train.passes import ForwardBatches
+from ds_toolkit.train.worst_case import StepsAhead
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.out_of_memory import Splitter
 from tests.planner.test_planner import best, plan  # noqa: F401 (a fixture)

@@ -8,14 +8,14 @@ import pytest
 import torch
 import transformers
 
-from ds_toolkit.builders.job import note_known_overflow
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.generation.work import _halving_advice
-from ds_toolkit.models.fp16_overflow import _FAMILIES, known_overflow
+from ds_toolkit.models.inspect.fp16_overflow import _FAMILIES, known_overflow
 from ds_toolkit.planner.cluster import described
 from ds_toolkit.report.fp16_advice import fp16_advice, matmul_advice
 from ds_toolkit.report.plan import describe
+from ds_toolkit.setup.job import note_known_overflow
 from ds_toolkit.utils import notices
 from tests.planner.test_planner import LLAMA, plan  # noqa: F401 (a fixture)
 from tests.support.ranks import read_json, toolkit

@@ -7,7 +7,7 @@ import pytest
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.planner.answer import job_for
+from ds_toolkit.plan import job_for
 from ds_toolkit.planner.choose import tuned
 from ds_toolkit.planner.cluster import described
 from ds_toolkit.planner.predict import Predictor

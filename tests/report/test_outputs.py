@@ -9,7 +9,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.models.build import build_model
+from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
 from tests.support import reference, tiny
 from tests.support.probes import loaded_bytes

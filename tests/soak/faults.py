@@ -15,10 +15,10 @@ import torch
 from transformers.trainer_callback import CallbackHandler
 
 from ds_toolkit import run
-from ds_toolkit.engines.checkpointing import Checkpointer
-from ds_toolkit.engines.reference import ReferencePass
-from ds_toolkit.engines.rollouts import Rollouts
-from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.train.checkpointing import Checkpointer
+from ds_toolkit.train.reference import ReferencePass
+from ds_toolkit.train.rollouts import Rollouts
+from ds_toolkit.train.trainer import StepTrainer
 from tests.support.lost_work import break_pipes
 
 _SIGNALS = {"kill": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "SIGHUP": signal.SIGHUP}

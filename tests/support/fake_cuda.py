@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_toolkit.models import fused_loss
+from ds_toolkit.ops.loss import fused_loss
 
 GPU = torch.device("cuda", 0)
 # Values of c10's DeviceType.

@@ -18,19 +18,19 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_toolkit import run
-from ds_toolkit.builders import trainer as trainer_builder
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.checkpoints import store
 from ds_toolkit.compat.startup import collectives_started
-from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.distributed import rank_device, signals
-from ds_toolkit.engines.evaluation import Evaluator
-from ds_toolkit.engines.loss_scale import LossScale
-from ds_toolkit.engines.meter import Meter
-from ds_toolkit.engines.rollouts import Rollouts
-from ds_toolkit.engines.runner import StepRunner
-from ds_toolkit.engines.trainer import StepTrainer
-from ds_toolkit.models import packing
+from ds_toolkit.ops.attention import packing
+from ds_toolkit.setup import trainer as trainer_builder
 from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.train.evaluation import Evaluator
+from ds_toolkit.train.loss_scale import LossScale
+from ds_toolkit.train.meter import Meter
+from ds_toolkit.train.rollouts import Rollouts
+from ds_toolkit.train.runner import StepRunner
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 
 

@@ -12,18 +12,18 @@ import transformers
 
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.bench.trial import time_cell, trainer_for
-from ds_toolkit.compat.zero3 import outside_training
+from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed.launch import join_world
-from ds_toolkit.engines.arguments import training_arguments
-from ds_toolkit.engines.state import State
-from ds_toolkit.models.build import base_model, build_model
 from ds_toolkit.models.census import census
 from ds_toolkit.models.four_bit import stored_weights
+from ds_toolkit.models.load.build import base_model, build_model
 from ds_toolkit.models.source import open_model
+from ds_toolkit.train.arguments import training_arguments
+from ds_toolkit.train.state import State
 from ds_toolkit.utils.tensor_memory import TensorLedger
 
 

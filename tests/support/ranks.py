@@ -62,9 +62,9 @@ def _rank(work, arguments, environment, logs, folder):
 
 
 def _main(inject, plans, *words):
-    from ds_toolkit import startup
     from ds_toolkit.cli.main import main
     from ds_toolkit.distributed import launch
+    from ds_toolkit.setup import startup
 
     # These ranks wait for the first to report, lest a launcher end it. Here none would.
     launch._GRACE_SECONDS = 1

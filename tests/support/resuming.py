@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import pytest
 
-from ds_toolkit.builders.job import build_job, resumed_job
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config import defaults
 from ds_toolkit.config.parsing import typed_values
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.generation.journal import Journal
+from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.utils import hardware
 
 

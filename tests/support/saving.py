@@ -5,10 +5,10 @@ import re
 
 import torch
 
-from ds_toolkit.checkpoints import model_files
-from ds_toolkit.compat.zero3 import gathered
-from ds_toolkit.engines.checkpointing import Checkpointer
-from ds_toolkit.engines.trainer import StepTrainer
+from ds_toolkit.checkpoints.model import model_files
+from ds_toolkit.compat.deepspeed.zero3 import gathered
+from ds_toolkit.train.checkpointing import Checkpointer
+from ds_toolkit.train.trainer import StepTrainer
 
 TOKENS = torch.arange(3, 40)[None]
 

@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from ds_toolkit.builders.rows import load_splits
+from ds_toolkit.batching.schedule import Layout
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.readers import file_source, listed_source
 from ds_toolkit.data.records import Reading
-from ds_toolkit.data.schedule import Layout
-from ds_toolkit.data.steps import StepBuilder
+from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.models.heads import language_head
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.utils import notices
 from tests.support import tiny

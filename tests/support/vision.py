@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from torch.nn.functional import logsigmoid
 
-from ds_toolkit.compat.processors import load_processor
+from ds_toolkit.compat.transformers.processors import load_processor
 from tests.support import architectures, preferences, tiny
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from tests.engines import test_grpo
-from tests.engines.test_preferences import METHODS, Case
 from tests.support import grpo, preferences, reference, tiny
 from tests.support.ranks import read_lines, toolkit, write_lines
+from tests.train import test_grpo
+from tests.train.test_preferences import METHODS, Case
 
 trl = pytest.importorskip("trl")
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]

@@ -9,9 +9,9 @@ from transformers import AutoModelForSequenceClassification as Classifier
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, survey
-from ds_toolkit.data.readers import listed_source
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import build_model
+from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task
 from tests.support import reference

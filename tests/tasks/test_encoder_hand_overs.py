@@ -14,17 +14,17 @@ from transformers import AutoModel, AutoTokenizer
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from ds_toolkit import Model
-from ds_toolkit.builders.rows import load_splits
 from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, survey
-from ds_toolkit.data.readers import dataset_source, file_source, listed_source
 from ds_toolkit.data.records import Source
+from ds_toolkit.data.sources.readers import dataset_source, file_source, listed_source
 from ds_toolkit.data.tensors import columns_of_records
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.build import build_model
+from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
+from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.tasks.base import StepContext
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.utils import notices

@@ -3,7 +3,7 @@
 import pytest
 
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.shapes import recognise
+from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.errors import UserError
 from tests.support import tiny
 from tests.support.tasks import task_for

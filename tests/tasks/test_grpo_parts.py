@@ -14,16 +14,16 @@ import pytest
 import torch
 import transformers
 
+from ds_toolkit.batching.steps import Position, StepOrder
 from ds_toolkit.config.parsing import typed_values
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rollouts import advantages, weighted_rewards
-from ds_toolkit.data.steps import Position, StepOrder
-from ds_toolkit.engines.rollouts import share_of
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import sampler
-from ds_toolkit.models.sampler import Completion, Group, Sampler
+from ds_toolkit.ops import sampler
+from ds_toolkit.ops.sampler import Completion, Group, Sampler
 from ds_toolkit.tasks.reward_model import RewardModel
 from ds_toolkit.tasks.rewards import RewardInput, Rewards
+from ds_toolkit.train.rollouts import share_of
 from tests.support import grpo, tiny
 from tests.support.tasks import shown, splits_of, task_for, verified
 

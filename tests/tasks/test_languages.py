@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_toolkit.tasks.text_metrics import text_scores
+from ds_toolkit.metrics.text import text_scores
 from ds_toolkit.utils import notices
 from tests.support import tiny
 from tests.support.tasks import task_for

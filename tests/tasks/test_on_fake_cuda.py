@@ -11,15 +11,15 @@ import pytest
 import torch
 from accelerate.utils import send_to_device
 
-from ds_toolkit.builders.job import build_job
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
-from ds_toolkit.data.steps import StepBuilder
 from ds_toolkit.data.tensors import ExampleRows, Examples
 from ds_toolkit.distributed.world import World
-from ds_toolkit.models import head_loss
-from ds_toolkit.models.build import build_model
+from ds_toolkit.models.load.build import build_model
+from ds_toolkit.ops.loss import head_loss
+from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.base import StepContext
 from ds_toolkit.tasks.module import ModuleTask
 from ds_toolkit.tasks.registry import registered_tasks

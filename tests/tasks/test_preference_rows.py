@@ -3,7 +3,7 @@
 import pytest
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.readers import listed_source
+from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task

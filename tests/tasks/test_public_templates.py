@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.tasks.chat import ChatEncoder
+from ds_toolkit.tokenize.chat import ChatEncoder
 from tests.support import tiny
 
 TRL = find_spec("trl")

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from ds_toolkit import Model
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.prompt_format import KEY, PromptFormat, save_as_served
+from ds_toolkit.tokenize.prompt_format import KEY, PromptFormat, save_as_served
 from tests.support import tiny
 from tests.support.tasks import shown, splits_of
 from tests.tasks.test_public_templates import TEMPLATES, prompts, tokenizer_for, turn

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks import chat as chat_module
-from ds_toolkit.tasks.chat import ChatEncoder
-from ds_toolkit.tasks.chat_template import Renderer
+from ds_toolkit.tokenize import chat as chat_module
+from ds_toolkit.tokenize.chat import ChatEncoder
+from ds_toolkit.tokenize.chat_template import Renderer
 from tests.support import tiny
 from tests.support.ranks import exhaustive
 from tests.support.tasks import shown, splits_of, task_for

@@ -3,7 +3,7 @@
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from ds_toolkit.tasks.text_metrics import text_scores
+from ds_toolkit.metrics.text import text_scores
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ds_toolkit.config.strategy import Strategy, state_width
-from ds_toolkit.planner.outline import Weight
-from ds_toolkit.planner.timeline import Share
+from ds_toolkit.planner.tracing.outline import Weight
+from ds_toolkit.planner.tracing.timeline import Share
 
 PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
 # Embeddings and small tensors keep their state in 32 bits.

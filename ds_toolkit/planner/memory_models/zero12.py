@@ -2,7 +2,7 @@
 
 from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
 from ds_toolkit.planner.pinned import pinned_excess
-from ds_toolkit.planner.timeline import Share
+from ds_toolkit.planner.tracing.timeline import Share
 
 
 class Zero12(MemoryModel):

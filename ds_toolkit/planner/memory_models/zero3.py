@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
 from ds_toolkit.planner.pinned import pinned_excess
-from ds_toolkit.planner.timeline import Moment, Share
+from ds_toolkit.planner.tracing.timeline import Moment, Share
 
 
 class Zero3(MemoryModel):

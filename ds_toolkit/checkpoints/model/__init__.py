@@ -1,0 +1,1 @@
+"""Writing a finished model or adapter, and checking the files."""

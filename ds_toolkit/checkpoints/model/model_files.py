@@ -1,0 +1,201 @@
+"""Writing a model as `from_pretrained` expects it, with one layer in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from ds_toolkit.checkpoints.model import adapter_files, read_back
+from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
+from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
+from ds_toolkit.checkpoints.model.saved_dtypes import SavedDtypes, write_config_dtype
+from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
+from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
+from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
+from ds_toolkit.models.heads import is_classifier
+from ds_toolkit.models.load.build import DTYPES, base_model, is_adapter
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.stored import cross_encoder, sentence
+from ds_toolkit.models.stored.files import find_file
+from ds_toolkit.tokenize.prompt_format import save_as_served
+
+CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_FILE_BYTES = 5 * 10**9
+
+
+def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
+    """Write all of a model's files but its weights."""
+    base = base_model(model)
+    if not isinstance(base, PreTrainedModel):
+        return
+    # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
+    with patch.object(base, "generation_config", GenerationConfig(), create=True), ExitStack() as undo:
+        if source.outputs_router_logits:
+            undo.enter_context(patch.object(base.config.get_text_config(), "output_router_logits", True))
+        base.save_pretrained(folder, state_dict={})
+    write_generation_config(folder, base)
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    if head := getattr(base, sentence.HEAD, None):
+        head.describe(folder)
+    if is_classifier(base.config):
+        cross_encoder.describe(folder, base.config, source.tokenizer)
+    if is_adapter(model):
+        model.active_peft_config.save_pretrained(folder)
+        if source.quantisation:
+            source.quantisation.record_in(folder)
+    if source.tokenizer is not None:
+        save_as_served(source.tokenizer, folder)
+    # A model that was trained on text alone still takes images.
+    for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
+        found = (find_file(each, name) for each in (source.adapter, source.weights) if each)
+        if path := next(filter(None, found), None):
+            shutil.copyfile(path, folder / name)
+    if source.processor:
+        _write_processor(folder, source.processor)
+
+
+def _write_processor(folder: Path, processor: Any) -> None:
+    """Write the processor with the run's options. Its part for videos was never loaded, and stays as it was stored."""
+    path = folder / "processor_config.json"
+    own = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | own, indent=2) + "\n")
+    processor.image_processor.save_pretrained(folder)
+
+
+def write_generation_config(folder: Path, base: Any) -> None:
+    if base.can_generate():
+        base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
+def write_weights(
+    folder: Path,
+    model: Any,
+    outlines: Mapping[str, Outline],
+    read: Callable[[str], Tensor],
+    dtype: torch.dtype,
+    tied: Mapping[str, str],
+) -> None:
+    """Write the weights beside the model's description, and read them back to check them.
+
+    They are written in `dtype`, but for those that the model keeps in fp32. Each is read from `read` once. `tied` gives
+    the other names of tied weights. `model` may be a meta model: it only supplies the names on disk.
+    """
+    write_config_dtype(folder / CONFIG, dtype)
+    dtypes, expected = SavedDtypes(model, dtype), dict[str, Digest]()
+
+    def read_and_note(name: str) -> Tensor:
+        tensor = read(name)
+        expected[name] = Digest.of(tensor, dtypes.of(name, outlines[name].dtype))
+        return tensor
+
+    _write_head(folder, outlines, read_and_note, dtype)
+    _write_body(folder, model, outlines, read_and_note, dtypes)
+    if unwritten := outlines.keys() - expected.keys():
+        raise WrongWeightsError(f"{min(unwritten)} is missing from the files")
+    read_back.require_model(folder, model, expected | {alias: expected[name] for alias, name in tied.items()})
+
+
+def _write_body(
+    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtypes: SavedDtypes
+) -> None:
+    def blank(name: str) -> Tensor:
+        return torch.empty(outlines[name].shape, dtype=dtypes.of(name, outlines[name].dtype), device="meta")
+
+    # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
+    families: dict[str, list[str]] = {}
+    for name in filterfalse(sentence.is_in_head, outlines):
+        families.setdefault(".".join(name.split(".")[:-2]), []).append(name)
+    files: list[tuple[list[list[str]], dict[str, Outline]]] = []
+    for names in families.values():
+        converted = revert_weight_conversion(model, {name: blank(name) for name in names})
+        stored = {name: Outline.of(tensor) for name, tensor in converted.items()}
+        if not files or sum(each.nbytes for each in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
+            files.append(([], {}))
+        files[-1][0].append(names)
+        files[-1][1].update(stored)
+
+    def tensors(members: list[list[str]]) -> Iterator[Tensor]:
+        for names in members:
+            yield from revert_weight_conversion(model, {name: read(name) for name in names}).values()
+
+    places: dict[str, str] = {}
+    for number, (members, stored) in enumerate(files, 1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        write_tensors(folder / name, stored, tensors(members))
+        places |= dict.fromkeys(stored, name)
+    if len(files) > 1:
+        size = sum(each.nbytes for _, stored in files for each in stored.values())
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+
+
+def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> None:
+    weights = {name: read(name).to(dtype) for name in filter(sentence.is_in_head, names)}
+    for path, tensors in sentence.head_files(folder, weights).items():
+        write_tensors(path, {name: Outline.of(tensor) for name, tensor in tensors.items()}, iter(tensors.values()))
+
+
+def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model.
+
+    A model is written in `dtype`, or else in the precision of the run that wrote the checkpoint. An adapter is in fp32.
+    Files that do not read back as those weights raise a `WrongWeightsError`.
+    """
+    dtype = dtype or DTYPES[checkpoint.state["written_by"]["precision"]]
+    for name in checkpoint.description:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint.path / name, folder / name)
+    if not is_adapter(model):
+        outlines = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
+        write_weights(folder, model, outlines, checkpoint.read, dtype, checkpoint.state["tied"])
+        return
+    weights = adapter_files.weights_of(checkpoint, model)
+    _write_head(folder, weights, weights.__getitem__, torch.float32)
+    adapter_files.write_adapter(folder, model, weights)
+    expected = {
+        name: Digest.of(each, torch.float32 if sentence.is_in_head(name) else None) for name, each in weights.items()
+    }
+    read_back.require_adapter(folder, adapter_files.files_of(folder, model), model, expected)
+    if is_classifier(model.config):
+        write_config_dtype(folder / CONFIG, dtype)
+    else:
+        # It is the base model's, unless it names a new head's labels.
+        (folder / CONFIG).unlink()
+
+
+@contextmanager
+def staging(partial: Path) -> Iterator[Path]:
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def move_model_in(staged: Path, folder: Path) -> None:
+    """Move a staged model into its folder.
+
+    Without its config a folder does not load, so an earlier model's goes first and the new one's comes last.
+    """
+    paths = sorted(staged.iterdir(), key=lambda path: (path.name == ADAPTER_CONFIG, path.name == CONFIG))
+    sync(*staged.rglob("*"))
+    for pattern in (paths[-1].name, _INDEX, "model.safetensors", "model-*-of-*.safetensors"):
+        for earlier in folder.glob(pattern):
+            earlier.unlink()
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(folder / path.name, ignore_errors=True)
+        if path is paths[-1]:
+            sync(folder)
+        path.replace(folder / path.name)
+    sync(folder)

@@ -1,0 +1,1 @@
+"""Workarounds for torch and Triton."""

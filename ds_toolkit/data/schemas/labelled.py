@@ -1,0 +1,176 @@
+"""Recognising the columns of texts that are classified or compared."""
+
+import re
+from dataclasses import dataclass, replace
+
+from ds_toolkit.config.groups import DataSettings
+from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, RowSchema, tokens_in
+from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
+from ds_toolkit.data.names import ANSWERED, CHATS, LABELS, LAST_RESORTS, PAIRS, SCORES, SINGLES, TRIPLETS
+from ds_toolkit.data.records import columns_of, require_column
+from ds_toolkit.errors import UserError
+
+# What a text is to an embedding model, which may have a prompt for each.
+QUERY, DOCUMENT, PLAIN = "query", "document", "default"
+_ROLES_ALONE = dict.fromkeys(("query", "question", "anchor"), QUERY) | dict.fromkeys(
+    ("document", "passage", "positive", "pos"), DOCUMENT
+)
+_ALIKE = (("premise", "hypothesis"), ("text", "text_pair"))
+# FlagEmbedding's columns of lists, which a table's cell has as text.
+_LISTED = ("pos", "neg")
+
+
+@dataclass(frozen=True)
+class Compared(Labelled):
+    """A first text, then its positives, and then its negatives."""
+
+    positives: int = 1
+    # Of the first text, and of the others.
+    roles: tuple[str, str] = (PLAIN, PLAIN)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that hold a row's texts, label and score."""
+
+    # Empty for tokenised rows.
+    texts: tuple[str, ...]
+    label: str | None
+    score: str | None
+    # Whether a flag named the label or the score, in this run or in the model's training.
+    is_target_named: bool = False
+
+    @property
+    def roles(self) -> tuple[str, str]:
+        """The role of the first text, and of the others. Only two of a kind are not a query and its documents."""
+        if len(self.texts) < 2:
+            return _ROLES_ALONE.get("".join(self.texts), PLAIN), PLAIN
+        stems = {re.sub(r"_?\d+$|_[ab]$", "", name) for name in self.texts[:2]}
+        return (PLAIN, PLAIN) if len(stems) == 1 or self.texts[:2] in _ALIKE else (QUERY, DOCUMENT)
+
+    def shape(self, learnt: str | None, compares: bool = False) -> RowSchema:
+        """The shape that reads these columns. `learnt` is the column that every row must fill.
+
+        With `compares`, its examples are `Compared`, and any column after the first may hold lists of texts.
+        """
+        roles = self.roles
+
+        def build(fields: Fields) -> Labelled:
+            label, score = (fields.get(name) if name else None for name in (self.label, self.score))
+            if not learnt:
+                # A test file may have the column, and leave it empty.
+                label, score = (None if is_blank(value) else value for value in (label, score))
+            elif fields.get(learnt) is None:
+                raise BadRowError(f"{learnt!r} is missing. Fill it in, or remove the row")
+            if compares:
+                texts, positives = _compared_texts(fields, self.texts)
+                return Compared(texts, label, score, positives=positives, roles=roles)
+            texts = tuple(_text(fields.get(name), name) for name in self.texts)
+            return Labelled(texts, label, score, None if texts else tokens_in(fields, has_labels=False))
+
+        read = (*(self.texts or TOKEN_COLUMNS), self.label, self.score)
+        targets = ", ".join(filter(None, (self.label, self.score)))
+        return RowSchema((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build, read)
+
+
+def _text(value: object, column: str) -> str:
+    """A text as it was written, and not in NFC: that is what the model's tokenizer is given at inference."""
+    text_in({column: value}, column)
+    return str(value)
+
+
+def _listed(fields: Fields, column: str) -> list[object] | None:
+    """The members of a cell that holds a list of texts."""
+    value = fields.get(column)
+    if column in _LISTED and isinstance(value, str):
+        parsed = structured(value)
+        return parsed if isinstance(parsed, list) and all(isinstance(text, str) for text in parsed) else None
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str, ...], int]:
+    """A row's texts, and how many after the first are positives."""
+    first, *later = columns
+    texts, positives, has_lists = [_text(fields.get(first), first)], 1, False
+    for at, name in enumerate(later):
+        members = _listed(fields, name)
+        if at == 0 and members is not None:
+            if not members:
+                raise BadRowError(f"{name!r} is an empty list. Give a text that matches, or remove the row")
+            positives, has_lists = len(members), True
+        if members is None:
+            # A row of lists may have no negatives.
+            members = [] if has_lists and is_blank(fields.get(name)) else [fields.get(name)]
+        texts += [_text(member, name) for member in members]
+    return tuple(texts), positives
+
+
+def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | None, target: str | None) -> DataSettings:
+    """The settings with the columns of a model's training, where no flag names others and the rows have them."""
+    present = by_plain_name(fields).keys()
+    if texts and not (settings.text_columns or settings.source_column) and present >= {*map(plain_name, texts)}:
+        settings = replace(settings, text_columns=texts)
+    if target and not settings.target_column and plain_name(target) in present:
+        settings = replace(settings, target_column=target)
+    return settings
+
+
+def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_strict: bool = True) -> Columns:
+    """Find the columns of texts, labels and scores.
+
+    Unless `is_strict`, a file that lacks the named columns may have recognised ones.
+    """
+    columns, found = by_plain_name(fields), columns_of(source, fields)
+    texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))
+    target = plain_name(settings.target_column) if settings.target_column else None
+    if not texts or not (is_strict or columns.keys() >= set(texts)):
+        texts = _recognised_texts(columns.keys() - {target}, found)
+    for name in texts:
+        require_column(name, "--text_columns" if settings.text_columns else "--source_column", columns, found)
+    if target and is_strict:
+        require_column(target, "--target_column", columns, found)
+    free = columns.keys() - set(texts)
+    if target in free:
+        scores = [name for name in SCORES if name in free]
+        if target in scores:
+            return Columns(texts, None, target, is_target_named=True)
+        return Columns(texts, target, next(iter(scores), None), is_target_named=True)
+    label = next(filter(None, (_only(names, free, found) for names in (*LABELS, ("target",)))), None)
+    return Columns(texts, label, _only(SCORES, free, found))
+
+
+def looks_labelled(fields: Fields) -> bool:
+    """Whether the rows are texts with a label or a score, and nothing that a language model would learn."""
+    columns = by_plain_name(fields)
+    is_for_generation = any(set(pair) <= columns.keys() for pair in ANSWERED) or bool(
+        columns.keys() & {*CHATS, "instruction"}
+    )
+    targets = [columns[name] for names in (*LABELS, SCORES) for name in names if name in columns]
+    if "input_ids" in columns:
+        return any(not isinstance(value, list) for value in targets)
+    is_paired = any(set(names) <= columns.keys() for names in PAIRS)
+    # A corpus often has a quality score beside its texts.
+    has_label = any(name in columns for names in LABELS for name in names)
+    return not is_for_generation and (is_paired or (has_label and bool(columns.keys() & set(SINGLES))))
+
+
+def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
+    present = [name for name in names if name in columns]
+    if len(present) > 1:
+        raise UserError(f"{found}, and the label could be {' or '.join(present)}. Name it with --target_column.")
+    return present[0] if present else None
+
+
+def _recognised_texts(columns: set[str], found: str) -> tuple[str, ...]:
+    if "input_ids" in columns:
+        return ()
+    # Beside a text, `target` is a label.
+    answers = tuple(pair for pair in ANSWERED if pair[1] != "target" or not columns & {"text", "input"})
+    for kinds in (TRIPLETS, PAIRS, answers, zip(SINGLES), zip(LAST_RESORTS)):
+        present = [names for names in kinds if columns.issuperset(names)]
+        if len(present) > 1:
+            readings = " or ".join(" with ".join(names) for names in present)
+            raise UserError(f"{found}, and the text could be {readings}. Name it with --text_columns.")
+        if present:
+            return present[0]
+    raise UserError(f"{found}, and none is recognised as a text. Name them with --text_columns and --target_column.")

@@ -1,0 +1,1 @@
+"""Finding and opening the files and datasets that flags name."""

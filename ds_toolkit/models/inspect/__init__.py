@@ -1,0 +1,1 @@
+"""Finding out a model's structure, mostly without its weights."""

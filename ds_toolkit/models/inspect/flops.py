@@ -1,0 +1,42 @@
+"""The operations that a model needs for some rows: without padding, recomputation, or logits that nothing reads."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ds_toolkit.models.inspect.meta_model import CountedProducts, fill_with_zeros, has_second_stack, stand_in_inputs
+
+_TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
+
+
+def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Count each row's operations, given its tokens in the two stacks and how many reach the loss.
+
+    The meta model is consumed.
+
+    Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
+    """
+    fill_with_zeros(meta_model)
+    has_target = has_second_stack(meta_model)
+    traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
+    counts = []
+    for source, target in traced.tolist():
+        with torch.no_grad(), CountedProducts() as products:
+            meta_model(**stand_in_inputs(meta_model, source, target))
+        counts.append(products.flops)
+    coefficients = np.linalg.lstsq(_terms(traced), np.array(counts, dtype=np.float64))[0]
+    head = meta_model.get_output_embeddings()
+    per_logit_row = 2 * head.weight.numel() if isinstance(head, nn.Linear) else 0
+    unread = sizes[:, 1 if has_target else 0] - supervised
+    # A pair of texts passes through one stack twice.
+    terms = _terms(sizes) if has_target else np.add(*(_terms(np.outer(each, (1, 0))) for each in sizes.T))
+    flops: NDArray[np.float64] = terms @ coefficients - per_logit_row * unread
+    return flops
+
+
+def _terms(sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+    source, target = sizes.astype(np.float64).T
+    return np.stack([source, target, source**2, target**2, source * target], axis=1)

@@ -1,0 +1,110 @@
+"""A model without weights, and a forward pass through it that costs next to nothing at any size."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ds_toolkit.compat.deepspeed.zero3 import unsharded_construction
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """Build a model whose parameters are on the meta device, and tied.
+
+    `model_class` is a model's class or an auto class.
+    """
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    with init_empty_weights(include_buffers=False), unsharded_construction():
+        model = build(copy.deepcopy(config), dtype=dtype, **options)
+    model.tie_weights()
+    return model
+
+
+def traceable_meta_model(model_class: Any, config: Any, **options: Any) -> Any:
+    """Build a meta model with the plainest kernels, which take any layout of weights."""
+    return meta_model(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
+
+
+def without_cache(model: Any) -> dict[str, bool]:
+    """The argument that keeps a forward pass from storing keys and values, for a model that would."""
+    return {"use_cache": False} if model.can_generate() or "use_cache" in _arguments(model) else {}
+
+
+def _arguments(model: nn.Module) -> Any:
+    return inspect.signature(type(model).forward).parameters
+
+
+def has_second_stack(model: Any) -> bool:
+    """Whether it reads a target. A classifier feeds its decoder by itself."""
+    return bool(model.config.is_encoder_decoder and model.can_generate())
+
+
+def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
+    """Make up the inputs for one row of these lengths."""
+    config = model.config.get_text_config()
+    inputs = {"input_ids": torch.full((1, source), config.vocab_size // 3)}
+    if has_second_stack(model):
+        inputs["decoder_input_ids"] = torch.full((1, target), config.vocab_size // 3)
+    elif model.config.is_encoder_decoder:
+        # It classifies at the end token.
+        inputs["input_ids"][0, -1] = config.eos_token_id
+    return inputs | without_cache(model)
+
+
+def separate_aliases(model: nn.Module) -> None:
+    """Turn a layer that sits at several paths into one layer per path, all with the same weights."""
+    seen = set()
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if module in seen and module._parameters and not module._modules:
+            twin = copy.copy(module)
+            vars(twin).update({name: value.copy() for name, value in vars(twin).items() if isinstance(value, dict)})
+            model.set_submodule(path, twin)
+        seen.add(module)
+
+
+def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
+    """Ready a meta model for tracing: each parameter slot, tied or not, gets a broadcast zero. Returns their names.
+
+    Unlike meta or fake tensors, these are real, so a forward pass may branch on values.
+    """
+    return _fill(model, lambda shape: torch.zeros(()).expand(shape))
+
+
+def fill_with_fakes(model: nn.Module) -> dict[Tensor, str]:
+    """As `fill_with_zeros`, with fake tensors. What no weight has touched stays real, such as an image's grid."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return _fill(model, torch.empty)
+
+
+def _fill(model: nn.Module, make: Callable[[torch.Size], Tensor]) -> dict[Tensor, str]:
+    separate_aliases(model.eval())
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        path, _, slot = name.rpartition(".")
+        model.get_submodule(path)._parameters[slot] = nn.Parameter(make(parameter.shape))
+    return {parameter: name for name, parameter in model.named_parameters()}
+
+
+class CountedProducts(TorchDispatchMode):
+    """Counts the operations of matrix products, and answers each with zeros instead of computing it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.clamp_.default and 0 in args[0].stride():
+            # Some models clip a weight in place, which a broadcast zero neither needs nor allows.
+            return args[0]
+        if func not in _PRODUCTS:
+            return func(*args, **(kwargs or {}))
+        left, right = args[-2:]
+        self.flops += 2 * left.numel() * right.shape[-1]
+        return left.new_zeros(*left.shape[:-1], right.shape[-1])

@@ -1,0 +1,87 @@
+"""The parts of a vision-language model: its tower, its projector and its language model."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_toolkit.compat.deepspeed.zero3 import full_shape
+from ds_toolkit.config.groups import ImageSettings
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.inspect.anatomy import TRACE_FAILURES
+from ds_toolkit.models.inspect.meta_model import fill_with_fakes
+
+# Some towers end in their projector.
+_PROJECTOR = re.compile("merger|projector|connector")
+
+
+def vision_parts(model: Any) -> tuple[list[str], list[str]]:
+    """The paths of the tower's members, and of the projector's: all else that is outside the language model."""
+    paths = {module: path for path, module in model.named_modules()}
+    # transformers returns the model itself for a part that it does not find.
+    tower, decoder = paths[model.get_encoder(modality="image")], paths[model.get_decoder()]
+    if not decoder:
+        raise UserError(f"{type(model).__name__} has no language model apart from its vision. Use another model.")
+    known = {tower, decoder, paths.get(model.get_output_embeddings(), "")} - {""}
+    holders = {path.rsplit(".", depth)[0] for path in known for depth in range(1, path.count(".") + 1)} | {""}
+
+    def members(path: str) -> list[str]:
+        parent = model.get_submodule(path)
+        names = (*dict(parent.named_parameters(recurse=False)), *dict(parent.named_children()))
+        return [f"{path}.{name}".lstrip(".") for name in names]
+
+    others = sorted({member for path in holders for member in members(path)} - known - holders)
+    own = members(tower) if tower else []
+    mergers = [path for path in own if _PROJECTOR.search(path.rpartition(".")[2])]
+    return [path for path in own if path not in mergers], [*mergers, *others]
+
+
+def frozen_parts(model: Any, settings: ImageSettings) -> str | None:
+    """A pattern for the paths of all that the flags freeze, if that is anything."""
+    if not (settings.freeze_vision_tower or settings.freeze_projector):
+        return None
+    tower, projector = vision_parts(model)
+    return _pattern(tower * bool(settings.freeze_vision_tower) + projector * bool(settings.freeze_projector))
+
+
+def _pattern(paths: list[str]) -> str | None:
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if paths else None
+
+
+def parameters_in(model: nn.Module, pattern: str | None) -> list[nn.Parameter]:
+    return [each for name, each in model.named_parameters() if pattern and re.fullmatch(pattern, name)]
+
+
+def vision_parameters(model: Any) -> list[nn.Parameter]:
+    """The parameters that only an image reaches."""
+    tower, projector = vision_parts(model)
+    return parameters_in(model, _pattern(tower + projector))
+
+
+def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
+    """How often a pass through a meta model runs its tower, as far as the pass gets without weights."""
+    calls: list[None] = []
+    fill_with_fakes(meta_model)
+    meta_model.get_encoder(modality="image").register_forward_pre_hook(lambda *_: calls.append(None))
+    with suppress(*TRACE_FAILURES), torch.no_grad():
+        meta_model(**inputs)
+    return len(calls)
+
+
+def tokens_per_value(model: Any, settings: ImageSettings) -> float:
+    """The tower's work for each number of an image, in tokens of the language model. Both go by their weights."""
+
+    def products(part: nn.Module) -> list[torch.Size]:
+        layers = (each for each in part.modules() if not isinstance(each, nn.Embedding))
+        shapes = (full_shape(weight) for each in layers for weight in each.parameters(recurse=False))
+        return [shape for shape in shapes if len(shape) > 1]
+
+    if not vision_parts(model)[0]:
+        return 0.0
+    tower, language = products(model.get_encoder(modality="image")), products(model.get_decoder())
+    # The tower's first product takes a patch. A frozen tower has no backward pass, which is two thirds of the work.
+    patch = next((shape for shape in tower if len(shape) > 3), tower[0])[1:].numel()
+    share = 1 / 3 if settings.freeze_vision_tower else 1
+    return share * sum(map(torch.Size.numel, tower)) / sum(map(torch.Size.numel, language)) / patch

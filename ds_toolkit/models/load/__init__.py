@@ -1,0 +1,1 @@
+"""Loading a model: its weights, its new layers and its adapter."""

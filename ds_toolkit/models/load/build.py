@@ -1,0 +1,225 @@
+"""Building the model to train. Given one seed, it starts from the same weights under every strategy."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import GenerationConfig, PreTrainedModel, set_seed
+
+from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.experts import recompute_derived_experts
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.inspect.meta_model import meta_model
+from ds_toolkit.models.inspect.vision import frozen_parts, parameters_in
+from ds_toolkit.models.load.lora import active_layer, add_lora, note_coverage
+from ds_toolkit.models.load.weights import load
+from ds_toolkit.models.quantisation import quantise_meta_model
+from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.models.stored.adapter_base import base_revision
+from ds_toolkit.models.stored.adapter_state import brings_head, inherit, read_adapter
+from ds_toolkit.models.stored.files import find_file
+from ds_toolkit.models.stored.sentence import SentenceHead, attach
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.text import first_few
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Model = PreTrainedModel | PeftModel
+
+
+def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
+    """Draw the weights once, into a folder: built in shards, they would depend on the strategy."""
+    set_seed(settings.seed)
+    trusted = settings.trust_remote_code
+    source.auto_class.from_config(source.config, dtype=torch.float32, trust_remote_code=trusted).save_pretrained(folder)
+
+
+def build_model(
+    source: ModelSource,
+    settings: Settings,
+    *,
+    engine_keeps_masters: bool,
+    absent_blocks: Sequence[str] = (),
+    as_stored: bool = False,
+    device: torch.device = hardware.CPU,
+) -> Model:
+    """Load the model, and prepare it for training.
+
+    Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights.
+    """
+    assert source.weights
+    has_adapter = bool(source.adapter or settings.lora_rank)
+    # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
+    low_precision = engine_keeps_masters or has_adapter or settings.do_train is False
+    if turn_off_layerdrop(source.config):
+        logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
+    dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
+    model, new_layers = load(source, settings, dtype, absent_blocks, device)
+    if new_layers and source.head is not Head.NONE and not source.adapter:
+        _require_trainable(model, new_layers, source, only_runs=settings.do_train is False or as_stored)
+        logger.info(f"Starting from random weights in {first_few(new_layers, 4)}.")
+    grew = _grow_embeddings(model, source.vocabulary)
+    set_seed(settings.seed)
+    return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)
+
+
+def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, only_runs: bool) -> None:
+    """Refuse a model whose files lack a layer, unless that is a head which this run trains."""
+    in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
+    if lacking := new_layers if only_runs else in_body if source.head.generates else []:
+        raise UserError(
+            f"{source.weights} has no weights for {first_few(lacking, 4)}, so the model would compute with random "
+            "ones. Check that its files are whole, and that it was saved for this task."
+        )
+
+
+def build_meta_model(source: ModelSource, settings: Settings) -> Model:
+    """Build what `build_model` does, with its parameters on the meta device."""
+    config = copy.deepcopy(source.config)
+    config.get_text_config().vocab_size = source.vocabulary
+    # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
+    attention = "eager" if settings.attn_implementation == "eager" else None
+    model = meta_model(
+        source.auto_class, config, trust_remote_code=settings.trust_remote_code, attn_implementation=attention
+    )
+    if source.quantisation:
+        quantise_meta_model(model, source.quantisation, DTYPES[settings.precision])
+    # A pass is traced through one column of texts, and the softmax loss's layer takes two.
+    source = replace(source, weights=None, sentence=source.sentence and replace(source.sentence, classes=()))
+    with torch.device("meta"):
+        return _prepare_for_training(model, source, settings, grew=source.vocabulary > source.model_vocabulary)
+
+
+def _prepare_for_training(
+    model: Any,
+    source: ModelSource,
+    settings: Settings,
+    grew: bool,
+    new_layers: Sequence[str] = (),
+    engine_keeps_masters: bool = False,
+    as_stored: bool = False,
+) -> Model:
+    """Freeze weights, and add the adapter and the sentence head. Without `source.weights`, none of theirs are read."""
+    if settings.freeze_embeddings:
+        freeze_embeddings(model)
+    frozen = frozen_parts(model, settings)
+    for parameter in parameters_in(model, frozen):
+        parameter.requires_grad_(False)
+    embeddings = token_parameters(model)
+    is_own_master = not engine_keeps_masters and settings.do_train is not False
+    if source.adapter and not source.weights:
+        adapter = PeftConfig.from_pretrained(source.adapter)
+        adapter.inference_mode = False
+        with four_bit.with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
+            model = get_peft_model(model, adapter)
+    elif source.adapter:
+        if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
+            # The new head would stay as it was drawn, and never be saved.
+            raise UserError(
+                f"{source.adapter} is an adapter without a classifier's head. `ds-toolkit export` it, and train that."
+            )
+        # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
+        for parameter in embeddings if as_stored else []:
+            parameter.data = parameter.data.float()
+        # DoRA's magnitudes are read from the adapter, whatever peft first makes of the placeholders.
+        with (
+            loading("adapter", source.adapter),
+            gathered(embeddings, write=True),
+            four_bit.with_placeholders(model, True),
+        ):
+            options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
+            if source.head.generates and find_file(source.adapter, "generation_config.json"):
+                # It has the tokens at which the adapter was taught to stop.
+                base_model(model).generation_config = GenerationConfig.from_pretrained(source.adapter)
+            if is_own_master and _upcast_trained(model):
+                # peft has read the layers that are trained whole in the base's type, which rounds them.
+                model.load_adapter(source.adapter, model.active_adapter, is_trainable=True, **options)
+    elif settings.lora_rank:
+        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers, frozen)
+        if source.weights:
+            note_coverage(model, settings)
+    if is_adapter(model) and source.weights and settings.do_train:
+        model.active_peft_config.revision = base_revision(source.weights, source.revision)
+    if source.sentence:
+        set_seed(settings.seed)
+        stored = source.weights and (source.adapter or source.weights)
+        with loading("model", stored or ""):
+            head = SentenceHead.load(source.sentence, source.config, stored)
+        attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
+    earlier = read_adapter(model, source.adapter) if source.adapter and source.weights else {}
+    recompute_derived_experts(model)
+    if is_adapter(model) and (settings.add_tokens or grew):
+        # Frozen, the new tokens would never come to mean anything.
+        for parameter in token_parameters(model):
+            parameter.requires_grad_(True)
+            if not engine_keeps_masters:
+                parameter.data = parameter.data.float()
+    if is_adapter(model) and is_own_master:
+        _upcast_trained(model)
+    if earlier and settings.do_train:
+        inherit(model, earlier)
+    built: Model = model
+    return built
+
+
+def _upcast_trained(model: nn.Module) -> bool:
+    """Hold all that trains in fp32, and say whether any was not. peft does that for its own matrices alone."""
+    coarse = [each for each in model.parameters() if each.requires_grad and each.dtype != torch.float32]
+    for parameter in coarse:
+        parameter.data = parameter.data.float()
+    return bool(coarse)
+
+
+def freeze_embeddings(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.requires_grad_(False)
+
+
+def token_parameters(model: Any) -> list[nn.Parameter]:
+    """The parameters with a row per token, each once."""
+    layers = map(active_layer, (model.get_input_embeddings(), model.get_output_embeddings()))
+    return list(dict.fromkeys(parameter for layer in layers if layer is not None for parameter in layer.parameters()))
+
+
+def turn_off_layerdrop(config: Any) -> bool:
+    names = [name for name, value in config.to_dict().items() if name.endswith("layerdrop") and value]
+    for name in names:
+        setattr(config, name, 0.0)
+    return bool(names)
+
+
+def _grow_embeddings(model: Any, vocabulary: int) -> bool:
+    """Add embeddings for new tokens, and return whether there were any.
+
+    New rows start at the mean of the old. transformers draws them, differently under ZeRO-3 and on each device.
+    """
+    known = full_shape(model.get_input_embeddings().weight)[0]
+    if vocabulary <= known:
+        return False
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    parameters = token_parameters(model)
+    with gathered(parameters, write=True), torch.no_grad():
+        for parameter in parameters:
+            parameter[known:] = parameter[:known].mean(dim=0)
+    return True
+
+
+def base_model(model: nn.Module) -> Any:
+    """The transformers model, from under any adapter's wrapper."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def is_adapter(model: nn.Module) -> bool:
+    return isinstance(model, PeftModel)

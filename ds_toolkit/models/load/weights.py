@@ -1,0 +1,152 @@
+"""Loading a stock model's weights: whole, sharded, quantised, or only a stage's."""
+
+import copy
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers import set_seed
+
+from ds_toolkit.compat.deepspeed.pipeline import without_blocks
+from ds_toolkit.compat.deepspeed.zero3 import builds_in_shards, is_sharded, sharder
+from ds_toolkit.compat.startup import without_load_report
+from ds_toolkit.compat.transformers.fp32_modules import catching_rounded_values
+from ds_toolkit.compat.transformers.loading import forget_quantiser, one_weight_at_a_time, sparing_sharded_layers
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.inspect.fp32_tensors import freeze_fp32_statistics, kept_in_fp32, remember_unrounded
+from ds_toolkit.models.inspect.meta_model import meta_model
+from ds_toolkit.models.load.new_layers import draw_missing_layers, label_layer, skip_layer_options
+from ds_toolkit.models.quantisation import Quantiser
+from ds_toolkit.models.source import ModelSource, loading
+from ds_toolkit.models.stored.adapter_state import brings_head
+
+
+def load(
+    source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str], device: torch.device
+) -> tuple[Any, list[str]]:
+    """The stock model, and the layers in it that are new. Weights to quantise pass through `device`."""
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    _require_attention(settings.attn_implementation)
+    adapter = source.adapter if source.head is Head.CLASSIFIER else None
+    rounds_all = builds_in_shards() and dtype in (torch.bfloat16, torch.float16)
+    # It also imports a composite model's parts. ZeRO-3 strips the decorators off classes that are defined as it builds.
+    needs_meta_model = absent_blocks or source.replaces_head or adapter or source.config.sub_configs or rounds_all
+    meta = meta_model(source.auto_class, source.config, **options) if needs_meta_model else None
+    loader = without_blocks(type(meta), list(absent_blocks)) if absent_blocks else source.auto_class
+    # An adapter without a head of its own was trained under the base's.
+    hides_head = source.replaces_head or (adapter and meta is not None and brings_head(adapter, label_layer(meta)))
+    replaced, head = [], None
+    if meta is not None and hides_head:
+        options |= skip_layer_options(head := label_layer(meta))
+        replaced = [f"{head}.weight"]
+    # A class that is the text side of a multimodal checkpoint takes that side's config.
+    is_text_side = absent_blocks and meta is not None and type(meta.config) is not type(source.config)
+    config = source.config.get_text_config() if is_text_side else source.config
+    if source.stored_quantisation:
+        config, options = copy.deepcopy(config), options | {"device_map": {"": "cpu"}}
+        config.quantization_config = source.stored_quantisation
+    quantiser = None
+    if source.quantisation:
+        require_extra("bitsandbytes", "bitsandbytes", "A base in 4 bits")
+        quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
+    kept = kept_in_fp32(meta, dtype) if rounds_all else set()
+    is_stepwise = quantiser or source.stored_quantisation
+    stepwise = _stepwise(source, quantiser, dtype, device, kept) if is_stepwise else nullcontext()
+    catching = catching_rounded_values(kept) if kept else nullcontext(dict[str, torch.Tensor]())
+    set_seed(settings.seed)
+    # These tasks take a model's body without its head, on purpose.
+    quiet = nullcontext() if source.head.generates else without_load_report()
+    with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers(), catching as unrounded:
+        model, report = loader.from_pretrained(
+            source.weights,
+            revision=source.revision,
+            config=config,
+            dtype=dtype,
+            attn_implementation=settings.attn_implementation,
+            output_loading_info=True,
+            # Beside a GPU, transformers would fetch kernels from the hub and run them.
+            use_kernels=False,
+            **options,
+        )
+    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
+        raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
+    if unfit := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(f"{head}.")):
+        raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
+    for name, values in unrounded.items():
+        remember_unrounded(model.get_parameter(name), values)
+    new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
+    if quantiser:
+        quantiser.finish(model)
+    if source.quantisation and source.quantisation.stored:
+        forget_quantiser(model)
+    if meta is not None and absent_blocks:
+        model.__class__ = type(meta)
+        for path in absent_blocks:
+            model.set_submodule(path, meta.get_submodule(path).to(model.dtype))
+    # Loading makes even a table of positions trainable, except under ZeRO-3. Saving would leave Marian's out.
+    frozen = four_bit.stored_weights(model)
+    for parameter in model.parameters():
+        parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
+    freeze_fp32_statistics(model)
+    model._keys_to_ignore_on_save = None
+    if hides_head and hasattr(model, "_weight_conversions"):
+        # Saving would undo the mapping, as it does an architecture's own. Dequantising has dropped them all.
+        own = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
+        model._weight_conversions = own
+    return model, new_layers
+
+
+@contextmanager
+def _stepwise(
+    source: ModelSource, quantiser: Quantiser | None, dtype: Any, device: torch.device, kept: Collection[str]
+) -> Iterator[None]:
+    """Quantise each weight as it loads, and under ZeRO-3 shard it, before the next is read. `kept` belong in fp32."""
+    # Saving a config turns its type into a name.
+    stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")
+    shard, stored_dtype = sharder(), getattr(torch, stored.removeprefix("torch."))
+    loaded: list[Any] = []
+
+    def prepare(model: Any) -> None:
+        loaded.append(model)
+        if quantiser:
+            quantiser.prepare(model, stored_dtype)
+
+    def receive(model: Any, name: str) -> None:
+        is_quantised = quantiser and quantiser.receive(model, name)
+        if isinstance(parameter := model.get_parameter_or_buffer(name), torch.nn.Parameter):
+            # What transformers dequantises comes in a type of its own, and ZeRO-3 gathers one type.
+            if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
+                if name in kept:
+                    remember_unrounded(parameter, parameter.data)
+                parameter.data = parameter.data.to(dtype)
+            if shard:
+                shard([parameter])
+
+    with one_weight_at_a_time(prepare, receive):
+        yield
+    # DeepSpeed moves nothing of a model that comes sharded.
+    for buffer in loaded[0].buffers() if shard else ():
+        buffer.data = buffer.data.to(device)
+
+
+def _require_attention(name: str | None) -> None:
+    """Refuse a flash attention that is not installed.
+
+    In place of a flash attention that is not installed, transformers would fetch one from the hub.
+    """
+    flash = re.fullmatch(r"flash_attention_([234])", name or "")
+    if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
+        raise UserError(
+            f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
+            "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
+        )
+
+
+def _prefix(model: Any) -> str:
+    return "" if model.base_model is model else str(model.base_model_prefix)

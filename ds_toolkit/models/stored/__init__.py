@@ -1,0 +1,1 @@
+"""What a model's folder holds besides its weights, its config and its tokenizer."""

@@ -1,0 +1,50 @@
+"""Recording which weights an adapter was trained on, and refusing it on others.
+
+The record is the `revision` in adapter_config.json. For a base on the hub it is a commit, at which peft loads the base
+too. For a folder it is a checksum of the weights, which peft keeps and otherwise ignores.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.stored.folder_checksum import folder_checksum
+
+_CHECKSUM = "weights-xxh3-"
+
+
+def base_revision(base: str, commit: str | None) -> str | None:
+    """What an adapter records of its base: a folder's checksum, or the commit that a hub model was loaded at."""
+    return f"{_CHECKSUM}{folder_checksum(Path(base))}" if os.path.isdir(base) else commit
+
+
+def hub_revision(recorded: str | None) -> str | None:
+    """The revision to ask the hub for. An adapter that was trained on a folder names none."""
+    return None if recorded is None or recorded.startswith(_CHECKSUM) else recorded
+
+
+def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
+    """Refuse a base folder with other weights than the adapter has recorded, if it has."""
+    if recorded and recorded.startswith(_CHECKSUM) and base_revision(base, recorded) != recorded:
+        raise UserError(
+            f"{adapter} was trained on other weights than its base {base} holds now. Restore those, or name a copy of "
+            'them as "base_model_name_or_path" in its adapter_config.json. To use the new weights all the same, set '
+            '"revision" to null there.'
+        )
+
+
+def record_loaded_base(adapter_config: Any, base: str) -> None:
+    """Check or make the record of an adapter whose base a caller has loaded from `base`."""
+    require_same_base("The adapter", base, adapter_config.revision)
+    if adapter_config.revision is None and os.path.isdir(base):
+        adapter_config.revision = base_revision(base, None)
+    elif adapter_config.revision is None:
+        # A loaded model does not know its commit. If it came from the hub, loading it has noted that in the cache.
+        with suppress(HFValidationError):
+            config = try_to_load_from_cache(base, "config.json")
+            adapter_config.revision = Path(config).parent.name if isinstance(config, str) else None

@@ -1,0 +1,70 @@
+"""The tensors that make up an adapter: those that training changes, and those that came with an earlier adapter."""
+
+from itertools import filterfalse
+from typing import Any
+
+import torch.distributed as dist
+from peft import load_peft_weights
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from ds_toolkit.compat.transformers.stored_weights import as_peft_loads
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.stored.files import read_model_json
+from ds_toolkit.models.stored.sentence import is_in_head
+
+_INHERITED = "inherited_weights"
+
+
+def adapter_tensors(model: nn.Module) -> set[Tensor]:
+    """The trained parameters, the buffers of layers that are trained whole, and the running statistics of norms."""
+    tensors: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            tensors.update(module.modules_to_save.buffers())
+        elif getattr(module, "track_running_stats", False):
+            tensors.update(module.buffers())
+    return tensors
+
+
+def brings_head(adapter: str, label_layer: str) -> bool:
+    """Whether an adapter has a copy of the classifier's last layer, which lies at this path."""
+    config = read_model_json(adapter, "adapter_config.json")
+    if config.get("task_type") == Head.CLASSIFIER.peft_task_type:
+        return True
+    return any(f"{name}." in f"{label_layer}." for name in config.get("modules_to_save") or ())
+
+
+def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
+    """The tensors that an adapter's file gives this model, by the model's names. An adapter that misfits is refused.
+
+    peft would go on with new, untrained matrices wherever the names differ.
+    """
+    stored = as_peft_loads(model, load_peft_weights(name, device="cpu"), model.active_adapter)
+    places = model.state_dict(keep_vars=True)
+    if not model.active_peft_config.is_prompt_learning:
+        loaded = {places[key] for key in stored.keys() & places.keys()}
+        lacking = [key for key, tensor in places.items() if tensor.requires_grad and tensor not in loaded]
+        # A sentence head has files of its own.
+        if key := next(filterfalse(is_in_head, lacking), None):
+            raise UserError(
+                f"The adapter {name} has no values for {key}. It is damaged, or was trained on another class of "
+                "model. Merge it with the program that trained it, and give the merged model."
+            )
+    return {key: tensor for key, tensor in stored.items() if key in places}
+
+
+def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
+    """Keep an earlier adapter's tensors that stay frozen in this run, such as embeddings, to save them again.
+
+    They are kept as they were stored, since the model may hold them in half precision. Only the first rank saves.
+    """
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        places, own = model.state_dict(keep_vars=True), adapter_tensors(model)
+        vars(model)[_INHERITED] = {name: tensor.clone() for name, tensor in stored.items() if places[name] not in own}
+
+
+def inherited_weights(model: nn.Module) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = vars(model).get(_INHERITED, {})
+    return weights

@@ -1,0 +1,44 @@
+"""What sentence-transformers' `CrossEncoder` keeps beside a classifier: its activation and its default prompt."""
+
+from pathlib import Path
+from typing import Any
+
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.stored import sentence
+from ds_toolkit.models.stored.files import read_model_json
+from ds_toolkit.models.stored.inputs import KEY, StoredInputs, configure_tokenizer
+
+IDENTITY = "torch.nn.modules.linear.Identity"
+_KIND = "CrossEncoder"
+
+
+def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) -> None:
+    """Move a stored cross-encoder's settings into its config and its tokenizer, which are saved with any result."""
+    stored = read_model_json(name, sentence.MODEL_SETTINGS, revision) or {}
+    if stored.get("model_type") != _KIND:
+        return
+    if stored.get("activation_fn"):
+        set_activation(config, stored["activation_fn"])
+    prompt = sentence.default_prompt(stored)
+    if prompt and tokenizer is not None and KEY not in tokenizer.init_kwargs:
+        configure_tokenizer(tokenizer, StoredInputs(source_prefix=prompt).entry(Head.CLASSIFIER))
+
+
+def set_activation(config: Any, activation: str) -> None:
+    """Name the function that `CrossEncoder` applies to the logits."""
+    config.sentence_transformers = getattr(config, "sentence_transformers", {}) | {"activation_fn": activation}
+
+
+def describe(folder: Path, config: Any, tokenizer: Any) -> None:
+    """Write the files that make a classifier's prefix the default prompt of `CrossEncoder`, if it has a prefix."""
+    if prefix := StoredInputs.of(tokenizer, config, Head.CLASSIFIER).source_prefix:
+        files = {
+            sentence.MODULES: [sentence.ENCODER_MODULE],
+            sentence.ENCODER_SETTINGS: {"transformer_task": "sequence-classification"},
+            sentence.MODEL_SETTINGS: {
+                "model_type": _KIND,
+                "prompts": {"query": prefix},
+                "default_prompt_name": "query",
+            },
+        }
+        sentence.write_settings(folder, files)

@@ -1,0 +1,1 @@
+"""Faster or leaner operations, applied to stock models from outside."""

@@ -1,0 +1,77 @@
+"""`torch.compile` on each block. Blocks of one kind share a graph, whose counts of rows and tokens are symbolic.
+
+Only a block's `forward` is compiled. DeepSpeed's and DDP's hooks, the loss and activation checkpointing stay outside.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils._triton import has_triton
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ds_toolkit.compat.deepspeed import native_ops
+from ds_toolkit.compat.deepspeed.zero3 import stock_linear
+from ds_toolkit.compat.torch.compiler import compiler_settings, show_allocations
+from ds_toolkit.errors import UserError
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
+
+
+def require_compiler(device: torch.device) -> None:
+    if not native_ops.compiler():
+        raise UserError("--torch_compile needs a C++ compiler, and there is none. Install g++, or drop the flag.")
+    if device.type == "cuda" and (reason := triton_disabled_reason(device)):
+        raise UserError(f"--torch_compile cannot run here: {reason}. Mend that, or drop the flag.")
+    if device.type == "cuda" and not has_triton():
+        raise UserError(
+            "--torch_compile needs Triton, and a Volta GPU or a later one. Run `ds-toolkit doctor`, or drop the flag."
+        )
+
+
+class CompiledBlocks:
+    """Runs the blocks compiled within `applied`. Outside it the model is as it came, for evaluation and saving."""
+
+    def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
+        if device.type == "cpu":
+            show_allocations()
+        kinds = {type(block): block for block in blocks}
+        compiled = {kind: torch.compile(_bare_forward(block), dynamic=True) for kind, block in kinds.items()}
+        self._forwards = {
+            block: partial(_run, compiled[type(block)], block, any(p.requires_grad for p in block.parameters()))
+            for block in blocks
+        }
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Run the blocks compiled.
+
+        Backward passes belong inside too, since a backward graph is compiled when it first runs.
+        """
+        with ExitStack() as undo:
+            undo.enter_context(compiler_settings())
+            undo.enter_context(stock_linear())
+            for block, forward in self._forwards.items():
+                undo.enter_context(patch.object(block, "forward", forward))
+            yield
+
+
+def _bare_forward(block: nn.Module) -> Callable[..., Any]:
+    """The block's `forward` without transformers' checkpointing, within which one graph break leaves all eager."""
+    forward: Any = type(block).forward
+    return forward.__wrapped__ if isinstance(block, GradientCheckpointingLayer) else forward  # type: ignore[no-any-return]
+
+
+def _run(compiled: Callable[..., Any], block: Any, is_trained: bool, *arguments: Any, **options: Any) -> Any:
+    states = arguments[0] if arguments else None
+    if is_trained and isinstance(states, Tensor) and states.is_floating_point() and not states.requires_grad:
+        # Above frozen embeddings, the first block would need a graph of its own.
+        arguments = (states.detach().requires_grad_(torch.is_grad_enabled()), *arguments[1:])
+    call = partial(compiled, block, **options)
+    if isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing and torch.is_grad_enabled():
+        recomputing: Any = block._gradient_checkpointing_func
+        return recomputing(call, *arguments)
+    return call(*arguments)

@@ -1,0 +1,1 @@
+"""Losses on the output head that never hold the full logits."""

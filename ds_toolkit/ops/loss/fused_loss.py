@@ -1,0 +1,41 @@
+"""What a GPU does in one kernel for a chunk of logits: the loss with its gradient, and a product summed in fp32."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
+
+
+@cache
+def fusing_obstacle(device: torch.device) -> str | None:
+    """Why `cross_entropy` cannot run on this device, if it cannot."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernel needs an Ampere GPU or a later one"
+    return triton_disabled_reason(device)
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, gradient: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return each row's weighted loss and its likeliest token, and fill in `gradient` if there is one."""
+    losses, likeliest = logits.new_empty(len(logits), dtype=torch.float32), torch.empty_like(targets)
+    weights = None if weights is None else weights.to(logits.device).contiguous()
+    launch(logits.contiguous(), targets.contiguous(), weights, losses, likeliest, gradient, smoothing=smoothing)
+    return losses, likeliest
+
+
+def launch(logits: Tensor, *others: Any, smoothing: float) -> None:
+    from ds_toolkit.ops.loss.loss_kernel import BLOCK, WARPS, cross_entropy_rows
+
+    rows, width = logits.shape
+    # Triton launches on the current GPU, and a device map may have put the head on another.
+    with torch.cuda.device_of(logits):
+        cross_entropy_rows[(rows,)](logits, *others, width, float(smoothing), BLOCK, num_warps=WARPS)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a product in half precision to a sum in fp32, without a temporary of that size."""
+    torch.addmm(total, left, right, torch.float32, out=total)

@@ -1,0 +1,54 @@
+"""Each block's MLP on a slice of the tokens at a time, so that its wide activations never exist for all of them.
+
+Each slice is checkpointed. Autograd then adds the slices' gradients up before it hands a weight's to DDP or ZeRO, which
+DeepSpeed's own `TiledMLP` does for ZeRO alone.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ds_toolkit.models.inspect.blocks import blocks_of
+
+# An MLP holds about six tensors of up to four times the states' width. An eighth of that is less than attention holds.
+SLICES = 8
+_NAMES = ("mlp", "feed_forward", "ffn", "DenseReluDense")
+
+
+def mlps_of(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules of the blocks that transformers names as MLPs, which may be mixtures of experts."""
+
+    def within(module: nn.Module) -> list[nn.Module]:
+        children = module.named_children()
+        return [mlp for name, child in children for mlp in ([child] if name in _NAMES else within(child))]
+
+    return [mlp for block in blocks_of(model) for mlp in within(block)]
+
+
+@contextmanager
+def tiled_mlps(mlps: list[nn.Module]) -> Iterator[None]:
+    """Run these MLPs in slices. Backward passes belong inside too, since they may recompute a block."""
+    with ExitStack() as undo:
+        for mlp in mlps:
+            undo.enter_context(patch.object(mlp, "forward", partial(_in_slices, mlp.forward)))
+        yield
+
+
+class UntileableError(Exception):
+    """The MLP takes or returns more than the states of its tokens."""
+
+
+def _in_slices(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Tensor:
+    if options or len(arguments) != 1:
+        raise UntileableError
+    run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
+    outputs = [run(part.contiguous()) for part in arguments[0].chunk(SLICES, dim=-2)]
+    if not isinstance(outputs[0], Tensor):
+        raise UntileableError
+    return torch.cat(outputs, dim=-2)

@@ -1,0 +1,1 @@
+"""Recording what a forward and backward pass allocates, on fake tensors."""

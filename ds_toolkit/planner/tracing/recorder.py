@@ -1,0 +1,183 @@
+"""One forward and backward pass on fake tensors, as a list of allocations, releases and landmarks."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from ds_toolkit.models.inspect.anatomy import by_slot
+
+# What an entry counts. The first three are bytes that come and go, and the rest only add up.
+ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
+_ATTENTION_PASSES = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (0, 2),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 5),
+}
+
+
+class Amount(NamedTuple):
+    """A count of bytes or operations, of one kind."""
+
+    kind: int
+    size: int
+    # Whether it is a weight's copy or gradient, which is as large for any number of images.
+    is_of_weight: bool = False
+
+
+class Landmark(NamedTuple):
+    """A point in a pass: a block's "forward" or "backward" begins, or a parameter's "use" or "gradient"."""
+
+    event: str
+    name: str
+
+
+class Release(NamedTuple):
+    """The release of the allocation at this index among the entries."""
+
+    entry: int
+
+
+Entry = Amount | Landmark | Release
+
+
+class Recorder(TorchDispatchMode):
+    """Records a pass's allocations, releases and landmarks.
+
+    With images, only what a weight has touched is fake, since models compute with an image's grid and its mask.
+    `pixels` is then the shape of those that the model is given.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: list[str], head: nn.Module | None, pixels: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.model, self.blocks, self.head = model, blocks, head
+        self.entries: list[Entry] = []
+        self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
+        self.pixels, self._of_weights = pixels, self._known | {id(each.untyped_storage()) for each in model.buffers()}
+        self._trained_shapes = [sorted(each.shape) for each in model.parameters() if each.requires_grad]
+        self._is_backward = self._is_in_head = False
+
+    def record(self, forward: Callable[[], Tensor]) -> list[Entry]:
+        with ExitStack() as undo:
+            self._watch(undo)
+            # A collection would release tensors at other moments in each pass.
+            undo.callback(gc.enable if gc.isenabled() else gc.disable)
+            gc.disable()
+            with self:
+                self.entries.append(Landmark("forward", self.blocks[0]))
+                loss = forward()
+                self._is_backward = True
+                self.entries.append(Landmark("backward", self.blocks[-1]))
+                loss.backward()
+        return list(self.entries)
+
+    def _watch(self, undo: ExitStack) -> None:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        for index, path in enumerate(self.blocks):
+            block = self.model.get_submodule(path)
+            undo.enter_context(block.register_forward_pre_hook(partial(self._enter, index), with_kwargs=True))
+            undo.enter_context(block.register_forward_hook(partial(self._on_way_back, [Landmark("backward", path)])))
+        for module in self.model.modules():
+            if uses := [Landmark("use", names[parameter]) for parameter in module.parameters(recurse=False)]:
+                undo.enter_context(module.register_forward_pre_hook(lambda *_, uses=uses: self.entries.extend(uses)))
+                undo.enter_context(module.register_forward_hook(partial(self._on_way_back, uses)))
+        for parameter, name in names.items():
+            if parameter.requires_grad:
+                undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._hand_over, name)))
+        if self.head is not None:
+            undo.enter_context(self.head.register_forward_pre_hook(self._enter_head))
+
+    def _enter_head(self, _head: nn.Module, arguments: tuple[Tensor]) -> None:
+        """Count all as the loss's from here, until the backward pass has left the head."""
+        self._is_in_head = True
+        if arguments[0].requires_grad:
+            arguments[0].register_hook(lambda _: setattr(self, "_is_in_head", False))
+
+    def _enter(self, index: int, _block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        # Activation checkpointing runs the block again.
+        if self._is_backward:
+            return
+        self.entries.append(Landmark("forward", self.blocks[index]))
+        hidden, *others = (value for value in by_slot(arguments, options).values() if isinstance(value, Tensor))
+        crossing = [hidden, *(tensor for tensor in others if tensor.requires_grad)]
+        self.entries += [Amount(CROSSING, tensor.numel() * tensor.itemsize) for tensor in crossing]
+        if index:
+            self._on_way_back([Landmark("backward", self.blocks[index - 1])], None, None, hidden)
+
+    def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
+        first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
+        if first is not None and first.requires_grad and not self._is_backward:
+            first.register_hook(lambda _: self.entries.extend(landmarks))
+
+    def _hand_over(self, name: str, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.entries.append(Landmark("gradient", name))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+            # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
+            return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
+        if func is torch.ops.aten.index.Tensor and self.pixels:
+            # A fake result cannot tell how many places a mask selects.
+            args = args[0], [each for index in args[1] for each in _as_places(index)]
+        if func is torch.ops.aten._grouped_mm.default:
+            # The product of a mixture's experts, whose fake form takes bf16 only.
+            left, right, ends = args[:3]
+            result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
+        else:
+            result = func(*args, **(kwargs or {}))
+        outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        if func.namespace not in ("aten", "ds_toolkit") or (self.pixels and not any(map(self._matters, outputs))):
+            return result
+        is_loss = self._is_in_head
+        self.entries.append(Amount(OPERATORS, 1))
+        if flops := _flops(func.overloadpacket, args, kwargs or {}, result):
+            self.entries.append(Amount(HEAD_FLOPS if is_loss else FLOPS, flops))
+        # A view of something older is no allocation.
+        inputs = {id(value.untyped_storage()) for value in tree_leaves(args) if isinstance(value, Tensor)}
+        for tensor in outputs:
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._known and id(storage) not in inputs:
+                self._known.add(id(storage))
+                kind = LOSS if is_loss else GRADIENTS if self._is_backward else ACTIVATIONS
+                self._of_weights |= {id(storage)} if (is_copy := bool(inputs) and inputs <= self._of_weights) else set()
+                is_gradient = self._is_backward and sorted(tensor.shape) in self._trained_shapes
+                self.entries.append(Amount(kind, storage.nbytes(), bool(self.pixels) and (is_copy or is_gradient)))
+                weakref.finalize(storage, self._release, id(storage), len(self.entries) - 1).atexit = False
+        return result
+
+    def _matters(self, tensor: Tensor) -> bool:
+        """Whether a result is more than the arithmetic on indices that a model does for each row, in Python."""
+        return isinstance(tensor, FakeTensor) or tensor.is_floating_point() or tensor.shape[-2:] == self.pixels[-2:]
+
+    def _release(self, key: int, entry: int) -> None:
+        self._known.discard(key)
+        self._of_weights.discard(key)
+        self.entries.append(Release(entry))
+
+
+def _as_places(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+    return index.nonzero(as_tuple=True) if index is not None and is_real_mask else (index,)
+
+
+def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) -> int:
+    if operator in _ATTENTION_PASSES:
+        at, products = _ATTENTION_PASSES[operator]
+        query, key = arguments[at : at + 2]
+        is_causal = options.get("is_causal") or any(value is True for value in arguments)
+        return int(2 * products * query.numel() * key.shape[2] // (2 if is_causal else 1))
+    if operator is torch.ops.aten._grouped_mm:
+        return int(2 * arguments[0].numel() * arguments[1].shape[-1])
+    formula = flop_registry.get(torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator)
+    return int(formula(*arguments, **options, out_val=result)) if formula else 0

@@ -1,0 +1,331 @@
+"""What a model allocates in a training pass, for any micro-batch, from two small passes through a few of its blocks.
+
+The second pass has each of its sizes multiplied by another prime. The ratio of a tensor's two sizes then tells which
+product of rows, lengths and supervised positions it grows with.
+"""
+
+import copy
+import json
+import math
+import warnings
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.models.inspect.meta_model import has_second_stack
+from ds_toolkit.models.inspect.noise import NoiseWatch, turn_off_noise
+from ds_toolkit.models.load.build import base_model, build_meta_model
+from ds_toolkit.models.load.lora import active_layer
+from ds_toolkit.models.stored.files import read_model_json
+from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack
+from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
+from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
+from ds_toolkit.ops.loss.head_loss import CHUNK_ELEMENTS, first_targets
+from ds_toolkit.ops.loss.logit_transform import record_tail
+from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
+from ds_toolkit.planner.tracing.kernels import gpu_kernels, without_exchange
+from ds_toolkit.planner.tracing.outline import Variant, Weight, block_paths, cut_down, weights_of
+from ds_toolkit.planner.tracing.recorder import (
+    ACTIVATIONS,
+    FLOPS,
+    GRADIENTS,
+    LOSS,
+    OPERATORS,
+    Amount,
+    Landmark,
+    Recorder,
+    Release,
+)
+from ds_toolkit.planner.tracing.shapes import LARGEST_OF, ROWS, SCANNED, VALUES, Shape, shape_of
+from ds_toolkit.train.job import Job
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.cache_folder import cache_folder
+from ds_toolkit.utils.files import package_checksum, write_whole
+
+
+class _UnlikePassesError(Exception):
+    pass
+
+
+class _Pass(NamedTuple):
+    rows: int
+    source: int
+    target: int
+    chunks: tuple[int, int]
+
+
+_PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
+# Of the gated delta rule, which no config names.
+_USUAL_SCAN_CHUNK = 64
+_AN_OPERATOR = Amount(OPERATORS, 1)
+
+
+@dataclass(frozen=True)
+class Span:
+    """What happens from one landmark to the next: for each amount its kind, its term of the shape, and a factor."""
+
+    event: str
+    name: str
+    amounts: list[tuple[int, int, float]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A model's weights, and what a pass through it allocates."""
+
+    weights: list[Weight]
+    # Every block of the whole model, with the traced one that stands for it.
+    blocks: dict[str, str]
+    spans: list[Span]
+    packs: bool
+    # Whether the check at start-up is expected to allow shared prefixes, and whether the pass draws random numbers.
+    can_share: bool
+    is_noisy: bool
+    vocabulary: int
+    buffer_bytes: int
+    modules: int
+    # The tokens that the model's recurrent layers take at a time, or 0 if it has none.
+    scan_chunk: int
+
+
+class Tracer:
+    """Traces a job's model.
+
+    Traces are kept on disk, beside tokenised rows, since every run wants one before it starts.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._traces: dict[Variant, Trace] = {}
+        # Once a pass has shown that nothing follows the head, later ones need not look.
+        self._has_plain_head = False
+
+    @cached_property
+    def outline(self) -> Any:
+        """The whole model, with its adapter, on the meta device."""
+        return build_meta_model(self.job.source, self.job.settings)
+
+    def trace(self, variant: Variant) -> Trace:
+        if variant not in self._traces:
+            path = cache_folder("traces") / f"{self._key(variant)}.json"
+            try:
+                stored = json.loads(path.read_text())
+            except (OSError, ValueError):
+                stored = asdict(self._run(variant))
+                with suppress(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_whole(path, json.dumps(stored))
+            lists = {"weights": [Weight(**each) for each in stored["weights"]]}
+            self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**each) for each in stored["spans"]]})
+        return self._traces[variant]
+
+    def _key(self, variant: Variant) -> str:
+        job = self.job
+        config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
+        task = job.task.name, getattr(job.task, "checksum", "")
+        # A folder may come to hold another adapter, or another teacher.
+        adapter = job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json")
+        facts = [config, task, job.source.vocabulary, adapter, variant, job.settings.values_with(Fact.TRACE)]
+        facts += [
+            job.task.frozen and job.task.frozen.source.config.to_dict(),
+            job.source.sentence,
+            job.source.quantisation,
+            job.source.keeps_tower,
+            job.source.processor and job.source.processor.to_dict(),
+        ]
+        code = package_checksum()
+        return xxhash.xxh3_128_hexdigest(json.dumps([*facts, hardware.versions(), code], default=str).encode())
+
+    def _run(self, variant: Variant) -> Trace:
+        weights, modules = weights_of(self.outline, self.job, variant), len(list(self.outline.modules()))
+        fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        model, blocks = cut_down(self.outline, weights, variant, fakes)
+        base = base_model(model)
+        if self.job.task.is_deterministic:
+            turn_off_noise(model)
+        if variant.is_cast:
+            sum_table_gradients_in_fp32(model)
+        if variant.autocasts:
+            autocast_grouped_products()
+        task: Any = copy.copy(self.job.task)
+        task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
+        is_compiled_pair = self.job.settings.torch_compile and not task.can_share
+        # Packed, a row would run on into the next.
+        runs_on = (
+            any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules()) if task.can_share else False
+        )
+        places_images = task.images and task.images.type_names
+        task.packs = (
+            task.can_pack and not (is_compiled_pair or runs_on or places_images) and enable_packing(base) is None
+        )
+        task.sequence_shard = SequenceShard(variant.sequence_shards) if variant.sequence_shards > 1 else None
+        scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
+        watch = NoiseWatch()
+
+        def passes() -> list[Span]:
+            if task.sequence_shard and not task.packs:
+                raise splitting_error("they cannot be packed")
+            with tiled_mlps(mlps):
+                small, large = (_record(task, each, variant, fakes, watch, scan_chunk) for each in _passes(scan_chunk))
+            return _spans(small, large, scan_chunk)
+
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                spans = passes()
+            except _UnlikePassesError:
+                # Autograd copies a gradient that something else holds, as a thread that looks at this stack may.
+                spans = passes()
+            except UntileableError:
+                mlps.clear()
+                spans = passes()
+            except Exception as error:
+                if not known_lack(error):
+                    raise
+                task.packs = False
+                disable_packing(base)
+                spans = passes()
+        self._has_plain_head = task.tail == []
+        buffers = sum(buffer.nbytes for buffer in base_model(self.outline).buffers())
+        is_ours = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
+        can_share = task.packs and task.can_share and is_ours
+        return Trace(
+            weights,
+            blocks,
+            spans,
+            task.packs,
+            can_share,
+            watch.has_seen_noise,
+            self.job.source.vocabulary,
+            buffers,
+            modules,
+            scan_chunk,
+        )
+
+
+def _scan_chunk(model: nn.Module) -> int:
+    """The tokens that the model's recurrent layers take at a time. The first Mamba takes one."""
+    mixer = next((module for module in model.modules() if hasattr(module, "A_log")), None)
+    return 0 if mixer is None else 1 if hasattr(mixer, "x_proj") else getattr(mixer, "chunk_size", _USUAL_SCAN_CHUNK)
+
+
+def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
+    """The sizes to trace. A recurrent layer loops over a row's chunks, so both passes have as many of those."""
+    small, large = _PASSES
+    if not scan_chunk:
+        return small, large
+    length = max(2 * scan_chunk, large.source + -large.source % scan_chunk)
+    lengths = (length - scan_chunk * 3 // 4, length - 1) if scan_chunk > 2 else (length, length)
+    return small._replace(source=lengths[0]), large._replace(source=lengths[1])
+
+
+def _record(
+    task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode, watch: NoiseWatch, scan_chunk: int
+) -> tuple[list[Any], Any]:
+    """The pass's entries, and the terms of its shape."""
+    model, base = task.model.train(), base_model(task.model)
+    # Attention may run row by row in a pack, so another count of rows would be other operators.
+    count = _PASSES[0].rows if task.packs else sizes.rows
+    target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
+    image = task.images.made_up_row(variant.image_size) if variant.image_size else None
+    # Rows hold the image, and this rank's part of them is as long as a pass without the others.
+    stretch = 1 + image["source_size"] // _PASSES[0].source if image else variant.sequence_shards
+    sizes = sizes._replace(source=sizes.source * stretch)
+    batch, head = task.probe_batch(count, sizes.source, target), None
+    if image:
+        batch["inputs"]["input_ids"][0, : image["source_size"]] = torch.tensor(image["input_ids"])
+        task.add_images(batch, [image["images"]])
+    pixels = max((each.shape for each in batch["pixels"].arrays.values()), key=math.prod) if image else ()
+    if task.generates:
+        batch, head = first_targets(batch, items), base.get_output_embeddings()
+    with ExitStack() as context:
+        if task.sequence_shard:
+            context.enter_context(without_exchange(variant.sequence_shards))
+        if not image:
+            context.enter_context(fakes)
+            batch = tree_map_only(Tensor, fakes.from_tensor, batch)
+        if variant.generation:
+            context.enter_context(gpu_kernels(variant.generation))
+        if head is not None and type(layer := active_layer(head)) is nn.Linear:
+            context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * layer.out_features))
+            with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
+                task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
+
+        def forward() -> Tensor:
+            with _autocast(variant):
+                loss: Tensor = task.compute_loss(model, batch, training=True).total
+            return loss
+
+        with watch:
+            entries = Recorder(base, block_paths(base), head, pixels).record(forward)
+    shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
+    shape = shape._replace(values=image["images"][0]["values"] if image else 0)
+    return entries, shape.terms(sizes.chunks[0], scan_chunk)
+
+
+def _autocast(variant: Variant) -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=variant.autocasts)
+
+
+def _held_once(entries: list[Any]) -> set[int]:
+    """The amounts that do not add up over a pack's two rows.
+
+    What a row keeps for the backward pass has a twin between the same landmarks. Scratch space is gone before the next
+    landmark, and a bias that serves all rows has no twin.
+    """
+    once: set[int] = set()
+    for _, span in groupby(enumerate(entries), lambda each: isinstance(each[1], Landmark)):
+        unpaired, within = dict[Amount, int](), dict(span)
+        scratch = {entry.entry for entry in within.values() if isinstance(entry, Release)} & within.keys()
+        for at, entry in within.items():
+            if isinstance(entry, Amount) and at not in scratch and unpaired.pop(entry, None) is None:
+                unpaired[entry] = at
+        once |= {*scratch, *unpaired.values()}
+    return once
+
+
+def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chunk: int) -> list[Span]:
+    known = np.flatnonzero(small[1][: min(LARGEST_OF.values())])
+    if scan_chunk:
+        # With as many chunks in both passes, what grows with the rows grows with their chunks.
+        known = np.where(known == ROWS, SCANNED, known)
+    once = _held_once(large[0])
+    growths = np.log(large[1][known] / small[1][known])
+    # Releases and bare operators are left out of the pairing, since they vary with who else holds a tensor.
+    earlier = iter([entry for entry in small[0] if not isinstance(entry, Release) and entry != _AN_OPERATOR])
+    spans: list[Span] = []
+    amounts: dict[int, tuple[int, int, float]] = {}
+    for at, entry in enumerate(large[0]):
+        if isinstance(entry, Release):
+            if made := amounts.get(entry.entry):
+                spans[-1].amounts.append((*made[:2], -made[2]))
+            continue
+        twin: Any = entry if entry == _AN_OPERATOR else next(earlier, None)
+        if type(twin) is not type(entry) or twin[0] != entry[0]:
+            raise _UnlikePassesError("it runs other operators on longer rows")
+        if isinstance(entry, Landmark):
+            spans.append(Span(entry.event, entry.name, []))
+        elif twin.size and entry.size:
+            term, kind = int(known[np.abs(growths - np.log(entry.size / twin.size)).argmin()]), entry.kind
+            # Both passes have the same image.
+            if term == 0 and large[1][VALUES] and kind not in (LOSS, OPERATORS) and not entry.is_of_weight:
+                term = VALUES
+            if kind in (LOSS, GRADIENTS):
+                # What does not grow with the rows there is of a weight's size.
+                kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
+            if at in once and kind != FLOPS and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
+                term = LARGEST_OF[term]
+            amounts[at] = (kind, term, entry.size / float(large[1][term]))
+            spans[-1].amounts.append(amounts[at])
+    return spans

@@ -1,0 +1,32 @@
+"""What a rank does with its GPU before the first tensor is on it."""
+
+import logging
+
+import torch
+
+from ds_toolkit.compat.torch.compiler import share_triton_cache
+from ds_toolkit.compat.torch.cuda_allocator import use_expandable_segments
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.distributed.world import World
+from ds_toolkit.utils.triton_trial import triton_disabled_reason
+
+logger = logging.getLogger(__name__)
+
+
+def set_up_gpu(settings: Settings, world: World) -> None:
+    """Set the allocator's options, and try Triton. All ranks call this."""
+    use_expandable_segments(world.device)
+    if settings.torch_compile:
+        share_triton_cache(world.device)
+    do_without_broken_triton(world)
+
+
+def do_without_broken_triton(world: World) -> None:
+    """Where Triton cannot launch a kernel, say so once, and keep torch from using it."""
+    reasons = world.gather(triton_disabled_reason(world.device))
+    # torch 2.13 computes some products with Triton, such as that in every rotary embedding.
+    if reasons[world.rank] and hasattr(torch.backends, "python_native"):
+        torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
+    if failed := [rank for rank, reason in enumerate(reasons) if reason]:
+        where = f" on rank {', '.join(map(str, failed))}" if len(failed) < world.size else ""
+        logger.info(f"Running without Triton's kernels{where}, which may be slower: {reasons[failed[0]]}.")

@@ -1,0 +1,83 @@
+"""The start-up of a rank, shared by every entry point. Importing this does not import torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ds_toolkit.config import defaults
+from ds_toolkit.config.deepspeed.generate import Config
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import Strategy
+from ds_toolkit.distributed import launch
+from ds_toolkit.errors import OutOfMemoryError
+from ds_toolkit.report.screen import Screen
+from ds_toolkit.utils import notices
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
+
+if TYPE_CHECKING:
+    from ds_toolkit.distributed.world import World
+
+_TRAIN_IN_LESS = (
+    "If no step ran, use --strategy zero3, zero3-offload or --lora_rank. Otherwise add --activation_checkpointing, or "
+    "lower --micro_batch_tokens, or a given --per_device_train_batch_size while you keep --global_batch_size. For one "
+    "long row, add --tiled_mlp --activation_offloading. None of these changes the result."
+)
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """A started rank: its settings and strategy, its place among the others, and its terminal."""
+
+    settings: Settings
+    strategy: Strategy
+    # The DeepSpeed config, with any "auto" still in it.
+    ds_template: Config
+    world: "World"
+    screen: Screen
+    # Takes the watchdog's message before it ends the rank. By default that goes to standard error.
+    report_hang: Callable[[str], None] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Show notices, explain a lack of memory, and watch the other ranks.
+
+        After an error the watchdog runs on, for `launch.fail` to use.
+        """
+        with notices.shown(self.screen.notice), self.explaining_out_of_memory():
+            launch.start_watchdog(self.world, self.settings.ddp_timeout, self.report_hang)
+            yield
+            launch.stop_watchdog()
+
+    @contextmanager
+    def explaining_out_of_memory(self, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
+        """Turn any allocator's failure into one message with advice."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(f"Rank {self.world.rank} ran out of memory. {advice}") from error
+
+
+@contextmanager
+def init_rank(
+    settings: Settings, is_verbose: bool = True, report_hang: Callable[[str], None] | None = None
+) -> Iterator[RunContext]:
+    """Choose the strategy, take a device and join the other ranks. The context is active within the block."""
+    with notices.held():
+        ranks, gpus = launch.own_place().size, launch.gpus_per_rank(settings)
+        settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, gpus)
+        world = launch.join_world(settings, strategy)
+        screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))
+        context = RunContext(settings, strategy, ds_template, world, screen, report_hang)
+        with context.active():
+            # Imported only now, since they import torch.
+            from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
+            from ds_toolkit.setup.gpu_setup import set_up_gpu
+
+            quiet_libraries(world.is_main)
+            drop_accelerate_settings()
+            if world.device.type == "cuda":
+                set_up_gpu(settings, world)
+            yield context

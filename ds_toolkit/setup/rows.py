@@ -1,0 +1,208 @@
+"""From the flags that name data to each split's rows, with a notice of whatever is left unlearnt."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ds_toolkit.config.settings import Settings, listed
+from ds_toolkit.data.cache import Skipped
+from ds_toolkit.data.examples import Example
+from ds_toolkit.data.fields import plain_name
+from ds_toolkit.data.records import Reading, Source
+from ds_toolkit.data.rows import Row, Rows, load_rows
+from ds_toolkit.data.shuffle import drawn_order
+from ds_toolkit.data.sources.readers import dataset_sources, file_source, folder_sources
+from ds_toolkit.data.sources.sampled_records import sampled
+from ds_toolkit.errors import UserError
+from ds_toolkit.metrics.text import require_metrics
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.setup.images import shape_for
+from ds_toolkit.setup.long_rows import note_long_prompts, require_enough_left, within_length
+from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.delimiters import SPELT
+from ds_toolkit.tokenize.lost_characters import Alphabet, note_lost_characters, require_whole_answers
+from ds_toolkit.tokenize.prompt_format import PromptFormat
+from ds_toolkit.utils import hardware, words
+
+logger = logging.getLogger(__name__)
+
+# By split, a source for each name that its flag gives.
+Sources = Mapping[str, Sequence[Source]]
+_BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
+
+
+def reading_for(settings: Settings, model: ModelSource) -> Reading:
+    stored = PromptFormat.stored_in(model)
+    reading = Reading.of(settings.with_defaults(stored.flags))
+    block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
+    remembered = {*map(plain_name, [*stored.columns.values(), *model.stored_inputs.columns])}
+    return replace(reading, block_length=block_length, columns=reading.columns | remembered)
+
+
+def find_sources(settings: Settings, model: ModelSource) -> Sources:
+    reading, found = reading_for(settings, model), {}
+    if settings.dataset_name:
+        splits = {"train": settings.dataset_train_split, "validation": settings.dataset_test_split}
+        named = {ours: theirs for ours, theirs in splits.items() if theirs}
+        found = dataset_sources(settings.dataset_name, settings.dataset_config_name, reading, named)
+    if settings.data_dir:
+        found = folder_sources(settings.data_dir, reading)
+    sources = {split: [source] for split, source in found.items()}
+    for split in ("train", "validation", "test"):
+        if names := listed(getattr(settings, f"{split}_file")):
+            sources[split] = [file_source(name, f"--{split}_file", reading, split) for name in names]
+    if settings.validation_split and (unused := sources.pop("validation", None)):
+        logger.info(f"--validation_split takes the place of {unused[0].name}.")
+    return sources
+
+
+def load_splits(sources: Sources, task: TextTask, resumes: bool = False) -> dict[str, Rows]:
+    """Tokenise each split, and hold validation rows out of the training rows if the settings say so.
+
+    A run that `resumes` has begun with its rows, and is not refused for what they lose.
+    """
+    rows = {split: _tokenised(each, split, task) for split, each in sources.items()}
+    if "train" in rows and task.settings.validation_split:
+        # Before any row is left out for its length, so that the choice depends on the seed alone.
+        rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
+    for split, each in rows.items():
+        task.review(each, split)
+        if split != "test" and not resumes:
+            _require_little_loss(each, split, task)
+    return {split: _usable(each, split, task) for split, each in rows.items()}
+
+
+def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
+    settings = task.settings
+    limits = {"train": settings.max_train_samples, "validation": settings.max_eval_samples}
+    weights = settings.train_weights if split == "train" and settings.train_weights else [1.0] * len(sources)
+    if len(weights) != len(sources):
+        raise UserError(
+            f"--train_weights has {words.counted(len(weights), 'number')} for {words.counted(len(sources), 'source')}. "
+            "Give one for each --train_file."
+        )
+
+    limit, alphabet = limits.get(split, settings.max_predict_samples), alphabet_of(task)
+    if limit and settings.sample_rows == "random":
+        sources = [sampled(source, limit, settings.row_seed) for source in sources]
+
+    def encode(example: Example) -> list[Row]:
+        # A test record gets one prediction.
+        rows = [task.encode(example)] if split == "test" else task.encode_all(example)
+        return alphabet.marked(rows, example) if alphabet else rows
+
+    load = partial(
+        load_rows,
+        recognise=partial(shape_for, task, split),
+        encode=encode,
+        encoder_identity=lambda: (task.identity(), split == "test"),
+        limit=limit,
+        workers=settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS),
+    )
+    parts = []
+    for source, weight in zip(sources, weights, strict=True):
+        own = load(source).each_source
+        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in own) if limit else 0
+        parts += [replace(part, passes=weight, taken=_taken(settings, limit, records)) for part in own]
+    rows = Rows.joined(parts)
+    note_skipped(rows)
+    return rows
+
+
+def alphabet_of(task: TextTask) -> Alphabet | None:
+    return Alphabet(task.tokenizer) if task.source.tokenizer is not None else None
+
+
+def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
+    """In words, which records a limit has chosen."""
+    if limit is None or records < limit:
+        return None
+    if settings.sample_rows == "random":
+        return f"a sample of {limit:,}"
+    return f"the first {limit:,} (for a sample, add --sample_rows random)"
+
+
+def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
+    """Draw records for validation. The rows that were made from one record stay together."""
+    starts = [np.diff(part.column("number"), prepend=-1) > 0 for part in rows.each_source]
+    record_of = np.concatenate(starts).cumsum() - 1
+    total, wanted = int(record_of[-1]) + 1, settings.validation_split
+    count = max(1, round(wanted * total if wanted < 1 else wanted))
+    if count >= total:
+        raise UserError(f"--validation_split would hold out {count:,} of {words.counted(total, 'row')}. Lower it.")
+    is_held = np.isin(record_of, drawn_order(total, settings.row_seed, "validation")[:count])
+    held = []
+    for part in rows.select(np.flatnonzero(is_held)).each_source:
+        source = replace(part.source, name=f"{part.source.name} (held out)")
+        is_drawn, limit = settings.sample_rows == "random", settings.max_eval_samples
+        order = drawn_order(len(part), settings.row_seed, "sample") if is_drawn else np.arange(len(part))
+        chosen, taken = part.select(np.sort(order[:limit])), _taken(settings, limit, len(part))
+        held.append(replace(chosen, source=source, passes=1.0, skipped=Skipped(), taken=taken))
+    return rows.select(np.flatnonzero(~is_held)), Rows.joined(held)
+
+
+def _require_little_loss(rows: Rows, split: str, task: TextTask) -> None:
+    # Each training source must be of use. A few held-out rows of one source need not.
+    for part in rows.each_source if split == "train" else (rows,):
+        require_enough_left(part, split, task)
+        if split == "train":
+            require_whole_answers(part)
+
+
+def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
+    if split != "test":
+        for required in rows.each_source if split == "train" else (rows,):
+            _require_items(required, task)
+        kept = [within_length(part, task) for part in rows.each_source]
+        rows = Rows.joined([_with_items(part, split, task) for part in kept if len(part)])
+    for part in rows.each_source:
+        note_remarks(part, split)
+    is_generated = split == "test" or (split == "validation" and task.settings.predict_with_generate)
+    if is_generated and isinstance(task, LanguageModelTask):
+        has_reference = np.array([reference is not None for reference in rows.values("reference")])
+        if has_reference.any():
+            require_metrics()
+            task.make_room_for_answers(
+                int((rows.sizes().sum(axis=1) - rows.column("prompt_size"))[has_reference].max())
+            )
+        note_long_prompts(rows, task)
+    return rows
+
+
+def note_remarks(rows: Rows, split: str) -> None:
+    """Count the rows whose tokens are not simply their text. What is said of learning concerns training rows alone."""
+    for remark, chosen in rows.remarks().items():
+        if split == "train" or remark == SPELT:
+            logger.info(remark.replace("{rows}", rows.counted_at(chosen)))
+    note_lost_characters(rows)
+
+
+def _why_empty(rows: Rows, task: TextTask) -> str:
+    return task.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
+
+
+def _require_items(rows: Rows, task: TextTask) -> None:
+    if not rows.column("items").any():
+        raise UserError(f"No row of {rows.source.name} has anything left to learn: {_why_empty(rows, task)}")
+
+
+def _with_items(rows: Rows, split: str, task: TextTask) -> Rows:
+    """Leave out the training rows that add nothing to the loss."""
+    is_empty = rows.column("items") == 0
+    if not is_empty.any():
+        return rows
+    effect = "Leaving out" if split == "train" else "The validation loss passes over"
+    logger.info(f"{effect} {rows.counted_at(is_empty, ' with nothing left to learn')}: {_why_empty(rows, task)}")
+    return rows.select(np.flatnonzero(~is_empty)) if split == "train" else rows
+
+
+def note_skipped(rows: Rows) -> None:
+    for part in rows.each_source:
+        if count := part.skipped.count:
+            first = "".join(f"\n  {problem}." for problem in part.skipped.problems)
+            name = part.source.name
+            logger.info(f"Skipped {words.counted(count, 'bad row')} of {name}{', first of all' * (count > 3)}:{first}")

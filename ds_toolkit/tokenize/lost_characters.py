@@ -1,0 +1,110 @@
+"""Finding the characters of a user's text that its tokens do not give back, such as those that become `<unk>`."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ds_toolkit.data.examples import Chat, Example, Judged, Pair, Preference, Prompted, Text
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.schemas.chats import IMAGE, REASONING
+from ds_toolkit.errors import UserError
+from ds_toolkit.utils.text import first_few
+
+logger = logging.getLogger(__name__)
+
+_NAMED_CHARACTERS = 8
+# Many tokenizers keep a space and merge a run of them. In a row's `lost` characters, a space stands for that.
+_SPACES = "  "
+
+
+class Alphabet:
+    """Finds the characters that a tokenizer loses. It tries each once, when a text first has it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._tried, self._lost, self._unknown = {IMAGE}, set[str](), set[str]()
+
+    def marked(self, rows: list[Row], example: Example) -> list[Row]:
+        """The rows of an example, with the characters that they lose, and those that their answers learn as unknown."""
+        lost, unknown = set[str](), set[str]()
+        for text, is_answer in _texts_of(example):
+            if in_text := self._lost_in(text):
+                lost |= in_text
+                if is_answer:
+                    unknown |= in_text & self._unknown
+        if not lost:
+            return rows
+        return [row | {"lost": "".join(sorted(lost)), "unknown": "".join(sorted(unknown))} for row in rows]
+
+    def _lost_in(self, text: str) -> set[str]:
+        characters = set(text) - {" "} | ({" "} if _SPACES in text else set())
+        for character in characters - self._tried:
+            self._try(character)
+        if not (suspects := characters & self._lost):
+            return suspects
+        # An added token may hold a character that the tokenizer lacks on its own.
+        counts, decoded = Counter(text), Counter(self._round_trip(text)[0])
+        return {each for each in suspects if each == " " or decoded[each] < counts[each]}
+
+    def _try(self, character: str) -> None:
+        self._tried.add(character)
+        spelling = _SPACES if character == " " else character
+        decoded, has_unknown = self._round_trip(f"1{spelling}1")
+        if has_unknown or spelling not in decoded:
+            self._lost.add(character)
+        if has_unknown:
+            self._unknown.add(character)
+
+    def _round_trip(self, text: str) -> tuple[str, bool]:
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        known = [token for token in tokens if token != self.tokenizer.unk_token_id]
+        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False), len(known) < len(tokens)
+
+
+def _texts_of(example: Example) -> Iterator[tuple[str, bool]]:
+    """Each of an example's texts, and whether it is an answer."""
+    match example:
+        case Text(text):
+            yield text, False
+        case Pair(source, target):
+            yield from ((source, False), (target or "", True))
+        case Chat(messages):
+            for turn in messages:
+                yield turn.get(REASONING, "") + turn["content"], turn["role"] == "assistant"
+        case Preference(chosen, rejected):
+            yield from (*_texts_of(chosen), *_texts_of(rejected))
+        case Judged(inner) | Prompted(inner):
+            yield from _texts_of(inner)
+
+
+def require_whole_answers(rows: Rows) -> None:
+    """Refuse rows whose answers would mostly be learnt with the unknown token."""
+    if not any(rows.distinct("unknown")):
+        return
+    unknown = rows.values("unknown")
+    if 2 * (damaged := sum(map(bool, unknown))) > len(rows):
+        raise UserError(
+            f"{damaged:,} of the {len(rows):,} answers in {rows.source.name} have characters that the tokenizer lacks "
+            f"({named(unknown)}), so the model would learn to write its unknown token. Add them with --add_tokens, or "
+            "use a model whose tokenizer has them."
+        )
+
+
+def named(characters_by_row: list[str | None]) -> str:
+    """The characters that most rows lose."""
+    counts = Counter(character for characters in characters_by_row for character in characters or "")
+    commonest = sorted(counts, key=lambda character: (-counts[character], character))
+    return first_few(["repeated spaces" if each == " " else repr(each) for each in commonest], _NAMED_CHARACTERS)
+
+
+def note_lost_characters(rows: Rows) -> None:
+    if any(rows.distinct("lost")):
+        lost = rows.values("lost")
+        affected = rows.counted_at(np.array([*map(bool, lost)]))
+        logger.info(
+            f"The tokenizer changes or loses characters in {affected}: {named(lost)}. To keep a character, name it "
+            "in --add_tokens."
+        )

@@ -1,0 +1,266 @@
+"""A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Pair, Text, Tokens
+from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.images import RowImage, moved, within
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
+from ds_toolkit.errors import UserError
+from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.text import BLANK_ANSWER
+from ds_toolkit.tokenize.chat import ChatEncoder, Encoded
+from ds_toolkit.tokenize.delimiters import SPELT, EndToken, without_ending
+from ds_toolkit.tokenize.rendered import RENDERED
+
+_PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To keep them together, raise --max_length."
+
+
+class TokenSequence(NamedTuple):
+    """An example's tokens, at any length."""
+
+    encoded: Encoded
+    # Whether it ends with a prompt that has no answer.
+    is_open: bool = False
+
+
+@dataclass(frozen=True)
+class PlainEncoder:
+    """Encodes what is not a chat. `prefix` goes before each row."""
+
+    tokenizer: Any
+    prefix: str
+
+    def text(self, text: str) -> list[int]:
+        return self._opening(without_ending(text, [self.tokenizer.eos_token])) + self._end()
+
+    def pair(self, pair: Pair) -> tuple[list[int], list[int]]:
+        """The prompt and the answer, tokenised apart so that the prompt has the tokens that it has alone."""
+        source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
+        return self._opening(source), [] if pair.target is None else self._answer(pair.target) + self._end()
+
+    @cached_property
+    def end_token(self) -> EndToken:
+        return EndToken(self.tokenizer)
+
+    def _answer(self, text: str) -> list[int]:
+        text = self.end_token.stripped_from(text)
+        return self.end_token.tokens_as_text(text) if self.end_token.is_inside(text) else self.as_written(text)
+
+    def as_written(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return tokens
+
+    def _opening(self, text: str) -> list[int]:
+        """Tokenise a row's start: with one start token, if the tokenizer adds one, and without an added end token."""
+        text = self.prefix + text
+        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+            return self.as_written(text)
+        tokens: list[int] = self.tokenizer(text, verbose=False)["input_ids"]
+        return tokens[:-1] if tokens[-1:] == self._end() and (text or len(tokens) > 1) else tokens
+
+    def _end(self) -> list[int]:
+        if self.tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no end token, so the model cannot learn to stop. Set its eos_token.")
+        return [self.tokenizer.eos_token_id]
+
+
+class SequenceEncoder:
+    """Encodes examples with a task's tokenizer and settings."""
+
+    def __init__(self, task: PromptedTask) -> None:
+        self.task = task
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        task, settings = self.task, self.task.settings
+        variables, added = settings.chat_template_kwargs or {}, settings.add_tokens or ()
+        return ChatEncoder(task.tokenizer, variables, task.images, settings.template_date, added)
+
+    @cached_property
+    def plain(self) -> PlainEncoder:
+        return PlainEncoder(self.task.tokenizer, self.task.settings.source_prefix)
+
+    def is_document(self, example: Example) -> bool:
+        """Whether an example is plain text, which loses nothing if it is learnt in pieces."""
+        return isinstance(example, Text) and not self._is_rendered(example.text)
+
+    def _is_rendered(self, text: str) -> bool:
+        return bool(self.task.tokenizer.chat_template) and self.chats.rendered.matches(text)
+
+    def of(self, example: Example) -> list[TokenSequence]:
+        """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
+        if isinstance(example, Chat):
+            example = self._rendered_pair(example) or example
+        sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
+        for encoded, _ in sequences:
+            if self.task.images:
+                self.task.images.require_placed(encoded.tokens, encoded.images)
+            self.task.check_vocabulary(encoded.tokens, encoded.labels)
+            if not encoded.tokens:
+                raise BadRowError("it has no tokens. Remove the row")
+        return sequences
+
+    def _rendered_pair(self, chat: Chat) -> Pair | None:
+        """The source and the target that a chat was made of, if a template has written that source already."""
+        turns = [each for each in chat.messages if each["role"] != "system"]
+        if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in each for each in turns):
+            return None
+        source = turns[0]["content"].removeprefix(self.task.settings.source_prefix)
+        return Pair(source, turns[1]["content"] if turns[1:] else None) if self._is_rendered(source) else None
+
+    def _with_prefix(self, chat: Chat) -> Chat:
+        """Put the model's prefix before the last question of a chat that was stored as turns, as a server will."""
+        prefix, turns = self.task.settings.source_prefix, list(chat.messages)
+        last = max((at for at, each in enumerate(turns) if each["role"] == "user"), default=None)
+        if not prefix or last is None:
+            return chat
+        content = turns[last]["content"]
+        question = content.lstrip(IMAGE)
+        turns[last] = turns[last] | {"content": content.removesuffix(question) + prefix + question.removeprefix(prefix)}
+        return replace(chat, messages=turns)
+
+    def _of_chat(self, chat: Chat) -> list[TokenSequence]:
+        settings = self.task.settings
+        learns_all = settings.train_on_inputs or not (settings.assistant_only_loss or chat.first_learnt)
+        *earlier, whole = self.chats.encode(chat if chat.is_from_pair else self._with_prefix(chat), learns_all)
+        answers = [each for each in chat.messages[chat.first_learnt :] if each["role"] == "assistant"]
+        texts = [
+            each["content"]
+            for each in answers
+            if each.get(IS_LEARNT, True) and not each.keys() & {REASONING, "tool_calls"}
+        ]
+        if not all(map(str.strip, texts)):
+            whole = whole._replace(remark=whole.remark or BLANK_ANSWER)
+        return [*map(TokenSequence, earlier), TokenSequence(whole, chat.messages[-1]["role"] != "assistant")]
+
+    def _encoded(self, example: Example) -> Encoded:
+        remark = None
+        match example:
+            case Tokens(tokens, labels):
+                if labels is not None and len(labels) != len(tokens):
+                    raise BadRowError(f"{len(labels)} labels for {len(tokens)} input_ids. Give one label per token")
+                tokens, answers = example.unmasked(tokens), example.unmasked(labels or tokens)
+            case Text(text) if self._is_rendered(text):
+                tokens = self.plain.as_written(self._closed(self.chats.rendered.as_served(text)))
+                return Encoded(tokens, tokens, tokens, RENDERED)
+            case Pair(source, target) if self._is_rendered(source):
+                prompt, answer = self._rendered_tokens(self.chats.rendered.as_served(source), target)
+                tokens, answers, remark = prompt + answer, [IGNORED] * len(prompt) + answer, RENDERED
+            case Text(text):
+                # A prefix that the model has for its prompts does not go before a document.
+                is_for_prompts = self.task.stored_format.has_prompts and "source_prefix" not in self.task.settings.given
+                tokens = (PlainEncoder(self.task.tokenizer, "") if is_for_prompts else self.plain).text(text)
+                answers = tokens if text.strip() else [IGNORED] * len(tokens)
+                return Encoded(tokens, answers, answers)
+            case Pair(_, target):
+                # Even a `prompt` is followed by a line break if the model's sources were.
+                breaks_lines = self.task.stored_format.asks == "source"
+                prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
+                tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
+                if target is not None:
+                    remark = (
+                        SPELT if self.plain.end_token.is_inside(target) else None if target.strip() else BLANK_ANSWER
+                    )
+            case _:
+                raise TypeError(example)
+        return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
+
+    def _rendered_tokens(self, source: str, target: str | None) -> tuple[list[int], list[int]]:
+        """A rendered prompt, and its answer as it is tokenised after that. Alone, a text may begin otherwise."""
+        prompt = self.plain.as_written(source)
+        if target is None:
+            return prompt, []
+        whole = self.plain.as_written(source + self._closed(target))
+        is_after_prompt = whole[: len(prompt)] == prompt
+        return prompt, whole[len(prompt) :] if is_after_prompt else self.plain.as_written(self._closed(target))
+
+    def _closed(self, text: str) -> str:
+        """Rendered text that ends with one stop token: its own first, or else the template's."""
+        endings = self.chats.endings
+        bare = without_ending(text, endings)
+        own = [ending for ending in endings if text.startswith(ending, len(bare))]
+        return bare + next(iter(own + endings), "")
+
+    def cut(self, sequence: TokenSequence, limit: int) -> Row:
+        """A row of the sequence's first tokens. An image is kept whole or not at all."""
+        tokens, labels, answers, remark, images, system = sequence.encoded
+        room, limit = limit, max(1, min([limit, *(each["start"] for each in images if each["end"] > limit)]))
+        # Generation starts where the last answer does; where nothing follows, it continues the whole row.
+        last = max((at for at, label in enumerate(answers) if label != IGNORED), default=len(tokens))
+        start = max((at for at in range(last) if answers[at] == IGNORED), default=0) + 1
+        row = _row(tokens[:limit], labels[:limit], remark, system)
+        row["tokens_cut"], row["images"] = len(tokens[limit:]), within([*images], 0, limit)
+        if images and images[0]["start"] == 0 and not row["images"]:
+            raise BadRowError(
+                f"its first image has {images[0]['end']:,} tokens. Raise --max_length, or lower --max_pixels"
+            )
+        prompt_size = len(tokens)
+        if last < len(tokens) and not sequence.is_open:
+            prompt_size, row["reference"] = start, self.task.decode(answers[start:]).strip()
+        row["prompt_size"] = min(prompt_size, row["source_size"])
+        if prompt_size > limit:
+            of_images = {at for each in images for at in range(each["start"], each["end"])}
+            row["prompt_end"] = [tokens[at] for at in range(limit, prompt_size) if at not in of_images][-room:]
+        return row
+
+    def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
+        """Rows that hold each token once. A piece's last position predicts the first token of the next."""
+        tokens, labels, _, remark, images, system = sequence.encoded
+        # Later pieces would be learnt without their images.
+        if len(tokens) <= limit or set(labels) == {IGNORED} or images:
+            return [self.cut(sequence, limit)]
+        starts = list(range(0, len(tokens), limit))
+        # A last piece of one token would have nothing to predict.
+        starts[-1] = min(starts[-1], len(tokens) - 2)
+        remark = remark or (_PARTED if IGNORED in labels else None)
+        pieces = [
+            _row(tokens[start:end], labels[start : end + 1], remark, system)
+            for start, end in pairwise([*starts, len(tokens)])
+        ]
+        return [piece for piece in pieces if piece["items"]]
+
+
+def as_one_row(branches: list[Row]) -> Row:
+    """Join the sequences of one chat, of which the whole conversation is the last."""
+    *earlier, whole = branches
+    if not earlier:
+        return whole
+    kept = [whole, *(branch for branch in earlier if branch["items"])]
+    return whole | {
+        "input_ids": [token for branch in kept for token in branch["input_ids"]],
+        "labels": [label for branch in kept for label in branch["labels"]],
+        "branches": [branch["source_size"] for branch in kept],
+        "images": joined_images(kept),
+        "source_size": sum(branch["source_size"] for branch in kept),
+        "items": sum(branch["items"] for branch in kept),
+        "tokens_cut": sum(branch["tokens_cut"] for branch in branches),
+        "remark": whole["remark"] or earlier[0]["remark"],
+    }
+
+
+def joined_images(sequences: list[Row]) -> list[RowImage]:
+    """The images of sequences that lie end to end in one row."""
+    starts = accumulate((each["source_size"] for each in sequences), initial=0)
+    return [
+        image for each, start in zip(sequences, starts, strict=False) for image in moved(each.get("images", []), start)
+    ]
+
+
+def _row(tokens: list[int], labels: list[int], remark: str | None, system: str | None) -> Row:
+    return Row(
+        input_ids=tokens,
+        labels=labels,
+        source_size=len(tokens),
+        target_size=0,
+        # Nothing in the row predicts its first token.
+        items=sum(label != IGNORED for label in labels[1:]),
+        prompt_size=len(tokens),
+        reference=None,
+        remark=remark,
+        system=system,
+    )

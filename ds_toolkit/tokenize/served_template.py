@@ -1,0 +1,97 @@
+"""The chat template that a model is saved with, which prompts it as it was trained with no flag and no system turn.
+
+Servers and pipelines read the template and nothing of ours. So the run's system prompt, template variables and prefix
+become its defaults, and a model that was trained without a template gets one that writes its plain prompts.
+"""
+
+from typing import Any
+
+from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.schemas.chats import turn
+from ds_toolkit.errors import UserError
+from ds_toolkit.tokenize.chat_template import Renderer, jinja_literal
+
+# One template, or several by name.
+Template = str | dict[str, str]
+
+
+def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variables: dict[str, Any]) -> Template:
+    """The tokenizer's template with these defaults. It is tried on a question, and must give the prompt of training."""
+    template: Template = tokenizer.chat_template
+    if not (system_prompt or prefix or variables):
+        return template
+    question = [turn("user", "Question")]
+    trained = [*([turn("system", system_prompt)] if system_prompt else []), turn("user", prefix + "Question")]
+    try:
+        render = Renderer(tokenizer, variables).suited_to(trained)
+        lines = [_variable(name, value) for name, value in variables.items() if name.isidentifier()]
+        if prefix:
+            lines.append(_prefix(prefix))
+        if system_prompt:
+            lines.append(_system_turn(render.message(trained[0])))
+        # The last tag keeps Jinja from taking a line break at the start of the template for the preamble's own.
+        preamble = "\n".join([*lines, "{{- '' }}"])
+        if isinstance(template, dict):
+            served: Template = {name: preamble + each for name, each in template.items()}
+        else:
+            served = preamble + template
+        asked = Renderer(tokenizer, wants_parts=render.wants_parts, template=served)
+        if asked(question, cue=True) == render(trained, cue=True):
+            return served
+        problem = "it then writes another prompt"
+    except BadRowError as error:
+        problem = str(error).partition(". ")[0]
+    raise UserError(
+        f"The system prompt, prefix and variables cannot become the chat template's defaults ({problem}), so a server "
+        "would prompt the model otherwise than training. Write them into a template, and give that as --chat_template."
+    )
+
+
+def _variable(name: str, value: Any) -> str:
+    return f"{{%- if {name} is not defined %}}{{%- set {name} = {jinja_literal(value)} %}}{{%- endif %}}"
+
+
+def _prefix(prefix: str) -> str:
+    """Put the prefix before the last question. Where that is a list of parts, it goes after any images at its start."""
+    text, part = jinja_literal(prefix), jinja_literal([{"type": "text", "text": prefix}])
+    return (
+        "{%- set prefixed = namespace(turn=none, part=0) %}"
+        "{%- for message in messages %}"
+        "{%- if message['role'] == 'user' %}{%- set prefixed.turn = loop.index0 %}{%- endif %}"
+        "{%- endfor %}"
+        "{%- if prefixed.turn is not none %}"
+        "{%- set asked = messages[prefixed.turn]['content'] %}"
+        f"{{%- if asked is string %}}{{%- set asked = {text} + asked %}}"
+        "{%- else %}"
+        "{%- for part in asked %}"
+        "{%- if part['type'] != 'text' and prefixed.part == loop.index0 %}{%- set prefixed.part = loop.index %}"
+        "{%- endif %}{%- endfor %}"
+        f"{{%- set asked = asked[:prefixed.part] + {part} + asked[prefixed.part:] %}}"
+        "{%- endif %}"
+        "{%- set messages = messages[:prefixed.turn] + [{'role': 'user', 'content': asked}]"
+        " + messages[prefixed.turn + 1:] %}"
+        "{%- endif %}"
+    )
+
+
+def _system_turn(message: dict[str, Any]) -> str:
+    return (
+        "{%- if messages[0]['role'] not in ['system', 'developer'] %}"
+        f"{{%- set messages = [{jinja_literal(message)}] + messages %}}"
+        "{%- endif %}"
+    )
+
+
+def for_plain_prompts(tokenizer: Any, prefix: str, adds_line_break: bool) -> str:
+    """A template that writes turns as training wrote plain rows: the prefix, and then a line for each."""
+    adds_start = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    opening = (tokenizer.bos_token if adds_start else "") + prefix
+    after_question = "\n" if adds_line_break else ""
+    return (
+        f"{{{{- {jinja_literal(opening)} }}}}"
+        "{%- for message in messages %}{{- message['content'] }}"
+        "{%- if loop.last and message['role'] == 'assistant' %}{{- eos_token }}"
+        "{%- elif message['content'][-1:] | trim %}"
+        f"{{{{- {jinja_literal(after_question)} if loop.last or loop.nextitem['role'] == 'assistant' else '\\n' }}}}"
+        "{%- endif %}{%- endfor %}"
+    )

@@ -1,0 +1,302 @@
+"""Everything that an engine is given, besides the model."""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import TrainingArguments
+
+from ds_toolkit.batching.schedule import Layout
+from ds_toolkit.batching.steps import Position, StepOrder, plan_step
+from ds_toolkit.checkpoints.data_record import keeps_its_place
+from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.config.exclusions import require_compatible
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.strategy import ParallelDims, Strategy
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.distributed.world import World
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.inspect.fp16_overflow import known_overflow
+from ds_toolkit.models.inspect.meta_model import traceable_meta_model
+from ds_toolkit.models.load.build import DTYPES
+from ds_toolkit.models.load.second_model import frozen_settings
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.attention.ulysses import require_divisible_heads
+from ds_toolkit.parallel.device_map import Placement
+from ds_toolkit.tasks.base import USUAL_LENGTH, Task
+from ds_toolkit.tasks.features import features_of
+from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.utils import hardware
+
+# The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
+_MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
+# Steps that are scheduled ahead, to predict a run.
+SAMPLED_STEPS = 16
+# The tokens of an encoder-decoder's target where no row sets them.
+_USUAL_TARGET_LENGTH = 256
+
+
+def usual_sizes(task: Task) -> tuple[int, int]:
+    """The tokens of a sequence in the model's first stack and in its second, where no row sets them."""
+    limit = task.longest_target() if isinstance(task, TextTask) else 0
+    # An embedding model's other texts count as the second.
+    usual = (task.settings.max_target_length or _USUAL_TARGET_LENGTH) if task.generates else task.usual_length
+    return task.usual_length, min(limit, usual)
+
+
+def overflow_in(task: Task) -> str | None:
+    """What is known of fp16 overflows in the task's model, or else in its teacher or reference."""
+    configs = [each.source.config for each in (task, task.frozen) if each]
+    return next(filter(None, map(known_overflow, configs)), None)
+
+
+def is_budget_open(settings: Settings) -> bool:
+    """Whether the size of a micro-batch is left to the planner."""
+    return not settings.given & {"per_device_train_batch_size", "micro_batch_tokens"}
+
+
+class Beginning(NamedTuple):
+    """Where a job's epochs and its learning-rate schedule start. Only a second `fit` has others before it."""
+
+    step: int = 0
+    epoch: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """A task with its rows, on one rank under one strategy."""
+
+    settings: Settings
+    strategy: Strategy
+    world: World
+    task: Task
+    train: Rows | None
+    validation: Rows | None
+    test: Rows | None
+    placement: Placement | None = None
+    # That of the task's second model.
+    frozen_placement: Placement | None = None
+    # What its checkpoints must share with a run that continues them, and the one that it continues itself.
+    identity: dict[str, Any] = field(default_factory=dict)
+    resumed: Checkpoint | None = None
+    # What its checkpoints record of its rows and of how they became tokens.
+    data: dict[str, Any] = field(default_factory=dict)
+    began: Beginning = field(default_factory=Beginning)
+    # What DeepSpeed was given, once the trainer is built.
+    ds_config: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
+        if self.settings.micro_batch_tokens and not isinstance(self.task, TextTask):
+            raise UserError(
+                "micro_batch_tokens counts tokens, and these rows have none. Use per_device_train_batch_size."
+            )
+        if self.strategy.splits_tokens:
+            for task in filter(None, (self.task, self.task.frozen)):
+                require_divisible_heads(task.source.config, self.strategy.sequence_size)
+
+    @property
+    def source(self) -> ModelSource:
+        return self.task.source
+
+    @property
+    def frozen(self) -> "Job | None":
+        """The job of the task's second model, on the same rows and devices."""
+        if (task := self.task.frozen) is None:
+            return None
+        settings = frozen_settings(self.settings, str(task.settings.model_name_or_path), task.settings.load_in_4bit)
+        return replace(self, task=task, settings=settings, placement=self.frozen_placement, frozen_placement=None)
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.settings.lora_rank or self.source.adapter)
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        """The type in which a full model is saved, under any strategy. An adapter is saved in fp32."""
+        return DTYPES[self.settings.precision]
+
+    @property
+    def steps_done(self) -> int:
+        return self.resumed.step if self.resumed else self.began.step
+
+    @property
+    def rows(self) -> Rows:
+        """The rows that the job is mainly about."""
+        return next(iter(self.splits.values()))
+
+    @property
+    def splits(self) -> dict[str, Rows]:
+        """The splits that it has, by name."""
+        return {name: rows for name in ("train", "validation", "test") if (rows := getattr(self, name)) is not None}
+
+    @property
+    def dims(self) -> ParallelDims:
+        return self.strategy.dims(self.world.size, self.world.rank)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """This rank's devices. They start at the rank's own GPU, where the Trainer and NCCL expect it."""
+        if not self.strategy.is_in_process:
+            return [self.world.device]
+        return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
+
+    @property
+    def ranks_share_passes(self) -> bool:
+        """Whether a forward pass has collectives in it, or DeepSpeed's hooks, so that it cannot simply be run again."""
+        strategy = self.strategy
+        return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
+
+    @property
+    def needs_image_in_each_batch(self) -> bool:
+        """Whether ranks would wait for one that passes over the vision tower: to gather it, or for its gradients."""
+        settings, strategy = self.settings, self.strategy
+        is_trained = self.train is not None and not (settings.freeze_vision_tower and settings.freeze_projector)
+        awaits_gradients = strategy.uses_deepspeed or (self.world.size > 1 and not settings.ddp_keeps_buckets)
+        return bool(self.source.processor) and (strategy.shards_parameters or (is_trained and awaits_gradients))
+
+    @property
+    def coalesces(self) -> bool:
+        """Whether ZeRO keeps whole gradients through a step, to exchange them once."""
+        return bool(self.settings.coalesce_grad_reduction) and self.strategy.shards_gradients
+
+    def capacity(self, device: torch.device) -> int:
+        """The bytes of one of this rank's devices that the job may take."""
+        whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
+        return min(whole, self.settings.memory_limit_bytes or whole)
+
+    def as_trained(self) -> "Job":
+        """The job with the rows that its steps compute. Where those are sampled, the fullest stand in for them."""
+        if self.train is None:
+            return self
+        rows = self.task.fullest_rows(self.train, self.step_order().global_batch_size)
+        return self if rows is self.train else replace(self, train=rows, resumed=None)
+
+    def meta_model(self) -> Any:
+        trusted = self.settings.trust_remote_code
+        return traceable_meta_model(self.source.auto_class, self.source.config, trust_remote_code=trusted)
+
+    def step_order(self) -> StepOrder:
+        settings = self.settings
+        assert self.train is not None and settings.global_batch_size
+        seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
+        order = StepOrder.over(self.train, settings.global_batch_size, seed, settings.dataloader_drop_last)
+        order.start, order.repeats = Position(self.began.epoch), settings.num_iterations
+        if self.resumed and self.steps_done > self.began.step:
+            left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
+            # Steps on the same completions go on only under the settings that those were sampled with.
+            left_at = left_at if run == self.identity else left_at._replace(repeat=0)
+            # In other rows, or another order, the place means nothing.
+            has_same_rows = run["rows"] == self.identity["rows"] or keeps_its_place(self.resumed, self.data, order)
+            is_same = has_same_rows and run["row_order_seed"] == order.seed
+            order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
+        return order
+
+    def step_count(self) -> int:
+        """The steps of the whole run."""
+        epochs: float = self.settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
+        return self.settings.step_limit or math.ceil(epochs * len(self.step_order()))
+
+    def token_budget(self, rows: Rows) -> int:
+        """The most tokens that a training micro-batch of several rows may have. A longer row runs alone.
+
+        Unless the user has set the micro-batch, `planner.budget` chooses `micro_batch_tokens`.
+        """
+        settings = self.settings
+        if settings.micro_batch_tokens:
+            return settings.micro_batch_tokens
+        return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
+
+    def row_sizes(self, rows: Rows) -> tuple[int, int]:
+        """The lengths by which a given batch size counts: those that the user has given, or else the longest rows'."""
+        source, target = (
+            getattr(self.settings, flag) if flag in self.settings.given else None
+            for flag in ("max_length", "max_target_length")
+        )
+        longest_source, longest_target = rows.longest()
+        return source or longest_source, target or longest_target
+
+    def evaluation_budget(self, rows: Rows) -> int:
+        """As `token_budget`, for evaluation. Unless the user has set its batch, it is no larger than in training."""
+        budget = self._budget_of("per_device_eval_batch_size", sum(rows.longest()))
+        if self._counts_rows("per_device_eval_batch_size"):
+            return budget
+        return min(budget, self.settings.micro_batch_tokens or budget)
+
+    @property
+    def prompt_budget(self) -> int | None:
+        """The most tokens, with padding, that prompts may have to be generated from at once. None if rows count."""
+        if self._counts_rows("per_device_eval_batch_size"):
+            return None
+        return self.settings.per_device_eval_batch_size * USUAL_LENGTH
+
+    def _counts_rows(self, flag: str) -> bool:
+        return flag in self.settings.given or not isinstance(self.task, TextTask)
+
+    def _budget_of(self, flag: str, length: int) -> int:
+        """The tokens of this flag's batch of rows of this length. A batch that is unset counts no row as long."""
+        if not self._counts_rows(flag):
+            length = min(length, USUAL_LENGTH + min(usual_sizes(self.task)[1], USUAL_LENGTH))
+        batch_size: int = getattr(self.settings, flag)
+        return batch_size * self.task.sequences_per_row * length
+
+    def most_tokens(self, rows: Rows, training: bool) -> int:
+        """The most tokens that a micro-batch of these rows can have, in training or in evaluation.
+
+        Rows above the budget, which run alone, do not count.
+        """
+        budget, index = self.token_budget(rows) if training else self.evaluation_budget(rows), rows.sequences
+        tokens = index.sizes.sum(axis=1)
+        is_within = tokens <= budget
+        largest = self.task.sequences_per_row * int(index.sizes[is_within].max(axis=0, initial=0).sum())
+        lengths = np.bincount(index.rows, tokens * is_within)
+        total = lengths.sum()
+        if training:
+            # Weights may put a row into a step several times.
+            repeats = math.ceil(max(part.passes for part in self.rows.each_source))
+            total = np.sort(lengths)[-self.step_order().global_batch_size :].sum() * repeats
+        return min(budget, max(1, largest, int(total)))
+
+    def rows_above_budget(self, rows: Rows) -> int:
+        """The count of training rows that get a micro-batch of their own for their length."""
+        index, budget = rows.sequences, self.token_budget(rows)
+        if self.task.sequences_per_row > 1:
+            return int((index.row_tokens > budget).sum())
+        return len(np.unique(index.rows[index.sizes.sum(axis=1) > budget]))
+
+    def rows_ahead(self) -> NDArray[np.int64]:
+        """The indices of the training rows that the job's remaining steps take, or of all if they take an epoch."""
+        order, steps = self.step_order(), self.step_count()
+        if steps >= len(order):
+            return np.arange(len(self.rows))
+        return np.unique(np.concatenate(list(islice(order.endless(), steps))))
+
+    def layout(self, token_budget: int, training: bool = True) -> Layout:
+        strategy, task = self.strategy, self.task
+        return Layout(
+            self.dims.data,
+            token_budget,
+            task.packs,
+            None
+            if strategy.shards_gradients and not (self.coalesces and training)
+            else _MICRO_BATCH_COST[self.world.device.type],
+            least_micro_batches=strategy.least_micro_batches if training else 1,
+            stages=strategy.group_size if strategy.is_pipelined and training else 1,
+            shares=task.shares(training),
+            isolation_length=task.isolation_length,
+            sequences_per_row=task.sequences_per_row,
+            tokens_per_value=task.tokens_per_value,
+        )
+
+    def shared_token_share(self) -> float:
+        """The share of the first steps' tokens that would be saved if rows computed their common prefixes once."""
+        assert self.train is not None
+        budget = self.token_budget(self.train)
+        layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
+        steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
+        planned = [each for step in steps for share in plan_step(self.train, step, layout) for each in share]
+        return sum(sum(each.shared) for each in planned) / sum(int(sizes[step].sum()) for step in steps)

@@ -1,0 +1,121 @@
+"""The kernels that training passes run with: the model's own, compiled blocks or Liger's, and MLPs in slices."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ds_toolkit.checks.probe import Probe
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.models.inspect.blocks import blocks_of
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
+from ds_toolkit.ops.liger import LigerKernels, liger_obstacle, require_liger
+from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
+from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.train.job import Job
+
+logger = logging.getLogger(__name__)
+
+NO_BLOCKS = "the model is not made of transformers' blocks"
+_PROBED_TOKENS = 12
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """Keep SDPA from using cuDNN.
+
+    cuDNN, SDPA's first choice from Hopper on, builds a plan for each shape, and here shapes hardly ever repeat.
+    """
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def require_kernels(settings: Settings, device: torch.device) -> None:
+    """Refuse the flags that this machine cannot honour, before any weights load."""
+    if settings.torch_compile and settings.do_train:
+        require_compiler(device)
+    if settings.use_liger_kernel and settings.do_train:
+        require_liger(device)
+
+
+class Kernels:
+    """What --torch_compile, --use_liger_kernel and --tiled_mlp change in a model.
+
+    `choose` settles it, and `applied` turns it on. Passes without gradients take only the slices, from `tiled`.
+    """
+
+    def __init__(self) -> None:
+        self.obstacles: Obstacles = {
+            "torch_compile": "--torch_compile was not given",
+            "liger_kernels": "--use_liger_kernel was not given",
+            "tiled_mlp": "--tiled_mlp was not given",
+        }
+        self._chosen: CompiledBlocks | LigerKernels | None = None
+        self._mlps: list[nn.Module] = []
+
+    def choose(self, job: Job, model: nn.Module) -> None:
+        """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
+        if job.settings.tiled_mlp:
+            self.obstacles["tiled_mlp"] = obstacle = self._try_tiles(job, model)
+            if obstacle:
+                logger.info(f"The MLPs take all tokens at once: {obstacle}.")
+        if job.train is None or job.settings.do_train is False:
+            return
+        if job.settings.torch_compile:
+            blocks = blocks_of(model)
+            self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
+            self.obstacles["torch_compile"] = None if blocks else NO_BLOCKS
+            if not blocks:
+                logger.info(f"Nothing is compiled: {NO_BLOCKS}.")
+        elif job.settings.use_liger_kernel:
+            self.obstacles["liger_kernels"] = obstacle = self._try_liger(job, model)
+            if obstacle:
+                logger.info(f"Training without Liger's kernels: {obstacle}.")
+
+    def tiled(self) -> AbstractContextManager[None]:
+        return tiled_mlps(self._mlps)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._chosen.applied() if self._chosen else nullcontext(), self.tiled():
+            yield
+
+    def _try_tiles(self, job: Job, model: nn.Module) -> str | None:
+        if not (isinstance(job.task, TextTask) and (mlps := mlps_of(model))):
+            return "no block has its MLP as a module"
+        try:
+            if not _changes_nothing(job, lambda: tiled_mlps(mlps)):
+                return "in slices the model computes something else"
+        except UntileableError:
+            return "they take or return more than the tokens' states"
+        self._mlps = mlps
+        return None
+
+    def _try_liger(self, job: Job, model: nn.Module) -> str | None:
+        if not (isinstance(job.task, TextTask) and blocks_of(model)):
+            return NO_BLOCKS
+        if obstacle := liger_obstacle(base_model(model)):
+            return obstacle
+        kernels = LigerKernels(base_model(model))
+        if not _changes_nothing(job, kernels.applied):
+            return "with them the model computes something else"
+        self._chosen = kernels
+        return None
+
+
+def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]]) -> bool:
+    """Whether the model's last states are the same within that context, on all ranks."""
+    task = job.task
+    assert isinstance(task, TextTask)
+    states = partial(task.probe_states, [_PROBED_TOKENS])
+
+    def changed_states() -> Tensor:
+        with change():
+            return states()
+
+    return all(job.world.gather(task.comparison.agree(Probe(changed_states), Probe(states))))

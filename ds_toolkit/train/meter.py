@@ -1,0 +1,148 @@
+"""Tokens, time and memory of the training steps. Evaluation and saving are left out of the time."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl
+
+from ds_toolkit.batching.steps import Step
+from ds_toolkit.compat.torch.compiler import graphs_compiled
+from ds_toolkit.train.state import State
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.tensor_memory import TensorLedger
+
+# Optimizer state appears in the first step, so the second is the first at full size. Both are slow: caches are cold,
+# and on a CPU every operator is being watched.
+WARM_UP_STEPS = 2
+
+
+@dataclass
+class Tally:
+    """Counts and time, added up over steps."""
+
+    steps: int = 0
+    micro_batches: int = 0
+    tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0.0
+    shared_tokens: int = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+
+class Meter(TrainerCallback):
+    """Measures the tokens, time and memory of training steps."""
+
+    def __init__(self, devices: list[torch.device], state: Callable[[], State], memory_limit: int | None) -> None:
+        self.devices, self.state, self.memory_limit = devices, state, memory_limit
+        self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
+        self.step: Step | None = None
+        self._clock = time.perf_counter()
+        self._ledger = TensorLedger() if devices[0].type == "cpu" else None
+        self._watch = ExitStack()
+        self._cpu_peak = 0
+        # By step, for those in which `torch.compile` made any.
+        self.graphs_compiled: dict[int, int] = {}
+        self._graphs_before = graphs_compiled()
+
+    @property
+    def _gpus(self) -> list[torch.device]:
+        return [device for device in self.devices if device.type == "cuda"]
+
+    @property
+    def steady(self) -> Tally:
+        """The steps after warm-up, if there were any."""
+        return self.warm if self.warm.steps else self.total
+
+    def take_unlogged(self) -> Tally:
+        tally, self.unlogged = self.unlogged, Tally()
+        return tally
+
+    def restart_clock(self, *_: Any, **__: Any) -> None:
+        self._clock = time.perf_counter()
+
+    @contextmanager
+    def watching_set_up(self) -> Iterator[None]:
+        """Watch CPU allocations while the engine is built.
+
+        Engines allocate buffers in C++, which only a ledger that is open at the time can see.
+        """
+        with self._watch:
+            self._open_ledger()
+            yield
+
+    @contextmanager
+    def within_limit(self) -> Iterator[None]:
+        """Hold a CPU rank to its --memory_limit in work before the first step, as a GPU's allocator would."""
+        if self._ledger is None or not self.memory_limit:
+            yield
+            return
+        self._ledger.restart_peak()
+        with self._watch:
+            self._open_ledger()
+            yield
+        self._close_ledger()
+
+    def _open_ledger(self) -> None:
+        if self._ledger is not None:
+            self._watch.enter_context(self._ledger)
+
+    def _close_ledger(self) -> None:
+        self._watch.close()
+        if self._ledger is not None:
+            self._cpu_peak = self._ledger.peak_bytes(without=self.state().offloaded())
+            if self.memory_limit and self._cpu_peak > self.memory_limit:
+                raise torch.OutOfMemoryError(f"tensors took {self._cpu_peak} bytes of {self.memory_limit}")
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._watch.close()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.total.steps == 0:
+            for gpu in self._gpus:
+                torch.cuda.reset_peak_memory_stats(gpu)
+            if self._ledger is not None:
+                self._ledger.restart_peak()
+            self.restart_clock()
+        if self.total.steps < WARM_UP_STEPS:
+            self._open_ledger()
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        assert self.step is not None
+        is_warm = self.total.steps >= WARM_UP_STEPS
+        pauses = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
+        if not is_warm or pauses:
+            hardware.synchronise(self.devices)
+        seconds = time.perf_counter() - self._clock
+        for tally in (self.total, self.unlogged, self.warm) if is_warm else (self.total, self.unlogged):
+            tally.steps += 1
+            tally.micro_batches += len(self.step["micro_batches"])
+            tally.tokens += self.step["tokens"]
+            tally.computed_tokens += self.step["computed_tokens"]
+            tally.shared_tokens += self.step["shared_tokens"]
+            tally.seconds += seconds
+        if new_graphs := graphs_compiled() - self._graphs_before:
+            self.graphs_compiled[state.global_step] = new_graphs
+            self._graphs_before += new_graphs
+        if not is_warm:
+            self._close_ledger()
+        self.restart_clock()
+
+    on_evaluate = on_save = restart_clock
+
+    def peak_bytes(self) -> int:
+        """The peak of tensor memory, on the fullest device where a rank has several."""
+        return max((torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus), default=self._cpu_peak)
+
+    def memory(self) -> dict[str, int]:
+        return self.state().byte_counts() | {
+            "peak_bytes": self.peak_bytes(),
+            "process_peak_bytes": max(map(hardware.process_peak_bytes, self.devices)),
+            "peak_resident_bytes": hardware.peak_resident_bytes(),
+        }

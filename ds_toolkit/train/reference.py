@@ -1,0 +1,140 @@
+"""The reference model's pass over the rows: once, on all ranks, and kept on disk for the next run."""
+
+import logging
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
+
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.identity import model_identity
+from ds_toolkit.tasks.reference_scores import ReferenceScores
+from ds_toolkit.train import verification
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.passes import ForwardBatches, Tracker
+from ds_toolkit.utils import hardware
+from ds_toolkit.utils.cache_folder import cache_folder
+from ds_toolkit.utils.files import package_checksum, replacing
+
+logger = logging.getLogger(__name__)
+
+_BATCH_FLAGS = (
+    *("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size", "max_length"),
+    *("micro_batch_tokens", "share_prefixes", "tiled_mlp"),
+)
+
+
+@dataclass
+class ReferencePass:
+    """Scores the rows that a job's task has no reference for yet."""
+
+    # A context in which the reference model runs, with the job whose task holds that model.
+    open_model: Callable[[], AbstractContextManager[Job]]
+    track: Tracker
+    # Whether the model is as its files have it, so that those can stand for it in the cache.
+    is_stored: bool
+    seconds: float = 0.0
+
+    def complete(self, job: Job, splits: Sequence[Rows]) -> None:
+        """Score the rows that have no reference yet, from the cache or with the model, on all ranks together."""
+        scores, world = job.task.references, job.world
+        if scores is None or not any(_lacking(job, splits, scores)):
+            return
+        path = world.on_main_at_length(lambda: _cache_path(job)) if self.is_stored else None
+        if path and (cached := world.on_main(lambda: _read(path))):
+            scores.add(*cached)
+        if not any(_lacking(job, splits, scores)):
+            logger.info("The reference model's log-probabilities come from the cache.")
+            return
+        with self.open_model() as scorer:
+            verification.verify_lengths(scorer, splits)
+            started = time.perf_counter()
+            for rows, indices, training in _lacking(job, splits, scores):
+                batches = ForwardBatches(scorer, rows, training).through(indices, self.track, "reference")
+                own = [(batch["checksums"], scorer.task.sequence_scores(batch)) for batch in batches]
+                checksums = [each for listed, _ in own for each in listed]
+                is_real = np.array([each is not None for each in checksums])
+                found = torch.cat([each for _, each in own]).cpu().numpy()[is_real]
+                shares = world.gather((np.array([each for each in checksums if each is not None], np.int64), found))
+                scores.add(*map(np.concatenate, zip(*shares, strict=True)))
+            self.seconds += time.perf_counter() - started
+        if not np.isfinite(scores.scores).all():
+            advice = "It overflows fp16; run without --fp16." if job.settings.fp16 else "Check its weights."
+            raise UserError(f"The reference model's log-probabilities are not all finite. {advice}")
+        if path:
+            world.on_main(lambda: _write(path, scores))
+
+
+def _lacking(
+    job: Job, splits: Sequence[Rows], scores: ReferenceScores
+) -> Iterator[tuple[Rows, NDArray[np.int64], bool]]:
+    """Tables, the indices of their distinct rows that have no score, and whether those are for training."""
+    for split in splits:
+        training = split is job.train
+        for part in [split] if training else [each for each in split.each_source if each.column("items").any()]:
+            indices = job.rows_ahead() if training else np.arange(len(part))
+            for rows in job.task.scored_rows(part):
+                checksums, firsts = np.unique(rows.column("checksum")[indices], return_index=True)
+                if len(lacking := indices[np.sort(firsts[scores.lacks(checksums)])]):
+                    yield rows, lacking, training
+
+
+def _cache_path(job: Job) -> Path:
+    """The file for these weights, this arithmetic and these rows."""
+    source, settings = (job.frozen or job).source, job.settings
+    files = model_identity(source)
+    # Layers that the files lack are drawn from the seed.
+    model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
+    code = package_checksum()
+    key = Hasher.hash((model, _arithmetic(job), job.rows.fingerprint, code))
+    return cache_folder("references") / f"{key}.npz"
+
+
+def _arithmetic(job: Job) -> dict[str, Any]:
+    """All that decides how the reference's pass rounds.
+
+    In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, a reference
+    that was rounded otherwise than the trained model would give rewards before anything is learnt.
+    """
+    settings, device = job.settings, job.world.device
+    facts = {"precision": settings.precision, "device": device.type, "versions": hardware.versions()}
+    if not settings.is_rounded_coarsely:
+        return facts
+    return facts | {
+        "tf32": settings.forwarded.get("tf32"),
+        "kernels": (hardware.device_name(device), hardware.describe(device)["device_model"]),
+        # DeepSpeed casts all weights. Under autocast, those that train stay in fp32, and so do the states after them.
+        "strategy": repr(job.strategy),
+        "trained": (bool(settings.do_train), settings.values_with(Fact.TRACE)),
+        # A kernel's order of summing depends on the sizes of its batch.
+        "batches": (job.dims.data, {name: getattr(settings, name) for name in _BATCH_FLAGS}),
+    }
+
+
+def _read(path: Path) -> tuple[Any, Any] | None:
+    """The cached checksums and scores. The archive has checksums of its own, so a damaged one is none."""
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+        stored = np.load(file)
+        return stored["checksums"], stored["scores"]
+    return None
+
+
+def _write(path: Path, scores: ReferenceScores) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.savez(file, checksums=scores.checksums, scores=scores.scores)
+    except OSError as error:
+        logger.info(
+            f"The reference cannot be cached in {path.parent} ({error.strerror}), so a resume computes it again."
+        )

@@ -1,0 +1,303 @@
+"""GRPO samples the same on any layout, and learns from its samples what one plain PyTorch process does."""
+
+import copy
+import os
+import shutil
+import signal
+from functools import partial
+from itertools import groupby
+
+import peft
+import pytest
+import torch
+import transformers
+
+from ds_toolkit import Model
+from tests.support import fault_injection, grpo, reference, tiny
+from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
+from tests.train.test_parity import strategy_flags
+
+pytestmark = pytest.mark.slow
+METHODS = {
+    "dapo": {},
+    "grpo": {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "top_p": 0.9, "scale_rewards": "batch"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
+    "iterated": {"num_iterations": 2, "beta": 0.1, "epsilon": 0.05, "epsilon_high": 0.1, "num_train_epochs": 1},
+}
+
+
+class Case:
+    """A method's flags on a tiny model, and the plain process to hold the run against."""
+
+    def __init__(self, method, kind, job, **changes):
+        self.options = METHODS[method]
+        self.values, _ = job(kind, **changes)
+        self.output, stored = self.values["output_dir"], self.values["model_name_or_path"]
+        self.folder = shutil.copytree(stored, self.output.with_name("model"))
+        # Samples must not follow these.
+        stray = {"do_sample": True, "top_k": 2, "repetition_penalty": 3.0}
+        transformers.GenerationConfig(eos_token_id=grpo.ENDS, **stray).save_pretrained(self.folder)
+        write_lines(self.values["train_file"], grpo.prompts())
+        self.values |= {
+            "model_name_or_path": self.folder,
+            "reward_funcs": [f"{grpo.FILE}:divisible", f"{grpo.FILE}:brief"],
+            "reward_weights": [1, 0.5],
+            "num_generations": grpo.GROUP,
+            "max_completion_length": grpo.LENGTH,
+            "per_device_train_batch_size": 2,
+            "per_device_eval_batch_size": 4,
+            **self.options,
+        }
+
+    def lines(self, output=None):
+        return read_lines((output or self.output) / "completions.jsonl")
+
+    def check(self, model=None, load=tiny.load, tolerance=reference.TOLERANCE, peer=None):
+        """Train `model` on the logged completions, and compare each step's figures and the final weights."""
+        model, metrics, kept = model or tiny.load(self.folder), [], []
+        start, names = copy.deepcopy(model), [name for name, each in model.named_parameters() if each.requires_grad]
+        rollouts = [list(lines) for _, lines in groupby(self.lines(), lambda line: line["step"])]
+        steps = [(lines, at) for lines in rollouts for at in range(self.options.get("num_iterations", 1))]
+
+        def loss(_rows):
+            lines, iteration = steps[len(metrics)]
+            value, figures, logs = grpo.loss(model, start, lines, kept[-1] if iteration else None, **self.options)
+            kept.append(kept[-1] if iteration else logs)
+            metrics.append(figures)
+            return peer(model, lines, iteration) if peer else value
+
+        def weights(network):
+            return torch.cat([network.get_parameter(name).detach().flatten() for name in names])
+
+        log = reference.train(model, grpo.prompts(), loss=loss, must_clip=False)
+        for line, expected, figures in zip(read_lines(self.output / "metrics.jsonl"), log, metrics, strict=True):
+            # Advantages add up to zero, and so may the loss.
+            assert {name: line[name] for name in expected} == pytest.approx(
+                expected, rel=tolerance, abs=tolerance / 100
+            )
+            if tolerance <= reference.TOLERANCE:
+                assert {name: line[name] for name in figures} == pytest.approx(figures, rel=1e-3, abs=1e-6)
+        moved = reference.distance(weights(start), weights(model))
+        assert moved > 10 * reference.TOLERANCE, "the comparison below would pass untrained"
+        assert reference.distance(weights(load(self.output)), weights(model)) < min(tolerance, moved / 3)
+        return metrics
+
+
+@pytest.fixture
+def case(job):
+    return lambda method, kind="llama", **changes: Case(method, kind, job, **changes)
+
+
+USUAL = {"dapo": "ddp", "grpo": "zero3"}
+
+
+@pytest.mark.parametrize(
+    ("method", "strategy"),
+    [
+        (method, strategy) if USUAL.get(method) == strategy else exhaustive(method, strategy)
+        for method in METHODS
+        for strategy in ("single", "ddp", "zero3")
+    ]
+    + [exhaustive("grpo", each) for each in ("zero1", "zero2", "zero2-offload", "zero3-offload")],
+)
+def test_a_loss_equals_one_process(method, strategy, case, tmp_path):
+    run = case(method, tie_word_embeddings=strategy == "zero3")
+    result = toolkit("train", **run.values, **strategy_flags(strategy, tmp_path)).succeeded()
+    metrics, lines, record = run.check(), run.lines(), read_json(run.output / "run.json")
+    assert record["training"]["shared_tokens"] and result.err == ""
+    assert {line["is_truncated"] for line in lines} == {line["advantage"] == 0 for line in lines} == {True, False}
+    assert any(each["clip_ratio/region_mean"] for each in metrics) == (method == "iterated")
+    for line in lines:
+        assert line["reward"] == pytest.approx(line["rewards"]["divisible"] + 0.5 * (line["rewards"]["brief"] or 0))
+        assert not set(line["completion_ids"][:-1]) & set(grpo.ENDS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("bloom", {"strategy": "single"}),
+        ("gemma2", {"strategy": "single", "activation_checkpointing": True}),
+        ("mamba", {"strategy": "single"}),
+        ("qwen3_next", {"ranks": 2, "strategy": "ddp"}),
+        ("mixtral", {"ranks": 2, "strategy": "zero3"}),
+        ("llama", {"ranks": 3, "strategy": "zero3", "coalesce_grad_reduction": True}),
+        ("llama", {"strategy": "single", "torch_compile": True}),
+    ],
+)
+def test_other_models_and_options(kind, flags, case):
+    run = case("grpo", kind)
+    toolkit("train", **run.values | flags).succeeded()
+    run.check()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["continued", "new", "quantised"])
+def test_an_adapters_reference_is_the_starting_policy(kind, case, tmp_path):
+    run = case("grpo")
+    base = partial(reference.rounded_to_4_bits if kind == "quantised" else tiny.load, run.folder)
+    model = reference.with_lora(base(), 4, init_lora_weights=kind != "continued")
+    options = {"lora_rank": 4, "load_in_4bit": kind == "quantised" or None}
+    if kind == "continued":
+        model.save_pretrained(tmp_path / "adapter")
+        options = {"model_name_or_path": tmp_path / "adapter"}
+    toolkit("train", **run.values | options, **strategy_flags("zero3", tmp_path)).succeeded()
+    metrics = run.check(model, lambda output: peft.PeftModel.from_pretrained(base(), output))
+    assert metrics[0]["kl"] == 0 < metrics[-1]["kl"]
+
+
+def sharded(tmp_path):
+    """ZeRO-3 with no room for a whole model, so that each token gathers it."""
+    zero = {"stage": 3, "stage3_max_live_parameters": 1000, "stage3_param_persistence_threshold": 0}
+    return {"ranks": 2, "deepspeed": write_lines(tmp_path / "zero3.json", [{"zero_optimization": zero}])}
+
+
+@pytest.mark.parametrize(("method", "step"), [("iterated", 3), exhaustive("grpo", 2)])
+def test_samples_are_the_same_on_any_layout_and_after_a_kill(method, step, case, tmp_path):
+    """Step 3 of the iterated run is the first of two on one rollout."""
+    run = case(method)
+    values = run.values | {"validation_file": write_lines(tmp_path / "held.jsonl", grpo.prompts(30)[-5:])}
+    toolkit("train", **values | {"output_dir": tmp_path / "alone", "per_device_eval_batch_size": 1}).succeeded()
+    values |= {"save_strategy": "steps", "save_steps": step, "resume_from_checkpoint": "latest"}
+    kill = partial(fault_injection.in_step, 2 * step, 0, signal.raise_signal, signal.SIGKILL)
+    assert toolkit("train", inject=kill, **values, **sharded(tmp_path)).status
+    assert run.lines()[-1]["step"] > step
+    with (run.output / "completions.jsonl").open("a") as file:
+        file.write('{"step": 1, "torn')
+    toolkit("train", **values).succeeded()
+    assert run.lines() == run.lines(tmp_path / "alone")
+    run.check()
+    found, expected = (read_json(each / "eval_results.json") for each in (run.output, tmp_path / "alone"))
+    assert found == pytest.approx(expected, rel=1e-4) and {"eval_reward", "eval_rewards/divisible/mean"} < found.keys()
+
+
+@pytest.mark.exhaustive
+def test_zero3_gathers_once_for_a_rollout_where_it_may(case, tmp_path):
+    run, counts = case("dapo"), {}
+    for asked in (False, True):
+        values = run.values | {"output_dir": tmp_path / str(asked), "ds3_gather_for_generation": asked, "max_steps": 1}
+        inject = partial(fault_injection.count_sampling_gathers, tmp_path / "count")
+        toolkit("train", inject=inject, **values, **sharded(tmp_path)).succeeded()
+        counts[asked] = int((tmp_path / "count").read_text())
+    # Two blocks, the embeddings, the last norm and the head.
+    assert counts[True] == 5 and counts[False] >= 5 * grpo.LENGTH
+    assert run.lines(tmp_path / "True") == run.lines(tmp_path / "False")
+
+
+FAILING = """
+def judge(prompts, completions, trainer_state, **_):
+    if trainer_state.global_step == 1 and prompts[0] == {prompt!r}:
+        {fault}
+    return [len(each) for each in completions]
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "phrase", "layout"),
+    [
+        ("1 / 0", "ZeroDivisionError (division by zero) at line 4", {"ranks": 2, "strategy": "zero3"}),
+        exhaustive("while True: pass", "gave no result in 1 s", {"ranks": 2, "strategy": "ddp"}),
+        exhaustive("__import__('re').match('(a+)+b', 'a' * 99)", "gave no result in 1 s", {"strategy": "single"}),
+    ],
+)
+def test_a_failing_reward_saves_on_all_ranks_and_the_run_resumes(fault, phrase, layout, case, tmp_path):
+    run, file = case("dapo"), tmp_path / "rewards.py"
+    values = run.values | {"reward_funcs": f"{file}:judge", "reward_weights": None, "reward_timeout": 1}
+    values |= {"resume_from_checkpoint": "latest"}
+    # The second rank scores this row.
+    file.write_text(FAILING.format(prompt=grpo.prompts()[14]["prompt"], fault=fault))
+    toolkit("train", **values | layout).refused(
+        "reward function judge", phrase, "train.jsonl, line 15", f"Saved {run.output / 'checkpoint-1'}."
+    )
+    file.write_text(FAILING.format(prompt="", fault="pass"))
+    assert "checkpoint-1" in toolkit("train", strategy="single", **values).succeeded().out
+    run.check()
+
+
+@pytest.mark.exhaustive
+def test_rewards_that_never_differ_are_pointed_out(case):
+    values = case("dapo").values | {"reward_funcs": "regex:.*", "reward_weights": None}
+    assert "taught nothing" in toolkit("train", ranks=2, strategy="ddp", **values).succeeded().out
+
+
+@pytest.mark.exhaustive
+def test_callables_from_python(case):
+    run, parent = case("dapo"), os.getpid()
+
+    def in_a_rank(completions, **_):
+        return [float(len(each) + 100 * (os.getpid() != parent)) for each in completions]
+
+    network, flags = tiny.load(run.folder), {"num_generations": 3, "max_completion_length": 4, "devices": 2}
+    before = reference.weights(network)
+    with Model(network, tokenizer=tiny.tokenizer(), reward_funcs=[in_a_rank, grpo.divisible], **flags) as model:
+        history = model.fit(grpo.prompts(), validation_data=grpo.prompts(4), batch_size=8, learning_rate=1e-3)
+        scores = model.evaluate(grpo.prompts(4))
+    assert history["val_reward"] == [scores["reward"]] and scores["rewards/in_a_rank/mean"] > 100
+    assert history["reward"][0] > 100 and not torch.equal(before, reference.weights(network))
+
+
+@pytest.mark.parametrize("strategy", ["pipeline", exhaustive("tp"), exhaustive("zero3-nvme")])
+def test_a_strategy_that_cannot_sample_is_refused(strategy, case):
+    toolkit("train", ranks=2, strategy=strategy, **case("dapo").values).refused("both grpo and", "Use ddp")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("flags", "is_sampling_fullest"),
+    [
+        ({"strategy": "single", "num_generations": 16, "lora_rank": 4}, True),
+        ({"strategy": "zero3", "ranks": 2, "num_generations": 32, "beta": 0.1, "per_device_train_batch_size": 1}, True),
+        ({"strategy": "ddp", "ranks": 2, "num_generations": 2, "beta": 0.1, "per_device_train_batch_size": 4}, False),
+    ],
+)
+def test_the_plan_counts_the_cache_and_the_reference(flags, is_sampling_fullest, job):
+    """As the plan assumes: prompts of one length, and completions that all run to the end and have an advantage."""
+    values, _ = job("llama", hidden_size=128, intermediate_size=256, num_hidden_layers=6, num_key_value_heads=4)
+    folder = shutil.copytree(values["model_name_or_path"], values["output_dir"].with_name("model"))
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(max_length=99).save_pretrained(folder)
+    write_lines(values["train_file"], [{"input_ids": [10 + at] * 60} for at in range(8)])
+    values |= {"model_name_or_path": folder, "global_batch_size": 4, "max_steps": 2, "max_completion_length": 40}
+    toolkit("train", plans=True, reward_funcs=f"{grpo.FILE}:token_sum", **values | flags).succeeded()
+    plan = read_json(values["output_dir"] / "run.json")["plan"]
+    assert plan["predicted_peak_bytes"] == pytest.approx(plan["measured_peak_bytes"], rel=0.05)
+    assert (plan["predicted_parts"]["activations"] > 0.4 * plan["predicted_peak_bytes"]) or not is_sampling_fullest
+
+
+@pytest.mark.exhaustive
+def test_the_other_commands(case, tmp_path):
+    run = case("dapo")
+    values = {name: run.values[name] for name in ("model_name_or_path", "reward_funcs", "max_completion_length")}
+    values["reward_funcs"] = f"{grpo.FILE}:token_sum"
+    toolkit("benchmark", **values, output_dir=tmp_path / "timed").refused("equal work")
+    assert "Running" in toolkit("doctor", **values, max_length=128).succeeded().out
+    rows = run.values["train_file"]
+    scored = toolkit("evaluate", **values, validation_file=rows, test_file=rows, do_predict=True, output_dir=run.output)
+    assert "rewards/token_sum/mean" in scored.succeeded().out
+    assert len(read_lines(run.output / "predictions.jsonl")) == len(grpo.prompts())
+
+
+@pytest.mark.exhaustive
+def test_the_best_model_has_the_highest_reward(case):
+    run = case("dapo")
+    values = run.values | {"validation_split": 5, "eval_steps": 1, "early_stopping_patience": 9, "save_strategy": None}
+    toolkit("train", **values).succeeded()
+    record = read_json(run.output / "run.json")
+    assert record["saved_step"] == max(record["evaluations"], key=lambda each: each["eval_reward"])["step"]
+    assert str(grpo.FILE) not in (run.output / "README.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_a_reward_model_from_here_judges_under_zero3(case, tmp_path):
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "cc"}] * 2)
+    judge, run = tmp_path / "judge", case("dapo")
+    toolkit("train", task="reward", model_name_or_path=run.folder, train_file=pairs, output_dir=judge).succeeded()
+    values = run.values | {"reward_funcs": judge, "reward_weights": None, "max_steps": 2}
+    toolkit("train", plans=True, **values, **strategy_flags("zero3", tmp_path)).succeeded()
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(judge)
+    for line in run.lines():
+        tokens = [*tiny.tokenizer()(line["prompt"] + line["completion"])["input_ids"], tiny.END]
+        assert line["reward"] == pytest.approx(model(torch.tensor([tokens])).logits.item(), abs=1e-5)
+    assert read_json(run.output / "run.json")["plan"]
