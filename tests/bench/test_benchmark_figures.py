@@ -217,7 +217,7 @@ def table_rows(path):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def test_the_readme_shows_the_fastest_recorded_peers():
+def test_the_manual_shows_the_fastest_recorded_peers():
     tools = {"Trainer": "trainer", "TRL": "trl", "LLaMA-Factory": "llamafactory"}
     jobs = defaultdict(list)
     results = ROOT / "benchmarks" / "results"
@@ -226,7 +226,7 @@ def test_the_readme_shows_the_fastest_recorded_peers():
             workload, strategy, tool, _, _, speed, _, peak = row[:8]
             jobs[workload, strategy].append((int(speed), tool, float(peak)))
     shown = set()
-    for row in table_rows(ROOT / "README.md"):
+    for row in table_rows(ROOT / "docs" / "comparison.md"):
         if len(row) == 9 and row[2] in tools:
             _, strategy, name, *figures = row
             peer_speed, speed, speed_ratio, peer_peak, peak, peak_ratio = (float(each.strip("x")) for each in figures)
