@@ -45,15 +45,25 @@ _GENERAL = {
 }
 _INTRODUCTION = """# What works with which architecture
 
-`make architectures` writes this page, on CPU ranks with transformers {version}. Each cell is a run of six steps on a
-tiny model with random weights, on two ranks but for `single`. **yes** means that its losses, gradient norms and final
-weights equal one plain PyTorch process to 1e-4. A number means that the run is refused, for the reason under the table.
-In that process an [idle expert](experts.md#experts-that-get-no-token) has a gradient of zeros.
+This table shows which strategies and features work with each model architecture. `make architectures` writes this page
+from real training runs on CPU ranks, with transformers {version}. Each cell is a run of six steps on a tiny model with
+random weights. The `single` column uses one rank, and the other columns use two.
 
-`QLoRA` is [a base in 4 bits](quantisation.md) with the default targets, and `balancing` is
-[the routers' loss](experts.md), both under ZeRO-3. `experts` is `--expert_parallel 2` under ZeRO-2. The last four
-columns are of the `single` run: the fast paths that it took, and whether it had a plan. Without a fast path, a model
-trains to the same result. Other architectures get the same [checks at start-up](checks.md).
+- **yes** means that the run's losses, gradient norms and final weights match one plain PyTorch process to within 1e-4.
+  That process gives a gradient of zeros to an [expert that gets no token](experts.md#experts-that-get-no-token).
+- **A number** means that the run is refused. The numbered list under the table gives the reason.
+
+| Column | Meaning |
+| --- | --- |
+| `single` to `tp` | the [strategy](strategies.md) of that name |
+| `QLoRA` | LoRA with the default target modules on [a 4-bit base model](quantisation.md), under ZeRO-3 |
+| `balancing` | [the balancing loss](experts.md#the-balancing-loss) of a mixture of experts, under ZeRO-3 |
+| `experts` | `--expert_parallel 2`, under ZeRO-2 |
+| `chunked loss`, `packed`, `prefixes` | whether the `single` run used that [fast path](gpus.md#fast-paths) |
+| `plan` | whether the [planner](planner.md) could make a plan for the `single` run |
+
+A model trains to the same result with or without a fast path. An architecture that is not in the table goes through
+the same [checks at start-up](checks.md) as those that are.
 """
 
 
