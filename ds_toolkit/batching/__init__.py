@@ -1,1 +1,1 @@
-"""From tokenised rows to the micro-batches of each step."""
+"""Chooses the rows of each optimizer step, and divides them among ranks and micro-batches."""

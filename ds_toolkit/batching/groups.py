@@ -1,4 +1,4 @@
-"""What groups of a step's rows cost, counted for all groups at once: a large run has thousands in each step."""
+"""Counts the tokens that groups of rows compute. It is vectorised, because a large step has thousands of groups."""
 
 from collections.abc import Sequence
 from itertools import chain, pairwise
@@ -8,25 +8,28 @@ from numpy.typing import NDArray
 
 from ds_toolkit.data.prefixes import Links, links_within
 
-# Of each row, its tokens in a model's first stack and in its second, which a decoder lacks.
+# Shape (rows, 2): each row's source tokens and target tokens. Only an encoder-decoder has target tokens.
 Sizes = NDArray[np.int64]
-# The rows of one micro-batch, by their places in the step.
+# The rows of one micro-batch, as indices into the step's rows.
 Group = list[int]
 
 
 class Groups:
-    """Groups laid end to end. With `links`, the rows are in tree order, and so is each group."""
+    """Several groups, concatenated into flat arrays.
+
+    If `links` is given (see `data/prefixes.py`), the step's rows and the rows of each group must be in tree order.
+    """
 
     def __init__(self, groups: Sequence[Group], links: Links | None = None) -> None:
         self.rows = np.fromiter(chain.from_iterable(groups), np.int64)
         self.counts = np.fromiter(map(len, groups), np.int64)
         self._starts = (self.counts.cumsum() - self.counts)[self.counts > 0]
-        # Of each row, the tokens that it shares with the one before it in its group.
+        # For each row, the number of leading tokens that it shares with the previous row of its group.
         self.shared = links_within(self.rows, links)
         self.shared[self._starts] = 0
 
     def computed_tokens(self, sizes: Sizes, packed: bool) -> NDArray[np.int64]:
-        """Of each group, its tokens less those that it shares, or with its padding."""
+        """Return the tokens that each group computes: without shared prefixes if packed, and otherwise with padding."""
         tokens, has_rows = np.zeros_like(self.counts), self.counts > 0
         if packed:
             tokens[has_rows] = np.add.reduceat(np.add(*sizes[self.rows].T) - self.shared, self._starts)
@@ -34,6 +37,6 @@ class Groups:
             tokens[has_rows] = self.counts[has_rows] * np.add(*np.maximum.reduceat(sizes[self.rows], self._starts).T)
         return tokens
 
-    def spans(self, each: int = 1) -> list[slice]:
-        """Where each group lies in an array that has so many entries for each row."""
-        return [slice(*ends) for ends in pairwise([0, *(each * self.counts.cumsum()).tolist()])]
+    def spans(self, per_row: int = 1) -> list[slice]:
+        """Return each group's slice of a flat array that has `per_row` entries for each row."""
+        return [slice(*ends) for ends in pairwise([0, *(per_row * self.counts.cumsum()).tolist()])]

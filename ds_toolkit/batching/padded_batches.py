@@ -1,15 +1,16 @@
-"""Batches for generation and prediction, in which every row is padded to the longest."""
+"""Forms the batches for generation and prediction, in which every row is padded to the longest row."""
 
 from collections.abc import Sequence
 
-# Up to so many tokens of padding on a row cost less than another batch would.
+# Padding a row with up to this many tokens costs less than running another batch.
 _FREE_PADDING = 1024
 
 
 def has_room(count: int, longest: int, length: int, token_budget: int | None) -> bool:
-    """Whether a batch of `count` rows, padded to `longest`, should take one more row of this length.
+    """Return whether a batch of `count` rows, padded to `longest`, should take one more row of this `length`.
 
-    It does if it stays within the budget and the row is not mostly padding. Without a budget it always does.
+    It should if it stays within the token budget, and the new row would not be mostly padding. Without a budget it
+    always should.
     """
     if token_budget is None:
         return True
@@ -17,14 +18,14 @@ def has_room(count: int, longest: int, length: int, token_budget: int | None) ->
 
 
 def padded_batches(lengths: Sequence[int], most_rows: int, token_budget: int | None, ranks: int = 1) -> list[slice]:
-    """Cut rows, which come longest first, into batches. A row above the budget is a batch of its own.
+    """Cut rows, sorted longest first, into batches. A row above the token budget gets a batch of its own.
 
-    With several ranks, each slice is a round: one batch for each rank, whose rows are dealt out in turn.
+    With several ranks, each slice holds one batch for every rank, and its rows go to the ranks round-robin.
     """
     batches, start = [], 0
-    for at, length in enumerate(lengths):
-        count = (at - start) // ranks
+    for index, length in enumerate(lengths):
+        count = (index - start) // ranks
         if count and not (count < most_rows and has_room(count, lengths[start], length, token_budget)):
-            batches.append(slice(start, at))
-            start = at
+            batches.append(slice(start, index))
+            start = index
     return [*batches, slice(start, len(lengths))] if lengths else []

@@ -1,4 +1,8 @@
-"""Spreading one step's rows over ranks and micro-batches. The choice changes the step's cost, never its result."""
+"""Divides the rows of one step among ranks and micro-batches. The division affects the step's cost, never its result.
+
+A "group" is the rows of one micro-batch. A "round" is one micro-batch on every rank: the ranks run these at the same
+time, so a round takes as long as its largest micro-batch. `data/prefixes.py` explains "tree order" and "links".
+"""
 
 import heapq
 from bisect import bisect_left, bisect_right
@@ -12,48 +16,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds_toolkit.batching.groups import Group, Groups, Sizes
-from ds_toolkit.data.prefixes import LEAST_SHARED, Links
+from ds_toolkit.data.prefixes import MIN_SHARED, Links
 
-# Of each of some groups, a number: such as its work, in tokens.
+# Returns a number for each of the given groups, such as its work in tokens.
 Measure = Callable[[list[Group]], NDArray[Any]]
 
 _ROUNDS_AHEAD, _SWAPS_TRIED = 3, 8
-# Loads that differ by less than this share are not worth the search for a swap.
+# If two loads differ by less than this fraction, it is not worth searching for a swap.
 _EVEN_ENOUGH = 0.002
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The ranks and limits for which a step is scheduled."""
+    """The number of ranks, and the limits under which a step is scheduled."""
 
     ranks: int
-    # No micro-batch of several rows computes more tokens than this, padding included. A larger row runs alone.
+    # The most tokens that a micro-batch of several rows may compute, padding included. A longer row runs alone.
     token_budget: int
-    # Rows lie end to end, so that there is no padding.
+    # Whether the rows of a micro-batch are concatenated, so that there is no padding.
     packed: bool = False
-    # Padding that one more micro-batch must save to be worth it. None: use as few as the budget allows.
+    # The number of padding tokens that an extra micro-batch must save to be worthwhile. None: use as few micro-batches
+    # as the token budget allows.
     micro_batch_cost: int | None = None
-    # Micro-batches that each rank should have at least, as far as the rows go.
+    # The minimum number of micro-batches for each rank, provided that there are enough rows.
     least_micro_batches: int = 1
-    # Of a pipeline, which fills and drains in each step.
+    # The number of pipeline stages. Filling and draining the pipeline adds time to every step.
     stages: int = 1
-    # Whether packed rows compute their common prefixes once.
+    # Whether a prefix that packed rows have in common is computed only once.
     shares: bool = False
-    # A row with more tokens than this in a stack gets a micro-batch to itself.
+    # A row whose source or target has more tokens than this gets a micro-batch of its own.
     isolation_length: int | None = None
-    # Above 1, every row has so many sequences, which its loss needs in one micro-batch.
+    # The number of sequences in every row, if the loss needs all of a row's sequences in the same micro-batch.
     sequences_per_row: int = 1
-    # A vision tower's work on each number of an image, in tokens.
+    # The vision tower's work for one pixel value, expressed in language-model tokens.
     tokens_per_value: float = 0.0
 
 
 def schedule(
     sizes: Sizes, layout: Layout, links: Links | None = None, tower: Measure | None = None
 ) -> list[list[Group]]:
-    """For each rank, the row indices of each of its micro-batches.
+    """Return, for each rank, the row indices of each of its micro-batches.
 
-    Every rank gets the same number, because they meet in collectives; some may be empty. With `links`, the rows are in
-    tree order, and so is each micro-batch. `tower` gives the work on each micro-batch's images, in tokens.
+    All ranks get the same number of micro-batches, because they must call the same collectives, so some micro-batches
+    may be empty. If `links` is given, the rows are in tree order, and each micro-batch keeps that order. `tower`
+    returns the vision tower's work on each micro-batch, in tokens.
     """
     groups = _with_long_rows_alone(sizes, layout, links)
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
@@ -66,14 +72,14 @@ def schedule(
 
     if tower and layout.ranks > 1 and layout.isolation_length is None:
         _even_out_work(groups, work, lambda groups: tokens(groups).max() <= layout.token_budget)
-    # Ranks run their n-th micro-batches side by side, so those should be alike. Dealing to and fro evens the totals.
+    # Put micro-batches of similar cost into the same round. Reversing every second round balances the ranks' totals.
     rounds = (-work(groups)).argsort(kind="stable").reshape(-1, layout.ranks)
     rounds[1::2] = rounds[1::2, ::-1]
     return [[*map(groups.__getitem__, share)] for share in rounds.T.tolist()]
 
 
 def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
-    """Give each row above the budget or the isolation length a group of its own, and group the others."""
+    """Give each row above the token budget or the isolation length its own group, and group the other rows."""
     is_long = np.add(*sizes.T) > layout.token_budget
     if layout.isolation_length is not None:
         is_long |= sizes.max(axis=1) > layout.isolation_length
@@ -89,14 +95,15 @@ def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> 
         return alone + [[rest[row] for row in group] for group in groups]
 
     options = [beside_long_rows(layout)]
-    # The long rows leave some ranks idle in their last round. Fewer groups of the others may save a whole round.
+    # If the last round leaves some ranks idle, putting the short rows into fewer groups may save that whole round.
     surplus = len(options[0]) % layout.ranks
-    if surplus and (places := len(options[0]) - surplus - len(alone)) > 0:
-        options.append(beside_long_rows(replace(layout, ranks=places, least_micro_batches=1)))
+    if surplus and (slots := len(options[0]) - surplus - len(alone)) > 0:
+        options.append(beside_long_rows(replace(layout, ranks=slots, least_micro_batches=1)))
     return min(options, key=lambda groups: _duration(groups, sizes, layout, links))
 
 
 def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
+    """Divide rows, none of which exceeds the token budget, into groups."""
     if not layout.packed:
         return _sort_and_cut(sizes, layout)
     lengths = np.add(*sizes.T)
@@ -107,7 +114,7 @@ def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
 
 
 def _duration(groups: list[Group], sizes: Sizes, layout: Layout, links: Links | None = None) -> int:
-    """A step's time, in tokens: each round takes as long as its largest micro-batch."""
+    """Estimate a step's time, in tokens. Each round takes as long as its largest micro-batch."""
     costs = Groups([*filter(None, groups)], links).computed_tokens(sizes, layout.packed)
     rounds = np.sort(costs)[:: -layout.ranks]
     return int(rounds.sum() + len(rounds) * (layout.micro_batch_cost or 0) + (layout.stages - 1) * rounds[0])
@@ -118,7 +125,11 @@ def _least_rounds(rows: int, layout: Layout) -> int:
 
 
 def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Even cuts of the tree order, which repeat the least. A pipeline has a choice, since each cut repeats a path."""
+    """Return candidate groupings that cut the tree order into consecutive runs of about equal cost.
+
+    Consecutive runs recompute the fewest prefix tokens. A pipeline gets several candidates, because more micro-batches
+    keep its stages busier, but each cut recomputes one prefix.
+    """
     rows, computed = [*range(len(lengths))], (lengths - links).cumsum()
 
     def cut(limit: int) -> list[int]:
@@ -128,19 +139,31 @@ def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> l
         return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
-        limits = range(max(lengths.max(), computed[-1] // (rounds * layout.ranks)), layout.token_budget + 1)
-        least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= rounds * layout.ranks)
-        return [rows[start:end] for start, end in pairwise(cut(limits[least]))]
+        slots = rounds * layout.ranks
+        return _tightest_cut(rows, cut, slots, max(lengths.max(), computed[-1] // slots), layout)
 
     fewest = -(-(len(cut(layout.token_budget)) - 1) // layout.ranks)
-    wanted = {max(fewest, layout.least_micro_batches >> halved) for halved in range(layout.least_micro_batches)}
-    return [cut_evenly(rounds) for rounds in sorted(wanted)]
+    round_counts = {max(fewest, layout.least_micro_batches >> halved) for halved in range(layout.least_micro_batches)}
+    return [cut_evenly(rounds) for rounds in sorted(round_counts)]
+
+
+def _tightest_cut(
+    rows: list[int], cut: Callable[[int], list[int]], slots: int, lowest_limit: int, layout: Layout
+) -> list[Group]:
+    """Cut `rows` at the lowest token limit that gives at most `slots` groups. `cut` maps a limit to boundaries."""
+    limits = range(lowest_limit, layout.token_budget + 1)
+    index = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= slots)
+    return [rows[start:end] for start, end in pairwise(cut(limits[index]))]
 
 
 def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Whole subtrees below the prefix that all rows have, if they fit. Free of the order, they balance better."""
+    """Return a candidate grouping that packs whole subtrees, or no candidate if a subtree exceeds the budget.
+
+    The subtrees are those below the prefix that all rows share. They may be combined in any order, so they balance
+    better than consecutive runs do.
+    """
     root = int(links[1:].min())
-    starts = np.flatnonzero(links < root + LEAST_SHARED)
+    starts = np.flatnonzero(links < root + MIN_SHARED)
     weights = np.add.reduceat(lengths - links, starts) + links[starts] - root
     room = layout.token_budget - root
     if not 0 < weights.max() <= room:
@@ -148,66 +171,75 @@ def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout)
     ends = [*starts.tolist(), len(lengths)]
     packs = _pack(weights, replace(layout, token_budget=room))
     if len(starts) == len(lengths):
+        # Every subtree is a single row.
         return [[*map(sorted, packs)]]
     return [[[row for subtree in sorted(pack) for row in range(ends[subtree], ends[subtree + 1])] for pack in packs]]
 
 
 def _pack(weights: NDArray[np.int64], layout: Layout) -> list[Group]:
+    """Pack items into the fewest rounds that fit the token budget.
+
+    Heaviest first, each item joins the lightest group.
+    """
     lengths, longest_first = weights.tolist(), (-weights).argsort(kind="stable").tolist()
     fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
-    # This ends, at the latest when every row has a group to itself.
+    # The loop ends at the latest when every row has a group of its own.
     for rounds in count(max(_least_rounds(len(lengths), layout), fewest)):
-        places = rounds * layout.ranks
-        groups: list[Group] = [[] for _ in range(places)]
-        # A group's load and its index as one number, which a heap compares faster than a pair.
-        lightest = [*range(places)]
+        slots = rounds * layout.ranks
+        groups: list[Group] = [[] for _ in range(slots)]
+        # Each entry encodes a group's load and its index in one integer, which the heap compares faster than a tuple.
+        lightest = [*range(slots)]
         for row in longest_first:
-            groups[lightest[0] % places].append(row)
-            heapq.heapreplace(lightest, lightest[0] + places * lengths[row])
+            groups[lightest[0] % slots].append(row)
+            heapq.heapreplace(lightest, lightest[0] + slots * lengths[row])
         if _even_out(groups, lengths, layout.token_budget) <= layout.token_budget:
             break
     return groups
 
 
 def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
-    """Swap rows between the heaviest group and the lightest while that narrows their gap; return the heaviest load."""
+    """Swap rows between the heaviest and the lightest group while that narrows their gap. Return the largest load."""
     loads = [sum(map(lengths.__getitem__, group)) for group in groups]
     for _ in range(4 * len(groups)):
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
         if (gap := loads[heavy] - loads[light]) <= 1 or (gap < _EVEN_ENOUGH * loads[heavy] and loads[heavy] <= budget):
             break
-        # One row of each length will do, which keeps this cheap for groups of many short rows.
-        give, take = ({lengths[row]: row for row in groups[index]} for index in (heavy, light))
-        backs = sorted(take)
-        # The best swap moves half of the gap, so each row need only try the two nearest to that.
-        nearest = ((out, bisect_left(backs, out - gap / 2)) for out in give)
-        pairs = ((out, back) for out, at in nearest for back in backs[max(0, at - 1) : at + 1])
-        swaps = [(abs(gap - 2 * (out - back)), out, back) for out, back in pairs if 0 < out - back < gap]
+        # Consider only one row of each length, which keeps this cheap for groups of many short rows.
+        heavy_rows, light_rows = ({lengths[row]: row for row in groups[index]} for index in (heavy, light))
+        light_lengths = sorted(light_rows)
+        # The best swap moves half of the gap, so each row tries only the two partners that come closest to that.
+        nearest = ((given, bisect_left(light_lengths, given - gap / 2)) for given in heavy_rows)
+        pairs = (
+            (given, taken)
+            for given, index_in_light in nearest
+            for taken in light_lengths[max(0, index_in_light - 1) : index_in_light + 1]
+        )
+        swaps = [(abs(gap - 2 * (given - taken)), given, taken) for given, taken in pairs if 0 < given - taken < gap]
         if not swaps:
             break
-        _, out, back = min(swaps)
-        groups[heavy][groups[heavy].index(give[out])] = take[back]
-        groups[light][groups[light].index(take[back])] = give[out]
-        loads[heavy] -= out - back
-        loads[light] += out - back
+        _, given, taken = min(swaps)
+        groups[heavy][groups[heavy].index(heavy_rows[given])] = light_rows[taken]
+        groups[light][groups[light].index(light_rows[taken])] = heavy_rows[given]
+        loads[heavy] -= given - taken
+        loads[light] += given - taken
     return max(loads)
 
 
 def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group]], bool]) -> None:
-    """Move or swap rows between the heaviest group and the lightest, for as long as that helps and both still fit."""
-    loads, alone = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
-    for _ in alone:
+    """Move or swap rows between the heaviest and the lightest group, while that helps and both groups still `fit`."""
+    loads, row_work = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
+    for _ in row_work:
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
         if heavy == light:
             return
-        # One row of each weight will do. The best swap moves half of the gap.
-        gives, takes = ({alone[row]: [row] for row in groups[at]} for at in (heavy, light))
+        # Consider only one row of each weight, and try first the swaps that move closest to half of the gap.
+        heavy_rows, light_rows = ({row_work[row]: [row] for row in groups[index]} for index in (heavy, light))
         swaps = sorted(
-            product(gives, takes := takes | {0: []}),
+            product(heavy_rows, light_rows := light_rows | {0: []}),
             key=lambda swap: abs(swap[0] - swap[1] - (loads[heavy] - loads[light]) / 2),
         )
-        for out, back in swaps[:_SWAPS_TRIED]:
-            pair = [sorted({*groups[at]} ^ {*gives[out], *takes[back]}) for at in (heavy, light)]
+        for given, taken in swaps[:_SWAPS_TRIED]:
+            pair = [sorted({*groups[index]} ^ {*heavy_rows[given], *light_rows[taken]}) for index in (heavy, light)]
             if fit(pair) and max(new := work(pair).tolist()) < loads[heavy]:
                 (groups[heavy], groups[light]), (loads[heavy], loads[light]) = pair, new
                 break
@@ -216,33 +248,33 @@ def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group
 
 
 def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
+    """Group rows that will be padded: sort them by length, and cut the sorted list into micro-batches."""
     order = np.lexsort(-sizes.T[::-1])
     longest_first, (sources, targets), lengths = order.tolist(), sizes[order].T.tolist(), np.add(*sizes[order].T)
     longest_target = max(targets)
-    wanted = layout.least_micro_batches * layout.ranks if layout.least_micro_batches > 1 else 0
+    min_groups = layout.least_micro_batches * layout.ranks if layout.least_micro_batches > 1 else 0
 
     def padded(start: int, end: int) -> int:
         return int((end - start) * (sources[start] + max(targets[start:end])))
 
     def cut(limit: int) -> list[int]:
-        """Where each micro-batch ends, if each takes as many rows as the limit allows."""
+        """Return the boundaries of the micro-batches, if each takes as many rows as fit in `limit` tokens."""
         ends, reach = [0], np.minimum(len(sizes), np.arange(len(sizes)) + limit // np.maximum(1, lengths)).data
         while (start := ends[-1]) < len(sizes):
             end = reach[start]
-            # Only a second stack can be longer further on.
+            # The rows are sorted by source length, so only the target of a later row can be longer than this row's.
             if targets[start] < longest_target and padded(start, end) > limit:
                 end = start + bisect_right(range(start + 1, end), limit, key=partial(padded, start))
             ends.append(end)
         return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
-        """The cut into this many rounds whose largest micro-batch is smallest."""
-        places = rounds * layout.ranks
-        limits = range(max(lengths.max(), lengths.sum() // places), layout.token_budget + 1)
-        least = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= places)
-        groups = [longest_first[start:end] for start, end in pairwise(cut(limits[least]))]
-        while len(groups) < min(wanted, len(sizes)):
-            # One long row sets the limit, under which the short ones need fewer groups than a pipeline wants.
+        """Cut the rows into this many rounds, so that the largest micro-batch is as small as possible."""
+        slots = rounds * layout.ranks
+        groups = _tightest_cut(longest_first, cut, slots, max(lengths.max(), lengths.sum() // slots), layout)
+        while len(groups) < min(min_groups, len(sizes)):
+            # One long row can raise the limit so far that the short rows fill fewer groups than a pipeline needs. Halve
+            # the group with the most rows.
             longest = max(groups, key=len)
             groups.append([longest.pop() for _ in range(len(longest) // 2)])
         return groups + [[] for _ in range(-len(groups) % layout.ranks)]
@@ -253,7 +285,7 @@ def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
     fewest = max(_least_rounds(len(sizes), layout), -(-(len(cut(layout.token_budget)) - 1) // layout.ranks))
     best = cut_evenly(fewest)
     if layout.micro_batch_cost is not None:
-        # One more round may save nothing where two save much.
+        # One extra round may save nothing although two save a lot, so look several rounds ahead.
         for rounds in count(fewest + 1):
             finer = cut_evenly(rounds)
             if duration(finer) < duration(best):

@@ -1,4 +1,7 @@
-"""Which rows make each optimizer step. That depends on the data, the seed and the global batch size alone."""
+"""Chooses the rows of each optimizer step, and builds one rank's micro-batches from them.
+
+Which rows form a step depends only on the data, the seed and the global batch size.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,7 +23,7 @@ Batch = dict[str, Any]
 
 
 class Step(TypedDict):
-    """One rank's share of a step, with the whole step's counts."""
+    """One rank's micro-batches for a step, with counts that cover the whole step on all ranks."""
 
     micro_batches: list[Batch]
     own_computed_tokens: int
@@ -28,56 +31,58 @@ class Step(TypedDict):
     indices: list[int]
     items: int
     tokens: int
-    # The tokens less those that were shared, and with any padding.
+    # `tokens`, minus the shared prefix tokens, plus any padding.
     computed_tokens: int
     shared_tokens: int
 
 
 class Position(NamedTuple):
-    """The next row to train on, by its place in an epoch's order."""
+    """The next row to train on, as an index into an epoch's row order."""
 
     epoch: int = 0
     row: int = 0
-    # The steps already taken on the rows from here, where each set of rows serves several.
+    # If the same rows serve several consecutive steps, how many of those steps have been taken.
     repeat: int = 0
 
 
-# The planner, the checks at start-up and the loader all begin at the same epoch.
+# Cached, because the planner, the start-up checks and the dataloader all begin with the same epoch.
 @lru_cache(maxsize=1)
 def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: int) -> NDArray[np.int64]:
-    """An epoch's rows: the whole passes over each source, and for a part of a pass its next rows in one fixed order.
+    """Return the row indices of one epoch, in training order.
 
-    So half a pass meets every row within two epochs.
+    Each source contributes its whole passes. For a fractional pass, it contributes the next rows of one fixed
+    permutation, so that a weight of 0.5 visits every row within two epochs.
     """
     chosen, offset = [], 0
     for number, (size, taken) in enumerate(mixture):
         passes, rest = divmod(taken, size)
         chosen.append(offset + np.tile(np.arange(size), passes))
         if rest:
-            turn = np.arange(size) if seed is None else drawn_order(size, seed, "mixture", number)
-            chosen.append(offset + turn[(epoch * rest + np.arange(rest)) % size])
+            permutation = np.arange(size) if seed is None else drawn_order(size, seed, "mixture", number)
+            chosen.append(offset + permutation[(epoch * rest + np.arange(rest)) % size])
         offset += size
     order = np.concatenate(chosen)
     if seed is not None:
-        # RandomState, because numpy promises never to change its streams.
+        # Use RandomState, because NumPy guarantees that its random streams never change between versions.
         np.random.RandomState([seed, epoch]).shuffle(order)
     return order
 
 
 @dataclass
 class StepOrder:
-    """A sampler whose every element is the row indices of one step."""
+    """A sampler that yields the row indices of one optimizer step at a time."""
 
     row_count: int
     global_batch_size: int
-    # None keeps the file's order.
+    # The seed for shuffling. None keeps the rows in file order.
     seed: int | None
     drop_last: bool = False
     epoch: int = 0
     start: Position = field(default_factory=Position)
-    # Where sources have weights: each one's rows, and how many of them an epoch takes. These add up to `row_count`.
+    # For each source: its number of rows, and the number that an epoch takes under its weight. The second numbers add
+    # up to `row_count`.
     mixture: tuple[tuple[int, int], ...] = ()
-    # The steps in a row that take the same rows.
+    # The number of consecutive steps that train on the same rows.
     repeats: int = 1
 
     @classmethod
@@ -89,21 +94,22 @@ class StepOrder:
         return self.steps_from(Position())
 
     def steps_from(self, position: Position) -> int:
-        """The count of steps from here to the end of the epoch."""
+        """Return the number of steps from `position` to the end of its epoch."""
         full, rest = divmod(self.row_count - position.row, self.global_batch_size)
         return (full + bool(rest and not self.drop_last)) * self.repeats - position.repeat
 
     def settled(self, position: Position) -> Position:
-        """The position itself, or the next epoch's start if no step is left at it."""
+        """Return `position`, or the start of the next epoch if no step is left in this epoch."""
         return position if self.steps_from(position) > 0 else Position(position.epoch + 1)
 
     def after(self, position: Position, rows: int) -> Position:
+        """Return the position that follows a step of `rows` rows at `position`."""
         if position.repeat + 1 < self.repeats:
             return position._replace(repeat=position.repeat + 1)
         return self.settled(Position(position.epoch, position.row + rows))
 
     def endless(self) -> Iterator[NDArray[np.int64]]:
-        """The steps from `start` on, through any number of epochs."""
+        """Yield the row indices of every step from `start` on, through any number of epochs."""
         return chain.from_iterable(replace(self, epoch=epoch) for epoch in count(self.start.epoch))
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
@@ -114,7 +120,7 @@ class StepOrder:
 
 
 class MicroBatch(NamedTuple):
-    """A micro-batch as planned: its sequences, and the tokens that each shares with the one before it."""
+    """The plan for a micro-batch: its sequence numbers, and how many tokens each shares with the previous one."""
 
     sequences: NDArray[np.int64]
     shared: list[int]
@@ -122,10 +128,10 @@ class MicroBatch(NamedTuple):
 
 
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches for the step that these rows make."""
+    """Return each rank's planned micro-batches for the step that consists of the rows at `indices`."""
     count = layout.sequences_per_row
     if count > 1:
-        # The scheduler takes such a row for one sequence, of all the tokens that the row computes.
+        # The scheduler treats such a row as one sequence, whose length is all the tokens that the row computes.
         numbers, stems, links = rows.sequences.of_whole_rows(indices, count, layout.shares)
         lengths = rows.sequences.sizes[numbers, 0]
         tokens = lengths.sum(axis=1) - (count - 1) * stems if layout.packed else count * lengths.max(axis=1)
@@ -135,23 +141,23 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
         sizes, stems = rows.sequences.sizes[numbers], np.zeros_like(numbers)
 
     def planned(groups: list[Group]) -> list[MicroBatch]:
-        laid = Groups(groups, links)
-        sequences, spans = numbers[laid.rows].ravel(), laid.spans(count)
-        shared = np.column_stack([laid.shared, *[stems[laid.rows]] * (count - 1)]).ravel().tolist()
-        computed = laid.computed_tokens(sizes, layout.packed).tolist()
-        return [MicroBatch(sequences[span], shared[span], each) for span, each in zip(spans, computed, strict=True)]
+        flat = Groups(groups, links)
+        sequences, spans = numbers[flat.rows].ravel(), flat.spans(count)
+        shared = np.column_stack([flat.shared, *[stems[flat.rows]] * (count - 1)]).ravel().tolist()
+        computed = flat.computed_tokens(sizes, layout.packed).tolist()
+        return [MicroBatch(sequences[span], shared[span], total) for span, total in zip(spans, computed, strict=True)]
 
     def tower(groups: list[Group]) -> NDArray[np.float64]:
-        values = [rows.sequences.images.computed_values(each.sequences, each.shared) for each in planned(groups)]
-        return np.array([layout.tokens_per_value * each for each in values])
+        values = [rows.sequences.images.computed_values(batch.sequences, batch.shared) for batch in planned(groups)]
+        return np.array([layout.tokens_per_value * value for value in values])
 
-    shares = schedule(sizes, layout, links, tower if layout.tokens_per_value else None)
-    plan, rounds = planned([*chain.from_iterable(shares)]), len(shares[0])
+    by_rank = schedule(sizes, layout, links, tower if layout.tokens_per_value else None)
+    plan, rounds = planned([*chain.from_iterable(by_rank)]), len(by_rank[0])
     return [plan[start : start + rounds] for start in range(0, len(plan), rounds)]
 
 
 class StepBuilder(Dataset[Step]):
-    """Maps a step's row indices to this rank's micro-batches. Every rank derives the same schedule by itself."""
+    """Maps a step's row indices to this rank's micro-batches. Every rank computes the same schedule on its own."""
 
     def __init__(self, rows: Rows, collate: Callable[[list[Row]], Batch], layout: Callable[[], Layout], rank: int):
         self.rows, self.collate, self.layout, self.rank = rows, collate, layout, rank
@@ -165,7 +171,7 @@ class StepBuilder(Dataset[Step]):
         return step | {"micro_batches": [self.collate(self._taken(each)) for each in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
-        """This rank's micro-batches as planned, and the step without them."""
+        """Return the plans of this rank's micro-batches, and a `Step` whose `micro_batches` is still empty."""
         plan = plan_step(self.rows, indices, self.layout())
         computed = [sum(each.computed_tokens for each in share) for share in plan]
         return plan[self.rank], Step(

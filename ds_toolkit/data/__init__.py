@@ -1,1 +1,1 @@
-"""From files to the micro-batches of each step."""
+"""Reads data files, recognises their columns, and caches their rows as tokens."""

@@ -1,4 +1,7 @@
-"""Encoding a source once, on all cores, into an Arrow file. What is in memory at a time does not depend on its size."""
+"""Tokenises a source once, on all cores, into a cached Arrow file.
+
+Records are streamed in chunks, so memory use does not grow with the size of the source.
+"""
 
 import json
 import logging
@@ -12,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import datasets
 import pyarrow
@@ -29,7 +32,8 @@ from ds_toolkit.utils.files import checksum, write_json
 
 logger = logging.getLogger(__name__)
 
-# A record's rows: one, unless it is split.
+T = TypeVar("T")
+# Tokenises one record. It returns one row, or several if the record is split.
 Encode = Callable[[Fields], Sequence[Any]]
 Chunk = list[tuple[int, Record]]
 _TOKENS = pyarrow.list_(pyarrow.int32())
@@ -39,13 +43,15 @@ _SCHEMA = pyarrow.schema(
     | dict.fromkeys(("reference", "remark", "system", "lost", "unknown"), pyarrow.string())
     | {"score": pyarrow.float64()}
     | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
-    # Where the row came from: in words, among the source's records, and as a checksum of its record.
+    # The origin of the row: its place for messages, its record's index in the source, and that record's checksum.
     | {"place": pyarrow.string(), "number": pyarrow.int64(), "raw": pyarrow.int64()}
 )
+# The values of the columns that an encoder may leave out.
+_DEFAULTS: Fields = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**20
-_NAMED_ROWS = 3
-# A forked worker finds its function here, which need not be one that can be pickled.
-_work: Callable[[Chunk], Any] | None = None
+_PROBLEMS_REPORTED = 3
+# Set in each forked worker. A worker inherits this function through the fork, so it need not be picklable.
+_work: Callable[[Chunk], Any]
 
 
 @dataclass
@@ -53,49 +59,64 @@ class Skipped:
     """The bad rows that were left out."""
 
     count: int = 0
-    # The first few, each with its place.
+    # The problems of the first few bad rows, each with its line or row number.
     problems: list[str] = field(default_factory=list)
+
+
+def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], T], failure: str) -> T:
+    """Return what `read` finds in the cache file `path`. If that is None, one rank calls `build` while the others wait.
+
+    `failure` begins the message for an OSError.
+    """
+    with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Read before taking the lock, so that ranks do not queue for a cache file that is already valid.
+        if cached := read():
+            return cached
+        with FileLock(path.with_suffix(".lock")):
+            return read() or build()
 
 
 def encoded(
     source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int
 ) -> tuple[datasets.Dataset, Skipped]:
-    """Encode a source that had this digest when `key` was made of it, or map its cached table.
+    """Return the table of a source's tokenised rows and its skipped rows, from the cache if possible.
 
-    Of several ranks, one encodes while the others wait. The file gets its name once it is whole.
+    `key` names the cache file, and `digest` is the source's digest at the time when `key` was computed. One rank
+    tokenises while the other ranks wait. The file gets its final name only once it is complete.
     """
     path = cache_folder("rows") / f"{key}.arrow"
-    partial, notes = path.with_suffix(".partial"), path.with_suffix(".json")
-    failure = f"Cannot write the tokenised rows to {path.parent}"
-    with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Ranks that find it whole need not take turns.
-        if (skipped := _verified(path, notes)) is None:
-            with FileLock(path.with_suffix(".lock")):
-                if (skipped := _verified(path, notes)) is None:
-                    if path.exists():
-                        logger.info(
-                            f"The cached tokens of {source.name} are damaged, or an image has changed, so it is "
-                            "tokenised again."
-                        )
-                    try:
-                        skipped, left_out = _write(partial, source, encode, limit, workers)
-                        if source.digest() != digest:
-                            raise UserError(f"{source.name} changed while it was read. Start again once it is whole.")
-                        facts = {"skipped": asdict(skipped), "images_left_out": left_out}
-                        write_json(notes, facts | {"checksum": checksum(partial)})
-                        partial.replace(path)
-                    finally:
-                        partial.unlink(missing_ok=True)
+    partial, metadata_path = path.with_suffix(".partial"), path.with_suffix(".json")
+
+    def build() -> Skipped:
+        if path.exists():
+            logger.info(
+                f"The cached tokens of {source.name} are damaged, or an image has changed, so it is tokenised again."
+            )
+        try:
+            skipped, left_out = _write(partial, source, encode, limit, workers)
+            if source.digest() != digest:
+                raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
+            write_json(
+                metadata_path, {"skipped": asdict(skipped), "images_left_out": left_out, "checksum": checksum(partial)}
+            )
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return skipped
+
+    skipped = read_or_build(
+        path, lambda: _skipped_if_valid(path, metadata_path), build, f"Cannot write the tokenised rows to {path.parent}"
+    )
     return datasets.Dataset.from_file(str(path)), skipped
 
 
-def _verified(path: Path, notes: Path) -> Skipped | None:
-    """The rows that a cached table left out, or None if the table is missing, damaged or out of date."""
+def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
+    """Return the skipped rows of a cached table, or None if the table is missing, damaged or out of date."""
     try:
-        facts = json.loads(notes.read_bytes())
-        is_current = checksum(path) == facts["checksum"] and images.are_unchanged(path, facts["images_left_out"])
-        return Skipped(**facts["skipped"]) if is_current else None
+        metadata = json.loads(metadata_path.read_bytes())
+        is_current = checksum(path) == metadata["checksum"] and images.are_unchanged(path, metadata["images_left_out"])
+        return Skipped(**metadata["skipped"]) if is_current else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -103,36 +124,39 @@ def _verified(path: Path, notes: Path) -> Skipped | None:
 def _write(
     path: Path, source: Source, encode: Encode, limit: int | None, workers: int
 ) -> tuple[Skipped, dict[str, str]]:
-    """Write the table. Return its bad rows, and the stamps of images that it lacks: those of bad rows, or cut off."""
+    """Tokenise a source into an Arrow file.
+
+    Return the skipped rows, and the file stamps of the images that were opened but are not in the table, because their
+    row was bad or was truncated.
+    """
 
     def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:
         rows, bad = [], []
-        with images.noting_files() as stamps:
+        with images.recording_stamps() as stamps:
             for number, record in chunk:
                 try:
                     if record.problem:
                         raise BadRowError(record.problem)
                     raw = signed_checksum(json.dumps(record.fields, default=repr).encode())
                     origin = {"place": record.place, "number": number, "raw": raw}
-                    usual = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
-                    rows += [usual | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
+                    rows += [_DEFAULTS | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
                 except BadRowError as problem:
                     bad.append(Record(record.place, {}, str(problem)))
         kept = {image["path"] for row in rows for image in row["images"]}
         return (
             pyarrow.RecordBatch.from_pylist(rows, _SCHEMA),
             bad,
-            {each: stamps[each] for each in stamps.keys() - kept},
+            {file: stamps[file] for file in stamps.keys() - kept},
         )
 
     skipped, left_out = Skipped(), dict[str, str]()
     with path.open("wb") as file:
         with pyarrow.ipc.new_stream(file, _SCHEMA) as writer:
-            for batch, bad, stamps in _mapped(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
+            for batch, bad, stamps in _parallel_map(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
                 if bad and not source.skips_bad_rows:
                     raise source.refusal(bad[0].place, bad[0].problem)
-                room = _NAMED_ROWS - len(skipped.problems)
-                skipped.problems += [f"{each.place}: {each.problem}" for each in bad[:room]]
+                room = _PROBLEMS_REPORTED - len(skipped.problems)
+                skipped.problems += [f"{record.place}: {record.problem}" for record in bad[:room]]
                 skipped.count += len(bad)
                 left_out |= stamps
                 if batch.num_rows:
@@ -145,9 +169,9 @@ def _write(
 def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:
     chunk: Chunk = []
     size = 0
-    for entry in records:
-        chunk.append(entry)
-        size += sum(len(value) if isinstance(value, str) else len(str(value)) for value in entry[1].fields.values())
+    for number, record in records:
+        chunk.append((number, record))
+        size += sum(len(str(value)) for value in record.fields.values())
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -155,18 +179,20 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _mapped(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int) -> Iterator[Any]:
-    """Process chunks in order, with two in flight for each worker. A small source is not worth starting any."""
-    global _work
+def _parallel_map(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int) -> Iterator[Any]:
+    """Yield `work(chunk)` for each chunk in order, with at most two chunks in flight for each worker process.
+
+    A source of fewer than four chunks is processed in this process, because starting workers would cost more.
+    """
     first = list(islice(chunks, 4))
     if workers == 1 or len(first) < 4 or multiprocessing.current_process().daemon:
         yield from map(work, chain(first, chunks))
         return
-    _work, pending = work, deque[Future[Any]]()
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent)
+    pending = deque[Future[Any]]()
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (work,))
     try:
         for chunk in chain(first, chunks):
-            pending.append(pool.submit(_do, chunk))
+            pending.append(pool.submit(_run_in_worker, chunk))
             if len(pending) >= 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -174,14 +200,15 @@ def _mapped(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int)
         raise ToolkitError("A process that tokenises rows was killed. Lower --preprocessing_num_workers.") from None
     finally:
         pool.shutdown(cancel_futures=True)
-        _work = None
 
 
-def _do(chunk: Chunk) -> Any:
-    assert _work is not None
+def _run_in_worker(chunk: Chunk) -> Any:
     return _work(chunk)
 
 
-def _follow_parent() -> None:
+def _init_worker(work: Callable[[Chunk], Any]) -> None:
+    """Store the worker's function, leave Ctrl-C to the parent process, and exit when the parent does."""
+    global _work
+    _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     after_parent(lambda: os._exit(1))

@@ -1,8 +1,11 @@
-"""The checksum that a table of rows can hold."""
+"""Computes checksums that fit an int64 column of an Arrow table."""
 
 import xxhash
 
 
 def signed_checksum(data: bytes) -> int:
-    """A checksum in the range of a column of int64. A run's digest covers it, so a change would stop resuming."""
+    """Return a checksum in the range of int64.
+
+    Checkpoints record a digest of these checksums, so changing this function would stop older runs from resuming.
+    """
     return xxhash.xxh3_64_intdigest(data) - 2**63

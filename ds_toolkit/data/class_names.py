@@ -1,4 +1,4 @@
-"""Columns of `datasets.ClassLabel`, which store a class as its number and declare the names beside the rows."""
+"""Reads `datasets.ClassLabel` columns, which store each class as a number and the class names as metadata."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -6,13 +6,12 @@ from typing import Any, Self
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.records import Record
 
-_LISTS = ("List", "LargeList", "Sequence")
-# How `datasets` stores a row without a class.
+# The number that `datasets` stores for a row without a class.
 _NO_CLASS = -1
 
 
 class ClassName(str):
-    """A class's name, which also knows all the names that its file declares, and its own number among them."""
+    """A class name that also carries all the class names that its file declares, and its index among them."""
 
     declared: tuple[str, ...]
     number: int
@@ -28,9 +27,8 @@ def with_class_names(records: Iterable[Record], features: Mapping[str, Any]) -> 
     """Replace class numbers with names. `features` describes the columns, as `datasets.Features.to_dict` does."""
     classes = {column: names for column, feature in features.items() if (names := _classes_of(feature))}
     for record in records:
-        present = [column for column in classes if column in record.fields]
         try:
-            named = {column: _named(record.fields[column], classes[column]) for column in present}
+            named = {name: _named(value, classes[name]) for name, value in record.fields.items() if name in classes}
         except BadRowError as problem:
             yield Record(record.place, {}, str(problem))
         else:
@@ -38,28 +36,26 @@ def with_class_names(records: Iterable[Record], features: Mapping[str, Any]) -> 
 
 
 def as_stored(value: Any) -> Any:
-    """A cell with its classes as numbers again."""
+    """Return a cell's value with each `ClassName` turned back into its number."""
     if isinstance(value, list) and value and isinstance(value[0], ClassName | list):
         return [*map(as_stored, value)]
     return value.number if isinstance(value, ClassName) else value
 
 
 def _classes_of(feature: Any) -> list[ClassName]:
-    """The classes of a column of labels, or of lists of labels. Any other column has none."""
-    if isinstance(feature, list) and len(feature) == 1:
-        # Older versions of `datasets` describe a list so.
-        return _classes_of(feature[0])
-    if not isinstance(feature, dict):
-        return []
-    if feature.get("_type") in _LISTS:
-        return _classes_of(feature.get("feature"))
-    if feature.get("_type") != "ClassLabel" or not isinstance(feature.get("names"), list):
-        return []
-    declared = tuple(map(str, feature["names"]))
-    return [ClassName.of(declared, number) for number in range(len(declared))]
+    """Return the classes of a `ClassLabel` feature or of a list of them. Other features have no classes."""
+    match feature:
+        # Older versions of `datasets` describe a list feature as a Python list with one member.
+        case [member] | {"_type": "List" | "LargeList" | "Sequence", "feature": member}:
+            return _classes_of(member)
+        case {"_type": "ClassLabel", "names": list(names)}:
+            declared = tuple(map(str, names))
+            return [ClassName.of(declared, number) for number in range(len(declared))]
+    return []
 
 
 def _named(value: Any, classes: list[ClassName]) -> Any:
+    """Replace the class numbers in a cell with their names."""
     if isinstance(value, list):
         return [_named(member, classes) for member in value if member != _NO_CLASS]
     if type(value) is not int:

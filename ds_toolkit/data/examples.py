@@ -1,4 +1,4 @@
-"""The kinds of row that tasks encode."""
+"""Defines the examples that tasks tokenise, and `RowSchema`, which builds an example from a file's record."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,35 +14,36 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Text:
-    """Plain text, all of which is learnt."""
+    """Plain text. The loss covers all of its tokens."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A source and the target to learn from it."""
+    """A source text, and the target text that the model learns to produce for it."""
 
     source: str
-    # None in a test file without answers.
+    # None if the row comes from a test file without answers.
     target: str | None
-    # A prompt is continued as it stands; any other source is followed by a line break.
+    # If true, the target follows the source directly. Otherwise a line break separates them.
     is_prompt: bool = False
-    # The source as the turns of a chat, where it is more than one question.
+    # The source as chat turns, for use with a chat template. None means that `source` is the only turn.
     turns: list[Fields] | None = None
-    # Whether the source has a context or earlier turns before its question, so that its end must not be cut.
+    # Whether a context or earlier turns come before the question, so that truncation must keep the source's end.
     ends_in_question: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, whose assistant turns are learnt."""
+    """A conversation. The loss covers its assistant turns."""
 
     messages: list[Fields]
     tools: list[Any] | None = None
-    # Turns before this one are a prompt, whoever speaks. It is 0 for a row that was stored as one whole conversation.
+    # The index of the first turn that the loss may cover. Earlier turns are the prompt, even assistant turns. It is 0
+    # for a row that was stored as one whole conversation.
     first_learnt: int = 0
-    # Whether it was made of a source and its target, and not stored as turns.
+    # Whether the chat was built from a source column and a target column, rather than stored as turns.
     is_from_pair: bool = False
 
 
@@ -56,7 +57,7 @@ class Tokens:
     token_type_ids: list[int] | None = None
 
     def unmasked(self, values: list[int]) -> list[int]:
-        """Of a value for each token, those that the attention mask keeps."""
+        """Given one value for each token, return the values of the tokens whose attention mask is not zero."""
         return list(compress(values, self.attention_mask) if self.attention_mask else values)
 
 
@@ -65,26 +66,26 @@ class Labelled:
     """Texts to classify or compare, perhaps with a label or a score."""
 
     texts: tuple[str, ...]
-    # As they were written.
+    # The label and the score exactly as the file has them.
     label: Any = None
     score: Any = None
-    # In place of texts.
+    # Set instead of `texts` if the row is tokenised already.
     tokens: Tokens | None = None
 
 
 @dataclass(frozen=True)
 class Preference:
-    """Two answers to one prompt, each with that prompt."""
+    """A chosen and a rejected answer to one prompt. Each of the two examples includes the prompt."""
 
     chosen: "Example"
     rejected: "Example"
-    # By how much the chosen one's reward should be the higher.
+    # The amount by which the chosen answer's reward should exceed the rejected answer's.
     margin: float | None = None
 
 
 @dataclass(frozen=True)
 class Judged:
-    """An answer with its prompt, and whether it is a good one."""
+    """A prompt with one answer, which is labelled as desirable or undesirable (for KTO)."""
 
     answered: "Example"
     is_desirable: bool
@@ -92,7 +93,7 @@ class Judged:
 
 @dataclass(frozen=True)
 class Prompted:
-    """A prompt to sample from, and as JSON all that reward functions are told of its row."""
+    """A prompt to sample completions from. `record` is JSON with all that reward functions get of the row."""
 
     prompt: "Example"
     record: str
@@ -101,26 +102,28 @@ class Prompted:
 Example = Text | Pair | Chat | Tokens | Labelled | Preference | Judged | Prompted
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
 
+# A question that still needs its answer, and a text for the model to continue.
 asked = partial(Pair, target=None)
 continued = partial(Pair, target=None, is_prompt=True)
 
 
 @dataclass(frozen=True)
 class RowSchema:
-    """How a source's records become examples."""
+    """Says which columns of a source are read, and builds an example from each record."""
 
     description: str
     build: Callable[[Fields], Example]
-    # Those that it reads.
+    # The columns that `build` reads.
     columns: tuple[str | None, ...] = ()
-    # Puts a question in the form that the rows have.
+    # Turns the text of a question into an example of the same form as the rows.
     ask: Callable[[str], Example] = asked
-    # Whether its examples are chats, and whether its records are a source with a target. Both may be true.
+    # `is_chat`: the examples are chats. `is_pair`: each record has a source and a target. Both may be true.
     is_chat: bool = False
     is_pair: bool = False
-    # Whether `build` gets the columns under the names that the file has.
+    # Whether `build` gets the file's own column names, instead of the names that `plain_name` has normalised.
     takes_stored_names: bool = False
-    # For rows that may name images: the folder that their paths start at, and the same shape for another.
+    # Only for rows that may have images: the folder that relative image paths start from, and a function that returns
+    # this schema for a different folder.
     folder: str | None = None
     in_folder: Callable[[Path], "RowSchema"] | None = None
 
@@ -129,6 +132,7 @@ class RowSchema:
 
 
 def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
+    """Read and validate the columns of a row that is tokenised already."""
     ids = integers_in(fields, "input_ids")
     mask, types = (integers_in(fields, name) if fields.get(name) is not None else None for name in TOKEN_COLUMNS[2:])
     if mask and (len(mask) != len(ids) or not any(mask)):
@@ -139,7 +143,7 @@ def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
 
 
 def as_prompt(example: Example) -> Example:
-    """What a model should go on from, without any answer that the row has."""
+    """Return the prompt of an example, without any answer that the example has."""
     match example:
         case Text(text):
             return continued(text)
@@ -148,7 +152,7 @@ def as_prompt(example: Example) -> Example:
         case Chat(messages) if messages[-1]["role"] == "assistant" and len(messages) > 1:
             return replace(example, messages=messages[:-1])
         case Tokens(tokens, labels) if labels and len(labels) == len(tokens) and labels[0] == IGNORED:
-            length = next((at for at, label in enumerate(labels) if label != IGNORED), len(tokens))
+            length = next((index for index, label in enumerate(labels) if label != IGNORED), len(tokens))
             return Tokens(tokens[:length], [IGNORED] * length, (example.attention_mask or [1] * length)[:length])
         case Tokens(tokens):
             return replace(example, labels=[IGNORED] * len(tokens))

@@ -1,4 +1,4 @@
-"""Taking one value out of a record, or saying what is wrong with it."""
+"""Reads single values from a record, and raises `BadRowError` for a value that is not valid."""
 
 import ast
 import json
@@ -11,30 +11,34 @@ from functools import lru_cache
 from typing import Any
 
 Fields = dict[str, Any]
-# Far above real use: a long novel has three million characters, and a tool call nests some ten levels.
+# These limits are far above real use: a long novel has three million characters, and a tool call nests about ten levels
+# deep.
 MOST_CHARACTERS, MOST_LEVELS = 2**24, 100
-# A spreadsheet has at most 16,384.
+# For comparison, a spreadsheet has at most 16,384 columns.
 MOST_COLUMNS = 100_000
 TOO_LONG = f"it has more than {MOST_CHARACTERS:,} characters. Split it into several rows"
 TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep. Flatten it"
-# Python's parser takes hundreds of bytes for each member of a list.
-_MOST_IN_PYTHON = 2**22
+# The longest text to give to `ast.literal_eval`, which needs hundreds of bytes of memory for each list member.
+_MAX_LITERAL_LENGTH = 2**22
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
-# A string that is never closed matches too, or each quote inside it would start another search for its end.
+# Matches the end of a list member (group 1), and the whitespace before a following member (group 2). An unclosed string
+# matches too. Otherwise each quote inside it would start another search for its end.
 _LIST_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"\d{[-]))?""")
 
 
 class BadRowError(Exception):
-    """What is wrong with one row. Whoever knows the file and the line adds them."""
+    """A problem with one row. The caller that knows the file name and the line number adds them to the message."""
 
 
 @lru_cache(1024)
 def plain_name(name: str) -> str:
+    """Normalise a column name: lower case, with one underscore for each run of spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def by_plain_name(fields: Fields) -> Fields:
+    """Return the fields with their column names normalised by `plain_name`."""
     plain = {plain_name(str(name)): value for name, value in fields.items()}
     if len(plain) < len(fields):
         raise BadRowError("two columns differ only in case or spacing. Rename one")
@@ -42,25 +46,29 @@ def by_plain_name(fields: Fields) -> Fields:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell is empty. NaN is how pandas writes one."""
+    """Return whether a cell is empty: None, whitespace, or NaN, which pandas writes for an empty cell."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether a list or an object has more levels than code that walks it recursively can be trusted with."""
+    """Return whether lists and dicts are nested so deeply that recursive code could overflow the stack."""
     level = [value]
     for _ in range(MOST_LEVELS + 1):
-        nested = [each for each in level if isinstance(each, dict) or (isinstance(each, list) and not _is_tokens(each))]
+        nested = [
+            member
+            for member in level
+            if isinstance(member, dict) or (isinstance(member, list) and not _is_integer_list(member))
+        ]
         if not nested:
             return False
         level = []
-        for each in nested:
-            level += each.values() if isinstance(each, dict) else each
+        for member in nested:
+            level += member.values() if isinstance(member, dict) else member
     return True
 
 
-def _is_tokens(members: list[Any]) -> bool:
-    """Whether a list is all whole numbers. Such lists are long, and adding one up is the fastest way to tell."""
+def _is_integer_list(members: list[Any]) -> bool:
+    """Return whether a list holds only integers. Such lists are long, and `sum` is the fastest way to test one."""
     try:
         return bool(members) and type(members[0]) is int and type(sum(members)) is int
     except (TypeError, ValueError, OverflowError):
@@ -68,7 +76,10 @@ def _is_tokens(members: list[Any]) -> bool:
 
 
 def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
-    """A column's text in NFC. macOS may store an accent apart from its letter, and tokenizers tell the two apart."""
+    """Return a column's text in Unicode normal form NFC.
+
+    macOS may store an accent separately from its letter, and tokenizers give different tokens for the two forms.
+    """
     value = fields.get(column)
     if is_blank(value) and not (may_be_blank and isinstance(value, str)):
         raise BadRowError(
@@ -86,19 +97,19 @@ def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
 
 
 def _python_literal(text: str) -> Any:
-    """Read a list as Python or NumPy prints it.
+    """Parse a list or a dict as Python or NumPy prints it.
 
-    NumPy prints no commas, and without them Python would join neighbouring strings into one.
+    NumPy prints no commas, so they are inserted first. Without them, Python would join neighbouring strings into one.
     """
-    if len(text) > _MOST_IN_PYTHON:
+    if len(text) > _MAX_LITERAL_LENGTH:
         raise ValueError
     return ast.literal_eval(_LIST_MEMBER.sub(lambda member: member[1] + ("," if member[2] else ""), text))
 
 
 def structured(value: Any) -> Any:
-    """A list or an object, also from a table's cell that has it as JSON, or as Python or NumPy prints it.
+    """Parse a text cell that holds a list or a dict, written as JSON or as Python or NumPy prints it.
 
-    A cell that has neither, or is past a limit, stays text.
+    Any other value is returned unchanged. So is a text that is too long or too deeply nested to parse.
     """
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
         for parse in (json.loads, _python_literal):
@@ -117,10 +128,16 @@ def integers_in(fields: Fields, column: str) -> list[int]:
     return values
 
 
-def number_of(value: Any) -> float | None:
-    """The value as a number, or None.
+def truth_of(value: Any) -> bool | None:
+    """Return a value that is true, false, 1 or 0 as a bool, also if it is written as text. Otherwise return None."""
+    number = {"true": 1, "false": 0}.get(str(value).strip().lower(), number_of(value))
+    return bool(number) if number in (0, 1) else None
 
-    A comma is a decimal comma here. Whoever sees the whole column tells that from a separator of thousands.
+
+def number_of(value: Any) -> float | None:
+    """Return the value as a float, or None if it is not a number.
+
+    A comma counts as a decimal comma. Callers that see the whole column check whether it may separate thousands.
     """
     if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
         value = float(digits.replace(",", "."))

@@ -1,4 +1,7 @@
-"""Image files: checking one before training, and decoding it when its step comes. Rows keep only where it lies."""
+"""Validates image files before training, and decodes them when their batch is built.
+
+A tokenised row stores the path of each image, never its pixels.
+"""
 
 import io
 import os
@@ -19,29 +22,29 @@ from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
 from ds_toolkit.utils.cache_folder import cache_folder
 
-# Pillow reads others too, but hands some of those to other programs.
+# Pillow reads more formats, but it runs external programs for some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
-# Pillow's own bound, past which it suspects a decompression bomb.
+# Pillow's default limit, above which it suspects a decompression bomb.
 MOST_PIXELS = 89_478_485
-_noted: ContextVar[dict[str, str] | None] = ContextVar("noted", default=None)
+_recorded_stamps: ContextVar[dict[str, str] | None] = ContextVar("recorded", default=None)
 
 
 class RowImage(TypedDict):
-    """An image in a row."""
+    """The file, the size and the token positions of one image in a row."""
 
-    # Empty for a made-up one.
+    # Empty for a dummy image, which has no file.
     path: str
-    # The file's size and time of change, and the checksum of its bytes.
+    # `stamp` holds the file's size and modification times. `checksum` covers the file's bytes.
     stamp: str
     checksum: int
-    # As the processor gets it.
+    # The size at which the processor receives the image, after any scaling down to --max_pixels.
     width: int
     height: int
-    # Its tokens among the row's.
+    # The range of the image's tokens in the row.
     start: int
     end: int
-    # The numbers that the vision tower is given for it.
+    # How many pixel values the vision tower receives for this image.
     values: int
 
 
@@ -53,36 +56,37 @@ COLUMN = pyarrow.list_(
 
 
 def made_up(width: int, height: int) -> RowImage:
+    """Return a dummy image of this size, which has no file."""
     return RowImage(path="", stamp="", checksum=0, width=width, height=height, start=0, end=0, values=0)
 
 
 def moved(images: list[RowImage], by: int) -> list[RowImage]:
-    """The images of a sequence that now starts so many tokens later."""
-    return [each | {"start": each["start"] + by, "end": each["end"] + by} for each in images]
+    """Return the images with their token positions shifted by `by`."""
+    return [image | {"start": image["start"] + by, "end": image["end"] + by} for image in images]
 
 
 def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
-    """The images among these tokens of a row, counted from the first of them."""
-    return moved([each for each in images if start <= each["start"] and each["end"] <= end], -start)
+    """Return the images that lie wholly between token `start` and token `end`, positioned relative to `start`."""
+    return moved([image for image in images if start <= image["start"] and image["end"] <= end], -start)
 
 
 @contextmanager
-def noting_files() -> Iterator[dict[str, str]]:
-    """Collect the stamp of each file that is `inspected` in the block, by its path, whether or not it is of use."""
-    token = _noted.set(stamps := dict[str, str]())
+def recording_stamps() -> Iterator[dict[str, str]]:
+    """Yield a dict that collects, by path, the stamp of each file that `inspected` opens, valid or not."""
+    token = _recorded_stamps.set(stamps := dict[str, str]())
     try:
         yield stamps
     finally:
-        _noted.reset(token)
+        _recorded_stamps.reset(token)
 
 
 def inspected(path: str, max_pixels: int | None) -> RowImage:
-    """Decode an image whole, to find what is wrong with it before any training."""
+    """Decode an image file completely, so that a bad file is found before training, and return its `RowImage`."""
     stamp = _stamp(path)
-    if (noted := _noted.get()) is not None:
-        # A missing file may come back with its accents stored either way.
+    if (recorded := _recorded_stamps.get()) is not None:
+        # A missing file may be restored under either Unicode form of its name, so record both forms.
         spellings = [] if stamp else [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
-        noted |= {each: _stamp(each) for each in spellings} | {path: stamp}
+        recorded |= {spelling: _stamp(spelling) for spelling in spellings} | {path: stamp}
     try:
         if not Path(path).is_file():
             raise BadRowError(f"there is no image {path}. Correct its path, or give --image_folder")
@@ -93,7 +97,7 @@ def inspected(path: str, max_pixels: int | None) -> RowImage:
         raise BadRowError(f"the image {path} has more than {MOST_PIXELS:,} pixels. Store a smaller one") from None
     except Image.UnidentifiedImageError:
         raise BadRowError(f"{path} is not an image in one of {', '.join(FORMATS)}. Convert or replace it") from None
-    # Pillow's decoders raise the last two for damaged files.
+    # Pillow's decoders raise ValueError and SyntaxError for damaged files.
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRowError(f"the image {path} cannot be read ({first_line(error)}). Replace it") from None
     scale = min(1.0, ((max_pixels or width * height) / (width * height)) ** 0.5)
@@ -102,7 +106,7 @@ def inspected(path: str, max_pixels: int | None) -> RowImage:
 
 
 def pixels_of(image: RowImage) -> Image.Image:
-    """The image as the processor gets it."""
+    """Load an image at the size at which the processor receives it. Refuse a file that has changed."""
     size, path = (image["width"], image["height"]), image["path"]
     if not path:
         return Image.linear_gradient("L").resize(size).convert("RGB")
@@ -115,20 +119,20 @@ def pixels_of(image: RowImage) -> Image.Image:
 
 
 def require_unchanged(images: Iterable[RowImage]) -> None:
-    """Raise now what `pixels_of` would, reading only the files that have been touched."""
+    """Refuse missing or changed images now, before `pixels_of` meets them. Read only files whose stamp changed."""
     for image in images:
         if _stamp(image["path"]) != image["stamp"]:
             pixels_of(image)
 
 
 def _decoded(data: bytes) -> Image.Image:
-    """An image upright and in RGB, with white behind what is transparent."""
+    """Decode an image to RGB, rotated as its EXIF data says, and with transparent areas on white."""
     image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
-        # Sixteen bits of grey, which `convert` would clip.
+        # Scale 16-bit greyscale to 8 bits, because `convert` would clip it.
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -136,31 +140,33 @@ def _decoded(data: bytes) -> Image.Image:
 
 
 def _stamp(path: str) -> str:
-    """What changes when a file does. It is empty for one that is not there."""
+    """Return a file's size and modification times as one string, or an empty string if the file is missing."""
     try:
-        facts = os.stat(path)
+        status = os.stat(path)
     except (OSError, ValueError):
         return ""
-    return f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def stored(data: bytes) -> str:
-    """The path of a file with an image that came as bytes. A table gives no quick way back to one of its rows."""
+def cache_image(data: bytes) -> str:
+    """Write an image that came as bytes to the cache, and return the path of that file.
+
+    Reading it from the dataset again later would be slow, because a source has no random access to its records.
+    """
     name = xxhash.xxh3_128_hexdigest(data)
     path = cache_folder("images") / name[:2] / name
     if not (path.exists() and path.read_bytes() == data):
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Several workers may meet the same image.
+        # Several workers may write the same image at once, so each writes to a temporary file of its own.
         (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(data)
         partial.replace(path)
     return str(path)
 
 
 def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
-    """Whether the images in a cached table of rows, and those that it left out, are still the files that they were."""
+    """Return whether the image files of a cached table, and the files in `left_out`, still have their stamps."""
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
-        chunk = batch["images"]
-        paths, stamps = (chunk.values.field(name).to_pylist() for name in ("path", "stamp"))
+        paths, stamps = (batch["images"].values.field(name).to_pylist() for name in ("path", "stamp"))
         if not all(_stamp(path) == stamp for path, stamp in zip(paths, stamps, strict=True)):
             return False
     return all(_stamp(path) == stamp for path, stamp in left_out.items())

@@ -1,4 +1,4 @@
-"""What a column of labels means: classes, sets of classes, or numbers."""
+"""Works out whether a label column holds single classes, sets of classes or numbers, and maps labels to indices."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from ds_toolkit.config.groups import Problem
@@ -28,12 +28,18 @@ _NEGATIONS = ("not_", "not ", "not-", "non_", "non-", "no_", "ir", "un", "dis")
 
 
 def _name(value: Any) -> str:
-    """A label's name. pandas writes a column of whole numbers as 1.0 once it has held a gap."""
+    """Return a label as normalised text.
+
+    "1.0" becomes "1", because pandas writes integers as floats if their column ever had a missing value.
+    """
     return unicodedata.normalize("NFC", re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()))
 
 
 def _members(value: Any, separator: str | None) -> list[Any] | None:
-    """The labels of a cell that holds several: a list, a list as a spreadsheet has it, or separated text."""
+    """Return the labels of a cell that holds several, or None if it holds only one.
+
+    Such a cell is a list, a list written as text, or text that `separator` divides.
+    """
     if isinstance(value, ClassName):
         return None
     if isinstance(listed := structured(value), list | tuple):
@@ -43,32 +49,33 @@ def _members(value: Any, separator: str | None) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class LabelSpace:
-    """The classes of a column of labels, or the range of its numbers."""
+    """The classes of a label column or, for regression, the range of its values."""
 
     problem: Problem
     names: tuple[str, ...] = ()
     separator: str | None = None
-    # Of a regression's values.
+    # For regression: the lowest and highest value, and whether the values are exactly 0 and 1.
     bounds: tuple[float, float] = (0.0, 1.0)
     is_zero_or_one: bool = False
-    # Whether two classes share one logit, which is high for the second.
+    # Whether two classes share one logit. A high logit then means the second class.
     has_one_logit: bool = False
 
     @property
     def logits(self) -> int:
-        """How many outputs a head for these labels has."""
+        """The number of outputs of a classification head for these labels."""
         return 1 if self.problem == REGRESSION or self.has_one_logit else len(self.names)
 
     @property
     def is_unnamed(self) -> bool:
-        """Whether the classes have only numbers for names."""
+        """Whether every class name is only a number, such as "0" or "LABEL_0"."""
         return bool(self.names) and all(name.removeprefix("LABEL_").isdecimal() for name in self.names)
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        """Each class's index.
+        """The class index for each accepted spelling of a label.
 
-        A class goes by its name, in any case if that is enough, or by its number where names are no numbers.
+        A label may be a class name, in any letter case if that is unambiguous. It may also be the class index, unless
+        some class name is itself a number.
         """
         indices = {name: index for index, name in enumerate(self.names)}
         spellings = Counter(name.casefold() for name in indices)
@@ -78,26 +85,31 @@ class LabelSpace:
         return numbered | folded | indices
 
     def find(self, value: Any) -> int | None:
+        """Return the class index of a label, or None if it is not one of the classes."""
         if isinstance(value, ClassName) and _are_class_numbers(self.names, value.declared):
             value = number_in(value) if self.has_one_logit else value.number
         name = _name(value)
         return self._indices.get(name, self._indices.get(name.casefold()))
 
     def indices(self, value: Any) -> list[int]:
+        """Return the sorted class indices of a cell, which holds one label, several labels or a multi-hot list."""
         members = _members(value, self.separator)
         if self.problem == SINGLE or members is None:
             members = [value] if _name(value) or self.problem == SINGLE else []
         elif len(members) == len(self.names) and _is_multi_hot([members]):
             return [index for index, member in enumerate(members) if member]
-        for member in members:
-            if self.find(member) is None:
-                if not _name(member):
-                    raise BadRowError("its label is empty. Fill it in, or remove the row")
-                raise BadRowError(
-                    f"the label {_name(member)[:40]!r} is not among the {len(self.names)} classes."
-                    f"{suggestion(_name(member), self.names)} Correct it, or add training rows that have it"
-                )
-        return sorted({index for member in members if (index := self.find(member)) is not None})
+        return sorted({*map(self._index, members)})
+
+    def _index(self, label: Any) -> int:
+        """Return the class index of a label, and refuse a label that is not one of the classes."""
+        if (index := self.find(label)) is not None:
+            return index
+        if not _name(label):
+            raise BadRowError("its label is empty. Fill it in, or remove the row")
+        raise BadRowError(
+            f"the label {_name(label)[:40]!r} is not among the {len(self.names)} classes."
+            f"{suggestion(_name(label), self.names)} Correct it, or add training rows that have it"
+        )
 
     def describe(self) -> str:
         if self.problem == REGRESSION:
@@ -109,14 +121,16 @@ class LabelSpace:
 
 @lru_cache(16)
 def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> bool:
-    """Whether a head names its classes by the numbers that a file stores, and not by the names that it declares."""
-    own = {name.removeprefix("LABEL_") for name in names}
-    return own <= {*map(str, range(len(declared)))} and not own <= {*map(_name, declared)}
+    """Return whether a head's class `names` are the file's class numbers, rather than its `declared` names."""
+    numbers = {name.removeprefix("LABEL_") for name in names}
+    return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
 
 
 def as_no_and_yes(names: Sequence[str]) -> tuple[str, str] | None:
-    """Two classes in the order of no and yes, if their names say which is which."""
-    for no, yes in (names, names[::-1]) if len(names) == 2 else ():
+    """Return two class names as (negative, positive), or None if the names do not show which is which."""
+    if len(names) != 2:
+        return None
+    for no, yes in (names, names[::-1]):
         pair = (no.casefold(), yes.casefold())
         if pair in _NO_AND_YES or any(pair[0] == negation + pair[1] for negation in _NEGATIONS):
             return no, yes
@@ -124,7 +138,10 @@ def as_no_and_yes(names: Sequence[str]) -> tuple[str, str] | None:
 
 
 def number_in(value: Any) -> float | None:
-    """A label as a number. A named class counts as 0 or 1 if it is a no or a yes, or else as its file's number."""
+    """Return a label as a number, or None if it is not one.
+
+    A `ClassName` counts as 0 or 1 if its file declares a negative and a positive class, and otherwise as its number.
+    """
     if (number := number_of(value)) is not None or not isinstance(value, ClassName):
         return number
     sides = as_no_and_yes(value.declared)
@@ -137,8 +154,8 @@ def score_of(value: Any) -> float:
     return number
 
 
-def comma_doubt(cells: Iterable[str], column: str) -> str | None:
-    """What to say of a column of numbers whose commas could all stand between thousands, or else None."""
+def ambiguous_comma_warning(cells: Iterable[str], column: str) -> str | None:
+    """Return a warning if every comma in a column of numbers could be a thousands separator, and otherwise None."""
     with_comma = sorted(text for cell in cells if "," in (text := unicodedata.normalize("NFKC", cell).strip()))
     if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
         return f"{column} has {with_comma[0]}, where the comma could mark decimals or thousands"
@@ -153,15 +170,18 @@ def _is_multi_hot(lists: list[list[Any]]) -> bool:
 def survey(
     values: Iterable[Any], problem: Problem | None, separator: str | None, column: str, known: Sequence[str] = ()
 ) -> LabelSpace:
-    """The meaning of a whole column. `column` names it and its file, for messages. `known` are the model's classes."""
+    """Infer the `LabelSpace` of a whole column.
+
+    `column` names the column and its file in messages. `known` holds the classes that the model already has.
+    """
     distinct = {(repr(value), _declared(value)): value for value in values if value is not None and value == value}
     cells = list(distinct.values())
     lists = [members for cell in cells if (members := _members(cell, separator)) is not None]
     if problem == MULTIPLE or (problem is None and lists):
         if lists and _is_multi_hot(lists):
             return LabelSpace(MULTIPLE, tuple(map(str, range(len(lists[0])))), separator)
-        alone = [cell for cell in cells if _members(cell, separator) is None]
-        return LabelSpace(MULTIPLE, _classes(chain(alone, *lists), column, known), separator)
+        single_labels = [cell for cell in cells if _members(cell, separator) is None]
+        return LabelSpace(MULTIPLE, _classes(chain(single_labels, *lists), column, known), separator)
     if problem is None and cells and all(isinstance(cell, ClassName) for cell in cells):
         problem = SINGLE
     names = {_name(cell) for cell in cells} - {""}
@@ -174,16 +194,16 @@ def survey(
                 f"{column} has {with_comma[0]}, which could be a number or two classes. Add --problem_type regression, "
                 "or --label_separator ','."
             )
-        # A stray word among scores is a bad row, not a sign that they are classes.
+        # If most values are numbers, the few words among them are bad rows. They do not make the numbers classes.
         problem = REGRESSION if has_fractions and 2 * len(numbers) > len(names) else None
     if problem == REGRESSION:
-        if doubt := comma_doubt(names, column):
-            raise UserError(f"{doubt}. {WRITE_POINTS}")
+        if warning := ambiguous_comma_warning(names, column):
+            raise UserError(f"{warning}. {WRITE_POINTS}")
         scores = {number for cell in cells if (number := number_in(cell)) is not None}
         bounds = (min(scores, default=0), max(scores, default=1))
         return LabelSpace(REGRESSION, bounds=bounds, is_zero_or_one=scores == {0, 1})
-    for mark in ";|," if problem is None else "":
-        for name in sorted(names):
+    if problem is None:
+        for mark, name in product(";|,", sorted(names)):
             if mark in name and names.issuperset(map(str.strip, name.split(mark))):
                 raise UserError(
                     f"{column} has {name!r}, which could be one class or several. Add --label_separator '{mark}', or "
@@ -193,12 +213,12 @@ def survey(
 
 
 def _declared(cell: Any) -> tuple[str, ...] | None:
-    """The classes that a cell's file declares, if it does."""
+    """Return the class names that a cell's file declares, or None if it declares none."""
     return getattr(cell[0] if isinstance(cell, list) and cell else cell, "declared", None)
 
 
 def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[str, ...]:
-    """The classes that occur: in the order that their file declares, or else sorted."""
+    """Return the classes that occur in `values`, in the order that their file declares, or else sorted."""
     filled = [value for value in values if _name(value)]
     if not filled:
         raise UserError(f"{column} holds no labels. Name another column with --target_column.")
@@ -206,20 +226,21 @@ def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[
     if len(declarations) == 1 and (declared := _declared(filled[0])):
         numbers, plain = sorted({value.number for value in filled}), tuple(map(_name, declared))
         return tuple(ClassName.of(plain, number) for number in numbers)
-    fixed = [known, *filter(None, declarations)]
-    names = _in_one_case({*map(_name, filled)}, fixed, column)
+    names = _merge_letter_case({*map(_name, filled)}, [known, *filter(None, declarations)], column)
     if all(number_of(name) is not None for name in names):
         return tuple(sorted(names, key=lambda name: (number_of(name), name)))
     return tuple(sorted(names))
 
 
-def _in_one_case(names: set[str], fixed: Iterable[Sequence[str]], column: str) -> list[str]:
-    """Keep one of the names that differ only in case, unless one of the `fixed` lists of classes has them apart."""
-    apart = {name for classes in fixed for name, count in Counter(map(str.casefold, classes)).items() if count > 1}
+def _merge_letter_case(names: set[str], fixed: Iterable[Sequence[str]], column: str) -> list[str]:
+    """Merge names that differ only in letter case, unless a list in `fixed` has them as separate classes."""
+    case_sensitive = {
+        name for classes in fixed for name, count in Counter(map(str.casefold, classes)).items() if count > 1
+    }
     groups: dict[str, list[str]] = {}
-    # Lower case sorts last, and so is the spelling that is kept.
+    # Lower case comes first in reverse order, so the lower-case spelling is the one that is kept.
     for name in sorted(names, reverse=True):
-        groups.setdefault(name if name.casefold() in apart else name.casefold(), []).append(name)
+        groups.setdefault(name if name.casefold() in case_sensitive else name.casefold(), []).append(name)
     if merged := [" = ".join(group) for group in groups.values() if len(group) > 1]:
         logger.info(
             f"{column} has labels that differ only in case, and those are one class: {first_few(merged, 4)}. To keep "

@@ -1,7 +1,7 @@
-"""The usual names of columns, as `fields.plain_name` spells them."""
+"""Lists the column names that are recognised without a flag, normalised as by `fields.plain_name`."""
 
-# For generation: what is read, and what is learnt.
-ANSWERED = (
+# For generative tasks: pairs of an input column and its answer column.
+SOURCE_TARGET_PAIRS = (
     *(("prompt", answer) for answer in ("completion", "response", "answer", "output")),
     *((source, answer) for source in ("question", "query") for answer in ("answer", "response")),
     *((source, "summary") for source in ("dialogue", "article", "document", "text")),
@@ -18,18 +18,18 @@ ANSWERED = (
     ("text", "target"),
 )
 CHATS = ("messages", "conversations", "conversation")
-# An instruction's details, and its answer.
+# For instruction rows: the columns with further input, and the columns with the answer.
 DETAILS, REPLIES = ("input", "context"), ("output", "response", "completion", "answer")
-# A row's images, as LLaVA, LLaMA-Factory and image folders have them, and what describes them where nothing asks.
+# The image columns of LLaVA, LLaMA-Factory and image folders, and the caption columns of rows without a question.
 IMAGES, CAPTIONS = ("image", "images", "image_path", "file_name", "file_names"), ("text", "caption", "label")
-# For preferences: the two answers, what they answer, and the verdict on a single one.
+# For preferences: the columns of the two answers, and the columns that label a single answer as good or bad.
 SIDES, VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
-# The columns that may hold the two answers, in order of precedence. The second is LLaMA-Factory's.
+# The column pairs that may hold the two answers, in order of precedence. LLaMA-Factory uses the second pair.
 SIDE_COLUMNS = (SIDES, ("chosen_messages", "rejected_messages"))
 ANY_SIDE = tuple(name for names in SIDE_COLUMNS for name in names)
 PROMPTS = (*CHATS, "instruction", "prompt", "question", "query", "input", "prompt_messages")
-# For sampled completions, in order of precedence: the prompt, and what built-in rewards compare them with.
-ASKED = ("prompt", *CHATS, "instruction", "question", "problem", "query", "input", "input_ids", "text")
+# For GRPO, in order of precedence: the prompt columns, and the reference answers that built-in rewards use.
+SAMPLING_PROMPTS = ("prompt", *CHATS, "instruction", "question", "problem", "query", "input", "input_ids", "text")
 ANSWERS = ("answer", "ground_truth", "solution", "target", "completion", "output", "response")
 
 # For classification and embeddings.
@@ -50,8 +50,8 @@ PAIRS = (
     ("text", "text_pair"),
 )
 SINGLES = ("text", "sentence", "review", "content", "comment_text", "tweet", "utterance", "message")
-LAST_RESORTS = ("question", "query", "document", "input")
-# In order of precedence, as `label` usually stands beside other facts about a row.
+FALLBACK_TEXTS = ("question", "query", "document", "input")
+# The first group takes precedence, because a `label` column usually has other metadata columns beside it.
 LABELS = (
     ("label", "labels", "gold_label"),
     ("category", "class", "intent", "sentiment", "emotion", "topic", "tags", "entailment_judgment", "is_duplicate"),
@@ -59,7 +59,22 @@ LABELS = (
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
 _OTHERS = ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx")
-_JUDGED = (*ANY_SIDE, "prompt_messages", *VERDICTS, *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")))
+_PREFERENCE_COLUMNS = (
+    *ANY_SIDE,
+    "prompt_messages",
+    *VERDICTS,
+    *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")),
+)
 KNOWN = frozenset().union(
-    *ANSWERED, *TRIPLETS, *PAIRS, *LABELS, CHATS, DETAILS, REPLIES, SINGLES, SCORES, _OTHERS, _JUDGED
+    *SOURCE_TARGET_PAIRS,
+    *TRIPLETS,
+    *PAIRS,
+    *LABELS,
+    CHATS,
+    DETAILS,
+    REPLIES,
+    SINGLES,
+    SCORES,
+    _OTHERS,
+    _PREFERENCE_COLUMNS,
 )

@@ -1,9 +1,8 @@
-"""What readers yield, and what they need to know."""
+"""Defines a raw row (`Record`), a re-readable stream of them (`Source`), and the options for reading files."""
 
 import codecs
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +16,12 @@ SKIP_BAD_ROWS = "To leave out every bad row, add --skip_bad_rows."
 
 
 class Record(NamedTuple):
-    """One row as a reader found it."""
+    """One row as it was read from a file, before its columns are interpreted."""
 
     # "line 12" or "row 12", for messages.
     place: str
     fields: Fields
-    # Why the row could not be read, with the remedy. The rows after it can.
+    # Why the row could not be read, with the remedy. Later rows can still be read.
     problem: str | None = None
 
 
@@ -31,15 +30,15 @@ class Reading:
     """The options for reading files."""
 
     encoding: str | None = None
-    # Names that mark a header.
+    # The column names by which a line is recognised as a header.
     columns: frozenset[str] = KNOWN
     languages: tuple[str | None, str | None] = (None, None)
-    # Of the rows that a stream of tokens is cut into.
+    # The length of the rows into which a flat array of tokens is cut.
     block_length: int = 1024
-    # Whether a table's cells may be quoted. None leaves it to the file.
+    # Whether quotes in a CSV or TSV file delimit cells. None: infer it from the file.
     quoting: bool | None = None
     skips_bad_rows: bool = False
-    # None leaves it to the file's name and content.
+    # Whether a text file has one document per line, paragraph or file. None: infer it from the name and content.
     document_per: Document | None = None
 
     @classmethod
@@ -57,30 +56,31 @@ class Reading:
         )
 
     def identity(self) -> object:
+        """Return the options that affect which records a file yields, for use in its digest."""
         columns = sorted(self.columns - KNOWN)
         return self.encoding, columns, self.languages, self.block_length, self.quoting, self.document_per
 
 
 @dataclass(frozen=True)
 class Source:
-    """Records that can be read any number of times."""
+    """A file, a dataset or a list whose records can be read any number of times."""
 
     name: str
-    # Every record, with those that have a problem.
+    # Yields every record, including the records that have a problem.
     scan: Callable[[], Iterator[Record]]
-    # Changes whenever the records do.
+    # Returns a digest that changes whenever the records change.
     digest: Callable[[], str]
     skips_bad_rows: bool = False
-    # The files or sources that it joins, each of which may have columns of its own.
+    # For a joined source, its files or datasets. Each of them may have different columns.
     parts: tuple["Source", ...] = ()
-    # That of its file.
+    # The folder of the source's file.
     folder: Path = Path()
-    # The encodings that its text files are read in.
+    # Returns the encodings in which the source's text files are read.
     encodings: Callable[[], tuple[str, ...]] = tuple
 
     @classmethod
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
-        """One source with the records of several, whose places then name the part."""
+        """Concatenate sources. The `place` of each record then begins with the name of its part."""
         if len(parts) == 1:
             return parts[0]
 
@@ -95,7 +95,7 @@ class Source:
             return tuple(encoding for part in parts for encoding in part.encodings())
 
         name = name or first_few([part.name for part in parts], 4)
-        files = tuple(chain.from_iterable(part.files for part in parts))
+        files = tuple(file for part in parts for file in part.files)
         return cls(name, scan, digest, parts[0].skips_bad_rows, files, encodings=encodings)
 
     @property
@@ -103,10 +103,11 @@ class Source:
         return self.parts or (self,)
 
     def other_encodings(self) -> list[str]:
-        """The encodings of its files, other than UTF-8."""
+        """Return the encodings of the source's files, leaving out UTF-8."""
         return sorted({name for name in self.encodings() if not codecs.lookup(name).name.startswith("utf-8")})
 
     def read(self) -> Iterator[Record]:
+        """Yield the good records. A bad record is skipped under --skip_bad_rows, and refused otherwise."""
         for record in self.scan():
             if record.problem is None:
                 yield record
@@ -118,9 +119,11 @@ class Source:
 
 
 def columns_of(source: str, fields: Fields) -> str:
+    """Return the clause "<source> has the columns ...", with which error messages begin."""
     return f"{source} has the columns {first_few([repr(str(name)[:40]) for name in fields], 20)}"
 
 
 def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
+    """Refuse a column that `flag` names and the source lacks. `found` is the text from `columns_of`."""
     if name not in columns:
         raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")

@@ -1,4 +1,4 @@
-"""Sampled completions: their advantages, and the rows that the scheduler is given for them."""
+"""Computes the advantages of GRPO's sampled completions, and turns the completions into rows for the scheduler."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,38 +13,46 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Rows
 
 Floats = NDArray[np.float64]
-# TRL's, which keeps a group of nearly equal rewards from having large advantages.
-_LEAST_SPREAD = 1e-4
+# Added to the standard deviation, as in TRL, so that nearly equal rewards do not give large advantages.
+_EPSILON = 1e-4
 
 
 def weighted_rewards(by_function: Floats, weights: Sequence[float]) -> Floats:
-    """The sum over the last axis. NaN stands for a function that does not apply, and is left only where none does."""
+    """Return the weighted sum of the reward functions' values, over the last axis.
+
+    NaN marks a function that does not apply to a completion. The sum is NaN only if no function applies.
+    """
     return np.where(np.isnan(by_function).all(axis=-1), np.nan, np.nansum(by_function * weights, axis=-1))
 
 
 def spread(rewards: Floats) -> float:
-    """The sample standard deviation of those that are known, or 0 if they are fewer than two."""
+    """Return the sample standard deviation of the rewards that are not NaN, or 0 if no two of them differ."""
     known = rewards[~np.isnan(rewards)]
     return float(known.std(ddof=1)) if len(set(known)) > 1 else 0.0
 
 
 def advantages(rewards: Floats, scaling: str) -> Floats:
-    """Each completion's advantage, from rewards as (group, member).
+    """Return each completion's advantage. `rewards` and the result have the shape (group, completion).
 
-    A completion without a reward gets 0, and is no part of its group's mean.
+    A completion whose reward is NaN gets the advantage 0, and does not count in its group's mean.
     """
-    found = np.zeros_like(rewards)
-    for own, group in zip(found, rewards, strict=True):
-        # Equal rewards must give exact zeros, which their mean's rounding would not.
+    result = np.zeros_like(rewards)
+    for group_result, group in zip(result, rewards, strict=True):
+        # A group of equal rewards must get exact zeros. Subtracting their mean could leave a rounding error.
         if deviation := spread(group):
-            scale = {"group": deviation, "batch": spread(rewards), "none": 1 - _LEAST_SPREAD}[scaling] + _LEAST_SPREAD
-            own[:] = np.nan_to_num(group - np.nanmean(group)) / scale
-    return found
+            scale = {"group": deviation, "batch": spread(rewards), "none": 1 - _EPSILON}[scaling] + _EPSILON
+            group_result[:] = np.nan_to_num(group - np.nanmean(group)) / scale
+    return result
 
 
 def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1) -> Rows:
-    """Rows of these prompts, each followed by its completion, which is learnt. `together` of them make one row."""
-    lengths = np.array([(len(prompt), len(each)) for prompt, each in zip(prompts, completions, strict=True)])
+    """Return rows of each prompt followed by its completion, with labels on the completion only.
+
+    Every `together` consecutive sequences form one row. The source and the schema are copied from `like`.
+    """
+    lengths = np.array(
+        [(len(prompt), len(completion)) for prompt, completion in zip(prompts, completions, strict=True)]
+    )
     tokens = np.concatenate([part for pair in zip(prompts, completions, strict=True) for part in pair]).astype(np.int32)
     is_learnt = np.repeat(np.tile([False, True], len(lengths)), lengths.flatten())
     branches = lengths.sum(axis=1).reshape(-1, together)
@@ -56,7 +64,8 @@ def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequenc
         "target_size": np.zeros(len(branches), np.int64),
         "items": lengths[:, 1].reshape(-1, together).sum(axis=1),
         "number": np.arange(len(branches)),
-    } | ({"branches": branches.tolist()} if together > 1 else {})
-    # Given no fingerprint, `datasets` would hash the table.
+        **({"branches": branches.tolist()} if together > 1 else {}),
+    }
+    # Without a fingerprint, `datasets` would hash the whole table.
     table = datasets.Dataset(pyarrow.table(columns), fingerprint="completions")
     return replace(like, table=table, parts=(), passes=1.0)

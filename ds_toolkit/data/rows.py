@@ -1,4 +1,4 @@
-"""Tokenised rows, in an Arrow cache that is filled once and mapped by every rank."""
+"""Defines tokenised rows, and loads them through an Arrow cache that is written once and mapped by every rank."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -33,45 +33,52 @@ class Row(TypedDict):
     """One tokenised row."""
 
     input_ids: list[int]
-    # Classes, or tokens to predict. A piece of a longer row has one more: the next piece's first token.
+    # Class indices, or the tokens to predict. A piece of a split row has one extra label: the next piece's first token.
     labels: list[int]
     score: NotRequired[float | None]
-    # For a classifier each token's type, and for embeddings each text's length, for a pair each side's learnt tokens.
+    # For a classifier, the token type ids. For an embedding model, the length of each text. For a preference pair, the
+    # number of supervised tokens in each answer.
     segments: NotRequired[list[int]]
-    # Of a row with several sequences, their lengths. They lie end to end: first a whole chat, or a chosen answer.
+    # If the row has several sequences, their lengths. The sequences are concatenated in `input_ids`, beginning with the
+    # whole chat or the chosen answer.
     branches: NotRequired[list[int]]
     images: NotRequired[list[RowImage]]
-    # Tokens that the model reads, in its first stack and (for an encoder-decoder) in its second.
+    # The number of input tokens of the model (or of its encoder), and the number of decoder tokens of an
+    # encoder-decoder.
     source_size: int
     target_size: int
-    # Terms that the row adds to the loss.
+    # The number of terms that the row adds to the loss.
     items: int
-    # Positions at which the head predicts a token, where those are not the items.
+    # The number of positions at which the output head predicts a token, if that differs from `items`.
     learnt: NotRequired[int]
-    # Of the tokens and labels of a row that is held against a reference model.
+    # A checksum of the tokens and labels, by which the reference model's values for this row are looked up.
     checksum: NotRequired[int]
-    # Of a prompt to sample from: `Prompted.record`. Of texts to embed: what sets the row apart from a plain triplet.
+    # For a prompt to sample from, `Prompted.record`. For texts to embed, how the row differs from a plain triplet.
     record: NotRequired[str | None]
-    # Leading `input_ids` that generation starts from, and the text that it should produce.
+    # The number of leading `input_ids` that form the prompt for generation, and the text that the model should
+    # generate.
     prompt_size: int
     reference: str | None
-    # Tokens that truncation took away, and the last of those that were the prompt's, which generation still reads.
+    # The number of tokens that truncation removed, and the last prompt tokens among them, which generation still needs.
     tokens_cut: NotRequired[int]
     prompt_end: NotRequired[list[int] | None]
     # The text of a chat's system turn.
     system: NotRequired[str | None]
-    # The characters of its texts that the tokens do not give back, and those that its answers learn as unknown.
+    # The row's characters that do not survive tokenising and decoding, and the characters of its answers that become
+    # the unknown token.
     lost: NotRequired[str | None]
     unknown: NotRequired[str | None]
-    # A notice about such rows, in which {rows} stands for their count and places.
+    # A notice for the user about this row. Rows with the same notice are reported together, with their count and places
+    # filled in for {rows}.
     remark: NotRequired[str | None]
-    # Set by the scheduler: the first tokens, which are computed with the row before it in the micro-batch.
+    # Set by the scheduler: the number of leading tokens that are shared with the previous row in the micro-batch, and
+    # computed only once.
     shared: NotRequired[int]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A split's tokenised rows, with where they came from."""
+    """The tokenised rows of one split, with their source and schema."""
 
     source: Source
     schema: RowSchema
@@ -79,17 +86,18 @@ class Rows:
     table: datasets.Dataset
     skipped: Skipped = field(default_factory=Skipped, kw_only=True)
     unread_columns: tuple[str, ...] = field(default=(), kw_only=True)
-    # The rows that were left out as too long, and in words which of the source's records were taken, if not all.
+    # The number of rows that were left out as too long. If only some of the source's records were used, `taken` says
+    # which, in words.
     too_long: int = field(default=0, kw_only=True)
     taken: str | None = field(default=None, kw_only=True)
-    # Over these rows in an epoch.
+    # How many passes one epoch makes over these rows.
     passes: float = field(default=1.0, kw_only=True)
-    # Where it joins several sources, or files of several shapes, each one's rows. The table has them in this order.
+    # If these rows join several sources, or files with different schemas, the rows of each part, in table order.
     parts: tuple["Rows", ...] = field(default=(), kw_only=True)
 
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
-        parts = [each for part in parts for each in part.each_source]
+        parts = [rows for part in parts for rows in part.each_source]
         if len(parts) == 1:
             return parts[0]
         problems = [problem for part in parts for problem in part.skipped.problems]
@@ -109,14 +117,14 @@ class Rows:
 
     @property
     def labels(self) -> list[str]:
-        """A short name for each source, for the names of its scores."""
+        """A short, unique name for each source, which is used in the names of its metrics."""
         paths = [Path(part.source.name.partition(" (")[0]) for part in self.each_source]
         names = [re.sub(r"\W+", "_", path.name.partition(".")[0]).strip("_") or "source" for path in paths]
         return numbered_repeats(names)
 
     @property
     def spans(self) -> list[slice]:
-        """Where each source's rows lie in the table."""
+        """The slice of the table that holds each source's rows."""
         return [slice(*ends) for ends in pairwise(accumulate(map(len, self.each_source), initial=0))]
 
     def __len__(self) -> int:
@@ -127,21 +135,24 @@ class Rows:
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def records(self) -> Iterator[Record]:
-        """The records that the rows were made from."""
+        """Yield the raw records from which the rows were made."""
         if self.parts:
             return chain.from_iterable(part.records() for part in self.parts)
         numbers = self.column("number")
-        wanted = np.zeros(numbers.max() + 1, dtype=bool)
-        wanted[numbers] = True
-        return compress(islice(self.source.scan(), len(wanted)), wanted)
+        is_used = np.zeros(numbers.max() + 1, dtype=bool)
+        is_used[numbers] = True
+        return compress(islice(self.source.scan(), len(is_used)), is_used)
 
     def place_of(self, index: int) -> str:
-        """Where a row came from, for messages."""
+        """Return the source and the line or row number of a row, for messages."""
         part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
         return f"{part.source.name}, {self.table[int(index)]['place']}"
 
     def counted_at(self, chosen: NDArray[np.bool_], which: str = "") -> str:
-        """Count the records that these rows were made from, and name the first few."""
+        """Return a phrase such as "5 rows of train.csv (line 2; line 7; ...)" for the rows in the mask `chosen`.
+
+        Rows that were split from one record count once. `which` is inserted after the source's name.
+        """
         indices = np.flatnonzero(chosen)
         firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
         places = first_few(self.table[firsts[:4].tolist()]["place"], 3, "; ")
@@ -151,14 +162,14 @@ class Rows:
         return list(column_of(self.table, name).to_pylist())
 
     def distinct(self, name: str) -> list[Any]:
-        """A column's distinct values, without making a Python object of each row's."""
+        """Return a column's distinct values, without creating a Python object for every row."""
         return list(column_of(self.table, name).unique().to_pylist())
 
     def column(self, name: str) -> NDArray[np.int64]:
         return np.array(column_of(self.table, name).to_numpy(), dtype=np.int64)
 
     def remarks(self) -> dict[str, NDArray[np.bool_]]:
-        """Each notice that encoding left, with the rows that it is about."""
+        """Map each notice that tokenising produced to a mask of the rows that have it."""
         texts = column_of(self.table, "remark")
         return {
             remark: pyarrow.compute.equal(texts, remark).fill_null(False).to_numpy()
@@ -166,16 +177,17 @@ class Rows:
         }
 
     def learnt(self) -> NDArray[np.int64]:
-        """For each row, the positions at which the head is asked for a prediction."""
+        """Return, for each row, the number of positions at which the output head makes a prediction."""
         return self.column("learnt" if "learnt" in self.table.column_names else "items")
 
     def learnt_by_sequence(self) -> NDArray[np.int64]:
-        """Estimate each sequence's learnt positions: those of its row, shared out by length."""
-        index = self.sequences
-        shares = np.add(*index.sizes.T) / index.row_tokens[index.rows]
-        return np.asarray((self.learnt()[index.rows] * shares).round(), np.int64)
+        """Estimate `learnt` for each sequence, by dividing its row's count in proportion to sequence length."""
+        sequences = self.sequences
+        shares = np.add(*sequences.sizes.T) / sequences.row_tokens[sequences.rows]
+        return np.asarray((self.learnt()[sequences.rows] * shares).round(), np.int64)
 
     def sizes(self) -> NDArray[np.int64]:
+        """Return `source_size` and `target_size` of every row, with the shape (rows, 2)."""
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
 
     @cached_property
@@ -183,12 +195,15 @@ class Rows:
         return Sequences(self.table, self.sizes())
 
     def longest(self) -> tuple[int, int]:
-        """The most tokens that a sequence has in the model's first stack, and in its second."""
-        source, target = (int(stack.max()) for stack in self.sequences.sizes.T)
-        return source, target
+        """Return the largest `source_size` and the largest `target_size` of any sequence."""
+        sizes = self.sequences.sizes
+        return int(sizes[:, 0].max()), int(sizes[:, 1].max())
 
     def digest(self) -> str:
-        """A checksum of what is learnt alone. Unlike `fingerprint`, it outlasts a moved file or an upgrade."""
+        """Return a checksum of the training content only: tokens, labels, scores, images and source weights.
+
+        Unlike `fingerprint`, it stays the same when a file is moved or the toolkit is upgraded.
+        """
         columns = ("input_ids", "labels")
         parts = {(column, part): xxhash.xxh3_128() for column in columns for part in ("value_lengths", "flatten")}
         extras = []
@@ -198,27 +213,35 @@ class Rows:
             if records := batch["record"].drop_null().to_pylist():
                 extras.append(xxhash.xxh3_128_digest("".join(records).encode()))
             for extra in (batch["segments"].combine_chunks().flatten(), batch["score"].drop_null()):
-                extras += [xxhash.xxh3_128_digest(extra.to_numpy().tobytes())] if len(extra) else []
+                if len(extra):
+                    extras.append(xxhash.xxh3_128_digest(extra.to_numpy().tobytes()))
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4", copy=False))
-        extras += [self.sequences.images.checksums.tobytes()] if len(self.sequences.images) else []
+        # Without images, this adds no bytes.
+        extras.append(self.sequences.images.checksums.tobytes())
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
 
     def raw_digest(self) -> str:
-        """A checksum of the records that the rows were made from, which no change of their encoding alters."""
+        """Return a checksum of the raw records behind the rows. It does not depend on how they were tokenised."""
         if "raw" not in self.table.column_names:
             return self.fingerprint
         weights = repr([part.passes for part in self.each_source]).encode()
         return xxhash.xxh3_128_hexdigest(self.column("raw").astype("<i8").tobytes() + weights)
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
-        """The rows with these indices, in this order within each source."""
+        """Return the rows with these indices. They stay grouped by source, in the given order within each source."""
         if not self.parts:
             return replace(self, table=self.table.select(indices, keep_in_memory=True))
-        shares = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
-        return Rows.joined([part.select(own) for part, own in zip(self.parts, shares, strict=True) if len(own)])
+        by_part = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
+        return Rows.joined(
+            [
+                part.select(part_indices)
+                for part, part_indices in zip(self.parts, by_part, strict=True)
+                if len(part_indices)
+            ]
+        )
 
 
 def _rows_of(schema: RowSchema, encode: Callable[[Example], Sequence[Row]], fields: Fields) -> Sequence[Row]:
@@ -234,27 +257,21 @@ def load_rows(
     limit: int | None = None,
     workers: int = 1,
 ) -> Rows:
-    """Tokenise the first `limit` records of a source, each file by its own schema."""
-    parts, runs = [], runs_of_one_shape(source, recognise)
-    # Only now, since recognising a chat may give the tokenizer a template.
+    """Tokenise the first `limit` records of a source, reading each file with its own schema."""
+    parts, groups = [], runs_of_one_shape(source, recognise)
+    # This must follow recognising the schemas, because recognising a chat may give the tokenizer a chat template.
     identity = encoder_identity()
-    for run, schema, columns in runs:
+    for group, schema, columns in groups:
         if limit is None or limit > 0:
-            digest = run.digest()
-            fingerprint = Hasher.hash((digest, schema.description, limit, run.skips_bad_rows, identity))
-            key = Hasher.hash(
-                (
-                    fingerprint,
-                    run.name * bool(run.parts),
-                    schema.folder,
-                    run.encodings(),
-                    package_checksum(),
-                )
-            )
-            table, skipped = encoded(run, digest, partial(_rows_of, schema, encode), key, limit, workers)
+            digest = group.digest()
+            fingerprint = Hasher.hash((digest, schema.description, limit, group.skips_bad_rows, identity))
+            # The places of a joined source's rows contain its file names, so its cache depends on its name.
+            name = group.name if group.parts else ""
+            key = Hasher.hash((fingerprint, name, schema.folder, group.encodings(), package_checksum()))
+            table, skipped = encoded(group, digest, partial(_rows_of, schema, encode), key, limit, workers)
             if not len(table):
-                raise UserError(f"Every row of {run.name} is bad. The first, {skipped.problems[0]}.")
+                raise UserError(f"Every row of {group.name} is bad. The first, {skipped.problems[0]}.")
             unread = tuple(str(name) for name in columns if plain_name(str(name)) not in schema.columns)
-            parts.append(Rows(run, schema, fingerprint, table, skipped=skipped, unread_columns=unread))
+            parts.append(Rows(group, schema, fingerprint, table, skipped=skipped, unread_columns=unread))
             limit = limit and limit - len(np.unique(parts[-1].column("number"))) - skipped.count
     return Rows.joined(parts)

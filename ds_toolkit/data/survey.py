@@ -1,10 +1,11 @@
-"""What all rows of a file look like. Shapes and tasks are chosen from this, so the order of the rows decides nothing.
+"""Surveys all rows of a file, to find its columns and the most common kind of value in each.
 
-It takes one pass over the file, whose result is cached for a long one.
+Schemas and tasks are chosen from the survey, so the order of the rows cannot affect that choice. A survey reads the
+file once, and is cached if the file is long.
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,17 +15,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import xxhash
-from filelock import FileLock
 
+from ds_toolkit.data.cache import read_or_build
 from ds_toolkit.data.fields import MOST_COLUMNS, Fields, is_blank, number_of, plain_name, structured
 from ds_toolkit.data.names import ANY_SIDE
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.schemas.chats import holds_turns, outer_roles
-from ds_toolkit.errors import UserError, explaining_os_errors
+from ds_toolkit.errors import UserError
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, write_whole
 
-# A file of fewer rows is surveyed again at each start, so that a folder of documents leaves no cache file for each.
+# A file with fewer rows is surveyed again at every start, so that a folder of documents does not get one cache file for
+# each document.
 _CACHED_FROM_ROWS = 1000
 _EMPTY, _NUMBER, _TEXT = "empty", "number", "text"
 
@@ -34,23 +36,23 @@ class Survey:
     """The columns of a file's readable rows."""
 
     rows: int
-    # Every column that any row has, with a value of the kind that is most common in it.
+    # Every column that any row has, with an example value of the column's most common kind.
     fields: Fields
-    # That kind, by the column's plain name.
+    # The most common kind of value in each column, by the column's normalised name.
     kinds: dict[str, str]
 
 
-# By a source's `scan`, since a start asks several times.
+# Surveys by the `scan` function of their source, because start-up asks for the same survey several times.
 _surveys: WeakKeyDictionary[Callable[[], Iterator[Record]], Survey] = WeakKeyDictionary()
 
 
 def filled_files(source: Source) -> list[Source]:
-    """The files of a source that have records, or else the source itself."""
+    """Return the files of a source that have at least one record, or the source itself if there are none."""
     return [file for file in source.parts if next(file.scan(), None)] or [source]
 
 
 def typical_record(source: Source) -> Record:
-    """A record that stands for all rows of a file. Of several files, it stands for the one with most rows."""
+    """Return a record that represents the rows of a source. Of several files, the one with most rows decides."""
     largest = max(map(survey_of, filled_files(source)), key=lambda survey: (survey.rows, sorted(survey.kinds.items())))
     return Record("a typical row", dict(largest.fields))
 
@@ -59,7 +61,7 @@ def survey_of(file: Source) -> Survey:
     """Survey a file, and refuse it if it has no readable row."""
     if file.scan not in _surveys:
         records = file.scan()
-        survey = _surveyed(islice(records, _CACHED_FROM_ROWS), file.name)
+        survey = _compute_survey(islice(records, _CACHED_FROM_ROWS), file.name)
         _surveys[file.scan] = survey if next(records, None) is None else _cached_survey(file)
     if _surveys[file.scan].rows:
         return _surveys[file.scan]
@@ -71,39 +73,40 @@ def survey_of(file: Source) -> Survey:
 
 
 def _cached_survey(file: Source) -> Survey:
-    """Of several ranks, one reads the file while the others wait."""
+    """Return a file's survey from the cache. If it is missing, one rank computes it while the other ranks wait."""
     key = xxhash.xxh3_128_hexdigest(f"{file.digest()} {file.encodings()} {package_checksum()}".encode())
     path = cache_folder("rows") / f"{key}.survey"
-    with explaining_os_errors(f"Cannot write to the cache in {path.parent}", "Make room, or set HF_DATASETS_CACHE."):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if survey := _stored(path):
-            return survey
-        with FileLock(path.with_suffix(".lock")):
-            if survey := _stored(path):
-                return survey
-            text = json.dumps(asdict(_surveyed(file.scan(), file.name)), default=_as_json)
-            write_whole(path, text)
-    return Survey(**json.loads(text))
+
+    def build() -> Survey:
+        text = json.dumps(asdict(_compute_survey(file.scan(), file.name)), default=_as_json)
+        write_whole(path, text)
+        # Parse the text, so that this rank gets exactly what the other ranks read from the cache.
+        return Survey(**json.loads(text))
+
+    return read_or_build(path, lambda: _read_cache(path), build, f"Cannot write to the cache in {path.parent}")
 
 
-def _stored(path: Path) -> Survey | None:
-    """The survey in a cache file, or None if that is missing or damaged."""
+def _read_cache(path: Path) -> Survey | None:
+    """Return the survey in a cache file, or None if the file is missing or damaged."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return Survey(**json.loads(path.read_bytes()))
     return None
 
 
 def _as_json(value: object) -> object:
-    """A value that JSON has no type for. Bytes become an object, which looks like an image as they do."""
+    """Convert a value that JSON cannot store. Bytes become a dict, because both are recognised as an image."""
     return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
 
 
-def _surveyed(records: Iterable[Record], source: str) -> Survey:
-    """Count the kinds of value in each column. A kind's example is from the row with the least hash that has it."""
-    counts: dict[str, Counter[str]] = {}
+def _compute_survey(records: Iterable[Record], source: str) -> Survey:
+    """Count the kinds of value in each column, and choose an example value for each column.
+
+    The example comes from the row with the smallest hash, so it does not depend on the order of the rows.
+    """
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     examples: dict[tuple[str, str], tuple[tuple[bool, int], int, str, Any]] = {}
     rows = 0
-    # Encoding names a bad row.
+    # Bad rows are ignored here. Tokenising reports them later.
     for record in (record for record in records if record.problem is None):
         rows += 1
         row_hash = xxhash.xxh3_64_intdigest(repr(record.fields).encode(errors="replace"))
@@ -112,10 +115,8 @@ def _surveyed(records: Iterable[Record], source: str) -> Survey:
             kind = _kind(value)
             if kind == _TEXT and column in ANY_SIDE and _sides_begin_alike(record.fields):
                 kind = "text that begins with the prompt"
-            if column not in counts:
-                counts[column] = Counter()
             counts[column][kind] += 1
-            # One fraction shows that a column of numbers holds no classes.
+            # Prefer a fraction as the example, because one fraction shows that a column of numbers is not classes.
             rank = (kind == _NUMBER and not (number_of(value) or 0) % 1, row_hash)
             if (column, kind) not in examples or rank < examples[column, kind][0]:
                 examples[column, kind] = (rank, position, str(name), value)
@@ -129,12 +130,12 @@ def _surveyed(records: Iterable[Record], source: str) -> Survey:
 
 
 def _most_common(counts: Counter[str]) -> str:
-    """The most common kind among a column's filled cells."""
+    """Return the most common kind among a column's non-empty cells."""
     return max(counts, key=lambda kind: (kind != _EMPTY, counts[kind], kind))
 
 
 def _kind(value: Any) -> str:
-    """What a cell is, as far as that may decide a shape."""
+    """Classify a cell's value, in as much detail as recognising a schema needs."""
     if is_blank(value):
         return _EMPTY
     if isinstance(parsed := structured(value), list | dict):
@@ -149,5 +150,6 @@ def _kind(value: Any) -> str:
 
 
 def _sides_begin_alike(fields: Fields) -> bool:
+    """Return whether the chosen and the rejected text begin with the same two words."""
     sides = (value for name, value in fields.items() if plain_name(str(name)) in ANY_SIDE)
     return len({tuple(str(side).split(maxsplit=2)[:2]) for side in sides}) == 1

@@ -1,4 +1,4 @@
-"""The rows of a module that is not a Hugging Face model: tensors of any shape, which stay as their owner has them."""
+"""Holds the data of a plain `torch.nn.Module`: tensors of any shape, which are neither tokenised nor cached."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from ds_toolkit.data.class_names import as_stored
 from ds_toolkit.data.examples import RowSchema
 from ds_toolkit.data.fields import number_of
-from ds_toolkit.data.labels import WRITE_POINTS, comma_doubt
+from ds_toolkit.data.labels import WRITE_POINTS, ambiguous_comma_warning
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.sources.readers import listed_source
@@ -23,39 +23,38 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 
 @dataclass(frozen=True)
 class Examples:
-    """A plain module's data. `content` is a dataset of items, or else (`is_columnar`) a tree of whole columns."""
+    """The data of a plain module. `content` is a dataset of items or, if `is_columnar`, a pytree of whole columns."""
 
     content: Any
     count: int
     is_columnar: bool
-    # The columns to predict and to read, where rows are mappings.
+    # If the rows are mappings: the columns to predict, and the columns to pass to the module.
     targets: str | Sequence[str] | None
     inputs: Sequence[str] | None
     collate: Callable[[list[Any]], Any] | None
 
     def batch(self, indices: list[int]) -> tuple[Any, Any]:
-        """The inputs, and the targets or None."""
+        """Return the inputs and the targets of these rows. The targets are None if the data has none."""
         if self.is_columnar:
-            chosen = np.array(indices)
-            batch = tree_map(lambda column: _taken(column, chosen), self.content)
+            batch = tree_map(lambda column: _select_rows(indices, column), self.content)
         else:
             batch = (self.collate or default_collate)([self.content[index] for index in indices])
         if isinstance(batch, Mapping):
             return self._split(batch)
         if isinstance(batch, tuple | list) and len(batch) > 1:
             inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
-            return self._chosen(inputs) if isinstance(inputs, Mapping) else inputs, batch[-1]
+            return self._select_inputs(inputs) if isinstance(inputs, Mapping) else inputs, batch[-1]
         return batch[0] if isinstance(batch, tuple | list) else batch, None
 
     def _split(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         names = [self.targets] if isinstance(self.targets, str) else list(self.targets or ())
         targets = {name: batch[name] for name in names if name in batch}
-        inputs = self._chosen({name: value for name, value in batch.items() if name not in names})
+        inputs = self._select_inputs({name: value for name, value in batch.items() if name not in names})
         if not names or len(targets) < len(names):
             return inputs, None
         return inputs, targets[self.targets] if isinstance(self.targets, str) else targets
 
-    def _chosen(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _select_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         for name in self.inputs or ():
             if name not in inputs:
                 raise UserError(
@@ -64,42 +63,39 @@ class Examples:
         return {name: inputs[name] for name in self.inputs or inputs}
 
 
-def _taken(column: Any, indices: Any) -> Any:
-    values = column[indices]
+def _select_rows(indices: list[int], column: Any) -> Any:
+    values = column[np.array(indices)]
     return values.tolist() if isinstance(values, np.ndarray) else values
 
 
 def columns_of_records(source: Source) -> dict[str, Any]:
-    """Read records into columns.
+    """Read a source's records into one array for each column.
 
-    A column whose every cell reads as a number becomes numbers, since a table's cells are text.
+    CSV cells are always text, so a column is converted to numbers if every cell parses as a number.
     """
-    columns: dict[str, list[Any]] = {}
-    places = []
-    for record in source.read():
-        places.append(record.place)
-        for name, value in record.fields.items():
-            columns.setdefault(name, [None] * (len(places) - 1)).append(as_stored(value))
-        for values in columns.values():
-            values += [None] * (len(places) - len(values))
+    records = list(source.read())
+    names = dict.fromkeys(name for record in records for name in record.fields)
+    columns = {name: [as_stored(record.fields.get(name)) for record in records] for name in names}
+    places = [record.place for record in records]
     return {name: _numbers(values, name, source.name, places) for name, values in columns.items()}
 
 
 def _numbers(values: list[Any], name: str, source: str, places: list[str]) -> Any:
+    """Return a column as an array of numbers if it is text that parses as numbers, or else as an object array."""
     filled = [value for value in values if value not in (None, "")]
     if filled and all(isinstance(value, str) and number_of(value) is not None for value in filled):
         if len(filled) < len(values):
             place = next(place for place, value in zip(places, values, strict=True) if value in (None, ""))
             raise UserError(f"{source}, {place}: {name!r} is empty. Fill it in, or remove the row.")
-        if doubt := comma_doubt(filled, f"The column {name!r} of {source}"):
-            raise UserError(f"{doubt}. {WRITE_POINTS}")
+        if warning := ambiguous_comma_warning(filled, f"The column {name!r} of {source}"):
+            raise UserError(f"{warning}. {WRITE_POINTS}")
         is_whole = all(value.strip().lstrip("+-").isdigit() for value in values)
         return np.array([int(value) if is_whole else number_of(value) for value in values])
     return np.fromiter(values, dtype=object, count=len(values))
 
 
 def as_column(values: Any) -> Any:
-    """A tensor where the values are numbers, or equally long lists of them, and otherwise an array of objects."""
+    """Return a tensor if the values are numbers or equally long lists of numbers, and otherwise an object array."""
     if isinstance(values, torch.Tensor):
         return values.detach().cpu()
     array = np.asarray(values)
@@ -120,7 +116,7 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class ExampleRows(Rows):
-    """A plain module's data as rows. Every row counts as one token and one term of the loss."""
+    """The data of a plain module as `Rows`. Every row counts as one token, and as one term of the loss."""
 
     examples: Examples
 
@@ -134,7 +130,7 @@ class ExampleRows(Rows):
             raise UserError(f"The rows of {name} make no batch ({first_line(error)}). Give a `collate`.") from error
         ones = np.ones(examples.count, np.int8)
         sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "tokens_cut": 0 * ones}
-        table = datasets.Dataset.from_dict(sizes | {"items": has_targets * ones})
+        table = datasets.Dataset.from_dict(sizes | {"items": ones if has_targets else 0 * ones})
         rows = cls(listed_source(name, []), RowSchema("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
         return replace(rows, fingerprint=rows.digest())
 
@@ -143,15 +139,16 @@ class ExampleRows(Rows):
 
     @property
     def is_digested(self) -> bool:
-        """Whether the digest covers the data's values.
+        """Whether the digest covers the values of the data.
 
-        A torch dataset may read a file or draw noise for each item, so its length must do.
+        A torch dataset may read a file or add random noise for each item, so the digest covers only its length.
         """
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128(f"{len(self)} {getattr(self.examples.content, '_fingerprint', '')}".encode())
-        for column in tree_leaves(self.examples.content) if self.examples.is_columnar else []:
-            if isinstance(column, torch.Tensor):
-                digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)
+        if self.examples.is_columnar:
+            for column in tree_leaves(self.examples.content):
+                if isinstance(column, torch.Tensor):
+                    digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()

@@ -1,1 +1,1 @@
-"""Scores of predictions against their targets."""
+"""Computes the metrics that compare predictions with their targets."""

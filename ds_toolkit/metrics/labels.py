@@ -1,4 +1,7 @@
-"""Scores of classes and numbers, from 0 (or -1) to 1. One that the rows leave undefined is left out."""
+"""Computes classification and regression metrics, which range from 0 (or -1) to 1.
+
+A metric is left out if it is undefined for the given rows, as AUC is when all targets are equal.
+"""
 
 from typing import Any
 
@@ -8,34 +11,35 @@ from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace
 
 
 def names_for(space: LabelSpace) -> tuple[str, ...]:
+    """Return the names of the metrics that apply to a label space."""
     if space.problem == SINGLE:
         return ("accuracy", "f1", "auc") if len(space.names) == 2 else ("accuracy", "f1")
     return ("spearman", "pearson") if space.problem == REGRESSION else ("f1", "f1_micro", "accuracy", "auc")
 
 
-def correlations(found: Any, wanted: Any) -> dict[str, float]:
-    # Imported here, like scikit-learn below: they are extras, and take a second.
+def correlations(predictions: Any, targets: Any) -> dict[str, float]:
+    # SciPy and scikit-learn are imported on use, because they are optional extras and take a second to import.
     from scipy.stats import pearsonr, spearmanr
 
-    if not (np.ptp(found) and np.ptp(wanted)):
+    if not (np.ptp(predictions) and np.ptp(targets)):
         return {}
-    return {"spearman": float(spearmanr(found, wanted)[0]), "pearson": float(pearsonr(found, wanted)[0])}
+    return {"spearman": float(spearmanr(predictions, targets)[0]), "pearson": float(pearsonr(predictions, targets)[0])}
 
 
-def class_scores(space: LabelSpace, probabilities: Any, wanted: Any) -> dict[str, float]:
-    """Score predicted classes. F1 is the second class's if there are two, and otherwise the mean over classes."""
+def class_scores(space: LabelSpace, probabilities: Any, targets: Any) -> dict[str, float]:
+    """Score predicted class probabilities. With two classes F1 is that of the second, and otherwise macro F1."""
     from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
     is_binary = space.problem == SINGLE and len(space.names) == 2
-    chosen = probabilities > 0.5 if space.problem == MULTIPLE else probabilities.argmax(axis=1)
+    predicted = probabilities > 0.5 if space.problem == MULTIPLE else probabilities.argmax(axis=1)
     scores = {
-        "accuracy": accuracy_score(wanted, chosen),
-        "f1": f1_score(wanted, chosen, average="binary" if is_binary else "macro", zero_division=0),
+        "accuracy": accuracy_score(targets, predicted),
+        "f1": f1_score(targets, predicted, average="binary" if is_binary else "macro", zero_division=0),
     }
-    if is_binary and np.ptp(wanted):
-        scores["auc"] = roc_auc_score(wanted, probabilities[:, 1])
+    if is_binary and np.ptp(targets):
+        scores["auc"] = roc_auc_score(targets, probabilities[:, 1])
     if space.problem == MULTIPLE:
-        scores["f1_micro"] = f1_score(wanted, chosen, average="micro", zero_division=0)
-        if len(varied := np.flatnonzero(np.ptp(wanted, axis=0))):
-            scores["auc"] = np.mean([roc_auc_score(wanted[:, at], probabilities[:, at]) for at in varied])
+        scores["f1_micro"] = f1_score(targets, predicted, average="micro", zero_division=0)
+        if len(varied := np.flatnonzero(np.ptp(targets, axis=0))):
+            scores["auc"] = np.mean([roc_auc_score(targets[:, index], probabilities[:, index]) for index in varied])
     return {name: float(value) for name, value in scores.items()}

@@ -1,4 +1,4 @@
-"""ROUGE, BLEU and exact match, from 0 to 100."""
+"""Scores generated text with ROUGE, BLEU and exact match, each from 0 to 100."""
 
 from statistics import fmean
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ def require_metrics() -> None:
 
 def text_scores(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
     require_metrics()
-    # Imported here, because NLTK takes a second that most runs need not spend.
+    # Imported on use, because rouge_score imports NLTK, which takes a second and which most runs do not need.
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
     from sacrebleu import corpus_bleu
@@ -25,14 +25,12 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
     english = DefaultTokenizer(use_stemmer=True)
 
     def tokenize(text: str) -> list[str]:
-        """Stem English words. The package's tokenizer would drop every letter that is not ASCII."""
+        """Split a text into words, and stem the ASCII ones. rouge_score's tokenizer drops non-ASCII letters."""
         return [stem for word in words_of(text) for stem in (english.tokenize(word) if word.isascii() else [word])]
 
     scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=tokenize))
-    scores = [
-        scorer.score(reference, prediction) for prediction, reference in zip(predictions, references, strict=True)
-    ]
+    scores = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
     rouge = {name: 100 * fmean(score[name].fmeasure for score in scores) for name in _ROUGE}
     bleu = corpus_bleu(predictions, [references], tokenize=bleu_tokenizer(references, language), force=True).score
-    matches = (ours.strip() == theirs.strip() for ours, theirs in zip(predictions, references, strict=True))
+    matches = (text.strip() == reference.strip() for text, reference in zip(predictions, references, strict=True))
     return rouge | {"bleu": bleu, "exact_match": 100 * fmean(matches)}

@@ -1,1 +1,1 @@
-"""From examples to tokens: chat templates, prompt formats and images."""
+"""Turns examples into tokens, using chat templates, prompt formats and image processors."""

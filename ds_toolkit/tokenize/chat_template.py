@@ -1,4 +1,4 @@
-"""Writing a conversation through a chat template, in the form that the template understands."""
+"""Renders a conversation with a chat template, after converting the turns to the form that the template expects."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.errors import UserError, first_line
 
-# For a base model. Each turn ends with the end token, so that the model learns to stop.
+# The chat template for a base model. Each answer ends with the EOS token, so that the model learns to stop.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
     "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
@@ -24,33 +24,38 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if turn.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
-ANOTHER_TEMPLATE = "Give one that can as --chat_template"
-# Stands for a turn's text, to find where a template puts it.
+ANOTHER_TEMPLATE = "Use --chat_template to give a template that can"
+# Rendered in place of a turn's text, to find where the template puts that text.
 MARK = "\ue000mark\ue001"
-_OWN_MARK = re.compile(r"mark\d+kram")
+_NUMBERED_MARK = re.compile(r"mark\d+kram")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
 class Renderer:
-    """A chat template, with a row's tools and the form in which it gets the turns."""
+    """A chat template, with one row's tools and the message format that the template needs."""
 
     tokenizer: Any
     variables: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None
-    # Templates for images want a list of parts. Some want a call's arguments as JSON, or no text at all beside it.
+    # The message format. `wants_parts`: the content is a list of parts, as vision templates expect. `wants_json`: the
+    # arguments of a tool call are a JSON string. `omits_blank`: a tool call without text has no "content" key.
     wants_parts: bool = False
     wants_json: bool = False
     omits_blank: bool = False
-    # For a template that knows nothing of images, what stands for one in the text.
+    # The text to write for each image, if the template cannot render image parts itself.
     placeholder: str | None = None
-    # In place of the tokenizer's template, and of today's date in it.
+    # A template to use instead of the tokenizer's, and a date for the template to write instead of today's.
     template: str | dict[str, str] | None = None
     date: str | None = None
 
-    def __call__(self, turns: list[Fields], cue: bool = False) -> str:
-        """The text of these turns, and with `cue` what prompts the next answer."""
-        options = self.variables | {"tools": self.tools, "tokenize": False, "add_generation_prompt": cue}
+    def __call__(self, turns: list[Fields], add_generation_prompt: bool = False) -> str:
+        """Render these turns. With `add_generation_prompt`, append the text that prompts the next answer."""
+        options = self.variables | {
+            "tools": self.tools,
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
             messages = [*map(self.message, turns)]
             return str(self.tokenizer.apply_chat_template(messages, chat_template=self._template(), **options))
@@ -60,6 +65,10 @@ class Renderer:
                 "--chat_template"
             ) from None
 
+    def prompt(self, turns: list[Fields]) -> str:
+        """Render these turns, followed by the generation prompt."""
+        return self(turns, add_generation_prompt=True)
+
     def _template(self) -> str:
         if isinstance(self.template, dict):
             return self.template["default"]
@@ -67,7 +76,7 @@ class Renderer:
         return _dated(template, self.date) if self.date else template
 
     def message(self, turn: Fields) -> Fields:
-        """A turn in the form that the template takes."""
+        """Convert a turn to the message format that the template expects."""
         message = {key: value for key, value in turn.items() if key not in (IS_LEARNT, IMAGE_FILES)}
         if REASONING in turn:
             message |= dict.fromkeys(("reasoning", "thinking"), turn[REASONING])
@@ -75,7 +84,7 @@ class Renderer:
         if IMAGE_FILES in turn and IMAGE in text:
             parts = filter(None, re.split(f"({IMAGE})", text))
             message["content"] = [
-                {"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in parts
+                {"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in parts
             ]
         elif self.wants_parts:
             message["content"] = [{"type": "text", "text": text}]
@@ -86,7 +95,10 @@ class Renderer:
         return message
 
     def suited_to(self, turns: list[Fields]) -> "Renderer":
-        """The renderer that writes all of these turns. Templates leave out what they do not know, without a word."""
+        """Return a renderer whose message format makes the template write all of these turns.
+
+        Templates silently drop what they do not understand, so each format is tried. If none works, the row is refused.
+        """
         problems = []
         plain = [turn for turn in turns if turn["role"] != "tool" and "tool_calls" not in turn]
         for_calls = [False, True] if plain != turns else [False]
@@ -99,14 +111,18 @@ class Renderer:
             except BadRowError as problem:
                 problems.append(problem)
         if plain and plain != turns and "cannot write" not in str(problems[0]):
-            # A template that knows nothing of tools complains of something else, such as the order of the roles.
+            # A template without tool support fails with an unrelated error, such as one about the order of the roles.
+            # If the other turns render, the tool turns are the cause.
             self.suited_to(plain)
             reason = str(problems[0]).partition("(")[2].rpartition(")")[0]
             raise BadRowError(f"the chat template cannot write these tool turns ({reason}). {ANOTHER_TEMPLATE}")
         raise problems[0]
 
     def _omissions(self, turns: list[Fields]) -> Iterator[str]:
-        """Name what is missing from the text, with a mark in each place, since a row's own words may recur."""
+        """Yield a description of each part of the turns that the template drops or garbles.
+
+        Each text is replaced by a unique marker first, because a row's own words may occur more than once.
+        """
         marks, marked = dict[str, str](), []
 
         def mark(what: str) -> str:
@@ -114,39 +130,45 @@ class Renderer:
             return word
 
         for turn in turns:
-            role, changes = turn["role"], dict[str, Any]()
+            changes: Fields = {}
             if "tool_calls" in turn:
-                calls = [
-                    {"name": call["function"]["name"], "arguments": {"key": mark("tool turns")}}
+                changes["tool_calls"] = [
+                    call | {"function": {"name": call["function"]["name"], "arguments": {"key": mark("tool turns")}}}
                     for call in turn["tool_calls"]
                 ]
-                changes["tool_calls"] = [
-                    call | {"function": own} for call, own in zip(turn["tool_calls"], calls, strict=True)
-                ]
             if turn["content"].strip():
-                what = "text beside a tool call" if changes else f"{role} turns"
-                changes["content"] = mark(what)
+                changes["content"] = mark("text beside a tool call" if changes else f"{turn['role']} turns")
             marked.append(turn | changes)
-        text = self(marked, cue=turns[-1]["role"] != "assistant")
-        missing = marks.keys() - _OWN_MARK.findall(text)
-        # Some write the system turn only where an answer is due, and an answer's text only while it is the last.
-        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and at):
+        text = self(marked, add_generation_prompt=turns[-1]["role"] != "assistant")
+        missing = marks.keys() - _NUMBERED_MARK.findall(text)
+        # Some templates write the system turn only when an answer is due, or an answer's text only while it is the last
+        # turn. So also render the chat up to each answer.
+        for index in answer_indices(turns):
             if not missing:
                 break
-            text += (earlier := self(marked[:at], cue=True) + self(marked[: at + 1]))
-            missing -= set(_OWN_MARK.findall(earlier))
+            text += (earlier := self.prompt(marked[:index]) + self(marked[: index + 1]))
+            missing -= set(_NUMBERED_MARK.findall(earlier))
         yield from (what for word, what in marks.items() if word in missing)
         if re.search(r"'(key|text)': 'mark\d+kram'", text):
-            yield "a turn but as Python prints it"
+            yield "a turn, except as the repr of a Python object"
+
+
+def answer_indices(turns: list[Fields]) -> list[int]:
+    """Return the indices of the assistant turns that have a prompt, which is all of them but an opening one."""
+    return [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
 
 
 def writes_date(tokenizer: Any) -> bool:
+    """Return whether the tokenizer's chat template writes today's date."""
     return "strftime_now" in str(getattr(tokenizer, "chat_template", None))
 
 
 @cache
 def _dated(template: str, date: str) -> str:
-    """The template with this date wherever it asks for today's. transformers passes no function to a template."""
+    """Replace each `strftime_now` call in a template's source with `date`, formatted as the call asks.
+
+    The source is edited because transformers offers no way to pass a function to a template.
+    """
     try:
         day = datetime.fromisoformat(date)
     except ValueError:
@@ -155,7 +177,7 @@ def _dated(template: str, date: str) -> str:
 
 
 def jinja_literal(value: Any) -> str:
-    """A JSON value as Jinja's source, in which a user's text is only ever a string."""
+    """Return a JSON value as Jinja source code. A user's text always becomes a string literal, never code."""
     if isinstance(value, list):
         return f"[{', '.join(map(jinja_literal, value))}]"
     if isinstance(value, dict):
@@ -164,7 +186,6 @@ def jinja_literal(value: Any) -> str:
 
 
 def _as_json(function: Fields) -> Fields:
-    arguments = function["arguments"]
-    return (
-        function if isinstance(arguments, str) else function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
-    )
+    if isinstance(function["arguments"], str):
+        return function
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}

@@ -1,9 +1,10 @@
-"""Keeping a user's text from becoming a control token, such as the one that ends a turn.
+"""Keeps a user's text from being tokenised as a control token, such as the token that ends a turn.
 
-A tokenizer takes `<|im_end|>` for that token wherever it is spelt. So in the user's text each such spelling is hidden
-behind an alias of private-use characters, and the template writes the real ones around it. The two then change
-places, and a twin of the tokenizer reads the text: it knows the control tokens by their aliases, and spells the rest.
-An alias is as long as its token, so no offset moves.
+A tokenizer turns the text `<|im_end|>` into that control token wherever it occurs. So before the chat template runs,
+each such string in the user's text is replaced by an alias of private-use characters, and the template writes the real
+control tokens around it. Aliases and control tokens are then swapped, and a modified copy of the tokenizer reads the
+result. The copy knows the control tokens only by their aliases, so it tokenises the user's strings as ordinary text. An
+alias has as many characters as its token, so all character offsets stay valid.
 """
 
 import json
@@ -23,18 +24,18 @@ _FIRST_ALIAS = 0xF0000
 
 
 class Delimiters:
-    """The control tokens that a user's text must not become."""
+    """A set of control tokens that a user's text must not be tokenised as."""
 
     def __init__(self, tokenizer: Any, tokens: Iterable[str | None]) -> None:
         self.tokenizer = tokenizer
         longest_first = sorted({token for token in tokens if token}, key=lambda token: (-len(token), token))
-        self._aliases = {token: chr(_FIRST_ALIAS + at) * len(token) for at, token in enumerate(longest_first)}
-        self._partners = self._aliases | {alias: token for token, alias in self._aliases.items()}
+        self._aliases = {token: chr(_FIRST_ALIAS + index) * len(token) for index, token in enumerate(longest_first)}
+        self._swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}
         self._token = _any_of(self._aliases)
-        self._token_or_alias = _any_of(self._partners)
+        self._token_or_alias = _any_of(self._swaps)
 
     def hidden(self, value: Any) -> Any:
-        """A text, or a structure of texts, with an alias for each control token that it spells."""
+        """Replace each control token with its alias, in a string or in all strings of nested lists and dicts."""
         if isinstance(value, str):
             return self._token.sub(lambda found: self._aliases[found[0]], value)
         if isinstance(value, list):
@@ -47,31 +48,34 @@ class Delimiters:
         return not text.isascii() and any(alias in text for alias in self._aliases.values())
 
     def tokenised(self, text: str) -> tuple[list[int], list[Span]]:
-        """The tokens of a text with aliases, and where each token lies in it. No start or end token is added."""
-        swapped = self._token_or_alias.sub(lambda found: self._partners[found[0]], text)
-        encoding = self._twin.encode(swapped, add_special_tokens=False)
+        """Return the token ids and character offsets of a text that has aliases. No BOS or EOS token is added."""
+        swapped = self._token_or_alias.sub(lambda found: self._swaps[found[0]], text)
+        encoding = self._aliased_tokenizer.encode(swapped, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     @cached_property
-    def _twin(self) -> Any:
+    def _aliased_tokenizer(self) -> Any:
+        """A copy of the backend tokenizer in whose vocabulary each control token is renamed to its alias."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise BadRowError("it spells a token that ends a text, which this tokenizer cannot read as text. Remove it")
+            raise BadRowError(
+                "its text contains an end token, which this tokenizer cannot read as ordinary text. Remove the token"
+            )
         stored = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         for added in stored["added_tokens"]:
             added["content"] = self._aliases.get(added["content"], added["content"])
         vocabulary = stored["model"]["vocab"]
         if isinstance(vocabulary, dict):
-            stored["model"]["vocab"] = {self._aliases.get(token, token): at for token, at in vocabulary.items()}
+            stored["model"]["vocab"] = {self._aliases.get(token, token): index for token, index in vocabulary.items()}
         else:
             stored["model"]["vocab"] = [[self._aliases.get(token, token), score] for token, score in vocabulary]
-        # GPT-2's end token is its unknown token too.
+        # GPT-2's EOS token is also its unknown token.
         if unknown := stored["model"].get("unk_token"):
             stored["model"]["unk_token"] = self._aliases.get(unknown, unknown)
         return Tokenizer.from_str(json.dumps(stored))
 
 
 class EndToken(Delimiters):
-    """The end-of-text token, which an answer without a chat template must not become in its middle."""
+    """Handles the EOS token in answers that use no chat template, where it must occur only at the end."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, [tokenizer.eos_token])
@@ -80,22 +84,22 @@ class EndToken(Delimiters):
         return without_ending(text, [self.tokenizer.eos_token])
 
     def is_inside(self, answer: str) -> bool:
-        """Whether an answer spells the end token before its end."""
+        """Return whether an answer contains the text of the EOS token anywhere before its end."""
         end = self.tokenizer.eos_token
         return bool(end) and end in self.stripped_from(answer)
 
     def tokens_as_text(self, answer: str) -> list[int]:
-        """An answer's tokens, in which the end token's spelling is ordinary text."""
+        """Tokenise an answer, treating the text of the EOS token as ordinary text."""
         return self.tokenised(self.hidden(answer))[0]
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    # The last alternative never matches, which keeps an empty list from matching everywhere.
+    # The last alternative never matches. Without it, the pattern for an empty list would match everywhere.
     return re.compile("|".join([*map(re.escape, texts), "(?!)"]))
 
 
 def without_ending(text: str, endings: Iterable[str | None]) -> str:
-    """The text without the end tokens that a user has put after it, and without any whitespace after those."""
+    """Strip the end tokens that a user has put at the end of a text, and any whitespace after them."""
     tokens = [ending for ending in endings if ending]
     while ending := next((token for token in tokens if text.rstrip().endswith(token)), None):
         text = text.rstrip().removesuffix(ending)

@@ -1,4 +1,4 @@
-"""Images as a model's own processor gives them: as tokens in a row, and as pixels when the row's step comes."""
+"""Runs a model's processor on images: for their tokens when a row is tokenised, and for pixels when it is batched."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,43 +12,46 @@ from torch import Tensor
 
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.images import RowImage, inspected, made_up, pixels_of
+from ds_toolkit.data.images import RowImage, made_up, pixels_of
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError, first_line
 
-# Small, and not square, which would hide a mix-up of rows and columns.
+# The size of the dummy image. It is not square, because a square would hide a mix-up of width and height.
 BLANK_SIZE = (64, 32)
-_OF_THE_TEXT = ("input_ids", "attention_mask", "text_replacement_offsets")
+_TEXT_OUTPUTS = ("input_ids", "attention_mask", "text_replacement_offsets")
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """What a processor makes of a batch's images. As arrays, they reach the device only when their pass begins."""
+    """The processor's output for a batch's images.
+
+    It is held as NumPy arrays, so that it moves to the device only when its forward pass begins.
+    """
 
     arrays: dict[str, NDArray[Any]]
 
     def on(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        tensors = {name: torch.from_numpy(each) for name, each in self.arrays.items()}
+        """Copy the arrays to a device as tensors, and cast the floating-point ones to `dtype`."""
         return {
-            name: each.to(device, dtype if each.is_floating_point() else None, copy=True)
-            for name, each in tensors.items()
+            name: torch.from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None, copy=True)
+            for name, array in self.arrays.items()
         }
 
 
-class Spelt(NamedTuple):
-    """An image, and the text that takes the place of its placeholder."""
+class ExpandedImage(NamedTuple):
+    """An image, and the text of image tokens to which the processor expands its placeholder."""
 
     image: RowImage
     text: str
 
 
 class ImageEncoder:
-    """Runs a processor. Tokens depend on an image's size alone, so rows are tokenised without its pixels."""
+    """Wraps a processor. An image's tokens depend only on its size, so tokenising a row needs no pixels."""
 
     def __init__(self, processor: Any, max_pixels: int | None) -> None:
         self.processor, self.max_pixels, self.tokenizer = processor, max_pixels, processor.tokenizer
         self.placeholder = str(getattr(processor, "image_token", None) or "")
-        self._of_sizes = lru_cache(4096)(self._spell)
+        self._cached_expansions = lru_cache(4096)(self._expand_sizes)
         self._added = set(self.tokenizer.added_tokens_decoder)
         try:
             probe = (
@@ -58,49 +61,55 @@ class ImageEncoder:
             raise UserError(f"The model's processor takes no image: {first_line(error)}. Check its files.") from error
         if not any(probe.get("text_replacement_offsets", ())):
             raise self._refusal("it does not say which tokens stand for an image")
-        # The tokens in whose place the model puts an image's features.
+        # The token ids whose embeddings the model replaces with image features.
         self.feature_tokens = [token for token in processor.image_token_ids if token is not None]
         tokens = probe["input_ids"]
-        by_token = {name: each for name, each in probe.items() if getattr(each, "shape", ())[:2] == tokens.shape}
-        # Such as `token_type_ids`, by which a model gives an image's tokens positions or a mask of their own.
-        self.type_names = sorted(by_token.keys() - {*_OF_THE_TEXT})
-        if unknown := [name for name, each in self.token_types(tokens).items() if not each.equal(probe[name].long())]:
-            raise self._refusal(f"its {unknown[0]} say more than which tokens are an image's")
+        by_token = {name for name, value in probe.items() if getattr(value, "shape", ())[:2] == tokens.shape}
+        # Further per-token inputs, such as `token_type_ids`, from which the model derives separate positions or a
+        # separate attention mask for image tokens.
+        self.type_names = sorted(by_token - {*_TEXT_OUTPUTS})
+        if unknown := [name for name, types in self.token_types(tokens).items() if not types.equal(probe[name].long())]:
+            raise self._refusal(f"its {unknown[0]} hold more than a mask of the image tokens")
 
     def _refusal(self, reason: str) -> UserError:
         return UserError(f"{type(self.processor).__name__} cannot be used for images: {reason}. Use another model.")
 
     def call(self, by_row: Sequence[Sequence[RowImage]], text: str = "", **options: Any) -> Any:
-        """What the processor makes of each row's images, and of a text after them."""
+        """Run the processor on each row's images, followed by `text`."""
         texts = [self.placeholder * len(images) + text for images in by_row]
         pixels = [[*map(pixels_of, images)] for images in by_row]
-        # Several texts may differ in length, and are of no use then.
+        # Several texts may differ in length and cannot form a tensor. Callers use only the pixels in that case.
         options |= {"return_tensors": "pt"} if len(texts) == 1 else {"images_kwargs": {"return_tensors": "pt"}}
         return self.processor(text=texts, images=pixels, add_special_tokens=False, **options)
 
-    def spelt(self, paths: Sequence[str]) -> list[Spelt]:
-        """Check a row's images, and find their texts."""
-        return self._spelt([inspected(path, self.max_pixels) for path in paths]) if paths else []
+    def expand(self, images: list[RowImage]) -> list[ExpandedImage]:
+        """Return each image of one row with the text that the processor puts in place of its placeholder."""
+        found = self._cached_expansions(tuple((image["width"], image["height"]) for image in images)) if images else []
+        return [
+            ExpandedImage(image | {"values": values}, text) for image, (text, values) in zip(images, found, strict=True)
+        ]
 
-    def _spelt(self, images: list[RowImage]) -> list[Spelt]:
-        found = self._of_sizes(tuple((each["width"], each["height"]) for each in images))
-        return [Spelt(image | {"values": values}, text) for image, (text, values) in zip(images, found, strict=True)]
-
-    def _spell(self, sizes: tuple[tuple[int, int], ...]) -> list[tuple[str, int]]:
+    def _expand_sizes(self, sizes: tuple[tuple[int, int], ...]) -> list[tuple[str, int]]:
+        """Return the expanded text and the number of pixel values for each image of a row, given the image sizes."""
         try:
             output = self.call([[made_up(*size) for size in sizes]], return_text_replacement_offsets=True)
         except ValueError as error:
             raise BadRowError(f"the processor refuses an image ({first_line(error)}). Resize or remove it") from None
-        texts = [each["replacement"] for each in output["text_replacement_offsets"][0]]
-        values = sum(each.size for each in self.pixels_in(output).arrays.values() if each.dtype.kind == "f")
+        texts = [entry["replacement"] for entry in output["text_replacement_offsets"][0]]
+        values = sum(array.size for array in self.pixels_in(output).arrays.values() if array.dtype.kind == "f")
         return [(text, values * len(text) // len("".join(texts))) for text in texts]
 
-    def located(self, image: RowImage, tokens: list[int], places: list[int]) -> RowImage:
-        """The image with its tokens, from those that its text touches. Plain ones at the ends may have merged."""
-        own = [at for at in places if tokens[at] in self._added]
-        return image | {"start": own[0], "end": own[-1] + 1}
+    def located(self, image: RowImage, tokens: list[int], positions: list[int]) -> RowImage:
+        """Return the image with its token range, given the `positions` of the tokens that overlap its expanded text.
+
+        The range runs from the first to the last added token. Ordinary tokens at either end may have merged with the
+        surrounding text.
+        """
+        added = [position for position in positions if tokens[position] in self._added]
+        return image | {"start": added[0], "end": added[-1] + 1}
 
     def require_placed(self, tokens: list[int], images: Sequence[RowImage]) -> None:
+        """Refuse a row that has an image token outside the token range of every image."""
         is_stray = np.isin(tokens, self.feature_tokens)
         for image in images:
             is_stray[image["start"] : image["end"]] = False
@@ -109,11 +118,11 @@ class ImageEncoder:
             raise BadRowError(f"its text has {name}, which the model takes for a part of an image. Remove that")
 
     def made_up_row(self, size: tuple[int, int], after: Sequence[int] = ()) -> Row:
-        """A row of one made-up image and these tokens, from which nothing is learnt."""
-        ((image, text),) = self._spelt([made_up(*size)])
+        """Return a row of one dummy image followed by the tokens `after`. The row adds nothing to the loss."""
+        ((image, text),) = self.expand([made_up(*size)])
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         images, count = [self.located(image, tokens, [*range(len(tokens))])], len(tokens) + len(after)
-        sizes = Row(
+        return Row(
             input_ids=[*tokens, *after],
             labels=[IGNORED] * count,
             source_size=count,
@@ -121,21 +130,21 @@ class ImageEncoder:
             items=0,
             prompt_size=count,
             reference=None,
+            images=images,
         )
-        return sizes | {"images": images}
 
     @cached_property
     def blank_row(self) -> Row:
-        """What a rank without an image adds to its batch, where all must run the tower together."""
+        """The row that a rank without images adds to its batch when all ranks must run the vision tower together."""
         return self.made_up_row(BLANK_SIZE)
 
     def pixels(self, by_row: Sequence[Sequence[RowImage]]) -> Pixels:
-        """The pixels of the rows that have images."""
+        """Return the pixels of a batch, given each row's images. Rows without images are skipped."""
         return self.pixels_in(self.call([*filter(None, by_row)]))
 
     def pixels_in(self, output: Any) -> Pixels:
-        """All that the processor has returned but the tokens, whatever its names."""
-        names = output.keys() - {*_OF_THE_TEXT, *self.type_names}
+        """Return all of a processor's outputs except the per-token ones, whatever their names are."""
+        names = output.keys() - {*_TEXT_OUTPUTS, *self.type_names}
         return Pixels({name: torch.as_tensor(output[name]).numpy().copy() for name in sorted(names)})
 
     def token_types(self, tokens: Tensor) -> dict[str, Tensor]:

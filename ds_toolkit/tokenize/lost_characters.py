@@ -1,4 +1,4 @@
-"""Finding the characters of a user's text that its tokens do not give back, such as those that become `<unk>`."""
+"""Finds the characters that do not survive tokenising and decoding, such as those that become `<unk>`."""
 
 import logging
 from collections import Counter
@@ -16,25 +16,26 @@ from ds_toolkit.utils.text import first_few
 logger = logging.getLogger(__name__)
 
 _NAMED_CHARACTERS = 8
-# Many tokenizers keep a space and merge a run of them. In a row's `lost` characters, a space stands for that.
+# Many tokenizers keep a single space but collapse repeated spaces. A space among a row's `lost` characters means that
+# repeated spaces were collapsed.
 _SPACES = "  "
 
 
 class Alphabet:
-    """Finds the characters that a tokenizer loses. It tries each once, when a text first has it."""
+    """Finds the characters that a tokenizer loses. Each character is tested once, when it first occurs."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._tried, self._lost, self._unknown = {IMAGE}, set[str](), set[str]()
 
     def marked(self, rows: list[Row], example: Example) -> list[Row]:
-        """The rows of an example, with the characters that they lose, and those that their answers learn as unknown."""
+        """Return an example's rows with `lost` and `unknown` set, if the tokenizer loses any of its characters."""
         lost, unknown = set[str](), set[str]()
         for text, is_answer in _texts_of(example):
-            if in_text := self._lost_in(text):
-                lost |= in_text
-                if is_answer:
-                    unknown |= in_text & self._unknown
+            in_text = self._lost_in(text)
+            lost |= in_text
+            if is_answer:
+                unknown |= in_text & self._unknown
         if not lost:
             return rows
         return [row | {"lost": "".join(sorted(lost)), "unknown": "".join(sorted(unknown))} for row in rows]
@@ -42,14 +43,14 @@ class Alphabet:
     def _lost_in(self, text: str) -> set[str]:
         characters = set(text) - {" "} | ({" "} if _SPACES in text else set())
         for character in characters - self._tried:
-            self._try(character)
+            self._test_character(character)
         if not (suspects := characters & self._lost):
             return suspects
-        # An added token may hold a character that the tokenizer lacks on its own.
+        # Check in context: a character that is lost by itself may survive as part of an added token.
         counts, decoded = Counter(text), Counter(self._round_trip(text)[0])
-        return {each for each in suspects if each == " " or decoded[each] < counts[each]}
+        return {char for char in suspects if char == " " or decoded[char] < counts[char]}
 
-    def _try(self, character: str) -> None:
+    def _test_character(self, character: str) -> None:
         self._tried.add(character)
         spelling = _SPACES if character == " " else character
         decoded, has_unknown = self._round_trip(f"1{spelling}1")
@@ -59,13 +60,14 @@ class Alphabet:
             self._unknown.add(character)
 
     def _round_trip(self, text: str) -> tuple[str, bool]:
+        """Tokenise and decode a text. Return the decoded text, and whether any token was the unknown token."""
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         known = [token for token in tokens if token != self.tokenizer.unk_token_id]
         return self.tokenizer.decode(known, clean_up_tokenization_spaces=False), len(known) < len(tokens)
 
 
 def _texts_of(example: Example) -> Iterator[tuple[str, bool]]:
-    """Each of an example's texts, and whether it is an answer."""
+    """Yield each text of an example, with whether it is an answer."""
     match example:
         case Text(text):
             yield text, False
@@ -81,30 +83,31 @@ def _texts_of(example: Example) -> Iterator[tuple[str, bool]]:
 
 
 def require_whole_answers(rows: Rows) -> None:
-    """Refuse rows whose answers would mostly be learnt with the unknown token."""
+    """Refuse the data if more than half of the rows have the unknown token in their answer."""
     if not any(rows.distinct("unknown")):
         return
     unknown = rows.values("unknown")
     if 2 * (damaged := sum(map(bool, unknown))) > len(rows):
         raise UserError(
             f"{damaged:,} of the {len(rows):,} answers in {rows.source.name} have characters that the tokenizer lacks "
-            f"({named(unknown)}), so the model would learn to write its unknown token. Add them with --add_tokens, or "
-            "use a model whose tokenizer has them."
+            f"({_most_common_characters(unknown)}), so the model would learn to write its unknown token. Add them "
+            "with --add_tokens, or use a model whose tokenizer has them."
         )
 
 
-def named(characters_by_row: list[str | None]) -> str:
-    """The characters that most rows lose."""
+def _most_common_characters(characters_by_row: list[str | None]) -> str:
+    """List the lost characters for a message, beginning with those that occur in the most rows."""
     counts = Counter(character for characters in characters_by_row for character in characters or "")
     commonest = sorted(counts, key=lambda character: (-counts[character], character))
-    return first_few(["repeated spaces" if each == " " else repr(each) for each in commonest], _NAMED_CHARACTERS)
+    return first_few(["repeated spaces" if char == " " else repr(char) for char in commonest], _NAMED_CHARACTERS)
 
 
 def note_lost_characters(rows: Rows) -> None:
+    """Tell the user which characters the tokenizer loses, and in which rows."""
     if any(rows.distinct("lost")):
         lost = rows.values("lost")
         affected = rows.counted_at(np.array([*map(bool, lost)]))
         logger.info(
-            f"The tokenizer changes or loses characters in {affected}: {named(lost)}. To keep a character, name it "
-            "in --add_tokens."
+            f"The tokenizer changes or loses characters in {affected}: {_most_common_characters(lost)}. To keep a "
+            "character, name it in --add_tokens."
         )

@@ -1,4 +1,4 @@
-"""An answer's reasoning, which a turn holds in a field of its own or in its text, between `<think>` tags."""
+"""Moves an answer's reasoning between the two places where a turn may hold it: a field, or `<think>` tags."""
 
 import re
 
@@ -6,8 +6,9 @@ from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.schemas.chats import REASONING
 
 THINK_START, THINK_END = "<think>", "</think>"
-# The opening tag is often the prompt's, and so not stored with the answer.
+# The opening tag is optional, because it often belongs to the generation prompt and is not stored with the answer.
 _INLINE_REASONING = re.compile(rf"\s*(?:{THINK_START})?(.*?){THINK_END}\s*(.*)", re.DOTALL)
+# The template variables that turn thinking on.
 THINKING_MODE = {"enable_thinking": True, "thinking": True}
 
 
@@ -15,19 +16,35 @@ def opens_reasoning(prompt: str) -> bool:
     return prompt.rstrip().endswith(THINK_START)
 
 
-def with_reasoning_apart(reply: Fields) -> Fields:
-    inline = _INLINE_REASONING.fullmatch(reply["content"]) if THINK_END in reply["content"] else None
-    if reply["role"] != "assistant" or not inline:
-        return reply
-    return ({REASONING: inline[1].strip()} if inline[1].strip() else {}) | reply | {"content": inline[2]}
+def _split_content(turn: Fields) -> tuple[str, str]:
+    """Return the reasoning within a turn's text, and the text after it. Only an assistant turn has reasoning there."""
+    may_reason = turn["role"] == "assistant" and THINK_END in turn["content"]
+    inline = _INLINE_REASONING.fullmatch(turn["content"]) if may_reason else None
+    return (inline[1].strip(), inline[2]) if inline else ("", turn["content"])
 
 
-def with_reasoning_inline(reply: Fields) -> Fields:
-    plain = {key: value for key, value in reply.items() if key != REASONING}
-    if REASONING not in reply or THINK_END in reply["content"]:
+def answer_of(turn: Fields) -> str:
+    """Return a turn's text without its reasoning."""
+    return _split_content(turn)[1]
+
+
+def reasoning_of(turn: Fields) -> str:
+    """Return the reasoning in a turn's field, or else the reasoning in its text."""
+    return str(turn.get(REASONING) or _split_content(turn)[0]).strip()
+
+
+def with_reasoning_apart(turn: Fields) -> Fields:
+    """Move the reasoning in a turn's text to its field. If the field has other reasoning already, keep both."""
+    (inline, answer), reasoning = _split_content(turn), turn.get(REASONING, "")
+    if inline not in reasoning:
+        reasoning = inline if reasoning.strip() in inline else f"{reasoning.strip()}\n\n{inline}"
+    return turn | {"content": answer} | ({REASONING: reasoning} if reasoning else {})
+
+
+def with_reasoning_inline(turn: Fields) -> Fields:
+    """Move the reasoning in a turn's field to its text. If the text has other reasoning already, keep both."""
+    plain = {key: value for key, value in turn.items() if key != REASONING}
+    if REASONING not in turn or (THINK_END in turn["content"] and reasoning_of(turn) in _split_content(turn)[0]):
         return plain
-    return plain | {"content": f"{THINK_START}\n{reply[REASONING].strip()}\n{THINK_END}\n\n{reply['content']}"}
-
-
-def reasoning_of(reply: Fields) -> str:
-    return str(with_reasoning_apart(reply).get(REASONING, "")).strip()
+    apart = with_reasoning_apart(turn)
+    return plain | {"content": f"{THINK_START}\n{reasoning_of(apart)}\n{THINK_END}\n\n{apart['content']}"}

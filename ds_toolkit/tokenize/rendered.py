@@ -1,4 +1,4 @@
-"""Recognising text that a chat template has written already, which must not go through the template again."""
+"""Recognises text that a chat template has already rendered, so that the template is not applied to it again."""
 
 import os
 from collections.abc import Collection
@@ -10,45 +10,49 @@ from ds_toolkit.data.schemas.chats import turn
 from ds_toolkit.tokenize.chat_template import MARK, Renderer
 
 RENDERED = "The chat template's own markers are in {rows}, so the template is not applied there again."
-# Of a template without special tokens, this many first characters tell its text from another.
+# For a template without special tokens, this many leading characters identify its output.
 _OPENING_LENGTH = 5
 
 
 @dataclass(frozen=True)
 class RenderedText:
-    """What a template's text looks like."""
+    """The strings by which the output of one chat template is recognised."""
 
-    # The tokenizer's start token, and whether the template begins with it.
+    # The tokenizer's BOS token, and whether the template's output begins with it.
     start: str
     writes_start: bool
-    # One of these begins a conversation.
+    # A rendered conversation begins with one of these strings.
     openings: tuple[str, ...]
-    # What stands between a question and its answer.
-    cue: str
+    # The text that the template writes between a question and its answer.
+    answer_prefix: str
 
     @classmethod
     def of(cls, render: Renderer, delimiters: Collection[str]) -> "RenderedText":
         start, question = render.tokenizer.bos_token or "", turn("user", MARK)
-        # A template that cannot write a question and its answer has no text to recognise.
+        # If the template cannot render a question and an answer, no text is recognised as rendered.
         with suppress(BadRowError):
             render = render.suited_to([question, turn("assistant", "Answer")])
-            before, _, asking = render([question], cue=True).partition(MARK)
+            before, _, asking = render.prompt([question]).partition(MARK)
             answered = render([question, turn("assistant", "Answer")]).partition(MARK)[2]
-            cue = os.path.commonprefix([asking, answered])  # noqa: RUF071 (these are texts)
+            answer_prefix = os.path.commonprefix([asking, answered])  # noqa: RUF071 (these are texts)
             opening = before.removeprefix(start).lstrip()[:_OPENING_LENGTH]
             openings = tuple(filter(None, (opening, *delimiters)))
-            return cls(start, bool(start) and before.startswith(start), openings, cue)
+            return cls(start, bool(start) and before.startswith(start), openings, answer_prefix)
         return cls(start, False, (), "")
 
     def matches(self, text: str) -> bool:
-        """Whether the text begins as a conversation does, and has a question that leads to an answer."""
-        cue = self.cue.strip()
-        return bool(cue) and text.lstrip().startswith(self.openings) and cue in text
+        """Return whether a text begins like a rendered conversation, and contains the prompt for an answer."""
+        answer_prefix = self.answer_prefix.strip()
+        return bool(answer_prefix) and text.lstrip().startswith(self.openings) and answer_prefix in text
 
     def as_served(self, text: str) -> str:
-        """The text with the start token that the template writes, and with any cue at its end whole."""
+        """Return rendered text as a server would render it.
+
+        Add the BOS token if the template writes one, and restore the whitespace of a generation prompt at the text's
+        end.
+        """
         if self.writes_start:
             text = self.start + text.lstrip().removeprefix(self.start)
-        if text.endswith(self.cue.strip()):
-            text += self.cue[len(self.cue.rstrip()) :]
+        if text.endswith(self.answer_prefix.strip()):
+            text += self.answer_prefix[len(self.answer_prefix.rstrip()) :]
         return text

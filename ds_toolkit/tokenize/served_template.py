@@ -1,7 +1,8 @@
-"""The chat template that a model is saved with, which prompts it as it was trained with no flag and no system turn.
+"""Builds the chat template that a model is saved with. It prompts the model as in training, without any flags.
 
-Servers and pipelines read the template and nothing of ours. So the run's system prompt, template variables and prefix
-become its defaults, and a model that was trained without a template gets one that writes its plain prompts.
+Servers and pipelines read only the chat template, and none of the toolkit's metadata. So the run's system prompt,
+template variables and source prefix become the template's defaults. A model that was trained without a chat template
+gets one that writes its plain prompts.
 """
 
 from typing import Any
@@ -16,11 +17,13 @@ Template = str | dict[str, str]
 
 
 def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variables: dict[str, Any]) -> Template:
-    """The tokenizer's template with these defaults. It is tried on a question, and must give the prompt of training."""
+    """Return the tokenizer's chat template with these defaults built in.
+
+    The new template is tried on a question, and refused unless it gives the same prompt as training did.
+    """
     template: Template = tokenizer.chat_template
     if not (system_prompt or prefix or variables):
         return template
-    question = [turn("user", "Question")]
     trained = [*([turn("system", system_prompt)] if system_prompt else []), turn("user", prefix + "Question")]
     try:
         render = Renderer(tokenizer, variables).suited_to(trained)
@@ -29,21 +32,21 @@ def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variab
             lines.append(_prefix(prefix))
         if system_prompt:
             lines.append(_system_turn(render.message(trained[0])))
-        # The last tag keeps Jinja from taking a line break at the start of the template for the preamble's own.
+        # The final tag stops Jinja from trimming a line break at the start of the original template.
         preamble = "\n".join([*lines, "{{- '' }}"])
         if isinstance(template, dict):
-            served: Template = {name: preamble + each for name, each in template.items()}
+            served: Template = {name: preamble + source for name, source in template.items()}
         else:
             served = preamble + template
-        asked = Renderer(tokenizer, wants_parts=render.wants_parts, template=served)
-        if asked(question, cue=True) == render(trained, cue=True):
+        render_served = Renderer(tokenizer, wants_parts=render.wants_parts, template=served)
+        if render_served.prompt([turn("user", "Question")]) == render.prompt(trained):
             return served
         problem = "it then writes another prompt"
     except BadRowError as error:
         problem = str(error).partition(". ")[0]
     raise UserError(
         f"The system prompt, prefix and variables cannot become the chat template's defaults ({problem}), so a server "
-        "would prompt the model otherwise than training. Write them into a template, and give that as --chat_template."
+        "would not prompt the model as training does. Write them into a template, and give that as --chat_template."
     )
 
 
@@ -52,7 +55,7 @@ def _variable(name: str, value: Any) -> str:
 
 
 def _prefix(prefix: str) -> str:
-    """Put the prefix before the last question. Where that is a list of parts, it goes after any images at its start."""
+    """Return Jinja code that puts `prefix` at the start of the last user turn, after any leading image parts."""
     text, part = jinja_literal(prefix), jinja_literal([{"type": "text", "text": prefix}])
     return (
         "{%- set prefixed = namespace(turn=none, part=0) %}"
@@ -83,7 +86,7 @@ def _system_turn(message: dict[str, Any]) -> str:
 
 
 def for_plain_prompts(tokenizer: Any, prefix: str, adds_line_break: bool) -> str:
-    """A template that writes turns as training wrote plain rows: the prefix, and then a line for each."""
+    """Return a chat template that writes turns as training wrote plain rows: the prefix, then one line per turn."""
     adds_start = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     opening = (tokenizer.bos_token if adds_start else "") + prefix
     after_question = "\n" if adds_line_break else ""

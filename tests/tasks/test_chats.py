@@ -129,6 +129,22 @@ def test_reasoning_that_a_template_ignores_opens_the_answer():
     assert rows == [TURNS.replace("A", "<think>\nR\n</think>\n\nA")] and "in 1 row of rows (row 1)" in said
 
 
+@pytest.mark.parametrize(
+    ("content", "reasoning"),
+    [("<think>S</think>A", "R\n\nS"), ("S</think>A", "R\n\nS"), ("<think>\n\n</think>A", "R")],
+)
+def test_reasoning_in_both_a_field_and_the_text_is_all_learnt(content, reasoning):
+    row = {"messages": [ASKED, ANSWERED | {"reasoning_content": "R", "content": content}]}
+    assert learnt(row)[0] == [TURNS.replace("A", f"<think>\n{reasoning}\n</think>\n\nA")]
+    assert learnt(row, REASONS)[0] == [TURNS.replace("A", f"<think>{reasoning}</think>A")]
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, REASONS])
+def test_reasoning_that_the_text_repeats_is_learnt_once(template):
+    row = {"messages": [ASKED, ANSWERED | {"reasoning_content": "R", "content": "<think>R</think>A"}]}
+    assert learnt(row, template)[0] == [TURNS.replace("A", "<think>R</think>A")]
+
+
 def test_tools_that_a_template_has_no_place_for_are_refused():
     with pytest.raises(UserError, match="no place for the tools' descriptions"):
         learnt({"messages": [ASKED, ANSWERED], "tools": [{"name": "f"}]})

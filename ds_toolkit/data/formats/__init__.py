@@ -1,1 +1,1 @@
-"""One file as a stream of records. Values stay as they were written: "NA" and "007" are text."""
+"""Reads one file as a stream of records. Values are not converted, so "NA" and "007" stay text."""

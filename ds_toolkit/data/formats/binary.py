@@ -1,4 +1,4 @@
-"""Parquet, and NumPy's arrays of tokens."""
+"""Reads Parquet files, and NumPy arrays of token ids."""
 
 import json
 import lzma
@@ -23,16 +23,17 @@ from ds_toolkit.data.formats.json_rows import numbered
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, first_line
 
-# An array that is stored by columns cannot be streamed.
-_MOST_BYTES_BY_COLUMN = 2**32
-# NumPy reads a header as Python code, and zipfile has errors for each way to pack and to encrypt.
+# The size limit for an array in Fortran order, which cannot be streamed row by row and is read whole.
+_MAX_FORTRAN_BYTES = 2**32
+# The errors that a damaged file can raise. NumPy parses the header as Python code, and zipfile raises a different error
+# for each compression and encryption method.
 _HEADER_ERRORS = (ValueError, TypeError, IndexError, SyntaxError, TokenError)
 _ARCHIVE_ERRORS = (EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
     try:
-        # Buffering ahead would keep all that has been read.
+        # With `pre_buffer`, pyarrow would keep everything that it has read in memory.
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         rows = (as_written(row) for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
         yield from with_class_names(numbered(rows), _features(file.schema_arrow))
@@ -41,7 +42,10 @@ def read_parquet(path: Path) -> Iterator[Record]:
 
 
 def _features(schema: Any) -> dict[str, Any]:
-    """What `datasets` wrote about the columns, if it wrote the file. Its own parser refuses other versions' types."""
+    """Return the `datasets` features in a Parquet file's metadata, or an empty dict if there are none.
+
+    The JSON is read directly, because the parser of `datasets` refuses feature types from other versions.
+    """
     match json.loads((schema.metadata or {}).get(b"huggingface", b"{}")):
         case {"info": {"features": dict(features)}}:
             return features
@@ -49,7 +53,10 @@ def _features(schema: Any) -> dict[str, Any]:
 
 
 def as_written(row: Fields) -> Fields:
-    """Remove the nulls inside a row's cells. Arrow gives each object the keys of all others in its column."""
+    """Remove the null values from the dicts in a row's cells.
+
+    Arrow gives every dict in a column the keys of all the other dicts, and fills the missing values with null.
+    """
     return {name: _without_nulls(value) for name, value in row.items()}
 
 
@@ -61,9 +68,9 @@ def _without_nulls(value: Any) -> Any:
 
 
 def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
-    """Read rows of tokens from NumPy arrays.
+    """Read rows of token ids from a .npy or .npz file.
 
-    A matrix has a row of tokens in each row. A flat array is one text, and is cut into blocks.
+    Each row of a matrix is one record. A flat array is one long text, and is cut into blocks of `block_length` tokens.
     """
     try:
         with ExitStack() as opened:
@@ -89,12 +96,10 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
 
 
 def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
-    """Stream an array's rows. NumPy would unpack a compressed array whole."""
-    formats: Any = np.lib.format
-    read_header = (
-        formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
-    )
-    shape, is_by_column, dtype = read_header(stream)
+    """Yield the rows of an array one at a time. `np.load` would decompress the whole array into memory."""
+    npy: Any = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran_order, dtype = read_header(stream)
     if dtype.kind not in "iub" or len(shape) not in (1, 2):
         raise UserError(
             f"{path} holds an array of {dtype} with the shape {shape}, and tokens are whole numbers in one or two "
@@ -105,15 +110,15 @@ def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
     total, length = math.prod(shape), shape[1] if len(shape) == 2 else block_length
     if min(length, total) > MOST_CHARACTERS:
         raise UserError(f"The rows of {path} have more than {MOST_CHARACTERS:,} tokens. Save a flat array instead.")
-    if is_by_column and len(shape) == 2 and total:
-        if total * dtype.itemsize > _MOST_BYTES_BY_COLUMN:
+    if is_fortran_order and len(shape) == 2 and total:
+        if total * dtype.itemsize > _MAX_FORTRAN_BYTES:
             raise UserError(
-                f"{path} holds more than {_MOST_BYTES_BY_COLUMN:,} bytes in Fortran order, which cannot be read row by "
+                f"{path} holds more than {_MAX_FORTRAN_BYTES:,} bytes in Fortran order, which cannot be read row by "
                 "row. Save `np.ascontiguousarray` of it."
             )
         matrix = np.frombuffer(stream.read(total * dtype.itemsize), dtype).reshape(shape, order="F")
         yield from (row.astype(int).tolist() for row in matrix)
-        return
-    for start in range(0, total, length or 1):
-        count = min(length, total - start)
-        yield np.frombuffer(stream.read(count * dtype.itemsize), dtype, count).astype(int).tolist()
+    else:
+        for start in range(0, total, length or 1):
+            count = min(length, total - start)
+            yield np.frombuffer(stream.read(count * dtype.itemsize), dtype, count).astype(int).tolist()

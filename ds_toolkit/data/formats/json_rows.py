@@ -1,11 +1,11 @@
-"""JSON Lines, arrays and dataframes' exports, whichever the content is: they all go by the same names."""
+"""Reads JSON Lines, JSON arrays and pandas exports. All use the same suffixes, so the content decides the format."""
 
 import json
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, is_too_deep, plain_name
@@ -14,18 +14,18 @@ from ds_toolkit.data.names import CHATS, KNOWN
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, shortened
 
-# An export that is one object cannot be streamed.
-_MOST_IN_ONE_OBJECT = 2**27
+# The size limit for a file that is one JSON object, which cannot be streamed and is read whole.
+_MAX_OBJECT_LENGTH = 2**27
 _CHUNK = 2**20
-# Between values: spaces, commas, comments and code fences.
+# Matches what may stand between two values: whitespace, commas, comments and code fences.
 _FILLER = re.compile(r"(?:[\s,\ufeff]++|(?://|#|```)[^\n]*+)*+")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a dict from a JSON object's members, and refuse a key that occurs twice."""
     members = dict(pairs)
     if len(members) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, following in pairwise(keys) if key == following)
+        twice = min(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
         raise BadRowError(f"it has {shortened(repr(twice))} twice. Keep one")
     return members
 
@@ -33,18 +33,18 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-def _invalid(error: json.JSONDecodeError, indent: int = 0) -> str:
-    return f"not valid JSON ({error.msg.removesuffix(' at')}, column {indent + error.colno}). Correct it"
-
-
-def _problem(error: Exception) -> str:
-    """What is wrong with valid JSON that the decoder gave up on. Its only plain ValueError is that of `int`."""
+def _problem(error: Exception, indent: int = 0) -> str:
+    """Describe an error of the JSON decoder. `indent` is added to the column number of a syntax error."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')}, column {indent + error.colno}). Correct it"
+    # The decoder's only other ValueError comes from `int`.
     if isinstance(error, ValueError):
         return f"it has a number of more than {sys.get_int_max_str_digits():,} digits. Put it in quotes"
     return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
 def as_record(value: Any, place: str) -> Record:
+    """Turn a parsed JSON value into a record. A bare string becomes a "text" column."""
     if isinstance(value, str):
         return Record(place, {"text": value})
     if not isinstance(value, dict):
@@ -57,24 +57,24 @@ def numbered(rows: Iterable[Any]) -> Iterator[Record]:
 
 
 def read_json(file: TextFile) -> Iterator[Record]:
-    if _has_a_row_a_line(file):
+    if _is_json_lines(file):
         yield from (_parse_line(number, line) for number, line in _filled_lines(file))
-        return
-    with file.opened() as text:
-        yield from _Stream(text, str(file.path)).records()
+    else:
+        with file.opened() as text:
+            yield from _Stream(text, str(file.path)).records()
 
 
-def _has_a_row_a_line(file: TextFile) -> bool:
-    """Whether each line is a row, so that a broken line costs no other.
+def _is_json_lines(file: TextFile) -> bool:
+    """Return whether the file is JSON Lines. Such a file is parsed line by line, so a bad line loses only one row.
 
-    The first line of an indented object ends in a bracket.
+    An indented JSON object is told apart by its first line, which ends in an opening bracket.
     """
     with file.opened() as text:
         start = text.read(_CHUNK)
     if _FILLER.sub("", start, count=1).startswith("["):
         return False
     if not file.reading.skips_bad_rows and next(_filled_lines(file), (0, ""))[1] is None:
-        # It may be a whole export on one line.
+        # The first line is too long for a row, but it may be a whole export on one line.
         return False
     head = list(islice(_filled_lines(file), 3))
     if len(head) < 2 or (head[0][1] or "").rstrip().endswith(("[", "{")):
@@ -93,19 +93,18 @@ def _parse_line(number: int, line: str | None) -> Record:
     place = f"line {number}"
     try:
         return Record(place, {}, TOO_LONG) if line is None else as_record(_DECODER.decode(line.rstrip(", \t\n")), place)
-    except json.JSONDecodeError as error:
-        return Record(place, {}, _invalid(error))
     except (BadRowError, ValueError, RecursionError) as error:
         return Record(place, {}, _problem(error))
 
 
 class _Stream:
-    """Values one after another, however they are laid out in lines, with one of them in memory at a time."""
+    """Parses consecutive JSON values regardless of line breaks, with one value in memory at a time."""
 
     def __init__(self, text: TextIO, path: str) -> None:
         self.text, self.path = text, path
-        self.buffer, self.at, self.line = "", 0, 1
-        # The characters of the buffer's first line that came before the buffer.
+        self.buffer, self.position, self.line = "", 0, 1
+        # How many characters of the buffer's first line have been dropped from the buffer, for column numbers in
+        # errors.
         self.indent = 0
 
     def records(self) -> Iterator[Record]:
@@ -115,13 +114,13 @@ class _Stream:
             if start == "[":
                 yield from self._array()
             else:
-                value = self._value(_MOST_IN_ONE_OBJECT if is_first else MOST_CHARACTERS)
+                value = self._value(_MAX_OBJECT_LENGTH if is_first else MOST_CHARACTERS)
                 rows = _exported_rows(value, self.path) if is_first and not self._peek() else None
                 yield from [as_record(value, place)] if rows is None else numbered(rows)
             is_first = False
 
     def _array(self) -> Iterator[Record]:
-        self._advance(self.at + 1)
+        self._advance(self.position + 1)
         number = 0
         while (start := self._peek()) != "]":
             if not start:
@@ -129,65 +128,75 @@ class _Stream:
             number += 1
             place = f"row {number} at line {self.line}"
             yield as_record(self._value(MOST_CHARACTERS), place)
-        self._advance(self.at + 1)
+        self._advance(self.position + 1)
 
     def _advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
+        self.line += self.buffer.count("\n", self.position, to)
+        self.position = to
 
-    def _more(self, limit: int) -> bool:
-        """Read on. A value is parsed anew each time, so what is held doubles, until it is just past the limit."""
-        held = len(self.buffer) - self.at
+    def _read_more(self, limit: int) -> bool:
+        """Read more text into the buffer, and return whether there was any.
+
+        An incomplete value is parsed from its start after each read, so the buffer doubles until it just exceeds
+        `limit`.
+        """
+        held = len(self.buffer) - self.position
         chunk = self.text.read(max(_CHUNK, min(held, limit - held)))
-        line_start = self.buffer.rfind("\n", 0, self.at) + 1
-        self.indent = self.at - line_start + (0 if line_start else self.indent)
-        self.buffer, self.at = self.buffer[self.at :] + chunk, 0
+        line_start = self.buffer.rfind("\n", 0, self.position) + 1
+        self.indent = self.position - line_start + (0 if line_start else self.indent)
+        self.buffer, self.position = self.buffer[self.position :] + chunk, 0
         return bool(chunk)
 
     def _peek(self) -> str:
-        """The next value's first character, or nothing at the end."""
-        goes_on = True
-        # The buffer may end inside a comment, or inside the mark that starts one.
-        while (end := _FILLER.match(self.buffer, self.at).end()) > len(self.buffer) - 3 and goes_on:  # type: ignore[union-attr]
-            self._advance(max(self.at, self.buffer.rfind("\n", self.at, end) + 1))
-            if end - self.at > MOST_CHARACTERS:
+        """Skip to the next value and return its first character, or an empty string at the end of the file."""
+        has_more = True
+        # The buffer may end inside a comment, or inside the `//` or the code fence that starts one.
+        while (end := _FILLER.match(self.buffer, self.position).end()) > len(self.buffer) - 3 and has_more:  # type: ignore[union-attr]
+            self._advance(max(self.position, self.buffer.rfind("\n", self.position, end) + 1))
+            if end - self.position > MOST_CHARACTERS:
                 raise self._refusal(self.line, f"it has more than {MOST_CHARACTERS:,} characters and no row. Remove it")
-            goes_on = self._more(MOST_CHARACTERS)
+            has_more = self._read_more(MOST_CHARACTERS)
         self._advance(end)
         return self.buffer[end : end + 1]
 
     def _value(self, limit: int) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.buffer, self.at)
+                value, end = _DECODER.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
-                line = self.line + self.buffer.count("\n", self.at, error.pos)
-                if may_go_on and len(self.buffer) - self.at > limit:
+                may_be_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                line = self.line + self.buffer.count("\n", self.position, error.pos)
+                if may_be_cut_off and len(self.buffer) - self.position > limit:
                     raise self._refusal(self.line, self._too_long(limit)) from None
-                problem = _invalid(error, self.indent if error.lineno == 1 else 0)
-                if not (may_go_on and self._more(limit)):
+                problem = _problem(error, self.indent if error.lineno == 1 else 0)
+                if not (may_be_cut_off and self._read_more(limit)):
                     raise self._refusal(line, problem) from None
             except (BadRowError, ValueError, RecursionError) as error:
                 raise self._refusal(self.line, _problem(error)) from None
             else:
-                if (size := end - self.at) > limit:
+                # `_read_more` moves the value to the start of the buffer, so keep its size rather than its end.
+                if (size := end - self.position) > limit:
                     raise self._refusal(self.line, self._too_long(limit))
-                # The start of a number is a number too, also before an "e+".
-                if not (end > len(self.buffer) - 3 and isinstance(value, int | float) and self._more(limit)):
-                    self._advance(self.at + size)
+                # A number that the buffer cuts off still parses, also when the cut is within "e+". So read on and
+                # retry.
+                if not (end > len(self.buffer) - 3 and isinstance(value, int | float) and self._read_more(limit)):
+                    self._advance(self.position + size)
                     return value
 
     def _too_long(self, limit: int) -> str:
-        export = f"one object has more than {limit:,} characters. Export an array or JSON Lines instead"
-        return TOO_LONG if limit == MOST_CHARACTERS else export
+        if limit == MOST_CHARACTERS:
+            return TOO_LONG
+        return f"one object has more than {limit:,} characters. Export an array or JSON Lines instead"
 
     def _refusal(self, line: int, problem: object) -> UserError:
         return UserError(f"{self.path}, line {line}: {problem}.")
 
 
 def _exported_rows(value: Any, path: str) -> Iterable[Any] | None:
-    """The rows of a file that is one object, in any of pandas' layouts or under one key. None if it is one row."""
+    """Return the rows of a file that is one JSON object, or None if that object is itself a single row.
+
+    The object may have any of the layouts that pandas exports, or hold a list of rows under one key.
+    """
     if not isinstance(value, dict) or not value or _is_row(value):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
@@ -222,9 +231,9 @@ def _is_column_name(name: str) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
-    """Whether an object is one row.
+    """Return whether an object is a single row, judging by the types in its known columns.
 
-    A row that is lists or objects through and through looks like a table by its columns.
+    A row whose values are all lists or all objects would otherwise be mistaken for a table that is stored by column.
     """
     kinds = {**dict.fromkeys((*CHATS, "prompt", "chosen_messages"), dict), "input_ids": int, "translation": str}
     for name, member in value.items():

@@ -1,4 +1,4 @@
-"""Text files: their lines, plain text, and pairs of files that are aligned line by line."""
+"""Reads text files: line by line, as plain documents, or as a source and a target file that are aligned by line."""
 
 import re
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ from ds_toolkit.data.records import SKIP_BAD_ROWS, Reading, Record
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
-# The space that may follow a closing fence. It is held until the file's end shows that the fence was one.
-_MOST_HELD = 2**16
+# The most whitespace that may follow a closing code fence. It is buffered until the end of the file shows that the
+# fence was the last thing in it.
+_MAX_AFTER_FENCE = 2**16
 
 
 @dataclass
 class TextFile:
-    """A text file and the way to decode it."""
+    """A text file, with the options that say how to decode it."""
 
     path: Path
     reading: Reading
@@ -33,28 +34,31 @@ class TextFile:
         return open_text(self.path, self.encoding)
 
     def lines(self) -> Iterator[str | None]:
-        """The lines with their ends. None stands for one that is too long, of which little is ever in memory."""
+        """Yield the lines with their line ends. A line that is too long yields None, and is never read whole."""
         with self.opened() as text:
             for number, line in enumerate(iter(partial(text.readline, MOST_CHARACTERS + 1), ""), 1):
                 if len(line) <= MOST_CHARACTERS:
-                    # Files that were joined keep the byte-order mark of each.
+                    # A file that was concatenated from several files has a byte-order mark at the start of each.
                     yield line.removeprefix("\ufeff")
                     continue
                 yield None
                 if not self.reading.skips_bad_rows:
-                    # Its end may be gigabytes away, and whoever looks ahead would wait for it.
+                    # Refuse now. The line may end gigabytes later, and a caller that reads ahead would wait for that.
                     raise UserError(f"{self.path}, line {number}: {TOO_LONG}. {SKIP_BAD_ROWS}")
                 while line and not line.endswith("\n"):
                     line = text.readline(MOST_CHARACTERS)
 
     def unfenced_lines(self) -> Iterator[str | None]:
-        """The lines, with a code fence around the whole, as from a chat or a README, as two empty ones."""
+        """Yield the lines, leaving out a Markdown code fence around the whole file, as pasted from a chat or a README.
+
+        The opening fence becomes an empty line, so that line numbers stay right.
+        """
         is_fenced, has_begun, held, size = False, False, list[str](), 0
         for line in self.lines():
             if not has_begun and (line is None or line.strip()):
                 has_begun, is_fenced = True, bool(line and re.fullmatch(FENCE, line))
                 yield "\n" if is_fenced else line
-            elif is_fenced and line is not None and line.strip() == ("" if held else "```") and size < _MOST_HELD:
+            elif is_fenced and line is not None and line.strip() == ("" if held else "```") and size < _MAX_AFTER_FENCE:
                 held.append(line)
                 size += len(line)
             elif held:
@@ -64,20 +68,14 @@ class TextFile:
                 yield line
 
 
-def read_plain_text(file: TextFile) -> Iterator[Record]:
-    for number, line in enumerate(file.lines(), 1):
-        if line is None:
-            yield Record(f"line {number}", {}, TOO_LONG)
-        elif line.strip():
-            yield Record(f"line {number}", {"text": line.removesuffix("\n")})
-
-
 def read_documents(file: TextFile, by_paragraph: bool) -> Iterator[Record]:
-    """Read a file as one text, or as one for each run of lines between empty ones."""
+    """Yield the whole file as one record or, if `by_paragraph`, one record for each run of non-blank lines."""
     numbered = enumerate(file.lines(), 1)
-    for is_gap, run in groupby(numbered, lambda each: by_paragraph and each[1] is not None and not each[1].strip()):
+    for is_gap, run in groupby(numbered, lambda entry: by_paragraph and entry[1] is not None and not entry[1].strip()):
+        if is_gap:
+            continue
         lines, size, first = list[str](), 0, 0
-        for number, line in () if is_gap else run:
+        for number, line in run:
             first, size = first or number, size + (MOST_CHARACTERS + 1 if line is None else len(line))
             if size > MOST_CHARACTERS:
                 yield Record(f"line {first}", {}, f"{TOO_LONG}, as --document_per does")
@@ -88,8 +86,8 @@ def read_documents(file: TextFile, by_paragraph: bool) -> Iterator[Record]:
                 yield Record(f"line {first}", {"text": text.removesuffix("\n") if by_paragraph else text})
 
 
-def read_aligned(source: TextFile, target: TextFile | None) -> Iterator[Record]:
-    files = {"source": source} | ({"target": target} if target else {})
+def read_lines(files: dict[str, TextFile]) -> Iterator[Record]:
+    """Yield one record for each line that is not blank. `files` has the file of each column, aligned by line."""
     for number, lines in enumerate(zip_longest(*(file.lines() for file in files.values()), fillvalue=""), 1):
         texts = {name: (line or "").removesuffix("\n") for name, line in zip(files, lines, strict=True)}
         blank = [files[name].path.name for name, text in texts.items() if not text.strip()]
@@ -102,7 +100,10 @@ def read_aligned(source: TextFile, target: TextFile | None) -> Iterator[Record]:
 
 
 def require_aligned(source: TextFile, target: TextFile) -> None:
-    """Refuse files of unequal length up front: after a lost line, every later pair is wrong and looks right."""
+    """Refuse a source and a target file with different numbers of lines.
+
+    After one missing line, every later pair would be wrong, and nothing else would show it.
+    """
     counts = [
         max((number for number, line in enumerate(file.lines(), 1) if line is None or line.strip()), default=0)
         for file in (source, target)

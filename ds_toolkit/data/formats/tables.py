@@ -1,4 +1,4 @@
-"""CSV and TSV. The separator, the header's line and the meaning of quotes are read off the file."""
+"""Reads CSV and TSV files. The separator, the header line and the meaning of quotes are inferred from the file."""
 
 import csv
 import logging
@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, plain_name
 from ds_toolkit.data.formats.lines import TextFile
@@ -18,18 +18,18 @@ from ds_toolkit.errors import UserError, shortened
 logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", "\t", ";", "|")
-# Of a table with one column, whose cells may hold any of the others.
+# The separator for a table with only one column, whose cells may contain any of the usual separators.
 _NO_SEPARATOR = "\x1f"
 _HEAD_LINES, _TITLE_LINES = 200, 20
 _QUOTED = re.compile(r' *+"(?:[^"]++|"")*+" *')
 
 
 class _Candidate(NamedTuple):
-    """A line as the header, under one separator. The best compares largest."""
+    """One line and one separator as a guess at the header. Tuples compare field by field, and the best is largest."""
 
     known_names: int
     is_table: bool
-    # The rows below with as many cells.
+    # The number of later rows that have as many cells as this line.
     agreeing: int
     is_usual: bool
     earliness: int
@@ -45,31 +45,29 @@ class Table:
     separator: str
     header_line: int
     names: list[str]
-    # Spaces after the header's separators show that they belong to the layout, not to the cells.
+    # Whether the header has a space after its separators. If so, such spaces are stripped from all cells.
     is_spaced: bool
 
     @classmethod
     def of(cls, file: TextFile, usual_separator: str) -> "Table | None":
-        """Find a file's separator and header. None for a file without text."""
+        """Find a file's separator and header line. Return None if the file has no text."""
         head = list(_head(file))
-        filled = [at for at, line in enumerate(head) if line.strip(' \t\n,;|"')][:_TITLE_LINES]
+        filled = [index for index, line in enumerate(head) if line.strip(' \t\n,;|"')][:_TITLE_LINES]
         if filled and (stated := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n?', head[filled[0]], re.IGNORECASE)):
             separators, filled = [stated[1]], filled[1:]
         else:
             separators = list(_SEPARATORS)
-        candidates = [each for mark in separators for each in _candidates(head, filled, mark, usual_separator, file)]
-        if not candidates:
+        candidates = chain.from_iterable(_candidates(head, filled, mark, usual_separator, file) for mark in separators)
+        if (best := max(candidates, default=None)) is None:
             return None
-        best = max(candidates)
-        line = -best.earliness
-        is_column = len(best.names) == 1
-        if is_column and any(_is_always_split(_below(file, line), mark) for mark in separators):
-            is_column, best = False, best._replace(separator=usual_separator)
-        separator = _NO_SEPARATOR if is_column else best.separator
+        line, separator = -best.earliness, best.separator
+        if len(best.names) == 1:
+            lacks_a_name = any(_is_always_split(file, line, mark) for mark in separators)
+            separator = usual_separator if lacks_a_name else _NO_SEPARATOR
         return cls(file, separator, line + 1, best.names, f"{separator} " in head[line])
 
     def is_certain(self) -> bool:
-        """Whether the header is surely one: it has known names, and the rows below have as many cells."""
+        """Return whether the file is surely a table: its header has known names, and its rows have as many cells."""
         known = len(_known(self.names, self.file))
         if known < (1 if self.separator == "\t" and len(self.names) > 1 else 2):
             return False
@@ -78,6 +76,7 @@ class Table:
         return is_as_wide[True] >= is_as_wide[False] if known > 1 else not is_as_wide[False]
 
     def announce(self) -> None:
+        """Tell the user if lines above the header are ignored. Refuse too many columns, and repeated column names."""
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
             logger.info(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
@@ -94,9 +93,10 @@ class Table:
             yield line
 
     def has_bare_quotes(self) -> bool:
-        """Whether quotes in the file are plain text.
+        """Return whether the file's double quotes are ordinary text, rather than CSV quoting.
 
-        Many TSV files quote nothing, and a quote in them that was read as an opening one would swallow rows.
+        Many TSV files use no quoting. If a quote in such a file were read as opening a cell, that cell would swallow
+        the following rows.
         """
         if self.file.reading.quoting is not None or self.separator != "\t":
             return self.file.reading.quoting is False
@@ -117,21 +117,26 @@ class Table:
         )
 
     def _kind_of_line(self, line: str) -> str:
+        """Classify a TSV line by its number of cells and by where its quotes are."""
         cells = line.removesuffix("\n").split("\t")
         if len(cells) != len(self.names):
             return "other width"
         bare = [cell.replace('""', "") for cell in cells if '"' in cell and not _QUOTED.fullmatch(cell)]
         if any('"' in cell[1:-1] for cell in bare):
             return "inner quote"
-        return "doubled quote" if '""' in line.replace('\t""', "") else "open quote" if bare else "plain"
+        if '""' in line.replace('\t""', ""):
+            return "doubled quote"
+        return "open quote" if bare else "plain"
 
     def records(self, has_bare_quotes: bool) -> Iterator[Record]:
         csv.field_size_limit(MOST_CHARACTERS)
-        quoting: Any = csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL
         size = 0
 
         def measured() -> Iterator[str]:
-            """The lines. `csv` bounds a cell, but not a row, which quotes may spread over any number of lines."""
+            """Yield the lines, and refuse a row that is too long.
+
+            `csv` limits the size of a cell but not of a row, which quotes can spread over any number of lines.
+            """
             nonlocal size
             for line in self._body():
                 if (size := size + len(line)) > MOST_CHARACTERS:
@@ -139,23 +144,27 @@ class Table:
                 yield line
 
         rows = csv.reader(
-            measured(), delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
+            measured(),
+            delimiter=self.separator,
+            skipinitialspace=self.is_spaced,
+            quoting=csv.QUOTE_NONE if has_bare_quotes else csv.QUOTE_MINIMAL,
+            strict=True,
         )
         while True:
             first, size = rows.line_num + 1, 0
             place = f"line {self.header_line + first}"
             try:
-                cells = next(rows, None)
+                cells = next(rows)
+            except StopIteration:
+                return
             except csv.Error as error:
                 problem = f"{error}. Put the cell in double quotes, and double those inside it"
                 if rows.line_num > first:
-                    # Where the next row starts cannot be told, so this is no row to skip.
+                    # The start of the next row is unknown, so --skip_bad_rows cannot skip this one.
                     raise UserError(f"{self.file.path}, {place}: a quote opens here, and then: {problem}.") from None
                 yield Record(place, {}, problem)
                 continue
-            if cells is None:
-                return
-            # Files that were joined repeat their header.
+            # Skip blank rows, and the repeated headers of a file that was concatenated from several files.
             if any(map(str.strip, cells)) and (len(cells) == 1 or list(map(str.strip, cells)) != self.names):
                 yield self._record(place, cells)
 
@@ -167,12 +176,12 @@ class Table:
         return Record(place, {name: cell for name, cell in zip(self.names, cells, strict=False) if name})
 
     def _overflows(self, cells: list[str]) -> bool:
-        """Whether a row reaches into the empty column that a separator at the end of each line makes."""
+        """Return whether a row has text in the unnamed last column that a trailing separator in the header creates."""
         return not self.names[-1] and len(cells) >= len(self.names) and bool(cells[len(self.names) - 1].strip())
 
 
 def _head(file: TextFile) -> Iterator[str]:
-    """The first lines, which show the layout. They are held together, so there are fewer where they are long."""
+    """Yield the first lines, from which the layout is inferred. Stop early if they are long, to limit memory use."""
     size = 0
     for line in islice(file.unfenced_lines(), _HEAD_LINES):
         yield line or "\n"
@@ -181,35 +190,28 @@ def _head(file: TextFile) -> Iterator[str]:
 
 
 def _below(file: TextFile, index: int) -> Iterator[str]:
-    """All lines after the one with this index."""
+    """Yield all lines after the line with this index."""
     return (line or "\n" for line in islice(file.unfenced_lines(), index + 1, None))
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    """The rows that are not empty, up to the first that cannot be read."""
+    """Parse lines as CSV and yield the non-empty rows. Stop at the first row that cannot be parsed."""
     csv.field_size_limit(MOST_CHARACTERS)
     with suppress(csv.Error):
         yield from filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
 
-def _is_always_split(lines: Iterable[str], separator: str) -> bool:
-    """Whether every row has an extra cell, so that the header has lost a name.
+def _is_always_split(file: TextFile, header_index: int, separator: str) -> bool:
+    """Return whether `separator` splits every row into the same number of cells, so that the header lacks a name.
 
-    Prose has a comma in some rows, and a space after it.
+    A single column of prose does not pass: only some of its rows have a comma, and a space follows the comma.
     """
-    is_prose, widths = False, Counter[int]()
-
-    def watched() -> Iterator[str]:
-        nonlocal is_prose
-        for line in lines:
-            is_prose |= f"{separator} " in line
-            yield line
-
-    for cells in _rows(watched(), separator):
+    widths = Counter[int]()
+    for cells in _rows(_below(file, header_index), separator):
         widths[len(cells)] += 1
-        if is_prose or len(cells) == 1 or len(widths) > 1:
+        if len(cells) == 1 or len(widths) > 1:
             return False
-    return widths.total() > 2
+    return widths.total() > 2 and not any(f"{separator} " in line for line in _below(file, header_index))
 
 
 def _known(names: list[str], file: TextFile) -> set[str]:
@@ -217,21 +219,24 @@ def _known(names: list[str], file: TextFile) -> set[str]:
 
 
 def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
-    # Of the lines so far, the most names that one has, and that one has whose names are all known.
+    """Yield a `_Candidate` for each line of `head` that could be the header under this separator."""
+    # Among the lines so far: the most non-empty cells in any line, and the most in a line of known names only.
     widest, all_known = 0, 0
-    for at in filled:
-        names = [cell.strip() for cells in _rows(head[at : at + 1], separator) for cell in cells[: MOST_COLUMNS + 1]]
+    for index in filled:
+        names = [
+            cell.strip() for cells in _rows(head[index : index + 1], separator) for cell in cells[: MOST_COLUMNS + 1]
+        ]
         named = sum(map(bool, names))
         known = len(_known(names, file))
-        # A title has fewer cells than the header. A row below the header may have one that reads like a name.
-        follows_title = known == 1 and named == widest and (named == 1 or at - 1 not in filled)
-        is_row = known <= all_known and all_known > 0 and at - 1 in filled
+        # A title line has fewer cells than the header. A data row may have a cell that looks like a column name.
+        follows_title = known == 1 and named == widest and (named == 1 or index - 1 not in filled)
+        is_row = known <= all_known and all_known > 0 and index - 1 in filled
         if not is_row and (named > widest or known > 1 or follows_title):
-            agreeing = sum(len(cells) == len(names) for cells in _rows(head[at + 1 :], separator))
-            is_table = named > 1 and (agreeing > 0 or at == filled[-1])
-            # Without a known name, nothing says that a full line above was no header.
+            agreeing = sum(len(cells) == len(names) for cells in _rows(head[index + 1 :], separator))
+            is_table = named > 1 and (agreeing > 0 or index == filled[-1])
+            # A line without a known name can be the header only if no earlier line has several cells.
             if known or widest <= 1:
-                yield _Candidate(known, is_table, agreeing, separator == usual, -at, separator, names)
+                yield _Candidate(known, is_table, agreeing, separator == usual, -index, separator, names)
         widest = max(widest, named)
         if known == named:
             all_known = max(all_known, known)

@@ -1,1 +1,1 @@
-"""Recognising what a file's columns mean."""
+"""Recognises what a file's columns mean, and returns a `RowSchema` that builds examples from them."""

@@ -1,4 +1,4 @@
-"""Conversations as chat templates take them, from the forms in which people store them."""
+"""Converts the common ways of storing a conversation (OpenAI, ShareGPT, Anthropic) to chat-template messages."""
 
 import json
 from dataclasses import replace
@@ -10,15 +10,15 @@ from ds_toolkit.data.fields import (
     Fields,
     by_plain_name,
     is_blank,
-    number_of,
     plain_name,
     structured,
     text_in,
+    truth_of,
 )
 
-# A turn's reasoning, and whether it is learnt where the row says so.
+# Keys of a turn: its reasoning, and whether the loss covers it. The second is set only if the row gives a weight.
 REASONING, IS_LEARNT = "reasoning_content", "is_learnt"
-# Stands in a turn's text for each of its images, and the key of their files.
+# The character that marks each image in a turn's text, and the key under which a turn lists its image files.
 IMAGE, IMAGE_FILES = "\ue002", "image files"
 
 _ROLES = {
@@ -35,10 +35,11 @@ _PARTS = {
 IMAGE_PARTS = ("image", "image_url", "input_image")
 _REASONING_KEYS = (REASONING, "reasoning", "thinking")
 _WEIGHT_KEYS = ("loss_weight", "weight", "train", "training", "loss", "loss_scale")
-_TAKEN = {"from", "value", "function_call", "tool_calls", *_REASONING_KEYS, *_WEIGHT_KEYS}
+_CONVERTED_KEYS = {"from", "value", "function_call", "tool_calls", *_REASONING_KEYS, *_WEIGHT_KEYS}
 
 
 def is_chat(value: Any) -> bool:
+    """Return whether a value is a list of dicts, or text that parses as one."""
     turns = structured(value)
     return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict)
 
@@ -48,28 +49,28 @@ def turn(role: str, content: str) -> Fields:
 
 
 def with_system(chat: Chat, prompt: str | None) -> Chat:
-    """Put a system turn first, unless the chat has one."""
+    """Return the chat with `prompt` as its system turn, unless it already has a system turn."""
     if not prompt or chat.messages[0]["role"] == "system":
         return chat
-    first_learnt = chat.first_learnt and chat.first_learnt + 1
+    first_learnt = chat.first_learnt + 1 if chat.first_learnt else 0
     return replace(chat, messages=[turn("system", prompt), *chat.messages], first_learnt=first_learnt)
 
 
 def turns_in(fields: Fields, column: str) -> list[Fields]:
     turns = structured(fields.get(column))
-    if not turns or not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
+    if not turns or not isinstance(turns, list) or not all(isinstance(stored, dict) for stored in turns):
         raise BadRowError(f'{column!r} must be a list of objects with a "role" and a "content"')
-    return [_read_turn(by_plain_name(each)) for each in turns]
+    return [_read_turn(by_plain_name(stored)) for stored in turns]
 
 
 def holds_turns(value: Any) -> bool:
-    """Whether a value is a list of turns, or one turn alone."""
+    """Return whether a value is a list of turns or a single turn."""
     value = structured(value)
     return is_chat(value) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
 
 
 def outer_roles(value: Any) -> tuple[str | None, str | None]:
-    """Who speaks first and last in a value that `holds_turns`. A role that is not known is None."""
+    """Return the roles of the first and the last turn in a value that `holds_turns`. An unknown role is None."""
 
     def role(stored: Any) -> str | None:
         names = {plain_name(str(key)): member for key, member in stored.items()} if isinstance(stored, dict) else {}
@@ -80,11 +81,11 @@ def outer_roles(value: Any) -> tuple[str | None, str | None]:
 
 
 def reply_in(fields: Fields, column: str) -> list[Fields]:
-    """The turns of an answer that is stored as turns, as one turn or as text."""
+    """Return the answer in a column as a list of turns. It may be stored as turns, as one turn or as text."""
     reply = structured(fields.get(column))
     if not holds_turns(reply):
         return [turn("assistant", text_in(fields, column))]
-    return turns_in({column: reply if isinstance(reply, list) else [reply]}, column)
+    return turns_in({column: _as_list(reply)}, column)
 
 
 def tools_in(fields: Fields) -> list[Any] | None:
@@ -95,6 +96,7 @@ def tools_in(fields: Fields) -> list[Any] | None:
 
 
 def _read_turn(stored: Fields) -> Fields:
+    """Convert a stored turn to a message with "role" and "content", and any tool calls, reasoning and weight."""
     stored = {key: value for key, value in stored.items() if value is not None}
     speaker = text_in(stored, "from" if "from" in stored else "role").strip().casefold()
     if speaker not in _ROLES:
@@ -105,7 +107,7 @@ def _read_turn(stored: Fields) -> Fields:
         calls, content = content, ""
     calls = _as_list(calls)
     reasoning = next((text_in(stored, key) for key in _REASONING_KEYS if not is_blank(stored.get(key))), "")
-    read = {key: value for key, value in stored.items() if key not in _TAKEN}
+    read = {key: value for key, value in stored.items() if key not in _CONVERTED_KEYS}
     weighted = [stored]
     if isinstance(content, list):
         parts = [by_plain_name(part) if isinstance(part, dict) else {"text": part} for part in content]
@@ -124,12 +126,13 @@ def _read_turn(stored: Fields) -> Fields:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """A new list of a value's members, or of the value alone."""
+    """Return a copy of a list, or wrap any other value in a list. Text that holds a list is parsed first."""
     value = structured(value)
     return list(value) if isinstance(value, list) else [value]
 
 
 def _kind(part: Fields) -> str:
+    """Return whether a content part is "text", "reasoning" or a "call", and refuse any other type of part."""
     kind = str(part.get("type") or "text")
     if kind in IMAGE_PARTS:
         raise BadRowError(f"a turn has a part of the type {kind!r}. Use a model that takes images, or remove it")
@@ -141,37 +144,42 @@ def _kind(part: Fields) -> str:
 
 
 def _joined(parts: list[Fields], kind: str) -> str:
+    """Concatenate the text of the content parts of this kind."""
     texts = []
     for part in (part for part in parts if _kind(part) == kind):
         key = next((key for key in ("text", "value", "content", *_REASONING_KEYS) if part.get(key) is not None), "text")
-        is_nested = isinstance(part.get(key), list) and all(isinstance(each, dict) for each in part[key])
+        is_nested = isinstance(part.get(key), list) and all(isinstance(member, dict) for member in part[key])
         texts.append(_joined(part[key], "text") if is_nested else text_in(part, key, may_be_blank=True))
     return "".join(texts)
 
 
 def _weight(owners: list[Fields]) -> dict[str, bool]:
-    """Whether a turn is learnt, if it says so. `owners` are the turn, or its parts where those have weights."""
-    found: set[float | None] = set()
+    """Return `{IS_LEARNT: ...}` if a turn has a loss weight, and otherwise an empty dict.
+
+    `owners` holds the turn itself or, if its content parts carry the weights, those parts.
+    """
+    # None stands for an owner without a weight.
+    found: set[bool | None] = set()
     for owner in owners:
         if owner.get("train_detail"):
-            raise BadRowError("'train_detail' weighs pieces of a turn, and a turn is learnt whole or not. Remove it")
+            raise BadRowError("'train_detail' weighs parts of a turn, but only whole turns can be learnt. Remove it")
         given = {key: owner[key] for key in _WEIGHT_KEYS if not is_blank(owner.get(key))}
         for key, value in given.items():
-            weight = {"true": 1.0, "false": 0.0}.get(str(value).strip().lower(), number_of(value))
-            if weight not in (0, 1):
+            if (weight := truth_of(value)) is None:
                 raise BadRowError(f"a turn's {key!r} is {str(value)[:40]}, and a turn is learnt or not. Give 0 or 1")
             found.add(weight)
-        found |= set() if given else {None}
+        if not given:
+            found.add(None)
     if len(found) > 1:
-        raise BadRowError("a turn has weights that differ, and is learnt whole or not. Give it one")
-    return {} if found <= {None} else {IS_LEARNT: found == {1}}
+        raise BadRowError("a turn has weights that differ, and is learnt whole or not at all. Give it one weight")
+    return {} if found <= {None} else {IS_LEARNT: found == {True}}
 
 
 def _call(call: Any) -> Fields:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError('a tool call must be an object with a "name" and "arguments"')
-    # OpenAI writes them as a string of JSON, which a template would quote once more.
+    # OpenAI stores the arguments as a JSON string. Parse it, or the chat template would quote it a second time.
     arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     function = {"name": function["name"], "arguments": structured(arguments) or {}}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""Recognising what the columns mean to a model that generates."""
+"""Recognises the columns of supervised data for a generative model: chats, instructions, pairs, text or tokens."""
 
 import unicodedata
 from dataclasses import replace
@@ -9,48 +9,50 @@ from typing import Any
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Chat, Example, Pair, RowSchema, Text, asked, continued, tokens_in
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
-from ds_toolkit.data.names import ANSWERED, CHATS, DETAILS, REPLIES, SIDE_COLUMNS, SIDES
+from ds_toolkit.data.names import CHATS, DETAILS, REPLIES, SIDE_COLUMNS, SIDES, SOURCE_TARGET_PAIRS
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.data.schemas.chats import is_chat, outer_roles, reply_in, tools_in, turn, turns_in, with_system
 from ds_toolkit.errors import UserError
 
 _TOKENISED = "tokenised"
-# The sources that ask about a row's `context`.
-_QUESTIONS = ("question", "query", "problem", "prompt")
+# The source columns that hold a question. If the row also has a `context` column, it goes before the question.
+_QUESTION_COLUMNS = ("question", "query", "problem", "prompt")
 _UNREAD_MEDIA = ("video", "audio")
 _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --target_column."
 
 
 def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> RowSchema:
-    """The shape of a source, from the typical record of its `Survey`."""
+    """Return the schema of a source, given the typical record from its `Survey`."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
-    shape = _shape(columns, settings, found, needs_targets)
+    schema = _base_schema(columns, settings, found, needs_targets)
     if columns.keys() & {f"{kind}{plural}" for kind in _UNREAD_MEDIA for plural in ("", "s")}:
-        shape = replace(shape, build=partial(_without_media, shape))
+        schema = replace(schema, build=partial(_without_media, schema))
     has_prefix = settings.source_prefix and "source_prefix" in settings.given
-    if has_prefix and (shape.is_chat or shape.description == _TOKENISED):
+    if has_prefix and (schema.is_chat or schema.description == _TOKENISED):
         raise UserError(f"{source} holds tokens or chat messages, which take no --source_prefix. Drop that flag.")
-    if shape.is_chat or (settings.applies_chat_template and shape.is_pair):
-        return _as_turns(shape, settings)
-    return shape
+    if schema.is_chat or (settings.applies_chat_template and schema.is_pair):
+        return _as_chat_schema(schema, settings)
+    return schema
 
 
 def has_sides(columns: Fields) -> bool:
-    """Whether the columns have a chosen and a rejected answer."""
-    return sides_in(columns) is not None
+    """Return whether the columns include a chosen and a rejected answer."""
+    return preference_columns(columns) is not None
 
 
-def sides_in(columns: Fields) -> tuple[str, str] | None:
-    """The names of the chosen and the rejected answer, if the columns have both."""
+def preference_columns(columns: Fields) -> tuple[str, str] | None:
+    """Return the column names of the chosen and the rejected answer, or None if either is missing."""
     if columns.keys() >= {f"{side}_ids" for side in SIDES}:
         return SIDES
     return next((names for names in SIDE_COLUMNS if columns.keys() >= set(names)), None)
 
 
 def has_answer(columns: Fields) -> bool:
-    """Whether preference pairs have an answer for supervised training too."""
+    """Return whether a file of preference pairs also has an answer that supervised training can use."""
     chats = (columns[name] for name in CHATS if is_chat(columns.get(name)))
-    is_named = columns.keys() & {*REPLIES, "input_ids", "text"} or any(columns.keys() >= {*each} for each in ANSWERED)
+    is_named = columns.keys() & {*REPLIES, "input_ids", "text"} or any(
+        columns.keys() >= {*pair} for pair in SOURCE_TARGET_PAIRS
+    )
     return bool(is_named) or any(map(ends_in_answer, chats))
 
 
@@ -58,17 +60,17 @@ def ends_in_answer(turns: Any) -> bool:
     return outer_roles(turns)[1] == "assistant"
 
 
-def _without_media(shape: RowSchema, fields: Fields) -> Example:
-    """Build an example, unless its text points to a video or a sound, which the model would never be shown."""
+def _without_media(schema: RowSchema, fields: Fields) -> Example:
+    """Build an example. Refuse a row whose text refers to a video or audio file, which the model would never get."""
     for kind in _UNREAD_MEDIA:
         is_listed = structured(fields.get(kind) or fields.get(f"{kind}s"))
         if is_listed and any(f"<{kind}>" in str(value) for value in fields.values()):
             raise BadRowError(f"its text refers to <{kind}>, and no {kind} is read. Remove the row")
-    return shape.build(fields)
+    return schema.build(fields)
 
 
-def _as_turns(shape: RowSchema, settings: Settings) -> RowSchema:
-    """The shape that makes chats of another's rows, and gives them the system prompt."""
+def _as_chat_schema(schema: RowSchema, settings: Settings) -> RowSchema:
+    """Wrap a schema so that it builds chats, and adds the system prompt to them."""
 
     def as_chat(example: Example, system: str | None = None) -> Chat:
         if isinstance(example, Pair):
@@ -80,21 +82,27 @@ def _as_turns(shape: RowSchema, settings: Settings) -> RowSchema:
         return with_system(example, system or unicodedata.normalize("NFC", settings.system_prompt or ""))
 
     def build(fields: Fields) -> Chat:
-        return as_chat(shape.build(fields), None if is_blank(fields.get("system")) else text_in(fields, "system"))
+        return as_chat(schema.build(fields), None if is_blank(fields.get("system")) else text_in(fields, "system"))
 
-    description = shape.description + ", as a chat" * (not shape.is_chat)
+    description = schema.description if schema.is_chat else f"{schema.description}, as a chat"
     return RowSchema(
-        description, build, (*shape.columns, "system"), lambda text: as_chat(asked(text)), True, shape.is_pair
+        description,
+        build,
+        (*schema.columns, "system"),
+        ask=lambda text: as_chat(asked(text)),
+        is_chat=True,
+        is_pair=schema.is_pair,
     )
 
 
-def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> RowSchema:
+def _base_schema(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> RowSchema:
+    """Choose the schema from the column flags if any is given, and otherwise from the column names."""
     if settings.source_column or settings.target_column:
-        return _named_shape(columns, settings, found, needs_targets)
+        return _named_schema(columns, settings, found, needs_targets)
     if settings.dataset_text_field and needs_targets:
         require_column(name := plain_name(settings.dataset_text_field), "--dataset_text_field", columns, found)
-        return _chat_shape(name, None) if is_chat(columns[name]) else _text_shape(name)
-    if needs_targets and (sides := sides_in(columns)) and not has_answer(columns):
+        return _chat_schema(name, None) if is_chat(columns[name]) else _text_schema(name)
+    if needs_targets and (sides := preference_columns(columns)) and not has_answer(columns):
         flags = f"the prompt's --source_column and --target_column {sides[0]}"
         if is_chat(columns.get(sides[0])) and outer_roles(columns[sides[0]])[0] != "assistant":
             flags = f"--dataset_text_field {sides[0]}"
@@ -110,68 +118,69 @@ def _shape(columns: Fields, settings: Settings, found: str, needs_targets: bool)
     if len(chats) > 1:
         raise UserError(f"{found}, and the chat could be {' or '.join(chats)}. Name it with --source_column.")
     if chats:
-        return _chat_shape(chats[0], None)
+        return _chat_schema(chats[0], None)
     if "translation" in columns and isinstance(texts := structured(columns["translation"]), dict):
-        return _translation_shape(texts, settings, found)
-    if (codes := _languages_among(columns, settings)) is not None:
-        return _pair_shape(columns, *codes, needs_targets)
+        return _translation_schema(texts, settings, found)
+    if codes := _languages_among(columns, settings):
+        return _pair_schema(columns, *codes, needs_targets)
     replies = [name for name in REPLIES if name in columns]
     if "instruction" in columns and (replies or not needs_targets):
-        return _instruction_shape(columns, replies, found, needs_targets)
-    pairs = [pair for pair in ANSWERED if columns.keys() >= set(pair)]
+        return _instruction_schema(columns, replies, found, needs_targets)
+    pairs = [pair for pair in SOURCE_TARGET_PAIRS if columns.keys() >= set(pair)]
     if len(pairs) > 1:
         raise UserError(f"{found}, which could mean {' or '.join(map(' -> '.join, pairs))}. {_NAME_THE_COLUMNS}")
     if pairs:
-        return _pair_shape(columns, *pairs[0], needs_targets)
-    sources = {name for name, _ in ANSWERED if name in columns}
+        return _pair_schema(columns, *pairs[0], needs_targets)
+    sources = {name for name, _ in SOURCE_TARGET_PAIRS if name in columns}
     if not needs_targets and len(sources) == 1 and sources != {"text"}:
-        return _pair_shape(columns, sources.pop(), None, needs_targets)
+        return _pair_schema(columns, sources.pop(), None, needs_targets)
     if "text" in columns:
-        return _text_shape("text") if needs_targets else _pair_shape(columns, "text", None, needs_targets)
+        return _text_schema("text") if needs_targets else _pair_schema(columns, "text", None, needs_targets)
     raise UserError(f"{found}, which are not recognised. {_NAME_THE_COLUMNS}")
 
 
-def _named_shape(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> RowSchema:
+def _named_schema(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> RowSchema:
+    """Return the schema for the columns that --source_column and --target_column name."""
     source, target = (plain_name(name) if name else None for name in (settings.source_column, settings.target_column))
     replies = [name for name in ([target] if target else REPLIES) if name in columns and name not in DETAILS]
     if "instruction" in columns and source in (None, "instruction") and replies:
-        return _instruction_shape(columns, replies, found, needs_targets)
+        return _instruction_schema(columns, replies, found, needs_targets)
     if source is None:
-        sources = list(dict.fromkeys(name for name, _ in ANSWERED if name in columns.keys() - {target}))
+        sources = list(dict.fromkeys(name for name, _ in SOURCE_TARGET_PAIRS if name in columns.keys() - {target}))
         if len(sources) != 1:
             raise UserError(f"{found}. --target_column needs --source_column beside it.")
         source = sources[0]
     require_column(source, "--source_column", columns, found)
     if target and needs_targets:
         require_column(target, "--target_column", columns, found)
-    target = target or next((answer for name, answer in ANSWERED if name == source and answer in columns), None)
+    target = target or next(
+        (answer for name, answer in SOURCE_TARGET_PAIRS if name == source and answer in columns), None
+    )
     if target is None and needs_targets and not is_chat(columns[source]):
-        return _text_shape(source)
-    return _pair_shape(columns, source, target if target in columns else None, needs_targets)
+        return _text_schema(source)
+    return _pair_schema(columns, source, target if target in columns else None, needs_targets)
 
 
-def _text_shape(column: str) -> RowSchema:
+def _text_schema(column: str) -> RowSchema:
     return RowSchema(column, lambda fields: Text(text_in(fields, column, may_be_blank=True)), (column,), continued)
 
 
-def _is_missing(value: Any) -> bool:
-    """Whether a cell has no value. An empty text is one."""
-    return is_blank(value) and not isinstance(value, str)
-
-
 def _answer_in(fields: Fields, column: str | None, needs_targets: bool) -> str | None:
-    """A row's answer. Any row of a test file may lack it."""
-    if column is None or (_is_missing(fields.get(column)) and not needs_targets):
+    """Return a row's answer. If targets are not needed, as in a test file, return None for a row that has none."""
+    if column is None:
+        return None
+    # An empty string is an answer. Only None and NaN count as missing.
+    if not needs_targets and is_blank(fields.get(column)) and not isinstance(fields.get(column), str):
         return None
     return text_in(fields, column, may_be_blank=True)
 
 
-def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets: bool) -> RowSchema:
+def _pair_schema(columns: Fields, source: str, target: str | None, needs_targets: bool) -> RowSchema:
     if is_chat(columns[source]):
-        return _chat_shape(source, target, needs_targets)
-    context = "context" if source in _QUESTIONS and "context" in columns.keys() - {target} else None
+        return _chat_schema(source, target, needs_targets)
+    context = "context" if source in _QUESTION_COLUMNS and "context" in columns.keys() - {target} else None
     system = "system" if "system" in columns.keys() - {source, target} else None
-    # Without an answer, a text is to be continued.
+    # A `text` column without a target is a prompt for the model to continue.
     is_prompt = source == "prompt" or (source == "text" and target is None)
 
     def build(fields: Fields) -> Pair:
@@ -180,7 +189,7 @@ def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets:
 
         question, before = text_in(fields, source), line_of(context)
         if source == "prompt" and before.strip() in question:
-            # The prompt was made of that column.
+            # The prompt already contains the context, so do not add it again.
             before = ""
         return Pair(
             line_of(system) + before + question,
@@ -195,7 +204,7 @@ def _pair_shape(columns: Fields, source: str, target: str | None, needs_targets:
     return RowSchema(description, build, read, continued if is_prompt else asked, is_pair=True)
 
 
-def _chat_shape(column: str, answer: str | None, needs_targets: bool = True) -> RowSchema:
+def _chat_schema(column: str, answer: str | None, needs_targets: bool = True) -> RowSchema:
     def build(fields: Fields) -> Chat:
         turns = turns_in(fields, column)
         if answer is None or (is_blank(fields.get(answer)) and not needs_targets):
@@ -207,13 +216,16 @@ def _chat_shape(column: str, answer: str | None, needs_targets: bool = True) -> 
 
 
 def _languages_among(names: Fields, settings: Settings) -> tuple[str, str] | None:
-    """Match the language flags with the data's keys. mBART's codes, such as en_XX, are longer than the data's."""
+    """Return the keys in `names` that match --source_lang and --target_lang, or None if either has no match.
+
+    An mBART code such as en_XX also matches the shorter key "en".
+    """
     codes = [plain_name(code or "") for code in (settings.source_lang, settings.target_lang)]
     source, target = (code if code in names else code.split("_")[0] for code in codes)
     return (source, target) if source and source in names and target in names else None
 
 
-def _translation_shape(typical: Fields, settings: Settings, found: str) -> RowSchema:
+def _translation_schema(typical: Fields, settings: Settings, found: str) -> RowSchema:
     codes = _languages_among(by_plain_name(typical), settings)
     if codes is None:
         raise UserError(
@@ -230,7 +242,7 @@ def _translation_shape(typical: Fields, settings: Settings, found: str) -> RowSc
     return RowSchema(f"translation {' -> '.join(codes)}", build, ("translation",), is_pair=True)
 
 
-def _instruction_shape(columns: Fields, replies: list[str], found: str, needs_targets: bool) -> RowSchema:
+def _instruction_schema(columns: Fields, replies: list[str], found: str, needs_targets: bool) -> RowSchema:
     if len(replies) > 1:
         raise UserError(f"{found}, and the answer could be {' or '.join(replies)}. {_NAME_THE_COLUMNS}")
     reply = next(iter(replies), None)
@@ -252,6 +264,8 @@ def _instruction_shape(columns: Fields, replies: list[str], found: str, needs_ta
 
 def _history(value: Any) -> list[str]:
     exchanges = [] if is_blank(value) else structured(value)
-    if not isinstance(exchanges, list) or not all(isinstance(each, list) and len(each) == 2 for each in exchanges):
+    if not isinstance(exchanges, list) or not all(
+        isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges
+    ):
         raise BadRowError('"history" must be a list of [question, answer] pairs')
-    return [text_in({"history": text}, "history") for each in exchanges for text in each]
+    return [text_in({"history": text}, "history") for exchange in exchanges for text in exchange]

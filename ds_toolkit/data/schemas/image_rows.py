@@ -1,7 +1,6 @@
-"""Recognising where a record has images, and putting each into the turn that it belongs to."""
+"""Finds the images of a record, and attaches each image to the chat turn that it belongs to."""
 
 import base64
-import binascii
 import os
 import re
 import unicodedata
@@ -14,55 +13,57 @@ from typing import Any
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Chat, Example, Preference, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured
-from ds_toolkit.data.images import SUFFIXES, stored
-from ds_toolkit.data.names import ANSWERED, ANY_SIDE, CAPTIONS, IMAGES, PROMPTS, REPLIES
+from ds_toolkit.data.images import SUFFIXES, cache_image
+from ds_toolkit.data.names import ANY_SIDE, CAPTIONS, IMAGES, PROMPTS, REPLIES, SOURCE_TARGET_PAIRS
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IMAGE_PARTS, holds_turns
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.words import counted
 
-# Where the next image of a record's column goes.
+# In a turn's text, marks the position of the next image from the record's image columns.
 _NEXT = "<image>"
-# Stand in a record's text, while its shape is read: for the image of a part, by its number, and for no question.
+# Temporary markers in a record's text while the text schema reads it. `_PART` replaces an image content part, and holds
+# its index. `_NO_QUESTION` is the question of a row that has only an image and a caption.
 _PART, _NO_QUESTION = "\ue003{}\ue003", "\ue004"
 _MARKS = re.compile(f"{_NEXT}|{_PART.format('([0-9]+)')}")
 _PART_KEYS = ("image", "path", "url", "image_url", "value")
-_ADDRESS = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_QUESTIONS = {*PROMPTS, *(source for source, _ in ANSWERED), "input_ids"} - {"text"}
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_QUESTIONS = {*PROMPTS, *(source for source, _ in SOURCE_TARGET_PAIRS), "input_ids"} - {"text"}
 
 
 class ImagesFoundError(ToolkitError):
-    """A row has an image, in a run that has so far been set up for text."""
+    """A row has an image, but the run was set up for text only. The caller sets it up again for images."""
 
 
 def has_images(fields: Fields) -> bool:
-    """Whether a record has an image part, or a column of images whose value looks like one."""
+    """Return whether a record has an image content part, or an image column whose value looks like an image."""
     columns, parts = {plain_name(str(name)): value for name, value in fields.items()}, list[Any]()
     _with_marks(columns, parts)
-    return bool(parts) or any(map(_looks_like_image, _listed(columns)))
+    return bool(parts) or any(map(_looks_like_image, _column_images(columns)))
 
 
 def _looks_like_image(value: Any) -> bool:
     if not isinstance(value, str):
         return isinstance(value, bytes | dict)
-    return value.strip().lower().endswith(SUFFIXES) or value.startswith("data:image/") or bool(_ADDRESS.match(value))
+    return value.strip().lower().endswith(SUFFIXES) or value.startswith("data:image/") or bool(_URL.match(value))
 
 
 def watching_for_images(recognise: Callable[[Fields], RowSchema], fields: Fields) -> RowSchema:
-    """The shape of text rows, which raises `ImagesFoundError` at the first that has an image."""
+    """Return a schema for text-only rows, which raises `ImagesFoundError` at the first row that has an image."""
 
     def require_text(fields: Fields) -> Fields:
         if has_images(fields):
             raise ImagesFoundError("A row has an image.")
         return fields
 
-    shape = recognise(require_text(fields))
-    return replace(shape, build=lambda fields: shape.build(require_text(fields)))
+    schema = recognise(require_text(fields))
+    return replace(schema, build=lambda fields: schema.build(require_text(fields)))
 
 
 def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settings: Settings) -> RowSchema:
-    """The shape of rows that may have images. `recognise` sees them with text in the images' places."""
+    """Return the schema of rows that may have images. `recognise` gets the record with text markers for its images."""
     columns, target = by_plain_name(fields), plain_name(settings.target_column or "")
-    read = [name for name in IMAGES if name in columns and any(_listed({name: columns[name]}))]
+    read = [name for name in IMAGES if name in columns and any(_column_images({name: columns[name]}))]
     has_question = settings.source_column or columns.keys() & _QUESTIONS
     is_captioned = read and not (has_question or any(holds_turns(columns.get(side)) for side in ANY_SIDE))
     caption = next((name for name in (target, *REPLIES, *CAPTIONS) if name in columns), None)
@@ -73,29 +74,34 @@ def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settin
         others = {name: value for name, value in columns.items() if name not in ("text", *REPLIES)}
         return others | {"question": _NO_QUESTION} | ({target or "answer": columns.get(caption)} if caption else {})
 
-    shape = recognise(as_text(columns, []))
+    schema = recognise(as_text(columns, []))
     description = (
-        f"{', '.join(read)} -> {caption}" if is_captioned and caption else ", ".join([*read, shape.description])
+        f"{', '.join(read)} -> {caption}" if is_captioned and caption else ", ".join([*read, schema.description])
     )
-    named = (*shape.columns, *read, caption if is_captioned else None)
+    named = (*schema.columns, *read, caption if is_captioned else None)
 
     def in_folder(folder: Path) -> RowSchema:
         folder = expanded(settings.image_folder).absolute() if settings.image_folder else folder
 
         def build(columns: Fields) -> Example:
             parts: list[Any] = []
-            example, listed = shape.build(as_text(columns, parts)), [*_listed(columns)]
-            return _placed(example, *([_path(each, folder) for each in found if each] for found in (listed, parts)))
+            example, listed = schema.build(as_text(columns, parts)), [*_column_images(columns)]
+            return _attach_images(
+                example, *([_path(image, folder) for image in found if image] for found in (listed, parts))
+            )
 
         return replace(
-            shape, description=description, build=build, columns=named, folder=str(folder), in_folder=in_folder
+            schema, description=description, build=build, columns=named, folder=str(folder), in_folder=in_folder
         )
 
     return in_folder(Path.cwd())
 
 
-def _listed(columns: Fields) -> Iterator[Any]:
-    """The images of a record's columns. A corpus of text may have file names too."""
+def _column_images(columns: Fields) -> Iterator[Any]:
+    """Yield the images in a record's image columns.
+
+    A text corpus may have a file name column too, so such a column counts only if its value has an image suffix.
+    """
     for name in IMAGES:
         values = structured(columns.get(name))
         for value in filterfalse(is_blank, values if isinstance(values, list) else [values]):
@@ -104,7 +110,10 @@ def _listed(columns: Fields) -> Iterator[Any]:
 
 
 def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
-    """The record with a mark in place of each image part. `parts` gains what each names, or None for the next."""
+    """Return the record with a text marker in place of each image content part.
+
+    Append to `parts` the image that each part names, or None if the part refers to the next image of an image column.
+    """
 
     def marked(part: Any) -> Any:
         if not isinstance(part, dict) or part.get("type", "image" if "image" in part else None) not in IMAGE_PARTS:
@@ -125,44 +134,53 @@ def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
 
 
 def _path(value: Any, folder: Path) -> str:
-    """The file of an image that is given as a path, as bytes, as a `data:` address, or as `datasets` stores it."""
+    """Return the file path of an image that is given as a path, as bytes, as a `data:` URL or as a `datasets` dict."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, str) and value.startswith("data:"):
         try:
             value = base64.b64decode(value.partition(",")[2])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise BadRowError("an image's data: address is not in Base64. Write it again") from None
     if isinstance(value, bytes):
-        return stored(value)
+        return cache_image(value)
     if not isinstance(value, str) or "\0" in value:
         raise BadRowError(f"an image is {str(value)[:40]!r}. Give its path, or its bytes in Parquet")
-    if _ADDRESS.match(value := value.removeprefix("file://")):
+    if _URL.match(value := value.removeprefix("file://")):
         raise BadRowError(
             f"the image {value[:80]} is an address, and nothing is downloaded. Save it, and give its path"
         )
-    # A table may pad its cells, and macOS stores an accent apart from its letter.
+    # A CSV cell may have spaces around the path, and macOS stores an accent separately from its letter.
     spellings = (value, *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")))
-    return str(next((folder / each for each in spellings if os.path.exists(folder / each)), folder / value.strip()))
+    return str(
+        next((folder / spelling for spelling in spellings if os.path.exists(folder / spelling)), folder / value.strip())
+    )
 
 
-def _placed(example: Example, listed: list[str], parts: list[str]) -> Example:
-    """The example with each image in its turn. Where nothing marks them, they go before the first question."""
+def _attach_images(example: Example, listed: list[str], parts: list[str]) -> Example:
+    """Return the example with each image attached to its turn.
+
+    `listed` holds the images from image columns, and `parts` those from content parts. If the text has no markers, the
+    images go at the start of the first user turn.
+    """
     if isinstance(example, Preference):
-        chosen, rejected = (_placed(each, listed, parts) for each in (example.chosen, example.rejected))
+        chosen, rejected = (_attach_images(side, listed, parts) for side in (example.chosen, example.rejected))
         return replace(example, chosen=chosen, rejected=rejected)
     if not isinstance(example, Chat):
         if listed or parts:
             raise BadRowError("it has an image, which only a chat can hold. Give a question and an answer as text")
         return example
-    texts, numbers = [each["content"].replace(_NO_QUESTION, "") for each in example.messages], count()
+    texts, numbers = [message["content"].replace(_NO_QUESTION, "") for message in example.messages], count()
     if any(IMAGE in text for text in texts):
         raise BadRowError(f"it holds the character U+{ord(IMAGE):X}, which marks an image here. Remove that")
-    marks, roles = sum(text.count(_NEXT) for text in texts), [each["role"] for each in example.messages]
+    marks, roles = sum(text.count(_NEXT) for text in texts), [message["role"] for message in example.messages]
     if not (marks or parts) and "user" in roles:
         texts[roles.index("user")], marks = _NEXT * len(listed) + texts[roles.index("user")], len(listed)
     if marks != len(listed):
-        raise BadRowError(f"its images are {len(listed)}, and its places for one are {marks}. Give each an {_NEXT}")
+        raise BadRowError(
+            f"it has {counted(len(listed), 'image')}, but its text has {counted(marks, 'image marker')}. Write one "
+            f"{_NEXT} for each image"
+        )
     turns = []
     for turn, text in zip(example.messages, texts, strict=True):
         found = [mark[1] for mark in _MARKS.finditer(text)]

@@ -1,4 +1,4 @@
-"""Recognising the columns of texts that are classified or compared."""
+"""Recognises the text, label and score columns of data for classification and embedding models."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,26 +6,26 @@ from dataclasses import dataclass, replace
 from ds_toolkit.config.groups import DataSettings
 from ds_toolkit.data.examples import TOKEN_COLUMNS, Labelled, RowSchema, tokens_in
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured, text_in
-from ds_toolkit.data.names import ANSWERED, CHATS, LABELS, LAST_RESORTS, PAIRS, SCORES, SINGLES, TRIPLETS
+from ds_toolkit.data.names import CHATS, FALLBACK_TEXTS, LABELS, PAIRS, SCORES, SINGLES, SOURCE_TARGET_PAIRS, TRIPLETS
 from ds_toolkit.data.records import columns_of, require_column
 from ds_toolkit.errors import UserError
 
-# What a text is to an embedding model, which may have a prompt for each.
+# The roles that a text can have for an embedding model. The model may have a different prompt for each role.
 QUERY, DOCUMENT, PLAIN = "query", "document", "default"
-_ROLES_ALONE = dict.fromkeys(("query", "question", "anchor"), QUERY) | dict.fromkeys(
+_ROLE_OF_SINGLE_COLUMN = dict.fromkeys(("query", "question", "anchor"), QUERY) | dict.fromkeys(
     ("document", "passage", "positive", "pos"), DOCUMENT
 )
-_ALIKE = (("premise", "hypothesis"), ("text", "text_pair"))
-# FlagEmbedding's columns of lists, which a table's cell has as text.
-_LISTED = ("pos", "neg")
+_SYMMETRIC_PAIRS = (("premise", "hypothesis"), ("text", "text_pair"))
+# FlagEmbedding's list columns. In a CSV file, such a list is stored as text.
+_LIST_COLUMNS = ("pos", "neg")
 
 
 @dataclass(frozen=True)
 class Compared(Labelled):
-    """A first text, then its positives, and then its negatives."""
+    """An example for an embedding model. Its texts are the anchor, then the positives, and then the negatives."""
 
     positives: int = 1
-    # Of the first text, and of the others.
+    # The role of the first text, and the role of all other texts.
     roles: tuple[str, str] = (PLAIN, PLAIN)
 
 
@@ -37,21 +37,24 @@ class Columns:
     texts: tuple[str, ...]
     label: str | None
     score: str | None
-    # Whether a flag named the label or the score, in this run or in the model's training.
+    # Whether a flag named the label or score column, either in this run or in the run that trained the model.
     is_target_named: bool = False
 
     @property
     def roles(self) -> tuple[str, str]:
-        """The role of the first text, and of the others. Only two of a kind are not a query and its documents."""
+        """The role of the first text, and the role of the other texts.
+
+        They are a query and its documents, unless the columns are symmetric, such as sentence1 and sentence2.
+        """
         if len(self.texts) < 2:
-            return _ROLES_ALONE.get("".join(self.texts), PLAIN), PLAIN
+            return _ROLE_OF_SINGLE_COLUMN.get("".join(self.texts), PLAIN), PLAIN
         stems = {re.sub(r"_?\d+$|_[ab]$", "", name) for name in self.texts[:2]}
-        return (PLAIN, PLAIN) if len(stems) == 1 or self.texts[:2] in _ALIKE else (QUERY, DOCUMENT)
+        return (PLAIN, PLAIN) if len(stems) == 1 or self.texts[:2] in _SYMMETRIC_PAIRS else (QUERY, DOCUMENT)
 
-    def shape(self, learnt: str | None, compares: bool = False) -> RowSchema:
-        """The shape that reads these columns. `learnt` is the column that every row must fill.
+    def schema(self, learnt: str | None, compares: bool = False) -> RowSchema:
+        """Return the schema that reads these columns. `learnt` names the target column that every row must fill.
 
-        With `compares`, its examples are `Compared`, and any column after the first may hold lists of texts.
+        With `compares`, the examples are `Compared`, and every text column but the first may hold a list of texts.
         """
         roles = self.roles
 
@@ -74,39 +77,41 @@ class Columns:
 
 
 def _text(value: object, column: str) -> str:
-    """A text as it was written, and not in NFC: that is what the model's tokenizer is given at inference."""
+    """Validate a text and return it without NFC normalisation, because the tokenizer gets raw text at inference too."""
     text_in({column: value}, column)
     return str(value)
 
 
 def _listed(fields: Fields, column: str) -> list[object] | None:
-    """The members of a cell that holds a list of texts."""
+    """Return the texts of a cell that holds a list, or None if the cell holds anything else."""
     value = fields.get(column)
-    if column in _LISTED and isinstance(value, str):
+    if column in _LIST_COLUMNS and isinstance(value, str):
         parsed = structured(value)
         return parsed if isinstance(parsed, list) and all(isinstance(text, str) for text in parsed) else None
     return list(value) if isinstance(value, list | tuple) else None
 
 
 def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str, ...], int]:
-    """A row's texts, and how many after the first are positives."""
+    """Return a row's texts, and how many of the texts after the first are positives."""
     first, *later = columns
-    texts, positives, has_lists = [_text(fields.get(first), first)], 1, False
-    for at, name in enumerate(later):
+    texts = [_text(fields.get(first), first)]
+    positives = _listed(fields, later[0]) if later else None
+    if positives == []:
+        raise BadRowError(f"{later[0]!r} is an empty list. Give a text that matches, or remove the row")
+    for name in later:
         members = _listed(fields, name)
-        if at == 0 and members is not None:
-            if not members:
-                raise BadRowError(f"{name!r} is an empty list. Give a text that matches, or remove the row")
-            positives, has_lists = len(members), True
         if members is None:
-            # A row of lists may have no negatives.
-            members = [] if has_lists and is_blank(fields.get(name)) else [fields.get(name)]
+            # A row whose positives are a list may have no negatives.
+            members = [] if positives and is_blank(fields.get(name)) else [fields.get(name)]
         texts += [_text(member, name) for member in members]
-    return tuple(texts), positives
+    return tuple(texts), len(positives) if positives else 1
 
 
 def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | None, target: str | None) -> DataSettings:
-    """The settings with the columns of a model's training, where no flag names others and the rows have them."""
+    """Return the settings with the columns that the model was trained on, if the rows have those columns.
+
+    Columns that a flag names take precedence.
+    """
     present = by_plain_name(fields).keys()
     if texts and not (settings.text_columns or settings.source_column) and present >= {*map(plain_name, texts)}:
         settings = replace(settings, text_columns=texts)
@@ -116,9 +121,9 @@ def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | No
 
 
 def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_strict: bool = True) -> Columns:
-    """Find the columns of texts, labels and scores.
+    """Find the text, label and score columns.
 
-    Unless `is_strict`, a file that lacks the named columns may have recognised ones.
+    If `is_strict` is false and the file lacks the columns that the flags name, fall back on recognised column names.
     """
     columns, found = by_plain_name(fields), columns_of(source, fields)
     texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))
@@ -140,21 +145,22 @@ def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_str
 
 
 def looks_labelled(fields: Fields) -> bool:
-    """Whether the rows are texts with a label or a score, and nothing that a language model would learn."""
+    """Return whether the rows are texts with a label or a score, rather than data for a language model."""
     columns = by_plain_name(fields)
-    is_for_generation = any(set(pair) <= columns.keys() for pair in ANSWERED) or bool(
+    is_for_generation = any(set(pair) <= columns.keys() for pair in SOURCE_TARGET_PAIRS) or bool(
         columns.keys() & {*CHATS, "instruction"}
     )
     targets = [columns[name] for names in (*LABELS, SCORES) for name in names if name in columns]
     if "input_ids" in columns:
         return any(not isinstance(value, list) for value in targets)
     is_paired = any(set(names) <= columns.keys() for names in PAIRS)
-    # A corpus often has a quality score beside its texts.
+    # A score does not count as a label here, because a pretraining corpus often has a quality score.
     has_label = any(name in columns for names in LABELS for name in names)
     return not is_for_generation and (is_paired or (has_label and bool(columns.keys() & set(SINGLES))))
 
 
 def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
+    """Return the one of `names` that is among the columns, or None. Refuse the file if it has several of them."""
     present = [name for name in names if name in columns]
     if len(present) > 1:
         raise UserError(f"{found}, and the label could be {' or '.join(present)}. Name it with --target_column.")
@@ -164,9 +170,9 @@ def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
 def _recognised_texts(columns: set[str], found: str) -> tuple[str, ...]:
     if "input_ids" in columns:
         return ()
-    # Beside a text, `target` is a label.
-    answers = tuple(pair for pair in ANSWERED if pair[1] != "target" or not columns & {"text", "input"})
-    for kinds in (TRIPLETS, PAIRS, answers, zip(SINGLES), zip(LAST_RESORTS)):
+    # Next to a `text` or `input` column, `target` is a label and not a second text.
+    answers = tuple(pair for pair in SOURCE_TARGET_PAIRS if pair[1] != "target" or not columns & {"text", "input"})
+    for kinds in (TRIPLETS, PAIRS, answers, zip(SINGLES), zip(FALLBACK_TEXTS)):
         present = [names for names in kinds if columns.issuperset(names)]
         if len(present) > 1:
             readings = " or ".join(" with ".join(names) for names in present)

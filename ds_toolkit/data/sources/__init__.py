@@ -1,1 +1,1 @@
-"""Finding and opening the files and datasets that flags name."""
+"""Finds and opens the files and datasets that the data flags name."""

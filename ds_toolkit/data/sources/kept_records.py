@@ -1,4 +1,7 @@
-"""A copy of a source's records, so that outputs stand beside the rows as they were read, whatever befalls the file."""
+"""Copies a source's records to a temporary file.
+
+Outputs are written next to the records as they were first read, even if the input file later changes or disappears.
+"""
 
 import os
 import pickle
@@ -17,14 +20,17 @@ _BATCH_RECORDS = 100
 
 
 def with_kept_records(source: Source, world: World) -> Source:
-    """The source, which on the first rank reads its files now and never again. Only that rank writes outputs."""
+    """Return a source that reads from a copy of the records, made now.
+
+    Only rank 0 makes the copy, because only rank 0 writes outputs. The other ranks get `source` unchanged.
+    """
     kept = [source]
     world.on_main(lambda: kept.append(_Copy().of(source)))
     return kept[-1]
 
 
 class _Copy:
-    """Records in a temporary file. It has no name, so nothing of it is left however the process ends."""
+    """Stores records in a temporary file without a name, which leaves nothing behind however the process ends."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115

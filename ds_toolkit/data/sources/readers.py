@@ -1,4 +1,4 @@
-"""Files, datasets and lists as sources of records."""
+"""Opens files, `datasets` datasets and Python lists as a `Source` of records."""
 
 import logging
 from collections import Counter
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
-# Plain text shows in this many lines that it is no JSON, which spares it a pass.
+# The number of lines that are checked for an opening bracket, so that plain text is not parsed as JSON in full.
 _GLANCED_LINES = 200
 
 
@@ -60,8 +60,9 @@ def _file_source(file: DataFile, reading: Reading) -> Source:
     texts = [TextFile(path, reading) for path in paths if path]
 
     def scan() -> Iterator[Record]:
-        # A file is looked over once, when it is first read.
-        scans[:] = scans or [_open(file, texts, reading)]
+        # Detect the file's layout only once, when it is first read.
+        if not scans:
+            scans.append(_open(file, texts, reading))
         return scans[0]()
 
     def digest() -> str:
@@ -81,35 +82,35 @@ def _checksum(path: Path) -> str:
 
 
 def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
+    """Detect a file's layout, and return a function that yields its records."""
     if file.format == "parquet":
         return partial(binary.read_parquet, file.path)
     if file.format == "tokens":
         return partial(binary.read_tokens, file.path, reading.block_length)
     text = texts[0]
+    by_line = partial(lines.read_lines, {"text": text})
     if file.format in TEXTS and (unit := reading.document_per or ("file" if file.format == "markdown" else None)):
-        by_line = partial(lines.read_plain_text, text)
         return by_line if unit == "line" else partial(lines.read_documents, text, unit == "paragraph")
     if file.format == "aligned":
-        target = texts[1] if file.target else None
-        if target:
-            lines.require_aligned(text, target)
-        return partial(lines.read_aligned, text, target)
+        if file.target:
+            lines.require_aligned(*texts)
+        return partial(lines.read_lines, dict(zip(("source", "target"), texts, strict=False)))
     if file.format == "json" or (file.format == "text" and _holds_json(text)):
         return partial(read_json, text)
     table = Table.of(text, "," if file.format == "csv" else "\t")
     if table is None or (file.format == "text" and not table.is_certain()):
-        return partial(lines.read_plain_text, text) if file.format == "text" else lambda: iter(())
+        return by_line if file.format == "text" else lambda: iter(())
     table.announce()
     return partial(table.records, table.has_bare_quotes())
 
 
 def _holds_json(text: TextFile) -> bool:
-    """Whether a .txt file is JSON, most of whose rows have known columns."""
+    """Return whether a .txt file contains JSON in which most rows have a known column."""
     starts = [line.lstrip()[0] for line in islice(text.lines(), _GLANCED_LINES) if line and line.strip()]
     if not starts or not (starts[0] in "{[" or 2 * starts.count("{") > len(starts)):
         return False
     has_known_column = Counter[bool]()
-    # Reading the file gives this error again, if its rows so far show that it is JSON.
+    # If the rows before an error show that the file is JSON, reading it later raises that error again.
     with suppress(UserError):
         for record in read_json(text):
             has_known_column[not text.reading.columns.isdisjoint(map(plain_name, record.fields))] += 1
@@ -119,7 +120,10 @@ def _holds_json(text: TextFile) -> bool:
 def dataset_sources(
     name: str, configuration: str | None, reading: Reading | None = None, named: Mapping[str, str] | None = None
 ) -> dict[str, Source]:
-    """The splits of a `datasets` name or folder. `named` says which of them, or what slice, stands for ours."""
+    """Load a `datasets` name or saved folder, and return a source for each split.
+
+    `named` maps "train", "validation" or "test" to the dataset's split or slice that should be used for it.
+    """
     path = expanded(name)
     try:
         loaded = (
@@ -130,18 +134,23 @@ def dataset_sources(
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     held_out = next((split for split in _VALIDATION_NAMES if split in splits), None)
     chosen = {"validation" if split == held_out else str(split): (str(split), rows) for split, rows in splits.items()}
-    for ours, theirs in (named or {}).items():
-        chosen[ours] = theirs, _sliced(splits, theirs, name)
-    return {ours: dataset_source(f"{name} ({theirs})", rows, reading) for ours, (theirs, rows) in chosen.items()}
+    for split_name, expression in (named or {}).items():
+        chosen[split_name] = expression, _sliced(splits, expression, name)
+    return {
+        split_name: dataset_source(f"{name} ({expression})", rows, reading)
+        for split_name, (expression, rows) in chosen.items()
+    }
 
 
-def _sliced(splits: dict[str, datasets.Dataset], wanted: str, name: str) -> datasets.Dataset:
-    """The rows that an expression of `datasets` selects, such as train[:20%]."""
+def _sliced(splits: dict[str, datasets.Dataset], expression: str, name: str) -> datasets.Dataset:
+    """Return the rows that a `datasets` split expression selects, such as train[:20%]."""
     try:
-        slices = datasets.ReadInstruction.from_spec(wanted).to_absolute({key: len(v) for key, v in splits.items()})
+        slices = datasets.ReadInstruction.from_spec(expression).to_absolute(
+            {key: len(rows) for key, rows in splits.items()}
+        )
     except (ValueError, AssertionError) as error:
-        raise UserError(f"Cannot take {wanted} of {name}: {first_line(error)}. Name one of its splits.") from None
-    return datasets.concatenate_datasets([splits[each.splitname].select(range(each.from_, each.to)) for each in slices])
+        raise UserError(f"Cannot take {expression} of {name}: {first_line(error)}. Name one of its splits.") from None
+    return datasets.concatenate_datasets([splits[part.splitname].select(range(part.from_, part.to)) for part in slices])
 
 
 def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = None) -> Source:
@@ -150,15 +159,16 @@ def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = 
 
 
 def _undecoded(rows: datasets.Dataset) -> datasets.Dataset:
-    """The rows with each image as it is stored: its bytes, or its path."""
+    """Turn off image decoding, so that the dataset yields each image as its stored bytes or path."""
 
-    def plain(kind: Any) -> Any:
-        if isinstance(kind, datasets.List):
-            return replace(kind, feature=plain(kind.feature))
-        return datasets.Image(decode=False) if isinstance(kind, datasets.Image) else kind
+    def plain(feature: Any) -> Any:
+        if isinstance(feature, datasets.List):
+            return replace(feature, feature=plain(feature.feature))
+        return datasets.Image(decode=False) if isinstance(feature, datasets.Image) else feature
 
-    for name, kind in rows.features.items():
-        rows = rows if plain(kind) == kind else rows.cast_column(name, plain(kind))
+    for name, feature in rows.features.items():
+        if plain(feature) != feature:
+            rows = rows.cast_column(name, plain(feature))
     return rows
 
 

@@ -1,4 +1,4 @@
-"""A seeded sample of a source's records, for limits such as --max_eval_samples on a file that is sorted."""
+"""Draws a seeded sample of a source's records, so that --max_eval_samples is not biased by a sorted file."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +12,12 @@ from ds_toolkit.data.shuffle import drawn_order
 
 
 def sampled(source: Source, count: int, seed: int) -> Source:
-    """The source with this many of its records, in their order."""
+    """Return a source with `count` randomly chosen records, in their original order."""
     sizes = [sum(1 for _ in file.scan()) for file in source.files]
     is_chosen = np.zeros(sum(sizes), np.bool_)
     is_chosen[drawn_order(len(is_chosen), seed, "sample")[:count]] = True
-    shares = np.split(is_chosen, np.cumsum(sizes)[:-1])
-    return Source.joined([_only(file, own) for file, own in zip(source.files, shares, strict=True)], source.name)
+    masks = np.split(is_chosen, np.cumsum(sizes)[:-1])
+    return Source.joined([_only(file, mask) for file, mask in zip(source.files, masks, strict=True)], source.name)
 
 
 def _only(file: Source, is_chosen: NDArray[np.bool_]) -> Source:

@@ -1,0 +1,201 @@
+"""Finds the characters of a rendered chat that belong to each answer, whatever the chat template is.
+
+An answer's prompt is the template's output for all earlier turns, with the generation prompt. The answer's span runs
+from the end of that prompt through the token at which generation stops.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.schemas.chats import REASONING, turn
+from ds_toolkit.tokenize.chat_template import ANOTHER_TEMPLATE, MARK, Renderer, answer_indices
+from ds_toolkit.tokenize.delimiters import Span
+from ds_toolkit.tokenize.reasoning import THINK_END, answer_of, opens_reasoning, reasoning_of
+
+# A chat with more supervised answers than this is searched with the linear-time method.
+_MOST_ANSWERS_RENDERED_WHOLE = 16
+# Sample turns, for finding out how a template behaves.
+QUESTION, ANSWER = turn("user", "Question"), turn("assistant", "Answer")
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": {}}}
+TOOL_CALL = turn("assistant", "") | {"tool_calls": [_CALL]}
+TOOL_RESULT = turn("tool", "Result") | {"name": "tool", "tool_call_id": _CALL["id"]}
+
+
+class ChatText(NamedTuple):
+    """The text of one training sequence, with the character spans of its supervised answers."""
+
+    text: str
+    answers: list[Span]
+
+
+class _Answer(NamedTuple):
+    """An assistant turn as it is at inference: the model's prompt, and the completion that the model must write."""
+
+    prompt: str
+    completion: str
+    # The text that the template writes after the stop token.
+    rest: str = ""
+
+
+@dataclass(frozen=True)
+class AnswerLocator:
+    """Locates the turns of one chat in the text that `render` gives for it."""
+
+    render: Renderer
+    turns: list[Fields]
+    # The text of each of the tokenizer's special tokens.
+    special_tokens: Collection[str]
+
+    def texts(self, supervised: set[int]) -> list[ChatText]:
+        """Return texts that contain the answers with these turn indices. The first text is the whole conversation.
+
+        Further texts are needed only if the template renders an answer differently once other turns follow it.
+        """
+        if len(supervised) > _MOST_ANSWERS_RENDERED_WHOLE and (whole := self._long_chat_text(supervised)):
+            return [whole]
+        return self._texts_from_whole_prompts(supervised)
+
+    def _texts_from_whole_prompts(self, supervised: set[int]) -> list[ChatText]:
+        """Render the whole prompt of each answer. This works for any template, but takes quadratic time."""
+        turns, texts = self.turns, []
+        if len(turns) - 1 not in supervised:
+            texts.append(ChatText(self.render(turns, add_generation_prompt=turns[-1]["role"] != "assistant"), []))
+        for index in sorted(supervised, reverse=True):
+            answer, span = self._last_answer(turns[: index + 1]), None
+            if texts and texts[-1].text.startswith(answer.prompt):
+                span = self._span_within(texts[-1].text, len(answer.prompt), answer.completion, turns[index])
+            if not span:
+                texts.append(ChatText("".join(answer), []))
+                span = len(answer.prompt), len(answer.prompt) + len(answer.completion)
+            texts[-1].answers.append(span)
+        return texts
+
+    def _long_chat_text(self, supervised: set[int]) -> ChatText | None:
+        """Locate the answers of a long chat in linear time. Return None unless they all lie in one text.
+
+        Each answer is rendered after a short context only: the turns before the first answer, and the two exchanges
+        before the answer itself.
+        """
+        turns, indices = self.turns, answer_indices(self.turns)
+        contexts = [turns[: indices[0]] + turns[indices[max(0, n - 2)] : index] for n, index in enumerate(indices)]
+        (whole,) = self._texts_from_whole_prompts(supervised & {len(turns) - 1})
+        try:
+            if not (starts := self._prompt_lengths(indices, contexts, whole.text)):
+                return None
+            for index, start, context in zip(indices, starts, contexts, strict=True):
+                if index in supervised and index < len(turns) - 1:
+                    completion = self._last_answer([*context, turns[index]]).completion
+                    if not (span := self._span_within(whole.text, start, completion, turns[index])):
+                        return None
+                    whole.answers.append(span)
+        except BadRowError:
+            # The template may refuse a shortened chat although it renders the whole chat.
+            return None
+        return whole
+
+    def _prompt_lengths(self, indices: list[int], contexts: list[list[Fields]], text: str) -> list[int] | None:
+        """Return the length of each answer's prompt, or None if some prompt is not a prefix of `text`.
+
+        Whatever an answer's prompt adds to the previous answer's prompt must come next in `text`. The whole prompt is
+        compared too, for answers 1, 2, 4, 8 and so on and for the last, to catch a template that looks further back.
+        """
+        lengths = [len(self.render.prompt(contexts[0]))]
+        for (previous, index), context in zip(pairwise(indices), contexts[1:], strict=True):
+            earlier, prompt = self.render.prompt(context[: previous - index]), self.render.prompt(context)
+            if not (prompt.startswith(earlier) and text.startswith(prompt[len(earlier) :], lengths[-1])):
+                return None
+            lengths.append(lengths[-1] + len(prompt) - len(earlier))
+        for number in {len(indices) - 1, *(2**power - 1 for power in range(len(indices).bit_length()))}:
+            if self.render.prompt(self.turns[: indices[number]]) != text[: lengths[number]]:
+                return None
+        return lengths
+
+    def _last_answer(self, turns: list[Fields]) -> _Answer:
+        """Return the prompt and the completion of the last of these turns."""
+        *before, last = turns
+        prompt, text = self.render.prompt(before), self.render(turns)
+        completion = text[len(prompt) :] if text.startswith(prompt) else self._realigned_completion(turns)
+        written, reasoning = completion.partition(THINK_END)[0], reasoning_of(last)
+        if opens_reasoning(prompt) and (THINK_END not in completion or reasoning not in written):
+            # The generation prompt ends with <think>, but the template drops the reasoning from a stored answer.
+            completion = f"{reasoning}\n{THINK_END}\n\n{completion.rpartition(THINK_END)[2].lstrip()}"
+        elif reasoning not in completion:
+            if THINK_END in prompt[-20:] + completion or REASONING in last:
+                raise BadRowError(f"the chat template cannot write the reasoning of this turn. {ANOTHER_TEMPLATE}")
+            # The template strips the reasoning from stored answers, but the model must learn to write it.
+            completion = last["content"].removesuffix(answer_of(last)).lstrip() + completion.lstrip()
+        if answer_of(last).strip() not in completion:
+            raise BadRowError("the chat template rewrites an answer, which then cannot be found. Give tokenised rows")
+        stripped = completion.rstrip()
+        if stripped.endswith(tuple(self.special_tokens)):
+            return _Answer(prompt, stripped, completion[len(stripped) :])
+        if opener := self._next_turn_opener(after_tool_call="tool_calls" in last):
+            return _Answer(prompt, completion + opener)
+        return _Answer(prompt, stripped + (self.render.tokenizer.eos_token or ""))
+
+    def _realigned_completion(self, turns: list[Fields]) -> str:
+        """Return the last turn's completion, for a template whose output does not begin with that turn's prompt.
+
+        Prompt and output are compared only from the previous turn on, because earlier turns may differ as well.
+        """
+        marked = [*turns[:-2], turns[-2] | {"content": MARK}, turns[-1]]
+        prompt, text = (whole.rpartition(MARK)[2] for whole in (self.render.prompt(marked[:-1]), self.render(marked)))
+        # Two different tags may begin with the same characters, so the shared text must not end inside a tag.
+        shared = re.sub(r"<[^<>]*$", "", prompt[: _common_length(prompt, text)])
+        return text[len(shared) :].lstrip() if prompt[-1:].isspace() else text[len(shared) :]
+
+    def _next_turn_opener(self, after_tool_call: bool) -> str | None:
+        """Return the text through the special token that opens the turn after an answer, if there is such a token.
+
+        Some templates have no end-of-turn token. Generation then stops at the token that opens the next turn.
+        """
+        render, turns = replace(self.render, tools=None), [QUESTION, TOOL_CALL if after_tool_call else ANSWER]
+        answered, longer = render(turns), render([*turns, TOOL_RESULT if after_tool_call else QUESTION])
+        ending = answered[-3:] if after_tool_call else answered[answered.rfind(ANSWER["content"]) :]
+        rest = longer[len(answered) :] if longer.startswith(answered) else longer.partition(ending)[2]
+        generation_prompt = render.prompt([turn("user", MARK)]).partition(MARK)[2]
+        for token in self.special_tokens:
+            if rest.lstrip().startswith(token) and token not in generation_prompt:
+                return rest[: rest.index(token) + len(token)]
+        return None
+
+    def _span_within(self, text: str, start: int, completion: str, reply: Fields) -> Span | None:
+        """Return the span of `completion` in a longer `text`, where its prompt ends at `start`, or None.
+
+        If `reply` has no reasoning, the text may lack the empty reasoning block with which the completion begins.
+        """
+        calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+        contents = filter(None, (reply["content"].strip(), *calls))
+        content_start = min((max(0, completion.rfind(content)) for content in contents), default=0)
+        skippable = 0 if reasoning_of(reply) else content_start
+        # Some templates add an EOS token after the end-of-turn token of the last turn only.
+        shorter = completion.removesuffix(self.render.tokenizer.eos_token or "").rstrip()
+        forms = [completion, shorter] if shorter.endswith(tuple(self.special_tokens)) else [completion]
+        for form, skipped in product(forms, range(skippable + 1)):
+            if text.startswith(form[skipped:], start):
+                return start, start + len(form) - skipped
+        return None
+
+    def span_of_turn(self, index: int, text: str) -> Span:
+        """Return the span of a turn of any role in `text`: its content, reasoning, tool calls and end-of-turn token."""
+        turns = self.turns
+        blank = {key: value for key, value in turns[index].items() if key not in (REASONING, "tool_calls")}
+        before, _, after = self.render([*turns[:index], blank | {"content": MARK}, *turns[index + 1 :]]).partition(MARK)
+        start, content = _common_length(before, text), answer_of(turns[index]).strip()
+        if (found := text.find(content, start)) < 0:
+            raise BadRowError("the chat template rewrites a weighted turn, which then cannot be found. Drop its weight")
+        end = found + len(content)
+        if "tool_calls" in turns[index]:
+            end = max(end, _common_length(self.render(turns[: index + 1]).rstrip(), text))
+        closer = next((token for token in self.special_tokens if after.startswith(token)), "")
+        return start, end + len(closer) if text.startswith(closer, end) else end
+
+
+def _common_length(first: str, second: str) -> int:
+    """Return the length of the prefix that two texts share."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are texts)
