@@ -28,7 +28,7 @@ def data_settings(settings: Settings) -> dict[str, Any]:
 
 
 def encoding_record(task: Task) -> dict[str, Any]:
-    inherits_format = isinstance(task, PromptedTask) and task.stored_format.asks is not None
+    inherits_format = isinstance(task, PromptedTask) and task.stored_format.prompt_kind is not None
     return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 

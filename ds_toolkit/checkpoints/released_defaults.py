@@ -28,7 +28,7 @@ def released_defaults(settings: Settings, source: ModelSource, task: str | None 
         defaults = {"max_length": limit or _SOURCE_LENGTH, "max_target_length": within_positions(_TARGET_LENGTH)}
     elif task is None:
         remembered = PromptFormat.stored_in(source)
-        if not remembered.asks:
+        if not remembered.prompt_kind:
             defaults = {"apply_chat_template": bool(settings.system_prompt)}
     elif task in ("classification", "embedding"):
         # They were cut as at inference, unless the positions or the tokenizer were not known.

@@ -29,7 +29,7 @@ from ds_toolkit.train.job import Job
 
 def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> LanguageModelTask:
     """The model's task, which prompts it as it was trained. Bare prompts are texts that come from no file."""
-    if has_bare_prompts and PromptFormat.stored_in(source).asks == "chat":
+    if has_bare_prompts and PromptFormat.stored_in(source).prompt_kind == "chat":
         # Even a model that has learnt plain rows beside its chats.
         settings = settings.with_defaults({"apply_chat_template": True})
     task = choose_task(source, with_precision(with_template_date(settings, source, world), world))

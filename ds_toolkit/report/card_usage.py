@@ -58,7 +58,7 @@ def _loading(source: ModelSource, folder: str, is_adapter: bool) -> list[str]:
 
 def _prompting(source: ModelSource, stored: PromptFormat) -> list[str]:
     has_template = bool(getattr(source.tokenizer, "chat_template", None))
-    is_chat = stored.asks == "chat" if stored.asks else has_template and source.head is Head.CAUSAL_LM
+    is_chat = stored.prompt_kind == "chat" if stored.prompt_kind else has_template and source.head is Head.CAUSAL_LM
     if is_chat and source.head.generates:
         lines = ['chat = [{"role": "user", "content": "Your question"}]']
         lines += ['inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")']
@@ -67,7 +67,7 @@ def _prompting(source: ModelSource, stored: PromptFormat) -> list[str]:
         lines += ['inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")']
     else:
         text = (stored.flags.get("source_prefix") or source.stored_inputs.source_prefix or "") + "Your text"
-        if stored.asks == "source" and source.head is Head.CAUSAL_LM:
+        if stored.prompt_kind == "source" and source.head is Head.CAUSAL_LM:
             text += "\n"
         lines = [f'inputs = tokenizer({_literal(text)}, return_tensors="pt")']
     if not source.head.generates:

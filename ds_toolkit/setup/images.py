@@ -58,7 +58,7 @@ def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSour
 
 def can_be_shown_images(model: ModelSource, settings: Settings) -> bool:
     """Whether a conversation may have images. A model that was trained here on text is prompted as it was then."""
-    is_for_text = PromptFormat.stored_in(model).asks and not model.keeps_tower
+    is_for_text = PromptFormat.stored_in(model).prompt_kind and not model.keeps_tower
     is_decoder = not model.config.is_encoder_decoder
     return bool(model.takes_images and is_decoder and not is_for_text and processor_folder(model, settings))
 

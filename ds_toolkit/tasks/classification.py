@@ -160,7 +160,7 @@ class Classification(LabelledTask):
         target = (columns.score if wants_score else None) or columns.label or columns.score
         if target is None and split != "test":
             raise UserError(f"No column of {source} is recognised as its labels. Name it with --target_column.")
-        return replace(columns, label=target, score=None).shape(target if split != "test" else None)
+        return replace(columns, label=target, score=None).schema(target if split != "test" else None)
 
     def encode(self, example: Example) -> Row:
         assert isinstance(example, Labelled)

@@ -58,7 +58,7 @@ class DecoderTask(PackedTask, PromptedTask):
         is_replaced = settings.apply_chat_template or (settings.do_train and self.teaches_turns)
         if shape.is_chat and stored.is_plain and not is_replaced:
             # As a server does, with the saved template. The encoder adds the prefix.
-            self.tokenizer.chat_template = for_plain_prompts(self.tokenizer, "", stored.asks == "source")
+            self.tokenizer.chat_template = for_plain_prompts(self.tokenizer, "", stored.prompt_kind == "source")
             self.sequences = SequenceEncoder(self)
         # Prompting through a template that the model has never seen would be a mistake.
         may_make_up = self.settings.do_train or not shape.is_pair

@@ -113,7 +113,7 @@ class Embedding(LabelledTask):
         if target is None or width > 2:
             raise UserError(
                 f"The softmax and cosine losses take two texts with a label or a score, and {rows.name} has "
-                f"{columns.shape(None).description}. Name the columns, or use --embedding_loss in_batch."
+                f"{columns.schema(None).description}. Name the columns, or use --embedding_loss in_batch."
             )
         problem = SINGLE if loss == "softmax" else REGRESSION if loss == "cosine" or target == columns.score else None
         # A classifier that knows the rows' classes keeps its own, in its order. A checkpoint's goes before the model's.
@@ -165,7 +165,7 @@ class Embedding(LabelledTask):
             if learnt is None and self.loss != "in_batch":
                 raise UserError(f"{source} lacks the labels or scores that the {self.loss} loss learns. Leave it out.")
             label, score = (learnt, None) if self.loss == "softmax" else (None, learnt)
-            return replace(columns, label=label, score=score).shape(learnt, compares=True)
+            return replace(columns, label=label, score=score).schema(learnt, compares=True)
         # Other rows are scored on whatever they have, and numbers under the name of a label may be scores.
         value = by_plain_name(fields).get(label or "")
         is_number = number_of(value) is not None
@@ -176,7 +176,7 @@ class Embedding(LabelledTask):
         elif self.loss != "softmax" or (is_number and (isinstance(value, float) or self.space.find(value) is None)):
             is_score = is_number and (prefers_label or columns.is_target_named)
             label, score = None, label if is_score else score
-        return replace(columns, label=label, score=score).shape(None, compares=True)
+        return replace(columns, label=label, score=score).schema(None, compares=True)
 
     def encode(self, example: Example) -> Row:
         assert isinstance(example, Compared)

@@ -24,7 +24,7 @@ class PromptedTask(TextTask):
         super().__init__(source, settings)
 
     def identity(self) -> object:
-        return super().identity(), self.stored_format.asks
+        return super().identity(), self.stored_format.prompt_kind
 
     def review(self, rows: Rows, split: str) -> None:
         if split == "train" and self.source.tokenizer is not None:

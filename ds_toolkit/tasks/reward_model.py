@@ -45,15 +45,15 @@ class RewardModel:
 
     def _tokens(self, record: dict[str, Any], text: str) -> list[int]:
         """A prompt and its completion, put to the model as it was trained, if it remembers how."""
-        if self.format.asks is None:
+        if self.format.prompt_kind is None:
             return self._usual_tokens(record, text)
         flags = self.format.flags
         prefix = flags.get("source_prefix", "")
-        if self.format.asks != "chat":
+        if self.format.prompt_kind != "chat":
             # The policy's turns have its own prefix, which may be the same.
             source = _as_text(record).removeprefix(prefix if record["turns"] else "")
             prompt, answer = PlainEncoder(self.source.tokenizer, prefix).pair(
-                Pair(source, text, is_prompt=self.format.asks == "text")
+                Pair(source, text, is_prompt=self.format.prompt_kind == "text")
             )
             return prompt + answer
         *history, last = record["turns"] or [turn("user", record["prompt"])]

@@ -159,7 +159,7 @@ class SequenceEncoder:
                 return Encoded(tokens, answers, answers)
             case Pair(_, target):
                 # Even a `prompt` is followed by a line break if the model's sources were.
-                breaks_lines = self.task.stored_format.asks == "source"
+                breaks_lines = self.task.stored_format.prompt_kind == "source"
                 prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 if target is not None:

@@ -70,7 +70,7 @@ READINGS = {
         [QUESTION | extra for extra in ({}, {"label": True}, {"label": "maybe"}, {"kto_tag": 0}, {"label": 3})],
     ),
     "labels": (
-        lambda fields, source: labelled_columns(fields, PLAIN, source).shape(None),
+        lambda fields, source: labelled_columns(fields, PLAIN, source).schema(None),
         [{"text": "t"} | extra for extra in ({}, {"label": "a"}, {"text_pair": "u"}, {"score": 0.5})],
     ),
     "images": (

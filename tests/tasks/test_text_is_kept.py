@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.errors import UserError
-from ds_toolkit.tokenize import chat as chat_module
+from ds_toolkit.tokenize import answer_spans
 from ds_toolkit.tokenize.chat import ChatEncoder
 from ds_toolkit.tokenize.chat_template import Renderer
 from tests.support import tiny
@@ -244,7 +244,7 @@ def long_chat_matches(tokenizer, monkeypatch):
     for turns in (chat, chat[:-1]):
         with monkeypatch.context() as patch:
             found = ChatEncoder(tokenizer, {}).encode(Chat(turns))
-            patch.setattr(chat_module, "_MOST_ANSWERS_RENDERED_WHOLE", 100)
+            patch.setattr(answer_spans, "_MOST_ANSWERS_RENDERED_WHOLE", 100)
             assert found == ChatEncoder(tokenizer, {}).encode(Chat(turns))
 
 
