@@ -17,17 +17,18 @@ class ToolkitError(Exception):
 
 
 class UserError(ToolkitError):
-    """A mistake in the flags, the files or the environment."""
+    """A mistake in the user's flags, files or environment. The command exits with status 2."""
 
     exit_status = 2
 
     def __init__(self, message: str) -> None:
-        # What a message quotes from a file may have any length. The place comes before it, and the remedy after.
+        # A message may quote any amount of text from a file. Cutting the middle keeps the location, which comes first,
+        # and the remedy, which comes last.
         super().__init__(shortened(message, LONGEST_MESSAGE))
 
 
 class OutOfMemoryError(ToolkitError):
-    """A device, or the --memory_limit that stands in for one, is too small for the job."""
+    """The job does not fit in a device's memory, or within --memory_limit."""
 
 
 class NotFiniteError(ToolkitError):
@@ -35,11 +36,11 @@ class NotFiniteError(ToolkitError):
 
 
 class OtherRankError(ToolkitError):
-    """Stands for another rank's exception, which that rank reports itself."""
+    """Another rank raised an unexpected exception. That rank prints the traceback itself."""
 
 
 class StoppedError(ToolkitError):
-    """The run was asked to stop. It did not finish, so it exits as shells report that signal."""
+    """A signal asked the run to stop. The exit status is 128 plus the signal's number, as in a shell."""
 
     label = "stopped"
 
@@ -52,54 +53,60 @@ class StoppedError(ToolkitError):
 
 
 def shared(error: Exception) -> Exception:
-    """Mark an error as one that all ranks raise at the same point, so that they can still work together after it."""
+    """Mark an error as raised by all ranks at the same point, so that collectives are still safe after it."""
     vars(error)["is_shared_by_ranks"] = True
     return error
 
 
 def is_shared(error: BaseException) -> bool:
+    """Return whether all ranks raise this error at the same point, so that collectives are still safe after it."""
     return isinstance(error, StoppedError) or "is_shared_by_ranks" in vars(error)
 
 
 @contextmanager
 def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
-    """Turn a file's error into one message: what failed, the system's reason, and the remedy."""
+    """Turn an `OSError` into a `UserError` that gives what failed, the system's reason, and the remedy."""
     try:
         yield
     except OSError as error:
         raise UserError(f"{failure}: {error.strerror or error}. {remedy}") from None
 
 
-def shortened(text: str, most: int = 200) -> str:
-    """A text of at most this length, with dots for what was taken out of its middle."""
-    kept = (most - len(" ... ")) // 2
-    return text if len(text) <= most else f"{text[:kept]} ... {text[-kept:]}"
+def shortened(text: str, max_length: int = 200) -> str:
+    """Cut a text to at most `max_length` characters, by replacing its middle with dots."""
+    kept = (max_length - len(" ... ")) // 2
+    return text if len(text) <= max_length else f"{text[:kept]} ... {text[-kept:]}"
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the known word of which this is a misspelling, or nothing."""
-    nearest = [each for each in get_close_matches(word, list(known), n=5) if _is_misspelling(word, each)]
+    """Return " Did you mean ...?" if `word` is a misspelling of a known word, and otherwise an empty string."""
+    nearest = [match for match in get_close_matches(word, list(known), n=5) if _is_misspelling(word, match)]
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def _is_misspelling(word: str, known: str) -> bool:
-    """Whether two names differ by slips of the hand. With another word or number in it, a name means something else."""
-    ours, theirs = (re.findall(r"[^\W\d_]+|\d+", name.casefold()) for name in (word, known))
-    if len(ours) != len(theirs):
-        lacks_one_word = len(theirs) == len(ours) + 1 > 2 and set(ours) < set(theirs)
-        return lacks_one_word or "".join(ours) == "".join(theirs)
+    """Return whether `word` looks like a mistyped `known`.
+
+    Typos, other separators and one missing word count as mistyping. A different word or number does not, because it
+    changes the meaning of a name.
+    """
+    parts, known_parts = (re.findall(r"[^\W\d_]+|\d+", name.casefold()) for name in (word, known))
+    if len(parts) != len(known_parts):
+        lacks_one_word = len(parts) > 1 and len(known_parts) == len(parts) + 1 and set(parts) < set(known_parts)
+        return lacks_one_word or "".join(parts) == "".join(known_parts)
     return all(
-        one == other or (not one.isdigit() and SequenceMatcher(None, one, other).ratio() >= 0.75)
-        for one, other in zip(ours, theirs, strict=True)
+        part == known_part or (not part.isdigit() and SequenceMatcher(None, part, known_part).ratio() >= 0.75)
+        for part, known_part in zip(parts, known_parts, strict=True)
     )
 
 
-def require_extra(module: str, extra: str, user: str = "This task") -> None:
+def require_extra(module: str, extra: str, feature: str = "This task") -> None:
+    """Refuse to go on if an optional dependency is missing, and give the command that installs it."""
     if find_spec(module) is None:
-        raise UserError(f"{user} needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
+        raise UserError(f"{feature} needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
 
 
 def first_line(error: BaseException) -> str:
-    """A library's reason, short enough to quote inside a message of ours."""
+    """Return the first line of a library's error, to quote in a toolkit message."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".") if lines else type(error).__name__

@@ -1,1 +1,1 @@
-"""Strategies side by side, on equal work."""
+"""Benchmark the strategies against each other on equal work."""

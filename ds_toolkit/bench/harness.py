@@ -1,13 +1,12 @@
-"""Running a suite, with a journal from which an interrupted one goes on."""
+"""Run a benchmark suite. Each finished run is recorded in a journal, so that an interrupted suite can resume."""
 
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ds_toolkit.bench.results import Results, summarise
 from ds_toolkit.bench.suite import Cell, Suite
@@ -21,12 +20,12 @@ from ds_toolkit.utils.files import expanded, write_json
 
 RESULTS, MARKDOWN, PAGE = "results.json", "results.md", "results.html"
 _JOURNAL, _LOGS = "journal.json", "logs"
-# Downloads and compilers are at work in these runs.
+# The time limit for the set-up runs, which may download models and compile DeepSpeed's ops.
 _SET_UP_SECONDS = 3600
 
 
 def _identity(suite: Suite) -> dict[str, Any]:
-    """What runs must share to go into one report. The time limit may be raised in between."""
+    """Return what a resumed benchmark must share with the interrupted one. --timeout may change in between."""
     device = hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU)
     machine = {"device": device, "cores": hardware.usable_cores(), "versions": hardware.versions()}
     return asdict(suite) | {"timeout": None} | machine
@@ -40,33 +39,32 @@ def _read_journal(folder: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
-    """Open the named folder, or else that of an interrupted run of this suite, or else a new one."""
+    """Lock and yield the results folder, and delete its journal once the block has succeeded.
+
+    The folder is `output_dir` if given, or else the folder of an interrupted run of this suite, or else a new folder.
+    """
     identity = _identity(suite)
 
-    def continues(folder: Path) -> bool:
+    def is_same_benchmark(folder: Path) -> bool:
         return (_read_journal(folder) or {}).get("identity") == identity
 
-    if output_dir is None:
-        folder = next(filter(continues, sorted(output_folder.RUNS.glob("benchmark-*"))), None)
-        folder = folder or output_folder.new_folder("benchmark")
-    else:
-        folder = expanded(output_dir)
-    if not continues(folder):
-        output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER)
-    try:
-        with output_folder.held(folder):
-            try:
-                yield folder
-            finally:
-                output_folder.remove_if_empty(folder / _LOGS)
-            (folder / _JOURNAL).unlink()
-    finally:
+    with ExitStack() as cleanup:
         if output_dir is None:
-            output_folder.remove_if_empty(folder)
+            folder = next(filter(is_same_benchmark, sorted(output_folder.RUNS.glob("benchmark-*"))), None)
+            folder = folder or output_folder.new_folder("benchmark")
+            cleanup.callback(output_folder.remove_if_empty, folder)
+        else:
+            folder = expanded(output_dir)
+        if not is_same_benchmark(folder):
+            output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER)
+        cleanup.enter_context(output_folder.held(folder))
+        cleanup.callback(output_folder.remove_if_empty, folder / _LOGS)
+        yield folder
+        (folder / _JOURNAL).unlink()
 
 
 class Harness:
-    """Runs each cell of a suite in fresh processes, and keeps the outcomes in a journal."""
+    """Runs each cell of a suite in new processes, and records the outcomes in a journal."""
 
     def __init__(self, suite: Suite, folder: Path, say: Callable[[str], None]) -> None:
         self.suite, self.folder, self.say = suite, folder, say
@@ -86,8 +84,8 @@ class Harness:
 
         repeats: dict[Cell, list[Outcome]] = {cell: [] for cell in cells}
         for repeat in range(suite.repeats):
-            # To and fro, so that a machine that drifts favours no cell.
-            for cell in cells[:: -1 if repeat % 2 else 1]:
+            # Reverse the order on every other repeat, so that a drift in the machine's speed favours no cell.
+            for cell in reversed(cells) if repeat % 2 else cells:
                 if all(outcome["status"] == "ok" for outcome in repeats[cell]):
                     repeats[cell].append(self._cell_run(cell, f"repeat {repeat + 1}", "time_cell", []))
         batches = {
@@ -98,11 +96,11 @@ class Harness:
         return summarise(suite, workloads, machine, hardware.versions(), repeats, batches)
 
     def _search(self, cell: Cell, workload: dict[str, Any], machine: dict[str, Any]) -> dict[str, Any] | None:
-        """Search for a cell's largest batch. None means that the search broke off before any batch ran."""
+        """Search for the largest batch that fits in a cell. Return None if the search failed before any batch ran."""
         flags = self.suite.workloads[cell.workload]
         limit = flags.get("memory_limit")
         if limit is None and not self.suite.on_gpus:
-            # A CPU rank that outgrows the host brings the system down with it, so stay well short.
+            # A CPU rank that exhausts the host's memory takes the whole system down, so stay well below that.
             limit = f"{hardware.host_bytes() // 2**20 // (3 * self.suite.devices[-1])}MB"
         capacity = min(device["memory_bytes"] for device in machine["devices"])
         predicted = workload["predicted_batches"].get(cell.name)
@@ -117,6 +115,10 @@ class Harness:
         return found if found["rows"] or found["is_limit"] else None
 
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
+        """Return the result of a set-up function of `bench.trial`, from the journal or by running it.
+
+        A failure raises.
+        """
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{key}.log"
             outcome = self.launcher.run(f"ds_toolkit.bench.trial:{function}", arguments, ranks, _SET_UP_SECONDS, log)
@@ -124,29 +126,36 @@ class Harness:
                 raise UserError(outcome["reason"])
             if outcome["status"] != "ok":
                 kept = shutil.move(log, self.folder / log.name) if log.exists() else None
-                raise ToolkitError(f"The benchmark could not start. {outcome['reason']}" + f" See {kept}." * bool(kept))
-            self._note(key, outcome)
+                raise ToolkitError(
+                    f"The benchmark could not start. {outcome['reason']}" + (f" See {kept}." if kept else "")
+                )
+            self._record(key, outcome)
         return self.journal["runs"][key]["value"]
 
     def _cell_run(self, cell: Cell, label: str, function: str, arguments: list[Any]) -> Outcome:
+        """Return the outcome of a function of `bench.trial` for one cell, from the journal or by running it."""
         key = f"{cell.name}, {label}"
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{len(self.journal['runs'])}.log"
-            launch = partial(self.launcher.run, f"ds_toolkit.bench.trial:{function}", [self.suite, cell, *arguments])
-            outcome = launch(self.suite.ranks(cell), self.suite.timeout, log)
+            outcome = self.launcher.run(
+                f"ds_toolkit.bench.trial:{function}",
+                [self.suite, cell, *arguments],
+                self.suite.ranks(cell),
+                self.suite.timeout,
+                log,
+            )
             if log.exists():
                 outcome["reason"] += f" See {log.relative_to(self.folder)}."
-            self._note(key, outcome)
-            self.say(f"{key}: {_gist(outcome)}")
-        noted: Outcome = self.journal["runs"][key]
-        return noted
+            self._record(key, outcome)
+            self.say(f"{key}: {_summary(outcome)}")
+        return cast(Outcome, self.journal["runs"][key])
 
-    def _note(self, key: str, outcome: Outcome) -> None:
+    def _record(self, key: str, outcome: Outcome) -> None:
         self.journal["runs"][key] = outcome
         write_json(self.folder / _JOURNAL, self.journal)
 
 
-def _gist(outcome: Outcome) -> str:
+def _summary(outcome: Outcome) -> str:
     if outcome["status"] != "ok":
         return outcome["status"]
     value = outcome["value"]

@@ -1,4 +1,8 @@
-"""Timing a few steps of the real trainer: warm-up, then timed steps as they are, then steps that are taken apart."""
+"""Profile a few steps of the real trainer.
+
+Warm-up steps come first, then unmodified steps that are timed, and then steps in which every collective blocks, which
+break the step's time down into its parts.
+"""
 
 import functools
 import time
@@ -18,11 +22,12 @@ from ds_toolkit.train.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 
-_DISSECTED_STEPS = 2
+_BREAKDOWN_STEPS = 2
 
 
 def total_steps(timed_steps: int) -> int:
-    return WARM_UP_STEPS + timed_steps + _DISSECTED_STEPS
+    """Return the number of steps that `profile` trains to get this many timed steps."""
+    return WARM_UP_STEPS + timed_steps + _BREAKDOWN_STEPS
 
 
 @dataclass
@@ -30,14 +35,14 @@ class _Record:
     """One rank's measurements."""
 
     seconds: list[float] = field(default_factory=list)
-    dissections: list[Dissection] = field(default_factory=list)
+    breakdowns: list[Dissection] = field(default_factory=list)
     utilisation: float | None = None
 
 
 class _Profiler(TrainerCallback):
     """Times each step.
 
-    A step's time runs from the previous step's log line, at which the ranks meet, to its own end.
+    A step's time starts when the previous step is logged, because the ranks synchronise there.
     """
 
     def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:
@@ -63,7 +68,7 @@ class _Profiler(TrainerCallback):
         if state.global_step < self.timed.stop:
             return
         step = Dissection(data_seconds=self._now() - self._started)
-        self.record.dissections.append(step)
+        self.record.breakdowns.append(step)
         self._watch.enter_context(blocking_collectives(self._synchronise, step.exchanges.append))
         self._time_optimizer(step)
         self._started = self._now() - step.data_seconds
@@ -76,7 +81,9 @@ class _Profiler(TrainerCallback):
         def timed(*arguments: Any, **options: Any) -> Any:
             started, earlier = self._now(), len(step.exchanges)
             result = original(*arguments, **options)
-            step.optimizer_seconds += self._now() - started - sum(each.seconds for each in step.exchanges[earlier:])
+            step.optimizer_seconds += (
+                self._now() - started - sum(exchange.seconds for exchange in step.exchanges[earlier:])
+            )
             return result
 
         optimizer.step = timed
@@ -89,23 +96,23 @@ class _Profiler(TrainerCallback):
         if state.global_step - 1 in self.timed:
             self.record.seconds.append(seconds)
             self.steps.append(step)
-        elif self.record.dissections:
-            self.record.dissections[-1].seconds = seconds
-            self.record.dissections[-1].tokens = step["own_computed_tokens"]
+        elif self.record.breakdowns:
+            self.record.breakdowns[-1].seconds = seconds
+            self.record.breakdowns[-1].tokens = step["own_computed_tokens"]
         if state.global_step == self.timed.stop:
             self.record.utilisation = self.utilisation.stop()
 
 
 def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
-    """Train `total_steps`, logging each. Every rank calls this, and gets the same figures."""
+    """Train for `total_steps` steps, and return their measurements. All ranks call this, and get the same result."""
     profiler, world = _Profiler(trainer, timed_steps), trainer.job.world
-    # First, so that what other callbacks do after a step is no part of it.
+    # Run before the other callbacks, so that their work after a step does not count as part of the step.
     trainer.callback_handler.callbacks.insert(0, profiler)
     trainer.train()
     records = world.gather(profiler.record)
     seconds = fmean(map(max, zip(*(record.seconds for record in records), strict=True)))
-    dissections = [record.dissections for record in records]
-    exchanges = [[each for step in steps for each in step.exchanges] for steps in dissections]
+    breakdowns = [record.breakdowns for record in records]
+    exchanges = [[exchange for step in steps for exchange in step.exchanges] for steps in breakdowns]
     utilisations = [record.utilisation for record in records if record.utilisation is not None]
     history, steps = training_entries(trainer.state.log_history), profiler.steps
     tokens, shared = sum(step["tokens"] for step in steps), sum(step["shared_tokens"] for step in steps)
@@ -116,12 +123,14 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
         "micro_batches_per_step": fmean(len(step["micro_batches"]) for step in steps),
         "padding_share": 1 - (tokens - shared) / sum(step["computed_tokens"] for step in steps),
         "shared_token_share": shared / tokens,
-        "sent_bytes_per_step": sum(each.sent_bytes for own in exchanges for each in own) / _DISSECTED_STEPS,
-        # Before each step, several ranks agree on whether to stop. That one number is no part of a strategy's traffic.
-        "collectives_per_step": max(0, max(map(len, exchanges)) / _DISSECTED_STEPS - 1),
+        "sent_bytes_per_step": sum(exchange.sent_bytes for of_rank in exchanges for exchange in of_rank)
+        / _BREAKDOWN_STEPS,
+        # Leave out the one all-reduce per step by which the ranks agree on whether to stop. It is not part of a
+        # strategy's traffic.
+        "collectives_per_step": max(0, max(map(len, exchanges)) / _BREAKDOWN_STEPS - 1),
         "gpu_utilisation": fmean(utilisations) if utilisations else None,
-        "rank_seconds": split_seconds(dissections, seconds if world.device.type == "cuda" else None),
-        "rank_tokens": [fmean(step.tokens for step in steps) for steps in dissections],
+        "rank_seconds": split_seconds(breakdowns, seconds if world.device.type == "cuda" else None),
+        "rank_tokens": [fmean(step.tokens for step in steps) for steps in breakdowns],
         "losses": [entry["loss"] for entry in history],
         "first_grad_norm": history[0].get("grad_norm"),
         "ranks": world.gather(trainer.meter.memory()),
@@ -130,6 +139,6 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
 
 
 def _stray_gpus(own: list[torch.device]) -> list[int]:
-    """GPUs on which this process has a CUDA context, of some hundred MB, that it has no use for."""
+    """Return the GPUs on which this process has a needless CUDA context, which takes several hundred MB."""
     others = [gpu for gpu in hardware.visible_gpus() if gpu not in own]
     return [gpu.index for gpu in others if torch._C._cuda_hasPrimaryContext(gpu.index)]  # type: ignore[attr-defined]

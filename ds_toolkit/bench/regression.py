@@ -1,4 +1,4 @@
-"""Comparing results with a baseline, on the figures that a noisy machine leaves alone."""
+"""Compare benchmark results with a baseline, using figures that are stable on a noisy machine."""
 
 import json
 from collections.abc import Iterator
@@ -10,17 +10,18 @@ from ds_toolkit.bench.suite import Suite, as_record
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import open_text, require_file
 
-# By how much each may grow. The peak alone is not exact: when a buffer is released depends on other threads.
+# The fraction by which each cost may grow. Peak memory gets more, because the moment at which a buffer is freed depends
+# on other threads.
 _EXACT_COSTS = ("parameter_bytes", "optimizer_bytes", "host_bytes", "sent_bytes_per_step", "collectives_per_step")
-_COSTS = {"peak_bytes": 0.05} | dict.fromkeys(_EXACT_COSTS, 0.01)
+_COST_MARGINS = {"peak_bytes": 0.05} | dict.fromkeys(_EXACT_COSTS, 0.01)
 _PADDING_MARGIN = 0.005
 _BATCH_MARGIN = 0.1
-_LEAST_SPEED_MARGIN = 0.1
+_MIN_SPEED_MARGIN = 0.1
 
 
 @dataclass
 class Comparison:
-    """The regressions and remarks from comparing results with a baseline."""
+    """The regressions and notes from comparing results with a baseline."""
 
     regressions: list[str] = field(default_factory=list)
     # What could not be compared, and why.
@@ -28,7 +29,7 @@ class Comparison:
 
 
 def read_baseline(path: str, suite: Suite) -> Results:
-    """Read a baseline, and refuse one of other work before anything runs."""
+    """Read a baseline before any cell runs, and refuse it if it measured different workloads than this suite."""
     require_file(path, "--baseline")
     try:
         with open_text(path) as file:
@@ -37,7 +38,7 @@ def read_baseline(path: str, suite: Suite) -> Results:
             raise UserError(f"{path} was written by a newer ds_toolkit. Upgrade to read it.")
         names = {cell["name"] for cell in baseline["cells"]}
         changes = list(_changes(baseline["suite"], as_record(suite)))
-        # Held against itself, it shows that it has every figure.
+        # Comparing the baseline with itself fails if it lacks a figure.
         compare(baseline, baseline, gates_timing=True)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is not a benchmark's results. Name the results.json of an earlier run.") from None
@@ -67,9 +68,10 @@ def _machine(results: Results) -> str:
 
 
 def compare(results: Results, baseline: Results, gates_timing: bool) -> Comparison:
+    """Find the cells that regressed against the baseline. Speed is compared only if `gates_timing` is set."""
     comparison = Comparison()
     is_same_machine = _machine(results) == _machine(baseline)
-    # On GPUs, buckets, precision and kernels follow the card.
+    # On GPUs, memory and traffic depend on the card, which decides the bucket sizes, precision and kernels.
     has_same_costs = is_same_machine or all(run["hardware"]["device_type"] == "cpu" for run in (results, baseline))
     if not is_same_machine:
         skipped = "Speed is" if has_same_costs else "Speed, memory and traffic are"
@@ -90,16 +92,18 @@ def compare(results: Results, baseline: Results, gates_timing: bool) -> Comparis
         if cell["status"] == "ok" and not cell["loss_agrees"]:
             found.append(f"its loss or gradient differs from that of {cell['loss_reference']}")
         if old["status"] == "ok" and cell["status"] != "ok":
-            found.append(f"it ran, and now: {cell['status']}")
+            found.append(f"it ran in the baseline, and its status is now: {cell['status']}")
         elif old["status"] == "ok":
-            found += _grown_costs(cell, old) if has_same_costs else []
-            found += _lost_speed(name, now, before) if gates_timing and is_same_machine else []
+            if has_same_costs:
+                found += _grown_costs(cell, old)
+            if gates_timing and is_same_machine:
+                found += _lost_speed(name, now, before)
         comparison.regressions += [f"{name}: {regression}" for regression in found]
     return comparison
 
 
 def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
-    for key, margin in _COSTS.items():
+    for key, margin in _COST_MARGINS.items():
         if cell[key] > old[key] * (1 + margin):
             yield f"{key} rose from {old[key]:,.0f} to {cell[key]:,.0f}"
     if cell["padding_share"] > old["padding_share"] + _PADDING_MARGIN:
@@ -110,12 +114,16 @@ def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
 
 
 def _lost_speed(name: str, now: dict[str, Figures], before: dict[str, Figures]) -> Iterator[str]:
-    """Find slowdowns by ratios within each run: to the single device, and for that one to the matrix-product rate."""
+    """Yield a slowdown, judged by a ratio within each run, so that the machine's speed on the day cancels out.
+
+    The ratio is the speed-up over one device. For the single-device cell, it is the MFU against the measured matmul
+    speed.
+    """
     cell, old = now[name], before[name]
-    key, parties = "mfu", [cell, old]
+    key, operands = "mfu", [cell, old]
     if cell["strategy"] != "single" and cell["speedup"] and old["speedup"]:
-        key, parties = "speedup", [*parties, now[cell["loss_reference"]], before[old["loss_reference"]]]
-    # A median may be off by half its spread, and a ratio by those of all its parts.
-    margin = max(_LEAST_SPEED_MARGIN, sum(party["spread"] for party in parties) / 2)
+        key, operands = "speedup", [*operands, now[cell["loss_reference"]], before[old["loss_reference"]]]
+    # Each median may be off by half its spread, and the errors of a ratio's operands add up.
+    margin = max(_MIN_SPEED_MARGIN, sum(operand["spread"] for operand in operands) / 2)
     if cell[key] < old[key] * (1 - margin):
         yield f"{key} fell from {old[key]:.3g} to {cell[key]:.3g}, more than the {margin:.0%} that noise explains"

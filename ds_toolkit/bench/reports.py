@@ -1,4 +1,4 @@
-"""The results for a terminal, as Markdown, and as one HTML page. Users' names stay text in all three."""
+"""Format the results for a terminal, as Markdown, and as one HTML page. Names that the user chose are escaped."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From the cells' runs to the record that reports and baselines are made of."""
+"""Summarise the runs of a benchmark's cells into results.json, from which reports and baselines are made."""
 
 from datetime import UTC, datetime
 from statistics import fmean, median
@@ -12,10 +12,17 @@ FORMAT_VERSION = 1
 Results = dict[str, Any]
 Figures = dict[str, Any]
 
-# Relative: of any step's loss, and of the first gradient's norm. The norm shows a wrong scale, which Adam hides from
+# Relative tolerances for each step's loss, and for the first step's gradient norm. The norm reveals a wrong gradient
+# scale, which Adam hides from the loss. Later norms are not compared, since rounding alone makes them drift apart.
 # the loss; later norms drift apart by rounding alone.
 _TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 5e-2), "fp16": (2e-2, 5e-2)}
-_COUNTED = ("padding_share", "micro_batches_per_step", "sent_bytes_per_step", "collectives_per_step", "losses")
+_SAME_IN_EVERY_REPEAT = (
+    "padding_share",
+    "micro_batches_per_step",
+    "sent_bytes_per_step",
+    "collectives_per_step",
+    "losses",
+)
 
 
 def summarise(
@@ -28,14 +35,19 @@ def summarise(
 ) -> Results:
     cells = []
     for name, workload in workloads.items():
-        own = {cell: outcomes for cell, outcomes in repeats.items() if cell.workload == name}
-        runs = {cell: [each["value"] for each in all_] for cell, all_ in own.items() if all_[-1]["status"] == "ok"}
-        # The single device comes first. Where it does not fit, another cell has to stand in for the losses.
+        of_workload = {cell: outcomes for cell, outcomes in repeats.items() if cell.workload == name}
+        runs = {
+            cell: [outcome["value"] for outcome in outcomes]
+            for cell, outcomes in of_workload.items()
+            if outcomes[-1]["status"] == "ok"
+        }
+        # Losses are compared with the first cell that ran. That is the single device, unless the model does not fit
+        # there.
         reference = next(iter(runs), None)
         single = runs.get(Cell(name, "single", 1))
-        alone = median(run["step_seconds"] for run in single) if single else None
+        single_seconds = median(run["step_seconds"] for run in single) if single else None
         rate = fmean(device["matmul_flops"][workload["precision"]] for device in machine["devices"])
-        for cell, outcomes in own.items():
+        for cell, outcomes in of_workload.items():
             figures: Figures = {
                 "name": cell.name,
                 "workload": name,
@@ -47,7 +59,7 @@ def summarise(
                 "predicted_peak_bytes": workload["predicted_peak_bytes"].get(cell.name),
             }
             if reference and cell in runs:
-                figures |= _speed(runs[cell], cell.devices, alone, workload["flops_per_step"] / rate)
+                figures |= _speed(runs[cell], cell.devices, single_seconds, workload["flops_per_step"] / rate)
                 figures |= _costs(runs[cell])
                 figures |= _agreement(runs[cell], runs[reference][0], workload["precision"])
                 figures["loss_reference"] = reference.name
@@ -69,7 +81,8 @@ def summarise(
     }
 
 
-def _speed(runs: list[Figures], devices: int, seconds_alone: float | None, ideal_seconds: float) -> Figures:
+def _speed(runs: list[Figures], devices: int, single_seconds: float | None, ideal_seconds: float) -> Figures:
+    """Return a cell's speed figures. `ideal_seconds` is one device's step time at its measured matmul speed."""
     seconds = median(run["step_seconds"] for run in runs)
     rates = [run["tokens_per_step"] / run["step_seconds"] for run in runs]
     utilisations = [run["gpu_utilisation"] for run in runs if run["gpu_utilisation"] is not None]
@@ -80,8 +93,8 @@ def _speed(runs: list[Figures], devices: int, seconds_alone: float | None, ideal
         "spread": (max(rates) - min(rates)) / median(rates) if len(rates) > 1 else None,
         "samples_per_second": runs[0]["rows_per_step"] / seconds,
         "step_seconds": seconds,
-        "speedup": seconds_alone and seconds_alone / seconds,
-        "scaling_efficiency": seconds_alone and seconds_alone / seconds / devices,
+        "speedup": single_seconds / seconds if single_seconds else None,
+        "scaling_efficiency": single_seconds / seconds / devices if single_seconds else None,
         "mfu": ideal_seconds * (1 - runs[0].get("shared_token_share", 0)) / seconds / devices,
         "gpu_utilisation": median(utilisations) if utilisations else None,
         "time_shares": {part: fmean(split[part] for split in splits) for part in PARTS},
@@ -92,23 +105,28 @@ def _speed(runs: list[Figures], devices: int, seconds_alone: float | None, ideal
 
 
 def _costs(runs: list[Figures]) -> Figures:
+    """Return a cell's memory and communication figures. Memory is that of the rank with the highest peak."""
     by_rank = zip(*(run["ranks"] for run in runs), strict=True)
-    ranks = [{key: round(median(each[key] for each in rank)) for key in rank[0]} for rank in by_rank]
-    fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
-    return {key: runs[0][key] for key in _COUNTED} | {
-        **{key: fullest[key] for key in ("peak_bytes", "parameter_bytes", "optimizer_bytes", "host_bytes")},
+    ranks = [{key: round(median(repeat[key] for repeat in rank)) for key in rank[0]} for rank in by_rank]
+    peak_rank = max(ranks, key=lambda rank: rank["peak_bytes"])
+    return {key: runs[0][key] for key in _SAME_IN_EVERY_REPEAT} | {
+        **{key: peak_rank[key] for key in ("peak_bytes", "parameter_bytes", "optimizer_bytes", "host_bytes")},
         "process_peak_bytes": max(rank["process_peak_bytes"] for rank in ranks),
         "ranks": ranks,
     }
 
 
 def _agreement(runs: list[Figures], reference: Figures, precision: str) -> Figures:
-    def gap(found: float | None, expected: float | None) -> float:
-        # fp16's loss scaler leaves no norm for a step that it skips.
+    """Compare the runs' losses and first gradient norm with the reference run's."""
+
+    def relative_difference(found: float | None, expected: float | None) -> float:
+        # A step that fp16's loss scaler skips has no gradient norm.
         return abs(found - expected) / abs(expected) if found is not None and expected else 0.0
 
-    loss = max(gap(*pair) for run in runs for pair in zip(run["losses"], reference["losses"], strict=True))
-    norm = max(gap(run["first_grad_norm"], reference["first_grad_norm"]) for run in runs)
+    loss = max(
+        relative_difference(*pair) for run in runs for pair in zip(run["losses"], reference["losses"], strict=True)
+    )
+    norm = max(relative_difference(run["first_grad_norm"], reference["first_grad_norm"]) for run in runs)
     loss_tolerance, norm_tolerance = _TOLERANCES[precision]
     agrees = loss <= loss_tolerance and norm <= norm_tolerance
     return {"loss_agrees": agrees, "loss_difference": loss, "grad_norm_difference": norm}
@@ -119,11 +137,11 @@ def label(cell: Figures) -> str:
 
 
 def recommend(cells: list[Figures]) -> str:
-    """Recommend one of a workload's cells, in one line. A cell that trains another model is never recommended."""
-    sound = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
-    if not sound:
+    """Recommend one of a workload's cells, in one line. Cells whose loss differs from the reference are left out."""
+    valid = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
+    if not valid:
         return "No cell ran. Try LoRA, activation checkpointing or a smaller per-device batch."
-    best, *others = sorted(sound, key=lambda cell: -cell["tokens_per_second"])
+    best, *others = sorted(valid, key=lambda cell: -cell["tokens_per_second"])
     line = f"Use {label(best)}"
     if best["strategy"] == "single":
         line += ": nothing else is faster" if others else ""
@@ -132,8 +150,10 @@ def recommend(cells: list[Figures]) -> str:
     slowest_of_best = min(best["tokens_per_second_by_repeat"])
     if close := [cell for cell in others if max(cell["tokens_per_second_by_repeat"]) >= slowest_of_best]:
         line += f" (within the spread: {', '.join(map(label, close))})"
-    leanest = min(sound, key=lambda cell: cell["peak_bytes"])
-    if leanest["peak_bytes"] < 0.9 * best["peak_bytes"]:
-        memory, speed = (leanest[key] / best[key] for key in ("peak_bytes", "tokens_per_second"))
-        line += f"; if memory is short, {label(leanest)} needs {memory:.0%} of its memory at {speed:.0%} of its speed"
+    least_memory = min(valid, key=lambda cell: cell["peak_bytes"])
+    if least_memory["peak_bytes"] < 0.9 * best["peak_bytes"]:
+        memory, speed = (least_memory[key] / best[key] for key in ("peak_bytes", "tokens_per_second"))
+        line += (
+            f"; if memory is short, {label(least_memory)} needs {memory:.0%} of its memory at {speed:.0%} of its speed"
+        )
     return line + "."

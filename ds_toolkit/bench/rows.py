@@ -1,6 +1,6 @@
-"""Tokenised rows that need no tokenizer and no data."""
+"""Generate random tokenised rows, for benchmarks that have no tokenizer or data."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.utils.text import json_line
 
-# Prompt or source tokens, and answer or target tokens.
+# The length of a row's prompt or source, and the length of its answer or target.
 Lengths = tuple[int, int]
 
 
@@ -21,26 +21,26 @@ def uneven_lengths(count: int, limits: Lengths) -> list[Lengths]:
 
 
 def write_rows(
-    path: Path, lengths: Iterable[Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None = None
+    path: Path, lengths: Sequence[Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None = None
 ) -> str:
-    """Write random tokenised rows, as this task takes them.
+    """Write random tokenised rows to a JSON Lines file in the format of `task`, and return the file's path.
 
-    Some tokens are far commoner than others, so that the loss falls and a wrong update shows in it.
+    Tokens follow a Zipf distribution, so that the loss falls during training and a wrong update shows in the loss.
     """
-    generator, listed = np.random.RandomState(0), list(lengths)
+    generator = np.random.RandomState(0)
     is_paired = task is not None and task_class(task).sequences_per_row > 1
 
     def tokens(count: int) -> list[int]:
-        # Special tokens sit at either end of a vocabulary.
+        # Use the middle half of the vocabulary, because special tokens are at either end.
         return (vocabulary // 4 + generator.zipf(1.3, count) % (vocabulary // 2)).tolist()  # type: ignore[no-any-return]
 
     with path.open("w") as file:
-        for number, pair in enumerate(listed):
+        for number, pair in enumerate(lengths):
             source, target = map(tokens, pair)
             row: dict[str, object] = {"input_ids": source, "labels": target}
             if is_paired:
-                # It starts with a token that the chosen answer cannot have.
-                rejected = [vocabulary // 4 - 1, *tokens(listed[number - 1][1] - 1)]
+                # The rejected answer starts with a token that the chosen answer never has, so the two always differ.
+                rejected = [vocabulary // 4 - 1, *tokens(lengths[number - 1][1] - 1)]
                 row = {"prompt_ids": source, "chosen_ids": target, "rejected_ids": rejected}
             elif not is_encoder_decoder:
                 row = {"input_ids": source + target, "labels": [IGNORED] * len(source) + target}

@@ -1,13 +1,14 @@
-"""Where a step's time goes, from steps in which every collective blocks."""
+"""Split a step's time into compute, communication, waiting, data loading and the optimizer.
+
+The timings come from steps in which every collective blocks until it has finished.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ds_toolkit.compat.torch.collectives import Exchange
+from ds_toolkit.compat.torch.collectives import Exchange
 
 PARTS = ("compute", "communication", "waiting", "data", "optimizer")
 Split = dict[str, float]
@@ -15,60 +16,59 @@ Split = dict[str, float]
 
 @dataclass
 class Dissection:
-    """One rank's view of one step."""
+    """One rank's timings of one step, in which every collective blocked."""
 
     data_seconds: float
     seconds: float = 0.0
     optimizer_seconds: float = 0.0
     tokens: int = 0
-    exchanges: "list[Exchange]" = field(default_factory=list)
+    exchanges: list[Exchange] = field(default_factory=list)
 
 
 def split_seconds(ranks: list[list[Dissection]], overlapped_seconds: float | None) -> list[Split]:
-    """Each rank's mean step, in parts.
+    """Return each rank's mean seconds per step in each of the `PARTS`.
 
-    GPUs hide communication behind compute. Where `overlapped_seconds` gives the length of a step in which they may,
-    what blocking added is taken off again.
+    GPUs normally overlap communication with compute, which blocking prevents. If `overlapped_seconds` gives the time of
+    a normal step, the extra time of the blocking steps is subtracted from their communication.
     """
-    steps = [_split_step(list(views)) for views in zip(*ranks, strict=True)]
+    steps = [list(_split_step(rank_steps)) for rank_steps in zip(*ranks, strict=True)]
     splits = [{part: fmean(step[rank][part] for step in steps) for part in PARTS} for rank in range(len(ranks))]
-    for split in splits if overlapped_seconds else []:
-        added = max(0.0, sum(split.values()) - (overlapped_seconds or 0))
-        split["communication"] = max(0.0, split["communication"] - added)
+    if overlapped_seconds:
+        for split in splits:
+            added = max(0.0, sum(split.values()) - overlapped_seconds)
+            split["communication"] = max(0.0, split["communication"] - added)
     return splits
 
 
 def shares(splits: list[Split]) -> Split:
-    """Each part's share of all ranks' time together."""
+    """Return each part's fraction of the time of all ranks together."""
     total = sum(sum(split.values()) for split in splits)
     return {part: sum(split[part] for split in splits) / total for part in PARTS}
 
 
-def _split_step(views: list[Dissection]) -> list[Split]:
-    # The last rank to reach a collective waits for nobody, so the shortest stay in it is the transfer itself.
+def _split_step(rank_steps: Sequence[Dissection]) -> Iterator[Split]:
+    """Yield each rank's split of one step, given all ranks' timings of that step."""
+    # The last rank to reach a collective waits for nobody, so the shortest time of any rank is the transfer time.
     transfers: dict[tuple[str, int], float] = {}
-    for view in views:
-        for key, seconds in _numbered(view):
+    for rank_step in rank_steps:
+        for key, seconds in _numbered(rank_step):
             transfers[key] = min(seconds, transfers.get(key, seconds))
-    longest = max(view.seconds for view in views)
-    splits = []
-    for view in views:
-        inside = sum(exchange.seconds for exchange in view.exchanges)
-        communication = sum(transfers[key] for key, _ in _numbered(view))
-        splits.append(
-            {
-                "compute": view.seconds - inside - view.data_seconds - view.optimizer_seconds,
-                "communication": communication,
-                "waiting": inside - communication + longest - view.seconds,
-                "data": view.data_seconds,
-                "optimizer": view.optimizer_seconds,
-            }
-        )
-    return splits
+    longest = max(rank_step.seconds for rank_step in rank_steps)
+    for rank_step in rank_steps:
+        in_collectives = sum(exchange.seconds for exchange in rank_step.exchanges)
+        communication = sum(transfers[key] for key, _ in _numbered(rank_step))
+        yield {
+            "compute": rank_step.seconds - in_collectives - rank_step.data_seconds - rank_step.optimizer_seconds,
+            "communication": communication,
+            "waiting": in_collectives - communication + longest - rank_step.seconds,
+            "data": rank_step.data_seconds,
+            "optimizer": rank_step.optimizer_seconds,
+        }
 
 
-def _numbered(view: Dissection) -> Iterator[tuple[tuple[str, int], float]]:
+def _numbered(rank_step: Dissection) -> Iterator[tuple[tuple[str, int], float]]:
+    """Yield each collective's seconds, with a key that identifies the same collective on the other ranks."""
     seen = Counter[str]()
-    for exchange in view.exchanges:
+    for exchange in rank_step.exchanges:
         seen[exchange.channel] += 1
         yield (exchange.channel, seen[exchange.channel]), exchange.seconds

@@ -1,6 +1,6 @@
-"""The results as plain words and cells, which the terminal, Markdown and the page each set in their own way."""
+"""Turn the results into plain text and tables, which the terminal, Markdown and HTML reports then lay out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -30,7 +30,8 @@ class Section:
     cells: list[Figures]
 
 
-def _of(key: str, show: Callable[[Any], str]) -> Callable[[Figures], str | None]:
+def _column(key: str, show: Callable[[Any], str]) -> Callable[[Figures], str | None]:
+    """Return a function that formats a cell's figure `key` with `show`, or gives None if the cell lacks the figure."""
     return lambda cell: None if cell.get(key) is None else show(cell[key])
 
 
@@ -50,22 +51,22 @@ def _beams(count: str) -> Callable[[Figures], str | None]:
 
 _PERCENT = "{:.0%}".format
 _SPEED = {
-    "tokens/s": _of("tokens_per_second", "{:,.0f}".format),
-    "spread": _of("spread", _PERCENT),
-    "samples/s": _of("samples_per_second", "{:,.1f}".format),
-    "step": _of("step_seconds", words.short_time),
-    "speed-up": _of("speedup", "{:.2f}x".format),
-    "efficiency": _of("scaling_efficiency", _PERCENT),
-    "MFU": _of("mfu", _PERCENT),
-    "GPU busy": _of("gpu_utilisation", _PERCENT),
+    "tokens/s": _column("tokens_per_second", "{:,.0f}".format),
+    "spread": _column("spread", _PERCENT),
+    "samples/s": _column("samples_per_second", "{:,.1f}".format),
+    "step": _column("step_seconds", words.short_time),
+    "speed-up": _column("speedup", "{:.2f}x".format),
+    "efficiency": _column("scaling_efficiency", _PERCENT),
+    "MFU": _column("mfu", _PERCENT),
+    "GPU busy": _column("gpu_utilisation", _PERCENT),
     "loss": _loss,
 }
 _COSTS = {
-    "tensors": _of("peak_bytes", words.size),
-    "predicted": _of("predicted_peak_bytes", words.size),
-    "process": _of("process_peak_bytes", words.size),
+    "tensors": _column("peak_bytes", words.size),
+    "predicted": _column("predicted_peak_bytes", words.size),
+    "process": _column("process_peak_bytes", words.size),
     "offloaded": lambda cell: words.size(cell["host_bytes"]) if cell.get("host_bytes") else None,
-    "max batch": _of("largest_batch", lambda batch: f"{batch['rows']}{'' if batch['is_limit'] else '+'}"),
+    "max batch": _column("largest_batch", lambda batch: f"{batch['rows']}{'' if batch['is_limit'] else '+'}"),
     "sent/step": lambda cell: words.size(cell["sent_bytes_per_step"]) if cell.get("sent_bytes_per_step") else None,
     "collectives": lambda cell: f"{cell['collectives_per_step']:,.0f}" if cell.get("collectives_per_step") else None,
     "1 beam": _beams("1"),
@@ -77,12 +78,11 @@ def _table(cells: list[Figures], columns: dict[str, Callable[[Figures], str | No
     """Build a table without the columns that no cell has a figure for."""
     filled = {title: [show(cell) for cell in cells] for title, show in columns.items()}
     filled = {title: texts for title, texts in filled.items() if any(texts)}
-    rows = [[label(cell), *(texts[at] or "-" for texts in filled.values())] for at, cell in enumerate(cells)]
+    rows = [[label(cell), *(texts[index] or "-" for texts in filled.values())] for index, cell in enumerate(cells)]
     return Table(["strategy", *filled], rows)
 
 
-def sections(results: Results) -> list[Section]:
-    made = []
+def sections(results: Results) -> Iterator[Section]:
     for name, workload in results["workloads"].items():
         flags = results["suite"]["workloads"][name]
         cells = [cell for cell in results["cells"] if cell["workload"] == name]
@@ -96,20 +96,21 @@ def sections(results: Results) -> list[Section]:
         )
         failures = [f"{label(cell)}: {cell['status']}. {cell['reason']}" for cell in cells if cell["status"] != "ok"]
         tables = [table for columns in (_SPEED, _COSTS) if len((table := _table(cells, columns)).header) > 1]
-        advice = results["recommendations"][name] + _on_auto(workload.get("auto"), cells)
-        made.append(Section(name, description, tables, failures, advice, cells))
-    return made
+        advice = results["recommendations"][name] + _auto_remark(workload.get("auto"), cells)
+        yield Section(name, description, tables, failures, advice, cells)
 
 
-def _on_auto(choice: str | None, cells: list[Figures]) -> str:
-    rates = {cell["name"]: cell["tokens_per_second"] for cell in cells if cell["status"] == "ok"}
+def _auto_remark(choice: str | None, cells: list[Figures]) -> str:
+    """Return a sentence on which cell --strategy auto would choose, and how its speed compares with the fastest."""
     if choice is None:
         return ""
+    rates = {cell["name"]: cell["tokens_per_second"] for cell in cells if cell["status"] == "ok"}
     share = f", at {rates[choice] / max(rates.values()):.0%} of the fastest" if choice in rates else ""
     return f" --strategy auto takes {choice.rpartition(': ')[2]}{share}."
 
 
 def preamble(results: Results) -> list[str]:
+    """Return the lines that open a report: the machine, the method and the library versions."""
     hardware, suite = results["hardware"], results["suite"]
     devices = hardware["devices"]
     names = ", ".join(dict.fromkeys(device["name"] for device in devices))
@@ -131,6 +132,6 @@ def preamble(results: Results) -> list[str]:
         machine,
         f"Matrix products: {rates} a device." + (f" All-reduce: {words.link(link)}." if link else ""),
         f"Medians of {words.counted(suite['repeats'], 'fresh run')} of {words.counted(suite['steps'], 'timed step')}, "
-        "with dropout off. Memory is the fullest rank's peak.",
+        "with dropout off. Memory is the highest peak of any rank.",
         ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + f"; {results['date']}.",
     ]

@@ -1,4 +1,4 @@
-"""What the harness runs on its ranks. Each function gets fresh processes, and returns what JSON can hold."""
+"""The functions that the harness runs on ranks. Each gets new processes, and returns a JSON-serialisable value."""
 
 import os
 import tempfile
@@ -16,7 +16,7 @@ import numpy as np
 from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
-from ds_toolkit.bench.suite import AMONG_REPLICAS, DATA_PARALLEL, Cell, Flags, Suite, without_sources
+from ds_toolkit.bench.suite import DATA_PARALLEL, REPLICA_FLAGS, Cell, Flags, Suite, without_sources
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
@@ -62,7 +62,7 @@ def _with_steps(suite: Suite, cell: Cell) -> Flags:
 
 
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
-    """A cell's flags, with training rows. A workload without data gets made-up rows, the same in every run."""
+    """Return a cell's flags with training data. A workload without data gets synthetic rows, the same in every run."""
     flags = _with_steps(suite, cell)
     if flags.get("reward_funcs"):
         raise UserError(
@@ -87,14 +87,17 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
 
 
 def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None) -> Flags:
-    """Write made-up rows into the temporary folder that the launcher clears, to keep them out of the user's cache."""
+    """Write synthetic rows, and return the flag that trains on them.
+
+    The rows and their `datasets` cache go into a temporary folder that the launcher deletes, not into the user's cache.
+    """
     folder = Path(tempfile.mkdtemp())
     datasets.config.HF_DATASETS_CACHE = folder
     return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder, task)}
 
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
-    """Describe each workload, on one rank. A mistake that would end every cell ends this instead."""
+    """Describe each workload, on one rank. A mistake that would fail every cell is reported here, once."""
     described = {}
     for name in suite.workloads:
         with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
@@ -102,7 +105,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         assert job.train is not None
         meta_model, sizes = job.meta_model(), job.train.sizes()
         parameters = census(meta_model).total
-        # The backward pass multiplies by each weight once more, and once again where it wants the weight's gradient.
+        # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
         flops = (passes + job.task.extra_passes) * _forward_flops(meta_model, job.train)
         if job.frozen and job.task.references is None:
@@ -130,18 +133,18 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
 
 
 def _forward_flops(model: Any, train: Rows) -> Any:
-    """Each row's operations, as the sum of its sequences'."""
+    """Return the FLOPs of each row's forward pass, summed over the row's sequences."""
     index = train.sequences
     return np.bincount(index.rows, forward_flops(model, index.sizes, train.learnt_by_sequence()))
 
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
-    """Each cell's predicted peak, and what --strategy auto would take on the most devices."""
-    # A cell has no plan that could turn coalescing on.
+    """Predict each cell's peak memory and largest batch, and the choice of --strategy auto on the most devices."""
+    # Cells run without the planner, which could otherwise turn gradient coalescing on.
     coalesces = bool(job.settings.coalesce_grad_reduction)
-    # The job is that of one device, which goes without these.
+    # `job` was built for one device, which drops the flags that divide work among replicas. Restore them.
     given = suite.workloads[workload]
-    sizes = {name: given[name] for name in AMONG_REPLICAS if name in given and suite.devices[-1] % given[name] == 0}
+    sizes = {name: given[name] for name in REPLICA_FLAGS if name in given and suite.devices[-1] % given[name] == 0}
     job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces, **sizes))
     predictor = Predictor(job, this_machine(1, not suite.on_gpus))
     # A device has the same cores in every cell.
@@ -154,16 +157,16 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
     peaks, batches, choice = {}, {}, None
     for cell in (cell for cell in suite.cells() if cell.workload == workload and cell.strategy != DATA_PARALLEL):
-        # A cell that would be refused says so itself, and a model that cannot be traced has no forecast.
+        # Skip a cell that will be refused, since its run reports that, and a model that cannot be traced.
         with suppress(UserError):
             ranks, flags = suite.ranks(cell), _with_steps(suite, cell) | {"bf16": job.settings.bf16}
             settings, strategy, template = defaults.choose_strategy(
-                replace(Settings.of(flags), do_train=True), ranks, suite.on_gpus * cell.devices // ranks
+                replace(Settings.of(flags), do_train=True), ranks, cell.devices // ranks if suite.on_gpus else 0
             )
-            own = on(cell.devices)
-            peaks[cell.name] = own.predict(strategy, settings, template).peak_bytes
+            cell_predictor = on(cell.devices)
+            peaks[cell.name] = cell_predictor.predict(strategy, settings, template).peak_bytes
             if suite.max_batch_size and (suite.on_gpus or settings.memory_limit):
-                batches[cell.name] = own.largest_batch(strategy, settings, template)
+                batches[cell.name] = cell_predictor.largest_batch(strategy, settings, template)
     with suppress(UserError):
         chosen = automatic(on(suite.devices[-1]), tunes=False)[0]
         choice = Cell(workload, chosen.strategy.name, chosen.devices).name
@@ -171,11 +174,14 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
-    """Measure the machine, on the most ranks that a cell has. Ops are compiled now, outside any cell's time limit."""
+    """Measure the machine on the largest number of ranks.
+
+    Also compile DeepSpeed's ops, outside any cell's time limit.
+    """
     with init_rank(Settings(use_cpu=not suite.on_gpus, do_train=True, strategy="ddp")) as context:
         for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
             init_deepspeed()
-            # The cells that need the op will say why it is missing.
+            # If an op does not compile, the cells that need it report the reason.
             with suppress(UserError):
                 compile_ops(strategy, context.settings, context.world)
         described = hardware.describe(context.world.device) | {"driver": nvml.driver_version()}
@@ -183,6 +189,7 @@ def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
 
 
 def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
+    """Profile a cell's training steps, and time its generation with 1 and with 4 beams."""
     with trainer_for(_with_rows(suite, cell), cell) as trainer:
         measured = profile(trainer, suite.steps)
         beams = (1, 4) if suite.eval_rows and trainer.job.task.generates else ()
@@ -203,18 +210,18 @@ def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> flo
 
 
 def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int, memory_limit: str | None) -> int:
-    """The fullest rank's peak in the worst step: full micro-batches of longest rows, accumulating gradients."""
+    """Return the highest peak memory of any rank in a worst-case step: several full micro-batches of longest rows."""
     preset = PRESETS.get(cell.strategy, Strategy())
     micro_batches = max(2, replace(preset, group_size=cell.devices).least_micro_batches)
     per_replica = suite.workloads[cell.workload].get(preset.size_flag, cell.devices)
     step_rows = batch * micro_batches * (cell.devices if not preset.is_split else cell.devices // per_replica)
     source, target = workload["longest_row"]
     longest = (source, target) if workload["is_encoder_decoder"] else (1, source - 1)
-    # The first step is there to make the optimizer's state, which the shortest rows do as well.
+    # The first step only has to create the optimizer state, so it uses the shortest rows.
     lengths = [(1, 1)] * step_rows + [longest] * step_rows
     replaced = ("gradient_accumulation_steps", "micro_batch_tokens")
     flags = {name: value for name, value in suite.flags(cell).items() if name not in replaced}
-    # Random tokens stand in for neither labels nor images.
+    # Random tokens cannot replace class labels or images, so such workloads repeat their longest real row.
     is_made_up = workload["generates"] and not workload.get("has_images")
     if is_made_up:
         flags = without_sources(flags)

@@ -1,1 +1,1 @@
-"""What a run leaves in its output folder."""
+"""The output folder of a run: checkpoints, resuming, the saved model, export, and upload to the hub."""

@@ -1,6 +1,7 @@
-"""What a checkpoint records of how its rows became tokens, so that the run goes on as it began.
+"""Record the settings that turned a run's rows into tokens, and restore them when the run is resumed.
 
-A resumed run takes these settings wherever the command leaves them open, whatever the defaults are by then.
+A resumed run uses the recorded value of each data flag that its command does not give, even if the flag's default has
+changed since the checkpoint was written.
 """
 
 from datetime import date
@@ -17,34 +18,35 @@ from ds_toolkit.tasks.prompted import PromptedTask
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.tokenize.prompt_format import KEY
 
-# The languages choose the files to read, which are found by then.
-_KEPT = FLAGS.keys() - {"source_lang", "target_lang"}
+# The language flags are not restored: they choose which files to read, and that happens before the restore.
+_RESTORED_FLAGS = FLAGS.keys() - {"source_lang", "target_lang"}
 
 
 def data_settings(settings: Settings) -> dict[str, Any]:
-    """The flags that decide a row's tokens, once the task has resolved them."""
+    """Return the flags that decide a row's tokens, with the values that the task has resolved."""
     lengths = {"max_length": settings.max_length, "max_target_length": settings.max_target_length}
     return settings.values_with(Fact.TOKENS) | lengths
 
 
 def encoding_record(task: Task) -> dict[str, Any]:
+    """Return a checkpoint's record of tokenisation: the data flags, and whether the model's prompt format was used."""
     inherits_format = isinstance(task, PromptedTask) and task.stored_format.asks is not None
     return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 
 def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
-    """The settings with the checkpoint's own task, data settings and learning rate, where the command gives none."""
+    """Return the settings with the checkpoint's task, data flags and learning rate, unless the command gives them."""
     run = checkpoint.state["run"]
     if record := checkpoint.state.get("data"):
-        recorded = {name: value for name, value in record.get("settings", {}).items() if name in _KEPT}
+        recorded = {name: value for name, value in record.get("settings", {}).items() if name in _RESTORED_FLAGS}
     else:
-        # The earliest checkpoints name no task, and are of these two.
+        # The earliest releases did not record the task, and had only these two tasks.
         task = run.get("task", "seq2seq" if source.config.is_encoder_decoder else "causal_lm")
         recorded = released_defaults(settings, source, task)
         if writes_date(source.tokenizer):
             recorded["template_date"] = date.fromtimestamp(checkpoint.path.stat().st_mtime).isoformat()
     if not (record and record.get("inherits_format")):
-        # The earlier releases trained by their flags alone, whatever the model remembered.
+        # The run did not use a prompt format stored in the tokenizer (earlier releases never did), so drop it.
         getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
     if not settings.allow_changes:
         recorded["task"] = settings.task or run.get("task")
@@ -54,11 +56,11 @@ def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint)
 
 
 def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
-    """The cause, for a run whose training tokens are not the checkpoint's."""
+    """Explain, for an error message, why this run's training tokens differ from the checkpoint's."""
     if not (earlier := checkpoint.state.get("data")):
         return (
-            "the training rows or their tokens differ: either the rows or their flags were changed, or this release "
-            "has corrected how such rows are encoded"
+            "the training rows or their tokens differ: either the rows or the data flags were changed, or this "
+            "release has corrected how such rows are encoded"
         )
     if changed := [
         name for name, value in record.get("settings", {}).items() if earlier["settings"].get(name, value) != value
@@ -66,17 +68,20 @@ def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
         return f"the training rows' tokens differ, with another --{' and --'.join(changed)}"
     if earlier["raw_rows"] != record["raw_rows"]:
         return "the training rows differ"
-    return "the training rows are the same and their tokens differ, by another image, tokenizer, template or release"
+    return (
+        "the training rows are the same and their tokens differ, which can be caused by another image, tokenizer, "
+        "chat template or toolkit release"
+    )
 
 
 def keeps_its_place(checkpoint: Checkpoint, record: dict[str, Any], order: StepOrder) -> bool:
-    """Whether a run whose tokens differ from the checkpoint's has the same rows, and so goes on at its row."""
+    """Return whether the run has the checkpoint's raw rows, and so can resume at the same row despite new tokens."""
     state = checkpoint.state
     if earlier := state.get("data"):
         return bool(earlier["raw_rows"] == record["raw_rows"])
-    # Without a record, only the steps of an epoch tell how many the rows were.
+    # An old checkpoint has no digest of its raw rows. Compare the number of steps in an epoch instead.
     position, batch = state["position"], state["run"]["global_batch_size"]
     steps_taken = position["row"] // batch * order.repeats + position.get("repeat", 0)
-    share_of_epoch = state["progress"]["epoch"] - position["epoch"]
-    steps_now = StepOrder(order.row_count, batch, None, order.drop_last, repeats=order.repeats)
-    return bool(share_of_epoch > 0 and round(steps_taken / share_of_epoch) == len(steps_now))
+    epoch_fraction = state["progress"]["epoch"] - position["epoch"]
+    current_order = StepOrder(order.row_count, batch, None, order.drop_last, repeats=order.repeats)
+    return bool(epoch_fraction > 0 and round(steps_taken / epoch_fraction) == len(current_order))

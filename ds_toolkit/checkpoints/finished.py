@@ -1,4 +1,4 @@
-"""Telling whether a command would only repeat the run that has finished in its folder."""
+"""Detect that a command would only repeat the run that has already finished in its output folder."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,8 @@ from ds_toolkit.checkpoints.output_folder import EVALUATION, RUN
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
 
-_LENGTH = ("max_steps", "num_train_epochs")
-# Besides the length, the flags that a resume may change and that give the run other results.
+_LENGTH_FLAGS = ("max_steps", "num_train_epochs")
+# The other flags that a resumed run may change, and that change the run's results.
 _RESULT_FLAGS = (
     *("do_eval", "validation_file", "validation_split", "max_eval_samples", "prediction_loss_only"),
     *("do_predict", "test_file", "max_predict_samples"),
@@ -23,43 +23,43 @@ _RESULT_FLAGS = (
 
 
 class FinishedRun(NamedTuple):
-    """What a finished run has left in its folder."""
+    """The scores and the saved model that a finished run left in its output folder."""
 
     scores: dict[str, float]
     saved_step: int
-    # Relative to the folder.
+    # Relative to the output folder.
     model_files: list[Path]
 
 
 def finished_run(
     folder: Path, settings: Settings, identity: dict[str, Any], checkpoint: Checkpoint
 ) -> FinishedRun | None:
-    """The folder's finished run, if resuming this checkpoint with these settings would only do that run again."""
+    """Return the folder's finished run, or None if resuming this checkpoint with these settings would do new work."""
     record = stored_record(folder)
     if not record or not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
         return None
-    # Without --allow_changes, another run has been refused by now.
+    # Without --allow_changes, a run that differs from the checkpoint's was already refused.
     if settings.allow_changes and any(identity.get(key) != value for key, value in checkpoint.state["run"].items()):
         return None
-    asked = {name: getattr(TrainingArguments, name) for name in _LENGTH} | settings.as_dict()
-    compared = {*_LENGTH, *_RESULT_FLAGS} & asked.keys() & record["settings"].keys()
-    if any(json.loads(json.dumps(asked[name])) != record["settings"][name] for name in compared):
+    requested = {name: getattr(TrainingArguments, name) for name in _LENGTH_FLAGS} | settings.as_dict()
+    compared = {*_LENGTH_FLAGS, *_RESULT_FLAGS} & requested.keys() & record["settings"].keys()
+    if any(json.loads(json.dumps(requested[name])) != record["settings"][name] for name in compared):
         return None
     if settings.push_to_hub and "model_files" not in record:
         # Earlier releases did not record which of the folder's files may be uploaded.
         return None
     files = [Path(name) for name in record.get("model_files", ())]
-    return FinishedRun(_read(folder / EVALUATION), record.get("saved_step", checkpoint.step), files)
+    return FinishedRun(_read_json_object(folder / EVALUATION), record.get("saved_step", checkpoint.step), files)
 
 
 def stored_record(folder: Path) -> dict[str, Any]:
-    """A folder's run.json, unless it has none or another program wrote that."""
-    record = _read(folder / RUN)
+    """Return the content of a folder's run.json, or {} if the file is missing or another program wrote it."""
+    record = _read_json_object(folder / RUN)
     return record if {"format_version", "settings", "data"} <= record.keys() else {}
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """A JSON file's object, or nothing if it is missing or damaged."""
+def _read_json_object(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or {} if the file is missing or damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""A run's `checkpoint-N` folders: finding the one to resume from, and clearing the others away."""
+"""Manage a run's `checkpoint-N` folders: find the latest, set damaged checkpoints aside, and delete old ones."""
 
 import logging
 import shutil
@@ -10,7 +10,7 @@ from ds_toolkit.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# What a run that was killed may have been writing or deleting.
+# Temporary folders that a killed run may have been writing or deleting.
 _LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
 
 
@@ -19,27 +19,29 @@ def path_of(folder: Path, step: int) -> Path:
 
 
 def steps_in(folder: Path) -> list[int]:
-    """The steps of the folder's checkpoints, oldest first."""
+    """Return the step numbers of the folder's checkpoints, oldest first."""
     numbers = (path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*"))
     return sorted(int(number) for number in numbers if number.isdecimal() and number == str(int(number)))
 
 
 def whole_steps_in(folder: Path) -> list[int]:
-    """The steps of the checkpoints that are whole, going by their files' sizes alone."""
+    """Return the step numbers of the complete checkpoints. File sizes are checked, and checksums are not."""
     return [step for step in steps_in(folder) if not Checkpoint(path_of(folder, step)).damage()]
 
 
 def open_whole(path: Path, world: World) -> Checkpoint:
+    """Open a checkpoint, and refuse it if a file is missing or fails its checksum. All ranks call this."""
     checkpoint = Checkpoint(path)
-    if damage := checkpoint.damage_seen_by(world):
+    if damage := checkpoint.find_damage(world):
         raise UserError(f"{path} is not a whole checkpoint: {damage}. Name another checkpoint-N folder.")
     return checkpoint
 
 
 def find_latest(folder: Path, world: World) -> Checkpoint | None:
+    """Return the newest undamaged checkpoint in the folder, or None. All ranks call this."""
     for step in reversed(world.on_main(lambda: steps_in(folder))):
         checkpoint = Checkpoint(path_of(folder, step))
-        if not (damage := checkpoint.damage_seen_by(world)):
+        if not (damage := checkpoint.find_damage(world)):
             return checkpoint
         logger.info(f"Passing over {checkpoint.path}: {damage}.")
     logger.info(f"There is no checkpoint in {folder}, so training starts afresh.")
@@ -47,7 +49,10 @@ def find_latest(folder: Path, world: World) -> Checkpoint | None:
 
 
 def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
-    """Move aside the checkpoints beyond the resumed one. They were found damaged, and the run will want their names."""
+    """Delete a killed run's temporary folders, and rename the checkpoints that are newer than the resumed one.
+
+    The newer checkpoints were found damaged, and the resumed run will write new checkpoints under their names.
+    """
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):
             shutil.rmtree(path, ignore_errors=True)
@@ -56,8 +61,12 @@ def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
 
 
 def prune(folder: Path, limit: int | None, best_step: int | None) -> None:
-    for step in whole_steps_in(folder)[:-limit] if limit and limit > 0 else []:
+    """Delete all but the newest `limit` complete checkpoints. The best step's checkpoint is always kept."""
+    if limit is None or limit <= 0:
+        return
+    for step in whole_steps_in(folder)[:-limit]:
         if step != best_step:
-            # Renamed first, so that no checkpoint is ever half there. NFS keeps a file that is open elsewhere.
+            # Rename before deleting, so that no half-deleted checkpoint is ever visible. Errors are ignored, because
+            # NFS cannot delete a file that is open elsewhere.
             path = path_of(folder, step)
             shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)

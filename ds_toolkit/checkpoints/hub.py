@@ -1,4 +1,4 @@
-"""--push_to_hub: the finished model, its card and its curve, in one commit."""
+"""Implement --push_to_hub: upload the finished model, its model card and its loss curve in one commit."""
 
 import fnmatch
 import tempfile
@@ -19,15 +19,15 @@ from ds_toolkit.models.stored.files import read_model_json
 
 
 @contextmanager
-def _explaining(kind: type[ToolkitError], failure: str, remedy: str) -> Iterator[None]:
+def _explaining_hub_errors(error_class: type[ToolkitError], failure: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, HTTPError) as error:
-        raise kind(f"{failure}: {first_line(error)}. {remedy}") from error
+        raise error_class(f"{failure}: {first_line(error)}. {remedy}") from error
 
 
 def _require_base_on_hub(settings: Settings) -> None:
-    """Refuse an adapter that would load nowhere else."""
+    """Refuse to upload an adapter whose base model is not on the hub, since no other machine could load it."""
     base = settings.model_name
     if settings.model_name_or_path and (adapter := read_model_json(base, ADAPTER_CONFIG)):
         base = adapter["base_model_name_or_path"]
@@ -35,25 +35,25 @@ def _require_base_on_hub(settings: Settings) -> None:
         return
     if settings.config_name or not is_hub_name(base):
         raise UserError(
-            f"An adapter loads only beside its base, and {base} is not a model of the hub. Give the base by its name "
+            f"An adapter needs its base model to load, and {base} is not a model of the hub. Give the base by its name "
             "on the hub. Or drop --push_to_hub, and upload the merged model with `ds-toolkit export` and `hf upload`."
         )
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A model repository that this run may write to."""
+    """A model repository on the hub that this run may write to."""
 
     name: str
     revision: str | None
 
     @classmethod
     def create(cls, settings: Settings, folder: Path) -> "Repository":
-        """Make or find it before training, so that a wrong name or token costs no run."""
+        """Create or find the repository. Call this before training, so that a wrong name or token fails early."""
         _require_base_on_hub(settings)
         api, name = HfApi(), settings.hub_model_id or folder.resolve().name
         remedy = "Check --hub_model_id, and set HF_TOKEN to a token that may write."
-        with _explaining(UserError, f"Cannot push to {name}", remedy):
+        with _explaining_hub_errors(UserError, f"Cannot push to {name}", remedy):
             # A repository that exists keeps its visibility.
             name = api.create_repo(name, private=settings.hub_private_repo is not False, exist_ok=True).repo_id
             api.auth_check(name, write=True)
@@ -64,23 +64,27 @@ class Repository:
         return cls(name, settings.hub_revision)
 
     def push(self, folder: Path, files: list[Path], card: Path, message: str) -> str:
-        """Upload these files of the folder, without the paths of this machine, and return the commit's address."""
+        """Upload these files of the folder, with local paths removed from them, and return the commit's URL."""
         api, remedy = HfApi(), f"The model is whole in {folder}. Upload it with `hf upload`."
-        with _explaining(ToolkitError, f"Cannot push to {self.name}", remedy), tempfile.TemporaryDirectory() as scratch:
-            there = api.list_repo_files(self.name, revision=self.revision)
+        with (
+            _explaining_hub_errors(ToolkitError, f"Cannot push to {self.name}", remedy),
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            remote_files = api.list_repo_files(self.name, revision=self.revision)
 
-            def is_free(name: str) -> bool:
-                return name not in there or is_own_card(
+            def may_write_card(name: str) -> bool:
+                return name not in remote_files or is_own_card(
                     Path(api.hf_hub_download(self.name, name, revision=self.revision, cache_dir=scratch))
                 )
 
             added = {path.as_posix(): without_local_paths(folder / path) or folder / path for path in files}
-            added[next(filter(is_free, card_names()))] = card
-            # An earlier model's index or adapter would be loaded in place of this one. The history keeps them.
+            added[next(filter(may_write_card, card_names()))] = card
+            # Delete an earlier model's files: `from_pretrained` would load an old index or adapter in place of the new
+            # model. The repository's history still has them.
             stale = {
                 name
                 for pattern in (*MODEL_FILES, "*.index.json")
-                for name in fnmatch.filter(there, pattern)
+                for name in fnmatch.filter(remote_files, pattern)
                 if "/" not in name
             }
             operations: list[CommitOperationAdd | CommitOperationDelete] = [

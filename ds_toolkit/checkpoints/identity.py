@@ -1,4 +1,7 @@
-"""What a checkpoint must share with the run that continues it. Strategy, devices and precision are no part of that."""
+"""Record what a resumed run must have in common with its checkpoint (the run's identity), and find changes in it.
+
+The strategy, the devices and the precision are not part of the identity, so a resumed run may change them.
+"""
 
 import inspect
 import json
@@ -22,26 +25,28 @@ from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.utils.files import checksum
 
 _SECOND_MODELS = ("reference_model", "teacher_model_name_or_path")
-# These are recorded, and a change in them is not refused.
-_NOTED = ("code", "hub_commits")
+# These keys of the identity are recorded, but a resumed run may change them.
+_MAY_CHANGE = ("code", "hub_commits")
 
 
 def run_identity(
     settings: Settings, task: Task, rows_digest: str, row_order_seed: int | None, file_scheduler: Any
 ) -> dict[str, Any]:
+    """Return the run's identity as JSON values: its hyperparameters, models, user code, rows and seeds."""
     kept = Fact.CHECKED | Fact.FIXED
     identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     models = _stored_models(settings, task)
     rewards = [each.source for each in task.rewards.models] if isinstance(task, SampledTask) else []
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
-        # A caller's own model has no files. Its checkpoints hold all of it but an adapter's base.
+        # A model object passed in from Python has no files to checksum. Its checkpoints hold all its weights, except
+        # for an adapter's base.
         "model": settings.model_name,
         "base": None if "model" in models else task.source.revision,
         **{key: model_identity(source) for key, source in models.items()},
-        **{f"the reward model {each.name}": model_identity(each, with_tokenizer=True) for each in rewards},
+        **{f"the reward model {source.name}": model_identity(source, with_tokenizer=True) for source in rewards},
         "hub_commits": {
-            each.name: each.revision for each in (*models.values(), *rewards) if each.name and each.revision
+            source.name: source.revision for source in (*models.values(), *rewards) if source.name and source.revision
         },
         "code": _code_checksums(settings),
         "rows": rows_digest,
@@ -52,39 +57,41 @@ def run_identity(
 
 
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
-    """The model, and its teacher or reference, by their keys in a run's identity."""
+    """Return the sources of the model and of its teacher or reference model, by their keys in the identity."""
     models = {"model": task.source} if task.source.name else {}
     return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and getattr(settings, flag)}
 
 
 def _code_checksums(settings: Settings) -> dict[str, str]:
-    """Checksums of the user's own code: the files of a task and of reward functions, and functions given in Python."""
+    """Return checksums of the user's code: the task's file, reward files, and reward functions passed in Python."""
     found = {}
     for name in (settings.task or "", *(settings.reward_funcs or ())):
         if isinstance(name, NamedFunction):
             function = getattr(name.function, "func", name.function)
-            # A function that was typed at a prompt has no source.
+            # A function that was typed into an interactive interpreter has no source code.
             with suppress(OSError, TypeError):
                 source = inspect.getsource(function if inspect.isroutine(function) else type(function))
                 found[f"The reward function {name}"] = xxhash.xxh3_128_hexdigest(source.encode())
         elif (file := name if name.endswith(".py") else name.rpartition(":")[0]) and file.endswith(".py"):
-            # A pattern of `regex:` may look like a file's name.
+            # The pattern of a `regex:` reward may look like a file name without being one.
             with suppress(OSError):
                 found[file] = checksum(Path(file))
     return found
 
 
 def pinned_to(checkpoint: Checkpoint, settings: Settings) -> Settings:
-    """The settings with which hub models load at the commits that the checkpoint's run began with."""
+    """Return settings that load each hub model at the commit that the checkpoint's run started with."""
     return settings.updated({"hub_commits": checkpoint.state["run"].get("hub_commits", {})})
 
 
 def upgraded_run(checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings, task: Task) -> dict[str, Any]:
-    """The checkpoint's record of its run, as it would be written today.
+    """Return the checkpoint's run identity, converted to the form that this release records.
 
-    A model that still has its release's checksum is the same one. What was not recorded cannot be found changed.
+    A model that was recorded by an earlier release's checksum counts as unchanged if that checksum still matches. A
+    value that the checkpoint did not record is taken from this run, so it never counts as changed.
     """
-    # A flag that is younger than the checkpoint was at its default. The task's is inferred, and shows in the rows.
+    # A flag that was added after the checkpoint was written had its default value. --task is the exception: it was
+    # inferred, and a different task would change the digest of the rows.
     defaults = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys() - {"task"}}
     run: dict[str, Any] = identity | defaults | checkpoint.state["run"]
     if "hub_commits" not in checkpoint.state["run"]:
@@ -95,15 +102,19 @@ def upgraded_run(checkpoint: Checkpoint, identity: dict[str, Any], settings: Set
 
 
 def edited_code(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
-    """The user's files and functions that were edited since the checkpoint. A mistake in one must be correctable."""
+    """Return the user's files and functions that were edited since the checkpoint.
+
+    Such edits are allowed, so that the user can fix a bug and resume.
+    """
     earlier = checkpoint.state["run"]["code"]
-    return [name for name, now in identity["code"].items() if earlier.get(name, now) != now]
+    return [name for name, current in identity["code"].items() if earlier.get(name, current) != current]
 
 
 def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool) -> list[str]:
-    """List in words how a run differs from a checkpoint's, whose record must be the `upgraded_run`.
+    """Return a description of each difference between this run's identity and the checkpoint's.
 
-    `data` is the job's record of its rows. Changes are refused unless they are allowed, and can be.
+    Any difference is refused unless `is_allowed`, and a change to a flag marked `Fact.FIXED` is always refused. The
+    checkpoint's identity must already be in this release's form. `data` is the job's record of its rows.
     """
     if not checkpoint.state["resumable"]:
         raise UserError(
@@ -111,7 +122,7 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[st
             "optimizer, give it as --model_name_or_path."
         )
     earlier = checkpoint.state["run"]
-    changed = [key for key, now in identity.items() if key not in _NOTED and earlier[key] != now]
+    changed = [key for key, current in identity.items() if key not in _MAY_CHANGE and earlier[key] != current]
     changes = {key: f"{key} was {earlier[key]}, and is {identity[key]}" for key in changed}
     if "rows" in changes:
         changes["rows"] = why_tokens_differ(checkpoint, data)

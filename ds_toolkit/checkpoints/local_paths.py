@@ -1,4 +1,4 @@
-"""Keeping the paths of this machine out of a model's files, before those go elsewhere."""
+"""Remove this machine's paths from a model's JSON files before the model is exported or uploaded."""
 
 import json
 import os
@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-# The keys under which libraries note where they found something, such as `_name_or_path` and `vocab_file`.
-_PLACE_KEY = re.compile(r"(^|_)(path|file|dir|folder)$")
-# These map tokens to numbers, and may be large.
+# The keys under which libraries record where they found a file, such as `_name_or_path` and `vocab_file`.
+_PATH_KEY = re.compile(r"(^|_)(path|file|dir|folder)$")
+# These files only map tokens to ids, and may be large, so they are skipped.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether transformers would look for this model or dataset on the hub."""
+    """Return whether transformers would look for this model or dataset on the hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not os.path.exists(name)
 
 
@@ -22,9 +22,9 @@ def is_local_path(text: str) -> bool:
 
 
 def without_local_paths(path: Path) -> bytes | None:
-    """A model's JSON file without the entries that are local paths, or None if the file needs no change.
+    """Return a JSON file's content without the entries that are local paths, or None if it has no such entries.
 
-    Loading needs none of them, since each library finds a model's files beside its config.
+    Loading does not need these entries, because each library looks for a model's files beside its config.
     """
     if path.suffix != ".json" or path.name in _VOCABULARIES:
         return None
@@ -44,9 +44,9 @@ def _cleaned(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_cleaned, value)]
     if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items() if not _is_place(key, item)}
+        return {key: _cleaned(item) for key, item in value.items() if not _is_local_path_entry(key, item)}
     return value
 
 
-def _is_place(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_PLACE_KEY.search(key)) and is_local_path(value)
+def _is_local_path_entry(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_PATH_KEY.search(key)) and is_local_path(value)

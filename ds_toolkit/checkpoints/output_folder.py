@@ -1,4 +1,4 @@
-"""Choosing the output folder, and refusing one in which a run would overwrite something."""
+"""Name the files of an output folder, lock the folder, and refuse a folder in which a run would overwrite files."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from ds_toolkit.errors import UserError, explaining_os_errors
 
 RUNS = Path("runs")
 CHOOSE_ANOTHER = "Choose another --output_dir."
-# For the ranks of a run that was just killed to be gone.
+# How long to wait for the lock, since the ranks of a run that was just killed may still be exiting.
 _LOCK_SECONDS = 3
 
 METRICS = "metrics.jsonl"
@@ -22,7 +22,7 @@ RUN = "run.json"
 LOSS_CURVE = "loss.png"
 EVALUATION = "eval_results.json"
 PREDICTIONS = "predictions.jsonl"
-# The changes that an unfinished run has made for want of memory.
+# The settings that an unfinished run has changed to recover from running out of memory.
 RECOVERIES = ".recoveries.json"
 COMPLETIONS = "completions.jsonl"
 
@@ -40,38 +40,40 @@ MODEL_FILES = (
     "modules.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-BESIDE_A_MODEL = (
+AUXILIARY_MODEL_FILES = (
     *PROCESSOR_FILES,
     *("model.safetensors.index.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt"),
     *("merges.txt", "*.model", "*.spm", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("softmax_head.*", *(f"[0-9]_{layer}" for layer in ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"))),
 )
-# Left by a run that finished, and by one that may not have.
+# RESULTS are written when a run finishes, and PROGRESS while it trains.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
 PROGRESS = (METRICS, COMPLETIONS, "checkpoint-*")
 
 
 def signed(card: str) -> str:
-    """A model card with a last line by which it is known as ours, for as long as nobody edits it."""
+    """Append a checksum line to a model card, which marks the card as the toolkit's until someone edits it."""
     return f"{card}<!-- Written by ds_toolkit: {xxhash.xxh3_64_hexdigest(card.encode())} -->\n"
 
 
 def is_own_card(path: Path) -> bool:
+    """Return whether the file is a model card that the toolkit wrote and that nobody has edited since."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     return text == signed(text.rpartition("<!--")[0])
 
 
 def card_names() -> Iterator[str]:
-    """The names for a model card, in order. The first that is free, or that holds a card of ours, is taken."""
+    """Yield the file names for a model card, in order of preference."""
     return chain(("README.md", "model_card.md"), (f"model_card-{number}.md" for number in count(2)))
 
 
 def card_path(folder: Path) -> Path:
+    """Return the first path for a model card that is unused, or that holds an unedited card of the toolkit."""
     return next(path for name in card_names() if not os.path.lexists(path := folder / name) or is_own_card(path))
 
 
 def new_folder(label: str) -> Path:
-    """The first free runs/LABEL-N."""
+    """Create and return runs/LABEL-N, with the lowest N that is unused."""
     for number in count(1):
         folder = RUNS / f"{label}-{number}"
         with explaining_os_errors(f"Cannot create {folder}", "Name an --output_dir."), suppress(FileExistsError):
@@ -81,10 +83,10 @@ def new_folder(label: str) -> Path:
 
 
 def require_room(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
-    """Refuse a folder that holds any of these, or that cannot be written. Creates nothing."""
-    taken = [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]
-    if taken:
-        raise UserError(f"{folder} already holds a run or a model ({taken[0]}), which stays untouched. {remedy}")
+    """Refuse a folder that has a file matching one of the patterns, or that is not writable. Nothing is created."""
+    found = [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]
+    if found:
+        raise UserError(f"{folder} already holds a run or a model ({found[0]}), which stays untouched. {remedy}")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with explaining_os_errors(f"Cannot write to {folder}", CHOOSE_ANOTHER):
         tempfile.TemporaryFile(dir=existing).close()
@@ -97,9 +99,9 @@ def remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
-    """Lock a folder for this process, until it ends in whatever way.
+    """Create and lock an output folder for the block. The lock is also released if the process is killed.
 
-    Folders that this made and that stay empty are removed.
+    Folders that were created here are removed again if they are still empty at the end.
     """
     require_room(folder, (), CHOOSE_ANOTHER)
     with ExitStack() as undo:
@@ -111,18 +113,19 @@ def held(folder: Path) -> Iterator[None]:
 
 
 def locked(folder: Path, written: Path, flag: str) -> AbstractContextManager[object]:
-    """Lock the folder in which a run makes `written`, which this flag names."""
+    """Lock `folder` against other runs. For messages, `written` is the run's output and `flag` the flag naming it."""
     with explaining_os_errors(f"Cannot lock {folder}", f"Choose another {flag}."):
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(Timeout):
             return FileLock(folder / ".lock").acquire(_LOCK_SECONDS)
     raise UserError(
-        f"Another run is writing to {written}. Wait for it, or choose another {flag}. If none is, this filesystem does "
-        f"not release a killed run's lock: delete {folder / '.lock'}."
+        f"Another run is writing to {written}. Wait for it, or choose another {flag}. If no run is active, this "
+        f"filesystem does not release a killed run's lock: delete {folder / '.lock'}."
     )
 
 
 def swap_folder(parent: Path) -> str:
+    """Create a new folder for DeepSpeed's NVMe swap files inside `parent`, and return its path."""
     with explaining_os_errors(f"Cannot write to {parent}", "Choose a folder with --nvme_path."):
         parent.mkdir(parents=True, exist_ok=True)
         return tempfile.mkdtemp(prefix="nvme-swap-", dir=parent)

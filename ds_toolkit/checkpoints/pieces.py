@@ -1,8 +1,9 @@
-"""Any strategy's share of a tensor, as rectangles.
+"""Store each rank's shard of a tensor as rectangles, so that a checkpoint loads under any strategy.
 
-A tensor is seen as a matrix: its first dimension by all the others. Tensor parallelism cuts a rectangle from it. ZeRO
-takes a run of that rectangle's elements, which is at most three rectangles: the end of a row, whole rows, and the start
-of a row. Moving between any two layouts is then copying the overlaps of rectangles.
+A tensor is viewed as a matrix: its first dimension by all the other dimensions. A tensor-parallel shard is one
+rectangle of that matrix. A ZeRO partition is a contiguous range of the flattened shard, which makes at most three
+rectangles: the end of a row, some whole rows, and the start of a row. Loading under another layout only has to copy the
+overlaps between the stored rectangles and the rank's rectangles.
 """
 
 import math
@@ -22,12 +23,12 @@ from ds_toolkit.errors import ToolkitError
 
 @dataclass(frozen=True)
 class Piece:
-    """A rectangle of one tensor, with its position in the whole."""
+    """A rectangle of one tensor. `row` and `column` give its top left corner in the full tensor's matrix."""
 
     key: str
     row: int
     column: int
-    # A view of the rank's own memory.
+    # A view of the rank's tensor, not a copy.
     matrix: Tensor
 
     @property
@@ -37,7 +38,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Window:
-    """Where in a whole tensor one rank's copy lies."""
+    """The position of one rank's shard in the full tensor's matrix: its top left corner and its width."""
 
     whole_shape: tuple[int, ...]
     row: int
@@ -46,36 +47,38 @@ class Window:
 
     @classmethod
     def over(cls, shape: Iterable[int]) -> "Window":
+        """Return the window that covers a full tensor of this shape."""
         whole = tuple(shape)
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """The elements of the whole tensor from the window's first on, flat."""
+        """Return the window's columns of the full tensor, from the window's first row to the end, flattened."""
         matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
         return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
 
-    def pieces(self, key: str, run: Tensor, start: int = 0) -> Iterator[Piece]:
-        """Cut a flat `run`, which holds the window's elements from `start` on, into rectangles."""
-        while run.numel():
+    def pieces(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Piece]:
+        """Cut `flat`, which holds the window's elements from index `start` on, into rectangles."""
+        while flat.numel():
             row, column = divmod(start, self.width)
-            rows, width = len(run) // self.width, self.width
+            rows, width = len(flat) // self.width, self.width
             if column or not rows:
-                rows, width = 1, min(len(run), self.width - column)
-            matrix, left = run[: rows * width].view(rows, width), self.column + column
+                rows, width = 1, min(len(flat), self.width - column)
+            matrix, left = flat[: rows * width].view(rows, width), self.column + column
             if matrix.is_complex():
-                # safetensors lacks most complex types, so each number is two real ones.
+                # safetensors lacks most complex dtypes, so each complex number is stored as two real numbers.
                 matrix, left = torch.view_as_real(matrix).view(rows, -1), 2 * left
             yield Piece(key, self.row + row, left, matrix)
-            run, start = run[rows * width :], start + rows * width
+            flat, start = flat[rows * width :], start + rows * width
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> dict[str, int | str]:
-    # Widest first, so that every tensor is aligned in the file.
+    # Write the widest dtypes first, so that every tensor is aligned in the file.
     ordered = sorted(pieces, key=lambda piece: -piece.matrix.itemsize)
-    return write_tensors(path, {p.name: Outline.of(p.matrix) for p in ordered}, (p.matrix for p in ordered))
+    specs = {piece.name: Outline.of(piece.matrix) for piece in ordered}
+    return write_tensors(path, specs, (piece.matrix for piece in ordered))
 
 
-class _Stored(NamedTuple):
+class _StoredPiece(NamedTuple):
     path: Path
     name: str
     rows: range
@@ -83,35 +86,38 @@ class _Stored(NamedTuple):
 
 
 class PieceReader:
-    """Reads any rectangle of a tensor from the pieces that are stored."""
+    """Reads any rectangle of a tensor from the pieces in a checkpoint's shard files."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._stored: dict[str, list[_Stored]] = defaultdict(list)
+        self._stored: dict[str, list[_StoredPiece]] = defaultdict(list)
         for path in paths:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     key, _, corner = name.rpartition("@")
                     (row, column), (rows, width) = map(int, corner.split(",")), file.get_slice(name).get_shape()
-                    self._stored[key].append(_Stored(path, name, range(row, row + rows), range(column, column + width)))
+                    self._stored[key].append(
+                        _StoredPiece(path, name, range(row, row + rows), range(column, column + width))
+                    )
 
     def fill(self, piece: Piece) -> None:
-        """Fill a piece from the stored ones, reading only what it needs."""
+        """Fill `piece` in place from the stored pieces that overlap it. Only the overlaps are read."""
         height, width = piece.matrix.shape
         filled = 0
         for stored in self._stored[piece.key]:
             rows = range(max(piece.row, stored.rows.start), min(piece.row + height, stored.rows.stop))
             columns = range(max(piece.column, stored.columns.start), min(piece.column + width, stored.columns.stop))
             if rows and columns:
-                # Opened each time, since what has been read of a mapped file counts as the process's memory.
+                # Reopen the file each time: pages read from a memory-mapped file count as the process's memory until it
+                # is closed.
                 with safe_open(stored.path, "pt") as file:
                     source = file.get_slice(stored.name)[
-                        _within(rows, stored.rows.start), _within(columns, stored.columns.start)
+                        _relative_slice(rows, stored.rows.start), _relative_slice(columns, stored.columns.start)
                     ]
-                piece.matrix[_within(rows, piece.row), _within(columns, piece.column)].copy_(source)
+                piece.matrix[_relative_slice(rows, piece.row), _relative_slice(columns, piece.column)].copy_(source)
                 filled += len(rows) * len(columns)
         if filled != height * width:
             raise ToolkitError(f"The checkpoint does not hold each element of {piece.key} once. Use an earlier one.")
 
 
-def _within(span: range, origin: int) -> slice:
+def _relative_slice(span: range, origin: int) -> slice:
     return slice(span.start - origin, span.stop - origin)

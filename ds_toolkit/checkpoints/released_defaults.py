@@ -1,4 +1,4 @@
-"""The defaults of the releases up to ed0f5b4, whose checkpoints and journals do not record their data settings."""
+"""Supply the data defaults of releases up to ed0f5b4, whose checkpoints and journals did not record data settings."""
 
 import math
 from typing import Any
@@ -15,9 +15,9 @@ _SOURCE_LENGTH, _TARGET_LENGTH, _COMPLETION_LENGTH = 512, 256, 512
 
 
 def released_defaults(settings: Settings, source: ModelSource, task: str | None = None) -> dict[str, Any]:
-    """The values that those releases gave to the flags whose defaults have changed, for `Settings.with_defaults`.
+    """Return the old default of each flag whose default has changed since, for `Settings.with_defaults`.
 
-    `task` is that of a training run, and None for `generate`.
+    `task` is the name of a training run's task, or None for `generate`.
     """
     limit, defaults = source.position_limit, dict[str, Any]()
 
@@ -27,11 +27,10 @@ def released_defaults(settings: Settings, source: ModelSource, task: str | None 
     if task == "seq2seq" or (task is None and source.config.is_encoder_decoder):
         defaults = {"max_length": limit or _SOURCE_LENGTH, "max_target_length": within_positions(_TARGET_LENGTH)}
     elif task is None:
-        remembered = PromptFormat.stored_in(source)
-        if not remembered.asks:
+        if not PromptFormat.stored_in(source).asks:
             defaults = {"apply_chat_template": bool(settings.system_prompt)}
     elif task in ("classification", "embedding"):
-        # They were cut as at inference, unless the positions or the tokenizer were not known.
+        # Rows were truncated as at inference. 512 applied only if the position limit or the tokenizer was unknown.
         stored = source.sentence and source.sentence.encoder_settings.get("max_seq_length")
         usable = getattr(source.tokenizer, "model_max_length", limit) or math.inf
         if not stored and not (limit and source.tokenizer) and usable > _SOURCE_LENGTH:

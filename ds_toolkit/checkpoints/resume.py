@@ -1,4 +1,4 @@
-"""Taking the output folder for one run, and finding the checkpoint that the run goes on from."""
+"""Choose and lock a run's output folder, and find the checkpoint that the run resumes from."""
 
 import logging
 import os
@@ -24,16 +24,17 @@ from ds_toolkit.utils.files import expanded
 
 logger = logging.getLogger(__name__)
 
-# The torchrun agents that have run in a folder, for as long as its run is unfinished.
+# The file that lists the torchrun agents that have trained in a folder. It is deleted when the run finishes.
 LAUNCHES = ".launches"
 # A network filesystem may take a moment to show a new file on another machine.
 _PROBE_SECONDS = 5
 
 
 def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> tuple[Path, Checkpoint | None]:
-    """Lock the output folder, and find the checkpoint to resume from.
+    """Lock the output folder, and return it with the checkpoint to resume from, if any. All ranks call this.
 
-    A folder in which anything would be lost is refused. What goes on `cleanup` must outlive the run.
+    A folder in which the run would overwrite anything is refused. The lock is put on `cleanup`, so the caller must keep
+    that stack open until the run ends.
     """
     if not settings.writes_files:
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
@@ -41,7 +42,7 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     folder = world.on_main(lambda: _choose_and_lock_folder(settings, agents, cleanup))
     if not settings.do_train:
         written = (output_folder.EVALUATION, *([output_folder.PREDICTIONS] if settings.do_predict else []))
-        world.on_main(lambda: _require_room_for_scores(folder, written))
+        world.on_main(lambda: _require_folder_for_evaluation(folder, written))
         return folder, None
 
     require_shared(folder, world, "--output_dir")
@@ -57,45 +58,50 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
         checkpoint = folders.find_latest(folder, world)
     elif request:
         checkpoint = folders.open_whole(expanded(request), world)
-    world.on_main(lambda: _require_room(folder, request, checkpoint))
+    world.on_main(lambda: _require_folder_for_training(folder, request, checkpoint))
     if not request:
         world.on_main(lambda: (folder / output_folder.RECOVERIES).unlink(missing_ok=True))
     return folder, checkpoint
 
 
 def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
-    """Move an earlier run's files into a subfolder. Nothing is deleted. What is not a run's, such as data, stays."""
-    traces = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
-    if not any(path for pattern in traces for path in folder.glob(pattern)):
+    """Move an earlier run's files into a subfolder, and return it. Other files, such as data, stay where they are."""
+    run_files = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
+    if not any(path for pattern in run_files for path in folder.glob(pattern)):
         return None
     return _move_aside(folder, settings, (*RESULTS, *PROGRESS))
 
 
 def set_results_aside(folder: Path, settings: Settings) -> None:
-    """Before a finished run goes on, move its model and its records into a subfolder. Its checkpoints stay."""
+    """Move a finished run's model and results into a subfolder before the run trains on. Its checkpoints stay."""
     if (folder / output_folder.RUN).exists():
         logger.info(f"Moved the finished run's model and results to {_move_aside(folder, settings, RESULTS)}.")
 
 
 def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> Path:
-    values = (each for value in settings.as_dict().values() for each in (value if isinstance(value, list) else [value]))
-    named = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
-    found = {path for pattern in (*patterns, *output_folder.BESIDE_A_MODEL) for path in folder.glob(pattern)}
-    earlier = {path for path in found if path.is_dir() or os.path.realpath(path) not in named}
-    earlier |= {card} if (card := output_folder.card_path(folder)).exists() else set()
+    """Move the files that match the patterns, the model's auxiliary files and its card into a new replaced-N folder.
+
+    A file that one of this run's flags names is an input, and stays.
+    """
+    values = (item for value in settings.as_dict().values() for item in (value if isinstance(value, list) else [value]))
+    inputs = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
+    found = {path for pattern in (*patterns, *output_folder.AUXILIARY_MODEL_FILES) for path in folder.glob(pattern)}
+    earlier = {path for path in found if path.is_dir() or os.path.realpath(path) not in inputs}
+    if (card := output_folder.card_path(folder)).exists():
+        earlier.add(card)
     model = Path(settings.model_name).resolve()
     if model == folder.resolve() or any(model.is_relative_to(path.resolve()) for path in earlier):
         raise UserError(f"The model to train is part of the run in {folder} that would be replaced. {CHOOSE_ANOTHER}")
     aside = next(path for number in count(1) if not (path := folder / f"replaced-{number}").exists())
     aside.mkdir()
-    # run.json goes first, so that a folder which has it has the whole run.
+    # Move run.json first, so that a folder that still has run.json also has the rest of that run.
     for path in sorted(earlier, key=lambda path: path.name != output_folder.RUN):
         path.rename(aside / path.name)
     return aside
 
 
 def note_launch(folder: Path, world: World) -> None:
-    """Record this torchrun agent, so that ranks which it restarts resume from the folder's latest checkpoint."""
+    """Record this run's torchrun agents, so that ranks restarted by them resume from the latest checkpoint."""
     agents = set(world.gather(_torchrun_agent())) - {""}
     if agents and world.is_main:
         with (folder / LAUNCHES).open("a") as file:
@@ -103,14 +109,15 @@ def note_launch(folder: Path, world: World) -> None:
 
 
 def _torchrun_agent() -> str:
-    """Identify the torchrun process above this rank.
+    """Return an id of the torchrun agent process that started this rank, or "" if torchrun did not start it.
 
-    torchrun's own count of restarts leaves out those for a machine that came or went.
+    Seeing the same id again shows a restart. torchrun's restart count cannot, because it leaves out the restarts caused
+    by a machine joining or leaving.
     """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
     parents = psutil.Process().parents()
-    agent = next((each for each in parents if each.name() in ("pt_elastic", "torchrun")), parents[0])
+    agent = next((parent for parent in parents if parent.name() in ("pt_elastic", "torchrun")), parents[0])
     return f"{socket.gethostname()}/{agent.pid}/{agent.create_time():.0f}"
 
 
@@ -120,8 +127,8 @@ def _has_run_in(folder: Path, agents: set[str]) -> bool:
 
 def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
     """Choose the output folder, and lock it."""
-    if taken_over := restarted_folder():
-        folder = taken_over
+    if inherited := restarted_folder():
+        folder = inherited
     elif settings.output_dir:
         folder = expanded(settings.output_dir)
     elif settings.resume_from_checkpoint == "latest":
@@ -136,43 +143,49 @@ def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitS
 
 
 def require_shared(folder: Path, world: World, flag: str) -> None:
+    """Refuse a folder that the ranks on some machine cannot see. All ranks call this."""
     if world.size == world.local_size:
         return
     probe = folder / world.on_main(lambda: f".probe-{uuid.uuid4().hex}")
 
     def sees_probe() -> bool:
         deadline = time.monotonic() + _PROBE_SECONDS
-        # Listed, since NFS remembers for a minute that a name was not there.
+        # List the folder instead of testing the path: NFS caches a missing name for a minute.
         while not (seen := probe in folder.glob(".probe-*")) and time.monotonic() < deadline:
             time.sleep(0.2)
         return seen
 
     world.on_main(probe.touch)
-    views = world.gather((sees_probe(), socket.gethostname()))
+    answers = world.gather((sees_probe(), socket.gethostname()))
     world.on_main(probe.unlink)
-    for rank, (seen, host) in enumerate(views):
+    for rank, (seen, host) in enumerate(answers):
         if not seen:
             raise UserError(
-                f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank writes its share "
+                f"Rank {rank} on {host} does not see the first rank's {folder}, and every rank must write files "
                 f"there. Give an {flag} on a filesystem that all machines share."
             )
 
 
-def _require_room_for_scores(folder: Path, written: tuple[str, ...]) -> None:
+def _require_folder_for_evaluation(folder: Path, written: tuple[str, ...]) -> None:
+    """Refuse a folder that already has evaluation results, or that holds an unfinished training run."""
     output_folder.require_room(folder, written, CHOOSE_ANOTHER)
     has_ended = any((folder / name).exists() for name in (output_folder.RUN, CONFIG, ADAPTER_CONFIG))
     if folders.whole_steps_in(folder) and not has_ended:
-        raise UserError(f"{folder} holds an unfinished run, whose own scores would overwrite these. {CHOOSE_ANOTHER}")
+        raise UserError(
+            f"{folder} holds an unfinished run, which would overwrite these scores when it is resumed. {CHOOSE_ANOTHER}"
+        )
 
 
-def _require_room(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:
+def _require_folder_for_training(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:
+    """Refuse a folder in which this run would overwrite an earlier run's results, logs or newer checkpoints."""
     if (
         checkpoint is None
         and request
         and (folder / output_folder.RECOVERIES).exists()
         and not (folder / output_folder.RUN).exists()
     ):
-        # It may have saved its model before its last evaluation ran out of memory.
+        # This run is restarting after running out of memory. It may have saved its model before its final evaluation
+        # failed, and may overwrite that model.
         return
     if checkpoint is None and request:
         output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)

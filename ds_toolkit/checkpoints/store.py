@@ -1,9 +1,9 @@
-"""One checkpoint folder. docs/checkpoints.md describes the format."""
+"""Read, verify and write one checkpoint folder. docs/checkpoints.md describes the format."""
 
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -19,7 +19,7 @@ from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors, fir
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"
-# The kind of tensor that the model itself holds. The optimizer names its own kinds.
+# Each stored tensor has a kind: "weight" for the model's tensors, or an optimizer state's name, such as "exp_avg".
 WEIGHT = "weight"
 Files = dict[str, dict[str, int | str]]
 
@@ -33,20 +33,21 @@ def shard_name(rank: int, number: int) -> str:
 
 
 class Checkpoint:
-    """A checkpoint folder, for reading."""
+    """Read access to one checkpoint folder. Files are read on first use."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @classmethod
     def unfinished(cls, path: Path, state: dict[str, Any]) -> "Checkpoint":
-        """A checkpoint whose shards are written, and whose manifest is not."""
+        """Open a checkpoint that is still being written: its shard files exist, but its manifest does not yet."""
         checkpoint = cls(path)
-        checkpoint.state, checkpoint.files = state, {each.name: {} for each in path.glob("shard-*")}
+        checkpoint.state, checkpoint.files = state, {shard.name: {} for shard in path.glob("shard-*")}
         return checkpoint
 
     @cached_property
     def files(self) -> Files:
+        """The size and checksum of each file, from the manifest."""
         manifest = json.loads((self.path / MANIFEST).read_text())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer ds_toolkit. Upgrade to read it.")
@@ -65,7 +66,7 @@ class Checkpoint:
 
     @cached_property
     def outlines(self) -> dict[str, dict[str, Outline]]:
-        """The tensors' shapes and types, by parameter name and then by kind."""
+        """The shape and dtype of each stored tensor, by parameter name and then by kind."""
         return {
             name: {kind: Outline(tuple(shape), getattr(torch, dtype)) for kind, (shape, dtype) in kinds.items()}
             for name, kinds in self.state["tensors"].items()
@@ -77,46 +78,48 @@ class Checkpoint:
 
     @property
     def description(self) -> list[Path]:
-        """The model's config, tokenizer and the like, relative to the folder."""
+        """The model's config, tokenizer and other files without weights, relative to the checkpoint's folder."""
         return [Path(name) for name in self.files if name != STATE and not name.startswith("shard-")]
 
     def read(self, name: str, kind: str = WEIGHT) -> Tensor:
+        """Assemble one full tensor from its stored pieces."""
         shape, dtype = self.outlines[name][kind]
         whole = torch.empty(shape, dtype=dtype)
         for piece in Window.over(shape).pieces(f"{kind}/{name}", whole.view(-1)):
             self.reader.fill(piece)
         return whole
 
-    def damage(self, share: slice = slice(0)) -> str | None:
-        """What is wrong, if anything. Sizes are always checked, and checksums for this share of the files."""
-        # A failure to read may pass, and is no reason to give the checkpoint up.
-        with explaining_os_errors(f"Cannot read {self.path}", "Check its disk and permissions."):
-            return self._damage(share)
+    def damage(self, checksummed: slice = slice(0)) -> str | None:
+        """Describe the first missing or damaged file, or return None if there is none.
 
-    def _damage(self, share: slice) -> str | None:
-        try:
-            sizes = {name: facts["bytes"] for name, facts in self.files.items()}
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
-            return f"it has no readable {MANIFEST}"
-        summed = set(sorted(sizes)[share])
-        for name, size in sizes.items():
+        All file sizes are checked. Checksums are checked for the `checksummed` slice of the sorted file names.
+        """
+        # A read error may be temporary, so it stops the command and does not count as damage.
+        with explaining_os_errors(f"Cannot read {self.path}", "Check its disk and permissions."):
             try:
-                if (self.path / name).stat().st_size != size:
-                    return f"{name} is not of its recorded size"
-                if name in summed and fingerprint(self.path / name) != self.files[name]:
-                    return f"{name} does not match its checksum"
-            except FileNotFoundError:
-                return f"{name} is missing"
+                sizes = {name: entry["bytes"] for name, entry in self.files.items()}
+            except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+                return f"it has no readable {MANIFEST}"
+            names_to_checksum = set(sorted(sizes)[checksummed])
+            for name, size in sizes.items():
+                try:
+                    if (self.path / name).stat().st_size != size:
+                        return f"{name} is not of its recorded size"
+                    if name in names_to_checksum and fingerprint(self.path / name) != self.files[name]:
+                        return f"{name} does not match its checksum"
+                except FileNotFoundError:
+                    return f"{name} is missing"
         return None
 
-    def damage_seen_by(self, world: World) -> str | None:
-        """What is wrong, if anything, with the ranks sharing the reading."""
+    def find_damage(self, world: World) -> str | None:
+        """Return `damage` with every checksum verified. All ranks call this, and divide the files among them."""
         found = world.on_every_rank(lambda: self.damage(slice(world.rank, None, world.size)))
         return next(filter(None, found), None)
 
 
 @contextmanager
 def writing(what: str, folder: Path) -> Iterator[None]:
+    """Turn an `OSError`, such as a full disk, into a message that says how to resume."""
     try:
         yield
     except OSError as error:
@@ -130,10 +133,21 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name.lstrip('.')}.partial")
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a folder out of the way.
+@contextmanager
+def staging(partial: Path) -> Iterator[Path]:
+    """Provide an empty temporary folder at this path, and delete it at the end unless the block has renamed it."""
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
-    It may be another program's checkpoint, or one that can be repaired, so it is kept.
+
+def set_aside(path: Path) -> Path:
+    """Rename a folder to set-aside-N-NAME, and return the new path.
+
+    The folder is not deleted, because it may be another program's checkpoint, or a checkpoint that can be repaired.
     """
     names = (path.with_name(f"set-aside-{number}-{path.name}") for number in count(1))
     return path.rename(next(name for name in names if not name.exists()))
@@ -145,36 +159,28 @@ def write_checkpoint(
     write_shards: Callable[[Path], tuple[Files, Any]],
     describe: Callable[[Path, list[Any]], dict[str, Any]],
 ) -> Checkpoint:
-    """Write a checkpoint from all ranks. The folder gets its name only once it is whole and on the disk.
+    """Write a checkpoint from all ranks. The folder is renamed to `path` only once it is complete and synced to disk.
 
-    Every rank runs `write_shards`. The first then runs `describe` on what they reported, which returns the state.
+    Every rank runs `write_shards`, which returns the rank's files and a report. Rank 0 then calls `describe` with all
+    ranks' reports, and writes the returned dict as state.json.
     """
     partial = partial_path(path)
+    explained = writing("a checkpoint", path.parent)
 
-    def guarded(work: Callable[[], Any]) -> Callable[[], Any]:
-        return writing("a checkpoint", path.parent)(work)
-
-    def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-
-    def seal(written: list[tuple[Files, Any]]) -> None:
-        files = {name: facts for own, _ in written for name, facts in own.items()}
+    def commit(written: list[tuple[Files, Any]]) -> None:
+        files = {name: entry for shards, _ in written for name, entry in shards.items()}
         (partial / STATE).write_text(json.dumps(describe(partial, [report for _, report in written])) + "\n")
-        small = [each for each in sorted(partial.rglob("*")) if each.is_file() and each.name not in files]
-        files |= {str(each.relative_to(partial)): fingerprint(each) for each in small}
+        metadata = [file for file in sorted(partial.rglob("*")) if file.is_file() and file.name not in files]
+        files |= {str(file.relative_to(partial)): fingerprint(file) for file in metadata}
         (partial / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=2) + "\n")
-        sync(*small, partial / MANIFEST, partial)
+        sync(*metadata, partial / MANIFEST, partial)
         if path.exists():
             set_aside(path)
         partial.rename(path)
         sync(path.parent)
 
-    try:
-        world.on_main(guarded(begin))
-        written = world.on_every_rank(guarded(lambda: write_shards(partial)))
-        world.on_main(guarded(lambda: seal(written)))
-    finally:
-        if world.is_main:
-            shutil.rmtree(partial, ignore_errors=True)
+    with ExitStack() as cleanup:
+        world.on_main(explained(lambda: cleanup.enter_context(staging(partial))))
+        written = world.on_every_rank(explained(lambda: write_shards(partial)))
+        world.on_main(explained(lambda: commit(written)))
     return Checkpoint(path)

@@ -1,4 +1,4 @@
-"""Writing safetensors files a tensor at a time, and durably. The library's writer wants all tensors at once."""
+"""Write safetensors files one tensor at a time, and sync them to disk. The library needs all tensors at once."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ds_toolkit.utils.files import checksum
 
-_CODES = {
+_DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -31,12 +31,12 @@ _CODES = {
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
 }
-# As much as is ever copied to the host, or converted, at once.
+# The most elements that are copied to the host, or cast, at once.
 _CHUNK_ELEMENTS = 2**22
 
 
 class Outline(NamedTuple):
-    """A tensor's shape and type."""
+    """A tensor's shape and dtype."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -50,16 +50,16 @@ class Outline(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable[Tensor]) -> dict[str, int | str]:
-    """Write a safetensors file.
+def write_tensors(path: Path, specs: Mapping[str, Outline], tensors: Iterable[Tensor]) -> dict[str, int | str]:
+    """Write a safetensors file, and return its `fingerprint`.
 
-    `tensors` come in the outlines' order, and are cast to their types. Returns the file's `fingerprint`.
+    `tensors` must come in the order of `specs`. Each tensor is cast to the dtype in its spec.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
-    for name, outline in outlines.items():
-        offsets = [size, size := size + outline.nbytes]
-        header[name] = {"dtype": _CODES[outline.dtype], "shape": outline.shape, "data_offsets": offsets}
+    for name, spec in specs.items():
+        start, size = size, size + spec.nbytes
+        header[name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [start, size]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     digest = xxhash.xxh3_128()
@@ -70,9 +70,9 @@ def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable
             digest.update(data)
 
         write(len(text).to_bytes(8, "little") + text)
-        for outline, tensor in zip(outlines.values(), tensors, strict=True):
-            assert tuple(tensor.shape) == outline.shape
-            for chunk in byte_chunks(tensor, outline.dtype):
+        for spec, tensor in zip(specs.values(), tensors, strict=True):
+            assert tuple(tensor.shape) == spec.shape
+            for chunk in byte_chunks(tensor, spec.dtype):
                 write(chunk)
         file.flush()
         os.fsync(file.fileno())
@@ -80,21 +80,22 @@ def write_tensors(path: Path, outlines: Mapping[str, Outline], tensors: Iterable
 
 
 def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
-    """The bytes of a tensor in this type, a part at a time."""
+    """Yield the bytes of a tensor cast to `dtype`, one chunk at a time."""
     for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
-        # A single element counts as contiguous at any stride, but its bytes can be viewed only at 1.
+        # A tensor of one element counts as contiguous with any stride, but `view` needs a stride of 1.
         flat = chunk.to("cpu", dtype).contiguous().as_strided(chunk.shape, (1,))
         yield flat.view(torch.uint8).numpy().data
 
 
 def fingerprint(path: Path) -> dict[str, int | str]:
+    """Return a file's size and checksum, as a checkpoint's manifest records them."""
     return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 
 def sync(*paths: Path) -> None:
-    """Flush files, or the names in folders, to the disk.
+    """Flush files, or the entries of folders, to the disk.
 
-    Otherwise a rename could outlive a power cut while they do not.
+    Without this, a power cut could keep a folder's rename and lose the content of its files.
     """
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

@@ -1,1 +1,1 @@
-"""Ranks: starting them, joining them in a group, watching and stopping them."""
+"""Start ranks, join them in a process group, watch them for failures, and stop them."""

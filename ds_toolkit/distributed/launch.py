@@ -1,4 +1,7 @@
-"""Starting ranks, finding the ones that a launcher started, and failing with one voice."""
+"""Start ranks or read a launcher's environment, join the process group, and report a failure once for all ranks.
+
+Importing this module does not import torch.
+"""
 
 import atexit
 import os
@@ -25,27 +28,27 @@ if TYPE_CHECKING:
     from ds_toolkit.distributed.watchdog import Watchdog
     from ds_toolkit.distributed.world import World
 
-# Each launcher's names for rank, world size, local rank and ranks on this machine.
+# Each launcher's environment variables for the rank, world size, local rank and number of ranks on this machine.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    # The step's task count, because a batch script has SLURM_NTASKS without being one of the tasks.
+    # Use the job step's task count: a batch script has SLURM_NTASKS set without being one of the tasks.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-# Libraries take LOCAL_RANK for the index of the rank's GPU. Where that is another number, this keeps the rank's.
-_OWN_LOCAL_RANK = "DS_TOOLKIT_LOCAL_RANK"
-_LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", _OWN_LOCAL_RANK, "TORCHELASTIC_.*")))
+# Libraries use LOCAL_RANK as the index of the rank's GPU. If the two differ, this variable has the true local rank.
+_TRUE_LOCAL_RANK = "DS_TOOLKIT_LOCAL_RANK"
+_LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", _TRUE_LOCAL_RANK, "TORCHELASTIC_.*")))
 _GRACE_SECONDS = 5
-# The backend gives up this much later than the watchdog, which can name the rank that hangs.
-_BACKEND_PATIENCE_SECONDS = 60
+# NCCL or gloo times out this much later than the watchdog, because only the watchdog can name the rank that hangs.
+_BACKEND_EXTRA_TIMEOUT_SECONDS = 60
 
 _watchdog: "Watchdog | None" = None
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a launcher put this process."""
+    """This process's rank and world size, in the whole job and on this machine."""
 
     rank: int = 0
     size: int = 1
@@ -53,39 +56,43 @@ class Place:
     local_size: int = 1
 
     def environment(self, gpu: int | None = None) -> dict[str, str]:
+        """Return the environment variables that describe this rank to libraries. `gpu` is its GPU's index."""
         values = (self.rank, self.size, self.local_rank, self.local_size)
         # DeepSpeed counts CPU devices by LOCAL_SIZE.
         variables = dict(zip(_LAUNCHERS[0], map(str, values), strict=True), LOCAL_SIZE=str(self.local_size))
         if gpu in (None, self.local_rank):
             return variables
-        # DeepSpeed insists that Open MPI's name for it agrees.
+        # DeepSpeed requires Open MPI's local rank to equal LOCAL_RANK.
         return variables | {
-            _OWN_LOCAL_RANK: str(self.local_rank),
+            _TRUE_LOCAL_RANK: str(self.local_rank),
             **dict.fromkeys(("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), str(gpu)),
         }
 
 
 def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
+    """Read this process's rank from a launcher's environment variables. Return None if no launcher started it."""
     for rank, size, local_rank, local_size in _LAUNCHERS:
         if rank in environment and size in environment:
             ranks = int(environment[size])
-            # SLURM lists every machine's count, with runs shortened: "4(x2),3".
+            # SLURM lists each machine's number of ranks, and abbreviates repeats: "4(x2),3" means 4, 4 and 3.
             listed = re.findall(
                 r"(\d+)(?:\(x(\d+)\))?", environment.get(local_size) or environment.get("LOCAL_SIZE", "")
             )
             counts = [int(count) for count, times in listed for _ in range(int(times or 1))] or [ranks]
-            here = counts[int(environment.get("SLURM_NODEID", 0)) if len(counts) > 1 else 0]
+            ranks_here = counts[int(environment.get("SLURM_NODEID", 0)) if len(counts) > 1 else 0]
             index = int(environment[rank])
-            local = environment.get(_OWN_LOCAL_RANK, environment.get(local_rank, index % here))
-            return Place(index, ranks, int(local), here)
+            local = environment.get(_TRUE_LOCAL_RANK, environment.get(local_rank, index % ranks_here))
+            return Place(index, ranks, int(local), ranks_here)
     return None
 
 
 def own_place() -> Place:
+    """Return this process's rank and world size. Without a launcher, it is rank 0 of 1."""
     return launched_place() or Place()
 
 
 def must_start_ranks(devices: int | None) -> bool:
+    """Return whether --devices requires this process to start ranks. Refuse a count that contradicts a launcher."""
     launched = own_place().local_size
     if devices is None or devices == launched:
         return False
@@ -104,51 +111,52 @@ def free_port() -> int:
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
-    """Each rank's environment for a new group on this machine, whatever launcher started this process."""
-    shared = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    # A lone rank is a plain process, which forms no group unless its strategy needs one.
-    return [shared | Place(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [shared]
+    """Return each rank's environment for a new process group on this machine, free of an outer launcher's variables."""
+    common = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
+    common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    # A single rank is a plain process, which creates a process group only if its strategy needs one.
+    return [common | Place(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [common]
 
 
 def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> int:
-    """Run `ds-toolkit ARGUMENTS` as `count` ranks with these `extra` variables, and return the first failure's status.
+    """Run `ds-toolkit ARGUMENTS` as `count` ranks with the `extra` variables, and return the first failure's status.
 
-    torchrun would do, but it answers a mistyped flag with a page of traceback and status 1.
+    torchrun is not used, because it answers a mistyped flag with a page of traceback and status 1.
     """
     command = [sys.executable, "-m", "ds_toolkit", *arguments]
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
-    def pass_on(number: int, _frame: object) -> None:
+    def forward_signal(number: int, _frame: object) -> None:
         received.append(number)
         if received.count(signal.SIGINT) > 1:
             sys.exit(128 + number)
         for process in ranks:
-            # Not SIGINT, which the ranks may have had from the terminal already, and would count as a second one.
+            # Send SIGTERM for SIGINT. The terminal may have sent SIGINT already, and a second one exits at once.
             process.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    earlier = {number: signal.signal(number, pass_on) for number in stop_signals()}
+    earlier = {number: signal.signal(number, forward_signal) for number in stop_signals()}
     try:
         for environment in rank_environments(count):
             if not received:
                 ranks.append(subprocess.Popen(command, env=environment | {**extra, OWN_LAUNCHER: str(os.getpid())}))
         while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
             time.sleep(0.1)
+        # Report a failure before a success, and a death by signal (a negative status) before other failures.
         rank, status = min(
             enumerate(statuses), key=lambda entry: (not entry[1], entry[1] or 0), default=(0, -signal.SIGTERM)
         )
         if status and status < 0 and not received:
             hint = " That is usually the system running out of memory." if -status == signal.SIGKILL else ""
             print(f"error: rank {rank} was ended by {signal.Signals(-status).name}.{hint}", file=sys.stderr)
-        # The others end by themselves, and may have something to clean up.
+        # The other ranks exit by themselves. Give them time to clean up.
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(process.poll() is None for process in ranks) and time.monotonic() < deadline:
             time.sleep(0.05)
         if received and status == os.EX_TEMPFAIL:
-            # They asked to be started again, and the user for the opposite.
+            # The ranks asked for a restart, but the user asked to stop.
             return 128 + received[0]
-        return 128 - status if status and status < 0 else status or 0
+        return 128 - status if status and status < 0 else (status or 0)
     finally:
         for process in ranks:
             process.kill()
@@ -158,9 +166,9 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
 
 
 def gpus_per_rank(settings: "DeviceSettings") -> int:
-    """The GPUs that each rank may spread its model over, or 0.
+    """Return the number of GPUs that each rank may spread its model over, or 0 if the strategy does not spread it.
 
-    Only naive model parallelism gives a rank more than one, so only it pays for importing torch this early.
+    Only naive model parallelism gives a rank several GPUs, so other strategies avoid importing torch this early.
     """
     if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
         return 0
@@ -171,7 +179,7 @@ def gpus_per_rank(settings: "DeviceSettings") -> int:
 
 
 def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
-    """Take this rank's device and, unless it works alone without DeepSpeed, join the process group."""
+    """Select this rank's device, and join the process group unless the rank runs alone without DeepSpeed."""
     torch_environment.set_defaults()
     import torch
 
@@ -179,41 +187,43 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     from ds_toolkit.distributed.world import World
     from ds_toolkit.utils import hardware
 
-    place = own_place()
-    device = rank_device.take_device(settings, place.local_rank, place.local_size)
-    # Beside GPUs too, where an offloaded optimizer runs on these threads.
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // place.local_size))
+    info = own_place()
+    device = rank_device.take_device(settings, info.local_rank, info.local_size)
+    # Set the CPU thread count on GPU machines too, because an offloaded optimizer runs on these threads.
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // info.local_size))
     if threads.isdigit():
         torch.set_num_threads(int(threads))
-    if place.size > 1:
-        # A lone process may be a caller's, whose later ranks would inherit every core.
+    if info.size > 1:
+        # A single process may be the user's script. Ranks that it starts later would inherit the variable, and each
+        # would use every core.
         os.environ["OMP_NUM_THREADS"] = threads
 
-    world = World(device, place.rank, place.size, place.local_rank, place.local_size)
+    world = World(device, info.rank, info.size, info.local_rank, info.local_size)
     if strategy.data_parallel:
-        return _in_group(world, place, settings, strategy)
-    # Left set, it makes accelerate wrap a lone process in DDP.
+        return _join_process_group(world, info, settings, strategy)
+    # If LOCAL_RANK stays set, accelerate wraps a single process in DDP.
     os.environ.pop("LOCAL_RANK", None)
     return world
 
 
-def _in_group(world: "World", place: Place, settings: "DeviceSettings", strategy: "Strategy") -> "World":
+def _join_process_group(world: "World", info: Place, settings: "DeviceSettings", strategy: "Strategy") -> "World":
     from ds_toolkit.compat import startup
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.utils import hardware
 
-    spans_machines = place.size > place.local_size
+    spans_machines = info.size > info.local_size
     if spans_machines and "MASTER_ADDR" not in os.environ:
-        raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first one's address.")
+        raise UserError("The ranks are on several machines. Set MASTER_ADDR to the first machine's address.")
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-    os.environ.setdefault("MASTER_PORT", str(free_port()) if place.size == 1 else "29500")
-    os.environ.update(place.environment(world.device.index))
-    on_gpu, timeout = world.device.type == "cuda", timedelta(seconds=settings.ddp_timeout + _BACKEND_PATIENCE_SECONDS)
+    os.environ.setdefault("MASTER_PORT", str(free_port()) if info.size == 1 else "29500")
+    os.environ.update(info.environment(world.device.index))
+    on_gpu = world.device.type == "cuda"
+    timeout = timedelta(seconds=settings.ddp_timeout + _BACKEND_EXTRA_TIMEOUT_SECONDS)
     backend = settings.ddp_backend or ("nccl" if on_gpu else "gloo")
-    # A group that is bound to a GPU connects at once, and refuses tensors on the rank's other GPUs.
-    is_bound = backend == "nccl" and not strategy.is_in_process and len(hardware.visible_gpus()) >= place.local_size
+    # A process group that is bound to a GPU connects at once, but refuses tensors on the rank's other GPUs.
+    is_bound = backend == "nccl" and not strategy.is_in_process and len(hardware.visible_gpus()) >= info.local_size
     startup.init_process_group(backend, world.device if is_bound else None, timeout, spans_machines)
-    if place.size > 1:
+    if info.size > 1:
         world = replace(world, host_group=startup.host_group())
     if on_gpu:
         world = replace(world, ranks_on_gpu=rank_device.ranks_on_gpu(world, backend))
@@ -223,13 +233,13 @@ def _in_group(world: "World", place: Place, settings: "DeviceSettings", strategy
 
 
 def _joined_group() -> Any:
-    """`torch.distributed` if this process is in a group. Looked up, since a failure is no reason to import torch."""
+    """Return `torch.distributed` if this process is in a process group, and otherwise None. Never imports torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_initialized() else None
 
 
 def start_watchdog(world: "World", timeout: int, report: Callable[[str], None] | None) -> None:
-    """From now on, end this rank soon after another rank or its launcher ends or hangs. All ranks call this."""
+    """Start threads that end this rank if another rank dies or hangs, or the launcher dies. All ranks call this."""
     global _watchdog
     from ds_toolkit.distributed.watchdog import Watchdog
 
@@ -245,16 +255,17 @@ def stop_watchdog() -> None:
 
 
 def leave_world(world: "World") -> None:
-    # A launcher would cut the first rank's words short if another left with a failure.
+    """Wait for all ranks, and destroy the process group."""
+    # If another rank exited with a failure status first, the launcher would kill rank 0 in the middle of its output.
     world.barrier()
     if dist := _joined_group():
         dist.destroy_process_group()
 
 
 def exit_process(status: int) -> NoReturn:
-    """Exit without tearing the interpreter down, if torch has run.
+    """Exit the process. If torch was imported, skip the interpreter's teardown.
 
-    A gloo thread that is still letting go of a tensor at that point aborts the process, and a finished run would fail.
+    During teardown, a gloo thread that is still releasing a tensor aborts the process, and a finished run would fail.
     """
     if "torch" not in sys.modules:
         sys.exit(status)
@@ -266,42 +277,44 @@ def exit_process(status: int) -> NoReturn:
 
 
 def fail(report: Callable[[], None], status: int, patience: float = 0) -> int:
-    """Report unless another rank has, and take the other ranks along. Returns the status to exit with.
+    """Call `report` unless another rank has reported, end the other ranks, and return the status to exit with.
 
-    An error that may only be the echo of another rank's waits `patience` seconds for that rank to end the job.
+    If this error may only be a consequence of another rank's failure, pass `patience`: the seconds to wait for that
+    rank to end the job before reporting.
     """
     if patience and _watchdog and (earlier := _watchdog.status_if_ended(patience)):
         return earlier
 
-    def report_if_heard() -> None:
-        # The terminal may have closed, or the pipe's reader ended. The status still tells what happened.
+    def try_to_report() -> None:
+        # The terminal or the output pipe may be closed. The exit status still tells what happened.
         with suppress(OSError):
             report()
 
-    _report_once(report_if_heard)
+    _report_once(try_to_report)
     if _watchdog:
         _watchdog.end_all(status)
     return status
 
 
 def _report_once(report: Callable[[], None]) -> None:
-    """Let the first rank that fails report, and hold the others until it has: launchers kill all when one exits."""
-    place = own_place()
-    if place.size == 1:
-        report()
-    elif not _joined_group():
-        # Before the group forms, every rank fails on the same flags.
-        if place.rank == 0:
-            report()
-        else:
-            time.sleep(_GRACE_SECONDS)
-    else:
+    """Call `report` only on the rank that fails first.
+
+    The other ranks wait until it has reported, because launchers kill all ranks as soon as one exits.
+    """
+    info = own_place()
+    if info.size > 1 and _joined_group():
         from ds_toolkit.compat.startup import group_store
 
-        # The store fails when the rank that serves it is gone, which has then spoken or been named by the launcher.
+        # The store fails if the rank that hosts it has exited. That rank has then reported, or the launcher has named
+        # it.
         with suppress(RuntimeError):
             store = group_store()
             if store.add("failures", 1) == 1:
                 report()
                 store.set("reported", "")
             store.wait(["reported"], timedelta(seconds=_GRACE_SECONDS))
+    elif info.rank == 0 or info.size == 1:
+        # Before the process group exists, every rank fails on the same flags, so rank 0 reports for all.
+        report()
+    else:
+        time.sleep(_GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""The device that a rank takes. GPUs that torch cannot use are an error, never a reason to train on the CPU."""
+"""Select a rank's device. If the machine has GPUs that torch cannot use, fail instead of training on the CPU."""
 
 import os
 import socket
@@ -14,35 +14,37 @@ from ds_toolkit.utils import hardware, torch_build
 
 
 def gpu_fault(count: int | None = None) -> str | None:
-    """Why torch cannot use this machine's first `count` GPUs, with the remedy. None if it can, or there are none."""
+    """Return why torch cannot use the first `count` GPUs, with the remedy. None if it can, or if there are no GPUs."""
     if torch.version.hip:
-        # What follows knows NVIDIA's architectures only.
+        # The checks below cover NVIDIA GPUs only.
         return None
     with warnings.catch_warnings(action="ignore"):
-        # torch's own warnings say the same, less exactly.
-        seen = tuple(torch.cuda.get_device_capability(gpu) for gpu in hardware.visible_gpus()[:count])
-    architectures = torch.cuda.get_arch_list() if seen else []
+        # torch warns of the same problems, but less precisely.
+        visible = tuple(torch.cuda.get_device_capability(gpu) for gpu in hardware.visible_gpus()[:count])
+    architectures = torch.cuda.get_arch_list() if visible else []
     build = torch_build.Build(torch.__version__, torch.version.cuda, architectures)
-    if torch_build.are_hidden() or (seen and all(torch_build.has_kernels(build, each) for each in seen)):
+    if torch_build.are_hidden() or (
+        visible and all(torch_build.has_kernels(build, capability) for capability in visible)
+    ):
         return None
     if not (gpus := torch_build.machine_gpus()):
         return None
-    if fault := torch_build.mismatch(build, replace(gpus, capabilities=seen)):
-        return f"{fault}. {torch_build.remedy(replace(gpus, capabilities=seen or gpus.capabilities))}"
+    if reason := torch_build.mismatch(build, replace(gpus, capabilities=visible)):
+        return f"{reason}. {torch_build.remedy(replace(gpus, capabilities=visible or gpus.capabilities))}"
     if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return f"CUDA_VISIBLE_DEVICES={named!r} names no usable GPU. Correct or unset it"
     return f"The driver ({gpus.driver}) lists GPUs, but CUDA {build.cuda} does not start on them. Check `nvidia-smi`"
 
 
 def require_usable_gpus(count: int | None = None) -> None:
-    if fault := gpu_fault(count):
-        raise UserError(f"{fault}, or add --use_cpu.")
+    if reason := gpu_fault(count):
+        raise UserError(f"{reason}, or add --use_cpu.")
 
 
 def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> torch.device:
-    """Choose this rank's device, and make it current.
+    """Choose this rank's device, and make it the current device.
 
-    A rank that sees fewer GPUs than the machine has ranks may have been given its own, as by `srun`.
+    A rank may see fewer GPUs than the machine has ranks, because a launcher such as `srun` can give each rank one GPU.
     """
     if not settings.use_cpu:
         require_usable_gpus(local_size)
@@ -57,15 +59,15 @@ def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> t
 
 
 def ranks_on_gpu(world: World, backend: str) -> int:
-    """Count the ranks that share this GPU.
+    """Count the ranks that share this rank's GPU, and refuse a shared GPU under NCCL.
 
-    All ranks call this before NCCL starts, which would fail on a shared one with a page of its own words.
+    All ranks call this before NCCL starts, because NCCL would fail on a shared GPU with a page of error output.
     """
-    own = (socket.gethostname(), str(torch.cuda.get_device_properties(world.device).uuid))
-    taken = world.gather(own)
-    if backend == "nccl" and len(set(taken)) < len(taken):
+    gpu_id = (socket.gethostname(), str(torch.cuda.get_device_properties(world.device).uuid))
+    gpu_ids = world.gather(gpu_id)
+    if backend == "nccl" and len(set(gpu_ids)) < len(gpu_ids):
         raise UserError(
-            f"{len(taken)} ranks were started, but between them they see {len(set(taken))} GPUs. Start one rank per "
-            "GPU, or add --use_cpu."
+            f"{len(gpu_ids)} ranks were started, but between them they see {len(set(gpu_ids))} GPUs. Start one rank "
+            "per GPU, or add --use_cpu."
         )
-    return taken.count(own)
+    return gpu_ids.count(gpu_id)

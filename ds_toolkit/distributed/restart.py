@@ -1,4 +1,4 @@
-"""Starting a run's ranks again, where no other launcher owns them. Importing this does not import torch."""
+"""Restart a run's ranks, unless an external launcher started them. Importing this module does not import torch."""
 
 import os
 import sys
@@ -11,12 +11,13 @@ from ds_toolkit.distributed import launch
 from ds_toolkit.distributed.signals import OWN_LAUNCHER
 from ds_toolkit.errors import ToolkitError
 
-# The file in which a rank tells our launcher the run's folder, and that folder for the ranks that come next.
+# Environment variables. The first names a file in which a rank asks the toolkit's launcher for a restart, by writing
+# the run's output folder. The second passes that folder to the restarted ranks.
 _REQUEST, _FOLDER = "DS_TOOLKIT_RESTART_REQUEST", "DS_TOOLKIT_RESTARTED_IN"
 
 
 class RestartError(ToolkitError):
-    """The ranks must end, and the run goes on in new ones."""
+    """The ranks must exit, and newly started ranks continue the run in `folder`."""
 
     label, exit_status = "note", os.EX_TEMPFAIL
 
@@ -26,16 +27,17 @@ class RestartError(ToolkitError):
 
 
 def may_restart() -> bool:
+    """Return whether this run can restart itself: it is a single process, or `run_ranks` started it."""
     return launch.own_place().size == 1 or {OWN_LAUNCHER, _REQUEST} <= os.environ.keys()
 
 
 def restarted_folder() -> Path | None:
-    """The folder of the run that these ranks take over, if they were started for that."""
+    """Return the output folder of the run to continue if this rank was started by a restart, and otherwise None."""
     return Path(os.environ[_FOLDER]) if _FOLDER in os.environ else None
 
 
 def run_ranks(arguments: list[str], count: int) -> int:
-    """Run `ds-toolkit ARGUMENTS` as `count` ranks, and again for as long as they ask for that."""
+    """Run `ds-toolkit ARGUMENTS` as `count` ranks, and start new ranks whenever they exit with a restart request."""
     with tempfile.TemporaryDirectory(prefix="ds_toolkit-launch-") as scratch:
         request = Path(scratch) / "restart"
         extra = {_REQUEST: str(request)}
@@ -46,7 +48,7 @@ def run_ranks(arguments: list[str], count: int) -> int:
 
 
 def hand_over(error: RestartError, arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
-    """Become the new process, if this one is alone. Otherwise tell the launcher, and fail as any rank does."""
+    """Restart the run. A single process replaces itself; a rank asks its launcher for a restart and raises `error`."""
     if launch.own_place().size > 1:
         Path(os.environ[_REQUEST]).write_bytes(os.fsencode(error.folder))
         raise error

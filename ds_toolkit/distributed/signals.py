@@ -1,4 +1,4 @@
-"""Being asked to stop: by a signal, or by a launcher that is gone. None of this imports torch."""
+"""Turn signals and the launcher's death into a request to stop. This module does not import torch."""
 
 import multiprocessing
 import os
@@ -13,29 +13,31 @@ from typing import Any
 
 import psutil
 
-# `--devices` sets this to the id of the process that starts the ranks.
+# The toolkit's launcher (`--devices`) sets this variable to its process id.
 OWN_LAUNCHER = "DS_TOOLKIT_LAUNCHER"
 _USUAL_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# From a terminal that closes, and from schedulers that warn of a time limit.
+# Sent by a terminal that closes, and by job schedulers that warn of a time limit.
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-# Without a launcher nobody would end a rank that is stuck, so it has this long to finish its step and begin to save.
+# Once the launcher is dead, nothing else would kill a stuck rank. So a rank gets this long to finish its step and start
+# saving, and then exits.
 _ORPHAN_SECONDS = 25
-# A launcher that passed a signal on and left has not died, and the step that it waits for may take its time.
+# The time limit if the launcher forwarded a signal before it exited. That is an orderly stop, so a slow step may
+# finish.
 _SIGNALLED_ORPHAN_SECONDS = 600
 
 _is_deferring = False
 _request = 0
-# Held while a checkpoint is written, which an orphaned rank lets finish.
+# Held while a checkpoint is written. A rank whose launcher has died does not exit while this lock is held.
 saving = threading.Lock()
 
 
 def requested() -> int:
-    """The number of the signal that this rank should stop for, or 0. The ranks must agree on when."""
+    """Return the number of the signal that asked this rank to stop, or 0. All ranks must stop at the same point."""
     return _request
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals that ask this process to stop. One that `nohup` ignores, or that other code handles, does not."""
+    """Return the signals that ask this process to stop, without those that `nohup` ignores or other code handles."""
     return [*_USUAL_SIGNALS, *(number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL)]
 
 
@@ -44,9 +46,10 @@ def is_deferring() -> bool:
 
 
 def join_in(signal_number: int) -> None:
-    """Ask for a stop as this signal would, if signals are being deferred.
+    """Request a stop as if this signal had arrived. This does nothing outside `deferring_signals`.
 
-    A rank that adopts another's request is left to end in order too, when it finds its launcher gone.
+    A rank calls this when another rank got the signal, so that it also gets the time for an orderly stop if the
+    launcher exits.
     """
     global _request
     if _is_deferring:
@@ -55,17 +58,19 @@ def join_in(signal_number: int) -> None:
 
 @contextmanager
 def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
-    """Turn the `stop_signals` into a request to stop.
+    """Within the block, record each of the `stop_signals` as a request to stop, instead of exiting.
 
-    A second Ctrl-C exits at once; launchers send SIGTERM of their own.
+    A second Ctrl-C exits at once. A second SIGTERM does not, because launchers send one too. After a request, the
+    signals stay ignored beyond the block, unless `outlives_stop` says that the process will keep running.
     """
     global _is_deferring, _request
-    # Python's handlers wait for the main thread, which may be stuck in a collective. This pipe is written at once.
-    ours, interpreters = socket.socketpair()
-    interpreters.setblocking(False)
+    # Python runs signal handlers in the main thread, which may be stuck in a collective. But it writes each signal's
+    # number to the wakeup socket at once, so a thread listens there.
+    read_end, write_end = socket.socketpair()
+    write_end.setblocking(False)
     numbers = stop_signals()
-    listener = threading.Thread(target=_listen, args=[ours, numbers], daemon=True)
-    earlier_pipe = signal.set_wakeup_fd(interpreters.fileno())
+    listener = threading.Thread(target=_listen, args=[read_end, numbers], daemon=True)
+    earlier_pipe = signal.set_wakeup_fd(write_end.fileno())
     earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
     for number in numbers:
         signal.siginterrupt(number, False)
@@ -76,75 +81,77 @@ def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
     finally:
         _is_deferring = False
         signal.set_wakeup_fd(earlier_pipe)
-        interpreters.shutdown(socket.SHUT_WR)
+        write_end.shutdown(socket.SHUT_WR)
         listener.join()
-        ours.close()
-        interpreters.close()
+        read_end.close()
+        write_end.close()
         if outlives_stop:
             _request = 0
-        # A rank that has stopped is on its way out, and the launcher's own SIGTERM must not cut its message short.
-        for number, handler in earlier.items() if not _request else ():
-            signal.signal(number, handler)
+        # A stopped rank is about to exit. It keeps ignoring signals, so that the launcher's SIGTERM cannot cut off its
+        # last message.
+        if not _request:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
 
 def _listen(pipe: socket.socket, stopping: list[signal.Signals]) -> None:
     global _request
-    interrupts = 0
+    received: list[int] = []
     while numbers := pipe.recv(64):
-        for number in filter(stopping.__contains__, numbers):
-            interrupts += number == signal.SIGINT
-            if interrupts > 1:
-                os._exit(128 + signal.SIGINT)
-            _request = _request or number
+        received += [number for number in numbers if number in stopping]
+        if received.count(signal.SIGINT) > 1:
+            os._exit(128 + signal.SIGINT)
+        if received:
+            _request = _request or received[0]
 
 
 def shield_loader_worker(_worker: int) -> None:
-    """Make a dataloader worker obey its own rank's signals only.
+    """Make a dataloader worker ignore stop signals unless its parent rank sent them.
 
-    Terminals and schedulers signal every process of a job, and a worker that died would fail the last step.
+    Terminals and job schedulers signal every process of a job, and a dead worker would make the last step fail.
     """
     signal.set_wakeup_fd(-1)
     numbers = (*_USUAL_SIGNALS, *_OTHER_SIGNALS)
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
-    def obey_only_the_rank() -> None:
+    def exit_on_signal_from_rank() -> None:
         while signal.sigwaitinfo(numbers).si_pid != os.getppid():
             pass
         os._exit(0)
 
-    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    threading.Thread(target=exit_on_signal_from_rank, daemon=True).start()
 
 
-def after_parent(leave: Callable[[], None]) -> None:
-    """Have a child of `multiprocessing` call this as soon as its parent has ended."""
+def after_parent(on_exit: Callable[[], None]) -> None:
+    """In a `multiprocessing` child, call `on_exit` from a thread as soon as the parent process has ended."""
     parent: Any = multiprocessing.parent_process()
 
-    def follow() -> None:
+    def wait_for_parent() -> None:
         parent.join()
-        leave()
+        on_exit()
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
 @cache
 def watch_launcher() -> None:
-    """End this rank if its launcher ends.
+    """Start a thread that ends this rank if its launcher ends.
 
-    Launchers that are killed leave their ranks running, and `deepspeed` does so even on SIGTERM.
+    A killed launcher leaves its ranks running, and the `deepspeed` launcher does so even on SIGTERM.
     """
     if launchers := _launchers():
         threading.Thread(target=_outlive, args=[launchers], daemon=True).start()
 
 
 def _launchers() -> list[psutil.Process]:
-    """The launcher's processes.
+    """Return the processes of the launcher that started this rank.
 
-    Only known launchers count, since a shell that started a rank in the background may end before it.
+    Only known launchers count, because a shell that started a rank in the background may exit before the rank does.
     """
     parents = psutil.Process().parents()[:2]
     with suppress(psutil.Error, IndexError):
         if "deepspeed.launcher.launch" in parents[0].cmdline():
-            return [parents[0], *(each for each in parents[1:] if "deepspeed" in " ".join(each.cmdline()[:3]))]
+            return [parents[0], *(parent for parent in parents[1:] if "deepspeed" in " ".join(parent.cmdline()[:3]))]
     is_launched = any(name in os.environ for name in (OWN_LAUNCHER, "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"))
     return parents[:1] if is_launched else []
 
@@ -156,6 +163,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _outlive(launchers: list[psutil.Process]) -> None:
+    """Wait until a launcher process ends, give the rank time to stop and save, and then exit the process."""
     global _request
     while all(map(_is_alive, launchers)):
         time.sleep(0.5)

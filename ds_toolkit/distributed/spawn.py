@@ -1,4 +1,4 @@
-"""Running a function on fresh ranks, so that whatever becomes of them, the caller goes on and none is left."""
+"""Run a function on newly started ranks. The caller survives any failure of the ranks, and no rank is left running."""
 
 import json
 import multiprocessing
@@ -13,63 +13,66 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from ds_toolkit.distributed.launch import exit_process, rank_environments
 from ds_toolkit.distributed.signals import after_parent
 from ds_toolkit.errors import OutOfMemoryError, ToolkitError, UserError, first_line
 from ds_toolkit.utils.files import write_json
 
-Status = Literal["ok", "out of memory", "refused", "crashed", "timed out"]
-
 
 class Outcome(TypedDict):
-    """How a function ended on its ranks."""
+    """The result of running a function on new ranks."""
 
-    status: Status
-    # The first rank's result, or else why there is none.
+    status: Literal["ok", "out of memory", "refused", "crashed", "timed out"]
+    # Rank 0's return value if the status is "ok". Otherwise `reason` says what went wrong.
     value: NotRequired[Any]
     reason: NotRequired[str]
 
 
 def core_shares(devices: int) -> list[list[int]]:
-    """Equal sets of whole cores, one logical CPU of each. With too few cores, devices take turns on them."""
+    """Divide the physical cores equally among CPU ranks, and return each rank's CPU numbers, one per core.
+
+    If there are more ranks than cores, ranks share cores.
+    """
     cores: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    cpus, each = list(cores.values()), max(1, len(cores) // devices)
-    return [[cpus[(device * each + at) % len(cpus)] for at in range(each)] for device in range(devices)]
+    cpus, per_device = list(cores.values()), max(1, len(cores) // devices)
+    return [
+        [cpus[(device * per_device + index) % len(cpus)] for index in range(per_device)] for device in range(devices)
+    ]
 
 
 class Launcher:
-    """Starts fresh ranks for each function that it runs."""
+    """Starts new ranks for each function that it runs."""
 
     def __init__(self, on_gpus: bool, most_devices: int) -> None:
-        # CUDA does not survive a fork, and importing DeepSpeed starts it.
+        # CUDA does not survive a fork, and importing DeepSpeed initialises CUDA.
         self.context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
         self.context.set_forkserver_preload(["ds_toolkit.bench.preload"])
-        self.shares = None if on_gpus else core_shares(most_devices)
+        self.cores_by_rank = None if on_gpus else core_shares(most_devices)
 
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
-        """Run a function on fresh ranks.
+        """Run `function`, given as "module:name", on new ranks. It must return a JSON-serialisable value.
 
-        `function` is "module:name", and returns what JSON can hold. The log is kept only if something went wrong.
+        The ranks' output goes to `log`, which is kept only after a crash or a timeout.
         """
         log.write_text("")
         processes = []
         with tempfile.TemporaryDirectory(prefix="ds_toolkit-cell-") as scratch:
             try:
                 for rank, environment in enumerate(rank_environments(ranks)):
-                    cores = self.shares[rank] if self.shares else None
-                    details = (function, arguments, environment, cores, Path(scratch), rank, log)
-                    process = self.context.Process(target=_rank, args=details)
+                    cores = self.cores_by_rank[rank] if self.cores_by_rank else None
+                    rank_arguments = (function, arguments, environment, cores, Path(scratch), rank, log)
+                    process = self.context.Process(target=_run_rank, args=rank_arguments)
                     process.start()
                     processes.append(process)
-                outcome = _await(processes, Path(scratch), timeout)
+                outcome = _wait_for_outcome(processes, Path(scratch), timeout)
             finally:
                 for process in processes:
-                    # Each rank leads a group, with its loader workers and compilers in it.
+                    # Each rank leads a Unix process group, which includes its dataloader workers and compilers.
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
@@ -79,7 +82,7 @@ class Launcher:
         return outcome
 
 
-def _await(processes: list[Any], scratch: Path, timeout: float) -> Outcome:
+def _wait_for_outcome(processes: list[Any], scratch: Path, timeout: float) -> Outcome:
     deadline = time.monotonic() + timeout
     while (running := [process.sentinel for process in processes if process.exitcode is None]) and not any(
         process.exitcode for process in processes
@@ -89,16 +92,16 @@ def _await(processes: list[Any], scratch: Path, timeout: float) -> Outcome:
     for rank, process in enumerate(processes):
         if process.exitcode and process.exitcode < 0:
             name = signal.Signals(-process.exitcode).name
-            hint = ", usually for want of host memory" if name == "SIGKILL" else ""
+            hint = ", usually because the host ran out of memory" if name == "SIGKILL" else ""
             return {"status": "crashed", "reason": f"Rank {rank} was ended by {name}{hint}."}
-    # The first failure is the cause of the others.
-    for path in (*sorted(scratch.glob("failure-*.json")), *scratch.glob("result.json")):
-        outcome: Outcome = json.loads(path.read_text())
-        return outcome
-    return {"status": "crashed", "reason": "A rank exited without a result."}
+    # The earliest failure caused the others.
+    reports = [*sorted(scratch.glob("failure-*.json")), *scratch.glob("result.json")]
+    if not reports:
+        return {"status": "crashed", "reason": "A rank exited without a result."}
+    return cast(Outcome, json.loads(reports[0].read_text()))
 
 
-def _rank(
+def _run_rank(
     function: str,
     arguments: Sequence[Any],
     environment: dict[str, str],
@@ -107,9 +110,11 @@ def _rank(
     rank: int,
     log: Path,
 ) -> None:
+    """Set up a rank's process, call the function, and write the result or the failure into `scratch`."""
     os.setsid()
     after_parent(lambda: os.killpg(0, signal.SIGKILL))
-    # As in a process of its own. Under the other methods, a lock that a library makes outlives a rank that is killed.
+    # Use fork, as a normally started process would. Under the other start methods, a library's lock outlives a killed
+    # rank.
     multiprocessing.set_start_method("fork", force=True)
     os.environ.clear()
     os.environ |= environment | {"TMPDIR": str(scratch)}

@@ -1,7 +1,8 @@
-"""A connection from each rank to the first, over which all learn at once that one has died, failed or hung.
+"""Detect a rank that has died, failed or hung, and end all ranks. Each rank keeps a TCP connection to rank 0.
 
-NCCL waits for a dead rank until its timeout, and neither backend says which rank it waits for. The kernel closes a dead
-process's connection and gives up on a silent machine, so a rank that is merely busy is never taken for dead.
+NCCL waits for a dead rank until its timeout, and neither NCCL nor gloo says which rank it is waiting for. A rank counts
+as dead only when the kernel closes its connection or finds its machine unreachable, so a busy rank is never mistaken
+for a dead one.
 """
 
 import json
@@ -24,20 +25,24 @@ from ds_toolkit.utils.waiting import is_waiting
 
 _BEAT_SECONDS = 1
 _UNREACHABLE_SECONDS = 20
-# For the main thread to clean up, if it is not stuck.
+# The time that the main thread gets to clean up, if it is not stuck, before the watchdog exits the process.
 _GRACE_SECONDS = 3
+_DEATH_MESSAGE = (
+    "Rank {rank} died without a word, or its machine cannot be reached. Most often the system has killed it because "
+    "the host ran out of memory. Go on with --resume_from_checkpoint latest."
+)
 
 
 class Watchdog:
-    """Threads that exchange heartbeats with the other ranks, and end this one if any of them is lost."""
+    """Threads that exchange heartbeats with the other ranks, and end this rank if another rank dies or hangs."""
 
     def __init__(self, world: World, timeout: float, report: Callable[[str], None] | None) -> None:
-        """Start watching, on all ranks together. `timeout` is how long they may wait for each other."""
+        """Start watching. All ranks call this. `timeout` is how many seconds the ranks may wait for each other."""
         self.world, self.timeout, self.report = world, timeout, report or _print_error
         self._peers: dict[Connection, int] = {}
-        # By rank: the last beat, with when it was heard.
+        # Each rank's last heartbeat, with the time at which it arrived.
         self._beats: dict[int, dict[str, Any]] = {}
-        self._advanced = time.monotonic()
+        self._last_progress = time.monotonic()
         self._sending = threading.Lock()
         self._released, self._ended = threading.Event(), threading.Event()
         self._status = 1
@@ -48,19 +53,19 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def release(self) -> None:
-        """Stop watching, and tell the others that this rank may now exit."""
+        """Stop watching, and tell the other ranks that this rank's exit is no failure."""
         self._released.set()
         self._send({"released": True})
 
     def end_all(self, status: int) -> None:
-        """End the other ranks, once this one has failed and the failure has been reported."""
+        """Tell the other ranks to exit. Call this after this rank has failed and the failure has been reported."""
         self._released.set()
         self._send({"end": status})
 
     def status_if_ended(self, seconds: float) -> int | None:
-        """The exit status, if another rank ends the job within this time.
+        """Return the exit status if another rank ends the job within `seconds`, and otherwise None.
 
-        A collective that has just failed may only be the echo of another rank's end, which has been reported.
+        A collective may fail only because another rank has exited, and that rank's failure is reported separately.
         """
         return self._status if self._ended.wait(seconds) else None
 
@@ -81,15 +86,15 @@ class Watchdog:
                     expected -= 1
 
     def _connect(self, address: tuple[str, int], key: bytes) -> None:
-        # Behind a firewall the run goes on without, and ends by the backend's own timeout.
+        # If a firewall blocks the connection, the run goes on unwatched, and a hang ends at NCCL's or gloo's timeout.
         with suppress(OSError, EOFError):
             connection: Any = Client(address, authkey=key)
             connection.send_bytes(str(self.world.rank).encode())
             self._add(connection, 0)
 
     def _add(self, connection: Connection, rank: int) -> None:
-        with socket.socket(fileno=os.dup(connection.fileno())) as line:
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_SECONDS)
+        with socket.socket(fileno=os.dup(connection.fileno())) as tcp:
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_SECONDS)
         with self._sending:
             self._peers[connection] = rank
         if self._released.is_set():
@@ -103,13 +108,13 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._released.is_set():
-            self._hear(self.world.rank, beat := _own_beat())
+            self._record_beat(self.world.rank, beat := _own_beat())
             self._send(beat)
             next_beat = time.monotonic() + _BEAT_SECONDS
             while (left := next_beat - time.monotonic()) > 0:
                 for connection in wait(list(self._peers), min(left, 0.2)):
                     self._receive(connection)
-            if hang := self._hang():
+            if hang := self._describe_hang():
                 self._end(1, f"{hang} Raise --ddp_timeout if such a wait is to be expected.")
 
     def _receive(self, connection: Any) -> None:
@@ -118,39 +123,39 @@ class Watchdog:
             message = json.loads(connection.recv_bytes())
         except (OSError, EOFError):
             self._forget(connection)
-            # Our own launcher knows what ended the rank, and says so.
-            death = None if OWN_LAUNCHER in os.environ else _death(rank)
-            self._end(1, death)
+            # The toolkit's launcher knows what ended the rank and reports it, so no message is needed then.
+            self._end(1, None if OWN_LAUNCHER in os.environ else _DEATH_MESSAGE.format(rank=rank))
             return
         if "end" in message:
             self._end(message["end"], None)
         elif "released" in message:
             self._forget(connection)
         else:
-            self._hear(rank, message)
+            self._record_beat(rank, message)
 
     def _forget(self, connection: Connection) -> None:
         with self._sending:
             self._beats.pop(self._peers.pop(connection), None)
 
-    def _hear(self, rank: int, beat: dict[str, Any]) -> None:
+    def _record_beat(self, rank: int, beat: dict[str, Any]) -> None:
         if beat["collectives"] != self._beats.get(rank, {}).get("collectives"):
-            self._advanced = time.monotonic()
+            self._last_progress = time.monotonic()
         self._beats[rank] = beat | {"heard": time.monotonic()}
 
-    def _hang(self) -> str | None:
+    def _describe_hang(self) -> str | None:
+        """Return a message that names the hanging ranks if the timeout has passed, and otherwise None."""
         now, beats = time.monotonic(), self._beats
         if not self.world.is_main:
             is_silent = 0 in beats and now - beats[0]["heard"] > self.timeout
             return f"Rank 0 has not answered for {self.timeout} s." if is_silent else None
-        if now - self._advanced <= self.timeout:
+        if now - self._last_progress <= self.timeout:
             return None
         ahead = max(beat["collectives"] for beat in beats.values())
         silent = [rank for rank, beat in beats.items() if now - beat["heard"] > self.timeout / 2 + _BEAT_SECONDS]
         behind = [rank for rank, beat in beats.items() if beat["collectives"] < ahead]
         busy = [rank for rank, beat in beats.items() if not beat["is_waiting"]]
         if not (silent or behind) and len(busy) == len(beats):
-            # All are at work of their own, and nobody waits.
+            # Every rank is busy with local work, and none is waiting for another.
             return None
         suspects = silent or [rank for rank in behind if rank in busy] or busy or behind or list(beats)
         seen = ", and for ".join(
@@ -160,9 +165,10 @@ class Watchdog:
         return f"The ranks have waited {self.timeout} s for {seen}."
 
     def _end(self, status: int, message: str | None) -> None:
+        """Report the message, tell the other ranks to exit, and exit this process."""
         if self._released.is_set():
             return
-        # The first rank speaks for all. If it is the one that is lost, the second does.
+        # Rank 0 reports for all ranks. If rank 0 is the one that died or hangs, rank 1 reports.
         if message and self.world.rank <= 1:
             with suppress(OSError):
                 self.report(message)
@@ -177,18 +183,12 @@ def _print_error(message: str) -> None:
     print(f"error: {message}", file=sys.stderr, flush=True)
 
 
-def _death(rank: int) -> str:
-    return (
-        f"Rank {rank} died without a word, or its machine cannot be reached. Most often the system has killed it for "
-        "want of memory. Go on with --resume_from_checkpoint latest."
-    )
-
-
 def _own_beat() -> dict[str, Any]:
+    """Return this rank's heartbeat: its count of collectives, whether it is waiting, and its main thread's line."""
     frame = sys._current_frames()[threading.main_thread().ident or 0]
-    # Between two lines, a frame has no number.
+    # `f_lineno` is None while the frame is between two lines.
     code, line = frame.f_code, frame.f_lineno or 0
-    # A frame that is held keeps its tensors alive.
+    # A reference to the frame would keep the frame's tensors alive.
     del frame
     return {
         "collectives": collectives_started(),

@@ -1,4 +1,4 @@
-"""This rank among the others. A world of one answers the same calls without a process group."""
+"""Describe a rank and run collectives on Python values. With one rank, the same calls work without a process group."""
 
 import socket
 import traceback
@@ -20,16 +20,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """This rank's device and number, and exchanges with the other ranks."""
+    """This process's rank and device, with the collectives that ranks use to share results and errors."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    # A gloo group for values on the host. Over NCCL each exchange would wait for all that the GPU has queued.
+    # A gloo group for CPU values. Over NCCL, each collective would wait for all the work queued on the GPU.
     host_group: Any = field(default=None, compare=False, repr=False)
-    # The ranks that use this one's GPU, which is more than one only over gloo.
+    # The number of ranks that use this rank's GPU. It can exceed 1 only with the gloo backend.
     ranks_on_gpu: int = 1
 
     @property
@@ -38,7 +38,7 @@ class World:
 
     @waiting()
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank, in rank order."""
+        """All-gather a picklable value: return every rank's value on every rank, in rank order."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -47,7 +47,7 @@ class World:
 
     @waiting()
     def maximum(self, value: int) -> int:
-        """The largest of the ranks' values. Much cheaper than `gather`."""
+        """Return the largest of the ranks' values. This is much cheaper than `gather`."""
         if self.size == 1:
             return value
         largest = torch.tensor([value], dtype=torch.int64, device="cpu")
@@ -55,7 +55,7 @@ class World:
         return int(largest)
 
     def barrier(self) -> None:
-        """Wait until every rank has called this. It does not wait for the device."""
+        """Wait until every rank has called this. This does not wait for work queued on the GPU."""
         self.maximum(0)
 
     @waiting()
@@ -66,20 +66,20 @@ class World:
         return values
 
     def gather_or_raise(self, value: T, error: Exception | None) -> list[T]:
-        """Every rank's value. If any rank has an error instead, all raise the first one."""
+        """All-gather `value`. If any rank passes an `error`, every rank raises the error of the lowest such rank."""
         sent = error
         if error is not None and not isinstance(error, ToolkitError):
-            # An exception of other code may not survive pickling, and its traceback never does.
+            # Another library's exception may not survive pickling, and a traceback never does, so send it as text.
             sent = OtherRankError(f"Rank {self.rank} failed.\n\n{''.join(traceback.format_exception(error))}")
         outcomes = self.gather((value, sent))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                is_alike = isinstance(failure, OtherRankError) and isinstance(sent, OtherRankError)
-                raise shared(error if error is not None and (rank == self.rank or is_alike) else failure)
+                both_unexpected = isinstance(failure, OtherRankError) and isinstance(sent, OtherRankError)
+                raise shared(error if error is not None and (rank == self.rank or both_unexpected) else failure)
         return [value for value, _ in outcomes]
 
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work ends in a `ToolkitError` on any, all raise the first one."""
+        """Run `work` on every rank, and all-gather the results. A `ToolkitError` on any rank is raised on all ranks."""
         try:
             result = work()
         except ToolkitError as error:
@@ -87,7 +87,7 @@ class World:
         return self.gather_or_raise(result, None)
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run on the first rank alone. The others wait, and share its result or its error."""
+        """Run `work` on rank 0 while the other ranks wait. All ranks return its result or raise its error."""
         try:
             result = work() if self.is_main else None
         except Exception as error:
@@ -97,7 +97,7 @@ class World:
         return cast(T, self.gather_or_raise(result, None)[0])
 
     def on_main_at_length(self, work: Callable[[], T]) -> T:
-        """Run as `on_main` does, for work that may take longer than the ranks wait for one that hangs."""
+        """Like `on_main`, for work that may outlast the hang timeout: the ranks keep running collectives meanwhile."""
         pool = ThreadPoolExecutor(1)
         running = [pool.submit(work)] if self.is_main else []
         pool.shutdown(wait=False)
@@ -106,8 +106,12 @@ class World:
         return self.on_main(lambda: running[0].result())
 
     def on_each_machine(self, work: Callable[[], T]) -> T:
-        """Run as `on_main` does, on each machine's first rank: for work that fills a local disk."""
+        """Run `work` on each machine's local rank 0, and give that machine's ranks the result.
+
+        Use it for local disks.
+        """
         host = socket.gethostname()
         outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)
-        # Launchers may deal ranks to machines in turn, and containers may share a name.
-        return next(each[1] for each in reversed(outcomes[: self.rank + 1]) if each and each[0] == host)
+        # Take the nearest earlier rank with this host name. Launchers may assign ranks to machines round-robin, and
+        # containers may share a host name.
+        return next(result for machine, result in filter(None, reversed(outcomes[: self.rank + 1])) if machine == host)

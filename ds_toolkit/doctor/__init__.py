@@ -1,1 +1,1 @@
-"""Is the installation sound, and why is this job slow?"""
+"""Implement `ds-toolkit doctor`: check the installation, and find out why a job is slow."""

@@ -1,4 +1,4 @@
-"""From measurements to the main cause of a slow step, and its fix."""
+"""Find the main cause of a slow training step from its profile, and suggest a fix."""
 
 import math
 from collections.abc import Iterator
@@ -10,121 +10,132 @@ from ds_toolkit.bench.split import shares
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.utils import words
 
-# An overhead below this share of a step is not worth a change.
-_NOTABLE = 0.15
-# What devices of one kind, or ranks with equal work, may differ by.
-_UNEQUAL = 1.25
+# An overhead below this fraction of a step's time is not worth fixing.
+_NOTABLE_SHARE = 0.15
+# Devices of one kind, or ranks with equal work, count as unequal if their speeds differ by more than this factor.
+_UNEQUAL_RATIO = 1.25
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The main cause of a slow step, and a sentence with its fix."""
+    """The main cause of a slow step, and a message that says how to fix it."""
 
     cause: str
     message: str
 
 
 def diagnose(profile: dict[str, Any], strategy: Strategy, global_batch: int, loader_workers: int) -> Diagnosis:
+    """Name the largest overhead of a step, and its fix. `profile` is the result of `bench.profile.profile`."""
     share = shares(profile["rank_seconds"])
     part = max(("communication", "waiting", "data", "optimizer"), key=share.__getitem__)
-    if share[part] < _NOTABLE:
+    if share[part] < _NOTABLE_SHARE:
         return _compute_bound(profile, strategy, share["compute"])
-    lead = f"{share[part]:.0%} of a step is"
-    # The other parts cost the same for any batch, so this many rows bring them down to a fifth of the compute.
-    enough = 2 ** math.ceil(math.log2(global_batch * max(2, 5 * share[part] / max(share["compute"], 0.01))))
+    finding = f"{share[part]:.0%} of a step is"
+    # The overhead takes the same time for any batch, so this global batch reduces it to a fifth of the compute time.
+    larger_batch = 2 ** math.ceil(math.log2(global_batch * max(2, 5 * share[part] / max(share["compute"], 0.01))))
     if part == "data":
         loading = [split["data"] for split in profile["rank_seconds"]]
         where = f", most of it on rank {loading.index(max(loading))}" if max(loading) > 2 * min(loading) else ""
-        return _slow_loader(f"{lead} data loading{where}", loader_workers)
+        return _slow_loader(f"{finding} data loading{where}", loader_workers)
     if part == "optimizer":
-        fix = f"raise the global batch to {enough}"
+        fix = f"raise the global batch to {larger_batch}"
         if strategy.offloads:
-            fix = f"drop the offloading if the model fits without, give each rank more cores, or {fix}"
+            fix = f"drop the offloading if the model fits without it, give each rank more cores, or {fix}"
         elif not strategy.uses_deepspeed and len(profile["rank_seconds"]) > 1:
-            fix = f"share it out with --strategy zero1, or {fix}"
-        return Diagnosis("optimizer", f"{lead} the optimizer: {fix}.")
+            fix = f"shard it with --strategy zero1, or {fix}"
+        return Diagnosis("optimizer", f"{finding} the optimizer: {fix}.")
     if part == "communication":
-        return Diagnosis("communication", f"{lead} {_traffic(profile, strategy, enough)}.")
-    return _waiting(profile, strategy, lead, global_batch, loader_workers)
+        return Diagnosis("communication", f"{finding} {_communication_advice(profile, strategy, larger_batch)}.")
+    return _waiting(profile, strategy, finding, global_batch, loader_workers)
 
 
 def _compute_bound(profile: dict[str, Any], strategy: Strategy, share: float) -> Diagnosis:
     if strategy.is_in_process and strategy.group_size > 1:
         turns = f"The {strategy.group_size} GPUs of naive model parallelism take turns, so one is busy at a time"
         return Diagnosis("idle stages", f"{turns}: use --strategy pipeline.")
-    if profile["padding_share"] > 2 * _NOTABLE:
+    if profile["padding_share"] > 2 * _NOTABLE_SHARE:
         padding = f"{profile['padding_share']:.0%} of the compute is padding"
-        return Diagnosis("padding", f"{padding}: raise the global batch, so that rows of like length meet.")
+        return Diagnosis(
+            "padding", f"{padding}: raise the global batch, so that rows of similar length can be batched."
+        )
     return Diagnosis("compute", f"{share:.0%} of a step is compute, and no overhead stands out.")
 
 
-def _slow_loader(lead: str, workers: int) -> Diagnosis:
+def _slow_loader(finding: str, workers: int) -> Diagnosis:
     fix = f"give --dataloader_num_workers {max(2, 2 * workers)}, and keep HF_DATASETS_CACHE on a local disk"
-    return Diagnosis("data loading", f"{lead}: {fix}.")
+    return Diagnosis("data loading", f"{finding}: {fix}.")
 
 
-def _traffic(profile: dict[str, Any], strategy: Strategy, enough: int) -> str:
+def _communication_advice(profile: dict[str, Any], strategy: Strategy, larger_batch: int) -> str:
+    """Say what the ranks exchange under this strategy, and how to spend less time on it."""
     if strategy.shards_tensors:
         return "the exchange of activations within layers, which needs NVLink: use the pipeline or ZeRO"
     if strategy.has_stages:
-        return f"passing activations and summing shared gradients: raise the global batch to {enough}"
-    what = "parameter and gradient exchange" if strategy.shards_parameters else "gradient exchange"
+        return f"passing activations and summing shared gradients: raise the global batch to {larger_batch}"
+    traffic = "parameter and gradient exchange" if strategy.shards_parameters else "gradient exchange"
     if not strategy.shards_gradients:
-        return f"{what}: raise the global batch to {enough} or use the pipeline"
+        return f"{traffic}: raise the global batch to {larger_batch} or use the pipeline"
     if (count := profile["micro_batches_per_step"]) > 1:
         fix = "raise --micro_batch_tokens, or exchange once a step with --coalesce_grad_reduction or zero1"
-        return f"{what}, repeated for each of {count:.0f} micro-batches: {fix}"
-    return f"{what}: raise the global batch to {enough} and the per-device batch with it, or use zero1 or the pipeline"
+        return f"{traffic}, repeated for each of {count:.0f} micro-batches: {fix}"
+    fix = f"raise the global batch to {larger_batch} and the per-device batch with it, or use zero1 or the pipeline"
+    return f"{traffic}: {fix}"
 
 
-def _waiting(profile: dict[str, Any], strategy: Strategy, lead: str, global_batch: int, workers: int) -> Diagnosis:
+def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_batch: int, workers: int) -> Diagnosis:
+    """Diagnose a step in which ranks mostly wait. The straggler is the rank that waits least."""
     splits, tokens = profile["rank_seconds"], profile["rank_tokens"]
-    last = min(range(len(splits)), key=lambda rank: splits[rank]["waiting"])
-    others = [rank for rank in range(len(splits)) if rank != last]
+    straggler = min(range(len(splits)), key=lambda rank: splits[rank]["waiting"])
+    others = [rank for rank in range(len(splits)) if rank != straggler]
 
     def excess(part: str) -> float:
-        return float(splits[last][part] - fmean(splits[rank][part] for rank in others))
+        """Return how many more seconds the straggler spends on this part than the other ranks do on average."""
+        return float(splits[straggler][part] - fmean(splits[rank][part] for rank in others))
 
-    lead = f"{lead} waiting"
-    if excess("data") > max(excess("compute"), _NOTABLE * sum(splits[last].values())):
-        return _slow_loader(f"{lead} for rank {last} to load its data", workers)
+    finding = f"{finding} waiting"
+    if excess("data") > max(excess("compute"), _NOTABLE_SHARE * sum(splits[straggler].values())):
+        return _slow_loader(f"{finding} for rank {straggler} to load its data", workers)
     if strategy.is_naive:
         return Diagnosis(
-            "idle stages", f"{lead}, as the stages of naive model parallelism take turns: use the pipeline."
+            "idle stages", f"{finding}, as the stages of naive model parallelism take turns: use the pipeline."
         )
-    slowness = splits[last]["compute"] / (splits[last]["compute"] - excess("compute"))
+    slowness = splits[straggler]["compute"] / (splits[straggler]["compute"] - excess("compute"))
     if strategy.has_stages:
-        if slowness > _UNEQUAL:
+        if slowness > _UNEQUAL_RATIO:
             fix = "move layers off it with --device_map, or check its device"
-            return Diagnosis("slow rank", f"{lead} for the stage on rank {last}, {slowness:.1f}x as slow: {fix}.")
+            return Diagnosis(
+                "slow rank", f"{finding} for the stage on rank {straggler}, {slowness:.1f}x as slow: {fix}."
+            )
         fix = f"raise the global batch to {2 * global_batch}, or lower --micro_batch_tokens"
-        return Diagnosis("idle stages", f"{lead}, as the pipeline fills and drains: {fix}.")
-    load = tokens[last] / max(1, fmean(tokens[rank] for rank in others))
-    if slowness / load > _UNEQUAL:
-        fix = "check its device for other programs, throttling and a slower model, or leave it out"
-        return Diagnosis("slow rank", f"{lead} for rank {last}, {slowness / load:.1f}x as slow per token: {fix}.")
+        return Diagnosis("idle stages", f"{finding}, as the pipeline fills and drains: {fix}.")
+    load = tokens[straggler] / max(1, fmean(tokens[rank] for rank in others))
+    if slowness / load > _UNEQUAL_RATIO:
+        fix = "check its device for other programs, throttling and an older GPU model, or leave it out"
+        return Diagnosis(
+            "slow rank", f"{finding} for rank {straggler}, {slowness / load:.1f}x as slow per token: {fix}."
+        )
     fix = f"raise the global batch to {2 * global_batch}"
-    return Diagnosis("uneven work", f"{lead}, as a step has too few rows to share out evenly: {fix}.")
+    return Diagnosis("uneven work", f"{finding}, as a step has too few rows to share out evenly: {fix}.")
 
 
 def device_warnings(devices: list[dict[str, Any]], idle_gpus: list[int], stray_gpus: list[list[int]]) -> Iterator[str]:
-    """Warn of devices that are slow, idle or used by mistake. `devices` and `stray_gpus` are by rank."""
+    """Yield warnings about slow, idle or accidentally used devices. `devices` and `stray_gpus` are indexed by rank."""
     if idle_gpus:
         yield f"Idle: GPU {', '.join(map(str, idle_gpus))}. Start a rank on each with --devices or a launcher."
     kinds = sorted({f"{device['name']} ({words.size(device['memory_bytes'])})" for device in devices})
     rates = [max(device["matmul_flops"].values()) for device in devices]
     if len(kinds) > 1:
-        yield f"The devices are unequal: {', '.join(kinds)}. Data parallelism goes by the slowest and the smallest."
-    elif max(rates) > _UNEQUAL * min(rates):
+        yield f"The devices are unequal: {', '.join(kinds)}. The slowest and the smallest limit data parallelism."
+    elif max(rates) > _UNEQUAL_RATIO * min(rates):
         yield (
             f"The devices are unequal: rank {rates.index(min(rates))} multiplies matrices at "
             f"{min(rates) / max(rates):.0%} of the fastest. Check it for other programs and throttling."
         )
     for rank, device in enumerate(devices):
-        # A context and NCCL's buffers are this process's own.
+        # This process's CUDA context and NCCL buffers also count as taken, so a small amount is normal.
         taken = 0 if device["free_bytes"] is None else device["memory_bytes"] - device["free_bytes"]
         if taken > max(2**31, device["memory_bytes"] // 10):
-            yield f"{words.size(taken)} of rank {rank}'s GPU is taken already. See `nvidia-smi` for by what."
+            yield f"{words.size(taken)} of rank {rank}'s GPU is taken already. See `nvidia-smi` for the processes."
     for rank, gpus in enumerate(stray_gpus):
         if gpus:
             yield (

@@ -1,4 +1,4 @@
-"""What `ds-toolkit doctor` does on every rank, and its report."""
+"""Run the checks and measurements of `ds-toolkit doctor` on every rank, and build its report."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -29,22 +29,22 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     checks: list[Check] = world.on_main(lambda: check_installation(world.device))
     screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
     precision = settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device)))).precision
-    weighs_fp16 = precision == "fp32" and _lacks_bf16(world)
-    survey = machine.survey(world, [precision, "fp16"] if weighs_fp16 else [precision])
+    considers_fp16 = precision == "fp32" and _lacks_bf16(world)
+    survey = machine.survey(world, [precision, "fp16"] if considers_fp16 else [precision])
     rates = ", ".join(words.rate(device["matmul_flops"][precision]) for device in survey["devices"])
     link = words.link(survey["interconnect"]) if survey["interconnect"] else "not measured on one rank"
     screen.facts({"matmul": f"{rates} in {precision}", "all-reduce": link})
 
-    is_sound = all(check.status != "failed" for check in checks)
+    is_usable = all(check.status != "failed" for check in checks)
     job: dict[str, Any] | None = None
     used = [world.device]
     forecasts: list[Forecast] = []
-    if has_job and is_sound:
+    if has_job and is_usable:
         screen.say(f"\nRunning {total_steps(_TIMED_STEPS)} steps of the job, of which nothing is saved.")
         short = replace(context, settings=_short_run(settings))
-        # The steps get the micro-batches that the planner would give a run.
-        plans = weighs_fp16 or is_budget_open(settings)
-        with temporary_trainer(short, on_forecast=forecasts.append if plans else None) as trainer:
+        # Run the planner where training would, so that the timed steps have the same micro-batches.
+        needs_planner = considers_fp16 or is_budget_open(settings)
+        with temporary_trainer(short, on_forecast=forecasts.append if needs_planner else None) as trainer:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)
@@ -55,12 +55,12 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
     warnings = list(device_warnings(survey["devices"], idle, job["stray_gpus"] if job else []))
     if job:
         _show(job, screen)
-    fp16 = _fp16_report(survey["devices"], forecasts[0] if forecasts else None) if weighs_fp16 else None
+    fp16 = _fp16_report(survey["devices"], forecasts[0] if forecasts else None) if considers_fp16 else None
     if fp16:
         screen.facts({"fp16": fp16["message"]})
     for warning in warnings:
         screen.facts({"warning": warning})
-    report = {"ok": is_sound, "checks": [asdict(check) for check in checks], **survey}
+    report = {"ok": is_usable, "checks": [asdict(check) for check in checks], **survey}
     return report | {"warnings": warnings, "job": job, "fp16": fp16}
 
 
@@ -69,14 +69,14 @@ def _lacks_bf16(world: World) -> bool:
 
 
 def _fp16_report(devices: list[dict[str, Any]], forecast: Forecast | None) -> dict[str, Any]:
-    """What --fp16 would gain: measured for matrix products, and predicted for the job if there is one."""
+    """Report the speed-up from --fp16: measured for matrix products, and predicted for the job if there is one."""
     speedup = min(device["matmul_flops"]["fp16"] / device["matmul_flops"]["fp32"] for device in devices)
     gain = forecast.fp16 if forecast else None
     return {"matmul_speedup": speedup, "job": gain, "message": fp16_advice(gain) if gain else matmul_advice(speedup)}
 
 
 def _short_run(settings: Settings) -> Settings:
-    """The job's steps, without its evaluation, files and length."""
+    """Return settings that train the job for a few timed steps, without evaluating or saving."""
     dropped = flags_with(Fact.FULL_RUN)
     own = {name: getattr(Settings, name) for name in dropped if hasattr(settings, name)}
     forwarded = {name: value for name, value in settings.forwarded.items() if name not in dropped}

@@ -1,4 +1,4 @@
-"""Checks of what training needs from the machine. They change nothing."""
+"""Check that the machine has what training needs. The checks change nothing."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from ds_toolkit.errors import first_line
 from ds_toolkit.utils import hardware, nvml, torch_build, words
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
-# Docker's default is 64 MiB, which NCCL and loader workers outgrow.
-_LEAST_SHARED_MEMORY = 2**30
+# Docker's default is 64 MiB, which is too little for NCCL and dataloader workers.
+_MIN_SHARED_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Check:
     """The result of one check."""
 
     name: str
-    # A warning costs a feature or speed; after a failure, training does not start.
+    # "warning" means that a feature is unavailable or slow. "failed" means that training cannot start.
     status: Literal["ok", "warning", "failed"]
     detail: str
 
@@ -40,8 +40,8 @@ def _devices() -> Iterator[Check]:
     driver, gpus = nvml.driver_version(), hardware.visible_gpus()
     cpu = f"no GPU; {words.counted(hardware.usable_cores(), 'core')} of {hardware.device_name(hardware.CPU)}"
     yield Check("devices", "ok", ", ".join(f"{gpu.index}: {hardware.device_name(gpu)}" for gpu in gpus) or cpu)
-    if fault := gpu_fault():
-        yield Check("driver", "warning", f"{fault}. Until then, only --use_cpu trains.")
+    if reason := gpu_fault():
+        yield Check("driver", "warning", f"{reason}. Until then, only --use_cpu trains.")
     elif gpus:
         yield Check("driver", "ok", f"{driver or 'not known to NVML'}, with torch for CUDA {torch.version.cuda}")
     elif driver and torch_build.are_hidden():
@@ -64,7 +64,7 @@ def _triton(gpu: torch.device) -> Check:
 
 def _deepspeed() -> Iterator[Check]:
     try:
-        import deepspeed  # noqa: F401 (that it imports is the check)
+        import deepspeed  # noqa: F401 (the import itself is the check)
     except Exception as error:
         yield Check("deepspeed", "failed", f"It does not import ({first_line(error)}). Run `make install` again.")
         return
@@ -73,15 +73,15 @@ def _deepspeed() -> Iterator[Check]:
     if native_ops.has_libaio():
         yield Check("libaio", "ok", "found")
     else:
-        yield Check("libaio", "warning", "Its headers are missing, which zero3-nvme needs. Install libaio-dev.")
+        yield Check("libaio", "warning", "zero3-nvme needs libaio's headers, which are missing. Install libaio-dev.")
 
 
 def _shared_memory(folder: Path = Path("/dev/shm")) -> Check:
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
-    if free >= _LEAST_SHARED_MEMORY:
+    if free >= _MIN_SHARED_MEMORY:
         return Check("shm", "ok", f"{words.size(free)} free in {folder}")
-    lack = f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data."
-    return Check("shm", "warning", f"{lack} Start the container with --shm-size=8g.")
+    problem = f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data."
+    return Check("shm", "warning", f"{problem} Start the container with --shm-size=8g.")
 
 
 def _locks() -> Check:

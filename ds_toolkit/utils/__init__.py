@@ -1,1 +1,1 @@
-"""Files, text and hardware, with no knowledge of training."""
+"""Helpers for files, text and hardware. Nothing here knows about training."""

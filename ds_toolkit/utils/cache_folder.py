@@ -1,4 +1,4 @@
-"""Where the toolkit's caches lie: beside those of `datasets`, so that HF_DATASETS_CACHE moves them all."""
+"""Locate the toolkit's caches. They are inside the cache folder of `datasets`, so HF_DATASETS_CACHE moves them too."""
 
 from pathlib import Path
 from typing import Literal

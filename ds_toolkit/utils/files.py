@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole."""
+"""Check paths, read text files in any encoding or compression, and write files atomically."""
 
 import bz2
 import glob
@@ -27,17 +27,18 @@ logger = logging.getLogger(__name__)
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
-# With DOS's and IBM's code pages among the candidates, chardet misreads more short Western files.
+# DOS and IBM code pages are left out, because with them chardet misreads more short files in Western languages.
 _ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO | chardet.EncodingEra.LEGACY_MAC
-# An encoding is judged by at most this many blocks, so that an endless file soon meets the limit on a row's length.
-_BLOCK_SIZE, _MOST_BLOCKS = 2**20, 256
+# Encoding detection reads at most this many blocks, so that an endless file soon reaches the limit on row length.
+_BLOCK_SIZE, _MAX_BLOCKS = 2**20, 256
 _LONG_ASCII = re.compile(rb"(?<![\x01-\x7f])([\x01-\x7f]{32})([\x01-\x7f]{32,})")
-# A byte that cannot be decoded, as `surrogateescape` keeps it.
+# Matches a byte that could not be decoded, in the form that `surrogateescape` gives it.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def require_file(path: str, flag: str) -> None:
-    # Unlike `Path`, `os.path` takes a name that is too long for one that is not there.
+    """Refuse a path that is not a regular file. `flag` is the flag that gave the path."""
+    # For a name that is too long, `os.path` returns False where `Path` would raise.
     if os.path.isdir(path or "."):
         raise UserError(f"{flag}: {path} is a folder. Name one file.")
     if os.path.exists(path) and not os.path.isfile(path):
@@ -47,12 +48,18 @@ def require_file(path: str, flag: str) -> None:
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:
-    """A path with any ~ written out. As in a shell, and unlike in `Path`, one that names no user stays as it is."""
+    """Expand a leading ~ in a path.
+
+    As in a shell, ~name stays unchanged if there is no such user; `Path` would raise.
+    """
     return Path(os.path.expanduser(name))
 
 
 def existing_paths(name: str, flag: str) -> list[Path]:
-    """A file or a folder, a pattern's matches, or files that share a name, as train.source and train.target do."""
+    """Return the paths that `name` stands for, and refuse a name that matches nothing.
+
+    The name may be a file, a folder, a glob pattern, or a shared stem, as "train" is for train.source and train.target.
+    """
     path = expanded(name)
     if name and os.path.exists(path):
         if not (path.is_file() or path.is_dir()):
@@ -78,7 +85,10 @@ def checksum(path: Path) -> str:
 
 @cache
 def package_checksum() -> str:
-    """A checksum of the package's code, so that no cache outlives the code that filled it."""
+    """Return a checksum of the toolkit's source code.
+
+    Cache keys include it, so that new code never uses an old cache.
+    """
     paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
 
@@ -90,16 +100,16 @@ def _open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
         try:
             yield file
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            # Damaged gzip and bzip2 data is an OSError without a number.
+            # gzip and bz2 report damaged data as an OSError without an errno.
             if isinstance(error, OSError) and (error.errno or opener is open):
                 raise
             raise UserError(f"Cannot unpack {path}: {first_line(error)}. Copy or compress it again.") from None
 
 
 def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
-    """A file's encoding, as chardet finds it. `remedy` is what the user can do if that is wrong."""
+    """Detect a file's encoding with chardet. `remedy` tells the user what to do if the detected encoding is wrong."""
     found = chardet.detect(_sample(path), encoding_era=_ERAS, prefer_superset=True, compat_names=False)["encoding"]
-    # It names none for bytes that are no text. Reading those as UTF-8 gives the message.
+    # chardet finds no encoding for binary data. Reading that as UTF-8 then fails with the usual message.
     encoding = found or "utf-8"
     if not encoding.startswith("utf"):
         _refuse_damaged_utf8(path)
@@ -108,16 +118,16 @@ def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
 
 
 def _sample(path: str | Path) -> bytes:
-    """The bytes to show chardet. It judges by the first thousands, so long runs of plain ASCII are left out."""
+    """Return the bytes to give chardet. It reads only the start, so long runs of plain ASCII are shortened."""
 
     def shortened(run: re.Match[bytes]) -> bytes:
-        # By an even number of bytes, which keeps UTF-16 whole.
+        # Remove an even number of bytes, so that UTF-16 characters stay aligned.
         return run[1] + run[2][-32 - len(run[2]) % 2 :]
 
     sample = b""
     with _open_bytes(path) as file:
-        for block in islice(iter(partial(file.read, _BLOCK_SIZE), b""), _MOST_BLOCKS):
-            # Every other byte of English in UTF-16 is zero, and none is beyond ASCII.
+        for block in islice(iter(partial(file.read, _BLOCK_SIZE), b""), _MAX_BLOCKS):
+            # English text in UTF-16 passes `isascii`, but every other byte of it is zero.
             if sample or not block.isascii() or 0 in block[:2]:
                 sample = _LONG_ASCII.sub(shortened, sample + block)
             if len(sample) > chardet.DEFAULT_MAX_BYTES:
@@ -126,15 +136,16 @@ def _sample(path: str | Path) -> bytes:
 
 
 def _refuse_damaged_utf8(path: str | Path) -> None:
-    """One stray byte makes a file of UTF-8 look like another encoding, which would garble all the rest of it.
+    """Refuse a file that is mostly UTF-8 but has some invalid bytes.
 
-    In a file that really has another encoding, few words are valid UTF-8 by chance.
+    One stray byte makes chardet choose another encoding, which would garble the rest of the file. In a file that really
+    has another encoding, few non-ASCII words are valid UTF-8 by chance.
     """
     words, undecoded = 0, 0
-    for block in islice(_escaped_blocks(path, "utf-8"), _MOST_BLOCKS):
+    for block in islice(_escaped_blocks(path, "utf-8"), _MAX_BLOCKS):
         found = re.findall(r"[^\x00-\x7f]+", block)
         words += len(found)
-        undecoded += sum(1 for _ in filter(_UNDECODED.search, found))
+        undecoded += sum(1 for word in found if _UNDECODED.search(word))
     if 0 < undecoded < 0.75 * words:
         raise UserError(
             f"{_first_undecoded(path, 'utf-8')}: not UTF-8 text, unlike other parts of the file. Correct it, or save "
@@ -148,9 +159,9 @@ def _escaped_blocks(path: str | Path, encoding: str) -> Iterator[str]:
 
 
 def _first_undecoded(path: str | Path, encoding: str) -> str:
-    """The file with the line of its first byte that cannot be decoded, for messages."""
+    """Return "PATH, line N" for the file's first byte that cannot be decoded, or only the path if that is unknown."""
     line = 1
-    # What is wrong in UTF-16 cannot always be escaped.
+    # `surrogateescape` cannot represent every error in UTF-16.
     with suppress(UnicodeError):
         for block in _escaped_blocks(path, encoding):
             if found := _UNDECODED.search(block):
@@ -178,11 +189,11 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
         raise UserError(f"There is no --encoding {encoding}. Give one such as utf-8, cp1252 or gb18030.") from None
 
 
-def read_settings_text(path: str, most_bytes: int) -> str:
-    """Read a file without any code fence around the whole, as from a chat or a README. Line numbers are kept."""
+def read_settings_text(path: str, max_bytes: int) -> str:
+    """Read a settings file. A Markdown code fence around the whole text is removed, and line numbers are kept."""
     with _open_bytes(path) as content:
-        if len(content.read(most_bytes + 1)) > most_bytes:
-            raise UserError(f"{path} has more than {most_bytes:,} bytes, too many for settings. Name the right file.")
+        if len(content.read(max_bytes + 1)) > max_bytes:
+            raise UserError(f"{path} has more than {max_bytes:,} bytes, too many for settings. Name the right file.")
     with open_text(path) as file:
         text = file.read()
     fenced = re.fullmatch(rf"(\s*+){FENCE}(.*\n)[^\S\n]*+```\s*+", text, re.DOTALL)
@@ -190,7 +201,7 @@ def read_settings_text(path: str, most_bytes: int) -> str:
 
 
 def write_new(path: str, text: str) -> None:
-    """Write a file that must not exist yet, as --output_file promises."""
+    """Write a new file, and refuse to overwrite an existing one. This is how --output_file is written."""
     remedy = "Choose another --output_file."
     with explaining_os_errors(f"Cannot write {path}", remedy), expanded(path).open("xb") as file:
         file.write(text.encode())
@@ -201,12 +212,13 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with replacing(path) as unfinished:
         unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write a file's new content to, so that readers see the old content or the new, never a part."""
+    """Yield a temporary path, and rename it to `path` after the block, so that readers never see a partial file."""
     yield (unfinished := path.with_name(f".{path.name}.partial"))
     unfinished.replace(path)

@@ -1,4 +1,4 @@
-"""What this rank runs on."""
+"""Query this machine's cores, memory and GPUs, and the installed library versions."""
 
 import os
 import platform
@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 import torch
 
-import ds_toolkit
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import cgroup, nvml
+from ds_toolkit.utils.version import __version__
 from ds_toolkit.utils.waiting import waiting
 
 CPU = torch.device("cpu")
@@ -20,29 +20,31 @@ _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "datas
 
 
 def usable_cores() -> int:
-    """Physical cores that this process may run on."""
+    """Return the number of physical cores that this process may use."""
     allowed = len(os.sched_getaffinity(0))
     return max(1, int(min(allowed, psutil.cpu_count(logical=False) or allowed, cgroup.cpu_limit())))
 
 
 def host_bytes() -> int:
-    """The host's memory, or the part of it that a container or batch job may use."""
+    """Return the host's memory, or the smaller limit that a container or a job scheduler sets."""
     return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
 
 
 def visible_gpus() -> list[torch.device]:
-    # The count alone comes from NVML, which also sees cards on a driver that torch cannot use.
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    # `device_count` alone is not enough: it asks NVML, which also counts GPUs whose driver torch cannot use.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cuda", index) for index in range(count)]
 
 
 def free_bytes(device: torch.device) -> int:
-    """What other processes have left of the device."""
+    """Return the GPU memory that other processes have not taken. For the CPU, return the host's memory."""
     if device.type != "cuda":
         return host_bytes()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
+    """Return whether the device is a GPU with native bf16 support."""
     # `torch.cuda.is_bf16_supported` also counts emulation, which is slower than fp32.
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -53,7 +55,7 @@ def require_precision(precision: str, device: torch.device) -> None:
 
 
 def memory_bytes(device: torch.device, local_ranks: int) -> int:
-    """The memory that one rank may count on; CPU ranks share the host's."""
+    """Return the memory available to one rank: its GPU's total memory, or an equal share of the host's memory."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return host_bytes() // local_ranks
@@ -62,19 +64,26 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return _cpu_fact("model name") or platform.machine()
+    return _cpuinfo_field("model name") or platform.machine()
 
 
-def _cpu_fact(name: str) -> str | None:
-    facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    return next((value.strip() for key, _, value in facts if key.strip() == name), None)
+def _cpuinfo_field(name: str) -> str | None:
+    fields = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    return next((value.strip() for key, _, value in fields if key.strip() == name), None)
 
 
 def _device_model(device: torch.device) -> str:
-    """The processor's family and model. Virtual machines give several generations of processor one name."""
+    """Return a GPU's compute capability, or a CPU's family and model number.
+
+    The name is not enough, because virtual machines give several CPU generations the same name.
+    """
     if device.type == "cuda":
         return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
-    return f"family {_cpu_fact('cpu family')}, model {_cpu_fact('model')}" if _cpu_fact("model") else platform.machine()
+    return (
+        f"family {_cpuinfo_field('cpu family')}, model {_cpuinfo_field('model')}"
+        if _cpuinfo_field("model")
+        else platform.machine()
+    )
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -91,7 +100,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version(), "ds_toolkit": ds_toolkit.__version__} | {
+    return {"python": platform.python_version(), "ds_toolkit": __version__} | {
         library: version(library) for library in _LIBRARIES
     }
 
@@ -108,9 +117,10 @@ def peak_resident_bytes() -> int:
 
 
 def process_peak_bytes(device: torch.device) -> int:
-    """The most memory that the process has taken on its device, allocator slack and CUDA context included."""
+    """Return the process's peak memory on its device, including the allocator's cache and the CUDA context."""
     if device.type != "cuda":
         return peak_resident_bytes()
-    # NVML knows the present only; what it sees beyond torch's pool is the context, which does not shrink.
+    # NVML reports only current usage. The part outside torch's pool is the CUDA context, which never shrinks, so its
+    # current size is also its peak.
     outside_pool = max(0, (nvml.process_bytes(device) or 0) - torch.cuda.memory_reserved(device))
     return torch.cuda.max_memory_reserved(device) + outside_pool

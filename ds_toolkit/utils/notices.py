@@ -1,4 +1,4 @@
-"""Where notices go. A notice is an INFO record of the package's loggers, which tells the user of a choice or a risk."""
+"""Collect and show notices: INFO records of the package's loggers, which tell the user about a choice or a risk."""
 
 import logging
 import sys
@@ -25,28 +25,34 @@ def to_standard_error(notice: str) -> None:
 
 
 def held() -> AbstractContextManager[list[str]]:
-    """Collect notices in a list, until a `shown` block inside this one shows them."""
+    """Collect the block's notices in a list instead of showing them.
+
+    A nested `shown` block shows the collected ones.
+    """
     return shown(None)
 
 
 @contextmanager
-def withheld_after(kind: type[Exception]) -> Iterator[None]:
-    """Give the block's notices at its end, unless it ends in an error of this kind."""
-    said: list[str] = []
+def withheld_after(error_class: type[Exception]) -> Iterator[None]:
+    """Log the block's notices when it ends, or drop them if it raises `error_class`."""
+    collected: list[str] = []
     try:
-        with held() as said:
+        with held() as collected:
             yield
-    except kind:
-        said.clear()
+    except error_class:
+        collected.clear()
         raise
     finally:
-        for notice in said:
+        for notice in collected:
             _LOGGER.info(notice)
 
 
 @contextmanager
 def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
-    """Pass each notice to `show`, starting with those that are held. Without `show`, they are held in turn."""
+    """Pass each notice to `show`, starting with any that an outer `held` block collected.
+
+    If `show` is None, the notices are collected in the yielded list.
+    """
     handler, earlier = _Handler(show), (_LOGGER.handlers, _LOGGER.level, _LOGGER.propagate)
     for outer in _LOGGER.handlers:
         while isinstance(outer, _Handler) and outer.held:

@@ -1,11 +1,11 @@
-"""What NVIDIA's management library knows of a GPU. Every answer is None where it cannot tell."""
+"""Query a GPU through NVIDIA's management library, NVML. Each query returns None if NVML cannot answer it."""
 
 import os
 import statistics
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import pynvml
@@ -14,19 +14,27 @@ import torch
 T = TypeVar("T")
 # NVML averages utilisation over at least a sixth of a second.
 _SAMPLE_SECONDS = 0.1
-# A second, over one link from Volta to Hopper. Later ones are faster.
+# Bytes per second over one NVLink, from Volta to Hopper. Later GPUs have faster links.
 _NVLINK_BYTES = 25e9
 
 
-def _ask(question: Callable[[], T]) -> T | None:
-    """Ask NVML one question. NVML counts its initialisations, so these calls may overlap."""
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            return question()
-        finally:
-            pynvml.nvmlShutdown()
-    return None
+def _nvml_query(query: Callable[..., T]) -> Callable[..., T | None]:
+    """Make a function run with NVML initialised, and return None on an NVML error.
+
+    NVML counts its initialisations, so queries may nest or overlap.
+    """
+
+    @wraps(query)
+    def guarded(*arguments: Any) -> T | None:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            try:
+                return query(*arguments)
+            finally:
+                pynvml.nvmlShutdown()
+        return None
+
+    return guarded
 
 
 def _handle(device: torch.device) -> Any:
@@ -38,78 +46,78 @@ def _handle(device: torch.device) -> Any:
         return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
 
 
-def driver_version() -> str | None:
-    return _ask(lambda: str(pynvml.nvmlSystemGetDriverVersion()))
+@_nvml_query
+def driver_version() -> str:
+    return str(pynvml.nvmlSystemGetDriverVersion())
 
 
-def is_virtual(device: torch.device) -> bool | None:
-    """Whether the GPU is a vGPU: a share of a card that a hypervisor divides among its guests."""
-    return _ask(
-        lambda: pynvml.nvmlDeviceGetVirtualizationMode(_handle(device)) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
-    )
+@_nvml_query
+def is_virtual(device: torch.device) -> bool:
+    """Return whether the GPU is a vGPU: a share of a card that a hypervisor divides among its guests."""
+    return bool(pynvml.nvmlDeviceGetVirtualizationMode(_handle(device)) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
 
 
+@_nvml_query
 def process_bytes(device: torch.device) -> int | None:
-    """What this process, which must be using the device, holds on it now."""
-    processes = _ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(_handle(device))) or []
-    # In a container NVML reports the host's process ids. A lone process can then only be this one.
-    own = [process for process in processes if process.pid == os.getpid()] or processes
-    return own[0].usedGpuMemory if len(own) == 1 else None
+    """Return the GPU memory that this process holds now. The process must already be using the GPU."""
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(_handle(device))
+    # In a container, NVML reports the host's process ids, so none matches. If only one process uses the GPU, it is this
+    # one.
+    candidates = [process for process in processes if process.pid == os.getpid()] or processes
+    return candidates[0].usedGpuMemory if len(candidates) == 1 else None
 
 
 class Links(NamedTuple):
-    """A GPU's connections, in bytes a second one way."""
+    """A GPU's PCIe and NVLink bandwidth, in bytes per second in one direction."""
 
     pcie: float
     nvlink: float
-    # Whether all its NVLinks end at one other GPU, as those of a bridge between two PCIe cards do.
+    # Whether all the GPU's NVLinks lead to the same other GPU, as with a bridge between two PCIe cards.
     is_bridged: bool
 
 
-def links(device: torch.device) -> Links | None:
-    return _ask(lambda: _links(_handle(device)))
-
-
-def _links(handle: Any) -> Links:
-    # A lane carries 1 GB/s in the third generation, and twice as much in each next one.
+@_nvml_query
+def links(device: torch.device) -> Links:
+    handle = _handle(device)
+    # A PCIe 3 lane carries 1 GB/s, and each later generation doubles that.
     lane = 1e9 * 2.0 ** (pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle) - 3)
-    # A card answers with an error for a link that it does not have.
+    # NVML returns an error for a link that the GPU does not have.
     possible = range(pynvml.NVML_NVLINK_MAX_LINKS)
-    active = [link for link in possible if _ask(partial(pynvml.nvmlDeviceGetNvLinkState, handle, link))]
-    ends = {_ask(partial(_gpu_at_end, handle, link)) for link in active}
+    active = [link for link in possible if _nvml_query(pynvml.nvmlDeviceGetNvLinkState)(handle, link)]
+    ends = {_gpu_at_end(handle, link) for link in active}
     pcie = lane * pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
     return Links(pcie, len(active) * _NVLINK_BYTES, is_bridged=len(ends) == 1 and None not in ends)
 
 
+@_nvml_query
 def _gpu_at_end(handle: Any, link: int) -> str | None:
+    """Return the PCI address of the GPU at the other end of an NVLink, or None if that end is not a GPU."""
     if pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) != pynvml.NVML_NVLINK_DEVICE_TYPE_GPU:
         return None
     return str(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link).busId)
 
 
-def top_clock(device: torch.device) -> float | None:
-    """The highest clock of a GPU's multiprocessors, in hertz."""
-    return _ask(lambda: 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(_handle(device), pynvml.NVML_CLOCK_SM))
+@_nvml_query
+def top_clock(device: torch.device) -> float:
+    """Return the highest clock rate of a GPU's streaming multiprocessors, in hertz."""
+    return float(1e6 * pynvml.nvmlDeviceGetMaxClockInfo(_handle(device), pynvml.NVML_CLOCK_SM))
 
 
-def memory_bandwidth(device: torch.device) -> float | None:
-    """A GPU's memory bandwidth in bytes a second, from two transfers a cycle."""
-
-    def bandwidth(handle: Any) -> float:
-        cycles = 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
-        return float(2 * cycles * pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8)
-
-    return _ask(lambda: bandwidth(_handle(device)))
+@_nvml_query
+def memory_bandwidth(device: torch.device) -> float:
+    """Return a GPU's memory bandwidth in bytes per second, assuming two transfers per clock cycle."""
+    cycles = 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(_handle(device), pynvml.NVML_CLOCK_MEM)
+    return float(2 * cycles * pynvml.nvmlDeviceGetMemoryBusWidth(_handle(device)) / 8)
 
 
 class Utilisation:
-    """The share of the time between `start` and `stop` in which a kernel ran, on average over some GPUs."""
+    """Measures the fraction of the time between `start` and `stop` in which a kernel ran, averaged over the GPUs."""
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.gpus = [device for device in devices if device.type == "cuda"]
         self.samples: list[int] = []
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=_ask, args=[self._sample], daemon=True)
+        self._thread = threading.Thread(target=_nvml_query(self._sample), daemon=True)
 
     def _sample(self) -> None:
         handles = [_handle(gpu) for gpu in self.gpus]

@@ -1,4 +1,4 @@
-"""Knowing an allocator's failure, and doing work in smaller parts after one. Importing this does not import torch."""
+"""Recognise out-of-memory errors, and retry a batch in smaller parts. Importing this module does not import torch."""
 
 import logging
 import re
@@ -9,29 +9,38 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
-# From Python and torch, from the CPU's allocator, and from CUDA, NCCL and cuBLAS, which allocate beside torch.
-_WORDS = re.compile("MemoryError|can't allocate memory|out of memory|ALLOC_FAILED")
+# Matches the errors of Python, of torch's CPU and GPU allocators, and of CUDA, NCCL and cuBLAS, which allocate outside
+# torch.
+_OUT_OF_MEMORY_PATTERN = re.compile("MemoryError|can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError | MemoryError) and bool(_WORDS.search(f"{type(error).__name__} {error}"))
+    return isinstance(error, RuntimeError | MemoryError) and bool(
+        _OUT_OF_MEMORY_PATTERN.search(f"{type(error).__name__} {error}")
+    )
 
 
 class Splitter:
-    """Runs batches whole, or in parts if they do not fit. The work must be this rank's alone, and leave no trace."""
+    """Runs work on a batch, and halves the batch whenever it runs out of memory.
+
+    The work must use no collectives and have no side effects, because a single rank may repeat it.
+    """
 
     def __init__(self, may_split: bool) -> None:
         self.may_split = may_split
         self._has_split = False
 
     def run(self, work: Callable[[Sequence[T]], R], items: Sequence[T], together: int = 1) -> list[R]:
-        """The result for each part, in order. So many items at a time stay `together`."""
+        """Return the result of `work` for each part of `items`, in order.
+
+        Groups of `together` items are never split.
+        """
         try:
             return [work(items)]
         except (RuntimeError, MemoryError) as error:
             if not (self.may_split and is_out_of_memory(error) and len(items) > together):
                 raise
-        # Only here, past the handler, are the failed pass's tensors gone.
+        # Retry outside the `except` block, where the exception no longer keeps the failed pass's tensors alive.
         if not self._has_split:
             logger.info("A batch did not fit in memory, so such batches run in parts. That changes no result.")
         self._has_split, half = True, len(items) // together // 2 * together

@@ -1,4 +1,4 @@
-"""Importing a user's Python file."""
+"""Import a user's Python file by its path."""
 
 import importlib.util
 import sys
@@ -15,7 +15,7 @@ from ds_toolkit.utils.files import require_file
 
 
 def import_file(file: str, flag: str) -> ModuleType:
-    """Import the file that a flag names, once. It may import its neighbours, as a script could."""
+    """Import the file that a flag names, only once. Like a script, the file may import modules from its folder."""
     require_file(file, flag)
     path = Path(file).resolve()
     try:
@@ -24,15 +24,15 @@ def import_file(file: str, flag: str) -> ModuleType:
         raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f" at line {lines[-1]}" if lines else ""
+        location = f" at line {lines[-1]}" if lines else ""
         raise UserError(
-            f"{flag}: importing {path} raised {type(error).__name__} ({first_line(error)}){place}. Correct that."
+            f"{flag}: importing {path} raised {type(error).__name__} ({first_line(error)}){location}. Correct that."
         ) from error
 
 
 @cache
 def _module_at(path: Path) -> ModuleType:
-    # Files in two folders may have the same name.
+    # Put a hash of the path in the module's name, since files in two folders may have the same name.
     name = f"ds_toolkit_user_{path.stem}_{xxhash.xxh32_hexdigest(bytes(path))}"
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""The peak of live tensor bytes on a CPU, which has no counter for it."""
+"""Measure the peak memory of live CPU tensors. torch has such a counter only for GPUs."""
 
 import gc
 import weakref
@@ -12,26 +12,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
-    """Bytes by storage, so that views and tied weights count once. A key is good while its storage lives."""
+    """Return the bytes of each distinct storage, so that views and tied weights count once.
+
+    A key is the storage's `id`, which is valid only while the storage is alive.
+    """
     return {id(storage): storage.nbytes() for storage in (tensor.untyped_storage() for tensor in tensors)}
 
 
 class TensorLedger(TorchDispatchMode):
-    """While entered, notes each storage that an operator returns, and later its release. That slows every operator."""
+    """While active, records each storage that an operator returns, and later its release. This slows every operator."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # Ids come round again, so the entries name a storage by the index of its own first entry.
+        # Python reuses ids, so a storage is identified by a serial number: the index of its first entry. `_live` maps
+        # ids to serial numbers, and each entry is a serial number with a change in bytes.
         self._live: dict[int, int] = {}
         self._entries: list[tuple[int, int]] = []
         self._first_counted = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Let compiled code run under a ledger.
-
-        Otherwise `torch.compile` would run eagerly for as long as a ledger is open.
-        """
+        """Let compiled code run. Otherwise `torch.compile` would run eagerly while a ledger is active."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +42,7 @@ class TensorLedger(TorchDispatchMode):
         return result
 
     def _note(self, value: Any) -> None:
-        # By type, because `isinstance` would wake lazy modules.
+        # Compare the exact type, because `isinstance` would make lazy modules import themselves.
         if type(value) not in (Tensor, torch.nn.Parameter) or not value.is_cpu or value.layout != torch.strided:
             return
         storage = value.untyped_storage()
@@ -54,14 +55,14 @@ class TensorLedger(TorchDispatchMode):
         self._entries.append((self._live.pop(key), -size))
 
     def restart_peak(self) -> None:
-        """Take in the tensors made while no one watched, and count the peak from now."""
+        """Record the live tensors that were created while the ledger was inactive, and measure the peak from now."""
         gc.collect()
         for value in gc.get_objects():
             self._note(value)
         self._first_counted = max(0, len(self._entries) - 1)
 
     def peak_bytes(self, without: Container[int]) -> int:
-        """The peak so far. `without` holds keys from `storages`, of storages that never count."""
+        """Return the peak so far, leaving out the storages whose keys from `storages` are in `without`."""
         left_out = {serial for key, serial in list(self._live.items()) if key in without}
         totals = list(accumulate(0 if serial in left_out else size for serial, size in self._entries))
         return max(totals[self._first_counted :], default=0)

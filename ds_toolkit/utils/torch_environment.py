@@ -1,4 +1,4 @@
-"""Variables that torch reads once, on import or at its first allocation."""
+"""Set the environment variables that torch reads only once, on import or at its first allocation."""
 
 import os
 from collections.abc import MutableMapping
@@ -8,8 +8,8 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def set_defaults(environment: MutableMapping[str, str] = os.environ) -> None:
-    # C++ warnings come once per rank. Errors still show.
+    # Hide C++ warnings, which every rank would repeat. Errors are still shown.
     environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # Every large host tensor is mapped anew, and faults once for each of its pages.
+    # Use huge pages: every large CPU tensor gets newly mapped memory, and causes one page fault per page.
     if _HUGE_PAGES.exists():
         environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,8 +1,8 @@
-"""Whether Triton works on this machine, found by one trial launch.
+"""Check whether Triton works on this machine, by launching one trivial kernel.
 
-Triton compiles its driver and each kernel on first use. That takes a C compiler, Python's headers, a writable cache,
-`ldconfig` and `libcuda.so.1`, any of which a container may lack. The trial's kernel is trivial, so its failure is the
-machine's, and a fault in a real kernel is still an error.
+Triton compiles its driver and each kernel on first use. That needs a C compiler, Python's headers, a writable cache,
+`ldconfig` and `libcuda.so.1`, any of which a container may lack. If the trivial kernel fails, the machine is at fault,
+and Triton is not used. A failure in one of the toolkit's real kernels is still an error.
 """
 
 import os
@@ -21,7 +21,7 @@ from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
 @cache
 def triton_disabled_reason(device: torch.device) -> str | None:
-    """Why Triton cannot launch kernels on this GPU, with the remedy. None if it can."""
+    """Return why Triton cannot launch kernels on this GPU, with the remedy, or None if it can."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
         return "Triton needs a Volta GPU or a later one"
     if not find_spec("triton"):
@@ -33,14 +33,14 @@ def triton_disabled_reason(device: torch.device) -> str | None:
     try:
         return _unwritable_cache() or _launch(device)
     except Exception as error:
-        # Triton fails with assertions, and with whatever its subprocesses and its loader raise.
+        # Catch everything: Triton fails with assertions, and with the errors of its subprocesses and its loader.
         if is_out_of_memory(error):
             raise
-        return _explained(error)
+        return _describe_failure(error)
 
 
 def _unwritable_cache() -> str | None:
-    """Check the cache apart from the launch, whose own kernel may be in it already."""
+    """Return a reason if Triton's cache is not writable. The launch may not show this, as its kernel may be cached."""
     from triton import knobs
 
     try:
@@ -60,7 +60,7 @@ def _launch(device: torch.device) -> str | None:
     return None if target.item() == 1 else "a trial launch of Triton gave a wrong result"
 
 
-def _explained(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     cause = f"{type(error).__name__}: {first_line(error)[:200]}"
     if any(word in cause for word in ("ldconfig", "libcuda")):
         return f"Triton cannot find libcuda.so.1 ({cause}); set TRITON_LIBCUDA_PATH to the folder that has it"

@@ -1,4 +1,4 @@
-"""The smallest Triton kernel, for a trial launch. Importing this needs Triton."""
+"""The trivial Triton kernel that `triton_trial` launches. Importing this module needs Triton."""
 
 import triton
 from triton import language as tl

@@ -1,4 +1,4 @@
-"""Whether this rank is waiting for other ranks or for its GPU. The watchdog blames a hang on those that are not."""
+"""Track whether this rank is waiting for other ranks or for its GPU. The watchdog blames a hang on the busy ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ _depth = 0
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Mark a block, or as a decorator a function, as one that waits."""
+    """Mark this rank as waiting for the duration of a block, or of a decorated function."""
     global _depth
     _depth += 1
     try:

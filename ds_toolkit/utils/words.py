@@ -1,15 +1,13 @@
-"""Numbers as people read them."""
+"""Format sizes, times, counts and scores for messages and reports."""
 
 from collections.abc import Mapping
 
 
 def size(byte_count: float) -> str:
-    if byte_count >= 2**40:
-        return f"{byte_count / 2**40:.1f} TiB"
-    if byte_count >= 2**30:
-        return f"{byte_count / 2**30:.1f} GiB"
-    if byte_count >= 2**20:
-        return f"{byte_count / 2**20:.{int(byte_count < 10 * 2**20)}f} MiB"
+    for unit, factor in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
+        if byte_count >= factor:
+            decimals = 0 if unit == "MiB" and byte_count >= 10 * factor else 1
+            return f"{byte_count / factor:.{decimals}f} {unit}"
     return f"{byte_count / 2**10:.0f} KiB"
 
 
@@ -29,9 +27,9 @@ def link(measured: Mapping[str, float]) -> str:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m" if minutes >= 60 else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
 def amount(count: int) -> str:
@@ -46,30 +44,35 @@ def counted(count: int, noun: str) -> str:
 
 
 def digits(score: str) -> int:
-    """The decimal places to show of a score. Those of generated text run to 100, and the others to 1."""
+    """Return how many decimal places to show for a metric. Text metrics range up to 100, and the others up to 1."""
     if score.endswith(("rows_with_loss", "rows_with_answer")):
         return 0
     return 2 if score.endswith(("rouge1", "rouge2", "rougeL", "bleu", "exact_match")) else 4
 
 
 def scores(metrics: Mapping[str, float]) -> str:
-    """One line of scores, and one more for each source that was scored apart. Each group ends with its `rows`."""
+    """Format evaluation metrics: one line for all rows, and one line for each data source that was scored separately.
+
+    In `metrics`, each line's metrics are followed by a key that ends in "rows" and gives their number of rows.
+    """
     lines, group = [], dict[str, float]()
     for key, value in metrics.items():
-        if not (name := key.partition("_")[2]).endswith("rows"):
-            group |= {name: value} if name else {}
-            continue
-        label = name.removesuffix("rows")
-        figures = [f"{each.removeprefix(label)} {score:.{digits(each)}f}" for each, score in group.items()]
-        lines.append("  ".join([*[f"  {label[:-1]}:"] * bool(label), *figures, f"({counted(int(value), 'row')})"]))
-        group = {}
+        name = key.partition("_")[2]
+        if name.endswith("rows"):
+            prefix = name.removesuffix("rows")
+            heading = [f"  {prefix[:-1]}:"] if prefix else []
+            figures = [f"{metric.removeprefix(prefix)} {score:.{digits(metric)}f}" for metric, score in group.items()]
+            lines.append("  ".join([*heading, *figures, f"({counted(int(value), 'row')})"]))
+            group = {}
+        elif name:
+            group[name] = value
     return "\n".join(lines)
 
 
 def parameters(total: int, active: int) -> str:
-    return f"{amount(total)} parameters" + f" ({amount(active)} active for a token)" * (active < total)
+    return f"{amount(total)} parameters" + (f" ({amount(active)} active for a token)" if active < total else "")
 
 
 def quantised(total: int, in_4_bits: int, plain_experts: int) -> str:
-    experts = f"; the experts, {plain_experts / total:.0%}, are not"
-    return f"{in_4_bits / total:.0%} of the parameters are in 4 bits" + experts * bool(plain_experts)
+    experts = f"; the experts, {plain_experts / total:.0%}, are not" if plain_experts else ""
+    return f"{in_4_bits / total:.0%} of the parameters are in 4 bits{experts}"

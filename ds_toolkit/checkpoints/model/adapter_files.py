@@ -1,4 +1,4 @@
-"""Writing an adapter as peft expects it, with every tensor in which the adapted model differs from its base."""
+"""Write an adapter in peft's format, including every tensor in which the adapted model differs from its base."""
 
 import re
 import shutil
@@ -25,10 +25,11 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
-    """A checkpoint's trained tensors under all their names, and those that came with an earlier adapter."""
+    """Return an adapter checkpoint's trained tensors under all their names, and an earlier adapter's frozen tensors."""
     inherited = inherited_weights(model)
     if ADAPTER_WEIGHTS in checkpoint.files:
-        # A checkpoint has frozen tensors only there, and `model` may be a meta model that has inherited nothing.
+        # A checkpoint stores frozen tensors only in its adapter file. Read them from there, because `model` may be a
+        # meta model that has inherited nothing.
         stored = as_peft_loads(model, load_file(checkpoint.path / ADAPTER_WEIGHTS), model.active_adapter)
         inherited = {name: stored[name] for name in model.state_dict() if name in stored} | inherited
     trained = {name: checkpoint.read(name) for name in checkpoint.outlines}
@@ -36,46 +37,53 @@ def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
 
 
 def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Write these weights as the model's adapter, beside its description. A sentence head has files of its own."""
+    """Write these weights as the model's adapter.
+
+    A sentence-transformers head is left out, as it has separate files.
+    """
     weights = {name: weights[name] for name in filterfalse(sentence.is_in_head, weights)}
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     complete_adapter(folder, model, weights)
     # safetensors ignores the umask, and leaves weights that only their owner can read.
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
-    # peft's model card is an empty form.
+    # The model card that peft writes is an empty template.
     (folder / "README.md").unlink(missing_ok=True)
 
 
 def files_of(folder: Path, model: Any) -> dict[str, Path]:
-    """The file of each adapter that saving this model has written, by the adapter's name. The active one is first."""
+    """Return the weights file of each adapter that `save_pretrained` wrote, by adapter name, the active one first."""
     if not isinstance(model, PeftModel):
-        # transformers holds this adapter itself, and saves only the active one.
+        # The adapter was loaded through transformers, which saves only the active adapter.
         return {model.active_adapters()[0]: folder / ADAPTER_WEIGHTS}
     names = dict.fromkeys([*model.active_adapters, *model.peft_config])
     return {name: (folder if name == "default" else folder / name) / ADAPTER_WEIGHTS for name in names}
 
 
 def complete_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Add to a saved adapter those of these weights that peft has left out, and make transformers load all of it.
+    """Add the weights that peft left out to a saved adapter, and rename the keys that transformers would skip.
 
-    peft saves its own layers, and guesses whether embeddings belong with them. It loads any tensor of the base model.
+    peft saves only its own layers, and guesses whether to save the embeddings too. But it loads any tensor of the base
+    model that the file has.
     """
     files = files_of(folder, model)
     adapter, path = next(iter(files.items()))
     saved = adapter_weights(files, model, weights)
-    # A tied weight of the base gets all its names, since transformers loads each on its own. peft ties its own again.
+    # Store a tied base weight under each of its names, because transformers loads each name separately. peft's own tied
+    # tensors are stored once, since peft ties them again.
     missing = {name: tensor for name, tensor in weights.items() if name not in saved and not sentence.is_in_head(name)}
-    of_peft = {id(weights[name]) for name in saved if adapter in name.split(".")}
+    peft_tensor_ids = {id(weights[name]) for name in saved if adapter in name.split(".")}
     added = {
         _PEFT_PREFIX + key_in_adapter(name, adapter).removeprefix(_PEFT_PREFIX): tensor
         for name, tensor in missing.items()
-        if id(tensor) not in of_peft
+        if id(tensor) not in peft_tensor_ids
     }
     stored = load_file(path)
-    # transformers passes over DoRA's magnitudes under the key that peft gives them. Both load them under this one.
-    tensors = {re.sub(r"(?<=\.lora_magnitude_vector)$", ".weight", key): each for key, each in (stored | added).items()}
+    # transformers skips DoRA's magnitude vectors under peft's key. With ".weight" appended, both libraries load them.
+    tensors = {
+        re.sub(r"(?<=\.lora_magnitude_vector)$", ".weight", key): tensor for key, tensor in (stored | added).items()
+    }
     if tensors.keys() != stored.keys():
-        # Widest first, so that every tensor is aligned in the file.
+        # Write the widest dtypes first, so that every tensor is aligned in the file.
         tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
         with replacing(path) as partial:
             write_tensors(partial, {key: Outline.of(tensor) for key, tensor in tensors.items()}, tensors.values())

@@ -1,9 +1,9 @@
-"""Writing a model as `from_pretrained` expects it, with one layer in memory at a time."""
+"""Write a model in the format that `from_pretrained` loads, with one layer in memory at a time."""
 
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ _FILE_BYTES = 5 * 10**9
 
 
 def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
-    """Write all of a model's files but its weights."""
+    """Write all of a model's files except its weights: the configs, the tokenizer and the processor."""
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         return
@@ -55,20 +55,21 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
             source.quantisation.record_in(folder)
     if source.tokenizer is not None:
         save_as_served(source.tokenizer, folder)
-    # A model that was trained on text alone still takes images.
-    for name in PROCESSOR_FILES if source.weights and hasattr(base.config, "vision_config") else ():
-        found = (find_file(each, name) for each in (source.adapter, source.weights) if each)
-        if path := next(filter(None, found), None):
-            shutil.copyfile(path, folder / name)
+    # Copy a vision model's processor files even if it was trained on text alone, since it still accepts images.
+    if source.weights and hasattr(base.config, "vision_config"):
+        for name in PROCESSOR_FILES:
+            found = (find_file(location, name) for location in (source.adapter, source.weights) if location)
+            if path := next(filter(None, found), None):
+                shutil.copyfile(path, folder / name)
     if source.processor:
         _write_processor(folder, source.processor)
 
 
 def _write_processor(folder: Path, processor: Any) -> None:
-    """Write the processor with the run's options. Its part for videos was never loaded, and stays as it was stored."""
+    """Write the processor with the run's options. The video processor was never loaded, so its entries are kept."""
     path = folder / "processor_config.json"
-    own = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
-    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | own, indent=2) + "\n")
+    options = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | options, indent=2) + "\n")
     processor.image_processor.save_pretrained(folder)
 
 
@@ -80,46 +81,49 @@ def write_generation_config(folder: Path, base: Any) -> None:
 def write_weights(
     folder: Path,
     model: Any,
-    outlines: Mapping[str, Outline],
+    specs: Mapping[str, Outline],
     read: Callable[[str], Tensor],
     dtype: torch.dtype,
     tied: Mapping[str, str],
 ) -> None:
-    """Write the weights beside the model's description, and read them back to check them.
+    """Write the weights into a folder that already has the model's config, and read them back to check them.
 
-    They are written in `dtype`, but for those that the model keeps in fp32. Each is read from `read` once. `tied` gives
-    the other names of tied weights. `model` may be a meta model: it only supplies the names on disk.
+    Weights are written in `dtype`, except those that the model keeps in fp32. `read` is called once for each name in
+    `specs`. `tied` maps each alias of a tied weight to its name in `specs`. `model` may be a meta model, because it
+    only supplies the tensors' names on disk.
     """
     write_config_dtype(folder / CONFIG, dtype)
     dtypes, expected = SavedDtypes(model, dtype), dict[str, Digest]()
 
-    def read_and_note(name: str) -> Tensor:
+    def read_and_digest(name: str) -> Tensor:
         tensor = read(name)
-        expected[name] = Digest.of(tensor, dtypes.of(name, outlines[name].dtype))
+        expected[name] = Digest.of(tensor, dtypes.of(name, specs[name].dtype))
         return tensor
 
-    _write_head(folder, outlines, read_and_note, dtype)
-    _write_body(folder, model, outlines, read_and_note, dtypes)
-    if unwritten := outlines.keys() - expected.keys():
+    _write_head(folder, specs, read_and_digest, dtype)
+    _write_body(folder, model, specs, read_and_digest, dtypes)
+    if unwritten := specs.keys() - expected.keys():
         raise WrongWeightsError(f"{min(unwritten)} is missing from the files")
     read_back.require_model(folder, model, expected | {alias: expected[name] for alias, name in tied.items()})
 
 
 def _write_body(
-    folder: Path, model: Any, outlines: Mapping[str, Outline], read: Callable[[str], Tensor], dtypes: SavedDtypes
+    folder: Path, model: Any, specs: Mapping[str, Outline], read: Callable[[str], Tensor], dtypes: SavedDtypes
 ) -> None:
-    def blank(name: str) -> Tensor:
-        return torch.empty(outlines[name].shape, dtype=dtypes.of(name, outlines[name].dtype), device="meta")
+    """Write all weights except a sentence-transformers head, in files of about 5 GB, with an index if needed."""
 
-    # On disk, an architecture may fuse or split the weights of sibling layers, so those are converted together.
-    families: dict[str, list[str]] = {}
-    for name in filterfalse(sentence.is_in_head, outlines):
-        families.setdefault(".".join(name.split(".")[:-2]), []).append(name)
+    def meta_tensor(name: str) -> Tensor:
+        return torch.empty(specs[name].shape, dtype=dtypes.of(name, specs[name].dtype), device="meta")
+
+    # An architecture may store the weights of sibling layers fused or split, so siblings are converted together.
+    sibling_groups: dict[str, list[str]] = {}
+    for name in filterfalse(sentence.is_in_head, specs):
+        sibling_groups.setdefault(".".join(name.split(".")[:-2]), []).append(name)
     files: list[tuple[list[list[str]], dict[str, Outline]]] = []
-    for names in families.values():
-        converted = revert_weight_conversion(model, {name: blank(name) for name in names})
+    for names in sibling_groups.values():
+        converted = revert_weight_conversion(model, {name: meta_tensor(name) for name in names})
         stored = {name: Outline.of(tensor) for name, tensor in converted.items()}
-        if not files or sum(each.nbytes for each in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
+        if not files or sum(spec.nbytes for spec in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
             files.append(([], {}))
         files[-1][0].append(names)
         files[-1][1].update(stored)
@@ -128,17 +132,18 @@ def _write_body(
         for names in members:
             yield from revert_weight_conversion(model, {name: read(name) for name in names}).values()
 
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, (members, stored) in enumerate(files, 1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         write_tensors(folder / name, stored, tensors(members))
-        places |= dict.fromkeys(stored, name)
+        weight_map |= dict.fromkeys(stored, name)
     if len(files) > 1:
-        size = sum(each.nbytes for _, stored in files for each in stored.values())
-        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+        size = sum(spec.nbytes for _, stored in files for spec in stored.values())
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
 
 
 def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> None:
+    """Write the weights of a sentence-transformers head, if the model has one, to that head's files."""
     weights = {name: read(name).to(dtype) for name in filter(sentence.is_in_head, names)}
     for path, tensors in sentence.head_files(folder, weights).items():
         write_tensors(path, {name: Outline.of(tensor) for name, tensor in tensors.items()}, iter(tensors.values()))
@@ -147,45 +152,37 @@ def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """Write a checkpoint's model or adapter into an empty folder. `model` may be a meta model.
 
-    A model is written in `dtype`, or else in the precision of the run that wrote the checkpoint. An adapter is in fp32.
-    Files that do not read back as those weights raise a `WrongWeightsError`.
+    A full model is written in `dtype`, which defaults to the checkpoint's training precision. An adapter is written in
+    fp32. Raises `WrongWeightsError` if the written files do not read back as the checkpoint's weights.
     """
     dtype = dtype or DTYPES[checkpoint.state["written_by"]["precision"]]
     for name in checkpoint.description:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)
     if not is_adapter(model):
-        outlines = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
-        write_weights(folder, model, outlines, checkpoint.read, dtype, checkpoint.state["tied"])
+        specs = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
+        write_weights(folder, model, specs, checkpoint.read, dtype, checkpoint.state["tied"])
         return
     weights = adapter_files.weights_of(checkpoint, model)
     _write_head(folder, weights, weights.__getitem__, torch.float32)
     adapter_files.write_adapter(folder, model, weights)
     expected = {
-        name: Digest.of(each, torch.float32 if sentence.is_in_head(name) else None) for name, each in weights.items()
+        name: Digest.of(tensor, torch.float32 if sentence.is_in_head(name) else None)
+        for name, tensor in weights.items()
     }
     read_back.require_adapter(folder, adapter_files.files_of(folder, model), model, expected)
     if is_classifier(model.config):
         write_config_dtype(folder / CONFIG, dtype)
     else:
-        # It is the base model's, unless it names a new head's labels.
+        # An adapter uses its base model's config. Only a classifier needs a separate config, for its labels.
         (folder / CONFIG).unlink()
 
 
-@contextmanager
-def staging(partial: Path) -> Iterator[Path]:
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def move_model_in(staged: Path, folder: Path) -> None:
-    """Move a staged model into its folder.
+    """Move a model from its staging folder into `folder`, replacing any earlier model there.
 
-    Without its config a folder does not load, so an earlier model's goes first and the new one's comes last.
+    A folder without a config does not load. So the earlier config is deleted first and the new config is moved last,
+    and an interrupted move never leaves a loadable mix of two models.
     """
     paths = sorted(staged.iterdir(), key=lambda path: (path.name == ADAPTER_CONFIG, path.name == CONFIG))
     sync(*staged.rglob("*"))

@@ -1,4 +1,4 @@
-"""Reading a saved model back as its library would, to prove that it has the weights that were to be saved.
+"""Read a saved model back as transformers or peft would, and check that the files hold the intended weights.
 
 Tensors are compared by checksum and one at a time, so no second copy of the model is needed.
 """
@@ -26,11 +26,11 @@ from ds_toolkit.models.stored import sentence
 
 
 class WrongWeightsError(ToolkitError):
-    """The files that were written are not the model. The message says how they differ, and callers add the remedy."""
+    """The written files do not match the model. The message gives the difference, and callers add the remedy."""
 
 
 class Digest(NamedTuple):
-    """What is compared of a tensor."""
+    """A tensor's shape, dtype and checksum, by which tensors are compared."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class Digest(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, dtype: torch.dtype | None = None) -> "Digest":
-        """The digest of a tensor as it is, or as it would be in `dtype`."""
+        """Return the digest of a tensor, after casting it to `dtype` if that is given."""
         dtype, checksum = dtype or tensor.dtype, xxhash.xxh3_128()
         for chunk in byte_chunks(tensor, dtype):
             checksum.update(chunk)
@@ -46,32 +46,32 @@ class Digest(NamedTuple):
 
 
 def require_model(folder: Path, model: Any, expected: Mapping[str, Digest], is_stock: bool = True) -> None:
-    """Require that `from_pretrained` would give a model of this one's class these tensors, tied names included.
+    """Raise unless `from_pretrained` would load the `expected` tensors from the folder, tied names included.
 
-    A stock model is built anew from the saved config, which decides what is tied, and the shapes. Any other may have
-    layers that its config knows nothing of.
+    If `is_stock`, the model is rebuilt from the saved config, which checks the config's tied weights and shapes too.
+    Otherwise `model` itself is used, because a custom model may have layers that its config does not describe.
     """
     with _reading():
         if is_stock:
             with torch.random.fork_rng(devices=[]):
                 model = traceable_meta_model(type(model), type(model.config).from_pretrained(folder))
         found = {name: Digest.of(tensor) for name, tensor in as_transformers_loads(model, model_readers(folder))}
-        places = model.state_dict(keep_vars=True)
-        _require_equal(_with_tied(found, places) | _head_digests(folder, expected), expected)
-    for name in expected.keys() & places.keys():
-        if (shape := tuple(places[name].shape)) != expected[name].shape:
+        model_tensors = model.state_dict(keep_vars=True)
+        _require_equal(_with_tied(found, model_tensors) | _head_digests(folder, expected), expected)
+    for name in expected.keys() & model_tensors.keys():
+        if (shape := tuple(model_tensors[name].shape)) != expected[name].shape:
             raise WrongWeightsError(f"{name} has the shape {expected[name].shape}, and config.json gives it {shape}")
 
 
 def require_adapter(folder: Path, files: Mapping[str, Path], model: Any, expected: Mapping[str, Digest]) -> None:
-    """Require that peft would give the model these tensors. `files` has the file of each adapter, by its name."""
+    """Raise unless peft would load the `expected` tensors. `files` maps each adapter's name to its weights file."""
     with _reading():
         found = {name: Digest.of(tensor) for name, tensor in adapter_weights(files, model, expected).items()}
         _require_equal(_with_tied(found, model.state_dict(keep_vars=True)) | _head_digests(folder, expected), expected)
 
 
 def require_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Require that a plain module's file has these tensors. Of those that share their memory, it has one."""
+    """Raise unless a plain module's file has these tensors. Tensors that share storage need to be stored only once."""
     with _reading():
         found = {name: Digest.of(read()) for name, read in _readers([path]).items()}
     stored = {tensors[name].untyped_storage().data_ptr() for name in found.keys() & tensors.keys()}
@@ -80,24 +80,24 @@ def require_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def adapter_weights(files: Mapping[str, Path], model: Any, names: Collection[str]) -> dict[str, Tensor]:
-    """What these adapters' files hold for the model's tensors of these names."""
+    """Return the tensors that the adapters' files hold for these names of the model's state dict."""
     found: dict[str, Tensor] = {}
     for adapter, path in files.items():
         stored = as_peft_loads(model, load_file(path), adapter)
         for name in filterfalse(sentence.is_in_head, names):
-            # peft passes over the buffers of another stage's layers, which keep the key that they have in the file.
+            # peft does not rename the buffers of another pipeline stage's layers, so also try the file's key.
             if (tensor := stored.get(name, stored.get(key_in_adapter(name, adapter)))) is not None:
                 found[name] = tensor
     return found
 
 
 def key_in_adapter(name: str, adapter: str) -> str:
-    """The key in an adapter's file of a tensor of the base model, or of the adapter's copy of one."""
+    """Return the key in an adapter's file for a base model's tensor, or for its `modules_to_save` copy."""
     return name.replace(f".modules_to_save.{adapter}.", ".")
 
 
 def model_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """For each key in the files that `from_pretrained` would open, a function that reads its tensor."""
+    """Return a function that reads the tensor, for each key in the files that `from_pretrained` would open."""
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return _readers([folder / SAFE_WEIGHTS_NAME])
     files = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_text())["weight_map"].values()
@@ -113,20 +113,20 @@ def _readers(paths: Iterable[Path]) -> dict[str, Callable[[], Tensor]]:
 
 
 def _read(path: Path, key: str) -> Tensor:
-    # Opened each time, since what has been read of a mapped file counts as the process's memory.
+    # Reopen the file each time: pages read from a memory-mapped file count as the process's memory until it is closed.
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(key)
     return tensor
 
 
-def _with_tied(found: dict[str, Digest], places: Mapping[str, Tensor]) -> dict[str, Digest]:
-    """Add the names that get their values by being tied to a stored tensor."""
-    by_tensor = {places[name]: digest for name, digest in found.items() if name in places}
-    return {name: by_tensor[tensor] for name, tensor in places.items() if tensor in by_tensor} | found
+def _with_tied(found: dict[str, Digest], model_tensors: Mapping[str, Tensor]) -> dict[str, Digest]:
+    """Return `found` plus an entry for each name that is tied to a stored tensor."""
+    by_tensor = {model_tensors[name]: digest for name, digest in found.items() if name in model_tensors}
+    return {name: by_tensor[tensor] for name, tensor in model_tensors.items() if tensor in by_tensor} | found
 
 
 def _head_digests(folder: Path, names: Iterable[str]) -> dict[str, Digest]:
-    """The digests of a sentence head's weights, which lie in files of their own."""
+    """Return the digests of a sentence-transformers head's weights, which are stored in separate files."""
     found = {}
     for name in filter(sentence.is_in_head, names):
         ((path, (key,)),) = sentence.head_files(folder, {name: torch.empty(0)}).items()
@@ -148,7 +148,7 @@ def _require_equal(found: Mapping[str, Digest], expected: Mapping[str, Digest]) 
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    """Report files that a library would fail on, such as those that lack one of a layer's experts."""
+    """Turn a library's failure to load the files, such as a layer with a missing expert, into `WrongWeightsError`."""
     try:
         yield
     except (FileNotFoundError, SafetensorError, KeyError, ValueError, RuntimeError) as error:

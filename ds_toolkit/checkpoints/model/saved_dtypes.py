@@ -1,4 +1,4 @@
-"""The types of a saved model's tensors: one for the whole model, and fp32 for those that the model keeps so."""
+"""Choose the dtype of each saved tensor: one dtype for the model, and fp32 where the architecture requires it."""
 
 import json
 from pathlib import Path
@@ -10,28 +10,28 @@ from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32
 
 
 class SavedDtypes:
-    """The type of each tensor of a model that is saved in `dtype`."""
+    """The dtype on disk of each tensor of a model that is saved in `dtype`."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.dtype, self._kept = dtype, kept_in_fp32(model, dtype)
+        self.dtype, self._fp32_names = dtype, kept_in_fp32(model, dtype)
 
-    def of(self, name: str, own: torch.dtype) -> torch.dtype:
-        """The saved type of the tensor that has this name, and this type in memory."""
-        if not own.is_floating_point:
-            return own
-        return torch.float32 if name in self._kept else self.dtype
+    def of(self, name: str, current: torch.dtype) -> torch.dtype:
+        """Return the dtype on disk for the tensor `name`, whose dtype in memory is `current`."""
+        if not current.is_floating_point:
+            return current
+        return torch.float32 if name in self._fp32_names else self.dtype
 
 
 def write_config_dtype(path: Path, dtype: torch.dtype) -> None:
-    """Have a config.json name this type, also for the parts of a composite model."""
+    """Set the dtype in a config.json, including the sub-configs of a composite model."""
     name, config = str(dtype).removeprefix("torch."), json.loads(path.read_text())
 
-    def rename(part: dict[str, Any]) -> None:
+    def set_dtype(part: dict[str, Any]) -> None:
         if "dtype" in part:
             part["dtype"] = name
         for inner in part.values():
             if isinstance(inner, dict) and "model_type" in inner:
-                rename(inner)
+                set_dtype(inner)
 
-    rename(config)
+    set_dtype(config)
     path.write_text(json.dumps(config | {"dtype": name}, indent=2) + "\n")
