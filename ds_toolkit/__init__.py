@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.version import __version__
 
 if TYPE_CHECKING:
     from ds_toolkit.api.generation import generate
     from ds_toolkit.api.model import Model
     from ds_toolkit.parallel.dispatch import deparallelize, parallelize, placement_table
-
-__version__ = "0.1.0"
 
 __all__ = ["Model", "UserError", "__version__", "deparallelize", "generate", "parallelize", "placement_table"]
 

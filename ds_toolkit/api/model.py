@@ -22,7 +22,7 @@ from ds_toolkit.api.saved_values import adapter_in_fp32, checked_save, model_in
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.model.saved_dtypes import write_config_dtype
-from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.checkpoints.store import Checkpoint, staging
 from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact, require_in_range
 from ds_toolkit.config.groups import ModelSettings
@@ -237,7 +237,7 @@ class Model:
             return
         output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
-        with model_files.staging(path / ".model.partial") as staged:
+        with staging(path / ".model.partial") as staged:
             with checked_save(bundle, staged, self._saved_dtype, self._masters):
                 self._write_weights(staged)
             if bundle.tokenizer is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.model import adapter_files, model_files
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
-from ds_toolkit.checkpoints.store import Checkpoint, set_aside, write_checkpoint, writing
+from ds_toolkit.checkpoints.store import Checkpoint, set_aside, staging, write_checkpoint, writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.errors import StoppedError, ToolkitError, UserError
 from ds_toolkit.train.earlier_scores import restore_best, scoring_record
@@ -192,7 +192,7 @@ class Checkpointer:
         """
 
         def join(source: Checkpoint) -> list[Path]:
-            with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
+            with writing("the model", self.folder), staging(self.folder / ".model.partial") as staged:
                 with self.trainer.whole_network():
                     model_files.unpack(source, self.trainer.network, staged, self.job.saved_dtype)
                 files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
