@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 INSTALLED := $(VENV)/.installed
 BASELINE := benchmarks/results/regression.json
 STRATEGIES := zero1 zero2 zero3 zero2-offload zero3-offload zero3-nvme pipeline tp
@@ -24,7 +25,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,tensorboard]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,peers,tensorboard]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON_FOLDER) $(TRITON)
 	touch $@
@@ -40,16 +41,15 @@ picture: install
 	FORCE_COLOR=1 $(MAKE) --silent demo FLAGS=--disable_tqdm > build/demo.txt
 	$(BIN)/python scripts/picture.py 'make demo' < build/demo.txt > docs/demo.svg
 
-# Tests of one process run two at a time. The others start ranks that take both cores, and run one by one.
-test: test-fast
-	$(BIN)/pytest -m 'slow and not exhaustive'
+# Two tests run at a time, but only one job of several ranks: see tests/support/turns.py.
+test: install
+	$(PYTEST) -m 'not exhaustive'
 
 test-all: install
-	$(BIN)/pytest -n 2 -m 'not slow'
-	$(BIN)/pytest -m slow
+	$(PYTEST)
 
 test-fast: install
-	$(BIN)/pytest -n 2 -m 'not slow and not exhaustive'
+	$(PYTEST) -m 'not slow and not exhaustive'
 
 lint: install
 	$(BIN)/ruff check .
@@ -78,7 +78,6 @@ regression-baseline: install
 
 # Liger without its dependencies: Triton comes with a torch for CUDA, and must be that torch's own.
 peers: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps liger-kernel
 
 gpu-bundle: peers

@@ -1,8 +1,16 @@
+import gc
 import os
 import tempfile
+from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+
+pytest.register_assert_rewrite("tests.support")
+# The environment variables as they were before the first test.
+_FIRST_ENVIRONMENT = pytest.StashKey[dict]()
 
 # Before `datasets` is imported, here or in a rank. Tests start with a cold cache and leave the user's alone.
 _DATASETS_CACHE = tempfile.TemporaryDirectory(prefix="ds_toolkit-tests-")
@@ -36,12 +44,62 @@ def pytest_unconfigure():
     _DATASETS_CACHE.cleanup()
 
 
+def _is_worker(config):
+    return hasattr(config, "workerinput")
+
+
+def _is_slow(item):
+    return item.get_closest_marker("slow") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the libraries' millions of objects, during their import and afterwards."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """DeepSpeed's NVMe op takes four minutes to compile, which `make test` has no room for."""
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "nvme" in item.name and item.get_closest_marker("slow"):
+        # DeepSpeed's NVMe op takes four minutes to compile, which `make test` has no room for.
+        if "nvme" in item.name and _is_slow(item):
             item.add_marker(pytest.mark.exhaustive)
+    if _is_worker(config):
+        # `--dist worksteal` then gives the slow tests to the first worker. The second runs the fast tests beside them,
+        # which never wait for the lock on jobs of several ranks, and afterwards takes over slow tests.
+        items.sort(key=_is_slow, reverse=True)
+
+
+def pytest_collection_finish(session):
+    from tests.support import ranks
+
+    session.config.stash[_FIRST_ENVIRONMENT] = dict(os.environ)
+    forks_ranks = any(_is_slow(item) and not item.get_closest_marker("gpu") for item in session.items)
+    if forks_ranks and not session.config.option.collectonly:
+        # Now, because every rank inherits the fork server's environment and working directory, which tests change.
+        ranks.start_fork_server()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Wait for the test's turn, which does not count towards its timeout, and isolate a slow test's environment."""
+    from tests.support import turns
+
+    with ExitStack() as stack:
+        # The `gpu` tests have the cores of a larger machine, and their caller chooses how many run at once.
+        if _is_worker(item.config) and not item.get_closest_marker("gpu"):
+            # xdist gives each worker a subfolder of one temporary folder.
+            folder = Path(item.config.option.basetemp).parent
+            stack.enter_context(turns.for_test(folder, alone=item.get_closest_marker("alone") is not None))
+        if _is_slow(item):
+            # The processes that this test starts must not inherit variables that an earlier test left set.
+            stack.enter_context(patch.dict(os.environ, item.config.stash[_FIRST_ENVIRONMENT], clear=True))
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ jobs:
   # Lint and `make test` on each push, and `make test-all` every night.
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: ${{ github.event_name == 'schedule' && 180 || 30 }}
+    timeout-minutes: ${{ github.event_name == 'schedule' && 300 || 30 }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -23,17 +23,19 @@ for module in (
     "ds_toolkit.bench.trial",
     "ds_toolkit.cli.main",
     "ds_toolkit.plan",
-    *["rouge_score.rouge_scorer"] * bool(importlib.util.find_spec("rouge_score")),
+    "ds_toolkit.run",
+    *(["rouge_score.rouge_scorer"] if importlib.util.find_spec("rouge_score") else []),
 ):
     importlib.import_module(module)
-# Each of these starts programs that take a second to say the same again.
+# Reading the CPU's description and probing DeepSpeed's ops each start programs for a second. Do both once, here.
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 assert deepspeed.ops.__compatible_ops__
 for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"):
     getattr(transformers, name)
-# These build tables and load fonts on first use.
+# On first use, transformers builds its table of checkpoint conversions and matplotlib loads its fonts.
 get_checkpoint_conversion_mapping("llama")
 figure = Figure(layout="constrained")
 figure.subplots()
 figure.savefig(io.BytesIO())
+# A forked rank's garbage collector then skips these objects, so that their memory pages stay shared.
 gc.freeze()

@@ -90,6 +90,7 @@ def test_grpo(model_folder, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_recommend(tmp_path):
     """From plain Python, with classes that exist only in the script, and no `__main__` guard."""
     result = shell(sys.executable, ROOT / "examples" / "recommend.py", cwd=tmp_path).succeeded()

@@ -8,8 +8,8 @@ from torch import nn
 
 from ds_toolkit import Model, UserError, generate
 from ds_toolkit.config.defaults import choose_strategy
-from tests.api.test_fit import Plain, Recommender, window, wrapped
 from tests.support import tiny
+from tests.support.recommender import Plain, Recommender, window, wrapped
 
 
 def test_the_rate_and_the_batch_size_hold_for_later_calls():

@@ -106,6 +106,7 @@ def test_auto_says_what_it_is(model_folder, capsys):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_callback_stops_all_ranks_and_keeps_its_notes_and_the_ranks_are_quiet(model_folder, capfd):
     callback, network = StopAt(2), tiny.load(model_folder("llama"))
     network.register_buffer("turns", torch.tensor([1j, 2], dtype=torch.complex128))

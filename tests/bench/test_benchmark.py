@@ -38,6 +38,7 @@ def cells(result):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_cells_do_equal_work_and_count_it(benchmark, job, tmp_path):
     """With dropout in the model, which the harness must turn off."""
     values, rows = job("gpt2", resid_pdrop=0.5)
@@ -63,6 +64,7 @@ def test_cells_do_equal_work_and_count_it(benchmark, job, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_planted_regression_fails(benchmark, tmp_path):
     """Tiny buckets cost collectives, and nothing else."""
     config = read_json(ROOT / "ds_configs" / "zero2.json")
@@ -80,6 +82,7 @@ def test_a_planted_regression_fails(benchmark, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_small_device_rules_cells_out_and_bounds_the_batch(benchmark):
     values = SHORT | {"strategies": "zero3", "per_device_train_batch_size": 1}
     roomy = cells(benchmark("--json", **values).succeeded())
@@ -93,6 +96,7 @@ def test_a_small_device_rules_cells_out_and_bounds_the_batch(benchmark):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "flag"), [("llama", "sequence_parallel"), ("mixtral", "expert_parallel")])
+@pytest.mark.alone
 def test_divided_work_is_held_against_one_device(kind, flag, benchmark, job):
     values, _ = job(kind)
     given = {name: values[name] for name in ("model_name_or_path", "train_file")} | {flag: 2, "max_batch_size": 2}
@@ -104,6 +108,7 @@ def test_divided_work_is_held_against_one_device(kind, flag, benchmark, job):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("data", ["mixture", "images"])
+@pytest.mark.alone
 def test_the_batch_is_searched_whatever_the_data(data, benchmark, job, tmp_path):
     if data == "mixture":
         values, rows = job()
@@ -119,6 +124,7 @@ def test_the_batch_is_searched_whatever_the_data(data, benchmark, job, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_an_interrupted_suite_goes_on(benchmark, monkeypatch, tmp_path):
     launched, run = [], Launcher.run
 
@@ -147,6 +153,7 @@ def test_an_interrupted_suite_goes_on(benchmark, monkeypatch, tmp_path):
         ("hang", "timed out", "3 s"),
     ],
 )
+@pytest.mark.alone
 def test_a_failing_cell_leaves_no_process(failure, status, reason, tmp_path):
     pids = tmp_path / "pids"
     timeout = 3 if failure == "hang" else 100
@@ -160,6 +167,7 @@ def test_a_failing_cell_leaves_no_process(failure, status, reason, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_ranks_go_with_a_killed_harness(tmp_path):
     pids = tmp_path / "pids"
     script = (

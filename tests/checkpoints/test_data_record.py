@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints.test_resume import stop_after
 from tests.support import reference, tiny
 from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
+from tests.support.stopping import stop_after
 
 pytestmark = pytest.mark.slow
 RELEASES = ("a973341", "ed0f5b4")

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from ds_toolkit.checkpoints.export import export
 from tests.support import architectures, reference, saving, tiny
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, toolkit, write_lines
-from tests.train.test_parity import strategy_flags
 
 ERNIE = architectures.DENSE | {
     "moe_intermediate_size": 16,

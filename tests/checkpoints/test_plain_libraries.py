@@ -12,8 +12,8 @@ from ds_toolkit.checkpoints.export import export
 from ds_toolkit.report.export_card import write_export_card
 from tests.support import grpo, preferences, reference, saving, tiny
 from tests.support.encoders import text_rows
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import strategy_flags
 
 pytestmark = pytest.mark.slow
 RECIPE = {"max_steps": 2, "global_batch_size": 4, "learning_rate": 1e-2, "save_strategy": "no"}

@@ -16,8 +16,8 @@ from ds_toolkit.checkpoints.export import export
 from ds_toolkit.checkpoints.model import adapter_files, model_files
 from ds_toolkit.errors import ToolkitError
 from tests.support import reference, saving, tiny
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, toolkit
-from tests.train.test_parity import strategy_flags
 
 
 def changing(suffix, change):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
+from tests.support.stopping import stop_after
 
 pytestmark = pytest.mark.slow
 
@@ -33,10 +34,6 @@ def layout(text):
     """Such as "pipeline 4 pipeline_stages=2"."""
     strategy, ranks, *options = text.split()
     return {"strategy": strategy, "ranks": int(ranks)} | dict(option.split("=") for option in options)
-
-
-def stop_after(step, rank=0):
-    return partial(fault_injection.in_step, step, rank, fault_injection.send, "TERM")
 
 
 def assert_rejoins(folder, whole):

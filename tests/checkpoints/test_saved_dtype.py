@@ -9,8 +9,8 @@ from ds_toolkit import Model
 from ds_toolkit.checkpoints.export import export
 from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32
 from tests.support import tiny
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, toolkit
-from tests.train.test_parity import strategy_flags
 
 
 def is_finer_than_bf16(tensor):

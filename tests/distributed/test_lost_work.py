@@ -8,8 +8,6 @@ import pytest
 from transformers import TrainerCallback
 
 from ds_toolkit.distributed.launch import free_port
-from tests.api.test_fit import Plain, Recommender, window, wrapped
-from tests.distributed.test_stopping import ENDLESS, checkpoints
 from tests.support import fault_injection, lost_work, reference, vision
 from tests.support.ranks import (
     all_end,
@@ -23,6 +21,8 @@ from tests.support.ranks import (
     wait_for,
     write_lines,
 )
+from tests.support.recommender import Plain, Recommender, window, wrapped
+from tests.support.stopping import ENDLESS, checkpoints
 
 slow = pytest.mark.slow
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "max_eval_samples": 4}
@@ -118,6 +118,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(job):
 
 @slow
 @pytest.mark.parametrize(("how", "status"), [("tee", 130), ("terminal", 129), exhaustive("head", 141)])
+@pytest.mark.alone
 def test_a_run_that_loses_its_reader_saves(how, status, job):
     values = job()[0] | {"strategy": "single"}
     result = toolkit("train", inject=partial(fault_injection.in_step, 2, 0, lost_work.lose_reader, how), **values)
@@ -144,6 +145,7 @@ def test_under_nohup_a_run_outlives_its_terminal(job):
         ("deepspeed", signal.SIGINT),
     ],
 )
+@pytest.mark.alone
 def test_a_signal_to_a_whole_shell_pipeline_saves(launcher, number, job, tmp_path):
     values = job()[0] | ENDLESS | {"strategy": "ddp"}
     command = {

@@ -13,6 +13,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed.launch import free_port, join_world
 from tests.support import fault_injection, reference
+from tests.support.parity import shipped_config
 from tests.support.ranks import (
     ROOT,
     finished,
@@ -25,7 +26,6 @@ from tests.support.ranks import (
     toolkit,
     wait_for,
 )
-from tests.train.test_parity import shipped_config
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +81,7 @@ def test_two_hosts_train_save_and_resume(hosts, job, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_zero3_on_eight_ranks_of_two_hosts(hosts, job, tmp_path):
     """Most ranks have one row in a step, and seven have none in the last."""
     values, rows = job()
@@ -124,6 +125,7 @@ def test_hosts_with_separate_folders_are_refused_before_training(hosts, job, tmp
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_lost_machine_ends_the_run_on_both(hosts, job):
     """Nothing closes a connection here, so gloo alone would wait for half an hour."""
     cut = partial(
@@ -138,6 +140,7 @@ def test_a_lost_machine_ends_the_run_on_both(hosts, job):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_torchrun_restarts_resume_by_themselves(job, tmp_path):
     """With no flag for it, and no folder named."""
     values, _ = job()

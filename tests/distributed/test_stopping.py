@@ -30,14 +30,9 @@ from tests.support.ranks import (
     toolkit,
     wait_for,
 )
+from tests.support.stopping import ENDLESS, checkpoints
 
-pytestmark = pytest.mark.slow
-
-ENDLESS = {"max_steps": 10**6, "save_strategy": "no", "use_cpu": True}
-
-
-def checkpoints(values):
-    return [path.name for path in values["output_dir"].glob("checkpoint-*")]
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 def test_a_stop_passes_between_processes():

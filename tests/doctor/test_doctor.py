@@ -23,6 +23,7 @@ from tests.support.ranks import exhaustive, toolkit, write_lines
         ("model", [1], "slow rank", "rank 1"),
     ],
 )
+@pytest.mark.alone
 def test_a_planted_fault_is_named(fault, ranks, cause, phrase, job):
     """The faults take some twenty times as long as the rest of a step."""
     values = job()[0] | {"per_device_train_batch_size": 8, "max_train_samples": 22}
@@ -36,6 +37,7 @@ def test_a_planted_fault_is_named(fault, ranks, cause, phrase, job):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_step_of_mostly_communication_is_named(job):
     """ZeRO-3 moves a wide model three times for every micro-batch of two tokens."""
     values, _ = job("llama", hidden_size=512, intermediate_size=4096)

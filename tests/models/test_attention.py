@@ -11,9 +11,8 @@ from ds_toolkit.ops.attention import varlen as attention
 from ds_toolkit.ops.attention.varlen import kernel_obstacle, packed_attention
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks import decoder
-from tests.models.test_loss import assert_exact
 from tests.support import reference, tiny
-from tests.support.tasks import step_of, verified
+from tests.support.tasks import assert_exact, step_of, verified
 
 # Of each row: its tokens, and how many of them it shares with the one before it.
 PACKED = [(1, 0), (19, 0), (4, 0), (7, 0)]

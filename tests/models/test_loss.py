@@ -17,7 +17,7 @@ from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import reference, tiny
-from tests.support.tasks import step_of, verified
+from tests.support.tasks import assert_exact, gradients, verified
 
 PADDED = ("m2m_100", "gemma2", "lfm2", "bloom")
 
@@ -29,22 +29,6 @@ def small_chunks(monkeypatch):
 
 def batch_of(task, rows):
     return task.collate([task.encode(Tokens(**row)) for row in rows])
-
-
-def gradients(model, loss):
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
-
-
-def assert_exact(task, model, rows, smoothing=0.0, **options):
-    """Hold the rows' step against each row alone, and return it."""
-    step = step_of(task, rows, **options)
-    # Scaled, as every step's loss is: the head's gradient must follow.
-    expected = 0.37 * sum(reference.row_loss(model, row, smoothing)[0] for row in rows)
-    found = 0.37 * sum(task.compute_loss(model, batch, training=True).total for batch in step["micro_batches"])
-    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert reference.distance(gradients(model, found), gradients(model, expected)) < 1e-5
-    return step
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)

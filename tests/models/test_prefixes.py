@@ -15,9 +15,8 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.load.lora import add_lora
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.choose import choose_task
-from tests.models.test_loss import assert_exact
 from tests.support import reference, tiny
-from tests.support.tasks import step_of, verified
+from tests.support.tasks import assert_exact, step_of, verified
 
 SHARING = ["llama", "gpt2", "mistral", "qwen3", "mixtral", "gpt_neox", "gemma3n_text"]
 

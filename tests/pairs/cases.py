@@ -13,8 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from tests.support import grpo, half, preferences, reference, tiny, vision
 from tests.support.encoders import in_batch_loss, text_rows
+from tests.support.parity import strategy_flags
 from tests.support.ranks import read_lines, write_lines
-from tests.train.test_parity import strategy_flags
 
 _CLASSIFIER = transformers.AutoModelForSequenceClassification
 _CLASSES = ["maybe", "no", "yes"]

@@ -8,12 +8,12 @@ from functools import cache, partial
 
 import pytest
 
-from tests.checkpoints.test_resume import stop_after
 from tests.pairs.cases import Case
 from tests.pairs.combinations import all_pairs, covering
 from tests.support import fault_injection, vision
+from tests.support.parity import skip_without_libaio
 from tests.support.ranks import read_json, toolkit
-from tests.train.test_parity import skip_without_libaio
+from tests.support.stopping import stop_after
 
 COMBINATIONS = covering(int(os.environ.get("PAIRS_SEED", 0)))
 ALLOWED = [each for each in COMBINATIONS if not each.reasons()]

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from ds_toolkit.utils.words import amount
-from tests.support import reference, tiny
+from tests.support import costs, reference, tiny
 from tests.support.ranks import exhaustive, read_json, toolkit
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ DEEPER = {
 def trained(job, kind, ranks, tolerance=reference.TOLERANCE, **changes):
     values, rows = job(kind, **DEEPER.get(kind, {}))
     values |= changes
-    result = toolkit("train", ranks=ranks, **values).succeeded()
+    result = costs.train(ranks=ranks, **values)
     # transformers says that these two would be faster with kernels that are not installed.
     assert result.err == "" or kind in ("lfm2", "mamba")
     folders = (values["output_dir"], values["model_name_or_path"])

@@ -21,8 +21,8 @@ from ds_toolkit.train.passes import ForwardBatches
 from ds_toolkit.train.worst_case import StepsAhead
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.out_of_memory import Splitter
-from tests.planner.test_planner import best, plan  # noqa: F401 (a fixture)
 from tests.support import reference, tiny
+from tests.support.plans import best
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
 from tests.support.tasks import task_for
 
@@ -74,7 +74,7 @@ def uneven_job(flags_for):
     ],
     ids=lambda layout: layout.get("strategy", "file"),
 )
-def test_the_budget_is_lowered_until_the_run_fits(layout, flags_for, plan, tmp_path):  # noqa: F811 (a fixture)
+def test_the_budget_is_lowered_until_the_run_fits(layout, flags_for, plan, tmp_path):
     if "deepspeed" in layout:
         (tmp_path / "ds.json").write_text(json.dumps(layout["deepspeed"]))
         layout = {"deepspeed": tmp_path / "ds.json"}
@@ -89,7 +89,7 @@ def test_the_budget_is_lowered_until_the_run_fits(layout, flags_for, plan, tmp_p
         assert not best(plan("--json", micro_batch_tokens=2 * tight["micro_batch_tokens"], **values))["fits"]
 
 
-def test_a_late_long_row_is_in_the_plan_and_not_in_the_budget(flags_for, plan):  # noqa: F811 (a fixture)
+def test_a_late_long_row_is_in_the_plan_and_not_in_the_budget(flags_for, plan):
     def planned(*lengths, **values):
         values |= {"strategy": "single", "gpus": "A10"}
         return json.loads(plan("--json", **flags_for(*lengths) | values).succeeded().out)
@@ -187,7 +187,8 @@ def test_without_data_rows_have_the_usual_lengths_whatever_the_model_allows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["zero2", exhaustive("zero3"), exhaustive("tp")])
-def test_a_run_with_one_long_row_fits_and_trains_the_same_model(strategy, job, plan):  # noqa: F811 (a fixture)
+@pytest.mark.alone
+def test_a_run_with_one_long_row_fits_and_trains_the_same_model(strategy, job, plan):
     values, _ = job("llama", max_position_embeddings=2048)
     rows = token_rows(*[200] * 13, 500, *[200] * 9)
     write_lines(values["train_file"], rows)

@@ -17,14 +17,14 @@ from ds_toolkit.report.fp16_advice import fp16_advice, matmul_advice
 from ds_toolkit.report.plan import describe
 from ds_toolkit.setup.job import note_known_overflow
 from ds_toolkit.utils import notices
-from tests.planner.test_planner import LLAMA, plan  # noqa: F401 (a fixture)
+from tests.support.plans import LLAMA
 from tests.support.ranks import read_json, toolkit
 
 T4, A100, GPU = (7, 5), (8, 0), torch.device("cuda", 0)
 
 
 @pytest.fixture
-def answer(plan):  # noqa: F811 (a fixture)
+def answer(plan):
     return lambda *words, **values: json.loads(plan("--json", *words, **values).succeeded().out)
 
 
@@ -76,7 +76,7 @@ def test_a_plan_names_a_known_overflow_and_spares_newer_cards(answer, model_fold
     assert newer["fp16"] is None and "fp16" not in describe(newer)
 
 
-def test_a_plan_refuses_bf16_as_the_run_would(plan):  # noqa: F811 (a fixture)
+def test_a_plan_refuses_bf16_as_the_run_would(plan):
     plan("--bf16", config_name=LLAMA, gpus="A100,T4").refused("A T4 has no bf16", "--fp16")
 
 

@@ -7,26 +7,11 @@ import pytest
 
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.bench.suite import SUITES
-from ds_toolkit.cli.main import main
 from ds_toolkit.planner.cards import DATASHEETS, datasheet_of
 from ds_toolkit.planner.cluster import described, parse_link
 from tests.support import encoders, reference, tiny
-from tests.support.ranks import Result, exhaustive, flags, read_json, shell, toolkit, write_lines
-
-LLAMA = SUITES / "models" / "llama-350m.json"
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(*words, **values):
-        capsys.readouterr()
-        return Result(main(["plan", *words, *flags(**values)]), *capsys.readouterr())
-
-    return run
-
-
-def best(result):
-    return json.loads(result.succeeded().out)["candidates"][0]
+from tests.support.plans import LLAMA, best
+from tests.support.ranks import exhaustive, read_json, shell, toolkit, write_lines
 
 
 @pytest.fixture
@@ -75,6 +60,7 @@ def sized_job(tmp_path):
         exhaustive("zero2", "llama-5m", 128, {"bf16": True}),
     ],
 )
+@pytest.mark.alone
 def test_the_plan_is_the_measured_peak(strategy, model, length, options, sized_job, plan, tmp_path):
     values = sized_job(model, length) | options | {"strategy": strategy}
     toolkit("train", ranks=2, plans=True, output_dir=tmp_path / "out", **values).succeeded()
@@ -99,6 +85,7 @@ def test_the_plan_holds_for_encoders(task, model_folder, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_the_plan_moves_with_the_buckets(sized_job, tmp_path):
     peaks = []
     for bucket in (10**5, 10**7):
@@ -305,6 +292,7 @@ def test_a_stage_with_nothing_to_train_rules_the_pipeline_out(model_folder, plan
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_calibration_changes_the_speed_and_not_the_memory(model_folder):
     values = {"model_name_or_path": model_folder("llama"), "strategy": "ddp", "use_cpu": True, "devices": 2}
     assumed, measured = (

@@ -12,11 +12,11 @@ from ds_toolkit.planner.choose import tuned
 from ds_toolkit.planner.cluster import described
 from ds_toolkit.planner.predict import Predictor
 from ds_toolkit.report.plan import describe
-from tests.planner.test_planner import best, plan  # noqa: F401 (a fixture)
+from tests.support.plans import best
 
 
 @pytest.fixture
-def answer(plan):  # noqa: F811 (a fixture)
+def answer(plan):
     return lambda **values: json.loads(plan("--json", **values).succeeded().out)
 
 
@@ -46,7 +46,7 @@ def test_the_network_is_listed_where_it_is_a_guess(answer, model_folder):
     assert "a guess" not in describe(known) and "96.0 GiB of host memory (a guess" in describe(guessed)
 
 
-def test_gradients_are_sent_in_the_type_that_the_file_names(plan, model_folder, tmp_path):  # noqa: F811 (a fixture)
+def test_gradients_are_sent_in_the_type_that_the_file_names(plan, model_folder, tmp_path):
     def sent(**keys):
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | keys))
         values = {"model_name_or_path": model_folder("llama"), "gpus": "2xA10", "deepspeed": tmp_path / "ds.json"}

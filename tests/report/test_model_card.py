@@ -34,7 +34,7 @@ def test_a_run_is_pushed_with_its_card_and_no_readme_is_lost(job, tmp_path):
     (output / "README.md").write_text("Mine.")
     (output / "secret.txt").write_text("S")
     with hub.serving(remote) as address:
-        push = partial(toolkit, "train", inject=partial(hub.use, address), strategy="ddp", **values)
+        push = partial(toolkit, "train", inject=partial(hub.use, address), strategy="ddp", draws=True, **values)
         push(environment={"HF_TOKEN": "hf_wrong"}).refused("Cannot push to model", "HF_TOKEN")
         assert not (output / "metrics.jsonl").exists()
         assert f"{address}/team/model/commit" in push(environment={"HF_TOKEN": hub.TOKEN}, ranks=2).succeeded().out

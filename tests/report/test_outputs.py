@@ -26,7 +26,7 @@ def test_the_output_folder_and_the_screen(job):
         "sample_prompt": "[bold]$x\x1b[2J",
         "generation_max_length": 2,
     }
-    result = toolkit("train", ranks=2, strategy="zero3", **values).succeeded()
+    result = toolkit("train", ranks=2, strategy="zero3", draws=True, **values).succeeded()
     folder = values["output_dir"]
     assert result.out.count("zero3 on 2 CPU ranks") == 1 and result.out.count("step 4/6") == 1
     assert "[bold]$x\\x1b[2J" in result.out and "tokens/s" in result.out and result.err == ""
@@ -49,6 +49,7 @@ def test_the_output_folder_and_the_screen(job):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_sharding_is_measured(job, tmp_path):
     values, _ = job("llama", hidden_size=256, intermediate_size=512)
     weights = 4 * reference.weights(tiny.load(values["model_name_or_path"])).numel()
@@ -78,6 +79,7 @@ def test_sharding_is_measured(job, tmp_path):
     assert held(fullest("zero3-offload", 2)) < 0.01 * held(ddp)
 
 
+@pytest.mark.alone
 def test_zero3_shards_weights_as_they_load(job):
     folder = job("llama", hidden_size=256, intermediate_size=512, num_hidden_layers=8)[0]["model_name_or_path"]
     peaks = [float(line) for line in on_ranks(loaded_bytes, [str(folder)], ranks=2).succeeded().out.split()]

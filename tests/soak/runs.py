@@ -96,7 +96,9 @@ class Run:
         # For the process that a lone one becomes, after running out of memory.
         cache = {"HF_DATASETS_CACHE": str(self.cache)}
         inject = partial(fault_injection.together, *setups)
-        result = toolkit("train", strategy=strategy, ranks=ranks, environment=cache, inject=inject, **self.flags)
+        result = toolkit(
+            "train", strategy=strategy, ranks=ranks, environment=cache, inject=inject, draws=True, **self.flags
+        )
         (self.disk / faults.FILLER).unlink(missing_ok=True)
         for phase, seconds in read_lines(self.notes / "durations"):
             self.durations[phase, strategy].append(seconds)

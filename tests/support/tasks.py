@@ -1,6 +1,9 @@
 """Tasks around a model in this process."""
 
+from functools import cache
+
 import numpy as np
+import pytest
 import torch
 
 from ds_toolkit.batching.schedule import Layout
@@ -13,7 +16,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.utils import notices
-from tests.support import tiny
+from tests.support import reference, tiny
 
 
 def task_for(model, tokenizer=None, **values):
@@ -57,3 +60,34 @@ def step_of(task, records, budget=10**6):
     limits = {"isolation_length": task.isolation_length, "sequences_per_row": task.sequences_per_row}
     layout = Layout(1, budget, task.packs, shares=task.shares(training=True), **limits)
     return StepBuilder(rows, task.collate, lambda: layout, 0)[np.arange(len(rows))]
+
+
+@cache
+def model_of(kind, **changes):
+    return tiny.model(kind, **changes)
+
+
+def task_with(tokenizer, kind="llama", positions=4096, **values):
+    changes = {} if kind == "t5" else {"max_position_embeddings": positions}
+    return task_for(model_of(kind, **changes), tokenizer, **{"do_train": True} | values)
+
+
+def rows_of(task, records, split="train"):
+    splits, said = splits_of(task, **{split: records})
+    return splits[split].take(range(len(splits[split]))), said
+
+
+def gradients(model, loss):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
+
+
+def assert_exact(task, model, rows, smoothing=0.0, **options):
+    """Hold the rows' step against each row alone, and return it."""
+    step = step_of(task, rows, **options)
+    # Scaled, as every step's loss is: the head's gradient must follow.
+    expected = 0.37 * sum(reference.row_loss(model, row, smoothing)[0] for row in rows)
+    found = 0.37 * sum(task.compute_loss(model, batch, training=True).total for batch in step["micro_batches"])
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert reference.distance(gradients(model, found), gradients(model, expected)) < 1e-5
+    return step

@@ -6,14 +6,13 @@ import datasets
 import pytest
 import torch
 import transformers
+import trl
 
-from tests.support import grpo, preferences, reference, tiny
+from tests.support import grpo, grpo_case, preferences, reference, tiny
+from tests.support.preference_case import METHODS, Case
 from tests.support.ranks import read_lines, toolkit, write_lines
-from tests.train import test_grpo
-from tests.train.test_preferences import METHODS, Case
 
-trl = pytest.importorskip("trl")
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.slow
 ROWS = 7
 
 
@@ -105,10 +104,10 @@ def test_loss_and_gradient(method, job, model_folder, tmp_path):
     assert line.get("kl", 1) > 0
 
 
-@pytest.mark.parametrize("method", test_grpo.METHODS)
+@pytest.mark.parametrize("method", grpo_case.METHODS)
 def test_grpo_on_the_logged_completions(method, job, tmp_path):
     """TRL computes the advantages, the old and the reference's log-probabilities, and the loss of every step."""
-    run, logged, batch = test_grpo.Case(method, "llama", job), [], {}
+    run, logged, batch = grpo_case.Case(method, "llama", job), [], {}
     toolkit("train", **run.values, strategy="single").succeeded()
     model, options = tiny.load(run.folder), run.options | {"num_generations": grpo.GROUP}
     options |= {"max_completion_length": grpo.LENGTH, "per_device_train_batch_size": grpo.GROUP}

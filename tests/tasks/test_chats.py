@@ -9,15 +9,11 @@ import pytest
 from ds_toolkit.errors import UserError
 from tests.support import tiny
 from tests.support.tasks import shown, splits_of, task_for
+from tests.support.templates import REASONS
 
 ASKED, ANSWERED = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 TURNS = "<s>user:Q<pad><s>assistant:[A<pad>]"
 CALLS = tiny.TEMPLATE.replace("<pad>", "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<pad>")
-# As Qwen3's does, it keeps only the last answer's reasoning.
-REASONS = tiny.TEMPLATE.replace(
-    "{{ m.content }}",
-    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
-)
 
 
 def learnt(rows, template=tiny.TEMPLATE, **values):

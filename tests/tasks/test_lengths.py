@@ -7,8 +7,7 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.errors import UserError
 from ds_toolkit.report.overview import describe_rows
 from tests.support import tiny
-from tests.support.tasks import splits_of, task_for, verified
-from tests.tasks.test_text_is_kept import model_of, rows_of, task_with
+from tests.support.tasks import model_of, rows_of, splits_of, task_for, task_with, verified
 
 SHORT = {"question": "Q", "answer": "A"}
 

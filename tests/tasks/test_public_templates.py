@@ -1,24 +1,14 @@
 """A chat, a tool call and a reasoning answer through every chat template that TRL ships."""
 
 import re
-from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-from jinja2 import TemplateError
 
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.tokenize.chat import ChatEncoder
-from tests.support import tiny
+from tests.support.templates import TEMPLATES, prompts, tokenizer_for, turn
 
-TRL = find_spec("trl")
-TEMPLATES = sorted(Path(TRL.origin).with_name("chat_templates").glob("*.jinja")) if TRL else []
-MARKER = (
-    r"<\|\w+\|>|<\uff5c[^>]+\uff5c>|<\|?(?:(?:start|end)_of_)?turn\|?>|<\|tool_response>|\[/?INST\]"
-    r"|<end_of_utterance>|<SPECIAL_\d+>"
-)
 TOOLS = [
     {
         "type": "function",
@@ -30,10 +20,6 @@ TOOLS = [
     }
 ]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 # Each with the words that must be learnt, and those that must not.
@@ -64,13 +50,6 @@ CASES = {
 }
 
 
-def tokenizer_for(path):
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = path.read_text(encoding="utf-8")
-    tokenizer.add_tokens(sorted(set(re.findall(MARKER, tokenizer.chat_template))), special_tokens=True)
-    return tokenizer
-
-
 def answers(tokenizer, encoded):
     """Each run of learnt tokens: the text before it, its text, and its last token."""
     is_learnt = [False, *(label != IGNORED for label in encoded.labels), False]
@@ -81,13 +60,6 @@ def answers(tokenizer, encoded):
             tokenizer.decode(encoded.tokens[start:end]),
             encoded.tokens[end - 1],
         )
-
-
-def prompts(tokenizer, turns):
-    """What transformers gives the model at inference, from plain turns or from turns in parts."""
-    for form in (turns, [each | {"content": [{"type": "text", "text": each["content"]}]} for each in turns]):
-        with suppress(TemplateError, TypeError):
-            yield tokenizer.apply_chat_template(form, tokenize=False, add_generation_prompt=True)
 
 
 def outcome(path, case):
@@ -113,7 +85,6 @@ def outcome(path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not TEMPLATES, reason="needs TRL: run `make peers`")
 @pytest.mark.parametrize("case", CASES)
 def test_each_template_gives_the_right_mask_or_says_what_it_cannot_write(case):
     refusals = {path.name: refusal for path in TEMPLATES if (refusal := outcome(path, case))}

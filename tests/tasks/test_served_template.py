@@ -7,9 +7,8 @@ from ds_toolkit import Model
 from ds_toolkit.errors import UserError
 from ds_toolkit.tokenize.prompt_format import KEY, PromptFormat, save_as_served
 from tests.support import tiny
-from tests.support.tasks import shown, splits_of
-from tests.tasks.test_public_templates import TEMPLATES, prompts, tokenizer_for, turn
-from tests.tasks.test_text_is_kept import rows_of, task_with
+from tests.support.tasks import rows_of, shown, splits_of, task_with
+from tests.support.templates import TEMPLATES, prompts, tokenizer_for, turn
 
 # As SmolLM2's, it has a system prompt of its own.
 OWN_SYSTEM = "{% if messages[0].role != 'system' %}<s>system:Base<pad>{% endif %}" + tiny.TEMPLATE
@@ -159,7 +158,6 @@ def test_a_template_writes_the_date_that_it_is_given():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not TEMPLATES, reason="needs TRL: run `make peers`")
 def test_every_public_template_takes_the_defaults():
     flags = {"system_prompt": "Sort.", "source_prefix": "Ask: ", "chat_template_kwargs": {"enable_thinking": False}}
     refused = []

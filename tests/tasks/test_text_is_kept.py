@@ -2,7 +2,6 @@
 
 import random
 import re
-from functools import cache
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -15,8 +14,8 @@ from ds_toolkit.tokenize.chat import ChatEncoder
 from ds_toolkit.tokenize.chat_template import Renderer
 from tests.support import tiny
 from tests.support.ranks import exhaustive
-from tests.support.tasks import shown, splits_of, task_for
-from tests.tasks.test_public_templates import TEMPLATES, tokenizer_for, turn
+from tests.support.tasks import rows_of, shown, splits_of, task_with
+from tests.support.templates import TEMPLATES, tokenizer_for, turn
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -55,21 +54,6 @@ TOKENIZERS = {
     "granite": public("ibm-granite/granite-3.1-1b-a400m-instruct"),
 }
 NAMES = [*list(TOKENIZERS)[:3], exhaustive("smollm2"), exhaustive("granite")]
-
-
-@cache
-def model_of(kind, **changes):
-    return tiny.model(kind, **changes)
-
-
-def task_with(tokenizer, kind="llama", positions=4096, **values):
-    changes = {} if kind == "t5" else {"max_position_embeddings": positions}
-    return task_for(model_of(kind, **changes), tokenizer, **{"do_train": True} | values)
-
-
-def rows_of(task, records, split="train"):
-    splits, said = splits_of(task, **{split: records})
-    return splits[split].take(range(len(splits[split]))), said
 
 
 def control_tokens(tokenizer):
@@ -115,7 +99,6 @@ def test_a_turn_never_becomes_a_delimiter_and_decodes_to_its_text(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not TEMPLATES, reason="needs TRL: run `make peers`")
 def test_no_public_template_makes_a_delimiter_of_a_turn():
     generator = random.Random(1)
     for path in TEMPLATES:
@@ -265,7 +248,6 @@ def test_a_long_chat_is_encoded_as_if_each_prompt_were_written_whole(template, m
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not TEMPLATES, reason="needs TRL: run `make peers`")
 def test_a_long_chat_is_encoded_alike_under_every_public_template(monkeypatch):
     for path in TEMPLATES[::3]:
         long_chat_matches(tokenizer_for(path), monkeypatch)

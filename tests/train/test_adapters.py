@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference, tiny
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, toolkit
-from tests.train.test_parity import strategy_flags
 
 pytestmark = pytest.mark.slow
 WHOLE = ["embed_tokens", "lm_head", "input_layernorm"]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import probes, reference, tiny
+from tests.support.parity import check, shipped_config, skip_without_libaio
 from tests.support.ranks import exhaustive, on_ranks, read_json, read_lines, toolkit
-from tests.train.test_parity import check, shipped_config, skip_without_libaio
 
 slow = pytest.mark.slow
 
@@ -96,6 +96,7 @@ def test_a_run_resumes_with_and_without_compiling(starts_compiled, job, tmp_path
 @pytest.mark.parametrize(
     ("is_compiled", "lora_rank"), [(False, 0), (False, 4), exhaustive(True, 0), exhaustive(True, 4)]
 )
+@pytest.mark.alone
 def test_zero3_gathers_a_block_at_once_and_frees_it(is_compiled, lora_rank, job, tmp_path):
     """A block has 7,744 parameters, so that prefetching by size alone would cut through each."""
     sizes = {"param_persistence_threshold": 0, "max_reuse_distance": 0, "prefetch_bucket_size": 3000}

@@ -5,25 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import reference, tiny
+from tests.support import costs, reference, tiny
+from tests.support.experts import COEFFICIENT, check
+from tests.support.parity import peak_over_shard, strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import peak_over_shard, strategy_flags
 
 pytestmark = pytest.mark.slow
-COEFFICIENT = 2.0
-
-
-def check(values, rows, coefficient=COEFFICIENT, tolerance=reference.TOLERANCE):
-    folder, output = values["model_name_or_path"], values["output_dir"]
-    model = tiny.load(folder)
-    if not coefficient:
-        return reference.assert_same_training(output, folder, rows, tolerance=tolerance)
-    loss, balancing = reference.balanced_loss(model, coefficient)
-    saved = reference.assert_same_training(output, folder, rows, model=model, loss=loss, tolerance=tolerance)
-    assert [line["aux_loss"] for line in read_lines(output / "metrics.jsonl")] == pytest.approx(
-        balancing, rel=tolerance
-    )
-    return saved
 
 
 def layout_flags(layout, tmp_path):
@@ -62,7 +49,7 @@ def test_the_balancing_loss_is_that_of_the_whole_step(kind, layout, batch, job, 
 def test_one_gradient_exchange_a_step(layout, job, tmp_path):
     values, rows = job("mixtral")
     values |= {"router_aux_loss_coef": COEFFICIENT, "coalesce_grad_reduction": True}
-    toolkit("train", **values, **layout_flags(layout, tmp_path)).succeeded()
+    costs.train(**values, **layout_flags(layout, tmp_path))
     check(values, rows)
 
 
@@ -77,7 +64,7 @@ def test_shared_prefixes_count_for_each_row_and_the_config_turns_it_on(job, tmp_
     values, _ = job("mixtral", output_router_logits=True, router_aux_loss_coef=COEFFICIENT)
     write_lines(values["train_file"], rows := tiny.tree_rows())
     flags = {"activation_checkpointing": True, "per_device_train_batch_size": 2}
-    toolkit("train", **values | flags, **layout_flags("zero2", tmp_path)).succeeded()
+    costs.train(**values | flags, **layout_flags("zero2", tmp_path))
     assert check(values, rows).config.output_router_logits
     assert read_json(values["output_dir"] / "run.json")["training"]["shared_tokens"]
 
@@ -189,6 +176,7 @@ def test_bf16(layout, job, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("flags", [{"lora_rank": 1, "lora_target_modules": "q_proj"}, {"lora_rank": 1}])
+@pytest.mark.alone
 def test_zero3_keeps_no_copy_of_the_experts_for_the_backward_pass(flags, job, tmp_path):
     values, _ = job("mixtral", hidden_size=64, intermediate_size=256, num_hidden_layers=12)
     # All experts would be twice the shard, beside it.

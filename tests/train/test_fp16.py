@@ -6,14 +6,12 @@ from functools import partial
 import pytest
 
 from ds_toolkit.train.loss_scale import LossScale
-from tests.checkpoints.test_resume import stop_after
 from tests.support import fault_injection, preferences, reference, tiny
+from tests.support.parity import FP16_TOLERANCE, check, skip_without_libaio, strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import check, skip_without_libaio, strategy_flags
+from tests.support.stopping import stop_after
 
 slow = pytest.mark.slow
-# fp16 keeps 11 bits, eight times as fine as bf16, which is held to 5%.
-TOLERANCE = 5e-2 / 8
 # A scale that overflows at once, and is tried again after every good step.
 OVERFLOWING = partial(
     fault_injection.together,
@@ -51,7 +49,7 @@ def test_a_run_with_overflows_equals_one_process(strategy, kind, more, job, tmp_
     values |= more | {"fp16": True}
     result = toolkit("train", inject=OVERFLOWING, **values, **strategy_flags(strategy, tmp_path))
     skip_without_libaio(result).succeeded()
-    check(values, rows, tolerance=TOLERANCE)
+    check(values, rows, tolerance=FP16_TOLERANCE)
     log, record = log_of(values), read_json(values["output_dir"] / "run.json")
     assert log[0]["repeats"] > 1 and sum(line["repeats"] > 0 for line in log) > 2
     assert log[0]["loss_scale"] == 2.0 ** (22 - log[0]["repeats"])
@@ -72,7 +70,7 @@ def test_one_rank_and_two_have_one_curve_also_across_a_resume(job, tmp_path):
     toolkit("train", inject=OVERFLOWING, **spread, **strategy_flags("ddp", tmp_path)).succeeded()
     for key in ("loss", "grad_norm", "tokens"):
         found, expected = ([line[key] for line in log_of(each)] for each in (spread, alone))
-        assert found == pytest.approx(expected, rel=TOLERANCE)
+        assert found == pytest.approx(expected, rel=FP16_TOLERANCE)
     before, after = log_of(spread)[3:5]
     assert after["loss_scale"] == 2 * before["loss_scale"] / 2 ** after["repeats"]
     total = read_json(spread["output_dir"] / "run.json")["loss_scale"]["repeats"]

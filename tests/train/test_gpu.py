@@ -8,15 +8,14 @@ import pytest
 import torch
 
 from ds_toolkit.utils import hardware
-from tests.support import reference, tiny, vision
+from tests.support import experts, grpo_case, reference, tiny, vision
+from tests.support.parity import FP16_TOLERANCE, check, shipped_config
+from tests.support.preference_case import Case
 from tests.support.ranks import flags, read_json, read_lines, shell, write_lines
-from tests.train import test_experts, test_fp16, test_grpo
-from tests.train.test_parity import check, shipped_config
-from tests.train.test_preferences import Case
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # bf16 keeps 8 bits.
-TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2, "fp16": test_fp16.TOLERANCE}
+TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2, "fp16": FP16_TOLERANCE}
 
 
 @pytest.fixture
@@ -107,8 +106,8 @@ def test_the_balancing_loss(strategy, precision, divides, train, device):
         strategy,
         precision,
         "qwen3_moe",
-        check=test_experts.check,
-        router_aux_loss_coef=test_experts.COEFFICIENT,
+        check=experts.check,
+        router_aux_loss_coef=experts.COEFFICIENT,
         **options,
     )
 
@@ -133,7 +132,7 @@ def test_preferences_and_a_teacher(method, strategy, precision, job, model_folde
 def test_grpo_on_its_own_samples(method, strategy, precision, job, device):
     if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
         pytest.skip("needs an Ampere GPU")
-    run = test_grpo.Case(method, "llama", job)
+    run = grpo_case.Case(method, "llama", job)
     words = flags(strategy=strategy, devices=1, bf16=precision == "bf16", **run.values)
     shell("python", "train.py", *words, timeout=500).succeeded()
     run.check(tolerance=TOLERANCES[precision])

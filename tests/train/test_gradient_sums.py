@@ -10,8 +10,8 @@ import torch
 from ds_toolkit.checkpoints.export import unpack_checkpoint
 from tests.support import fault_injection, reference, tiny
 from tests.support.half import DTYPES
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
-from tests.train.test_parity import strategy_flags
 
 pytestmark = pytest.mark.slow
 

@@ -1,11 +1,9 @@
 """GRPO samples the same on any layout, and learns from its samples what one plain PyTorch process does."""
 
-import copy
 import os
 import shutil
 import signal
 from functools import partial
-from itertools import groupby
 
 import peft
 import pytest
@@ -14,73 +12,11 @@ import transformers
 
 from ds_toolkit import Model
 from tests.support import fault_injection, grpo, reference, tiny
+from tests.support.grpo_case import METHODS, Case
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import strategy_flags
 
 pytestmark = pytest.mark.slow
-METHODS = {
-    "dapo": {},
-    "grpo": {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "top_p": 0.9, "scale_rewards": "batch"},
-    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
-    "iterated": {"num_iterations": 2, "beta": 0.1, "epsilon": 0.05, "epsilon_high": 0.1, "num_train_epochs": 1},
-}
-
-
-class Case:
-    """A method's flags on a tiny model, and the plain process to hold the run against."""
-
-    def __init__(self, method, kind, job, **changes):
-        self.options = METHODS[method]
-        self.values, _ = job(kind, **changes)
-        self.output, stored = self.values["output_dir"], self.values["model_name_or_path"]
-        self.folder = shutil.copytree(stored, self.output.with_name("model"))
-        # Samples must not follow these.
-        stray = {"do_sample": True, "top_k": 2, "repetition_penalty": 3.0}
-        transformers.GenerationConfig(eos_token_id=grpo.ENDS, **stray).save_pretrained(self.folder)
-        write_lines(self.values["train_file"], grpo.prompts())
-        self.values |= {
-            "model_name_or_path": self.folder,
-            "reward_funcs": [f"{grpo.FILE}:divisible", f"{grpo.FILE}:brief"],
-            "reward_weights": [1, 0.5],
-            "num_generations": grpo.GROUP,
-            "max_completion_length": grpo.LENGTH,
-            "per_device_train_batch_size": 2,
-            "per_device_eval_batch_size": 4,
-            **self.options,
-        }
-
-    def lines(self, output=None):
-        return read_lines((output or self.output) / "completions.jsonl")
-
-    def check(self, model=None, load=tiny.load, tolerance=reference.TOLERANCE, peer=None):
-        """Train `model` on the logged completions, and compare each step's figures and the final weights."""
-        model, metrics, kept = model or tiny.load(self.folder), [], []
-        start, names = copy.deepcopy(model), [name for name, each in model.named_parameters() if each.requires_grad]
-        rollouts = [list(lines) for _, lines in groupby(self.lines(), lambda line: line["step"])]
-        steps = [(lines, at) for lines in rollouts for at in range(self.options.get("num_iterations", 1))]
-
-        def loss(_rows):
-            lines, iteration = steps[len(metrics)]
-            value, figures, logs = grpo.loss(model, start, lines, kept[-1] if iteration else None, **self.options)
-            kept.append(kept[-1] if iteration else logs)
-            metrics.append(figures)
-            return peer(model, lines, iteration) if peer else value
-
-        def weights(network):
-            return torch.cat([network.get_parameter(name).detach().flatten() for name in names])
-
-        log = reference.train(model, grpo.prompts(), loss=loss, must_clip=False)
-        for line, expected, figures in zip(read_lines(self.output / "metrics.jsonl"), log, metrics, strict=True):
-            # Advantages add up to zero, and so may the loss.
-            assert {name: line[name] for name in expected} == pytest.approx(
-                expected, rel=tolerance, abs=tolerance / 100
-            )
-            if tolerance <= reference.TOLERANCE:
-                assert {name: line[name] for name in figures} == pytest.approx(figures, rel=1e-3, abs=1e-6)
-        moved = reference.distance(weights(start), weights(model))
-        assert moved > 10 * reference.TOLERANCE, "the comparison below would pass untrained"
-        assert reference.distance(weights(load(self.output)), weights(model)) < min(tolerance, moved / 3)
-        return metrics
 
 
 @pytest.fixture
@@ -200,6 +136,7 @@ def judge(prompts, completions, trainer_state, **_):
         exhaustive("__import__('re').match('(a+)+b', 'a' * 99)", "gave no result in 1 s", {"strategy": "single"}),
     ],
 )
+@pytest.mark.alone
 def test_a_failing_reward_saves_on_all_ranks_and_the_run_resumes(fault, phrase, layout, case, tmp_path):
     run, file = case("dapo"), tmp_path / "rewards.py"
     values = run.values | {"reward_funcs": f"{file}:judge", "reward_weights": None, "reward_timeout": 1}
@@ -221,6 +158,7 @@ def test_rewards_that_never_differ_are_pointed_out(case):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_callables_from_python(case):
     run, parent = case("dapo"), os.getpid()
 
@@ -250,6 +188,7 @@ def test_a_strategy_that_cannot_sample_is_refused(strategy, case):
         ({"strategy": "ddp", "ranks": 2, "num_generations": 2, "beta": 0.1, "per_device_train_batch_size": 4}, False),
     ],
 )
+@pytest.mark.alone
 def test_the_plan_counts_the_cache_and_the_reference(flags, is_sampling_fullest, job):
     """As the plan assumes: prompts of one length, and completions that all run to the end and have an advantage."""
     values, _ = job("llama", hidden_size=128, intermediate_size=256, num_hidden_layers=6, num_key_value_heads=4)
@@ -267,6 +206,7 @@ def test_the_plan_counts_the_cache_and_the_reference(flags, is_sampling_fullest,
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_the_other_commands(case, tmp_path):
     run = case("dapo")
     values = {name: run.values[name] for name in ("model_name_or_path", "reward_funcs", "max_completion_length")}

@@ -10,8 +10,8 @@ import torch
 
 from ds_toolkit.utils.text import printable
 from tests.support import fault_injection, preferences, reference, vision
+from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import strategy_flags
 
 pytestmark = pytest.mark.slow
 _PROJECTOR, _TOWER = "projector|connector|merger", "vision_tower|vision_model|visual"
@@ -145,6 +145,7 @@ def test_generation_sees_each_row_s_own_images(kind, ranks, beams, vlm_folder, t
         ("gemma3", "single", {"lora_rank": 8}),
     ],
 )
+@pytest.mark.alone
 def test_the_plan_counts_the_vision_tower(kind, strategy, options, tmp_path):
     """The tower is large enough to set the peak."""
     square = {"height": 96, "width": 96}

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from ds_toolkit import Model
-from tests.support import reference, tiny
+from tests.support import costs, reference, tiny
+from tests.support.parity import check, strategy_flags
+from tests.support.preference_case import Case
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
-from tests.train.test_parity import check, strategy_flags
-from tests.train.test_preferences import Case
 
 pytestmark = pytest.mark.slow
 ALL = {"tiled_mlp": True, "activation_offloading": True}
@@ -36,7 +36,7 @@ def test_split_tokens_equal_one_process(strategy, ranks, size, kind, options, jo
     assert any(length % 2 and prompt > length / 2 + 1 for length, prompt in lengths), "odd, with an unlearnt half"
     values |= strategy_flags(strategy, tmp_path) | options | {"ranks": ranks, "sequence_parallel": size}
     values |= {"validation_file": values["train_file"], "per_device_eval_batch_size": 3}
-    result = toolkit("train", **values).succeeded()
+    result = costs.train(**values)
     saved, record = check(values, rows), read_json(values["output_dir"] / "run.json")
     assert record["evaluations"][-1]["eval_loss"] == pytest.approx(reference.mean_loss(saved, rows).item(), rel=1e-4)
     assert (record["layout"]["replicas"], record["layout"]["sequence_parallel"]) == (ranks // size, size)
@@ -116,12 +116,13 @@ def test_what_cannot_be_split_is_refused(kind, changes, reason, job):
 def test_tiles_and_offloading_equal_one_process(strategy, kind, options, job, tmp_path):
     values, rows = job(kind)
     values |= strategy_flags(strategy, tmp_path) | ALL | options
-    toolkit("train", **values).succeeded()
+    costs.train(**values)
     check(values, rows)
     assert read_json(values["output_dir"] / "run.json")["fast_paths"]["tiled_mlp"]
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_split_tokens_from_python(model_folder):
     model, rows = tiny.load(model_folder("llama")), tiny.token_rows("llama")
     expected = reference.mean_loss(model, rows).item()

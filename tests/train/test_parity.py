@@ -1,55 +1,15 @@
 """Every strategy equals one plain PyTorch process."""
 
-import json
 from functools import partial
 
 import pytest
 import torch
 
-from tests.support import fault_injection, reference, tiny
+from tests.support import costs, fault_injection, reference, tiny
+from tests.support.parity import check, shipped_config, skip_without_libaio
 from tests.support.ranks import ROOT, exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
-
-
-def check(values, rows, **options):
-    return reference.assert_same_training(
-        values["output_dir"], values["model_name_or_path"], rows, values.get("lora_rank") or 0, **options
-    )
-
-
-def skip_without_libaio(result):
-    if "libaio" in result.err:
-        pytest.skip("NVMe offload needs libaio-dev")
-    return result
-
-
-def shipped_config(strategy, tmp_path):
-    """The shipped file, with even the smallest parameters sharded and buckets that a tiny model overflows."""
-    config = read_json(ROOT / "ds_configs" / f"{strategy}.json")
-    config["zero_optimization"]["reduce_bucket_size"] = 5000
-    if strategy.startswith("zero3"):
-        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-    path = tmp_path / f"{strategy}.json"
-    path.write_text(json.dumps(config))
-    return path
-
-
-def strategy_flags(strategy, tmp_path):
-    if "zero" in strategy:
-        return {"ranks": 2, "deepspeed": shipped_config(strategy, tmp_path)}
-    return {"ranks": 1 if strategy == "single" else 2, "strategy": strategy}
-
-
-def peak_over_shard(values, tmp_path):
-    """A rank's peak, in shards of the weights, on rows of two tokens and under a ZeRO-3 that keeps nothing gathered."""
-    limits = ("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_prefetch_bucket_size")
-    zero = {"stage": 3, "reduce_bucket_size": 1000} | dict.fromkeys(limits, 0)
-    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
-    write_lines(values["train_file"], [{"input_ids": [3, 4], "labels": [3, 4]}] * 2)
-    toolkit("train", ranks=2, deepspeed=tmp_path / "ds.json", max_steps=2, **values).succeeded()
-    rank = read_json(values["output_dir"] / "run.json")["ranks"][0]
-    return rank["peak_bytes"] / rank["parameter_bytes"]
 
 
 # The first two columns have every strategy, model and count of ranks, with and without LoRA.
@@ -109,7 +69,7 @@ def test_shipped_config_trains_as_it_is(path, job):
 def test_activation_checkpointing(strategy, kind, lora_rank, job):
     values, rows = job(kind)
     values["lora_rank"] = lora_rank
-    toolkit("train", ranks=2, strategy=strategy, activation_checkpointing=True, **values).succeeded()
+    costs.train(ranks=2, strategy=strategy, activation_checkpointing=True, **values)
     check(values, rows)
 
 
@@ -117,7 +77,7 @@ def test_activation_checkpointing(strategy, kind, lora_rank, job):
 def test_recomputing_some_blocks(job):
     values, rows = job("llama")
     values |= {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"every_n_layers": 2}'}
-    toolkit("train", ranks=2, strategy="zero3", **values).succeeded()
+    costs.train(ranks=2, strategy="zero3", **values)
     check(values, rows)
 
 

@@ -5,10 +5,10 @@ from itertools import chain
 
 import pytest
 
-from tests.support import reference, tiny
+from tests.support import costs, reference, tiny
+from tests.support.parity import check, shipped_config
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
-from tests.tasks.test_chats import REASONS
-from tests.train.test_parity import check, shipped_config
+from tests.support.templates import REASONS
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def test_shared_prefixes(strategy, options, tree_job, tmp_path):
     values |= options | (
         {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
     )
-    assert "saved by shared prefixes" in toolkit("train", ranks=1 + (strategy != "single"), **values).succeeded().out
+    assert "saved by shared prefixes" in costs.train(ranks=1 + (strategy != "single"), **values).out
     saved, first = check(values, rows), read_lines(values["output_dir"] / "metrics.jsonl")[0]
     assert first["computed_tokens"] < 0.8 * first["tokens"]
     scores = read_json(values["output_dir"] / "eval_results.json")
@@ -92,6 +92,7 @@ def test_a_stage_that_cannot_take_packed_rows_tells_the_others(job):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_the_saving_is_shown_beforehand(tree_job):
     values = tree_job()[0] | {"strategy": "ddp", "devices": 2, "max_steps": 16, "validation_file": None}
     shown = json.loads(toolkit("train", "--json", **values | {"dry_run": True}).succeeded().out)["train"]
@@ -117,7 +118,7 @@ def test_the_saving_is_shown_beforehand(tree_job):
 def test_one_gradient_exchange_a_step(strategy, kind, options, job, tmp_path):
     values, rows = job(kind)
     values |= options | {"deepspeed": shipped_config(strategy, tmp_path), "coalesce_grad_reduction": True}
-    toolkit("train", ranks=2, **values).succeeded()
+    costs.train(ranks=2, **values)
     check(values, rows)
     assert read_json(values["output_dir"] / "run.json")["fast_paths"]["coalesced_reduction"]
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import fault_injection, probes, reference, tiny
+from tests.support import costs, fault_injection, probes, reference, tiny
 from tests.support.encoders import text_rows
+from tests.support.parity import peak_over_shard, skip_without_libaio, strategy_flags
 from tests.support.ranks import exhaustive, on_ranks, read_json, read_lines, toolkit, write_lines
-from tests.train.test_parity import peak_over_shard, skip_without_libaio, strategy_flags
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("bitsandbytes")
@@ -49,7 +49,7 @@ def test_qlora_equals_bitsandbytes_and_peft(strategy, kind, job, tmp_path):
 def test_bf16_leaves_the_packed_weights_whole(strategy, job, tmp_path):
     values, rows = job()
     flags = strategy_flags(strategy, tmp_path) | {"activation_checkpointing": True}
-    toolkit("train", bf16=True, **values, **QLORA, **flags).succeeded()
+    costs.train(bf16=True, **values, **QLORA, **flags)
     check(values, rows, tolerance=5e-2)
 
 
@@ -189,6 +189,7 @@ def test_a_checkpoint_with_plain_experts_says_so(job, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", exhaustive("mixtral")])
+@pytest.mark.alone
 def test_a_rank_never_holds_the_whole_base(kind, model_folder):
     folder = model_folder(kind, hidden_size=256, intermediate_size=512, num_hidden_layers=8)
     out = on_ranks(probes.quantised_bytes, [str(folder)], ranks=2).succeeded().out
@@ -199,6 +200,7 @@ def test_a_rank_never_holds_the_whole_base(kind, model_folder):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_zero3_frees_gathered_weights_before_the_backward_pass(job, tmp_path):
     values, _ = job("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=12)
     # The whole base would be twice the shard, beside it.

@@ -10,8 +10,8 @@ from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.out_of_memory import Splitter
 from tests.support import fault_injection, preferences
+from tests.support.parity import check
 from tests.support.ranks import exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
-from tests.train.test_parity import check
 
 slow = pytest.mark.slow
 PHASES = {"forward": "passes", "backward": "passes", "optimizer": "optimizer", "evaluation": "evaluation"}
