@@ -51,6 +51,7 @@ def test_zero3_gathers_once_a_step_where_the_model_may_be_whole(live_parameters,
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_ddp_holds_its_gradients_once(job, tmp_path):
     values = job(hidden_size=256, intermediate_size=1024)[0] | {"strategy": "ddp", "max_steps": 2}
     peaks = {}
