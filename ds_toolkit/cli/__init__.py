@@ -1,1 +1,1 @@
-"""Arguments in, text out."""
+"""The command line: parse each subcommand's arguments, and print its result."""

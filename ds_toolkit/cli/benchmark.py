@@ -1,4 +1,4 @@
-"""`ds-toolkit benchmark`."""
+"""Run `ds-toolkit benchmark`."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.bench.suite import OPTIONS, SUITES, Flags, Suite, is_on_disk, make_suite
-from ds_toolkit.cli.flags import Parser, add_settings, take_settings_file
+from ds_toolkit.cli.flags import Parser, add_settings, named_task, take_settings_file
 from ds_toolkit.config.parsing import convert, known_settings, typed_values
 from ds_toolkit.config.settings import Settings, listed, with_paths
 from ds_toolkit.config.settings_file import read_mapping
@@ -21,12 +21,12 @@ from ds_toolkit.utils.text import printable
 BENCHMARK = "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees."
 _EPILOG = (
     "Flags of `train` apply to every workload: --memory_limit, --train_file, --global_batch_size, --lora_rank, ... "
-    "--model_name_or_path or --config_name without a suite makes a workload of its own; without data it gets "
-    "made-up rows."
+    "--model_name_or_path or --config_name without a suite defines one workload. A workload without data "
+    "trains on synthetic rows."
 )
 
 
-def _parser() -> Parser:
+def _parser(task: str | None) -> Parser:
     parser = Parser(
         "benchmark",
         BENCHMARK,
@@ -34,21 +34,34 @@ def _parser() -> Parser:
         epilog=_EPILOG,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("file", nargs="?", metavar="SUITE", help="default: the suite for this machine")
-    parser.add_argument("--strategies", "--strategy", nargs="+", metavar="NAME", help="names or DeepSpeed .json files")
-    parser.add_argument("--devices", nargs="+", metavar="N", help="counts (default: all GPUs, or 2 CPU ranks)")
+    parser.add_argument("file", nargs="?", metavar="SUITE", help="a YAML file of workloads (default: a built-in suite)")
+    parser.add_argument(
+        "--strategies",
+        "--strategy",
+        nargs="+",
+        metavar="NAME",
+        help="the strategies to compare: names or DeepSpeed .json files",
+    )
+    parser.add_argument(
+        "--devices", nargs="+", metavar="N", help="the device counts to run on (default: all GPUs, or 2 CPU ranks)"
+    )
     for name, option in OPTIONS.items():
         parser.add_argument(f"--{name}", metavar="N", help=f"{option.metadata['help']} (default: {option.default})")
-    parser.add_argument("--output_dir", help="default: a new runs/benchmark-N, or an interrupted one")
-    parser.add_argument("--baseline", metavar="FILE", help="an earlier results.json; a regression gives status 1")
-    parser.add_argument("--no_timing_gate", action="store_true", help="compare everything with it but speed")
+    parser.add_argument(
+        "--output_dir",
+        help="the folder for the results (default: a new runs/benchmark-N, or that of an interrupted benchmark)",
+    )
+    parser.add_argument(
+        "--baseline", metavar="FILE", help="an earlier results.json to compare with; a regression gives exit status 1"
+    )
+    parser.add_argument("--no_timing_gate", action="store_true", help="do not compare the speed with --baseline")
     parser.add_argument("--json", action="store_true", help="print the results as JSON, and nothing else")
-    add_settings(parser, without=("strategy", "devices", "output_dir"), shows_help=False)
+    add_settings(parser, listed=(), task=task, without=("strategy", "devices", "output_dir"))
     return parser
 
 
 def benchmark(arguments: list[str]) -> int:
-    flags = _parser().read(arguments)
+    flags = _parser(named_task(arguments)).read(arguments)
     wants_json, gates_timing = flags.pop("json", False), not flags.pop("no_timing_gate", False)
     output_dir, baseline_file = flags.pop("output_dir", None), flags.pop("baseline", None)
     if launch.own_place().size > 1:
@@ -86,28 +99,33 @@ def benchmark(arguments: list[str]) -> int:
 def _suite(flags: dict[str, Any]) -> Suite:
     """Read the suite.
 
-    A suite file's top level holds the same keys as the command line, which overrides it and its workloads.
+    A suite file's top level takes the same keys as the command line. The command line overrides the whole file.
     """
-    own = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
+    suite_flags = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
     path = flags.pop("file", None) or take_settings_file(flags)
-    given = typed_values(flags)
-    Settings.of(given)
+    content = read_mapping(path) if path else {}
+    given = typed_values(flags, flags.get("task") or content.get("task"))
     model = given.get("model_name_or_path") or given.get("config_name")
     if path is None and not model:
         path = str(SUITES / ("gpu.yaml" if _gpu_count(given) else "cpu.yaml"))
-    content = read_mapping(path) if path else {}
-    own = {name: content.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in content} | own
+        content = read_mapping(path)
+    suite_flags = {
+        name: content.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in content
+    } | suite_flags
     named = content.pop("workloads", None) or {_model_name(model or "model"): {}}
     if not isinstance(named, dict) or not all(isinstance(workload, dict) for workload in named.values()):
         raise UserError(f"{path}: `workloads` must map each name to its flags. Write `small: {{config_name: ...}}`.")
-    workloads = {str(name): _from_file(content | workload, str(path)) | given for name, workload in named.items()}
+    workloads = {
+        str(name): _from_file(content | workload, str(path), given.get("task")) | given
+        for name, workload in named.items()
+    }
     for workload in workloads.values():
         Settings.of(workload)
         for name in listed(workload.get("train_file")):
             existing_paths(name, "--train_file")
-    devices = [convert("devices", word, int) for word in _words(own.pop("devices", []))]
-    strategies = _words(own.pop("strategies", []))
-    options = {name: convert(name, value, int) for name, value in own.items()}
+    devices = [convert("devices", word, int) for word in _words(suite_flags.pop("devices", []))]
+    strategies = _words(suite_flags.pop("strategies", []))
+    options = {name: convert(name, value, int) for name, value in suite_flags.items()}
     return make_suite(workloads, strategies, devices, min(map(_gpu_count, workloads.values())), options)
 
 
@@ -116,9 +134,11 @@ def _model_name(model: str) -> str:
     return path.parent.name if path.name == "config.json" else path.name
 
 
-def _from_file(raw: dict[str, Any], path: str) -> Flags:
-    """Read a workload's flags from a suite file. Files that a suite names are looked for beside it first."""
-    flags = typed_values(known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path))
+def _from_file(raw: dict[str, Any], path: str, task: str | None) -> Flags:
+    """Read a workload's flags from a suite file. A path is first looked for in the suite file's folder."""
+    flags = typed_values(
+        known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path, task), task
+    )
     folder = Path(path).parent
     return with_paths(flags, lambda name: str((folder / name).resolve()) if is_on_disk(name, folder) else name)
 

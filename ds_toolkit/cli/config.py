@@ -1,4 +1,4 @@
-"""`ds-toolkit config`."""
+"""Run `ds-toolkit config`."""
 
 import json
 import shlex
@@ -12,26 +12,28 @@ from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Sizing, generate
 from ds_toolkit.config.foreign.convert import as_yaml, convert_file, report
 from ds_toolkit.config.settings import parse_size
-from ds_toolkit.config.strategy import PRESETS, Strategy, preset
+from ds_toolkit.config.strategy import PRESETS, Strategy, preset, require_nvme
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_new
 from ds_toolkit.utils.text import printable
 
-CONFIG = "Write the DeepSpeed JSON of a strategy, check one of yours, or convert another tool's settings."
+CONFIG = "Write the DeepSpeed JSON of a strategy, check your DeepSpeed JSON, or convert another tool's settings."
 
 
 def config(arguments: list[str]) -> int:
     names = ", ".join(name for name, strategy in PRESETS.items() if _has_file(strategy))
     parser = Parser("config", CONFIG)
-    parser.add_argument("--strategy", help=f"{names} (default: zero3)")
-    parser.add_argument("--model_name_or_path", help='size the buckets to this model, instead of leaving them "auto"')
-    parser.add_argument("--device_memory", metavar="SIZE", help="and to a device of this size, such as 24GB")
+    parser.add_argument("--strategy", help=f"the strategy to write: {names} (default: zero3)")
+    parser.add_argument("--model_name_or_path", help='size the buckets for this model, instead of leaving them "auto"')
+    parser.add_argument(
+        "--device_memory", metavar="SIZE", help="also size the buckets for this much memory, such as 24GB"
+    )
     parser.add_argument("--nvme_path", help="zero3-nvme: a folder on a fast disk")
     parser.add_argument("--output_file", help="a new file to write (default: standard output)")
-    parser.add_argument("--check", metavar="FILE", help="instead: say what a run here would make of this file")
+    parser.add_argument("--check", metavar="FILE", help="check this DeepSpeed file, and say how it would run here")
     parser.add_argument(
-        "--from", metavar="FILE", help="instead: convert a LLaMA-Factory, Axolotl, TRL or alignment-handbook file"
+        "--from", metavar="FILE", help="convert a LLaMA-Factory, Axolotl, TRL or alignment-handbook file"
     )
     parser.add_argument("--json", action="store_true", help="with --check or --from: print the findings as JSON")
     flags = parser.read(arguments)
@@ -47,8 +49,8 @@ def config(arguments: list[str]) -> int:
     strategy = preset(flags["strategy"] or "zero3")
     if not _has_file(strategy):
         raise UserError(f"{strategy.name} has no DeepSpeed file. Train with --strategy, or choose from {names}.")
-    if flags["nvme_path"] and not strategy.uses_nvme:
-        raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
+    if flags["nvme_path"]:
+        require_nvme(strategy)
     sizing = None
     if model := flags["model_name_or_path"]:
         memory = parse_size(flags["device_memory"], "--device_memory") if flags["device_memory"] else None
@@ -85,7 +87,7 @@ def _convert(path: str, output_file: str | None, wants_json: bool) -> int:
 
 def _check(path: str, wants_json: bool) -> int:
     with notices.held() as found, redirect_stdout(sys.stderr):
-        # A mistake in the file itself is answered before torch is imported.
+        # A mistake in the file itself is reported before torch is imported.
         content = user_file.read(path)
         from ds_toolkit.train.config_check import check_file
 

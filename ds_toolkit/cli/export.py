@@ -1,4 +1,4 @@
-"""`ds-toolkit export`."""
+"""Run `ds-toolkit export`."""
 
 import os
 from functools import partial
@@ -15,17 +15,22 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 def export(arguments: list[str]) -> int:
     parser = Parser("export", EXPORT)
     parser.add_argument("folder", nargs="?", help="a run's output folder, or one of its checkpoints")
-    parser.add_argument("--model_name_or_path", help="the same, as a flag")
-    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_argument("--model_name_or_path", help="the folder to export, given as a flag")
+    parser.add_argument("--output_dir", required=True, help="a new or empty folder to write the model to")
     parser.add_argument(
         "--dtype",
         choices=[*_PRECISIONS, *_PRECISIONS.values()],
-        help="default: the run's precision; for an adapter, its base's type, or float32 if that would round it away",
+        help="the type of the saved weights (default: the run's precision; for an adapter, the base model's type, or "
+        "float32 if rounding to that type would lose the adapter's changes)",
     )
     parser.add_argument(
-        "--base", choices=["dequantized", "original"], help="QLoRA: what to merge into (default: the first)"
+        "--base",
+        choices=["dequantized", "original"],
+        help="QLoRA: the base weights to merge the adapter into (default: dequantized)",
     )
-    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
+    parser.add_argument(
+        "--trust_remote_code", action="store_true", help="allow running the Python code that comes with the model"
+    )
     flags = parser.read(arguments)
     if bool(flags["folder"]) == bool(flags["model_name_or_path"]):
         raise UserError("Name one folder to export: `ds-toolkit export RUN --output_dir NEW`.")

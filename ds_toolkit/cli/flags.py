@@ -1,4 +1,4 @@
-"""Command lines and settings files, read into `Settings`."""
+"""Read a command line and its settings file into `Settings`."""
 
 import argparse
 import logging
@@ -6,23 +6,28 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import Field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ds_toolkit.cli.help import HELP
+from ds_toolkit.config.facts import plain_type
 from ds_toolkit.config.groups import AllGroups, TrainingSettings
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
-from ds_toolkit.config.parsing import KNOWN, TYPES, known_settings, plain_type, typed_values, unknown_names
-from ds_toolkit.config.settings import ALL_FLAGS, Settings
-from ds_toolkit.config.settings_file import read_mapping
+from ds_toolkit.config.parsing import KNOWN, known_settings, typed_values, unknown_names
+from ds_toolkit.config.settings import Settings, flags_for
+from ds_toolkit.config.settings_file import SUFFIXES, read_mapping
+from ds_toolkit.config.task_flags import flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils import notices
 
 logger = logging.getLogger(__name__)
 
-# Each use of these adds to the others.
+# Repeating one of these flags adds to its values. Repeating any other flag replaces its value.
 _REPEATABLE = ("train_file", "train_weights", "validation_file")
 _LARGEST_SETTINGS_FILE = 2**20
+_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,7 +39,26 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
+    def add_flag(self, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
+        """Add a flag whose value stays text. A flag of no known type may stand alone, like a switch.
+
+        --help describes the flag in the argument `group` if `shown` is its declaration, and hides it if that is None.
+        """
+        kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
+        if kind in (bool, None):
+            options |= {"nargs": "?", "const": True}
+            self.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+        elif get_origin(kind) is list:
+            options |= {"nargs": "+", "action": "extend" if name in _REPEATABLE else "store"}
+            kind = get_args(kind)[0]
+        if shown:
+            text = shown.metadata["help"] + (f" (default: {shown.default})" if shown.default else "")
+            metavar = "|".join(map(str, get_args(kind))) if get_origin(kind) is Literal else _METAVARS.get(kind, "JSON")
+            options |= {"help": text.replace("%", "%%"), "metavar": metavar}
+        group.add_argument(f"--{name}", **options)
+
     def read(self, arguments: list[str]) -> dict[str, Any]:
+        """Parse the arguments. An unknown flag is refused, with a guess at the flag that was meant."""
         spelt = [
             re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in arguments
         ]
@@ -42,7 +66,7 @@ class Parser(argparse.ArgumentParser):
         flags = [flag[1] for word in spelt if (flag := re.match(r"--(\w+)(?==|$)", word))]
         if unknown := [name for name in flags if name not in known]:
             listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
-            # A legacy or a refused flag is no advice.
+            # Never suggest a legacy or a refused flag.
             advised = listed + [name for name in known if name not in (*listed, *LEGACY_FLAGS, *REFUSED)]
             raise UserError(
                 f"There is no flag {unknown_names(unknown, advised, '--', listed)} See `{self.prog} --help`."
@@ -51,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(spelt))
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        """Convert one use of a flag, with a notice if it overrides an earlier one. argparse has no public hook."""
+        """Give a notice if a flag overrides an earlier use of itself. argparse has no public hook for that."""
         value = super()._get_values(action, arg_strings)
         if action.option_strings and action.dest not in _REPEATABLE:
             meant = action.const if action.nargs == 0 else value
@@ -61,6 +85,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def settings_parser(command: str, description: str) -> Parser:
+    """Return a parser for a command that takes a settings file. `add_settings` adds the flags of `Settings` to it."""
     parser = Parser(
         command,
         description,
@@ -70,64 +95,72 @@ def settings_parser(command: str, description: str) -> Parser:
     )
     parser.add_argument("file", nargs="?", metavar="SETTINGS", help="a YAML or JSON file of flags; flags override it")
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-    add_settings(parser, listed=HELP[command].flags)
     return parser
 
 
-def add_settings(
-    parser: Parser, without: Container[str] = (), shows_help: bool = True, listed: Container[str] = ALL_FLAGS
-) -> None:
-    """Add the flags of `Settings`. With `shows_help`, --help describes the `listed` ones."""
+def add_settings(parser: Parser, listed: Container[str], task: str | None = None, without: Container[str] = ()) -> None:
+    """Add the flags of `Settings` and of the task, after the command's flags. --help describes the `listed` ones."""
     sections: dict[str, Any] = {}
     for group in reversed(AllGroups.__bases__):
         names, title = list(group.__annotations__), group.__name__.removesuffix("Settings").lower()
         if group is TrainingSettings:
-            # Commands that do not train have some of these too, such as --seed.
+            # The title is not "training", because other commands have some of these flags too, such as --seed.
             names, title = [*names, *FORWARDED], "run"
         sections |= dict.fromkeys(names, parser.add_argument_group(title))
-    for name in (name for name in (*TYPES, *REFUSED, *LEGACY_FLAGS) if name not in without):
-        is_described = shows_help and name in listed and ALL_FLAGS[name].metadata["help"]
-        add_flag(parser, sections.get(name, parser), name, TYPES.get(name), ALL_FLAGS[name] if is_described else None)
+    sections |= dict.fromkeys(flags_of_task(task), parser.add_argument_group(f"task {task}"))
+    declarations = flags_for(task) | dict.fromkeys((*REFUSED, *LEGACY_FLAGS))
+    try:
+        for name, declared in declarations.items():
+            if name not in without:
+                shown = declared if declared and name in listed and declared.metadata["help"] else None
+                parser.add_flag(sections.get(name, parser), name, declared and declared.type, shown)
+    except argparse.ArgumentError:
+        raise UserError(f"--task: {task} declares --{name}, which `{parser.prog}` has already. Rename it.") from None
 
 
-def add_flag(parser: Parser, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
-    """Add a flag whose value stays text. A flag of no known type may stand alone, like a switch."""
-    kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
-    if kind in (bool, None):
-        options |= {"nargs": "?", "const": True}
-        parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
-    elif get_origin(kind) is list:
-        options |= {"nargs": "+"} | ({"action": "extend"} if name in _REPEATABLE else {})
-    if shown:
-        options["help"] = shown.metadata["help"].replace("%", "%%") + (
-            f" (default: {shown.default})" if shown.default else ""
-        )
-        options["metavar"] = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(kind, "JSON")
-    group.add_argument(f"--{name}", **options)
-
-
-_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL", list[str]: "TEXT", list[float]: "X"}
+def read_flags(parser: Parser, command: str, arguments: list[str]) -> dict[str, Any]:
+    """Add the flags of `Settings` to a `settings_parser`, and parse the arguments."""
+    task = named_task(arguments)
+    add_settings(parser, HELP[command].listed(task), task)
+    return parser.read(arguments)
 
 
 def read_settings(command: str, description: str, arguments: list[str]) -> tuple[Settings, bool]:
-    """The settings, and whether --json was given."""
-    flags = settings_parser(command, description).read(arguments)
-    wants_json = flags.pop("json", False)
-    return settings_from(flags), wants_json
+    """Return the settings, and whether --json was given."""
+    flags = read_flags(settings_parser(command, description), command, arguments)
+    return settings_from(flags), "json" in flags
+
+
+def named_task(arguments: list[str]) -> str | None:
+    """Return the value of --task in a command line or in its settings file, or None.
+
+    This runs before the arguments are parsed, because the task may add flags to the parser.
+    """
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    pairs = list(pairwise(["", *words]))
+    if tasks := [word for before, word in pairs if before == "--task" and not word.startswith("--")]:
+        return tasks[-1]
+    for before, word in pairs:
+        # The file's mistakes and notices are reported later, when it is read as the settings file.
+        with suppress(UserError, OSError), notices.held():
+            # The word after a flag is usually that flag's value, such as a JSON file of rows.
+            may_be_settings = _is_settings_file(word) if before.startswith("--") else word.lower().endswith(SUFFIXES)
+            if may_be_settings and (task := read_mapping(word).get("task")):
+                return str(task)
+    return None
 
 
 def take_settings_file(flags: dict[str, Any]) -> str | None:
-    """Take a settings file out of the list of values that it followed, and that has swallowed it."""
-    for values in (each for each in flags.values() if isinstance(each, list)):
-        for word in values[1:]:
-            if _is_settings_file(word):
-                values.remove(word)
-                return str(word)
+    """Remove and return a settings file that argparse has read as one more value of a list flag before it."""
+    for values in flags.values():
+        if isinstance(values, list) and (path := next(filter(_is_settings_file, values[1:]), None)):
+            values.remove(path)
+            return str(path)
     return None
 
 
 def _is_settings_file(word: str) -> bool:
-    """Whether a name is that of settings, and not of rows, which may be JSON too."""
+    """Return whether a path names a settings file. A JSON file may also hold rows, so its keys decide."""
     path = Path(word)
     if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < _LARGEST_SETTINGS_FILE:
         with suppress(UserError):
@@ -137,8 +170,10 @@ def _is_settings_file(word: str) -> bool:
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:
-    in_file = {}
-    if path := flags.pop("file", None) or take_settings_file(flags):
-        in_file = known_settings(read_mapping(path), path)
-    overridden = {name: value for name, value in in_file.items() if name not in flags}
-    return Settings.of(typed_values(overridden) | typed_values(flags))
+    """Return the settings of a parsed command line. Its flags override those of its settings file."""
+    path = flags.get("file") or take_settings_file(flags)
+    given = {name: value for name, value in flags.items() if name not in ("file", "json")}
+    in_file = known_settings(read_mapping(path), path, given.get("task")) if path else {}
+    task = given.get("task") or in_file.get("task")
+    not_overridden = {name: value for name, value in in_file.items() if name not in given}
+    return Settings.of(typed_values(not_overridden, task) | typed_values(given, task))

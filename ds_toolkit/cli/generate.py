@@ -1,20 +1,18 @@
-"""`ds-toolkit generate` and `ds-toolkit chat`."""
+"""Run `ds-toolkit generate` and `ds-toolkit chat`."""
 
 import argparse
 from typing import Any
 
-from ds_toolkit.cli.flags import Parser, add_flag, add_settings
+from ds_toolkit.cli.flags import Parser, add_settings
 from ds_toolkit.cli.train import as_json, on_ranks
-from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
-from ds_toolkit.config.parsing import TYPES as TRAINING_FLAGS
-from ds_toolkit.config.trainer_flags import REFUSED
+from ds_toolkit.config.parsing import KNOWN
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import FLAGS, OPTIONS, SEARCH, SHARED, TYPES, read_request
 from ds_toolkit.utils.text import printable
 
-GENERATE = "Generate text for many prompts, or for none, on several devices."
-CHAT = "Talk to a model in the terminal, prompted as it was trained."
-# They are about files of prompts, or about several ranks.
+GENERATE = "Generate text from a file of prompts, one prompt or no prompt, on one or more devices."
+CHAT = "Talk to a model in the terminal, in the prompt format that it was trained with."
+# These flags concern files of prompts, or several ranks.
 _NOT_FOR_CHAT = (
     *OPTIONS,
     *("num_return_sequences", "per_device_eval_batch_size", "source_column", "document_per", "encoding", "quoting"),
@@ -52,6 +50,6 @@ def _parser(command: str, description: str, usage: str, without: tuple[str, ...]
     epilog = f"These work as in transformers: --{', --'.join(SEARCH)}."
     parser = Parser(command, description, usage=f"%(prog)s {usage}", epilog=epilog, argument_default=argparse.SUPPRESS)
     for name in (name for name in FLAGS if name not in (*SHARED, *without)):
-        add_flag(parser, parser, name, TYPES.get(name, int), OPTIONS.get(name))
-    add_settings(parser, without={*TRAINING_FLAGS, *REFUSED, *LEGACY_FLAGS} - set(SHARED) | set(without))
+        parser.add_flag(parser, name, TYPES.get(name, int), OPTIONS.get(name))
+    add_settings(parser, listed=SHARED, without=(KNOWN - set(SHARED)) | set(without))
     return parser

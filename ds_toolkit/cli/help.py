@@ -1,4 +1,7 @@
-"""Which settings each command's --help lists. A command also reads the others, so that one file serves them all."""
+"""Choose the flags that each command's --help lists.
+
+A command also accepts the flags that it does not list, so that one settings file serves all commands.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -6,45 +9,49 @@ from typing import NamedTuple
 from ds_toolkit.config import groups
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import ALL_FLAGS, flags_with
+from ds_toolkit.config.task_flags import BUILT_IN_TASKS, TASK_SPECIFIC, flags_class_of, flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED
 
 
 class Help(NamedTuple):
-    """The settings that a command's --help lists, and what it says of the others."""
+    """The flags that matter to a command, and a remark about the other flags."""
 
     flags: Collection[str]
     remark: str = ""
 
+    def listed(self, task: str | None) -> set[str]:
+        """Return the flags to list: the command's flags that every task takes, and the flags of this task."""
+        flags_class = flags_class_of(task)
+        hidden = TASK_SPECIFIC.difference(flags_class.accepts if flags_class else ())
+        return (set(self.flags) - hidden) | flags_of_task(task).keys()
+
     @property
     def epilog(self) -> str:
         plain = [f"--{name}" for name, flag in FORWARDED.items() if name in self.flags and not flag.metadata["help"]]
-        if not plain:
-            return self.remark
-        return f"These TrainingArguments work as in transformers: {', '.join(plain)}. {self.remark}".strip()
+        forwarded = f"These TrainingArguments work as in transformers: {', '.join(plain)}." if plain else ""
+        tasks = f"The tasks are {', '.join(BUILT_IN_TASKS)}. `%(prog)s --task NAME --help` also lists a task's flags."
+        return " ".join(filter(None, (forwarded, self.remark, tasks)))
 
 
-def _evaluation_flags() -> set[str]:
-    """What loads and prompts a model, what reads and scores rows, and where the results go."""
-    mixed = {*groups.DataSettings.__annotations__, *groups.EvaluationSettings.__annotations__}
-    for_training = {
-        *("train_file", "train_weights", "validation_split", "dataset_train_split", "max_train_samples"),
-        *("train_on_inputs", "assistant_only_loss", "early_stopping_patience", "early_stopping_threshold"),
-        "sample_every",
-    }
-    others = {"reference_model", "reward_funcs", "label_separator", "tensor_parallel", "output_dir", "replace_run"}
-    return (mixed - for_training) | others | set(flags_with(Fact.GENERATE))
-
-
+# The flags that load and prompt a model, that read and score rows, and that say where the results go.
+_EVALUATION = {
+    *groups.DataSettings.__annotations__,
+    *groups.EvaluationSettings.__annotations__,
+    *flags_with(Fact.GENERATE),
+    *("tensor_parallel", "output_dir", "replace_run"),
+} - {
+    *("train_file", "train_weights", "validation_split", "dataset_train_split", "max_train_samples", "sample_every"),
+    *("train_on_inputs", "assistant_only_loss", "early_stopping_patience", "early_stopping_threshold"),
+}
 # The flags of `train` that matter most to a job's memory and speed.
 _JOB = (
     *("model_name_or_path", "config_name", "lora_rank", "load_in_4bit", "train_file", "max_length", "strategy"),
-    *("deepspeed", "global_batch_size", "per_device_train_batch_size", "activation_checkpointing"),
+    *("deepspeed", "global_batch_size", "per_device_train_batch_size", "activation_checkpointing", "task"),
 )
 _AS_IN_TRAIN = "Any other flag of `train` may describe the job too: see `ds-toolkit train --help`."
-_OF_THE_LOSS = "The flags that shape a loss, such as --beta, work as in `ds-toolkit train --help`."
 HELP = {
     "train": Help(ALL_FLAGS),
-    "evaluate": Help(_evaluation_flags(), _OF_THE_LOSS),
+    "evaluate": Help(_EVALUATION),
     "plan": Help({*_JOB, "devices", "use_cpu", "bf16", "fp16", "memory_limit"}, _AS_IN_TRAIN),
     "doctor": Help({*_JOB, *flags_with(Fact.MACHINE)}, _AS_IN_TRAIN),
 }

@@ -1,4 +1,4 @@
-"""The `ds-toolkit` command."""
+"""Run the `ds-toolkit` command: dispatch to a subcommand, and turn an error into a message and an exit status."""
 
 import errno
 import io
@@ -28,7 +28,14 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "doctor": (doctor.doctor, doctor.DOCTOR),
     "export": (export.export, export.EXPORT),
 }
-# How long a rank waits for another to report the cause of its error: if there may be such a rank, and if there is one.
+_USAGE = """usage: ds-toolkit COMMAND [flags]
+
+Fine-tune Hugging Face models on DeepSpeed.
+
+{commands}
+`ds-toolkit COMMAND --help` lists a command's flags."""
+# How long a failing rank waits for another rank to report the root cause: if another rank may have failed first, and if
+# one is known to have failed.
 _ECHO_SECONDS, _OTHER_RANK_SECONDS = 2, 30
 
 
@@ -42,7 +49,7 @@ def main(arguments: list[str] | None = None) -> int:
     if len(words) > 1 and words[0].startswith(("--local_rank=", "--local-rank=")):
         words[:2] = words[1], words[0]
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model's answer must not end a run because the terminal lacks one of its letters.
+        # A model's answer must not end a run because the terminal's encoding lacks one of its characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with notices.held():
@@ -53,13 +60,13 @@ def main(arguments: list[str] | None = None) -> int:
         return launch.fail(lambda: None, 130)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _has_lost_its_reader(sys.stdout):
-            # As with `| head`. Python would otherwise fail once more, in flushing at exit.
+            # The reader has exited, as `| head` does. Python would fail again when it flushes the output at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return launch.fail(lambda: None, 128 + signal.SIGPIPE)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room."
             return _fail(ToolkitError(" ".join([message, *getattr(error, "__notes__", ())])))
-        # When one rank fails, the others fail in their next collective. Only the first failure says anything.
+        # When one rank fails, the others fail in their next collective. Only the first failure is printed.
         may_be_an_echo = isinstance(error, RuntimeError) and not is_shared(error)
         return launch.fail(traceback.print_exc, 1, _ECHO_SECONDS if may_be_an_echo else 0)
 
@@ -78,10 +85,8 @@ def _fail(error: ToolkitError) -> int:
 
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        print("usage: ds-toolkit COMMAND [flags]\n\nFine-tune Hugging Face models on DeepSpeed.\n")
-        for name, (_, description) in _COMMANDS.items():
-            print(f"  {name:<11}{description}")
-        print("\n`ds-toolkit COMMAND --help` lists a command's flags.")
+        commands = "".join(f"  {name:<11}{description}\n" for name, (_, description) in _COMMANDS.items())
+        print(_USAGE.format(commands=commands))
         return 0
     if words[0] == "--version":
         print(__version__)

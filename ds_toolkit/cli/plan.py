@@ -1,4 +1,4 @@
-"""`ds-toolkit plan`."""
+"""Run `ds-toolkit plan`."""
 
 import gc
 import json
@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ds_toolkit.cli.flags import settings_from, settings_parser
+from ds_toolkit.cli.flags import read_flags, settings_from, settings_parser
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings, parse_size
 from ds_toolkit.errors import ToolkitError, UserError
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from ds_toolkit.planner.cluster import Cluster
 
 PLAN = "Predict each strategy's memory and speed from the model's config, and print the command to run."
-_OWN = {
-    "gpus": "one node's, such as 8xV100-16GB or 8GB,24GB (default: this machine's)",
-    "nodes": "how many such nodes (default: 1)",
-    "host_memory": "a node's, such as 256GB",
-    "interconnect": "within a node: nvlink, pcie, or a rate such as 25GB/s",
-    "network": "into a node: infiniband (the default), ethernet, or a rate such as 400Gb/s",
+_PLAN_FLAGS = {
+    "gpus": "the GPUs of one node, such as 8xV100-16GB or 8GB,24GB (default: this machine's GPUs)",
+    "nodes": "the number of nodes (default: 1)",
+    "host_memory": "the CPU memory of one node, such as 256GB",
+    "interconnect": "the link between a node's GPUs: nvlink, pcie, or a rate such as 25GB/s",
+    "network": "the link between nodes: infiniband (the default), ethernet, or a rate such as 400Gb/s",
     "output_file": "a new file for the best plan's DeepSpeed JSON",
 }
 _SURVEY_SECONDS = 600
@@ -35,11 +35,13 @@ _SURVEY_SECONDS = 600
 def plan(arguments: list[str]) -> int:
     parser = settings_parser("plan", PLAN)
     group = parser.add_argument_group("plan")
-    for name, text in _OWN.items():
+    for name, text in _PLAN_FLAGS.items():
         group.add_argument(f"--{name}", metavar="TEXT", help=text)
-    group.add_argument("--calibrate", action="store_true", help="measure this machine's rates first")
-    flags = parser.read(arguments)
-    own = {name: flags.pop(name) for name in (*_OWN, "calibrate", "json") if name in flags}
+    group.add_argument(
+        "--calibrate", action="store_true", help="measure this machine's compute speed and bandwidths first"
+    )
+    flags = read_flags(parser, "plan", arguments)
+    options = {name: flags.pop(name) for name in (*_PLAN_FLAGS, "calibrate", "json") if name in flags}
     settings = settings_from(flags)
     if settings.has_training_rows or not settings.model_name:
         settings = defaults.complete(settings, trains=True)
@@ -47,29 +49,29 @@ def plan(arguments: list[str]) -> int:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")
 
     with redirect_stdout(sys.stderr), ExitStack() as undo:
-        # Imports and traces make millions of objects that stay, and collecting among them is slow.
+        # Imports and traces create millions of long-lived objects, which make garbage collection slow.
         gc.disable()
         undo.callback(gc.enable)
-        answer = _answer(replace(settings, do_train=True), own)
-    if "output_file" in own:
+        answer = _answer(replace(settings, do_train=True), options)
+    if "output_file" in options:
         if answer["deepspeed_config"] is None:
             raise UserError(
                 f"The best plan is {answer['candidates'][0]['strategy']}, which has no DeepSpeed file. Drop "
                 "--output_file, or name a --strategy."
             )
-        write_new(own["output_file"], json.dumps(answer["deepspeed_config"], indent=2) + "\n")
+        write_new(options["output_file"], json.dumps(answer["deepspeed_config"], indent=2) + "\n")
     from ds_toolkit.report.plan import describe
 
     with notices.shown(notices.to_standard_error):
-        print(json.dumps(answer, indent=2) if "json" in own else printable(describe(answer)))
+        print(json.dumps(answer, indent=2) if "json" in options else printable(describe(answer)))
     return 0
 
 
-def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
+def _answer(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
     from ds_toolkit.plan import answer, job_for
     from ds_toolkit.planner.fp16_gain import could_use_fp16
 
-    cluster = _cluster(settings, own)
+    cluster = _cluster(settings, options)
     ranks, gpus_per_rank = len(cluster.devices), 0
     if settings.strategy == "single":
         ranks = 1
@@ -79,30 +81,30 @@ def _answer(settings: Settings, own: dict[str, Any]) -> dict[str, Any]:
         ranks //= gpus_per_rank
     settings, strategy, template = defaults.choose_strategy(settings, ranks, gpus_per_rank)
     job = job_for(settings, strategy, cluster)
-    if "calibrate" in own:
+    if "calibrate" in options:
         precisions: list[str] = ["fp32", "fp16"] if could_use_fp16(cluster, job.settings) else [job.settings.precision]
         cluster = cluster.calibrated(_survey(cluster, precisions))
     return answer(job, cluster, template)
 
 
-def _cluster(settings: Settings, own: dict[str, Any]) -> "Cluster":
+def _cluster(settings: Settings, options: dict[str, Any]) -> "Cluster":
     from ds_toolkit.planner.cluster import described, parse_link, this_machine
 
-    nodes = str(own.get("nodes", 1))
+    nodes = str(options.get("nodes", 1))
     if not nodes.isdecimal() or not int(nodes):
         raise UserError(f"--nodes is {nodes!r}. Give a whole number of at least 1.")
-    if "gpus" in own and (clash := settings.given & {"devices", "use_cpu"} | own.keys() & {"calibrate"}):
+    if "gpus" in options and (clash := settings.given & {"devices", "use_cpu"} | options.keys() & {"calibrate"}):
         raise UserError(f"--{min(clash)} is about this machine, and --gpus describes another. Drop one.")
-    if "gpus" in own:
-        cluster = described(own["gpus"], int(nodes))
+    if "gpus" in options:
+        cluster = described(options["gpus"], int(nodes))
     else:
         cluster = this_machine(settings.devices, settings.use_cpu).times(int(nodes))
-    if "host_memory" in own:
-        cluster = cluster.knowing("host", host_bytes=parse_size(own["host_memory"], "--host_memory"))
-    if "interconnect" in own:
-        cluster = cluster.knowing("link", link=parse_link(own["interconnect"], "--interconnect"))
-    if "network" in own:
-        cluster = cluster.knowing("network", network=parse_link(own["network"], "--network"), is_network_known=True)
+    if "host_memory" in options:
+        cluster = cluster.knowing("host", host_bytes=parse_size(options["host_memory"], "--host_memory"))
+    if "interconnect" in options:
+        cluster = cluster.knowing("link", link=parse_link(options["interconnect"], "--interconnect"))
+    if "network" in options:
+        cluster = cluster.knowing("network", network=parse_link(options["network"], "--network"), is_network_known=True)
     return cluster
 
 

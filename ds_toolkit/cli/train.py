@@ -1,4 +1,4 @@
-"""`ds-toolkit train` and `ds-toolkit evaluate`."""
+"""Run `ds-toolkit train` and `ds-toolkit evaluate`, and start the ranks of any command."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from ds_toolkit.distributed import launch, restart
 from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 
-TRAIN = "Fine-tune a model. With no flags, a small model on a small sample."
+TRAIN = "Fine-tune a model. With no flags, train a small model on a small sample."
 EVALUATE = "Score a model or adapter on validation rows, or write predictions for test rows."
 
 
@@ -39,12 +39,13 @@ def as_json(result: dict[str, Any]) -> str:
 def on_ranks(
     command: str, arguments: list[str], settings: Settings, show: Callable[[Any], str] | None, work: str, **extra: Any
 ) -> int:
-    """Start the ranks, or be one of them. `work` is imported late, so that a wrong flag is answered at once.
+    """Start the ranks, or run as one of them.
 
-    With `show`, standard output has what that makes of the result, and nothing else.
+    `work` names the function that a rank runs. It is imported late, so that a wrong flag is reported at once. If `show`
+    is given, it formats the function's result, and nothing else is printed to standard output.
     """
     starts_ranks = launch.must_start_ranks(settings.devices)
-    # Without a job, `doctor` has no use for the default model and data.
+    # `doctor` without a job does not use the default model and data, so the notice about them is dropped.
     with nullcontext() if extra.get("has_job", True) else notices.held():
         settings = defaults.complete(settings, trains=command not in ("evaluate", "generate", "chat"))
     if starts_ranks and settings.devices:

@@ -1,53 +1,140 @@
-"""The features that exclude each other, with the reasons. A run, the planner and the manual all read this table."""
+"""List the flags and features that cannot be used together, each with a reason and a remedy.
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+The commands, `Model`, the planner, recovery and the manual all read this table. Its three parts are checked at
+different times: `EXCLUSIVE_FLAGS` whenever `Settings` are made, `REQUIREMENTS` once a command has its defaults, and
+`EXCLUSIONS` when the strategy or the task is chosen and whenever a `Job` is made.
+"""
 
-from ds_toolkit.config.settings import Settings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
 from ds_toolkit.config.strategy import WHOLE_TENSOR_OPTIMIZERS, Strategy
 from ds_toolkit.errors import UserError
 
 
-class Feature(NamedTuple):
-    """Something that a job may have: its name for users, and whether these settings and this strategy have it.
+class FlagValues(Protocol):
+    """The part of `Settings` that the table reads. `Settings` itself imports the table."""
 
-    One without `is_on` comes with the task, the model or the rows.
+    def value(self, name: str) -> Any: ...
+
+    @property
+    def recomputes(self) -> bool: ...
+
+    @property
+    def is_reentrant(self) -> bool: ...
+
+
+class Feature(NamedTuple):
+    """Something that a job may use.
+
+    `is_on` tells from the settings and the strategy whether a job uses it. A feature without `is_on` depends on the
+    task, the model or the rows, and the code that knows those passes it to `require_compatible` or `refuse_conflicts`.
     """
 
     name: str
-    is_on: Callable[[Settings, Strategy], object] | None = None
+    is_on: Callable[[FlagValues, Strategy], object] | None = None
+
+
+class Exclusion(NamedTuple):
+    """A feature, the features that cannot be used with it, the reason, and the advice to the user."""
+
+    feature: Feature
+    others: tuple[Feature, ...]
+    reason: str
+    remedy: str = "Give one of them."
+
+
+def _flag(name: str, label: str = "") -> Feature:
+    """Return the feature that is on if this flag is set."""
+    return Feature(label or f"--{name}", lambda settings, _: settings.value(name))
 
 
 def _training_flag(name: str) -> Feature:
-    return Feature(f"--{name}", lambda settings, _: settings.do_train is not False and settings.as_dict().get(name))
+    """Return the feature that is on if this flag is set in a run that may train."""
+    return Feature(f"--{name}", lambda settings, _: settings.value("do_train") is not False and settings.value(name))
 
 
+def _flags(name: str, others: Iterable[str], reason: str) -> Exclusion:
+    return Exclusion(_flag(name), tuple(map(_flag, others)), reason)
+
+
+def _turns_checkpointing_off(settings: FlagValues, _: Strategy) -> bool:
+    return {settings.value("activation_checkpointing"), settings.value("gradient_checkpointing")} - {None} == {False}
+
+
+EXCLUSIVE_FLAGS = (
+    _flags("model_name_or_path", ["config_name"], "each of them names the model"),
+    _flags("dataset_name", ["train_file", "data_dir"], "each of them names the training rows"),
+    _flags("source_column", ["text_columns"], "each of them names the input"),
+    _flags("dataset_text_field", ["source_column", "target_column"], "a whole text has no separate input and answer"),
+    _flags("validation_split", ["validation_file", "dataset_test_split"], "each of them names the validation rows"),
+    _flags("bf16", ["fp16"], "a run has one precision"),
+    _flags("torch_compile", ["use_liger_kernel"], "each of them replaces the model's kernels"),
+    _flags("predict_with_generate", ["prediction_loss_only"], "one turns generation on, and the other turns it off"),
+    _flags("add_tokens", ["freeze_embeddings"], "the new tokens' embeddings would never be trained"),
+    _flags("disable_dropout", ["lora_dropout"], "one turns dropout off, and the other turns it on"),
+    Exclusion(
+        _flag("activation_offloading"),
+        (Feature("--activation_checkpointing false", _turns_checkpointing_off),),
+        "offloading needs activation checkpointing",
+    ),
+)
+
+# For each flag, the flags that do nothing without it.
+REQUIREMENTS = {
+    "lora_rank": (
+        *("lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
+        *("use_dora", "use_rslora"),
+    ),
+    "do_predict": ("test_file", "max_predict_samples"),
+    "dataset_name": ("dataset_config_name", "dataset_train_split", "dataset_test_split"),
+    "resume_from_checkpoint": ("allow_changes",),
+    "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_revision"),
+    "early_stopping_patience": ("early_stopping_threshold",),
+}
+# The flags that do nothing in a run without training, each with the advice to the user.
+TRAINING_ONLY = {
+    **dict.fromkeys(("train_weights", "validation_split", "early_stopping_patience", "push_to_hub"), "Drop it."),
+    "loraplus_lr_ratio": "Drop it.",
+    "lora_rank": "To evaluate an adapter, give it as --model_name_or_path.",
+}
+# The flags that describe a new adapter.
+LORA_FLAGS = ("lora_rank", *REQUIREMENTS["lora_rank"])
+
+SINGLE = Feature("--strategy single", lambda settings, _: settings.value("strategy") == "single")
 STAGES = Feature("stages (mp, pipeline)", lambda _, strategy: strategy.has_stages)
 TENSORS = Feature("tensor parallelism", lambda _, strategy: strategy.shards_tensors)
 EXPERTS = Feature("--expert_parallel", lambda _, strategy: strategy.shards_experts)
 SEQUENCE = Feature("--sequence_parallel", lambda _, strategy: strategy.splits_tokens)
-TILED_MLP = Feature("--tiled_mlp", lambda settings, _: settings.tiled_mlp)
+TILED_MLP = _flag("tiled_mlp")
 ZERO = Feature("ZeRO", lambda _, strategy: strategy.uses_deepspeed)
 ZERO_2 = Feature("ZeRO-2", lambda _, strategy: strategy.zero_stage == 2)
 ZERO_3 = Feature("ZeRO-3", lambda _, strategy: strategy.shards_parameters)
 OFFLOAD = Feature("offload", lambda _, strategy: strategy.offloads)
 NVME = Feature("NVMe offload", lambda _, strategy: strategy.uses_nvme)
-LORA = Feature("LoRA", lambda settings, _: settings.lora_rank)
-FOUR_BITS = Feature("--load_in_4bit", lambda settings, _: settings.load_in_4bit)
+LORA = _flag("lora_rank", "LoRA")
+FOUR_BITS = _flag("load_in_4bit")
 WHOLE_TENSORS = Feature(
-    "--optim adafactor, 8-bit or paged", lambda settings, _: settings.optim in WHOLE_TENSOR_OPTIMIZERS
+    "--optim adafactor, 8-bit or paged", lambda settings, _: settings.value("optim") in WHOLE_TENSOR_OPTIMIZERS
 )
-NOT_ADAMW = Feature("an --optim other than AdamW", lambda settings, _: not settings.optim.startswith("adamw"))
+NOT_ADAMW = Feature("an --optim other than AdamW", lambda settings, _: not settings.value("optim").startswith("adamw"))
 REENTRANT = Feature("use_reentrant", lambda settings, _: settings.recomputes and settings.is_reentrant)
 COMPILE, LIGER, NEFTUNE = map(_training_flag, ("torch_compile", "use_liger_kernel", "neftune_noise_alpha"))
 BALANCING, DORA, DROPOUT = map(_training_flag, ("router_aux_loss_coef", "use_dora", "lora_dropout"))
 SECOND_MODEL = Feature(
     "a teacher or --reference_model",
-    lambda settings, _: settings.teacher_model_name_or_path or settings.reference_model,
+    lambda settings, _: settings.value("teacher_model_name_or_path") or settings.value("reference_model"),
 )
-GRPO = Feature("grpo", lambda settings, _: settings.reward_funcs)
+GRPO = _flag("reward_funcs", "grpo")
 EXPERT_LORA = _training_flag("lora_target_parameters")
-SHARING = Feature("--share_prefixes", lambda settings, _: settings.share_prefixes)
+SHARING = _flag("share_prefixes")
+SPLIT_ROWS = Feature("--long_rows split", lambda settings, _: settings.value("long_rows") == "split")
+# --use_peft brings a dropout rate that the user did not ask for. A task without dropout turns that rate off.
+GIVEN_DROPOUT = Feature(
+    "--lora_dropout", lambda settings, _: settings.value("lora_dropout") and not settings.value("use_peft")
+)
+LORA_PLUS, FILE_SCHEDULER = Feature("--loraplus_lr_ratio"), Feature('a "scheduler" in a DeepSpeed file')
+EARLY_STOPPING, NO_EVALUATION = Feature("--early_stopping_patience"), Feature("--eval_strategy no")
 IMAGES = Feature("images")
 ALL_WEIGHTS = Feature("training without an adapter")
 DECODER_TASK = Feature("causal_lm, preference tasks, distillation and grpo")
@@ -55,22 +142,14 @@ SEQ2SEQ = Feature("seq2seq")
 OWN_PASS = Feature("embedding, or a module of your own")
 WHOLE_ROWS = Feature("seq2seq, classification and embedding")
 TEXT_TASK = Feature("any task but causal_lm and dpo")
+UNSPLIT_TASK = Feature("any task but causal_lm and distillation")
+DETERMINISTIC_TASK = Feature("preference tasks, distillation and grpo")
 DECODER, ENCODER, ENCODER_DECODER = map(Feature, ("a decoder", "an encoder", "an encoder-decoder"))
 HYBRID = Feature("a model with recurrent layers")
 CLASSIFIES = Feature("classification and reward")
 NO_CLASSIFIER = Feature("a model without a class for sequence classification")
 DENSE = Feature("a model without experts")
 NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
-
-
-class Exclusion(NamedTuple):
-    """A feature, those that it does not go with, why not, and what to do."""
-
-    feature: Feature
-    others: tuple[Feature, ...]
-    reason: str
-    remedy: str
-
 
 _ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
 _ONE_DEVICE = "Drop --sequence_parallel. --activation_offloading and --tiled_mlp make room for long rows on one device."
@@ -96,14 +175,36 @@ EXCLUSIONS = (
     Exclusion(CLASSIFIES, (NO_CLASSIFIER,), "transformers has no such head for it", "Use another model."),
     Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
     Exclusion(
+        SPLIT_ROWS, (UNSPLIT_TASK,), "a row of that task cannot be learnt in pieces", "Use --long_rows cut or drop."
+    ),
+    Exclusion(
+        DETERMINISTIC_TASK,
+        (GIVEN_DROPOUT, _flag("neftune_noise_alpha")),
+        "that task compares outputs, and random noise would make them differ",
+        "Drop --lora_dropout and --neftune_noise_alpha.",
+    ),
+    Exclusion(EARLY_STOPPING, (NO_EVALUATION,), "early stopping counts evaluations", "Drop --eval_strategy no."),
+    Exclusion(
+        LORA_PLUS,
+        (FILE_SCHEDULER,),
+        "that scheduler gives all weights one rate",
+        'Remove the "scheduler", and use --lr_scheduler_type.',
+    ),
+    Exclusion(
+        SINGLE,
+        (STAGES, TENSORS, EXPERTS),
+        "that strategy keeps the model on one device",
+        "Drop --strategy single, or the flags that split the model.",
+    ),
+    Exclusion(
         OWN_PASS,
         (STAGES, TENSORS, EXPERTS),
-        "these split the forward pass of a model with a head, and that task runs a pass of its own",
-        "Use --strategy zero3 alone, which shards it as well.",
+        "these strategies split the standard forward pass of a model with a head, and that task does not use it",
+        "Use --strategy zero3 alone, which also shards the model.",
     ),
     Exclusion(SEQUENCE, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", _ONE_DEVICE),
     Exclusion(SHARING, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", "Drop the flag."),
-    Exclusion(SEQUENCE, (HYBRID,), "a layer's state runs along the whole row", _ONE_DEVICE),
+    Exclusion(SEQUENCE, (HYBRID,), "a recurrent layer's state runs along the whole row", _ONE_DEVICE),
     Exclusion(
         TENSORS,
         (NO_TENSOR_PLAN,),
@@ -118,13 +219,13 @@ EXCLUSIONS = (
         "Add --lora_rank 16, or train the model unquantised.",
     ),
     *(
-        Exclusion(each, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
-        for each in (COMPILE, LIGER)
+        Exclusion(kernels, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
+        for kernels in (COMPILE, LIGER)
     ),
     Exclusion(
         TENSORS,
         (STAGES,),
-        "DeepSpeed's AutoTP replaces the process grid that its pipeline engine stands on",
+        "DeepSpeed's AutoTP replaces the process grid that its pipeline engine needs",
         _KEEP_ONE,
     ),
     Exclusion(
@@ -143,7 +244,7 @@ EXCLUSIONS = (
     Exclusion(
         LORA,
         (EXPERTS,),
-        "DeepSpeed does not divide an adapter's layers that way",
+        "DeepSpeed does not divide an adapter's layers among the ranks",
         "Train the whole model, or use --strategy zero3 alone.",
     ),
     Exclusion(TENSORS, (DORA, FOUR_BITS), "their norms and scales span a whole weight", "Use --strategy zero3."),
@@ -159,7 +260,7 @@ EXCLUSIONS = (
     Exclusion(
         SECOND_MODEL,
         (TENSORS, EXPERTS, NVME),
-        "DeepSpeed keeps the state of these for one model in a process",
+        "DeepSpeed supports these for only one model in a process",
         "Use --strategy zero3 or zero3-offload.",
     ),
     Exclusion(
@@ -174,7 +275,12 @@ EXCLUSIONS = (
         "these split the language model's work, and an image's features enter it from outside",
         "Use ddp, or ZeRO with or without offload.",
     ),
-    Exclusion(IMAGES, (BALANCING,), "the count of each expert's tokens knows of text only", "Set that to 0."),
+    Exclusion(
+        IMAGES,
+        (BALANCING,),
+        "the balancing loss counts each expert's tokens in text only",
+        "Set --router_aux_loss_coef to 0.",
+    ),
     Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
     Exclusion(
         BALANCING,
@@ -197,33 +303,72 @@ EXCLUSIONS = (
         "it looks at whole tensors, which ZeRO cuts up, so the result would depend on the sharding",
         "ZeRO already divides the optimizer's state among the ranks: drop --optim, or use --strategy ddp.",
     ),
-    Exclusion(NOT_ADAMW, (NVME,), "only Adam's state is swapped", "Drop --optim, or use zero3-offload."),
+    Exclusion(NOT_ADAMW, (NVME,), "DeepSpeed swaps only Adam's state to NVMe", "Drop --optim, or use zero3-offload."),
 )
 
 
-def conflicts(features: Collection[Feature]) -> Iterator[tuple[Exclusion, Feature]]:
-    """Each exclusion that these features break, with the other feature that it names."""
-    for each in EXCLUSIONS:
-        if each.feature in features:
-            yield from ((each, other) for other in each.others if other in features)
+def conflicts(
+    features: Collection[Feature], table: Iterable[Exclusion] = EXCLUSIONS
+) -> Iterator[tuple[Exclusion, Feature]]:
+    """Yield each exclusion that these features violate, with the one of its `others` that is among them."""
+    return ((row, other) for row in table if row.feature in features for other in row.others if other in features)
+
+
+def _enabled(table: Iterable[Exclusion], settings: FlagValues, strategy: Strategy) -> dict[Feature, str]:
+    """Return the table's features that the settings and the strategy turn on, each with its name."""
+    features = (feature for row in table for feature in (row.feature, *row.others))
+    return {feature: feature.name for feature in features if feature.is_on and feature.is_on(settings, strategy)}
+
+
+def refuse_exclusive_flags(settings: FlagValues) -> None:
+    """Refuse two flags that contradict each other, whatever the job is."""
+    if found := next(conflicts(_enabled(EXCLUSIVE_FLAGS, settings, Strategy()), EXCLUSIVE_FLAGS), None):
+        row, other = found
+        raise UserError(f"{row.feature.name} and {other.name} exclude each other: {row.reason}. {row.remedy}")
+
+
+def lone_flags(settings: FlagValues) -> dict[str, str]:
+    """Map each flag that is set without a flag that it requires to the name of the missing flag."""
+    missing = {required: names for required, names in REQUIREMENTS.items() if not settings.value(required)}
+    return {name: required for required, names in missing.items() for name in names if settings.value(name)}
+
+
+def refuse_idle_flags(settings: FlagValues) -> None:
+    """Refuse a flag that would do nothing, because another flag is missing or the run does not train."""
+    lone = lone_flags(settings)
+    if name := next(iter(lone), None):
+        raise UserError(f"--{name} does nothing without --{lone[name]}. Add that, or drop --{name}.")
+    if not settings.value("do_train") and (name := next(filter(settings.value, TRAINING_ONLY), None)):
+        raise UserError(f"--{name} is for training, and this run has none. {TRAINING_ONLY[name]}")
 
 
 def refuse_conflicts(features: Mapping[Feature, str]) -> None:
-    """Refuse features that exclude each other. Each comes with what the user knows it as, such as a model's kind."""
-    for each, other in conflicts(features):
+    """Refuse features that exclude each other. Each maps to its name in the message, such as "a llama model"."""
+    if found := next(conflicts(features), None):
+        row, other = found
         raise UserError(
-            f"A job cannot have both {features[each.feature]} and {features[other]}: {each.reason}. {each.remedy}"
+            f"A job cannot have both {features[row.feature]} and {features[other]}: {row.reason}. {row.remedy}"
         )
 
 
-def require_compatible(settings: Settings, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
-    """Refuse conflicts among what the flags turn on, and the `implied` features of the task, model and rows."""
-    listed = (feature for each in EXCLUSIONS for feature in (each.feature, *each.others))
-    flagged = {each: each.name for each in listed if each.is_on and each.is_on(settings, strategy or Strategy())}
-    refuse_conflicts({**implied, **flagged})
+def require_compatible(settings: FlagValues, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
+    """Refuse conflicts among the features that the flags turn on and the `implied` ones of the task, model and rows."""
+    refuse_conflicts({**implied, **_enabled(EXCLUSIONS, settings, strategy or Strategy())})
 
 
 def as_markdown() -> str:
-    """The table as the manual has it."""
-    rows = [(each.feature.name, ", ".join(other.name for other in each.others), each.reason) for each in EXCLUSIONS]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [("This", "does not go with", "since"), ("---",) * 3, *rows])
+    """Return the table for docs/strategies.md."""
+    required = REQUIREMENTS | {"do_train": tuple(TRAINING_ONLY)}
+    rows = [
+        ("This", "does not go with", "since"),
+        ("---", "---", "---"),
+        *(
+            (row.feature.name, ", ".join(other.name for other in row.others), row.reason)
+            for row in (*EXCLUSIONS, *EXCLUSIVE_FLAGS)
+        ),
+        *(
+            (", ".join(f"--{name}" for name in names), f"a run without --{flag}", "it would do nothing")
+            for flag, names in required.items()
+        ),
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -1,35 +1,40 @@
-"""Declaring a flag together with the facts that other modules need to know about it."""
+"""Declare a flag as a dataclass field, with the facts that other modules need to know about it."""
 
 import enum
 import math
 from collections.abc import Mapping
 from dataclasses import Field, field, fields
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from ds_toolkit.errors import UserError
 
+# Flags' declarations, by name.
+Declarations = dict[str, Field[Any]]
+
 
 class Fact(enum.Flag):
-    """Something that is true of a flag. `settings.flags_with` lists the flags that it is true of."""
+    """A property of a flag. `settings.flags_with` lists the flags that have a property."""
 
-    # `generate` takes it too.
+    # The `generate` command takes the flag too.
     GENERATE = enum.auto()
-    # `doctor` takes it without a job.
+    # The flag describes the machine, so `doctor` takes it without a job.
     MACHINE = enum.auto()
-    # It means nothing to a few timed steps, so `benchmark` refuses it and `doctor` drops it.
+    # The flag has no meaning in a run of a few timed steps, so `benchmark` refuses it and `doctor` drops it.
     FULL_RUN = enum.auto()
-    # `Model` refuses it, since the arguments of its methods decide this.
+    # `Model` refuses the flag, because the arguments of `fit` and its other methods decide the value.
     PER_CALL = enum.auto()
-    # A resumed run must keep its value, unless --allow_changes is given.
+    # A resumed run must keep the flag's value, unless --allow_changes is given.
     CHECKED = enum.auto()
-    # A resumed run must keep its value in any case, or the stored tensors would mean something else.
+    # A resumed run must always keep the flag's value, because the stored tensors depend on it.
     FIXED = enum.auto()
-    # It is a part of the key of the token cache, or of the planner's traces.
+    # The value is a part of the key of the token cache.
     TOKENS = enum.auto()
+    # The value is a part of the key of the planner's cached traces.
     TRACE = enum.auto()
-    # It may name a file or a folder, which a suite file gives relative to itself.
+    # The value may be a path. In a benchmark's suite file, such a path is relative to that file.
     PATH = enum.auto()
-    # It shapes prompts. The saved model remembers it, for `generate`, `chat` and `evaluate`.
+    # The flag changes how prompts are written. The saved model records it, for `generate`, `chat` and `evaluate`.
     FORMAT = enum.auto()
 
 
@@ -38,24 +43,26 @@ NO_FACTS = Fact(0)
 
 
 def flag(
-    default: Any,
-    text: str,
-    facts: Fact = NO_FACTS,
-    at_least: float | None = None,
-    below: float | None = None,
-    needs: str | None = None,
+    default: Any, text: str, facts: Fact = NO_FACTS, at_least: float | None = None, below: float | None = None
 ) -> Any:
-    """A dataclass field that is a flag. `needs` names another flag, without which this one would do nothing."""
-    details = {"help": text, "facts": facts, "at_least": at_least, "below": below, "needs": needs}
-    return field(default=default, metadata=details)
+    """Return a dataclass field that is a flag. `text` is its line in --help."""
+    return field(default=default, metadata={"help": text, "facts": facts, "at_least": at_least, "below": below})
 
 
-def flags_of(group: Any) -> dict[str, Field[Any]]:
-    """The fields of a dataclass that are flags, by name."""
-    return {each.name: each for each in fields(group) if each.metadata}
+def flags_of(group: Any) -> Declarations:
+    """Return the fields of a dataclass that are flags."""
+    return {declared.name: declared for declared in fields(group) if declared.metadata}
+
+
+def plain_type(annotation: Any) -> Any:
+    """Return the first member of a union, such as `int` for `int | None`. Any other type is returned as it is."""
+    if get_origin(annotation) in (Union, UnionType):
+        return next(member for member in get_args(annotation) if member is not NoneType)
+    return annotation
 
 
 def require_in_range(values: Mapping[str, Any], flags: Mapping[str, Field[Any]]) -> None:
+    """Refuse a number that is NaN, or outside the limits that its flag declares."""
     for name, value in values.items():
         least, bound = flags[name].metadata["at_least"], flags[name].metadata["below"]
         if least is not None and value is not None and not least <= value < math.inf:

@@ -1,6 +1,9 @@
-"""The toolkit's own flags, in the groups that --help shows. A module that needs only one group takes that."""
+"""Declare the flags that do not belong to one task, in the groups that --help shows.
 
-from dataclasses import dataclass
+A function that needs only one group takes that group's class as its type. A task's flags are in the task's file.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ds_toolkit.config.facts import (
@@ -19,12 +22,8 @@ from ds_toolkit.config.facts import (
 from ds_toolkit.config.strategy import PRESETS
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
-EmbeddingLoss = Literal["softmax", "cosine", "in_batch"]
-Pooling = Literal["mean", "cls", "max", "lasttoken"]
-DpoLoss = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"]
-GrpoLoss = Literal["dapo", "grpo", "dr_grpo"]
 Document = Literal["file", "paragraph", "line"]
-# One name stays a string.
+# One or more paths. A single path stays a string.
 Names = list[str] | str | None
 
 
@@ -32,34 +31,32 @@ Names = list[str] | str | None
 class ModelSettings:
     """The model to load, and which of its weights to train."""
 
-    model_name_or_path: str | None = flag(None, "hub name, model folder or LoRA adapter folder", GENERATE | PATH)
-    config_name: str | None = flag(None, "instead of a model: a config to fill with random weights", PATH)
-    tokenizer_name: str | None = flag(None, "hub name or folder (default: the model's)", GENERATE | PATH)
-    trust_remote_code: bool = flag(False, "run code that comes with the model", GENERATE)
+    model_name_or_path: str | None = flag(None, "a hub name, model folder or LoRA adapter folder", GENERATE | PATH)
+    config_name: str | None = flag(None, "build a model with random weights from this config, and load none", PATH)
+    tokenizer_name: str | None = flag(None, "a hub name or folder (default: the model's tokenizer)", GENERATE | PATH)
+    trust_remote_code: bool = flag(False, "allow running the Python code that comes with the model", GENERATE)
     attn_implementation: str | None = flag(None, "sdpa, eager, flash_attention_2, ...", GENERATE | TRACE)
     add_tokens: list[str] | None = flag(None, "tokens to add to the vocabulary", FIXED | TRACE)
-    freeze_embeddings: bool = flag(False, "do not train token and position embeddings", FIXED | TRACE)
+    freeze_embeddings: bool = flag(False, "do not train the token and position embeddings", FIXED | TRACE)
     disable_dropout: bool = flag(False, "set every dropout rate in the model's config to zero", CHECKED)
     load_in_4bit: bool | None = flag(
-        None, "QLoRA: hold the frozen base in NF4 (default: as an adapter was trained)", GENERATE | FIXED
+        None, "QLoRA: quantise the frozen base model to NF4 (default: on for an adapter trained so)", GENERATE | FIXED
     )
-    use_peft: bool | None = flag(None, "LoRA with TRL's defaults: rank 16, alpha 32, dropout 0.05")
+    use_peft: bool | None = flag(None, "train a LoRA adapter with TRL's defaults: rank 16, alpha 32, dropout 0.05")
     lora_rank: int = flag(0, "train a LoRA adapter of this rank instead of the whole model", FIXED | TRACE, at_least=0)
-    lora_alpha: float | None = flag(None, "LoRA scale (default: twice the rank)", FIXED, at_least=0, needs="lora_rank")
-    lora_dropout: float = flag(
-        0.0, "dropout on the adapter's input", CHECKED | TRACE, at_least=0, below=1, needs="lora_rank"
-    )
+    lora_alpha: float | None = flag(None, "LoRA's scaling factor alpha (default: twice the rank)", FIXED, at_least=0)
+    lora_dropout: float = flag(0.0, "the dropout rate on the adapter's input", CHECKED | TRACE, at_least=0, below=1)
     lora_target_modules: list[str] | None = flag(
-        None, "default: all-linear, every linear layer but the head", FIXED | TRACE, needs="lora_rank"
+        None, "the layers that get LoRA (default: all-linear, every linear layer except the head)", FIXED | TRACE
     )
     lora_target_parameters: list[str] | None = flag(
-        None, "experts stored as one tensor, such as experts.down_proj", FIXED | TRACE, needs="lora_rank"
+        None, "put LoRA on experts' weights that are stored as one tensor, such as experts.down_proj", FIXED | TRACE
     )
     lora_modules_to_save: list[str] | None = flag(
-        None, "layers to train whole beside the adapter, such as lm_head", FIXED | TRACE, needs="lora_rank"
+        None, "layers to train in full together with the adapter, such as lm_head", FIXED | TRACE
     )
-    use_dora: bool = flag(False, "DoRA: also learn each output's magnitude", FIXED | TRACE, needs="lora_rank")
-    use_rslora: bool = flag(False, "scale by alpha / sqrt(rank), and not alpha / rank", FIXED, needs="lora_rank")
+    use_dora: bool = flag(False, "DoRA: also learn the magnitude of each output feature", FIXED | TRACE)
+    use_rslora: bool = flag(False, "scale the adapter by alpha / sqrt(rank) instead of alpha / rank", FIXED)
 
 
 @dataclass(frozen=True)
@@ -67,129 +64,103 @@ class DataSettings:
     """The rows, and how they are read and tokenised."""
 
     task: str | None = flag(None, "a task's name or .py file (default: inferred from the model and columns)", CHECKED)
-    train_file: Names = flag(None, "files, folders or patterns: JSON, CSV, Parquet, text, ...", PER_CALL | PATH)
-    train_weights: list[float] | None = flag(None, "passes over each --train_file in an epoch (default: 1)", CHECKED)
-    validation_file: Names = flag(None, "rows to evaluate on; several are scored apart too", FULL_RUN | PER_CALL)
-    validation_split: float = flag(
-        0.0, "instead: hold out this share, or number, of the training rows", FULL_RUN | CHECKED, at_least=0
+    train_file: Names = flag(
+        None, "training rows: files, folders or glob patterns of JSON, CSV, Parquet, text, ...", PER_CALL | PATH
     )
-    test_file: str | None = flag(None, "rows for --do_predict", FULL_RUN | PER_CALL, needs="do_predict")
-    data_dir: str | None = flag(None, "a folder whose files are named train, val and test", PER_CALL | PATH)
-    dataset_name: str | None = flag(None, "a `datasets` name or saved folder, instead of files", PER_CALL | PATH)
-    dataset_config_name: str | None = flag(None, "the dataset's configuration", PER_CALL, needs="dataset_name")
-    dataset_train_split: str | None = flag(None, "such as train_sft or train[:20%]", PER_CALL, needs="dataset_name")
-    dataset_test_split: str | None = flag(None, "the split to evaluate on", PER_CALL | FULL_RUN, needs="dataset_name")
-    source_column: str | None = flag(None, "the input column, where it is not recognised", GENERATE)
-    target_column: str | None = flag(None, "the answer or label column, where it is not recognised")
-    dataset_text_field: str | None = flag(None, "instead: the column whose whole text is learnt")
-    source_prefix: str = flag("", "text put before every source, such as 'summarize: '", GENERATE | TOKENS | FORMAT)
-    task_params: str | None = flag(None, "take the prefix from this entry of the model's task_specific_params")
+    train_weights: list[float] | None = flag(None, "passes over each --train_file in an epoch (default: 1)", CHECKED)
+    validation_file: Names = flag(
+        None, "rows to evaluate on; several files are scored together, and each separately", FULL_RUN | PER_CALL
+    )
+    validation_split: float = flag(
+        0.0, "hold out this fraction, or number, of the training rows for validation", FULL_RUN | CHECKED, at_least=0
+    )
+    test_file: str | None = flag(None, "rows for --do_predict", FULL_RUN | PER_CALL)
+    data_dir: str | None = flag(None, "a folder whose data files are named train, val and test", PER_CALL | PATH)
+    dataset_name: str | None = flag(
+        None, "a dataset's hub name, or a folder that `datasets` saved, instead of files", PER_CALL | PATH
+    )
+    dataset_config_name: str | None = flag(None, "the configuration of --dataset_name", PER_CALL)
+    dataset_train_split: str | None = flag(None, "the split to train on, such as train_sft or train[:20%]", PER_CALL)
+    dataset_test_split: str | None = flag(None, "the split to evaluate on", PER_CALL | FULL_RUN)
+    source_column: str | None = flag(None, "the input column (default: recognised by its name)", GENERATE)
+    target_column: str | None = flag(None, "the answer or label column (default: recognised by its name)")
+    dataset_text_field: str | None = flag(None, "train on the whole text of this column, with no prompt and answer")
+    source_prefix: str = flag("", "text to put before every input, such as 'summarize: '", GENERATE | TOKENS | FORMAT)
+    task_params: str | None = flag(None, "take --source_prefix from this entry of the model's task_specific_params")
     source_lang: str | None = flag(None, "translation: the source language's code", GENERATE | TOKENS | FORMAT)
     target_lang: str | None = flag(None, "translation: the target language's code", GENERATE | TOKENS | FORMAT)
     apply_chat_template: bool | None = flag(
         None,
-        "put sources and targets through the chat template (default: as the model was trained, or if it has one)",
+        "format inputs and answers with the chat template (default: as the model was trained here, or else on if "
+        "the tokenizer has a template)",
         GENERATE | TOKENS | FORMAT,
     )
     system_prompt: str | None = flag(
-        None, "text or @file: a system turn for rows without one; implies a chat", GENERATE | TOKENS | FORMAT
+        None,
+        "text or @file: the system message of rows that have none; implies --apply_chat_template",
+        GENERATE | TOKENS | FORMAT,
     )
-    chat_template: str | None = flag(None, "Jinja, or its file, for the tokenizer's chat template", GENERATE | PATH)
+    chat_template: str | None = flag(
+        None, "Jinja text, or a file of it, that replaces the tokenizer's chat template", GENERATE | PATH
+    )
     chat_template_kwargs: dict[str, Any] | None = flag(
-        None, """its variables, such as '{"enable_thinking": false}'""", GENERATE | TOKENS | FORMAT
+        None, """variables for the chat template, such as '{"enable_thinking": false}'""", GENERATE | TOKENS | FORMAT
     )
     template_date: str | None = flag(None, "the date that a chat template writes (default: today)", GENERATE | TOKENS)
-    train_on_inputs: bool = flag(False, "learn the prompts too, and not only the answers", TOKENS)
-    assistant_only_loss: bool = flag(True, "false: learn the other turns of rows that are whole chats too", TOKENS)
+    train_on_inputs: bool = flag(False, "compute the loss on the prompts as well as on the answers", TOKENS)
+    assistant_only_loss: bool = flag(
+        True, "in rows that are whole chats, compute the loss on the assistant's turns only", TOKENS
+    )
     max_length: int | None = flag(
-        None, "tokens kept of a row or source (default: all that the model has positions for)", GENERATE, at_least=2
+        None, "the most tokens in a row, or in a seq2seq input (default: the model's limit)", GENERATE, at_least=2
     )
-    max_target_length: int | None = flag(None, "seq2seq: tokens kept of a target (default: all)", at_least=2)
+    max_target_length: int | None = flag(None, "seq2seq: the most tokens in a target (default: all)", at_least=2)
     long_rows: Literal["cut", "split", "drop"] | None = flag(
-        None, "default: split documents, cut at a given --max_length, drop rows past the model's positions", TOKENS
+        None,
+        "what to do with a row that is too long (default: split plain documents, cut other rows at a given "
+        "--max_length, and drop rows that exceed the model's limit)",
+        TOKENS,
     )
-    document_per: Document | None = flag(None, "the rows of text files (default: lines of .txt, whole .md)", GENERATE)
-    max_train_samples: int | None = flag(None, "use N rows of each training source", at_least=1)
-    max_eval_samples: int | None = flag(None, "use N rows of each validation source", FULL_RUN, at_least=1)
-    max_predict_samples: int | None = flag(None, "use N test rows", FULL_RUN, at_least=1, needs="do_predict")
-    sample_rows: Literal["first", "random"] = flag("first", "the rows that those three take; random is seeded")
-    encoding: str | None = flag(None, "of data files, such as cp1251 (default: detected)", GENERATE)
-    quoting: bool | None = flag(None, "whether quotes in a table enclose cells (default: as the file shows)", GENERATE)
+    document_per: Document | None = flag(
+        None, "the part of a text file that makes one row (default: a line of .txt, a whole .md file)", GENERATE
+    )
+    max_train_samples: int | None = flag(None, "use only N rows of each training source", at_least=1)
+    max_eval_samples: int | None = flag(None, "use only N rows of each validation source", FULL_RUN, at_least=1)
+    max_predict_samples: int | None = flag(None, "use only N test rows", FULL_RUN, at_least=1)
+    sample_rows: Literal["first", "random"] = flag(
+        "first", "whether the --max_..._samples flags take the first rows or a seeded random sample"
+    )
+    encoding: str | None = flag(None, "the text encoding of data files, such as cp1251 (default: detected)", GENERATE)
+    quoting: bool | None = flag(None, "whether quotes enclose cells in CSV and TSV files (default: detected)", GENERATE)
     skip_bad_rows: bool = flag(False, "count and leave out rows that cannot be read, instead of stopping", GENERATE)
-    preprocessing_num_workers: int | None = flag(None, "processes that tokenise (default: the cores)", at_least=1)
+    preprocessing_num_workers: int | None = flag(None, "processes that tokenise (default: one per core)", at_least=1)
     dry_run: bool = flag(False, "show rows as the model will see them, and stop", FULL_RUN | PER_CALL)
-    text_columns: list[str] | None = flag(None, "a row's texts, where they are not recognised")
+    text_columns: list[str] | None = flag(None, "the columns that hold a row's texts (default: recognised by name)")
 
 
 @dataclass(frozen=True)
 class ImageSettings:
     """Rows with images, for vision-language models."""
 
-    image_folder: str | None = flag(None, "where images' paths start (default: at their data file)", GENERATE | PATH)
+    image_folder: str | None = flag(
+        None, "the folder that image paths are relative to (default: the data file's folder)", GENERATE | PATH
+    )
     max_pixels: int | None = flag(
         None, "shrink larger images to this many pixels", GENERATE | TOKENS | FORMAT | CHECKED, at_least=1
     )
     processor_kwargs: dict[str, Any] | None = flag(
-        None, """its options, such as '{"do_image_splitting": false}'""", GENERATE | TOKENS | CHECKED | TRACE
-    )
-    freeze_vision_tower: bool | None = flag(None, "default: in a run with images", FIXED | TRACE)
-    freeze_projector: bool | None = flag(None, "default: in a run with images and LoRA", FIXED | TRACE)
-
-
-@dataclass(frozen=True)
-class LabelSettings:
-    """What classifiers and embedding models learn."""
-
-    problem_type: Problem | None = flag(None, "classification (default: inferred from the labels)", CHECKED)
-    label_separator: str | None = flag(None, "classification: what stands between a cell's labels")
-    embedding_loss: EmbeddingLoss | None = flag(None, "default: softmax for classes, cosine for scores", CHECKED)
-    similarity_scale: float = flag(20.0, "in_batch: the factor from cosines to logits", CHECKED, at_least=0)
-    pooling: Pooling | None = flag(None, "embedding, from a plain model (default: mean, or lasttoken)", CHECKED)
-
-
-@dataclass(frozen=True)
-class PreferenceSettings:
-    """Learning from preferences, or from a teacher."""
-
-    beta: float | None = flag(
         None,
-        "the scale of rewards (default: 0.1); grpo: the KL's weight (0); distillation: 0 is forward KL, 1 reverse",
-        CHECKED | TRACE,
-        at_least=0,
+        """options for the model's processor, such as '{"do_image_splitting": false}'""",
+        GENERATE | TOKENS | CHECKED | TRACE,
     )
-    loss_type: Literal[DpoLoss, GrpoLoss] | None = flag(None, "default: sigmoid for dpo, dapo for grpo", CHECKED)
-    sft_weight: float = flag(0.0, "dpo: the weight of a supervised loss on the chosen answers", CHECKED, at_least=0)
-    reference_model: str | None = flag(None, "dpo, kto (default: the model that training starts from)", CHECKED | PATH)
-    simpo_gamma: float = flag(0.5, "simpo: the margin that the rewards should reach", CHECKED, at_least=0)
-    desirable_weight: float = flag(1.0, "kto: the weight of rows whose label is true", CHECKED, at_least=0)
-    undesirable_weight: float = flag(1.0, "kto: the weight of rows whose label is false", CHECKED, at_least=0)
-    center_rewards_coefficient: float = flag(0.0, "reward: the weight of a pull towards zero", CHECKED, at_least=0)
-    teacher_model_name_or_path: str | None = flag(None, "distillation: the model to imitate", CHECKED | PATH | TRACE)
-    temperature: float = flag(1.0, "distillation, grpo: divides the logits", CHECKED | TRACE, at_least=0)
-
-
-@dataclass(frozen=True)
-class GrpoSettings:
-    """Learning from rewards for sampled completions (--task grpo)."""
-
-    reward_funcs: list[str] | None = flag(
-        None, "FILE.py:FUNCTION, a reward model, exact_match, final_number or regex:PATTERN", CHECKED
+    freeze_vision_tower: bool | None = flag(
+        None, "do not train the image encoder (default: on in a run with images)", FIXED | TRACE
     )
-    reward_weights: list[float] | None = flag(None, "one for each function (default: 1)", CHECKED)
-    reward_timeout: float = flag(300.0, "seconds that a function may take for one group", at_least=0.001)
-    num_generations: int = flag(8, "completions of each prompt", CHECKED, at_least=2)
-    num_generations_eval: int | None = flag(None, "default: as in training", at_least=1)
-    max_completion_length: int | None = flag(None, "tokens (default: 512)", CHECKED, at_least=1)
-    top_p: float = flag(1.0, "sample from the likeliest tokens that have this much of the probability", CHECKED)
-    num_iterations: int = flag(1, "optimizer steps on each set of completions", CHECKED, at_least=1)
-    epsilon: float = flag(0.2, "how far a token's probability may move in those, as a share", CHECKED, at_least=0)
-    epsilon_high: float | None = flag(None, "the same, upwards (default: --epsilon)", CHECKED, at_least=0)
-    scale_rewards: Literal["group", "batch", "none"] = flag("group", "the spread that divides advantages", CHECKED)
-    mask_truncated_completions: bool = flag(False, "learn nothing from completions that were cut off", CHECKED)
-    ds3_gather_for_generation: bool | None = flag(
-        None, "ZeRO-3: gather the model once for a step's sampling (default: where the plan has room)"
+    freeze_projector: bool | None = flag(
+        None,
+        "do not train the layers between image encoder and language model (default: on in a LoRA run with images)",
+        FIXED | TRACE,
     )
-    num_completions_to_print: int = flag(2, "shown with each logged step", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -197,116 +168,142 @@ class DeviceSettings:
     """The strategy, the devices and the precision."""
 
     strategy: str | None = flag(None, f"{', '.join(PRESETS)}, or auto (the default)", GENERATE)
-    deepspeed: str | None = flag(None, "a DeepSpeed JSON file; it implies the strategy")
+    deepspeed: str | None = flag(None, "a DeepSpeed JSON file, which also sets the strategy")
     devices: int | None = flag(
-        None, "start this many ranks here; not needed under a launcher", GENERATE | MACHINE, at_least=1
+        None, "start this many ranks on this machine; not needed under a launcher", GENERATE | MACHINE, at_least=1
     )
     pipeline_stages: int | None = flag(None, "mp, pipeline: devices per replica (default: all)", GENERATE, at_least=1)
     tensor_parallel: int | None = flag(None, "tp: devices per replica (default: all)", at_least=1)
-    device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or its file", GENERATE)
-    expert_parallel: int | None = flag(None, "divide a mixture's experts among this many ranks", at_least=1)
+    device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or a JSON file", GENERATE)
+    expert_parallel: int | None = flag(None, "divide a MoE model's experts among this many ranks", at_least=1)
     sequence_parallel: int | None = flag(None, "split each micro-batch's tokens over this many ranks", at_least=1)
-    tiled_mlp: bool | None = flag(None, "for long rows: compute each MLP a slice of tokens at a time")
+    tiled_mlp: bool | None = flag(None, "save memory on long rows: run each MLP on one slice of the tokens at a time")
     activation_offloading: bool | None = flag(
-        None, "for long rows: recompute blocks, and keep their inputs on the host"
+        None, "save memory on long rows: checkpoint activations, and keep the blocks' inputs in CPU memory"
     )
-    use_cpu: bool = flag(False, "use CPU ranks even where there are GPUs", GENERATE | MACHINE)
-    bf16: bool | None = flag(None, "default: on where the GPU has it natively", GENERATE | MACHINE | TRACE)
-    fp16: bool | None = flag(None, "half precision with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
-    torch_compile: bool = flag(False, "train with each block compiled, once for all lengths", TRACE)
-    share_prefixes: bool | None = flag(None, "compute rows' common beginnings once (default: where that is exact)")
+    use_cpu: bool = flag(False, "run on the CPU even if there are GPUs", GENERATE | MACHINE)
+    bf16: bool | None = flag(
+        None, "compute in bfloat16 (default: on if the GPU supports it natively)", GENERATE | MACHINE | TRACE
+    )
+    fp16: bool | None = flag(None, "compute in float16 with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
+    torch_compile: bool = flag(False, "compile each block for training, once for all sequence lengths", TRACE)
+    share_prefixes: bool | None = flag(
+        None, "compute a prefix that several rows share only once (default: on if the result stays the same)"
+    )
     coalesce_grad_reduction: bool | None = flag(
-        None, "ZeRO-2, ZeRO-3: exchange gradients once a step (default: where the plan has room)"
+        None, "ZeRO-2, ZeRO-3: reduce gradients once per step, not per micro-batch (default: on if memory allows)"
     )
     use_liger_kernel: bool = flag(False, "GPUs: train with Liger's norm, rotary and MLP kernels")
     ddp_backend: Literal["nccl", "gloo"] | None = flag(
-        None, "gloo lets ranks share a GPU, for tests", GENERATE | MACHINE
+        None, "the backend of torch.distributed; gloo lets ranks share a GPU, for tests", GENERATE | MACHINE
     )
-    memory_limit: str | None = flag(None, "treat each device as one of this size, such as 8GB", GENERATE)
+    memory_limit: str | None = flag(None, "use at most this much memory on each device, such as 8GB", GENERATE)
     nvme_path: str | None = flag(None, "zero3-nvme: a folder on a fast disk (default: the output folder)")
-    ddp_timeout: int = flag(1800, "seconds that the ranks wait for one that hangs", GENERATE | MACHINE, at_least=1)
+    ddp_timeout: int = flag(1800, "seconds to wait for a rank that hangs", GENERATE | MACHINE, at_least=1)
     local_rank: int = flag(-1, "passed by the deepspeed launcher", GENERATE | MACHINE)
 
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """The steps, and where their results go."""
+    """The training steps, and where their results go."""
 
-    output_dir: str | None = flag(None, "default: a new folder under runs/", FULL_RUN)
-    replace_run: bool = flag(False, "move an earlier run in --output_dir aside, instead of stopping", FULL_RUN)
-    do_train: bool | None = flag(None, "default: when there are training rows", FULL_RUN | PER_CALL)
+    output_dir: str | None = flag(None, "the folder for the results (default: a new folder under runs/)", FULL_RUN)
+    replace_run: bool = flag(False, "if --output_dir holds an earlier run, move it aside instead of stopping", FULL_RUN)
+    do_train: bool | None = flag(None, "train (default: on if there are training rows)", FULL_RUN | PER_CALL)
     global_batch_size: int | None = flag(
-        None, "rows per step (default: batch x accumulation x replicas)", CHECKED, at_least=1
+        None, "rows per optimizer step (default: per-device batch x accumulation steps x replicas)", CHECKED, at_least=1
     )
     per_device_train_batch_size: int = flag(
-        8, "if given, a micro-batch holds this many times the longest row's tokens", at_least=1
+        8, "if given, the token budget of a micro-batch is this number times the longest row's length", at_least=1
     )
     micro_batch_tokens: int | None = flag(
         None, "the most tokens in a micro-batch; a longer row runs alone (default: fitted to memory)", at_least=1
     )
     auto_find_batch_size: bool | None = flag(
-        None, "go on in less memory after running out (default: if neither strategy nor micro-batch is given)"
+        None,
+        "after running out of memory, continue with settings that need less (default: on if you set neither the "
+        "strategy nor the micro-batch size)",
     )
-    gradient_accumulation_steps: int = flag(1, "a factor of the default global batch", PER_CALL, at_least=1)
-    packing: bool = flag(False, "as in TRL, batch sizes count sequences of --max_length tokens, and not rows", PER_CALL)
-    optim: str = flag("adamw_torch_fused", "as in transformers", FIXED)
+    gradient_accumulation_steps: int = flag(1, "multiplies the default --global_batch_size", PER_CALL, at_least=1)
+    packing: bool = flag(False, "as in TRL: batch sizes count sequences of --max_length tokens, not rows", PER_CALL)
+    optim: str = flag("adamw_torch_fused", "the optimizer, by its name in transformers", FIXED)
     label_smoothing_factor: float = flag(
-        0.0, "in training only; for dpo and simpo, the share of wrong pairs", CHECKED | TRACE, at_least=0, below=1
+        0.0,
+        "label smoothing, in training only; for dpo and simpo, the fraction of pairs that are labelled wrongly",
+        CHECKED | TRACE,
+        at_least=0,
+        below=1,
     )
     router_aux_loss_coef: float | None = flag(
-        None, "weight of the experts' balancing loss (default: 0, or what the config turns on)", CHECKED, at_least=0
+        None,
+        "the weight of a MoE model's load-balancing loss (default: 0, or the config's value if it enables that loss)",
+        CHECKED,
+        at_least=0,
     )
-    loraplus_lr_ratio: float | None = flag(None, "LoRA+: the learning rate of B over that of A", CHECKED, at_least=0)
+    loraplus_lr_ratio: float | None = flag(
+        None, "LoRA+: the B matrices' learning rate divided by the A matrices'", CHECKED, at_least=0
+    )
     seed: int = flag(
-        42, "seeds new weights, dropout and the order of rows", GENERATE | CHECKED, at_least=0, below=2**31
+        42, "the seed for new weights, dropout and the order of rows", GENERATE | CHECKED, at_least=0, below=2**31
     )
-    data_seed: int | None = flag(None, "seeds the order of rows alone", at_least=0)
-    train_sampling_strategy: Literal["random", "sequential"] = flag("random", "the order of rows", PER_CALL)
-    dataloader_drop_last: bool = flag(False, "leave out an epoch's last, short step", CHECKED)
-    logging_steps: float = flag(10, "log every N steps, or every fraction of the run", FULL_RUN, at_least=0)
+    data_seed: int | None = flag(None, "a separate seed for the order of rows (default: --seed)", at_least=0)
+    train_sampling_strategy: Literal["random", "sequential"] = flag("random", "the order of the rows", PER_CALL)
+    dataloader_drop_last: bool = flag(False, "skip an epoch's last step if its batch is not full", CHECKED)
+    logging_steps: float = flag(
+        10, "log every N steps; a number below 1 is a fraction of the run", FULL_RUN, at_least=0
+    )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint folder, or 'latest'", FULL_RUN)
-    allow_changes: bool = flag(
-        False, "resume even with other data, global batch or hyperparameters", FULL_RUN, needs="resume_from_checkpoint"
+    allow_changes: bool = flag(False, "resume even if the data, global batch or hyperparameters differ", FULL_RUN)
+    push_to_hub: bool = flag(False, "upload the finished model and its model card", FULL_RUN | PER_CALL)
+    hub_model_id: str | None = flag(
+        None, "the repository to upload to (default: the output folder's name)", FULL_RUN | PER_CALL
     )
-    push_to_hub: bool = flag(False, "upload the finished model with its card", FULL_RUN | PER_CALL)
-    hub_model_id: str | None = flag(None, "default: the output folder's name", FULL_RUN | PER_CALL, needs="push_to_hub")
-    hub_private_repo: bool | None = flag(None, "false makes a new repository public", FULL_RUN, needs="push_to_hub")
-    hub_revision: str | None = flag(None, "the branch to upload to", FULL_RUN, needs="push_to_hub")
+    hub_private_repo: bool | None = flag(None, "false makes a new repository public", FULL_RUN)
+    hub_revision: str | None = flag(None, "the branch to upload to", FULL_RUN)
 
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """Evaluation, predictions and samples."""
+    """Evaluation, predictions and sample answers."""
 
-    do_eval: bool | None = flag(None, "default: when there are validation rows", FULL_RUN | PER_CALL)
+    do_eval: bool | None = flag(None, "evaluate (default: on if there are validation rows)", FULL_RUN | PER_CALL)
     do_predict: bool = flag(False, "write predictions.jsonl for the test rows", FULL_RUN | PER_CALL)
-    per_device_eval_batch_size: int = flag(8, "as for training; rows per batch in generation", at_least=1)
-    predict_with_generate: bool | None = flag(None, "score generated text (default: on for seq2seq)")
+    per_device_eval_batch_size: int = flag(
+        8, "like --per_device_train_batch_size, for evaluation; in generation, the rows in a batch", at_least=1
+    )
+    predict_with_generate: bool | None = flag(None, "generate text and score it (default: on for seq2seq)")
     prediction_loss_only: bool = flag(False, "the same as --predict_with_generate false")
-    generation_max_length: int | None = flag(None, "new tokens (default: 256, or the longest answer's)", at_least=1)
-    generation_num_beams: int | None = flag(None, "default: the model's generation config", at_least=1)
+    generation_max_length: int | None = flag(
+        None, "the most tokens to generate (default: 256, or the length of the longest answer)", at_least=1
+    )
+    generation_num_beams: int | None = flag(
+        None, "the beams of beam search (default: as in the model's generation config)", at_least=1
+    )
     generation_config: str | None = flag(None, "a generation config's file, folder or hub name", GENERATE)
     early_stopping_patience: int | None = flag(
         None, "stop after N evaluations without improvement, and keep the best model", FULL_RUN, at_least=1
     )
     early_stopping_threshold: float = flag(
-        0.0, "an improvement must be larger than this", FULL_RUN, at_least=0, needs="early_stopping_patience"
+        0.0, "for early stopping, an improvement counts only if it is larger than this", FULL_RUN, at_least=0
     )
-    sample_prompt: str | None = flag(None, "show the answer to this before and after training", FULL_RUN | PER_CALL)
-    sample_every: int | None = flag(None, "and every N steps (default prompt: the first row's)", FULL_RUN, at_least=1)
+    sample_prompt: str | None = flag(
+        None, "show the model's answer to this prompt before and after training", FULL_RUN | PER_CALL
+    )
+    sample_every: int | None = flag(
+        None, "show the answer to --sample_prompt, or to the first row's prompt, every N steps", FULL_RUN, at_least=1
+    )
 
 
-# A dataclass takes its last base's fields first, so this lists the groups from the end of --help to its start.
+# A dataclass takes its last base's fields first, so the groups are listed here in the reverse of their order in --help.
 @dataclass(frozen=True)
-class AllGroups(
-    EvaluationSettings,
-    TrainingSettings,
-    DeviceSettings,
-    GrpoSettings,
-    PreferenceSettings,
-    LabelSettings,
-    ImageSettings,
-    DataSettings,
-    ModelSettings,
-):
-    """The flags of every group."""
+class AllGroups(EvaluationSettings, TrainingSettings, DeviceSettings, ImageSettings, DataSettings, ModelSettings):
+    """The values of a run's flags. `Settings` adds their validation, and the values that follow from them."""
+
+    # The values that are set of the flags that tasks declare. A task reads them with `TaskFlags.of`.
+    task_values: dict[str, Any] = field(default_factory=dict)
+    # The values that are set of the flags in `trainer_flags.FORWARDED`.
+    forwarded: dict[str, Any] = field(default_factory=dict)
+    # The names of the flags that the user set. A DeepSpeed file or a checkpoint may override only the other flags.
+    given: frozenset[str] = frozenset()
+    # For a resumed run: the commit at which the run first loaded each hub model, by the model's name.
+    hub_commits: dict[str, str] = field(default_factory=dict)

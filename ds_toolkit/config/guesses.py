@@ -1,4 +1,4 @@
-"""Guessing which flag a user meant by a name that is no flag."""
+"""Guess which flag a user meant by an unknown name."""
 
 from collections.abc import Collection
 
@@ -6,8 +6,8 @@ from ds_toolkit.config.foreign.names import RENAMED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.errors import suggestion
 
-# Our names for one thing, in the commands and in `Model.fit`, with the names that people try for it. A guess is the
-# first of ours that the command has.
+# Each key lists our names for one thing, in the commands and in `Model.fit`. Its value lists the names that people try
+# instead. The guess is the first name of the key that the command has.
 _SYNONYMS = {
     "model_name_or_path": "model model_name model_path model_id model_dir pretrained_model_name_or_path adapter",
     "tokenizer_name": "tokenizer tokenizer_path",
@@ -45,17 +45,13 @@ _SYNONYMS = {
 
 
 def synonym(name: str, known: Collection[str]) -> str | None:
-    """The known name for the thing that this name usually means."""
-    for ours, others in _SYNONYMS.items():
-        if name.lower() in (*ours.split(), *others.split()):
-            for flag in ours.split():
-                if flag in known:
-                    return flag
-    return None
+    """Return the `known` name that means the same as this name, or None."""
+    meant = (ours for ours, others in _SYNONYMS.items() if name.lower() in f"{ours} {others}".split())
+    return next((flag for ours in meant for flag in ours.split() if flag in known), None)
 
 
 def guess(name: str, known: Collection[str], dashes: str = "", preferred: Collection[str] = ()) -> str:
-    """A sentence that names the flag that was meant, or nothing. `preferred` flags go before other `known` ones."""
+    """Return a sentence that suggests a flag for an unknown name, or "". `preferred` flags are tried first."""
     exact = LEGACY_FLAGS[name].name if name in LEGACY_FLAGS else RENAMED.get(name)
     for flags in (preferred, known):
         if exact is not None and exact in flags:

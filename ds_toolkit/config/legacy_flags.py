@@ -1,4 +1,4 @@
-"""Flags of older Hugging Face example scripts, and TRL's names for ours."""
+"""Translate the flags of older Hugging Face example scripts, and TRL's names for our flags."""
 
 import logging
 import re
@@ -13,9 +13,9 @@ logger = logging.getLogger(__name__)
 class Old(NamedTuple):
     """What a legacy flag means today."""
 
-    # Today's flag, or None where there is nothing left to set.
+    # The name of today's flag, or None if no flag replaces the legacy flag.
     name: str | None
-    # For a switch, the value that it stands for. Otherwise its own value carries over.
+    # For a legacy switch, the value that it gives today's flag. Any other legacy flag passes its value on.
     means: Any = None
     # Values that meant "not set".
     unset: tuple[str, ...] = ()
@@ -86,6 +86,7 @@ _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a
 
 
 def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -> dict[str, Any]:
+    """Return the values under today's flag names, with a notice for each legacy flag. `is_off` recognises false."""
     values = {name: value for name, value in raw.items() if name not in LEGACY_FLAGS}
     origins = {name: name for name in values}
     for name, value in raw.items():
@@ -114,7 +115,7 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
             logger.info(f"--{name} is --{today} today. {old.remark}".strip())
     is_by_line = raw.get("line_by_line") is not None and not is_off(raw["line_by_line"])
     if origins.get("max_length") == "block_size" and not is_by_line and values.get("long_rows") is None:
-        # Those scripts learn a long text in several blocks, and cut a row off only with --line_by_line.
+        # The old scripts split a long text into several blocks, and truncate a row only with --line_by_line.
         values["long_rows"] = "split"
     if task := _OLD_TASK.fullmatch(str(values.get("task"))):
         languages = {"source_lang": task[2], "target_lang": task[3]} if task[2] else {}

@@ -1,4 +1,4 @@
-"""Deciding how many devices make one copy of the model. None of this imports torch."""
+"""Derive the kind and the size of model parallelism from the flags. Nothing here imports torch."""
 
 import logging
 import re
@@ -17,21 +17,21 @@ logger = logging.getLogger(__name__)
 
 
 def read_device_map(text: str) -> Any:
-    """Read a device map from JSON or YAML, given as it is or in a file.
+    """Read a device map from JSON or YAML text, or from a file of that text.
 
-    Unlike JSON, YAML takes bare numbers as keys.
+    Both are parsed as YAML, which allows unquoted numbers as keys.
     """
     name = "Cannot read --device_map"
     if not text.lstrip().startswith("{"):
         require_file(text, "--device_map")
         name, text = f"{name} {text}", read_settings_text(text, MOST_BYTES)
-    # JSON may have tabs, and no space after a colon. YAML may not.
+    # JSON allows tabs, and a colon without a space after it. YAML allows neither.
     spaced = text.replace(":", ": ").replace("\t", " ")
     return load_yaml(spaced, name, "Write it as {0: [0, 1], 1: [2, 3]}.")
 
 
 def device_number(key: object) -> int | None:
-    """The device that a map's key names, as a number or as text."""
+    """Return the device index that a device map's key gives as a number or as text, or None if it gives none."""
     return int(str(key)) if re.fullmatch(r"\d{1,9}", str(key)) else None
 
 
@@ -43,7 +43,7 @@ def _devices_in(device_map: Any) -> set[str]:
 
 
 def with_split(strategy: Strategy, settings: Settings) -> Strategy:
-    """Add the kinds of model parallelism that the layout flags imply, and refuse what does not go together."""
+    """Add the model parallelism that flags such as --pipeline_stages imply, and refuse conflicting features."""
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
     wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
     strategy = replace(
@@ -55,18 +55,17 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
         is_pipelined = settings.pipeline_stages or not settings.device_map
         strategy = replace(strategy, split="tp" if wants_shards else "pipeline" if is_pipelined else "mp")
     if strategy.is_split or strategy.shards_experts:
-        if settings.strategy == "single":
-            raise UserError("--strategy single keeps the model on one device. Drop it, or the flags that split that.")
-        # Without ZeRO, DeepSpeed clips by the first stage's norm and does not report it.
+        # Without ZeRO, DeepSpeed clips gradients by the first stage's norm alone, and does not report the norm.
         strategy = replace(strategy, zero_stage=max(1, strategy.zero_stage))
-    # Naive model parallelism may yet turn out to be one process, without ZeRO.
+    # `with_group_size` may still run naive model parallelism in one process, without ZeRO.
     checked = replace(strategy, zero_stage=0) if strategy.is_naive and strategy.zero_stage == 1 else strategy
-    wanted = [*[STAGES] * wants_stages, *[TENSORS] * wants_shards]
-    require_compatible(settings, {each: each.name for each in wanted}, checked)
+    requested = {STAGES: wants_stages, TENSORS: wants_shards}
+    require_compatible(settings, {feature: feature.name for feature, is_on in requested.items() if is_on}, checked)
     return strategy
 
 
 def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int) -> Strategy:
+    """Return the split strategy with the number of devices that together hold one copy of the model."""
     flag = strategy.size_flag
     size: int | None = getattr(settings, flag)
     if settings.device_map:
@@ -76,7 +75,7 @@ def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per
             raise UserError(f"--pipeline_stages is {size}, but --device_map uses {mapped} devices. Drop one of them.")
         flag, size = "device_map", mapped
     if strategy.is_naive and 1 < (size or (gpus_per_rank if ranks == 1 else 0)) <= gpus_per_rank:
-        # Each rank has GPUs enough for a whole replica.
+        # Each rank has enough GPUs for a whole replica.
         return replace(strategy, zero_stage=0, data_parallel=ranks > 1, group_size=size or gpus_per_rank)
     size = size or ranks
     if ranks % size:

@@ -1,23 +1,24 @@
-"""Flags' values, from text or from Python, in the types that `Settings` has."""
+"""Convert flags' values, given as text or as Python objects, to the types that the flags declare."""
 
 import json
 import os
 from collections.abc import Callable, Collection, Iterable
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
+from ds_toolkit.config.facts import plain_type
 from ds_toolkit.config.guesses import guess
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS, translate_legacy_flags
 from ds_toolkit.config.limits import require_within_limits, whole_number
-from ds_toolkit.config.settings import ALL_FLAGS
+from ds_toolkit.config.settings import ALL_FLAGS, flags_for
 from ds_toolkit.config.trainer_flags import REFUSED
 from ds_toolkit.errors import UserError, shortened
 from ds_toolkit.utils.files import open_text, require_file
 
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# Each guess compares a name with all flags.
+# A message lists at most this many unknown names, because each guess compares a name with all flags.
 _MOST_UNKNOWN_NAMES = 20
+# Keys that mark a settings file as one of LLaMA-Factory, Axolotl, TRL or the alignment-handbook.
 _OF_OTHER_TOOLS = {
     "base_model",
     "stage",
@@ -30,7 +31,7 @@ _OF_OTHER_TOOLS = {
 
 
 class NamedFunction(str):
-    """A function that Python gives as a flag's value. Records and checkpoints have its name."""
+    """A Python function as a flag's value. As a string it is the function's name, which run.json records."""
 
     function: Callable[..., Any]
 
@@ -42,25 +43,23 @@ class NamedFunction(str):
         return text
 
 
-def plain_type(annotation: Any) -> Any:
-    if get_origin(annotation) in (Union, UnionType):
-        return next(member for member in get_args(annotation) if member is not NoneType)
-    return annotation
-
-
 TYPES = {name: plain_type(flag.type) for name, flag in ALL_FLAGS.items()}
 KNOWN = frozenset((*TYPES, *REFUSED, *LEGACY_FLAGS))
 
 
-def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
-    values = {}
+def typed_values(raw: dict[str, Any], task: object = None) -> dict[str, Any]:
+    """Convert each value to its flag's type, rename legacy flags, and refuse the unsupported flags.
+
+    `task` is the run's --task, if that comes from elsewhere than `raw`.
+    """
+    values, flags = {}, flags_for(task or raw.get("task"))
     for name, value in translate_legacy_flags(raw, lambda value: _TRUTH.get(str(value).lower()) is False).items():
         if name in REFUSED:
             refusal = REFUSED[name]
             if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
                 raise UserError(f"--{name} is not supported. {refusal.reason}")
         elif value is not None:
-            values[name] = convert(name, value, ALL_FLAGS[name].type)
+            values[name] = convert(name, value, flags[name].type)
     if values.get("system_prompt", "").startswith("@"):
         require_file(path := os.path.expanduser(values["system_prompt"][1:]), "--system_prompt")
         with open_text(path) as text:
@@ -70,21 +69,23 @@ def typed_values(raw: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def known_settings(values: dict[str, Any], path: str) -> dict[str, Any]:
-    if unknown := [name for name in values if name not in KNOWN]:
+def known_settings(values: dict[str, Any], path: str, task: object = None) -> dict[str, Any]:
+    """Return a settings file's values, and refuse the keys that are no flags. `task` is as in `typed_values`."""
+    flags = flags_for(task or values.get("task"))
+    if unknown := [name for name in values if name not in KNOWN and name not in flags]:
         advice = "See `ds-toolkit train --help`."
         if "zero_optimization" in values:
             advice = "A DeepSpeed file goes after --deepspeed."
         elif values.keys() & _OF_OTHER_TOOLS:
             advice = f"To convert another tool's file, run `ds-toolkit config --from {path}`."
-        raise UserError(f"{path}: there is no setting {unknown_names(unknown, TYPES)} {advice}")
+        raise UserError(f"{path}: there is no setting {unknown_names(unknown, flags)} {advice}")
     return values
 
 
 def unknown_names(
     names: Iterable[str], known: Collection[str], dashes: str = "", preferred: Collection[str] = ()
 ) -> str:
-    """List names, and then the known name that each may mean. `preferred` ones go before the others."""
+    """List unknown names for a message, and suggest a `known` name for each. `preferred` names are tried first."""
     names = list(dict.fromkeys(names))
     shown = {name: shortened(dashes + name if dashes else repr(name)) for name in names[:_MOST_UNKNOWN_NAMES]}
     others = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
@@ -93,8 +94,9 @@ def unknown_names(
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
+    """Convert one flag's value to this type, or refuse the value."""
     kind = plain_type(annotation)
-    wanted = TYPE_NAMES.get(get_origin(kind) or kind, "text")
+    expected = TYPE_NAMES.get(get_origin(kind) or kind, "text")
     try:
         if dict in (kind, get_origin(kind)):
             mapping = json.loads(value, parse_int=whole_number) if isinstance(value, str) else value
@@ -106,10 +108,10 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
             items = [convert(name, member, get_args(kind)[0]) for member in members]
             return items[0] if len(items) == 1 and kind is not annotation and str in get_args(annotation) else items
         if name == "scale_rewards" and str(value).lower() in _TRUTH:
-            # As TRL also takes it.
+            # TRL also accepts true and false for this flag.
             return "group" if _TRUTH[str(value).lower()] else "none"
         if get_origin(kind) is Literal:
-            wanted = " or ".join(get_args(kind))
+            expected = " or ".join(get_args(kind))
             return get_args(kind)[get_args(kind).index(value)]
         if name == "reward_funcs" and (callable(value) or isinstance(value, NamedFunction)):
             return NamedFunction.of(value) if callable(value) else value
@@ -123,7 +125,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
             return whole_number(str(value)) if str(value).isdigit() else _whole(float(str(value)))
         return kind(str(value))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise UserError(f"--{name} is {shortened(repr(value))}. Give {wanted}.") from None
+        raise UserError(f"--{name} is {shortened(repr(value))}. Give {expected}.") from None
 
 
 def _whole(number: float) -> int:
@@ -135,7 +137,7 @@ def _whole(number: float) -> int:
 def _nested(value: Any) -> Any:
     """Convert the values inside a mapping.
 
-    Inside a mapping no flag's type applies, so text that reads as a number or a truth value is one.
+    These values have no declared types, so text that spells a number or a boolean becomes that number or boolean.
     """
     if isinstance(value, dict):
         return {key: _nested(item) for key, item in value.items()}

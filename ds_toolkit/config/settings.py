@@ -1,21 +1,30 @@
-"""The settings of a run: all groups of flags, and what follows from them. Importing this does not import torch."""
+"""Hold all flags of a run in `Settings`, with the values that follow from them. Importing this does not import torch.
+
+`config.defaults` and `setup.resolve_settings` fill in the flags that the user left unset.
+"""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ds_toolkit.config.facts import Fact, flags_of, require_in_range
+from ds_toolkit.config.exclusions import LORA_FLAGS, refuse_exclusive_flags
+from ds_toolkit.config.facts import Declarations, Fact, flags_of, require_in_range
 from ds_toolkit.config.groups import AllGroups, Names
+from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
+
+# The toolkit's own flags and those of the built-in tasks, and then also the flags that are forwarded to the Trainer.
+FLAGS = flags_of(AllGroups) | TASK_FLAGS
+ALL_FLAGS = FLAGS | FORWARDED
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
 def parse_size(text: str, flag: str) -> int:
-    """Read a size such as 24GB into bytes. GB counts as GiB, since device memory is sold in binary units."""
+    """Convert a size such as 24GB to bytes. GB is read as GiB, because device memory is sold in binary units."""
     size = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([MGT])i?B?", text.strip(), re.IGNORECASE)
     if not size or not float(size[1]):
         raise UserError(f"{flag} is {text!r}. Give a size with its unit, such as 24GB.")
@@ -24,17 +33,11 @@ def parse_size(text: str, flag: str) -> int:
 
 @dataclass(frozen=True)
 class Settings(AllGroups):
-    """All flags of a run."""
-
-    # Values for the fields in `trainer_flags.FORWARDED`.
-    forwarded: dict[str, Any] = field(default_factory=dict)
-    # What the user set, as opposed to defaults: a DeepSpeed file may override only the latter.
-    given: frozenset[str] = frozenset()
-    # For a resumed run, the commit that it loaded of each hub model, by the name that its flag gives.
-    hub_commits: dict[str, str] = field(default_factory=dict)
+    """All flags of a run. Making an instance refuses values that are out of range or exclude each other."""
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
+        """Return the settings in which the user has given these typed values."""
         values = _with_peft_switch(values)
         if "all-linear" in (targets := values.get("lora_target_modules") or ()):
             if len(targets) > 1:
@@ -43,26 +46,41 @@ class Settings(AllGroups):
         return cls(given=frozenset(values)).updated(values)
 
     def updated(self, values: dict[str, Any]) -> "Settings":
-        own = {name: value for name, value in values.items() if name not in FORWARDED}
-        forwarded = {name: value for name, value in values.items() if name in FORWARDED}
-        return replace(self, **own, forwarded=self.forwarded | forwarded)
+        """Return a copy with these values, whether they are of general, task or forwarded flags."""
+        task_flags = TASK_FLAGS | flags_of_task(values.get("task", self.task))
+        return replace(
+            self,
+            **{name: value for name, value in values.items() if name not in FORWARDED and name not in task_flags},
+            task_values=self.task_values | {name: value for name, value in values.items() if name in task_flags},
+            forwarded=self.forwarded | {name: value for name, value in values.items() if name in FORWARDED},
+        )
 
     def with_defaults(self, values: dict[str, Any]) -> "Settings":
+        """Return a copy with these values, except for the flags that the user has given."""
         return self.updated({name: value for name, value in values.items() if name not in self.given})
 
     def with_precision(self, has_fast_bf16: bool) -> "Settings":
         return replace(self, bf16=has_fast_bf16 and not self.fp16) if self.bf16 is None else self
 
+    def value(self, name: str) -> Any:
+        """Return any flag's value by name, for code that serves all tasks. An unset forwarded flag gives None."""
+        if name in vars(self):
+            return getattr(self, name)
+        return (self.task_values | self.forwarded).get(name, flags_for(self.task)[name].default)
+
     def values_with(self, fact: Fact) -> dict[str, Any]:
-        """The values of the flags that have this fact. Forwarded flags that were not set are left out."""
-        return {name: value for name, value in self.as_dict().items() if ALL_FLAGS[name].metadata["facts"] & fact}
+        """Return the values of the flags that have this fact. Unset forwarded flags are left out."""
+        names = flags_with(fact, self.task)
+        return {name: value for name, value in self.as_dict().items() if name in names}
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FLAGS} | self.forwarded
+        """Return each flag's value, as run.json and checkpoints record it. Unset forwarded flags are left out."""
+        values, flags = vars(self) | self.task_values, FLAGS | flags_of_task(self.task)
+        return {name: values.get(name, flag.default) for name, flag in flags.items()} | self.forwarded
 
     @property
     def model_name(self) -> str:
-        """The model or the bare config that the flags name, if they do."""
+        """The value of --model_name_or_path or --config_name, or "" if neither is set."""
         return str(self.model_name_or_path or self.config_name or "")
 
     @property
@@ -71,7 +89,7 @@ class Settings(AllGroups):
 
     @property
     def step_limit(self) -> int | None:
-        """--max_steps, unless it leaves the run's length to the epochs."""
+        """The value of --max_steps, or None if --num_train_epochs decides the run's length."""
         steps = int(self.forwarded.get("max_steps", 0))
         return steps if steps > 0 else None
 
@@ -85,7 +103,7 @@ class Settings(AllGroups):
 
     @property
     def row_seed(self) -> int:
-        """The seed of everything that is drawn from the rows: their order, their mixture and the validation split."""
+        """The seed for the order of the rows, the mixture of sources and the validation split."""
         return self.seed if self.data_seed is None else self.data_seed
 
     @property
@@ -94,49 +112,46 @@ class Settings(AllGroups):
 
     @property
     def is_rounded_coarsely(self) -> bool:
-        """Whether products are computed in half precision or TF32."""
+        """Whether matrix products are computed in half precision or TF32."""
         return self.precision != "fp32" or bool(self.forwarded.get("tf32"))
 
     @property
     def kernel_flag(self) -> str | None:
-        """The flag that replaces the model's own kernels in training, if one is given."""
+        """The flag that replaces the model's kernels in training, or None if no such flag is set."""
         return "--torch_compile" if self.torch_compile else "--use_liger_kernel" if self.use_liger_kernel else None
 
     @property
     def recomputes(self) -> bool:
-        return bool(self.activation_offloading) or True in self._recomputing_switches
-
-    @property
-    def _recomputing_switches(self) -> list[bool | None]:
-        return [self.forwarded.get(f"{name}_checkpointing") for name in ("activation", "gradient")]
+        """Whether activation checkpointing is on."""
+        return any(map(self.value, ("activation_offloading", "activation_checkpointing", "gradient_checkpointing")))
 
     @property
     def offloads_activations(self) -> bool:
-        """Whether recomputed blocks keep their inputs on the host, by TRL's flag or by transformers' option."""
+        """Whether checkpointed blocks keep their inputs in CPU memory. TRL and transformers each have a switch."""
         return bool(self.activation_offloading or (self.recomputes and self._recomputing_options.get("offload")))
 
     @property
     def _recomputing_options(self) -> dict[str, Any]:
-        given = (self.forwarded.get(f"{name}_checkpointing_kwargs") for name in ("activation", "gradient"))
-        return next(filter(None, given), {})
+        return self.value("activation_checkpointing_kwargs") or self.value("gradient_checkpointing_kwargs") or {}
 
     @property
     def recomputed_every(self) -> int:
-        """The N for which one block in N is recomputed, or 0 for none."""
-        return int(self._recomputing_options.get("every_n_layers", 1)) * self.recomputes
+        """N if activation checkpointing applies to every Nth block, or 0 if it is off."""
+        return int(self._recomputing_options.get("every_n_layers", 1)) if self.recomputes else 0
 
     @property
     def ddp_keeps_buckets(self) -> bool:
-        """Whether DDP keeps its buckets.
+        """Whether DDP keeps its first gradient buckets.
 
-        It regroups them after a step unless it looks for unused parameters, which reentrant passes forbid.
+        DDP rebuilds them after the first step, unless it looks for unused parameters. Reentrant activation
+        checkpointing does not allow that search.
         """
         return bool(self.forwarded.get("ddp_find_unused_parameters", not self.is_reentrant))
 
     @property
     def is_reentrant(self) -> bool:
-        """Whether activation checkpointing runs a backward pass of its own for each block."""
-        # transformers turns that off only where it is given no options for torch.
+        """Whether activation checkpointing is reentrant, and so runs a separate backward pass for each block."""
+        # transformers sets use_reentrant=False only if it gets no options to pass on to torch.
         for_torch = self._recomputing_options.keys() - {"every_n_layers", "offload"}
         return bool(self._recomputing_options.get("use_reentrant", for_torch))
 
@@ -147,24 +162,20 @@ class Settings(AllGroups):
     def __post_init__(self) -> None:
         if self.memory_limit is not None:
             parse_size(self.memory_limit, "--memory_limit")
-        require_in_range(self.as_dict(), ALL_FLAGS)
+        require_in_range(self.as_dict(), flags_for(self.task))
         if type(every := self._recomputing_options.get("every_n_layers", 1)) is not int or every < 1:
             raise UserError(
                 f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."
             )
-        if self.activation_offloading and set(self._recomputing_switches) - {None} == {False}:
-            raise UserError("--activation_offloading needs activation checkpointing, which is turned off. Drop one.")
         if not all(0 < weight < math.inf for weight in self.train_weights or ()):
             raise UserError(f"--train_weights is {self.train_weights}. Give numbers above 0, or leave that source out.")
         if self.validation_split > 1 and self.validation_split % 1:
             raise UserError(f"--validation_split is {self.validation_split}. Give a share below 1, or a whole number.")
-        for first, second in _EXCLUSIVE:
-            if getattr(self, first) and getattr(self, second):
-                raise UserError(f"--{first} and --{second} exclude each other. Give one of them.")
+        refuse_exclusive_flags(self)
 
 
 def _with_peft_switch(values: dict[str, Any]) -> dict[str, Any]:
-    """Apply --use_peft as TRL does: it brings its own defaults, and when it is off the LoRA flags are void."""
+    """Apply --use_peft as TRL does: true brings TRL's LoRA defaults, and false discards the LoRA flags."""
     if values.get("use_peft") is False:
         return {name: value for name, value in values.items() if name not in LORA_FLAGS}
     if values.get("use_peft"):
@@ -178,32 +189,16 @@ def listed(names: Names) -> list[str]:
 
 
 def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """The values, with this change to each name that may be a path."""
-    paths = {name: values[name] for name in flags_with(Fact.PATH) if name in values}
+    """Return the flags' values, with `change` applied to each value that may be a path."""
+    paths = {name: values[name] for name in flags_with(Fact.PATH, values.get("task")) if name in values}
     return values | {name: change(v) if isinstance(v, str) else [*map(change, v)] for name, v in paths.items()}
 
 
-def flags_with(fact: Fact) -> tuple[str, ...]:
-    """The names of the flags that have this fact, or any of these."""
-    return tuple(name for name, flag in ALL_FLAGS.items() if flag.metadata["facts"] & fact)
+def flags_for(task: object) -> Declarations:
+    """Return all flags of a run with this value of --task. The task's own declaration of a flag takes precedence."""
+    return ALL_FLAGS | flags_of_task(task)
 
 
-FLAGS = flags_of(Settings)
-ALL_FLAGS = FLAGS | FORWARDED
-# Those that shape a new adapter.
-LORA_FLAGS = ("lora_rank", *(name for name, flag in FLAGS.items() if flag.metadata["needs"] == "lora_rank"))
-_EXCLUSIVE = (
-    ("model_name_or_path", "config_name"),
-    ("dataset_name", "train_file"),
-    ("dataset_name", "data_dir"),
-    ("source_column", "text_columns"),
-    ("dataset_text_field", "source_column"),
-    ("dataset_text_field", "target_column"),
-    ("validation_split", "validation_file"),
-    ("validation_split", "dataset_test_split"),
-    ("bf16", "fp16"),
-    ("torch_compile", "use_liger_kernel"),
-    ("predict_with_generate", "prediction_loss_only"),
-    ("add_tokens", "freeze_embeddings"),
-    ("disable_dropout", "lora_dropout"),
-)
+def flags_with(fact: Fact, task: object = None) -> tuple[str, ...]:
+    """Return the names of the flags that have this fact, or any of these facts, in a run with this --task."""
+    return tuple(name for name, flag in flags_for(task).items() if flag.metadata["facts"] & fact)

@@ -1,4 +1,4 @@
-"""Reading a YAML or JSON file of settings."""
+"""Read a YAML or JSON file of settings."""
 
 import json
 import logging
@@ -18,11 +18,12 @@ SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def read_mapping(path: str) -> dict[str, Any]:
+    """Return a file's top-level mapping, with underscores for the dashes in its keys."""
     if Path(path).suffix.lower() not in SUFFIXES:
         raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
     require_file(path, "The settings file")
     text = read_settings_text(path, MOST_BYTES)
-    # Web pages set no-break spaces where YAML wants plain ones.
+    # Text that is copied from a web page may have no-break spaces where YAML needs plain spaces.
     text = re.sub(r"(?m)^[ \xa0]*(?:-|[\w-]+:)?[ \xa0]*", lambda lead: lead[0].replace("\xa0", " "), text)
     is_json = path.lower().endswith(".json")
     content = _load_json(text, path) if is_json else load_yaml(text, path, "Correct it.", keeps_text=True)

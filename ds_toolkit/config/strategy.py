@@ -1,4 +1,4 @@
-"""A strategy is data: what is sharded, offloaded and split. Its names are presets."""
+"""Describe a strategy as data: what it shards, offloads and splits. Each value of --strategy is a preset."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,10 +6,11 @@ from typing import Literal
 from ds_toolkit.errors import UserError, suggestion
 
 Offload = Literal["none", "cpu", "nvme"]
-# ZeRO hands an optimizer flat slices of parameters, which is the same training only if it treats each element alone.
+# ZeRO gives the optimizer flat slices of the parameters. The result stays the same only for an elementwise optimizer.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
 WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
-# Adafactor's state is a row and a column for each matrix. In 8 bits, Adam's has a scale for every 256 elements.
+# Bytes of optimizer state per parameter. Adafactor keeps only a row and a column for each matrix, which counts as 0.
+# 8-bit Adam keeps two bytes per parameter, and two fp32 scales for every 256 parameters.
 _STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
 _EIGHT_BIT_STATE = 2 + 8 / 256
 
@@ -18,9 +19,9 @@ _EIGHT_BIT_STATE = 2 + 8 / 256
 class ParallelDims:
     """The grid of a job's ranks, and one rank's place in it.
 
-    As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are no part of it.
-    Neighbouring replicas, `expert` at a time, hold one copy of a mixture's experts between them. A replica's `sequence`
-    ranks split its tokens, and each has the whole model.
+    As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are not in the grid.
+    Each run of `expert` neighbouring replicas together holds one copy of a MoE model's experts. The `sequence` ranks of
+    a replica split its tokens, and each of them holds the whole model.
     """
 
     data: int
@@ -32,7 +33,7 @@ class ParallelDims:
 
     @property
     def shards(self) -> int:
-        """The ranks that share a stage of a replica, by its tensors or by its tokens."""
+        """The number of ranks that share one stage of a replica, by tensor or sequence parallelism."""
         return self.tensor * self.sequence
 
     @property
@@ -48,12 +49,12 @@ class ParallelDims:
         return self.rank % self.shards
 
     def rank_at(self, stage: int, replica: int) -> int:
-        """The rank with this one's shard in that stage and replica."""
+        """Return the rank in the given stage and replica that has the same shard index as this rank."""
         return (stage * self.data + replica) * self.shards + self.shard
 
     @property
     def data_group(self) -> tuple[int, ...]:
-        """The ranks that hold the same part of the model as this one, among which ZeRO shards it."""
+        """The ranks that hold the same part of the model as this rank. ZeRO shards that part among them."""
         count = self.data * self.shards
         return tuple(range(self.stage * count + self.rank % self.tensor, (self.stage + 1) * count, self.tensor))
 
@@ -63,12 +64,12 @@ class ParallelDims:
 
     @property
     def expert_data_group(self) -> tuple[int, ...]:
-        """The ranks that hold the same experts as this one."""
+        """The ranks that hold the same experts as this rank."""
         return self.data_group[self.expert_shard :: self.expert]
 
     @property
     def pipeline_group(self) -> list[int]:
-        """The ranks of this one's pipeline, by stage."""
+        """The ranks of this rank's pipeline, in the order of their stages."""
         return [self.rank_at(stage, self.replica) for stage in range(self.pipeline)]
 
 
@@ -81,11 +82,11 @@ class Strategy:
     offload_optimizer: Offload = "none"
     offload_parameters: Offload = "none"
     split: Literal["none", "mp", "pipeline", "tp"] = "none"
-    # The devices that hold one copy of the model between them.
+    # The number of devices that together hold one copy of the model.
     group_size: int = 1
-    # The replicas that hold one copy of a mixture's experts between them.
+    # The number of replicas that together hold one copy of a MoE model's experts.
     expert_size: int = 1
-    # The ranks that split a micro-batch's tokens between them.
+    # The number of ranks over which a micro-batch's tokens are split.
     sequence_size: int = 1
 
     @property
@@ -134,17 +135,17 @@ class Strategy:
         return self.sequence_size > 1
 
     def with_sizes_of(self, other: "Strategy") -> "Strategy":
-        """This strategy, with experts and tokens divided as in another."""
+        """Return this strategy with the other strategy's expert-parallel and sequence-parallel sizes."""
         return replace(self, expert_size=other.expert_size, sequence_size=other.sequence_size)
 
     @property
     def is_pipelined(self) -> bool:
-        """Whether several micro-batches are in flight in its stages at once."""
+        """Whether several micro-batches are in flight in the stages at once."""
         return self.split == "pipeline"
 
     @property
     def is_naive(self) -> bool:
-        """Whether its stages take turns."""
+        """Whether this is naive model parallelism, in which only one stage works at a time."""
         return self.split == "mp"
 
     @property
@@ -171,7 +172,7 @@ class Strategy:
 
     @property
     def is_in_process(self) -> bool:
-        """Whether this is naive model parallelism with all of a replica's devices in one process, and not as ranks."""
+        """Whether this is naive model parallelism in which one process drives all devices of a replica."""
         return self.split == "mp" and not self.uses_deepspeed
 
     @property
@@ -180,14 +181,15 @@ class Strategy:
 
     @property
     def shards_gradients(self) -> bool:
-        """Whether a rank keeps only its share, so that every micro-batch exchanges them unless that is put off."""
+        """Whether a rank keeps only its shard of the gradients. By default each micro-batch then reduces them."""
         return self.zero_stage >= 2
 
     @property
     def least_micro_batches(self) -> int:
         """The fewest micro-batches that a step should have.
 
-        S stages idle for S - 1 in M + S - 1 slots, so M = 4 S keeps them busy over four fifths of the time.
+        With S stages and M micro-batches, a stage is idle in S - 1 of M + S - 1 time slots. So M = 4 S keeps the stages
+        busy for more than four fifths of the time.
         """
         return 4 * self.group_size if self.split == "pipeline" and self.group_size > 1 else 1
 
@@ -216,6 +218,12 @@ def preset(name: str) -> Strategy:
     return PRESETS[name]
 
 
+def require_nvme(strategy: Strategy) -> None:
+    """Refuse --nvme_path under a strategy that does not offload to NVMe."""
+    if not strategy.uses_nvme:
+        raise UserError(f"--nvme_path does nothing under {strategy.name}. Use --strategy zero3-nvme, or drop it.")
+
+
 def require_known_optimizer(name: str) -> None:
     known = _ELEMENTWISE_OPTIMIZERS + WHOLE_TENSOR_OPTIMIZERS
     if name not in known:
@@ -223,5 +231,5 @@ def require_known_optimizer(name: str) -> None:
 
 
 def state_width(optimizer: str) -> float:
-    """The bytes of an optimizer's state for each element that it trains."""
+    """Return the bytes of optimizer state per trained parameter."""
     return _STATE_BYTES.get(optimizer.removesuffix("_fused"), _EIGHT_BIT_STATE)

@@ -1,27 +1,27 @@
-"""The `TrainingArguments` fields that are not in `Settings`: passed on as they are, or refused.
+"""List the `TrainingArguments` fields that have no flag in `config.groups`: each is forwarded unchanged, or refused.
 
-They are spelt out so that flags parse without importing torch. A test holds both tables against transformers.
+They are written out here so that parsing flags does not import torch. A test compares both tables with transformers.
 """
 
-from dataclasses import Field
 from typing import Any, NamedTuple
 
-from ds_toolkit.config.facts import CHECKED, FULL_RUN, GENERATE, NO_FACTS, PER_CALL, Fact, flag
+from ds_toolkit.config.facts import CHECKED, FULL_RUN, GENERATE, NO_FACTS, PER_CALL, Declarations, Fact, flag
 
 
 def _typed(kind: Any, facts: Fact = NO_FACTS, text: str = "", **limits: Any) -> Any:
-    """A forwarded flag. --help gives one with a `text` a line of its own, and only names the others."""
+    """Declare a forwarded flag. --help describes the flag if it has a `text`, and otherwise only lists its name."""
     declared = flag(None, text, facts, **limits)
     declared.type = kind
     return declared
 
 
 _RATES = (
-    "default: 5e-5, and 2e-4 for a LoRA adapter; dpo, simpo, orpo, kto and grpo: 1e-6 and 1e-5; reward: 1e-4 and 1e-3"
+    "default: 5e-5, and 2e-4 for a LoRA adapter; dpo, simpo, orpo, kto and grpo: 1e-6, and 1e-5 for an adapter; "
+    "reward: 1e-4, and 1e-3 for an adapter"
 )
-FORWARDED: dict[str, Field[Any]] = {
+FORWARDED: Declarations = {
     "num_train_epochs": _typed(float, FULL_RUN | PER_CALL, "passes over the training rows (default: 3)", at_least=0),
-    "max_steps": _typed(int, FULL_RUN | PER_CALL, "instead: this many optimizer steps"),
+    "max_steps": _typed(int, FULL_RUN | PER_CALL, "train for this many optimizer steps, instead of whole epochs"),
     "learning_rate": _typed(float, CHECKED, _RATES, at_least=0),
     "lr_scheduler_type": _typed(str, CHECKED),
     "lr_scheduler_kwargs": _typed(dict, CHECKED),
@@ -76,7 +76,7 @@ class Refusal(NamedTuple):
     """Why a flag is refused."""
 
     reason: str
-    # The value that says what the toolkit does anyway, and so is accepted.
+    # The one value that is accepted, because it describes what the toolkit does anyway.
     harmless: Any = None
 
 

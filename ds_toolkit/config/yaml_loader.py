@@ -1,4 +1,4 @@
-"""YAML as plain values, within the limits: mappings, lists, texts, numbers, truth values and nulls."""
+"""Load YAML within the limits of `config.limits`, as mappings, lists, strings, numbers, booleans and nulls only."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _PLAIN_KINDS = ("map", "seq", "str", "int", "float", "bool", "null")
 
 
 class _Loader(yaml.SafeLoader):
-    """A loader that refuses a repeated key, of which YAML would keep the last, and stops at the first limit passed."""
+    """A loader that stops as soon as a limit is exceeded. It refuses a repeated key, where PyYAML keeps the last."""
 
     _levels = _values = 0
 
@@ -38,7 +38,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Read a mapping, and check its keys before a merge adds others, which its own may override."""
+        """Read a mapping and check its keys. This runs before `<<` merges in keys, which the mapping may override."""
         node = super().compose_mapping_node(anchor)
         names = set[str]()
         for key, _ in node.value:
@@ -50,14 +50,14 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Measure the document with its aliases written out, as merges and messages will write them."""
+        """Check the document's size with all aliases expanded, because merges and error messages expand them."""
         pending, values, characters = [node], 0, 0
         while pending:
             members = pending.pop().value
             if isinstance(members, str):
                 characters += len(members)
             else:
-                pending += (each for member in members for each in (member if isinstance(member, tuple) else [member]))
+                pending += (part for member in members for part in (member if isinstance(member, tuple) else [member]))
             if (values := values + 1) + len(pending) > MOST_VALUES:
                 raise yaml.YAMLError(f"with its aliases written out, {TOO_MANY}")
             if characters > MOST_BYTES:
@@ -73,12 +73,12 @@ class _Loader(yaml.SafeLoader):
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, OverflowError):
-            # PyYAML trusts a tag, and fails in many ways where the text does not suit it.
+            # PyYAML does not check that a value suits its explicit tag, and raises various errors if it does not.
             raise _problem(f"this is not a valid {kind}", node) from None
 
 
 class _TextLoader(_Loader):
-    """A loader that leaves scalars as text, since YAML would read `no`, `007` and `1e-4` by its own rules."""
+    """A loader that leaves scalars as text. YAML would read `no` as false, `007` as 7 and `1e-4` as a string."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
         start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
@@ -89,17 +89,17 @@ class _TextLoader(_Loader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
-def _problem(problem: str, at: yaml.Node | yaml.Event) -> yaml.YAMLError:
-    mark: Any = at.start_mark
+def _problem(problem: str, place: yaml.Node | yaml.Event) -> yaml.YAMLError:
+    mark: Any = place.start_mark
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def load_yaml(text: str, name: str, remedy: str, keeps_text: bool = False) -> Any:
-    """Read one document. A refusal starts with `name`, and ends with `remedy`."""
+    """Read one YAML document. An error message starts with `name` and ends with `remedy`."""
     try:
         content = yaml.load(text, _TextLoader if keeps_text else _Loader)
     except RecursionError:
-        # Through a chain of merges.
+        # A long chain of merges recurses too deeply, even in a flat document.
         raise too_deep(name) from None
     except (ValueError, OverflowError):
         raise UserError(f"{name}: a \\U escape or the %YAML version is out of range. {remedy}") from None

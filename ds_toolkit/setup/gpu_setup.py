@@ -1,4 +1,4 @@
-"""What a rank does with its GPU before the first tensor is on it."""
+"""Prepare a rank's GPU before the first tensor is allocated on it."""
 
 import logging
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def set_up_gpu(settings: Settings, world: World) -> None:
-    """Set the allocator's options, and try Triton. All ranks call this."""
+    """Set the allocator's options, and test whether Triton works. All ranks call this."""
     use_expandable_segments(world.device)
     if settings.torch_compile:
         share_triton_cache(world.device)
@@ -22,9 +22,9 @@ def set_up_gpu(settings: Settings, world: World) -> None:
 
 
 def do_without_broken_triton(world: World) -> None:
-    """Where Triton cannot launch a kernel, say so once, and keep torch from using it."""
+    """If Triton cannot launch a kernel, give one notice, and stop torch from using Triton."""
     reasons = world.gather(triton_disabled_reason(world.device))
-    # torch 2.13 computes some products with Triton, such as that in every rotary embedding.
+    # torch 2.13 computes some matrix products with Triton, such as the one in every rotary embedding.
     if reasons[world.rank] and hasattr(torch.backends, "python_native"):
         torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
     if failed := [rank for rank, reason in enumerate(reasons) if reason]:

@@ -1,6 +1,7 @@
-"""Finding out whether a run has images, and setting its model and its settings up for them."""
+"""Find out whether a run's rows have images, and prepare the model and the settings for images."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -23,33 +24,30 @@ _FREEZING, _READING = ("freeze_vision_tower", "freeze_projector"), ("image_folde
 def for_text_or_images(
     build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings, sources: Iterable[Source]
 ) -> T:
-    """Build for images if any row has one, and otherwise for text.
+    """Call `build` with the model set up for images if any row has an image, and otherwise for text.
 
-    A file's typical row may not show an image that few rows have, so meeting one starts the building anew.
+    The survey of a file may miss images that only a few rows have. If tokenising meets one, `build` is called again.
     """
-    for flag in (name for name in _FREEZING if getattr(settings, name) is not None):
-        if not model.takes_images or model.adapter:
-            why = "an adapter keeps the layers that it has" if model.adapter else "the model takes no images"
-            raise UserError(f"--{flag} does nothing, since {why}. Drop it.")
+    freezing = [name for name in _FREEZING if getattr(settings, name) is not None]
+    if freezing and (not model.takes_images or model.adapter):
+        why = "an adapter keeps the layers that it has" if model.adapter else "the model takes no images"
+        raise UserError(f"--{freezing[0]} does nothing, since {why}. Drop it.")
     if not model.takes_images:
         _require_no_reading(settings, "the model takes no images")
         return build(model, settings)
     if not any(has_images(survey_of(file).fields) for source in sources for file in filled_files(source)):
-        try:
-            with notices.withheld_after(ImagesFoundError):
-                built = build(model, settings)
+        with suppress(ImagesFoundError), notices.withheld_after(ImagesFoundError):
+            built = build(model, settings)
             _require_no_reading(settings, "no row has an image")
             return built
-        except ImagesFoundError:
-            pass
     return build(*with_image_defaults(model, settings))
 
 
 def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings) -> T:
-    """Build for a model that its caller has loaded, and whose tower is therefore not ours to set up."""
+    """Call `build` for a model that the user has loaded. Refuse images, since we cannot set up its vision tower."""
     remedy = "Only the commands take images, such as `ds-toolkit train`."
-    for flag in (name for name in (*_FREEZING, *_READING) if name in settings.given):
-        raise UserError(f"`{flag}` does nothing here. {remedy} Drop it.")
+    if given := [name for name in (*_FREEZING, *_READING) if name in settings.given]:
+        raise UserError(f"`{given[0]}` does nothing here. {remedy} Drop it.")
     try:
         return build(model, settings)
     except ImagesFoundError:
@@ -57,26 +55,27 @@ def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSour
 
 
 def can_be_shown_images(model: ModelSource, settings: Settings) -> bool:
-    """Whether a conversation may have images. A model that was trained here on text is prompted as it was then."""
+    """Return whether a chat may have images. A model that this toolkit trained on text alone gets only text."""
     is_for_text = PromptFormat.stored_in(model).asks and not model.keeps_tower
     is_decoder = not model.config.is_encoder_decoder
     return bool(model.takes_images and is_decoder and not is_for_text and processor_folder(model, settings))
 
 
 def with_image_defaults(model: ModelSource, settings: Settings) -> tuple[ModelSource, Settings]:
-    """The model with its processor, and the settings with the defaults of a run with images."""
-    frozen = {"freeze_vision_tower": True, "freeze_projector": bool(settings.lora_rank)}
-    defaults = {"apply_chat_template": True} | (frozen if settings.do_train and not model.adapter else {})
+    """Return the model with its processor, and the settings with the defaults of a run with images."""
+    freezing = {"freeze_vision_tower": True, "freeze_projector": bool(settings.lora_rank)}
+    defaults = {"apply_chat_template": True} | (freezing if settings.do_train and not model.adapter else {})
     return with_processor(model, settings), settings.with_defaults(defaults)
 
 
 def _require_no_reading(settings: Settings, why: str) -> None:
-    for flag in (name for name in _READING if name in settings.given and getattr(settings, name)):
-        raise UserError(f"--{flag} does nothing, since {why}. Drop it, or check the rows with --dry_run.")
+    """Refuse the flags that say how to read images, in a run without images."""
+    if given := [name for name in _READING if name in settings.given and getattr(settings, name)]:
+        raise UserError(f"--{given[0]} does nothing, since {why}. Drop it, or check the rows with --dry_run.")
 
 
 def shape_for(task: TextTask, split: str, fields: Fields, name: str) -> RowSchema:
-    """The shape of a source for this task, with any images."""
+    """Return the schema of a source's rows for this task, including any images."""
     recognise = partial(task.recognise, source=name, split=split)
     if task.images:
         return with_images(recognise, fields, task.settings)

@@ -1,4 +1,4 @@
-"""What becomes of rows that are longer than a run's limit. Whatever is lost is counted."""
+"""Handle rows that are longer than a run's length limit, and report how many rows and tokens are lost."""
 
 import logging
 from dataclasses import replace
@@ -14,12 +14,12 @@ from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
 
-# The share of a source's training rows that may be left out without the user having asked for it.
+# The largest fraction of a source's training rows that may be dropped if the user gave no --long_rows.
 _MOST_LEFT_OUT = 0.1
 
 
 def _too_long(rows: Rows, task: TextTask) -> NDArray[np.bool_]:
-    """The rows to leave out."""
+    """Return a mask of the rows to drop."""
     if task.settings.long_rows == "drop":
         return rows.column("tokens_cut") > 0
     if task.settings.long_rows is None:
@@ -40,7 +40,7 @@ def _remedy(rows: Rows, task: TextTask) -> str:
 
 
 def require_enough_left(rows: Rows, split: str, task: TextTask) -> None:
-    """Refuse rows of which none would be left, or of which much would go without the user having asked for that."""
+    """Refuse a source if all its rows would be dropped, or if many would be and the user gave no --long_rows."""
     too_long, name = _too_long(rows, task), rows.source.name
     unasked = int(task.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0
     if unasked == len(rows) or (split == "train" and unasked > _MOST_LEFT_OUT * len(rows)):
@@ -57,7 +57,7 @@ def require_enough_left(rows: Rows, split: str, task: TextTask) -> None:
 
 
 def within_length(rows: Rows, task: TextTask) -> Rows:
-    """Leave out the rows that are too long, and count those and the tokens that cutting takes from the others."""
+    """Drop the rows that are too long. Report them, and the tokens that truncation removes from other rows."""
     cut, sizes = rows.column("tokens_cut"), rows.sizes().sum(axis=1)
     if not cut.any():
         return rows
@@ -72,7 +72,7 @@ def within_length(rows: Rows, task: TextTask) -> Rows:
 
 
 def note_long_prompts(rows: Rows, task: LanguageModelTask) -> None:
-    """Count the prompts that generation cannot read whole."""
+    """Report how many prompts generation has to truncate."""
     lengths = rows.column("prompt_size") + np.array([len(end or ()) for end in rows.values("prompt_end")])
     is_cut = rows.column("tokens_cut") > 0 if task.source.config.is_encoder_decoder else False
     if count := int(((lengths > task.longest_whole_prompt) | is_cut).sum()):

@@ -1,4 +1,4 @@
-"""The start-up of a rank, shared by every entry point. Importing this does not import torch."""
+"""Start a rank, in the same way for every entry point. Importing this module does not import torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,22 +27,22 @@ _TRAIN_IN_LESS = (
 
 @dataclass(frozen=True)
 class RunContext:
-    """A started rank: its settings and strategy, its place among the others, and its terminal."""
+    """A started rank: its settings and strategy, its place among the other ranks, and its terminal."""
 
     settings: Settings
     strategy: Strategy
-    # The DeepSpeed config, with any "auto" still in it.
+    # The DeepSpeed config, which may still hold "auto" values.
     ds_template: Config
     world: "World"
     screen: Screen
-    # Takes the watchdog's message before it ends the rank. By default that goes to standard error.
+    # Receives the watchdog's message before the watchdog ends the rank. By default the message goes to standard error.
     report_hang: Callable[[str], None] | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Show notices, explain a lack of memory, and watch the other ranks.
+        """Within the block, show notices, explain out-of-memory errors, and run the watchdog on the other ranks.
 
-        After an error the watchdog runs on, for `launch.fail` to use.
+        After an error the watchdog keeps running, because `launch.fail` uses it.
         """
         with notices.shown(self.screen.notice), self.explaining_out_of_memory():
             launch.start_watchdog(self.world, self.settings.ddp_timeout, self.report_hang)
@@ -51,7 +51,7 @@ class RunContext:
 
     @contextmanager
     def explaining_out_of_memory(self, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
-        """Turn any allocator's failure into one message with advice."""
+        """Turn an out-of-memory error of any allocator into one message with advice."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -72,7 +72,7 @@ def init_rank(
         screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))
         context = RunContext(settings, strategy, ds_template, world, screen, report_hang)
         with context.active():
-            # Imported only now, since they import torch.
+            # Imported only now, because these modules import torch.
             from ds_toolkit.compat.startup import drop_accelerate_settings, quiet_libraries
             from ds_toolkit.setup.gpu_setup import set_up_gpu
 

@@ -1,4 +1,4 @@
-"""From the flags that name data to each split's rows, with a notice of whatever is left unlearnt."""
+"""Load and tokenise each split's rows, and report the rows and tokens that training will not use."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -30,12 +30,13 @@ from ds_toolkit.utils import hardware, words
 
 logger = logging.getLogger(__name__)
 
-# By split, a source for each name that its flag gives.
+# For each split, one source for each file, folder or dataset that its flag names.
 Sources = Mapping[str, Sequence[Source]]
 _BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
 
 
 def reading_for(settings: Settings, model: ModelSource) -> Reading:
+    """Return the options for reading data files, from the flags and from the model's stored prompt format."""
     stored = PromptFormat.stored_in(model)
     reading = Reading.of(settings.with_defaults(stored.flags))
     block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
@@ -44,6 +45,7 @@ def reading_for(settings: Settings, model: ModelSource) -> Reading:
 
 
 def find_sources(settings: Settings, model: ModelSource) -> Sources:
+    """Return the sources that the flags name. A split's file flag overrides --dataset_name and --data_dir."""
     reading, found = reading_for(settings, model), {}
     if settings.dataset_name:
         splits = {"train": settings.dataset_train_split, "validation": settings.dataset_test_split}
@@ -63,17 +65,17 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
 def load_splits(sources: Sources, task: TextTask, resumes: bool = False) -> dict[str, Rows]:
     """Tokenise each split, and hold validation rows out of the training rows if the settings say so.
 
-    A run that `resumes` has begun with its rows, and is not refused for what they lose.
+    A run that `resumes` has already trained on these rows, so it is not refused if truncation loses too much of them.
     """
-    rows = {split: _tokenised(each, split, task) for split, each in sources.items()}
+    rows = {split: _tokenised(parts, split, task) for split, parts in sources.items()}
     if "train" in rows and task.settings.validation_split:
-        # Before any row is left out for its length, so that the choice depends on the seed alone.
+        # This comes before long rows are dropped, so that the held-out rows depend on the seed alone.
         rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
-    for split, each in rows.items():
-        task.review(each, split)
+    for split, split_rows in rows.items():
+        task.review(split_rows, split)
         if split != "test" and not resumes:
-            _require_little_loss(each, split, task)
-    return {split: _usable(each, split, task) for split, each in rows.items()}
+            _require_enough_kept(split_rows, split, task)
+    return {split: _usable(split_rows, split, task) for split, split_rows in rows.items()}
 
 
 def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
@@ -91,7 +93,7 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
         sources = [sampled(source, limit, settings.row_seed) for source in sources]
 
     def encode(example: Example) -> list[Row]:
-        # A test record gets one prediction.
+        # A test record gets one prediction, so it is never split into several rows.
         rows = [task.encode(example)] if split == "test" else task.encode_all(example)
         return alphabet.marked(rows, example) if alphabet else rows
 
@@ -105,9 +107,9 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
     )
     parts = []
     for source, weight in zip(sources, weights, strict=True):
-        own = load(source).each_source
-        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in own) if limit else 0
-        parts += [replace(part, passes=weight, taken=_taken(settings, limit, records)) for part in own]
+        loaded = load(source).each_source
+        records = sum(len(np.unique(part.column("number"))) + part.skipped.count for part in loaded) if limit else 0
+        parts += [replace(part, passes=weight, taken=_taken(settings, limit, records)) for part in loaded]
     rows = Rows.joined(parts)
     note_skipped(rows)
     return rows
@@ -118,7 +120,7 @@ def alphabet_of(task: TextTask) -> Alphabet | None:
 
 
 def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
-    """In words, which records a limit has chosen."""
+    """Describe which records a --max_..._samples limit has chosen. Return None if there are fewer than the limit."""
     if limit is None or records < limit:
         return None
     if settings.sample_rows == "random":
@@ -127,11 +129,11 @@ def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
 
 
 def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
-    """Draw records for validation. The rows that were made from one record stay together."""
+    """Split the rows at random into training and validation rows. Rows that come from one record stay together."""
     starts = [np.diff(part.column("number"), prepend=-1) > 0 for part in rows.each_source]
     record_of = np.concatenate(starts).cumsum() - 1
-    total, wanted = int(record_of[-1]) + 1, settings.validation_split
-    count = max(1, round(wanted * total if wanted < 1 else wanted))
+    total, size = int(record_of[-1]) + 1, settings.validation_split
+    count = max(1, round(size * total if size < 1 else size))
     if count >= total:
         raise UserError(f"--validation_split would hold out {count:,} of {words.counted(total, 'row')}. Lower it.")
     is_held = np.isin(record_of, drawn_order(total, settings.row_seed, "validation")[:count])
@@ -145,8 +147,8 @@ def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
     return rows.select(np.flatnonzero(~is_held)), Rows.joined(held)
 
 
-def _require_little_loss(rows: Rows, split: str, task: TextTask) -> None:
-    # Each training source must be of use. A few held-out rows of one source need not.
+def _require_enough_kept(rows: Rows, split: str, task: TextTask) -> None:
+    # Each training source is checked separately. Validation sources are checked together, since one may be tiny.
     for part in rows.each_source if split == "train" else (rows,):
         require_enough_left(part, split, task)
         if split == "train":
@@ -154,6 +156,7 @@ def _require_little_loss(rows: Rows, split: str, task: TextTask) -> None:
 
 
 def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
+    """Drop the rows that are too long or add nothing to the loss, and give the notices about the other rows."""
     if split != "test":
         for required in rows.each_source if split == "train" else (rows,):
             _require_items(required, task)
@@ -174,7 +177,7 @@ def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
 
 
 def note_remarks(rows: Rows, split: str) -> None:
-    """Count the rows whose tokens are not simply their text. What is said of learning concerns training rows alone."""
+    """Report the rows that tokenising changed or remarked on. Remarks about learning are for training rows only."""
     for remark, chosen in rows.remarks().items():
         if split == "train" or remark == SPELT:
             logger.info(remark.replace("{rows}", rows.counted_at(chosen)))
@@ -205,4 +208,6 @@ def note_skipped(rows: Rows) -> None:
         if count := part.skipped.count:
             first = "".join(f"\n  {problem}." for problem in part.skipped.problems)
             name = part.source.name
-            logger.info(f"Skipped {words.counted(count, 'bad row')} of {name}{', first of all' * (count > 3)}:{first}")
+            logger.info(
+                f"Skipped {words.counted(count, 'bad row')} of {name}{', first of all' if count > 3 else ''}:{first}"
+            )

@@ -104,7 +104,7 @@ def test_one_message_lists_every_disagreement(tmp_path):
         ('{"fp16": {}, "fp16": {}}', "set twice"),
         ({"zero_optimisation": {"stage": 3}}, "Did you mean zero_optimization"),
         ({"offload_param": {"device": "cpu"}}, 'Move it to "zero_optimization"'),
-        ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "another model"),
+        ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "trained weights differ"),
         ({"amp": {"enabled": True}, "bf16": {"enable": True}}, '(?s)removed "amp".*Did you mean enabled'),
         ({"sequence_parallel_size": 2}, "--sequence_parallel"),
         ({"pipeline": {"stages": 2}, "zero_optimization": {"stage": 2}}, "must keep them whole"),

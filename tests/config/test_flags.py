@@ -34,7 +34,7 @@ def test_every_setting_is_read_somewhere():
         for path in (ROOT / "ds_toolkit").rglob("*.py")
         if path.name not in ("groups.py", "settings.py")
     )
-    assert {name for name in FLAGS if not re.search(rf'settings\.{name}\b|"{name}"', code)} <= {"local_rank"}
+    assert {name for name in FLAGS if not re.search(rf'(settings|flags|\))\.{name}\b|"{name}"', code)} <= {"local_rank"}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -107,7 +107,10 @@ def test_mistakes_in_a_file(text, phrase, tmp_path):
         parse(tmp_path / "run.yaml")
 
 
-@pytest.mark.parametrize("words", ["--help", "train --help", "evaluate --help", "export --help", "config"])
+@pytest.mark.parametrize(
+    "words",
+    ["--help", "train --task examples/ranking_task.py --help", "evaluate --task dpo --help", "export --help", "config"],
+)
 def test_help_and_config_do_not_import_torch(words):
     result = shell(sys.executable, "-X", "importtime", "-m", "ds_toolkit", *words.split()).succeeded()
     assert result.out and not re.search(r"\| +(torch|transformers)$", result.err, re.MULTILINE)

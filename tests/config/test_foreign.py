@@ -151,7 +151,7 @@ def test_another_method_never_becomes_supervised(convert):
 )
 def test_a_method_keeps_its_options(convert, values, expected):
     settings, result = convert(values)
-    assert {name: getattr(settings, name) for name in expected} == expected and not result["not_carried_over"]
+    assert {name: settings.value(name) for name in expected} == expected and not result["not_carried_over"]
     assert "refuses" not in " ".join(result["differences"]) and settings.forwarded.get("learning_rate") != 2e-5
 
 

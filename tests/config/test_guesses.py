@@ -8,6 +8,7 @@ from ds_toolkit.cli.main import main
 from ds_toolkit.config.groups import TrainingSettings
 from ds_toolkit.config.guesses import _SYNONYMS
 from ds_toolkit.config.settings import FLAGS
+from ds_toolkit.config.task_flags import BUILT_IN_TASKS
 from tests.support import interface
 
 
@@ -56,24 +57,33 @@ def test_every_synonym_leads_to_a_flag():
 
 @pytest.fixture
 def help_of(capsys):
-    def read(command):
+    def read(*words):
         with pytest.raises(SystemExit):
-            main([command, "--help"])
+            main([*words, "--help"])
         text = capsys.readouterr().out
         return text, set(re.findall(r"^  --(\w+)", text, re.MULTILINE))
 
     return read
 
 
-def test_trains_help_has_every_flag_and_the_default_rates(help_of):
+def test_trains_help_has_the_common_flags_the_tasks_and_the_default_rates(help_of):
     text, flags = help_of("train")
-    assert flags >= {*FLAGS, "learning_rate", "num_train_epochs"} and "--weight_decay" in text
+    assert flags >= {"lora_rank", "learning_rate", "num_train_epochs"} and "--weight_decay" in text
+    assert not flags & {"beta", "pooling", "packing"} and all(task in text for task in BUILT_IN_TASKS)
     assert "--learning_rate X default: 5e-5, and 2e-4 for a LoRA adapter" in " ".join(text.split())
+
+
+def test_a_task_adds_its_flags_to_the_help_and_every_flag_is_in_some_help(help_of):
+    flags = {task: help_of("train", "--task", task)[1] for task in BUILT_IN_TASKS}
+    assert set().union(*flags.values()) >= FLAGS.keys()
+    assert flags["dpo"] >= {"beta", "loss_type", "system_prompt"} and not flags["dpo"] & {"packing", "epsilon"}
+    assert "dapo|grpo|dr_grpo" in help_of("train", "--task=grpo")[0]
+    assert "reference_model" in help_of("evaluate", "--task", "dpo")[1] & help_of("plan", "--task", "kto")[1]
 
 
 def test_evaluates_help_has_no_flag_of_training(help_of):
     text, flags = help_of("evaluate")
-    assert flags >= {"model_name_or_path", "validation_file", "test_file", "do_predict", "reference_model", "devices"}
+    assert flags >= {"model_name_or_path", "validation_file", "test_file", "do_predict", "devices"}
     assert flags & TrainingSettings.__annotations__.keys() == {"output_dir", "replace_run", "seed"}
     assert not flags & {"train_file", "lora_rank", "learning_rate", "epsilon", "early_stopping_patience"}
     assert "--weight_decay" not in text

@@ -2,16 +2,14 @@
 
 import pytest
 
-from ds_toolkit.config.learning_rate import with_learning_rate
+from ds_toolkit.config.defaults import learning_rate
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.tasks.registry import task_class
 from tests.support.ranks import read_json, read_lines, toolkit
 
 
 def rate_of(task, settings, continues_adapter=False):
-    resolved = with_learning_rate(settings, task_class(task).usual_learning_rate, continues_adapter)
-    assert resolved.given == settings.given
-    return resolved.forwarded["learning_rate"]
+    return learning_rate(settings, task_class(task).usual_learning_rate, continues_adapter)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""DeepSpeed JSON: generated from a strategy, or read from a user's file. Nothing here imports torch."""
+"""Generate a DeepSpeed config from a strategy, or read one from a user's file. Nothing here imports torch."""

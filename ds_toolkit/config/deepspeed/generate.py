@@ -1,4 +1,4 @@
-"""The DeepSpeed JSON of a strategy, with its buffers sized to the model and the device."""
+"""Generate a strategy's DeepSpeed config, with buffers that are sized for the model and the device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ class Sizing:
     hidden_size: int
     vocab_size: int
     device_memory: int | None = None
-    # Of the largest tensor that holds all of a layer's experts.
+    # The elements of the largest tensor that holds all of a layer's experts.
     expert_elements: int = 0
 
     @classmethod
     def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
-        """Read the sizes from a model's config.json. None if it gives its width under no usual name."""
+        """Read the sizes from a model's config.json. Return None if no usual key gives the hidden size."""
         text = model_config.get("text_config") or model_config
         width = next(
             (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
@@ -37,12 +37,12 @@ class Sizing:
         return cls(width, text.get("vocab_size") or 0, device_memory, 2 * experts * inner * width) if width else None
 
     def values(self) -> dict[str, int]:
-        """Sizes in elements, by their key under `zero_optimization`."""
+        """Return the buffer sizes in elements, by their keys under `zero_optimization`."""
         # A block has about 12 h^2 parameters. Collectives of that size run near the link's rate and still overlap
         # with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the device.
         block = 12 * self.hidden_size**2
         bucket = min(block, self.device_memory // 256 if self.device_memory else 2**28)
-        # DeepSpeed asserts that it is even.
+        # DeepSpeed asserts that the bucket size is even.
         bucket += bucket % 2
         # Parameters that stay gathered from forward to backward are fetched once, not twice: allow 1/8 of the device.
         live = self.device_memory // 32 if self.device_memory else 10**9
@@ -51,11 +51,11 @@ class Sizing:
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
-            # Biases and norms, which are not worth a collective each.
+            # Biases and norm weights stay unsharded, because they are too small for an all-gather each.
             "stage3_param_persistence_threshold": 10 * self.hidden_size,
             "stage3_max_live_parameters": live,
             "stage3_max_reuse_distance": live,
-            # The optimizer steps through its shard in groups of this size, and needs buffers as large.
+            # The optimizer steps through its shard in groups of this size, and needs buffers of the same size.
             "sub_group_size": 8 * bucket,
             # An NVMe buffer must hold the largest parameter's shard; added tokens get some room.
             "buffer_size": max(block, embedding + 1024 * self.hidden_size, self.expert_elements),
@@ -63,9 +63,9 @@ class Sizing:
 
 
 def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | None = None) -> Config:
-    """Make a strategy's DeepSpeed config.
+    """Return a strategy's DeepSpeed config.
 
-    What depends on the run, or on a model that is not known yet, is left as "auto".
+    Values that depend on the run, or on a model that is not known yet, are left as "auto".
     """
     zero: Config = {"stage": strategy.zero_stage, "overlap_comm": not strategy.has_stages, "contiguous_gradients": True}
     zero["reduce_bucket_size"] = AUTO
@@ -107,7 +107,7 @@ def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | 
 
 
 def fill_auto(config: Config, values: Mapping[str, Any]) -> Config:
-    """A copy in which each "auto", at any depth, has the value that goes by its key."""
+    """Return a copy of the config in which each "auto", at any depth, is replaced by its key's entry in `values`."""
     return {
         key: fill_auto(value, values) if isinstance(value, dict) else values.get(key, AUTO) if value == AUTO else value
         for key, value in config.items()

@@ -1,4 +1,4 @@
-"""The keys of a DeepSpeed file. They are spelt out so as not to import torch; a test holds them against DeepSpeed."""
+"""List the keys of a DeepSpeed file, since importing DeepSpeed imports torch. A test compares them with DeepSpeed."""
 
 _ZERO = "zero_optimization"
 
@@ -19,7 +19,7 @@ STAGES_1_AND_2_ONLY = (
 )
 _OFFLOAD = ("device", "nvme_path", "buffer_count", "pin_memory")
 _MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger", "timers")
-# By section, with "" for the top. The keys of a section that is not listed are DeepSpeed's to check.
+# The keys of each section, with "" for the top level. DeepSpeed itself checks the sections that are not listed.
 KNOWN: dict[str, tuple[str, ...]] = {
     "": (
         *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
@@ -44,7 +44,7 @@ KNOWN: dict[str, tuple[str, ...]] = {
     "aio": ("block_size", "queue_depth", "intra_op_parallelism", "single_submit", "overlap_events", "use_gds"),
 }
 
-# To the name that DeepSpeed and transformers both know today.
+# Old keys, each with the name that DeepSpeed and transformers both know today.
 RENAMED = {
     "bfloat16": "bf16",
     "aio.thread_count": "intra_op_parallelism",
@@ -57,6 +57,7 @@ OFFLOAD_SWITCHES = {
     "cpu_offload_params": "offload_param",
 }
 
+# Keys that DeepSpeed has removed, each with advice.
 REMOVED = {
     "amp": 'Use "bf16" or "fp16" instead.',
     "elasticity": "A run here resumes on any number of devices without it.",
@@ -65,8 +66,8 @@ REMOVED = {
     **dict.fromkeys((f"{_ZERO}.{key}" for key in ("mics_shard_size", "mics_hierarchical_params_gather")), ""),
     f"{_ZERO}.zeropp_loco_param": "",
 }
-_INEXACT = "it would train another model than the other strategies do"
-_ELSEWHERE = "it replaces a part of the run that is the toolkit's"
+_INEXACT = "it would make the trained weights differ from those of the other strategies"
+_ELSEWHERE = "it replaces a part of the run that the toolkit controls"
 UNSUPPORTED = {
     "sequence_parallel_size": "--sequence_parallel sets Ulysses up, and weighs micro-batches by their tokens",
     **dict.fromkeys(("torch_autocast", "weight_quantization", "data_efficiency"), _INEXACT),
@@ -80,7 +81,7 @@ UNSUPPORTED = {
         (f"{_ZERO}.{key}" for key in ("reflow", "legacy_stage1", "offload_optimizer.super_offload")), _ELSEWHERE
     ),
 }
-_CHECKPOINTS = "Checkpoints are the toolkit's own, and resume under any layout."
+_CHECKPOINTS = "The toolkit writes checkpoints in its own format, which resumes under any layout."
 NO_EFFECT = {
     "activation_checkpointing": "Hugging Face models do not read it; use --activation_checkpointing.",
     "compile": "DeepCompile is not used; --torch_compile compiles each block, under any ZeRO stage.",

@@ -1,6 +1,6 @@
-"""A DeepSpeed file in today's spelling, with all that is wrong in it named at once.
+"""Rewrite a DeepSpeed file in today's spelling, and collect all of its mistakes for one message.
 
-DeepSpeed passes over a key that it does not know at the top, and transformers over old spellings that DeepSpeed obeys.
+DeepSpeed ignores unknown top-level keys, and transformers ignores old spellings that DeepSpeed still obeys.
 """
 
 import re
@@ -13,14 +13,14 @@ from ds_toolkit.errors import suggestion
 
 _SECTIONS = {*keys.KNOWN, "optimizer.params", "scheduler.params", "pipeline", "tensor_parallel", "data_types"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None, AUTO: AUTO}
-# Longer ones would be infinite.
+# The digits are limited, because a longer number would overflow a float.
 _NUMBER = re.compile(r"-?\d{1,100}(\.\d*)?(e-\d+|e\+?0*\d{1,2})?", re.ASCII)
 _TEXTS = ("device", "nvme_path", "type", "output_path", "job_name", "project", "team", "group")
 
 
 @dataclass
 class Findings:
-    """What is wrong with a DeepSpeed file, and what is only worth a notice."""
+    """The mistakes in a DeepSpeed file, and the notices about keys that are harmless."""
 
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -64,6 +64,7 @@ def _section(section: Config, path: str, findings: Findings) -> Config:
 
 
 def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -> bool:
+    """Return whether a key stays in the config. If it does not, add the reason to the findings."""
     is_off = _is_off(key, value)
     if dotted in keys.REMOVED and not is_off:
         findings.problems.append(f'DeepSpeed has removed "{dotted}". Remove it. {keys.REMOVED[dotted]}'.strip())
@@ -89,6 +90,7 @@ def _is_off(key: str, value: Any) -> bool:
 
 
 def _with_offload_sections(zero: Config, findings: Findings) -> Config:
+    """Replace old switches such as "cpu_offload" with today's offload sections."""
     zero = dict(zero)
     pinning = {"pin_memory": zero.pop("cpu_offload_use_pin_memory")} if "cpu_offload_use_pin_memory" in zero else {}
     for old, new in keys.OFFLOAD_SWITCHES.items():
@@ -101,11 +103,11 @@ def _with_offload_sections(zero: Config, findings: Findings) -> Config:
 
 
 def _value(key: str, value: Any) -> Any:
-    """Convert numbers and truth values written as text or in Python's spelling, and floats that are integers."""
+    """Convert text that spells a number, a boolean or None to that value, and a whole float to an integer."""
     if isinstance(value, list):
-        return [_value(key, each) for each in value]
+        return [_value(key, member) for member in value]
     if isinstance(value, str) and key not in _TEXTS:
-        # Without quotes, DeepSpeed's reader takes the rest of the line for text.
+        # hjson reads an unquoted value, such as Python's True, as text up to the end of the line, with any comma.
         word = value.strip().removesuffix(",").lower()
         value = float(word) if _NUMBER.fullmatch(word) else _WORDS.get(word, value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

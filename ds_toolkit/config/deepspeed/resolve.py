@@ -1,4 +1,4 @@
-"""The config that the engine gets: no "auto" is left in it."""
+"""Build the final config for the DeepSpeed engine, in which no value is "auto"."""
 
 from os.path import isdir
 from pathlib import Path
@@ -10,14 +10,14 @@ from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import expanded
 
-# Read from the file as settings. DeepSpeed derives its own batch size, and ignores `pipeline.stages`.
+# These keys have become flags, and DeepSpeed does not get them. It derives its batch size, and ignores pipeline.stages.
 _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor_parallel")
 
 
 def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
     """Fill in a config for the engine.
 
-    Optimizer and scheduler blocks are left out: the Trainer builds both, alike for every strategy.
+    The optimizer and scheduler blocks are left out, because the Trainer builds both in the same way for every strategy.
     """
     resolved = {key: value for key, value in config.items() if key not in _TAKEN_OVER}
     zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
@@ -28,10 +28,10 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
             zero[key]["nvme_path"] = swap_folder
     zero["stage"] = strategy.zero_stage
     if strategy.has_stages:
-        # Gradients must stay whole until those of tied weights have been summed over the stages.
+        # Gradients must stay whole until the gradients of tied weights have been summed over the stages.
         zero["overlap_comm"] = False
     if settings.precision != "fp32":
-        # Gradients are summed in fp32: see `compat.mixed_precision`. A file may still choose to send them in 16 bits.
+        # Gradients are summed in fp32: see `compat.deepspeed.mixed_precision`. A file may still send 16 bits.
         resolved.setdefault("communication_data_type", "fp32")
         if strategy.shards_parameters:
             resolved["data_types"] = (config.get("data_types") or {}) | {"grad_accum_dtype": "fp32"}
@@ -40,7 +40,7 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
     # DeepSpeed's throughput timer, which nothing here reads, waits for the GPU before every micro-batch.
     resolved.setdefault("timers", {"throughput": {"enabled": False}})
     resolved |= {
-        # What cannot be sized gets DeepSpeed's default.
+        # A size that is still "auto" gets DeepSpeed's default.
         "zero_optimization": _without_auto(zero),
         "bf16": (config.get("bf16") or {}) | {"enabled": settings.precision == "bf16"},
         "fp16": (config.get("fp16") or {}) | {"enabled": settings.precision == "fp16"},
@@ -48,7 +48,7 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
         # The number of micro-batches varies, so DeepSpeed is told where each step ends instead of counting.
         "train_micro_batch_size_per_gpu": settings.per_device_train_batch_size,
         "gradient_accumulation_steps": 1,
-        # accelerate would replace any other offloaded optimizer with Adam.
+        # If this is true, accelerate replaces any offloaded optimizer with DeepSpeed's CPU Adam.
         "zero_force_ds_cpu_optimizer": settings.optim.startswith("adamw"),
     }
     for key, value in resolved.items():
@@ -58,11 +58,11 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
 
 
 def nvme_parent(config: Config, settings: Settings) -> Path:
-    """Where a run's swap folder goes."""
+    """Return the folder in which a run makes its NVMe swap folder."""
     in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
     named = next((expanded(path) for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
     if named and not (isdir(named) or (isdir(named.absolute().parent) and len(named.absolute().parts) > 2)):
-        # Made here, it would lie on the system's disk.
+        # The disk is probably not mounted. Creating the folder would put the swap files on the system disk.
         raise UserError(f"There is no folder {named} to offload to. Mount that disk, or name another with --nvme_path.")
     return named or Path(str(settings.output_dir))
 

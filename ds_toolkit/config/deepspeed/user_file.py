@@ -1,4 +1,4 @@
-"""Reading a user's DeepSpeed file: its strategy, and the settings that it implies."""
+"""Read a user's DeepSpeed file, and derive a strategy and flags' values from it."""
 
 import json
 import logging
@@ -20,9 +20,9 @@ from ds_toolkit.utils.files import read_settings_text, require_file
 
 logger = logging.getLogger(__name__)
 
-# Real files have a few thousand. The time that hjson takes grows with the square of a line's length.
+# Real files have a few thousand bytes. hjson's parsing time grows with the square of a line's length.
 _MOST_BYTES = 2**16
-# Keys that say the same as a flag.
+# The keys that mean the same as a flag.
 _FLAG_OF = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -53,12 +53,12 @@ def read(path: str) -> Config:
 
     text = read_settings_text(path, _MOST_BYTES)
     try:
-        # DeepSpeed's own reader, which allows comments.
+        # DeepSpeed also reads its files with hjson, which allows comments.
         written = hjson.loads(text, object_pairs_hook=without_repeats, parse_int=whole_number)
     except RecursionError:
         raise too_deep(path) from None
     except (ValueError, IndexError, OverflowError) as error:
-        # hjson runs past the end of a comment or a text that is never closed.
+        # hjson runs past the end of a comment or a string that is never closed.
         reason = "it ends inside a comment or a text" if isinstance(error, IndexError) else first_line(error)
         raise UserError(f"{path} is not valid JSON: {reason}. Correct it there.") from None
     require_within_limits(written, path)
@@ -76,7 +76,7 @@ def read(path: str) -> Config:
 
 
 def lookup(config: Config, key: str) -> Any:
-    """The value at a dotted key, or None where it is absent."""
+    """Return the value at a dotted key, or None if the key is absent."""
     value: Any = config
     for part in key.split("."):
         value = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
@@ -110,7 +110,7 @@ def _offload(config: Config, path: str, key: str) -> Offload:
 def merge_into(settings: Settings, config: Config, path: str) -> Settings:
     """Merge a DeepSpeed file's values into the settings.
 
-    They win over defaults, and a clash with a given flag is refused.
+    The file's values replace defaults. A value that differs from a flag that the user gave is refused.
     """
     current = settings.as_dict()
     values: dict[str, Any] = {}
@@ -119,7 +119,7 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
         value = lookup(config, key)
         if value in (None, AUTO) or (value == 0 and flag == "tensor_parallel"):
             continue
-        if type(value) not in (TYPES[flag], *[int] * (TYPES[flag] is float)):
+        if type(value) not in ((float, int) if TYPES[flag] is float else (TYPES[flag],)):
             raise UserError(f'{path}: "{key}" is {value!r}. Set it to {TYPE_NAMES[TYPES[flag]]}, or to "auto".')
         if flag in settings.given and current[flag] != value:
             conflicts.append(f'"{key}" is {json.dumps(value)}, but --{flag} is {json.dumps(current[flag])}')
@@ -133,13 +133,13 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
         raise UserError(
             "\n  ".join([f"{path} and the flags disagree:", *conflicts]) + '\nDrop the flag, or set the key to "auto".'
         )
-    # The planner leaves a micro-batch alone that the file has set, as it does a flag's.
+    # A micro-batch size from the file counts as given, so that the planner does not change it.
     given = settings.given | (values.keys() & {"per_device_train_batch_size"})
     return replace(settings, given=given).updated(values)
 
 
 def _optimizer_problems(config: Config) -> Iterator[str]:
-    """What is wrong with the optimizer block.
+    """Yield the mistakes in the file's optimizer block.
 
     The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups.
     """
@@ -154,9 +154,11 @@ def _optimizer_problems(config: Config) -> Iterator[str]:
         return
     if (betas := options.get("betas", AUTO)) != AUTO and not (isinstance(betas, list) and len(betas) == 2):
         yield '"optimizer.params.betas" is not a pair. Write two numbers, such as [0.9, 0.999], or "auto".'
-    # DeepSpeed's "Adam" is AdamW too, unless told otherwise. Without decay the two are the same.
+    # DeepSpeed's "Adam" is AdamW too, unless adam_w_mode is false. Without weight decay, the two are the same.
     usual = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
-    free = {"lr", "betas", "eps", "weight_decay", "torch_adam", *["adam_w_mode"] * (not options.get("weight_decay"))}
+    free = {"lr", "betas", "eps", "weight_decay", "torch_adam"}
+    if not options.get("weight_decay"):
+        free.add("adam_w_mode")
     for key in (key for key in options if key not in free):
         if key not in usual:
             yield f'Adam has no "optimizer.params.{key}".{suggestion(key, {*free, *usual}) or " Remove it."}'

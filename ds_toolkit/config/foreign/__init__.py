@@ -1,1 +1,1 @@
-"""Other tools' settings files, converted to ours."""
+"""Convert other tools' settings files to our flags."""

@@ -1,4 +1,4 @@
-"""Axolotl's training files."""
+"""Convert Axolotl's training files."""
 
 from typing import Any
 
@@ -32,7 +32,8 @@ def convert(file: Conversion) -> None:
     file.finish()
     drop_idle_settings(file)
     file.assume(max_length=512, num_train_epochs=1, per_device_train_batch_size=1, lr_scheduler_type="cosine")
-    file.assume(**{} if has_warmup else {"warmup_steps": 0.03})
+    if not has_warmup:
+        file.assume(warmup_steps=0.03)
 
 
 def _adapter(file: Conversion) -> None:
@@ -55,10 +56,10 @@ def _adapter(file: Conversion) -> None:
         file.set_lora(rank, alpha, file.take("lora_dropout", float, 0.0), targets)
     elif kind:
         file.drop("adapter", f"there is no {kind} here, so the whole model would be trained")
-    for key in [
-        key for key in file.left if key in ("lora_r", "lora_alpha", "lora_dropout") or key.startswith("lora_t")
-    ]:
-        file.drop(key, "no new adapter is made", is_needless=True)
+    file.ignore(
+        [key for key in file.left if key in ("lora_r", "lora_alpha", "lora_dropout") or key.startswith("lora_t")],
+        "no new adapter is made",
+    )
 
 
 def _data(file: Conversion) -> None:
@@ -67,14 +68,14 @@ def _data(file: Conversion) -> None:
         listed = file.take(key, None, [])
         entries = file.entries(key, [{"path": listed}] if isinstance(listed, str) else listed)
         datasets = [
-            each
-            for at, entry in enumerate(entries)
-            for each in _datasets(file, f"{key}[{at}]", entry, split, len(entries) == 1)
+            dataset
+            for index, entry in enumerate(entries)
+            for dataset in _datasets(file, f"{key}[{index}]", entry, split, len(entries) == 1)
         ]
         if datasets:
             file.set_data(key, datasets, split)
         usual = "completion" if key == "pretraining_dataset" else "tokenised"
-        kinds |= {each.get("type") if isinstance(each.get("type"), str) else usual for each in entries}  # type: ignore[misc]
+        kinds |= {entry["type"] if isinstance(entry.get("type"), str) else usual for entry in entries}
         if split == "train" and kinds & {"completion", "pretrain"}:
             file.set("datasets", long_rows="split")
     has_only_chats = all(_AS_TURNS.intersection(kind.split(".")) for kind in kinds)
@@ -94,7 +95,9 @@ def _data(file: Conversion) -> None:
 
 
 def _datasets(file: Conversion, key: str, entry: dict[str, Any], split: str, is_alone: bool) -> list[Dataset]:
-    read = ["path", "name", "split", "data_files", "ds_type", *["type"] * (not isinstance(entry.get("type"), dict))]
+    read = ["path", "name", "split", "data_files", "ds_type"]
+    if not isinstance(entry.get("type"), dict):
+        read.append("type")
     for theirs, ours in (
         ("field_messages", "source_column"),
         ("field", "dataset_text_field"),
@@ -115,7 +118,8 @@ def _datasets(file: Conversion, key: str, entry: dict[str, Any], split: str, is_
         {"role": "role", "content": "content"},
     ):
         read.append("message_property_mappings")
-    read += ["roles_to_train"] * (entry.get("roles_to_train") == ["assistant"])
+    if entry.get("roles_to_train") == ["assistant"]:
+        read.append("roles_to_train")
     path, files = str(entry.get("path")), entry.get("data_files")
     if files and path not in ("json", "csv", "parquet", "text") and not entry.get("ds_type"):
         read.remove("data_files")
@@ -142,13 +146,15 @@ def _kernels_and_trackers(file: Conversion) -> None:
         file.left["activation_offloading"] = True
         file.differences.append("Activations are offloaded to the host's memory, in one way.")
     kernels = ("liger_rope", "liger_rms_norm", "liger_glu_activation", "liger_swiglu", "liger_layer_norm")
+    # A list, and not `any`, so that every one of these keys is taken.
     if [key for key in kernels if file.take(key, bool)]:
         file.set("liger", use_liger_kernel=True)
     for plugin in file.take("plugins", list[str], []):
         if not any(name in plugin for name in ("LigerPlugin", "CutCrossEntropyPlugin")):
             file.drop(f"plugins.{plugin}", "there is no such plugin here")
     trackers = [name for name in ("wandb", "mlflow", "tensorboard") if file.take(f"use_{name}", bool)]
-    trackers += ["wandb"] * ("wandb_project" in file.left and "wandb" not in trackers)
+    if "wandb_project" in file.left and "wandb" not in trackers:
+        trackers.append("wandb")
     file.set("trackers", report_to=trackers or None, push_to_hub="hub_model_id" in file.left or None)
     if file.take("auto_resume_from_checkpoints", bool):
         file.set("auto_resume_from_checkpoints", resume_from_checkpoint="latest")
@@ -162,8 +168,7 @@ def _schedule(file: Conversion) -> None:
     for kind in ("eval", "save"):
         key = f"{kind}s_per_epoch"
         if kind == "eval" and not is_validated:
-            for idle in file.left.keys() & {key, "eval_steps", "eval_strategy"}:
-                file.drop(idle, "there are no validation rows", is_needless=True)
+            file.ignore({key, "eval_steps", "eval_strategy"}, "there are no validation rows")
         elif (count := file.take(key, int, 1)) > 1 and count * epochs > 1:
             file.set(key, **{f"{kind}_strategy": "steps", f"{kind}_steps": 1 / (count * epochs)})
         else:

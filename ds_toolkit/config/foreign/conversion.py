@@ -1,12 +1,12 @@
-"""One file's keys on their way to our settings. Each ends up as carried over, not needed, or not carried over."""
+"""Track the conversion of one file. Each key ends up as carried over, not needed, or not carried over."""
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ds_toolkit.config.defaults import lone_flags
+from ds_toolkit.config.exclusions import lone_flags
 from ds_toolkit.config.foreign.names import LORA, NEEDLESS, UNSUPPORTED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import convert, typed_values
@@ -15,7 +15,8 @@ from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
 
-# These tools build on TrainingArguments, so its names mean the same everywhere. Other equal names need not.
+# The keys that mean the same here as in all these tools, which build on TrainingArguments. Any other key may have
+# another meaning here, even if a flag has the same name.
 _SHARED = {
     *FORWARDED,
     *LEGACY_FLAGS,
@@ -45,14 +46,14 @@ class Conversion:
     """The state of converting one file."""
 
     tool: str
-    # The keys that nothing has dealt with yet.
+    # The keys that have not been converted yet.
     left: dict[str, Any]
     settings: dict[str, Any] = field(default_factory=dict)
     carried: list[str] = field(default_factory=list)
-    # By key, the reason.
+    # The keys that are not needed, and the keys that cannot be carried over, each with the reason.
     needless: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
-    # How the run will differ, in spite of what was carried over.
+    # The ways in which a run here will still differ from the other tool's run.
     differences: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -60,7 +61,7 @@ class Conversion:
         self.left = {key: value for key, value in self.left.items() if key not in self.needless}
 
     def take(self, key: str, kind: Any = str, default: Any = None) -> Any:
-        """A key's value, which the caller carries over."""
+        """Return a key's value, and mark the key as carried over."""
         if key not in self.left:
             return default
         self.carried.append(key)
@@ -71,8 +72,9 @@ class Conversion:
         """Add the settings that a key stands for. If a run here would refuse them, the key is not carried over."""
         try:
             with notices.held():
-                # A text that names a file stays as it is, for the run to read.
-                ours = typed_values({name: value for name, value in values.items() if name != "system_prompt"})
+                # A system prompt of the form @file stays as it is, so that the run reads the file.
+                others = {name: value for name, value in values.items() if name != "system_prompt"}
+                ours = typed_values(others, self.settings.get("task"))
                 ours |= {name: str(value) for name, value in values.items() if name == "system_prompt"}
                 Settings.of(self.settings | ours)
             self.settings |= ours
@@ -80,17 +82,24 @@ class Conversion:
             self.drop(key, str(error).rstrip("."))
 
     def assume(self, **defaults: Any) -> None:
-        """Spell out the tool's own defaults, where they are not ours."""
-        for name in (name for name in defaults if name not in self.settings):
-            self.set(name, **{name: defaults[name]})
+        """Set the other tool's defaults, which differ from ours, for the flags that are still unset."""
+        for name, value in defaults.items():
+            if name not in self.settings:
+                self.set(name, **{name: value})
 
     def drop(self, key: str, reason: str, is_needless: bool = False) -> None:
+        """Mark a key as not carried over, or as not needed."""
         self.left.pop(key, None)
-        self.carried = [each for each in self.carried if each != key]
+        self.carried = [carried for carried in self.carried if carried != key]
         (self.needless if is_needless else self.dropped)[key] = reason
 
+    def ignore(self, keys: Collection[str], reason: str) -> None:
+        """Mark any of these keys that are still unconverted as not needed."""
+        for key in [key for key in self.left if key in keys]:
+            self.drop(key, reason, is_needless=True)
+
     def drop_rest(self, owner: str, entry: Mapping[str, Any], known: Iterable[str]) -> None:
-        """List the keys of a nested entry that nothing has read."""
+        """Mark the keys of a nested entry that are not `known` as not carried over."""
         for key in (key for key in entry if key not in known and entry[key] is not None):
             self.drop(f"{owner}.{key}", "there is no such setting here")
 
@@ -100,7 +109,7 @@ class Conversion:
                 self.set(theirs, **{ours: self.take(theirs, None)})
 
     def entries(self, key: str, value: Any) -> list[dict[str, Any]]:
-        if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
             raise UserError(f"{key} must be a list of mappings, as {self.tool} has it. Correct that.")
         return value
 
@@ -113,7 +122,7 @@ class Conversion:
         self.rename({"loraplus_lr_ratio": "loraplus_lr_ratio"})
 
     def set_4_bits(self, key: str, kind: str, is_nested: bool) -> None:
-        """Carry over a base in bitsandbytes' 4 bits, which the tool holds in this kind."""
+        """Carry over a 4-bit base model. `kind` is the other tool's type, and `is_nested` its double quantisation."""
         self.set(key, load_in_4bit=True)
         if kind.lower() != "nf4" or not is_nested:
             theirs = kind if is_nested else f"{kind} without double quantisation"
@@ -124,35 +133,33 @@ class Conversion:
         return ["q_proj", "v_proj"]
 
     def set_data(self, key: str, datasets: list[Dataset], split: str = "train") -> None:
-        """Name the data. Only one dataset can come from the hub, so others are named as the folders that they need."""
+        """Set the data flags. A run reads only one dataset from the hub, so several are named as local folders."""
         first, settings = datasets[0], self.settings
-        is_open = split == "train" or (settings.get("dataset_name"), settings.get("dataset_config_name")) == (
-            first.name,
-            first.config,
-        )
-        is_one = {each._replace(split=None) for each in datasets} == {first._replace(split=None)}
-        for each in datasets:
-            if each.weight < 1:
-                self.differences.append(
-                    f"Each epoch takes another {each.weight:g} of {each.name}, and not always the same rows."
-                )
-        if is_one and is_open and not first.is_local:
+        named = (settings.get("dataset_name"), settings.get("dataset_config_name"))
+        may_use_hub = split == "train" or named == (first.name, first.config)
+        is_one_dataset = {dataset._replace(split=None) for dataset in datasets} == {first._replace(split=None)}
+        self.differences += [
+            f"Each epoch takes another {dataset.weight:g} of {dataset.name}, and not always the same rows."
+            for dataset in datasets
+            if dataset.weight < 1
+        ]
+        if is_one_dataset and may_use_hub and not first.is_local:
             flag = "dataset_train_split" if split == "train" else "dataset_test_split"
-            splits = "+".join(each.split or "train" for each in datasets)
+            splits = "+".join(dataset.split or "train" for dataset in datasets)
             self.set(key, dataset_name=first.name, dataset_config_name=first.config, **{flag: splits})
             self.set(key, train_weights=[first.weight] if first.weight != 1 else None)
             return
-        self.set(key, **{f"{split}_file": [each.name for each in datasets]})
-        if any(each.weight != 1 for each in datasets):
-            self.set(key, train_weights=[each.weight for each in datasets])
-        for each in datasets:
-            if not each.is_local:
+        self.set(key, **{f"{split}_file": [dataset.name for dataset in datasets]})
+        if any(dataset.weight != 1 for dataset in datasets):
+            self.set(key, train_weights=[dataset.weight for dataset in datasets])
+        for name, is_local_file, config, own_split, _ in datasets:
+            if not is_local_file:
                 self.differences.append(
-                    f"{each.name} is named as a folder, since only one dataset can come from the hub. Fetch its files "
+                    f"{name} is named as a folder, since only one dataset can come from the hub. Fetch its files "
                     "there with `hf download --repo-type dataset`."
                 )
-            if chosen := " and ".join(filter(None, (each.config, each.split if each.split != "train" else None))):
-                self.differences.append(f"All of {each.name} is read, and not only {chosen}. Name just those files.")
+            if chosen := " and ".join(filter(None, (config, own_split if own_split != "train" else None))):
+                self.differences.append(f"All of {name} is read, and not only {chosen}. Name just those files.")
 
     def first_rows(self, dataset: Dataset) -> Dataset:
         """Turn a weight below 1 into a slice of the dataset's first rows, which `datasets` takes in whole percent."""
@@ -167,7 +174,7 @@ class Conversion:
         return dataset._replace(split="+".join(f"{split}[:{percent}%]" for split in splits), weight=1.0)
 
     def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
-        """List a validation entry's column if a run would not read it. One flag names the column of every split."""
+        """Report a validation dataset's column if a run would not read it. One flag names the column of all splits."""
         named = self.settings.get(flag)
         if named and named != column:
             self.drop(key, f"validation rows are read from {named}, as training rows are; rename {column}")
@@ -175,7 +182,7 @@ class Conversion:
             self.drop(key, f"{column} is read only if it is recognised; check with --dry_run")
 
     def finish(self) -> None:
-        """Deal with the keys that the tools share, and list the rest."""
+        """Convert the keys that all the tools share, and mark the remaining keys as not carried over."""
         self._attention_and_sharding()
         for key, value in list(self.left.items()):
             legacy, is_off = LEGACY_FLAGS.get(key), str(value).lower() in _OFF
@@ -208,12 +215,11 @@ class Conversion:
         for key in ("attn_implementation", "attention", "attn"):
             if str(self.left.get(key)) in ("eager", "sdpa"):
                 self.set(key, attn_implementation=self.take(key))
-            elif key in self.left:
-                self.drop(key, NEEDLESS["flash_attention"], is_needless=True)
+            self.ignore([key], NEEDLESS["flash_attention"])
         if str(self.left.get("fsdp", "no")).lower() not in _OFF or "fsdp_config" in self.left:
             written = str([self.take(key, None) for key in ("fsdp", "fsdp_config", "fsdp_version")]).lower()
             stage = "zero2" if "shard_grad_op" in written else "zero3"
-            strategy = stage + "-offload" * ("offload_params': 'true" in written or "'offload'" in written)
+            strategy = f"{stage}-offload" if "offload_params': 'true" in written or "'offload'" in written else stage
             self.set("fsdp", strategy=strategy)
             self.differences.append(f"{strategy} takes the place of FSDP, whose other options do not apply.")
         for key in ("model_revision", "revision_of_model"):
@@ -225,7 +231,7 @@ class Conversion:
 
 
 def typed(key: str, value: Any, kind: Any = str) -> Any:
-    """A key's value in the type that the tool has for it, or None if it has none."""
+    """Convert a key's value to the type that the other tool expects. None stays None."""
     try:
         return None if value is None else convert(key, value, kind)
     except UserError as error:

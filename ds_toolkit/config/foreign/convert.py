@@ -1,4 +1,4 @@
-"""`ds-toolkit config --from`: telling which tool a file is for, and writing the result."""
+"""Implement `ds-toolkit config --from`: detect which tool a file is for, convert it, and write the result."""
 
 import math
 
@@ -27,7 +27,7 @@ def convert_file(path: str) -> Conversion:
         convert(file)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    # Without them, a run would train the default model on the sample.
+    # Without a model and data, a run would train the default model on the sample.
     for what, flags in (("model", {"model_name_or_path"}), ("training data", {"train_file", "dataset_name"})):
         if not flags & file.settings.keys():
             raise UserError(
@@ -41,7 +41,7 @@ def convert_file(path: str) -> Conversion:
 
 
 def report(file: Conversion) -> list[str]:
-    """Lines about all that the settings do not say."""
+    """Return the lines that list the keys that were left out, and the differences that remain."""
     sections = {
         "Not carried over": _by_reason(file.dropped),
         "Differences": file.differences,
@@ -50,7 +50,7 @@ def report(file: Conversion) -> list[str]:
     lines = [f"Converted from {file.tool}."]
     for title, entries in sections.items():
         lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
-    # YAML ends a line at more characters than a terminal does.
+    # YAML also ends a line at U+2028 and U+2029, which would end a comment there.
     return [one_line(line).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") for line in lines]
 
 
@@ -58,7 +58,7 @@ def _by_reason(reasons: dict[str, str]) -> list[str]:
     keys: dict[str, list[str]] = {}
     for key, reason in reasons.items():
         keys.setdefault(reason, []).append(key)
-    return [f"{', '.join(each)}: {reason}." for reason, each in keys.items()]
+    return [f"{', '.join(names)}: {reason}." for reason, names in keys.items()]
 
 
 def as_yaml(file: Conversion) -> str:

@@ -1,4 +1,4 @@
-"""The alignment-handbook's `dataset_mixer`, and what the scripts that read it do without being told."""
+"""Convert the alignment-handbook's `dataset_mixer`, and add the defaults that are built into its scripts."""
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.errors import UserError
@@ -7,7 +7,7 @@ MIXER = "dataset_mixer"
 
 
 def convert_mixer(file: Conversion, evaluates: bool) -> None:
-    """Carry over the data: the first share of each dataset's training splits, and its whole test splits."""
+    """Carry over the data: the first rows of each dataset's training splits, by its share, and all its test rows."""
     datasets = _datasets(file)
     splits = file.take("dataset_splits", list[str], ["train", "test"])
     for split in splits:
@@ -15,14 +15,13 @@ def convert_mixer(file: Conversion, evaluates: bool) -> None:
             raise UserError(f"dataset_splits has {split!r}, which is named neither train nor test. Remove it.")
     training = [split for split in splits if "train" in split]
     test = [split for split in splits if "train" not in split]
-    if trained := _in_splits([each for each in datasets if each.weight], training):
-        is_one_source = len({each.name for each in trained}) == 1 and not trained[0].is_local
-        file.set_data(MIXER, [file.first_rows(each) for each in trained] if is_one_source else trained)
+    if trained := _in_splits([dataset for dataset in datasets if dataset.weight], training):
+        is_one_source = len({dataset.name for dataset in trained}) == 1 and not trained[0].is_local
+        file.set_data(MIXER, list(map(file.first_rows, trained)) if is_one_source else trained)
     if test and (file.take("do_eval", bool) or evaluates):
-        file.set_data(MIXER, _in_splits([each._replace(weight=1.0) for each in datasets], test), "validation")
+        file.set_data(MIXER, _in_splits([dataset._replace(weight=1.0) for dataset in datasets], test), "validation")
     else:
-        for idle in file.left.keys() & {"do_eval", "eval_strategy", "evaluation_strategy", "eval_steps"}:
-            file.drop(idle, "no validation rows are read", is_needless=True)
+        file.ignore({"do_eval", "eval_strategy", "evaluation_strategy", "eval_steps"}, "no validation rows are read")
         file.set(MIXER, do_eval=False)
     file.rename({"text_column": "dataset_text_field"})
     _as_in_scripts(file)
@@ -47,7 +46,7 @@ def _datasets(file: Conversion) -> list[Dataset]:
 
 
 def _in_splits(datasets: list[Dataset], splits: list[str]) -> list[Dataset]:
-    return [each._replace(split="+".join(splits)) for each in datasets] if splits else []
+    return [dataset._replace(split="+".join(splits)) for dataset in datasets] if splits else []
 
 
 def _as_in_scripts(file: Conversion) -> None:

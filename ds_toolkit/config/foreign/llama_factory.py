@@ -1,4 +1,4 @@
-"""LLaMA-Factory's training files."""
+"""Convert LLaMA-Factory's training files."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.errors import UserError
 
 KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
-# Of dataset_info.json, the column names that are recognised here too.
+# The column names in dataset_info.json that a run here recognises without a flag.
 _USUAL_COLUMNS = {
     *("instruction", "input", "output", "history", "system", "conversations", "messages", "tools", "text"),
     *("chosen", "rejected", "label", "kto_tag", "images", "image"),
@@ -44,15 +44,15 @@ def convert(file: Conversion) -> None:
 
 
 def _template(file: Conversion, stage: str) -> None:
-    """Without a `template`, LLaMA-Factory takes the tokenizer's if there is one, which is the default here too."""
+    """Convert the `template` key. Without it, LLaMA-Factory uses the tokenizer's chat template, as a run here does."""
     template = file.take("template")
     if stage == "pt":
         file.set("template", apply_chat_template=False)
     elif template == "empty":
         file.set("template", apply_chat_template=False)
         file.differences.append(
-            "A line break parts an instruction from its answer, which gets an end token, and conversations go through "
-            "a chat template. LLaMA-Factory's empty template adds nothing."
+            "A line break separates an instruction from its answer, which gets an end token, and conversations go "
+            "through a chat template. LLaMA-Factory's empty template adds nothing."
         )
     elif template is not None:
         file.set("template", apply_chat_template=True)
@@ -87,8 +87,7 @@ def _method(file: Conversion) -> None:
         file.set_lora(rank, alpha, dropout, None if targets in ([], ["all"]) else targets)
     elif method != "full":
         file.drop("finetuning_type", f"there is no {method} here, so the whole model would be trained")
-    for key in [key for key in file.left if key.startswith("lora_")]:
-        file.drop(key, "no new adapter is made", is_needless=True)
+    file.ignore([key for key in file.left if key.startswith("lora_")], "no new adapter is made")
 
 
 def _data(file: Conversion, stage: str) -> None:

@@ -1,16 +1,15 @@
-"""Other tools' keys for preference training, distillation and GRPO."""
+"""Convert other tools' keys for preference training, distillation and GRPO."""
 
 import math
 
 from ds_toolkit.config.foreign.conversion import Conversion
-from ds_toolkit.config.groups import GrpoSettings
+from ds_toolkit.config.task_flags import flags_of_task
 
-_PAIRED = ("dpo", "orpo", "simpo", "reward")
-METHODS = (*_PAIRED, "kto", "distillation", "grpo")
-# By the task here: the keys of any of the tools, with our names.
+METHODS = ("dpo", "orpo", "simpo", "reward", "kto", "distillation", "grpo")
 _BETA = dict.fromkeys(("beta", "pref_beta", "rl_beta"), "beta")
 _SMOOTHING = dict.fromkeys(("label_smoothing", "dpo_label_smoothing"), "label_smoothing_factor")
 _REFERENCE = {"ref_model": "reference_model"}
+# For each of our tasks, the keys of any of the tools, each with our flag's name.
 _KEYS = {
     "dpo": _BETA | _SMOOTHING | _REFERENCE | {"dpo_beta": "beta", "pref_ftx": "sft_weight"},
     "orpo": _BETA | {"orpo_alpha": "beta"},
@@ -20,13 +19,13 @@ _KEYS = {
     | dict.fromkeys(("desirable_weight", "kto_desirable_weight", "kto_chosen_weight"), "desirable_weight")
     | dict.fromkeys(("undesirable_weight", "kto_undesirable_weight", "kto_rejected_weight"), "undesirable_weight"),
     "reward": {"center_rewards_coefficient": "center_rewards_coefficient"},
-    "distillation": {name: name for name in ("teacher_model_name_or_path", "temperature", "beta")},
-    "grpo": _BETA | {name: name for name in (*GrpoSettings.__annotations__, "temperature", "loss_type")},
+    "distillation": {name: name for name in flags_of_task("distillation")},
+    "grpo": _BETA | {name: name for name in flags_of_task("grpo")},
 }
 
 
 def set_method(file: Conversion, key: str, method: str, loss: str | None = None, loss_key: str = "loss_type") -> None:
-    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of it."""
+    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of its loss."""
     if method == "ipo" or (method == "dpo" and loss in ("orpo", "simpo")):
         method, loss = ("dpo", method) if method == "ipo" else (str(loss), None)
     file.set(key, task=method)
@@ -35,19 +34,21 @@ def set_method(file: Conversion, key: str, method: str, loss: str | None = None,
     elif loss and loss != method:
         file.drop(loss_key, f"{method} has only its usual loss here")
     if method == "grpo" and isinstance(file.left.get("trl"), dict):
-        # Axolotl keeps them in a block.
+        # Axolotl keeps GRPO's keys in a "trl" block.
         file.left |= file.take("trl", None)
     file.rename(_KEYS.get(method, {}))
     if method == "simpo":
         file.assume(beta=0.1)
     if method == "simpo" and key != "stage" and file.take("cpo_alpha", float, 1.0):
         file.drop("cpo_alpha", "simpo has no supervised term here, as at a cpo_alpha of 0")
-    for idle in file.left.keys() & {"precompute_ref_log_probs", "precompute_ref_batch_size", "disable_dropout"}:
-        file.drop(idle, "the reference is always computed once, and dropout is off", is_needless=True)
+    file.ignore(
+        {"precompute_ref_log_probs", "precompute_ref_batch_size", "disable_dropout"},
+        "the reference is always computed once, and dropout is off",
+    )
 
 
 def drop_idle_settings(file: Conversion) -> None:
-    """Take out what the file's method would refuse here."""
+    """Remove the settings that the file's task would refuse in a run here."""
     task, settings = file.settings.get("task"), file.settings
     if task not in METHODS:
         return
@@ -72,13 +73,13 @@ def drop_idle_settings(file: Conversion) -> None:
 
 
 def _count_prompts(file: Conversion) -> None:
-    """Turn a batch of completions into one of prompts."""
+    """Convert the batch size from completions, which the other tools count, to prompts."""
     settings = file.settings
     size, group = settings.get("per_device_train_batch_size", 8), settings.get("num_generations", 8)
     prompts, rest = divmod(size * settings.get("gradient_accumulation_steps", 1), group)
     size = math.gcd(size, prompts := prompts + bool(rest))
     settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": prompts // size}
     file.differences.append(
-        "Batches count prompts here, so they are divided by num_generations" + ", rounding up" * bool(rest) + "."
+        f"Batches count prompts here, so they are divided by num_generations{', rounding up' if rest else ''}."
     )
     file.differences.append("Each of reward_funcs must be FILE.py:FUNCTION, a reward model or a built-in reward.")

@@ -1,4 +1,4 @@
-"""Other tools' keys that are ours under another name, that are not needed here, or that cannot be carried over."""
+"""List other tools' keys: those that have another name here, are not needed here, or cannot be carried over."""
 
 LLAMA_FACTORY = {
     "cutoff_len": "max_length",
@@ -34,11 +34,11 @@ AXOLOTL = {
     "wandb_name": "run_name",
 }
 TRL = {"tokenizer_name_or_path": "tokenizer_name", "use_liger": "use_liger_kernel"}
-# Of a new adapter, in any of the tools.
+# The keys that describe a new adapter, in any of the tools.
 LORA = {name: name for name in ("use_dora", "use_rslora", "lora_modules_to_save", "lora_target_parameters")}
 LORA |= {"loraplus_lr_ratio": "loraplus_lr_ratio", "additional_target": "lora_modules_to_save"}
 LORA |= {"peft_use_dora": "use_dora", "peft_use_rslora": "use_rslora"}
-# For the message about an unknown flag.
+# The message about an unknown flag suggests our name for any of these keys.
 RENAMED = (
     LLAMA_FACTORY
     | AXOLOTL

@@ -1,15 +1,14 @@
-"""The files of TRL's scripts, and of recipes that build on them."""
+"""Convert the settings files of TRL's scripts, and of recipes that build on those scripts."""
 
-from typing import Any, get_args
+from typing import Any
 
 from ds_toolkit.config.foreign import handbook
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import TRL
-from ds_toolkit.config.groups import GrpoLoss
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
-# A file does not name its script, but these keys are those of other methods.
+# A file does not name its script, but each of these keys belongs to one method.
 _METHODS = {
     **dict.fromkeys(("reward_funcs", "num_generations"), "grpo"),
     **dict.fromkeys(("desirable_weight", "undesirable_weight"), "kto"),
@@ -17,19 +16,19 @@ _METHODS = {
     "teacher_model_name_or_path": "distillation",
     "center_rewards_coefficient": "reward",
 }
-# Several methods have these, and DPO is the commonest.
+# Several methods have these keys, and DPO is the most common of them.
 _PERHAPS_DPO = ("beta", "precompute_ref_log_probs")
-# By `loss_type`, the method, or None for supervised training. DPO has all the other names.
+# The method of each `loss_type`, with None for supervised training. Any other `loss_type` belongs to DPO.
 _LOSSES: dict[str, str | None] = {
     **dict.fromkeys(("nll", "chunked_nll", "dft")),
-    **dict.fromkeys((*get_args(GrpoLoss), "bnpo", "cispo", "sapo", "luspo", "vespo"), "grpo"),
+    **dict.fromkeys(("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"), "grpo"),
     **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
     **dict.fromkeys(("simpo", "alphapo"), "simpo"),
 }
 # TRL's default learning rates, which are the same with an adapter. None stands for supervised training.
 _RATES = {None: 2e-5, "reward": 1e-4}
 _OTHER_RATE = 1e-6
-# A selection of these columns is what a run here reads anyway.
+# A run here reads these columns anyway, so a file that selects them needs no flag.
 _USUAL_COLUMNS = (["messages"], ["text"], ["chosen", "rejected"], ["chosen", "prompt", "rejected"])
 
 
@@ -41,8 +40,7 @@ def convert(file: Conversion) -> None:
         file.set("completion_only_loss", train_on_inputs=True)
     if file.take("packing_strategy", default="bfd") != "bfd" and file.settings.get("packing"):
         file.set("packing_strategy", long_rows="split")
-    for key in file.left.keys() & {"dtype", "torch_dtype"}:
-        file.drop(key, "bf16 and fp16 set the precision, and trained weights keep an fp32 copy", is_needless=True)
+    file.ignore({"dtype", "torch_dtype"}, "bf16 and fp16 set the precision, and trained weights keep an fp32 copy")
     if file.left.get("truncation_mode") == "keep_start":
         file.take("truncation_mode")
     _adapter(file)
@@ -53,7 +51,7 @@ def convert(file: Conversion) -> None:
     if task is None:
         file.assume(assistant_only_loss=False)
     if has_mixer:
-        # Those scripts have the defaults of TrainingArguments.
+        # The alignment-handbook's scripts have the defaults of TrainingArguments.
         file.assume(learning_rate=5e-5)
     else:
         file.assume(learning_rate=_RATES.get(task, _OTHER_RATE), gradient_checkpointing=True)
@@ -62,7 +60,7 @@ def convert(file: Conversion) -> None:
 
 def _long_rows(file: Conversion, is_unbounded: bool) -> None:
     task = file.settings.get("task")
-    # These two have no default length.
+    # In TRL, GRPO and distillation have no default max_length.
     if not is_unbounded and task not in ("grpo", "distillation"):
         file.assume(max_length=1024)
     if "max_length" not in file.settings:
@@ -108,8 +106,7 @@ def _adapter(file: Conversion) -> None:
         if file.left.get("lora_task_type") == "CAUSAL_LM":
             file.take("lora_task_type")
     else:
-        for key in [key for key in file.left if key.startswith("lora_")]:
-            file.drop(key, "use_peft is off", is_needless=True)
+        file.ignore([key for key in file.left if key.startswith("lora_")], "use_peft is off")
 
 
 def _data(file: Conversion) -> None:
@@ -135,18 +132,17 @@ def _data(file: Conversion) -> None:
     if evaluates and "dataset_name" in file.settings and not held_out:
         file.set("dataset_test_split", dataset_test_split=file.take("dataset_test_split", default="test"))
     elif not (evaluates or held_out):
-        for idle in file.left.keys() & {"dataset_test_split", "do_eval"}:
-            file.drop(idle, "without an eval_strategy, TRL reads no validation rows", is_needless=True)
+        file.ignore({"dataset_test_split", "do_eval"}, "without an eval_strategy, TRL reads no validation rows")
         file.set("eval_strategy", do_eval=False)
 
 
 def _mixture(file: Conversion, key: str, entries: list[dict[str, Any]]) -> None:
-    listed = [_dataset(file, f"{key}[{at}]", entry) for at, entry in enumerate(entries)]
-    datasets = [each for each in listed if each.weight]
-    is_one_source = len({(each.name, each.config) for each in datasets}) == 1 and not datasets[0].is_local
-    if is_one_source and len({each.weight for each in datasets}) > 1:
+    listed = [_dataset(file, f"{key}[{index}]", entry) for index, entry in enumerate(entries)]
+    datasets = [dataset for dataset in listed if dataset.weight]
+    is_one_source = len({(dataset.name, dataset.config) for dataset in datasets}) == 1 and not datasets[0].is_local
+    if is_one_source and len({dataset.weight for dataset in datasets}) > 1:
         # The splits of one dataset become one source, which has one weight.
-        datasets = [file.first_rows(each) for each in datasets]
+        datasets = list(map(file.first_rows, datasets))
         file.differences.append("A split with a weight below 1 gives its first rows, and not a random sample.")
     if datasets:
         file.set_data(key, datasets)
