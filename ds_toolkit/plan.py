@@ -43,7 +43,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
         return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
-    second_model = settings.teacher_model_name_or_path or settings.reference_model
+    second_model = settings.value("teacher_model_name_or_path") or settings.value("reference_model")
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens or second_model))
     task = choose_task(source, settings)
     (length, target), count = usual_sizes(task), task.sequences_per_row
@@ -122,7 +122,7 @@ def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) 
 def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
     strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
     # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
-    asked = {name: getattr(predictor.job.settings, name) for name in MEMORY_FOR_SPEED}
+    asked = {name: predictor.job.settings.value(name) for name in MEMORY_FOR_SPEED}
     sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
     roomy = settings.updated(asked)
     batch_size = settings.per_device_train_batch_size

@@ -39,9 +39,6 @@ def run(context: RunContext) -> dict[str, Any]:
     with ExitStack() as cleanup:
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
-        if checkpoint and "global_batch_size" not in settings.given:
-            # It counts rows, whatever --packing made of the batch then.
-            settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
         job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
         recovery = Recovery(settings, folder)
         if job.train is not None:

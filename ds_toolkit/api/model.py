@@ -23,11 +23,12 @@ from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.model.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.config.defaults import lone_flags, with_early_stopping
+from ds_toolkit.config.defaults import with_early_stopping
+from ds_toolkit.config.exclusions import LORA_FLAGS, lone_flags
 from ds_toolkit.config.facts import Fact, require_in_range
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
-from ds_toolkit.config.settings import ALL_FLAGS, LORA_FLAGS, Settings, flags_with
+from ds_toolkit.config.settings import ALL_FLAGS, Settings, flags_with
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading
 from ds_toolkit.distributed import launch

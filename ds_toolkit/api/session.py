@@ -27,8 +27,9 @@ from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.load.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.sentence import SentenceHead, attach
-from ds_toolkit.setup.job import build_job, resumed_job, with_precision
+from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.resolve_settings import with_precision
 from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
@@ -67,7 +68,7 @@ class Session:
             self._first_rows: Mapping[str, Rows] = job.splits
             # A checkpoint must not go on against another reference, such as the weights that its own run trained.
             scores_start = job.task.references is not None and not job.frozen
-            keeps_start = isinstance(job.task, SampledTask) and job.train is not None and settings.beta
+            keeps_start = isinstance(job.task, SampledTask) and job.train is not None and settings.value("beta")
             self._start = bundle.digest() if scores_start or keeps_start else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
             if scores_start:

@@ -54,13 +54,13 @@ def run_identity(
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
     """The model, and its teacher or reference, by their keys in a run's identity."""
     models = {"model": task.source} if task.source.name else {}
-    return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and getattr(settings, flag)}
+    return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and settings.value(flag)}
 
 
 def _code_checksums(settings: Settings) -> dict[str, str]:
     """Checksums of the user's own code: the files of a task and of reward functions, and functions given in Python."""
     found = {}
-    for name in (settings.task or "", *(settings.reward_funcs or ())):
+    for name in (settings.task or "", *(settings.value("reward_funcs") or ())):
         if isinstance(name, NamedFunction):
             function = getattr(name.function, "func", name.function)
             # A function that was typed at a prompt has no source.
@@ -116,7 +116,7 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[st
     if "rows" in changes:
         changes["rows"] = why_tokens_differ(checkpoint, data)
     remedy = "Restore that, or add --allow_changes to go on as another run."
-    if changes.keys() & set(flags_with(Fact.FIXED)):
+    if changes.keys() & set(flags_with(Fact.FIXED, identity["task"])):
         is_allowed = False
         remedy = (
             "Restore that, or start a new run with the checkpoint as --model_name_or_path. For a new adapter, "

@@ -37,7 +37,7 @@ def released_defaults(settings: Settings, source: ModelSource, task: str | None 
         if not stored and not (limit and source.tokenizer) and usable > _SOURCE_LENGTH:
             defaults = {"max_length": _SOURCE_LENGTH}
     elif task in _DECODER_LENGTHS:
-        completion = (settings.max_completion_length or _COMPLETION_LENGTH) if task == "grpo" else 0
+        completion = (settings.value("max_completion_length") or _COMPLETION_LENGTH) if task == "grpo" else 0
         length = within_positions(_DECODER_LENGTHS[task] + completion)
         defaults = {"apply_chat_template": bool(settings.system_prompt), "max_length": length}
         if settings.predict_with_generate:

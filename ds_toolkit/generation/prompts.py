@@ -17,8 +17,9 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.setup.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
-from ds_toolkit.setup.job import note_known_overflow, with_precision, with_template_date
+from ds_toolkit.setup.job import note_known_overflow
 from ds_toolkit.setup.long_rows import note_long_prompts
+from ds_toolkit.setup.resolve_settings import with_precision, with_template_date
 from ds_toolkit.setup.rows import alphabet_of, note_remarks, note_skipped, reading_for
 from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.choose import choose_task

@@ -102,7 +102,11 @@ def _untuned(predictor: Predictor, candidate: Candidate) -> Settings:
 def using_room(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
     """The candidate with the options that trade spare memory for time, where the user left them open."""
     settings = candidate.settings
-    if settings.reward_funcs and candidate.strategy.shards_parameters and settings.ds3_gather_for_generation is None:
+    if (
+        settings.value("reward_funcs")
+        and candidate.strategy.shards_parameters
+        and settings.value("ds3_gather_for_generation") is None
+    ):
         # Otherwise every token gathers the model, so this is worth the last of the room.
         whole = predictor.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
         candidate = whole if whole.fits else candidate

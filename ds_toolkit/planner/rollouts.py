@@ -20,18 +20,18 @@ def sampling_of(job: Job) -> Sampling | None:
     if not isinstance(task, SampledTask):
         return None
     assert settings.global_batch_size
-    own = -(-settings.global_batch_size * settings.num_generations // job.world.size)
-    groups = -(-own // settings.num_generations)
+    own = -(-settings.global_batch_size * settings.value("num_generations") // job.world.size)
+    groups = -(-own // settings.value("num_generations"))
     longest, new = job.rows.longest()[0], task.completion_length
     batch_size = settings.per_device_eval_batch_size
     if job.prompt_budget:
         batch_size = min(batch_size, max(1, job.prompt_budget // max(1, longest - new)))
     batches = -(-groups // batch_size)
     prompts = -(-groups // batches)
-    sequences, width = min(own, prompts * settings.num_generations), 4 if settings.precision == "fp32" else 2
+    sequences, width = min(own, prompts * settings.value("num_generations")), 4 if settings.precision == "fp32" else 2
     # The last token is never read, and a layer's room grows in steps.
     held = longest - new + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
-    copies = _SCORE_COPIES if settings.top_p == 1 else _SCORE_COPIES_WITH_TOP_P
+    copies = _SCORE_COPIES if settings.value("top_p") == 1 else _SCORE_COPIES_WITH_TOP_P
     return Sampling(
         prompts,
         longest - new,
@@ -43,9 +43,9 @@ def sampling_of(job: Job) -> Sampling | None:
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
         judge_bytes=width
         * sum(census(build_meta_model(each.source, each.settings)).total for each in task.rewards.models),
-        gathers=settings.ds3_gather_for_generation,
-        keeps_start=bool(settings.beta),
-        steps=settings.num_iterations,
+        gathers=settings.value("ds3_gather_for_generation"),
+        keeps_start=bool(settings.value("beta")),
+        steps=settings.value("num_iterations"),
     )
 
 

@@ -66,7 +66,7 @@ class CompletionsReport(TrainerCallback):
         ]
 
     def on_log(self, *_: Any, **details: Any) -> None:
-        count = self.trainer.job.settings.num_completions_to_print
+        count = self.trainer.job.settings.value("num_completions_to_print")
         if "loss" not in details["logs"] or not (self._unshown and count):
             return
         group = max(self._unshown, key=lambda lines: max(line["advantage"] for line in lines))

@@ -64,9 +64,8 @@ class Task(ABC):
     # Whether ranks can split a micro-batch's tokens, and this rank's place among them if they do.
     can_split_tokens: ClassVar[bool] = False
     sequence_shard: SequenceShard | None = None
-    # In a run with images: whether every batch must pass through the vision tower, and that tower's work.
+    # In a run with images: whether every batch must pass through the vision tower.
     needs_image_in_each_batch: bool = False
-    tokens_per_value: float = 0.0
     # Whether reading a row runs the user's code, which may draw random numbers and so must not race with a step.
     reads_through_user_code: ClassVar[bool] = False
     # Whether a training pass may change the model's buffers, as a batch norm's does.

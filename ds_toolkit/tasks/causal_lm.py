@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, Example, RowSchema, Tokens
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
@@ -28,7 +29,7 @@ from ds_toolkit.tasks.balancing import BalancedStep, Routers, may_define_balanci
 from ds_toolkit.tasks.base import NO_LIMIT, Loss, StepContext
 from ds_toolkit.tasks.decoder import DecoderTask
 from ds_toolkit.tasks.image_checks import verify_images
-from ds_toolkit.tasks.language_model import LanguageModelTask, end_tokens
+from ds_toolkit.tasks.language_model import LanguageModelFlags, LanguageModelTask, end_tokens
 from ds_toolkit.tokenize.rendered import RENDERED
 from ds_toolkit.tokenize.sequences import as_one_row
 from ds_toolkit.utils.text import first_few
@@ -49,17 +50,30 @@ def learnt_here(places: Integers, wanted: Integers) -> NDArray[np.bool_]:
     return np.asarray((wanted != IGNORED) & (places != ELSEWHERE))
 
 
+class DecoderFlags(LanguageModelFlags):
+    accepts: ClassVar[tuple[str, ...]] = (
+        *LanguageModelFlags.accepts,
+        "apply_chat_template",
+        "system_prompt",
+        "chat_template_kwargs",
+        "share_prefixes",
+    )
+
+
+class CausalLmFlags(DecoderFlags, task="causal_lm"):
+    accepts = (
+        *DecoderFlags.accepts,
+        *("train_on_inputs", "packing", "dataset_text_field", "label_smoothing_factor", "router_aux_loss_coef"),
+    )
+
+
 class CausalLM(DecoderTask, LanguageModelTask):
     """Fine-tunes a decoder on texts, pairs or chats."""
 
     name = "causal_lm"
     head = Head.CAUSAL_LM
     splits_rows = takes_images = teaches_turns = True
-    own_flags: ClassVar[tuple[str, ...]] = (
-        *LanguageModelTask.own_flags,
-        *("apply_chat_template", "system_prompt", "chat_template_kwargs", "train_on_inputs", "packing"),
-        *("share_prefixes", "router_aux_loss_coef"),
-    )
+    flags_class: ClassVar[type[TaskFlags]] = CausalLmFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -99,7 +113,7 @@ class CausalLM(DecoderTask, LanguageModelTask):
         config = self.source.config.get_text_config()
         if getattr(config, "output_router_logits", False):
             config.output_router_logits, self.source = False, replace(self.source, outputs_router_logits=True)
-            if "router_aux_loss_coef" not in self.own_flags:
+            if "router_aux_loss_coef" not in self.flags_class.accepts:
                 logger.info(f"The config's balancing loss is for supervised training, and is off in {self.name}.")
             elif self.settings.router_aux_loss_coef is None and may_define_balancing_loss(self.source):
                 self.settings = replace(

@@ -1,11 +1,12 @@
 """The task that fits a model and its rows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from ds_toolkit.config.defaults import for_task
 from ds_toolkit.config.exclusions import require_compatible
-from ds_toolkit.config.learning_rate import with_learning_rate
-from ds_toolkit.config.settings import FLAGS, Settings
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.schemas.generative import has_answer, has_sides
@@ -16,7 +17,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
-from ds_toolkit.tasks.registry import registered_tasks, task_class
+from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 
@@ -32,12 +33,16 @@ USUAL_TASKS = {
 
 
 def choose_task(
-    source: ModelSource, settings: Settings, training: Source | None = None, splits: Mapping[str, Source] | None = None
+    source: ModelSource,
+    settings: Settings,
+    training: Source | None = None,
+    splits: Mapping[str, Source] | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
 ) -> TextTask:
     """Build the task that --task names or that follows from the model and the rows, if the model can do it."""
     implied = settings.task or implied_task(source, settings, splits or ({"train": training} if training else {}))
-    settings = settings.updated({"task": implied or USUAL_TASKS[_inferred_head(source, settings, training)]})
-    task, config = task_class(str(settings.task)), source.config
+    chosen = implied or USUAL_TASKS[_inferred_head(source, settings, training)]
+    task, config = task_class(chosen), source.config
     name, head, kind = task.name, task.head, config.model_type
     require_compatible(settings, features_of(task, source))
     if source.adapter and head is not source.head and not (head is Head.CLASSIFIER and training):
@@ -49,23 +54,28 @@ def choose_task(
         raise UserError(f"A {kind} model cannot generate text. Use a causal language model or an encoder-decoder.")
     if not is_built or (head is Head.NONE and config.is_encoder_decoder and "t5" not in kind):
         raise UserError(f"transformers has no {kind} model for {name}. Use an encoder, such as BERT.")
-    for flag in sorted({flag for other in registered_tasks().values() for flag in other.own_flags} - {*task.own_flags}):
-        value, default = getattr(settings, flag), FLAGS[flag].default
-        if (value or default) and value != default:
-            raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
+    settings = for_task(
+        settings,
+        chosen,
+        task.flags_class,
+        name=name,
+        usual_learning_rate=task.usual_learning_rate,
+        continues_adapter=bool(source.adapter),
+        generates=task.generates_by_default or (task.generates and bool(metrics)),
+    )
     # No refusal, since the old --task summarization sets it for any model.
     if settings.task_params and head is not Head.SEQ2SEQ_LM:
         logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
-    if settings.long_rows == "split" and not task.splits_rows:
-        raise UserError(f"A row of {name} cannot be learnt in pieces. Use --long_rows cut or drop.")
-    return task(source, with_learning_rate(settings, task.usual_learning_rate, bool(source.adapter)), training)
+    built = task(source, settings, training)
+    built.custom_metrics = metrics or {}
+    return built
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
     """The task that a teacher or reward functions imply, a reward model, or preference pairs that are nothing else."""
-    if settings.teacher_model_name_or_path:
+    if settings.value("teacher_model_name_or_path"):
         return "distillation"
-    if settings.reward_funcs:
+    if settings.value("reward_funcs"):
         return "grpo"
     is_classifier = source.head is Head.CLASSIFIER
     # A model that generates only answers a test file's prompts, whatever else that holds.
@@ -97,9 +107,9 @@ def _is_judged(columns: Fields) -> bool:
 
 
 def _inferred_head(source: ModelSource, settings: Settings, training: Source | None) -> Head:
-    if settings.embedding_loss or settings.pooling:
+    if settings.value("embedding_loss") or settings.value("pooling"):
         return Head.NONE
-    if settings.problem_type or settings.label_separator or source.head is Head.CLASSIFIER:
+    if settings.value("problem_type") or settings.value("label_separator") or source.head is Head.CLASSIFIER:
         return Head.CLASSIFIER
     can_generate = source.head.generates and not source.is_encoder
     if training is None:

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, flag
+from ds_toolkit.config.groups import Problem
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import Example, Labelled, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
@@ -34,12 +37,19 @@ from ds_toolkit.tasks.text import padded
 logger = logging.getLogger(__name__)
 
 
+class ClassificationFlags(TaskFlags, task="classification"):
+    accepts = ("text_columns", "label_smoothing_factor")
+
+    problem_type: Problem | None = flag(None, "the kind of labels (default: inferred from the rows)", CHECKED)
+    label_separator: str | None = flag(None, "the text between the labels in a cell that has several")
+
+
 class Classification(LabelledTask):
     """Trains a classifier or a regressor."""
 
     name = "classification"
     head = Head.CLASSIFIER
-    own_flags = ("text_columns", "problem_type", "label_separator", "label_smoothing_factor")
+    flags_class = ClassificationFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -48,7 +58,7 @@ class Classification(LabelledTask):
         self._inherit_flags()
         config = source.config.to_dict()
         # Without rows, as in a plan, the config's count of labels stands.
-        self.space = stored_head.space_of(config, self.settings.label_separator)
+        self.space = stored_head.space_of(config, ClassificationFlags.of(self.settings).label_separator)
         stored = self.space if source.head is self.head else None
         if training is None and stored is None and settings.do_train is False:
             raise UserError("This model has no trained classifier. Train one first, with --train_file.")
@@ -70,27 +80,29 @@ class Classification(LabelledTask):
             raise UserError(f"Every training row has the label {self.space.names[0]!r}. Add rows of other classes.")
         if settings.label_smoothing_factor and self.space.problem != SINGLE:
             raise UserError(f"--label_smoothing_factor is for one class a row, not {self.space.problem}. Drop it.")
-        self.settings = replace(self.settings, problem_type=self.space.problem)
+        self.settings = self.settings.updated({"problem_type": self.space.problem})
         self.source = replace(self.source, config=self._config(training is not None), replaces_head=replaces_head)
 
     def _inherit_flags(self) -> None:
         """Take the prefix and the separator of the model's training, where no flag replaces them."""
         names = ["source_prefix"]
-        if self.settings.problem_type in (None, MULTIPLE):
+        if ClassificationFlags.of(self.settings).problem_type in (None, MULTIPLE):
             names.append("label_separator")
-        stored = {name: getattr(self.inputs, name) for name in names if not getattr(self.settings, name)}
+        stored = {name: getattr(self.inputs, name) for name in names if not self.settings.value(name)}
         taken = {name: value for name, value in stored.items() if value and name not in self.settings.given}
         if taken:
             logger.info(f"Reading rows as in training, with its {' and '.join(f'--{name}' for name in taken)}.")
         self.settings = settings = self.settings.updated(taken)
         self.inputs = replace(
-            self.inputs, source_prefix=settings.source_prefix, label_separator=settings.label_separator
+            self.inputs,
+            source_prefix=settings.source_prefix,
+            label_separator=ClassificationFlags.of(settings).label_separator,
         )
 
     def _choose_labels(self, rows: Source, stored: LabelSpace | None, is_regressor: bool) -> tuple[LabelSpace, bool]:
         """The labels to learn, and whether they need another head than the stored one."""
         resumed = self._resumed_space()
-        problem = self.settings.problem_type
+        problem = ClassificationFlags.of(self.settings).problem_type
         columns = self.columns_in(typical_record(rows).fields, rows.name)
         resumes_regression = resumed is not None and resumed.problem == REGRESSION
         prefers_score = problem == REGRESSION if problem else is_regressor and (resumes_regression or not resumed)
@@ -118,7 +130,7 @@ class Classification(LabelledTask):
         config = read_model_json(self.source.resumed, "config.json") if self.source.resumed else None
         if not config or not config.get("problem_type"):
             return None
-        return stored_head.space_of(config, self.settings.label_separator)
+        return stored_head.space_of(config, ClassificationFlags.of(self.settings).label_separator)
 
     def _fitting(self, head: LabelSpace, found: LabelSpace, is_regressor: bool) -> LabelSpace | None:
         """The labels with which this head can learn the rows, if it can."""
@@ -126,7 +138,7 @@ class Classification(LabelledTask):
             return kept
         if head.problem != REGRESSION and not head.has_one_logit:
             return None
-        if "problem_type" in self.settings.given and self.settings.problem_type:
+        if "problem_type" in self.settings.given and ClassificationFlags.of(self.settings).problem_type:
             return found if found.problem == REGRESSION else None
         return stored_head.on_one_logit(found, is_regressor)
 

@@ -1,12 +1,12 @@
 """Distillation: at each learnt position, the model's distribution is drawn to a teacher's."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError
@@ -15,9 +15,17 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
 from ds_toolkit.ops.loss.head_loss import through_head
 from ds_toolkit.tasks.base import Loss, Obstacles, StepContext
-from ds_toolkit.tasks.causal_lm import CausalLM
+from ds_toolkit.tasks.causal_lm import CausalLM, DecoderFlags
 
 _FLAG = "teacher_model_name_or_path"
+
+
+class DistillationFlags(DecoderFlags, task="distillation"):
+    accepts = (*DecoderFlags.accepts, "train_on_inputs", "packing", "dataset_text_field")
+
+    teacher_model_name_or_path: str | None = flag(None, "the teacher model to imitate", CHECKED | PATH | TRACE)
+    beta: float = flag(1.0, "0 is the forward KL, 1 the reverse KL, and between is a JSD", CHECKED | TRACE, at_least=0)
+    temperature: float = flag(1.0, "divides both models' logits", CHECKED | TRACE, at_least=0)
 
 
 class Teacher(CausalLM):
@@ -46,19 +54,16 @@ class Distillation(CausalLM):
 
     name = "distillation"
     is_deterministic = True
-    own_flags = (
-        *(flag for flag in CausalLM.own_flags if flag not in ("label_smoothing_factor", "router_aux_loss_coef")),
-        *(_FLAG, "temperature", "beta"),
-    )
+    flags_class = DistillationFlags
     frozen: Teacher
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        self.beta, name = 1.0 if settings.beta is None else settings.beta, settings.teacher_model_name_or_path
+        self.beta, name = DistillationFlags.of(settings).beta, DistillationFlags.of(settings).teacher_model_name_or_path
         if not name:
             raise UserError(f"distillation needs a model to learn from. Name it with --{_FLAG}.")
-        if self.beta > 1 or not settings.temperature:
+        if self.beta > 1 or not DistillationFlags.of(settings).temperature:
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
-        super().__init__(source, replace(settings, beta=self.beta))
+        super().__init__(source, settings)
         frozen = frozen_settings(self.settings, name, load_in_4bit=None)
         self.frozen = Teacher(open_second_model(frozen, source, _FLAG), frozen)
         self.limit_rows_to(self.frozen.max_length)
@@ -104,7 +109,7 @@ class Distillation(CausalLM):
             **vars(self.supervision(batch)),
             states=batch.get("teacher_states"),
             head=batch.get("teacher_head"),
-            temperature=self.settings.temperature,
+            temperature=DistillationFlags.of(self.settings).temperature,
             beta=self.beta,
         )
         return self.loss_at(caller, batch, wanted)
@@ -122,5 +127,8 @@ class Distillation(CausalLM):
 
     def facts(self) -> dict[str, str]:
         kind = {0: "forward KL", 1: "reverse KL"}.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")  # type: ignore[call-overload]
-        teacher, temperature = self.settings.teacher_model_name_or_path, self.settings.temperature
+        teacher, temperature = (
+            DistillationFlags.of(self.settings).teacher_model_name_or_path,
+            DistillationFlags.of(self.settings).temperature,
+        )
         return {"objective": f"{kind} to {teacher}, at temperature {temperature:g}, without dropout"}

@@ -1,19 +1,27 @@
 """Direct preference optimisation (Rafailov et al. 2023), with the variants of its loss as TRL defines them."""
 
-from dataclasses import replace
-from typing import get_args
+from typing import Literal
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ds_toolkit.batching.steps import Batch
-from ds_toolkit.config.groups import DpoLoss
+from ds_toolkit.config.facts import CHECKED, flag
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.preference import PreferenceTask, Scores, pairs_per_token, reward_metrics, summed
+from ds_toolkit.tasks.preference import PreferenceTask, ReferenceFlags, Scores, pairs_per_token, reward_metrics, summed
+
+
+class DpoFlags(ReferenceFlags, task="dpo"):
+    accepts = (*ReferenceFlags.accepts, "label_smoothing_factor")
+
+    loss_type: Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"] = flag(
+        "sigmoid", "the variant of the DPO loss, as in TRL", CHECKED
+    )
+    sft_weight: float = flag(0.0, "the weight of a supervised loss on the chosen answers", CHECKED, at_least=0)
 
 
 class Dpo(PreferenceTask):
@@ -21,23 +29,21 @@ class Dpo(PreferenceTask):
 
     name = "dpo"
     takes_images = True
-    own_flags = (*PreferenceTask.own_flags, "reference_model", "loss_type", "sft_weight", "label_smoothing_factor")
+    flags_class = DpoFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        if settings.loss_type not in (None, *get_args(DpoLoss)):
-            raise UserError(f"--loss_type {settings.loss_type} is for grpo. Give {' or '.join(get_args(DpoLoss))}.")
         smoothing = settings.label_smoothing_factor
-        if settings.loss_type == "robust" and not 0 < smoothing < 0.5:
+        if DpoFlags.of(settings).loss_type == "robust" and not 0 < smoothing < 0.5:
             raise UserError(
                 "--loss_type robust needs the share of pairs that are the wrong way round. Give a "
                 "--label_smoothing_factor above 0 and below 0.5."
             )
-        if smoothing and settings.loss_type != "robust":
+        if smoothing and DpoFlags.of(settings).loss_type != "robust":
             raise UserError("In dpo, --label_smoothing_factor is for --loss_type robust. Add that, or drop it.")
-        super().__init__(source, replace(settings, loss_type=settings.loss_type or "sigmoid"))
+        super().__init__(source, settings)
 
     def step_terms(self, context: StepContext) -> Batch:
-        return {"per_token": pairs_per_token(context, "segments")} if self.settings.sft_weight else {}
+        return {"per_token": pairs_per_token(context, "segments")} if DpoFlags.of(self.settings).sft_weight else {}
 
     def probe_terms(self) -> Batch:
         return {"per_token": 1.0}
@@ -45,7 +51,7 @@ class Dpo(PreferenceTask):
     def objective(self, scores: Scores, batch: Batch) -> Loss:
         losses, ratios = self._losses(scores), scores.ratios
         metrics = reward_metrics(self.beta * ratios, scores.is_positive(ratios[:, 0] - ratios[:, 1]))
-        if weight := self.settings.sft_weight:
+        if weight := DpoFlags.of(self.settings).sft_weight:
             metrics["nll_loss"] = -scores.sums[:, 0] * batch["per_token"]
             losses = losses + weight * metrics["nll_loss"]
         return summed(losses, metrics, batch["weights"])
@@ -53,7 +59,7 @@ class Dpo(PreferenceTask):
     def _losses(self, scores: Scores) -> Tensor:
         chosen, rejected = (self.beta * scores.ratios).unbind(dim=1)
         margins, wrong = chosen - rejected, self.settings.label_smoothing_factor
-        match self.settings.loss_type:
+        match DpoFlags.of(self.settings).loss_type:
             case "hinge":
                 return (1 - margins).relu()
             case "ipo":
@@ -68,4 +74,4 @@ class Dpo(PreferenceTask):
         return -logsigmoid(margins)
 
     def facts(self) -> dict[str, str]:
-        return {"objective": f"{self.settings.loss_type} loss, {super().facts()['objective']}"}
+        return {"objective": f"{DpoFlags.of(self.settings).loss_type} loss, {super().facts()['objective']}"}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, flag
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, number_of
@@ -48,22 +50,36 @@ _ROWS_AT_A_TIME = 1000
 _EVALUATION_GROUP = 32
 
 
+class EmbeddingFlags(TaskFlags, task="embedding"):
+    accepts = ("text_columns",)
+
+    embedding_loss: Literal["softmax", "cosine", "in_batch"] | None = flag(
+        None, "the loss (default: softmax for class labels, cosine for scores, in_batch without labels)", CHECKED
+    )
+    similarity_scale: float = flag(20.0, "in_batch: logits are cosine similarities times this", CHECKED, at_least=0)
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = flag(
+        None, "how a plain model's token states are pooled (default: mean, or lasttoken for a decoder)", CHECKED
+    )
+
+
 class Embedding(LabelledTask):
     """Trains sentence embeddings from pairs, triplets, or a query with lists of positives and negatives."""
 
     name = "embedding"
     head = Head.NONE
-    own_flags = ("text_columns", "embedding_loss", "similarity_scale", "pooling")
+    flags_class = EmbeddingFlags
     can_be_split = False
     score_names = ("spearman", "pearson", "accuracy")
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
         require_extra("sentence_transformers", "embedding")
-        if source.sentence and settings.pooling:
+        if source.sentence and EmbeddingFlags.of(settings).pooling:
             raise UserError("This is a sentence-transformers model, which has its own pooling. Drop --pooling.")
         is_decoder = not (source.is_encoder or source.config.is_encoder_decoder)
-        recipe = source.sentence or SentenceRecipe(pooling=settings.pooling or ("lasttoken" if is_decoder else "mean"))
+        recipe = source.sentence or SentenceRecipe(
+            pooling=EmbeddingFlags.of(settings).pooling or ("lasttoken" if is_decoder else "mean")
+        )
         recipe.check()
         self.max_length = self.text_limit(recipe.encoder_settings.get("max_seq_length"))
         has_prefix = settings.source_prefix or "source_prefix" in settings.given
@@ -94,7 +110,7 @@ class Embedding(LabelledTask):
         self.settings = settings.updated({"embedding_loss": self.loss})
 
     def _choose_loss(self, rows: Source, stored_classes: tuple[str, ...]) -> None:
-        loss = self.settings.embedding_loss
+        loss = EmbeddingFlags.of(self.settings).embedding_loss
         columns = self.columns_in(typical_record(rows).fields, rows.name)
         width = len(columns.texts)
         target = self.choose_target(columns, rows.name, prefers_score=loss != "softmax")
@@ -290,7 +306,9 @@ class Embedding(LabelledTask):
     def prepare_step(self, batches: list[Batch], context: StepContext) -> list[Batch]:
         if self.loss != "in_batch":
             return batches
-        step = CachedStep([batch["texts"] for batch in batches], context.world, self.settings.similarity_scale)
+        step = CachedStep(
+            [batch["texts"] for batch in batches], context.world, EmbeddingFlags.of(self.settings).similarity_scale
+        )
         step.embed_later(
             lambda number: self._outputs(self.model, batches[number])["embeddings"], context.forward_only()
         )
@@ -352,7 +370,11 @@ class Embedding(LabelledTask):
         whole, total = Ranking([*_all_row_texts(rows)]), 0.0
         for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
             own = embeddings[whole.starts[start] : whole.starts[stop]]
-            total += float(Ranking(whole.rows[start:stop]).loss(own, slice(None), self.settings.similarity_scale))
+            total += float(
+                Ranking(whole.rows[start:stop]).loss(
+                    own, slice(None), EmbeddingFlags.of(self.settings).similarity_scale
+                )
+            )
         scores = {"loss": total / len(rows)}
         if hits := whole.hits(embeddings):
             scores["accuracy"] = sum(hits) / len(hits)

@@ -22,6 +22,8 @@ def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
         exclusions.SEQ2SEQ: task.head is Head.SEQ2SEQ_LM,
         exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
         exclusions.TEXT_TASK: not task.takes_images,
+        exclusions.UNSPLIT_TASK: not task.splits_rows,
+        exclusions.DETERMINISTIC_TASK: task.is_deterministic,
     }
     of_model = {
         exclusions.DECODER: not (source.is_encoder or config.is_encoder_decoder),

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.probe import Probe
-from ds_toolkit.config.groups import GrpoLoss, GrpoSettings
+from ds_toolkit.config.facts import CHECKED, TRACE, flag
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, Example, Prompted, RowSchema
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
@@ -37,7 +38,44 @@ _USUAL_COMPLETION_LENGTH = 512
 _PROBED_TOKENS = 3
 # The longest prompts that are held against a reward model's positions before training.
 _TRIED_PROMPTS = 32
-_PROMPTING = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs")
+
+
+class GrpoFlags(TaskFlags, task="grpo"):
+    accepts = (
+        *("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
+        *("sample_prompt", "sample_every"),
+    )
+
+    reward_funcs: list[str] | None = flag(
+        None, "each is FILE.py:FUNCTION, a reward model, exact_match, final_number or regex:PATTERN", CHECKED
+    )
+    reward_weights: list[float] | None = flag(None, "a weight for each reward function (default: 1)", CHECKED)
+    reward_timeout: float = flag(300.0, "seconds that a reward function may take for one group", at_least=0.001)
+    num_generations: int = flag(8, "completions to sample for each prompt", CHECKED, at_least=2)
+    num_generations_eval: int | None = flag(None, "the same in evaluation (default: --num_generations)", at_least=1)
+    max_completion_length: int | None = flag(
+        None, "the most tokens in a completion (default: 512)", CHECKED, at_least=1
+    )
+    temperature: float = flag(1.0, "the sampling temperature", CHECKED | TRACE, at_least=0)
+    top_p: float = flag(1.0, "sample from the likeliest tokens whose probabilities add up to this", CHECKED)
+    # The default is None, and not 0, because checkpoints record it.
+    beta: float | None = flag(
+        None, "the weight of the KL to the starting model (default: 0)", CHECKED | TRACE, at_least=0
+    )
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = flag("dapo", "how token losses are averaged, as in TRL", CHECKED)
+    num_iterations: int = flag(1, "optimizer steps on each set of completions", CHECKED, at_least=1)
+    epsilon: float = flag(0.2, "clip a token's probability ratio below at 1 - epsilon", CHECKED, at_least=0)
+    epsilon_high: float | None = flag(
+        None, "clip that ratio above at 1 + this (default: --epsilon)", CHECKED, at_least=0
+    )
+    scale_rewards: Literal["group", "batch", "none"] = flag(
+        "group", "divide advantages by the standard deviation of the group's or the batch's rewards", CHECKED
+    )
+    mask_truncated_completions: bool = flag(False, "leave completions that were cut off out of the loss", CHECKED)
+    ds3_gather_for_generation: bool | None = flag(
+        None, "ZeRO-3: gather the whole model once for a step's sampling (default: on if memory allows)"
+    )
+    num_completions_to_print: int = flag(2, "completions to show with each logged step", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +100,7 @@ class Grpo(CausalLM, SampledTask):
     has_loss_pass = splits_rows = teaches_turns = False
     usual_learning_rate = 1e-6
     loss_metrics = ()
-    own_flags = (
-        *(*_PROMPTING, "share_prefixes", "sample_prompt", "sample_every", "beta", "loss_type", "temperature"),
-        *GrpoSettings.__annotations__,
-    )
+    flags_class = GrpoFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, _completed_settings(settings, source.position_limit))
@@ -78,7 +113,7 @@ class Grpo(CausalLM, SampledTask):
                 "or raise --max_length."
             )
         self.rewards = Rewards(self.settings)
-        self.extra_passes = int(bool(settings.beta))
+        self.extra_passes = int(bool(GrpoFlags.of(settings).beta))
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -139,7 +174,7 @@ class Grpo(CausalLM, SampledTask):
     def fullest_rows(self, rows: Rows, count: int) -> Rows:
         """The longest prompts, each as one row with a group of completions that differ from their first token."""
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
-        has_tokens, size = rows.sequences.has_tokens, self.settings.num_generations
+        has_tokens, size = rows.sequences.has_tokens, GrpoFlags.of(self.settings).num_generations
         prompts = [
             row["input_ids"] if has_tokens else self.probe_tokens(self.usual_length - self.completion_length, seed)
             for seed, row in enumerate(rows.take(longest))
@@ -149,7 +184,14 @@ class Grpo(CausalLM, SampledTask):
 
     def sampler(self) -> Sampler:
         ends, settings = frozenset(end_tokens(self.model.generation_config)), self.settings
-        return Sampler(self.model, self.device, ends, self.completion_length, settings.temperature, settings.top_p)
+        return Sampler(
+            self.model,
+            self.device,
+            ends,
+            self.completion_length,
+            GrpoFlags.of(settings).temperature,
+            GrpoFlags.of(settings).top_p,
+        )
 
     def verify(self, model: Any, device: torch.device) -> None:
         super().verify(model, device)
@@ -222,8 +264,8 @@ class Grpo(CausalLM, SampledTask):
 
     def token_log_probabilities(self, caller: nn.Module, batch: Batch) -> Tensor:
         wanted = self.supervision(batch)
-        if self.settings.temperature != 1:
-            wanted = _Tempered(**vars(wanted), temperature=self.settings.temperature)
+        if GrpoFlags.of(self.settings).temperature != 1:
+            wanted = _Tempered(**vars(wanted), temperature=GrpoFlags.of(self.settings).temperature)
         with self.attending(batch):
             found = log_probabilities(caller, self.model, self.model_inputs(batch), wanted, self.tail)
         return found.to(self.device).index_select(0, batch["picks"].to(self.device))
@@ -234,18 +276,18 @@ class Grpo(CausalLM, SampledTask):
             "grpo": lengths * len(lengths),
             "dr_grpo": np.full(len(lengths), len(lengths) * self.completion_length),
         }
-        return np.asarray((lengths > 0) / counts[str(self.settings.loss_type)].clip(min=1))
+        return np.asarray((lengths > 0) / counts[str(GrpoFlags.of(self.settings).loss_type)].clip(min=1))
 
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         """The clipped objective. Without `old` log-probabilities the model is still the one that sampled."""
-        settings, logs = self.settings, self.token_log_probabilities(caller, batch)
+        flags, logs = GrpoFlags.of(self.settings), self.token_log_probabilities(caller, batch)
         advantages, weights = (batch[name].index_select(0, batch["owners"]) for name in ("advantages", "weights"))
         if "keep" in batch:
             batch["keep"](logs.detach())
         ratios = (logs - batch.get("old", logs.detach())).exp()
         low, high = (
-            1 - settings.epsilon,
-            1 + (settings.epsilon if settings.epsilon_high is None else settings.epsilon_high),
+            1 - flags.epsilon,
+            1 + (flags.epsilon if flags.epsilon_high is None else flags.epsilon_high),
         )
         losses = -torch.minimum(ratios * advantages, ratios.clamp(low, high) * advantages)
         is_low, is_high = (ratios < low) & (advantages < 0), (ratios > high) & (advantages > 0)
@@ -254,23 +296,21 @@ class Grpo(CausalLM, SampledTask):
             "clip_ratio/high_mean": is_high,
             "clip_ratio/region_mean": is_low | is_high,
         }
-        if settings.beta:
+        if flags.beta:
             gaps = batch["reference"] - logs
             # The ratio makes the estimate's gradient that of the divergence itself.
             metrics["kl"] = (gaps.expm1() - gaps) * ratios
-            losses = losses + settings.beta * metrics["kl"]
+            losses = losses + flags.beta * metrics["kl"]
         means = {name: (values * (weights > 0)).sum() * batch["per_token"] for name, values in metrics.items()}
         return Loss((losses * weights).sum(), means)
 
     def facts(self) -> dict[str, str]:
-        settings, rewards = self.settings, self.rewards
-        objective = f"{settings.loss_type} loss, without dropout"
-        objective += f", with a KL to the starting model at beta {settings.beta:g}" if settings.beta else ""
-        sampling = f"{settings.num_generations} completions of at most {self.completion_length} tokens for each prompt"
-        sampling += f", at temperature {settings.temperature:g}" + f" and top_p {settings.top_p:g}" * (
-            settings.top_p < 1
-        )
-        sampling += f", for {settings.num_iterations} steps each" * (settings.num_iterations > 1)
+        flags, rewards = GrpoFlags.of(self.settings), self.rewards
+        objective = f"{flags.loss_type} loss, without dropout"
+        objective += f", with a KL to the starting model at beta {flags.beta:g}" if flags.beta else ""
+        sampling = f"{flags.num_generations} completions of at most {self.completion_length} tokens for each prompt"
+        sampling += f", at temperature {flags.temperature:g}" + f" and top_p {flags.top_p:g}" * (flags.top_p < 1)
+        sampling += f", for {flags.num_iterations} steps each" * (flags.num_iterations > 1)
         terms = (
             f"{weight:g} x " * (weight != 1) + name for name, weight in zip(rewards.names, rewards.weights, strict=True)
         )
@@ -282,11 +322,9 @@ def _has_answers(rows: Rows) -> bool:
 
 
 def _completed_settings(settings: Settings, position_limit: int | None) -> Settings:
-    if not settings.reward_funcs:
+    if not GrpoFlags.of(settings).reward_funcs:
         raise UserError("grpo needs something to judge its completions. Name it with --reward_funcs.")
-    if settings.loss_type not in (None, *get_args(GrpoLoss)):
-        raise UserError(f"--loss_type {settings.loss_type} is for dpo. Give {' or '.join(get_args(GrpoLoss))}.")
-    if not (settings.temperature and 0 < settings.top_p <= 1):
+    if not (GrpoFlags.of(settings).temperature and 0 < GrpoFlags.of(settings).top_p <= 1):
         raise UserError("grpo samples, at a --temperature above 0 and a --top_p above 0 and at most 1. Correct that.")
     if settings.long_rows == "cut" and "long_rows" in settings.given:
         raise UserError("A prompt that is cut asks something else, so grpo leaves long ones out. Drop --long_rows.")
@@ -296,7 +334,7 @@ def _completed_settings(settings: Settings, position_limit: int | None) -> Setti
     if flags.get("metric_for_best_model") or flags.get("load_best_model_at_end"):
         settings = settings.with_defaults({"metric_for_best_model": "reward"})
     room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
-    length = settings.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
+    length = GrpoFlags.of(settings).max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
     if settings.long_rows == "cut" or settings.max_length:
         settings = replace(settings, long_rows="drop")
-    return replace(settings, loss_type=settings.loss_type or "dapo", max_completion_length=length)
+    return settings.updated({"max_completion_length": length})

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, flag
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Example, Judged, Preference, RowSchema
 from ds_toolkit.data.fields import Fields, by_plain_name
@@ -17,11 +18,16 @@ from ds_toolkit.data.schemas.preferences import judged_shape, verdict_column
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.preference import REWARD_METRICS, PreferenceTask, Scores, summed
+from ds_toolkit.tasks.preference import REWARD_METRICS, PreferenceTask, ReferenceFlags, Scores, summed
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.pairs import answer_in, answers_in, judged_row
 
 logger = logging.getLogger(__name__)
+
+
+class KtoFlags(ReferenceFlags, task="kto"):
+    desirable_weight: float = flag(1.0, "the loss weight of rows whose label is true", CHECKED, at_least=0)
+    undesirable_weight: float = flag(1.0, "the loss weight of rows whose label is false", CHECKED, at_least=0)
 
 
 class Kto(PreferenceTask):
@@ -30,7 +36,7 @@ class Kto(PreferenceTask):
     name = "kto"
     sequences_per_row = extra_passes = 1
     loss_metrics = (*REWARD_METRICS, "kl")
-    own_flags = (*PreferenceTask.own_flags, "reference_model", "desirable_weight", "undesirable_weight")
+    flags_class = KtoFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -68,7 +74,10 @@ class Kto(PreferenceTask):
         for part in (part for part in rows.each_source if part.column("items").sum() == 1):
             raise UserError(f"kto holds each prompt against another row's answer, and {part.source.name} has one row.")
         good = int(rows.column("score").sum())
-        weights = self.settings.desirable_weight * good, self.settings.undesirable_weight * (len(rows) - good)
+        weights = (
+            KtoFlags.of(self.settings).desirable_weight * good,
+            KtoFlags.of(self.settings).undesirable_weight * (len(rows) - good),
+        )
         if max(weights) > 2 * min(weights):
             logger.info(
                 f"{good:,} of {len(rows):,} rows are desirable. KTO's authors advise a --desirable_weight and an "
@@ -112,7 +121,9 @@ class Kto(PreferenceTask):
         is_good = batch["labels"].to(self.device)
         signs, settings = 2 * is_good - 1, self.settings
         losses = (self.beta * signs * (kl - ratios)).sigmoid()
-        losses = torch.where(is_good, settings.desirable_weight * losses, settings.undesirable_weight * losses)
+        losses = torch.where(
+            is_good, KtoFlags.of(settings).desirable_weight * losses, KtoFlags.of(settings).undesirable_weight * losses
+        )
         kinds = {"rewards/chosen": is_good, "rewards/rejected": ~is_good}
         metrics = {name: self.beta * ratios * is_kind for name, is_kind in kinds.items()}
         metrics |= {"rewards/accuracies": scores.is_positive(signs * ratios), "kl": kl.expand_as(ratios)}

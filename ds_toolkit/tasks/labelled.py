@@ -87,7 +87,7 @@ class LabelledTask(TextTask):
         if columns.is_target_named or not (columns.label and columns.score):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
-        if not (settings.problem_type or settings.embedding_loss):
+        if not (settings.value("problem_type") or settings.value("embedding_loss")):
             logger.info(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
@@ -105,7 +105,9 @@ class LabelledTask(TextTask):
                     with suppress(BadRowError):
                         yield by_plain_name(record.fields).get(name)
 
-        return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}", known)
+        return survey(
+            values(), problem, self.settings.value("label_separator"), f"The column {column} of {rows.name}", known
+        )
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:

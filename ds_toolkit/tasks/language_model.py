@@ -15,6 +15,7 @@ from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, RowSchema, Tokens
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.images import RowImage, moved, within
@@ -42,16 +43,19 @@ _USUAL_NEW_TOKENS = 256
 _LOSS_TOLERANCE = 1e-5
 
 
+class LanguageModelFlags(TaskFlags):
+    accepts: ClassVar[tuple[str, ...]] = (
+        *("max_target_length", "source_lang", "target_lang", "chat_template", "sample_prompt", "sample_every"),
+        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+    )
+
+
 class LanguageModelTask(PackedTask, PromptedTask):
     """A task that predicts tokens."""
 
     generates = True
     loss_metrics: ClassVar[tuple[str, ...]] = ("mean_token_accuracy",)
-    own_flags: ClassVar[tuple[str, ...]] = (
-        *("max_target_length", "source_lang", "target_lang", "chat_template", "label_smoothing_factor"),
-        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
-        *("sample_prompt", "sample_every", "dataset_text_field"),
-    )
+    flags_class: ClassVar[type[TaskFlags]] = LanguageModelFlags
     # A prompt of this many tokens leaves room for `max_new_tokens`.
     max_prompt_length: int
     # Generation reads a prompt of this many tokens whole, and of a longer one `max_prompt_length`.

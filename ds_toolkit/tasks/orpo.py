@@ -6,16 +6,21 @@ from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.examples import IGNORED, Example
 from ds_toolkit.data.rows import Row
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.preference import PreferenceTask, Scores, pairs_per_token, reward_metrics, summed
+from ds_toolkit.tasks.preference import PreferenceFlags, PreferenceTask, Scores, pairs_per_token, reward_metrics, summed
 
 # The odds of a certain answer would be infinite.
 _NEARLY_CERTAIN = -1e-7
+
+
+class OrpoFlags(PreferenceFlags, task="orpo"):
+    """ORPO takes only the flags that all preference tasks take."""
 
 
 class Orpo(PreferenceTask):
     """Learns the prompt and the chosen answer, and raises its odds over the other's. It needs no reference."""
 
     name = "orpo"
+    flags_class = OrpoFlags
 
     def encode(self, example: Example) -> Row:
         row = super().encode(example)

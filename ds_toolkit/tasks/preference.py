@@ -1,7 +1,6 @@
 """What the tasks share whose loss is a function of whole answers' log-probabilities."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, Example, Preference, RowSchema, as_prompt
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
@@ -22,18 +23,11 @@ from ds_toolkit.models.load.second_model import frozen_settings, open_second_mod
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.loss.log_probabilities import log_probabilities
 from ds_toolkit.tasks.base import Loss, StepContext
-from ds_toolkit.tasks.causal_lm import CausalLM, learnt_here, next_tokens
+from ds_toolkit.tasks.causal_lm import CausalLM, DecoderFlags, learnt_here, next_tokens
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 from ds_toolkit.tokenize.pairs import answers_in, judged_row, show_pair, why_alike
 
 REWARD_METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
-_SUPERVISED_ONLY = (
-    "train_on_inputs",
-    "packing",
-    "router_aux_loss_coef",
-    "dataset_text_field",
-    "label_smoothing_factor",
-)
 # A difference below this share of the log-probabilities is rounding, as where the model still is the reference.
 _TIE = 1e-6
 
@@ -71,6 +65,18 @@ def summed(losses: Tensor, metrics: dict[str, Tensor], weights: Tensor) -> Loss:
     return Loss(losses.where(weights > 0, 0).sum().float(), totals)
 
 
+class PreferenceFlags(DecoderFlags):
+    beta: float = flag(
+        0.1, "the scale of the implicit rewards; orpo: the weight of the odds-ratio term", CHECKED | TRACE, at_least=0
+    )
+
+
+class ReferenceFlags(PreferenceFlags):
+    reference_model: str | None = flag(
+        None, "the reference model (default: the model that training starts from)", CHECKED | PATH
+    )
+
+
 class PreferenceTask(CausalLM):
     """Trains a decoder to make some answers likelier than others. A subclass gives the `objective`."""
 
@@ -79,16 +85,16 @@ class PreferenceTask(CausalLM):
     splits_rows = teaches_turns = False
     usual_learning_rate = 1e-6
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
-    own_flags: ClassVar[tuple[str, ...]] = (*(f for f in CausalLM.own_flags if f not in _SUPERVISED_ONLY), "beta")
+    flags_class: ClassVar[type[TaskFlags]] = PreferenceFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        if settings.beta == 0:
+        self.beta = PreferenceFlags.of(settings).beta
+        if self.beta == 0:
             raise UserError(f"--beta is 0, at which {self.name} learns no preference. Give a number above 0.")
-        super().__init__(source, replace(settings, beta=settings.beta or 0.1))
-        self.beta = settings.beta or 0.1
-        if "reference_model" in self.own_flags:
+        super().__init__(source, settings)
+        if issubclass(self.flags_class, ReferenceFlags):
             self.references = ReferenceScores(self.sequences_per_row)
-        if name := settings.reference_model:
+        if name := ReferenceFlags.of(settings).reference_model:
             frozen = frozen_settings(self.settings, name, load_in_4bit=settings.load_in_4bit)
             self.frozen = type(self)(open_second_model(frozen, source, "reference_model"), frozen)
             self.limit_rows_to(self.frozen.max_length)
@@ -173,7 +179,7 @@ class PreferenceTask(CausalLM):
     def facts(self) -> dict[str, str]:
         objective = f"beta {self.beta:g}, without dropout"
         if self.references is not None:
-            objective += f", against {self.settings.reference_model or 'the starting model'}"
+            objective += f", against {ReferenceFlags.of(self.settings).reference_model or 'the starting model'}"
         return {"objective": objective}
 
 

@@ -18,7 +18,7 @@ class PromptedTask(TextTask):
         self.stored_format = PromptFormat.stored_in(source)
         restore_training_template(source.tokenizer)
         settings = self.stored_format.applied_to(settings)
-        if settings.apply_chat_template is None and "apply_chat_template" in self.own_flags:
+        if settings.apply_chat_template is None and "apply_chat_template" in self.flags_class.accepts:
             has_template = bool(getattr(source.tokenizer, "chat_template", None))
             settings = replace(settings, apply_chat_template=has_template or bool(settings.system_prompt))
         super().__init__(source, settings)

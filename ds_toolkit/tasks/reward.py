@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, softplus
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.config.facts import CHECKED, flag
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, RowSchema
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
@@ -38,6 +40,14 @@ logger = logging.getLogger(__name__)
 _USE_A_DECODER = "Use a decoder, such as the model whose answers it is to score."
 
 
+class RewardFlags(TaskFlags, task="reward"):
+    accepts = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes")
+
+    center_rewards_coefficient: float = flag(
+        0.0, "the weight of a penalty that pulls each pair's mean reward towards zero", CHECKED, at_least=0
+    )
+
+
 class Reward(DecoderTask):
     """Scores a whole sequence at its last token, as transformers' sequence classifier does."""
 
@@ -47,10 +57,7 @@ class Reward(DecoderTask):
     is_deterministic = True
     usual_learning_rate = 1e-4
     loss_metrics = REWARD_METRICS
-    own_flags = (
-        *("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
-        "center_rewards_coefficient",
-    )
+    flags_class = RewardFlags
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         super().__init__(source, settings)
@@ -129,7 +136,7 @@ class Reward(DecoderTask):
     def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
         rewards = self._rewards(caller, batch).view(-1, 2)
         losses = -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"].to(self.device))
-        losses = losses + self.settings.center_rewards_coefficient * rewards.sum(dim=1).square()
+        losses = losses + RewardFlags.of(self.settings).center_rewards_coefficient * rewards.sum(dim=1).square()
         return summed(losses, reward_metrics(rewards), batch["weights"].to(self.device))
 
     def verify(self, model: Any, device: torch.device) -> None:

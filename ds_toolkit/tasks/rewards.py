@@ -52,8 +52,11 @@ class Rewards:
     """The functions of --reward_funcs. Each is called once for each whole group, wherever its members were sampled."""
 
     def __init__(self, settings: Settings) -> None:
-        names = settings.reward_funcs or []
-        self.weights, self.timeout = settings.reward_weights or [1.0] * len(names), settings.reward_timeout
+        names = settings.value("reward_funcs") or []
+        self.weights, self.timeout = (
+            settings.value("reward_weights") or [1.0] * len(names),
+            settings.value("reward_timeout"),
+        )
         if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
             raise UserError(
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."

@@ -20,7 +20,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.paired_packing import PairedPack
 from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.language_model import LanguageModelFlags, LanguageModelTask
 from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
 from ds_toolkit.tokenize.delimiters import SPELT, EndToken
 
@@ -30,10 +30,15 @@ logger = logging.getLogger(__name__)
 _USUAL_MAX_LENGTH = 512
 
 
+class Seq2SeqFlags(LanguageModelFlags, task="seq2seq"):
+    accepts = (*LanguageModelFlags.accepts, "label_smoothing_factor", "dataset_text_field")
+
+
 class Seq2Seq(LanguageModelTask):
     """Fine-tunes an encoder-decoder on sources and targets."""
 
     name = "seq2seq"
+    flags_class = Seq2SeqFlags
     head = Head.SEQ2SEQ_LM
     generates_by_default = True
 

@@ -20,6 +20,7 @@ from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import IGNORED, Example, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Source
@@ -44,8 +45,7 @@ class TextTask(Task):
 
     registry: ClassVar[dict[str, type["TextTask"]]] = {}
     head: ClassVar[Head]
-    # The flags that mean something to this task and not to every other.
-    own_flags: ClassVar[tuple[str, ...]] = ()
+    flags_class: ClassVar[type[TaskFlags]] = TaskFlags
     # Whether `encode_all` honours --long_rows split.
     splits_rows: ClassVar[bool] = False
     # Whether it can learn from rows with images. A subclass must say so itself.
@@ -60,12 +60,6 @@ class TextTask(Task):
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
         """Set the task up for a stored model. A subclass may look at the `training` rows, such as for their labels."""
-        asks_for_dropout = settings.lora_dropout and not settings.use_peft
-        if self.is_deterministic and (asks_for_dropout or settings.forwarded.get("neftune_noise_alpha")):
-            flag = "lora_dropout" if asks_for_dropout else "neftune_noise_alpha"
-            raise UserError(
-                f"{self.name} compares outputs, which noise would set apart, so it has none. Drop --{flag}."
-            )
         super().__init__(replace(source, head=self.head, sentence=None), settings)
         self.vocabulary = source.vocabulary
         self.images = ImageEncoder(source.processor, settings.max_pixels) if source.processor else None
@@ -165,7 +159,7 @@ class TextTask(Task):
         return config
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
-        given, limit = getattr(self.settings, flag), limit or self.source.position_limit
+        given, limit = self.settings.value(flag), limit or self.source.position_limit
         if given and limit and given > limit:
             raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
         return int(given or min(default, limit or default))

@@ -1,13 +1,12 @@
 """The evaluations that a resumed run takes over. Only scores of one metric, measured in one way, are compared."""
 
 import logging
-from dataclasses import fields
 from typing import Any
 
 from transformers import TrainerState, TrainingArguments
 
 from ds_toolkit.checkpoints import folders
-from ds_toolkit.config.groups import GrpoSettings, LabelSettings, PreferenceSettings
+from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
 from ds_toolkit.train.early_stopping import standing
 from ds_toolkit.train.job import Job
 
@@ -17,11 +16,6 @@ logger = logging.getLogger(__name__)
 SET_ASIDE = "earlier_"
 _SEARCH_FLAGS = ("generation_max_length", "generation_num_beams", "generation_config")
 _FOLLOWING_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
-# The keys of a run's identity that define what its scores mean.
-_OBJECTIVE = {
-    "code",
-    *(each.name for group in (LabelSettings, PreferenceSettings, GrpoSettings) for each in fields(group)),
-}
 
 
 def scoring_record(job: Job) -> dict[str, Any]:
@@ -31,7 +25,7 @@ def scoring_record(job: Job) -> dict[str, Any]:
         return dict(job.resumed.state.get("scoring", {})) if job.resumed else {}
     record = {"metric": _metric(settings.forwarded), "validation rows": [part.digest() for part in rows.each_source]}
     flags = ("num_generations_eval", *_SEARCH_FLAGS) if settings.predict_with_generate else ("num_generations_eval",)
-    return record | {f"--{flag}": getattr(settings, flag) for flag in flags}
+    return record | {f"--{flag}": settings.value(flag) for flag in flags}
 
 
 def set_aside_unlike_scores(job: Job) -> None:
@@ -53,7 +47,9 @@ def set_aside_unlike_scores(job: Job) -> None:
     # The releases up to ed0f5b4 recorded only how many rows they scored.
     if not earlier and evaluations[-1]["eval_rows"] != len(job.validation):
         changed.append("validation rows")
-    objective = [key for key in job.identity if key in _OBJECTIVE or key.startswith("the reward model")]
+    # The keys of a run's identity that define what its scores mean.
+    defining = {"code", *TASK_FLAGS, *flags_of_task(job.settings.task)}
+    objective = [key for key in job.identity if key in defining or key.startswith("the reward model")]
     if any(state["run"][key] != job.identity[key] for key in objective):
         changed.append("objective")
     if changed:

@@ -86,7 +86,7 @@ class GrpoTrainer(StepTrainer):
         return replace(self.job, train=rows, resumed=None).as_trained()
 
     def leave_start(self) -> None:
-        if self.job.settings.beta and self._start is None:
+        if self.job.settings.value("beta") and self._start is None:
             trained = (own_part(each) for each in self.network.parameters() if each.requires_grad)
             self._start = {part: part.detach().clone() for part in trained}
         super().leave_start()
@@ -129,14 +129,14 @@ class GrpoTrainer(StepTrainer):
     def _new_experience(self, indices: list[int]) -> Experience:
         job, settings, rollouts = self.job, self.job.settings, self._rollouts()
         with self.phase.during("evaluation"), self.inferring(), rollouts.sampling():
-            sampled = rollouts.sample(job.rows, indices, settings.num_generations, self.state.global_step + 1)
+            sampled = rollouts.sample(job.rows, indices, settings.value("num_generations"), self.state.global_step + 1)
         groups = rollouts.score(sampled, self.state)
         self.groups, completions = groups, [each for group in groups for each in group.completions]
         experience = Experience(
             [group.prompt for group in groups for _ in group.completions],
             [each.tokens for each in completions],
             advantages_of(groups, self.task).flatten().tolist(),
-            [not (each.is_truncated and settings.mask_truncated_completions) for each in completions],
+            [not (each.is_truncated and settings.value("mask_truncated_completions")) for each in completions],
             statistics(groups, self.task),
         )
         self._note_idleness(experience)
@@ -146,7 +146,7 @@ class GrpoTrainer(StepTrainer):
         self._idle_steps = (
             0 if np.any(np.multiply(experience.advantages, experience.is_learnt)) else self._idle_steps + 1
         )
-        if self._idle_steps == min(_IDLE_STEPS, self.state.max_steps // self.job.settings.num_iterations):
+        if self._idle_steps == min(_IDLE_STEPS, self.state.max_steps // self.job.settings.value("num_iterations")):
             why = "every group's completions had one reward, or none. Check --reward_funcs against completions.jsonl"
             if any(experience.advantages):
                 why = "the completions that stood out were cut off, and so masked. Raise --max_completion_length"
@@ -156,7 +156,7 @@ class GrpoTrainer(StepTrainer):
         """Schedule the completions that have a part in the loss."""
         job, rows = self.job, completed(self.job.rows, experience.prompts, experience.completions)
         lengths = rows.column("items") * experience.is_learnt
-        needed = np.flatnonzero(lengths * (bool(job.settings.beta) | (np.array(experience.advantages) != 0)))
+        needed = np.flatnonzero(lengths * (bool(job.settings.value("beta")) | (np.array(experience.advantages) != 0)))
         # The optimizer steps even on a gradient of zero, and the engines need a pass for that.
         needed = needed if len(needed) else rows.column("source_size").argsort()[:1]
         step = StepBuilder(rows, self.task.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
@@ -202,7 +202,7 @@ class GrpoTrainer(StepTrainer):
         """The rewards of completions that are sampled with the same seeds each time. Predictions are greedy."""
         self.verify_lengths(rows)
         job, rollouts, groups = self.job, self._rollouts(), list[Scored]()
-        size = job.settings.num_generations_eval or job.settings.num_generations
+        size = job.settings.value("num_generations_eval") or job.settings.value("num_generations")
         order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
         stride = job.settings.per_device_eval_batch_size * job.world.size
         # The ranks exchange what they have sampled in each round.

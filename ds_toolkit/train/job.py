@@ -85,6 +85,8 @@ class Job:
     resumed: Checkpoint | None = None
     # What its checkpoints record of its rows and of how they became tokens.
     data: dict[str, Any] = field(default_factory=dict)
+    # In a run with images: the vision tower's work for one pixel value, in tokens of the language model.
+    tokens_per_value: float = 0.0
     began: Beginning = field(default_factory=Beginning)
     # What DeepSpeed was given, once the trainer is built.
     ds_config: dict[str, Any] | None = None
@@ -185,7 +187,7 @@ class Job:
         assert self.train is not None and settings.global_batch_size
         seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
         order = StepOrder.over(self.train, settings.global_batch_size, seed, settings.dataloader_drop_last)
-        order.start, order.repeats = Position(self.began.epoch), settings.num_iterations
+        order.start, order.repeats = Position(self.began.epoch), settings.value("num_iterations")
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
             # Steps on the same completions go on only under the settings that those were sampled with.
@@ -289,7 +291,7 @@ class Job:
             shares=task.shares(training),
             isolation_length=task.isolation_length,
             sequences_per_row=task.sequences_per_row,
-            tokens_per_value=task.tokens_per_value,
+            tokens_per_value=self.tokens_per_value,
         )
 
     def shared_token_share(self) -> float:

@@ -180,7 +180,7 @@ class Recovery:
         """Smaller batches, then recomputation, then more sharding. Where activations are no part of it, that first."""
         job, phase = self._current, self._phase
         settings, sharding = job.settings, self._more_sharding()
-        spare = {name: False for name in MEMORY_FOR_SPEED if getattr(settings, name) and job.strategy.shards_gradients}
+        spare = {name: False for name in MEMORY_FOR_SPEED if settings.value(name) and job.strategy.shards_gradients}
         # Before the first step, a reference model may be scoring the rows of an evaluation.
         evaluates = phase == "evaluation" or (phase == "start" and bool(job.validation or job.test))
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if evaluates else {}

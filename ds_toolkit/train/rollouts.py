@@ -61,7 +61,7 @@ class Rollouts:
 
     @property
     def _gathers(self) -> bool:
-        return bool(self.job.settings.ds3_gather_for_generation) or stays_whole(self.engine)
+        return bool(self.job.settings.value("ds3_gather_for_generation")) or stays_whole(self.engine)
 
     def sample(self, rows: Rows, indices: Sequence[int], size: int, step: int) -> list[Sampled]:
         """Sample `size` completions for each of these rows. An evaluation's `step` is 0."""
@@ -145,7 +145,7 @@ def rewards_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
 
 
 def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
-    return advantages(rewards_of(groups, task), task.settings.scale_rewards)
+    return advantages(rewards_of(groups, task), task.settings.value("scale_rewards"))
 
 
 def statistics(groups: Sequence[Scored], task: SampledTask) -> dict[str, float]:
