@@ -59,13 +59,13 @@ def run_identity(
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
     """Return the sources of the model and of its teacher or reference model, by their keys in the identity."""
     models = {"model": task.source} if task.source.name else {}
-    return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and getattr(settings, flag)}
+    return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and settings.value(flag)}
 
 
 def _code_checksums(settings: Settings) -> dict[str, str]:
     """Return checksums of the user's code: the task's file, reward files, and reward functions passed in Python."""
     found = {}
-    for name in (settings.task or "", *(settings.reward_funcs or ())):
+    for name in (settings.task or "", *(settings.value("reward_funcs") or ())):
         if isinstance(name, NamedFunction):
             function = getattr(name.function, "func", name.function)
             # A function that was typed into an interactive interpreter has no source code.
@@ -127,7 +127,7 @@ def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[st
     if "rows" in changes:
         changes["rows"] = why_tokens_differ(checkpoint, data)
     remedy = "Restore that, or add --allow_changes to go on as another run."
-    if changes.keys() & set(flags_with(Fact.FIXED)):
+    if changes.keys() & set(flags_with(Fact.FIXED, identity["task"])):
         is_allowed = False
         remedy = (
             "Restore that, or start a new run with the checkpoint as --model_name_or_path. For a new adapter, "
