@@ -1,4 +1,4 @@
-"""One rank's run from start to finish."""
+"""One rank's run from start to finish: set up, train, evaluate, predict, and write the results."""
 
 import shlex
 from collections.abc import Iterator
@@ -22,17 +22,17 @@ from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.generated import note_unfinished
+from ds_toolkit.train.checkpointing import Checkpointer
 from ds_toolkit.train.disk import require_disk_space
-from ds_toolkit.train.hooks import TrainerHook
 from ds_toolkit.train.recovery import Recovery
 from ds_toolkit.train.trainer import StepTrainer
-from ds_toolkit.train.trial import try_fullest
+from ds_toolkit.train.trial import try_worst_case
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 
 
 def run(context: RunContext) -> dict[str, Any]:
-    """Train, evaluate and predict, as far as the settings ask for each. Returns the last scores."""
+    """Train, evaluate and predict, as far as the settings ask for each. Return the last scores."""
     settings, world, screen = context.settings, context.world, context.screen
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
@@ -40,7 +40,7 @@ def run(context: RunContext) -> dict[str, Any]:
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
         if checkpoint and "global_batch_size" not in settings.given:
-            # It counts rows, whatever --packing made of the batch then.
+            # Keep the checkpoint's batch size. It is a number of rows, so --packing must not convert it again.
             settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
         job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
         recovery = Recovery(settings, folder)
@@ -54,13 +54,14 @@ def run(context: RunContext) -> dict[str, Any]:
             _push(context, repository, folder, done)
             return done.scores
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
-        recovery.attach(trainer, forecast.longest_row if forecast else None)
+        recovery.attach(trainer.runner, trainer.checkpointer, forecast.longest_row if forecast else None)
+        trainer.recoveries = recovery.entries
         header = overview.header(trainer) | (forecast.facts() if forecast else {})
         if job.train is not None:
-            header["disk"] = require_disk_space(trainer)
+            header["disk"] = require_disk_space(trainer.checkpointer, trainer.args)
         screen.facts(header | ({"output": str(folder)} if context.settings.writes_files else {}))
 
-        with screen.showing_bars(), _saving_before_failure(trainer, folder):
+        with screen.showing_bars(), _saving_before_failure(trainer.checkpointer):
             samples, files, ranks = dict[str, str](), list[Path](), []
             if job.train is not None:
                 samples = _train(trainer, folder, screen, cleanup)
@@ -73,7 +74,7 @@ def run(context: RunContext) -> dict[str, Any]:
             screen.say()
             screen.facts(facts | samples)
         _push(context, repository, folder, FinishedRun(scores, records.saved_step(trainer), files))
-        # A launcher may end the first rank's writing if the others leave early.
+        # If the other ranks exited now, the launcher might kill rank 0 while it is still writing.
         world.barrier()
     return scores
 
@@ -88,37 +89,38 @@ def _push(context: RunContext, repository: Repository | None, folder: Path, done
 
 
 @contextmanager
-def _saving_before_failure(trainer: StepTrainer, folder: Path) -> Iterator[None]:
-    """After a signal or an error between steps, leave a checkpoint from which the same command does the rest."""
+def _saving_before_failure(checkpointer: Checkpointer) -> Iterator[None]:
+    """After a signal or an error between steps, save a checkpoint from which the same command can resume."""
     try:
         yield
     except Exception as error:
-        if trainer.has_work_to_save(error) and (saved := trainer.save_after(error)):
+        if checkpointer.has_work_to_save(error) and (saved := checkpointer.save_after(error)):
             error.add_note(f"Saved {saved.path}.")
-            place = "" if "output_dir" in trainer.job.settings.given else f" --output_dir {shlex.quote(str(folder))}"
+            is_given = "output_dir" in checkpointer.model.job.settings.given
+            place = "" if is_given else f" --output_dir {shlex.quote(str(checkpointer.folder))}"
             if saved.state["resumable"]:
                 error.add_note(f"Go on with the same command and --resume_from_checkpoint latest{place}.")
         raise
 
 
 def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
+    """Train, and return the model's sample answer from before training, if one was requested."""
     job = trainer.job
     samples: dict[str, str] = {}
 
-    class Start(TrainerHook):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            try_fullest(trainer)
-            samples.update(sample(trainer, "before"))
-            if job.resumed:
-                job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))
-            # Until now there was nothing to save, and a signal ended the run at once.
-            cleanup.enter_context(signals.deferring_signals())
+    def before_first_step() -> None:
+        try_worst_case(trainer)
+        samples.update(sample(trainer, "before"))
+        if job.resumed:
+            job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))
+        # From here on, a signal waits for a checkpoint. Until now there was nothing to save, so it ended the run.
+        cleanup.enter_context(signals.deferring_signals())
 
-    trainer.add_callback(Start(trainer))
-    add_reports(trainer, screen, folder)
-    job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
-    resume.note_launch(folder, job.world)
-    trainer.train()
+    with trainer.at_train_begin(before_first_step):
+        add_reports(trainer, screen, folder)
+        job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
+        resume.note_launch(folder, job.world)
+        trainer.train()
     return samples
 
 
@@ -171,6 +173,6 @@ def _report(
 
 
 def _forget_tries(folder: Path) -> None:
-    """Remove what only an unfinished run needs to know of its earlier starts."""
+    """Delete the records of earlier launches and out-of-memory recoveries, which only an unfinished run needs."""
     for name in (resume.LAUNCHES, output_folder.RECOVERIES):
         (folder / name).unlink(missing_ok=True)

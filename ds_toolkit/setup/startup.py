@@ -1,4 +1,4 @@
-"""From a job to a trainer that is ready to run, shared by every entry point."""
+"""Turn a job into a trainer that is ready to run. Every command and the Python interface start this way."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,8 +20,8 @@ from ds_toolkit.report.samples import SampleReport
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext
-from ds_toolkit.setup.trainer import build_trainer
-from ds_toolkit.train.grpo import GrpoTrainer
+from ds_toolkit.setup.trainer import RunnerFactory, build_trainer
+from ds_toolkit.train.grpo import RolloutSource
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 
@@ -36,11 +36,12 @@ def open_trainer(
 ) -> tuple[StepTrainer, Forecast | None]:
     """Resolve the strategy and build the trainer. Without training rows, its engine is started for inference.
 
-    With `predicts`, the planner runs even where it has no strategy to choose. `options` go to `build_trainer`.
+    With `predicts`, the planner runs even if the user has named the strategy. `on_resolved` gets the job as the planner
+    has settled it, before any weights load. `options` go to `build_trainer`.
     """
     template = context.ds_template
     if job.strategy != context.strategy:
-        # A recovery has changed it.
+        # Recovery from an out-of-memory error has changed the strategy.
         template = generate(job.strategy)
         init_lone_group(job.world.device)
     job, ds_template, forecast = resolve_strategy(job, template, predicts=predicts)
@@ -57,13 +58,13 @@ def open_trainer(
 @contextmanager
 def temporary_trainer(
     context: RunContext,
-    trainer_class: type[StepTrainer] = StepTrainer,
+    make_runner: RunnerFactory | None = None,
     choose_rows: Callable[[Rows], Rows] | None = None,
     on_forecast: Callable[[Forecast], None] | None = None,
 ) -> Iterator[StepTrainer]:
-    """The trainer that a run would use, for taking measurements. It leaves no file behind.
+    """Yield the trainer that a run would use, for taking measurements. It leaves no files behind.
 
-    With `on_forecast`, the planner runs as it does before a run, and that function gets its prediction.
+    With `on_forecast`, the planner runs as it does before a run, and `on_forecast` gets its prediction.
     """
     if context.settings.auto_find_batch_size:
         raise UserError("--auto_find_batch_size would change what is being measured. Drop it.")
@@ -72,7 +73,7 @@ def temporary_trainer(
         job = build_job(settings, context.strategy, context.world)
         job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
         predicts = on_forecast is not None
-        trainer, forecast = open_trainer(context, job, cleanup, predicts, trainer_class=trainer_class)
+        trainer, forecast = open_trainer(context, job, cleanup, predicts, make_runner=make_runner)
         if on_forecast and forecast:
             on_forecast(forecast)
         yield trainer
@@ -86,5 +87,5 @@ def add_reports(trainer: StepTrainer, screen: Screen, folder: Path | None) -> No
         if folder:
             trainer.add_callback(MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-        if isinstance(trainer, GrpoTrainer):
-            trainer.add_callback(CompletionsReport(trainer, screen, folder))
+        if isinstance(trainer.source, RolloutSource):
+            trainer.add_callback(CompletionsReport(trainer.source, screen, folder))

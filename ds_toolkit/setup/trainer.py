@@ -1,4 +1,4 @@
-"""From a job to its trainer. This is where a task meets a strategy."""
+"""Load a job's model, place it as the strategy requires, and put together its step source, runner and trainer."""
 
 import shutil
 import tempfile
@@ -38,12 +38,17 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.train.arguments import compile_ops, file_scheduler, training_arguments
-from ds_toolkit.train.grpo import GrpoTrainer
+from ds_toolkit.train.grpo import RolloutSource
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.rank_model import RankModel
 from ds_toolkit.train.reference import ReferencePass
+from ds_toolkit.train.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.train.second_model import FrozenModel
+from ds_toolkit.train.source import StepSource
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
+
+RunnerFactory = Callable[[StepSource], StepRunner]
 
 
 def build_trainer(
@@ -51,17 +56,19 @@ def build_trainer(
     ds_template: Config,
     screen: Screen,
     cleanup: ExitStack,
-    trainer_class: type[StepTrainer] = StepTrainer,
+    make_runner: RunnerFactory | None = None,
     model: Any = None,
 ) -> StepTrainer:
     """Load the model and build the job's trainer.
 
-    What goes on `cleanup` must outlive the training. A given `model` is used in place of the job's, and is consumed.
+    `cleanup` gets the resources that must last until training ends. `make_runner` replaces the strategy's own runner.
+    A given `model` is used instead of loading one, and is changed in place.
     """
     settings, world, strategy = job.settings, job.world, job.strategy
-    for gpu in job.devices if world.device.type == "cuda" and settings.memory_limit else []:
-        torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
-        cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
+    if world.device.type == "cuda" and settings.memory_limit:
+        for gpu in job.devices:
+            torch.cuda.set_per_process_memory_fraction(job.capacity(gpu) / hardware.memory_bytes(gpu, 1), gpu)
+            cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     job, placement = replace(job, ds_config=ds_config), job.placement
     if job.needs_image_in_each_batch:
@@ -74,7 +81,7 @@ def build_trainer(
         autocast_grouped_products()
     is_stored = bool(job.frozen or (model is None and job.source.weights))
     with ExitStack() as loaded:
-        # Before the arguments exist, since they turn on sharded construction.
+        # Write any model files first. Once `TrainingArguments` exist, ZeRO-3 shards every model that is built.
         source = _with_files(job, loaded) if model is None else job.source
         arguments = training_arguments(settings, strategy, ds_config, world)
         block = ds_template.get("scheduler")
@@ -82,9 +89,9 @@ def build_trainer(
         compile_ops(strategy, settings, world)
         reference = ReferencePass(partial(_second_model, job), screen.track, is_stored)
         if job.frozen and job.task.references is None:
-            _load_frozen(job.frozen)
+            _load_second_model(job.frozen)
         elif job.frozen:
-            # It is gone again before the model to train takes any memory.
+            # Score the rows now, so that the reference model is freed before the trained model loads.
             with screen.showing_bars():
                 reference.complete(job, [*job.splits.values()])
         if model is None:
@@ -99,24 +106,34 @@ def build_trainer(
         give_every_expert_a_gradient(model)
     if strategy.uses_deepspeed and settings.precision != "fp32":
         sum_table_gradients_in_fp32(model)
+    rank_model = RankModel(job, network=model, module=model)
+    runner_class: RunnerFactory = ZeroRunner if strategy.uses_deepspeed else TorchRunner
     if placement and strategy.is_in_process:
         allow_ddp_over_several_devices()
         place(model, placement, job.devices)
     elif placement:
         # Imported here, since it imports DeepSpeed.
-        from ds_toolkit.train.pipeline import PipelineTrainer, StagedModel
+        from ds_toolkit.train.pipeline import PipelineRunner, StagedModel
 
-        trainer_class, model = PipelineTrainer, StagedModel(Stage(model, placement, job.dims.stage, world.device))
-    if isinstance(job.task, SampledTask):
-        trainer_class = GrpoTrainer
-    trainer = trainer_class(model, arguments, job, screen.track, scheduler)
-    open_model = (lambda: _second_model(trainer.job)) if job.frozen else trainer.as_reference
-    trainer.reference = replace(reference, open_model=open_model, track=trainer.evaluator.track)
+        stage = Stage(model, placement, job.dims.stage, world.device)
+        rank_model, runner_class = RankModel(job, model, StagedModel(stage), stage), PipelineRunner
+    source_class = RolloutSource if isinstance(job.task, SampledTask) else StepSource
+    runner = (make_runner or runner_class)(source_class(rank_model))
+    trainer = StepTrainer(runner, arguments, screen.track, scheduler)
+    open_model = (lambda: _second_model(trainer.job)) if job.frozen else partial(_own_reference, trainer)
+    trainer.reference = replace(reference, open_model=open_model, track=trainer.track)
     return trainer
 
 
+@contextmanager
+def _own_reference(trainer: StepTrainer) -> Iterator[Job]:
+    """Let the block run the trained model as its own reference, with the weights that training started from."""
+    with trainer.checkpointer.with_starting_weights(), trainer.inferring():
+        yield trainer.job
+
+
 def _keep_towers_in_step(job: Job) -> None:
-    """Have every rank run the vision tower once in each pass, whatever images it has."""
+    """Have every rank run the vision tower exactly once in each forward pass, however many images its batch has."""
     assert isinstance(job.task, TextTask) and job.task.images
     images = job.task.images
     for task in filter(None, (job.task, job.task.frozen)):
@@ -130,7 +147,7 @@ def _keep_towers_in_step(job: Job) -> None:
 
 
 def _split_tokens(job: Job) -> None:
-    """Give the task, and that of any second model, this rank's place among those that split its micro-batches."""
+    """Give the task, and the task of any teacher or reference model, this rank's place in its sequence group."""
     init_deepspeed()
     group, _ = dist.new_subgroups(job.dims.sequence)
     for task in filter(None, (job.task, job.task.frozen)):
@@ -138,7 +155,7 @@ def _split_tokens(job: Job) -> None:
 
 
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
-    """The job's model as files that transformers loads, which random weights and a checkpoint are not."""
+    """Return a source that transformers can load. Random weights or a checkpoint are first written as model files."""
     source = job.source
     if source.weights is None:
         return replace(source, weights=_written(job, cleanup, partial(write_random_weights, source, job.settings)))
@@ -155,7 +172,7 @@ def _load(job: Job, source: ModelSource) -> Any:
     return build_model(source, job.settings, engine_keeps_masters=keeps_masters, absent_blocks=absent, device=device)
 
 
-def _load_frozen(job: Job) -> FrozenModel:
+def _load_second_model(job: Job) -> FrozenModel:
     with ExitStack() as loaded:
         model = _load(job, _with_files(job, loaded))
         job.world.barrier()
@@ -164,20 +181,20 @@ def _load_frozen(job: Job) -> FrozenModel:
 
 @contextmanager
 def _second_model(job: Job) -> Iterator[Job]:
-    """A context in which the job's second model is in memory, and runs."""
+    """Load the job's teacher or reference model for the block, yield that model's job, and free the model after."""
     assert job.frozen
-    frozen = _load_frozen(job.frozen)
-    with frozen.running():
-        yield frozen.job
-    frozen.release()
+    second_model = _load_second_model(job.frozen)
+    with second_model.running():
+        yield second_model.job
+    second_model.release()
 
 
 def _upcast_trained_weights(model: nn.Module, job: Job) -> None:
-    """Give a caller's model fp32 master weights, unless DeepSpeed keeps them. In bf16 most updates would round away."""
+    """Cast a given model's trained weights to fp32, unless DeepSpeed keeps fp32 masters. bf16 would lose updates."""
     if job.settings.precision == "fp32":
         model.float()
     elif job.train is not None and not job.strategy.uses_deepspeed:
-        for parameter in (each for each in model.parameters() if each.requires_grad):
+        for parameter in (weight for weight in model.parameters() if weight.requires_grad):
             parameter.data = parameter.data.float()
 
 
@@ -192,7 +209,7 @@ def _unpacked(job: Job, name: str, cleanup: ExitStack) -> str:
 
 
 def _written(job: Job, cleanup: ExitStack, write: Callable[[Path], None]) -> str:
-    """A temporary folder with a model in it, which each machine's first rank writes."""
+    """Have each machine's first rank write a model into a temporary folder, and return that folder."""
 
     def fill() -> str:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ds_toolkit-model-")))
@@ -207,7 +224,7 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     settings, world, strategy = job.settings, job.world, job.strategy
     swap_folder = ""
     if strategy.uses_nvme:
-        # DeepSpeed clears its folder at the start and leaves it full at the end, so each run gets one of its own.
+        # DeepSpeed empties its swap folder at the start and never cleans up, so each run gets a new folder.
         swap_folder = world.on_each_machine(lambda: output_folder.swap_folder(nvme_parent(template, settings)))
         cleanup.callback(shutil.rmtree, swap_folder, ignore_errors=True)
     memory = min(world.gather(job.capacity(world.device)))

@@ -1,1 +1,1 @@
-"""How a step, an evaluation and a save run. Engines know no concrete task."""
+"""Run training steps, evaluation and saving around the Hugging Face Trainer. Nothing here knows a concrete task."""

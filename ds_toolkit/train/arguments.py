@@ -1,7 +1,6 @@
-"""From settings to `TrainingArguments`, refusing before any weights load what the Trainer would refuse after."""
+"""Turn the settings into `TrainingArguments`, and refuse bad values before any weights load."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
+from ds_toolkit.train.lr_schedule import SchedulerFactory
 
 
 def training_arguments(
     settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
 ) -> TrainingArguments:
-    """Make the Trainer's arguments. While the result lives, transformers loads models under its DeepSpeed config."""
+    """Make the Trainer's arguments. As long as they exist, transformers loads models with their DeepSpeed config."""
     if settings.optim.endswith(("8bit", "32bit")):
         require_extra("bitsandbytes", "bitsandbytes", f"--optim {settings.optim}")
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
@@ -35,7 +35,7 @@ def training_arguments(
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
         "ddp_broadcast_buffers": False,
-        # In regrouped buckets, a resumed run would add up in another order.
+        # This keeps DDP from rebuilding its buckets, after which a resumed run would sum gradients in another order.
         "ddp_find_unused_parameters": settings.ddp_keeps_buckets,
         **settings.forwarded,
         **{name: getattr(settings, name) for name in ("output_dir", "optim", "seed", "logging_steps", "ddp_timeout")},
@@ -46,12 +46,13 @@ def training_arguments(
         "deepspeed": copy.deepcopy(ds_config),
         "logging_nan_inf_filter": False,
         "log_on_each_node": False,
-        # Pruning waits until the newer checkpoint is whole: see `checkpoints.folders`.
+        # The Checkpointer prunes, and only once the newer checkpoint is complete: see `checkpoints.folders`.
         "save_total_limit": None,
     }
     if settings.activation_offloading and not values.get("gradient_checkpointing"):
         values["activation_checkpointing"] = True
-    # transformers wants checkpoints at the steps of evaluations. Here a best model is saved whenever it comes.
+    # With load_best_model_at_end, `TrainingArguments` demands that saves and evaluations have matching schedules. Our
+    # trainer saves a best model whenever it appears, so early stopping sets that flag after the validation.
     is_saving = bool(settings.early_stopping_patience) and values["save_strategy"] != "no"
     saves_best = is_saving and values.pop("load_best_model_at_end")
     try:
@@ -80,6 +81,7 @@ def _stand_in_optimizer() -> torch.optim.Optimizer:
 
 
 def check_deepspeed_config(ds_config: Config, name: str) -> None:
+    """Refuse a config that DeepSpeed cannot parse. `name` is its file or its strategy, for the message."""
     init_deepspeed()
     from deepspeed.runtime.config import DeepSpeedConfig
 
@@ -91,6 +93,7 @@ def check_deepspeed_config(ds_config: Config, name: str) -> None:
 
 
 def needed_ops(strategy: Strategy, settings: Settings) -> list[str]:
+    """Return the names of the DeepSpeed C++ ops that the run must compile."""
     ops = ["async_io"] if strategy.uses_nvme else []
     if strategy.offload_optimizer != "none" and settings.optim.startswith("adamw") and settings.do_train:
         ops.append("cpu_adam")
@@ -100,14 +103,11 @@ def needed_ops(strategy: Strategy, settings: Settings) -> list[str]:
 def compile_ops(strategy: Strategy, settings: Settings, world: World) -> None:
     put_ninja_on_path()
     for op in needed_ops(strategy, settings):
-        world.on_each_machine(lambda: load_op(op))  # noqa: B023 (called at once)
-
-
-SchedulerFactory = Callable[[Any, int], Any]
+        world.on_each_machine(lambda: load_op(op))  # noqa: B023 (the lambda is called at once)
 
 
 def file_scheduler(block: Config, arguments: TrainingArguments, path: str) -> SchedulerFactory:
-    """The learning-rate schedule of a DeepSpeed file, to be stepped by the Trainer like any other."""
+    """Return a factory for the scheduler that a DeepSpeed file names. The trainer steps it, and the engine does not."""
     from deepspeed.runtime import lr_schedules
 
     kind = str(block.get("type"))

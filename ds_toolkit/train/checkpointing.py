@@ -1,58 +1,47 @@
-"""Saving a trainer's run and taking it up again, the same way for every engine."""
+"""Save checkpoints and the final model, and resume from a checkpoint, in the same way under every strategy."""
 
-import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.model import adapter_files, model_files
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.store import Checkpoint, set_aside, write_checkpoint, writing
 from ds_toolkit.distributed import signals
-from ds_toolkit.errors import StoppedError, ToolkitError, UserError
-from ds_toolkit.train.earlier_scores import restore_best, scoring_record
-from ds_toolkit.train.job import Job
-from ds_toolkit.train.meter import Tally
-from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.tensors import Catalogue, RankTensors, names_of
+from ds_toolkit.errors import NotFiniteError, StoppedError, ToolkitError, UserError, is_shared
+from ds_toolkit.train.progress import Progress
+from ds_toolkit.train.rank_model import RankModel
+from ds_toolkit.train.stopping import CollectiveCallback
+from ds_toolkit.train.tensors import Catalogue, RankTensors
 from ds_toolkit.utils import hardware
 
-if TYPE_CHECKING:
-    from ds_toolkit.train.trainer import StepTrainer
 
-logger = logging.getLogger(__name__)
+class Checkpointer(CollectiveCallback):
+    """Saves and restores a run's weights, optimizer state and progress. All ranks call each method together.
 
-_PROGRESS = ("epoch", "log_history", "best_metric", "best_global_step")
+    As a callback, it writes a checkpoint whenever the Trainer's schedule or another callback asks for one.
+    """
 
-
-class Checkpointer:
-    """Saves and restores a trainer's weights, optimizer and progress."""
-
-    def __init__(self, trainer: "StepTrainer") -> None:
-        self.trainer, self.folder = trainer, Path(str(trainer.args.output_dir))
-        # A checkpoint in this folder of the weights as they are now, if there is one.
+    def __init__(self, model: RankModel, progress: Progress, folder: Path) -> None:
+        self.model, self.progress, self.folder = model, progress, folder
+        # A checkpoint in `folder` that has the model's current weights, if there is one.
         self.current: Checkpoint | None = None
-        # Whether the weights are still the first ones, and where to keep those once they are not, if anywhere.
-        self.is_at_start = True
+        self._has_starting_weights = True
+        # If set, the starting weights are saved here before they change, for `with_starting_weights`.
         self.start_path: Path | None = None
 
-    @property
-    def job(self) -> Job:
-        return self.trainer.job
-
-    def _tensors(self) -> tuple[RankTensors, dict[str, str]]:
-        with self.trainer.whole_network():
-            names, tied = names_of(self.trainer.network, self.trainer.expert_shards)
-        return RankTensors(self.trainer.rank_state(), self.job, names), tied
+    def on_save(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        self.save(with_optimizer=not args.save_only_model)
 
     def save(self, with_optimizer: bool) -> Checkpoint:
-        trainer, state = self.trainer, self.trainer.state
+        """Write the current step's checkpoint unless it exists, and prune older ones."""
+        job, state = self.model.job, self.progress.state
         path = folders.path_of(self.folder, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
@@ -60,18 +49,41 @@ class Checkpointer:
             return self.current
         with signals.saving:
             self.current = self._write(path, with_optimizer)
-        limit = trainer.job.settings.forwarded.get("save_total_limit")
-        self.job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))
+        limit = job.settings.forwarded.get("save_total_limit")
+        job.world.on_main(lambda: folders.prune(self.folder, limit, state.best_global_step))
         return self.current
 
+    def has_work_to_save(self, error: Exception) -> bool:
+        """Return whether this error has left all ranks between two steps, with weights that are worth saving."""
+        step = self.progress.state.global_step
+        if isinstance(error, StoppedError):
+            return bool(step)
+        # Before its first step, a resumed run may not have loaded its checkpoint yet.
+        return step > self.model.job.steps_done and is_shared(error) and not isinstance(error, NotFiniteError)
+
+    def save_after(self, error: Exception) -> Checkpoint | None:
+        """Save a checkpoint after an error. If saving fails too, add a note to the error and return None."""
+        if self.current and self.current.step != self.progress.state.global_step:
+            # Training has ended, and the model has the best checkpoint's weights.
+            return self.current
+        try:
+            return self.save(with_optimizer=True)
+        except Exception as failure:
+            if isinstance(error, StoppedError) or not (is_shared(failure) or isinstance(failure, NotFiniteError)):
+                raise
+            if str(failure) != str(error):
+                error.add_note(f"The steps since the last checkpoint could not be saved. {failure}")
+            return None
+
     def _write(self, path: Path, with_optimizer: bool) -> Checkpoint:
-        trainer, job = self.trainer, self.job
-        trainer.require_finite()
-        tensors, tied = self._tensors()
+        model, job = self.model, self.model.job
+        self.progress.require_finite_loss()
+        tensors = RankTensors(model)
+        # An update can overflow even though the step's loss and gradient were finite.
+        self.progress.require_finite(tensors.are_finite(), "The weights")
         tensors.share_out_writing()
-        loss_sum, logged_step = trainer.unlogged_loss
         state = {
-            "step": trainer.state.global_step,
+            "step": self.progress.state.global_step,
             "resumable": with_optimizer,
             "run": job.identity,
             "written_by": {
@@ -80,143 +92,115 @@ class Checkpointer:
                 "precision": job.settings.precision,
                 "versions": hardware.versions(),
             },
-            "total_steps": trainer.state.max_steps,
             "began": job.began,
             "data": job.data,
-            "position": {name: at for name, at in trainer.position._asdict().items() if at or name != "repeat"},
-            "schedule": trainer.schedule.record(),
-            "loss_scale": trainer.loss_scale.record() if trainer.loss_scale else None,
-            "progress": {name: getattr(trainer.state, name) for name in _PROGRESS},
-            "scoring": job.world.on_main(lambda: scoring_record(job)),
-            "unlogged": {
-                "after_step": logged_step,
-                "loss_sums": job.world.gather(loss_sum),
-                "tally": asdict(trainer.meter.unlogged),
-                "metrics": trainer.metric_sums.totals(job),
-            },
-            "evaluation_due": trainer.control.should_evaluate,
-            "tied": tied,
-            **trainer.own_state(),
+            **self.progress.record(),
+            "tied": tensors.tied,
         }
 
         def describe(folder: Path, catalogues: list[Catalogue]) -> dict[str, Any]:
             whole = state | {
-                "tensors": {name: kinds for each in catalogues for name, kinds in each.tensors.items()},
-                "optimizer": {name: scalars for each in catalogues for name, scalars in each.scalars.items()},
+                "tensors": {name: kinds for listed in catalogues for name, kinds in listed.tensors.items()},
+                "optimizer": {name: scalars for listed in catalogues for name, scalars in listed.scalars.items()},
             }
-            with trainer.whole_network():
-                model_files.describe_model(folder, trainer.network, job.source)
+            with model.whole_network():
+                model_files.describe_model(folder, model.network, job.source)
                 if (folder / model_files.ADAPTER_CONFIG).exists():
-                    # An adapter is small, and with this copy peft opens the checkpoint.
-                    weights = adapter_files.weights_of(Checkpoint.unfinished(folder, whole), trainer.network)
-                    adapter_files.write_adapter(folder, trainer.network, weights)
+                    # Also write the adapter in peft's format, so that peft can open the checkpoint. It is small.
+                    weights = adapter_files.weights_of(Checkpoint.unfinished(folder, whole), model.network)
+                    adapter_files.write_adapter(folder, model.network, weights)
             return whole
 
         return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
 
-    def restore_progress(self, checkpoint: Checkpoint) -> None:
-        """Restore what the Trainer needs before its engine exists."""
-        state = self.trainer.state
-        vars(state).update({name: checkpoint.state["progress"][name] for name in _PROGRESS})
-        state.global_step = checkpoint.step
-        restore_best(state, self.trainer.args, self.job)
+    def begin(self) -> None:
+        """Before the first step, keep the starting weights if `start_path` is set, and load the resumed checkpoint."""
+        if self._has_starting_weights and self.start_path:
+            self._write(self.start_path, with_optimizer=False)
+        self._has_starting_weights = False
+        if checkpoint := self.model.job.resumed:
+            self.restore(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        trainer, world, state = self.trainer, self.job.world, checkpoint.state
-        self._tensors()[0].read(checkpoint, with_optimizer=True)
-        if trainer.loss_scale and state["loss_scale"]:
-            trainer.loss_scale.restore(state["loss_scale"])
-        if checkpoint.step == self.job.began.step:
-            return
-        trainer.schedule.replay(state["schedule"])
-        sums = state["unlogged"]["loss_sums"]
-        own_sum = sums[world.rank] if len(sums) == world.size else sum(sums) / len(sums)
-        trainer.unlogged_loss = own_sum, state["unlogged"]["after_step"]
-        trainer.meter.unlogged = Tally(**state["unlogged"]["tally"])
-        trainer.metric_sums = MetricSums(**state["unlogged"].get("metrics", {}))
-        if world.on_main(lambda: checkpoint.path.resolve().parent == self.folder.resolve()):
+        """Load a checkpoint's weights, optimizer state and progress."""
+        job = self.model.job
+        RankTensors(self.model).read(checkpoint, with_optimizer=True)
+        self.progress.restore(checkpoint)
+        is_continued = checkpoint.step != job.began.step
+        if is_continued and job.world.on_main(lambda: checkpoint.path.resolve().parent == self.folder.resolve()):
             self.current = checkpoint
-        if state["total_steps"] != trainer.state.max_steps:
-            logger.info(
-                f"The run had {state['total_steps']} steps, and now has {trainer.state.max_steps}. The learning rate "
-                "follows the new length."
-            )
 
     def load_weights(self, path: Path) -> None:
-        self.current = folders.open_whole(path, self.job.world)
-        self._tensors()[0].read(self.current, with_optimizer=False)
+        """Load only the weights of the checkpoint at `path`."""
+        self.current = folders.open_whole(path, self.model.job.world)
+        RankTensors(self.model).read(self.current, with_optimizer=False)
+
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the weights to values that the caller has changed. The optimizer's state stays."""
+        self.current = None
+        RankTensors(self.model).assign(weights)
 
     @contextmanager
     def weights(self) -> Iterator[Checkpoint]:
-        """A checkpoint with the weights as they are now, for as long as it is needed."""
+        """Yield a checkpoint of the current weights. If one had to be written, it is deleted after the block."""
         source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
         try:
             yield source
         finally:
-            if source is not self.current and self.job.world.is_main and source.path.exists():
+            if source is not self.current and self.model.job.world.is_main and source.path.exists():
                 shutil.rmtree(source.path)
 
-    def leave_start(self) -> None:
-        """Note that the weights are about to change."""
-        if self.is_at_start and self.start_path:
-            self._write(self.start_path, with_optimizer=False)
-        self.is_at_start = False
-
     @contextmanager
-    def at_start(self) -> Iterator[None]:
-        """Put the first weights back for a while. The optimizer's state stays."""
-        if self.is_at_start:
+    def with_starting_weights(self) -> Iterator[None]:
+        """Swap in the weights that training started from, for the block. The optimizer's state stays."""
+        if self._has_starting_weights:
             yield
             return
-        assert self.start_path, "the first weights were not kept"
+        assert self.start_path, "the starting weights were not kept"
         with self.weights() as trained:
-            self._tensors()[0].read(Checkpoint(self.start_path), with_optimizer=False)
+            RankTensors(self.model).read(Checkpoint(self.start_path), with_optimizer=False)
             try:
                 yield
             except (StoppedError, UserError):
-                self._tensors()[0].read(trained, with_optimizer=False)
+                # All ranks raise these errors together. After any other error, the read's collectives could hang.
+                RankTensors(self.model).read(trained, with_optimizer=False)
                 raise
-            self._tensors()[0].read(trained, with_optimizer=False)
-            self.job.world.barrier()
-
-    def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """Take over weights that were changed outside. The optimizer's state stays."""
-        self.current = None
-        self._tensors()[0].assign(weights)
+            RankTensors(self.model).read(trained, with_optimizer=False)
+            self.model.job.world.barrier()
 
     def save_model(self) -> list[Path]:
-        """Save the final model, and return its files relative to the folder.
+        """Save the final model, and return the paths of its files relative to the folder.
 
-        The ranks write their shares as for a checkpoint, and the first joins them a layer at a time. Both steps are
-        checked, and after a failure the trained weights stay in the folder as a checkpoint.
+        The ranks write their shards as for a checkpoint, and rank 0 joins them one layer at a time. The result of each
+        stage is read back and compared. If it differs, the trained weights stay in the folder as a checkpoint.
         """
+        model, world = self.model, self.model.job.world
+        # A resume never looks for this name. It could not use these weights, which come without optimizer state.
+        rescue_path = self.folder / f"weights-{self.progress.state.global_step}"
 
         def join(source: Checkpoint) -> list[Path]:
             with writing("the model", self.folder), model_files.staging(self.folder / ".model.partial") as staged:
-                with self.trainer.whole_network():
-                    model_files.unpack(source, self.trainer.network, staged, self.job.saved_dtype)
+                with model.whole_network():
+                    model_files.unpack(source, model.network, staged, model.job.saved_dtype)
                 files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
                 model_files.move_model_in(staged, self.folder)
             return files
 
         with self.weights() as source:
-            if different := self._tensors()[0].differences_from(source):
-                kept = self._write(self._unsaved_path(), with_optimizer=False).path
-                raise _not_saved(f"{different[0]} was not written with its trained values", kept)
+            if different := RankTensors(model).differences_from(source):
+                self._write(rescue_path, with_optimizer=False)
+                raise _not_saved(f"{different[0]} was not written with its trained values", rescue_path)
             try:
-                return self.job.world.on_main(lambda: join(source))
+                return world.on_main(lambda: join(source))
             except WrongWeightsError as error:
-                kept = source.path if source is self.current else self.job.world.on_main(lambda: self._keep(source))
+                kept = source.path if source is self.current else world.on_main(lambda: _move(source, rescue_path))
                 raise _not_saved(str(error), kept) from error
 
-    def _unsaved_path(self) -> Path:
-        """A name that no resume looks for, since these weights come without the optimizer's state."""
-        return self.folder / f"weights-{self.trainer.state.global_step}"
 
-    def _keep(self, temporary: Checkpoint) -> Path:
-        if (path := self._unsaved_path()).exists():
-            set_aside(path)
-        return temporary.path.rename(path)
+def _move(checkpoint: Checkpoint, path: Path) -> Path:
+    if path.exists():
+        set_aside(path)
+    return checkpoint.path.rename(path)
 
 
 def _not_saved(cause: str, kept: Path) -> ToolkitError:

@@ -1,8 +1,9 @@
-"""`ds-toolkit config --check`: what a run would say of a DeepSpeed file on this machine, without a model."""
+"""`ds-toolkit config --check`: check a DeepSpeed file as a run on this machine would, without loading a model."""
 
 import tempfile
 
 import torch
+from transformers import TrainingArguments
 
 from ds_toolkit.compat.deepspeed.native_ops import require_build_tools
 from ds_toolkit.compat.startup import init_lone_group, quiet_libraries
@@ -17,8 +18,7 @@ from ds_toolkit.utils import hardware
 
 
 def check_file(path: str, config: Config) -> Strategy:
-    from transformers import TrainingArguments
-
+    """Refuse a DeepSpeed file that a run would refuse, and otherwise return its strategy."""
     quiet_libraries(is_main=True)
     settings = user_file.merge_into(Settings(deepspeed=path, do_train=True), config, path)
     strategy = with_split(user_file.strategy_of(config, path), settings)

@@ -1,4 +1,4 @@
-"""The disk space that a run's checkpoints and its final model will take."""
+"""Predict the disk space that a run's checkpoints and final model need, and refuse a run that would not fit."""
 
 import math
 import shutil
@@ -11,56 +11,56 @@ from ds_toolkit.config.strategy import state_width
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import is_adapter
-from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.checkpointing import Checkpointer
 from ds_toolkit.utils import words
 
 _FP32_BYTES = 4
 
 
 class DiskPlan(NamedTuple):
-    """What a run will write into its folder."""
+    """The number and the size of the files that a run will write into its folder."""
 
-    # The checkpoints that it will write, and those that are there already.
+    # The number of checkpoints that the run will write, and the number that the folder already has.
     saves: int
     existing: int
-    # The most that stay after pruning, or None if all do.
+    # The most checkpoints that pruning keeps, or None if nothing is pruned.
     limit: int | None
     checkpoint_bytes: int
-    # Of the final model, with any temporary copy of the weights that saving it takes.
+    # The final model, plus any temporary copy of the weights that is needed to save it.
     model_bytes: int
 
     @property
     def kept(self) -> int:
-        """The checkpoints in the folder when the run ends."""
+        """The number of checkpoints in the folder when the run ends."""
         total = self.existing + self.saves
         return min(total, self.limit) if self.limit and self.saves else total
 
     @property
     def needed_bytes(self) -> int:
-        """The most that the folder will grow by. A checkpoint is pruned only once the next one is whole."""
+        """The most that the folder will grow by. A checkpoint is pruned only once the next one is complete."""
         while_saving = max(1, min(self.saves, self.kept + 1 - self.existing)) if self.saves else 0
         at_the_end = (self.kept - self.existing) * self.checkpoint_bytes + self.model_bytes
         return max(while_saving * self.checkpoint_bytes, at_the_end)
 
 
-def require_disk_space(trainer: StepTrainer, saves_model: bool = True) -> str:
-    """Refuse a run whose checkpoints cannot fit, and otherwise describe their need. All ranks call this together."""
-    folder = trainer.checkpointer.folder
+def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model: bool = True) -> str:
+    """Refuse a run whose files would not fit, or else describe the space they need. All ranks call this together."""
+    folder = checkpointer.folder
 
     def check() -> str:
-        plan, disk = plan_disk(trainer, saves_model), shutil.disk_usage(folder)
+        plan, disk = _plan(checkpointer, arguments, saves_model), shutil.disk_usage(folder)
         checkpoints = f"{words.counted(plan.kept, 'checkpoint')} of {words.size(plan.checkpoint_bytes)}"
         contents = " and ".join(name for name, has in ((checkpoints, plan.kept), ("the model", saves_model)) if has)
         need = f"up to {words.size(plan.needed_bytes)} for {contents}"
-        # Some network filesystems give no size.
+        # Some network filesystems report no size.
         if not disk.total:
             return need
         if plan.needed_bytes > disk.free:
-            remedy = _remedy(plan, disk.free, keeps_best=_keeps_best(trainer.args))
+            remedy = _remedy(plan, disk.free, keeps_best=_keeps_best(arguments))
             raise UserError(f"This run needs {need}, and {folder} has {words.size(disk.free)} free. {remedy}")
         return f"{need}; {words.size(disk.free)} free"
 
-    return trainer.job.world.on_main(check)
+    return checkpointer.model.job.world.on_main(check)
 
 
 def _remedy(plan: DiskPlan, free: int, keeps_best: bool) -> str:
@@ -73,12 +73,12 @@ def _remedy(plan: DiskPlan, free: int, keeps_best: bool) -> str:
     return "Make room, or choose an --output_dir on a larger disk."
 
 
-def plan_disk(trainer: StepTrainer, saves_model: bool) -> DiskPlan:
-    job, arguments = trainer.job, trainer.args
-    with trainer.whole_network():
-        counts = census(trainer.network)
-    if is_adapter(trainer.network):
-        # A checkpoint has the adapter twice: in its shards, and as peft reads it.
+def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model: bool) -> DiskPlan:
+    job, network = checkpointer.model.job, checkpointer.model.network
+    with checkpointer.model.whole_network():
+        counts = census(network)
+    if is_adapter(network):
+        # A checkpoint has the adapter twice: in the ranks' shards, and in peft's format.
         model = _FP32_BYTES * counts.trained
         weights = 2 * model
     else:
@@ -91,11 +91,11 @@ def plan_disk(trainer: StepTrainer, saves_model: bool) -> DiskPlan:
     last_step = job.began.step + (job.settings.step_limit or math.ceil(arguments.num_train_epochs * epoch_steps))
     saves = count_saves(arguments, range(job.steps_done + 1, last_step + 1), epoch_steps)
     limit = job.settings.forwarded.get("save_total_limit") or 0
-    # The final model is made from the checkpoint of its weights, or else from a temporary one.
+    # The final model is made from a checkpoint. If the run saves none of the final weights, a temporary one is written.
     has_own_checkpoint = arguments.save_strategy in ("steps", "epoch") or arguments.load_best_model_at_end
     return DiskPlan(
         saves,
-        existing=len(folders.whole_steps_in(trainer.checkpointer.folder)),
+        existing=len(folders.whole_steps_in(checkpointer.folder)),
         limit=limit + _keeps_best(arguments) if limit > 0 else None,
         checkpoint_bytes=weights + optimizer,
         model_bytes=(model if saves_model else 0) + (0 if has_own_checkpoint else weights),
@@ -103,12 +103,12 @@ def plan_disk(trainer: StepTrainer, saves_model: bool) -> DiskPlan:
 
 
 def _keeps_best(arguments: TrainingArguments) -> bool:
-    """Whether the best checkpoint may stay beside the latest ones."""
+    """Return whether pruning may keep the best checkpoint in addition to the latest ones."""
     return bool(arguments.metric_for_best_model) and arguments.save_strategy != "best"
 
 
 def count_saves(arguments: TrainingArguments, steps: range, epoch_steps: int) -> int:
-    """The most checkpoints that these steps can write. Any evaluation may find a new best model."""
+    """Return the most checkpoints that these steps can write, assuming that every evaluation finds a new best model."""
     if not steps:
         return 0
     schedules = [(arguments.save_strategy, arguments.save_steps)]
@@ -119,7 +119,7 @@ def count_saves(arguments: TrainingArguments, steps: range, epoch_steps: int) ->
         if strategy == "epoch":
             intervals.append(epoch_steps)
         elif strategy == "steps":
-            # An interval below 1 is a share of the run. One of 0 leaves only the save at its end.
+            # An interval below 1 is a fraction of the run. With an interval of 0, only the last step is saved.
             intervals.append(math.ceil(interval * steps[-1] if interval < 1 else interval) or steps[-1])
     if not intervals:
         return 0
@@ -127,5 +127,5 @@ def count_saves(arguments: TrainingArguments, steps: range, epoch_steps: int) ->
     def multiples(interval: int) -> int:
         return (steps[-1] - 1) // interval - (steps.start - 1) // interval
 
-    # Before the last step, which is always saved. There are at most two schedules, whose common steps count once.
+    # The last step is always saved, and `multiples` counts earlier steps. A step in both schedules counts once.
     return 1 + multiples(intervals[0]) + multiples(intervals[-1]) - multiples(math.lcm(*intervals))

@@ -1,4 +1,7 @@
-"""The evaluations that a resumed run takes over. Only scores of one metric, measured in one way, are compared."""
+"""Decide which of a checkpoint's evaluations a resumed run may compare with its own.
+
+Scores are comparable only if the validation rows, the generation flags and the objective are the same.
+"""
 
 import logging
 from dataclasses import fields
@@ -13,19 +16,20 @@ from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)
 
-# In the log, this goes before the names of scores that later ones cannot be compared with.
+# In the log, scores that cannot be compared with later ones get this prefix.
 SET_ASIDE = "earlier_"
 _SEARCH_FLAGS = ("generation_max_length", "generation_num_beams", "generation_config")
+# The learning-rate schedulers that follow a metric.
 _FOLLOWING_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 # The keys of a run's identity that define what its scores mean.
 _OBJECTIVE = {
     "code",
-    *(each.name for group in (LabelSettings, PreferenceSettings, GrpoSettings) for each in fields(group)),
+    *(flag.name for group in (LabelSettings, PreferenceSettings, GrpoSettings) for flag in fields(group)),
 }
 
 
 def scoring_record(job: Job) -> dict[str, Any]:
-    """How a job's scores are measured, for its checkpoints. One without validation rows passes on what it resumed."""
+    """Describe how a job measures its scores. A job without validation rows keeps its checkpoint's description."""
     rows, settings = job.validation, job.settings
     if rows is None:
         return dict(job.resumed.state.get("scoring", {})) if job.resumed else {}
@@ -35,9 +39,9 @@ def scoring_record(job: Job) -> dict[str, Any]:
 
 
 def set_aside_unlike_scores(job: Job) -> None:
-    """Rename the scores in the log of the checkpoint that a job resumes, if the job measures otherwise.
+    """If the job measures scores differently from the run that it resumes, rename the scores in that run's log.
 
-    Whatever reads the log then passes over them: the choice of the best model, early stopping and the summary.
+    The choice of the best model, early stopping and the summary then ignore those scores.
     """
     assert job.resumed
     state, flags = job.resumed.state, job.settings.forwarded
@@ -47,10 +51,10 @@ def set_aside_unlike_scores(job: Job) -> None:
         return
     earlier, now = state.get("scoring", {}), scoring_record(job)
     changed = [name for name, value in now.items() if earlier.get(name, value) != value]
-    # The log has every metric, so only a scheduler is set back by another choice among them.
+    # The log has every metric, so a new --metric_for_best_model only resets a scheduler that follows the metric.
     changed_metric = "metric" in changed
     changed = [name for name in changed if name != "metric"]
-    # The releases up to ed0f5b4 recorded only how many rows they scored.
+    # A checkpoint without a "scoring" record, from release ed0f5b4 or older, gives only the number of rows.
     if not earlier and evaluations[-1]["eval_rows"] != len(job.validation):
         changed.append("validation rows")
     objective = [key for key in job.identity if key in _OBJECTIVE or key.startswith("the reward model")]
@@ -62,32 +66,32 @@ def set_aside_unlike_scores(job: Job) -> None:
             entry |= {f"{SET_ASIDE}{name}": entry.pop(name) for name in list(entry) if name.startswith("eval_")}
         progress["best_metric"] = progress["best_global_step"] = None
         if flags.get("eval_strategy", "no") != "no" and _metric(flags):
-            # So that the checkpoint's own weights can still be the best.
+            # Evaluate the checkpoint's weights again, so that they can still be chosen as the best.
             state["evaluation_due"] = True
     if schedule["metrics"] and (changed or changed_metric):
         schedule["metrics"].append(None)
 
 
 def _metric(flags: dict[str, Any]) -> str | None:
-    """The score that a run with these flags goes by, if it goes by any. transformers' default is the loss."""
+    """Return the metric that picks the best model or drives the scheduler, if any. The default is the loss."""
     follows_loss = flags.get("load_best_model_at_end") or flags.get("lr_scheduler_type") in _FOLLOWING_SCHEDULERS
     metric = flags.get("metric_for_best_model") or ("loss" if follows_loss else None)
     return metric and metric.removeprefix("eval_")
 
 
 def restore_best(state: TrainerState, arguments: TrainingArguments, job: Job) -> None:
-    """Find the best evaluation so far by this run's metric, which need not be that of the run that it resumes."""
+    """Find the best evaluation so far by this run's metric, which may differ from the metric of the resumed run."""
     assert job.resumed
     folder, history = job.resumed.path.resolve().parent, state.log_history
-    whole = job.world.on_main(lambda: folders.whole_steps_in(folder))
+    saved_steps = job.world.on_main(lambda: folders.whole_steps_in(folder))
     if arguments.metric_for_best_model:
         best = standing(arguments, history)
-        if best and best.step not in whole and arguments.load_best_model_at_end:
+        if best and best.step not in saved_steps and arguments.load_best_model_at_end:
             logger.info(
                 f"Step {best.step} has the best {best.metric} so far, but {folders.path_of(folder, best.step)} is not "
                 "there. The best model is chosen among the other checkpoints and those to come."
             )
-            best = standing(arguments, [entry for entry in history if entry["step"] in whole])
+            best = standing(arguments, [entry for entry in history if entry["step"] in saved_steps])
         state.best_metric, state.best_global_step = (best.value, best.step) if best else (None, None)
-    if state.best_global_step and state.best_global_step in whole:
+    if state.best_global_step and state.best_global_step in saved_steps:
         state.best_model_checkpoint = str(folders.path_of(folder, state.best_global_step))

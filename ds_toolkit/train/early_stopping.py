@@ -1,4 +1,4 @@
-"""Stopping when evaluations no longer improve. It goes by the logged scores alone, so a resumed run decides alike."""
+"""Stop training when evaluations no longer improve. Only the log decides, so a resumed run stops at the same step."""
 
 import math
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ class Standing(NamedTuple):
     metric: str
     step: int
     value: float
-    # Evaluations since the last one that was better by more than the threshold.
+    # The number of evaluations since the last improvement by more than the threshold.
     stale: int
 
 
 def standing(arguments: TrainingArguments, history: list[dict[str, Any]], threshold: float = 0.0) -> Standing | None:
-    """Find the best evaluation, by the rule of transformers' EarlyStoppingCallback. One before training is none."""
+    """Find the best evaluation, as transformers' EarlyStoppingCallback does. An evaluation at step 0 is ignored."""
     metric = (arguments.metric_for_best_model or "loss").removeprefix("eval_")
     sign, best = 1 if arguments.greater_is_better else -1, None
     for entry in history:
         if (value := entry.get(f"eval_{metric}")) is None or not entry["step"]:
             continue
         if best is None:
-            # Nothing compares as better than NaN.
+            # A NaN must not become the best score, since no later score would compare as better.
             best = None if math.isnan(value) else Standing(metric, entry["step"], value, 0)
             continue
         gain = sign * (value - best.value)
@@ -54,5 +54,5 @@ class EarlyStopping(TrainerCallback):
         if patience and best and best.stale >= patience and not control.should_training_stop:
             self.has_stopped = state.global_step < state.max_steps
             control.should_training_stop = True
-            # As after a run's last step.
+            # Save a checkpoint, as the Trainer does after a run's last step.
             control.should_save |= args.save_strategy not in ("no", "best")

@@ -1,4 +1,4 @@
-"""Loss and predictions over a set of rows, spread over the ranks with each row exactly once."""
+"""Compute the loss, the predictions and the scores of a set of rows. The ranks divide the rows, and none repeats."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -35,7 +35,7 @@ class Evaluator:
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
     def loss_sums(self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None) -> dict[str, Any]:
-        """The loss and its metrics over all items of these rows, or of all, as `MetricSums.totals`."""
+        """Sum the loss and its metrics over the rows at `indices`, or over all. The format is `MetricSums.totals`."""
         job, indices = self.job, np.arange(len(rows)) if indices is None else indices
 
         def batches_of(rows: Rows) -> Iterable[Batch]:
@@ -54,16 +54,16 @@ class Evaluator:
         return sums.totals(job)
 
     def predictions(self, rows: Rows, beams: int | None = None) -> list[Any]:
-        """One prediction per row, in the rows' order, on every rank."""
-        mine = self._own_predictions(rows, self._prediction_rounds(rows), beams)
-        everyone = {index: each for share in self.job.world.gather(mine) for index, each in share.items()}
-        return [everyone[index] for index in range(len(rows))]
+        """Return one prediction per row, in the rows' order, on every rank."""
+        local = self._local_predictions(rows, self._prediction_rounds(rows), beams)
+        by_index = {index: found for share in self.job.world.gather(local) for index, found in share.items()}
+        return [by_index[index] for index in range(len(rows))]
 
     def _prediction_lengths(self, rows: Rows) -> NDArray[np.int64]:
         return rows.column("prompt_size") if self.job.task.generates else rows.sizes().sum(axis=1)
 
     def _prediction_rounds(self, rows: Rows) -> list[list[int]]:
-        """The rows that all replicas together predict for at a time, longest first."""
+        """Split the rows into rounds, longest first. In a round, each replica predicts for one batch."""
         job, lengths = self.job, self._prediction_lengths(rows)
         is_alone = rows.sizes().max(axis=1) > (job.task.isolation_length or np.inf)
         is_alone |= lengths > job.task.longest_independent_prompt()
@@ -78,9 +78,9 @@ class Evaluator:
         spans = padded_batches(lengths[order].tolist(), most_rows, token_budget, self.job.dims.data)
         return [order[span].tolist() for span in spans]
 
-    def _own_predictions(self, rows: Rows, rounds: list[list[int]], beams: int | None = None) -> dict[int, Any]:
+    def _local_predictions(self, rows: Rows, rounds: list[list[int]], beams: int | None = None) -> dict[int, Any]:
         job = self.job
-        mine: dict[int, Any] = {}
+        local: dict[int, Any] = {}
 
         def predict(taken: Sequence[Any]) -> list[Any]:
             return job.task.predict(list(taken), synced_gpus=self.synced_gpus, beams=beams)
@@ -88,17 +88,17 @@ class Evaluator:
         for number in self.track(range(len(rounds)), "generating" if job.task.generates else "predicting"):
             indices = rounds[number][job.dims.replica :: job.dims.data]
             if indices or self.synced_gpus:
-                # A rank without rows still keeps up with the collectives, on a row that is like the others'.
+                # A rank without rows must still join the collectives, so it runs a row and drops the result.
                 found = self.splitter.run(predict, rows.take(indices or rounds[-1][-1:]))
-                mine.update(zip(indices, chain(*found), strict=False))
-        return mine
+                local.update(zip(indices, chain(*found), strict=False))
+        return local
 
     def _predicts(self, generate: bool) -> bool:
         task = self.job.task
         return generate or bool((task.score_names or task.custom_metrics) and not task.generates)
 
     def try_largest(self, model: nn.Module, rows: Rows, generate: bool) -> None:
-        """Run what `assess` would, on the batch with the longest row and on the fullest one, and keep nothing."""
+        """Use as much memory as `assess` would: run the batch with the longest row, and that with the most tokens."""
         job, quiet = self.job, replace(self, track=lambda positions, _: positions)
         for part in rows.each_source:
             if job.task.has_loss_pass and part.column("items").any():
@@ -107,24 +107,26 @@ class Evaluator:
                 for indices in _largest(self._rounds(np.arange(len(part)), lengths, batch_size, budget), lengths):
                     quiet.loss_sums(model, part, np.array(indices))
         if self._predicts(generate):
-            quiet._own_predictions(rows, _largest(self._prediction_rounds(rows), self._prediction_lengths(rows)))
+            quiet._local_predictions(rows, _largest(self._prediction_rounds(rows), self._prediction_lengths(rows)))
 
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
-        """The rows' scores and predictions. A task that generates has predictions only with `generate`.
+        """Return the rows' scores and predictions. A task that generates text predicts only with `generate`.
 
-        Several sources are scored together, and each under its own label.
+        Rows from several data sources are scored as a whole, and also by source, under each source's label.
         """
         task, parts = self.job.task, rows.each_source
-        has_loss = [task.has_loss_pass and part.column("items").any() for part in parts]
-        sums = [[self.loss_sums(model, part)] if has else [] for part, has in zip(parts, has_loss, strict=True)]
-        losses = [means_of(each, task) for each in sums]
+        sums = [
+            self.loss_sums(model, part)
+            if task.has_loss_pass and part.column("items").any()
+            else {"items": 0, "sums": {}}
+            for part in parts
+        ]
         predictions = self.predictions(rows) if self._predicts(generate) else []
-        if not rows.parts:
-            return self._scores(losses[0], predictions, rows, generate), predictions
-        scores = self._scores(means_of([*chain(*sums)], task), predictions, rows, generate)
-        for label, part, span, loss in zip(rows.labels, parts, rows.spans, losses, strict=True):
-            own = self._scores(loss, predictions[span], part, generate)
-            scores |= {f"{label}_{name}": value for name, value in own.items()}
+        scores = self._scores(means_of(sums, task), predictions, rows, generate)
+        if rows.parts:
+            for label, part, span, part_sums in zip(rows.labels, parts, rows.spans, sums, strict=True):
+                of_source = self._scores(means_of([part_sums], task), predictions[span], part, generate)
+                scores |= {f"{label}_{name}": value for name, value in of_source.items()}
         return scores, predictions
 
     def _scores(self, loss: dict[str, float], predictions: list[Any], rows: Rows, generate: bool) -> dict[str, float]:
@@ -138,18 +140,19 @@ class Evaluator:
         counts = {"rows_with_loss": int((rows.column("items") > 0).sum())} if "loss" in scores else {}
         if predictions and task.generates:
             counts["rows_with_answer"] = sum(reference is not None for reference in rows.values("reference"))
-        # A score that passes over some rows says how many it is of.
+        # If the loss or the scores cover only some of the rows, report how many they cover.
         return scores | {name: count for name, count in counts.items() if 0 < count < len(rows)} | {"rows": len(rows)}
 
 
 def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
-    """A part of a micro-batch, whose first sequence has none before it to share a prefix with."""
-    first = [each | {"shared": 0} if isinstance(each, dict) and "shared" in each else each for each in sequences[:1]]
-    return [*first, *sequences[1:]]
+    """Make a part of a micro-batch runnable alone: its first sequence has no predecessor to share a prefix with."""
+    if sequences and isinstance(sequences[0], dict) and "shared" in sequences[0]:
+        return [sequences[0] | {"shared": 0}, *sequences[1:]]
+    return list(sequences)
 
 
 def _largest(rounds: list[list[int]], lengths: NDArray[np.int64]) -> list[list[int]]:
-    """The round with the longest row, and the one with the most tokens once it is padded, if that is another."""
+    """Return the round with the longest row and, if it is another round, the one with the most tokens after padding."""
     longest = max(rounds, key=lambda indices: lengths[indices[0]])
-    fullest = max(rounds, key=lambda indices: len(indices) * lengths[indices[0]])
-    return [longest] if fullest is longest else [longest, fullest]
+    most_tokens = max(rounds, key=lambda indices: len(indices) * lengths[indices[0]])
+    return [longest] if most_tokens is longest else [longest, most_tokens]

@@ -1,4 +1,4 @@
-"""The kernels that training passes run with: the model's own, compiled blocks or Liger's, and MLPs in slices."""
+"""Choose and apply the optional kernels of training: compiled blocks or Liger's kernels, and tiled MLPs."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _PROBED_TOKENS = 12
 def without_cudnn_attention() -> AbstractContextManager[Any]:
     """Keep SDPA from using cuDNN.
 
-    cuDNN, SDPA's first choice from Hopper on, builds a plan for each shape, and here shapes hardly ever repeat.
+    SDPA prefers cuDNN on Hopper and later GPUs. cuDNN builds a plan for each input shape, and our shapes rarely repeat.
     """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
@@ -44,13 +44,14 @@ def require_kernels(settings: Settings, device: torch.device) -> None:
 
 
 class Kernels:
-    """What --torch_compile, --use_liger_kernel and --tiled_mlp change in a model.
+    """Applies --torch_compile, --use_liger_kernel and --tiled_mlp to a model.
 
-    `choose` settles it, and `applied` turns it on. Passes without gradients take only the slices, from `tiled`.
+    `choose` decides which of them the model supports. Training passes then run within `applied`. Passes without
+    gradients run within `tiled`, which applies only --tiled_mlp.
     """
 
     def __init__(self) -> None:
-        self.obstacles: Obstacles = {
+        self.disabled_reasons: Obstacles = {
             "torch_compile": "--torch_compile was not given",
             "liger_kernels": "--use_liger_kernel was not given",
             "tiled_mlp": "--tiled_mlp was not given",
@@ -61,21 +62,21 @@ class Kernels:
     def choose(self, job: Job, model: nn.Module) -> None:
         """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
         if job.settings.tiled_mlp:
-            self.obstacles["tiled_mlp"] = obstacle = self._try_tiles(job, model)
-            if obstacle:
-                logger.info(f"The MLPs take all tokens at once: {obstacle}.")
+            self.disabled_reasons["tiled_mlp"] = reason = self._try_tiles(job, model)
+            if reason:
+                logger.info(f"The MLPs take all tokens at once: {reason}.")
         if job.train is None or job.settings.do_train is False:
             return
         if job.settings.torch_compile:
             blocks = blocks_of(model)
             self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
-            self.obstacles["torch_compile"] = None if blocks else NO_BLOCKS
+            self.disabled_reasons["torch_compile"] = None if blocks else NO_BLOCKS
             if not blocks:
                 logger.info(f"Nothing is compiled: {NO_BLOCKS}.")
         elif job.settings.use_liger_kernel:
-            self.obstacles["liger_kernels"] = obstacle = self._try_liger(job, model)
-            if obstacle:
-                logger.info(f"Training without Liger's kernels: {obstacle}.")
+            self.disabled_reasons["liger_kernels"] = reason = self._try_liger(job, model)
+            if reason:
+                logger.info(f"Training without Liger's kernels: {reason}.")
 
     def tiled(self) -> AbstractContextManager[None]:
         return tiled_mlps(self._mlps)
@@ -86,6 +87,7 @@ class Kernels:
             yield
 
     def _try_tiles(self, job: Job, model: nn.Module) -> str | None:
+        """Enable tiled MLPs, or return the reason why the model cannot use them."""
         if not (isinstance(job.task, TextTask) and (mlps := mlps_of(model))):
             return "no block has its MLP as a module"
         try:
@@ -97,10 +99,11 @@ class Kernels:
         return None
 
     def _try_liger(self, job: Job, model: nn.Module) -> str | None:
+        """Enable Liger's kernels, or return the reason why the model cannot use them."""
         if not (isinstance(job.task, TextTask) and blocks_of(model)):
             return NO_BLOCKS
-        if obstacle := liger_obstacle(base_model(model)):
-            return obstacle
+        if reason := liger_obstacle(base_model(model)):
+            return reason
         kernels = LigerKernels(base_model(model))
         if not _changes_nothing(job, kernels.applied):
             return "with them the model computes something else"
@@ -109,7 +112,7 @@ class Kernels:
 
 
 def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]]) -> bool:
-    """Whether the model's last states are the same within that context, on all ranks."""
+    """Return whether, on all ranks, the model's last hidden states are the same with and without `change`."""
     task = job.task
     assert isinstance(task, TextTask)
     states = partial(task.probe_states, [_PROBED_TOKENS])

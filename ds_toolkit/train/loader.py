@@ -1,4 +1,4 @@
-"""The dataloader whose items are steps, each built while the one before it trains."""
+"""A dataloader whose items are whole steps. It builds each step while the previous one trains."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +13,7 @@ from ds_toolkit.batching.steps import Step, StepOrder
 class StepLoader(DataLoader[Step]):
     """A dataloader of steps.
 
-    Without worker processes, a thread builds and pins the next step for `ahead_for`, the device that it is for.
+    Without worker processes, a thread builds and pins the next step for the device `ahead_for`, unless that is None.
     """
 
     sampler: StepOrder
@@ -21,9 +21,6 @@ class StepLoader(DataLoader[Step]):
     def __init__(self, *arguments: Any, ahead_for: torch.device | None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.ahead_for = ahead_for
-
-    def set_epoch(self, epoch: int) -> None:
-        self.sampler.epoch = epoch
 
     def __iter__(self) -> Any:
         steps = super().__iter__()
@@ -34,11 +31,12 @@ def _one_ahead(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
     # A new thread starts on the first GPU, and pinning would leave a CUDA context there.
     choose_gpu = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
     with ThreadPoolExecutor(1, "ds_toolkit-loader", choose_gpu) as thread:
-        coming, must_rest = thread.submit(next, steps, None), device.type == "cpu"
+        coming, must_wait = thread.submit(next, steps, None), device.type == "cpu"
         while (step := coming.result()) is not None:
             coming = thread.submit(next, steps, None)
-            if must_rest:
-                # Before its first step a CPU rank lists all objects to count its tensors. A tuple that this thread was
-                # still building could then not be resized.
-                must_rest = not wait([coming]).done
+            if must_wait:
+                # Before its first step, a CPU rank lists all Python objects to count its tensors. Let the thread finish
+                # first, since CPython fails to resize a half-built tuple that is on such a list.
+                wait([coming])
+                must_wait = False
             yield step

@@ -1,4 +1,4 @@
-"""fp16's loss scale, which is the same under every engine and on any number of ranks."""
+"""Dynamic loss scaling for fp16. The scale is the same under every strategy and on any number of ranks."""
 
 import logging
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 _FIRST, _LARGEST = 2.0**16, 2.0**24
-# A regression on large targets needs a scale below 1. This is the smallest number that fp16 holds in full precision.
+# A regression on large targets needs a scale below 1. This is fp16's smallest normal number.
 _SMALLEST = 2.0**-14
-# An overflow costs one more run of its step and no rows, so trying a higher scale this often costs 1% at most.
+# An overflow repeats one step and skips no rows, so trying a higher scale every 100 steps costs at most 1%.
 _WINDOW = 100
 
 
@@ -27,13 +27,13 @@ class LossScale:
     window: int = _WINDOW
     # Steps since the scale last changed.
     good_steps: int = 0
-    # How often a step ran again: in the whole run, and up to the last log line.
+    # The number of repeated steps: in the whole run, and up to the last log line.
     repeats: int = 0
     logged_repeats: int = 0
 
     @classmethod
     def from_config(cls, block: Mapping[str, Any]) -> "LossScale":
-        """Read the "fp16" block of a DeepSpeed config. A fixed "loss_scale" is the first scale and the largest."""
+        """Read the "fp16" block of a DeepSpeed config. A fixed "loss_scale" is both the start and the maximum."""
         if block.get("hysteresis", 1) != 1 or block.get("consecutive_hysteresis"):
             logger.info('"fp16.hysteresis" has no effect: a step that overflows runs again at half the scale.')
         fixed = float(block.get("loss_scale") or 0)
@@ -54,7 +54,7 @@ class LossScale:
         self.repeats += 1
 
     def take_log(self) -> dict[str, float]:
-        """A log line's entries: the last step's scale, and the repeats since the line before."""
+        """Return the entries for a log line: the last step's scale, and the repeats since the previous line."""
         repeats, self.logged_repeats = self.repeats - self.logged_repeats, self.repeats
         return {"loss_scale": self.scale, "repeats": repeats}
 

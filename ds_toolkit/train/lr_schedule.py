@@ -1,36 +1,47 @@
-"""The learning rate's schedule, in terms that every engine shares."""
+"""Step a learning-rate scheduler, and restore it on a resume by replaying its steps."""
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
+
+# Builds a learning-rate scheduler from an optimizer and the number of steps.
+SchedulerFactory = Callable[[Any, int], Any]
 
 
 class Schedule:
-    """Notes how a scheduler is stepped. Stepping a new one alike restores it, whatever its kind and its groups."""
+    """Steps a scheduler and records how. A replay restores any kind of scheduler, with any parameter groups."""
 
     def __init__(self, scheduler: Any) -> None:
-        self.steps = 0
-        # Those that go by a metric are stepped with it, after each evaluation. None starts another kind of score.
+        self.scheduler, self.steps = scheduler, 0
+        # Such a scheduler is stepped with a score after each evaluation, and not after each optimizer step.
+        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
+        # The scores that it was stepped with. None marks a resume from which on scores were measured differently.
         self.metrics: list[float | None] = []
-        self._scheduler = getattr(scheduler, "scheduler", scheduler)
-        self._step, scheduler.step = scheduler.step, self.step
 
-    def step(self, *metric: float) -> None:
-        self._step(*metric)
-        self.metrics += metric
-        self.steps += not metric
+    def after_step(self) -> None:
+        if not self.follows_metric:
+            self.scheduler.step()
+            self.steps += 1
+
+    def after_evaluation(self, metric: float | None) -> None:
+        """Step a scheduler that follows a metric. None makes it forget its best score."""
+        self.metrics.append(metric)
+        if metric is None:
+            self.scheduler.best = math.inf if self.scheduler.mode == "min" else -math.inf
+        else:
+            self.scheduler.step(metric)
 
     def record(self) -> dict[str, Any]:
         return {"steps": self.steps, "metrics": self.metrics}
 
     def replay(self, record: dict[str, Any]) -> None:
-        # torch warns of a scheduler that steps before its optimizer has.
+        # torch warns when a scheduler steps before its optimizer has.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             for _ in range(record["steps"]):
-                self.step()
+                self.after_step()
             for metric in record["metrics"]:
-                if metric is None:
-                    self._scheduler.best = math.inf if self._scheduler.mode == "min" else -math.inf
-                    self.metrics.append(None)
-                else:
-                    self.step(metric)
+                self.after_evaluation(metric)

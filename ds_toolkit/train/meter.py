@@ -1,4 +1,4 @@
-"""Tokens, time and memory of the training steps. Evaluation and saving are left out of the time."""
+"""Measure the tokens, time and memory of training steps. The time excludes evaluation and saving."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +11,12 @@ from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit.batching.steps import Step
 from ds_toolkit.compat.torch.compiler import graphs_compiled
-from ds_toolkit.train.state import State
+from ds_toolkit.train.state import RankState
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.tensor_memory import TensorLedger
 
-# Optimizer state appears in the first step, so the second is the first at full size. Both are slow: caches are cold,
-# and on a CPU every operator is being watched.
+# The first step allocates the optimizer's state, so the second is the first to need all memory. Both steps are slow:
+# caches are cold, and on a CPU a `TensorLedger` watches every operator to count its memory.
 WARM_UP_STEPS = 2
 
 
@@ -39,30 +39,23 @@ class Tally:
 class Meter(TrainerCallback):
     """Measures the tokens, time and memory of training steps."""
 
-    def __init__(self, devices: list[torch.device], state: Callable[[], State], memory_limit: int | None) -> None:
+    def __init__(self, devices: list[torch.device], state: Callable[[], RankState], memory_limit: int | None) -> None:
         self.devices, self.state, self.memory_limit = devices, state, memory_limit
+        self._gpus = [device for device in devices if device.type == "cuda"]
         self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
         self.step: Step | None = None
         self._clock = time.perf_counter()
         self._ledger = TensorLedger() if devices[0].type == "cpu" else None
         self._watch = ExitStack()
         self._cpu_peak = 0
-        # By step, for those in which `torch.compile` made any.
+        # The number of graphs that `torch.compile` made in each step, for the steps in which it made any.
         self.graphs_compiled: dict[int, int] = {}
         self._graphs_before = graphs_compiled()
 
     @property
-    def _gpus(self) -> list[torch.device]:
-        return [device for device in self.devices if device.type == "cuda"]
-
-    @property
     def steady(self) -> Tally:
-        """The steps after warm-up, if there were any."""
+        """The tally of the steps after warm-up, or of all steps if the run has not come that far."""
         return self.warm if self.warm.steps else self.total
-
-    def take_unlogged(self) -> Tally:
-        tally, self.unlogged = self.unlogged, Tally()
-        return tally
 
     def restart_clock(self, *_: Any, **__: Any) -> None:
         self._clock = time.perf_counter()
@@ -71,7 +64,7 @@ class Meter(TrainerCallback):
     def watching_set_up(self) -> Iterator[None]:
         """Watch CPU allocations while the engine is built.
 
-        Engines allocate buffers in C++, which only a ledger that is open at the time can see.
+        Engines allocate buffers in C++, which the ledger can see only if it is open at the time.
         """
         with self._watch:
             self._open_ledger()
@@ -79,7 +72,7 @@ class Meter(TrainerCallback):
 
     @contextmanager
     def within_limit(self) -> Iterator[None]:
-        """Hold a CPU rank to its --memory_limit in work before the first step, as a GPU's allocator would."""
+        """On a CPU rank, raise an out-of-memory error if the block exceeds --memory_limit, as a GPU would."""
         if self._ledger is None or not self.memory_limit:
             yield
             return
@@ -137,7 +130,7 @@ class Meter(TrainerCallback):
     on_evaluate = on_save = restart_clock
 
     def peak_bytes(self) -> int:
-        """The peak of tensor memory, on the fullest device where a rank has several."""
+        """Return the peak of tensor memory. If the rank has several devices, return the highest peak."""
         return max((torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus), default=self._cpu_peak)
 
     def memory(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The named metrics of a task's loss, averaged over the items of all ranks."""
+"""Average the metrics that a task returns with its loss, over the items (target tokens or rows) of all ranks."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_toolkit.tasks.base import Task
 from ds_toolkit.train.job import Job
 
-# Put before the name of a metric that has a count of its own, for that count.
+# A metric may have its own denominator. That is summed too, under the metric's name with this prefix.
 _COUNT = "count of "
 
 
@@ -17,26 +17,26 @@ class MetricSums:
     """Adds metrics up on the device, so that no step has to wait for them."""
 
     def __init__(self, items: int = 0, sums: Mapping[str, float] | None = None) -> None:
-        """Start from nothing, or from what `totals` returned."""
+        """Start from zero, or from a result of `totals`."""
         self.items = items
         self._earlier = dict(sums or {})
-        self._own: dict[str, Tensor] = {}
+        self._local: dict[str, Tensor] = {}
 
     def merge(self, step: "MetricSums") -> None:
         """Add one step's sums."""
         self.items += step.items
-        self.add(step._own, {})
+        self.add(step._local, {})
 
     def add(self, metrics: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> None:
         for name, value in {**metrics, **{_COUNT + name: count for name, count in counts.items()}}.items():
-            self._own[name] = self._own.get(name, 0) + value.detach().double()
+            self._local[name] = self._local.get(name, 0) + value.detach().double()
 
     def totals(self, job: Job) -> dict[str, Any]:
-        """The count of items and each metric's sum over the replicas. All ranks call this together."""
-        own = {name: value.item() for name, value in self._own.items()}
-        # Only the stage with the head need have a metric. Ranks of a replica that have it have the same value.
+        """Return the number of items and each metric's sum over the replicas. All ranks call this together."""
+        local = {name: value.item() for name, value in self._local.items()}
+        # In a pipeline, only the last stage may have a metric. The ranks of a replica that have it agree on its value.
         by_replica: dict[int, dict[str, float]] = {}
-        for replica, sums in job.world.gather((job.dims.replica, own)):
+        for replica, sums in job.world.gather((job.dims.replica, local)):
             by_replica.setdefault(replica, {}).update(sums)
         total: Counter[str] = Counter()
         for sums in (self._earlier, *by_replica.values()):
@@ -48,10 +48,10 @@ class MetricSums:
 
 
 def means_of(totals: Sequence[Mapping[str, Any]], task: Task) -> dict[str, float]:
-    """Each metric's mean over all these `MetricSums.totals`. One that no item counts for is left out."""
-    sums, items = Counter[str](), sum(each["items"] for each in totals)
-    for each in totals:
-        sums.update(each["sums"])
+    """Return each metric's mean over these results of `MetricSums.totals`. A metric with no items is left out."""
+    sums, items = Counter[str](), sum(total["items"] for total in totals)
+    for total in totals:
+        sums.update(total["sums"])
     counts = {name: sums.get(_COUNT + name, items) for name in sums if not name.startswith(_COUNT)}
     means = {name: sums[name] / count for name, count in counts.items() if count}
     return means | task.derived_metrics(means)

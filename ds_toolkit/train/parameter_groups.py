@@ -1,29 +1,43 @@
-"""The optimizer's groups beyond the Trainer's two: LoRA+'s faster matrices, and experts that are divided."""
+"""Adjust the optimizer's parameter groups, of which the Trainer makes two: one with weight decay and one without."""
 
 from typing import Any
 
-from torch import nn
-
+from ds_toolkit.errors import UserError
 from ds_toolkit.parallel.experts import expert_group
-from ds_toolkit.train.job import Job
+from ds_toolkit.train.rank_model import RankModel
 
 
-def regroup(optimizer: Any, model: nn.Module, job: Job) -> None:
-    """Move the parameters that need other options into groups of their own, before the optimizer has any state."""
+def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
+    """Return the parameters that the Trainer might give weight decay, though they must have none."""
+    job = model.job
+    # The Trainer recognises norms by a few parameter names, and would decay a norm that is called `norm_f`.
+    norms = [module for module in model.module.modules() if type(module).__name__.endswith("Norm")]
+    exempt = {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
+    if weight_decay and (job.strategy.uses_deepspeed or job.source.processor):
+        # PyTorch skips a parameter that has no gradient. ZeRO gives it a gradient of zeros, and would decay it.
+        exempt.update(job.task.unreached_parameters(model.network))
+    return exempt
+
+
+def regroup(optimizer: Any, model: RankModel) -> None:
+    """Give LoRA+'s B matrices, or sharded experts, groups of their own. The optimizer must have no state yet."""
+    job = model.job
+    if model.stage and not all(job.world.gather(any(group["params"] for group in optimizer.param_groups))):
+        raise UserError(
+            "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
+            "--strategy zero3."
+        )
     if ratio := job.settings.loraplus_lr_ratio:
-        # By name. peft's own grouping also goes by dimensions, of which ZeRO-3's parameters have one.
-        apart = {each for name, each in model.named_parameters() if ".lora_B." in name or ".lora_embedding_B." in name}
+        # Select by name. peft's own grouping also looks at the number of dimensions, which is always 1 under ZeRO-3.
+        named = model.network.named_parameters()
+        moved = {parameter for name, parameter in named if ".lora_B." in name or ".lora_embedding_B." in name}
         options = {"lr": ratio * optimizer.param_groups[0]["lr"], "lr_ratio": ratio}
     elif job.strategy.shards_experts:
-        apart, options = expert_group(model, job.strategy.expert_size)
+        moved, options = expert_group(model.network, job.strategy.expert_size)
     else:
         return
-    groups = [
-        group
-        | {"params": [each for each in group["params"] if (each in apart) == is_apart]}
-        | (options if is_apart else {})
-        for is_apart in (False, True)
-        for group in optimizer.param_groups
-    ]
-    # DeepSpeed drops empty groups, after the scheduler has noted each one's rate by its place.
-    optimizer.param_groups[:] = [group for group in groups if group["params"]]
+    groups = optimizer.param_groups
+    kept = [group | {"params": [weight for weight in group["params"] if weight not in moved]} for group in groups]
+    new = [group | {"params": [weight for weight in group["params"] if weight in moved]} | options for group in groups]
+    # Drop empty groups now. DeepSpeed would drop them later, when the scheduler has stored each group's rate by index.
+    groups[:] = [group for group in kept + new if group["params"]]

@@ -1,4 +1,4 @@
-"""Rows as micro-batches for passes without gradients, spread over the ranks with each row exactly once."""
+"""Build micro-batches for forward passes without gradients. The ranks divide the rows, and no row is repeated."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,13 +10,14 @@ from ds_toolkit.batching.steps import Batch, StepBuilder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.train.job import Job
 
-# Shows how far a named loop has come.
+# Yields the positions of a loop, and shows its progress under the given description.
 Tracker = Callable[[range, str], Iterable[int]]
+# If rows share prefixes, this many batches are scheduled together, so that more rows can share one.
 _BATCHES_SHARING = 8
 
 
 class ForwardBatches:
-    """This rank's micro-batches of some rows, no larger than those of training or of evaluation."""
+    """Builds this rank's micro-batches of some rows, within the token budget of training or of evaluation."""
 
     def __init__(
         self, job: Job, rows: Rows, training: bool, collate: Callable[[list[Any]], Batch] | None = None
@@ -31,8 +32,8 @@ class ForwardBatches:
         return self.builder[indices]["micro_batches"]
 
     def through(self, indices: NDArray[np.int64], track: Tracker, description: str) -> Iterator[Batch]:
-        """The batches of any number of rows, built a few at a time."""
-        # Rows with a common prefix tend to be neighbours in the file.
+        """Yield the micro-batches of any number of rows, building only a few at a time."""
+        # Rows with a common prefix tend to be neighbours in the file, so sorting by length would separate them.
         order, stride = indices, _BATCHES_SHARING * self.stride
         if not self.layout.shares:
             order, stride = indices[np.argsort(-self.rows.sizes()[indices].sum(axis=1), kind="stable")], self.stride

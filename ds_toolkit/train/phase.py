@@ -1,4 +1,4 @@
-"""What a run is doing, which says what to change if memory runs out."""
+"""Track which phase a run is in. After an out-of-memory error, the phase decides which settings are changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ PhaseName = Literal["start", "trial", "passes", "optimizer", "between steps", "e
 
 
 class Phase:
-    """The current phase, which a trainer and its step runner both set."""
+    """The current phase. "passes" are a step's forward and backward passes, and "evaluation" includes sampling."""
 
     name: PhaseName = "start"
 
     @contextmanager
     def during(self, name: PhaseName) -> Iterator[None]:
-        """Set the phase for the block. After an error it stays, for whoever handles that."""
+        """Set the phase for the block. If the block raises, the phase stays set for the error's handler to read."""
         earlier, self.name = self.name, name
         yield
         self.name = earlier

@@ -1,8 +1,8 @@
-"""The Trainer's pipeline sibling: steps run on DeepSpeed's pipeline engine. All else is shared."""
+"""Run steps on DeepSpeed's pipeline engine, with one stage of the model on each rank."""
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -25,26 +25,25 @@ from ds_toolkit.compat.deepspeed.pipeline import (
 )
 from ds_toolkit.compat.deepspeed.zero_update import set_loss_scale
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
-from ds_toolkit.train.runner import StepRunner, ZeroRunner
-from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.runner import ZeroRunner
 
 
 class StagedModel(PipelineModule):
-    """A pipeline of one layer per stage, of which this rank has its own."""
+    """A `PipelineModule` with one layer for each stage. This rank's layer is its `Stage`, and the others are empty."""
 
     def __init__(self, stage: Stage) -> None:
         layers = [stage if index == stage.index else nn.Identity() for index in range(len(stage.spans))]
-        # It prints its layers.
+        # `PipelineModule` prints its layers.
         with redirect_stdout(io.StringIO()):
             super().__init__(layers, num_stages=len(layers), partition_method="uniform", dynamic_shape=True)
         mark_transfers_as_waiting()
         self.config = stage.model.config
+        # Each weight that several stages hold, with the process group over which its gradient is summed.
         self.summed: list[tuple[nn.Parameter, Any]] = []
         grid = self.mpu()
         for parameter, holders in stage.shared:
-            # Every rank takes part in making every group.
+            # Every rank must call `new_group` for every group, even for those that it is not in.
             for replica in range(grid.data_parallel_size):
                 ranks = [grid.stage_to_global(stage_id=holder, data=replica) for holder in holders]
                 group = dist.new_group(ranks)
@@ -54,25 +53,77 @@ class StagedModel(PipelineModule):
                     parameter.ds_pipe_replicated = self.global_rank != ranks[0]  # type: ignore[attr-defined]
 
     @property
-    def stage(self) -> Stage:
-        stage: Stage = self.forward_funcs[0]
-        return stage
+    def stage(self) -> Any:
+        return self.forward_funcs[0]
 
     def get_tied_weights_and_groups(self) -> list[tuple[nn.Parameter, Any]]:
         for parameter, _ in self.summed:
-            # The engine passes over a weight without a gradient, while the other stages wait for it.
+            # The engine would skip the all-reduce of a weight without a gradient, and the other stages would hang.
             fill_missing_gradient(parameter)
         return self.summed
 
     def activation_checkpointing_enable(self, **options: Any) -> None:
-        model: Any = self.stage.model
-        model.activation_checkpointing_enable(**options)
+        self.stage.model.activation_checkpointing_enable(**options)
+
+
+class PipelineRunner(ZeroRunner):
+    """Runs all of a step's forward and backward passes in one `train_batch` call of the pipeline engine."""
+
+    def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
+        engine = self.model.engine
+        set_loss_scale(engine.optimizer, self.backward_scale)
+        engine.set_train_batch_size(len(batches) * engine.micro_batch_size * self.model.job.dims.data)
+        # The engine averages the micro-batches' losses, and the step needs their sum.
+        weighted = partial(self.weighted_loss, self.model.network, weight=weight * len(batches))
+        with without_update(engine, reports_loss=weight != 0):
+            loss: Tensor = engine.train_batch(_feed(engine, batches, weighted))
+        return loss
+
+    def step_engine(self) -> None:
+        step_optimizer(self.model.engine)
+
+    def verify(self) -> None:
+        """Also adapt the engine, and check that it computes the same loss as the whole model does in evaluation.
+
+        The engine sends the tensors that a trace saw crossing between stages. In evaluation, each stage broadcasts
+        all that its blocks return. The losses differ if the trace missed something.
+        """
+        super().verify()
+        job, engine = self.model.job, self.model.engine
+        if job.train is None:
+            return
+        sum_gradient_norm_once(engine.optimizer)
+        if job.strategy.is_naive:
+            run_one_micro_batch_at_a_time(engine)
+        shortest = int(job.train.sizes().sum(axis=1).argmin())
+        batch = job.task.collate_plain(job.train.take([shortest]))
+
+        def loss(batch: Batch) -> Tensor:
+            return job.task.plain_loss(self.model.network, batch, training=False).total
+
+        def relayed() -> Tensor:
+            with self.model.inferring():
+                return loss(batch)
+
+        expected = Probe(relayed, relayed())
+        found = Probe(lambda: engine.eval_batch(_feed(engine, [batch], loss), num_micro_batches=1).reshape(()))
+        try:
+            found.outputs()
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
+            ) from error
+        if not job.task.comparison.agree(found, expected):
+            raise UserError(
+                f"Run in stages, this model's loss is {found.outputs():.6g} instead of {expected.outputs():.6g}: more "
+                "passes between its blocks than their arguments. Use --strategy zero3."
+            )
 
 
 def _feed(engine: Any, batches: list[Batch], loss: Callable[[Batch], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Queue the micro-batches for this stage.
+    """Queue the micro-batches in this rank's stage, and return a data iterator of placeholders for the engine.
 
-    Every stage needs the tokens, for masks and positions, so they go round the engine, which gets blanks.
+    The engine loads data only on the first and the last stage, but every stage needs tokens for masks and positions.
     """
 
     def run(batch: Batch) -> Tensor:
@@ -81,93 +132,3 @@ def _feed(engine: Any, batches: list[Batch], loss: Callable[[Batch], Tensor]) ->
 
     engine.module.stage.pending = (partial(run, batch) for batch in batches)
     return repeat((torch.zeros(1), torch.zeros(1)))
-
-
-class PipelineRunner(ZeroRunner):
-    """Steps whose passes are one `train_batch` of the pipeline engine."""
-
-    def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
-        engine = self.engine
-        set_loss_scale(engine.optimizer, self.backward_scale)
-        engine.set_train_batch_size(len(batches) * engine.micro_batch_size * self.job.dims.data)
-        # The engine averages over micro-batches, where the step wants their sum.
-        weighted = partial(self.weighted_loss, engine.module.stage.model, weight=weight * len(batches))
-        with without_update(engine, reports_loss=weight != 0):
-            loss: Tensor = engine.train_batch(_feed(engine, batches, weighted))
-        return loss
-
-    def step_engine(self) -> None:
-        step_optimizer(self.engine)
-
-
-class PipelineTrainer(StepTrainer):
-    """A `StepTrainer` that runs its micro-batches through DeepSpeed's pipeline engine."""
-
-    model: StagedModel
-    model_wrapped: Any
-
-    @property
-    def network(self) -> Any:
-        return self.model.stage.model
-
-    def runner_class(self) -> type[StepRunner]:
-        return PipelineRunner
-
-    def whole_network(self) -> AbstractContextManager[None]:
-        return self.model.stage.outlined()
-
-    def create_optimizer(self, model: Any = None) -> Any:
-        optimizer = super().create_optimizer(model)
-        if not all(self.job.world.gather(any(group["params"] for group in optimizer.param_groups))):
-            raise UserError(
-                "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
-                "--strategy zero3."
-            )
-        return optimizer
-
-    def start_without_training(self) -> None:
-        self.verify_task()
-
-    def verify_task(self) -> None:
-        super().verify_task()
-        if self.job.train is None:
-            return
-        sum_gradient_norm_once(self.model_wrapped.optimizer)
-        if self.job.strategy.is_naive:
-            run_one_micro_batch_at_a_time(self.model_wrapped)
-        # Training passes on what the trace saw crossing, and the relay what the blocks return. The two must agree.
-        shortest = int(self.job.train.sizes().sum(axis=1).argmin())
-        batch = self.job.task.collate_plain(self.job.train.take([shortest]))
-
-        def loss(batch: Batch) -> Tensor:
-            return self.job.task.plain_loss(self.network, batch, training=False).total
-
-        def relayed() -> Tensor:
-            with self.inferring():
-                return loss(batch)
-
-        def staged() -> Tensor:
-            total: Tensor = self.model_wrapped.eval_batch(_feed(self.model_wrapped, [batch], loss), num_micro_batches=1)
-            return total.reshape(())
-
-        expected, found = Probe(relayed, relayed()), Probe(staged)
-        try:
-            found.outputs()
-        except (TypeError, KeyError, AttributeError, ValueError) as error:
-            raise UserError(
-                f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
-            ) from error
-        if not self.job.task.comparison.agree(found, expected):
-            raise UserError(
-                f"Run in stages, this model's loss is {found.outputs():.6g} instead of {expected.outputs():.6g}: more "
-                "passes between its blocks than their arguments. Use --strategy zero3."
-            )
-
-    @contextmanager
-    def forward_only(self) -> Iterator[None]:
-        group = self.model.mpu().get_pipe_parallel_group()
-        with (
-            super().forward_only(),
-            relay(self.model.stage, self.job.dims.pipeline_group, group, self.job.world.device),
-        ):
-            yield

@@ -1,17 +1,20 @@
-"""Going on after running out of memory, with settings that take less of it and train the same model."""
+"""Recover from an out-of-memory error, with settings that need less memory and train the same model.
+
+A single process without DeepSpeed retries the step with smaller micro-batches. Any other change is written to the
+output folder, and takes effect when the ranks restart.
+"""
 
 import json
 import logging
+import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate.utils.memory import clear_device_cache
-from torch import Tensor, nn
 
 from ds_toolkit.batching.steps import plan_step
 from ds_toolkit.checkpoints import folders
@@ -25,20 +28,22 @@ from ds_toolkit.distributed import restart
 from ds_toolkit.errors import OutOfMemoryError, UserError
 from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.ops.tiled_mlp import mlps_of
+from ds_toolkit.train.checkpointing import Checkpointer
 from ds_toolkit.train.job import Job, is_budget_open
-from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.runner import StepRunner
 from ds_toolkit.train.worst_case import StepsAhead
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
+# New values of flags, by name.
 Changes = dict[str, Any]
 _TRAIN_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
 _BUDGET = "micro_batch_tokens"
 _SIZES = {_TRAIN_BATCH, _EVAL_BATCH, _BUDGET}
 _IN_A_STEP = ("passes", "trial")
-# Options that spend memory on speed.
+# Options that use more memory in order to run faster.
 MEMORY_FOR_SPEED = ("coalesce_grad_reduction", "ds3_gather_for_generation")
 _LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
 _RECOMPUTATION = {"activation_checkpointing", "gradient_checkpointing"}
@@ -53,37 +58,27 @@ _PLACES = {
 }
 
 
-def is_wanted(settings: Settings) -> bool:
-    """--auto_find_batch_size, which is on where the user has left both the strategy and the micro-batch open."""
-    if settings.auto_find_batch_size is None:
-        return settings.strategy == "auto" and is_budget_open(settings)
-    return settings.auto_find_batch_size and bool(settings.do_train)
-
-
 class Recovery:
-    """A run's changes for want of memory. They are kept in its folder until it has finished."""
+    """Chooses what to change after an out-of-memory error. The changes stay in the output folder until the run ends."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.folder, self.path = folder, folder / RECOVERIES
         self.may_shard = settings.strategy == "auto"
-        # A budget that the planner chose is lowered under a named strategy too, where nothing else is changed.
-        self.only_lowers_budget = (
-            settings.auto_find_batch_size is None and is_budget_open(settings) and not self.may_shard
-        )
-        self.is_on = is_wanted(settings) or self.only_lowers_budget
         self.may_split = self.may_shard and settings.sequence_parallel is None
+        # Without --auto_find_batch_size, recovery is on if the planner chooses the micro-batch size. If the user has
+        # named a strategy, that size is then the only setting that it changes.
+        is_on_by_default = settings.auto_find_batch_size is None and is_budget_open(settings)
+        self.only_lowers_budget = is_on_by_default and not self.may_shard
+        self.is_on = is_on_by_default or bool(settings.auto_find_batch_size and settings.do_train)
         self.entries: list[dict[str, Any]] = []
-        # As far as the run has come.
-        self.job: Job | None = None
-        self.trainer: StepTrainer | None = None
-        self._step_rows: list[int] = []
-        self._longest_trained = 0
+        # `follow` and `attach` set these as start-up proceeds.
+        self._planned: Job | None = None
+        self._runner: StepRunner | None = None
+        self._checkpointer: Checkpointer | None = None
         self._longest_predicted: int | None = None
-        # The loader goes on building steps for the first budget, so after a change in place this builds them again.
-        self.builder: Any = None
 
     def recall(self, job: Job) -> Job:
-        """The job with all that earlier tries of this run have changed. All ranks call this together."""
+        """Return the job with the changes that earlier attempts at this run made. All ranks call this together."""
 
         def read() -> list[dict[str, Any]]:
             if self.is_on and self.path.exists():
@@ -101,94 +96,118 @@ class Recovery:
         return job
 
     def follow(self, job: Job) -> None:
-        """Take the job as the planner has settled it."""
-        self.job = job if job.train is not None else None
+        """Start to watch a training job, once the planner has chosen its strategy and its micro-batch size."""
+        self._planned = job if job.train is not None else None
 
     def _changed(self, job: Job, changes: Changes) -> Job:
         values = {name: value for name, value in changes.items() if name not in _LAYOUT or self.may_shard}
         values |= {
             name: min(values[name], getattr(job.settings, name) or values[name]) for name in values.keys() & _SIZES
         }
-        # As if the user had given them, so that the planner leaves them alone. An evaluation's batch that counted as
-        # given would lose its budget of tokens.
+        # Mark the flags as given by the user, so that the planner keeps them. The evaluation batch size is the
+        # exception: if it counted as given, evaluation would lose its token budget.
         settings = replace(job.settings.updated(values), given=job.settings.given | (values.keys() - {_EVAL_BATCH}))
         if "strategy" not in values:
             return replace(job, settings=settings)
         strategy = with_split(PRESETS[values["strategy"]].with_sizes_of(job.strategy), settings)
         return replace(job, settings=settings, strategy=strategy)
 
-    def attach(self, trainer: StepTrainer, longest_predicted: int | None) -> None:
-        """Watch a trainer's steps. Where its plan says that they do not fit, it also says which row would."""
-        self.trainer, trainer.recoveries, self._longest_predicted = trainer, self.entries, longest_predicted
-        for name in ("training_step", "try_step") if self.is_on else ():
-            vars(trainer)[name] = _retrying(self, trainer, getattr(trainer, name))
+    def attach(self, runner: StepRunner, checkpointer: Checkpointer, longest_predicted: int | None) -> None:
+        """Watch the steps of a runner. `longest_predicted` is the longest row that the planner expects to fit."""
+        self._runner, self._checkpointer, self._longest_predicted = runner, checkpointer, longest_predicted
+        if self.is_on:
+            runner.shrink_micro_batches = self._shrink_micro_batches
+
+    def _shrink_micro_batches(self) -> None:
+        """Give the running job smaller batches. If it needs another change, save a checkpoint and raise to restart."""
+        assert self._runner and self._checkpointer
+        changes = self._next_changes()
+        if changes and changes.keys() <= _SIZES:
+            logger.info(f"{self._what_happened()}. Going on with {self._describe(changes)}")
+            self._record(changes, restarts=False)
+            self._runner.model.job = self._changed(self._job, changes)
+            return
+        if self._steps_done > self._job.steps_done and not _is_resumable(
+            folders.path_of(self.folder, self._steps_done)
+        ):
+            self._checkpointer.save(with_optimizer=True)
+        raise self._restart_error(changes)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """After running out of memory, leave the next settings in the folder, and end the ranks for a restart."""
+        """If the block runs out of memory, write the next settings to the folder, and raise an error to restart."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not (self.is_on and self.job and is_out_of_memory(error)):
+            if not (self.is_on and self._planned and is_out_of_memory(error)):
                 raise
             if self.only_lowers_budget and self._phase not in _IN_A_STEP:
                 raise
-            raise self.restart_error(self.next_changes()) from error
+            raise self._restart_error(self._next_changes()) from error
 
-    def restart_error(self, changes: Changes) -> Exception:
+    def _restart_error(self, changes: Changes) -> Exception:
+        """Record the changes, and return the error that ends this attempt at the run."""
         if not changes and self.only_lowers_budget:
             return OutOfMemoryError(
-                f"{self._what()}, and smaller micro-batches would not help. Add --auto_find_batch_size to try "
+                f"{self._what_happened()}, and smaller micro-batches would not help. Add --auto_find_batch_size to try "
                 f"activation checkpointing and the like, which change no result. {self._what_would_fit()}"
             )
         if not changes:
-            return OutOfMemoryError(f"{self._what()}, and nothing is left to try. {self._what_would_fit()}")
-        self.record(changes, restarts=True)
+            return OutOfMemoryError(f"{self._what_happened()}, and nothing is left to try. {self._what_would_fit()}")
+        self._record(changes, restarts=True)
         if restart.may_restart():
-            return restart.RestartError(f"{self._what()}. Restarting with {self._promise(changes)}", self.folder)
+            return restart.RestartError(
+                f"{self._what_happened()}. Restarting with {self._describe(changes)}", self.folder
+            )
         return OutOfMemoryError(
-            f"{self._what()}. Go on with the same command and --resume_from_checkpoint latest --output_dir "
-            f"{shlex.quote(str(self.folder))}, which will take {self._promise(changes)}"
+            f"{self._what_happened()}. Go on with the same command and --resume_from_checkpoint latest --output_dir "
+            f"{shlex.quote(str(self.folder))}, which will take {self._describe(changes)}"
         )
 
     @property
-    def _current(self) -> Job:
-        assert self.job
-        return self.trainer.job if self.trainer else self.job
+    def _job(self) -> Job:
+        assert self._planned
+        return self._runner.model.job if self._runner else self._planned
 
     @property
     def _phase(self) -> str:
-        return self.trainer.phase.name if self.trainer else "start"
+        return self._runner.phase.name if self._runner else "start"
 
     @property
     def _steps_done(self) -> int:
-        return max(self.trainer.state.global_step if self.trainer else 0, self._current.steps_done)
+        return max(self._checkpointer.progress.state.global_step if self._checkpointer else 0, self._job.steps_done)
 
-    def _what(self) -> str:
+    @property
+    def _failed_rows(self) -> list[int]:
+        """The row indices of the step that ran out of memory. Empty if the error came outside a step's passes."""
+        return self._runner.step_rows if self._runner and self._phase in _IN_A_STEP else []
+
+    def _what_happened(self) -> str:
         place = _PLACES[self._phase].format(done=self._steps_done, next=self._steps_done + 1)
-        return f"Rank {self._current.world.rank} ran out of memory {place}"
+        return f"Rank {self._job.world.rank} ran out of memory {place}"
 
-    def _promise(self, changes: Changes) -> str:
-        rounding = self._current.settings.is_rounded_coarsely or self._current.task.is_noisy
-        return (
-            f"{_as_flags(changes)}. The model will be the same"
-            + ", up to rounding and dropout's draws" * rounding
-            + "."
-        )
+    def _describe(self, changes: Changes) -> str:
+        is_inexact = self._job.settings.is_rounded_coarsely or self._job.task.is_noisy
+        caveat = ", up to rounding and dropout's draws" if is_inexact else ""
+        return f"{_as_flags(changes)}. The model will be the same{caveat}."
 
-    def next_changes(self) -> Changes:
-        """Smaller batches, then recomputation, then more sharding. Where activations are no part of it, that first."""
-        job, phase = self._current, self._phase
+    def _next_changes(self) -> Changes:
+        """Choose the next change: smaller batches, then activation checkpointing, then more sharding.
+
+        Sharding comes first if memory ran out while the model loaded or in the update, since neither holds activations.
+        """
+        job, phase = self._job, self._phase
         settings, sharding = job.settings, self._more_sharding()
         spare = {name: False for name in MEMORY_FOR_SPEED if getattr(settings, name) and job.strategy.shards_gradients}
-        # Before the first step, a reference model may be scoring the rows of an evaluation.
+        # Before the first step, the reference model may be scoring validation or test rows.
         evaluates = phase == "evaluation" or (phase == "start" and bool(job.validation or job.test))
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if evaluates else {}
-        smaller |= {} if phase == "evaluation" else self._half_the_micro_batch()
+        if phase != "evaluation":
+            smaller |= self._half_the_micro_batch()
         smaller = spare | {name: size for name, size in smaller.items() if size}
         if self.only_lowers_budget:
             return smaller
-        if phase == "optimizer" or self.trainer is None:
+        if phase == "optimizer" or self._runner is None:
             return sharding or smaller or self._more_recomputation()
         if phase == "evaluation":
             return smaller or self._turning_on("tiled_mlp") or sharding or self._more_splitting()
@@ -196,136 +215,95 @@ class Recovery:
         return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
 
     def _half_the_micro_batch(self) -> dict[str, int]:
-        """Half of the fullest micro-batch, in rows if the user gave it so. It is 0 where that would save nothing."""
-        job = self._current.as_trained()
+        """Return half the size of the largest micro-batch, or 0 if a smaller size would save no memory.
+
+        The size is in rows if the user gave --per_device_train_batch_size, and otherwise in tokens.
+        """
+        job = self._job.as_trained()
         if _TRAIN_BATCH in job.settings.given and not job.settings.micro_batch_tokens:
-            return {_TRAIN_BATCH: _fullest_batch(job) // 2}
+            # The largest micro-batch may have fewer rows than the flag allows.
+            row_tokens = job.token_budget(job.rows) // job.settings.per_device_train_batch_size
+            return {_TRAIN_BATCH: math.ceil(job.most_tokens(job.rows, training=True) / row_tokens) // 2}
         layout = job.layout(job.token_budget(job.rows))
-        # The rows of a step that samples are not known here.
-        if self._phase in _IN_A_STEP and self._step_rows and job is self._current:
-            steps = [np.array(self._step_rows)]
+        # If steps sample their rows, `job` has worst-case rows, to which the failed step's indices do not apply.
+        if self._failed_rows and job is self._job:
+            steps = [np.array(self._failed_rows)]
         else:
             steps = StepsAhead(job, job.step_count()).worst(layout)
-        planned = [each for step in steps for share in plan_step(job.rows, step, layout) for each in share]
-        of_several = [each for each in planned if len(each.sequences) > job.task.sequences_per_row]
-        fullest = max((each.computed_tokens for each in of_several), default=0)
-        # A row cannot be divided. Beside a much longer one, a smaller budget would leave the peak as it is.
-        is_of_use = 2 * fullest > max(each.computed_tokens for each in planned)
-        return {_BUDGET: fullest // 2 if is_of_use else 0}
+        planned = [batch for step in steps for share in plan_step(job.rows, step, layout) for batch in share]
+        of_several_rows = [batch for batch in planned if len(batch.sequences) > job.task.sequences_per_row]
+        largest = max((batch.computed_tokens for batch in of_several_rows), default=0)
+        # A row cannot be split. If one row alone is twice that large, a smaller budget would not lower the peak.
+        would_help = 2 * largest > max(batch.computed_tokens for batch in planned)
+        return {_BUDGET: largest // 2 if would_help else 0}
 
     def _more_recomputation(self) -> Changes:
-        job = self._current
-        is_open = not (job.settings.recomputes or job.settings.given & _RECOMPUTATION)
-        may_recompute = is_open and job.meta_model().supports_gradient_checkpointing
+        job = self._job
+        is_unset = not (job.settings.recomputes or job.settings.given & _RECOMPUTATION)
+        may_recompute = is_unset and job.meta_model().supports_gradient_checkpointing
         return {"activation_checkpointing": True} if may_recompute else self._turning_on("tiled_mlp")
 
     def _turning_on(self, flag: str) -> Changes:
-        """That way to long rows, if the user left it open and it goes with the run."""
-        job = self._current
-        is_of_use = flag != "tiled_mlp" or mlps_of(job.meta_model())
-        if getattr(job.settings, flag) is None and is_of_use and _is_accepted(job, job.strategy, {flag: True}):
+        """Return the change that enables this flag, if the flag is unset and compatible with the run."""
+        job = self._job
+        would_help = flag != "tiled_mlp" or mlps_of(job.meta_model())
+        if getattr(job.settings, flag) is None and would_help and _is_accepted(job, job.strategy, {flag: True}):
             return {flag: True}
         return {}
 
     def _more_splitting(self) -> Changes:
-        job = self._current
-        sizes = sequence_sizes(job.source.config) if job.task.can_split_tokens and job.task.packs else []
-        for size in sizes if self.may_split else ():
+        """Return the change to the next larger --sequence_parallel, if there is one that the run accepts."""
+        job = self._job
+        if not (self.may_split and job.task.can_split_tokens and job.task.packs):
+            return {}
+        for size in sequence_sizes(job.source.config):
             is_next = size > job.strategy.sequence_size and job.world.size % size == 0
             if is_next and _is_accepted(job, replace(job.strategy, sequence_size=size), {}):
                 return {"strategy": job.strategy.name, "sequence_parallel": size}
         return {}
 
     def _more_sharding(self) -> Changes:
-        job = self._current
-        for name in _LEANER if self.may_shard else ():
+        """Return the change to the next strategy that shards or offloads more, if the strategy is `auto`."""
+        job = self._job
+        if not self.may_shard:
+            return {}
+        for name in _LEANER:
             other = PRESETS[name].with_sizes_of(job.strategy)
-            # One rank has nobody to shard with.
-            is_of_use = bool(native_ops.compiler()) if other.offloads else job.world.size > 1
-            if is_of_use and _is_leaner(other, job.strategy) and _is_accepted(job, other, {}):
+            # Offloading needs a compiler for the CPU optimizer, and sharding needs more than one rank.
+            would_help = bool(native_ops.compiler()) if other.offloads else job.world.size > 1
+            if would_help and _is_leaner(other, job.strategy) and _is_accepted(job, other, {}):
                 return {"strategy": name}
         return {}
 
-    def record(self, changes: Changes, restarts: bool) -> None:
-        job = self._current
+    def _record(self, changes: Changes, restarts: bool) -> None:
+        job = self._job
         entry = {"step": self._steps_done, "phase": self._phase, "rank": job.world.rank, "restarted": restarts}
         self.entries.append(entry | {"changes": changes})
-        # Several ranks may fail at once. Each adds one entry, and the last one's file stays.
-        write_json(own := self.path.with_suffix(f".{job.world.rank}"), self.entries)
-        own.replace(self.path)
-
-    def go_on_in_place(self, changes: Changes) -> None:
-        assert self.trainer
-        logger.info(f"{self._what()}. Going on with {self._promise(changes)}")
-        self.record(changes, restarts=False)
-        self.trainer.set_job(self._changed(self.trainer.job, changes))
-        self.builder = self.trainer.step_builder()
-
-    def note_step(self, indices: list[int], has_run: bool) -> None:
-        self._step_rows = indices
-        if has_run and self._phase != "trial":
-            sizes = self._current.rows.sequences.row_tokens
-            self._longest_trained = max(self._longest_trained, int(sizes[indices].max()))
+        # Several ranks may fail at once. Each writes the list with its own new entry, and the last write wins.
+        temporary = self.path.with_suffix(f".{job.world.rank}")
+        write_json(temporary, self.entries)
+        temporary.replace(self.path)
 
     def _what_would_fit(self) -> str:
-        job, advice = self._current, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
+        job, advice = self._job, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
         rows = (job.validation or job.test or job.rows) if self._phase == "evaluation" else job.rows
-        sizes, is_in_step = rows.sequences.row_tokens, self._phase in _IN_A_STEP and self._step_rows
-        indices = np.array(self._step_rows) if is_in_step else np.arange(len(rows))
+        sizes, trained = rows.sequences.row_tokens, self._runner.longest_trained_row if self._runner else 0
+        indices = np.array(self._failed_rows) if self._failed_rows else np.arange(len(rows))
         longest = int(indices[sizes[indices].argmax()])
         text = f"The longest row is {rows.place_of(longest)}, with {sizes[longest]:,} tokens."
-        if 0 < self._longest_trained < sizes[longest]:
-            text += f" Rows of {self._longest_trained:,} have trained, so that --max_length should fit."
+        if 0 < trained < sizes[longest]:
+            text += f" Rows of {trained:,} have trained, so that --max_length should fit."
         elif self._longest_predicted:
             text += f" --max_length {self._longest_predicted} is predicted to fit."
         return f"{text} {advice}"
-
-
-def _retrying(recovery: Recovery, trainer: StepTrainer, training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A training step that tries again with smaller micro-batches, where that is sound.
-
-    That takes one process without DeepSpeed, whose passes change nothing but the gradients. Elsewhere a failed pass
-    leaves collectives and buckets half done, and a failed update leaves the weights half changed.
-    """
-    is_alone = trainer.job.world.size == 1 and not trainer.job.strategy.uses_deepspeed
-
-    def step(model: nn.Module, inputs: Any, *_: Any) -> Tensor:
-        recovery.note_step(inputs["indices"], has_run=False)
-        while True:
-            inputs = inputs if recovery.builder is None else recovery.builder[np.array(inputs["indices"])]
-            try:
-                loss = training_step(model, inputs)
-                recovery.note_step(inputs["indices"], has_run=True)
-                return loss
-            except (RuntimeError, MemoryError) as error:
-                if not (is_alone and is_out_of_memory(error)) or trainer.phase.name == "optimizer":
-                    raise
-            model.zero_grad()
-            clear_device_cache(garbage_collection=True)
-            changes = recovery.next_changes()
-            if changes and changes.keys() <= _SIZES:
-                recovery.go_on_in_place(changes)
-                continue
-            done = trainer.state.global_step
-            if done > trainer.job.steps_done and not _is_resumable(folders.path_of(recovery.folder, done)):
-                trainer.checkpointer.save(with_optimizer=True)
-            raise recovery.restart_error(changes)
-
-    return step
 
 
 def _is_resumable(path: Path) -> bool:
     return is_checkpoint(path) and bool(Checkpoint(path).state["resumable"])
 
 
-def _fullest_batch(job: Job) -> int:
-    """The --per_device_train_batch_size that the fullest micro-batch amounts to, which may be less than was allowed."""
-    row = job.token_budget(job.rows) // job.settings.per_device_train_batch_size
-    return -(-job.most_tokens(job.rows, training=True) // row)
-
-
 def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:
-    """Whether the job would be accepted with this strategy and these flags."""
+    """Return whether this strategy and these flags are compatible with the job."""
     try:
         replace(job, strategy=strategy, settings=job.settings.updated(values))
     except UserError:
@@ -334,9 +312,11 @@ def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:
 
 
 def _is_leaner(other: Strategy, strategy: Strategy) -> bool:
+    """Return whether `other` needs less device memory. Only ZeRO-3 counts as leaner than a split model."""
     is_sharded_as_far = other.zero_stage >= (3 if strategy.is_split else strategy.zero_stage)
     return is_sharded_as_far and (other.offloads, other.zero_stage) > (strategy.offloads, strategy.zero_stage)
 
 
 def _as_flags(changes: Changes) -> str:
-    return " ".join(f"--{name}" + f" {str(value).lower()}" * (value is not True) for name, value in changes.items())
+    flags = (f"--{name}" if value is True else f"--{name} {str(value).lower()}" for name, value in changes.items())
+    return " ".join(flags)

@@ -1,9 +1,10 @@
-"""Sampling and scoring a group for each prompt, spread over the ranks. All ranks end up with all of it."""
+"""Sample and score a group of completions for each prompt. The ranks divide the work, and all get every result."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, groupby
 from statistics import fmean
@@ -29,6 +30,7 @@ from ds_toolkit.utils.out_of_memory import Splitter
 class Sampled:
     """A prompt's group of completions."""
 
+    # What the reward functions are given.
     judged: RewardInput
     prompt: list[int]
     completions: list[Completion]
@@ -43,21 +45,16 @@ class Scored(Sampled):
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Makes the groups of a job."""
+    """Samples and scores groups of completions with a job's model and reward functions."""
 
     job: Job
     task: SampledTask
     engine: Any
     splitter: Splitter
 
-    @contextmanager
-    def sampling(self) -> Iterator[None]:
-        """Within the trainer's `inferring`, a context for `sample`, in which ZeRO-3 gathers once if it may."""
-        if self._gathers:
-            with whole_model(self.engine):
-                yield
-        else:
-            yield
+    def sampling(self) -> AbstractContextManager[None]:
+        """Return the context for `sample`, to enter within `inferring`. If it may, ZeRO-3 gathers the model once."""
+        return whole_model(self.engine) if self._gathers else nullcontext()
 
     @property
     def _gathers(self) -> bool:
@@ -65,53 +62,59 @@ class Rollouts:
 
     def sample(self, rows: Rows, indices: Sequence[int], size: int, step: int) -> list[Sampled]:
         """Sample `size` completions for each of these rows. An evaluation's `step` is 0."""
-        taken, seen, wanted = rows.take(indices), Counter[int](), []
+        taken, seen, requests = rows.take(indices), Counter[int](), []
         for index, row in zip(indices, taken, strict=True):
-            # Weights may put a row into a step several times.
-            seeds = [stream_seed(self.job.settings.seed, step, index, seen[index] + at) for at in range(size)]
+            # Source weights may put a row into a step several times. Each time it gets other seeds.
+            seeds = [stream_seed(self.job.settings.seed, step, index, seen[index] + member) for member in range(size)]
             seen[index] += size
-            wanted.append(Group(row["input_ids"], seeds))
+            requests.append(Group(row["input_ids"], seeds))
         groups = []
-        for index, row, completions in zip(indices, taken, self._completions(wanted), strict=True):
-            texts = [self.task.text_of(each) for each in completions]
-            judged = RewardInput(
-                rows.place_of(index), json.loads(row["record"]), texts, [each.tokens for each in completions]
-            )
+        for index, row, completions in zip(indices, taken, self._completions(requests), strict=True):
+            texts = [self.task.text_of(completion) for completion in completions]
+            tokens = [completion.tokens for completion in completions]
+            judged = RewardInput(rows.place_of(index), json.loads(row["record"]), texts, tokens)
             groups.append(Sampled(judged, row["input_ids"], completions))
         return groups
 
     def score(self, groups: list[Sampled], trainer_state: Any) -> list[Scored]:
-        """Have the ranks score whole groups in turn. If a function fails on one rank, all raise its error."""
+        """Score the groups, dealt round-robin to the ranks. If a reward function fails on one rank, all ranks raise."""
         world = self.job.world
-        own = [each.judged for each in groups[world.rank :: world.size]]
-        shares = world.on_every_rank(lambda: self.task.rewards.score(own, trainer_state))
+        local = [group.judged for group in groups[world.rank :: world.size]]
+        shares = world.on_every_rank(lambda: self.task.rewards.score(local, trainer_state))
         return [
-            Scored(**vars(each), verdict=shares[at % world.size][at // world.size]) for at, each in enumerate(groups)
+            Scored(**vars(group), verdict=shares[index % world.size][index // world.size])
+            for index, group in enumerate(groups)
         ]
 
-    def _completions(self, wanted: list[Group]) -> list[list[Completion]]:
-        world, sampler, own = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
-        share = share_of([len(each.prompt) for each in wanted], len(wanted[0].seeds), world.rank, world.size)
-        count = -(-len(share) // self.job.settings.per_device_eval_batch_size)
-        lengths = [len(wanted[at].prompt) for at in share]
-        spans = padded_batches(lengths, -(-len(share) // max(1, count)), self.job.prompt_budget)
+    def _completions(self, requests: list[Group]) -> list[list[Completion]]:
+        """Sample this rank's share of the completions, and all-gather them."""
+        world, sampler, local = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
+        share = share_of([len(request.prompt) for request in requests], len(requests[0].seeds), world.rank, world.size)
+        batch_count = math.ceil(len(share) / self.job.settings.per_device_eval_batch_size)
+        lengths = [len(requests[group].prompt) for group in share]
+        spans = padded_batches(lengths, math.ceil(len(share) / max(1, batch_count)), self.job.prompt_budget)
         splitter = self.splitter if self._gathers else Splitter(may_split=False)
         with self._in_step_with_other_ranks():
             for batch in (list(share)[span] for span in spans):
                 members = [(group, member) for group in batch for member in share[group]]
-                groups = [Group(wanted[at].prompt, [wanted[at].seeds[each] for each in share[at]]) for at in batch]
-                own.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
-        everyone = {key: each for part in world.gather(own) for key, each in part.items()}
-        if not all(np.isfinite(each.log_probability) for each in everyone.values()):
-            advice = (
-                "Lower --learning_rate, or train without --fp16" if self.job.settings.fp16 else "Lower --learning_rate"
+                groups = [
+                    Group(requests[group].prompt, [requests[group].seeds[member] for member in share[group]])
+                    for group in batch
+                ]
+                local.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
+        found = {key: completion for part in world.gather(local) for key, completion in part.items()}
+        if not all(np.isfinite(completion.log_probability) for completion in found.values()):
+            or_else = ", or train without --fp16" if self.job.settings.fp16 else ""
+            raise NotFiniteError(
+                f"The model's logits stopped being finite, so it cannot sample. Lower --learning_rate{or_else}."
             )
-            raise NotFiniteError(f"The model's logits stopped being finite, so it cannot sample. {advice}.")
-        return [[everyone[at, member] for member in range(len(each.seeds))] for at, each in enumerate(wanted)]
+        return [
+            [found[group, member] for member in range(len(request.seeds))] for group, request in enumerate(requests)
+        ]
 
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
-        """Where each forward pass gathers weights, have a rank that has finished run idle ones until all have."""
+        """If each forward pass all-gathers weights, a rank that finishes early runs dummy passes until all do."""
         world, model = self.job.world, base_model(self.task.model)
         if self._gathers or world.size == 1:
             yield
@@ -127,21 +130,20 @@ class Rollouts:
 
 
 def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
-    """The members that a rank samples, by group, longest prompt first.
+    """Return, for each group, which of its `size` completions this rank samples. The longest prompt comes first.
 
-    Every rank gets as many completions, to within one, and prompts of all lengths. Few groups are divided.
+    The ranks get equal numbers of completions, to within one, and prompts of all lengths. Few groups are split.
     """
-    by_length = sorted(range(len(lengths)), key=lambda at: -lengths[at])
+    by_length = sorted(range(len(lengths)), key=lambda group: -lengths[group])
     dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]
-    own = sorted(
-        dealt[len(dealt) * rank // ranks : len(dealt) * (rank + 1) // ranks], key=lambda m: (-lengths[m[0]], m)
-    )
-    return {group: [member for _, member in members] for group, members in groupby(own, lambda each: each[0])}
+    local = dealt[len(dealt) * rank // ranks : len(dealt) * (rank + 1) // ranks]
+    local.sort(key=lambda pair: (-lengths[pair[0]], pair))
+    return {group: [member for _, member in pairs] for group, pairs in groupby(local, lambda pair: pair[0])}
 
 
 def rewards_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
-    """The weighted rewards, as (group, member)."""
-    return weighted_rewards(np.array([each.verdict.rewards for each in groups]), task.rewards.weights)
+    """Return the weighted rewards, with shape (groups, completions per group)."""
+    return weighted_rewards(np.array([group.verdict.rewards for group in groups]), task.rewards.weights)
 
 
 def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
@@ -149,25 +151,24 @@ def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
 
 
 def statistics(groups: Sequence[Scored], task: SampledTask) -> dict[str, float]:
-    """The figures of some groups, under TRL's names. Those of a reward that applies to no row are left out."""
-    rewards, by_function = rewards_of(groups, task), np.array([each.verdict.rewards for each in groups])
+    """Return the metrics of these groups, under TRL's names. A reward that applies to no row has no metrics."""
+    rewards, by_function = rewards_of(groups, task), np.array([group.verdict.rewards for group in groups])
     named = {("reward", "reward_std"): rewards} | {
-        (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., at]
-        for at, name in enumerate(task.rewards.names)
+        (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., index]
+        for index, name in enumerate(task.rewards.names)
     }
     figures: dict[str, float] = {}
-    for names, values in named.items():
-        figures.update(
-            () if np.isnan(values).all() else zip(names, (float(np.nanmean(values)), spread(values)), strict=True)
-        )
-    completions = [each for group in groups for each in group.completions]
-    tokens, logged = sum(len(each.tokens) for each in completions), defaultdict(list)
-    for name, value in (each for group in groups for each in group.verdict.metrics):
+    for (mean_name, std_name), values in named.items():
+        if not np.isnan(values).all():
+            figures |= {mean_name: float(np.nanmean(values)), std_name: spread(values)}
+    completions = [completion for group in groups for completion in group.completions]
+    tokens, logged = sum(len(completion.tokens) for completion in completions), defaultdict(list)
+    for name, value in chain.from_iterable(group.verdict.metrics for group in groups):
         logged[name].append(value)
     figures |= {
         "frac_reward_zero_std": fmean(not spread(group) for group in rewards),
         "completions/mean_length": tokens / len(completions),
-        "completions/clipped_ratio": fmean(each.is_truncated for each in completions),
-        "entropy": sum(each.entropy for each in completions) / tokens,
+        "completions/clipped_ratio": fmean(completion.is_truncated for completion in completions),
+        "entropy": sum(completion.entropy for completion in completions) / tokens,
     }
     return figures | {name: fmean(values) for name, values in logged.items() if name not in figures}

@@ -1,192 +1,265 @@
-"""One optimizer step: its micro-batches' passes, its update, and in fp16 its repeat at a lower loss scale.
+"""Run one optimizer step: the micro-batches, the update, and a retry after an fp16 overflow or an out-of-memory error.
 
-`StepRunner.run` is the whole step under every strategy. A subclass says how its engine sums gradients and applies them.
+`StepRunner.train_step` is the whole step, under every strategy. A subclass says how its engine accumulates gradients
+and applies them. The two subclasses for data parallelism are in this file, and the one for pipelines is in pipeline.py.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from accelerate.utils.memory import clear_device_cache
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainerState
 
 from ds_toolkit.batching.steps import Batch, Step
+from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.deepspeed.zero3 import gathering_once
 from ds_toolkit.compat.deepspeed.zero_update import coalescing, discard_gradients, set_loss_scale
+from ds_toolkit.compat.torch.foreach import divide_in_place
 from ds_toolkit.errors import ToolkitError
-from ds_toolkit.tasks.base import StepContext
-from ds_toolkit.train.job import Job
-from ds_toolkit.train.kernels import Kernels
+from ds_toolkit.models.inspect.vision import vision_parameters
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.train import verification
 from ds_toolkit.train.loss_scale import LossScale
 from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.phase import Phase
+from ds_toolkit.train.source import StepSource, seed_step
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
 from ds_toolkit.utils.waiting import waiting
 
 
 class StepResult(NamedTuple):
-    """What a step gives the log."""
+    """What a finished step contributes to the log."""
 
-    # This replica's part. The mean over the replicas is the step's loss.
+    step: Step
+    # This replica's loss. The mean over the replicas is the step's loss.
     loss: Tensor
-    # Before clipping.
+    # The gradient norm before clipping.
     grad_norm: Tensor
+    learning_rate: float
     metrics: MetricSums
 
 
-def seed_step(job: Job, steps_done: int) -> None:
-    """Seed torch for the next step, so that the step's number is all the random state that there is to save."""
-    # With one seed, every rank would drop the same units; the shards of one layer must.
-    stream = job.world.rank // job.dims.tensor
-    torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, steps_done, stream]).generate_state(1)[0]))
-
-
-@dataclass
 class StepRunner(ABC):
-    """Runs a job's steps on an engine."""
+    """Trains a model on the steps that a `StepSource` serves."""
 
-    job: Job
-    # The model in its wrapping: DeepSpeed's engine, DDP, or none.
-    engine: Any
-    optimizer: Any
-    max_grad_norm: float
-    kernels: Kernels
-    phase: Phase
-    # None unless the run is in fp16.
-    loss_scale: LossScale | None
-    # Called between the passes and the update.
-    before_update: Callable[[], None]
-    # Of the passes that ran last.
-    metrics: MetricSums = field(default_factory=MetricSums)
+    def __init__(self, source: StepSource) -> None:
+        self.source, self.model, self.phase = source, source.model, source.model.phase
+        job = self.model.job
+        self.devices = job.devices
+        self.loss_scale: LossScale | None = None
+        if job.settings.precision == "fp16":
+            self.loss_scale = LossScale.from_config((job.ds_config or {}).get("fp16", {}))
+        # Set by `Recovery`. It gives the job smaller micro-batches, or raises an error if those would not help.
+        self.shrink_micro_batches: Callable[[], None] | None = None
+        # For `Recovery`: the row indices of the current step, and the tokens of the longest row that has been trained.
+        self.step_rows: list[int] = []
+        self.longest_trained_row = 0
 
-    def run(self, step: Step, context: StepContext, steps_done: int) -> StepResult:
-        """Train on one step's rows. All ranks call this together."""
-        scale, buffers = self.loss_scale, self._buffers_to_restore()
+    def train_step(
+        self, loaded: Step, state: TrainerState, max_grad_norm: float, before_update: Callable[[], None]
+    ) -> StepResult:
+        """Train on one item of the dataloader, which is one optimizer step. All ranks call this together.
+
+        `before_update` is called between the last backward pass and the update. An update that runs out of memory is
+        never retried, because it has already changed some of the weights.
+        """
+        self.step_rows, scale, buffers = loaded["indices"], self.loss_scale, self._copy_buffers()
+        # Read from the optimizer, because DeepSpeed's schedulers report a wrong rate after a resume.
+        learning_rate = float(self.model.optimizer.param_groups[0]["lr"])
         if scale:
             scale.raise_if_due()
+        step = None
         while True:
-            self.phase.name = "passes"
-            seed_step(self.job, steps_done)
-            # The step's loss is sum(replicas' sums) / items. Gradients and logged losses are averaged over the
-            # replicas, so each contributes its sum x replicas / items.
-            loss = self._passes(step, context, weight=self.job.dims.data / step["items"])
+            try:
+                self.phase.name = "passes"
+                if step is None:
+                    step = self.source.next_step(loaded, state)
+                seed_step(self.model.job, state.global_step)
+                # The step's loss is the sum over all replicas, divided by the step's items (target tokens or rows).
+                # The engine averages gradients over the replicas, so each replica multiplies its sum by their number.
+                loss = self._forward_backward(step, weight=self.model.job.dims.data / step["items"])
+            except (RuntimeError, MemoryError) as error:
+                if not self._can_retry_after(error):
+                    raise
+                step = None
+            if step is None:
+                # Memory ran out. Only here, outside the `except` block, can the failed pass's tensors be freed.
+                self._make_room()
+                continue
+
             self.phase.name = "optimizer"
-            grad_norm = self.update()
+            grad_norm = self.update(max_grad_norm, before_update)
             self.phase.name = "between steps"
-            if scale is None:
+            if scale is None or _is_finite(grad_norm):
                 break
-            if _is_finite(grad_norm):
-                scale.good_steps += 1
-                break
-            # The gradient overflowed, and nothing was updated. The same rows run again, with the same dropout.
-            self._require_mendable(scale, loss, steps_done + 1)
-            scale.lower()
+
+            # The fp16 gradient overflowed, and the weights are unchanged. The step runs again, with the same dropout.
+            self._lower_loss_scale(loss, state.global_step + 1)
             for buffer, before in buffers:
                 buffer.copy_(before)
-        return StepResult(loss, grad_norm, self.metrics)
 
-    def rehearse(self, step: Step, context: StepContext) -> None:
-        """Run a step's first micro-batches, which are its largest, and exchange their gradients. Nothing is learnt."""
-        # A second one runs beside the first one's gradients, and a pipeline has one in flight for each stage.
-        self._passes(step, context, weight=0.0, most=self.job.strategy.stage_count + 1)
-        self.discard()
+        if scale:
+            scale.good_steps += 1
+        self.source.advance(step, self.metrics)
+        longest_row = int(self.model.job.rows.sequences.row_tokens[self.step_rows].max())
+        self.longest_trained_row = max(self.longest_trained_row, longest_row)
+        return StepResult(step, loss, grad_norm, learning_rate, self.metrics)
 
-    def _passes(self, step: Step, context: StepContext, weight: float, most: int | None = None) -> Tensor:
-        self.metrics = MetricSums(step["items"])
-        self.engine.train()
-        with self.kernels.applied():
-            batches = self.job.task.prepare_step(step["micro_batches"], context)
-            return self.accumulate(batches[:most], weight)
+    def rehearse(self, indices: NDArray[np.int64]) -> None:
+        """Use as much memory as a step on these rows would, without changing the weights.
 
-    def weighted_loss(self, caller: nn.Module, batch: Batch, weight: float) -> Tensor:
-        """Run one micro-batch forward, and add up its metrics."""
-        placed = send_to_device(batch, self.job.world.device, non_blocking=True)
-        loss = self.job.task.compute_loss(caller, placed, training=True)
-        self.metrics.add(loss.metrics, loss.counts)
-        return loss.total.float() * weight
-
-    @property
-    def backward_scale(self) -> float:
-        """The factor on `weighted_loss` in the backward pass.
-
-        That loss grows with the replicas, so this shrinks with them: a token's gradient is the same on any layout.
+        This runs the step's first micro-batches, which are its largest, exchanges their gradients and discards them.
         """
-        return self.loss_scale.scale / self.job.dims.data if self.loss_scale else 1.0
+        self.step_rows = indices.tolist()
+        # The second micro-batch runs while the first one's gradients are held. A pipeline holds one for each stage.
+        count = self.model.job.strategy.stage_count + 1
+        while True:
+            try:
+                self._forward_backward(self.source.builder[indices], weight=0.0, count=count)
+                return self.discard_gradients()
+            except (RuntimeError, MemoryError) as error:
+                if not self._can_retry_after(error):
+                    raise
+            self._make_room()
+
+    def verify(self) -> None:
+        """Run the start-up checks of the task's loss and fast paths. Sharded weights need the engine to exist."""
+        model = self.model
+        with model.inferring():
+            verification.verify_task(model.job, model.network)
+            model.kernels.choose(model.job, model.network)
 
     @abstractmethod
     def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
         """Run the micro-batches forward and backward, exchange their gradients, and return the sum of their losses."""
 
     @abstractmethod
-    def update(self) -> Tensor:
+    def update(self, max_grad_norm: float, before_update: Callable[[], None]) -> Tensor:
         """Clip and apply the gradient, and return its norm. In fp16, a gradient that is not finite is discarded."""
 
     @abstractmethod
-    def discard(self) -> None:
-        """Drop the gradients."""
+    def discard_gradients(self) -> None:
+        """Drop the accumulated gradients without applying them."""
 
-    def _buffers_to_restore(self) -> list[tuple[Tensor, Tensor]]:
-        """In fp16, a module's own state with a copy of it, lest a batch norm count a repeated step twice."""
-        if self.loss_scale and self.job.task.keeps_state:
-            return [(buffer, buffer.clone()) for buffer in self.engine.buffers()]
+    def weighted_loss(self, engine: nn.Module, batch: Batch, weight: float) -> Tensor:
+        """Run one micro-batch forward, add its metrics to the step's, and return its summed loss times `weight`."""
+        job = self.model.job
+        loss = job.task.compute_loss(engine, send_to_device(batch, job.world.device, non_blocking=True), training=True)
+        self.metrics.add(loss.metrics, loss.counts)
+        return loss.total.float() * weight
+
+    @property
+    def backward_scale(self) -> float:
+        """The factor on `weighted_loss` in the backward pass, which is 1 except in fp16.
+
+        `weighted_loss` grows with the number of replicas, so the loss scale is divided by that number. A token's scaled
+        gradient is then the same on any layout.
+        """
+        return self.loss_scale.scale / self.model.job.dims.data if self.loss_scale else 1.0
+
+    def _forward_backward(self, step: Step, weight: float, count: int | None = None) -> Tensor:
+        """Accumulate the gradients of the step's first `count` micro-batches, or of all."""
+        self.metrics = MetricSums(step["items"])
+        self.model.engine.train()
+        with self.model.kernels.applied():
+            return self.accumulate(self.source.micro_batches(step)[:count], weight)
+
+    def _can_retry_after(self, error: Exception) -> bool:
+        """Return whether this error of a pass is a lack of memory, after which the step can safely run again.
+
+        That is safe only in a single process without DeepSpeed, where a pass changes nothing but the gradients.
+        Elsewhere a failed pass leaves collectives and gradient buckets half done, and the ranks must restart.
+        """
+        job = self.model.job
+        is_alone = job.world.size == 1 and not job.strategy.uses_deepspeed
+        return self.shrink_micro_batches is not None and is_alone and is_out_of_memory(error)
+
+    def _make_room(self) -> None:
+        """Free what a failed pass has left, and continue with smaller micro-batches."""
+        assert self.shrink_micro_batches
+        self.discard_gradients()
+        clear_device_cache(garbage_collection=True)
+        self.shrink_micro_batches()
+        self.source.replan()
+
+    def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
+        """In fp16, pair each buffer with a copy, so that a batch norm need not count a repeated step twice."""
+        if self.loss_scale and self.model.job.task.keeps_state:
+            return [(buffer, buffer.clone()) for buffer in self.model.engine.buffers()]
         return []
 
-    def _require_mendable(self, scale: LossScale, loss: Tensor, number: int) -> None:
-        """Stop all ranks if a lower loss scale cannot help."""
+    def _lower_loss_scale(self, loss: Tensor, step_number: int) -> None:
+        """Halve the loss scale after an overflow. If a lower scale cannot help, raise an error on all ranks."""
+        assert self.loss_scale
+        job, scale = self.model.job, self.loss_scale
         remedy = "Lower --learning_rate, or train without --fp16"
-        if self.job.world.maximum(not _is_finite(loss)):
+        if job.world.maximum(not _is_finite(loss)):
             cause = "its forward pass is not finite, which no loss scale changes"
         elif not scale.can_be_lowered:
             cause = f"its gradient is not finite even at the smallest loss scale, {scale.scale:g}"
             if scale.smallest != LossScale.smallest:
-                remedy = f'Remove "min_loss_scale" from {self.job.settings.deepspeed}, or train without --fp16'
+                remedy = f'Remove "min_loss_scale" from {job.settings.deepspeed}, or train without --fp16'
         else:
+            scale.lower()
             return
-        raise ToolkitError(f"Step {number} cannot run in fp16, whose largest number is 65,504: {cause}. {remedy}.")
+        raise ToolkitError(f"Step {step_number} cannot run in fp16, whose largest number is 65,504: {cause}. {remedy}.")
 
 
 class TorchRunner(StepRunner):
-    """Steps in one process or under DDP. The weights and their gradients are fp32, under autocast."""
+    """Runs steps in a single process or under DDP. Weights and gradients are fp32, and passes run under autocast."""
 
     def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
-        total = torch.zeros((), device=self.job.world.device)
-        is_ddp = isinstance(self.engine, DistributedDataParallel)
+        engine, total = self.model.engine, torch.zeros((), device=self.model.job.world.device)
+        is_ddp = isinstance(engine, DistributedDataParallel)
         for number, batch in enumerate(batches, 1):
-            with self.engine.no_sync() if is_ddp and number < len(batches) else nullcontext():
-                loss = self.weighted_loss(self.engine, batch, weight)
+            with engine.no_sync() if is_ddp and number < len(batches) else nullcontext():
+                loss = self.weighted_loss(engine, batch, weight)
                 (loss * self.backward_scale).backward()
             total += loss.detach()
         return total
 
-    def update(self) -> Tensor:
-        parameters = [each for each in self.engine.parameters() if each.grad is not None]
+    def update(self, max_grad_norm: float, before_update: Callable[[], None]) -> Tensor:
+        parameters = [parameter for parameter in self.model.engine.parameters() if parameter.grad is not None]
         if self.loss_scale and parameters:
-            torch._foreach_div_([each.grad for each in parameters], self.backward_scale)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, self.max_grad_norm or math.inf)
+            divide_in_place([parameter.grad for parameter in parameters], self.backward_scale)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf)
         if self.loss_scale and not _is_finite(grad_norm):
-            self.discard()
-        else:
-            # Callbacks may still read the gradients, so the Trainer's loop drops them.
-            self.before_update()
-            self.optimizer.step()
+            self.discard_gradients()
+            return grad_norm
+        # In a step without images, ZeRO updates the vision tower and the projector with zero gradients. Do the same.
+        for parameter in self._trained_vision_parameters:
+            fill_missing_gradient(parameter)
+        before_update()
+        # The gradients stay for the callbacks' `on_optimizer_step`. The trainer drops them afterwards.
+        self.model.state().outer.step()
         return grad_norm
 
-    def discard(self) -> None:
-        self.engine.zero_grad()
+    def discard_gradients(self) -> None:
+        self.model.engine.zero_grad()
+
+    @cached_property
+    def _trained_vision_parameters(self) -> list[nn.Parameter]:
+        if not self.model.job.source.processor:
+            return []
+        return [parameter for parameter in vision_parameters(base_model(self.model.network)) if parameter.requires_grad]
 
 
 class ZeroRunner(StepRunner):
-    """Steps under ZeRO, whose optimizer unscales, clips, and discards a gradient that is not finite."""
+    """Runs steps under ZeRO, whose optimizer unscales and clips the gradient, and discards it if it is not finite."""
 
     def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
-        engine, total = self.engine, torch.zeros((), device=self.job.world.device)
+        engine, total = self.model.engine, torch.zeros((), device=self.model.job.world.device)
         set_loss_scale(engine.optimizer, self.backward_scale)
-        coalesces = self.job.coalesces and len(batches) > 1
+        coalesces = self.model.job.coalesces and len(batches) > 1
         with coalescing(engine) if coalesces else nullcontext():
             for number, batch in enumerate(batches, 1):
                 is_last = number == len(batches)
@@ -197,17 +270,18 @@ class ZeroRunner(StepRunner):
                 total += loss.detach()
         return total
 
-    def update(self) -> Tensor:
-        self.before_update()
+    def update(self, max_grad_norm: float, before_update: Callable[[], None]) -> Tensor:
+        # The engine clips by "gradient_clipping" in its own config.
+        before_update()
         self.step_engine()
-        return torch.as_tensor(self.engine.get_global_grad_norm())
+        return torch.as_tensor(self.model.engine.get_global_grad_norm())
 
     def step_engine(self) -> None:
-        self.engine.set_gradient_accumulation_boundary(True)
-        self.engine.step()
+        self.model.engine.set_gradient_accumulation_boundary(True)
+        self.model.engine.step()
 
-    def discard(self) -> None:
-        discard_gradients(self.engine.optimizer)
+    def discard_gradients(self) -> None:
+        discard_gradients(self.model.engine.optimizer)
 
 
 def _is_finite(value: Tensor) -> bool:

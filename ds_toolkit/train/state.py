@@ -1,66 +1,86 @@
-"""What a rank holds of the model and the optimizer. It reads the engines' insides."""
+"""Find and measure the parameters and the optimizer state that a rank holds, under any strategy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from ds_toolkit.compat.deepspeed import shards
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.utils.tensor_memory import storages
 
 
-class State:
-    """A rank's parameters and optimizer state, from under any engine's wrapping."""
+class RankState:
+    """A rank's parameters and optimizer state. A master is the fp32 tensor that the optimizer updates."""
 
     def __init__(self, model: nn.Module, optimizer: Any, strategy: Strategy) -> None:
         self.model, self.strategy = model, strategy
-        # accelerate wraps the optimizer, and under ZeRO DeepSpeed does too.
+        # Without accelerate's wrapper. Under DeepSpeed, this is the ZeRO optimizer.
         self.outer = getattr(optimizer, "optimizer", optimizer)
+        # Without ZeRO's wrapper too, such as a plain AdamW.
         self.inner = getattr(self.outer, "optimizer", self.outer)
 
-    def _shards(self) -> Iterator[Tensor]:
+    def optimizer_shards(self, *, for_writing: bool) -> Iterator[list[shards.OptimizerShard]]:
+        """Yield the masters that this rank's optimizer updates, one list at a time.
+
+        With NVMe offload, a list is in memory only until the next is requested. After writing to the masters, call
+        `copy_masters_to_model`.
+        """
+        if self.strategy.shards_parameters:
+            yield from shards.zero3_shards(self.outer, for_writing)
+        elif self.strategy.uses_deepspeed:
+            yield list(shards.zero12_shards(self.outer))
+        else:
+            yield [
+                shards.OptimizerShard(parameter, self.inner, [shards.Fragment(parameter, 0, 0, parameter.numel())])
+                for group in self.inner.param_groups
+                for parameter in group["params"]
+            ]
+
+    def copy_masters_to_model(self) -> None:
+        """Bring the model's parameters up to date with the masters. All ranks call this together."""
+        if self.strategy.shards_parameters:
+            self.outer.checkpoint_event_epilogue()
+        elif self.strategy.uses_deepspeed:
+            self.outer.update_lp_params()
+
+    def _zero3_partitions(self) -> Iterator[Tensor]:
         return (parameter.ds_tensor for parameter in self.model.parameters() if hasattr(parameter, "ds_tensor"))
 
     def _optimizer_tensors(self) -> list[Tensor]:
-        masters = _attributes(self.outer, "fp32_partitioned_groups_flat", "single_partition_of_fp32_groups")
-        return [*masters, *_tensors(list(getattr(self.inner, "state", {}).values()))]
+        return [*shards.tensors_at(self.outer, shards.MASTERS), *shards.tensors_in(getattr(self.inner, "state", {}))]
 
-    def awaiting_state(self) -> list[Tensor]:
-        """The tensors on the device for which the optimizer has yet to make its state."""
+    def masters_without_state(self) -> list[Tensor]:
+        """Return the tensors for which the optimizer will allocate state on the device in its first step."""
         if self.strategy.offload_optimizer != "none" or any(self.inner.state.values()):
             return []
-        trained = [each for each in self.model.parameters() if each.requires_grad]
-        return self._optimizer_tensors() if self.strategy.uses_deepspeed else [*trained]
+        if self.strategy.uses_deepspeed:
+            return self._optimizer_tensors()
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def offloaded(self) -> dict[int, int]:
-        """Storages that offloading keeps on the host. On a CPU rank nothing else tells them from the device's."""
+        """Return the size of each storage that is offloaded to the host.
+
+        On a CPU rank, this is the only way to tell offloaded tensors from those that would be on a GPU.
+        """
         tensors: list[Tensor] = []
         if self.strategy.offload_optimizer != "none":
             tensors += self._optimizer_tensors()
             tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
-            tensors += _attributes(
-                self.outer,
-                "grad_partitions_flat_buffers",
-                "accumulated_grads_in_cpu",
-                "param_buffer_of_bit16_for_cpu_offload_groups",
-                "temp_grad_buffer_for_cpu_offload",
-                "optimizer_swapper.swap_buffer_manager.all_buffers",
-            )
+            tensors += shards.tensors_at(self.outer, shards.OPTIMIZER_OFFLOAD_BUFFERS)
         if self.strategy.offload_parameters != "none":
-            tensors += self._shards()
-            tensors += _attributes(self.outer, "param_groups_fp16_flat_cpu_memory")
-            tensors += _attributes(
-                next(self.model.parameters()), "nvme_swapper.buffers", "nvme_swapper.partitioned_swap_buffer"
-            )
+            tensors += self._zero3_partitions()
+            tensors += shards.tensors_at(self.outer, shards.PARAMETER_OFFLOAD_BUFFERS)
+            tensors += shards.tensors_at(next(self.model.parameters()), shards.NVME_BUFFERS)
         return storages(tensor for tensor in tensors if tensor.device.type == "cpu")
 
     def byte_counts(self) -> dict[str, int]:
-        """The bytes of parameters, optimizer state and offloaded state.
+        """Return the bytes of parameters, of optimizer state and of offloaded tensors.
 
-        Each storage counts once: on the host if it is offloaded, else as a parameter, else as optimizer state.
+        Each storage counts once: as host memory if it is offloaded, else as a parameter, else as optimizer state.
         """
         host = self.offloaded()
-        parameters = storages([*self.model.parameters(), *self._shards()])
+        parameters = storages([*self.model.parameters(), *self._zero3_partitions()])
         optimizer = storages(self._optimizer_tensors())
         return {
             "parameter_bytes": sum(size for key, size in parameters.items() if key not in host),
@@ -69,22 +89,3 @@ class State:
             ),
             "host_bytes": sum(host.values()),
         }
-
-
-def _attributes(owner: Any, *paths: str) -> list[Tensor]:
-    """The tensors under dotted attributes, of which each ZeRO stage has its own few."""
-    found: list[Tensor] = []
-    for path in paths:
-        value = owner
-        for name in path.split("."):
-            value = getattr(value, name, None)
-        found += _tensors(value)
-    return found
-
-
-def _tensors(value: Any) -> Iterable[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

@@ -1,7 +1,7 @@
-"""Ending a run between two steps, on all ranks together, so that a checkpoint can still be saved.
+"""Stop a run between two steps, on all ranks together, so that a checkpoint can still be saved.
 
-A rank that fails in work of its own, such as a callback or the reading of an image, holds its error until the ranks
-next check for a reason to stop. They then all raise it. The check is one exchange of a number between the hosts.
+A rank may fail in work that it does alone, such as a callback or reading an image. It then holds the error until the
+ranks next check whether to stop, and all of them raise it there. A check is an all-reduce of one number on the CPU.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,47 +9,45 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ds_toolkit.distributed import signals
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import StoppedError, ToolkitError, is_shared
-from ds_toolkit.train.hooks import TrainerHook
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
-# Stands for a failure among the numbers of signals, and outranks them.
+# A rank that holds an error reports this in place of a signal's number. It is larger, so it wins the all-reduce.
 _FAILED = 1000
-# A callback that fails in these has left the step half done.
+# If a callback fails in one of these events, the step is half done and cannot be saved.
 _WITHIN_A_STEP = ("on_pre_optimizer_step", "on_optimizer_step")
-# The attributes of the Trainer's handler that it passes to every callback.
+# The attributes that the Trainer's callback handler passes to every callback.
 _PASSED = ("model", "processing_class", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
 
 
 @dataclass
 class Stopping:
-    """This rank's reasons to stop, which it shares with the others at each check."""
+    """Holds this rank's error, and shares errors and signals with the other ranks at each check."""
 
     world: World
     failure: Exception | None = None
-    # Whether this rank is within a round of `rounds`, so that the others' next exchange is a check.
+    # Whether this rank is inside a round of `rounds`. If so, the other ranks will check when their round ends.
     is_in_round: bool = False
 
     def hold(self, error: Exception) -> None:
-        """Keep an error for the next check. The first one is the cause of any others."""
+        """Keep an error for the next check. Only the first is kept, since later ones usually follow from it."""
         if self.failure is None:
             self.failure = error
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Hold any error of a block that starts no collective."""
+        """Hold any error that the block raises. The block must not run a collective."""
         try:
             yield
         except Exception as error:
             self.hold(error)
 
     def raise_if_failed(self) -> int:
-        """Raise on all ranks if one holds an error. Otherwise return the number of any signal that one has had."""
+        """Raise on all ranks if any rank holds an error. Otherwise return the signal that any rank received, or 0."""
         reason = self.world.maximum(signals.requested() if self.failure is None else _FAILED)
         if reason == _FAILED:
             failure, self.failure = self.failure, None
@@ -58,70 +56,54 @@ class Stopping:
         return reason
 
     def check(self, steps_done: int) -> None:
-        """Raise on all ranks if one holds an error or has been asked to stop."""
+        """Raise on all ranks if any rank holds an error or has received a signal to stop."""
         if signal_number := self.raise_if_failed():
             raise StoppedError(f"at step {steps_done}.", signal_number)
 
     def rounds(self, positions: Iterable[int], steps_done: int) -> Iterator[int]:
-        """The positions of a loop that all ranks run, with a check before each round and after the last."""
+        """Yield the positions of a loop that all ranks run, with a check before each round and after the last."""
         for position in positions:
             self.check(steps_done)
             self.is_in_round = True
             yield position
             self.is_in_round = False
-        # A signal is no reason to drop a result that is complete.
+        # The loop's result is complete, so a signal waits for a later check.
         self.raise_if_failed()
 
     @contextmanager
     def sharing_errors(self, rounds_have_collectives: bool) -> Iterator[None]:
-        """Raise an error of the block on all ranks, if the others can be told of it.
+        """If the block fails on this rank, raise its error on all ranks where that is possible.
 
-        They can if it comes in one of `rounds`, unless they are waiting for this rank in a collective.
+        It is possible during one of `rounds`, unless the other ranks may be waiting for this rank in a collective.
         """
         self.is_in_round = False
         try:
             yield
         except Exception as error:
-            can_tell = self.world.size == 1 or (self.is_in_round and not rounds_have_collectives)
-            if is_shared(error) or not can_tell:
+            can_share = self.world.size == 1 or (self.is_in_round and not rounds_have_collectives)
+            if is_shared(error) or not can_share:
                 raise
             self.hold(error)
             self.raise_if_failed()
 
-
-class HoldingHandler(CallbackHandler):
-    """Calls the callbacks. It holds their errors, and has the ranks check before each step.
-
-    A `TrainerHook` runs collectives, so its errors are raised at once.
-    """
-
-    def __init__(self, handler: CallbackHandler, stopping: Stopping) -> None:
-        vars(self).update(vars(handler))
-        self.stopping = stopping
-
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> Any:
-        control = super().on_step_begin(args, state, control, **kwargs)
-        # Only now are the last step's log line and checkpoint behind it.
-        self.stopping.check(state.global_step)
-        return control
-
-    def call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-        passed = {name: getattr(self, name) for name in _PASSED}
-        for callback in self.callbacks:
-            try:
-                control = getattr(callback, event)(args, state, control, **passed, **kwargs) or control
-            except Exception as error:
-                if isinstance(callback, TrainerHook) or event in _WITHIN_A_STEP or is_out_of_memory(error):
-                    raise
-                self.stopping.hold(error)
-        return control
+    def sharing_loader_errors(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Yield a dataloader's steps. If loading one fails on this rank, raise the error on all ranks."""
+        with self.holding():
+            for item in loader:
+                if isinstance(item, ToolkitError):
+                    raise item
+                yield item
+            return
+        # The ranks that did load their step join this check before they begin the step.
+        self.raise_if_failed()
 
 
 @dataclass
 class ErrorsAsItems:
-    """A dataset that returns our errors, since a loader's worker process would wrap their messages in tracebacks."""
+    """Wraps a dataset so that it returns a `ToolkitError` as an item, for `sharing_loader_errors` to raise.
+
+    If a dataloader's worker process raised the error, torch would bury its message in a traceback.
+    """
 
     dataset: Any
 
@@ -135,8 +117,24 @@ class ErrorsAsItems:
             return error
 
 
-def raised_if_error(item: Any) -> Any:
-    """Undo `ErrorsAsItems` for one item."""
-    if isinstance(item, ToolkitError):
-        raise item
-    return item
+class CollectiveCallback(TrainerCallback):
+    """A callback that may run collectives. Its errors are raised at once, since other ranks may be waiting in one."""
+
+
+class HoldingHandler(CallbackHandler):
+    """Replaces the Trainer's callback handler, to hold a callback's error until the ranks' next check."""
+
+    def __init__(self, handler: CallbackHandler, callbacks: list[TrainerCallback], stopping: Stopping) -> None:
+        vars(self).update(vars(handler), callbacks=callbacks)
+        self.stopping = stopping
+
+    def call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        passed = {name: getattr(self, name) for name in _PASSED}
+        for callback in self.callbacks:
+            try:
+                control = getattr(callback, event)(args, state, control, **passed, **kwargs) or control
+            except Exception as error:
+                if isinstance(callback, CollectiveCallback) or event in _WITHIN_A_STEP or is_out_of_memory(error):
+                    raise
+                self.stopping.hold(error)
+        return control

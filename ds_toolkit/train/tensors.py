@@ -1,8 +1,14 @@
-"""Between the tensors that a rank holds and a checkpoint's, which go by the model's own names."""
+"""Write a rank's tensors to a checkpoint and read them back, under any strategy.
+
+A checkpoint stores whole tensors under the names that they have in the unwrapped model. A rank may hold only a slice of
+a tensor, which a `Window` describes, and under ZeRO only a part of that slice's fp32 master and optimizer state.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,67 +19,102 @@ from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
 from ds_toolkit.compat.deepspeed.autoep import is_expert_shard
 from ds_toolkit.compat.deepspeed.native_ops import catch_up_cpu_adam
-from ds_toolkit.compat.deepspeed.zero3 import gathered, is_sharded
+from ds_toolkit.compat.deepspeed.shards import OptimizerShard, autotp_slice
+from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered, is_sharded
+from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.models.stored.adapter_state import adapter_tensors
-from ds_toolkit.parallel.experts import ExpertShards
-from ds_toolkit.train.job import Job
-from ds_toolkit.train.optimizer_shards import OptimizerShard, optimizer_shards, publish, window_of
-from ds_toolkit.train.state import State
+from ds_toolkit.train.rank_model import RankModel
 
 
 @dataclass
 class Catalogue:
-    """What one rank wrote, by parameter name."""
+    """Lists the tensors that one rank wrote, by parameter name."""
 
+    # For each kind of tensor, such as the weight or one of Adam's moments: its whole shape and its dtype.
     tensors: dict[str, dict[str, tuple[tuple[int, ...], str]]] = field(default_factory=dict)
-    # The optimizer's plain numbers, such as its count of steps.
+    # The optimizer's scalars, such as its step count.
     scalars: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 class _Held(NamedTuple):
-    """A tensor of this rank, as a window on the one that has this name in a checkpoint."""
+    """A tensor that this rank holds, its name in a checkpoint, and its place within the whole tensor."""
 
     name: str
     tensor: Tensor
     window: Window
 
 
-def names_of(model: nn.Module, experts: ExpertShards | None) -> tuple[dict[int, str], dict[str, str]]:
-    """Each tensor's name by its id, and for tied ones their other names. Of an adapter, only what training changes."""
-    names: dict[int, str] = {}
-    tied, changed = {}, adapter_tensors(model) if is_adapter(model) else None
-    for path, tensor in model.state_dict(keep_vars=True).items():
-        name = experts.original_name(path) if experts else path
-        if (changed is None or tensor in changed) and names.setdefault(id(tensor), name) != name:
-            tied[name] = names[id(tensor)]
-    return names, tied
+def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
+    """Return where this rank's slice lies in the whole tensor.
+
+    `owner` is the module that holds the tensor. It may be a layer of AutoTP or AutoEP.
+    """
+    if is_expert_shard(tensor):
+        # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
+        count, outputs, inputs = full_shape(tensor)
+        whole = (count * dims.expert, outputs if tensor is owner.w2 else 2 * outputs, inputs)
+        return Window(whole, count * dims.expert_shard, outputs * inputs if tensor is owner.w3 else 0, outputs * inputs)
+    if not hasattr(tensor, "gather_params"):
+        return Window.over(full_shape(tensor))
+    offset, weight_shape = autotp_slice(owner)
+    shape = weight_shape[: tensor.dim()]
+    if len(tensor) == shape[0]:
+        return Window(shape, 0, 0 if tensor.shape == shape else offset, tensor[0].numel())
+    return Window(shape, offset, 0, tensor[0].numel())
 
 
 class RankTensors:
-    """Writes this rank's share of a checkpoint's tensors, and reads it back."""
+    """Writes this rank's share of a checkpoint's tensors, and reads it back.
 
-    def __init__(self, state: State, job: Job, names: dict[int, str]) -> None:
-        self.state, self.job = state, job
-        # By the tensor's id, as is what this rank writes.
+    For a model with an adapter, these are only the tensors that training changes.
+    """
+
+    def __init__(self, rank_model: RankModel, across_stages: bool = True) -> None:
+        """Name the tensors as the whole model does or, without `across_stages`, as this rank's pipeline stage does."""
+        self.state, self.job = rank_model.state(), rank_model.job
+        model, experts = rank_model.network, rank_model.expert_shards
+        # A tied tensor is stored under its first name. `tied` maps each of its other names to that name.
+        names: dict[int, str] = {}
+        self.tied: dict[str, str] = {}
+        with rank_model.whole_network() if across_stages else nullcontext():
+            changed = adapter_tensors(model) if is_adapter(model) else None
+            for path, tensor in model.state_dict(keep_vars=True).items():
+                name = experts.original_name(path) if experts else path
+                if (changed is None or tensor in changed) and names.setdefault(id(tensor), name) != name:
+                    self.tied[name] = names[id(tensor)]
+        # `held` and `_written` are keyed by the tensor's id.
         self.held: dict[int, _Held] = {}
-        for path, tensor in state.model.state_dict(keep_vars=True).items():
-            if name := names.get(id(tensor)):
-                owner = state.model.get_submodule(path.rpartition(".")[0])
-                self.held[id(tensor)] = _Held(name, tensor, window_of(tensor, owner, job.dims))
+        for path, tensor in model.state_dict(keep_vars=True).items():
+            if id(tensor) in names:
+                owner = model.get_submodule(path.rpartition(".")[0])
+                self.held[id(tensor)] = _Held(names[id(tensor)], tensor, window_of(tensor, owner, self.job.dims))
         self._written: set[int] = set()
         self._untrained: list[Piece] = []
 
+    def are_finite(self) -> bool:
+        """Return whether all of this rank's master weights are finite."""
+        sums = [
+            shard.master.detach().reshape(-1)[offset : offset + length].sum()
+            for shards in self.state.optimizer_shards(for_writing=False)
+            for shard in shards
+            for _, _, offset, length in shard.fragments
+        ]
+        return all(total.isfinite() for total in sums)
+
     def _cohort(self, tensor: Tensor) -> tuple[int, ...]:
-        """The ranks that hold one copy of this rank's window on the tensor between them."""
+        """Return the ranks over which one copy of this rank's slice of the tensor is sharded."""
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
             return (job.world.rank,)
         return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
 
     def _choose_copies(self) -> set[int]:
-        """Agree with all ranks on one copy of each tensor, with those who have least so far. Returns this rank's."""
+        """Choose one copy of each slice, together with all ranks, and return the ids of this rank's chosen tensors.
+
+        Each slice goes to the ranks that have been given the fewest elements so far.
+        """
         own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
         candidates: dict[tuple[str, Window], dict[tuple[int, ...], None]] = {}
         for claims in self.job.world.gather(own):
@@ -86,17 +127,18 @@ class RankTensors:
         return {key for key, (name, _, window) in self.held.items() if own[name, window] == writers[name, window]}
 
     def share_out_writing(self) -> None:
-        """Agree with all ranks on who writes what."""
+        """Decide which ranks write which tensors, and gather the frozen ones. All ranks call this together."""
         self._written = self._choose_copies()
         for key, (name, tensor, window) in self.held.items():
             if not tensor.requires_grad:
-                # ZeRO-3 shards frozen weights too, and keeps no master of them.
+                # ZeRO-3 shards frozen weights too, and keeps no fp32 master for them.
                 with gathered([tensor]):
                     if key in self._written:
                         values = tensor.detach().to("cpu", copy=True) if is_sharded(tensor) else tensor.detach()
                         self._untrained += window.pieces(f"{WEIGHT}/{name}", values.reshape(-1))
 
     def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
+        """Write the tensors that `share_out_writing` gave this rank. Return the files and a list of the tensors."""
         catalogue, files = Catalogue(), Files()
         for key, (name, tensor, window) in self.held.items():
             if key in self._written and not tensor.requires_grad:
@@ -107,8 +149,8 @@ class RankTensors:
                 name = shard_name(self.job.world.rank, len(files))
                 files[name] = write_pieces(folder / name, pieces)
 
-        for some in optimizer_shards(self.state, changes_them=False):
-            write([piece for shard in some for piece in self._pieces(shard, with_optimizer, catalogue)])
+        for shards in self.state.optimizer_shards(for_writing=False):
+            write([piece for shard in shards for piece in self._pieces(shard, with_optimizer, catalogue)])
         write(self._untrained)
         return files, catalogue
 
@@ -116,30 +158,30 @@ class RankTensors:
         state = shard.optimizer.state.get(shard.master, {}) if with_optimizer else {}
         moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
         scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
-        for parameter, start, at, length in shard.fragments:
+        for parameter, start, offset, length in shard.fragments:
             name, _, own_window = self.held[id(parameter)]
             if id(parameter) not in self._written:
                 continue
             catalogue.scalars[name] = scalars
             for kind, tensor in ({WEIGHT: shard.master} | moments).items():
-                window, run = own_window, tensor.detach().reshape(-1)
+                window, values = own_window, tensor.detach().reshape(-1)
                 if tensor.shape == shard.master.shape:
-                    run = run[at : at + length]
+                    values = values[offset : offset + length]
                 else:
-                    # Adafactor and 8-bit Adam, which never run on shards, have state of other shapes.
+                    # The state of Adafactor and 8-bit Adam has other shapes. Those optimizers never run sharded.
                     window = Window.over(tensor.shape)
                 catalogue.tensors.setdefault(name, {})[kind] = (window.whole_shape, _dtype_name(tensor))
-                yield from window.pieces(f"{kind}/{name}", run, start)
+                yield from window.pieces(f"{kind}/{name}", values, start)
 
     @torch.no_grad()
     def read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         """Read this rank's share of a checkpoint, on all ranks together. Frozen weights stay as they were loaded."""
         self.job.world.on_every_rank(lambda: self._read(checkpoint, with_optimizer))
-        publish(self.state)
+        self.state.copy_masters_to_model()
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """Set the weights, on all ranks together, each of which has the whole of every weight."""
+        """Set all weights. All ranks call this together, each with the whole tensors."""
         for name, tensor, _ in self.held.values():
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
@@ -148,37 +190,36 @@ class RankTensors:
 
     @torch.no_grad()
     def assign_masters(self, weights: Mapping[str, Tensor]) -> None:
-        """Set the master weights of the trained tensors that are among these, on all ranks together."""
-        for some in optimizer_shards(self.state, changes_them=True):
-            for shard in some:
-                for parameter, start, at, length in shard.fragments:
-                    name, _, window = self.held[id(parameter)]
-                    if name in weights:
-                        own = window.cut_from(weights[name])
-                        shard.master.data.view(-1)[at : at + length] = own[start : start + length]
-        publish(self.state)
+        """Set the master weights of the trained tensors that `weights` names. All ranks call this together."""
+        for shard in chain.from_iterable(self.state.optimizer_shards(for_writing=True)):
+            for parameter, start, offset, length in shard.fragments:
+                name, _, window = self.held[id(parameter)]
+                if name in weights:
+                    local = window.cut_from(weights[name])
+                    shard.master.data.view(-1)[offset : offset + length] = local[start : start + length]
+        self.state.copy_masters_to_model()
 
     @torch.no_grad()
     def differences_from(self, checkpoint: Checkpoint) -> list[str]:
-        """The trained tensors for which a checkpoint lacks the values that the model computes with.
+        """Return the names of the trained tensors whose values in the model differ from those in the checkpoint.
 
-        All ranks call this together. They share the reading, and each holds one tensor at a time.
+        All ranks call this together. They divide the reading, and gather one tensor at a time.
         """
         chosen, rank, different = self._choose_copies(), self.job.world.rank, []
-        trained = [each for each in self.held.values() if each.tensor.requires_grad]
-        for number, each in enumerate(trained):
-            cohort = self._cohort(each.tensor)
-            with gathered([each.tensor]):
-                is_own = id(each.tensor) in chosen and cohort[number % len(cohort)] == rank
-                if is_own and not _is_stored(each, checkpoint):
-                    different.append(each.name)
+        trained = [held for held in self.held.values() if held.tensor.requires_grad]
+        for number, held in enumerate(trained):
+            cohort = self._cohort(held.tensor)
+            with gathered([held.tensor]):
+                is_this_ranks_turn = id(held.tensor) in chosen and cohort[number % len(cohort)] == rank
+                if is_this_ranks_turn and not _is_stored(held, checkpoint):
+                    different.append(held.name)
         return [name for names in self.job.world.gather(different) for name in names]
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         for name, tensor, window in self.held.values():
             stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), window.whole_shape
             if stored is None and is_adapter(self.state.model) and not tensor.requires_grad:
-                # An earlier release kept no buffers with an adapter.
+                # Some releases store no buffers in an adapter's checkpoint.
                 continue
             if stored is None or stored.shape != shape:
                 raise UserError(
@@ -191,9 +232,8 @@ class RankTensors:
                 if not torch.equal(tensor.to(values), values):
                     tensor.copy_(values)
         read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
-        for some in optimizer_shards(self.state, changes_them=True):
-            for shard in some:
-                read(checkpoint, shard, with_optimizer)
+        for shard in chain.from_iterable(self.state.optimizer_shards(for_writing=True)):
+            read(checkpoint, shard, with_optimizer)
         if with_optimizer:
             catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
 
@@ -204,7 +244,7 @@ class RankTensors:
             for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
                 stored = checkpoint.read(name, kind)
                 if kind in ("state1", "state2") and getattr(self.state.inner, "is_paged", False):
-                    # bitsandbytes pages only the buffers that it allocates.
+                    # A paged optimizer of bitsandbytes can page only the buffers that it has allocated itself.
                     shard.state[kind] = self.state.inner.get_state_buffer(shard.master, stored.dtype).copy_(stored)
                 else:
                     shard.state[kind] = stored.to(shard.master.device)
@@ -214,19 +254,19 @@ class RankTensors:
         targets = {WEIGHT: shard.master.data}
         if with_optimizer:
             kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
-            # A parameter that no gradient has reached has no moments, which is as if they were zero.
+            # A parameter that never had a gradient has no stored moments. Zeros are equivalent.
             shard.state.update({kind: torch.zeros_like(shard.master.data) for kind in sorted(kinds)})
             targets |= {kind: shard.state[kind] for kind in kinds}
             _set_scalars(shard, _common_scalars(checkpoint))
-        for parameter, start, at, length in shard.fragments:
+        for parameter, start, offset, length in shard.fragments:
             name, _, window = self.held[id(parameter)]
             for kind in targets.keys() & checkpoint.outlines[name].keys():
-                for piece in window.pieces(f"{kind}/{name}", targets[kind][at : at + length], start):
+                for piece in window.pieces(f"{kind}/{name}", targets[kind][offset : offset + length], start):
                     checkpoint.reader.fill(piece)
 
 
 def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
-    """Whether a checkpoint has this rank's window on a tensor. A copy in half precision is one rounding from it."""
+    """Return whether the checkpoint has this rank's slice. A half-precision slice may differ by one rounding."""
     outline, own = checkpoint.outlines.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
     if outline is None or outline.shape != held.window.whole_shape:
         return False
@@ -235,7 +275,7 @@ def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
         for piece in held.window.pieces(f"{WEIGHT}/{held.name}", stored):
             checkpoint.reader.fill(piece)
     except ToolkitError:
-        # It has a gap. The other ranks wait for this one to gather the next tensor.
+        # The stored tensor is incomplete. Raising would leave the other ranks waiting to gather the next tensor.
         return False
     if (is_equal := torch.equal(stored.to(own.dtype), own)) or stored.dtype == own.dtype:
         return is_equal
@@ -249,14 +289,14 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
-    """The optimizer's scalars for a flat master. A flat master has one count of steps for all its parameters."""
+    """Return the optimizer's scalars for ZeRO's flat master, which has one step count for all its parameters."""
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 
 
 def _set_scalars(shard: OptimizerShard, scalars: dict[str, float]) -> None:
     values: dict[str, Any] = dict(scalars)
     if "step" in values and type(shard.optimizer).__module__.startswith("torch.optim"):
-        # A tensor for each master, since it is counted up in place.
+        # torch's optimizers increment the step in place, so each master needs a tensor of its own.
         device = shard.master.device if shard.optimizer.defaults.get("fused") else "cpu"
         values["step"] = torch.tensor(values["step"], dtype=torch.float32, device=device)
     elif "step" in values:

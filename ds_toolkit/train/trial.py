@@ -1,6 +1,6 @@
-"""Before the first step, a trial of the most that the run will ask of its memory, so that a lack of it shows at once.
+"""Try a run's worst case for memory before its first step, so that a run that does not fit fails at once.
 
-The fullest step's first micro-batches run as in training and exchange their gradients, which are then dropped.
+The first micro-batches of the largest step run as in training and exchange their gradients, which are then discarded.
 """
 
 import torch
@@ -13,27 +13,27 @@ from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.train.worst_case import StepsAhead
 
 
-def try_fullest(trainer: StepTrainer) -> None:
-    """Try the fullest step and the largest batch of each evaluation. All ranks call this together."""
-    job, steps_left = trainer.job, trainer.state.max_steps - trainer.state.global_step
-    # A user's own module may keep state, such as a batch norm's, and sampled rows are not known yet.
+def try_worst_case(trainer: StepTrainer) -> None:
+    """Try the largest step, and the largest batch of each evaluation. All ranks call this together."""
+    job, phase = trainer.job, trainer.runner.phase
+    steps_left = trainer.state.max_steps - trainer.state.global_step
+    # A trial would change the state of a user's own module, such as a batch norm. Sampled rows are not known yet.
     if steps_left <= WARM_UP_STEPS or not isinstance(job.task, TextTask) or isinstance(job.task, SampledTask):
         return
     gpus = [device for device in job.devices if device.type == "cuda"]
-    with torch.random.fork_rng(gpus), trainer.phase.during("trial"), trainer.meter.within_limit():
-        with trainer.phase.during("optimizer"):
-            # It stands in for the state that the optimizer makes in its first step.
+    with torch.random.fork_rng(gpus), phase.during("trial"), trainer.meter.within_limit():
+        with phase.during("optimizer"):
+            # Allocate as much memory as the optimizer's state will take from the first step on.
             width = 0 if job.settings.optim.startswith("paged") else state_width(job.settings.optim)
             ballast = [
-                each.new_empty(int(width * each.numel()), dtype=torch.uint8)
-                for each in trainer.rank_state().awaiting_state()
+                master.new_empty(int(width * master.numel()), dtype=torch.uint8)
+                for master in trainer.rank_model.state().masters_without_state()
             ]
         for indices in StepsAhead(job, steps_left).worst(job.layout(job.token_budget(job.rows))):
-            trainer.try_step(trainer.model_wrapped, trainer.step_builder()[indices])
-        is_evaluated = job.settings.do_eval or trainer.args.eval_strategy != "no"
-        generates = bool(job.settings.predict_with_generate)
-        with trainer.phase.during("evaluation"), trainer.inferring():
-            for rows, generate in ((job.validation if is_evaluated else None, generates), (job.test, True)):
-                if rows is not None:
-                    trainer.evaluator.try_largest(trainer.network, rows, generate)
+            trainer.runner.rehearse(indices)
+        with phase.during("evaluation"), trainer.inferring():
+            if job.validation is not None and (job.settings.do_eval or trainer.args.eval_strategy != "no"):
+                trainer.evaluator.try_largest(trainer.network, job.validation, bool(job.settings.predict_with_generate))
+            if job.test is not None:
+                trainer.evaluator.try_largest(trainer.network, job.test, generate=True)
         del ballast

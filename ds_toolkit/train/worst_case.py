@@ -1,4 +1,4 @@
-"""The steps of a run that take the most memory. The plan counts them, and the trial runs them."""
+"""Find the steps of a run that need the most memory. The planner estimates them, and the trial runs them."""
 
 from functools import cache
 from itertools import islice
@@ -10,21 +10,21 @@ from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import plan_step
 from ds_toolkit.train.job import Job
 
-# The steps that are looked at where an epoch has fewer.
+# The search covers one epoch, or this many steps if an epoch has fewer.
 _STEPS_AHEAD = 1000
-# The steps that are scheduled, by each measure of a step's size.
+# Scheduling a step is slow, so only this many of the largest steps by each measure of size are scheduled.
 _CANDIDATES = 3
 
 
 class StepsAhead:
-    """The sizes of a job's next `count` steps, or of an epoch of them."""
+    """The token counts of a job's next `count` steps. For a long run, only about an epoch of steps is examined."""
 
     def __init__(self, job: Job, count: int) -> None:
         order, index = job.step_order(), job.rows.sequences
         self._rows = job.rows
         self._steps = list(islice(order.endless(), min(count, max(len(order), _STEPS_AHEAD))))
         rows, starts = np.concatenate(self._steps), np.cumsum([0, *map(len, self._steps[:-1])])
-        # The scheduler may part a chat's branches, but never the sequences of a pair.
+        # The scheduler may put a chat's branches into different micro-batches, but never the sequences of a pair.
         undivided = index.row_tokens
         if job.task.sequences_per_row == 1:
             undivided = np.maximum.reduceat(index.sizes.sum(axis=1), np.flatnonzero(index.branches == 0))
@@ -32,31 +32,31 @@ class StepsAhead:
         self._longest = np.maximum.reduceat(undivided[rows], starts)
 
     def worst(self, layout: Layout) -> list[NDArray[np.int64]]:
-        """The rows of the step with the largest micro-batch, and of any step that may take more memory than that."""
+        """Return the row indices of the step with the largest micro-batch, and of any that may need more memory."""
         totals, longest = self._totals, self._longest
 
         @cache
-        def micro_batches(at: int) -> list[list[int]]:
-            """Each replica's micro-batches in a step, as their counts of tokens, largest first."""
-            plan = plan_step(self._rows, self._steps[at], layout)
-            return [[each.computed_tokens for each in share] for share in plan]
+        def micro_batches(number: int) -> list[list[int]]:
+            """Return the token counts of each replica's micro-batches in a step, largest first."""
+            plan = plan_step(self._rows, self._steps[number], layout)
+            return [[batch.computed_tokens for batch in share] for share in plan]
 
-        def second_largest(at: int) -> int:
-            return max(sum(share[1:2]) for share in micro_batches(at))
+        def second_largest(number: int) -> int:
+            return max(sum(share[1:2]) for share in micro_batches(number))
 
-        # A step that just fits in its micro-batches fills them more than one that needs another round of them.
+        # A step that just fits into n micro-batches per rank fills them more than a larger step that needs n + 1.
         per_round = totals / np.ceil(totals / (layout.token_budget * layout.ranks))
         measures = (totals, longest, per_round)
-        candidates = np.concatenate([each.argsort(kind="stable")[-_CANDIDATES:] for each in measures])
-        fullest = max(candidates, key=lambda at: (max(map(max, micro_batches(at))), longest[at]))
-        chosen = [fullest]
-        # Without a pack's kernel, attention may take the square of a row's length.
-        if not layout.packed and longest[fullest] < longest.max():
+        candidates = np.concatenate([measure.argsort(kind="stable")[-_CANDIDATES:] for measure in measures])
+        largest = max(candidates, key=lambda number: (max(map(max, micro_batches(number))), longest[number]))
+        chosen = [largest]
+        # Without packing, attention's memory may grow with the square of a row's length.
+        if not layout.packed and longest[largest] < longest.max():
             chosen.append(longest.argmax())
-        # Only a step of several micro-batches holds gradients beside a pass, or coalesces them. A row above the budget
-        # says nothing of how full those are.
-        if not second_largest(fullest) or longest[fullest] > layout.token_budget:
+        # Only a step of several micro-batches holds gradients during a pass, or coalesces them. Add the largest such
+        # step if the chosen one has a single micro-batch, or was chosen only for a row that exceeds the budget.
+        if not second_largest(largest) or longest[largest] > layout.token_budget:
             accumulating = max(candidates, key=second_largest)
-            if second_largest(accumulating) > second_largest(fullest):
+            if second_largest(accumulating) > second_largest(largest):
                 chosen.append(accumulating)
-        return [self._steps[at] for at in dict.fromkeys(chosen)]
+        return [self._steps[number] for number in dict.fromkeys(chosen)]

@@ -1,4 +1,4 @@
-"""Faults that a rank sets up in itself before it runs the real command."""
+"""Faults and probes that a test installs inside a rank, before the rank runs the real command."""
 
 import ctypes
 import io
@@ -63,12 +63,12 @@ def in_step(step, rank, action, *arguments):
 
 
 def in_evaluation(action, *arguments):
-    """Between its loss and its generation."""
+    """Call the action in each evaluation, after the loss is computed and before generation starts."""
     _before(Evaluator, "predictions", lambda *_: action(*arguments))
 
 
 def send(*names):
-    """To the rank and its loader workers, as a terminal or a scheduler does: from outside."""
+    """Send these signals to the rank and its dataloader workers from another process, as a terminal would."""
     family = [os.getpid(), *(child.pid for child in psutil.Process().children())]
     for name in names:
         subprocess.run(["sh", "-c", f"kill -{name} {' '.join(map(str, family))}"], check=True)
@@ -114,7 +114,7 @@ def fill_the_disk():
 
 
 def cpus_for_gpus(count, then=None):
-    """The path that several GPUs in one process take, with numbered CPU devices in their place."""
+    """Take the code path for several GPUs in one process, with numbered CPU devices in place of the GPUs."""
     hardware.visible_gpus = lambda: [torch.device("cpu", index) for index in range(count)]
     take_device = rank_device.take_device
     rank_device.take_device = lambda settings, *place: take_device(replace(settings, use_cpu=True), *place)
@@ -123,7 +123,7 @@ def cpus_for_gpus(count, then=None):
 
 
 def on_own_machine(namespaces, folders=None, then=None):
-    """Each rank alone in a network namespace, and perhaps in a working directory of its own."""
+    """Put each rank into its own network namespace and, with `folders`, its own working directory."""
     assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespaces[_rank()]}", os.O_RDONLY), 0) == 0
     os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
     if folders:
@@ -143,7 +143,7 @@ def as_slurm_task():
 
 
 def uninstall(module):
-    """`find_spec` then finds nothing, and an import fails."""
+    """Make a module look uninstalled: `find_spec` finds nothing, and importing it fails."""
     sys.modules[module] = None
 
 
@@ -220,7 +220,7 @@ def without_room_for_whole_gradients():
 def with_room_for(tokens, rank=0):
     """Every pass over more tokens than this runs out of memory, but for the checks at start-up."""
 
-    def check(task, _caller, batch, *_):
+    def check(task, _engine, batch, *_):
         if rank in (None, _rank()) and batch["inputs"]["input_ids"].numel() > tokens and len(batch["targets"]) > 1:
             raise torch.OutOfMemoryError("injected")
 
@@ -254,7 +254,7 @@ def without_memory_count():
 
 
 def without_trial():
-    run.try_fullest = lambda _trainer: None
+    run.try_worst_case = lambda _trainer: None
 
 
 def as_card_before_ampere():
@@ -278,7 +278,7 @@ def overflow_in(step, where):
 
     def spoilt(runner, *arguments, **options):
         loss = weighted_loss(runner, *arguments, **options)
-        if steps[0] < step or _rank() != runner.job.world.size - 1:
+        if steps[0] < step or _rank() != runner.model.job.world.size - 1:
             return loss
         if where == "forward":
             return loss * torch.inf

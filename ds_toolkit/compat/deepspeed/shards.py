@@ -1,0 +1,119 @@
+"""Find the parts of the parameters and of the optimizer state that a rank holds.
+
+DeepSpeed has no public interface for this, so these functions read the attributes of ZeRO's optimizers and of AutoTP's
+layers. In them, `zero` is the ZeRO optimizer, and a master is the fp32 tensor that the optimizer updates.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+# Where tensors are found, as dotted paths for `tensors_at`. Each ZeRO stage has only some of these attributes.
+# On the ZeRO optimizer:
+MASTERS = ("fp32_partitioned_groups_flat", "single_partition_of_fp32_groups")
+OPTIMIZER_OFFLOAD_BUFFERS = (
+    "grad_partitions_flat_buffers",
+    "accumulated_grads_in_cpu",
+    "param_buffer_of_bit16_for_cpu_offload_groups",
+    "temp_grad_buffer_for_cpu_offload",
+    "optimizer_swapper.swap_buffer_manager.all_buffers",
+)
+PARAMETER_OFFLOAD_BUFFERS = ("param_groups_fp16_flat_cpu_memory",)
+# On any ZeRO-3 parameter:
+NVME_BUFFERS = ("nvme_swapper.buffers", "nvme_swapper.partitioned_swap_buffer")
+
+
+class Fragment(NamedTuple):
+    """`length` consecutive elements that begin at `start` in a flattened parameter, and at `offset` in its master."""
+
+    parameter: Tensor
+    start: int
+    offset: int
+    length: int
+
+
+class OptimizerShard(NamedTuple):
+    """One tensor that an optimizer updates: a parameter, or under ZeRO a flat master of parts of several parameters."""
+
+    master: Tensor
+    optimizer: Any
+    fragments: list[Fragment]
+
+    @property
+    def state(self) -> Any:
+        """The optimizer's state for the master, such as Adam's moments, by name."""
+        return self.optimizer.state[self.master]
+
+
+def zero12_shards(zero: Any) -> Iterator[OptimizerShard]:
+    """Yield this rank's partition of each parameter group, under ZeRO-1 or ZeRO-2."""
+    # DeepSpeed's own `_hp_mapping` ignores the order of "round_robin_gradients", and would be wrong with that option.
+    for index, group in enumerate(zero.optimizer.param_groups):
+        ranks, fragments = zero.real_dp_process_group[index], []
+        size = zero.bit16_groups_flat[index].numel() // dist.get_world_size(ranks)
+        first = size * dist.get_rank(ranks)
+        placed = zip(zero.round_robin_bit16_groups[index], zero.round_robin_bit16_offsets[index], strict=True)
+        for parameter, offset in placed:
+            start, stop = max(offset, first), min(offset + parameter.numel(), first + size)
+            if start < stop:
+                fragments.append(Fragment(parameter, start - offset, start - first, stop - start))
+        yield OptimizerShard(group["params"][0], zero.optimizer, fragments)
+
+
+def zero3_shards(zero: Any, for_writing: bool) -> Iterator[list[OptimizerShard]]:
+    """Yield this rank's partition of each ZeRO-3 sub-group. Each list stays in memory until the next is requested.
+
+    With `for_writing`, changes to a master are copied to the parameters' partitions.
+    """
+    resident = []
+    if for_writing:
+        zero.checkpoint_event_prologue()
+    for index, parameters in enumerate(zero.fp16_groups):
+        # An expert's weights are sharded only among the ranks that hold that expert.
+        fragments, rank = [], dist.get_rank(zero._get_sub_group_process_group(index))
+        for parameter in parameters:
+            # All ranks' partitions have the same size, so those of the last ranks end in padding.
+            _, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+            if (length := min(size, parameter.ds_numel - rank * size)) > 0:
+                fragments.append(Fragment(parameter, rank * size, offset, length))
+        shard = OptimizerShard(zero.fp32_partitioned_groups_flat[index], zero._sub_group_optimizer(index), fragments)
+        is_on_disk = zero._swappable_optimizer_subgroup(index)
+        if not (is_on_disk or for_writing):
+            resident.append(shard)
+            continue
+        # Swap in and out in the same order as an optimizer step, because the NVMe swapper prefetches in that order.
+        if is_on_disk:
+            zero._optimizer_states_and_gradient_swap_in(index, set())
+        try:
+            yield [shard]
+        finally:
+            if for_writing:
+                zero._reassign_or_swap_out_partitioned_parameters(index)
+            if is_on_disk:
+                zero._optimizer_states_and_gradient_swap_out(index, set())
+    yield resident
+
+
+def autotp_slice(layer: Any) -> tuple[int, tuple[int, ...]]:
+    """Return where this rank's slice of an AutoTP layer starts in the split dimension, and the full weight's shape."""
+    return sum(layer._partition_sizes[: layer.tp_index]), tuple(layer._orig_weight_shape)
+
+
+def tensors_at(owner: Any, paths: tuple[str, ...]) -> Iterator[Tensor]:
+    """Yield the tensors under these dotted attribute paths of `owner`. A path that it lacks is skipped."""
+    for path in paths:
+        value = owner
+        for name in path.split("."):
+            value = getattr(value, name, None)
+        yield from tensors_in(value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in nested dicts, lists and tuples."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)

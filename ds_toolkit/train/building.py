@@ -1,0 +1,80 @@
+"""Adapt a DeepSpeed engine while it is built: how it gathers and shards layers, and which tensors it leaves in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from ds_toolkit.checks.comparison import Comparison
+from ds_toolkit.compat.deepspeed.autotp import looking_inside_adapters
+from ds_toolkit.compat.deepspeed.block_gather import gathering_by_block
+from ds_toolkit.compat.deepspeed.mixed_precision import sum_gradients_in_fp32
+from ds_toolkit.compat.deepspeed.zero3 import gathered
+from ds_toolkit.compat.transformers.fp32_modules import hold_in_fp32
+from ds_toolkit.models.experts import release_gathered_experts
+from ds_toolkit.models.inspect.blocks import blocks_of
+from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32, name_without_adapter, take_unrounded
+from ds_toolkit.models.load.build import DTYPES, base_model
+from ds_toolkit.parallel.experts import ExpertShards
+from ds_toolkit.train.rank_model import RankModel
+from ds_toolkit.train.tensors import RankTensors, window_of
+
+
+@contextmanager
+def adapting_engine(model: RankModel) -> Iterator[None]:
+    """Adapt the engine that the block builds. The block must set `model.engine` and `model.optimizer`."""
+    job, strategy = model.job, model.job.strategy
+    model.expert_shards = ExpertShards(model.network) if strategy.shards_experts else None
+    exact_values = _take_fp32_values(model)
+    with (
+        gathering_by_block(blocks_of(model.network)) if strategy.shards_parameters else nullcontext(),
+        looking_inside_adapters() if strategy.shards_tensors else nullcontext(),
+    ):
+        yield
+    if exact_values is not None:
+        _restore_fp32_values(model, exact_values)
+    if model.expert_shards:
+        job.world.on_every_rank(partial(model.expert_shards.verify, Comparison(job.settings, job.world)))
+    if strategy.shards_parameters and not job.settings.torch_compile:
+        release_gathered_experts(model.network)
+    if job.train is not None and strategy.uses_deepspeed and job.settings.precision != "fp32":
+        sum_gradients_in_fp32(model.engine)
+
+
+def _take_fp32_values(model: RankModel) -> dict[str, torch.Tensor | None] | None:
+    """Return this rank's values of the tensors that the architecture keeps in fp32, which DeepSpeed would round.
+
+    Return None, on all ranks alike, if the model has no such tensors.
+    """
+    job, base = model.job, base_model(model.network)
+    is_cast = job.strategy.uses_deepspeed and isinstance(base, PreTrainedModel)
+    if not (is_cast and (kept := kept_in_fp32(base, DTYPES[job.settings.precision]))):
+        return None
+    tensors = model.network.state_dict(keep_vars=True)
+    return {name: take_unrounded(tensor) for name, tensor in tensors.items() if name_without_adapter(name) in kept}
+
+
+@torch.no_grad()
+def _restore_fp32_values(model: RankModel, values: dict[str, torch.Tensor | None]) -> None:
+    """Undo DeepSpeed's cast. A frozen tensor becomes fp32 again, and a trained tensor gets exact master weights."""
+    job, masters = model.job, {}
+    # Read the state dict again, because the engine may have replaced layers.
+    for path, tensor in model.network.state_dict(keep_vars=True).items():
+        name = model.expert_shards.original_name(path) if model.expert_shards else path
+        if name not in values or not tensor.is_floating_point():
+            continue
+        if not tensor.requires_grad or job.train is None:
+            owner_path, _, attribute = path.rpartition(".")
+            owner = model.network.get_submodule(owner_path)
+            hold_in_fp32(owner, attribute)
+            if (whole := values[name]) is not None:
+                with gathered([tensor], write=True):
+                    local = window_of(tensor, owner, job.dims).cut_from(whole)
+                    tensor.copy_(local[: tensor.numel()].view(tensor.shape))
+        elif (whole := values[name]) is not None:
+            masters[name] = whole
+    # Setting masters is collective, so a pipeline stage that has none of these tensors must take part too.
+    if job.world.maximum(len(masters)):
+        RankTensors(model, across_stages=False).assign_masters(masters)

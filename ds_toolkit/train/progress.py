@@ -1,0 +1,141 @@
+"""How far a run has come: everything that a log line or a checkpoint needs besides the weights and the optimizer."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_pt_utils import nested_gather
+
+from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.errors import NotFiniteError
+from ds_toolkit.train.earlier_scores import restore_best, scoring_record
+from ds_toolkit.train.lr_schedule import Schedule
+from ds_toolkit.train.meter import Meter, Tally
+from ds_toolkit.train.metric_sums import MetricSums
+from ds_toolkit.train.runner import StepResult, StepRunner
+from ds_toolkit.utils.waiting import waiting
+
+logger = logging.getLogger(__name__)
+
+# The fields of `TrainerState` that a checkpoint keeps.
+_STATE_FIELDS = ("epoch", "log_history", "best_metric", "best_global_step")
+
+
+class Progress(TrainerCallback):
+    """Adds up the steps' results until the next log line, and records and restores the run's progress."""
+
+    def __init__(self, runner: StepRunner, meter: Meter) -> None:
+        self.model, self.source, self.loss_scale, self.meter = runner.model, runner.source, runner.loss_scale, meter
+        # Each `train` call brings a new state.
+        self.state = TrainerState()
+        self.learning_rate = 0.0
+        self.grad_norm: torch.Tensor | None = None
+        self._metrics = MetricSums()
+        # The sum of all losses and gradient norms. It is never reset, so one non-finite step leaves it non-finite.
+        self._sum_of_all = torch.zeros((), device=self.model.job.world.device)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        self.state, self._control, self.schedule = state, control, Schedule(parts["lr_scheduler"])
+        # The step of the last log line, and the sums of the steps' losses up to that line and since.
+        self.logged_step, self._logged_loss = state.global_step, 0.0
+        self._unlogged_loss = torch.zeros_like(self._sum_of_all)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # A run's last step always gets a log line.
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
+
+    def add(self, result: StepResult) -> None:
+        """Count a finished step. Sums stay on the device, so this does not wait for the GPU."""
+        self.meter.step, self.learning_rate, self.grad_norm = result.step, result.learning_rate, result.grad_norm
+        self._metrics.merge(result.metrics)
+        self._unlogged_loss += result.loss
+        self._sum_of_all += result.loss + result.grad_norm.to(self._sum_of_all)
+
+    def take_log(self, arguments: TrainingArguments) -> dict[str, float]:
+        """Return the log line for the steps since the last one. All ranks call this together."""
+        loss_sum = nested_gather(self._unlogged_loss, arguments.parallel_mode).mean().item()
+        logs = {"loss": loss_sum / (self.state.global_step - self.logged_step)}
+        self.logged_step, self._logged_loss = self.state.global_step, self._logged_loss + loss_sum
+        self._unlogged_loss.zero_()
+        self.require_finite_loss()
+        if self.grad_norm is not None:
+            logs["grad_norm"] = self.grad_norm.item()
+        tally, self.meter.unlogged = self.meter.unlogged, Tally()
+        logs |= {"learning_rate": self.learning_rate, **self.source.take_log(tally.seconds)}
+        logs |= {"tokens": tally.tokens, "seconds": tally.seconds, "computed_tokens": tally.computed_tokens}
+        if self.loss_scale:
+            logs |= self.loss_scale.take_log()
+        metrics, self._metrics = self._metrics.means(self.model.job), MetricSums()
+        return logs | {name: mean for name, mean in metrics.items() if name not in logs}
+
+    def mean_loss(self) -> float:
+        """Return the mean loss of the steps of the current `train` call."""
+        steps = self.state.global_step - self.model.job.steps_done
+        return (self._logged_loss + self._unlogged_loss.item()) / max(steps, 1)
+
+    def require_finite_loss(self) -> None:
+        """Raise on all ranks if any step's loss or gradient was not finite. It waits for the GPU, so steps skip it."""
+        with waiting():
+            is_finite = bool(self._sum_of_all.isfinite())
+        self.require_finite(is_finite, "The loss or its gradient")
+
+    def require_finite(self, is_finite: bool, subject: str) -> None:
+        """Raise on all ranks unless `is_finite` is true on every rank. `subject` starts the message."""
+        job = self.model.job
+        if job.world.maximum(not is_finite):
+            advice = "Lower --learning_rate, or train without --fp16" if self.loss_scale else "Lower --learning_rate"
+            raise NotFiniteError(
+                f"{subject} stopped being finite by step {self.state.global_step}, and no model was saved after that. "
+                f"{advice}."
+            )
+
+    def record(self) -> dict[str, Any]:
+        """Return the progress, as entries for a checkpoint's state. All ranks call this together."""
+        job = self.model.job
+        return {
+            "total_steps": self.state.max_steps,
+            "schedule": self.schedule.record(),
+            "loss_scale": self.loss_scale.record() if self.loss_scale else None,
+            "progress": {name: getattr(self.state, name) for name in _STATE_FIELDS},
+            "scoring": job.world.on_main(lambda: scoring_record(job)),
+            "unlogged": {
+                "after_step": self.logged_step,
+                "loss_sums": job.world.gather(self._unlogged_loss.item()),
+                "tally": asdict(self.meter.unlogged),
+                "metrics": self._metrics.totals(job),
+            },
+            "evaluation_due": self._control.should_evaluate,
+            **self.source.record(),
+        }
+
+    def restore_state(self, state: TrainerState, arguments: TrainingArguments) -> None:
+        """Set the step, the log and the best score in a new `TrainerState`. This needs no engine."""
+        job = self.model.job
+        state.global_step = job.steps_done
+        state.num_train_epochs += self.source.position.epoch
+        if job.resumed:
+            vars(state).update({name: job.resumed.state["progress"][name] for name in _STATE_FIELDS})
+            restore_best(state, arguments, job)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Restore the loss scale, the learning-rate schedule and the sums that were not logged yet."""
+        world, record, unlogged = self.model.job.world, checkpoint.state, checkpoint.state["unlogged"]
+        if self.loss_scale and record["loss_scale"]:
+            self.loss_scale.restore(record["loss_scale"])
+        if checkpoint.step == self.model.job.began.step:
+            # A new `Model.fit` call starts at this checkpoint, with a schedule and a log of its own.
+            return
+        self.schedule.replay(record["schedule"])
+        sums = unlogged["loss_sums"]
+        self._unlogged_loss.fill_(sums[world.rank] if len(sums) == world.size else sum(sums) / len(sums))
+        self.logged_step, self.meter.unlogged = unlogged["after_step"], Tally(**unlogged["tally"])
+        self._metrics = MetricSums(**unlogged.get("metrics", {}))
+        if record["total_steps"] != self.state.max_steps:
+            logger.info(
+                f"The run had {record['total_steps']} steps, and now has {self.state.max_steps}. The learning rate "
+                "follows the new length."
+            )

@@ -1,0 +1,77 @@
+"""The model as one rank runs it, with its engine, its optimizer and its kernels.
+
+Steps, evaluation and saving all work on a `RankModel`, so none of them needs the Trainer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ds_toolkit.compat.deepspeed.zero3 import outside_training
+from ds_toolkit.models.inspect.blocks import blocks_of
+from ds_toolkit.parallel.experts import ExpertShards
+from ds_toolkit.parallel.relay import relay
+from ds_toolkit.parallel.stage import Stage
+from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
+from ds_toolkit.train.phase import Phase
+from ds_toolkit.train.state import RankState
+
+
+@dataclass(eq=False)
+class RankModel:
+    """One rank's model, and the job that it runs."""
+
+    # It is replaced when a later `Model.fit` call brings other rows, and when recovery shrinks the micro-batches.
+    job: Job
+    # The Hugging Face model, or the user's own module, without any wrapper.
+    network: Any
+    # What the Trainer is given: the network, or in a pipeline the `PipelineModule` around this rank's stage.
+    module: Any
+    stage: Stage | None = None
+    # The trainer sets the next three fields. The engine is the module in its wrapper, if any: DeepSpeed's or DDP.
+    engine: Any = None
+    optimizer: Any = None
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # What the run is doing with the model. The runner sets it during a step.
+    phase: Phase = field(default_factory=Phase)
+    kernels: Kernels = field(default_factory=Kernels)
+    expert_shards: ExpertShards | None = None
+
+    def whole_network(self) -> AbstractContextManager[None]:
+        """Return a context in which `network` lists every parameter. Those of other pipeline stages have no data."""
+        return self.stage.outlined() if self.stage else nullcontext()
+
+    def state(self) -> RankState:
+        return RankState(self.network, self.optimizer, self.job.strategy)
+
+    @contextmanager
+    def forward_only(self) -> Iterator[None]:
+        """Let the block call `network` without gradients. In a pipeline, all stages together act as the whole model."""
+        with torch.no_grad(), outside_training(self.engine), ExitStack() as relaying:
+            if self.stage:
+                group = self.module.mpu().get_pipe_parallel_group()
+                relaying.enter_context(relay(self.stage, self.job.dims.pipeline_group, group, self.job.world.device))
+            yield
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Let the block evaluate or generate: in eval mode, under autocast and without gradients."""
+        self.module.eval()
+        with self.autocast(), self.forward_only(), without_cudnn_attention(), self.kernels.tiled():
+            yield
+
+    def fast_paths(self) -> Obstacles:
+        """Return, for each fast path, the reason why it is off, or None if it is on."""
+        gathering = None if blocks_of(self.network) else NO_BLOCKS
+        if not self.job.strategy.shards_parameters:
+            gathering = "only ZeRO-3 gathers parameters"
+        coalescing = None if self.job.coalesces else "it was not asked for, and no plan shows both room and a gain"
+        if not self.job.strategy.shards_gradients:
+            coalescing = "only ZeRO-2 and ZeRO-3 would exchange gradients for each micro-batch"
+        engine = {"block_gather": gathering, "coalesced_reduction": coalescing}
+        return self.job.task.fast_paths() | self.kernels.disabled_reasons | engine
