@@ -28,7 +28,7 @@ from ds_toolkit.planner.remedies import much_faster, would_fit
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.train.job import Job, overflow_in, usual_sizes
-from ds_toolkit.train.recovery import MEMORY_FOR_SPEED
+from ds_toolkit.train.recovery.out_of_memory import MEMORY_FOR_SPEED
 
 logger = logging.getLogger(__name__)
 

@@ -22,11 +22,11 @@ from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.generated import note_unfinished
-from ds_toolkit.train.checkpointing import Checkpointer
-from ds_toolkit.train.disk import require_disk_space
-from ds_toolkit.train.recovery import Recovery
+from ds_toolkit.train.recovery.out_of_memory import Recovery
+from ds_toolkit.train.recovery.trial import try_worst_case
+from ds_toolkit.train.saving.checkpointer import Checkpointer
+from ds_toolkit.train.saving.disk import require_disk_space
 from ds_toolkit.train.trainer import StepTrainer
-from ds_toolkit.train.trial import try_worst_case
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json, write_whole
 

@@ -9,8 +9,7 @@ from typing import Any
 import cloudpickle
 from transformers import TrainerCallback, TrainerControl
 
-from ds_toolkit.train.hooks import TrainerHook
-from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.trainer import StepTrainer, TrainerHook
 
 logger = logging.getLogger(__name__)
 

@@ -40,8 +40,8 @@ from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tokenize.prompt_format import KEY
-from ds_toolkit.train.disk import require_disk_space
 from ds_toolkit.train.job import Beginning, Job
+from ds_toolkit.train.saving.disk import require_disk_space
 
 # What a task may settle in a model's config.
 _SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")

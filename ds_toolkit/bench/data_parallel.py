@@ -11,8 +11,8 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import DTYPES
 from ds_toolkit.ops.attention.packing import disable_packing
-from ds_toolkit.train.runner import TorchRunner
-from ds_toolkit.train.source import StepSource
+from ds_toolkit.train.step.runner import TorchRunner
+from ds_toolkit.train.step.source import StepSource
 from ds_toolkit.utils import hardware
 
 

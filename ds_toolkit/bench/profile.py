@@ -14,7 +14,7 @@ from ds_toolkit.batching.steps import Step
 from ds_toolkit.bench.split import Dissection, split_seconds
 from ds_toolkit.compat.torch.collectives import blocking_collectives
 from ds_toolkit.report.records import training_entries
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 

@@ -29,14 +29,14 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
+from ds_toolkit.setup.arguments import compile_ops
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext, init_rank
 from ds_toolkit.setup.startup import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.registry import task_class
-from ds_toolkit.train.arguments import compile_ops
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 

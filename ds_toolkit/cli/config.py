@@ -87,7 +87,7 @@ def _check(path: str, wants_json: bool) -> int:
     with notices.held() as found, redirect_stdout(sys.stderr):
         # A mistake in the file itself is answered before torch is imported.
         content = user_file.read(path)
-        from ds_toolkit.train.config_check import check_file
+        from ds_toolkit.setup.config_check import check_file
 
         name = check_file(path, content).name
     lines = [*(f"note: {notice}" for notice in found), f"{path} runs as {name} on this machine."]

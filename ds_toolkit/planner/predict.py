@@ -32,7 +32,7 @@ from ds_toolkit.planner.tracing.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.tracing.trace import Tracer
 from ds_toolkit.tasks.base import USUAL_LENGTH
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 
 _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 # The bytes of a gradient on its way, by a DeepSpeed file's "communication_data_type".

@@ -14,7 +14,7 @@ from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tokenize.images import BLANK_SIZE
 from ds_toolkit.train.job import SAMPLED_STEPS, Job
-from ds_toolkit.train.worst_case import StepsAhead
+from ds_toolkit.train.recovery.worst_case import StepsAhead
 
 
 class SampledSteps:

@@ -10,8 +10,8 @@ from transformers import TrainerCallback, TrainerState
 from ds_toolkit.checkpoints.output_folder import COMPLETIONS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.train.grpo import GrpoTrainer
-from ds_toolkit.train.rollouts import advantages_of, rewards_of
+from ds_toolkit.train.step.grpo import GrpoTrainer
+from ds_toolkit.train.step.rollouts import advantages_of, rewards_of
 from ds_toolkit.utils.text import json_line
 
 _SHOWN_CHARACTERS = 240

@@ -13,7 +13,7 @@ from ds_toolkit.report.records import (
     training_entries,
     training_history,
 )
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words

@@ -6,7 +6,7 @@ from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.report.records import STEP_KEYS
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.train.meter import Meter
+from ds_toolkit.train.step.meter import Meter
 from ds_toolkit.utils import words
 
 

@@ -12,8 +12,8 @@ from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.train.earlier_scores import SET_ASIDE
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.earlier_scores import SET_ASIDE
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole

@@ -8,8 +8,7 @@ from transformers import TrainerState
 
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.train.hooks import TrainerHook
-from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.trainer import StepTrainer, TrainerHook
 
 # Of a text that is all to be learnt, this many tokens make the prompt.
 _OPENING_TOKENS = 8

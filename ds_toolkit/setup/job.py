@@ -23,16 +23,16 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.meta_model import meta_model
 from ds_toolkit.models.inspect.vision import tokens_per_value
 from ds_toolkit.models.source import ModelSource, open_model
+from ds_toolkit.setup.arguments import require_trackers
 from ds_toolkit.setup.images import for_text_alone, for_text_or_images
 from ds_toolkit.setup.rows import Sources, find_sources, load_splits
 from ds_toolkit.tasks.base import Task
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tokenize.chat_template import writes_date
-from ds_toolkit.train.arguments import require_trackers
-from ds_toolkit.train.earlier_scores import set_aside_unlike_scores
+from ds_toolkit.train.engine.kernels import require_kernels
+from ds_toolkit.train.evaluation.earlier_scores import set_aside_unlike_scores
 from ds_toolkit.train.job import Beginning, Job, overflow_in
-from ds_toolkit.train.kernels import require_kernels
 from ds_toolkit.utils import hardware, words
 
 logger = logging.getLogger(__name__)

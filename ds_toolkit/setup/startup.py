@@ -21,8 +21,8 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.trainer import RunnerFactory, build_trainer
-from ds_toolkit.train.grpo import RolloutSource
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.step.grpo import RolloutSource
 from ds_toolkit.train.trainer import StepTrainer
 
 

@@ -35,16 +35,16 @@ from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
+from ds_toolkit.setup.arguments import compile_ops, file_scheduler, training_arguments
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
-from ds_toolkit.train.arguments import compile_ops, file_scheduler, training_arguments
-from ds_toolkit.train.grpo import RolloutSource
+from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.rank_model import RankModel
 from ds_toolkit.train.reference import ReferencePass
-from ds_toolkit.train.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.train.second_model import FrozenModel
-from ds_toolkit.train.source import StepSource
+from ds_toolkit.train.step.grpo import RolloutSource
+from ds_toolkit.train.step.runner import StepRunner, TorchRunner, ZeroRunner
+from ds_toolkit.train.step.source import StepSource
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 
@@ -113,7 +113,7 @@ def build_trainer(
         place(model, placement, job.devices)
     elif placement:
         # Imported here, since it imports DeepSpeed.
-        from ds_toolkit.train.pipeline import PipelineRunner, StagedModel
+        from ds_toolkit.train.step.pipeline import PipelineRunner, StagedModel
 
         stage = Stage(model, placement, job.dims.stage, world.device)
         rank_model, runner_class = RankModel(job, model, StagedModel(stage), stage), PipelineRunner

@@ -20,8 +20,8 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity
 from ds_toolkit.tasks.reference_scores import ReferenceScores
 from ds_toolkit.train import verification
+from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.passes import ForwardBatches, Tracker
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, replacing

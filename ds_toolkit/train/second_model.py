@@ -18,8 +18,8 @@ from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.train import verification
+from ds_toolkit.train.engine.kernels import Kernels, without_cudnn_attention
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.kernels import Kernels, without_cudnn_attention
 
 
 class FrozenModel:

@@ -24,21 +24,21 @@ from ds_toolkit.data.images import require_unchanged
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed import signals
 from ds_toolkit.errors import StoppedError
-from ds_toolkit.train.building import adapting_engine
-from ds_toolkit.train.checkpointing import Checkpointer
-from ds_toolkit.train.early_stopping import EarlyStopping
-from ds_toolkit.train.evaluation import Evaluator
+from ds_toolkit.train.engine.building import adapting_engine
+from ds_toolkit.train.engine.kernels import without_cudnn_attention
+from ds_toolkit.train.engine.parameter_groups import exempt_from_decay, regroup
+from ds_toolkit.train.evaluation.early_stopping import EarlyStopping
+from ds_toolkit.train.evaluation.evaluator import Evaluator
+from ds_toolkit.train.evaluation.passes import Tracker
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.kernels import without_cudnn_attention
-from ds_toolkit.train.loader import StepLoader
-from ds_toolkit.train.lr_schedule import SchedulerFactory
-from ds_toolkit.train.meter import Meter
-from ds_toolkit.train.parameter_groups import exempt_from_decay, regroup
-from ds_toolkit.train.passes import Tracker
-from ds_toolkit.train.progress import Progress
 from ds_toolkit.train.reference import ReferencePass
-from ds_toolkit.train.runner import StepRunner
-from ds_toolkit.train.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
+from ds_toolkit.train.saving.checkpointer import Checkpointer
+from ds_toolkit.train.step.loader import StepLoader
+from ds_toolkit.train.step.lr_schedule import SchedulerFactory
+from ds_toolkit.train.step.meter import Meter
+from ds_toolkit.train.step.progress import Progress
+from ds_toolkit.train.step.runner import StepRunner
+from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
 from ds_toolkit.utils.out_of_memory import Splitter
 
 

@@ -8,7 +8,7 @@ import pytest
 from transformers import TrainingArguments
 
 from ds_toolkit.checkpoints import output_folder
-from ds_toolkit.train.disk import DiskPlan, count_saves
+from ds_toolkit.train.saving.disk import DiskPlan, count_saves
 from tests.support import lost_work
 from tests.support.ranks import exhaustive, read_json, toolkit
 

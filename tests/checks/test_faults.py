@@ -9,7 +9,7 @@ import torch
 
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-from ds_toolkit.train.kernels import Kernels
+from ds_toolkit.train.engine.kernels import Kernels
 from tests.checks import faults
 from tests.checks.orders import OtherOrder
 from tests.checks.running import check, loaded

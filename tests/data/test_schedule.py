@@ -13,7 +13,7 @@ from ds_toolkit.batching.groups import Groups
 from ds_toolkit.batching.schedule import Layout, schedule
 from ds_toolkit.batching.steps import Position, StepOrder
 from ds_toolkit.data.prefixes import tree_order
-from ds_toolkit.train.loader import StepLoader
+from ds_toolkit.train.step.loader import StepLoader
 
 
 def decoder(*lengths):

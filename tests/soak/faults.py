@@ -15,9 +15,9 @@ import torch
 from transformers.trainer_callback import CallbackHandler
 
 from ds_toolkit import run
-from ds_toolkit.train.checkpointing import Checkpointer
 from ds_toolkit.train.reference import ReferencePass
-from ds_toolkit.train.rollouts import Rollouts
+from ds_toolkit.train.saving.checkpointer import Checkpointer
+from ds_toolkit.train.step.rollouts import Rollouts
 from ds_toolkit.train.trainer import StepTrainer
 from tests.support.lost_work import break_pipes
 

@@ -25,11 +25,11 @@ from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.setup import trainer as trainer_builder
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.train.evaluation import Evaluator
-from ds_toolkit.train.loss_scale import LossScale
-from ds_toolkit.train.meter import Meter
-from ds_toolkit.train.rollouts import Rollouts
-from ds_toolkit.train.runner import StepRunner
+from ds_toolkit.train.evaluation.evaluator import Evaluator
+from ds_toolkit.train.step.loss_scale import LossScale
+from ds_toolkit.train.step.meter import Meter
+from ds_toolkit.train.step.rollouts import Rollouts
+from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 

@@ -11,7 +11,7 @@ from ds_toolkit import run
 from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.train.runner import StepRunner
+from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.trainer import StepTrainer
 from tests.support.fault_injection import _before, _rank, fail, in_step, send, without_trial
 

@@ -22,8 +22,8 @@ from ds_toolkit.models.census import census
 from ds_toolkit.models.four_bit import stored_weights
 from ds_toolkit.models.load.build import base_model, build_model
 from ds_toolkit.models.source import open_model
-from ds_toolkit.train.arguments import training_arguments
-from ds_toolkit.train.state import State
+from ds_toolkit.setup.arguments import training_arguments
+from ds_toolkit.train.engine.state import State
 from ds_toolkit.utils.tensor_memory import TensorLedger
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.compat.deepspeed.zero3 import gathered
-from ds_toolkit.train.checkpointing import Checkpointer
+from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.train.trainer import StepTrainer
 
 TOKENS = torch.arange(3, 40)[None]

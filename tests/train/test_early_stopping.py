@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.early_stopping import standing
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from ds_toolkit.train.loss_scale import LossScale
+from ds_toolkit.train.step.loss_scale import LossScale
 from tests.checkpoints.test_resume import stop_after
 from tests.support import fault_injection, preferences, reference, tiny
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines

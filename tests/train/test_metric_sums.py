@@ -4,7 +4,7 @@ import torch
 
 from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.distributed.world import World
-from ds_toolkit.train.metric_sums import MetricSums
+from ds_toolkit.train.evaluation.metric_sums import MetricSums
 
 
 def test_metrics_that_are_not_logged_yet_outlast_a_checkpoint():

@@ -11,7 +11,7 @@ from ds_toolkit.config.strategy import state_width
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import is_adapter
-from ds_toolkit.train.checkpointing import Checkpointer
+from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.utils import words
 
 _FP32_BYTES = 4

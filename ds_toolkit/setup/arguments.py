@@ -16,7 +16,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
-from ds_toolkit.train.lr_schedule import SchedulerFactory
+from ds_toolkit.train.step.lr_schedule import SchedulerFactory
 
 
 def training_arguments(

@@ -13,7 +13,7 @@ from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.train.arguments import check_deepspeed_config, file_scheduler, needed_ops
+from ds_toolkit.setup.arguments import check_deepspeed_config, file_scheduler, needed_ops
 from ds_toolkit.utils import hardware
 
 

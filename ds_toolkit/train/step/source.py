@@ -15,12 +15,12 @@ from ds_toolkit.batching.steps import Batch, Position, Step, StepBuilder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.base import StepContext
 from ds_toolkit.train import verification
-from ds_toolkit.train.evaluation import Evaluator
+from ds_toolkit.train.engine.rank_model import RankModel
+from ds_toolkit.train.evaluation.evaluator import Evaluator
+from ds_toolkit.train.evaluation.metric_sums import MetricSums
+from ds_toolkit.train.evaluation.passes import ForwardBatches
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.passes import ForwardBatches
-from ds_toolkit.train.rank_model import RankModel
-from ds_toolkit.train.stopping import Stopping
+from ds_toolkit.train.step.stopping import Stopping
 
 
 def seed_step(job: Job, steps_done: int) -> None:

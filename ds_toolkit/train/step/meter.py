@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit.batching.steps import Step
 from ds_toolkit.compat.torch.compiler import graphs_compiled
-from ds_toolkit.train.state import RankState
+from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.tensor_memory import TensorLedger
 

@@ -15,10 +15,10 @@ from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.store import Checkpoint, set_aside, write_checkpoint, writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.errors import NotFiniteError, StoppedError, ToolkitError, UserError, is_shared
-from ds_toolkit.train.progress import Progress
-from ds_toolkit.train.rank_model import RankModel
-from ds_toolkit.train.stopping import CollectiveCallback
-from ds_toolkit.train.tensors import Catalogue, RankTensors
+from ds_toolkit.train.engine.rank_model import RankModel
+from ds_toolkit.train.engine.tensors import Catalogue, RankTensors
+from ds_toolkit.train.step.progress import Progress
+from ds_toolkit.train.step.stopping import CollectiveCallback
 from ds_toolkit.utils import hardware
 
 

@@ -10,11 +10,11 @@ from transformers.trainer_pt_utils import nested_gather
 
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.errors import NotFiniteError
-from ds_toolkit.train.earlier_scores import restore_best, scoring_record
-from ds_toolkit.train.lr_schedule import Schedule
-from ds_toolkit.train.meter import Meter, Tally
-from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.runner import StepResult, StepRunner
+from ds_toolkit.train.evaluation.earlier_scores import restore_best, scoring_record
+from ds_toolkit.train.evaluation.metric_sums import MetricSums
+from ds_toolkit.train.step.lr_schedule import Schedule
+from ds_toolkit.train.step.meter import Meter, Tally
+from ds_toolkit.train.step.runner import StepResult, StepRunner
 from ds_toolkit.utils.waiting import waiting
 
 logger = logging.getLogger(__name__)

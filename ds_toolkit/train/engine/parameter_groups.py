@@ -4,7 +4,7 @@ from typing import Any
 
 from ds_toolkit.errors import UserError
 from ds_toolkit.parallel.experts import expert_group
-from ds_toolkit.train.rank_model import RankModel
+from ds_toolkit.train.engine.rank_model import RankModel
 
 
 def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:

@@ -19,10 +19,10 @@ from ds_toolkit.data.rollouts import completed
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.train import verification
-from ds_toolkit.train.evaluation import Evaluator
-from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.rollouts import Rollouts, Scored, advantages_of, statistics
-from ds_toolkit.train.source import StepSource, seed_step
+from ds_toolkit.train.evaluation.evaluator import Evaluator
+from ds_toolkit.train.evaluation.metric_sums import MetricSums
+from ds_toolkit.train.step.rollouts import Rollouts, Scored, advantages_of, statistics
+from ds_toolkit.train.step.source import StepSource, seed_step
 from ds_toolkit.utils.out_of_memory import Splitter
 from ds_toolkit.utils.swapped_data import swapped_data
 

@@ -14,9 +14,9 @@ from ds_toolkit.batching.padded_batches import padded_batches
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.train.evaluation.metric_sums import MetricSums, means_of
+from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.metric_sums import MetricSums, means_of
-from ds_toolkit.train.passes import ForwardBatches, Tracker
 from ds_toolkit.utils.out_of_memory import Splitter
 
 

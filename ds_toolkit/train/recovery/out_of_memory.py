@@ -28,10 +28,10 @@ from ds_toolkit.distributed import restart
 from ds_toolkit.errors import OutOfMemoryError, UserError
 from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.ops.tiled_mlp import mlps_of
-from ds_toolkit.train.checkpointing import Checkpointer
 from ds_toolkit.train.job import Job, is_budget_open
-from ds_toolkit.train.runner import StepRunner
-from ds_toolkit.train.worst_case import StepsAhead
+from ds_toolkit.train.recovery.worst_case import StepsAhead
+from ds_toolkit.train.saving.checkpointer import Checkpointer
+from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 

@@ -8,9 +8,9 @@ import torch
 from ds_toolkit.config.strategy import state_width
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.tasks.text import TextTask
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.recovery.worst_case import StepsAhead
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
-from ds_toolkit.train.worst_case import StepsAhead
 
 
 def try_worst_case(trainer: StepTrainer) -> None:

@@ -29,9 +29,9 @@ from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.inspect.vision import vision_parameters
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.train import verification
-from ds_toolkit.train.loss_scale import LossScale
-from ds_toolkit.train.metric_sums import MetricSums
-from ds_toolkit.train.source import StepSource, seed_step
+from ds_toolkit.train.evaluation.metric_sums import MetricSums
+from ds_toolkit.train.step.loss_scale import LossScale
+from ds_toolkit.train.step.source import StepSource, seed_step
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 from ds_toolkit.utils.waiting import waiting
 

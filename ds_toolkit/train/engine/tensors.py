@@ -25,7 +25,7 @@ from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.models.stored.adapter_state import adapter_tensors
-from ds_toolkit.train.rank_model import RankModel
+from ds_toolkit.train.engine.rank_model import RankModel
 
 
 @dataclass

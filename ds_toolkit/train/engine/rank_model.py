@@ -16,10 +16,10 @@ from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.tasks.base import Obstacles
+from ds_toolkit.train.engine.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
+from ds_toolkit.train.engine.phase import Phase
+from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
-from ds_toolkit.train.phase import Phase
-from ds_toolkit.train.state import RankState
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ from ds_toolkit.compat.deepspeed.pipeline import (
 from ds_toolkit.compat.deepspeed.zero_update import set_loss_scale
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.stage import Stage
-from ds_toolkit.train.runner import ZeroRunner
+from ds_toolkit.train.step.runner import ZeroRunner
 
 
 class StagedModel(PipelineModule):

@@ -11,7 +11,7 @@ from transformers import TrainerState, TrainingArguments
 
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.config.groups import GrpoSettings, LabelSettings, PreferenceSettings
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32, name_without_adapter, take_unrounded
 from ds_toolkit.models.load.build import DTYPES, base_model
 from ds_toolkit.parallel.experts import ExpertShards
-from ds_toolkit.train.rank_model import RankModel
-from ds_toolkit.train.tensors import RankTensors, window_of
+from ds_toolkit.train.engine.rank_model import RankModel
+from ds_toolkit.train.engine.tensors import RankTensors, window_of
 
 
 @contextmanager

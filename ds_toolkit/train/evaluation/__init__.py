@@ -1,0 +1,1 @@
+"""Compute losses, predictions and scores without training, and pick the best evaluation."""

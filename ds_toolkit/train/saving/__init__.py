@@ -1,0 +1,1 @@
+"""Save and restore a run's checkpoints and its final model, and check that they fit on the disk."""

@@ -1,0 +1,1 @@
+"""Run optimizer steps: the runners, the sources that feed them, and what is counted and checked between steps."""
