@@ -17,6 +17,9 @@ class Schedule:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.steps = scheduler, 0
+        # torch warns if it has not seen the optimizer step before the scheduler does. It watches accelerate's wrapper,
+        # which the runner bypasses, and a replay has no optimizer steps at all.
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", UserWarning)
         # Such a scheduler is stepped with a score after each evaluation, and not after each optimizer step.
         self.follows_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
         # The scores that it was stepped with. None marks a resume from which on scores were measured differently.
@@ -39,9 +42,7 @@ class Schedule:
         return {"steps": self.steps, "metrics": self.metrics}
 
     def replay(self, record: dict[str, Any]) -> None:
-        # torch warns when a scheduler steps before its optimizer has.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            for _ in range(record["steps"]):
-                self.after_step()
-            for metric in record["metrics"]:
-                self.after_evaluation(metric)
+        for _ in range(record["steps"]):
+            self.after_step()
+        for metric in record["metrics"]:
+            self.after_evaluation(metric)
