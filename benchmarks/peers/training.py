@@ -34,7 +34,7 @@ def _toolkit(name: str, workload: Workload, rows: list[Row]) -> tuple[Epochs, di
         trainer.add_callback(epochs)
         loss = trainer.train().training_loss
         epochs.reference_seconds = max(trainer.job.world.gather(trainer.reference.seconds))
-        facts = {"fast_paths": trainer.fast_paths(), "graphs_compiled": trainer.meter.graphs_compiled}
+        facts = {"fast_paths": trainer.rank_model.fast_paths(), "graphs_compiled": trainer.meter.graphs_compiled}
         return epochs, facts | {"loss": loss, "tensor_peak_bytes": trainer.meter.peak_bytes()}
 
 

@@ -151,23 +151,23 @@ class Session:
             is_split = job.dims.data > 1 or settings.per_device_train_batch_size < (settings.global_batch_size or 0)
             job.task.require_whole_steps_or_no_statistics(is_split)
         job = self._beginning(job)
-        trainer.set_job(job)
+        trainer.rank_model.job = job
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
         if self.writes_files:
-            require_disk_space(trainer, saves_model=False)
+            require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
         with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()
             except Exception as error:
-                if not (isinstance(error, StoppedError) or trainer.has_work_to_save(error)):
+                if not (isinstance(error, StoppedError) or trainer.checkpointer.has_work_to_save(error)):
                     raise
                 self._failure = error
-                if self.writes_files and trainer.has_work_to_save(error):
-                    trainer.save_after(error)
+                if self.writes_files and trainer.checkpointer.has_work_to_save(error):
+                    trainer.checkpointer.save_after(error)
             weights = self.held.enter_context(trainer.checkpointer.weights())
         network, tokenizer = base_model(trainer.network), isinstance(job.task, PromptedTask) and job.source.tokenizer
         return {
@@ -191,7 +191,7 @@ class Session:
             name = f"{settings.model_name_or_path} from starting weights with checksum {self._start}"
             job = replace(job, settings=replace(settings, model_name_or_path=name))
         job = replace(resumed_job(job, checkpoint, self.context.ds_template), settings=settings)
-        step, position = self.trainer.state.global_step, self.trainer.position._asdict()
+        step, position = self.trainer.state.global_step, self.trainer.source.position._asdict()
         if checkpoint:
             is_finished = checkpoint.step >= checkpoint.state["total_steps"]
             may_differ = isinstance(job.train, ExampleRows) and not job.train.is_digested and job.settings.allow_changes

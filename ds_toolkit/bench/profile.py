@@ -69,7 +69,7 @@ class _Profiler(TrainerCallback):
         self._started = self._now() - step.data_seconds
 
     def _time_optimizer(self, step: Dissection) -> None:
-        optimizer = self.trainer.rank_state().outer
+        optimizer = self.trainer.rank_model.state().outer
         original = optimizer.step
 
         @functools.wraps(original)

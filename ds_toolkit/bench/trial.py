@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import datasets
 import numpy as np
 
 from ds_toolkit.bench import machine, rows
-from ds_toolkit.bench.data_parallel import DataParallelTrainer
+from ds_toolkit.bench.data_parallel import DataParallelRunner
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import AMONG_REPLICAS, DATA_PARALLEL, Cell, Flags, Suite, without_sources
 from ds_toolkit.compat.startup import init_deepspeed
@@ -52,8 +53,8 @@ def _init_rank(flags: Flags) -> AbstractContextManager[RunContext]:
 def trainer_for(
     flags: Flags, cell: Cell | None = None, choose_rows: Callable[[Rows], Rows] | None = None
 ) -> Iterator[StepTrainer]:
-    kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
-    with _init_rank(flags) as context, temporary_trainer(context, kind, choose_rows) as trainer:
+    runner = partial(DataParallelRunner, gpu_count=cell.devices) if cell and cell.strategy == DATA_PARALLEL else None
+    with _init_rank(flags) as context, temporary_trainer(context, runner, choose_rows) as trainer:
         yield trainer
 
 

@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerState
 from ds_toolkit.checkpoints.output_folder import COMPLETIONS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.train.step.grpo import GrpoTrainer
+from ds_toolkit.train.step.grpo import RolloutSource
 from ds_toolkit.train.step.rollouts import advantages_of, rewards_of
 from ds_toolkit.utils.text import json_line
 
@@ -21,7 +21,7 @@ _SHOWN_CHARACTERS = 240
 class CompletionsReport(TrainerCallback):
     """Writes each step's completions, and shows the best and the worst of one group with each log line."""
 
-    trainer: GrpoTrainer
+    source: RolloutSource
     screen: Screen
     folder: Path | None
 
@@ -31,7 +31,7 @@ class CompletionsReport(TrainerCallback):
             _cut_after(self.folder / COMPLETIONS, state.global_step)
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        if self.trainer.groups is None:
+        if self.source.groups is None:
             return
         self._unshown = self._lines(state.global_step)
         if self.folder:
@@ -43,7 +43,7 @@ class CompletionsReport(TrainerCallback):
                     file.writelines(map(json_line, group))
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
-        groups, task = self.trainer.groups or [], self.trainer.task
+        groups, task = self.source.groups or [], self.source.task
         rewards, advantages = rewards_of(groups, task).tolist(), advantages_of(groups, task).tolist()
         return [
             [
@@ -66,7 +66,7 @@ class CompletionsReport(TrainerCallback):
         ]
 
     def on_log(self, *_: Any, **details: Any) -> None:
-        count = self.trainer.job.settings.num_completions_to_print
+        count = self.source.model.job.settings.num_completions_to_print
         if "loss" not in details["logs"] or not (self._unshown and count):
             return
         group = max(self._unshown, key=lambda lines: max(line["advantage"] for line in lines))

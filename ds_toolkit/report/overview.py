@@ -22,7 +22,7 @@ from ds_toolkit.utils.text import first_few
 
 def header(trainer: StepTrainer) -> dict[str, str]:
     job, settings, world = trainer.job, trainer.job.settings, trainer.job.world
-    with trainer.whole_network():
+    with trainer.rank_model.whole_network():
         counts = census(trainer.network)
     name = settings.model_name_or_path or f"{settings.config_name} with random weights"
     facts = {"model": f"{name}: {job.task.name}, {words.parameters(counts.total, counts.active)}"}

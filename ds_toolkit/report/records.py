@@ -77,7 +77,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
-    job, meter, fast_paths = trainer.job, trainer.meter, trainer.fast_paths()
+    job, meter, fast_paths = trainer.job, trainer.meter, trainer.rank_model.fast_paths()
     arguments, best = trainer.args.to_dict(), standing(trainer.args, training_history(trainer))
     return {
         "format_version": RUN_FORMAT_VERSION,
@@ -92,7 +92,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         },
         "micro_batch_tokens": job.token_budget(job.as_trained().rows),
         "precision": job.settings.precision,
-        "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
+        "loss_scale": (scale := trainer.runner.loss_scale) and {"scale": scale.scale, "repeats": scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
         | {"task": job.task.name, "strategy": job.strategy.name}

@@ -111,7 +111,7 @@ def test_mlps_are_tiled_only_if_that_changes_nothing(plant, load):
     dtype = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[task.settings.precision]
     with torch.no_grad(), torch.autocast("cpu", dtype, enabled=bool(dtype)), OtherOrder("rounded"):
         kernels.choose(job, model)
-    assert kernels.obstacles["tiled_mlp"] == ("in slices the model computes something else" if plant else None)
+    assert kernels.disabled_reasons["tiled_mlp"] == ("in slices the model computes something else" if plant else None)
 
 
 @pytest.mark.exhaustive

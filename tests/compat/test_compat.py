@@ -19,7 +19,7 @@ from torch.utils.file_baton import FileBaton
 from transformers import masking_utils
 
 from ds_toolkit.compat.deepspeed import native_ops
-from ds_toolkit.compat.transformers.trainer import OpenTrainer, forbid_data_parallel
+from ds_toolkit.compat.transformers.trainer import forbid_data_parallel
 from ds_toolkit.errors import UserError
 from tests.support import probes, tiny
 from tests.support.ranks import on_ranks, read_json, toolkit
@@ -77,8 +77,6 @@ def test_the_private_switches_are_still_the_only_ones():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
     assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
-    overridden = [name for name in vars(OpenTrainer) if name.startswith("_") and not name.startswith("__")]
-    assert len(overridden) == 9 and all(hasattr(transformers.Trainer, name) for name in overridden)
     assert "PrefixStore" not in inspect.getsource(sys.modules["torch.distributed.rendezvous"])
     assert "ACCELERATE_BYPASS_DEVICE_MAP" in inspect.getsource(Accelerator.prepare_model)
     assert "schedule.TrainSchedule(" in inspect.getsource(PipelineEngine._train_schedule)

@@ -79,15 +79,15 @@ def _block_the_log(folder):
 
 def overflow_in_update(step):
     """This step's loss and gradient are finite, and a weight that it leaves is not."""
-    run_step = StepRunner.run
+    run_step = StepRunner.train_step
 
-    def spoilt(runner, rows, context, steps_done):
-        result = run_step(runner, rows, context, steps_done)
-        if steps_done + 1 == step:
-            next(runner.engine.parameters()).data[0] = torch.inf
+    def spoilt(runner, loaded, state, *others):
+        result = run_step(runner, loaded, state, *others)
+        if state.global_step + 1 == step:
+            next(runner.model.engine.parameters()).data[0] = torch.inf
         return result
 
-    StepRunner.run = spoilt
+    StepRunner.train_step = spoilt
 
 
 def with_free_disk(count):

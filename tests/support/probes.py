@@ -23,7 +23,7 @@ from ds_toolkit.models.four_bit import stored_weights
 from ds_toolkit.models.load.build import base_model, build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.setup.arguments import training_arguments
-from ds_toolkit.train.engine.state import State
+from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.utils.tensor_memory import TensorLedger
 
 
@@ -52,7 +52,7 @@ def quantised_bytes(folder):
 def loaded_bytes(folder):
     """The share of the model that this rank holds before any engine exists."""
     model, _ = sharded_model(folder)
-    say(State(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * census(model).total))
+    say(RankState(model, None, PRESETS["zero3"]).byte_counts()["parameter_bytes"] / (4 * census(model).total))
 
 
 def cell_losses(flags, strategy):

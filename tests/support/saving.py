@@ -24,10 +24,10 @@ def keep_last_logits(path):
     save = Checkpointer.save_model
 
     def saving(checkpointer):
-        files, trainer = save(checkpointer), checkpointer.trainer
-        with trainer.inferring():
-            found = logits(trainer.network)
-        if trainer.job.world.is_main:
+        files, model = save(checkpointer), checkpointer.model
+        with model.inferring():
+            found = logits(model.network)
+        if model.job.world.is_main:
             torch.save(found, path)
         return files
 
