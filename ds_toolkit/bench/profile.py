@@ -18,7 +18,7 @@ from ds_toolkit.batching.steps import Step
 from ds_toolkit.bench.split import Dissection, split_seconds
 from ds_toolkit.compat.torch.collectives import blocking_collectives
 from ds_toolkit.report.records import training_entries
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 
@@ -74,7 +74,7 @@ class _Profiler(TrainerCallback):
         self._started = self._now() - step.data_seconds
 
     def _time_optimizer(self, step: Dissection) -> None:
-        optimizer = self.trainer.rank_state().outer
+        optimizer = self.trainer.rank_model.state().outer
         original = optimizer.step
 
         @functools.wraps(original)

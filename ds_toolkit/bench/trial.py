@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import datasets
 import numpy as np
 
 from ds_toolkit.bench import machine, rows
-from ds_toolkit.bench.data_parallel import DataParallelTrainer
+from ds_toolkit.bench.data_parallel import DataParallelRunner
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import DATA_PARALLEL, REPLICA_FLAGS, Cell, Flags, Suite, without_sources
 from ds_toolkit.compat.startup import init_deepspeed
@@ -29,14 +30,14 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import automatic
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
 from ds_toolkit.planner.predict import Predictor
+from ds_toolkit.setup.arguments import compile_ops
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext, init_rank
 from ds_toolkit.setup.startup import temporary_trainer
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tasks.registry import task_class
-from ds_toolkit.train.arguments import compile_ops
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.meter import WARM_UP_STEPS
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, nvml
 
@@ -52,8 +53,8 @@ def _init_rank(flags: Flags) -> AbstractContextManager[RunContext]:
 def trainer_for(
     flags: Flags, cell: Cell | None = None, choose_rows: Callable[[Rows], Rows] | None = None
 ) -> Iterator[StepTrainer]:
-    kind = DataParallelTrainer.over(cell.devices) if cell and cell.strategy == DATA_PARALLEL else StepTrainer
-    with _init_rank(flags) as context, temporary_trainer(context, kind, choose_rows) as trainer:
+    runner = partial(DataParallelRunner, gpu_count=cell.devices) if cell and cell.strategy == DATA_PARALLEL else None
+    with _init_rank(flags) as context, temporary_trainer(context, runner, choose_rows) as trainer:
         yield trainer
 
 

@@ -13,7 +13,7 @@ from ds_toolkit.report.records import (
     training_entries,
     training_history,
 )
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
@@ -22,7 +22,7 @@ from ds_toolkit.utils.text import first_few
 
 def header(trainer: StepTrainer) -> dict[str, str]:
     job, settings, world = trainer.job, trainer.job.settings, trainer.job.world
-    with trainer.whole_network():
+    with trainer.rank_model.whole_network():
         counts = census(trainer.network)
     name = settings.model_name_or_path or f"{settings.config_name} with random weights"
     facts = {"model": f"{name}: {job.task.name}, {words.parameters(counts.total, counts.active)}"}

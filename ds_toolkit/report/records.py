@@ -12,8 +12,8 @@ from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.train.earlier_scores import SET_ASIDE
-from ds_toolkit.train.early_stopping import standing
+from ds_toolkit.train.evaluation.earlier_scores import SET_ASIDE
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_whole
@@ -77,7 +77,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
-    job, meter, fast_paths = trainer.job, trainer.meter, trainer.fast_paths()
+    job, meter, fast_paths = trainer.job, trainer.meter, trainer.rank_model.fast_paths()
     arguments, best = trainer.args.to_dict(), standing(trainer.args, training_history(trainer))
     return {
         "format_version": RUN_FORMAT_VERSION,
@@ -92,7 +92,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         },
         "micro_batch_tokens": job.token_budget(job.as_trained().rows),
         "precision": job.settings.precision,
-        "loss_scale": trainer.loss_scale and {"scale": trainer.loss_scale.scale, "repeats": trainer.loss_scale.repeats},
+        "loss_scale": (scale := trainer.runner.loss_scale) and {"scale": scale.scale, "repeats": scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
         | {"task": job.task.name, "strategy": job.strategy.name}

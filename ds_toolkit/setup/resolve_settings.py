@@ -19,7 +19,7 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.setup.rows import Sources, find_sources
 from ds_toolkit.tokenize.chat_template import writes_date
-from ds_toolkit.train.kernels import require_kernels
+from ds_toolkit.train.engine.kernels import require_kernels
 from ds_toolkit.utils import hardware
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.compat.deepspeed.zero3 import gathered
-from ds_toolkit.train.checkpointing import Checkpointer
+from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.train.trainer import StepTrainer
 
 TOKENS = torch.arange(3, 40)[None]
@@ -24,10 +24,10 @@ def keep_last_logits(path):
     save = Checkpointer.save_model
 
     def saving(checkpointer):
-        files, trainer = save(checkpointer), checkpointer.trainer
-        with trainer.inferring():
-            found = logits(trainer.network)
-        if trainer.job.world.is_main:
+        files, model = save(checkpointer), checkpointer.model
+        with model.inferring():
+            found = logits(model.network)
+        if model.job.world.is_main:
             torch.save(found, path)
         return files
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from ds_toolkit.train.loss_scale import LossScale
+from ds_toolkit.train.step.loss_scale import LossScale
 from tests.support import fault_injection, preferences, reference, tiny
 from tests.support.parity import FP16_TOLERANCE, check, skip_without_libaio, strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines

@@ -1,0 +1,304 @@
+"""Write a rank's tensors to a checkpoint and read them back, under any strategy.
+
+A checkpoint stores whole tensors under the names that they have in the unwrapped model. A rank may hold only a slice of
+a tensor, which a `Window` describes, and under ZeRO only a part of that slice's fp32 master and optimizer state.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
+from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
+from ds_toolkit.compat.deepspeed.autoep import is_expert_shard
+from ds_toolkit.compat.deepspeed.native_ops import catch_up_cpu_adam
+from ds_toolkit.compat.deepspeed.shards import OptimizerShard, autotp_slice
+from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered, is_sharded
+from ds_toolkit.config.strategy import ParallelDims
+from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.models.load.build import is_adapter
+from ds_toolkit.models.stored.adapter_state import adapter_tensors
+from ds_toolkit.train.engine.rank_model import RankModel
+
+
+@dataclass
+class Catalogue:
+    """Lists the tensors that one rank wrote, by parameter name."""
+
+    # For each kind of tensor, such as the weight or one of Adam's moments: its whole shape and its dtype.
+    tensors: dict[str, dict[str, tuple[tuple[int, ...], str]]] = field(default_factory=dict)
+    # The optimizer's scalars, such as its step count.
+    scalars: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+class _Held(NamedTuple):
+    """A tensor that this rank holds, its name in a checkpoint, and its place within the whole tensor."""
+
+    name: str
+    tensor: Tensor
+    window: Window
+
+
+def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
+    """Return where this rank's slice lies in the whole tensor.
+
+    `owner` is the module that holds the tensor. It may be a layer of AutoTP or AutoEP.
+    """
+    if is_expert_shard(tensor):
+        # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
+        count, outputs, inputs = full_shape(tensor)
+        whole = (count * dims.expert, outputs if tensor is owner.w2 else 2 * outputs, inputs)
+        return Window(whole, count * dims.expert_shard, outputs * inputs if tensor is owner.w3 else 0, outputs * inputs)
+    if not hasattr(tensor, "gather_params"):
+        return Window.over(full_shape(tensor))
+    offset, weight_shape = autotp_slice(owner)
+    shape = weight_shape[: tensor.dim()]
+    if len(tensor) == shape[0]:
+        return Window(shape, 0, 0 if tensor.shape == shape else offset, tensor[0].numel())
+    return Window(shape, offset, 0, tensor[0].numel())
+
+
+class RankTensors:
+    """Writes this rank's share of a checkpoint's tensors, and reads it back.
+
+    For a model with an adapter, these are only the tensors that training changes.
+    """
+
+    def __init__(self, rank_model: RankModel, across_stages: bool = True) -> None:
+        """Name the tensors as the whole model does or, without `across_stages`, as this rank's pipeline stage does."""
+        self.state, self.job = rank_model.state(), rank_model.job
+        model, experts = rank_model.network, rank_model.expert_shards
+        # A tied tensor is stored under its first name. `tied` maps each of its other names to that name.
+        names: dict[int, str] = {}
+        self.tied: dict[str, str] = {}
+        with rank_model.whole_network() if across_stages else nullcontext():
+            changed = adapter_tensors(model) if is_adapter(model) else None
+            for path, tensor in model.state_dict(keep_vars=True).items():
+                name = experts.original_name(path) if experts else path
+                if (changed is None or tensor in changed) and names.setdefault(id(tensor), name) != name:
+                    self.tied[name] = names[id(tensor)]
+        # `held` and `_written` are keyed by the tensor's id.
+        self.held: dict[int, _Held] = {}
+        for path, tensor in model.state_dict(keep_vars=True).items():
+            if id(tensor) in names:
+                owner = model.get_submodule(path.rpartition(".")[0])
+                self.held[id(tensor)] = _Held(names[id(tensor)], tensor, window_of(tensor, owner, self.job.dims))
+        self._written: set[int] = set()
+        self._untrained: list[Piece] = []
+
+    def are_finite(self) -> bool:
+        """Return whether all of this rank's master weights are finite."""
+        sums = [
+            shard.master.detach().reshape(-1)[offset : offset + length].sum()
+            for shards in self.state.optimizer_shards(for_writing=False)
+            for shard in shards
+            for _, _, offset, length in shard.fragments
+        ]
+        return all(total.isfinite() for total in sums)
+
+    def _cohort(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the ranks over which one copy of this rank's slice of the tensor is sharded."""
+        job = self.job
+        if not (tensor.requires_grad and job.strategy.uses_deepspeed):
+            return (job.world.rank,)
+        return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
+
+    def _choose_copies(self) -> set[int]:
+        """Choose one copy of each slice, together with all ranks, and return the ids of this rank's chosen tensors.
+
+        Each slice goes to the ranks that have been given the fewest elements so far.
+        """
+        own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
+        candidates: dict[tuple[str, Window], dict[tuple[int, ...], None]] = {}
+        for claims in self.job.world.gather(own):
+            for part, cohort in claims.items():
+                candidates.setdefault(part, {})[cohort] = None
+        loads, writers = Counter[tuple[int, ...]](), {}
+        for (name, window), cohorts in candidates.items():
+            writers[name, window] = writer = min(cohorts, key=loads.__getitem__)
+            loads[writer] += torch.Size(window.whole_shape).numel()
+        return {key for key, (name, _, window) in self.held.items() if own[name, window] == writers[name, window]}
+
+    def share_out_writing(self) -> None:
+        """Decide which ranks write which tensors, and gather the frozen ones. All ranks call this together."""
+        self._written = self._choose_copies()
+        for key, (name, tensor, window) in self.held.items():
+            if not tensor.requires_grad:
+                # ZeRO-3 shards frozen weights too, and keeps no fp32 master for them.
+                with gathered([tensor]):
+                    if key in self._written:
+                        values = tensor.detach().to("cpu", copy=True) if is_sharded(tensor) else tensor.detach()
+                        self._untrained += window.pieces(f"{WEIGHT}/{name}", values.reshape(-1))
+
+    def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
+        """Write the tensors that `share_out_writing` gave this rank. Return the files and a list of the tensors."""
+        catalogue, files = Catalogue(), Files()
+        for key, (name, tensor, window) in self.held.items():
+            if key in self._written and not tensor.requires_grad:
+                catalogue.tensors[name] = {WEIGHT: (window.whole_shape, _dtype_name(tensor))}
+
+        def write(pieces: list[Piece]) -> None:
+            if pieces:
+                name = shard_name(self.job.world.rank, len(files))
+                files[name] = write_pieces(folder / name, pieces)
+
+        for shards in self.state.optimizer_shards(for_writing=False):
+            write([piece for shard in shards for piece in self._pieces(shard, with_optimizer, catalogue)])
+        write(self._untrained)
+        return files, catalogue
+
+    def _pieces(self, shard: OptimizerShard, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
+        state = shard.optimizer.state.get(shard.master, {}) if with_optimizer else {}
+        moments = {kind: value for kind, value in state.items() if isinstance(value, Tensor) and kind != "step"}
+        scalars = {kind: float(value) for kind, value in state.items() if kind not in moments and value is not None}
+        for parameter, start, offset, length in shard.fragments:
+            name, _, own_window = self.held[id(parameter)]
+            if id(parameter) not in self._written:
+                continue
+            catalogue.scalars[name] = scalars
+            for kind, tensor in ({WEIGHT: shard.master} | moments).items():
+                window, values = own_window, tensor.detach().reshape(-1)
+                if tensor.shape == shard.master.shape:
+                    values = values[offset : offset + length]
+                else:
+                    # The state of Adafactor and 8-bit Adam has other shapes. Those optimizers never run sharded.
+                    window = Window.over(tensor.shape)
+                catalogue.tensors.setdefault(name, {})[kind] = (window.whole_shape, _dtype_name(tensor))
+                yield from window.pieces(f"{kind}/{name}", values, start)
+
+    @torch.no_grad()
+    def read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
+        """Read this rank's share of a checkpoint, on all ranks together. Frozen weights stay as they were loaded."""
+        self.job.world.on_every_rank(lambda: self._read(checkpoint, with_optimizer))
+        self.state.copy_masters_to_model()
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """Set all weights. All ranks call this together, each with the whole tensors."""
+        for name, tensor, _ in self.held.values():
+            if not tensor.requires_grad:
+                with gathered([tensor], write=True):
+                    tensor.copy_(weights[name])
+        self.assign_masters(weights)
+
+    @torch.no_grad()
+    def assign_masters(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the master weights of the trained tensors that `weights` names. All ranks call this together."""
+        for shard in chain.from_iterable(self.state.optimizer_shards(for_writing=True)):
+            for parameter, start, offset, length in shard.fragments:
+                name, _, window = self.held[id(parameter)]
+                if name in weights:
+                    local = window.cut_from(weights[name])
+                    shard.master.data.view(-1)[offset : offset + length] = local[start : start + length]
+        self.state.copy_masters_to_model()
+
+    @torch.no_grad()
+    def differences_from(self, checkpoint: Checkpoint) -> list[str]:
+        """Return the names of the trained tensors whose values in the model differ from those in the checkpoint.
+
+        All ranks call this together. They divide the reading, and gather one tensor at a time.
+        """
+        chosen, rank, different = self._choose_copies(), self.job.world.rank, []
+        trained = [held for held in self.held.values() if held.tensor.requires_grad]
+        for number, held in enumerate(trained):
+            cohort = self._cohort(held.tensor)
+            with gathered([held.tensor]):
+                is_this_ranks_turn = id(held.tensor) in chosen and cohort[number % len(cohort)] == rank
+                if is_this_ranks_turn and not _is_stored(held, checkpoint):
+                    different.append(held.name)
+        return [name for names in self.job.world.gather(different) for name in names]
+
+    def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
+        for name, tensor, window in self.held.values():
+            stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), window.whole_shape
+            if stored is None and is_adapter(self.state.model) and not tensor.requires_grad:
+                # Some releases store no buffers in an adapter's checkpoint.
+                continue
+            if stored is None or stored.shape != shape:
+                raise UserError(
+                    f"{checkpoint.path} is of another model: its {name} is {stored.shape if stored else 'missing'}, "
+                    f"and this one's is {shape}. Give the model that it was trained from."
+                )
+            if not isinstance(tensor, nn.Parameter):
+                values = checkpoint.read(name)
+                # A checkpoint in half precision must not round a buffer that this run holds in fp32.
+                if not torch.equal(tensor.to(values), values):
+                    tensor.copy_(values)
+        read = self._read_shards if self.job.strategy.uses_deepspeed else self._read_whole
+        for shard in chain.from_iterable(self.state.optimizer_shards(for_writing=True)):
+            read(checkpoint, shard, with_optimizer)
+        if with_optimizer:
+            catch_up_cpu_adam(self.state.inner, int(_common_scalars(checkpoint).get("step", 0)))
+
+    def _read_whole(self, checkpoint: Checkpoint, shard: OptimizerShard, with_optimizer: bool) -> None:
+        name = self.held[id(shard.master)].name
+        shard.master.copy_(checkpoint.read(name))
+        if with_optimizer:
+            for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
+                stored = checkpoint.read(name, kind)
+                if kind in ("state1", "state2") and getattr(self.state.inner, "is_paged", False):
+                    # A paged optimizer of bitsandbytes can page only the buffers that it has allocated itself.
+                    shard.state[kind] = self.state.inner.get_state_buffer(shard.master, stored.dtype).copy_(stored)
+                else:
+                    shard.state[kind] = stored.to(shard.master.device)
+            _set_scalars(shard, checkpoint.state["optimizer"][name])
+
+    def _read_shards(self, checkpoint: Checkpoint, shard: OptimizerShard, with_optimizer: bool) -> None:
+        targets = {WEIGHT: shard.master.data}
+        if with_optimizer:
+            kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
+            # A parameter that never had a gradient has no stored moments. Zeros are equivalent.
+            shard.state.update({kind: torch.zeros_like(shard.master.data) for kind in sorted(kinds)})
+            targets |= {kind: shard.state[kind] for kind in kinds}
+            _set_scalars(shard, _common_scalars(checkpoint))
+        for parameter, start, offset, length in shard.fragments:
+            name, _, window = self.held[id(parameter)]
+            for kind in targets.keys() & checkpoint.outlines[name].keys():
+                for piece in window.pieces(f"{kind}/{name}", targets[kind][offset : offset + length], start):
+                    checkpoint.reader.fill(piece)
+
+
+def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
+    """Return whether the checkpoint has this rank's slice. A half-precision slice may differ by one rounding."""
+    outline, own = checkpoint.outlines.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
+    if outline is None or outline.shape != held.window.whole_shape:
+        return False
+    stored = torch.empty(len(own), dtype=outline.dtype)
+    try:
+        for piece in held.window.pieces(f"{WEIGHT}/{held.name}", stored):
+            checkpoint.reader.fill(piece)
+    except ToolkitError:
+        # The stored tensor is incomplete. Raising would leave the other ranks waiting to gather the next tensor.
+        return False
+    if (is_equal := torch.equal(stored.to(own.dtype), own)) or stored.dtype == own.dtype:
+        return is_equal
+    # Not every optimizer's kernel rounds to the nearest value.
+    precision = torch.finfo(own.dtype)
+    return torch.allclose(own.to(stored.dtype), stored, rtol=precision.eps, atol=precision.tiny)
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
+    """Return the optimizer's scalars for ZeRO's flat master, which has one step count for all its parameters."""
+    return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
+
+
+def _set_scalars(shard: OptimizerShard, scalars: dict[str, float]) -> None:
+    values: dict[str, Any] = dict(scalars)
+    if "step" in values and type(shard.optimizer).__module__.startswith("torch.optim"):
+        # torch's optimizers increment the step in place, so each master needs a tensor of its own.
+        device = shard.master.device if shard.optimizer.defaults.get("fused") else "cpu"
+        values["step"] = torch.tensor(values["step"], dtype=torch.float32, device=device)
+    elif "step" in values:
+        values["step"] = int(values["step"])
+    shard.state.update(values)

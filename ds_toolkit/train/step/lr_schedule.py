@@ -1,0 +1,48 @@
+"""Step a learning-rate scheduler, and restore it on a resume by replaying its steps."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
+
+# Builds a learning-rate scheduler from an optimizer and the number of steps.
+SchedulerFactory = Callable[[Any, int], Any]
+
+
+class Schedule:
+    """Steps a scheduler and records how. A replay restores any kind of scheduler, with any parameter groups."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.steps = scheduler, 0
+        # torch warns if it has not seen the optimizer step before the scheduler does. It watches accelerate's wrapper,
+        # which the runner bypasses, and a replay has no optimizer steps at all.
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", UserWarning)
+        # Such a scheduler is stepped with a score after each evaluation, and not after each optimizer step.
+        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
+        # The scores that it was stepped with. None marks a resume from which on scores were measured differently.
+        self.metrics: list[float | None] = []
+
+    def after_step(self) -> None:
+        if not self.follows_metric:
+            self.scheduler.step()
+            self.steps += 1
+
+    def after_evaluation(self, metric: float | None) -> None:
+        """Step a scheduler that follows a metric. None makes it forget its best score."""
+        self.metrics.append(metric)
+        if metric is None:
+            self.scheduler.best = math.inf if self.scheduler.mode == "min" else -math.inf
+        else:
+            self.scheduler.step(metric)
+
+    def record(self) -> dict[str, Any]:
+        return {"steps": self.steps, "metrics": self.metrics}
+
+    def replay(self, record: dict[str, Any]) -> None:
+        for _ in range(record["steps"]):
+            self.after_step()
+        for metric in record["metrics"]:
+            self.after_evaluation(metric)

@@ -1,0 +1,174 @@
+"""Sample and score a group of completions for each prompt. The ranks divide the work, and all get every result."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import chain, groupby
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from ds_toolkit.batching.padded_batches import padded_batches
+from ds_toolkit.compat.deepspeed.zero3 import stays_whole, whole_model
+from ds_toolkit.data.rollouts import Floats, advantages, spread, weighted_rewards
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.errors import NotFiniteError
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.ops.sampler import Completion, Group, stream_seed
+from ds_toolkit.tasks.rewards import RewardInput, Verdict
+from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.train.job import Job
+from ds_toolkit.utils.out_of_memory import Splitter
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A prompt's group of completions."""
+
+    # What the reward functions are given.
+    judged: RewardInput
+    prompt: list[int]
+    completions: list[Completion]
+
+
+@dataclass(frozen=True)
+class Scored(Sampled):
+    """A group with its rewards."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Samples and scores groups of completions with a job's model and reward functions."""
+
+    job: Job
+    task: SampledTask
+    engine: Any
+    splitter: Splitter
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Return the context for `sample`, to enter within `inferring`. If it may, ZeRO-3 gathers the model once."""
+        return whole_model(self.engine) if self._gathers else nullcontext()
+
+    @property
+    def _gathers(self) -> bool:
+        return bool(self.job.settings.value("ds3_gather_for_generation")) or stays_whole(self.engine)
+
+    def sample(self, rows: Rows, indices: Sequence[int], size: int, step: int) -> list[Sampled]:
+        """Sample `size` completions for each of these rows. An evaluation's `step` is 0."""
+        taken, seen, requests = rows.take(indices), Counter[int](), []
+        for index, row in zip(indices, taken, strict=True):
+            # Source weights may put a row into a step several times. Each time it gets other seeds.
+            seeds = [stream_seed(self.job.settings.seed, step, index, seen[index] + member) for member in range(size)]
+            seen[index] += size
+            requests.append(Group(row["input_ids"], seeds))
+        groups = []
+        for index, row, completions in zip(indices, taken, self._completions(requests), strict=True):
+            texts = [self.task.text_of(completion) for completion in completions]
+            tokens = [completion.tokens for completion in completions]
+            judged = RewardInput(rows.place_of(index), json.loads(row["record"]), texts, tokens)
+            groups.append(Sampled(judged, row["input_ids"], completions))
+        return groups
+
+    def score(self, groups: list[Sampled], trainer_state: Any) -> list[Scored]:
+        """Score the groups, dealt round-robin to the ranks. If a reward function fails on one rank, all ranks raise."""
+        world = self.job.world
+        local = [group.judged for group in groups[world.rank :: world.size]]
+        shares = world.on_every_rank(lambda: self.task.rewards.score(local, trainer_state))
+        return [
+            Scored(**vars(group), verdict=shares[index % world.size][index // world.size])
+            for index, group in enumerate(groups)
+        ]
+
+    def _completions(self, requests: list[Group]) -> list[list[Completion]]:
+        """Sample this rank's share of the completions, and all-gather them."""
+        world, sampler, local = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
+        share = share_of([len(request.prompt) for request in requests], len(requests[0].seeds), world.rank, world.size)
+        batch_count = math.ceil(len(share) / self.job.settings.per_device_eval_batch_size)
+        lengths = [len(requests[group].prompt) for group in share]
+        spans = padded_batches(lengths, math.ceil(len(share) / max(1, batch_count)), self.job.prompt_budget)
+        splitter = self.splitter if self._gathers else Splitter(may_split=False)
+        with self._in_step_with_other_ranks():
+            for batch in (list(share)[span] for span in spans):
+                members = [(group, member) for group in batch for member in share[group]]
+                groups = [
+                    Group(requests[group].prompt, [requests[group].seeds[member] for member in share[group]])
+                    for group in batch
+                ]
+                local.update(zip(members, chain(*splitter.run(sampler.sample, groups)), strict=True))
+        found = {key: completion for part in world.gather(local) for key, completion in part.items()}
+        if not all(np.isfinite(completion.log_probability) for completion in found.values()):
+            or_else = ", or train without --fp16" if self.job.settings.fp16 else ""
+            raise NotFiniteError(
+                f"The model's logits stopped being finite, so it cannot sample. Lower --learning_rate{or_else}."
+            )
+        return [
+            [found[group, member] for member in range(len(request.seeds))] for group, request in enumerate(requests)
+        ]
+
+    @contextmanager
+    def _in_step_with_other_ranks(self) -> Iterator[None]:
+        """If each forward pass all-gathers weights, a rank that finishes early runs dummy passes until all do."""
+        world, model = self.job.world, base_model(self.task.model)
+        if self._gathers or world.size == 1:
+            yield
+            return
+
+        def announce(*_: Any) -> None:
+            world.maximum(1)
+
+        with model.register_forward_pre_hook(announce, prepend=True):
+            yield
+        while world.maximum(0):
+            model(input_ids=torch.tensor([self.task.probe_tokens(1, seed=0)], device=world.device), use_cache=False)
+
+
+def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
+    """Return, for each group, which of its `size` completions this rank samples. The longest prompt comes first.
+
+    The ranks get equal numbers of completions, to within one, and prompts of all lengths. Few groups are split.
+    """
+    by_length = sorted(range(len(lengths)), key=lambda group: -lengths[group])
+    dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]
+    local = dealt[len(dealt) * rank // ranks : len(dealt) * (rank + 1) // ranks]
+    local.sort(key=lambda pair: (-lengths[pair[0]], pair))
+    return {group: [member for _, member in pairs] for group, pairs in groupby(local, lambda pair: pair[0])}
+
+
+def rewards_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
+    """Return the weighted rewards, with shape (groups, completions per group)."""
+    return weighted_rewards(np.array([group.verdict.rewards for group in groups]), task.rewards.weights)
+
+
+def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
+    return advantages(rewards_of(groups, task), task.settings.value("scale_rewards"))
+
+
+def statistics(groups: Sequence[Scored], task: SampledTask) -> dict[str, float]:
+    """Return the metrics of these groups, under TRL's names. A reward that applies to no row has no metrics."""
+    rewards, by_function = rewards_of(groups, task), np.array([group.verdict.rewards for group in groups])
+    named = {("reward", "reward_std"): rewards} | {
+        (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., index]
+        for index, name in enumerate(task.rewards.names)
+    }
+    figures: dict[str, float] = {}
+    for (mean_name, std_name), values in named.items():
+        if not np.isnan(values).all():
+            figures |= {mean_name: float(np.nanmean(values)), std_name: spread(values)}
+    completions = [completion for group in groups for completion in group.completions]
+    tokens, logged = sum(len(completion.tokens) for completion in completions), defaultdict(list)
+    for name, value in chain.from_iterable(group.verdict.metrics for group in groups):
+        logged[name].append(value)
+    figures |= {
+        "frac_reward_zero_std": fmean(not spread(group) for group in rewards),
+        "completions/mean_length": tokens / len(completions),
+        "completions/clipped_ratio": fmean(completion.is_truncated for completion in completions),
+        "entropy": sum(completion.entropy for completion in completions) / tokens,
+    }
+    return figures | {name: fmean(values) for name, values in logged.items() if name not in figures}
