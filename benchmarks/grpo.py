@@ -19,7 +19,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed import launch
 from ds_toolkit.distributed.spawn import Launcher
-from ds_toolkit.tasks.built_in_rewards import last_number
+from ds_toolkit.rl.built_in_rewards import last_number
 from ds_toolkit.utils import hardware
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "grpo.py"))

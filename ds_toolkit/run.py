@@ -21,7 +21,7 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import add_reports, open_trainer
-from ds_toolkit.tasks.generated import note_unfinished
+from ds_toolkit.tasks.parts.generated import note_unfinished
 from ds_toolkit.train.disk import require_disk_space
 from ds_toolkit.train.hooks import TrainerHook
 from ds_toolkit.train.recovery import Recovery

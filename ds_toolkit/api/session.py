@@ -32,13 +32,13 @@ from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
-from ds_toolkit.tasks.generated import note_unfinished
-from ds_toolkit.tasks.labelled import LabelledTask
+from ds_toolkit.tasks.parts.generated import note_unfinished
+from ds_toolkit.tokenize.labelled import LabelledTask
 from ds_toolkit.tasks.module import ModuleTask, stacked
-from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tokenize.prompting import PromptedTask
 from ds_toolkit.tasks.registry import task_class
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.rl.sampling import SampledTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.disk import require_disk_space
 from ds_toolkit.train.job import Beginning, Job

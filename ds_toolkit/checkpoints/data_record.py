@@ -12,8 +12,8 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.prompting import PromptedTask
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.tokenize.prompt_format import KEY
 

@@ -17,8 +17,8 @@ from ds_toolkit.config.settings import FLAGS, Settings, flags_with
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity, released_identity
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.rl.sampling import SampledTask
 from ds_toolkit.utils.files import checksum
 
 _SECOND_MODELS = ("reference_model", "teacher_model_name_or_path")

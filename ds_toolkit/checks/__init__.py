@@ -1,1 +1,1 @@
-"""How the checks at start-up compare two passes of a model, so that rounding does not decide the result."""
+"""The start-up checks, which find out which optimisations are exact for a model."""

@@ -14,7 +14,7 @@ import xxhash
 from ds_toolkit.checkpoints.output_folder import locked
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.sampling import Sample
-from ds_toolkit.tasks.generated import FinishReason, Generated
+from ds_toolkit.tasks.parts.generated import FinishReason, Generated
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.text import json_line
 

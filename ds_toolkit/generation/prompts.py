@@ -20,7 +20,7 @@ from ds_toolkit.setup.images import can_be_shown_images, for_text_or_images, sha
 from ds_toolkit.setup.job import note_known_overflow, with_precision, with_template_date
 from ds_toolkit.setup.long_rows import note_long_prompts
 from ds_toolkit.setup.rows import alphabet_of, note_remarks, note_skipped, reading_for
-from ds_toolkit.tasks.base import NO_LIMIT
+from ds_toolkit.tasks.task import NO_LIMIT
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tokenize.prompt_format import PromptFormat

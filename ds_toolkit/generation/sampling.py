@@ -12,7 +12,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
 from ds_toolkit.ops.sampler import OwnStreams, stream_seed
-from ds_toolkit.tasks.generated import Generated
+from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
 
 # In transformers' order, each with the values at which it is off.

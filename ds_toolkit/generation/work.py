@@ -31,7 +31,7 @@ from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_trainer
-from ds_toolkit.tasks.generated import Generated
+from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer

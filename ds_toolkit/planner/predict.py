@@ -30,7 +30,7 @@ from ds_toolkit.planner.tracing.outline import Variant, weights_of
 from ds_toolkit.planner.tracing.shapes import Shape
 from ds_toolkit.planner.tracing.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.tracing.trace import Tracer
-from ds_toolkit.tasks.base import USUAL_LENGTH
+from ds_toolkit.tasks.task import USUAL_LENGTH
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.meter import WARM_UP_STEPS
 

@@ -7,7 +7,7 @@ from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.sampler import SPARE_POSITIONS
 from ds_toolkit.planner.memory_models import Sampling
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.sampling import SampledTask
 from ds_toolkit.train.job import Job
 
 # The tensors in fp32, each with a value for every sequence and token of the vocabulary, that a draw holds at once.

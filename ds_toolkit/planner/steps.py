@@ -11,7 +11,7 @@ from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import MicroBatch, plan_step
 from ds_toolkit.models.heads import Head
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.images import BLANK_SIZE
 from ds_toolkit.train.job import SAMPLED_STEPS, Job
 from ds_toolkit.train.worst_case import StepsAhead

@@ -9,8 +9,8 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview
 from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.text import LEARNT, TextTask
+from ds_toolkit.tasks.task import NO_LIMIT
+from ds_toolkit.tokenize.encoder import LEARNT, TextTask
 from ds_toolkit.tokenize.pairs import OTHER_SIDE
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import words

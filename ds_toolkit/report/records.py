@@ -11,7 +11,7 @@ from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.base import NO_LIMIT
+from ds_toolkit.tasks.task import NO_LIMIT
 from ds_toolkit.train.earlier_scores import SET_ASIDE
 from ds_toolkit.train.early_stopping import standing
 from ds_toolkit.train.trainer import StepTrainer

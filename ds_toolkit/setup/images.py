@@ -12,7 +12,7 @@ from ds_toolkit.data.schemas.image_rows import ImagesFoundError, has_images, wat
 from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, processor_folder, with_processor
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils import notices
 

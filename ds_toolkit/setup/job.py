@@ -25,9 +25,9 @@ from ds_toolkit.models.inspect.vision import tokens_per_value
 from ds_toolkit.models.source import ModelSource, open_model
 from ds_toolkit.setup.images import for_text_alone, for_text_or_images
 from ds_toolkit.setup.rows import Sources, find_sources, load_splits
-from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.train.arguments import require_trackers
 from ds_toolkit.train.earlier_scores import set_aside_unlike_scores

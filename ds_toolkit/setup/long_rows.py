@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)

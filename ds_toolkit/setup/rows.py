@@ -22,7 +22,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.setup.images import shape_for
 from ds_toolkit.setup.long_rows import note_long_prompts, require_enough_left, within_length
 from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.delimiters import SPELT
 from ds_toolkit.tokenize.lost_characters import Alphabet, note_lost_characters, require_whole_answers
 from ds_toolkit.tokenize.prompt_format import PromptFormat

@@ -35,8 +35,8 @@ from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.rl.sampling import SampledTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.train.arguments import compile_ops, file_scheduler, training_arguments
 from ds_toolkit.train.grpo import GrpoTrainer
 from ds_toolkit.train.job import Job

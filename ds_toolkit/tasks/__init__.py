@@ -1,1 +1,1 @@
-"""What is learnt: rows to tokens, tokens to a summed loss, outputs to metrics. Tasks know no strategy."""
+"""What a model learns. A task composes an encoder, a collator and an objective, and knows no strategy."""

@@ -17,7 +17,7 @@ from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
 from ds_toolkit.tasks.registry import registered_tasks, task_class
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 
 logger = logging.getLogger(__name__)

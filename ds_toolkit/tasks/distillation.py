@@ -1,12 +1,17 @@
-"""Distillation: at each learnt position, the model's distribution is drawn to a teacher's."""
+"""Distillation: at each learnt position, the model learns a teacher's distribution over the next token."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Literal
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
+from ds_toolkit.config.task_flags import TaskFlags
+from ds_toolkit.tasks.parts.flags import DecoderFlags, LanguageModelFlags
+from dataclasses import dataclass, replace
+from typing import NotRequired, Self
 
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit.batching.steps import Batch
+from ds_toolkit.batching.batches import Batch, TokenBatch, with_terms
+from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError
@@ -14,113 +19,120 @@ from ds_toolkit.models.load.second_model import frozen_settings, open_second_mod
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
 from ds_toolkit.ops.loss.head_loss import through_head
-from ds_toolkit.tasks.base import Loss, Obstacles, StepContext
 from ds_toolkit.tasks.causal_lm import CausalLM
-
-_FLAG = "teacher_model_name_or_path"
-
-
-class Teacher(CausalLM):
-    """A frozen model that gives what its head would be given, so that its logits can be made a chunk at a time."""
-
-    def verify(self, model: Any, device: torch.device) -> None:
-        super().verify(model, device)
-        if obstacle := self.obstacles["chunked_loss"]:
-            raise UserError(f"The teacher's logits cannot be made in chunks: {obstacle}. Give another teacher.")
-
-    def head_inputs(self, batch: Batch) -> Batch:
-        """The states at the batch's learnt positions, and the head. A stage without the head gets neither."""
-        wanted, found = self.supervision(batch), dict[str, Any]()
-
-        def keep(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            found.update(teacher_states=wanted.pick(states), teacher_head=FrozenHead.of(weight, bias, self.tail or []))
-            return states.new_zeros(())
-
-        with self.attending(batch):
-            through_head(self.model, self.model, self.model_inputs(batch), keep)
-        return found
+from ds_toolkit.models.heads import Head
+from ds_toolkit.tasks.parts.balancing import without_router_loss
+from ds_toolkit.tasks.parts.cross_entropy import token_loss
+from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.decoder import SupervisedEncoder
 
 
-class Distillation(CausalLM):
-    """Fine-tunes a decoder on what a teacher would predict in the rows, instead of their own tokens."""
+class DistillationFlags(DecoderFlags, task="distillation"):
+    """The flags of --task distillation."""
 
-    name = "distillation"
-    is_deterministic = True
-    own_flags = (
-        *(flag for flag in CausalLM.own_flags if flag not in ("label_smoothing_factor", "router_aux_loss_coef")),
-        *(_FLAG, "temperature", "beta"),
-    )
-    frozen: Teacher
+    accepts = (*DecoderFlags.accepts, "train_on_inputs", "packing", "dataset_text_field")
 
-    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        self.beta, name = 1.0 if settings.beta is None else settings.beta, settings.teacher_model_name_or_path
-        if not name:
-            raise UserError(f"distillation needs a model to learn from. Name it with --{_FLAG}.")
-        if self.beta > 1 or not settings.temperature:
-            raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
-        super().__init__(source, replace(settings, beta=self.beta))
-        frozen = frozen_settings(self.settings, name, load_in_4bit=None)
-        self.frozen = Teacher(open_second_model(frozen, source, _FLAG), frozen)
-        self.limit_rows_to(self.frozen.max_length)
+    teacher_model_name_or_path: str | None = flag(None, "the teacher model to imitate", CHECKED | PATH | TRACE)
+    beta: float = flag(1.0, "0 is the forward KL, 1 the reverse KL, and between is a JSD", CHECKED | TRACE, at_least=0)
+    temperature: float = flag(1.0, "divides both models' logits", CHECKED | TRACE, at_least=0)
 
-    def verify(self, model: Any, device: torch.device) -> None:
-        super().verify(model, device)
-        self._follow_teacher()
 
-    def verify_lengths(self, longest: int, tokens: int) -> None:
-        super().verify_lengths(longest, tokens)
-        with self.frozen.running():
-            self.frozen.verify_lengths(longest, tokens)
-        self._follow_teacher()
+class DistillationBatch(TokenBatch):
+    """A batch with what is needed to make the teacher's logits, a chunk at a time."""
 
-    def _follow_teacher(self) -> None:
-        """Lay rows out only in ways that are exact for both models, since both read the same batches."""
-        teacher = self.frozen
-        if self.packs and not teacher.packs:
-            self.set_packing(f"in the teacher, {teacher.obstacles['packed_rows']}")
-        if not self.obstacles["shared_prefixes"] and (obstacle := teacher.obstacles["shared_prefixes"]):
-            self.obstacles["shared_prefixes"] = f"in the teacher, {obstacle}"
-        self.isolation_length = min(filter(None, (self.isolation_length, teacher.isolation_length)), default=None)
+    # (targets, hidden size): the input of the teacher's head at `positions`. Both keys are absent until the teacher has
+    # run, and None on a pipeline stage that does not have the head.
+    teacher_states: NotRequired[Tensor | None]
+    teacher_head: NotRequired[FrozenHead | None]
 
-    def prepare_step(self, batches: list[Batch], context: StepContext) -> list[Batch]:
-        """Run the teacher on the whole step, which a pipeline needs, and which lets ZeRO-3 gather it once."""
-        head, taught = dict[str, Any](), []
-        with self.frozen.running():
-            for batch in batches:
-                if found := self.frozen.head_inputs(batch):
-                    head = {"teacher_head": found["teacher_head"]}
-                    # On the host, so that more micro-batches take no more of the device. This rank's own device
-                    # reads them back, and is ordered only with its own copies.
-                    states = found["teacher_states"]
-                    batch = batch | {"teacher_states": states.to("cpu", non_blocking=states.device == self.device)}
-                taught.append(batch)
-        return [batch | head | {"is_taught": True} for batch in taught]
 
-    def compute_loss(self, caller: nn.Module, batch: Batch, *, training: bool) -> Loss:
-        if "is_taught" not in batch:
-            with self.frozen.running():
-                batch = batch | self.frozen.head_inputs(batch)
-        wanted = Divergence(
-            **vars(self.supervision(batch)),
+@dataclass(frozen=True)
+class TeacherDivergence(Objective[DistillationBatch]):
+    """The divergence of the model's distribution from the teacher's. See `Divergence` for `beta`."""
+
+    teacher: Task
+    temperature: float
+    beta: float
+
+    def loss(self, model: LoadedModel, engine: nn.Module, batch: DistillationBatch, *, training: bool) -> Loss:
+        if "teacher_head" not in batch:
+            with model.second.running():
+                batch = with_terms(batch, _teacher_terms(model.second, batch))
+        targets = Divergence(
+            **vars(model.supervision(batch)),
             states=batch.get("teacher_states"),
-            head=batch.get("teacher_head"),
-            temperature=self.settings.temperature,
+            head=batch["teacher_head"],
+            temperature=self.temperature,
             beta=self.beta,
         )
-        return self.loss_at(caller, batch, wanted)
+        return token_loss(model, engine, batch, targets)
 
-    def probe_batch(self, rows: int, source: int, target: int) -> Batch:
-        batch, config = super().probe_batch(rows, source, target), self.frozen.source.config.get_text_config()
-        dtype = torch.float32 if self.settings.precision == "fp32" else torch.bfloat16
+    def prepare_step(
+        self, model: LoadedModel, batches: list[DistillationBatch], context: StepContext
+    ) -> list[DistillationBatch]:
+        """Run the teacher on the whole step first. A pipeline needs that, and ZeRO-3 then gathers the teacher once."""
+        head, states = None, list[Tensor | None]()
+        with model.second.running():
+            for batch in batches:
+                terms = _teacher_terms(model.second, batch)
+                head, own = terms["teacher_head"], terms.get("teacher_states")
+                # The states wait on the host, so that more micro-batches take no more device memory. This rank's device
+                # reads them back, and it waits only for copies that it made itself.
+                states.append(None if own is None else own.to("cpu", non_blocking=own.device == model.device))
+        pairs = zip(batches, states, strict=True)
+        return [with_terms(batch, {"teacher_states": own, "teacher_head": head}) for batch, own in pairs]
+
+    def traced_terms(self, batch: DistillationBatch) -> Batch:
+        config = self.teacher.source.config.get_text_config()
+        dtype = torch.float32 if self.teacher.settings.precision == "fp32" else torch.bfloat16
         states, weight = (
             torch.empty(count, config.hidden_size, dtype=dtype) for count in (len(batch["targets"]), config.vocab_size)
         )
-        return batch | {"is_taught": True, "teacher_states": states, "teacher_head": FrozenHead(weight, None, [])}
-
-    def fast_paths(self) -> Obstacles:
-        return super().fast_paths() | {"fused_loss": "the kernel computes cross-entropy only"}
+        return {"teacher_states": states, "teacher_head": FrozenHead(weight, None, [])}
 
     def facts(self) -> dict[str, str]:
-        kind = {0: "forward KL", 1: "reverse KL"}.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")  # type: ignore[call-overload]
-        teacher, temperature = self.settings.teacher_model_name_or_path, self.settings.temperature
-        return {"objective": f"{kind} to {teacher}, at temperature {temperature:g}, without dropout"}
+        kinds = {0.0: "forward KL", 1.0: "reverse KL"}
+        kind = kinds.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")
+        name = self.teacher.settings.model_name_or_path
+        return {"objective": f"{kind} to {name}, at temperature {self.temperature:g}, without dropout"}
+
+
+def _teacher_terms(teacher: LoadedModel, batch: TokenBatch) -> Batch:
+    """Run the teacher up to its head, and return the head and its input at the batch's positions."""
+    terms: dict[str, object] = {"teacher_head": None}
+
+    def keep(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        head = FrozenHead.of(weight, bias, teacher.paths.logit_transform or [])
+        terms.update(teacher_states=teacher.supervision(batch).pick(states), teacher_head=head)
+        return states.new_zeros(())
+
+    with teacher.attending(batch):
+        through_head(teacher.module, teacher.module, teacher.inputs(batch), keep)
+    return terms
+
+
+class Distillation(Task):
+    """Fine-tunes a decoder on a teacher's predictions for the rows, instead of on the rows' own tokens."""
+
+    name = "distillation"
+    flags_class = DistillationFlags
+    head = Head.CAUSAL_LM
+    loss_metrics = ("mean_token_accuracy",)
+    is_causal = can_pack = splits_rows = is_deterministic = True
+
+    @classmethod
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+        flags = DistillationFlags.of(settings)
+        if not (name := flags.teacher_model_name_or_path):
+            raise UserError("distillation needs a model to learn from. Name it with --teacher_model_name_or_path.")
+        if flags.beta > 1 or not flags.temperature:
+            raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
+        encoder = SupervisedEncoder(without_router_loss(source, cls.name), settings)
+        frozen = frozen_settings(encoder.settings, name, load_in_4bit=None)
+        teacher = CausalLM.build(open_second_model(frozen, source, "teacher_model_name_or_path"), frozen, None)
+        encoder.max_length = min(encoder.max_length, teacher.encoder.max_length)
+        objective = TeacherDivergence(teacher, flags.temperature, flags.beta)
+        return cls(encoder, DecoderCollator(encoder), objective, TextGenerator(encoder), teacher=teacher)

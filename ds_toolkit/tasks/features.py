@@ -4,8 +4,8 @@ from ds_toolkit.config import exclusions
 from ds_toolkit.config.exclusions import Feature
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.encoder import TextTask
 
 # Kinds in a config's `layer_types` that carry a state along the row. A check at start-up finds any others.
 _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}

@@ -1,35 +1,39 @@
-"""The tasks by name. Defining a `TextTask` with a `name` registers it, in this package or in a file given as --task."""
+"""Finding the task that --task names: one of this package's, or the one that a Python file defines."""
 
 import importlib
 import pkgutil
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import xxhash
 
 from ds_toolkit.errors import UserError, suggestion
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.utils.python_files import import_file
 
 
-@cache
-def registered_tasks() -> dict[str, type[TextTask]]:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"{__package__}.{module.name}")
-    return TextTask.registry
+def _tasks_in(module: ModuleType) -> list[type[Task]]:
+    """Return the subclasses of `Task` that the module itself defines and gives a `name`."""
+    own = (value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__)
+    return [task for task in own if issubclass(task, Task) and "name" in vars(task) and task.has_tokens]
 
 
 @cache
-def task_class(name: str) -> type[TextTask]:
-    """The task of this name, or the one that this Python file defines."""
-    tasks = registered_tasks()
+def built_in_tasks() -> dict[str, type[Task]]:
+    modules = pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}.")
+    return {task.name: task for module in modules for task in _tasks_in(importlib.import_module(module.name))}
+
+
+@cache
+def task_class(name: str) -> type[Task]:
+    """Return the built-in task of this name, or the task that this Python file defines."""
     if name.endswith(".py"):
-        module = import_file(name, "--task")
-        own = [task for task in tasks.values() if task.__module__ == module.__name__]
+        own = _tasks_in(import_file(name, "--task"))
         if len(own) != 1:
-            raise UserError(f"--task: {name} defines {len(own)} tasks. Give it one subclass of TextTask with a `name`.")
+            raise UserError(f"--task: {name} defines {len(own)} tasks. Give it one subclass of Task with a `name`.")
         own[0].checksum = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())
         return own[0]
-    if name not in tasks:
+    if name not in (tasks := built_in_tasks()):
         raise UserError(f"--task is {name!r}.{suggestion(name, tasks)} Give {' or '.join(tasks)}, or a .py file.")
     return tasks[name]

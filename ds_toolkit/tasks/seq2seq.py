@@ -1,5 +1,21 @@
 """Encoder-decoders: summarisation, translation, and any other text to text."""
 
+from typing import Literal
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
+from ds_toolkit.config.task_flags import TaskFlags
+from ds_toolkit.tasks.parts.flags import DecoderFlags, LanguageModelFlags
+import copy
+from dataclasses import dataclass
+from typing import Self
+from ds_toolkit.batching.batches import BatchFormat, ModelBatch, TokenBatch
+from ds_toolkit.batching.collate import padded, padded_inputs
+from ds_toolkit.data.examples import RowSchema
+from ds_toolkit.data.fields import Fields
+from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
+from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.encoder import BLANK_ANSWER, LEARNT, NO_LIMIT, Encoder
+from ds_toolkit.tokenize.prompting import Prompting
 import logging
 from functools import cached_property
 from typing import Any
@@ -8,8 +24,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ds_toolkit.batching.steps import Batch
-from ds_toolkit.checks.probe import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, Pair, Tokens
 from ds_toolkit.data.fields import BadRowError
@@ -19,9 +33,6 @@ from ds_toolkit.errors import UserError, suggestion
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.paired_packing import PairedPack
-from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import BLANK_ANSWER, LEARNT, padded
 from ds_toolkit.tokenize.delimiters import SPELT, EndToken
 
 logger = logging.getLogger(__name__)
@@ -30,30 +41,33 @@ logger = logging.getLogger(__name__)
 _USUAL_MAX_LENGTH = 512
 
 
-class Seq2Seq(LanguageModelTask):
-    """Fine-tunes an encoder-decoder on sources and targets."""
+class Seq2SeqFlags(LanguageModelFlags, task="seq2seq"):
+    """The flags of --task seq2seq."""
 
-    name = "seq2seq"
-    head = Head.SEQ2SEQ_LM
-    generates_by_default = True
+    accepts = (*LanguageModelFlags.accepts, "label_smoothing_factor", "dataset_text_field")
 
-    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
+
+class Seq2SeqEncoder(Encoder):
+    """Encodes a source for the model's encoder, and a target for its decoder."""
+
+    prompting: Prompting
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
         entries, name = getattr(source.config, "task_specific_params", None) or {}, settings.task_params
         if name and name not in entries:
             logger.info(
                 f"The model has no entry {name!r} in task_specific_params, so --task_params gives no prefix."
                 + suggestion(name, entries)
             )
-        stored = entries.get(name) or {}
-        super().__init__(
-            source, settings.with_defaults({"source_prefix": stored["prefix"]}) if stored.get("prefix") else settings
-        )
-        if stored.get("prefix") and "source_prefix" not in settings.given:
-            logger.info(f"The model's prefix for {settings.task_params} is {self.settings.source_prefix!r}.")
-        settings = self.settings
-        self.max_length = self.length_of("max_length", source.position_limit or _usual_length(source.tokenizer))
+        prefix = (entries.get(name) or {}).get("prefix")
+        self.prompting = Prompting(source, settings.with_defaults({"source_prefix": prefix}) if prefix else settings)
+        settings = self.prompting.settings
+        super().__init__(source, settings, Head.SEQ2SEQ_LM)
+        if prefix and "source_prefix" not in settings.given:
+            logger.info(f"The model's prefix for {name} is {settings.source_prefix!r}.")
+        usual = source.position_limit or _usual_length(source.tokenizer)
+        self.max_length = self.length_of("max_length", usual)
         self.max_target_length = self.length_of("max_target_length", NO_LIMIT)
-        self.max_prompt_length = self.longest_whole_prompt = self.max_length
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
         if self.marks_languages and settings.source_lang and settings.target_lang:
@@ -71,6 +85,12 @@ class Seq2Seq(LanguageModelTask):
         elif self.marks_languages and not getattr(source.tokenizer, "tgt_lang", None):
             raise UserError("This model's tokenizer marks languages. Give --source_lang and --target_lang.")
 
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
+        return self.prompting.recognise(fields, source, split)
+
+    def review(self, rows: Rows, split: str) -> None:
+        self.prompting.store(rows, split)
+
     def encode(self, example: Example) -> Row:
         match example:
             case Tokens(tokens, given):
@@ -85,8 +105,8 @@ class Seq2Seq(LanguageModelTask):
                 tokens, cut = self._source_tokens(example)
                 labels = [] if reference is None else self._target_tokens(reference)
                 if excess := len(labels[self.max_target_length :]):
-                    # A target that is cut does not end. Where its language's code is due, nothing is learnt.
-                    due = [IGNORED] if self._closing_language is not None else []
+                    # A cut target gets no end token. A closing language code keeps its place, but is not learnt.
+                    due = [IGNORED] if self.closing_language is not None else []
                     labels, cut = labels[: self.max_target_length - len(due)] + due, cut + excess + len(due)
             case _:
                 raise UserError(
@@ -112,7 +132,7 @@ class Seq2Seq(LanguageModelTask):
         return tokens
 
     def _bare(self, text: str) -> str:
-        """The text without a start or an end token of its own, since the tokenizer adds those."""
+        """Return the text without a start or an end token of its own, since the tokenizer adds those."""
         added = self._added_to_source
         if self.tokenizer.bos_token_id in added:
             text = text.removeprefix(self.tokenizer.bos_token)
@@ -123,7 +143,7 @@ class Seq2Seq(LanguageModelTask):
         return self._tokens("", "text")
 
     def _source_tokens(self, pair: Pair) -> tuple[list[int], int]:
-        """A source's tokens, and how many were cut: from its end, or from its middle if its question comes last."""
+        """Return a source's tokens and the count cut. It loses its end, or its middle if its question comes last."""
         text = self.settings.source_prefix + self._bare(pair.source)
         encoding, cut = self.tokenise(self.max_length, text=text)
         if not (cut and pair.ends_in_question):
@@ -146,8 +166,8 @@ class Seq2Seq(LanguageModelTask):
         return EndToken(self.tokenizer)
 
     @cached_property
-    def _closing_language(self) -> int | None:
-        """The language's code, where it closes a target and the model moves it to the front, as mBART does."""
+    def closing_language(self) -> int | None:
+        """The target language's code, if it closes each target and the model moves it to the front, as in mBART."""
         empty_target = self._tokens("", "text_target") if self.marks_languages else []
         return empty_target[-1] if empty_target and empty_target[0] == self.tokenizer.eos_token_id else None
 
@@ -155,70 +175,69 @@ class Seq2Seq(LanguageModelTask):
         is_full = rows.column("target_size") == self.max_target_length
         return np.asarray(is_full & (rows.column("tokens_cut") > 0) & (self.settings.max_target_length is None))
 
-    def make_room_for_answers(self, longest: int) -> None:
-        super().make_room_for_answers(min(longest, self.max_target_length))
-
-    def longest_target(self) -> int:
-        return self.max_target_length
-
     def show(self, row: Row) -> str:
         return f"{self.spell(row['input_ids'])}\n{LEARNT.format(self.spell(row['labels']))}"
-
-    def collate_plain(self, rows: list[Row]) -> Batch:
-        tokens = [row["input_ids"] for row in rows] or [[self.pad_id]]
-        targets = [row["labels"] or [IGNORED] for row in rows] or [[IGNORED]]
-        wanted = padded(targets, IGNORED)
-        # mBART starts from a row's last real label, so a row without any needs a stand-in.
-        shown = wanted.clone()
-        shown[(wanted == IGNORED).all(dim=1), 0] = self.probe_tokens(1, seed=0)[0]
-        for at, target in enumerate(targets):
-            if target[-1] == IGNORED and self._closing_language is not None:
-                shown[at, len(target) - 1] = self._closing_language
-        if not self.packs:
-            return self.batch(self.padded_inputs(tokens), wanted, labels=shown)
-        inputs = {"input_ids": torch.tensor([[token for row in tokens for token in row]])}
-        # Each model shifts padded labels in its own way, so the decoder's inputs are packed only after that.
-        real = padded([[1] * len(row) for row in targets], 0).flatten().nonzero()[:, 0]
-        pack = PairedPack([*map(len, tokens)], [*map(len, targets)])
-        return self.batch(inputs, wanted.flatten()[real], labels=shown, real=real, pack=pack)
-
-    def model_inputs(self, batch: Batch) -> dict[str, Any]:
-        labels = batch["labels"].to(self.device)
-        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-            shifted = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
-        else:
-            start = torch.full_like(labels[:, :1], self.source.config.decoder_start_token_id)
-            shifted = torch.cat([start, labels[:, :-1]], dim=1)
-            shifted = shifted.masked_fill(shifted == IGNORED, self.pad_id)
-        if "real" in batch:
-            shifted = shifted.flatten().index_select(0, batch["real"].to(self.device))[None]
-        return super().model_inputs(batch) | {"decoder_input_ids": shifted}
 
     def probe_row(self, length: int) -> Row:
         return self.encode(Tokens(self.probe_tokens(length + 2, seed=length), self.probe_tokens(length, seed=0)))
 
-    def verify(self, model: Any, device: torch.device) -> None:
-        super().verify(model, device)
-        is_compiled = self.settings.torch_compile and self.settings.do_train
-        self.verify_packing("attention in bands would break the compiled graph" if is_compiled else None)
-
-    def _packing_fault(self) -> str | None:
-        first, row = self.probe_row(6), self.probe_row(5)
-        other = self.encode(Tokens(self.probe_tokens(8, seed=1), self.probe_tokens(6, seed=2)))
-
-        def after(*lead: Row) -> Probe:
-            return Probe(lambda: self._head_inputs([*lead, row])[0, -row["target_size"] :])
-
-        return self._fault_among(after(first), after(other), after())
+    def traced_row(self, source_size: int, target_size: int) -> Row:
+        unbounded = copy.copy(self)
+        unbounded.max_length = unbounded.max_target_length = NO_LIMIT
+        return unbounded.encode(Tokens(self.probe_tokens(source_size, 0), self.probe_tokens(target_size, 0)))
 
     def adapt_generation(self, config: Any) -> None:
-        if self._closing_language is not None:
-            config.decoder_start_token_id = self._closing_language
+        if self.closing_language is not None:
+            config.decoder_start_token_id = self.closing_language
         elif self.marks_languages:
             config.forced_bos_token_id = self._tokens("", "text_target")[0]
 
 
+@dataclass(frozen=True)
+class Seq2SeqCollator:
+    """Pads sources and targets, or packs each into one sequence."""
+
+    encoder: Seq2SeqEncoder
+
+    def __call__(self, rows: list[Row], form: BatchFormat) -> TokenBatch:
+        encoder = self.encoder
+        sources = [row["input_ids"] for row in rows] or [[encoder.pad_id]]
+        targets = [row["labels"] or [IGNORED] for row in rows] or [[IGNORED]]
+        labels = padded(targets, IGNORED)
+        # mBART starts its decoder from a row's last real label, so a row without any label needs a stand-in.
+        shown = labels.clone()
+        shown[(labels == IGNORED).all(dim=1), 0] = encoder.probe_tokens(1, seed=0)[0]
+        for index, target in enumerate(targets):
+            if target[-1] == IGNORED and encoder.closing_language is not None:
+                shown[index, len(target) - 1] = encoder.closing_language
+        batch = ModelBatch(inputs=padded_inputs(sources, encoder.pad_id), decoder_labels=shown, pad_id=encoder.pad_id)
+        labels = labels.flatten()
+        if form.packs:
+            batch["inputs"] = {"input_ids": torch.tensor([[token for source in sources for token in source]])}
+            batch["pack"] = PairedPack([*map(len, sources)], [*map(len, targets)])
+            batch["unpadded"] = padded([[1] * len(target) for target in targets], 0).flatten().nonzero()[:, 0]
+            labels = labels[batch["unpadded"]]
+        # Finding the positions here spares the GPU a synchronisation.
+        positions = (labels != IGNORED).nonzero()[:, 0]
+        return TokenBatch(**batch, positions=positions, targets=labels[positions])
+
+
+class Seq2Seq(Task[TokenBatch]):
+    """Fine-tunes an encoder-decoder on sources and targets."""
+
+    name = "seq2seq"
+    flags_class = Seq2SeqFlags
+    head = Head.SEQ2SEQ_LM
+    loss_metrics = ("mean_token_accuracy",)
+    can_pack = generates_by_default = True
+
+    @classmethod
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+        encoder, objective = Seq2SeqEncoder(source, settings), CrossEntropy(settings.label_smoothing_factor)
+        return cls(encoder, Seq2SeqCollator(encoder), objective, TextGenerator(encoder))
+
+
 def _usual_length(tokenizer: Any) -> int:
-    """The length at which a source is cut at inference, for a model without a table of positions."""
+    """Return the length at which a source is cut at inference, for a model without a table of positions."""
     stated: int = getattr(tokenizer, "model_max_length", NO_LIMIT)
     return stated if stated < NO_LIMIT else _USUAL_MAX_LENGTH

@@ -1,4 +1,4 @@
-"""A text's tokens as `SentenceTransformer.encode` makes them: with the model's prompt, in its case, cut as it cuts."""
+"""Tokenising a text as `SentenceTransformer.encode` does, with the same prompt, lower-casing and truncation."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -7,38 +7,38 @@ from typing import Any
 from tokenizers import normalizers
 
 from ds_toolkit.models.stored.sentence import SentenceRecipe
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import Encoder
 
 
 @dataclass(frozen=True)
 class SentenceTokens:
-    """Tokenises texts for a task, by a sentence-transformers model's settings."""
+    """Tokenises texts by a sentence-transformers model's settings."""
 
-    task: TextTask
+    encoder: Encoder
     recipe: SentenceRecipe
 
     def of(self, text: str, role: str) -> tuple[list[int], int]:
-        """The tokens of a text in this role, and how many were cut."""
-        prompt, limit = self.recipe.prompts[role], self.task.max_length
+        """Return the tokens of a text in this role (query or document), and how many were cut."""
+        prompt, limit = self.recipe.prompts[role], self.encoder.max_length
         if not self.recipe.message_format:
-            encoding, cut = self.task.tokenise(limit, text=prompt + text)
+            encoding, cut = self.encoder.tokenise(limit, text=prompt + text)
             return encoding["input_ids"], cut
         tokens = self._through_template(prompt, text)
         if len(tokens) <= limit:
             return tokens, 0
-        kept = tokens[-limit:] if self.task.tokenizer.truncation_side == "left" else tokens[:limit]
+        kept = tokens[-limit:] if self.encoder.tokenizer.truncation_side == "left" else tokens[:limit]
         # What the template puts after any text survives the cut.
         endings = zip(*(reversed(self._through_template(prompt, filler)) for filler in ("0", "1 2 3 4")), strict=False)
         closing = min(len([*takewhile(lambda pair: pair[0] == pair[1], endings)]), limit)
         return kept[: limit - closing] + tokens[len(tokens) - closing :], len(tokens) - limit
 
     def unpooled(self, role: str) -> int:
-        """How many of a text's first tokens the pooling passes over, since they are the prompt's."""
+        """Count the tokens at a text's start that pooling skips, because they belong to the prompt."""
         prompt = self.recipe.prompts[role]
         if self.recipe.pools_prompts or self.recipe.message_format or not prompt:
             return 0
-        tokens = self.task.tokenise(self.task.max_length, text=prompt)[0]["input_ids"]
-        return len(tokens) - (tokens[-1] in self.task.tokenizer.all_special_ids)
+        tokens = self.encoder.tokenise(self.encoder.max_length, text=prompt)[0]["input_ids"]
+        return len(tokens) - (tokens[-1] in self.encoder.tokenizer.all_special_ids)
 
     def _through_template(self, prompt: str, text: str) -> list[int]:
         turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
@@ -48,11 +48,11 @@ class SentenceTokens:
             for role, content in turns
         ]
         options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        return list(self.task.tokenizer.apply_chat_template(messages, **options))
+        return list(self.encoder.tokenizer.apply_chat_template(messages, **options))
 
 
 def lower_case(tokenizer: Any) -> None:
-    """Make a tokenizer lower its texts first, as the library does for a model with `do_lower_case`."""
+    """Make a tokenizer lower-case its texts, as sentence-transformers does for a model with `do_lower_case`."""
     backend = tokenizer.backend_tokenizer
     if backend.normalizer is None:
         backend.normalizer = normalizers.Lowercase()

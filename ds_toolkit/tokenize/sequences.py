@@ -1,4 +1,4 @@
-"""A decoder's examples as sequences of tokens, and those as rows of a bounded length."""
+"""Tokenising a decoder's examples, and cutting or splitting the sequences into rows of a bounded length."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +11,8 @@ from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.prompted import PromptedTask
-from ds_toolkit.tasks.text import BLANK_ANSWER
+from ds_toolkit.tokenize.prompt_format import PromptFormat
+from ds_toolkit.tokenize.encoder import BLANK_ANSWER, Encoder
 from ds_toolkit.tokenize.chat import ChatEncoder, Encoded
 from ds_toolkit.tokenize.delimiters import SPELT, EndToken, without_ending
 from ds_toolkit.tokenize.rendered import RENDERED
@@ -30,7 +30,7 @@ class TokenSequence(NamedTuple):
 
 @dataclass(frozen=True)
 class PlainEncoder:
-    """Encodes what is not a chat. `prefix` goes before each row."""
+    """Tokenises plain texts and pairs, without a chat template. `prefix` goes before each row."""
 
     tokenizer: Any
     prefix: str
@@ -39,7 +39,7 @@ class PlainEncoder:
         return self._opening(without_ending(text, [self.tokenizer.eos_token])) + self._end()
 
     def pair(self, pair: Pair) -> tuple[list[int], list[int]]:
-        """The prompt and the answer, tokenised apart so that the prompt has the tokens that it has alone."""
+        """Tokenise the prompt and the answer separately, so that the prompt gets the same tokens as index inference."""
         source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
         return self._opening(source), [] if pair.target is None else self._answer(pair.target) + self._end()
 
@@ -70,53 +70,53 @@ class PlainEncoder:
 
 
 class SequenceEncoder:
-    """Encodes examples with a task's tokenizer and settings."""
+    """Encodes examples with an encoder's tokenizer and settings."""
 
-    def __init__(self, task: PromptedTask) -> None:
-        self.task = task
+    def __init__(self, encoder: Encoder, stored_format: PromptFormat) -> None:
+        self.encoder, self.stored_format = encoder, stored_format
 
     @cached_property
     def chats(self) -> ChatEncoder:
-        task, settings = self.task, self.task.settings
+        encoder, settings = self.encoder, self.encoder.settings
         variables, added = settings.chat_template_kwargs or {}, settings.add_tokens or ()
-        return ChatEncoder(task.tokenizer, variables, task.images, settings.template_date, added)
+        return ChatEncoder(encoder.tokenizer, variables, encoder.images, settings.template_date, added)
 
     @cached_property
     def plain(self) -> PlainEncoder:
-        return PlainEncoder(self.task.tokenizer, self.task.settings.source_prefix)
+        return PlainEncoder(self.encoder.tokenizer, self.encoder.settings.source_prefix)
 
     def is_document(self, example: Example) -> bool:
         """Whether an example is plain text, which loses nothing if it is learnt in pieces."""
         return isinstance(example, Text) and not self._is_rendered(example.text)
 
     def _is_rendered(self, text: str) -> bool:
-        return bool(self.task.tokenizer.chat_template) and self.chats.rendered.matches(text)
+        return bool(self.encoder.tokenizer.chat_template) and self.chats.rendered.matches(text)
 
     def of(self, example: Example) -> list[TokenSequence]:
-        """An example's sequences. Only a chat may have several, of which the whole conversation is the last."""
+        """Return an example's sequences. Only a chat may have several, and its last is the whole conversation."""
         if isinstance(example, Chat):
             example = self._rendered_pair(example) or example
         sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
         for encoded, _ in sequences:
-            if self.task.images:
-                self.task.images.require_placed(encoded.tokens, encoded.images)
-            self.task.check_vocabulary(encoded.tokens, encoded.labels)
+            if self.encoder.images:
+                self.encoder.images.require_placed(encoded.tokens, encoded.images)
+            self.encoder.check_vocabulary(encoded.tokens, encoded.labels)
             if not encoded.tokens:
                 raise BadRowError("it has no tokens. Remove the row")
         return sequences
 
     def _rendered_pair(self, chat: Chat) -> Pair | None:
-        """The source and the target that a chat was made of, if a template has written that source already."""
-        turns = [each for each in chat.messages if each["role"] != "system"]
-        if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in each for each in turns):
+        """Return the pair that a chat was made from, if its source has been through a chat template already."""
+        turns = [turn for turn in chat.messages if turn["role"] != "system"]
+        if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in turn for turn in turns):
             return None
-        source = turns[0]["content"].removeprefix(self.task.settings.source_prefix)
+        source = turns[0]["content"].removeprefix(self.encoder.settings.source_prefix)
         return Pair(source, turns[1]["content"] if turns[1:] else None) if self._is_rendered(source) else None
 
     def _with_prefix(self, chat: Chat) -> Chat:
         """Put the model's prefix before the last question of a chat that was stored as turns, as a server will."""
-        prefix, turns = self.task.settings.source_prefix, list(chat.messages)
-        last = max((at for at, each in enumerate(turns) if each["role"] == "user"), default=None)
+        prefix, turns = self.encoder.settings.source_prefix, list(chat.messages)
+        last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
         if not prefix or last is None:
             return chat
         content = turns[last]["content"]
@@ -125,14 +125,12 @@ class SequenceEncoder:
         return replace(chat, messages=turns)
 
     def _of_chat(self, chat: Chat) -> list[TokenSequence]:
-        settings = self.task.settings
+        settings = self.encoder.settings
         learns_all = settings.train_on_inputs or not (settings.assistant_only_loss or chat.first_learnt)
         *earlier, whole = self.chats.encode(chat if chat.is_from_pair else self._with_prefix(chat), learns_all)
-        answers = [each for each in chat.messages[chat.first_learnt :] if each["role"] == "assistant"]
+        answers = [turn for turn in chat.messages[chat.first_learnt :] if turn["role"] == "assistant"]
         texts = [
-            each["content"]
-            for each in answers
-            if each.get(IS_LEARNT, True) and not each.keys() & {REASONING, "tool_calls"}
+            turn["content"] for turn in answers if turn.get(IS_LEARNT, True) and not turn.keys() & {REASONING, "tool_calls"}
         ]
         if not all(map(str.strip, texts)):
             whole = whole._replace(remark=whole.remark or BLANK_ANSWER)
@@ -153,13 +151,13 @@ class SequenceEncoder:
                 tokens, answers, remark = prompt + answer, [IGNORED] * len(prompt) + answer, RENDERED
             case Text(text):
                 # A prefix that the model has for its prompts does not go before a document.
-                is_for_prompts = self.task.stored_format.has_prompts and "source_prefix" not in self.task.settings.given
-                tokens = (PlainEncoder(self.task.tokenizer, "") if is_for_prompts else self.plain).text(text)
+                is_for_prompts = self.stored_format.has_prompts and "source_prefix" not in self.encoder.settings.given
+                tokens = (PlainEncoder(self.encoder.tokenizer, "") if is_for_prompts else self.plain).text(text)
                 answers = tokens if text.strip() else [IGNORED] * len(tokens)
                 return Encoded(tokens, answers, answers)
             case Pair(_, target):
                 # Even a `prompt` is followed by a line break if the model's sources were.
-                breaks_lines = self.task.stored_format.asks == "source"
+                breaks_lines = self.stored_format.asks == "source"
                 prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 if target is not None:
@@ -168,10 +166,10 @@ class SequenceEncoder:
                     )
             case _:
                 raise TypeError(example)
-        return Encoded(tokens, tokens if self.task.settings.train_on_inputs else answers, answers, remark)
+        return Encoded(tokens, tokens if self.encoder.settings.train_on_inputs else answers, answers, remark)
 
     def _rendered_tokens(self, source: str, target: str | None) -> tuple[list[int], list[int]]:
-        """A rendered prompt, and its answer as it is tokenised after that. Alone, a text may begin otherwise."""
+        """Tokenise a rendered prompt and its answer together, since an answer alone may start with other tokens."""
         prompt = self.plain.as_written(source)
         if target is None:
             return prompt, []
@@ -180,19 +178,19 @@ class SequenceEncoder:
         return prompt, whole[len(prompt) :] if is_after_prompt else self.plain.as_written(self._closed(target))
 
     def _closed(self, text: str) -> str:
-        """Rendered text that ends with one stop token: its own first, or else the template's."""
+        """Make rendered text end with exactly one stop token: the first that it has, or else the template's."""
         endings = self.chats.endings
         bare = without_ending(text, endings)
         own = [ending for ending in endings if text.startswith(ending, len(bare))]
         return bare + next(iter(own + endings), "")
 
     def cut(self, sequence: TokenSequence, limit: int) -> Row:
-        """A row of the sequence's first tokens. An image is kept whole or not at all."""
+        """Return a row of the sequence's first `limit` tokens. An image is kept whole or not at all."""
         tokens, labels, answers, remark, images, system = sequence.encoded
-        room, limit = limit, max(1, min([limit, *(each["start"] for each in images if each["end"] > limit)]))
+        room, limit = limit, max(1, min([limit, *(image["start"] for image in images if image["end"] > limit)]))
         # Generation starts where the last answer does; where nothing follows, it continues the whole row.
-        last = max((at for at, label in enumerate(answers) if label != IGNORED), default=len(tokens))
-        start = max((at for at in range(last) if answers[at] == IGNORED), default=0) + 1
+        last = max((index for index, label in enumerate(answers) if label != IGNORED), default=len(tokens))
+        start = max((index for index in range(last) if answers[index] == IGNORED), default=0) + 1
         row = _row(tokens[:limit], labels[:limit], remark, system)
         row["tokens_cut"], row["images"] = len(tokens[limit:]), within([*images], 0, limit)
         if images and images[0]["start"] == 0 and not row["images"]:
@@ -201,15 +199,15 @@ class SequenceEncoder:
             )
         prompt_size = len(tokens)
         if last < len(tokens) and not sequence.is_open:
-            prompt_size, row["reference"] = start, self.task.decode(answers[start:]).strip()
+            prompt_size, row["reference"] = start, self.encoder.decode(answers[start:]).strip()
         row["prompt_size"] = min(prompt_size, row["source_size"])
         if prompt_size > limit:
-            of_images = {at for each in images for at in range(each["start"], each["end"])}
-            row["prompt_end"] = [tokens[at] for at in range(limit, prompt_size) if at not in of_images][-room:]
+            of_images = {index for image in images for index in range(image["start"], image["end"])}
+            row["prompt_end"] = [tokens[index] for index in range(limit, prompt_size) if at not in of_images][-room:]
         return row
 
     def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
-        """Rows that hold each token once. A piece's last position predicts the first token of the next."""
+        """Split a sequence into rows. A piece's last position predicts the first token of the next."""
         tokens, labels, _, remark, images, system = sequence.encoded
         # Later pieces would be learnt without their images.
         if len(tokens) <= limit or set(labels) == {IGNORED} or images:
@@ -244,10 +242,10 @@ def as_one_row(branches: list[Row]) -> Row:
 
 
 def joined_images(sequences: list[Row]) -> list[RowImage]:
-    """The images of sequences that lie end to end in one row."""
-    starts = accumulate((each["source_size"] for each in sequences), initial=0)
+    """Return the images of sequences that lie end to end in one row, with their positions in that row."""
+    starts = accumulate((row["source_size"] for row in sequences), initial=0)
     return [
-        image for each, start in zip(sequences, starts, strict=False) for image in moved(each.get("images", []), start)
+        image for row, start in zip(sequences, starts, strict=False) for image in moved(row.get("images", []), start)
     ]
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from ds_toolkit.batching.padded_batches import padded_batches
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.task import Loss, StepContext
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.metric_sums import MetricSums, means_of
 from ds_toolkit.train.passes import ForwardBatches, Tracker

@@ -18,7 +18,7 @@ from ds_toolkit.batching.steps import Batch, Step, StepBuilder
 from ds_toolkit.compat.deepspeed.zero3 import outside_training, own_part
 from ds_toolkit.data.rollouts import completed
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.sampling import SampledTask
 from ds_toolkit.train import verification
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.rollouts import Rollouts, Scored, advantages_of, statistics

@@ -27,9 +27,9 @@ from ds_toolkit.models.load.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
-from ds_toolkit.tasks.base import USUAL_LENGTH, Task
+from ds_toolkit.tasks.task import USUAL_LENGTH, Task
 from ds_toolkit.tasks.features import features_of
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.utils import hardware
 
 # The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.

@@ -17,8 +17,8 @@ from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.ops.liger import LigerKernels, liger_obstacle, require_liger
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
-from ds_toolkit.tasks.base import Obstacles
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Obstacles
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
 
 # Put before the name of a metric that has a count of its own, for that count.

@@ -18,7 +18,7 @@ from ds_toolkit.config.facts import Fact
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity
-from ds_toolkit.tasks.reference_scores import ReferenceScores
+from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
 from ds_toolkit.train import verification
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.passes import ForwardBatches, Tracker

@@ -19,8 +19,8 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import NotFiniteError
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.sampler import Completion, Group, stream_seed
-from ds_toolkit.tasks.rewards import RewardInput, Verdict
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.rewards import RewardInput, Verdict
+from ds_toolkit.rl.sampling import SampledTask
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils.out_of_memory import Splitter
 

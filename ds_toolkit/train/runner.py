@@ -20,7 +20,7 @@ from ds_toolkit.batching.steps import Batch, Step
 from ds_toolkit.compat.deepspeed.zero3 import gathering_once
 from ds_toolkit.compat.deepspeed.zero_update import coalescing, discard_gradients, set_loss_scale
 from ds_toolkit.errors import ToolkitError
-from ds_toolkit.tasks.base import StepContext
+from ds_toolkit.tasks.task import StepContext
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.kernels import Kernels
 from ds_toolkit.train.loss_scale import LossScale

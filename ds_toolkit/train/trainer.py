@@ -29,7 +29,7 @@ from ds_toolkit.errors import NotFiniteError, StoppedError, is_shared
 from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.parallel.experts import ExpertShards
-from ds_toolkit.tasks.base import Obstacles, StepContext
+from ds_toolkit.tasks.task import Obstacles, StepContext
 from ds_toolkit.train import verification
 from ds_toolkit.train.arguments import SchedulerFactory
 from ds_toolkit.train.checkpointing import Checkpointer

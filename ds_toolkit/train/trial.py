@@ -6,8 +6,8 @@ The fullest step's first micro-batches run as in training and exchange their gra
 import torch
 
 from ds_toolkit.config.strategy import state_width
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.rl.sampling import SampledTask
+from ds_toolkit.tokenize.encoder import TextTask
 from ds_toolkit.train.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.train.worst_case import StepsAhead

@@ -8,7 +8,7 @@ from torch import nn
 
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.sampling import SampledTask
 from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)

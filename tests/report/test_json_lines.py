@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from ds_toolkit.generation.journal import Journal
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.report.records import write_predictions
-from ds_toolkit.tasks.generated import Generated
+from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.utils.text import json_line
 
 CUT_EMOJI = {"prompt": "é", "note": "\ud83d"}

@@ -25,7 +25,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.setup.rows import load_splits
-from ds_toolkit.tasks.base import StepContext
+from ds_toolkit.tasks.task import StepContext
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.utils import notices
 from tests.support import tiny

@@ -21,8 +21,8 @@ from ds_toolkit.data.rollouts import advantages, weighted_rewards
 from ds_toolkit.errors import UserError
 from ds_toolkit.ops import sampler
 from ds_toolkit.ops.sampler import Completion, Group, Sampler
-from ds_toolkit.tasks.reward_model import RewardModel
-from ds_toolkit.tasks.rewards import RewardInput, Rewards
+from ds_toolkit.rl.reward_model import RewardModel
+from ds_toolkit.rl.rewards import RewardInput, Rewards
 from ds_toolkit.train.rollouts import share_of
 from tests.support import grpo, tiny
 from tests.support.tasks import shown, splits_of, task_for, verified

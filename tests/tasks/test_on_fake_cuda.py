@@ -20,7 +20,7 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.models.load.build import build_model
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.setup.job import build_job
-from ds_toolkit.tasks.base import StepContext
+from ds_toolkit.tasks.task import StepContext
 from ds_toolkit.tasks.module import ModuleTask
 from ds_toolkit.tasks.registry import registered_tasks
 from ds_toolkit.utils.hardware import CPU

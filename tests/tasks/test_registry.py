@@ -6,7 +6,7 @@ import pytest
 
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.registry import registered_tasks, task_class
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tokenize.encoder import TextTask
 
 TASK = """from ds_toolkit.tasks.causal_lm import CausalLM
 from beside_the_task import NAME

@@ -25,7 +25,7 @@ from ds_toolkit.distributed.world import World
 
 @dataclass(frozen=True)
 class RowTexts:
-    """A row's texts, each known by a checksum of its tokens: an anchor, then its positives, then its negatives."""
+    """The checksums of a row's tokenised texts: first its anchor, then its positives, then its negatives."""
 
     checksums: tuple[int, ...]
     positives: int
@@ -36,14 +36,14 @@ class RowTexts:
 
 
 class Ranking:
-    """The rows among whose later texts, the candidates, each row's anchor must find its positives.
+    """Rows that serve as each other's negatives. Each anchor must find its positives among all rows' later texts.
 
-    Embeddings are given as (texts, width), row by row.
+    Those later texts are the candidates. Embeddings are given as (texts, width), row by row.
     """
 
     def __init__(self, rows: Sequence[RowTexts]) -> None:
         self.rows = rows
-        # Where each row's texts start, and at last their count.
+        # Where each row's texts start, followed by the count of all texts.
         self.starts = np.cumsum([0, *(len(row.checksums) for row in rows)])
         self.candidates = np.delete(np.arange(self.starts[-1]), self.starts[:-1])
         # For each anchor, the texts that match it: itself, and its positives in any row.
@@ -63,30 +63,30 @@ class Ranking:
         return any(len(self._matching_places(row)) > row.positives for row in self.rows)
 
     def loss(self, embeddings: Tensor, rows: slice, scale: float) -> Tensor:
-        """The loss summed over these rows. A row's is the mean over its positives, each against all its negatives."""
+        """Sum the loss over these rows. A row's loss is the mean over its positives, each against all negatives."""
         numbers = range(len(self.rows))[rows]
         terms = [(number, positive) for number in numbers for positive in range(self.rows[number].positives)]
         anchors = np.array([self.starts[number] for number, _ in terms], np.int64)
-        wanted = np.array([self.starts[number] - number + positive for number, positive in terms], np.int64)
+        targets = np.array([self.starts[number] - number + positive for number, positive in terms], np.int64)
         weights = np.array([1 / self.rows[number].positives for number, _ in terms], np.float32)
         is_left_out = np.zeros((len(terms), len(self.candidates)), bool)
         for term, (number, _) in enumerate(terms):
             is_left_out[term, self._matching_places(self.rows[number])] = True
-        is_left_out[np.arange(len(terms)), wanted] = False
+        is_left_out[np.arange(len(terms)), targets] = False
 
         def placed(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(embeddings.device)
 
         unit = normalize(embeddings, dim=-1)
         logits = scale * unit[placed(anchors)] @ unit[placed(self.candidates)].T
-        losses = cross_entropy(logits.masked_fill(placed(is_left_out), -torch.inf), placed(wanted), reduction="none")
+        losses = cross_entropy(logits.masked_fill(placed(is_left_out), -torch.inf), placed(targets), reduction="none")
         return (losses * placed(weights)).sum()
 
     def hits(self, embeddings: Tensor) -> list[bool]:
         """For each row with a negative of its own, whether a positive is nearer to its anchor than all of those."""
         unit, hits = normalize(embeddings, dim=-1), []
         for row, (start, stop) in zip(self.rows, pairwise(self.starts), strict=True):
-            negatives = [at for at, text in enumerate(row.checksums) if text not in self.matches[row.checksums[0]]]
+            negatives = [index for index, text in enumerate(row.checksums) if text not in self.matches[row.checksums[0]]]
             if negatives:
                 cosines = unit[start:stop] @ unit[start]
                 hits.append(bool(cosines[1 : 1 + row.positives].max() >= cosines[negatives].max()))
@@ -102,7 +102,7 @@ class CachedStep:
         shares = world.gather([*chain.from_iterable(batches)])
         self.ranking = Ranking([*chain.from_iterable(shares)])
         ends = list(accumulate(map(len, batches), initial=sum(map(len, shares[: world.rank]))))
-        # Of each micro-batch: its rows among the step's, and its texts among the step's.
+        # For each micro-batch: where its rows lie among the step's rows, and its texts among the step's texts.
         self.rows = [slice(*span) for span in pairwise(ends)]
         self.places = [slice(*span) for span in pairwise(self.ranking.starts[ends].tolist())]
         self.seeds = torch.randint(2**62, (len(batches),)).tolist()
@@ -119,7 +119,7 @@ class CachedStep:
         return embed(number)[: place.stop - place.start]
 
     def loss(self, embed: Callable[[int], Tensor], number: int) -> Tensor:
-        """A tensor with the value of this micro-batch's rows' losses, and the gradient of the whole step's."""
+        """Return a tensor whose value is this micro-batch's loss, and whose gradient is that of the whole step."""
         embeddings = self._embed(embed, number)
         if number == 0:
             self._exchange([embeddings.detach(), *self.later])

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from ds_toolkit.config.parsing import NamedFunction
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.tasks import built_in_rewards
-from ds_toolkit.tasks.reward_model import RewardModel
+from ds_toolkit.rl import built_in_rewards
+from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.utils import words
 from ds_toolkit.utils.python_files import import_file
 from ds_toolkit.utils.text import numbered_repeats
@@ -52,8 +52,8 @@ class Rewards:
     """The functions of --reward_funcs. Each is called once for each whole group, wherever its members were sampled."""
 
     def __init__(self, settings: Settings) -> None:
-        names = settings.reward_funcs or []
-        self.weights, self.timeout = settings.reward_weights or [1.0] * len(names), settings.reward_timeout
+        names = settings.value("reward_funcs") or []
+        self.weights, self.timeout = settings.value("reward_weights") or [1.0] * len(names), settings.value("reward_timeout")
         if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
             raise UserError(
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."

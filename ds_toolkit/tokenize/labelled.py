@@ -1,4 +1,4 @@
-"""What classification and sentence embeddings share."""
+"""The base of the encoders for classification and for sentence embeddings."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -16,23 +16,22 @@ from ds_toolkit.data.schemas.labelled import Columns, labelled_columns, naming_c
 from ds_toolkit.data.survey import typical_record
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
-from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.text import LEARNT, TextTask
+from ds_toolkit.models.heads import Head
+from ds_toolkit.tokenize.encoder import LEARNT, NO_LIMIT, Encoder
 
 logger = logging.getLogger(__name__)
 
 
-class LabelledTask(TextTask):
-    """A task that learns from texts with labels or scores."""
+class LabelledEncoder(Encoder):
+    """Encodes texts that have labels or scores."""
 
-    has_loss_pass = False
     space: LabelSpace
 
-    def __init__(self, source: ModelSource, settings: Settings, training: Source | None = None) -> None:
-        super().__init__(source, settings)
-        self._is_new_head = source.head is not self.head
+    def __init__(self, source: ModelSource, settings: Settings, head: Head) -> None:
+        super().__init__(source, settings, head)
+        self._is_new_head = source.head is not head
         stored = StoredInputs() if self._is_new_head else source.stored_inputs
-        # How the model read its rows, with what this run's flags replace.
+        # The columns that the model was trained on, unless this run's flags name others.
         self.inputs = replace(
             stored,
             text_columns=[settings.source_column]
@@ -40,14 +39,12 @@ class LabelledTask(TextTask):
             else settings.text_columns or stored.text_columns,
             target_column=settings.target_column or stored.target_column,
         )
-        # What training has set in the tokenizer's config.
-        self.tokenizer_settings: dict[str, Any] = {}
 
     def store_inputs(self) -> None:
         """Make the tokenizer that is saved read, cut and pad texts as this run does."""
         if self.source.tokenizer is None:
             return
-        self.tokenizer_settings = self.inputs.entry(self.head)
+        self.tokenizer_settings = self.inputs.entry(self.source.head)
         if self.max_length < NO_LIMIT:
             self.tokenizer_settings["model_max_length"] = self.max_length
         if self._is_new_head:
@@ -56,7 +53,7 @@ class LabelledTask(TextTask):
         configure_tokenizer(self.source.tokenizer, self.tokenizer_settings)
 
     def columns_in(self, fields: Fields, source: str, is_strict: bool = True) -> Columns:
-        """The columns that flags name, or else those that the model was trained on, or else recognised ones."""
+        """Return the columns that flags name, or else those that the model was trained on, or else recognised ones."""
         settings = naming_columns(self.settings, fields, self.inputs.text_columns, self.inputs.target_column)
         return labelled_columns(fields, settings, source, is_strict)
 
@@ -66,15 +63,16 @@ class LabelledTask(TextTask):
         return f"\n{LEARNT.format(', '.join(names))}" if names or self.space.problem == MULTIPLE else ""
 
     def target_of(self, row: Row) -> Any:
+        """Return a row's score, class name or list of class names, or None if it has no target."""
         names = [self.space.names[index] for index in row["labels"]]
         if row.get("score") is not None or not row["items"]:
             return row.get("score")
         return names if self.space.problem == MULTIPLE else next(iter(names), None)
 
     def text_limit(self, stored: int | None = None) -> int:
-        """The most tokens that a text may have: --max_length, or else the length at which inference cuts it.
+        """Return the most tokens that a text may have: --max_length, or else the length at which inference cuts it.
 
-        RoBERTa's config counts two positions that no token can take, and only its tokenizer knows.
+        RoBERTa's config counts two positions that no token can take.
         """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
@@ -82,17 +80,17 @@ class LabelledTask(TextTask):
         return self.length_of("max_length", min(stored or usable or NO_LIMIT, NO_LIMIT), limit)
 
     def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
-        """The column to learn. It says so where the rows have two, and no flag has chosen."""
+        """Return the column to learn. If the rows have both a label and a score, tell the user which was chosen."""
         settings = self.settings
         if columns.is_target_named or not (columns.label and columns.score):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
-        if not (settings.problem_type or settings.embedding_loss):
+        if not (settings.value("problem_type") or settings.value("embedding_loss")):
             logger.info(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
     def survey_column(self, rows: Source, column: str, problem: Problem | None, known: Sequence[str]) -> LabelSpace:
-        """Find the classes of all rows, so that they do not depend on --max_train_samples. The model has `known`."""
+        """Find the classes in all rows, whatever --max_train_samples says. `known` are the model's own classes."""
 
         def values() -> Iterator[Any]:
             for file in (file for file in rows.files if next(file.scan(), None)):
@@ -101,15 +99,15 @@ class LabelledTask(TextTask):
                     own = self.columns_in(fields, file.name)
                     name = str(own.score if problem == REGRESSION and own.score else own.label)
                 for record in file.read():
-                    # Encoding names a bad row.
+                    # A bad row is reported later, when it is encoded.
                     with suppress(BadRowError):
                         yield by_plain_name(record.fields).get(name)
 
-        return survey(values(), problem, self.settings.label_separator, f"The column {column} of {rows.name}", known)
+        return survey(values(), problem, self.settings.value("label_separator"), f"The column {column} of {rows.name}", known)
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:
-    """Make a row that has no target so far."""
+    """Return a row without a target. `sizes` are its `source_size` and `target_size`."""
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")
     return Row(

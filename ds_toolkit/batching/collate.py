@@ -1,0 +1,118 @@
+"""The second part of a task: the collator, which turns rows into one micro-batch. Here is the one for decoders."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ds_toolkit.batching.batches import AnswerBatch, B, BatchFormat, ModelBatch, TokenBatch
+from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.data.images import RowImage, within
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.sequences import branches_of
+from ds_toolkit.ops.attention.packing import lay_out
+from ds_toolkit.ops.attention.ulysses import ELSEWHERE
+from ds_toolkit.tokenize.encoder import Encoder
+
+# Given no rows, a collator must return a batch that runs and adds nothing to the loss. An idle rank needs that batch
+# to take part in the collectives.
+Collator = Callable[[list[Row], BatchFormat], B]
+Integers = NDArray[np.int64]
+
+
+def padded(rows: list[list[int]], filler: int, side: str = "right") -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
+
+
+def padded_inputs(rows: list[list[int]], pad_id: int) -> dict[str, Tensor]:
+    return {"input_ids": padded(rows, pad_id), "attention_mask": padded([[1] * len(row) for row in rows], 0)}
+
+
+def next_tokens(sequence: Row) -> list[int]:
+    """Return the label to predict at each position of a sequence."""
+    return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]
+
+
+@dataclass(frozen=True)
+class DecoderCollator:
+    """Packs or pads a decoder's sequences. In a pack, a prefix that several sequences share appears once."""
+
+    encoder: Encoder
+
+    def __call__(self, rows: list[Row], form: BatchFormat) -> TokenBatch:
+        return self.with_places(rows, form)[0]
+
+    def with_places(self, rows: list[Row], form: BatchFormat) -> tuple[TokenBatch, Integers]:
+        """Return a batch for next-token prediction, and each token's index in this rank's flattened input."""
+        sequences = self.sequences_of(rows, form)
+        batch, places = self.lay_out(sequences, form)
+        positions, targets, _, counts = self._distinct_targets(places, np.concatenate([*map(next_tokens, sequences)]))
+        with_targets = TokenBatch(**batch, positions=positions, targets=targets)
+        if (counts > 1).any():
+            with_targets["counts"] = torch.tensor(counts)
+        return with_targets, places
+
+    def answers(self, sequences: list[Row], form: BatchFormat, labels: Integers, owners: Integers) -> AnswerBatch:
+        """Return a batch of these sequences. For each token, `labels` has its target and `owners` its sequence."""
+        batch, places = self.lay_out(sequences, form)
+        positions, targets, picks, _ = self._distinct_targets(places, labels)
+        own = torch.tensor(owners[_learnt_here(places, labels)])
+        return AnswerBatch(**batch, positions=positions, targets=targets, picks=torch.tensor(picks), owners=own)
+
+    def sequences_of(self, rows: list[Row], form: BatchFormat, per_row: int = 1) -> list[Row]:
+        """Return the rows' sequences. A row with nothing to learn is added if there is no row, or no needed image."""
+        sequences, images = [branch for row in rows for branch in branches_of(row)], self.encoder.images
+        if images and form.needs_image and not any(sequence.get("images") for sequence in sequences):
+            return [*sequences, images.blank_row, *[self._idle_row()] * (per_row - 1)]
+        return sequences or [self._idle_row()] * per_row
+
+    def _idle_row(self) -> Row:
+        return self.encoder.probe_row(2) | {"input_ids": [self.encoder.pad_id] * 2, "labels": [IGNORED] * 2}
+
+    def lay_out(self, sequences: Sequence[Row], form: BatchFormat) -> tuple[ModelBatch, Integers]:
+        """Return the sequences packed or padded, and each token's index in this rank's flattened input."""
+        batch, places = self._lay_out_tokens(sequences, form)
+        unshared = [within(row.get("images", []), row.get("shared", 0), row["source_size"]) for row in sequences]
+        self.add_images(batch, unshared)
+        return batch, places
+
+    def add_images(self, batch: ModelBatch, by_row: list[list[RowImage]]) -> None:
+        """Give a batch the pixels of the images whose tokens it has."""
+        if (images := self.encoder.images) and any(by_row):
+            batch["inputs"] |= images.token_types(batch["inputs"]["input_ids"])
+            batch["pixels"] = images.pixels(by_row)
+
+    def _lay_out_tokens(self, sequences: Sequence[Row], form: BatchFormat) -> tuple[ModelBatch, Integers]:
+        tokens, shared = [row["input_ids"] for row in sequences], [row.get("shared", 0) for row in sequences]
+        if not form.packs:
+            inputs = padded_inputs(tokens, self.encoder.pad_id)
+            return {"inputs": inputs}, np.flatnonzero(inputs["attention_mask"].numpy())
+        if not (shard := form.sequence_shard):
+            inputs, pack, places = lay_out(tokens, shared)
+            return {"inputs": inputs, "pack": pack}, places
+        # A last row of padding makes all ranks' parts equally long.
+        count = sum(map(len, tokens))
+        filler = [self.encoder.pad_id] * ((sum(shared) - count) % shard.size)
+        inputs, pack, places = lay_out([*tokens, filler], [*shared, 0])
+        inputs = {name: shard.own_part(tensor) for name, tensor in inputs.items()}
+        return {"inputs": inputs, "pack": pack}, shard.own_places(places[:count], inputs["input_ids"].shape[1])
+
+    def _distinct_targets(self, places: Integers, labels: Integers) -> tuple[Tensor, Tensor, Integers, Integers]:
+        """Merge the learnt tokens that have the same position and target, as those of a shared prefix do.
+
+        Return the distinct positions, their targets, each learnt token's index among those, and each one's count.
+        """
+        vocabulary = self.encoder.vocabulary
+        keys = (places * vocabulary + labels)[_learnt_here(places, labels)]
+        distinct, picks, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        positions, targets = map(torch.tensor, np.divmod(distinct, vocabulary))
+        return positions, targets, picks, counts
+
+
+def _learnt_here(places: Integers, labels: Integers) -> NDArray[np.bool_]:
+    """Mark the tokens that have a target and lie in this rank's part of the micro-batch."""
+    return np.asarray((labels != IGNORED) & (places != ELSEWHERE))

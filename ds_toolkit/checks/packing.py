@@ -1,0 +1,115 @@
+"""The start-up checks of packed rows, shared prefixes, and a pack's tokens split over ranks."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.probe import Probe
+from ds_toolkit.data.examples import Tokens
+from ds_toolkit.data.rows import Row
+from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack, lay_out, sharing_obstacle
+from ds_toolkit.ops.attention.ulysses import splitting_error
+from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
+
+logger = logging.getLogger(__name__)
+
+# About how many tokens the row has that is split over the ranks.
+_SPLIT_TOKENS = 12
+
+
+def check_packing(passes: Passes) -> Passes:
+    """Turn on packing if the model gives each packed row the same result as that row alone."""
+    task, packed = passes.task, passes.with_reason("packed_rows", None)
+    if task.settings.torch_compile and task.settings.do_train and not task.is_causal:
+        return without_packing(passes, "attention in bands would break the compiled graph")
+    try:
+        reason = enable_packing(passes.model.module) or _fault_among(packed, *_packing_probes(packed))
+    except Exception as error:
+        if not (reason := known_lack(error)):
+            raise
+    return without_packing(passes, reason) if reason else packed
+
+
+def without_packing(passes: Passes, reason: str) -> Passes:
+    """Turn packing off, and tell the user why. A run with --sequence_parallel needs packing, and is refused."""
+    if passes.model.sequence_shard:
+        raise splitting_error(reason)
+    disable_packing(passes.model.module)
+    logger.info(f"Rows are length-sorted and padded, not packed: {reason}.")
+    return passes.with_reason("packed_rows", reason)
+
+
+def _packing_probes(passes: Passes) -> tuple[Probe, Probe, Probe]:
+    """Return probes of one row: packed after a first row, packed after another of the same length, and alone."""
+    if passes.task.is_causal:
+        first, other, tokens = passes.three_rows()
+        after_first, after_other = (passes.last_in_pack([lead, tokens], [0, 0]) for lead in (first, other))
+        return after_first, after_other, passes.alone(tokens)
+    encoder, row = passes.task.encoder, passes.task.encoder.probe_row(5)
+
+    def after(*lead: Row) -> Probe:
+        return Probe(lambda: passes.head_states(passes.collate([*lead, row]))[0, -row["target_size"] :])
+
+    other_pair = encoder.encode(Tokens(encoder.probe_tokens(8, seed=1), encoder.probe_tokens(6, seed=2)))
+    return after(encoder.probe_row(6)), after(other_pair), after()
+
+
+def _prefix_probes(passes: Passes) -> tuple[Probe, Probe, Probe]:
+    """Return probes of one row: sharing its prefix with a first row, with another of the same length, and alone."""
+    first, other, second = passes.three_rows()
+    row = first[:3] + second
+    after_first, after_other = (passes.last_in_pack([first[:3] + rest, row], [0, 3]) for rest in (first, other))
+    return after_first, after_other, passes.alone(row)
+
+
+def _fault_among(passes: Passes, after_first: Probe, after_other: Probe, alone: Probe) -> str | None:
+    if not passes.comparison.is_independent(after_first, after_other):
+        return "packed rows would see each other"
+    if not passes.comparison.agree(after_first, alone):
+        return "a packed row would not get its own positions"
+    return None
+
+
+def check_sharing(passes: Passes) -> Passes:
+    """Turn on shared prefixes for a decoder, if a row gets the same result after a shared prefix as alone."""
+    model, is_asked = passes.model, passes.task.settings.share_prefixes
+    if not model.paths.packs:
+        reason: str | None = NOT_PACKED
+    elif is_asked is False:
+        reason = "--share_prefixes is off"
+    # A recurrent layer that restarts at position 0 keeps packed rows apart, but still runs from one branch into the next.
+    elif not (reason := sharing_obstacle(model.module)) and _fault_among(passes, *_prefix_probes(passes)):
+        reason = "a row would not get its own result after a shared prefix"
+    if model.paths.packs and model.device.type == "cuda" and model.attention_fallbacks:
+        fallbacks = "; ".join(sorted(model.attention_fallbacks))
+        logger.info(f"Attention runs without the variable-length kernel: {fallbacks}.")
+    if is_asked and reason:
+        logger.info(f"No prefixes are shared: {reason}.")
+    if model.sequence_shard and (fault := sharing_obstacle(model.module) or splitting_fault(passes)):
+        raise splitting_error(fault)
+    return passes.with_reason("shared_prefixes", reason)
+
+
+def splitting_fault(passes: Passes, last_position: int = 0) -> str | None:
+    """Compare a short row split over the ranks with the same row whole. Its last token gets `last_position`."""
+    model, shard, comparison = passes.model, passes.model.sequence_shard, passes.comparison
+    assert shard
+    length = max(3 * shard.size, _SPLIT_TOKENS - _SPLIT_TOKENS % shard.size)
+    inputs, pack, _ = lay_out([passes.task.encoder.probe_tokens(length, seed=4)], [0])
+    inputs["position_ids"][0, -1] = max(last_position, length - 1)
+
+    def whole() -> Any:
+        with replace(model, sequence_shard=None).attending({"inputs": inputs, "pack": pack}):
+            return passes.token_outputs(inputs)
+
+    def split() -> Any:
+        with model.attending({"inputs": inputs, "pack": pack}):
+            own = passes.token_outputs({name: shard.own_part(tensor) for name, tensor in inputs.items()})
+        return shard.joined(own[None])[0]
+
+    is_same = comparison.agree(Probe(split), Probe(whole))
+    if is_same and comparison.settings.is_rounded_coarsely and not last_position:
+        # A layer that mixes tokens also runs from one branch into the next, which shows even below the rounding noise.
+        is_same = comparison.is_independent(*_prefix_probes(passes)[:2])
+    return None if is_same else "some layer other than attention looks at earlier tokens"

@@ -1,0 +1,158 @@
+"""The start-up checks that refuse a model, because no layout could train it exactly."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from contextlib import ExitStack
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from ds_toolkit.batching.collate import padded_inputs
+from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
+from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.probe import Probe
+from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.data.rows import Row
+from ds_toolkit.errors import UserError
+from ds_toolkit.ops.sampler import Completion, Group
+from ds_toolkit.rl.sampling import Sampling
+from ds_toolkit.tasks.parts.balancing import Routers
+
+# How many tokens of each completion the check of the key-value cache samples.
+_SAMPLED_TOKENS = 3
+
+
+def _are_close(together: Tensor, alone: Tensor) -> bool:
+    # A new head's logits may be near zero, while their rounding error comes from hidden states near one.
+    return bool((alone - together).norm() <= FP32_TOLERANCE * together.norm().clamp(min=1))
+
+
+def require_independent_rows(
+    passes: Passes,
+    together: Callable[[list[Row]], Tensor],
+    alone: Callable[[Row], Tensor],
+    closeness: Closeness = _are_close,
+    outputs: Tensor | None = None,
+) -> None:
+    """Refuse a model whose outputs for two rows in a padded batch differ from those for each row alone.
+
+    Both functions return their rows' outputs in order, along the first dimension. `outputs` is what `together` gives
+    for the encoder's `probe_rows`, if the caller has that already.
+    """
+    encoder, comparison, rows = passes.task.encoder, passes.comparison, passes.task.encoder.probe_rows()
+    batched = Probe(partial(together, rows), outputs)
+    is_independent = comparison.agree(batched, Probe(lambda: torch.cat([alone(row) for row in rows])), closeness)
+    if is_independent and comparison.settings.is_rounded_coarsely:
+        # A dependence below the rounding noise still shows when only the first row's tokens change. That row keeps its
+        # last token, since a classifier may look for it.
+        tokens = rows[0]["input_ids"]
+        other = rows[0] | {"input_ids": [*encoder.probe_tokens(len(tokens) - 1, seed=8), tokens[-1]]}
+        beside_other = Probe(partial(together, [other, rows[1]]))
+        of_second = itemgetter(slice(len(alone(rows[0])), None))
+        is_independent = comparison.is_independent(batched.part(of_second), beside_other.part(of_second))
+    if not is_independent:
+        raise UserError(
+            "This model gives a row another result beside other rows or padding than alone, so training would "
+            "depend on the strategy. Use another model, or try --attn_implementation eager."
+        )
+
+
+def require_causal(passes: Passes) -> None:
+    """Refuse a model whose outputs for a row's first tokens change with its later tokens."""
+    _, other, row = passes.three_rows()
+    probes = (passes.alone(tokens).part(lambda outputs: outputs[:3]) for tokens in (row, row[:3] + other[:2]))
+    if not passes.comparison.is_independent(*probes):
+        raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
+
+
+def require_reward_model(passes: Passes) -> None:
+    """Refuse a classifier that does not score a row at its last token, whatever else is in the batch."""
+    model = passes.model
+    if model.token_scores(model.module, passes.collate(passes.task.encoder.probe_rows()))[1].shape != (2, 7, 1):
+        raise UserError(
+            "This model's classifier does not score each token. Use a decoder, such as the model whose answers it is "
+            "to score."
+        )
+    require_causal(passes)
+    require_independent_rows(
+        passes,
+        together=passes.outputs,
+        alone=lambda row: model.module(**model.inputs(passes.collate([row]))).logits.flatten().to(model.device),
+    )
+
+
+def require_usual_balancing_loss(passes: Passes) -> None:
+    """Refuse a mixture of experts whose own balancing loss differs from the one that `Routers` computes.
+
+    Both losses are computed from the same logits in fp32, so the run's precision does not matter.
+    """
+    module, remedy = passes.model.module, "Set --router_aux_loss_coef to 0."
+    inputs = passes.model.inputs({"inputs": padded_inputs([*passes.three_rows()[1:]], passes.task.encoder.pad_id)})
+    routers, weights = Routers(module), inputs["attention_mask"].flatten()
+    with routers.recording() as recorded, ExitStack() as undo:
+        for part in module.modules():
+            if isinstance(part, PreTrainedModel):
+                undo.enter_context(part.register_forward_hook(_upcast_router_logits))
+        own = getattr(module(**inputs, output_router_logits=True), "aux_loss", None)
+    logits = [layer.float() for layer in recorded]
+    if not (logits and isinstance(own, Tensor) and all(layer.shape[:-1].numel() == len(weights) for layer in logits)):
+        raise UserError(f"This model does not report its routers' logits and their balancing loss. {remedy}")
+    found = routers.loss(logits, weights, routers.choices(logits, weights))
+    if not abs(found - own) <= FP32_TOLERANCE * own:
+        raise UserError(
+            f"This model's balancing loss ({float(own):.6g}) is not the usual one ({float(found):.6g}), which "
+            f"alone can be computed for a whole step. {remedy}"
+        )
+
+
+def _upcast_router_logits(_module: nn.Module, _inputs: Any, output: Any) -> None:
+    if getattr(output, "router_logits", None):
+        output.router_logits = tree_map_only(Tensor, Tensor.float, output.router_logits)
+
+
+def require_exact_cache(passes: Passes, sampling: Sampling) -> None:
+    """Sample a few tokens with the key-value cache, and refuse a model whose plain pass over them differs."""
+    task, model, comparison = passes.task, passes.model, passes.comparison
+    prompts = [task.encoder.probe_tokens(length, seed=length) for length in (6, 3)]
+    sampler = replace(sampling.sampler(model.module, model.device), ends=(), max_length=_SAMPLED_TOKENS)
+    sample = partial(sampler.sample, [Group(prompt, [0, 1]) for prompt in prompts])
+
+    def completed(prompt: list[int], tokens: list[int]) -> Row:
+        row, labels = task.encoder.probe_row(2), [IGNORED] * len(prompt) + tokens
+        return row | {"input_ids": prompt + tokens, "labels": labels, "source_size": len(labels)}
+
+    drawn = sample()
+    rows = [completed(prompts[index // 2], completion.tokens) for index, completion in enumerate(drawn)]
+    batch = task.collator(rows, model.batch_format)
+
+    def sums_of(completions: list[Completion]) -> Tensor:
+        return torch.tensor([completion.log_probability for completion in completions])
+
+    def plain_sums() -> Any:
+        return task.objective.outputs(model, model.module, batch).view(len(drawn), -1).sum(dim=1).cpu()
+
+    def cached_states() -> Tensor:
+        head, seen = model.module.get_output_embeddings(), list[Tensor]()
+        with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0][:, -1])):
+            sample()
+        # The first pass reads the prompts, and has no cache yet.
+        return torch.stack(seen[1:_SAMPLED_TOKENS], dim=1)
+
+    def plain_states() -> Tensor:
+        states = model.supervision(batch).pick(passes.head_states(batch))
+        return states[batch["picks"].tolist()].view(len(drawn), _SAMPLED_TOKENS, -1)[:, 1:]
+
+    is_exact = comparison.agree(Probe(lambda: sums_of(sample()), sums_of(drawn)), Probe(plain_sums))
+    if is_exact and comparison.settings.is_rounded_coarsely:
+        # In half precision, a fault stands out from the noise more in the hidden states than in a few sums.
+        is_exact = comparison.agree(Probe(cached_states), Probe(plain_states))
+    if not is_exact:
+        raise UserError(
+            "With its cache this model gives other probabilities than without, so it would not learn from its own "
+            "samples. Use another model, or try --attn_implementation eager."
+        )

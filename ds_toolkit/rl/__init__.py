@@ -1,0 +1,1 @@
+"""Reinforcement learning: sampling completions, and the functions and models that reward them."""

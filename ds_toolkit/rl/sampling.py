@@ -1,0 +1,90 @@
+"""What the engine needs to sample completions, score them, and make training rows of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NotRequired
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ds_toolkit.batching.batches import AnswerBatch
+from ds_toolkit.data.rollouts import completed
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.ops.sampler import Completion, Sampler
+from ds_toolkit.rl.rewards import Rewards
+from ds_toolkit.tokenize.decoder import end_tokens
+from ds_toolkit.tokenize.encoder import Encoder
+
+
+class RolloutBatch(AnswerBatch):
+    """A batch of prompts with their sampled completions. The step source adds the optional keys."""
+
+    # For each row, the number of its completion within the step.
+    members: list[Any]
+    # (rows,): each completion's advantage, and the weight of each of its tokens in the step's loss.
+    advantages: NotRequired[Tensor]
+    weights: NotRequired[Tensor]
+    # One over the step's count of learnt tokens.
+    per_token: NotRequired[float]
+    # (learnt tokens,): log-probabilities under the reference model, and under the model that sampled. `old` is absent
+    # while the model has not changed since it sampled.
+    reference: NotRequired[Tensor]
+    old: NotRequired[Tensor]
+    keep: NotRequired[Callable[[Tensor], None]]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The part of a task whose rows are prompts, and whose micro-batches are made of their scored completions."""
+
+    encoder: Encoder
+    rewards: Rewards
+    completion_length: int
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return ("reward", *(f"rewards/{name}/mean" for name in self.rewards.names))
+
+    def sampler(self, model: Any, device: torch.device) -> Sampler:
+        ends, settings = frozenset(end_tokens(model.generation_config)), self.encoder.settings
+        return Sampler(model, device, ends, self.completion_length, settings.value('temperature'), settings.value('top_p'))
+
+    def text_of(self, completion: Completion) -> str:
+        """Decode a completion for the reward functions. Special tokens stay, except the end token and padding."""
+        tokens = completion.tokens if completion.is_truncated else completion.tokens[:-1]
+        if self.encoder.source.tokenizer is None:
+            return self.encoder.decode(tokens)
+        return self.encoder.spell([token for token in tokens if token != self.encoder.tokenizer.pad_token_id])
+
+    def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Return the weight of each completion's tokens in the step's loss, given all completions' learnt lengths."""
+        counts = {
+            "dapo": np.full(len(lengths), lengths.sum()),
+            "grpo": lengths * len(lengths),
+            "dr_grpo": np.full(len(lengths), len(lengths) * self.completion_length),
+        }
+        return np.asarray((lengths > 0) / counts[str(self.encoder.settings.value('loss_type'))].clip(min=1))
+
+    def worst_case_rows(self, rows: Rows, count: int) -> Rows:
+        """Return the `count` longest prompts, each with a group of full-length completions that share no token."""
+        longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
+        encoder, size = self.encoder, self.encoder.settings.value('num_generations')
+        usual = encoder.usual_length - self.completion_length
+        prompts = [
+            row["input_ids"] if rows.sequences.has_tokens else encoder.probe_tokens(usual, seed)
+            for seed, row in enumerate(rows.take(longest))
+        ]
+        completions = [np.full(self.completion_length, member % encoder.vocabulary) for member in range(size)]
+        return completed(rows, [prompt for prompt in prompts for _ in range(size)], completions * count, together=size)
+
+    def facts(self) -> dict[str, str]:
+        settings, rewards = self.encoder.settings, zip(self.rewards.names, self.rewards.weights, strict=True)
+        top_p = f" and top_p {settings.value('top_p'):g}" if settings.value('top_p') < 1 else ""
+        repeats = f", for {settings.value('num_iterations')} steps each" if settings.value('num_iterations') > 1 else ""
+        return {
+            "sampling": f"{settings.value('num_generations')} completions of at most {self.completion_length} tokens for each "
+            f"prompt, at temperature {settings.value('temperature'):g}{top_p}{repeats}",
+            "reward": " + ".join(name if weight == 1 else f"{weight:g} x {name}" for name, weight in rewards),
+        }

@@ -1,0 +1,174 @@
+"""Classification and regression: from one text or a pair of texts to a class, a set of classes or a number."""
+
+from ds_toolkit.tasks.classification.encoder import ClassificationFlags
+from itertools import chain
+from dataclasses import dataclass
+from typing import Self, TypedDict
+from ds_toolkit.batching.batches import BatchFormat
+from ds_toolkit.batching.collate import padded, padded_inputs
+from ds_toolkit.tasks.classification import stored_head
+from ds_toolkit.tasks.classification.encoder import ClassificationEncoder
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.parts.objective import Loss, Objective
+from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tasks.task import Task
+import copy
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import Example, Labelled, RowSchema
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.data.survey import typical_record
+from ds_toolkit.errors import UserError, require_extra
+from ds_toolkit.metrics import labels as label_metrics
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.inspect.meta_model import without_cache
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.models.stored import cross_encoder
+from ds_toolkit.models.stored.files import read_model_json
+
+
+class ClassificationBatch(TypedDict):
+    """A padded batch of texts with their targets."""
+
+    # Each (rows, length).
+    inputs: dict[str, Tensor]
+    # (rows,) for a class or a number, and (rows, classes) for a set of classes.
+    targets: Tensor
+    # (rows,): 1 for a row that has a target, and otherwise 0.
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class ClassificationCollator:
+    """Pads the rows, and stacks their targets."""
+
+    encoder: ClassificationEncoder
+
+    def __call__(self, rows: list[Row], form: BatchFormat) -> ClassificationBatch:
+        rows = rows or [self.encoder.probe_row(2)]
+        inputs = padded_inputs([row["input_ids"] for row in rows], self.encoder.pad_id)
+        if any(row["segments"] for row in rows):
+            inputs["token_type_ids"] = padded([row["segments"] or [0] * row["source_size"] for row in rows], 0)
+        targets = _targets(self.encoder.space, [row["labels"] for row in rows], [row.get("score") for row in rows])
+        return {"inputs": inputs, "targets": targets, "weights": torch.tensor([float(row["items"]) for row in rows])}
+
+
+def _targets(space: LabelSpace, labels: list[list[int]], scores: list[float | None]) -> Tensor:
+    if space.problem == REGRESSION:
+        return torch.tensor([score or 0.0 for score in scores])
+    if space.problem == SINGLE:
+        return torch.tensor([classes[0] if classes else 0 for classes in labels])
+    targets, rows = torch.zeros(len(labels), len(space.names)), [row for row, own in enumerate(labels) for _ in own]
+    targets[rows, [*chain.from_iterable(labels)]] = 1
+    return targets
+
+
+def _losses(space: LabelSpace, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Return each row's loss. Their mean is the loss that transformers' classifiers compute."""
+    if space.problem == SINGLE:
+        return cross_entropy(_for_each_class(logits), targets, reduction="none", label_smoothing=smoothing)
+    if space.problem == MULTIPLE:
+        return binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
+    return mse_loss(logits[:, 0], targets, reduction="none")
+
+
+@dataclass(frozen=True)
+class ClassificationLoss(Objective[ClassificationBatch]):
+    """Cross-entropy for one class, binary cross-entropy for a set of classes, and squared error for a number."""
+
+    space: LabelSpace
+    smoothing: float
+
+    def outputs(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch) -> Any:
+        output = engine(**model.on_device(batch["inputs"]), **without_cache(base_model(model.module)))
+        return output.logits.to(model.device, torch.float32)
+
+    def loss(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch, *, training: bool) -> Loss:
+        logits, targets = self.outputs(model, engine, batch), batch["targets"].to(model.device)
+        losses = _losses(self.space, logits, targets, self.smoothing if training else 0.0)
+        return Loss(torch.sum(losses * batch["weights"].to(model.device)))
+
+
+@dataclass
+class ClassPredictor(Predictor):
+    """Predicts each row's logits, and scores them as classes or as numbers."""
+
+    encoder: ClassificationEncoder
+
+    @property
+    def space(self) -> LabelSpace:
+        return self.encoder.space
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        as_binary = label_metrics.names_for(stored_head.ZERO_OR_ONE) if self.encoder.may_be_binary else ()
+        return (*label_metrics.names_for(self.space), *as_binary)
+
+    def predict(self, model: LoadedModel, rows: list[Row], synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        return list(self.outputs(model, rows)[: len(rows)].cpu().numpy())
+
+    def target_of(self, row: Row) -> Any:
+        return self.encoder.target_of(row)
+
+    def _probabilities(self, logits: Tensor) -> Any:
+        return (_for_each_class(logits).softmax(dim=-1) if self.space.problem == SINGLE else logits.sigmoid()).numpy()
+
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        known = torch.from_numpy(rows.column("items") > 0)
+        if not known.any():
+            return {}
+        logits = torch.from_numpy(np.stack(predictions))[known]
+        targets = _targets(self.space, rows.values("labels"), rows.values("score"))[known]
+        loss = {"loss": float(_losses(self.space, logits, targets).double().mean())}
+        if not logits.isfinite().all():
+            return loss
+        if self.space.problem == REGRESSION:
+            scores = loss | label_metrics.correlations(logits[:, 0].numpy(), targets.numpy())
+            if self.encoder.may_be_binary and set(targets.tolist()) <= {0, 1}:
+                both, classes = _for_each_class(logits), targets.long()
+                scores["loss"] = float(cross_entropy(both.double(), classes))
+                scores |= label_metrics.class_scores(stored_head.ZERO_OR_ONE, both.softmax(1).numpy(), classes.numpy())
+            return scores
+        return loss | label_metrics.class_scores(self.space, self._probabilities(logits), targets.long().numpy())
+
+    def present(self, prediction: Any) -> dict[str, Any]:
+        if self.space.problem == REGRESSION:
+            return {"prediction": float(prediction[0])}
+        probabilities = self._probabilities(torch.from_numpy(prediction)).tolist()
+        chances = dict(zip(map(str, self.space.names), probabilities, strict=True))
+        chosen = [name for name, chance in chances.items() if chance > 0.5]
+        best = max(chances, key=chances.__getitem__)
+        return {"prediction": best if self.space.problem == SINGLE else chosen, "probabilities": chances}
+
+
+class Classification(Task[ClassificationBatch]):
+    """Trains a classifier or a regressor."""
+
+    name = "classification"
+    flags_class = ClassificationFlags
+    head = Head.CLASSIFIER
+    has_loss_pass = False
+
+    @classmethod
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+        encoder = ClassificationEncoder(source, settings, training)
+        collator = ClassificationCollator(encoder)
+        objective = ClassificationLoss(encoder.space, settings.label_smoothing_factor)
+        return cls(encoder, collator, objective, ClassPredictor(collator, objective, encoder))
+
+
+def _for_each_class(logits: Tensor) -> Tensor:
+    """Turn a single logit into two, the first of them 0. Their softmax then equals the single logit's sigmoid."""
+    return torch.cat([torch.zeros_like(logits), logits], dim=-1) if logits.shape[-1] == 1 else logits

@@ -1,0 +1,1 @@
+"""The parts that several tasks are composed of, and their interfaces."""

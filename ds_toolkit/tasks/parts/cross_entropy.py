@@ -1,0 +1,34 @@
+"""The objective of supervised training: the cross-entropy of the tokens to predict."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ds_toolkit.batching.batches import TokenBatch
+from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.parts.objective import Loss, Objective
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Objective[TokenBatch]):
+    """The cross-entropy summed over a batch's targets. Label smoothing applies in training only."""
+
+    smoothing: float = 0.0
+
+    def loss(self, model: LoadedModel, engine: nn.Module, batch: TokenBatch, *, training: bool) -> Loss:
+        return token_loss(model, engine, batch, model.supervision(batch, self.smoothing if training else 0.0))
+
+
+def token_loss(model: LoadedModel, engine: nn.Module, batch: TokenBatch, targets: Supervision) -> Loss:
+    """Run the batch, sum the loss that `targets` defines, and count the targets that were the likeliest token."""
+    with model.attending(batch):
+        loss = summed_loss(engine, model.module, model.inputs(batch), targets, model.paths.logit_transform)
+    if shard := model.shard_of(batch):
+        own = torch.stack([loss.double(), sum(targets.hits or (), loss.new_zeros((), dtype=torch.float64))])
+        loss, all_hits = shard.total(own)
+        return Loss(loss.float(), {"mean_token_accuracy": all_hits} if targets.hits is not None else {})
+    # In a pipeline, only the stage with the head has seen logits.
+    hits = {"mean_token_accuracy": torch.stack(targets.hits).sum().to(model.device)} if targets.hits else {}
+    return Loss(loss.to(model.device), hits)

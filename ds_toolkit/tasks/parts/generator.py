@@ -1,0 +1,151 @@
+"""The predictor of models that generate text."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from ds_toolkit.batching.collate import padded
+from ds_toolkit.data.images import RowImage, moved, within
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.errors import UserError
+from ds_toolkit.metrics.text import NAMES, text_scores
+from ds_toolkit.models.source import loading
+from ds_toolkit.ops.cast_experts import experts_cast_once
+from ds_toolkit.tasks.parts.generated import Generated
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tokenize.decoder import end_tokens
+from ds_toolkit.tokenize.encoder import NO_LIMIT, USUAL_LENGTH, Encoder
+
+_USUAL_NEW_TOKENS = 256
+
+
+class TextGenerator(Predictor):
+    """Generates an answer to each row's prompt, and scores it against the row's own answer."""
+
+    def __init__(self, encoder: Encoder, answer_length: int | None = None) -> None:
+        """Set the generator up. With an `answer_length`, every answer gets room for that many tokens."""
+        self.encoder, self.settings = encoder, encoder.settings
+        self.is_decoder = not encoder.source.config.is_encoder_decoder
+        # The positions that a prompt and its answer share. An encoder-decoder has separate ones for each.
+        self._positions = (encoder.source.position_limit if self.is_decoder else None) or NO_LIMIT
+        self._answer_length, settings = answer_length, encoder.settings
+        usual = settings.max_target_length or _USUAL_NEW_TOKENS
+        self._set_lengths(encoder.length_of("generation_max_length", usual))
+        self.generation_config = _read_generation_config(settings.generation_config)
+
+    def _set_lengths(self, new_tokens: int) -> None:
+        """Divide the model's positions between a prompt and its answer.
+
+        A prompt of up to `longest_whole_prompt` tokens is read whole. A longer one is cut to `max_prompt_length`.
+        """
+        is_given, max_length = bool(self.settings.generation_max_length), self.encoder.max_length
+        self.max_new_tokens = new_tokens if is_given else min(new_tokens, self._positions // 2)
+        self.max_prompt_length = min(self._positions - self.max_new_tokens, max_length)
+        if self.max_prompt_length < 1:
+            raise UserError(
+                f"--generation_max_length takes all {self._positions} positions, and leaves no prompt. Lower it."
+            )
+        # A prompt is cut to make room for its answer only if a flag asks for that room.
+        self.longest_whole_prompt = self.max_prompt_length if is_given else min(self._positions - 1, max_length)
+        if self._answer_length:
+            self.max_new_tokens, self.max_prompt_length = self._answer_length, max_length - self._answer_length
+
+    def make_room_for_answers(self, longest: int) -> None:
+        """Let generation write an answer of this many tokens, unless a flag limits its length."""
+        if not (self.settings.generation_max_length or self.settings.max_target_length):
+            longest = min(longest, self.encoder.longest_target() or longest, USUAL_LENGTH)
+            self._set_lengths(max(self.max_new_tokens, longest))
+
+    def longest_independent_prompt(self, new_tokens: int | None = None) -> int:
+        """Return the most tokens that a prompt may have without changing the answers to shorter ones in its batch.
+
+        A decoder's batch ends when one text fills the model's positions. LongRoPE also changes the frequencies of a
+        whole batch once one text passes the model's original length.
+        """
+        if not self.is_decoder:
+            return NO_LIMIT
+        rope = getattr(self.encoder.source.config.get_text_config(), "rope_parameters", None) or {}
+        original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        new_tokens = new_tokens or max(self.max_new_tokens, getattr(self.generation_config, "max_new_tokens", 0) or 0)
+        return int((original or self._positions) - new_tokens)
+
+    def predict(self, model: LoadedModel, rows: list[Row], synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        # The search is deterministic, unless the user's own generation config samples.
+        config = copy.deepcopy(self.generation_config or model.module.generation_config)
+        if self.generation_config is None:
+            config.do_sample, config.temperature, config.top_k, config.top_p = False, None, None, None
+        if self.generation_config is None or self.settings.generation_max_length or not config.max_new_tokens:
+            config.max_new_tokens = self.max_new_tokens
+        config.num_beams = beams or self.settings.generation_num_beams or config.num_beams
+        config.num_return_sequences = 1
+        return [output._replace(text=output.text.strip()) for output in self.generate(model, rows, config, synced_gpus)]
+
+    def generate(
+        self, model: LoadedModel, rows: list[Row], config: Any, synced_gpus: bool, **options: Any
+    ) -> list[Generated]:
+        """Return the new text of each sequence that the config asks for. `options` go to transformers' `generate`."""
+        encoder, vision, own_config = self.encoder, self.encoder.images, model.module.generation_config
+        ends = end_tokens(config) or end_tokens(own_config)
+        # A row that ends at a stop string has no end token, so its padding must be one.
+        filler = ends[0] if ends else encoder.pad_id
+        config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
+        side = "left" if self.is_decoder else "right"
+        prompts, images = map(list, zip(*map(self._prompt_of, rows), strict=True)) if rows else ([], [])
+        fed = prompts or [encoder.probe_tokens(1, seed=0)]
+        config.max_new_tokens = min(config.max_new_tokens, self._positions - max(map(len, fed)))
+        if vision and synced_gpus and not any(images):
+            # Other ranks may run the vision tower, and all ranks must gather its weights together.
+            fed, images = [*fed, vision.blank_row["input_ids"]], [vision.blank_row["images"]]
+        mask = padded([[1] * len(prompt) for prompt in fed], 0, side)
+        # Each row is padded with one of its own tokens, since a repetition penalty counts padding too.
+        features = vision.feature_tokens if vision else ()
+        own = [[next((token for token in prompt if token not in features), encoder.pad_id)] for prompt in fed]
+        tokens = padded(fed, 0, side).where(mask.bool(), torch.tensor(own))
+        options |= model.on_device({"input_ids": tokens, "attention_mask": mask})
+        if vision and any(images):
+            options |= model.pixel_inputs(vision.pixels(images)) | model.on_device(vision.token_types(tokens))
+        with experts_cast_once(model.module):
+            output = model.module.generate(generation_config=config, synced_gpus=synced_gpus, **options)
+        new = output[: len(output) // len(fed) * len(prompts), tokens.shape[1] if self.is_decoder else 1 :].tolist()
+        return [Generated.of(sequence, ends, config, own_config, encoder.decode) for sequence in new]
+
+    def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
+        """Return a row's prompt and its images. A prompt that is too long loses its middle, with any image there.
+
+        Its start is kept for the system prompt or the instruction, and its end for the question.
+        """
+        size, images = row["prompt_size"], row.get("images", [])
+        tokens = row["input_ids"][:size] + (row.get("prompt_end") or [])
+        if len(tokens) <= self.longest_whole_prompt:
+            return tokens, within(images, 0, size)
+        gap_start = self.max_prompt_length // 2
+        gap_end = len(tokens) - (self.max_prompt_length - gap_start)
+        gap_start = min([gap_start, *(image["start"] for image in images if image["end"] > gap_start)])
+        gap_end = max([gap_end, *(image["end"] for image in images if image["start"] < gap_end)])
+        kept = within(images, 0, gap_start) + moved(within(images, gap_end, size), gap_start)
+        return tokens[:gap_start] + tokens[gap_end:], kept
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return NAMES if self.settings.predict_with_generate else ()
+
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]
+        if not pairs:
+            return {}
+        return text_scores([pair[0].text for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+
+    def present(self, prediction: Generated) -> dict[str, Any]:
+        return {"prediction": prediction.text, "finish_reason": prediction.finish_reason}
+
+
+def _read_generation_config(name: str | None) -> Any:
+    if name is None:
+        return None
+    path = Path(name)
+    with loading("generation config", name):
+        return GenerationConfig.from_pretrained(*((path.parent, path.name) if path.is_file() else (name,)))

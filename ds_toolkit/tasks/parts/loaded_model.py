@@ -1,0 +1,110 @@
+"""The model that a rank has loaded, and the ways in which an objective runs it on a batch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_toolkit.batching.batches import BatchFormat, ModelBatch, TokenBatch
+from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.load.new_layers import label_layer
+from ds_toolkit.ops.attention.packing import rows_of
+from ds_toolkit.ops.attention.ulysses import SequenceShard
+from ds_toolkit.ops.loss.head_loss import Supervision
+from ds_toolkit.ops.loss.log_probabilities import log_probabilities
+from ds_toolkit.tasks.parts.fast_paths import FastPaths
+from ds_toolkit.tokenize.images import Pixels
+from ds_toolkit.utils import hardware
+
+
+@dataclass
+class LoadedModel:
+    """A model on this rank, with its fast paths. A job starts with an empty one, which set-up fills in.
+
+    Wherever a method takes an `engine`, that is the module itself, or DDP or DeepSpeed's engine around it.
+    """
+
+    module: Any = None
+    device: torch.device = hardware.CPU
+    paths: FastPaths = field(default_factory=FastPaths)
+    # See `BatchFormat`.
+    sequence_shard: SequenceShard | None = None
+    needs_image: bool = False
+    # For a teacher or a reference model: the context in which its forward passes must run.
+    running: Callable[[], AbstractContextManager[None]] = nullcontext
+    # Why packed attention could not use the variable-length kernel. Forward passes add to this set.
+    attention_fallbacks: set[str] = field(default_factory=set)
+
+    @cached_property
+    def second(self) -> "LoadedModel":
+        """The teacher or the reference model, which reads batches of the same format."""
+        return LoadedModel()
+
+    @property
+    def batch_format(self) -> BatchFormat:
+        return BatchFormat(self.paths.packs, self.sequence_shard, self.needs_image)
+
+    def inputs(self, batch: ModelBatch) -> dict[str, Any]:
+        """Return the model's keyword arguments for a batch, on its device."""
+        inputs = self.on_device(batch["inputs"]) | self.pixel_inputs(batch.get("pixels")) | {"use_cache": False}
+        return inputs | {"decoder_input_ids": self._decoder_inputs(batch)} if "decoder_labels" in batch else inputs
+
+    def on_device(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+    def pixel_inputs(self, pixels: Pixels | None) -> dict[str, Tensor]:
+        return pixels.on(self.device, self.module.get_input_embeddings().weight.dtype) if pixels else {}
+
+    def _decoder_inputs(self, batch: ModelBatch) -> Tensor:
+        labels = batch["decoder_labels"].to(self.device)
+        if hasattr(self.module, "prepare_decoder_input_ids_from_labels"):
+            shifted: Tensor = self.module.prepare_decoder_input_ids_from_labels(labels=labels)
+        else:
+            start = torch.full_like(labels[:, :1], self.module.config.decoder_start_token_id)
+            shifted = torch.cat([start, labels[:, :-1]], dim=1)
+            shifted = shifted.masked_fill(shifted == IGNORED, batch["pad_id"])
+        # Each model shifts padded labels in its own way, so the decoder's inputs are packed only after the shift.
+        if "unpadded" in batch:
+            return shifted.flatten().index_select(0, batch["unpadded"].to(self.device))[None]
+        return shifted
+
+    def shard_of(self, batch: ModelBatch) -> SequenceShard | None:
+        """Return this rank's place among the ranks that split the batch. A padded batch is never split."""
+        return self.sequence_shard if "pack" in batch else None
+
+    def attending(self, batch: ModelBatch) -> AbstractContextManager[None]:
+        """Return a context in which attention knows where the batch's packed rows lie."""
+        return rows_of(self.module, batch.get("pack"), self.attention_fallbacks, self.shard_of(batch))
+
+    def over_all_tokens(self, batch: ModelBatch, sums: Tensor) -> Tensor:
+        """Add up the sums of the ranks that split this batch's tokens, if any do."""
+        shard = self.shard_of(batch)
+        return shard.total(sums) if shard else sums
+
+    def supervision(self, batch: TokenBatch, smoothing: float = 0.0) -> Supervision:
+        """Return the batch's positions and targets, on the device."""
+        counts = batch["counts"].to(self.device) if "counts" in batch else None
+        return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing, counts)
+
+    def log_probabilities(self, engine: nn.Module, batch: TokenBatch, targets: Supervision) -> Tensor:
+        """Run the batch, and return the log-probability of each target, as (targets,)."""
+        with self.attending(batch):
+            logs = log_probabilities(engine, self.module, self.inputs(batch), targets, self.paths.logit_transform)
+        return logs.to(self.device)
+
+    def token_scores(self, engine: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
+        """Run a decoder's classifier, and return its head's input and output at every position, not only the last."""
+        base, seen = base_model(self.module), list[tuple[Tensor, Tensor]]()
+        head = base.get_submodule(label_layer(base).partition(".")[0])
+        with (
+            self.attending(batch),
+            head.register_forward_hook(lambda _head, inputs, output: seen.append((inputs[0], output))),
+            self.module.register_forward_hook(lambda *_: seen[0][1], prepend=True),
+        ):
+            scores: Tensor = engine(**self.inputs(batch))
+        return seen[0][0], scores

@@ -1,0 +1,49 @@
+"""Odds-ratio preference optimisation (Hong et al. 2024), as TRL defines it."""
+
+from typing import Literal
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
+from ds_toolkit.config.task_flags import TaskFlags
+from ds_toolkit.tasks.parts.flags import DecoderFlags, LanguageModelFlags
+from ds_toolkit.tasks.preference.pairs import PreferenceFlags, ReferenceFlags
+from ds_toolkit.tasks.parts.objective import Loss, StepContext
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.batching.batches import Batch
+from ds_toolkit.tasks.preference.pairs import PreferenceBatch, PreferenceObjective, PreferenceTask, Scores, pairs_per_token, reward_metrics, summed, REWARD_METRICS
+from ds_toolkit.tokenize.decoder import DecoderEncoder
+from ds_toolkit.tokenize.pairs import PairEncoder
+from torch.nn.functional import logsigmoid
+
+from ds_toolkit.data.examples import IGNORED, Example
+from ds_toolkit.data.rows import Row
+
+# The odds of a certain answer would be infinite.
+_NEARLY_CERTAIN = -1e-7
+
+
+class OrpoFlags(PreferenceFlags, task="orpo"):
+    """ORPO takes only the flags that all preference tasks take."""
+
+
+class OrpoObjective(PreferenceObjective):
+    """Learns the prompt and the chosen answer, and raises that answer's odds over the rejected one's."""
+
+    def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
+        return {"per_token": pairs_per_token(context, "branches", skipped=1)}
+
+    def loss_of(self, scores: Scores, batch: PreferenceBatch) -> Loss:
+        means = scores.sums / scores.lengths
+        odds = means - (-means.clamp(max=_NEARLY_CERTAIN).expm1()).log()
+        loss = summed(
+            -self.beta * logsigmoid(odds[:, 0] - odds[:, 1]), reward_metrics(self.beta * means), scores.is_real
+        )
+        supervised = -(scores.sums[:, 0].sum() + scores.prompts).float() * batch["per_token"]
+        return Loss(loss.total + supervised, {**loss.metrics, "nll_loss": supervised})
+
+
+class Orpo(PreferenceTask):
+    """Trains on pairs, without a reference model."""
+
+    name = "orpo"
+    flags_class = OrpoFlags
+    objective_class = OrpoObjective
+    learns_prompt = True

@@ -1,0 +1,173 @@
+"""A reward model: a decoder with one output, trained on pairs with the Bradley-Terry loss."""
+
+from typing import Literal
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
+from ds_toolkit.config.task_flags import TaskFlags
+from ds_toolkit.tasks.parts.flags import DecoderFlags, LanguageModelFlags
+from ds_toolkit.tasks.preference.pairs import PreferenceFlags, ReferenceFlags
+from ds_toolkit.tasks.parts.objective import Loss, StepContext
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.batching.batches import Batch
+from ds_toolkit.tasks.preference.pairs import PreferenceBatch, PreferenceObjective, PreferenceTask, Scores, pairs_per_token, reward_metrics, summed, REWARD_METRICS
+from ds_toolkit.tokenize.decoder import DecoderEncoder
+from ds_toolkit.tokenize.pairs import judged_row, show_pair, why_alike
+from typing import Self, TypedDict
+from dataclasses import dataclass
+from ds_toolkit.batching.batches import BatchFormat, ModelBatch
+from ds_toolkit.batching.collate import DecoderCollator
+from ds_toolkit.tasks.parts.objective import Objective
+from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tasks.task import Task
+import copy
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, softplus
+
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, RowSchema
+from ds_toolkit.data.fields import Fields, by_plain_name
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rows import Row
+from ds_toolkit.data.schemas.generative import has_sides, recognise
+from ds_toolkit.data.schemas.preferences import pair_shape
+from ds_toolkit.data.sequences import branches_of
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import REWARD_LABEL, Head
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.load.new_layers import label_layer
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.attention.ulysses import ELSEWHERE
+from ds_toolkit.tokenize.chat import Encoded
+from ds_toolkit.tokenize.delimiters import SPELT
+from ds_toolkit.tokenize.rendered import RENDERED
+
+logger = logging.getLogger(__name__)
+
+
+class RewardFlags(TaskFlags, task="reward"):
+    """The flags of --task reward."""
+
+    accepts = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes")
+
+    center_rewards_coefficient: float = flag(
+        0.0, "the weight of a penalty that pulls each pair's mean reward towards zero", CHECKED, at_least=0
+    )
+
+
+class RewardEncoder(DecoderEncoder):
+    """Encodes each side of a pair as a whole sequence to score. A test file may have single sequences."""
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        super().__init__(source, settings, Head.CLASSIFIER)
+        replaces_head = source.head is Head.CLASSIFIER and source.config.num_labels != 1
+        if settings.do_train is False and (replaces_head or source.head is not Head.CLASSIFIER):
+            raise UserError("This model has no trained reward head. Train one first, with --train_file.")
+        if replaces_head:
+            logger.info(f"The model's head has {source.config.num_labels} outputs, so it is replaced.")
+        config: Any = copy.deepcopy(source.config)
+        config.problem_type, config.id2label, config.label2id = "regression", {0: REWARD_LABEL}, {REWARD_LABEL: 0}
+        self.source = replace(self.source, config=self.with_pad_token(config), replaces_head=replaces_head)
+
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
+        is_single = split == "test" and not has_sides(by_plain_name(fields))
+        settings = self.prompting.with_prompt_column(fields)
+        return self.adopt(recognise(fields, settings, source, True) if is_single else pair_shape(fields, settings, source))
+
+    def encode(self, example: Example) -> Row:
+        if not isinstance(example, Preference):
+            return judged_row(self, [self._whole(example)]) | {"items": 0}
+        row = judged_row(self, [self._whole(example.chosen), self._whole(example.rejected)])
+        return row | {"score": example.margin, "reference": None, "learnt": row["items"]}
+
+    def _whole(self, example: Example) -> Encoded:
+        """Tokenise an example as a user of the model will. Every token counts as learnt, since all are scored."""
+        if isinstance(example, Chat):
+            example = replace(example, first_learnt=len(example.messages))
+        encoded = self.sequences.of(example)[-1].encoded
+        remark = encoded.remark if encoded.remark in (RENDERED, SPELT) else None
+        return encoded._replace(labels=encoded.tokens, answers=encoded.tokens, remark=remark)
+
+    def show(self, row: Row) -> str:
+        return show_pair(self, row | {"labels": [IGNORED] * len(row["labels"])})
+
+    def why_unlearnt(self, is_cut: bool) -> str:
+        return why_alike(self.max_length, is_cut)
+
+
+class RewardBatch(ModelBatch):
+    """A batch of pairs, whose sequences alternate between chosen and rejected."""
+
+    # (sequences,): the index, in this rank's flattened input, of the token at which each sequence is scored.
+    positions: Tensor
+    # (rows,): by how much the chosen reward should be higher, and false for a row that only fills the batch.
+    margins: Tensor
+    is_real: Tensor
+
+
+@dataclass(frozen=True)
+class RewardCollator:
+    """Lays out the pairs' sequences, and finds each one's last token that is not padding, as transformers does."""
+
+    decoder: DecoderCollator
+
+    def __call__(self, rows: list[Row], form: BatchFormat) -> RewardBatch:
+        sequences, pad_id = self.decoder.sequences_of(rows, form, per_row=2), self.decoder.encoder.pad_id
+        batch, places = self.decoder.lay_out(sequences, form)
+        lengths = np.array([row["source_size"] for row in sequences])
+        last = [max(np.flatnonzero(np.array(row["input_ids"]) != pad_id), default=0) for row in sequences]
+        return RewardBatch(
+            **batch,
+            positions=torch.tensor(places[lengths.cumsum() - lengths + last]),
+            margins=torch.tensor([row.get("score") or 0.0 for row in sequences[::2]]),
+            is_real=torch.tensor([set(row["labels"]) != {IGNORED} for row in sequences[::2]]),
+        )
+
+
+@dataclass(frozen=True)
+class BradleyTerry(Objective[RewardBatch]):
+    """Makes the chosen sequence's reward the higher one. `centring` weighs a term that pulls rewards towards zero."""
+
+    centring: float
+
+    def outputs(self, model: LoadedModel, engine: nn.Module, batch: RewardBatch) -> Tensor:
+        scores = model.token_scores(engine, batch)[1].to(model.device, torch.float32)
+        positions = batch["positions"].to(model.device)
+        own = scores.flatten().index_select(0, positions.clamp(min=0)).where(positions != ELSEWHERE, 0)
+        return model.over_all_tokens(batch, own)
+
+    def loss(self, model: LoadedModel, engine: nn.Module, batch: RewardBatch, *, training: bool) -> Loss:
+        rewards = self.outputs(model, engine, batch).view(-1, 2)
+        losses = -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"].to(model.device))
+        losses = losses + self.centring * rewards.sum(dim=1).square()
+        return summed(losses, reward_metrics(rewards), batch["is_real"].to(model.device))
+
+
+class RewardPredictor(Predictor):
+    """Predicts both rewards of a pair, or the reward of a single sequence."""
+
+    def predict(self, model: LoadedModel, rows: list[Row], synced_gpus: bool, beams: int | None = None) -> list[Any]:
+        rewards = iter(self.outputs(model, rows).tolist())
+        return [[next(rewards), next(rewards)] if row["branches"] else next(rewards) for row in rows]
+
+
+class Reward(Task[RewardBatch]):
+    """Trains a decoder to score a whole sequence at its last token."""
+
+    name = "reward"
+    flags_class = RewardFlags
+    head = Head.CLASSIFIER
+    is_causal = can_pack = is_deterministic = True
+    sequences_per_row = 2
+    usual_learning_rate = 1e-4
+    loss_metrics = REWARD_METRICS
+
+    @classmethod
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+        encoder, flags = RewardEncoder(source, settings), RewardFlags.of(settings)
+        collator, objective = RewardCollator(DecoderCollator(encoder)), BradleyTerry(flags.center_rewards_coefficient)
+        return cls(encoder, collator, objective, RewardPredictor(collator, objective))

@@ -1,0 +1,130 @@
+"""A task: what a model learns, as a composition of an encoder, a collator, an objective and a predictor."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Self
+
+from ds_toolkit.batching.batches import B
+from ds_toolkit.batching.collate import Collator
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.task_flags import TaskFlags
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.rl.sampling import Sampling
+from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.objective import Objective
+from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tokenize.encoder import Encoder
+
+# A caller's own scores, by name. Each function takes the predictions as users get them, and the rows' targets.
+CustomMetrics = Mapping[str, Callable[[Any, Any], Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Generic[B]):
+    """The parts of a task whose micro-batches are of type `B`.
+
+    A subclass states the task's traits as class variables, and composes the parts in `build`.
+    """
+
+    encoder: Encoder
+    collator: Collator[B]
+    objective: Objective[B]
+    predictor: Predictor
+    # A second model, as a task of its own. A teacher runs in every step, and a reference only before the first.
+    teacher: "Task | None" = None
+    reference: "Task | None" = None
+    # For a task that learns from its own samples.
+    sampling: Sampling | None = None
+    custom_metrics: CustomMetrics = field(default_factory=dict)
+
+    name: ClassVar[str]
+    # What the model outputs.
+    head: ClassVar[Head]
+    flags_class: ClassVar[type[TaskFlags]] = TaskFlags
+    usual_learning_rate: ClassVar[float] = 5e-5
+    # The names of the loss's metrics, which --metric_for_best_model may then name.
+    loss_metrics: ClassVar[tuple[str, ...]] = ()
+    # Whether evaluation computes the loss in a pass of its own. Otherwise the predictor's `score` has it.
+    has_loss_pass: ClassVar[bool] = True
+    # Whether evaluation scores generated text unless --predict_with_generate is false.
+    generates_by_default: ClassVar[bool] = False
+    # How many sequences each row has. They always go into the same micro-batch.
+    sequences_per_row: ClassVar[int] = 1
+    # Whether the loss compares two passes or two sequences, so that dropout must be off.
+    is_deterministic: ClassVar[bool] = False
+    # Whether the model is a decoder and the collator a `DecoderCollator`. Rows can then share their prefixes, and ranks
+    # can split a micro-batch's tokens.
+    is_causal: ClassVar[bool] = False
+    # Whether the collator can pack rows.
+    can_pack: ClassVar[bool] = False
+    # Whether pipeline stages and tensor parallelism can split the model.
+    can_be_split: ClassVar[bool] = True
+    # Whether the encoder honours --long_rows split, and whether it takes rows with images.
+    splits_rows: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False
+    # False for a plain module, whose rows are the user's own tensors.
+    has_tokens: ClassVar[bool] = True
+    # For a task from outside the package: a checksum of its file, so that an edit invalidates the caches.
+    checksum: ClassVar[str] = ""
+
+    @classmethod
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+        """Compose the task for a model. The `training` records may decide something, such as a classifier's labels."""
+        raise NotImplementedError
+
+    @property
+    def source(self) -> ModelSource:
+        """The model to load, with the head and the config that the task needs."""
+        return self.encoder.source
+
+    @property
+    def settings(self) -> Settings:
+        """The settings with the task's own defaults filled in."""
+        return self.encoder.settings
+
+    def with_source(self, source: ModelSource) -> Self:
+        """Return the same task for a variant of its model, such as a quantised one."""
+        encoder = copy.copy(self.encoder)
+        encoder.source = source
+        return replace(self, encoder=encoder)
+
+    @property
+    def second_model(self) -> "Task | None":
+        return self.teacher or self.reference
+
+    @property
+    def generates(self) -> bool:
+        """Whether predictions are generated text, and not the outputs of one forward pass."""
+        return self.head.generates
+
+    @property
+    def generator(self) -> TextGenerator:
+        """The predictor of a task that `generates`."""
+        assert isinstance(self.predictor, TextGenerator)
+        return self.predictor
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """The scores that evaluation reports besides the loss, the most important first."""
+        return self.sampling.score_names if self.sampling else self.predictor.score_names
+
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        """Return the predictor's scores, and the custom metrics over the rows that have a target."""
+        scores = self.predictor.score(predictions, rows)
+        if self.custom_metrics:
+            pairs = zip(predictions, map(self.predictor.target_of, rows.take(range(len(rows)))), strict=True)
+            known = [(self.predictor.present(found)["prediction"], true) for found, true in pairs if true is not None]
+            columns = [list(column) for column in zip(*known, strict=True)]
+            scores |= {name: float(metric(*columns)) for name, metric in self.custom_metrics.items() if known}
+        return scores
+
+    def token_cache_key(self) -> object:
+        return self.name, self.checksum, self.encoder.identity()
+
+    def facts(self) -> dict[str, str]:
+        """Return lines for the overview that a run prints."""
+        return self.encoder.facts() | self.objective.facts() | (self.sampling.facts() if self.sampling else {})

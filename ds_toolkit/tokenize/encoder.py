@@ -1,0 +1,190 @@
+"""The first part of a task: the encoder, which turns a file's records into rows of tokens."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
+
+from ds_toolkit.config.facts import Fact
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.examples import IGNORED, Example, RowSchema
+from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.rows import Row, Rows
+from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import Head
+from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tokenize.images import ImageEncoder
+from ds_toolkit.tokenize.prompting import Prompting
+
+# The length of a piece of a plain document, of a sequence under --packing, and of a row in a plan without data.
+USUAL_LENGTH = 2048
+# The length limit of a model without a table of positions. No row that can be read is that long.
+NO_LIMIT = 2**30
+# How --dry_run marks the tokens that the model learns.
+LEARNT = "\u27e6{}\u27e7"
+BLANK_ANSWER = "An empty answer is learnt from {rows}."
+
+
+class Encoder:
+    """Turns records into rows of tokens. A subclass implements `recognise`, `encode` and `probe_row`."""
+
+    # The limits on `Row.source_size` and `Row.target_size`.
+    max_length = max_target_length = 0
+    # The model's prompt format, if this encoder makes prompts.
+    prompting: Prompting | None = None
+    # Entries that this encoder has set in the tokenizer's config, which a saved model must keep.
+    tokenizer_settings: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed)
+
+    def __init__(self, source: ModelSource, settings: Settings, head: Head) -> None:
+        """Keep the settings, and the model's source with the task's `head`. A subclass may refine both."""
+        self.source, self.settings = replace(source, head=head, sentence=None), settings
+        self.images = ImageEncoder(source.processor, settings.max_pixels) if source.processor else None
+
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
+        """Return the schema of the file named `source`, given the fields of its typical record."""
+        raise NotImplementedError
+
+    def encode(self, example: Example) -> Row:
+        """Tokenise one example. Raise `BadRowError` to have the row named to the user."""
+        raise NotImplementedError
+
+    def probe_row(self, length: int) -> Row:
+        """Return a made-up row of this length, for the start-up checks and the planner."""
+        raise NotImplementedError
+
+    def encode_all(self, example: Example) -> list[Row]:
+        """Return all training rows of an example. There may be several, such as the pieces of a long document."""
+        return [self.encode(example)]
+
+    def encode_prompt(self, example: Example) -> Row:
+        """Tokenise a prompt for `generate` or `chat`."""
+        return self.encode(example)
+
+    def probe_rows(self) -> list[Row]:
+        """Return two made-up rows of different lengths, so that a batch of both has padding."""
+        return [self.probe_row(7), self.probe_row(4)]
+
+    def traced_row(self, source_size: int, target_size: int) -> Row:
+        """Return a made-up row of exactly these sizes, for the planner's trace."""
+        return self.probe_row(source_size)
+
+    def review(self, rows: Rows, split: str) -> None:
+        """Look at all tokenised rows of a split, to refuse them or to log what may surprise the user."""
+
+    def adapt_generation(self, config: Any) -> None:
+        """Make a generation config start and stop as these rows teach the model to."""
+
+    def show(self, row: Row) -> str:
+        """Return the row as the model reads it, with the learnt tokens marked by `LEARNT`."""
+        return self.spell(row["input_ids"])
+
+    def facts(self) -> dict[str, str]:
+        """Return lines for the overview that a run prints."""
+        return {}
+
+    def why_unlearnt(self, is_cut: bool) -> str:
+        """Say why rows add nothing to the loss, and the remedy. `is_cut` says whether any of them lost tokens."""
+        if is_cut:
+            return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
+        return "it has no answer tokens. Check its answers or labels."
+
+    def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
+        """Mark the rows whose answer is too long for the model's positions, unless a flag asks to cut them.
+
+        An encoder model has no such rows, since its input is cut at inference too.
+        """
+        return np.zeros(len(rows), np.bool_)
+
+    def longest_target(self) -> int:
+        """Return the largest `Row.target_size` that truncation allows."""
+        return self.max_target_length
+
+    @property
+    def usual_length(self) -> int:
+        """The sequence length to assume when no row gives one: --max_length, if that is set."""
+        return self.settings.max_length or min(self.max_length, USUAL_LENGTH)
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.source.tokenizer is None:
+            raise UserError("Text needs a tokenizer, and the model has none. Name one with --tokenizer_name.")
+        return self.source.tokenizer
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return self.source.vocabulary
+
+    @cached_property
+    def pad_id(self) -> int:
+        """The token that pads a batch. Padding is masked by position, so token 0 serves if the model names none."""
+        owners = (self.source.config.get_text_config(), self.source.tokenizer)
+        named = [getattr(owner, "pad_token_id", None) for owner in owners]
+        return next((token for token in named if token is not None and 0 <= token < self.vocabulary), 0)
+
+    def with_pad_token(self, config: Any) -> Any:
+        """Give a classifier's config a pad token, since a decoder classifies at the last token that is not padding."""
+        if getattr(config.get_text_config(), "pad_token_id", None) is None:
+            tokenizer = self.source.tokenizer
+            if tokenizer is not None and tokenizer.pad_token is None:
+                tokenizer.pad_token = tokenizer.eos_token
+            self.pad_id = config.get_text_config().pad_token_id = getattr(tokenizer, "pad_token_id", None) or 0
+        return config
+
+    def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
+        """Return a length flag's value, or else the default. Neither may exceed the model's positions."""
+        given, limit = self.settings.value(flag), limit or self.source.position_limit
+        if given and limit and given > limit:
+            raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
+        return int(given or min(default, limit or default))
+
+    def identity(self) -> object:
+        """Return everything that `encode` depends on. It is a part of the token cache's key."""
+        tokenizer: Any = self.source.tokenizer
+        if hasattr(tokenizer, "backend_tokenizer"):
+            # The backend remembers the truncation and padding of its last call, which must not change the key.
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+            content = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
+            options = (tokenizer.truncation_side, tokenizer.model_input_names, tokenizer.split_special_tokens)
+            tokenizer = (type(tokenizer).__name__, repr(options), *content)
+        # Any entry of the config may matter to some encoder, as the count of token types does to a classifier's.
+        config = {name: value for name, value in self.source.config.to_dict().items() if name != "_name_or_path"}
+        limits = (self.vocabulary, self.max_length, self.settings.max_length, self.max_target_length, repr(config))
+        processor = self.images and self.source.processor.to_json_string()
+        prompt_kind = self.prompting and self.prompting.stored.asks
+        return Hasher.hash((tokenizer, processor)), limits, self.settings.values_with(Fact.TOKENS), prompt_kind
+
+    def tokenise(self, limit: int, **texts: Any) -> tuple[Any, int]:
+        """Return the texts' encoding and the count of tokens cut. The tokenizer truncates, so end tokens survive."""
+        encoding = self.tokenizer(**texts, verbose=False)
+        if len(encoding["input_ids"]) <= limit:
+            return encoding, 0
+        return self.tokenizer(**texts, truncation=True, max_length=limit), len(encoding["input_ids"]) - limit
+
+    def spell(self, tokens: list[int], **options: Any) -> str:
+        """Decode tokens, special ones included. Without a tokenizer, the ids stand for the text."""
+        tokens = [token for token in tokens if token != IGNORED]
+        return self.tokenizer.decode(tokens, **options) if self.source.tokenizer else "".join(f"{t} " for t in tokens)
+
+    def decode(self, tokens: list[int]) -> str:
+        """Decode tokens without the special ones."""
+        return self.spell(tokens, skip_special_tokens=True) if self.source.tokenizer else self.spell(tokens).strip()
+
+    def check_vocabulary(self, input_ids: list[int], labels: Iterable[int] = ()) -> None:
+        """Refuse a row with a token that the model does not have."""
+        tokens = [*input_ids, *(label for label in labels if label != IGNORED)]
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                raise BadRowError(
+                    f"token {token} is outside the model's vocabulary of {self.vocabulary}. Use the model's tokenizer"
+                )
+
+    def probe_tokens(self, length: int, seed: int) -> list[int]:
+        """Draw ordinary tokens from the middle of the vocabulary, since special tokens sit at either end."""
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randint(self.vocabulary // 4, self.vocabulary // 2, (length,), generator=generator).tolist()
