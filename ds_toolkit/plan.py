@@ -165,7 +165,7 @@ def _tokens_to_train(job: Job) -> float | None:
     settings = job.settings
     if not settings.has_training_rows:
         return None
-    order, trained = job.step_order(), job.as_trained()
+    order, trained = job.step_order(), job.with_training_rows()
     mean = (
         sum(
             part.sizes().sum() * taken / len(part)

@@ -21,7 +21,7 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import add_reports, open_trainer
-from ds_toolkit.tasks.generated import note_unfinished
+from ds_toolkit.tasks.parts.generated import note_unfinished
 from ds_toolkit.train.recovery.out_of_memory import Recovery
 from ds_toolkit.train.recovery.trial import try_worst_case
 from ds_toolkit.train.saving.checkpointer import Checkpointer
@@ -133,7 +133,7 @@ def _evaluate_and_predict(trainer: StepTrainer, folder: Path) -> dict[str, float
         test_scores, predictions = trainer.assess(job.test, generate=True)
         scores |= {f"test_{name}": value for name, value in test_scores.items()}
         note_unfinished(predictions)
-        path, presented = folder / output_folder.PREDICTIONS, map(job.task.present, predictions)
+        path, presented = folder / output_folder.PREDICTIONS, map(job.task.predictor.present, predictions)
         job.world.on_main(partial(records.write_predictions, path, job.test, presented))
     return scores
 

@@ -143,7 +143,7 @@ class Model:
         # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
         self._known: tuple[Any, str] | None = None
         self._trains = False
-        self._has_trained = self._has_only_predicted = self._classifies = self._is_own_reference = False
+        self._hwith_training_rows = self._has_only_predicted = self._classifies = self._is_own_reference = False
         self._recipe: SentenceRecipe | None = None
         # The precision that a Hugging Face model has trained in, and the fp32 masters of what its adapter rounds.
         self._saved_dtype: torch.dtype | None = None
@@ -304,7 +304,7 @@ class Model:
             configs = pool.call("open", self._settings(training), bundle, splits, self.verbose)
             self._copy_config_from_ranks(configs)
             self._trains, self._has_only_predicted = training is not None, "test" in splits
-            self._has_trained |= self._trains
+            self._hwith_training_rows |= self._trains
             if self._trains and configs:
                 self._saved_dtype = configs["saved_dtype"]
         self._known = state
@@ -334,7 +334,7 @@ class Model:
             flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
             flags = {name: flags[name] for name in flags.keys() - _FOR_TRAINING}
-        elif self._has_trained:
+        elif self._hwith_training_rows:
             # The folder holds this model's own earlier steps, which a new optimizer does not go on from.
             flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}
         settings = with_early_stopping(Settings.of(flags).with_defaults(usual))

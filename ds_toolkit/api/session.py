@@ -1,6 +1,7 @@
 """A rank's side of a `Model`: one engine, which outlasts the calls that use it."""
 
 import copy
+import inspect
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,9 @@ from transformers import TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.callbacks import attributes_of, calling_back
+from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.checkpoints import folders, resume
+from ds_toolkit.checks.module import checked_loss, require_no_batch_norm, require_trainable
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.records import Source
@@ -33,13 +36,9 @@ from ds_toolkit.setup.resolve_settings import with_precision
 from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
-from ds_toolkit.tasks.generated import note_unfinished
-from ds_toolkit.tasks.labelled import LabelledTask
 from ds_toolkit.tasks.module import ModuleTask, stacked
-from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.parts.generated import note_unfinished
 from ds_toolkit.tasks.registry import task_class
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.job import Beginning, Job
 from ds_toolkit.train.saving.disk import require_disk_space
@@ -67,8 +66,8 @@ class Session:
             # The call that opens a session comes next, with the same rows.
             self._first_rows: Mapping[str, Rows] = job.splits
             # A checkpoint must not go on against another reference, such as the weights that its own run trained.
-            scores_start = job.task.references is not None and not job.frozen
-            keeps_start = isinstance(job.task, SampledTask) and job.train is not None and settings.value("beta")
+            scores_start = job.task.objective.references is not None and not job.second_model
+            keeps_start = job.task.sampling and job.train is not None and settings.value("beta")
             self._start = bundle.digest() if scores_start or keeps_start else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
             if scores_start:
@@ -83,9 +82,15 @@ class Session:
     def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Data]) -> Job:
         assert bundle.loss
         settings = with_precision(settings, self.world)
-        task = ModuleTask(bundle.network, bundle.loss, bundle.metrics or {}, settings)
-        rows = {split: _example_rows(content, split, task) for split, content in data.items()}
-        task.probe(next(iter(rows.values())), self.world.device)
+        require_trainable(network := bundle.network)
+        parameters = inspect.signature(network.forward).parameters.values()
+        self._input_count = sum(parameter.default is parameter.empty for parameter in parameters)
+        rows = {split: _example_rows(content, split, self._input_count) for split, content in data.items()}
+        first = next(iter(rows.values()))
+        loss = checked_loss(network, bundle.loss, first, self.world.device)
+        task = ModuleTask.of(network, loss, first.take([0])[0], bundle.metrics or {}, settings)
+        if (batch := task.collator([], BatchFormat()))["targets"] is not None:
+            self._input_count = len(batch["inputs"]) if isinstance(batch["inputs"], tuple | list) else 1
         return Job(settings, strategy, self.world, task, rows.get("train"), rows.get("validation"), rows.get("test"))
 
     def _text_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Any]) -> Job:
@@ -122,22 +127,22 @@ class Session:
     def configs(self) -> dict[str, Any]:
         """What the caller's model must take over, to be saved as it was trained."""
         job = self.trainer.job
-        if not isinstance(job.task, TextTask):
+        if not job.task.has_tokens:
             return {}
         config = _settled(job) if job.source.head is Head.CLASSIFIER else {}
-        tokenizer = job.task.tokenizer_settings if isinstance(job.task, LabelledTask) else {}
         facts = {"recipe": job.source.sentence, "is_own_reference": bool(self._start), "saved_dtype": job.saved_dtype}
-        return {"config": config, "tokenizer": tokenizer} | facts
+        return {"config": config, "tokenizer": job.task.encoder.tokenizer_settings} | facts
 
     def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task
         first, self._first_rows = self._first_rows, {}
-        if first and isinstance(task, TextTask):
-            return first
-        if isinstance(task, TextTask):
-            return load_splits(data, task)
-        assert isinstance(task, ModuleTask)
-        return {split: _example_rows(content, split, task) for split, content in data.items()}
+        if not task.has_tokens:
+            return {split: _example_rows(content, split, self._input_count) for split, content in data.items()}
+        rows = first or load_splits(data, task)
+        if task.generates:
+            # These may be the first rows with chats, whose turns end at tokens that generation must stop at.
+            task.encoder.adapt_generation(self.trainer.network.generation_config)
+        return rows
 
     def fit(
         self, data: Mapping[str, Data], values: dict[str, Any], callbacks: Sequence[TrainerCallback], is_verbose: bool
@@ -148,9 +153,9 @@ class Session:
         rows = self._rows(data)
         settings = job.settings.updated(values)
         job = replace(job, settings=settings, train=rows["train"], validation=rows.get("validation"))
-        if isinstance(job.task, ModuleTask):
-            is_split = job.dims.data > 1 or settings.per_device_train_batch_size < (settings.global_batch_size or 0)
-            job.task.require_whole_steps_or_no_statistics(is_split)
+        is_split = job.dims.data > 1 or settings.per_device_train_batch_size < (settings.global_batch_size or 0)
+        if is_split and not job.task.has_tokens:
+            require_no_batch_norm(trainer.network)
         job = self._beginning(job)
         trainer.rank_model.job = job
         for name in settings.forwarded.keys() & values.keys():
@@ -170,7 +175,7 @@ class Session:
                 if self.writes_files and trainer.checkpointer.has_work_to_save(error):
                     trainer.checkpointer.save_after(error)
             weights = self.held.enter_context(trainer.checkpointer.weights())
-        network, tokenizer = base_model(trainer.network), isinstance(job.task, PromptedTask) and job.source.tokenizer
+        network, tokenizer = base_model(trainer.network), job.task.encoder.prompting and job.source.tokenizer
         return {
             "weights": weights.path,
             "log": trainer.state.log_history,
@@ -223,10 +228,10 @@ class Session:
         rows, task = self._rows({"test": content})["test"], self.trainer.job.task
         with self.screen.showing_bars(), self.trainer.inferring():
             predictions = self.trainer.evaluator.predictions(rows)
-        if isinstance(task, ModuleTask):
+        if not task.has_tokens:
             return stacked(predictions)
         note_unfinished(predictions)
-        return [task.present(prediction)["prediction"] for prediction in predictions]
+        return [task.predictor.present(prediction)["prediction"] for prediction in predictions]
 
     def close(self) -> None:
         self.held.close()
@@ -237,9 +242,9 @@ def _settled(job: Job) -> dict[str, Any]:
     return {name: getattr(job.source.config, name) for name in _SETTLED if hasattr(job.source.config, name)}
 
 
-def _example_rows(content: Data, split: str, task: ModuleTask) -> ExampleRows:
+def _example_rows(content: Data, split: str, input_count: int) -> ExampleRows:
     assert isinstance(content, Examples)
-    if split == "test" and isinstance(content.content, tuple) and len(content.content) == task.input_count:
+    if split == "test" and isinstance(content.content, tuple) and len(content.content) == input_count:
         # All of them are inputs.
         content = replace(content, content=(content.content,))
     rows = ExampleRows.of(content, f"The {split} data")

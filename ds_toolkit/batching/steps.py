@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, count
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from ds_toolkit.batching.batches import Batch
 from ds_toolkit.batching.groups import Group, Groups
 from ds_toolkit.batching.schedule import Layout, schedule
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.data.shuffle import drawn_order
-
-Batch = dict[str, Any]
 
 
 class Step(TypedDict):

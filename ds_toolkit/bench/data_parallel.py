@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import DTYPES
@@ -48,13 +47,13 @@ class DataParallelRunner(TorchRunner):
 
     def verify(self) -> None:
         super().verify()
-        if self.model.job.task.packs:
-            self.model.job.task.packs = False
+        if (loaded := self.model.job.loaded).paths.packs:
+            loaded.paths = loaded.paths.with_reason("packed_rows", "`nn.DataParallel` splits a batch by its rows")
             disable_packing(self.model.network)
 
-    def weighted_loss(self, engine: nn.Module, batch: Batch, weight: float) -> Tensor:
-        job: Any = self.model.job
-        inputs = job.task.model_inputs(batch)
+    def weighted_loss(self, engine: nn.Module, batch: Any, weight: float) -> Tensor:
+        job = self.model.job
+        inputs = job.loaded.inputs(batch)
         targets = torch.full(inputs.get("decoder_input_ids", inputs["input_ids"]).shape, IGNORED)
         targets.view(-1)[batch["positions"]] = batch["targets"]
         parallel = nn.DataParallel(_SummedLoss(engine, job.settings.precision), self.gpus)

@@ -34,7 +34,7 @@ from ds_toolkit.setup.arguments import compile_ops
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext, init_rank
 from ds_toolkit.setup.startup import temporary_trainer
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
@@ -108,9 +108,9 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         parameters = census(meta_model).total
         # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
-        flops = (passes + job.task.extra_passes) * _forward_flops(meta_model, job.train)
-        if job.frozen and job.task.references is None:
-            flops += _forward_flops(job.frozen.meta_model(), job.train)
+        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, job.train)
+        if job.task.teacher and job.second_model:
+            flops += _forward_flops(job.second_model.meta_model(), job.train)
         timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
             "architecture": job.source.config.model_type,
@@ -199,14 +199,13 @@ def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
 
 def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> float:
     job = trainer.job
-    assert job.train is not None and isinstance(job.task, LanguageModelTask)
     if not job.settings.generation_max_length:
-        job.task.max_new_tokens = _GENERATED_TOKENS
-    chosen = job.train.select(np.arange(min(row_count, len(job.train))))
+        job = replace(job, task=replace(job.task, predictor=TextGenerator(job.task.encoder, _GENERATED_TOKENS)))
+    chosen = job.rows.select(np.arange(min(row_count, len(job.rows))))
     job.world.barrier()
     started = time.perf_counter()
     with trainer.inferring():
-        trainer.evaluator.predictions(chosen, beams)
+        replace(trainer.evaluator, job=job).predictions(chosen, beams)
     return max(job.world.gather(time.perf_counter() - started))
 
 

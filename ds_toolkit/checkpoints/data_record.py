@@ -13,8 +13,7 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import FLAGS, Settings
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.prompted import PromptedTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.tokenize.prompt_format import KEY
 
@@ -30,7 +29,7 @@ def data_settings(settings: Settings) -> dict[str, Any]:
 
 def encoding_record(task: Task) -> dict[str, Any]:
     """Return a checkpoint's record of tokenisation: the data flags, and whether the model's prompt format was used."""
-    inherits_format = isinstance(task, PromptedTask) and task.stored_format.prompt_kind is not None
+    inherits_format = bool(task.encoder.prompting and task.encoder.prompting.stored.prompt_kind)
     return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 

@@ -20,8 +20,7 @@ from ds_toolkit.config.settings import FLAGS, Settings, flags_with
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity, released_identity
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.utils.files import checksum
 
 _SECOND_MODELS = ("reference_model", "teacher_model_name_or_path")
@@ -36,7 +35,7 @@ def run_identity(
     kept = Fact.CHECKED | Fact.FIXED
     identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     models = _stored_models(settings, task)
-    rewards = [each.source for each in task.rewards.models] if isinstance(task, SampledTask) else []
+    rewards = [model.source for model in task.sampling.rewards.models] if task.sampling else []
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
         # A model object passed in from Python has no files to checksum. Its checkpoints hold all its weights, except
@@ -59,7 +58,9 @@ def run_identity(
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
     """Return the sources of the model and of its teacher or reference model, by their keys in the identity."""
     models = {"model": task.source} if task.source.name else {}
-    return models | {flag: task.frozen.source for flag in _SECOND_MODELS if task.frozen and settings.value(flag)}
+    return models | {
+        flag: task.second_model.source for flag in _SECOND_MODELS if task.second_model and settings.value(flag)
+    }
 
 
 def _code_checksums(settings: Settings) -> dict[str, str]:

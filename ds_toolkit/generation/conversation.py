@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from ds_toolkit.data.examples import Chat, RowSchema
+from ds_toolkit.data.examples import Chat
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.chats import turn
@@ -23,7 +23,7 @@ from ds_toolkit.generation.prompts import encode_prompt, prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.work import open_generator
 from ds_toolkit.setup.rank import RunContext
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.train.job import Job
 from ds_toolkit.utils.text import printable
 
 logger = logging.getLogger(__name__)
@@ -35,16 +35,15 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         raise UserError("`chat` is one process, which spreads the model over its GPUs. Start it without a launcher.")
     with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
-        # One stand-in row gives the shape of a turn, and a size by which to place the blocks.
+        # One stand-in row gives the schema of a turn, and a size by which to place the blocks.
         job = prompt_job(
             replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
         )
-        trainer, task, shape = open_generator(context, job, cleanup), job.task, job.rows.schema
-        assert isinstance(task, LanguageModelTask)
-        conversation = Conversation(task, shape, sampling.config_for(task, request, has_prompts=True))
-        if not shape.is_chat:
+        trainer, task, schema = open_generator(context, job, cleanup), job.task, job.rows.schema
+        conversation = Conversation(job, sampling.config_for(job, request, has_prompts=True))
+        if not schema.is_chat:
             logger.info("This model is not prompted through a chat template, so each line is a prompt of its own.")
-        if task.images:
+        if task.encoder.images:
             logger.info("/image PATH adds an image to the next question.")
         torch.manual_seed(settings.seed)
         with trainer.inferring():
@@ -71,8 +70,8 @@ def _lines() -> Iterator[str]:
 class Conversation:
     """The turns so far, and the answer to the next."""
 
-    def __init__(self, task: LanguageModelTask, shape: RowSchema, config: Any) -> None:
-        self.task, self.shape, self.config = task, shape, config
+    def __init__(self, job: Job, config: Any) -> None:
+        self.task, self.model, self.schema, self.config = job.task, job.loaded, job.rows.schema, config
         self.turns: list[Fields] = []
         # For the next question.
         self.images: list[str] = []
@@ -82,24 +81,26 @@ class Conversation:
             self.turns, self.images = [], []
             return
         if line.startswith("/image "):
-            if not self.task.images:
+            if not self.task.encoder.images:
                 raise BadRowError("this model takes no images, or was last trained on text alone")
             self.images.append(os.path.expanduser(line.removeprefix("/image ").strip()))
             return
         images, self.images = self.images, []
-        question = self.shape.example({"prompt": line} | ({"images": images} if images else {}))
+        question = self.schema.example({"prompt": line} | ({"images": images} if images else {}))
         row = encode_prompt(self.task, question)
-        if row["prompt_size"] > self.task.longest_whole_prompt or row.get("tokens_cut"):
-            raise BadRowError(f"it has more than the {self.task.longest_whole_prompt:,} tokens that the model can read")
+        if row["prompt_size"] > self.task.generator.longest_whole_prompt or row.get("tokens_cut"):
+            raise BadRowError(
+                f"it has more than the {self.task.generator.longest_whole_prompt:,} tokens that the model can read"
+            )
         if isinstance(question, Chat):
             row = self._encode_with_history(question)
-        printer = _Printer(self.task.tokenizer)
-        options = {"tokenizer": self.task.tokenizer} if self.config.stop_strings else {}
+        printer = _Printer(self.task.encoder.tokenizer)
+        options = {"tokenizer": self.task.encoder.tokenizer} if self.config.stop_strings else {}
         config, is_cut = copy.deepcopy(self.config), False
         with suppress(KeyboardInterrupt):
             # Beams are known only at their end.
             streamer = printer if self.config.num_beams == 1 else None
-            (answer,) = self.task.generate([row], config, False, streamer=streamer, **options)
+            (answer,) = self.task.generator.generate(self.model, [row], config, False, streamer=streamer, **options)
             printer.on_finalized_text("" if streamer else answer.text)
             is_cut = answer.finish_reason == "length"
         print(flush=True)
@@ -113,8 +114,8 @@ class Conversation:
         *system, last = question.messages
         while True:
             turns = [*system, *self.turns, last]
-            row = self.task.encode(Chat(turns, first_learnt=len(turns)))
-            if row["prompt_size"] <= self.task.max_prompt_length or not self.turns:
+            row = self.task.encoder.encode_prompt(Chat(turns, first_learnt=len(turns)))
+            if row["prompt_size"] <= self.task.generator.max_prompt_length or not self.turns:
                 return row
             del self.turns[:2]
             logger.info("The oldest question and its answer are forgotten, to make room.")

@@ -21,29 +21,24 @@ from ds_toolkit.setup.job import note_known_overflow
 from ds_toolkit.setup.long_rows import note_long_prompts
 from ds_toolkit.setup.resolve_settings import with_precision, with_template_date
 from ds_toolkit.setup.rows import alphabet_of, note_remarks, note_skipped, reading_for
-from ds_toolkit.tasks.base import NO_LIMIT
 from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.train.job import Job
 
 
-def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> LanguageModelTask:
+def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> Task:
     """The model's task, which prompts it as it was trained. Bare prompts are texts that come from no file."""
     if has_bare_prompts and PromptFormat.stored_in(source).prompt_kind == "chat":
         # Even a model that has learnt plain rows beside its chats.
         settings = settings.with_defaults({"apply_chat_template": True})
     task = choose_task(source, with_precision(with_template_date(settings, source, world), world))
-    assert isinstance(task, LanguageModelTask)
     note_known_overflow(task, world)
-    if not source.config.is_encoder_decoder:
-        # Generation shortens a prompt that is too long, and keeps its end.
-        task.max_length = NO_LIMIT
     return task
 
 
-def encode_prompt(task: LanguageModelTask, example: Example) -> Row:
-    return task.encode(as_prompt(example))
+def encode_prompt(task: Task, example: Example) -> Row:
+    return task.encoder.encode_prompt(as_prompt(example))
 
 
 def prompt_job(
@@ -67,12 +62,12 @@ def prompt_job(
     elif prompts is None and request.prompt is not None:
         prompts = listed_source("--prompt", [{"prompt": request.prompt}])
 
-    def tokenised(model: ModelSource, settings: Settings) -> tuple[LanguageModelTask, Rows]:
+    def tokenised(model: ModelSource, settings: Settings) -> tuple[Task, Rows]:
         task = _prompting_task(model, settings, world, is_bare)
         if prompts is None:
             start = RowSchema("the start token", lambda _: Tokens([_start_token(task)], None))
             return task, _prompt_rows(task, listed_source("no prompt", [{}]), lambda *_: start)
-        task.review(rows := _prompt_rows(task, prompts, partial(shape_for, task, "test")), "test")
+        task.encoder.review(rows := _prompt_rows(task, prompts, partial(shape_for, task, "test")), "test")
         return task, rows
 
     if converses and can_be_shown_images(model, settings):
@@ -86,17 +81,17 @@ def prompt_job(
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)
 
 
-def _prompt_rows(task: LanguageModelTask, source: Source, shape_of: Callable[[Fields, str], RowSchema]) -> Rows:
+def _prompt_rows(task: Task, source: Source, shape_of: Callable[[Fields, str], RowSchema]) -> Rows:
     alphabet = alphabet_of(task)
 
     def encode(example: Example) -> list[Row]:
         rows = [encode_prompt(task, example)]
         return alphabet.marked(rows, as_prompt(example)) if alphabet else rows
 
-    return load_rows(source, shape_of, encode, lambda: (task.identity(), "prompts"))
+    return load_rows(source, shape_of, encode, lambda: (task.token_cache_key(), "prompts"))
 
 
-def _start_token(task: LanguageModelTask) -> int:
+def _start_token(task: Task) -> int:
     owners = (task.source.tokenizer, task.source.config)
     known = [getattr(owner, f"{name}_token_id", None) for name in ("bos", "eos") for owner in owners]
     start = next((token for token in known if isinstance(token, int)), None)

@@ -17,7 +17,6 @@ from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.sampling import Sample
 from ds_toolkit.models.identity import model_identity, released_identity
 from ds_toolkit.models.source import open_model
-from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import words
@@ -51,9 +50,10 @@ def settings_for(journal: Journal, settings: Settings, world: World) -> Settings
 def job_record(job: Job, request: Request, given: Settings) -> dict[str, Any]:
     """All that a job's texts depend on. `given` are the command's own settings, before any default was resolved."""
     settings, source, task, rows = job.settings, job.source, job.task, job.rows
-    assert isinstance(task, LanguageModelTask)
     images = rows.sequences.images.checksums.tolist() if len(rows.sequences.images) else []
-    search_file = task.generation_config and task.generation_config.to_diff_dict() | {"transformers_version": None}
+    search_file = task.generator.generation_config and task.generator.generation_config.to_diff_dict() | {
+        "transformers_version": None
+    }
     record = {
         "num_samples": request.num_samples,
         "unique": request.unique,
@@ -65,7 +65,7 @@ def job_record(job: Job, request: Request, given: Settings) -> dict[str, Any]:
         _COMMITS: {source.name: source.revision} if source.revision else {},
         _VOCABULARY: source.tokenizer and _checksum(sorted(source.tokenizer.get_vocab().items())),
         _SEARCH_FILE: _checksum(search_file),
-        _NEW_TOKENS: task.max_new_tokens,
+        _NEW_TOKENS: task.generator.max_new_tokens,
         _SETTINGS: data_settings(settings) | {"generation_max_length": settings.generation_max_length},
         _TOKENS: rows.digest(),
         _ROWS: _checksum([rows.raw_digest(), images]),
@@ -127,8 +127,7 @@ def _why_other_tokens(rows: Rows, is_released: bool) -> str:
 
 def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
     """Count the unfinished prompts that are too long. The releases kept only the end of such a prompt."""
-    assert isinstance(job.task, LanguageModelTask)
-    is_long = job.rows.column("prompt_size") > job.task.max_prompt_length
+    is_long = job.rows.column("prompt_size") > job.task.generator.max_prompt_length
     draws = range(request.num_samples)
     return sum(any(Sample(row, draw) not in journal.entries for draw in draws) for row in is_long.nonzero()[0].tolist())
 

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from ds_toolkit.batching.padded_batches import has_room
-from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
 from ds_toolkit.ops.sampler import OwnStreams, stream_seed
-from ds_toolkit.tasks.generated import Generated
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.parts.generated import Generated
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.train.job import Job
 
 # In transformers' order, each with the values at which it is off.
 _WARPERS = (
@@ -35,10 +35,11 @@ class Sample(NamedTuple):
     draw: int
 
 
-def config_for(task: LanguageModelTask, request: Request, has_prompts: bool) -> Any:
+def config_for(job: Job, request: Request, has_prompts: bool) -> Any:
     """The model's generation config under the flags, with transformers' own defaults filled in."""
-    stored = task.generation_config or task.model.generation_config
-    length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
+    generator = job.task.generator
+    stored = generator.generation_config or job.loaded.module.generation_config
+    length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, generator.max_new_tokens)
     config, given = copy.deepcopy(stored), request.search
     config.update(**transformers.GenerationConfig._get_default_generation_params(), defaults_only=True)
     vars(config).update(given, max_new_tokens=length, num_return_sequences=1)
@@ -70,7 +71,7 @@ def _warpers(config: Any, device: torch.device) -> Any:
 def batches(
     samples: Sequence[Sample],
     lengths: Any,
-    task: LanguageModelTask,
+    task: Task,
     config: Any,
     request: Request,
     token_budget: int | None,
@@ -82,7 +83,7 @@ def batches(
         size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
     # These would count padding.
     takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
-    padded_up_to = task.longest_independent_prompt(config.max_new_tokens) if takes_padding else 0
+    padded_up_to = task.generator.longest_independent_prompt(config.max_new_tokens) if takes_padding else 0
 
     def joins(batch: list[Sample], sample: Sample) -> bool:
         longest, length = lengths[batch[0].row], lengths[sample.row]
@@ -99,22 +100,23 @@ def batches(
     return cut
 
 
-def draw(
-    task: LanguageModelTask, rows: Rows, batch: list[Sample], config: Any, count: int, synced_gpus: bool
-) -> list[Generated]:
+def draw(job: Job, batch: list[Sample], config: Any, count: int, synced_gpus: bool) -> list[Generated]:
     """The outputs of these samples. `count` is how many each prompt gets."""
+    task, rows, device = job.task, job.rows, job.loaded.device
     config, options = copy.deepcopy(config), dict[str, Any]()
     if config.stop_strings:
-        options["tokenizer"] = task.tokenizer
+        options["tokenizer"] = task.encoder.tokenizer
     seeds = [stream_seed(task.settings.seed, *each) for each in batch]
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
-        outputs = task.generate(rows.take(prompts), config, synced_gpus, **options)
+        outputs = task.generator.generate(job.loaded, rows.take(prompts), config, synced_gpus, **options)
         return [outputs[prompts.index(sample.row) * count + sample.draw] for sample in batch]
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
     else:
-        options["logits_processor"] = [OwnStreams(_warpers(config, task.device), seeds, task.device)]
+        options["logits_processor"] = [OwnStreams(_warpers(config, device), seeds, device)]
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
-    return task.generate(rows.take([sample.row for sample in batch]), config, synced_gpus, **options)
+    return task.generator.generate(
+        job.loaded, rows.take([sample.row for sample in batch]), config, synced_gpus, **options
+    )

@@ -31,8 +31,7 @@ from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_trainer
-from ds_toolkit.tasks.generated import Generated
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
@@ -126,10 +125,11 @@ class _Generation:
     def __init__(self, trainer: StepTrainer, request: Request, journal: Journal, screen: Screen, has_prompts: bool):
         self.trainer, self.job, self.request, self.journal, self.screen = trainer, trainer.job, request, journal, screen
         task = self.job.task
-        assert isinstance(task, LanguageModelTask)
-        self.task, self.config = task, sampling.config_for(task, request, has_prompts)
+        self.config = sampling.config_for(self.job, request, has_prompts)
         sizes = self.job.rows.column("prompt_size")
-        self.lengths = np.where(sizes > task.longest_whole_prompt, task.max_prompt_length, sizes).tolist()
+        self.lengths = np.where(
+            sizes > task.generator.longest_whole_prompt, task.generator.max_prompt_length, sizes
+        ).tolist()
 
     def run(self) -> dict[str, Any]:
         world, started, drawn = self.job.world, time.perf_counter(), 0
@@ -138,7 +138,9 @@ class _Generation:
                 if not drawn and self.journal.entries:
                     logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
                 budget = self.job.prompt_budget
-                self._generate(sampling.batches(missing, self.lengths, self.task, self.config, self.request, budget))
+                self._generate(
+                    sampling.batches(missing, self.lengths, self.job.task, self.config, self.request, budget)
+                )
                 drawn += len(missing)
         return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 
@@ -184,7 +186,7 @@ class _Generation:
         synced_gpus, wanted = self.trainer.evaluator.synced_gpus, self.request.num_samples
 
         def draw(samples: Sequence[Sample]) -> list[Generated]:
-            return sampling.draw(self.task, job.rows, list(samples), self.config, wanted, synced_gpus)
+            return sampling.draw(job, list(samples), self.config, wanted, synced_gpus)
 
         for number in self._own_batch_numbers(len(batches)):
             if number < len(batches) or synced_gpus:

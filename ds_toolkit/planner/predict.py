@@ -20,7 +20,8 @@ from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import play_step
-from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
+from ds_toolkit.planner.memory_models import PARTS
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, MemoryModel, Setup, Teacher
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.rollouts import sampling_of
 from ds_toolkit.planner.search import largest_batch
@@ -30,7 +31,7 @@ from ds_toolkit.planner.tracing.outline import Variant, weights_of
 from ds_toolkit.planner.tracing.shapes import Shape
 from ds_toolkit.planner.tracing.timeline import Share, Timeline, share_of
 from ds_toolkit.planner.tracing.trace import Tracer
-from ds_toolkit.tasks.base import USUAL_LENGTH
+from ds_toolkit.tokenize.encoder import USUAL_LENGTH
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
 
@@ -126,7 +127,7 @@ class Predictor:
     def __init__(self, job: Job, cluster: Cluster) -> None:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
-        self._trained = job.as_trained()
+        self._trained = job.with_training_rows()
         self._sample = SampledSteps(self._trained)
         # The most tokens that a sequence has in each stack, and those of a row of such sequences.
         self.longest_sizes = self._trained.rows.longest()
@@ -152,11 +153,11 @@ class Predictor:
             clauses.append("prompts are the longest, every completion is as long as allowed, and all have an advantage")
         if self._sample.costliest_image:
             clauses.append("the vision tower's needs grow in step with the pixels, from the costliest image")
-        if self.job.task.references is not None:
+        if self.job.task.objective.references is not None:
             clauses.append(
                 "the reference is cached; its one forward pass over the rows adds a quarter to the first epoch"
             )
-        elif self.job.frozen:
+        elif self.job.second_model:
             clauses.append(
                 "the teacher's activations are smaller than the student's, and stages hold equal shares of it"
             )
@@ -174,7 +175,7 @@ class Predictor:
 
     def sequence_sizes(self) -> list[int]:
         """The values of --sequence_parallel that suit the task and the model, and leave whole replicas."""
-        sizes = sequence_sizes(self.job.source.config) if self.job.task.can_split_tokens else []
+        sizes = sequence_sizes(self.job.source.config) if self.job.task.is_causal else []
         return [size for size in sizes if len(self.cluster.devices) % size == 0]
 
     @cached_property
@@ -374,7 +375,7 @@ class Predictor:
             balances=bool(settings.router_aux_loss_coef),
             recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
             experts_per_token=experts_per_token(job.source.config),
-            extra_passes=job.task.extra_passes,
+            extra_passes=job.task.objective.extra_passes,
             sampling=sampling_of(job),
             autocasts=variant.autocasts,
             teacher=self._teacher(job, variant),
@@ -425,17 +426,17 @@ class Predictor:
         return replace(job.layout(job.token_budget(job.rows)), packed=trace.packs, shares=shares)
 
     def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
-        if job.frozen is None or job.task.references is not None:
+        if job.second_model is None or job.task.objective.references is not None:
             return None
-        weights = weights_of(self._teacher_outline, job.frozen, variant._replace(is_cast=True, tensor_shards=1))
+        weights = weights_of(self._teacher_outline, job.second_model, variant._replace(is_cast=True, tensor_shards=1))
         sizes = [each.elements * each.width for each in weights]
         head = max(size for size, each in zip(sizes, weights, strict=True) if each.is_embedding)
         return Teacher(sum(sizes), head, census(self._teacher_outline).active / self.census().active)
 
     @cached_property
     def _teacher_outline(self) -> Any:
-        assert self.job.frozen
-        return build_meta_model(self.job.frozen.source, self.job.frozen.settings)
+        assert self.job.second_model
+        return build_meta_model(self.job.second_model.source, self.job.second_model.settings)
 
 
 def _outcome(fill: float) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Changes to a job or its hardware that would make it fit, or make it much faster than with offloading."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -122,10 +121,12 @@ def _other_training(predictor: Predictor, settings: Settings) -> Iterator[_Remed
     elif not job.source.quantisation:
         changes["--load_in_4bit"] = {"load_in_4bit": True}
     for flags, values in changes.items():
-        changed, task = settings.updated(values), copy.copy(job.task)
+        changed, task = settings.updated(values), job.task
         if "load_in_4bit" in values:
             whole = tuple(changed.lora_modules_to_save or ())
-            task.source = replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
+            task = task.with_source(
+                replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
+            )
         other = Predictor(replace(job, settings=changed, task=task, strategy=PRESETS["single"]), cluster)
         if found := _first_that_fits(other, changed, _lean_strategies(predictor)):
             text = f"{flags} {_options(predictor, found)}"

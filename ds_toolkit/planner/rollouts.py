@@ -7,7 +7,6 @@ from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.sampler import SPARE_POSITIONS
 from ds_toolkit.planner.memory_models import Sampling
-from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.train.job import Job
 
 # The tensors in fp32, each with a value for every sequence and token of the vocabulary, that a draw holds at once.
@@ -15,14 +14,14 @@ _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
 
 
 def sampling_of(job: Job) -> Sampling | None:
-    """The sampling of a rank's fullest batch, if the job has any. Its rows are those of `Job.as_trained`."""
+    """The sampling of a rank's fullest batch, if the job has any. Its rows are those of `Job.with_training_rows`."""
     task, settings = job.task, job.settings
-    if not isinstance(task, SampledTask):
+    if not task.sampling:
         return None
     assert settings.global_batch_size
     own = -(-settings.global_batch_size * settings.value("num_generations") // job.world.size)
     groups = -(-own // settings.value("num_generations"))
-    longest, new = job.rows.longest()[0], task.completion_length
+    longest, new = job.rows.longest()[0], task.sampling.completion_length
     batch_size = settings.per_device_eval_batch_size
     if job.prompt_budget:
         batch_size = min(batch_size, max(1, job.prompt_budget // max(1, longest - new)))
@@ -42,7 +41,7 @@ def sampling_of(job: Job) -> Sampling | None:
         cache_bytes=sequences * width * _cached_elements(job, held, grows=new > SPARE_POSITIONS + 1),
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
         judge_bytes=width
-        * sum(census(build_meta_model(each.source, each.settings)).total for each in task.rewards.models),
+        * sum(census(build_meta_model(each.source, each.settings)).total for each in task.sampling.rewards.models),
         gathers=settings.value("ds3_gather_for_generation"),
         keeps_start=bool(settings.value("beta")),
         steps=settings.value("num_iterations"),

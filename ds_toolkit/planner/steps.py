@@ -11,7 +11,7 @@ from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import MicroBatch, plan_step
 from ds_toolkit.models.heads import Head
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.images import BLANK_SIZE
 from ds_toolkit.train.job import SAMPLED_STEPS, Job
 from ds_toolkit.train.recovery.worst_case import StepsAhead
@@ -88,8 +88,8 @@ class SampledSteps:
         def shape_for(planned: MicroBatch) -> Shape:
             sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
             values = self._sequences.images.computed_values(planned.sequences, planned.shared)
-            if needs_image and not values and isinstance(task := self.job.task, TextTask) and task.images:
-                blank = task.images.blank_row
+            if needs_image and not values and isinstance(task := self.job.task, Task) and task.encoder.images:
+                blank = task.encoder.images.blank_row
                 sizes, values = [*sizes, (blank["source_size"], 0)], blank["images"][0]["values"]
             items = int(self._items[planned.sequences].sum())
             return self.shape(sizes, items, layout.packed, planned.shared)._replace(values=values)

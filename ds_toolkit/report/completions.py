@@ -43,8 +43,8 @@ class CompletionsReport(TrainerCallback):
                     file.writelines(map(json_line, group))
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
-        groups, task = self.source.groups or [], self.source.task
-        rewards, advantages = rewards_of(groups, task).tolist(), advantages_of(groups, task).tolist()
+        groups, sampling = self.source.groups or [], self.source.sampling
+        rewards, advantages = rewards_of(groups, sampling).tolist(), advantages_of(groups, sampling).tolist()
         return [
             [
                 {
@@ -55,7 +55,7 @@ class CompletionsReport(TrainerCallback):
                     "completion": group.judged.texts[at],
                     "reward": _known(rewards[number][at]),
                     "advantage": advantages[number][at],
-                    "rewards": dict(zip(task.rewards.names, map(_known, group.verdict.rewards[at]), strict=True)),
+                    "rewards": dict(zip(sampling.rewards.names, map(_known, group.verdict.rewards[at]), strict=True)),
                     "is_truncated": completion.is_truncated,
                     "completion_ids": completion.tokens,
                     "extra": {name: values[at] for name, values in group.verdict.columns.items() if at < len(values)},

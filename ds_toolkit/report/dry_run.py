@@ -9,8 +9,8 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview
 from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.base import NO_LIMIT
-from ds_toolkit.tasks.text import LEARNT, TextTask
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.encoder import LEARNT, NO_LIMIT
 from ds_toolkit.tokenize.pairs import OTHER_SIDE
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import words
@@ -20,7 +20,6 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1200
 
 def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
     task, result = job.task, {}
-    assert isinstance(task, TextTask)
     screen.facts({"task": f"{task.name}; what is learnt stands in {LEARNT.format('these brackets')}"} | task.facts())
     for split, rows in job.splits.items():
         figures = _figures(rows)
@@ -29,13 +28,16 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
         facts = {split: overview.describe_rows(rows, task.generates and bool(rows.parts)), "tokens": f"{lengths} a row"}
         if task.generates and figures["learnt_tokens"]:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
-        limits = [task.max_length, *([task.max_target_length] if job.source.head is Head.SEQ2SEQ_LM else [])]
+        limits = [
+            task.encoder.max_length,
+            *([task.encoder.max_target_length] if job.source.head is Head.SEQ2SEQ_LM else []),
+        ]
         limit = " + ".join(str(each) if each < NO_LIMIT else "any number of" for each in limits)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
         ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
-        if split == "train" and task.can_share and job.settings.share_prefixes is not False:
-            result[split]["shared_token_share"] = saving = job.as_trained().shared_token_share()
+        if split == "train" and task.is_causal and job.settings.share_prefixes is not False:
+            result[split]["shared_token_share"] = saving = job.with_training_rows().shared_token_share()
             facts["shared"] = f"common prefixes save {saving:.0%} of the tokens, if the model can share them"
         screen.say()
         screen.facts(facts)
@@ -44,12 +46,12 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
     return result
 
 
-def _examples(rows: Rows, task: TextTask) -> list[dict[str, str]]:
+def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
     """The first rows and the longest, or the first of each source."""
     longest = int(rows.sizes().sum(axis=1).argmax())
     chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]
     chosen = [(f"{part.source.name}, ", part.take([0])[0]) for part in rows.parts] or chosen
-    return [{"place": source + row["place"], "text": task.show(row)} for source, row in chosen]
+    return [{"place": source + row["place"], "text": task.encoder.show(row)} for source, row in chosen]
 
 
 def _figures(rows: Rows) -> dict[str, Any]:

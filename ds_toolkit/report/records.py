@@ -11,7 +11,7 @@ from ds_toolkit.checkpoints.output_folder import METRICS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.base import NO_LIMIT
+from ds_toolkit.tokenize.encoder import NO_LIMIT
 from ds_toolkit.train.evaluation.earlier_scores import SET_ASIDE
 from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.trainer import StepTrainer
@@ -90,13 +90,13 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
             "sequence_parallel": job.strategy.sequence_size,
             "block_devices": job.placement.devices if job.placement else None,
         },
-        "micro_batch_tokens": job.token_budget(job.as_trained().rows),
+        "micro_batch_tokens": job.token_budget(job.with_training_rows().rows),
         "precision": job.settings.precision,
         "loss_scale": (scale := trainer.runner.loss_scale) and {"scale": scale.scale, "repeats": scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
         | {"task": job.task.name, "strategy": job.strategy.name}
-        | {"max_length": job.task.max_length if job.task.max_length < NO_LIMIT else None},
+        | {"max_length": job.task.encoder.max_length if job.task.encoder.max_length < NO_LIMIT else None},
         "deepspeed_config": job.ds_config,
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
@@ -105,7 +105,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "fast_paths_off": {name: obstacle for name, obstacle in fast_paths.items() if obstacle},
         "training": asdict(meter.total)
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
-        "reference_seconds": None if job.task.references is None else trainer.reference.seconds,
+        "reference_seconds": None if job.task.objective.references is None else trainer.reference.seconds,
         "evaluations": evaluation_entries(trainer.state.log_history),
         "earlier_evaluations": [entry for entry in trainer.state.log_history if f"{SET_ASIDE}eval_rows" in entry],
         "best_step": best and best.step,

@@ -7,7 +7,6 @@ from typing import Any
 from transformers import TrainerState
 
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tasks.language_model import LanguageModelTask
 from ds_toolkit.train.trainer import StepTrainer, TrainerHook
 
 # Of a text that is all to be learnt, this many tokens make the prompt.
@@ -20,22 +19,22 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     An error in generating is raised at the ranks' next check.
     """
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
-    if not isinstance(task, LanguageModelTask):
+    if not task.generates:
         return {}
     if prompt and job.source.tokenizer is not None:
-        row = task.encode(job.rows.schema.ask(prompt))
+        row = task.encoder.encode(job.rows.schema.ask(prompt))
     elif job.settings.sample_every:
         (row,) = (job.validation or job.rows).take([0])
         if row["prompt_size"] == 1:
             row["prompt_size"] = min(_OPENING_TOKENS, row["source_size"] - 1) or 1
-        prompt = task.decode(row["input_ids"][: row["prompt_size"]]).strip()
+        prompt = task.encoder.decode(row["input_ids"][: row["prompt_size"]]).strip()
     else:
         return {}
     shown = {"prompt": prompt}
     # Where the passes have collectives, the other ranks would wait for one that has failed.
     works_alone = job.world.size == 1 or not job.ranks_share_passes
     with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():
-        shown[label] = task.predict([row], synced_gpus=trainer.evaluator.synced_gpus)[0].text
+        shown[label] = task.generator.predict(job.loaded, [row], trainer.evaluator.synced_gpus)[0].text
     return shown
 
 

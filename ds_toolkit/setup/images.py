@@ -13,7 +13,7 @@ from ds_toolkit.data.schemas.image_rows import ImagesFoundError, has_images, wat
 from ds_toolkit.data.survey import filled_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, processor_folder, with_processor
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils import notices
 
@@ -74,9 +74,9 @@ def _require_no_reading(settings: Settings, why: str) -> None:
         raise UserError(f"--{given[0]} does nothing, since {why}. Drop it, or check the rows with --dry_run.")
 
 
-def shape_for(task: TextTask, split: str, fields: Fields, name: str) -> RowSchema:
+def shape_for(task: Task, split: str, fields: Fields, name: str) -> RowSchema:
     """Return the schema of a source's rows for this task, including any images."""
-    recognise = partial(task.recognise, source=name, split=split)
-    if task.images:
+    recognise = partial(task.encoder.recognise, source=name, split=split)
+    if task.encoder.images:
         return with_images(recognise, fields, task.settings)
     return watching_for_images(recognise, fields) if task.source.takes_images else recognise(fields)

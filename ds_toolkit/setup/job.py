@@ -23,9 +23,8 @@ from ds_toolkit.setup.arguments import require_trackers
 from ds_toolkit.setup.images import for_text_alone, for_text_or_images
 from ds_toolkit.setup.resolve_settings import has_rows, is_planned_device, resolve_inputs, with_packed_batch
 from ds_toolkit.setup.rows import Sources, load_splits
-from ds_toolkit.tasks.base import Task
 from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.evaluation.earlier_scores import set_aside_unlike_scores
 from ds_toolkit.train.job import Beginning, Job, overflow_in
 from ds_toolkit.utils import hardware, words
@@ -57,7 +56,7 @@ def build_job(
         needed["test"] = [with_kept_records(test_source, world) for test_source in needed["test"]]
     joined = {split: Source.joined(parts) for split, parts in needed.items()}
 
-    def tokenised(source: ModelSource, settings: Settings) -> tuple[TextTask, dict[str, Rows]]:
+    def tokenised(source: ModelSource, settings: Settings) -> tuple[Task, dict[str, Rows]]:
         task = choose_task(source, settings, joined.get("train"), joined, metrics)
         return task, load_splits(needed, task, resumes=checkpoint is not None)
 
@@ -65,13 +64,15 @@ def build_job(
         task, rows = for_text_alone(tokenised, source, settings)
     else:
         task, rows = for_text_or_images(tokenised, source, settings, joined.values())
-    lacks_reference = task.references is not None and not (settings.do_train or settings.value("reference_model"))
+    lacks_reference = task.objective.references is not None and not (
+        settings.do_train or settings.value("reference_model")
+    )
     if lacks_reference and any(split_rows.column("items").any() for split_rows in rows.values()):
         raise UserError(
             f"{task.name} scores a model against the one that its training started from. Name that with "
             "--reference_model."
         )
-    settings = with_packed_batch(task.settings, rows.get("train"), task.usual_length)
+    settings = with_packed_batch(task.settings, rows.get("train"), task.encoder.usual_length)
     note_known_overflow(task, world)
     _check_best_metric(settings, task, rows.get("validation"))
     if len(set(world.gather(tuple(split_rows.fingerprint for split_rows in rows.values())))) > 1:
@@ -85,7 +86,7 @@ def build_job(
         rows.get("validation"),
         rows.get("test"),
         data=encoding_record(task),
-        tokens_per_value=_vision_cost(task.source, settings) if task.images else 0.0,
+        tokens_per_value=_vision_cost(task.source, settings) if task.encoder.images else 0.0,
     )
     if job.train is not None and not job.step_order():
         raise UserError(
@@ -155,7 +156,7 @@ def _evaluates_while_training(settings: Settings) -> bool:
     return bool(settings.forwarded.get("eval_on_start") or settings.forwarded.get("eval_strategy", "no") != "no")
 
 
-def _check_best_metric(settings: Settings, task: TextTask, validation: Rows | None) -> None:
+def _check_best_metric(settings: Settings, task: Task, validation: Rows | None) -> None:
     """Refuse a choice of the best model by a metric that the run does not measure."""
     scores = (*task.loss_metrics, *task.score_names, *task.custom_metrics)
     known = ["loss", *(() if settings.prediction_loss_only else scores)]

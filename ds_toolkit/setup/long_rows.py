@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
@@ -18,31 +17,33 @@ logger = logging.getLogger(__name__)
 _MOST_LEFT_OUT = 0.1
 
 
-def _too_long(rows: Rows, task: TextTask) -> NDArray[np.bool_]:
+def _too_long(rows: Rows, task: Task) -> NDArray[np.bool_]:
     """Return a mask of the rows to drop."""
     if task.settings.long_rows == "drop":
         return rows.column("tokens_cut") > 0
     if task.settings.long_rows is None:
-        return task.past_positions(rows)
+        return task.encoder.past_positions(rows)
     return np.zeros(len(rows), np.bool_)
 
 
-def _positions(task: TextTask) -> int:
-    return max(task.max_length, task.max_target_length)
+def _positions(task: Task) -> int:
+    return max(task.encoder.max_length, task.encoder.max_target_length)
 
 
-def _remedy(rows: Rows, task: TextTask) -> str:
-    if task.past_positions(rows).any():
+def _remedy(rows: Rows, task: Task) -> str:
+    if task.encoder.past_positions(rows).any():
         ways = "split" if task.splits_rows else "cut"
         return f"The model has {_positions(task):,} positions. To learn a part of each, use --long_rows {ways}"
-    flags = "--max_length or --max_target_length" if task.longest_target() and task.generates else "--max_length"
+    flags = (
+        "--max_length or --max_target_length" if task.encoder.longest_target() and task.generates else "--max_length"
+    )
     return f"To keep them, raise {flags}" + (", or use --long_rows split" if task.splits_rows else "")
 
 
-def require_enough_left(rows: Rows, split: str, task: TextTask) -> None:
+def require_enough_left(rows: Rows, split: str, task: Task) -> None:
     """Refuse a source if all its rows would be dropped, or if many would be and the user gave no --long_rows."""
     too_long, name = _too_long(rows, task), rows.source.name
-    unasked = int(task.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0
+    unasked = int(task.encoder.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0
     if unasked == len(rows) or (split == "train" and unasked > _MOST_LEFT_OUT * len(rows)):
         ways = "drop to leave them out"
         if task.settings.long_rows is None:
@@ -56,7 +57,7 @@ def require_enough_left(rows: Rows, split: str, task: TextTask) -> None:
         raise UserError(f"--long_rows drop leaves out every row of {name}. {_remedy(rows, task)}.")
 
 
-def within_length(rows: Rows, task: TextTask) -> Rows:
+def within_length(rows: Rows, task: Task) -> Rows:
     """Drop the rows that are too long. Report them, and the tokens that truncation removes from other rows."""
     cut, sizes = rows.column("tokens_cut"), rows.sizes().sum(axis=1)
     if not cut.any():
@@ -71,13 +72,13 @@ def within_length(rows: Rows, task: TextTask) -> Rows:
     return replace(rows.select(np.flatnonzero(~too_long)), too_long=int(too_long.sum()))
 
 
-def note_long_prompts(rows: Rows, task: LanguageModelTask) -> None:
+def note_long_prompts(rows: Rows, task: Task) -> None:
     """Report how many prompts generation has to truncate."""
     lengths = rows.column("prompt_size") + np.array([len(end or ()) for end in rows.values("prompt_end")])
     is_cut = rows.column("tokens_cut") > 0 if task.source.config.is_encoder_decoder else False
-    if count := int(((lengths > task.longest_whole_prompt) | is_cut).sum()):
+    if count := int(((lengths > task.generator.longest_whole_prompt) | is_cut).sum()):
         loss = "the first" if task.source.config.is_encoder_decoder else "the start and the end, in all"
         logger.info(
             f"Of {words.counted(count, 'long prompt')} in {rows.source.name}, the model reads {loss} "
-            f"{task.max_prompt_length:,} tokens."
+            f"{task.generator.max_prompt_length:,} tokens."
         )

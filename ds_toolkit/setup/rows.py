@@ -21,8 +21,7 @@ from ds_toolkit.metrics.text import require_metrics
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.setup.images import shape_for
 from ds_toolkit.setup.long_rows import note_long_prompts, require_enough_left, within_length
-from ds_toolkit.tasks.language_model import LanguageModelTask
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.delimiters import SPELT
 from ds_toolkit.tokenize.lost_characters import Alphabet, note_lost_characters, require_whole_answers
 from ds_toolkit.tokenize.prompt_format import PromptFormat
@@ -62,7 +61,7 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
     return sources
 
 
-def load_splits(sources: Sources, task: TextTask, resumes: bool = False) -> dict[str, Rows]:
+def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str, Rows]:
     """Tokenise each split, and hold validation rows out of the training rows if the settings say so.
 
     A run that `resumes` has already trained on these rows, so it is not refused if truncation loses too much of them.
@@ -72,13 +71,13 @@ def load_splits(sources: Sources, task: TextTask, resumes: bool = False) -> dict
         # This comes before long rows are dropped, so that the held-out rows depend on the seed alone.
         rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
     for split, split_rows in rows.items():
-        task.review(split_rows, split)
+        task.encoder.review(split_rows, split)
         if split != "test" and not resumes:
             _require_enough_kept(split_rows, split, task)
     return {split: _usable(split_rows, split, task) for split, split_rows in rows.items()}
 
 
-def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
+def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:
     settings = task.settings
     limits = {"train": settings.max_train_samples, "validation": settings.max_eval_samples}
     weights = settings.train_weights if split == "train" and settings.train_weights else [1.0] * len(sources)
@@ -94,14 +93,14 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
 
     def encode(example: Example) -> list[Row]:
         # A test record gets one prediction, so it is never split into several rows.
-        rows = [task.encode(example)] if split == "test" else task.encode_all(example)
+        rows = [task.encoder.encode(example)] if split == "test" else task.encoder.encode_all(example)
         return alphabet.marked(rows, example) if alphabet else rows
 
     load = partial(
         load_rows,
         recognise=partial(shape_for, task, split),
         encode=encode,
-        encoder_identity=lambda: (task.identity(), split == "test"),
+        encoder_identity=lambda: (task.token_cache_key(), split == "test"),
         limit=limit,
         workers=settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS),
     )
@@ -115,8 +114,8 @@ def _tokenised(sources: Sequence[Source], split: str, task: TextTask) -> Rows:
     return rows
 
 
-def alphabet_of(task: TextTask) -> Alphabet | None:
-    return Alphabet(task.tokenizer) if task.source.tokenizer is not None else None
+def alphabet_of(task: Task) -> Alphabet | None:
+    return Alphabet(task.encoder.tokenizer) if task.source.tokenizer is not None else None
 
 
 def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
@@ -147,7 +146,7 @@ def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
     return rows.select(np.flatnonzero(~is_held)), Rows.joined(held)
 
 
-def _require_enough_kept(rows: Rows, split: str, task: TextTask) -> None:
+def _require_enough_kept(rows: Rows, split: str, task: Task) -> None:
     # Each training source is checked separately. Validation sources are checked together, since one may be tiny.
     for part in rows.each_source if split == "train" else (rows,):
         require_enough_left(part, split, task)
@@ -155,7 +154,7 @@ def _require_enough_kept(rows: Rows, split: str, task: TextTask) -> None:
             require_whole_answers(part)
 
 
-def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
+def _usable(rows: Rows, split: str, task: Task) -> Rows:
     """Drop the rows that are too long or add nothing to the loss, and give the notices about the other rows."""
     if split != "test":
         for required in rows.each_source if split == "train" else (rows,):
@@ -165,11 +164,11 @@ def _usable(rows: Rows, split: str, task: TextTask) -> Rows:
     for part in rows.each_source:
         note_remarks(part, split)
     is_generated = split == "test" or (split == "validation" and task.settings.predict_with_generate)
-    if is_generated and isinstance(task, LanguageModelTask):
+    if is_generated and task.generates:
         has_reference = np.array([reference is not None for reference in rows.values("reference")])
         if has_reference.any():
             require_metrics()
-            task.make_room_for_answers(
+            task.generator.make_room_for_answers(
                 int((rows.sizes().sum(axis=1) - rows.column("prompt_size"))[has_reference].max())
             )
         note_long_prompts(rows, task)
@@ -184,16 +183,16 @@ def note_remarks(rows: Rows, split: str) -> None:
     note_lost_characters(rows)
 
 
-def _why_empty(rows: Rows, task: TextTask) -> str:
-    return task.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
+def _why_empty(rows: Rows, task: Task) -> str:
+    return task.encoder.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
 
 
-def _require_items(rows: Rows, task: TextTask) -> None:
+def _require_items(rows: Rows, task: Task) -> None:
     if not rows.column("items").any():
         raise UserError(f"No row of {rows.source.name} has anything left to learn: {_why_empty(rows, task)}")
 
 
-def _with_items(rows: Rows, split: str, task: TextTask) -> Rows:
+def _with_items(rows: Rows, split: str, task: Task) -> Rows:
     """Leave out the training rows that add nothing to the loss."""
     is_empty = rows.column("items") == 0
     if not is_empty.any():

@@ -36,12 +36,10 @@ from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.arguments import compile_ops, file_scheduler, training_arguments
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.reference import ReferencePass
-from ds_toolkit.train.second_model import FrozenModel
+from ds_toolkit.train.second_model import SecondModel
 from ds_toolkit.train.step.grpo import RolloutSource
 from ds_toolkit.train.step.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.train.step.source import StepSource
@@ -79,7 +77,7 @@ def build_trainer(
         sum_partial_results_in_fp32()
     if settings.precision != "fp32" and not strategy.uses_deepspeed:
         autocast_grouped_products()
-    is_stored = bool(job.frozen or (model is None and job.source.weights))
+    is_stored = bool(job.second_model or (model is None and job.source.weights))
     with ExitStack() as loaded:
         # Write any model files first. Once `TrainingArguments` exist, ZeRO-3 shards every model that is built.
         source = _with_files(job, loaded) if model is None else job.source
@@ -88,9 +86,11 @@ def build_trainer(
         scheduler = file_scheduler(block, arguments, str(settings.deepspeed)) if block else None
         compile_ops(strategy, settings, world)
         reference = ReferencePass(partial(_second_model, job), screen.track, is_stored)
-        if job.frozen and job.task.references is None:
-            _load_second_model(job.frozen)
-        elif job.frozen:
+        if job.task.teacher and job.second_model:
+            _load_second_model(job.second_model)
+            if reason := job.loaded.second.paths.disabled_reasons["chunked_loss"]:
+                raise UserError(f"The teacher's logits cannot be made in chunks: {reason}. Give another teacher.")
+        elif job.second_model:
             # Score the rows now, so that the reference model is freed before the trained model loads.
             with screen.showing_bars():
                 reference.complete(job, [*job.splits.values()])
@@ -102,7 +102,7 @@ def build_trainer(
 
     if job.task.is_deterministic:
         turn_off_noise(model)
-    if isinstance(job.task, TextTask):
+    if job.task.has_tokens:
         give_every_expert_a_gradient(model)
     if strategy.uses_deepspeed and settings.precision != "fp32":
         sum_table_gradients_in_fp32(model)
@@ -117,10 +117,10 @@ def build_trainer(
 
         stage = Stage(model, placement, job.dims.stage, world.device)
         rank_model, runner_class = RankModel(job, model, StagedModel(stage), stage), PipelineRunner
-    source_class = RolloutSource if isinstance(job.task, SampledTask) else StepSource
+    source_class = RolloutSource if job.task.sampling else StepSource
     runner = (make_runner or runner_class)(source_class(rank_model))
     trainer = StepTrainer(runner, arguments, screen.track, scheduler)
-    open_model = (lambda: _second_model(trainer.job)) if job.frozen else partial(_own_reference, trainer)
+    open_model = (lambda: _second_model(trainer.job)) if job.second_model else partial(_own_reference, trainer)
     trainer.reference = replace(reference, open_model=open_model, track=trainer.track)
     return trainer
 
@@ -134,10 +134,9 @@ def _own_reference(trainer: StepTrainer) -> Iterator[Job]:
 
 def _keep_towers_in_step(job: Job) -> None:
     """Have every rank run the vision tower exactly once in each forward pass, however many images its batch has."""
-    assert isinstance(job.task, TextTask) and job.task.images
-    images = job.task.images
-    for task in filter(None, (job.task, job.task.frozen)):
-        task.needs_image_in_each_batch = True
+    images = job.task.encoder.images
+    assert images
+    job.loaded.needs_image = job.loaded.second.needs_image = True
     is_gathered = job.strategy.shards_parameters and job.world.size > 1
     if is_gathered and tower_calls(job.meta_model(), dict(images.call([2 * images.blank_row["images"]]))) > 1:
         raise UserError(
@@ -147,11 +146,12 @@ def _keep_towers_in_step(job: Job) -> None:
 
 
 def _split_tokens(job: Job) -> None:
-    """Give the task, and the task of any teacher or reference model, this rank's place in its sequence group."""
+    """Give the model, and any teacher or reference model, this rank's place in its sequence group."""
     init_deepspeed()
     group, _ = dist.new_subgroups(job.dims.sequence)
-    for task in filter(None, (job.task, job.task.frozen)):
-        task.sequence_shard = SequenceShard(job.dims.sequence, job.dims.shard, group)
+    job.loaded.sequence_shard = job.loaded.second.sequence_shard = SequenceShard(
+        job.dims.sequence, job.dims.shard, group
+    )
 
 
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
@@ -172,18 +172,18 @@ def _load(job: Job, source: ModelSource) -> Any:
     return build_model(source, job.settings, engine_keeps_masters=keeps_masters, absent_blocks=absent, device=device)
 
 
-def _load_second_model(job: Job) -> FrozenModel:
+def _load_second_model(job: Job) -> SecondModel:
     with ExitStack() as loaded:
         model = _load(job, _with_files(job, loaded))
         job.world.barrier()
-    return FrozenModel(job, model)
+    return SecondModel(job, model)
 
 
 @contextmanager
 def _second_model(job: Job) -> Iterator[Job]:
     """Load the job's teacher or reference model for the block, yield that model's job, and free the model after."""
-    assert job.frozen
-    second_model = _load_second_model(job.frozen)
+    assert job.second_model
+    second_model = _load_second_model(job.second_model)
     with second_model.running():
         yield second_model.job
     second_model.release()

@@ -1,8 +1,8 @@
-"""The task that fits a model and its rows."""
+"""Choosing the task for a model and its rows, and building it."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 from ds_toolkit.config.defaults import for_task
 from ds_toolkit.config.exclusions import require_compatible
@@ -18,12 +18,12 @@ from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
 from ds_toolkit.tasks.registry import task_class
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import CustomMetrics, Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 
 logger = logging.getLogger(__name__)
 
-# For a model with this head, where nothing else decides.
+# The task for a model with each head, unless a flag or the rows decide otherwise.
 USUAL_TASKS = {
     Head.CAUSAL_LM: "causal_lm",
     Head.SEQ2SEQ_LM: "seq2seq",
@@ -37,8 +37,8 @@ def choose_task(
     settings: Settings,
     training: Source | None = None,
     splits: Mapping[str, Source] | None = None,
-    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
-) -> TextTask:
+    metrics: CustomMetrics | None = None,
+) -> Task:
     """Build the task that --task names or that follows from the model and the rows, if the model can do it."""
     implied = settings.task or implied_task(source, settings, splits or ({"train": training} if training else {}))
     chosen = implied or USUAL_TASKS[_inferred_head(source, settings, training)]
@@ -61,24 +61,22 @@ def choose_task(
         name=name,
         usual_learning_rate=task.usual_learning_rate,
         continues_adapter=bool(source.adapter),
-        generates=task.generates_by_default or (task.generates and bool(metrics)),
+        generates=task.generates_by_default or (head.generates and bool(metrics)),
     )
-    # No refusal, since the old --task summarization sets it for any model.
+    # This is no error, since `--task summarization` sets --task_params for any model.
     if settings.task_params and head is not Head.SEQ2SEQ_LM:
         logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
-    built = task(source, settings, training)
-    built.custom_metrics = metrics or {}
-    return built
+    return replace(task.build(source, settings, training), custom_metrics=metrics or {})
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
-    """The task that a teacher or reward functions imply, a reward model, or preference pairs that are nothing else."""
+    """Return the task that follows from a teacher, reward functions, a reward model or preference pairs, if any."""
     if settings.value("teacher_model_name_or_path"):
         return "distillation"
     if settings.value("reward_funcs"):
         return "grpo"
     is_classifier = source.head is Head.CLASSIFIER
-    # A model that generates only answers a test file's prompts, whatever else that holds.
+    # A generating model only answers a test file's prompts, so that file says nothing about its task.
     rows = splits.get("train") or splits.get("validation") or (splits.get("test") if is_classifier else None)
     if is_classifier and is_reward_model(source.config) and "train" not in splits:
         return "reward"
@@ -99,7 +97,7 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 
 
 def _is_judged(columns: Fields) -> bool:
-    """Whether rows have one answer and a verdict on it. Outside KTO's own layouts, a 0 or a 1 may well be a class."""
+    """Whether rows have one answer and a verdict on it. A 0 or 1 counts only under KTO's column names."""
     if (label := verdict_column(columns)) is None or has_sides(columns) or looks_labelled(columns):
         return False
     is_truth = str(columns[label]).strip().lower() in ("true", "false")

@@ -1,24 +1,23 @@
-"""What a task and its model bring to the table of features that exclude each other."""
+"""The features of a task and its model, as the table in `config.exclusions` knows them."""
 
 from ds_toolkit.config import exclusions
 from ds_toolkit.config.exclusions import Feature
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.base import Task
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.task import Task
 
-# Kinds in a config's `layer_types` that carry a state along the row. A check at start-up finds any others.
+# The recurrent kinds in a config's `layer_types`. A start-up check finds any others.
 _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
 def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
-    """The features that follow from a task and a model, each under the name that a message gives it."""
-    of_task = {exclusions.OWN_PASS: not task.can_be_split, exclusions.WHOLE_ROWS: not task.can_split_tokens}
-    if not issubclass(task, TextTask):
+    """Return the features of a task and a model, each with the words that an error message uses for it."""
+    of_task = {exclusions.OWN_PASS: not task.can_be_split, exclusions.WHOLE_ROWS: not task.is_causal}
+    if not task.has_tokens:
         return {feature: task.name for feature, is_on in of_task.items() if is_on}
     config, kind = source.config, f"a {source.config.model_type} model"
     of_task |= {
-        exclusions.DECODER_TASK: task.head is Head.CAUSAL_LM or task.can_split_tokens,
+        exclusions.DECODER_TASK: task.head is Head.CAUSAL_LM or task.is_causal,
         exclusions.SEQ2SEQ: task.head is Head.SEQ2SEQ_LM,
         exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
         exclusions.TEXT_TASK: not task.takes_images,

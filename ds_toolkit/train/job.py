@@ -1,15 +1,16 @@
-"""Everything that an engine is given, besides the model."""
+"""The job: a task with its rows, settings and strategy, on one rank. It also derives the steps' order and sizes."""
 
 import math
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import TrainingArguments
 
+from ds_toolkit.batching.batches import Batch
 from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import Position, StepOrder, plan_step
 from ds_toolkit.checkpoints.data_record import keeps_its_place
@@ -27,30 +28,30 @@ from ds_toolkit.models.load.second_model import frozen_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
-from ds_toolkit.tasks.base import USUAL_LENGTH, Task
 from ds_toolkit.tasks.features import features_of
-from ds_toolkit.tasks.text import TextTask
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.task import Task
+from ds_toolkit.tokenize.encoder import USUAL_LENGTH
 from ds_toolkit.utils import hardware
 
-# The fixed cost of a micro-batch, as tokens: weights are read once more, and on a GPU small kernels leave it idle.
+# The fixed cost of one more micro-batch, in tokens. It reads all weights again, and small kernels leave a GPU idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
-# Steps that are scheduled ahead, to predict a run.
+# How many steps are scheduled in advance to predict a run.
 SAMPLED_STEPS = 16
-# The tokens of an encoder-decoder's target where no row sets them.
+# The target length to assume for an encoder-decoder when no row gives one.
 _USUAL_TARGET_LENGTH = 256
 
 
 def usual_sizes(task: Task) -> tuple[int, int]:
-    """The tokens of a sequence in the model's first stack and in its second, where no row sets them."""
-    limit = task.longest_target() if isinstance(task, TextTask) else 0
-    # An embedding model's other texts count as the second.
-    usual = (task.settings.max_target_length or _USUAL_TARGET_LENGTH) if task.generates else task.usual_length
-    return task.usual_length, min(limit, usual)
+    """Return the `source_size` and `target_size` to assume for a row when there is no data."""
+    # For an embedding model, the target is a row's later texts.
+    usual = (task.settings.max_target_length or _USUAL_TARGET_LENGTH) if task.generates else task.encoder.usual_length
+    return task.encoder.usual_length, min(task.encoder.longest_target(), usual)
 
 
 def overflow_in(task: Task) -> str | None:
-    """What is known of fp16 overflows in the task's model, or else in its teacher or reference."""
-    configs = [each.source.config for each in (task, task.frozen) if each]
+    """Say which of the task's models is known to overflow in fp16, if any is."""
+    configs = [owner.source.config for owner in (task, task.second_model) if owner]
     return next(filter(None, map(known_overflow, configs)), None)
 
 
@@ -60,7 +61,7 @@ def is_budget_open(settings: Settings) -> bool:
 
 
 class Beginning(NamedTuple):
-    """Where a job's epochs and its learning-rate schedule start. Only a second `fit` has others before it."""
+    """The step and epoch at which a job's learning-rate schedule starts. They are 0 except in a later `Model.fit`."""
 
     step: int = 0
     epoch: int = 0
@@ -78,27 +79,29 @@ class Job:
     validation: Rows | None
     test: Rows | None
     placement: Placement | None = None
-    # That of the task's second model.
-    frozen_placement: Placement | None = None
-    # What its checkpoints must share with a run that continues them, and the one that it continues itself.
+    # The placement of the teacher or the reference model.
+    second_placement: Placement | None = None
+    # The facts that a run must share with a checkpoint to resume it, and the checkpoint that this job resumes.
     identity: dict[str, Any] = field(default_factory=dict)
     resumed: Checkpoint | None = None
-    # What its checkpoints record of its rows and of how they became tokens.
+    # What checkpoints record about the rows and their tokenisation.
     data: dict[str, Any] = field(default_factory=dict)
     # In a run with images: the vision tower's work for one pixel value, in tokens of the language model.
     tokens_per_value: float = 0.0
     began: Beginning = field(default_factory=Beginning)
     # What DeepSpeed was given, once the trainer is built.
     ds_config: dict[str, Any] | None = None
+    # The model and its fast paths. Set-up fills this in, and all copies of the job share it.
+    loaded: LoadedModel = field(default_factory=LoadedModel)
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
-        if self.settings.micro_batch_tokens and not isinstance(self.task, TextTask):
+        if self.settings.micro_batch_tokens and not self.task.has_tokens:
             raise UserError(
                 "micro_batch_tokens counts tokens, and these rows have none. Use per_device_train_batch_size."
             )
         if self.strategy.splits_tokens:
-            for task in filter(None, (self.task, self.task.frozen)):
+            for task in filter(None, (self.task, self.task.second_model)):
                 require_divisible_heads(task.source.config, self.strategy.sequence_size)
 
     @property
@@ -106,12 +109,16 @@ class Job:
         return self.task.source
 
     @property
-    def frozen(self) -> "Job | None":
-        """The job of the task's second model, on the same rows and devices."""
-        if (task := self.task.frozen) is None:
+    def second_model(self) -> "Job | None":
+        """The job of the teacher or the reference model, on the same rows and devices."""
+        if (task := self.task.second_model) is None:
             return None
         settings = frozen_settings(self.settings, str(task.settings.model_name_or_path), task.settings.load_in_4bit)
-        return replace(self, task=task, settings=settings, placement=self.frozen_placement, frozen_placement=None)
+        return replace(self, task=task, settings=settings, placement=self.second_placement, loaded=self.loaded.second)
+
+    def collate(self, rows: list[Any]) -> Batch:
+        """Make a micro-batch of these rows, in the format that the fast paths allow."""
+        return cast(Batch, self.task.collator(rows, self.loaded.batch_format))
 
     @property
     def has_adapter(self) -> bool:
@@ -128,12 +135,12 @@ class Job:
 
     @property
     def rows(self) -> Rows:
-        """The rows that the job is mainly about."""
+        """The training rows, or else the validation rows, or else the test rows."""
         return next(iter(self.splits.values()))
 
     @property
     def splits(self) -> dict[str, Rows]:
-        """The splits that it has, by name."""
+        """The splits that have rows, by name."""
         return {name: rows for name in ("train", "validation", "test") if (rows := getattr(self, name)) is not None}
 
     @property
@@ -149,13 +156,13 @@ class Job:
 
     @property
     def ranks_share_passes(self) -> bool:
-        """Whether a forward pass has collectives in it, or DeepSpeed's hooks, so that it cannot simply be run again."""
+        """Whether a forward pass has collectives or DeepSpeed's hooks in it, so that a rank cannot repeat it."""
         strategy = self.strategy
         return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
 
     @property
     def needs_image_in_each_batch(self) -> bool:
-        """Whether ranks would wait for one that passes over the vision tower: to gather it, or for its gradients."""
+        """Whether a rank that skipped the vision tower would leave the others waiting for its weights or gradients."""
         settings, strategy = self.settings, self.strategy
         is_trained = self.train is not None and not (settings.freeze_vision_tower and settings.freeze_projector)
         awaits_gradients = strategy.uses_deepspeed or (self.world.size > 1 and not settings.ddp_keeps_buckets)
@@ -167,16 +174,16 @@ class Job:
         return bool(self.settings.coalesce_grad_reduction) and self.strategy.shards_gradients
 
     def capacity(self, device: torch.device) -> int:
-        """The bytes of one of this rank's devices that the job may take."""
+        """Return how many bytes the job may use on one of this rank's devices."""
         whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
         return min(whole, self.settings.memory_limit_bytes or whole)
 
-    def as_trained(self) -> "Job":
-        """The job with the rows that its steps compute. Where those are sampled, the fullest stand in for them."""
-        if self.train is None:
+    def with_training_rows(self) -> "Job":
+        """Return the job with the rows that its steps train on. For sampled rows, those are the worst case."""
+        if self.train is None or not self.task.sampling:
             return self
-        rows = self.task.fullest_rows(self.train, self.step_order().global_batch_size)
-        return self if rows is self.train else replace(self, train=rows, resumed=None)
+        rows = self.task.sampling.worst_case_rows(self.train, self.step_order().global_batch_size)
+        return replace(self, train=rows, resumed=None)
 
     def meta_model(self) -> Any:
         trusted = self.settings.trust_remote_code
@@ -190,21 +197,21 @@ class Job:
         order.start, order.repeats = Position(self.began.epoch), settings.value("num_iterations")
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
-            # Steps on the same completions go on only under the settings that those were sampled with.
+            # Further steps on a stored rollout are taken only if the settings that sampled it are unchanged.
             left_at = left_at if run == self.identity else left_at._replace(repeat=0)
-            # In other rows, or another order, the place means nothing.
+            # With other rows or another order, the stored row number is meaningless, so the epoch starts again.
             has_same_rows = run["rows"] == self.identity["rows"] or keeps_its_place(self.resumed, self.data, order)
             is_same = has_same_rows and run["row_order_seed"] == order.seed
             order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
         return order
 
     def step_count(self) -> int:
-        """The steps of the whole run."""
+        """Return the number of steps in the whole run."""
         epochs: float = self.settings.forwarded.get("num_train_epochs", TrainingArguments.num_train_epochs)
         return self.settings.step_limit or math.ceil(epochs * len(self.step_order()))
 
     def token_budget(self, rows: Rows) -> int:
-        """The most tokens that a training micro-batch of several rows may have. A longer row runs alone.
+        """Return the most tokens that a training micro-batch of several rows may have. A longer row runs alone.
 
         Unless the user has set the micro-batch, `planner.budget` chooses `micro_batch_tokens`.
         """
@@ -214,7 +221,7 @@ class Job:
         return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
 
     def row_sizes(self, rows: Rows) -> tuple[int, int]:
-        """The lengths by which a given batch size counts: those that the user has given, or else the longest rows'."""
+        """Return the row lengths that turn a batch size into tokens: the flags' limits, or else the longest rows'."""
         source, target = (
             getattr(self.settings, flag) if flag in self.settings.given else None
             for flag in ("max_length", "max_target_length")
@@ -223,7 +230,7 @@ class Job:
         return source or longest_source, target or longest_target
 
     def evaluation_budget(self, rows: Rows) -> int:
-        """As `token_budget`, for evaluation. Unless the user has set its batch, it is no larger than in training."""
+        """Return evaluation's token budget. It is at most training's, unless the user has set its batch size."""
         budget = self._budget_of("per_device_eval_batch_size", sum(rows.longest()))
         if self._counts_rows("per_device_eval_batch_size"):
             return budget
@@ -231,23 +238,23 @@ class Job:
 
     @property
     def prompt_budget(self) -> int | None:
-        """The most tokens, with padding, that prompts may have to be generated from at once. None if rows count."""
+        """The token budget of a padded batch of prompts, or None if the user has set the batch size in rows."""
         if self._counts_rows("per_device_eval_batch_size"):
             return None
         return self.settings.per_device_eval_batch_size * USUAL_LENGTH
 
     def _counts_rows(self, flag: str) -> bool:
-        return flag in self.settings.given or not isinstance(self.task, TextTask)
+        return flag in self.settings.given or not self.task.has_tokens
 
     def _budget_of(self, flag: str, length: int) -> int:
-        """The tokens of this flag's batch of rows of this length. A batch that is unset counts no row as long."""
+        """Return the flag's batch size times the row length. If the flag is unset, that length is capped."""
         if not self._counts_rows(flag):
             length = min(length, USUAL_LENGTH + min(usual_sizes(self.task)[1], USUAL_LENGTH))
         batch_size: int = getattr(self.settings, flag)
         return batch_size * self.task.sequences_per_row * length
 
     def most_tokens(self, rows: Rows, training: bool) -> int:
-        """The most tokens that a micro-batch of these rows can have, in training or in evaluation.
+        """Return the most tokens that a micro-batch of these rows can have, in training or in evaluation.
 
         Rows above the budget, which run alone, do not count.
         """
@@ -264,41 +271,41 @@ class Job:
         return min(budget, max(1, largest, int(total)))
 
     def rows_above_budget(self, rows: Rows) -> int:
-        """The count of training rows that get a micro-batch of their own for their length."""
+        """Count the training rows that exceed the token budget, and so each run alone."""
         index, budget = rows.sequences, self.token_budget(rows)
         if self.task.sequences_per_row > 1:
             return int((index.row_tokens > budget).sum())
         return len(np.unique(index.rows[index.sizes.sum(axis=1) > budget]))
 
     def rows_ahead(self) -> NDArray[np.int64]:
-        """The indices of the training rows that the job's remaining steps take, or of all if they take an epoch."""
+        """Return the indices of the rows that the job's steps will train on."""
         order, steps = self.step_order(), self.step_count()
         if steps >= len(order):
             return np.arange(len(self.rows))
         return np.unique(np.concatenate(list(islice(order.endless(), steps))))
 
     def layout(self, token_budget: int, training: bool = True) -> Layout:
-        strategy, task = self.strategy, self.task
+        strategy, paths = self.strategy, self.loaded.paths
         return Layout(
             self.dims.data,
             token_budget,
-            task.packs,
+            paths.packs,
             None
             if strategy.shards_gradients and not (self.coalesces and training)
             else _MICRO_BATCH_COST[self.world.device.type],
             least_micro_batches=strategy.least_micro_batches if training else 1,
             stages=strategy.group_size if strategy.is_pipelined and training else 1,
-            shares=task.shares(training),
-            isolation_length=task.isolation_length,
-            sequences_per_row=task.sequences_per_row,
+            shares=paths.shares(training),
+            isolation_length=paths.isolation_length,
+            sequences_per_row=self.task.sequences_per_row,
             tokens_per_value=self.tokens_per_value,
         )
 
     def shared_token_share(self) -> float:
-        """The share of the first steps' tokens that would be saved if rows computed their common prefixes once."""
+        """Return the share of the first steps' tokens that shared prefixes would save."""
         assert self.train is not None
         budget = self.token_budget(self.train)
         layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
         steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
-        planned = [each for step in steps for share in plan_step(self.train, step, layout) for each in share]
-        return sum(sum(each.shared) for each in planned) / sum(int(sizes[step].sum()) for step in steps)
+        planned = [batch for step in steps for share in plan_step(self.train, step, layout) for batch in share]
+        return sum(sum(batch.shared) for batch in planned) / sum(int(sizes[step].sum()) for step in steps)

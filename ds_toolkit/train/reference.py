@@ -1,4 +1,4 @@
-"""The reference model's pass over the rows: once, on all ranks, and kept on disk for the next run."""
+"""Computing the reference model's log-probabilities once before training, and caching them on disk."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ from ds_toolkit.config.facts import Fact
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity
-from ds_toolkit.tasks.reference_scores import ReferenceScores
+from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
 from ds_toolkit.train import verification
 from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
@@ -36,18 +36,18 @@ _BATCH_FLAGS = (
 
 @dataclass
 class ReferencePass:
-    """Scores the rows that a job's task has no reference for yet."""
+    """Runs the reference model on the rows that it has not scored yet."""
 
-    # A context in which the reference model runs, with the job whose task holds that model.
+    # Returns a context in which the reference model is loaded. The context yields that model's job.
     open_model: Callable[[], AbstractContextManager[Job]]
     track: Tracker
-    # Whether the model is as its files have it, so that those can stand for it in the cache.
+    # Whether the model's weights are those of its files. Only then can the files be the cache's key.
     is_stored: bool
     seconds: float = 0.0
 
     def complete(self, job: Job, splits: Sequence[Rows]) -> None:
         """Score the rows that have no reference yet, from the cache or with the model, on all ranks together."""
-        scores, world = job.task.references, job.world
+        scores, world = job.task.objective.references, job.world
         if scores is None or not any(_lacking(job, splits, scores)):
             return
         path = world.on_main_at_length(lambda: _cache_path(job)) if self.is_stored else None
@@ -61,11 +61,12 @@ class ReferencePass:
             started = time.perf_counter()
             for rows, indices, training in _lacking(job, splits, scores):
                 batches = ForwardBatches(scorer, rows, training).through(indices, self.track, "reference")
-                own = [(batch["checksums"], scorer.task.sequence_scores(batch)) for batch in batches]
-                checksums = [each for listed, _ in own for each in listed]
-                is_real = np.array([each is not None for each in checksums])
-                found = torch.cat([each for _, each in own]).cpu().numpy()[is_real]
-                shares = world.gather((np.array([each for each in checksums if each is not None], np.int64), found))
+                objective, model = scorer.task.objective, scorer.loaded
+                own = [(batch["checksums"], objective.outputs(model, model.module, batch)) for batch in batches]
+                checksums = [checksum for listed, _ in own for checksum in listed]
+                is_real = np.array([checksum is not None for checksum in checksums])
+                found = torch.cat([logs for _, logs in own]).cpu().numpy()[is_real]
+                shares = world.gather((np.array(checksums)[is_real].astype(np.int64), found))
                 scores.add(*map(np.concatenate, zip(*shares, strict=True)))
             self.seconds += time.perf_counter() - started
         if not np.isfinite(scores.scores).all():
@@ -78,20 +79,20 @@ class ReferencePass:
 def _lacking(
     job: Job, splits: Sequence[Rows], scores: ReferenceScores
 ) -> Iterator[tuple[Rows, NDArray[np.int64], bool]]:
-    """Tables, the indices of their distinct rows that have no score, and whether those are for training."""
+    """Yield each table that has unscored rows, the indices of those rows, and whether they are training rows."""
     for split in splits:
         training = split is job.train
-        for part in [split] if training else [each for each in split.each_source if each.column("items").any()]:
+        for part in [split] if training else [part for part in split.each_source if part.column("items").any()]:
             indices = job.rows_ahead() if training else np.arange(len(part))
-            for rows in job.task.scored_rows(part):
+            for rows in job.task.objective.scored_rows(part):
                 checksums, firsts = np.unique(rows.column("checksum")[indices], return_index=True)
                 if len(lacking := indices[np.sort(firsts[scores.lacks(checksums)])]):
                     yield rows, lacking, training
 
 
 def _cache_path(job: Job) -> Path:
-    """The file for these weights, this arithmetic and these rows."""
-    source, settings = (job.frozen or job).source, job.settings
+    """Return the cache file for this model, this rounding and these rows."""
+    source, settings = (job.second_model or job).source, job.settings
     files = model_identity(source)
     # Layers that the files lack are drawn from the seed.
     model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
@@ -101,7 +102,7 @@ def _cache_path(job: Job) -> Path:
 
 
 def _arithmetic(job: Job) -> dict[str, Any]:
-    """All that decides how the reference's pass rounds.
+    """Return everything that affects the rounding in the reference model's forward pass.
 
     In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, a reference
     that was rounded otherwise than the trained model would give rewards before anything is learnt.
@@ -122,7 +123,7 @@ def _arithmetic(job: Job) -> dict[str, Any]:
 
 
 def _read(path: Path) -> tuple[Any, Any] | None:
-    """The cached checksums and scores. The archive has checksums of its own, so a damaged one is none."""
+    """Return the cached row checksums and scores, or None if the file is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
         stored = np.load(file)
         return stored["checksums"], stored["scores"]

@@ -1,9 +1,9 @@
-"""A second model that only runs forward, spread over the devices as the trained one is."""
+"""A teacher or a reference model. It only runs forward, and is spread over the devices like the trained model."""
 
 import copy
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from ds_toolkit.train.engine.kernels import Kernels, without_cudnn_attention
 from ds_toolkit.train.job import Job
 
 
-class FrozenModel:
-    """Places a loaded model, checks it, and gives its task the context in which it runs."""
+class SecondModel:
+    """Places a loaded model, checks it, and gives its job the context in which it runs."""
 
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.model, self.engine, self.stage = job, model.requires_grad_(False).eval(), None, None
@@ -40,7 +40,7 @@ class FrozenModel:
             self.group = [*map(dist.new_group, groups)][dims.replica]
         else:
             model.to(device)
-        job.task.running, self.kernels = self.running, Kernels()
+        job.loaded.running, self.kernels = self.running, Kernels()
         with self.running():
             verification.verify_fast_paths(job, model)
             self.kernels.choose(job, model)
@@ -58,11 +58,12 @@ class FrozenModel:
             yield
 
     def release(self) -> None:
-        """Free the weights. Hooks and engines refer to the model, so dropping it would not."""
+        """Free the weights. Dropping the model would not free them, since hooks and engines still refer to it."""
         for parameter in self.model.parameters():
             for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
-        del self.job.task.model, self.job.task.running, self.model, self.engine, self.stage, self.kernels
+        self.job.loaded.module, self.job.loaded.running = None, nullcontext
+        del self.model, self.engine, self.stage, self.kernels
         gc.collect()
         clear_device_cache()
 

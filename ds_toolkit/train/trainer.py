@@ -250,7 +250,8 @@ class StepTrainer(OpenTrainer):
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
             ErrorsAsItems(self.source.loader_dataset()),
-            ahead_for=None if job.task.reads_through_user_code else job.world.device,
+            # A plain module's dataset is the user's code. It may draw random numbers, so it must not race with a step.
+            ahead_for=job.world.device if job.task.has_tokens else None,
             sampler=job.step_order(),
             batch_size=None,
             num_workers=arguments.dataloader_num_workers,

@@ -1,33 +1,43 @@
-"""The checks at start-up, on the real model. All ranks run them together, outside training."""
+"""Running the start-up checks for a job, and keeping their result. All ranks call these functions together."""
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
+from ds_toolkit.checks.comparison import Comparison
+from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.startup import check_lengths, check_model, has_noise, shared_with_teacher
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)
 
+# The share of tokens from which the user is told what shared prefixes would save.
 _NOTABLE_SAVING = 0.1
 
 
+def passes_of(job: Job) -> Passes:
+    return Passes(job.task, job.loaded, Comparison(job.task.settings, job.world))
+
+
 def verify_task(job: Job, model: nn.Module) -> None:
-    """Check the task's loss and fast paths."""
-    task = job.task
+    """Check the model to train, and find out whether its training passes draw random numbers."""
     verify_fast_paths(job, model)
-    # A stage sees only its own blocks.
-    task.is_noisy = job.train is not None and any(job.world.gather(task.draws_noise()))
-    if task.is_noisy and task.is_deterministic:
+    # A pipeline stage sees only the noise of its own blocks.
+    if job.train is None or not any(job.world.gather(has_noise(passes_of(job)))):
+        return
+    if job.task.is_deterministic:
         raise UserError(
-            f"{task.name} compares outputs, and this model draws random numbers in training that could not be turned "
-            "off. Add --disable_dropout, or turn that noise off in its config.json."
+            f"{job.task.name} compares outputs, and this model draws random numbers in training that could not be "
+            "turned off. Add --disable_dropout, or turn that noise off in its config.json."
         )
-    if task.is_noisy and (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
+    job.loaded.paths = replace(job.loaded.paths, is_noisy=True)
+    if (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
         logger.info(
             f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
             "their dropout or other noise. To accept that, add --share_prefixes."
@@ -35,28 +45,46 @@ def verify_task(job: Job, model: nn.Module) -> None:
 
 
 def verify_fast_paths(job: Job, model: nn.Module) -> None:
-    """Check a model's fast paths, and that all ranks find the same."""
-    job.task.world = job.world
-    job.task.verify(model, job.world.device)
-    _require_agreement(job)
+    """Give the job its placed model, and the fast paths that are exact for that model."""
+    task, job.loaded.module, job.loaded.device = job.task, model, job.world.device
+    if task.generates:
+        task.encoder.adapt_generation(model.generation_config)
+    if task.sampling:
+        for reward_model in task.sampling.rewards.models:
+            reward_model.load(job.world.device)
+    _keep(job, check_model(passes_of(job)))
 
 
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
-    """Check the model on the longest row that may run beside another, and on the fullest micro-batch of several."""
+    """Check the model on the longest row that may run beside another, and on the largest micro-batch."""
     sizes = [
-        (_longest_beside_another(job, each, rows is job.train), job.most_tokens(each, rows is job.train))
+        (_longest_beside_another(job, table, rows is job.train), job.most_tokens(table, rows is job.train))
         for rows in splits
-        for each in (job.task.scored_rows(rows) if rows.column("items").any() else [rows])
+        for table in (job.task.objective.scored_rows(rows) if rows.column("items").any() else [rows])
     ]
-    job.task.verify_lengths(*np.max(sizes, axis=0).tolist())
-    _require_agreement(job)
+    longest, tokens = np.max(sizes, axis=0).tolist()
+    paths = check_lengths(passes_of(job), longest, tokens)
+    if job.task.teacher and (teacher := job.second_model):
+        with teacher.loaded.running():
+            teacher.loaded.paths = check_lengths(passes_of(teacher), longest, tokens)
+    _keep(job, paths)
+
+
+def _keep(job: Job, paths: FastPaths) -> None:
+    """Make these the job's fast paths, less those that its teacher lacks. All ranks must have found the same."""
+    if job.task.teacher:
+        paths = shared_with_teacher(passes_of(job).with_paths(paths), job.loaded.second.paths)
+    verdicts = job.world.gather((paths.disabled_reasons, paths.isolation_length))
+    if any(verdict != verdicts[0] for verdict in verdicts):
+        raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")
+    job.loaded.paths = paths
 
 
 def _longest_beside_another(job: Job, rows: Rows, training: bool) -> int:
-    """The longest sequence that is not sure to run alone. Checking a longer one would take more than training on it."""
+    """Return the length of the longest sequence that may share a batch. Longer ones run alone, and need no check."""
     task, index = job.task, rows.sequences
     # A pair and a group of completions stay together at any length, and split tokens are checked at every position.
-    if task.sequences_per_row > 1 or isinstance(task, SampledTask) or task.sequence_shard:
+    if task.sequences_per_row > 1 or task.sampling or job.loaded.sequence_shard:
         return max(rows.longest())
     lengths, budget = index.sizes.max(axis=1), job.token_budget(rows) if training else job.evaluation_budget(rows)
     longest = int(lengths[index.sizes.sum(axis=1) <= budget].max(initial=1))
@@ -68,9 +96,3 @@ def _longest_beside_another(job: Job, rows: Rows, training: bool) -> int:
         return int(lengths.max())
     half = job.prompt_budget // 2
     return max(longest, min(half, int(lengths[rows.column("prompt_size")[index.rows] <= half].max(initial=1))))
-
-
-def _require_agreement(job: Job) -> None:
-    verdicts = job.world.gather((job.task.obstacles, job.task.isolation_length))
-    if any(verdict != verdicts[0] for verdict in verdicts):
-        raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")

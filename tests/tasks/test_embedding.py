@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 
 from ds_toolkit.distributed.world import World
-from ds_toolkit.tasks.in_batch import CachedStep, Ranking, RowTexts
+from ds_toolkit.tasks.embedding.in_batch import CachedStep, Ranking, RowTexts
 from tests.support import reference
 from tests.support.encoders import in_batch_loss, listed_rows, text_rows
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines

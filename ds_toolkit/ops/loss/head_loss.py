@@ -165,12 +165,6 @@ def summed_loss(
     return through_head(caller, model, inputs, compute)
 
 
-def first_targets(batch: dict[str, Any], count: int) -> dict[str, Any]:
-    """A batch in which only so many positions reach the loss."""
-    names = batch.keys() & {"positions", "targets", "counts", "teacher_states"}
-    return batch | {name: batch[name][:count].clone() for name in names}
-
-
 def product_dtype(operand: Tensor) -> torch.dtype:
     """The type in which a matrix product with this operand would run now."""
     device = operand.device.type

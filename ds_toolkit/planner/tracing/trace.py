@@ -1,15 +1,14 @@
-"""What a model allocates in a training pass, for any micro-batch, from two small passes through a few of its blocks.
+"""Tracing two small training passes through a few blocks, to predict the allocations of any micro-batch.
 
 The second pass has each of its sizes multiplied by another prime. The ratio of a tensor's two sizes then tells which
 product of rows, lengths and supervised positions it grows with.
 """
 
-import copy
 import json
 import math
 import warnings
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
+from ds_toolkit.batching.batches import first_targets, with_terms
+from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.models.inspect.meta_model import has_second_stack
@@ -32,7 +33,7 @@ from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
-from ds_toolkit.ops.loss.head_loss import CHUNK_ELEMENTS, first_targets
+from ds_toolkit.ops.loss.head_loss import CHUNK_ELEMENTS
 from ds_toolkit.ops.loss.logit_transform import record_tail
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.planner.tracing.kernels import gpu_kernels, without_exchange
@@ -49,6 +50,9 @@ from ds_toolkit.planner.tracing.recorder import (
     Release,
 )
 from ds_toolkit.planner.tracing.shapes import LARGEST_OF, ROWS, SCANNED, VALUES, Shape, shape_of
+from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED, FastPaths
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.cache_folder import cache_folder
@@ -67,14 +71,14 @@ class _Pass(NamedTuple):
 
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
-# Of the gated delta rule, which no config names.
+# The chunk length of the gated delta rule, which no config states.
 _USUAL_SCAN_CHUNK = 64
 _AN_OPERATOR = Amount(OPERATORS, 1)
 
 
 @dataclass(frozen=True)
 class Span:
-    """What happens from one landmark to the next: for each amount its kind, its term of the shape, and a factor."""
+    """The allocations between two landmarks. Each has a kind, the size that it grows with, and a factor."""
 
     event: str
     name: str
@@ -109,7 +113,7 @@ class Tracer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._traces: dict[Variant, Trace] = {}
-        # Once a pass has shown that nothing follows the head, later ones need not look.
+        # Whether a pass has shown that the head's output is the logits. Later passes then record no logit transform.
         self._has_plain_head = False
 
     @cached_property
@@ -127,19 +131,19 @@ class Tracer:
                 with suppress(OSError):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     write_whole(path, json.dumps(stored))
-            lists = {"weights": [Weight(**each) for each in stored["weights"]]}
-            self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**each) for each in stored["spans"]]})
+            lists = {"weights": [Weight(**entry) for entry in stored["weights"]]}
+            self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**entry) for entry in stored["spans"]]})
         return self._traces[variant]
 
     def _key(self, variant: Variant) -> str:
         job = self.job
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
-        task = job.task.name, getattr(job.task, "checksum", "")
+        task = job.task.name, job.task.checksum
         # A folder may come to hold another adapter, or another teacher.
         adapter = job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json")
         facts = [config, task, job.source.vocabulary, adapter, variant, job.settings.values_with(Fact.TRACE)]
         facts += [
-            job.task.frozen and job.task.frozen.source.config.to_dict(),
+            job.task.second_model and job.task.second_model.source.config.to_dict(),
             job.source.sentence,
             job.source.quantisation,
             job.source.keeps_tower,
@@ -159,33 +163,27 @@ class Tracer:
             sum_table_gradients_in_fp32(model)
         if variant.autocasts:
             autocast_grouped_products()
-        task: Any = copy.copy(self.job.task)
-        task.model, task.device, task.tail = model, hardware.CPU, [] if self._has_plain_head else None
-        is_compiled_pair = self.job.settings.torch_compile and not task.can_share
-        # Packed, a row would run on into the next.
-        runs_on = (
-            any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules()) if task.can_share else False
-        )
-        places_images = task.images and task.images.type_names
-        task.packs = (
-            task.can_pack and not (is_compiled_pair or runs_on or places_images) and enable_packing(base) is None
-        )
-        task.sequence_shard = SequenceShard(variant.sequence_shards) if variant.sequence_shards > 1 else None
+        task, shards = self.job.task, variant.sequence_shards
+        paths = FastPaths(logit_transform=[] if self._has_plain_head else None)
+        loaded = LoadedModel(model, sequence_shard=SequenceShard(shards) if shards > 1 else None)
+        loaded.paths = paths.with_reason("packed_rows", None if _would_pack(self.job, base) else NOT_PACKED)
         scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
         watch = NoiseWatch()
 
         def passes() -> list[Span]:
-            if task.sequence_shard and not task.packs:
+            if loaded.sequence_shard and not loaded.paths.packs:
                 raise splitting_error("they cannot be packed")
             with tiled_mlps(mlps):
-                small, large = (_record(task, each, variant, fakes, watch, scan_chunk) for each in _passes(scan_chunk))
+                small, large = (
+                    _record(task, loaded, sizes, variant, fakes, watch, scan_chunk) for sizes in _passes(scan_chunk)
+                )
             return _spans(small, large, scan_chunk)
 
         with warnings.catch_warnings(action="ignore"):
             try:
                 spans = passes()
             except _UnlikePassesError:
-                # Autograd copies a gradient that something else holds, as a thread that looks at this stack may.
+                # Autograd copies a gradient if another reference to it exists, such as a profiler thread's. Try again.
                 spans = passes()
             except UntileableError:
                 mlps.clear()
@@ -193,18 +191,18 @@ class Tracer:
             except Exception as error:
                 if not known_lack(error):
                     raise
-                task.packs = False
+                loaded.paths = loaded.paths.with_reason("packed_rows", NOT_PACKED)
                 disable_packing(base)
                 spans = passes()
-        self._has_plain_head = task.tail == []
+        self._has_plain_head = loaded.paths.logit_transform == []
         buffers = sum(buffer.nbytes for buffer in base_model(self.outline).buffers())
         is_ours = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
-        can_share = task.packs and task.can_share and is_ours
+        can_share = loaded.paths.packs and task.is_causal and is_ours
         return Trace(
             weights,
             blocks,
             spans,
-            task.packs,
+            loaded.paths.packs,
             can_share,
             watch.has_seen_noise,
             self.job.source.vocabulary,
@@ -214,14 +212,24 @@ class Tracer:
         )
 
 
+def _would_pack(job: Job, model: Any) -> bool:
+    """Predict whether the start-up checks will allow packed rows, and if so prepare the model for them."""
+    task, images = job.task, job.task.encoder.images
+    if not task.can_pack or (images and images.type_names) or (job.settings.torch_compile and not task.is_causal):
+        return False
+    # A convolution would run from one packed row into the next.
+    has_convolution = task.is_causal and any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+    return not has_convolution and enable_packing(model) is None
+
+
 def _scan_chunk(model: nn.Module) -> int:
-    """The tokens that the model's recurrent layers take at a time. The first Mamba takes one."""
+    """Return how many tokens the model's recurrent layers process at a time, or 0 if it has none."""
     mixer = next((module for module in model.modules() if hasattr(module, "A_log")), None)
     return 0 if mixer is None else 1 if hasattr(mixer, "x_proj") else getattr(mixer, "chunk_size", _USUAL_SCAN_CHUNK)
 
 
 def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
-    """The sizes to trace. A recurrent layer loops over a row's chunks, so both passes have as many of those."""
+    """Return the sizes to trace. A recurrent layer loops over a row's chunks, so both passes have as many of those."""
     small, large = _PASSES
     if not scan_chunk:
         return small, large
@@ -231,26 +239,33 @@ def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
 
 
 def _record(
-    task: Any, sizes: _Pass, variant: Variant, fakes: FakeTensorMode, watch: NoiseWatch, scan_chunk: int
+    task: Task,
+    loaded: LoadedModel,
+    sizes: _Pass,
+    variant: Variant,
+    fakes: FakeTensorMode,
+    watch: NoiseWatch,
+    scan_chunk: int,
 ) -> tuple[list[Any], Any]:
-    """The pass's entries, and the terms of its shape."""
-    model, base = task.model.train(), base_model(task.model)
-    # Attention may run row by row in a pack, so another count of rows would be other operators.
-    count = _PASSES[0].rows if task.packs else sizes.rows
-    target, items = sizes.target * has_second_stack(base), sum(sizes.chunks)
-    image = task.images.made_up_row(variant.image_size) if variant.image_size else None
-    # Rows hold the image, and this rank's part of them is as long as a pass without the others.
+    """Run one pass, and return the recorder's entries and the terms of the pass's shape."""
+    model, base = loaded.module.train(), base_model(loaded.module)
+    # Attention may run row by row in a pack, so both passes need the same count of rows.
+    count = _PASSES[0].rows if loaded.paths.packs else sizes.rows
+    target, items = sizes.target if has_second_stack(base) else 0, sum(sizes.chunks)
+    image = task.encoder.images.made_up_row(variant.image_size) if task.encoder.images and variant.image_size else None
+    # Lengthen the rows so that they hold the image, or so that this rank's part of them has the intended length.
     stretch = 1 + image["source_size"] // _PASSES[0].source if image else variant.sequence_shards
     sizes = sizes._replace(source=sizes.source * stretch)
-    batch, head = task.probe_batch(count, sizes.source, target), None
+    batch = task.collator([task.encoder.traced_row(sizes.source, target)] * count, loaded.batch_format)
+    batch, head = with_terms(batch, task.objective.traced_terms(batch)), None
     if image:
         batch["inputs"]["input_ids"][0, : image["source_size"]] = torch.tensor(image["input_ids"])
-        task.add_images(batch, [image["images"]])
-    pixels = max((each.shape for each in batch["pixels"].arrays.values()), key=math.prod) if image else ()
+        DecoderCollator(task.encoder).add_images(batch, [image["images"]])
+    pixels = max((array.shape for array in batch["pixels"].arrays.values()), key=math.prod) if image else ()
     if task.generates:
         batch, head = first_targets(batch, items), base.get_output_embeddings()
     with ExitStack() as context:
-        if task.sequence_shard:
+        if loaded.sequence_shard:
             context.enter_context(without_exchange(variant.sequence_shards))
         if not image:
             context.enter_context(fakes)
@@ -259,17 +274,17 @@ def _record(
             context.enter_context(gpu_kernels(variant.generation))
         if head is not None and type(layer := active_layer(head)) is nn.Linear:
             context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * layer.out_features))
-            with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
-                task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
+            if loaded.paths.logit_transform is None:
+                with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
+                    loaded.paths = replace(loaded.paths, logit_transform=record_tail(model, head, loaded.inputs(batch)))
 
         def forward() -> Tensor:
             with _autocast(variant):
-                loss: Tensor = task.compute_loss(model, batch, training=True).total
-            return loss
+                return task.objective.loss(loaded, model, batch, training=True).total
 
         with watch:
             entries = Recorder(base, block_paths(base), head, pixels).record(forward)
-    shape: Shape = shape_of([(sizes.source, target)] * count, items, task.packs)
+    shape: Shape = shape_of([(sizes.source, target)] * count, items, loaded.paths.packs)
     shape = shape._replace(values=image["images"][0]["values"] if image else 0)
     return entries, shape.terms(sizes.chunks[0], scan_chunk)
 
@@ -279,18 +294,18 @@ def _autocast(variant: Variant) -> torch.autocast:
 
 
 def _held_once(entries: list[Any]) -> set[int]:
-    """The amounts that do not add up over a pack's two rows.
+    """Return the indices of the allocations that exist once, and not once for each of a pack's two rows.
 
     What a row keeps for the backward pass has a twin between the same landmarks. Scratch space is gone before the next
     landmark, and a bias that serves all rows has no twin.
     """
     once: set[int] = set()
-    for _, span in groupby(enumerate(entries), lambda each: isinstance(each[1], Landmark)):
+    for _, span in groupby(enumerate(entries), lambda pair: isinstance(pair[1], Landmark)):
         unpaired, within = dict[Amount, int](), dict(span)
         scratch = {entry.entry for entry in within.values() if isinstance(entry, Release)} & within.keys()
-        for at, entry in within.items():
-            if isinstance(entry, Amount) and at not in scratch and unpaired.pop(entry, None) is None:
-                unpaired[entry] = at
+        for index, entry in within.items():
+            if isinstance(entry, Amount) and index not in scratch and unpaired.pop(entry, None) is None:
+                unpaired[entry] = index
         once |= {*scratch, *unpaired.values()}
     return once
 
@@ -306,7 +321,7 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
     earlier = iter([entry for entry in small[0] if not isinstance(entry, Release) and entry != _AN_OPERATOR])
     spans: list[Span] = []
     amounts: dict[int, tuple[int, int, float]] = {}
-    for at, entry in enumerate(large[0]):
+    for index, entry in enumerate(large[0]):
         if isinstance(entry, Release):
             if made := amounts.get(entry.entry):
                 spans[-1].amounts.append((*made[:2], -made[2]))
@@ -322,10 +337,10 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
             if term == 0 and large[1][VALUES] and kind not in (LOSS, OPERATORS) and not entry.is_of_weight:
                 term = VALUES
             if kind in (LOSS, GRADIENTS):
-                # What does not grow with the rows there is of a weight's size.
+                # Here, an allocation that does not grow with the rows is a weight's gradient.
                 kind = GRADIENTS if term == 0 else ACTIVATIONS if kind == GRADIENTS else LOSS
-            if at in once and kind != FLOPS and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
+            if index in once and kind != FLOPS and term in LARGEST_OF and large[1][LARGEST_OF[term]]:
                 term = LARGEST_OF[term]
-            amounts[at] = (kind, term, entry.size / float(large[1][term]))
-            spans[-1].amounts.append(amounts[at])
+            amounts[index] = (kind, term, entry.size / float(large[1][term]))
+            spans[-1].amounts.append(amounts[index])
     return spans

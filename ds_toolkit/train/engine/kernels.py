@@ -17,9 +17,8 @@ from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.ops.liger import LigerKernels, liger_obstacle, require_liger
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
-from ds_toolkit.tasks.base import Obstacles
-from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.verification import passes_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class Kernels:
     """
 
     def __init__(self) -> None:
-        self.disabled_reasons: Obstacles = {
+        self.disabled_reasons: dict[str, str | None] = {
             "torch_compile": "--torch_compile was not given",
             "liger_kernels": "--use_liger_kernel was not given",
             "tiled_mlp": "--tiled_mlp was not given",
@@ -88,7 +87,7 @@ class Kernels:
 
     def _try_tiles(self, job: Job, model: nn.Module) -> str | None:
         """Enable tiled MLPs, or return the reason why the model cannot use them."""
-        if not (isinstance(job.task, TextTask) and (mlps := mlps_of(model))):
+        if not (job.task.has_tokens and (mlps := mlps_of(model))):
             return "no block has its MLP as a module"
         try:
             if not _changes_nothing(job, lambda: tiled_mlps(mlps)):
@@ -100,7 +99,7 @@ class Kernels:
 
     def _try_liger(self, job: Job, model: nn.Module) -> str | None:
         """Enable Liger's kernels, or return the reason why the model cannot use them."""
-        if not (isinstance(job.task, TextTask) and blocks_of(model)):
+        if not (job.task.has_tokens and blocks_of(model)):
             return NO_BLOCKS
         if reason := liger_obstacle(base_model(model)):
             return reason
@@ -113,12 +112,11 @@ class Kernels:
 
 def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]]) -> bool:
     """Return whether, on all ranks, the model's last hidden states are the same with and without `change`."""
-    task = job.task
-    assert isinstance(task, TextTask)
-    states = partial(task.probe_states, [_PROBED_TOKENS])
+    passes = passes_of(job)
+    states = partial(passes.states, [_PROBED_TOKENS])
 
     def changed_states() -> Tensor:
         with change():
             return states()
 
-    return all(job.world.gather(task.comparison.agree(Probe(changed_states), Probe(states))))
+    return all(job.world.gather(passes.comparison.agree(Probe(changed_states), Probe(states))))

@@ -3,6 +3,8 @@
 from typing import Any
 
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.unreached import unreached_modules
 from ds_toolkit.parallel.experts import expert_group
 from ds_toolkit.train.engine.rank_model import RankModel
 
@@ -13,9 +15,13 @@ def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
     # The Trainer recognises norms by a few parameter names, and would decay a norm that is called `norm_f`.
     norms = [module for module in model.module.modules() if type(module).__name__.endswith("Norm")]
     exempt = {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
-    if weight_decay and (job.strategy.uses_deepspeed or job.source.processor):
+    if weight_decay and job.task.has_tokens and (job.strategy.uses_deepspeed or job.source.processor):
         # PyTorch skips a parameter that has no gradient. ZeRO gives it a gradient of zeros, and would decay it.
-        exempt.update(job.task.unreached_parameters(model.network))
+        images = job.task.encoder.images
+        inputs = dict(images.call([images.blank_row["images"]])) if images else None
+        paths = unreached_modules(job.source, job.settings.trust_remote_code, inputs)
+        unreached = (module for path, module in base_model(model.network).named_modules() if path in paths)
+        exempt.update(parameter for module in unreached for parameter in module.parameters())
     return exempt
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from ds_toolkit.checks.startup import describe_fast_paths
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
-from ds_toolkit.tasks.base import Obstacles
 from ds_toolkit.train.engine.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.train.engine.phase import Phase
 from ds_toolkit.train.engine.state import RankState
@@ -65,7 +65,7 @@ class RankModel:
         with self.autocast(), self.forward_only(), without_cudnn_attention(), self.kernels.tiled():
             yield
 
-    def fast_paths(self) -> Obstacles:
+    def fast_paths(self) -> dict[str, str | None]:
         """Return, for each fast path, the reason why it is off, or None if it is on."""
         gathering = None if blocks_of(self.network) else NO_BLOCKS
         if not self.job.strategy.shards_parameters:
@@ -74,4 +74,4 @@ class RankModel:
         if not self.job.strategy.shards_gradients:
             coalescing = "only ZeRO-2 and ZeRO-3 would exchange gradients for each micro-batch"
         engine = {"block_gather": gathering, "coalesced_reduction": coalescing}
-        return self.job.task.fast_paths() | self.kernels.disabled_reasons | engine
+        return describe_fast_paths(self.job.task, self.job.loaded) | self.kernels.disabled_reasons | engine

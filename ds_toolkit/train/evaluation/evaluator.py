@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from ds_toolkit.batching.batches import Batch, with_terms
 from ds_toolkit.batching.padded_batches import padded_batches
-from ds_toolkit.batching.steps import Batch
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.base import Loss, StepContext
+from ds_toolkit.tasks.parts.objective import Loss, StepContext
 from ds_toolkit.train.evaluation.metric_sums import MetricSums, means_of
 from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
@@ -41,11 +41,14 @@ class Evaluator:
         def batches_of(rows: Rows) -> Iterable[Batch]:
             return ForwardBatches(job, rows, training=False).through(indices, self.track, "evaluating")
 
-        terms = job.task.step_terms(StepContext(job.world, rows, indices, nullcontext, batches_of))
+        terms = job.task.objective.step_terms(
+            job.loaded, StepContext(job.world, rows, indices, nullcontext, batches_of)
+        )
         sums = MetricSums(int(rows.column("items")[indices].sum()))
 
         def loss_of(sequences: Sequence[Any]) -> Loss:
-            return job.task.compute_loss(model, job.task.collate(_standing_alone(sequences)) | terms, training=False)
+            batch = with_terms(job.collate(_standing_alone(sequences)), terms)
+            return job.task.objective.loss(job.loaded, model, batch, training=False)
 
         listed = ForwardBatches(job, rows, training=False, collate=lambda sequences: {"sequences": sequences})
         for batch in listed.through(indices, self.track, "evaluating"):
@@ -65,8 +68,9 @@ class Evaluator:
     def _prediction_rounds(self, rows: Rows) -> list[list[int]]:
         """Split the rows into rounds, longest first. In a round, each replica predicts for one batch."""
         job, lengths = self.job, self._prediction_lengths(rows)
-        is_alone = rows.sizes().max(axis=1) > (job.task.isolation_length or np.inf)
-        is_alone |= lengths > job.task.longest_independent_prompt()
+        is_alone = rows.sizes().max(axis=1) > (job.loaded.paths.isolation_length or np.inf)
+        if job.task.generates:
+            is_alone |= lengths > job.task.generator.longest_independent_prompt()
         alone = self._rounds(np.flatnonzero(is_alone), lengths, 1, None)
         batch_size = job.settings.per_device_eval_batch_size
         return alone + self._rounds(np.flatnonzero(~is_alone), lengths, batch_size, job.prompt_budget)
@@ -83,7 +87,7 @@ class Evaluator:
         local: dict[int, Any] = {}
 
         def predict(taken: Sequence[Any]) -> list[Any]:
-            return job.task.predict(list(taken), synced_gpus=self.synced_gpus, beams=beams)
+            return job.task.predictor.predict(job.loaded, list(taken), self.synced_gpus, beams)
 
         for number in self.track(range(len(rounds)), "generating" if job.task.generates else "predicting"):
             indices = rounds[number][job.dims.replica :: job.dims.data]
@@ -132,9 +136,7 @@ class Evaluator:
     def _scores(self, loss: dict[str, float], predictions: list[Any], rows: Rows, generate: bool) -> dict[str, float]:
         task, scores = self.job.task, dict(loss)
         if predictions:
-            scores |= self.job.world.on_main(
-                lambda: task.score(predictions, rows) | task.custom_scores(predictions, rows)
-            )
+            scores |= self.job.world.on_main(lambda: task.score(predictions, rows))
         if self.job.settings.prediction_loss_only and not generate:
             scores = {name: value for name, value in scores.items() if name == "loss"}
         counts = {"rows_with_loss": int((rows.column("items") > 0).sum())} if "loss" in scores else {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_toolkit.tasks.base import Task
+from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
 
 # A metric may have its own denominator. That is summed too, under the metric's name with this prefix.
@@ -54,4 +54,4 @@ def means_of(totals: Sequence[Mapping[str, Any]], task: Task) -> dict[str, float
         sums.update(total["sums"])
     counts = {name: sums.get(_COUNT + name, items) for name in sums if not name.startswith(_COUNT)}
     means = {name: sums[name] / count for name, count in counts.items() if count}
-    return means | task.derived_metrics(means)
+    return means | task.objective.derived_metrics(means)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.batching.steps import Batch, StepBuilder
+from ds_toolkit.batching.batches import Batch
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.train.job import Job
 
@@ -24,7 +25,7 @@ class ForwardBatches:
     ) -> None:
         budget = job.most_tokens(rows, training=True) if training else job.evaluation_budget(rows)
         self.rows, self.layout = rows, job.layout(budget, training=False)
-        self.builder = StepBuilder(rows, collate or job.task.collate, lambda: self.layout, job.dims.replica)
+        self.builder = StepBuilder(rows, collate or job.collate, lambda: self.layout, job.dims.replica)
         usual = job.settings.per_device_eval_batch_size * job.dims.data
         self.stride = job.step_order().global_batch_size if training else usual
 

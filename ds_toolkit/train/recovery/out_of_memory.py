@@ -187,7 +187,7 @@ class Recovery:
         return f"Rank {self._job.world.rank} ran out of memory {place}"
 
     def _describe(self, changes: Changes) -> str:
-        is_inexact = self._job.settings.is_rounded_coarsely or self._job.task.is_noisy
+        is_inexact = self._job.settings.is_rounded_coarsely or self._job.loaded.paths.is_noisy
         caveat = ", up to rounding and dropout's draws" if is_inexact else ""
         return f"{_as_flags(changes)}. The model will be the same{caveat}."
 
@@ -219,7 +219,7 @@ class Recovery:
 
         The size is in rows if the user gave --per_device_train_batch_size, and otherwise in tokens.
         """
-        job = self._job.as_trained()
+        job = self._job.with_training_rows()
         if _TRAIN_BATCH in job.settings.given and not job.settings.micro_batch_tokens:
             # The largest micro-batch may have fewer rows than the flag allows.
             row_tokens = job.token_budget(job.rows) // job.settings.per_device_train_batch_size
@@ -254,7 +254,7 @@ class Recovery:
     def _more_splitting(self) -> Changes:
         """Return the change to the next larger --sequence_parallel, if there is one that the run accepts."""
         job = self._job
-        if not (self.may_split and job.task.can_split_tokens and job.task.packs):
+        if not (self.may_split and job.task.is_causal and job.loaded.paths.packs):
             return {}
         for size in sequence_sizes(job.source.config):
             is_next = size > job.strategy.sequence_size and job.world.size % size == 0

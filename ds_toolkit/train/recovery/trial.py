@@ -6,8 +6,6 @@ The first micro-batches of the largest step run as in training and exchange thei
 import torch
 
 from ds_toolkit.config.strategy import state_width
-from ds_toolkit.tasks.sampled import SampledTask
-from ds_toolkit.tasks.text import TextTask
 from ds_toolkit.train.recovery.worst_case import StepsAhead
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
@@ -18,7 +16,7 @@ def try_worst_case(trainer: StepTrainer) -> None:
     job, phase = trainer.job, trainer.runner.phase
     steps_left = trainer.state.max_steps - trainer.state.global_step
     # A trial would change the state of a user's own module, such as a batch norm. Sampled rows are not known yet.
-    if steps_left <= WARM_UP_STEPS or not isinstance(job.task, TextTask) or isinstance(job.task, SampledTask):
+    if steps_left <= WARM_UP_STEPS or not job.task.has_tokens or job.task.sampling:
         return
     gpus = [device for device in job.devices if device.type == "cuda"]
     with torch.random.fork_rng(gpus), phase.during("trial"), trainer.meter.within_limit():

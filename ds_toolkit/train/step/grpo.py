@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,11 +13,12 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import TrainerState
 
-from ds_toolkit.batching.steps import Batch, Step, StepBuilder
+from ds_toolkit.batching.batches import Batch, with_terms
+from ds_toolkit.batching.steps import Step, StepBuilder
 from ds_toolkit.compat.deepspeed.zero3 import outside_training, own_part
 from ds_toolkit.data.rollouts import completed
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.sampling import KeptLogs, Sampling
 from ds_toolkit.train import verification
 from ds_toolkit.train.evaluation.evaluator import Evaluator
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
@@ -73,12 +74,12 @@ class RolloutSource(StepSource):
     _sampling_seconds = 0.0
 
     @property
-    def task(self) -> SampledTask:
-        assert isinstance(self.model.job.task, SampledTask)
-        return self.model.job.task
+    def sampling(self) -> Sampling:
+        assert self.model.job.task.sampling
+        return self.model.job.task.sampling
 
     def replan(self) -> None:
-        worst_case = self.model.job.as_trained()
+        worst_case = self.model.job.with_training_rows()
         self._budget = worst_case.token_budget(worst_case.rows)
         self.builder, self._forward_batches = _PromptIndices(), None
 
@@ -103,6 +104,7 @@ class RolloutSource(StepSource):
         super().advance(step, metrics)
         assert self.experience
         if self.position.repeat == 1:
+            self._computed["old"] = [(batch, kept.logs) for batch, kept in self._kept]
             computed = {name: parts for name, parts in self._computed.items() if parts}
             self.experience.logs = {name: self._gather(parts, self.experience) for name, parts in computed.items()}
         if self.model.job.world.is_main:
@@ -124,26 +126,24 @@ class RolloutSource(StepSource):
         return Splitter(may_split=True)
 
     def _rollouts(self) -> Rollouts:
-        return Rollouts(self.model.job, self.task, self.model.engine, self._splitter)
+        return Rollouts(self.model.job, self.sampling, self.model.engine, self._splitter)
 
     def _roll_out(self, indices: list[int], state: TrainerState) -> Experience:
         """Sample and score a group of completions for each of these prompts."""
         job, settings, rollouts = self.model.job, self.model.job.settings, self._rollouts()
         # The sampler has seeds of its own. This seed is for reward functions that draw random numbers.
         seed_step(job, state.global_step)
-        with self.model.phase.during("evaluation"), self.model.inferring(), rollouts.sampling():
+        with self.model.phase.during("evaluation"), self.model.inferring(), rollouts.gathered():
             sampled = rollouts.sample(job.rows, indices, settings.value("num_generations"), state.global_step + 1)
         self.groups = groups = rollouts.score(sampled, state)
         completions = [completion for group in groups for completion in group.completions]
+        masks_truncated = settings.value("mask_truncated_completions")
         experience = Experience(
             [group.prompt for group in groups for _ in group.completions],
             [completion.tokens for completion in completions],
-            advantages_of(groups, self.task).flatten().tolist(),
-            [
-                not (completion.is_truncated and settings.value("mask_truncated_completions"))
-                for completion in completions
-            ],
-            statistics(groups, self.task),
+            advantages_of(groups, self.sampling).flatten().tolist(),
+            [not (masks_truncated and completion.is_truncated) for completion in completions],
+            statistics(groups, self.sampling),
         )
         self._notice_idle_rollouts(experience, total=state.max_steps // settings.value("num_iterations"))
         return experience
@@ -168,19 +168,24 @@ class RolloutSource(StepSource):
         if not len(needed):
             # The optimizer must step even on a zero gradient, and the engine needs a pass for that. Take a short row.
             needed = rows.column("source_size").argsort()[:1]
-        step = StepBuilder(rows, self.task.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
-        terms = {"advantages": advantages, "weights": self.task.token_weights(lengths)}
-        for batch in step["micro_batches"]:
-            batch |= {name: torch.tensor(term[batch["members"]], dtype=torch.float32) for name, term in terms.items()}
-            batch["per_token"] = 1 / max(1, int(lengths.sum()))
+        step = StepBuilder(rows, job.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
+        terms = {"advantages": advantages, "weights": self.sampling.token_weights(lengths)}
+        batches = [
+            with_terms(
+                batch,
+                {name: torch.tensor(term[batch["members"]], dtype=torch.float32) for name, term in terms.items()}
+                | {"per_token": 1 / max(1, int(lengths.sum()))},
+            )
+            for batch in step["micro_batches"]
+        ]
         # The token weights already normalise the loss, so the runner divides it by 1.
-        return step | {"rows": len(indices), "indices": indices, "items": 1}
+        return step | {"micro_batches": batches, "rows": len(indices), "indices": indices, "items": 1}
 
     def _with_log_probabilities(self, batches: list[Batch], experience: Experience) -> list[Batch]:
         """Add the log-probabilities under the reference and the old policy to the micro-batches."""
         model, computed = self.model, self._computed
         if experience.logs:
-            return [batch | experience.log_probabilities(batch["members"]) for batch in batches]
+            return [with_terms(batch, experience.log_probabilities(batch["members"])) for batch in batches]
         if self._reference_weights:
             # Leaving this context makes ZeRO-3 release all gathered weights, even the small ones that it usually keeps.
             with outside_training(model.engine):
@@ -189,10 +194,12 @@ class RolloutSource(StepSource):
             with swapped_data(self._reference_weights), model.inferring():
                 for batch in batches:
                     placed = send_to_device(batch, model.job.world.device, non_blocking=True)
-                    batch["reference"] = self.task.token_log_probabilities(model.network, placed)
-                    computed["reference"].append((batch, batch["reference"]))
-        # In a rollout's first step, the policy is the old policy. The task passes its log-probabilities to "keep".
-        return [batch | {"keep": partial(lambda *pair: computed["old"].append(pair), batch)} for batch in batches]
+                    logs = model.job.task.objective.outputs(model.job.loaded, model.network, placed)
+                    computed["reference"].append((batch, logs))
+            batches = [with_terms(batch, {"reference": logs}) for batch, logs in computed["reference"]]
+        # In a rollout's first step, the policy is the old policy, so the loss's own pass gives the old values for free.
+        self._kept = [(batch, KeptLogs()) for batch in batches]
+        return [with_terms(batch, {"kept": kept}) for batch, kept in self._kept]
 
     def _gather(self, parts: list[tuple[Batch, Tensor]], experience: Experience) -> dict[str, list[float]]:
         """Split each micro-batch's log-probabilities by completion, and all-gather them."""
@@ -208,7 +215,7 @@ class RolloutSource(StepSource):
         """Check the model on the longest rows that sampling could make from these prompts."""
         for rows in splits:
             if rows is not None:
-                worst_case = replace(self.model.job, train=rows, resumed=None).as_trained()
+                worst_case = replace(self.model.job, train=rows, resumed=None).with_training_rows()
                 with self.model.inferring():
                     verification.verify_lengths(worst_case, [worst_case.rows])
 
@@ -225,15 +232,15 @@ class RolloutSource(StepSource):
         with self._evaluating(rounds_have_collectives=job.ranks_share_passes or not generate):
             if generate:
                 return {"rows": len(rows)}, evaluator.predictions(rows)
-            with rollouts.sampling():
+            with rollouts.gathered():
                 starts = evaluator.track(range(0, len(order), stride), "sampling")
                 batches = [rollouts.sample(rows, order[start : start + stride], size, step=0) for start in starts]
         numbers = evaluator.track(range(len(batches)), "scoring")
         longest_first = [group for number in numbers for group in rollouts.score(batches[number], state)]
         groups = [longest_first[index] for index in np.argsort(order)]
-        scores = statistics(groups, self.task) | {"rows": len(rows)}
+        scores = statistics(groups, self.sampling) | {"rows": len(rows)}
         if rows.parts:
             for label, span in zip(rows.labels, rows.spans, strict=True):
-                of_source = statistics(groups[span], self.task) | {"rows": len(groups[span])}
+                of_source = statistics(groups[span], self.sampling) | {"rows": len(groups[span])}
                 scores |= {f"{label}_{name}": value for name, value in of_source.items()}
         return scores, []

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
-from ds_toolkit.batching.steps import Batch
+from ds_toolkit.batching.batches import Batch
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.deepspeed.pipeline import (
@@ -27,6 +27,7 @@ from ds_toolkit.compat.deepspeed.zero_update import set_loss_scale
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.train.step.runner import ZeroRunner
+from ds_toolkit.train.verification import passes_of
 
 
 class StagedModel(PipelineModule):
@@ -96,10 +97,8 @@ class PipelineRunner(ZeroRunner):
         if job.strategy.is_naive:
             run_one_micro_batch_at_a_time(engine)
         shortest = int(job.train.sizes().sum(axis=1).argmin())
-        batch = job.task.collate_plain(job.train.take([shortest]))
-
-        def loss(batch: Batch) -> Tensor:
-            return job.task.plain_loss(self.model.network, batch, training=False).total
+        passes = passes_of(job)
+        batch, loss = passes.collate(job.train.take([shortest])), passes.loss
 
         def relayed() -> Tensor:
             with self.model.inferring():
@@ -113,7 +112,7 @@ class PipelineRunner(ZeroRunner):
             raise UserError(
                 f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
             ) from error
-        if not job.task.comparison.agree(found, expected):
+        if not passes.comparison.agree(found, expected):
             raise UserError(
                 f"Run in stages, this model's loss is {found.outputs():.6g} instead of {expected.outputs():.6g}: more "
                 "passes between its blocks than their arguments. Use --strategy zero3."

@@ -20,8 +20,8 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import NotFiniteError
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.sampler import Completion, Group, stream_seed
-from ds_toolkit.tasks.rewards import RewardInput, Verdict
-from ds_toolkit.tasks.sampled import SampledTask
+from ds_toolkit.rl.rewards import RewardInput, Verdict
+from ds_toolkit.rl.sampling import Sampling
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils.out_of_memory import Splitter
 
@@ -48,11 +48,11 @@ class Rollouts:
     """Samples and scores groups of completions with a job's model and reward functions."""
 
     job: Job
-    task: SampledTask
+    sampling: Sampling
     engine: Any
     splitter: Splitter
 
-    def sampling(self) -> AbstractContextManager[None]:
+    def gathered(self) -> AbstractContextManager[None]:
         """Return the context for `sample`, to enter within `inferring`. If it may, ZeRO-3 gathers the model once."""
         return whole_model(self.engine) if self._gathers else nullcontext()
 
@@ -70,7 +70,7 @@ class Rollouts:
             requests.append(Group(row["input_ids"], seeds))
         groups = []
         for index, row, completions in zip(indices, taken, self._completions(requests), strict=True):
-            texts = [self.task.text_of(completion) for completion in completions]
+            texts = [self.sampling.text_of(completion) for completion in completions]
             tokens = [completion.tokens for completion in completions]
             judged = RewardInput(rows.place_of(index), json.loads(row["record"]), texts, tokens)
             groups.append(Sampled(judged, row["input_ids"], completions))
@@ -80,7 +80,7 @@ class Rollouts:
         """Score the groups, dealt round-robin to the ranks. If a reward function fails on one rank, all ranks raise."""
         world = self.job.world
         local = [group.judged for group in groups[world.rank :: world.size]]
-        shares = world.on_every_rank(lambda: self.task.rewards.score(local, trainer_state))
+        shares = world.on_every_rank(lambda: self.sampling.rewards.score(local, trainer_state))
         return [
             Scored(**vars(group), verdict=shares[index % world.size][index // world.size])
             for index, group in enumerate(groups)
@@ -88,7 +88,11 @@ class Rollouts:
 
     def _completions(self, requests: list[Group]) -> list[list[Completion]]:
         """Sample this rank's share of the completions, and all-gather them."""
-        world, sampler, local = self.job.world, self.task.sampler(), dict[tuple[int, int], Completion]()
+        world, sampler, local = (
+            self.job.world,
+            self.sampling.sampler(self.job.loaded.module, self.job.world.device),
+            dict[tuple[int, int], Completion](),
+        )
         share = share_of([len(request.prompt) for request in requests], len(requests[0].seeds), world.rank, world.size)
         batch_count = math.ceil(len(share) / self.job.settings.per_device_eval_batch_size)
         lengths = [len(requests[group].prompt) for group in share]
@@ -115,7 +119,7 @@ class Rollouts:
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
         """If each forward pass all-gathers weights, a rank that finishes early runs dummy passes until all do."""
-        world, model = self.job.world, base_model(self.task.model)
+        world, model = self.job.world, base_model(self.job.loaded.module)
         if self._gathers or world.size == 1:
             yield
             return
@@ -126,7 +130,10 @@ class Rollouts:
         with model.register_forward_pre_hook(announce, prepend=True):
             yield
         while world.maximum(0):
-            model(input_ids=torch.tensor([self.task.probe_tokens(1, seed=0)], device=world.device), use_cache=False)
+            model(
+                input_ids=torch.tensor([self.job.task.encoder.probe_tokens(1, seed=0)], device=world.device),
+                use_cache=False,
+            )
 
 
 def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
@@ -141,21 +148,21 @@ def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, 
     return {group: [member for _, member in pairs] for group, pairs in groupby(local, lambda pair: pair[0])}
 
 
-def rewards_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
+def rewards_of(groups: Sequence[Scored], sampling: Sampling) -> Floats:
     """Return the weighted rewards, with shape (groups, completions per group)."""
-    return weighted_rewards(np.array([group.verdict.rewards for group in groups]), task.rewards.weights)
+    return weighted_rewards(np.array([group.verdict.rewards for group in groups]), sampling.rewards.weights)
 
 
-def advantages_of(groups: Sequence[Scored], task: SampledTask) -> Floats:
-    return advantages(rewards_of(groups, task), task.settings.value("scale_rewards"))
+def advantages_of(groups: Sequence[Scored], sampling: Sampling) -> Floats:
+    return advantages(rewards_of(groups, sampling), sampling.encoder.settings.value("scale_rewards"))
 
 
-def statistics(groups: Sequence[Scored], task: SampledTask) -> dict[str, float]:
+def statistics(groups: Sequence[Scored], sampling: Sampling) -> dict[str, float]:
     """Return the metrics of these groups, under TRL's names. A reward that applies to no row has no metrics."""
-    rewards, by_function = rewards_of(groups, task), np.array([group.verdict.rewards for group in groups])
+    rewards, by_function = rewards_of(groups, sampling), np.array([group.verdict.rewards for group in groups])
     named = {("reward", "reward_std"): rewards} | {
         (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., index]
-        for index, name in enumerate(task.rewards.names)
+        for index, name in enumerate(sampling.rewards.names)
     }
     figures: dict[str, float] = {}
     for (mean_name, std_name), values in named.items():

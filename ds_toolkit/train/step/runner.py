@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerState
 
-from ds_toolkit.batching.steps import Batch, Step
+from ds_toolkit.batching.batches import Batch
+from ds_toolkit.batching.steps import Step
 from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradient
 from ds_toolkit.compat.deepspeed.zero3 import gathering_once
 from ds_toolkit.compat.deepspeed.zero_update import coalescing, discard_gradients, set_loss_scale
@@ -152,8 +153,8 @@ class StepRunner(ABC):
 
     def weighted_loss(self, engine: nn.Module, batch: Batch, weight: float) -> Tensor:
         """Run one micro-batch forward, add its metrics to the step's, and return its summed loss times `weight`."""
-        job = self.model.job
-        loss = job.task.compute_loss(engine, send_to_device(batch, job.world.device, non_blocking=True), training=True)
+        job, batch = self.model.job, send_to_device(batch, self.model.job.world.device, non_blocking=True)
+        loss = job.task.objective.loss(job.loaded, engine, batch, training=True)
         self.metrics.add(loss.metrics, loss.counts)
         return loss.total.float() * weight
 
@@ -192,8 +193,8 @@ class StepRunner(ABC):
         self.source.replan()
 
     def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
-        """In fp16, pair each buffer with a copy, so that a batch norm need not count a repeated step twice."""
-        if self.loss_scale and self.model.job.task.keeps_state:
+        """In fp16, pair a plain module's buffers with copies, so that a batch norm counts a repeated step once."""
+        if self.loss_scale and not self.model.job.task.has_tokens:
             return [(buffer, buffer.clone()) for buffer in self.model.engine.buffers()]
         return []
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from transformers import TrainerState
 
-from ds_toolkit.batching.steps import Batch, Position, Step, StepBuilder
+from ds_toolkit.batching.batches import Batch
+from ds_toolkit.batching.steps import Position, Step, StepBuilder
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.tasks.base import StepContext
+from ds_toolkit.tasks.parts.objective import StepContext
 from ds_toolkit.train import verification
 from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.evaluation.evaluator import Evaluator
@@ -52,7 +53,7 @@ class StepSource:
         """Build later steps with the micro-batch size that the job has now."""
         job = self.model.job
         budget = job.token_budget(job.rows)
-        self.builder: Any = StepBuilder(job.rows, job.task.collate, lambda: job.layout(budget), job.dims.replica)
+        self.builder: Any = StepBuilder(job.rows, job.collate, lambda: job.layout(budget), job.dims.replica)
         self._forward_batches: ForwardBatches | None = None
 
     def begin(self) -> None:
@@ -76,7 +77,7 @@ class StepSource:
             return self._forward_batches.of(indices)
 
         context = StepContext(job.world, job.rows, indices, self.model.forward_only, batches_of)
-        return job.task.prepare_step(step["micro_batches"], context)
+        return job.task.objective.prepare_step(job.loaded, step["micro_batches"], context)
 
     def advance(self, step: Step, metrics: MetricSums) -> None:
         """Move past a step that has updated the weights. A subclass may add to the step's metrics."""

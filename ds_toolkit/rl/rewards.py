@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from ds_toolkit.config.parsing import NamedFunction
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.tasks import built_in_rewards
-from ds_toolkit.tasks.reward_model import RewardModel
+from ds_toolkit.rl import built_in_rewards
+from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.utils import words
 from ds_toolkit.utils.python_files import import_file
 from ds_toolkit.utils.text import numbered_repeats
