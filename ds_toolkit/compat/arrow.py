@@ -1,19 +1,35 @@
-"""Reaching the mapped Arrow arrays under a `datasets` table, whose own indexing costs microseconds for each row."""
+"""Use the private parts of `datasets`: above all its memory-mapped Arrow arrays.
+
+Indexing a `Dataset` costs microseconds for each row, which reading the arrays directly avoids.
+"""
+
+from operator import attrgetter
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
+from ds_toolkit.compat.patching import patch_for_good
+
+# The hash by which `datasets` identifies a dataset's source and the transforms that were applied to it.
+fingerprint_of = attrgetter("_fingerprint")
+
+
+def use_cache_folder(folder: Path) -> None:
+    """Move the cache of `datasets` to `folder`. HF_DATASETS_CACHE cannot do that once `datasets` is imported."""
+    patch_for_good(datasets.config, "HF_DATASETS_CACHE", folder)
+
 
 def stored_rows(table: datasets.Dataset) -> NDArray[np.int64]:
-    """Where each row lies in `table.data`. `select` leaves that as it was, and keeps these indices to itself."""
+    """Return each row's index in `table.data`. `Dataset.select` only stores such indices, and moves no data."""
     if table._indices is None:
         return np.arange(len(table))
     return np.asarray(table._indices.column(0), dtype=np.int64)
 
 
 def column_of(table: datasets.Dataset, name: str) -> pyarrow.ChunkedArray:
-    """A column, in the order of the table's rows."""
+    """Return a column as an Arrow array, in the order of the dataset's rows."""
     stored = table.data.column(name)
     return stored if table._indices is None else stored.take(table._indices.column(0))

@@ -3,10 +3,10 @@
 A plain assignment would still succeed after the library had renamed the attribute, and would silently have no effect.
 """
 
-import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -14,26 +14,30 @@ from unittest.mock import patch
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set `owner.name` to `value` inside the `with` block, and restore the original afterwards."""
-    existing(owner, name)
+    _require_attribute(owner, name)
     with patch.object(owner, name, value):
         yield
 
 
 def patch_for_good(owner: Any, name: str, value: Any) -> None:
     """Set `owner.name` to `value`, and never restore the original."""
-    existing(owner, name)
+    _require_attribute(owner, name)
     setattr(owner, name, value)
 
 
-def existing(owner: Any, name: str) -> Any:
-    """Return `owner.name`. If it is missing, raise an error that names the library and its version."""
-    try:
-        return getattr(owner, name)
-    except AttributeError as error:
-        holder = owner if inspect.ismodule(owner) or inspect.isclass(owner) else type(owner)
-        library = getattr(holder, "__module__", holder.__name__).partition(".")[0]
-        version = getattr(sys.modules.get(library), "__version__", "(unknown version)")
-        raise RuntimeError(
-            f"{library} {version} has no `{holder.__name__}.{name}`, which ds_toolkit replaces. "
-            f"Install a version of {library} that ds_toolkit supports: `pip check` names the range."
-        ) from error
+def _require_attribute(owner: Any, name: str) -> None:
+    if hasattr(owner, name):
+        return
+    if isinstance(owner, ModuleType):
+        title = module_name = owner.__name__
+    else:
+        owner_class = owner if isinstance(owner, type) else type(owner)
+        # A subclass that ds_toolkit defines inherits the attribute from a library's class.
+        library_class = next(base for base in owner_class.__mro__ if not base.__module__.startswith("ds_toolkit."))
+        title, module_name = owner_class.__name__, library_class.__module__
+    library = module_name.partition(".")[0]
+    version = getattr(sys.modules.get(library), "__version__", "(unknown version)")
+    raise RuntimeError(
+        f"{library} {version} has no `{title}.{name}`, which ds_toolkit needs to replace. "
+        f"Install a version of {library} that ds_toolkit supports: `pip check` reports one that is out of range."
+    )

@@ -1,4 +1,4 @@
-"""Getting the libraries to start quietly, and to agree on the ranks."""
+"""Form the process group before other libraries try to, and silence their start-up messages."""
 
 import logging
 import os
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ds_toolkit.compat.patching import patch_for_good
 from ds_toolkit.compat.torch.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
 
@@ -23,7 +24,10 @@ logger = logging.getLogger(__name__)
 def init_process_group(
     backend: str, bound_gpu: torch.device | None, timeout: timedelta, spans_machines: bool = False
 ) -> None:
-    """Form the group before any library guesses: accelerate counts no CPU ranks and would train them apart."""
+    """Form the default process group, unless it exists.
+
+    This must precede accelerate, which takes CPU ranks for separate jobs and would train unsynchronised copies.
+    """
     if dist.is_initialized():
         return
     try:
@@ -40,24 +44,24 @@ def init_process_group(
         store = dist.PrefixStore(_new_generation(store, rank, size, timeout), store)
     if spans_machines:
         choose_gloo_interface(store, rank, size)
-    options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
-    # DeepSpeed's own groups name no timeout, and NCCL's default would end a wait that --ddp_timeout allows.
-    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-    dist.init_process_group(backend, device_id=bound_gpu, **options)
+    # DeepSpeed creates its groups without a timeout, and NCCL's default may be shorter than --ddp_timeout.
+    patch_for_good(dist.distributed_c10d, "default_pg_timeout", timeout)
+    patch_for_good(dist.distributed_c10d, "default_pg_nccl_timeout", timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound_gpu)
 
 
 def connect_on(gpu: torch.device) -> None:
-    """Tell an NCCL group that is bound to no GPU which one is the rank's own."""
+    """Tell NCCL which GPU this rank uses, for a process group that was formed without a `device_id`."""
     dist.barrier(device_ids=[gpu.index])
 
 
 def host_group() -> Any:
-    """A gloo group of all ranks, made once for each default group."""
-    return _gloo_beside(dist.group.WORLD)
+    """Return a gloo group of all ranks, for collectives on CPU tensors. It is created once per default group."""
+    return _gloo_group_for(dist.group.WORLD)
 
 
 @cache
-def _gloo_beside(_default: Any) -> Any:
+def _gloo_group_for(_default_group: Any) -> Any:
     try:
         return dist.new_group(backend="gloo")
     except RuntimeError as error:
@@ -68,10 +72,10 @@ def _gloo_beside(_default: Any) -> Any:
 
 
 def init_lone_group(device: torch.device) -> None:
-    """Form a group of one, for a process that started without a group and turns out to need DeepSpeed."""
+    """Form a process group of one rank, for a process that started without a launcher and needs DeepSpeed."""
     if not dist.is_initialized():
         os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": str(device.index or 0), "LOCAL_SIZE": "1"}
-        # Under torchrun these name its store.
+        # Under torchrun, these two variables already point to torchrun's store.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -79,9 +83,10 @@ def init_lone_group(device: torch.device) -> None:
 
 
 def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A name that this launch's ranks share. torchrun's store outlives a restart, with the dead ranks' addresses in it.
+    """Agree on a random key prefix that only the ranks of this launch share.
 
-    Its count of restarts would not do, since that differs between machines.
+    torchrun's store survives a restart, and still holds the addresses of the dead ranks. torchrun's restart count
+    cannot serve as the prefix, because the count differs between machines.
     """
     name = uuid.uuid4().hex
     if rank > 0:
@@ -92,20 +97,20 @@ def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta)
     deadline = time.monotonic() + timeout.total_seconds()
     for other in range(1, size):
         while not store.check([f"ds_toolkit/{name}/{other}"]) and time.monotonic() < deadline:
-            # A greeting may be a dead rank's, until the new one replaces it.
+            # The "hello" key may be left from a dead rank, so keep answering until the new rank confirms.
             store.set(f"ds_toolkit/answer/{store.get(f'ds_toolkit/hello/{other}').decode()}", name)
             time.sleep(0.002)
     return name
 
 
 def collectives_started() -> int:
-    """The count of collectives that this rank has started, in all its groups."""
+    """Return how many collectives this rank has started, over all its process groups."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def drop_accelerate_settings() -> None:
-    """Unset the variables in which `accelerate launch` passes its config, since they would outvote the flags."""
+    """Unset the variables in which `accelerate launch` passes its config, since they would override the flags."""
     names = ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP", "USE_MEGATRON_LM", "GRADIENT_ACCUMULATION_STEPS")
     values = {name.lower(): os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
     if dropped := [f"{name}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]:
@@ -113,41 +118,41 @@ def drop_accelerate_settings() -> None:
 
 
 def init_deepspeed() -> None:
-    """Attach DeepSpeed to the group. ZeRO-3 needs this before `from_pretrained`."""
+    """Attach DeepSpeed to the existing process group. ZeRO-3 needs this before `from_pretrained`."""
     import deepspeed
     from deepspeed.comm import custom_collective
 
-    # On CPUs DeepSpeed would compile this for a minute and leave its buffers in /dev/shm. Only inference uses it.
-    # Reading the table probes every op, which on GPUs is slow and loud.
+    # On CPUs, DeepSpeed would spend a minute compiling its shared-memory op, and leave the op's buffers in /dev/shm.
+    # Only inference uses the op. Reading `__compatible_ops__` probes every op, which on GPUs is slow and prints much.
     if deepspeed.get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # Its twin on GPUs, which a tensor-parallel pair would compile unasked, and silently do without if that fails.
+    # The GPU counterpart of that op. Two tensor-parallel ranks would compile it unasked, and hide a failure to compile.
     custom_collective._state["failed"] = True
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 
 def group_store() -> dist.Store:
-    """The group's key-value store, which torch offers no public way to."""
+    """Return the default process group's key-value store. torch has no public accessor for it."""
     return dist.PrefixStore("ds_toolkit", dist.distributed_c10d._get_default_store())
 
 
 @contextmanager
 def without_load_report() -> Iterator[None]:
-    """Hide transformers' table of the weights that it did not find or use, for which it has no switch."""
+    """Hide transformers' table of missing and unused weights. transformers has no option for that."""
 
-    def is_other(record: logging.LogRecord) -> bool:
+    def is_not_load_report(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in str(record.msg)
 
     logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_other)
+    logger.addFilter(is_not_load_report)
     try:
         yield
     finally:
-        logger.removeFilter(is_other)
+        logger.removeFilter(is_not_load_report)
 
 
 def quiet_libraries(is_main: bool) -> None:
-    """Keep the first rank's warnings, and drop progress bars and the remarks that libraries make to each other."""
+    """Hide the libraries' progress bars and the warnings that a user cannot act on. Only rank 0 shows the others."""
     import datasets
     import transformers
 
@@ -155,28 +160,28 @@ def quiet_libraries(is_main: bool) -> None:
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
-    # accelerate, on a lone CPU rank in a group, which takes every core anyway.
+    # accelerate warns of this in a group of one CPU rank, although that rank uses every core anyway.
     warnings.filterwarnings("ignore", message="OMP_NUM_THREADS/MKL_NUM_THREADS unset")
-    # A notice says what becomes of tied weights, and `export` keeps the result.
+    # peft warns of adapters on tied weights. ds_toolkit has its own notice for them, and `export` keeps the result.
     warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True` and a tied layer")
-    # peft, on an adapter's layers in blocks that belong to other stages.
+    # peft causes this warning when it loads adapter layers of blocks that belong to other pipeline stages.
     warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")
-    # GPT-2's class name matches no loss, and the default that transformers announces is the right one.
+    # transformers cannot infer a loss from GPT-2's class name, and warns that it takes the default, which is right.
     logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "`loss_type=None`" not in str(record.msg))
-    # rouge-score announces its tokenizer through absl, which would turn on logging for everyone.
+    # rouge-score logs its choice of tokenizer through absl, which would then turn on logging for every library.
     logging.getLogger("absl").setLevel(logging.WARNING)
-    # It prints a traceback for an operator that a plan cannot trace, which then says so itself.
+    # torch logs a traceback for an operator that fails on fake tensors. The planner reports such a failure itself.
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
-    # It warns of each backend that is not installed, such as the one for Ascend's NPUs.
+    # Liger warns of each backend that is not installed, such as the backend for Ascend NPUs.
     logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)
-    # Imported on a CPU with AVX512-BF16, it asks the Hub for a kernel that only its own layers call.
+    # On a CPU with AVX512-BF16, importing bitsandbytes asks the Hub for a kernel that ds_toolkit never calls.
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in str(record.msg))
-    # A CUDA build of torch says this on every CPU rank that loads an op.
+    # A CUDA build of torch logs this on every CPU rank that loads a DeepSpeed op.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
-    # Saving a model imports DeepSpeed, even in `export`, which needs no GPU.
+    # DeepSpeed logs this when it is imported without a GPU. Saving a model imports DeepSpeed, even in `export`.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
     if not torch.cuda.is_available():
-        # It recommends packages whose kernels need a GPU.
+        # transformers recommends packages whose kernels need a GPU.
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(
             lambda record: "falling back to its reference" not in str(record.msg)
         )

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ds_toolkit.compat.torch.private import builtin_linear, parameter_slots
+
 _SUFFIX = "_4bit"
 # The kernels count elements in int32, which all of a large layer's experts overflow.
 PIECE_ELEMENTS = 2**30
@@ -120,7 +122,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, stored: Tensor, bias: Tensor | None, form: Format) -> Tensor:
         ctx.form = form
         ctx.save_for_backward(stored)
-        return torch._C._nn.linear(states.to(stored.dtype), _values(stored, form), bias)
+        return builtin_linear(states.to(stored.dtype), _values(stored, form), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,7 +143,8 @@ class _Quantised(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        if (placeholder := self._parameters.get("weight")) is not None:
+        placeholder: Tensor | None = parameter_slots(self).get("weight")
+        if placeholder is not None:
             return placeholder
         return _oriented(
             self, (_values if self._is_here else _placeholder)(self.weight_4bit, self.formats_4bit["weight"])
@@ -188,7 +191,7 @@ def stored_weights(model: nn.Module) -> dict[Tensor, Format]:
 
 def install(module: nn.Module, slot: str, form: Format) -> None:
     """Make a module compute with the 4-bit weight that stands in this slot. Experts also need `dequantised`."""
-    module.register_parameter(slot + _SUFFIX, module._parameters.pop(slot))
+    module.register_parameter(slot + _SUFFIX, parameter_slots(module).pop(slot))
     vars(module)["formats_4bit"] = formats_of(module) | {slot: form}
     module.__class__ = _QUANTISED.get(type(module), type(module))
 
@@ -198,12 +201,14 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _v
     """Give a module its quantised weights as plain frozen parameters, under their usual names."""
     formats = formats_of(module)
     for slot, form in formats.items():
-        module._parameters[slot] = nn.Parameter(_oriented(module, make(getattr(module, slot + _SUFFIX), form)), False)
+        parameter_slots(module)[slot] = nn.Parameter(
+            _oriented(module, make(getattr(module, slot + _SUFFIX), form)), False
+        )
     try:
         yield
     finally:
         for slot in formats:
-            module._parameters.pop(slot, None)
+            parameter_slots(module).pop(slot, None)
 
 
 @contextmanager
@@ -221,8 +226,8 @@ def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
     pending: dict[nn.Module, list[tuple[nn.Parameter, Tensor, Format]]] = {}
     for module in model.modules():
         for slot, form in vars(module).pop("formats_4bit", {}).items():
-            stored: Any = module._parameters.pop(slot + _SUFFIX)
-            module._parameters[slot] = blank = nn.Parameter(_oriented(module, _placeholder(stored, form)), False)
+            stored: Any = parameter_slots(module).pop(slot + _SUFFIX)
+            parameter_slots(module)[slot] = blank = nn.Parameter(_oriented(module, _placeholder(stored, form)), False)
             pending.setdefault(module, []).append((blank, stored, form))
         module.__class__ = next((plain for plain, own in _QUANTISED.items() if type(module) is own), type(module))
 

@@ -6,6 +6,8 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ds_toolkit.compat.transformers.private import model_classes
+
 REWARD_LABEL = "reward"
 
 
@@ -39,7 +41,7 @@ class Head(Enum):
 
     def exists_for(self, config: PreTrainedConfig) -> bool:
         """Whether transformers has this architecture with this head. A model's own code is taken to."""
-        return type(config) in self.auto_class(config)._model_mapping or bool(getattr(config, "auto_map", None))
+        return type(config) in model_classes(self.auto_class(config)) or bool(getattr(config, "auto_map", None))
 
 
 def language_head(config: PreTrainedConfig) -> Head:

@@ -11,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from ds_toolkit.compat.torch.private import parameter_slots
+from ds_toolkit.compat.transformers.loading import mark_as_loaded
+from ds_toolkit.compat.transformers.private import fp32_module_names
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.four_bit import Format
@@ -41,7 +44,7 @@ class Quantisation:
         stored = self.stored or RECORDED
         kind, is_nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
         skipped = HfQuantizer.get_modules_to_not_convert(
-            model, stored.get("llm_int8_skip_modules"), model._keep_in_fp32_modules
+            model, stored.get("llm_int8_skip_modules"), fp32_module_names(model)
         )
         modules, body = dict(model.named_modules()), set(model.base_model.modules())
         whole = {each for path in modules if path.endswith(self.trained_whole) for each in modules[path].modules()}
@@ -72,7 +75,7 @@ def quantise_meta_model(model: Any, quantisation: Quantisation, dtype: torch.dty
     for name, form in quantisation.formats(model).items():
         module, slot = _owner(model, name)
         blank = torch.empty(form.nbytes // dtype.itemsize, dtype=dtype, device="meta")
-        module._parameters[slot] = nn.Parameter(blank, False)
+        parameter_slots(module)[slot] = nn.Parameter(blank, False)
         four_bit.install(module, slot, form)
 
 
@@ -92,7 +95,7 @@ class Quantiser:
         self._wanted = formats if self.quantisation.on_loading else {}
         for name in self._wanted:
             module, slot = _owner(model, name)
-            module._parameters[slot] = nn.Parameter(module._parameters[slot].to(stored_dtype), False)
+            parameter_slots(module)[slot] = nn.Parameter(parameter_slots(module)[slot].to(stored_dtype), False)
 
     def receive(self, model: Any, name: str) -> bool:
         """Quantise or take over a weight that has just loaded, if it is one of those. Returns whether it was."""
@@ -109,8 +112,8 @@ class Quantiser:
         else:
             return False
         self._done[name] = form
-        module._parameters[slot] = nn.Parameter(stored, False)
-        module._parameters[slot]._is_hf_initialized = module._is_hf_initialized = True
+        parameter_slots(module)[slot] = nn.Parameter(stored, False)
+        mark_as_loaded(module, parameter_slots(module)[slot])
         return True
 
     def finish(self, model: Any) -> None:

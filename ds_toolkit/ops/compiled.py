@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils._triton import has_triton
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.compat.deepspeed.zero3 import stock_linear
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.compiler import compiler_settings, show_allocations
+from ds_toolkit.compat.torch.private import has_triton
+from ds_toolkit.compat.transformers.private import checkpointing_function
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
@@ -55,7 +56,7 @@ class CompiledBlocks:
             undo.enter_context(compiler_settings())
             undo.enter_context(stock_linear())
             for block, forward in self._forwards.items():
-                undo.enter_context(patch.object(block, "forward", forward))
+                undo.enter_context(patched(block, "forward", forward))
             yield
 
 
@@ -72,6 +73,5 @@ def _run(compiled: Callable[..., Any], block: Any, is_trained: bool, *arguments:
         arguments = (states.detach().requires_grad_(torch.is_grad_enabled()), *arguments[1:])
     call = partial(compiled, block, **options)
     if isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing and torch.is_grad_enabled():
-        recomputing: Any = block._gradient_checkpointing_func
-        return recomputing(call, *arguments)
+        return checkpointing_function(block)(call, *arguments)
     return call(*arguments)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ds_toolkit.compat.torch.triton_interpreter import complete_interpreter
+from ds_toolkit.compat.transformers.private import apply_liger_kernels
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
@@ -40,11 +41,9 @@ class LigerKernels:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
         sources = [module for name, module in sys.modules.items() if name.startswith("transformers.models.")]
         before = [(vars(owner), dict(vars(owner))) for owner in (*model.modules(), *sources)]
-        _apply_liger_kernel_to_instance(model=model, cross_entropy=False, fused_linear_cross_entropy=False)
+        apply_liger_kernels(model)
         self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for space, earlier in before:
             changed = {

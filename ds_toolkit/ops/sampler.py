@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.transformers.generation import continuing
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import base_model
@@ -86,7 +86,7 @@ class Sampler:
     def sample(self, groups: Sequence[Group]) -> list[Completion]:
         """The completions of these groups, in their order, as one batch."""
         # The model's own config may have penalties or a top_k, with which samples would not follow the policy.
-        plain_config = patch.object(base_model(self.model), "generation_config", transformers.GenerationConfig())
+        plain_config = patched(base_model(self.model), "generation_config", transformers.GenerationConfig())
         with plain_config, experts_cast_once(self.model):
             return self._sample(groups)
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.inspect.blocks import blocks_of
 
 # An MLP holds about six tensors of up to four times the states' width. An eighth of that is less than attention holds.
@@ -36,7 +36,7 @@ def tiled_mlps(mlps: list[nn.Module]) -> Iterator[None]:
     """Run these MLPs in slices. Backward passes belong inside too, since they may recompute a block."""
     with ExitStack() as undo:
         for mlp in mlps:
-            undo.enter_context(patch.object(mlp, "forward", partial(_in_slices, mlp.forward)))
+            undo.enter_context(patched(mlp, "forward", partial(_in_slices, mlp.forward)))
         yield
 
 

@@ -17,6 +17,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ds_toolkit.compat.torch.private import buffer_slots, in_place_version, parameter_slots
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.anatomy import TypicalRow, trace_anatomy
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
@@ -72,7 +73,7 @@ def deparallelize(model: Module) -> Module:
 
 def placement_table(model: nn.Module) -> str:
     """What lives where in a parallelised model."""
-    dispatch = vars(base_model(model)).get("_dispatch")
+    dispatch = vars(base_model(model)).get("ds_toolkit_dispatch")
     if dispatch is None:
         raise UserError("This model is not spread over devices. Call parallelize(model) first.")
     return str(dispatch.table)
@@ -80,13 +81,13 @@ def placement_table(model: nn.Module) -> str:
 
 def _remove_hooks(model: nn.Module) -> bool:
     base = base_model(model)
-    if "_dispatch" not in vars(base):
+    if "ds_toolkit_dispatch" not in vars(base):
         return False
-    base._dispatch.hooks.close()
+    base.ds_toolkit_dispatch.hooks.close()
     if base.config.is_encoder_decoder:
         # `generate` adds one of accelerate's wherever it sees a device map.
         remove_hook_from_module(base.get_encoder())
-    del base._dispatch, base.main_device, base.hf_device_map
+    del base.ds_toolkit_dispatch, base.main_device, base.hf_device_map
     return True
 
 
@@ -100,14 +101,14 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
 
     def move(module: nn.Module, device: torch.device) -> None:
         device = device_of.get(module, device)
-        for slots in (module._parameters, module._buffers):
+        for slots in (parameter_slots(module), buffer_slots(module)):
             for name, tensor in slots.items():
                 if tensor is not None:
                     if tensor not in moved:
                         # What the model itself holds, such as BART's bias, goes onto the logits.
-                        is_beside_head = module is base and slots is module._buffers
+                        is_beside_head = module is base and slots is buffer_slots(module)
                         moved[tensor] = _on_device(tensor, head_device if is_beside_head else device)
-                    slots[name] = moved[tensor]  # type: ignore[assignment]
+                    slots[name] = moved[tensor]
         for child in module.children():
             move(child, device)
 
@@ -121,7 +122,7 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
     base.main_device = main
     # transformers and accelerate leave a model that has this where it is.
     base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
-    base._dispatch = _Dispatch(placement.table(devices, copies_tied_weights=False), hooks)
+    base.ds_toolkit_dispatch = _Dispatch(placement.table(devices, copies_tied_weights=False), hooks)
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -156,14 +157,13 @@ class _Courier:
         if tensor.device == device:
             return tensor
         copies = self.copies.setdefault(tensor, {})
-        stamp = (_version(tensor), tensor.requires_grad and torch.is_grad_enabled(), torch.is_inference_mode_enabled())
-        if device not in copies or copies[device][1:] != (stamp, _version(copies[device][0])):
+        stamp = (
+            in_place_version(tensor),
+            tensor.requires_grad and torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+        )
+        if device not in copies or copies[device][1:] != (stamp, in_place_version(copies[device][0])):
             copy = tensor.to(device, copy=True)
-            copies[device] = (copy, stamp, _version(copy))
+            copies[device] = (copy, stamp, in_place_version(copy))
         kept: Tensor = copies[device][0]
         return kept
-
-
-def _version(tensor: Tensor) -> int:
-    """Counts changes in place, after which a copy is out of date."""
-    return 0 if tensor.is_inference() else tensor._version

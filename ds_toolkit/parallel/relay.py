@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers.cache_utils import Cache, DynamicLayer
 
+from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.torch.private import tree_leaves, tree_map, tree_map_only
 from ds_toolkit.models.inspect.anatomy import by_slot
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.parallel.stage import Stage, skipped
@@ -70,8 +71,7 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
             module = base.get_submodule(part)
             undo.enter_context(module.register_forward_hook(partial(share_result, owner), prepend=True))
             if part not in parts_by_stage[stage.index]:
-                module.forward = lambda *_, **__: None
-                undo.callback(delattr, module, "forward")
+                undo.enter_context(patched(module, "forward", lambda *_, **__: None))
         undo.enter_context(stage.intercepting(call))
         yield
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.compat.torch.private import buffer_slots, child_slots, non_persistent_buffer_names
 from ds_toolkit.models.inspect.anatomy import Block, Slot, by_slot, owning_part
 from ds_toolkit.models.inspect.meta_model import separate_aliases
 from ds_toolkit.models.load.build import base_model
@@ -57,7 +58,7 @@ class Stage(nn.Module):
             if number not in self.span:
                 # These were never loaded, and must not be saved in place of their owner's.
                 for module in base.get_submodule(block.path).modules():
-                    module._non_persistent_buffers_set.update(module._buffers)
+                    non_persistent_buffer_names(module).update(buffer_slots(module))
         # The engine calls `forward` once per micro-batch, in order; each of these runs the model on one.
         self.pending: Iterator[Callable[[], Tensor]] = iter(())
 
@@ -84,7 +85,7 @@ class Stage(nn.Module):
         """
         base = base_model(self.model)
         places = [block.path.rpartition(".") for block in self.anatomy.blocks]
-        slots = [(base.get_submodule(stack)._modules, name) for stack, _, name in places]
+        slots = [(child_slots(base.get_submodule(stack)), name) for stack, _, name in places]
         blocks = [members[name] for members, name in slots]
         for index, (members, name) in enumerate(slots):
             members[name] = _StandIn(blocks[index], partial(call, index, blocks[index]))

@@ -13,10 +13,13 @@ import transformers
 from accelerate import Accelerator
 from accelerate.utils import DeepSpeedEngineWrapper
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm import custom_collective
 from deepspeed.comm.torch import build_shm_op
 from deepspeed.runtime.pipe.engine import PipelineEngine
+from deepspeed.utils import z3_leaf_parameter
 from torch.utils.file_baton import FileBaton
-from transformers import masking_utils
+from transformers import core_model_loading, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.compat.transformers.trainer import OpenTrainer, forbid_data_parallel
@@ -85,6 +88,16 @@ def test_the_private_switches_are_still_the_only_ones():
     assert not hasattr(torch.distributed, "get_default_store")
     assert "find_packed_sequence_indices(" in inspect.getsource(masking_utils._preprocess_mask_arguments)
     assert ".all()" in inspect.getsource(masking_utils.find_packed_sequence_indices)
+
+
+def test_the_libraries_still_read_the_keys_and_marks_that_are_set_for_them():
+    """These are no attributes that exist beforehand, so `patch_for_good` cannot notice that one is renamed."""
+    assert '_state["failed"]' in inspect.getsource(custom_collective)
+    assert "ds_z3_leaf_module" in inspect.getsource(z3_leaf_parameter)
+    assert "_is_hf_initialized" in inspect.getsource(transformers.PreTrainedModel._initialize_weights)
+    assert "_weight_conversions" in inspect.getsource(core_model_loading.revert_weight_conversion)
+    assert "HF_DEACTIVATE_ASYNC_LOAD" in inspect.getsource(core_model_loading)
+    assert "num_key_value_groups" in inspect.getsource(sdpa_attention_forward)
 
 
 def test_a_killed_build_blocks_torch_until_its_lock_is_removed(tmp_path):

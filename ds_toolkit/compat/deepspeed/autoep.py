@@ -1,4 +1,4 @@
-"""Knowing what DeepSpeed's AutoEP has put into a model, which it marks only with attributes of its own."""
+"""Recognise the layers and tensors of DeepSpeed's expert parallelism (AutoEP), by their private attributes."""
 
 from torch import Tensor, nn
 

@@ -1,30 +1,31 @@
-"""Make AutoTP shard LoRA layers, and add its ranks' partial results up in fp32."""
+"""Make AutoTP shard LoRA layers, and sum the ranks' partial results in fp32."""
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft.tuners import lora
 from torch import Tensor
 
+from ds_toolkit.compat.patching import patch_for_good, patched
+
 
 def looking_inside_adapters() -> AbstractContextManager[Any]:
-    """Let AutoTP find the layers within a LoRA layer, which it would take for one layer since that shows a `weight`."""
-    return patch.object(lora.Linear, "weight", None)
+    """Make AutoTP shard the layers inside a LoRA layer. It would stop at the LoRA layer, which has a `weight`."""
+    return patched(lora.Linear, "weight", None)
 
 
 def sum_partial_results_in_fp32() -> None:
-    """From now on in this process, have AutoTP all-reduce half-precision tensors in fp32. It has no option for that."""
+    """From now on in this process, make AutoTP all-reduce bf16 and fp16 tensors in fp32. It has no such option."""
     from deepspeed.module_inject import auto_tp, layers
 
     for module in (auto_tp, layers):
         if not isinstance(module.dist, _Fp32Sums):
-            module.dist = _Fp32Sums(module.dist)
+            patch_for_good(module, "dist", _Fp32Sums(module.dist))
 
 
 class _Fp32Sums:
-    """Stands in for `deepspeed.comm` in AutoTP's modules."""
+    """A replacement for `deepspeed.comm` in AutoTP's modules, whose all-reduces run in fp32."""
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
@@ -39,11 +40,11 @@ class _Fp32Sums:
         self._reduce(self._comm.inference_all_reduce, tensor, group)
 
     def _reduce(self, reduce: Any, tensor: Tensor, group: Any) -> None:
-        # A sum of two terms is rounded once in any type, so fp32 would double the traffic for nothing.
+        # A sum of two terms is rounded once in any dtype, so fp32 would double the traffic for nothing.
         if tensor.dtype not in (torch.bfloat16, torch.float16) or self._comm.get_world_size(group) <= 2:
             reduce(tensor, group=group)
             return
         total = tensor.detach().float()
         reduce(total, group=group)
-        # As after a collective, autograd does not see the change.
+        # Writing to `.data` hides the change from autograd, as a collective does.
         tensor.data.copy_(total)

@@ -1,51 +1,54 @@
-"""ZeRO-3 gathering each block in one collective, from hooks on the block alone.
+"""Make ZeRO-3 fetch each transformer block in one all-gather, with hooks on the block and none on its children.
 
-DeepSpeed's leaf modules do half of that. Its prefetching still cuts through blocks, and it reduces a leaf's gradients
-from a module hook, which fires before they exist if the block's input needs none, as under LoRA.
+Marking the blocks as DeepSpeed's "leaf modules" is not enough. DeepSpeed's prefetching still splits blocks. And
+DeepSpeed reduces a leaf module's gradients from a backward hook on the module, which fires before those gradients exist
+if the block's input needs no gradient, as under LoRA.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
+
+from ds_toolkit.compat.patching import patch_for_good, patched
 
 _GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 
 
 @contextmanager
 def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
-    """Make a ZeRO-3 engine that is built within this gather each block in one collective."""
+    """Make a ZeRO-3 engine that is built inside the `with` block fetch each of `blocks` in one all-gather."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
     from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 
     set_up = DeepSpeedZeRoOffload.setup_zero_stage3_hooks
 
     def with_blocks_as_leaves(sharding: Any) -> None:
-        own_leaves = {p: each for each in filter(z3_leaf_module, sharding.module.modules()) for p in each.parameters()}
+        leaves = filter(z3_leaf_module, sharding.module.modules())
+        earlier_leaf_of = {parameter: leaf for leaf in leaves for parameter in leaf.parameters()}
         for block in blocks:
             set_z3_leaf_module(block, True)
         set_up(sharding)
         for parameter in (parameter for block in blocks for parameter in block.parameters()):
-            # Gradients are reduced as without this: one by one, or by a leaf of DeepSpeed's or the user's choice.
+            # Keep reducing gradients as before: one by one, or by a leaf module that DeepSpeed or the user chose.
             vars(parameter).pop("ds_z3_leaf_module", None)
-            if parameter in own_leaves:
-                vars(parameter)["ds_z3_leaf_module"] = own_leaves[parameter]
+            if parameter in earlier_leaf_of:
+                vars(parameter)["ds_z3_leaf_module"] = earlier_leaf_of[parameter]
         _gather_whole(sharding.get_param_coordinator(), blocks)
 
-    with patch.object(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", with_blocks_as_leaves):
+    with patched(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", with_blocks_as_leaves):
         yield
 
 
 def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:
-    """Round each of the coordinator's gathers up to whole blocks."""
+    """Extend each all-gather of ZeRO-3's parameter coordinator to all parameters of the blocks that it touches."""
     members: dict[nn.Parameter, list[nn.Parameter]] = {}
     for block in blocks:
-        own = list(block.parameters())
-        # A weight that blocks share brings none of them along.
-        members |= {parameter: [] if parameter in members else own for parameter in own}
+        parameters = list(block.parameters())
+        # Gathering a weight that several blocks share must not gather any of those blocks.
+        members |= {parameter: [] if parameter in members else parameters for parameter in parameters}
     gather = getattr(coordinator, _GATHER)
 
     def gather_whole(parameters: set[Any], forward: bool) -> None:
@@ -53,22 +56,25 @@ def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:
         _read_from_nvme(whole)
         gather(whole, forward)
 
-    setattr(coordinator, _GATHER, gather_whole)
+    patch_for_good(coordinator, _GATHER, gather_whole)
 
 
 def _read_from_nvme(parameters: set[Any]) -> None:
-    """Move shards to host memory one at a time. Each would take a swap buffer, and a block has more than there are."""
+    """Move the parameters' shards from NVMe to host memory, one at a time.
+
+    DeepSpeed would take one swap buffer for each shard, and a block has more parameters than there are buffers.
+    """
     swapped = [p for p in parameters if p.ds_tensor.final_location == "nvme" and p.ds_status.name == "NOT_AVAILABLE"]
     if not swapped:
         return
     swapper = swapped[0].nvme_swapper
     swapper.synchronize_reads()
-    # Those that were prefetched come first, and free their buffers for the others.
+    # Shards that were prefetched come first, which frees their buffers for the other shards.
     for parameter in sorted(swapped, key=lambda p: p.ds_tensor.status.name != "AVAILABLE"):
         shard = parameter.ds_tensor
         if shard.status.name != "AVAILABLE":
             swapper.swap_in([parameter], async_op=False)
-        # This is the host's memory, which a CPU rank's count of its device's tensors must not see.
+        # The copy is host memory. Hide it from `TensorLedger`, which on a CPU rank counts device memory.
         with _disable_current_modes():
             copy, available = shard.data.clone(), shard.status
         swapper.remove_partition_and_release_buffers([parameter])

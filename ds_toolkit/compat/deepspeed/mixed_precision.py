@@ -1,8 +1,9 @@
 """Sum gradients in fp32 under ZeRO, and let fp16 run on CPUs.
 
-ZeRO holds weights in half precision, and autograd would sum their gradients in that type. With 8 bits, a sum of a few
-hundred micro-batches no longer grows. DeepSpeed's "grad_accum_dtype" covers only what has been reduced: not coalesced
-micro-batches, and not the weights that stages share. So here autograd itself keeps each `.grad` in fp32.
+ZeRO holds the weights in half precision, and autograd would accumulate their gradients in that dtype. bf16 has 8 bits
+of precision, so a sum stops growing after a few hundred micro-batches. DeepSpeed's "grad_accum_dtype" applies only to
+gradients that have been reduced: not to coalesced micro-batches, and not to weights that pipeline stages share. So here
+autograd itself keeps each `.grad` in fp32.
 """
 
 from functools import partial
@@ -11,15 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from ds_toolkit.compat.patching import patch_for_good
+
 
 def sum_gradients_in_fp32(engine: Any) -> None:
-    """Make a new ZeRO engine in half precision keep every gradient in fp32, from autograd to the optimizer."""
+    """Make a new bf16 or fp16 ZeRO engine keep every gradient in fp32, from autograd to the optimizer."""
     for parameter in engine.parameters():
         if parameter.requires_grad:
-            parameter.grad_dtype = torch.float32
+            patch_for_good(parameter, "grad_dtype", torch.float32)
     zero = engine.optimizer
     if engine.zero_optimization_partition_weights():
-        # ZeRO-3 has its buckets' and partitions' type from the config.
+        # ZeRO-3 takes the dtype of its gradient buckets and partitions from the config, so those need no patch.
         for module, parameters in zero.leaf_parameters.items():
             module.register_full_backward_hook(partial(_fill_missing_gradients, parameters), prepend=True)
     else:
@@ -27,42 +30,37 @@ def sum_gradients_in_fp32(engine: Any) -> None:
 
 
 def fill_missing_gradient(parameter: Any) -> None:
-    """Give a parameter without a gradient one of zeros, in the type that its gradients have."""
+    """If the parameter has no gradient, give it a gradient of zeros in its `grad_dtype`."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def _fill_missing_gradients(parameters: list[nn.Parameter], *_: Any) -> None:
-    """Run before ZeRO-3's hook on a leaf module, which would make these zeros in the weights' type."""
+    """Fill in zero gradients before ZeRO-3's hook on a leaf module does, which would use the weights' dtype."""
     for parameter in parameters:
         fill_missing_gradient(parameter)
 
 
 def _widen_zero12(zero: Any) -> None:
-    """Set up ZeRO-1 or ZeRO-2. Given the type in its config, ZeRO-1 would become another optimizer altogether."""
-    zero.gradient_accumulation_dtype = torch.float32
-    _replace(zero, "_gradient_reduction_buffer_dtype", lambda: torch.float32)
+    """Switch ZeRO-1 or ZeRO-2 to fp32 gradients. Asking in the config would turn ZeRO-1 into `BF16_Optimizer`."""
+    patch_for_good(zero, "gradient_accumulation_dtype", torch.float32)
+    patch_for_good(zero, "_gradient_reduction_buffer_dtype", lambda: torch.float32)
     if zero.cpu_offload:
-        # DeepSpeed would keep the rank's whole partition of the sum on the device, which offloading is there to avoid.
-        _replace(zero, "_use_compact_grad_partition_buffer", lambda _group: False)
-        # The sum lies where the optimizer will read it, and not in a second buffer on the host.
-        _replace(zero, "accumulated_grads_in_cpu", [master.grad for master in zero.single_partition_of_fp32_groups])
+        # DeepSpeed would keep the rank's whole gradient partition on the device, which defeats offloading.
+        patch_for_good(zero, "_use_compact_grad_partition_buffer", lambda _group: False)
+        # Accumulate directly in the master weights' gradients, which the optimizer reads, and save a host buffer.
+        master_gradients = [master.grad for master in zero.single_partition_of_fp32_groups]
+        patch_for_good(zero, "accumulated_grads_in_cpu", master_gradients)
         zero.temp_grad_buffer_for_gpu_offload = zero.temp_grad_buffer_for_gpu_offload.float()
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
-    """Set an attribute that must exist, so that DeepSpeed cannot rename it unnoticed."""
-    getattr(owner, name)
-    setattr(owner, name, value)
-
-
 def allow_fp16_on_cpu(accelerator: Any) -> None:
-    """Turn on accelerate's autocast, which it leaves off for fp16 on CPUs: the run would be in fp32."""
-    accelerator.native_amp = True
+    """Turn on accelerate's autocast. accelerate leaves it off for fp16 on CPUs, so the run would compute in fp32."""
+    patch_for_good(accelerator, "native_amp", True)
 
 
 def allow_deepspeed_fp16_on_cpu() -> None:
-    """Lift DeepSpeed's refusal of fp16 on CPUs without instructions for it. torch computes it on any."""
+    """Stop DeepSpeed from refusing fp16 on a CPU that has no fp16 instructions. torch computes fp16 on any CPU."""
     import deepspeed
 
-    _replace(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)
+    patch_for_good(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)

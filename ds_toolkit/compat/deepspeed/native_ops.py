@@ -1,9 +1,13 @@
-"""DeepSpeed compiles its C++ ops on first use: silently, for minutes, and behind a lock that outlives a kill."""
+"""Compile DeepSpeed's C++ ops, with a notice first and a clear error on failure.
+
+Left alone, DeepSpeed compiles an op on first use, silently and for minutes, under a lock file that survives a kill.
+"""
 
 import logging
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,7 @@ import psutil
 import torch
 from filelock import FileLock
 
+from ds_toolkit.compat.patching import patch_for_good
 from ds_toolkit.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -22,6 +27,15 @@ def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++"))
 
 
+def cache_hardware_probes() -> None:
+    """Run DeepSpeed's probes of the CPU and the ops once, for forked ranks to inherit. Each takes about a second."""
+    import cpuinfo
+    import deepspeed
+
+    patch_for_good(cpuinfo, "get_cpu_info", cache(cpuinfo.get_cpu_info))
+    assert deepspeed.ops.__compatible_ops__
+
+
 def _builder(name: str) -> Any:
     from deepspeed.accelerator import get_accelerator
 
@@ -30,8 +44,8 @@ def _builder(name: str) -> Any:
 
 def has_libaio() -> bool:
     builder = _builder("async_io")
-    # It would print advice of its own.
-    builder.warning = lambda _: None
+    # The builder would print its own advice on installing libaio.
+    patch_for_good(builder, "warning", lambda _: None)
     return bool(builder.is_compatible())
 
 
@@ -48,7 +62,7 @@ def is_built(name: str) -> bool:
 
 
 def require_build_tools(name: str) -> bool:
-    """Refuse a machine that lacks the tools to compile the op. Returns whether it needs compiling at all."""
+    """Refuse a machine that lacks the tools to compile the op. Return False if DeepSpeed has the op precompiled."""
     from deepspeed.git_version_info import installed_ops
 
     if installed_ops.get(name):
@@ -64,11 +78,11 @@ def require_build_tools(name: str) -> bool:
 
 
 def load_op(name: str) -> None:
-    """Compile the op if need be, and say so first."""
+    """Load the op. If it must be compiled first, tell the user."""
     if not require_build_tools(name):
         return
     if name == "async_io":
-        # Its builder would compile this one too, unannounced.
+        # The builder of async_io would also compile pin_memory, without a notice.
         load_op("pin_memory")
     folder = _build_folder(name)
     with FileLock(folder.with_suffix(".ds_toolkit.lock")):
@@ -85,15 +99,16 @@ def load_op(name: str) -> None:
 
 
 def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
-    """Bring CPU Adam's bias correction up to a resumed step.
+    """Advance the bias correction of DeepSpeed's CPU Adam to the step at which a run resumes.
 
-    It keeps that in C++, as a running product. After a jump it would take a power instead, which rounds differently.
+    CPU Adam keeps beta ** step in C++, as a running product. If the step jumps, it computes the power directly, which
+    rounds differently from an uninterrupted run.
     """
     if type(optimizer).__name__ == "DeepSpeedCPUAdam":
-        nothing = [torch.zeros(1) for _ in range(4)]
+        dummies = [torch.zeros(1) for _ in range(4)]
         betas = optimizer.param_groups[0]["betas"]
         for step in range(1, steps + 1):
-            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *nothing)
+            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *dummies)
 
 
 def put_ninja_on_path() -> None:
@@ -106,9 +121,9 @@ def put_ninja_on_path() -> None:
 
 
 def _is_stale(lock: Path) -> bool:
-    """Whether a killed build has left its lock behind.
+    """Return whether a killed build has left this lock file behind.
 
-    torch waits for ever on a `lock` file. A live build has its ninja running in the folder.
+    torch waits for ever on a `lock` file. A build that is still running has a ninja process in the lock's folder.
     """
     return lock.exists() and not any(
         process.info["cwd"] == str(lock.parent.resolve()) and process.info["name"] == "ninja"

@@ -1,22 +1,26 @@
-"""What DeepSpeed's pipeline engine, accelerate and transformers' loader offer no switch for."""
+"""Patch DeepSpeed's pipeline engine, accelerate and transformers' loader for models that are split into stages."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 from torch import nn
 
+from ds_toolkit.compat.patching import patch_for_good, patched
 from ds_toolkit.utils.waiting import waiting
 
 
 def without_blocks(model_class: Any, paths: list[str]) -> Any:
-    """A class whose `from_pretrained` never reads these blocks. A device map would read them, and then drop them."""
+    """Return a subclass of `model_class` whose `from_pretrained` never reads the weights of the blocks at `paths`.
+
+    A `device_map` would read those weights, and then drop them.
+    """
     blocks: dict[str, nn.Module] = {}
 
     def swap(model: nn.Module) -> None:
+        """Replace the blocks with empty modules, or on the next call put them back."""
         for path in paths:
             other, blocks[path] = blocks.get(path, nn.Module()), model.get_submodule(path)
             model.set_submodule(path, other)
@@ -29,7 +33,7 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
     def _initialize_missing_keys(self: Any, *arguments: Any, **options: Any) -> None:
-        # Some models reach into every block here. Those that come back for it are on the meta device.
+        # Some models initialise every block here, so the blocks are put back meanwhile. They are on the meta device.
         swap(self)
         model_class._initialize_missing_keys(self, *arguments, **options)
         swap(self)
@@ -39,7 +43,7 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
 
 
 def run_one_micro_batch_at_a_time(engine: Any) -> None:
-    """Make the pipeline engine do naive model parallelism. It has no setting for its schedule."""
+    """Make the pipeline engine finish each micro-batch before the next. The engine has no option for its schedule."""
     from deepspeed.runtime.pipe import schedule
 
     class OneAtATime(schedule.PipeSchedule):
@@ -61,64 +65,73 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
                 yield [instruction(0) for instruction, applies in instructions if applies]
             yield [schedule.ReduceTiedGrads(), schedule.ReduceGrads(), schedule.OptimizerStep()]
 
-    engine._train_schedule = lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
+    patch_for_good(
+        engine, "_train_schedule", lambda: OneAtATime(engine.micro_batches, engine.num_stages, engine.stage_id)
+    )
 
 
 @contextmanager
 def without_update(engine: Any, reports_loss: bool) -> Iterator[None]:
-    """Have `train_batch` end once the gradients are exchanged. It may report its loss to DeepSpeed's own monitors."""
+    """Make `train_batch` stop after the gradients are reduced, before the optimizer step.
+
+    It reports its loss to DeepSpeed's monitors only if `reports_loss` is true.
+    """
     from deepspeed.runtime.pipe import schedule
 
     with (
-        patch.dict(engine._INSTRUCTION_MAP, {schedule.OptimizerStep: lambda _engine: None}),
-        patch.object(engine, "steps_per_print", lambda: None),
-        patch.object(engine.monitor, "enabled", engine.monitor.enabled and reports_loss),
+        patched(engine, "_INSTRUCTION_MAP", engine._INSTRUCTION_MAP | {schedule.OptimizerStep: lambda _engine: None}),
+        patched(engine, "steps_per_print", lambda: None),
+        patched(engine.monitor, "enabled", engine.monitor.enabled and reports_loss),
     ):
         yield
 
 
 def step_optimizer(engine: Any) -> None:
-    """Make the update that `without_update` left out. The pipeline engine refuses `step`."""
+    """Run the optimizer step that `without_update` skipped. The pipeline engine raises an error in `step`."""
     engine._exec_optimizer_step()
 
 
 def drop_spent_losses(engine: Any) -> None:
-    """Let the last stage's earlier losses go. Their graphs keep what they received alive, and its gradient."""
+    """Free the last stage's losses of earlier micro-batches.
+
+    Their autograd graphs keep the received activations alive, and the gradients of those activations.
+    """
     if engine.is_last_stage():
-        engine.loss = None
+        patch_for_good(engine, "loss", None)
         engine.pipe_buffers["outputs"] = [None for _ in engine.pipe_buffers["outputs"]]
 
 
 @cache
 def mark_transfers_as_waiting() -> None:
-    """Tell the watchdog of a stage's sends and receives, which the backends do not count as collectives."""
+    """Tell the watchdog when a stage waits in a send or a receive. The backends count neither as a collective."""
     from deepspeed.runtime.pipe import p2p
 
-    p2p.send, p2p.recv = waiting()(p2p.send), waiting()(p2p.recv)
+    patch_for_good(p2p, "send", waiting()(p2p.send))
+    patch_for_good(p2p, "recv", waiting()(p2p.recv))
 
 
 def allow_ddp_over_several_devices() -> None:
-    """Let DDP wrap a model that lies on several devices.
+    """Let DDP wrap a model that is spread over several devices.
 
-    accelerate refuses a model with a device map under a launcher, or names one device and DDP asserts.
+    Under a launcher, accelerate refuses a model with a device map, or passes DDP one device id, which DDP rejects.
     """
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
 
 
 def sum_gradient_norm_once(zero: Any) -> None:
-    """Have ZeRO-1 sum the gradients' norm over the stages in one collective.
+    """Make ZeRO-1 sum the gradient norm over the stages in a single collective.
 
-    It takes one for each parameter group, and would wait for a stage that lacks a group, such as that of biases where
-    only the last stage trains one.
+    ZeRO-1 runs one collective per parameter group, and would hang if a stage lacks a group. That happens to the group
+    of biases when only the last stage trains a bias.
     """
     from deepspeed.runtime.utils import combine_grad_norm_groups
 
     def scaled_global_norm() -> Any:
         gradients, parameters = [], []
-        for group, own in enumerate(zero.params_in_partition):
-            unpadded = [each for each in zero.averaged_gradients[group] if not getattr(each, "_zero_padding", False)]
-            gradients += unpadded[: len(own)]
-            parameters += own[: len(unpadded)]
+        for group, partition in enumerate(zero.params_in_partition):
+            unpadded = [grad for grad in zero.averaged_gradients[group] if not getattr(grad, "_zero_padding", False)]
+            gradients += unpadded[: len(partition)]
+            parameters += partition[: len(unpadded)]
         return combine_grad_norm_groups([zero.get_grad_norm_direct(gradients, parameters)])
 
-    zero.scaled_global_norm = scaled_global_norm
+    patch_for_good(zero, "scaled_global_norm", scaled_global_norm)

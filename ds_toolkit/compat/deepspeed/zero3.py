@@ -1,16 +1,18 @@
-"""Reaching parameters that ZeRO-3 has sharded. On any other model these do nothing."""
+"""Inspect, gather and release parameters that ZeRO-3 has sharded. These functions also accept unsharded models."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Size, Tensor, nn
 
+from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.torch.private import builtin_linear
 from ds_toolkit.errors import is_shared
 
-# Stands among a parameter's active modules, whose ids count from zero; DeepSpeed releases no parameter that has one.
+# A fake module id, which no real module has. DeepSpeed never releases a parameter while `ds_active_sub_modules` has an
+# entry, so adding this id keeps the parameter gathered.
 _HOLDER = -1
 
 
@@ -19,41 +21,46 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def full_shape(parameter: Tensor) -> Size:
-    """A parameter's whole shape. A sharded one reports itself as empty."""
+    """Return a parameter's unsharded shape. The `shape` of a sharded parameter is empty."""
     return Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def unsharded_construction() -> AbstractContextManager[Any]:
-    """Build models whole within this.
+    """Build models unsharded inside the `with` block.
 
-    While a ZeRO-3 config lives, transformers builds every model in shards, even one without weights.
+    While a ZeRO-3 config object exists, transformers shards every model that it builds, even one on the meta device.
     """
-    return patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
+    from transformers.integrations import deepspeed
+
+    return patched(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 
 
 def builds_in_shards() -> bool:
-    """Whether a ZeRO-3 config lives."""
+    """Return whether a ZeRO-3 config object exists, so that transformers shards the models that it builds."""
     from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
     return bool(is_deepspeed_zero3_enabled())
 
 
 def sharder() -> Callable[[list[nn.Parameter]], None] | None:
-    """A function that shards whole parameters on all ranks together, while a ZeRO-3 config lives."""
+    """Return a function that shards parameters, which all ranks must call together. Return None without ZeRO-3."""
     from transformers.integrations.deepspeed import deepspeed_config
 
     if not builds_in_shards():
         return None
     import deepspeed
 
-    # DeepSpeed hands the function out only on a parameter that it has sharded.
+    # DeepSpeed exposes the function only as a method of a parameter that it has sharded, so shard a dummy.
     with deepspeed.zero.Init(config_dict_or_path=deepspeed_config()):
-        first: Any = nn.LayerNorm(1).weight
-    return first.convert_to_zero_parameters  # type: ignore[no-any-return]
+        dummy: Any = nn.LayerNorm(1).weight
+    return dummy.convert_to_zero_parameters  # type: ignore[no-any-return]
 
 
 def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextManager[Any]:
-    """Save views of these parameters for the backward pass by their places, since a view keeps a gathered one whole."""
+    """Make autograd save a view of one of these parameters as its shape, strides and offset, instead of its data.
+
+    A saved view would keep the gathered parameter in memory after ZeRO-3 has released it.
+    """
     owners = {parameter.untyped_storage().data_ptr(): parameter for parameter in parameters}
 
     def pack(tensor: Tensor) -> Any:
@@ -73,12 +80,12 @@ def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextMana
 
 
 def stock_linear() -> AbstractContextManager[Any]:
-    """Undo ZeRO-3's replacement of `F.linear`, whose backward pass asks questions that a compiled graph cannot."""
-    return patch("torch.nn.functional.linear", torch._C._nn.linear)
+    """Undo ZeRO-3's replacement of `F.linear`, whose backward pass `torch.compile` cannot trace."""
+    return patched(nn.functional, "linear", builtin_linear)
 
 
 def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:
-    """Make parameters whole, on all ranks together. With `write`, the first rank's changes are kept."""
+    """All-gather the parameters for a `with` block, which all ranks must enter. `write` keeps rank 0's changes."""
     sharded = [parameter for parameter in parameters if is_sharded(parameter)]
     if not sharded:
         return nullcontext()
@@ -93,6 +100,7 @@ def _sharding(engine: nn.Module) -> Any:
 
 
 def _hold(parameters: list[Any], limit: int) -> None:
+    """Keep DeepSpeed from releasing the parameters, if together they have at most `limit` elements."""
     if sum(parameter.ds_numel for parameter in parameters) <= limit:
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(_HOLDER)
@@ -100,9 +108,11 @@ def _hold(parameters: list[Any], limit: int) -> None:
 
 @contextmanager
 def gathering_once(engine: nn.Module) -> Iterator[None]:
-    """Keep parameters whole until a step's last micro-batch, whose backward pass releases each in turn.
+    """Keep parameters gathered across the micro-batches inside the `with` block, so that a step gathers them once.
 
-    A model within both limits is whole at the end of every forward pass anyway, so this costs little memory.
+    The step's last backward pass, after the block, releases them. This applies only to a model within both
+    `stage3_max_live_parameters` and `stage3_max_reuse_distance`. Such a model is fully gathered at the end of every
+    forward pass anyway, so keeping it costs little memory.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if parameters:
@@ -116,39 +126,41 @@ def gathering_once(engine: nn.Module) -> Iterator[None]:
 
 
 def stays_whole(engine: nn.Module) -> bool:
-    """Whether `outside_training` keeps this model whole by itself."""
+    """Return whether the model is unsharded, or small enough for `outside_training` to keep it gathered."""
     sizes = [parameter.ds_numel for parameter in engine.parameters() if is_sharded(parameter)]  # type: ignore[attr-defined]
     return not sizes or sum(sizes) <= _sharding(engine)._max_available_parameters_in_numel
 
 
 @contextmanager
 def whole_model(engine: nn.Module) -> Iterator[None]:
-    """Within `outside_training`, gather every parameter now, so that each rank can run as many passes as it likes."""
+    """Gather every parameter now, so that ranks may run different numbers of passes. Use inside `outside_training`."""
     if not any(map(is_sharded, engine.parameters())):
         yield
         return
     coordinator = _sharding(engine).get_param_coordinator()
-    for module in (each for each in engine.modules() if "ds_id" in vars(each)):
+    for module in (module for module in engine.modules() if "ds_id" in vars(module)):
         coordinator.fetch_sub_module(module, forward=True)
-    # `reset_step` compares the order of modules with that of the other ranks.
-    hooks: dict[str, Any] = dict.fromkeys(
-        ("fetch_sub_module", "release_sub_module", "reset_step"), lambda *_, **__: None
-    )
-    with patch.multiple(coordinator, **hooks):
+    with (
+        patched(coordinator, "fetch_sub_module", lambda *_, **__: None),
+        patched(coordinator, "release_sub_module", lambda *_, **__: None),
+        # `reset_step` runs a collective too, to compare the order of modules across ranks.
+        patched(coordinator, "reset_step", lambda *_, **__: None),
+    ):
         yield
 
 
 def own_part(parameter: Tensor) -> Tensor:
-    """The tensor in which this rank keeps its share of a parameter: a shard, or the parameter itself."""
+    """Return this rank's shard of a parameter, or the parameter itself if it is not sharded."""
     return getattr(parameter, "ds_tensor", parameter)
 
 
 @contextmanager
 def outside_training(engine: nn.Module) -> Iterator[None]:
-    """Run forward passes between steps without spoiling ZeRO-3's prefetching, or gathering for every token.
+    """Run forward passes between steps, without spoiling ZeRO-3's prefetching or gathering for every generated token.
 
-    DeepSpeed prefetches by the order of modules in the last pass, which a forward-only pass leaves incomplete. It also
-    releases each parameter after use; a model within `stage3_max_live_parameters` is kept whole here instead.
+    DeepSpeed prefetches by the order in which modules ran in the last pass, and a pass without a backward leaves that
+    record incomplete. DeepSpeed also releases each parameter after use; here, a model within
+    `stage3_max_live_parameters` stays gathered instead.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if not parameters:
@@ -171,7 +183,8 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A save follows. After any other error the ranks are out of step, and releasing could wait for ever.
+        # A checkpoint is saved after an error that all ranks share, so the parameters must be sharded again.
+        # After any other error the ranks are out of step, and releasing could hang.
         if is_shared(error):
             release()
         raise

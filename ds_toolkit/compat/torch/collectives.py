@@ -1,4 +1,7 @@
-"""Seeing every collective, DDP's from C++ too, at no cost to other operators. torch has no hook for that."""
+"""Time every collective, including those that DDP starts from C++, without slowing other operators.
+
+torch has no hook for collectives, so this module registers its own kernels with the dispatcher.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +16,7 @@ from torch._C import DispatchKey, _dispatch_keyset_full_after
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
-# How often a ring passes (n - 1) / n of the message through each of its n ranks.
+# For each collective: how many times a ring of n ranks sends (n - 1) / n of the message from each rank.
 _ROUNDS = dict.fromkeys(("allreduce_", "allreduce_coalesced_"), 2) | dict.fromkeys(
     (
         *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
@@ -22,12 +25,15 @@ _ROUNDS = dict.fromkeys(("allreduce_", "allreduce_coalesced_"), 2) | dict.fromke
     ),
     1,
 )
-_BETWEEN_TWO = ("send", "recv_")
+_POINT_TO_POINT = ("send", "recv_")
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One rank's part in a collective. The ranks in a channel see its exchanges in the same order."""
+    """One rank's part in one collective, send or receive.
+
+    `channel` names the ranks that take part. All of those ranks see the channel's exchanges in the same order.
+    """
 
     channel: str
     sent_bytes: int
@@ -36,33 +42,33 @@ class Exchange:
 
 @contextmanager
 def blocking_collectives(synchronise: Callable[[], None], note: Callable[[Exchange], None]) -> Iterator[None]:
-    """Run each collective to its end before the program continues, and note it."""
+    """Make every collective block until it has finished, and pass an `Exchange` for it to `note`."""
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        for name in (*_ROUNDS, *_BETWEEN_TWO):
-            # Every call passes this key on its way to a backend.
+        for name in (*_ROUNDS, *_POINT_TO_POINT):
+            # Every call passes the BackendSelect dispatch key before it reaches gloo or NCCL.
             library.impl(name, partial(_run, name, synchronise, note), "BackendSelect", with_keyset=True)
         yield
 
 
 def _run(name: str, synchronise: Callable[[], None], note: Callable[[Exchange], None], keys: Any, *values: Any) -> Any:
     operator = getattr(torch.ops.c10d, name).default
-    at = next(at for at, argument in enumerate(operator._schema.arguments) if argument.name == "process_group")
-    group = dist.ProcessGroup.unbox(values[at])
+    group_index = [argument.name for argument in operator._schema.arguments].index("process_group")
+    group = dist.ProcessGroup.unbox(values[group_index])
     synchronise()
     started = time.perf_counter()
     result = operator.redispatch(keys & _dispatch_keyset_full_after(DispatchKey.BackendSelect), *values)
-    tensors = [tree_leaves(value) for value in values[:at]]
+    tensors = [tree_leaves(value) for value in values[:group_index]]
     if all(tensor.is_cpu for tensor in tree_leaves(tensors)):
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-        if name in _BETWEEN_TWO:
-            # gloo would take the caller's own `wait` for another message.
+        if name in _POINT_TO_POINT:
+            # If the caller waited on the same work again, gloo would wait for a second message.
             result = _finished_work()
     synchronise()
     seconds = time.perf_counter() - started
 
     message = max(sum(tensor.nbytes for tensor in argument) for argument in tensors)
-    if name in _BETWEEN_TWO:
-        ends = sorted((group.rank(), values[at + 1]))
+    if name in _POINT_TO_POINT:
+        ends = sorted((group.rank(), values[group_index + 1]))
         note(Exchange(f"{_members(group)} {ends}", message if name == "send" else 0, seconds))
     elif group.size() > 1:
         note(Exchange(_members(group), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))

@@ -1,4 +1,4 @@
-"""The private settings of `torch.compile` that blocks need."""
+"""Set the private options of `torch.compile` that compiling a model block by block needs."""
 
 import os
 from collections.abc import Iterator
@@ -7,35 +7,41 @@ from typing import Any
 
 import torch
 
+from ds_toolkit.compat.patching import patch_for_good
 from ds_toolkit.errors import UserError
 
-# Blocks share their code, and so one count: for each kind of block, of mask and of batch with a single row.
+# All blocks run the same code object, so their graphs count against one limit. A graph is needed for each kind of
+# block, for each kind of mask, and for micro-batches of a single row.
 _MOST_GRAPHS = 64
 
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
-    # Imported here, since they take seconds.
+    """Apply the compiler's options inside the `with` block. torch raises an error for an option that it lacks."""
+    # These imports take seconds, so only a run that compiles pays for them.
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
     from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
     with (
-        # Past the limit torch would go on without compiling. A layer's scale or epsilon is a constant.
+        # Past the limit, torch would silently stop compiling. Floats such as a layer's epsilon become constants.
         dynamo.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True, specialize_float=True),
-        # Sizes that happen to be equal in the first micro-batch would be taken as always equal.
+        # Otherwise, two sizes that happen to be equal in the first micro-batch are assumed to be always equal.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        # A weight's transpose, kept for the backward pass, would keep alive what ZeRO-3 has released.
+        # Saving a transposed view of a weight for the backward pass would keep ZeRO-3 from freeing the weight.
         functorch.patch(recompute_views=True),
-        # Dropout draws what it draws in eager mode.
+        # Dropout draws the same random numbers as in eager mode.
         inductor.patch(fallback_random=True),
     ):
         yield
 
 
 def share_triton_cache(gpu: torch.device) -> None:
-    """Move Triton's cache into the compiler's now, as the first compilation would, so that a trial tests that one."""
+    """Point Triton's cache into the compiler's cache folder now, as the first compilation would do later.
+
+    The trial of Triton at start-up then tests the folder that the run will really use.
+    """
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
     try:
@@ -47,16 +53,16 @@ def share_triton_cache(gpu: torch.device) -> None:
 
 
 def show_allocations() -> None:
-    """Have compiled CPU code allocate through the dispatcher, where a count of tensor memory can see it."""
+    """Make compiled CPU code allocate through the dispatcher, so that `TensorLedger` counts its tensors."""
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
 
-    torch._C._dynamo.guards._empty_strided_cpu = allocate  # type: ignore[attr-defined]
+    patch_for_good(torch._C._dynamo.guards, "_empty_strided_cpu", allocate)
 
 
 def graphs_compiled() -> int:
-    """The count of graphs that this process has compiled so far."""
+    """Return how many graphs this process has compiled so far."""
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])

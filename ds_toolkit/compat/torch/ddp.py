@@ -1,8 +1,8 @@
-"""One copy of the gradients under DDP, not two.
+"""Keep one copy of the gradients under DDP, instead of one in `.grad` and one in DDP's buckets.
 
-`gradient_as_bucket_view` moves a gradient into its bucket only in the pass that exchanges it, so it saves nothing while
-gradients accumulate. Here each moves in as soon as it exists. One that a step never makes stays None, and the optimizer
-passes over it as in one process.
+DDP's `gradient_as_bucket_view` moves a gradient into its bucket only in the backward pass that all-reduces, so the
+option saves nothing during gradient accumulation. Here, a hook moves each gradient into its bucket as soon as it
+exists. A parameter that gets no gradient in a step keeps `grad = None`, so the optimizer skips it as in one process.
 """
 
 import weakref
@@ -13,25 +13,30 @@ from typing import Any
 
 from torch import Tensor
 
+from ds_toolkit.compat.patching import patch_for_good
+
 
 @contextmanager
 def gradients_in_buckets(trainer: Any) -> Iterator[None]:
-    """Make a DDP that the Trainer builds within this keep gradients in its buckets. It must never regroup those."""
+    """Keep gradients in the buckets of the DDP wrapper that the Trainer builds inside the `with` block.
+
+    That wrapper must never rebuild its buckets, as DDP does unless `find_unused_parameters` is set.
+    """
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
-    trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
+    patch_for_good(trainer.accelerator.ddp_handler, "gradient_as_bucket_view", True)
     for parameter in trained:
-        # DDP points the gradients that it finds at their places in its buckets. These take no memory until then.
+        # DDP replaces each existing gradient with a view of its bucket. These expanded zeros take no memory.
         parameter.grad = parameter.new_zeros(()).expand_as(parameter)
     try:
         yield
         for parameter in trained:
-            hook = parameter.register_post_accumulate_grad_hook(partial(_move_in, parameter.grad))
+            hook = parameter.register_post_accumulate_grad_hook(partial(_move_into_bucket, parameter.grad))
             weakref.finalize(trainer.model_wrapped, hook.remove)
     finally:
         for parameter in trained:
             parameter.grad = None
 
 
-def _move_in(place: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is not None and parameter.grad.data_ptr() != place.data_ptr():
-        parameter.grad = place.copy_(parameter.grad)
+def _move_into_bucket(bucket_view: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None and parameter.grad.data_ptr() != bucket_view.data_ptr():
+        parameter.grad = bucket_view.copy_(parameter.grad)

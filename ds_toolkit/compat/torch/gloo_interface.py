@@ -1,7 +1,7 @@
-"""Choose gloo's network interface where its own choice would be loopback.
+"""Choose gloo's network interface when gloo itself would choose loopback.
 
-gloo listens at the address of the host's name, or on loopback if that is not one of the host's. Debian, Ubuntu and many
-containers resolve the name to 127.0.1.1 or the like, which no other machine can reach.
+gloo listens on the address that the hostname resolves to, or on loopback if that address is not the machine's. Debian,
+Ubuntu and many containers resolve the hostname to 127.0.1.1 or similar, which no other machine can reach.
 """
 
 import os
@@ -16,23 +16,23 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
-    """Name the interface that routes to MASTER_ADDR, unless the user has named one. All ranks call this."""
-    own = _source_address(os.environ["MASTER_ADDR"])
-    store.set(f"ds_toolkit/address/{rank}", own or "")
+    """Set GLOO_SOCKET_IFNAME to the interface that routes to MASTER_ADDR, unless it is set. All ranks call this."""
+    own_address = _source_address(os.environ["MASTER_ADDR"])
+    store.set(f"ds_toolkit/address/{rank}", own_address or "")
     if os.environ.get(_VARIABLE) or _has_reachable_name():
         return
-    if own is None:
-        # On the first machine, MASTER_ADDR may be its own name, and so loopback too. It takes its route to another.
+    if own_address is None:
+        # On rank 0's machine, MASTER_ADDR may resolve to loopback too. Use the route to another machine instead.
         others = (store.get(f"ds_toolkit/address/{other}").decode() for other in range(size))
-        own = next((_source_address(address) for address in others if address), None)
+        own_address = next((_source_address(address) for address in others if address), None)
     for interface, addresses in psutil.net_if_addrs().items():
-        if own in (entry.address for entry in addresses):
+        if own_address in (entry.address for entry in addresses):
             os.environ[_VARIABLE] = interface
             return
 
 
 def _source_address(host: str) -> str | None:
-    """This machine's address on its route to the host. None if that is loopback, or if there is no route."""
+    """Return this machine's address on its route to `host`, or None if the route is loopback or does not exist."""
     with suppress(socket.gaierror):
         # Any port will do, since connecting a datagram socket sends nothing.
         for family, kind, _, _, address in socket.getaddrinfo(host.strip("[]"), 1, type=socket.SOCK_DGRAM):
@@ -44,7 +44,7 @@ def _source_address(host: str) -> str | None:
 
 
 def _has_reachable_name() -> bool:
-    """Whether gloo's own choice, the first address of the host's name that can be bound, is other than loopback."""
+    """Return whether gloo would avoid loopback by itself. It takes the hostname's first address that it can bind."""
     with suppress(socket.gaierror):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:

@@ -1,8 +1,9 @@
-"""Make the grouped product of a mixture's experts follow autocast.
+"""Make the grouped matrix product of a mixture of experts follow autocast.
 
-torch has no autocast rule for `grouped_mm`, and transformers casts its input to the weights' type. With fp32 weights,
-the experts would compute in fp32. Every path of that product takes bf16 and fp16: on CUDA it is one kernel in bf16 on
-sm90 and sm100, and otherwise one product for each expert. Before Ampere, transformers runs that loop itself.
+torch has no autocast rule for `grouped_mm`, and transformers casts the input to the weights' dtype, so experts with
+fp32 weights would compute in fp32. Casting the weights is safe, because every implementation takes bf16 and fp16: on
+CUDA, bf16 on sm90 and sm100 runs as one kernel, and anything else as one product per expert. On GPUs older than Ampere,
+transformers runs that loop over the experts itself.
 """
 
 from typing import Any
@@ -11,12 +12,14 @@ import torch
 from torch import Tensor
 from transformers.integrations import moe
 
+from ds_toolkit.compat.patching import patch_for_good
+
 _stock_grouped_mm = moe._grouped_mm
 
 
 def autocast_grouped_products() -> None:
-    """From now on in this process, cast experts' weights under autocast as those of a linear layer are."""
-    moe._grouped_mm = _grouped_mm
+    """From now on in this process, cast the experts' weights under autocast, like a linear layer's weights."""
+    patch_for_good(moe, "_grouped_mm", _grouped_mm)
 
 
 def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""What Triton's interpreter lacks to run Liger's kernels on a CPU, which is how they are tested without a GPU."""
+"""Patch Triton's interpreter so that it can run Liger's kernels on a CPU, for tests without a GPU."""
 
 from functools import cache
 from importlib import import_module
@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ds_toolkit.compat.patching import patch_for_good
+
 
 @cache
 def complete_interpreter() -> None:
-    """Supply libdevice's `rsqrt`, and scalars that act as on a GPU. Call this before Liger is imported."""
+    """Implement libdevice's `rsqrt`, and make scalars behave as on a GPU. Call this before Liger is imported."""
     language, libdevice, interpreter = (
         import_module(f"triton.{name}") for name in ("language", "language.extra.libdevice", "runtime.interpreter")
     )
@@ -23,9 +25,10 @@ def complete_interpreter() -> None:
 
     def with_loop_bounds(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
-        # Its own calls `int` on an array of one element, which numpy 2.4 refuses.
+        # Triton's `__index__` calls `int` on an array of one element, which numpy 2.4 refuses.
         tensor.__index__ = lambda scalar: scalar.handle.data.item()
 
-    vars(interpreter).update(_implicit_cvt=with_floats, _patch_lang_tensor=with_loop_bounds)
-    # Looked up on each call, since the interpreter swaps the language's functions while a kernel runs.
-    vars(libdevice)["rsqrt"] = lambda value: language.rsqrt(value)
+    patch_for_good(interpreter, "_implicit_cvt", with_floats)
+    patch_for_good(interpreter, "_patch_lang_tensor", with_loop_bounds)
+    # `language.rsqrt` is looked up on each call, because the interpreter replaces it while a kernel runs.
+    patch_for_good(libdevice, "rsqrt", lambda value: language.rsqrt(value))

@@ -1,24 +1,25 @@
-"""Tensors that a transformers model keeps in fp32: which they are, and keeping ZeRO-3 from rounding them."""
+"""Find the tensors that a transformers model keeps in fp32, and keep ZeRO-3 from rounding them."""
 
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.core_model_loading import build_glob_alternation
 
+from ds_toolkit.compat.patching import patched
+
 
 def lists_fp32_modules(model: Any) -> bool:
-    """Whether the model's class names tensors that are fp32 in both half precisions."""
+    """Return whether the model's class lists tensors that stay in fp32 under both bf16 and fp16."""
     return bool(model._get_dtype_plan(torch.bfloat16))
 
 
 def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that `from_pretrained` loads in fp32 when it is asked for `dtype`. Only private names say so."""
+    """Return the names of the tensors that `from_pretrained` loads in fp32 when it is asked for `dtype`."""
     patterns = list(model._get_dtype_plan(dtype))
     if not patterns:
         return set()
@@ -28,9 +29,10 @@ def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 @contextmanager
 def catching_rounded_values(names: Collection[str]) -> Iterator[dict[str, Tensor]]:
-    """Collect the stored values of those of these parameters that ZeRO-3's loader rounds, on all ranks together.
+    """Collect the stored values of the named parameters, where ZeRO-3's loader rounds them to half precision.
 
-    DeepSpeed builds a parameter in fp32 only if the model's class lists it, and parameters are not offloaded.
+    All ranks must enter the `with` block. DeepSpeed builds a parameter in fp32 only if the model's class lists the
+    parameter, and parameters are not offloaded.
     """
     load, values = nn.Module._load_from_state_dict, dict[str, Tensor]()
 
@@ -41,16 +43,16 @@ def catching_rounded_values(names: Collection[str]) -> Iterator[dict[str, Tensor
                 values[name] = stored[name].to(torch.float32, copy=True)
         load(module, stored, prefix, *others)
 
-    with patch.object(nn.Module, "_load_from_state_dict", catching):
+    with patched(nn.Module, "_load_from_state_dict", catching):
         yield values
-    # Only the first rank reads the files.
+    # Only rank 0 reads the files.
     message = [values]
     dist.broadcast_object_list(message, src=0)
     values.update(message[0])
 
 
 def hold_in_fp32(module: nn.Module, slot: str) -> None:
-    """Convert one of a module's frozen tensors to fp32, sharded or not. One that is swapped to NVMe keeps its type."""
+    """Convert a module's frozen tensor to fp32, sharded or not. A tensor that is swapped to NVMe keeps its dtype."""
     from deepspeed.runtime.keep_in_fp32 import keep_tensors_in_fp32
 
     shard = getattr(getattr(module, slot), "ds_tensor", None)

@@ -1,4 +1,7 @@
-"""accelerate and transformers keep one engine's state in globals, and seed the whole process."""
+"""Keep a model that trains in the caller's process from changing that process's global state.
+
+accelerate and transformers keep the state of one training run in globals, and seed the whole process.
+"""
 
 import os
 import random
@@ -20,9 +23,9 @@ _VARIABLES = (
 
 
 class LibraryState:
-    """The libraries' global state for a model that trains in its caller's process.
+    """The libraries' global state for one model, which is in effect only inside `swapped_in`.
 
-    Left in place, it would shard the next model loaded.
+    If a ZeRO-3 run's state stayed in effect, transformers would shard the next model that the caller loads.
     """
 
     def __init__(self) -> None:
@@ -48,6 +51,7 @@ class LibraryState:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
+        """Swap this state in. Afterwards, restore the caller's state, random generators and warning filters."""
         with ExitStack() as undo:
             gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
             undo.enter_context(torch.random.fork_rng(gpus))

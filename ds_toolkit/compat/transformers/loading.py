@@ -1,4 +1,4 @@
-"""What `from_pretrained` offers no hook or switch for."""
+"""Hook into `from_pretrained`, and edit the private records that it leaves on a model."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,13 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
 from ds_toolkit.compat.deepspeed.zero3 import is_sharded, unsharded_construction
+from ds_toolkit.compat.patching import patch_for_good, patched
 
 
 @contextmanager
 def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any, str], None]) -> Iterator[None]:
-    """Call `prepare` with the meta model, and `receive` with each tensor's name before the next one is read.
+    """Make `from_pretrained` read its tensors one by one, so that each can be quantised before the next is read.
 
-    transformers quantises no experts, and under ZeRO-3 it loads a quantised model whole on every rank.
+    `prepare` gets the model while it is still on the meta device. `receive` gets the model and each loaded tensor's
+    name. transformers' own quantisation skips experts, and under ZeRO-3 loads the whole model on every rank.
     """
     load, place = modeling_utils.convert_and_load_state_dict_in_model, core_model_loading.set_param_for_module
 
@@ -29,36 +31,54 @@ def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any,
         receive(model, name)
 
     with (
-        patch.object(modeling_utils, "convert_and_load_state_dict_in_model", loading),
-        patch.object(core_model_loading, "set_param_for_module", placing),
+        patched(modeling_utils, "convert_and_load_state_dict_in_model", loading),
+        patched(core_model_loading, "set_param_for_module", placing),
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
         unsharded_construction(),
     ):
         yield
 
 
+def mark_as_loaded(module: Any, parameter: Any) -> None:
+    """Keep `from_pretrained` from initialising a parameter that has replaced a loaded one, or its module."""
+    parameter._is_hf_initialized = module._is_hf_initialized = True
+
+
 @contextmanager
 def sparing_sharded_layers() -> Iterator[None]:
-    """Keep transformers from working out first values for layers that are loaded and sharded, and so have no shape."""
+    """Keep transformers from initialising layers that are already loaded and sharded, whose tensors look empty."""
     initialise = PreTrainedModel._initialize_weights
 
     def unless_loaded(model: Any, module: nn.Module, *arguments: Any) -> None:
         tensors = [*module.parameters(), *module.buffers()]
-        if not (tensors and all(is_sharded(each) and hasattr(each, "_is_hf_initialized") for each in tensors)):
+        if not (tensors and all(is_sharded(tensor) and hasattr(tensor, "_is_hf_initialized") for tensor in tensors)):
             initialise(model, module, *arguments)
 
-    with patch.object(PreTrainedModel, "_initialize_weights", unless_loaded):
+    with patched(PreTrainedModel, "_initialize_weights", unless_loaded):
         yield
 
 
 def forget_quantiser(model: Any) -> None:
-    """Make a model that was loaded from a 4-bit checkpoint look plain, so that no library treats it in its own way."""
+    """Remove the marks that loading a 4-bit checkpoint leaves on a model, so that libraries treat it as unquantised."""
     for name in ("hf_quantizer", "quantization_method", "is_loaded_in_4bit", "hf_device_map"):
         vars(model).pop(name, None)
     vars(model.config).pop("quantization_config", None)
     for module in model.modules():
         vars(module).pop("is_quantized", None)
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
-    # Saving would undo these, and look for scales that are gone.
-    kept = [each for each in model._weight_conversions if not any("absmax" in name for name in each.source_patterns)]
-    model._weight_conversions = kept
+    # Saving would reverse these conversions, and look for bitsandbytes' scales ("absmax"), which no longer exist.
+    drop_conversions(model, lambda conversion: any("absmax" in name for name in conversion.source_patterns))
+
+
+def drop_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
+    """Forget some renamings or fusions that loading applied, so that `save_pretrained` does not reverse them."""
+    # A model that transformers has dequantised has no such record.
+    if hasattr(model, "_weight_conversions"):
+        model._weight_conversions = [
+            conversion for conversion in model._weight_conversions if not is_dropped(conversion)
+        ]
+
+
+def always_save_every_weight(model: Any) -> None:
+    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's positions."""
+    patch_for_good(model, "_keys_to_ignore_on_save", None)

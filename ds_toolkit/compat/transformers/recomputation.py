@@ -1,6 +1,6 @@
-"""What activation checkpointing offers no switch or question for."""
+"""Adjust and inspect activation checkpointing, where transformers and torch have no public way to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,27 +10,35 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ds_toolkit.compat.patching import patch_for_good
+
 
 def stop_backward_at_frozen_layers(model: nn.Module) -> None:
-    """Undo transformers' marking of the embeddings' output as needing a gradient, which only reentrant passes need."""
+    """Stop the backward pass from running through frozen first layers.
+
+    transformers makes the embeddings' output require a gradient, which only reentrant checkpointing needs.
+    """
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.disable_input_require_grads()
 
 
 def is_checkpointed() -> bool:
-    """Whether the running code lies within activation checkpointing, or other hooks that take what it saves."""
+    """Return whether the calling code runs under activation checkpointing, or under other saved-tensor hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def offload_checkpoints(model: nn.Module) -> None:
-    """Have the blocks that are recomputed keep their inputs on the host.
+    """Make checkpointed blocks keep their inputs in host memory until the backward pass.
 
-    transformers' own option waits for the GPU at each block, and leaves a CPU rank's count of its tensors as it was.
+    transformers has an option for this, but it waits for the GPU at each block. On a CPU rank, that option also leaves
+    the measured tensor memory unchanged.
     """
-    for module in model.modules():
-        if (stock := vars(module).get("_gradient_checkpointing_func")) is not None:
-            vars(module)["_gradient_checkpointing_func"] = partial(_checkpoint_on_host, **stock.keywords)
+    modules: Iterator[Any] = model.modules()
+    for module in modules:
+        if getattr(module, "gradient_checkpointing", False):
+            options = module._gradient_checkpointing_func.keywords
+            patch_for_good(module, "_gradient_checkpointing_func", partial(_checkpoint_on_host, **options))
 
 
 def _checkpoint_on_host(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -39,7 +47,8 @@ def _checkpoint_on_host(function: Callable[..., Any], *arguments: Any, **options
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    # The copy is the host's, which no count of the device's tensors may see. Only the same stream reads it again.
+    # The copy is host memory, so it is hidden from `TensorLedger`, which counts device memory.
+    # A non-blocking copy is safe, because only the same CUDA stream reads it again.
     with _disable_current_modes():
         copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         return copy.copy_(tensor, non_blocking=True), tensor.device

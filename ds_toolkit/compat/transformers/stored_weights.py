@@ -1,10 +1,13 @@
-"""Where transformers and peft would put a file's tensors, found without loading a model. Neither has a call for it."""
+"""Map a file's tensors to a model's parameter names as transformers and peft would, but without loading them.
+
+Neither library has a public function for that.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import MagicMock
 
 from peft import set_peft_model_state_dict
 from torch import Tensor
@@ -12,18 +15,20 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from ds_toolkit.compat.patching import patched
+
 
 def as_transformers_loads(
     model: Any, readers: Mapping[str, Callable[[], Tensor]], only: Collection[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield stored tensors one at a time, renamed and fused as `from_pretrained` does it for this model.
 
-    `readers` has a function for each key of the files. A key that the model has no place for keeps its name. With
-    `only`, the tensors of other names are not read.
+    `readers` maps each key in the files to a function that reads the tensor. A key that matches nothing in the model
+    keeps its name. If `only` is given, tensors whose names in the model are not in it are never read.
     """
     transforms, places, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     conversions: dict[str, Any] = {}
     for key in sorted(readers, key=dot_natural_key):
@@ -44,12 +49,13 @@ def as_transformers_loads(
 
 
 def as_peft_loads(model: Any, stored: Mapping[str, Tensor], adapter: str) -> dict[str, Tensor]:
-    """An adapter file's tensors, by the names under which peft would load them. The model stays as it is."""
-    with patch.object(model, "load_state_dict") as load:
+    """Return an adapter file's tensors under the names that peft would load them into. The model is not changed."""
+    load = MagicMock()
+    with patched(model, "load_state_dict", load):
         set_peft_model_state_dict(model, dict(stored), adapter_name=adapter)
     return dict(load.call_args.args[0])
 
 
 def saving_every_weight(model: Any) -> AbstractContextManager[Any]:
-    """Have `save_pretrained` also write what a class takes for constant, such as Marian's positions, which train."""
-    return patch.object(model, "_keys_to_ignore_on_save", None) if isinstance(model, PreTrainedModel) else nullcontext()
+    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's positions."""
+    return patched(model, "_keys_to_ignore_on_save", None) if isinstance(model, PreTrainedModel) else nullcontext()

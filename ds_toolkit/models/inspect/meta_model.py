@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_toolkit.compat.deepspeed.zero3 import unsharded_construction
+from ds_toolkit.compat.torch.private import FakeTensorMode, TorchDispatchMode, child_slots, parameter_slots
+from ds_toolkit.compat.transformers.private import build_from_config
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -21,9 +21,8 @@ def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32
 
     `model_class` is a model's class or an auto class.
     """
-    build = getattr(model_class, "from_config", None) or model_class._from_config
     with init_empty_weights(include_buffers=False), unsharded_construction():
-        model = build(copy.deepcopy(config), dtype=dtype, **options)
+        model = build_from_config(model_class, copy.deepcopy(config), dtype=dtype, **options)
     model.tie_weights()
     return model
 
@@ -63,7 +62,7 @@ def separate_aliases(model: nn.Module) -> None:
     """Turn a layer that sits at several paths into one layer per path, all with the same weights."""
     seen = set()
     for path, module in list(model.named_modules(remove_duplicate=False)):
-        if module in seen and module._parameters and not module._modules:
+        if module in seen and parameter_slots(module) and not child_slots(module):
             twin = copy.copy(module)
             vars(twin).update({name: value.copy() for name, value in vars(twin).items() if isinstance(value, dict)})
             model.set_submodule(path, twin)
@@ -88,7 +87,7 @@ def _fill(model: nn.Module, make: Callable[[torch.Size], Tensor]) -> dict[Tensor
     separate_aliases(model.eval())
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         path, _, slot = name.rpartition(".")
-        model.get_submodule(path)._parameters[slot] = nn.Parameter(make(parameter.shape))
+        parameter_slots(model.get_submodule(path))[slot] = nn.Parameter(make(parameter.shape))
     return {parameter: name for name, parameter in model.named_parameters()}
 
 

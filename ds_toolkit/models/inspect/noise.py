@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.torch.private import TorchDispatchMode, declared_arguments, tree_leaves
 
 
 class NoiseWatch(TorchDispatchMode):
@@ -21,8 +21,7 @@ class NoiseWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags:
-            declared = func._schema.arguments
-            values = {each.name: each.default_value for each in declared}
+            values = {each.name: each.default_value for each in declared_arguments(func)}
             values |= dict(zip(values, args, strict=False)) | (kwargs or {})
             # Attention and dropout have the tag whatever their rate. LayerDrop draws one number even where it is off.
             rate = values.get("dropout_p", values.get("p") if "dropout" in func.name() else 1)
@@ -51,7 +50,7 @@ def draws_noise(model: nn.Module, forward: Callable[[], object]) -> bool:
     with ExitStack() as undo:
         for module in model.modules():
             # transformers' `train` may also swap the modules' `forward`, which a pipeline's relay has replaced.
-            undo.enter_context(patch.object(module, "training", True))
+            undo.enter_context(patched(module, "training", True))
         with watch:
             forward()
     return watch.has_seen_noise

@@ -14,7 +14,13 @@ from ds_toolkit.compat.deepspeed.pipeline import without_blocks
 from ds_toolkit.compat.deepspeed.zero3 import builds_in_shards, is_sharded, sharder
 from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.transformers.fp32_modules import catching_rounded_values
-from ds_toolkit.compat.transformers.loading import forget_quantiser, one_weight_at_a_time, sparing_sharded_layers
+from ds_toolkit.compat.transformers.loading import (
+    always_save_every_weight,
+    drop_conversions,
+    forget_quantiser,
+    one_weight_at_a_time,
+    sparing_sharded_layers,
+)
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
@@ -94,11 +100,10 @@ def load(
     for parameter in model.parameters():
         parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
     freeze_fp32_statistics(model)
-    model._keys_to_ignore_on_save = None
-    if hides_head and hasattr(model, "_weight_conversions"):
-        # Saving would undo the mapping, as it does an architecture's own. Dequantising has dropped them all.
-        own = [each for each in model._weight_conversions if "replaced." not in each.target_patterns]
-        model._weight_conversions = own
+    always_save_every_weight(model)
+    if hides_head:
+        # Saving would undo the mapping, as it does an architecture's own.
+        drop_conversions(model, lambda conversion: "replaced." in conversion.target_patterns)
     return model, new_layers
 
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,7 +21,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 from transformers.masking_utils import sdpa_mask
 
-from ds_toolkit.compat.transformers.masks import without_search_for_rows
+from ds_toolkit.compat.transformers.attention import (
+    attention_implementation,
+    can_switch_attention,
+    switch_attention,
+    with_key_value_groups,
+    without_search_for_rows,
+)
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import paired_packing
 from ds_toolkit.ops.attention.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
@@ -75,40 +80,32 @@ class RowBounds:
 
 def enable_packing(model: Any) -> str | None:
     """Prepare the model for packed rows, or say why it takes none. Other calls behave as before."""
-    implementation = model.config._attn_implementation
+    implementation = attention_implementation(model)
     # Flash and flex attention find the rows from the positions by themselves.
     finds_rows = ("flash" in implementation or "flex" in implementation) and not model.config.is_encoder_decoder
     if implementation == _IMPLEMENTATION or finds_rows:
         return None
-    if implementation != "sdpa" or not model._can_set_attn_implementation():
+    if implementation != "sdpa" or not can_switch_attention(model):
         return f"its {implementation} attention cannot be run row by row"
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
-    _switch(model, "sdpa", _IMPLEMENTATION)
+    switch_attention(model, "sdpa", _IMPLEMENTATION)
     paired_packing.bound_relative_biases(model)
     return None
 
 
 def sharing_obstacle(model: Any) -> str | None:
     """Why a model that takes packed rows cannot be told of their paths, if it cannot."""
-    return None if _takes_bounds(model) else f"{model.config._attn_implementation} finds the rows by itself"
+    return None if _takes_bounds(model) else f"{attention_implementation(model)} finds the rows by itself"
 
 
 def disable_packing(model: Any) -> None:
     if _takes_bounds(model):
-        _switch(model, _IMPLEMENTATION, "sdpa")
-
-
-def _switch(model: Any, old: str, new: str) -> None:
-    model.set_attn_implementation(new)
-    # T5's stacks have copies of its config, which that leaves as they were.
-    for stack in (model.get_encoder(), model.get_decoder()) if model.config.is_encoder_decoder else ():
-        if getattr(getattr(stack, "config", None), "_attn_implementation", None) == old:
-            stack.config._attn_implementation = new
+        switch_attention(model, _IMPLEMENTATION, "sdpa")
 
 
 def _takes_bounds(model: Any) -> bool:
-    return bool(model.config._attn_implementation == _IMPLEMENTATION)
+    return bool(attention_implementation(model) == _IMPLEMENTATION)
 
 
 def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor], Pack, NDArray[np.int64]]:
@@ -254,6 +251,6 @@ def _attend_by_row(
             key, value = repeat_kv(key, repeats), repeat_kv(value, repeats)
         # A group of more ranks than the model has keys' heads has copied those.
         groups = queries.shape[1] // keys.shape[1]
-        with patch.object(module, "num_key_value_groups", groups, create=True) if rows.shard else nullcontext():
+        with with_key_value_groups(module, groups) if rows.shard else nullcontext():
             outputs.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
     return torch.cat(outputs, dim=1)

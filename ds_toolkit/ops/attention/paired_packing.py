@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
+from ds_toolkit.compat.torch.private import forward_pre_hooks
+
 # By kind of device, the share of a band's longest source that its shortest must exceed.
 BAND_FILL = {"cpu": 1.0, "cuda": 0.8}
 
@@ -119,7 +121,7 @@ def attend_by_band(module: nn.Module, states: tuple[Tensor, ...], rows: PairedRo
 def bound_relative_biases(model: nn.Module) -> None:
     """Have T5's attention make its bias for a pack's longest row, and not for the square of the pack."""
     for module in model.modules():
-        if hasattr(module, "has_relative_attention_bias") and _give_bias not in module._forward_pre_hooks.values():
+        if hasattr(module, "has_relative_attention_bias") and _give_bias not in forward_pre_hooks(module).values():
             module.register_forward_pre_hook(_give_bias, with_kwargs=True)
 
 

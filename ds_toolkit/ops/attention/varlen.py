@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-aten = torch.ops.aten
+from ds_toolkit.compat.torch.private import (
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+    gpu_flash_attention,
+    gpu_flash_attention_backward,
+)
+
 # A compute capability. None stands for a CPU.
 Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
@@ -105,7 +111,7 @@ class _FlashCall(NamedTuple):
     options: dict[str, Any]
 
     def forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
-        output, log_sums, *_ = aten._flash_attention_forward(
+        output, log_sums, *_ = gpu_flash_attention(
             *(each.contiguous() for each in states), *self.rows, False, **self.options
         )
         return output, log_sums
@@ -113,7 +119,7 @@ class _FlashCall(NamedTuple):
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
         # Only dropout would read these.
         random_state, unused = states[-1].new_empty(2, dtype=torch.uint64), states[-1].new_empty(0)
-        gradients: tuple[Tensor, ...] = aten._flash_attention_backward(
+        gradients: tuple[Tensor, ...] = gpu_flash_attention_backward(
             *(each.contiguous() for each in states), *self.rows, random_state, unused, **self.options
         )
         return gradients
@@ -127,13 +133,11 @@ class _CpuCall(NamedTuple):
     options: dict[str, Any]
 
     def forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
-        output, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(*map(_by_head, states), **self.options)
+        output, log_sums = cpu_flash_attention(*map(_by_head, states), **self.options)
         return output[0].transpose(0, 1), log_sums[0]
 
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
-        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(_by_head, states[:-1]), states[-1][None], **self.options
-        )
+        gradients = cpu_flash_attention_backward(*map(_by_head, states[:-1]), states[-1][None], **self.options)
         return tuple(each[0].transpose(0, 1) for each in gradients)
 
 

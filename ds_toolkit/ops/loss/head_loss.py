@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.loss import fused_loss
@@ -141,7 +141,7 @@ def through_head(caller: nn.Module, model: Any, inputs: dict[str, Any], compute:
         results.append(result)
         return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
 
-    replaced = patch.object(head, "forward", lambda states: compute(states, head.weight, head.bias))
+    replaced = patched(head, "forward", lambda states: compute(states, head.weight, head.bias))
     # A head that lives on another rank keeps the forward that its relay gave it.
     with (
         replaced if isinstance(head.weight, nn.Parameter) else nullcontext(),

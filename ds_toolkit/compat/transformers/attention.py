@@ -1,0 +1,41 @@
+"""Use the private parts of transformers' attention and masks, for packed rows."""
+
+from contextlib import AbstractContextManager
+from operator import attrgetter, methodcaller
+from typing import Any
+from unittest.mock import patch
+
+from transformers import masking_utils
+
+from ds_toolkit.compat.patching import patch_for_good, patched
+
+# The name of the attention function that a model uses, such as "sdpa". Only the setter is public.
+attention_implementation = attrgetter("config._attn_implementation")
+# Whether a model's layers look their attention function up by name, so that a registered function can replace it.
+can_switch_attention = methodcaller("_can_set_attn_implementation")
+
+
+def switch_attention(model: Any, old: str, new: str) -> None:
+    """Switch a model from the attention function named `old` to the one named `new`."""
+    model.set_attn_implementation(new)
+    if model.config.is_encoder_decoder:
+        # T5's encoder and decoder have copies of the config, which `set_attn_implementation` does not update.
+        for stack in (model.get_encoder(), model.get_decoder()):
+            if hasattr(stack, "config") and attention_implementation(stack) == old:
+                patch_for_good(stack.config, "_attn_implementation", new)
+
+
+def with_key_value_groups(layer: Any, groups: int) -> AbstractContextManager[Any]:
+    """Tell transformers' SDPA function how many query heads share each key head in this attention layer.
+
+    The function reads that count from the layer. Layers without grouped-query attention may lack the attribute.
+    """
+    return patch.object(layer, "num_key_value_groups", groups, create=True)
+
+
+def without_search_for_rows() -> AbstractContextManager[Any]:
+    """Skip transformers' search for packed rows in `position_ids`, which waits for the GPU in every forward pass.
+
+    The mask functions that transformers then builds describe a single row, with positions counted from its start.
+    """
+    return patched(masking_utils, "find_packed_sequence_indices", lambda _positions: None)

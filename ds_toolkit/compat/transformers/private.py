@@ -1,0 +1,28 @@
+"""Read what transformers' classes declare only under private names. The rest of the package asks here."""
+
+from operator import attrgetter
+from typing import Any
+
+# An auto class's mapping from config classes to model classes.
+model_classes = attrgetter("_model_mapping")
+# The class names of a model's blocks, which a device map must not split. May be None.
+unsplit_class_names = attrgetter("_no_split_modules")
+# The names of the modules that a model keeps in fp32, and so does not quantise.
+fp32_module_names = attrgetter("_keep_in_fp32_modules")
+# For each optional output of a model, such as "router_logits", the modules that produce it. May be None.
+recordable_outputs = attrgetter("_can_record_outputs")
+# The function through which a block runs its forward pass under activation checkpointing.
+checkpointing_function = attrgetter("_gradient_checkpointing_func")
+
+
+def build_from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """Build a model from a config. `from_config` is public on auto classes, but private on model classes."""
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    return build(config, **options)
+
+
+def apply_liger_kernels(model: Any) -> None:
+    """Patch a built model with Liger's kernels, except for the loss. The Trainer calls the same private function."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(model=model, cross_entropy=False, fused_linear_cross_entropy=False)
