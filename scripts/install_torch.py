@@ -34,7 +34,7 @@ def suitable_torch(python: str, gpus: Gpus | None) -> Path | None:
 
 def commands_for(gpus: Gpus | None) -> list[list[str]]:
     if gpus is None:
-        return [["pip", "install", "--quiet", f"torch=={torch_build.NEWEST}"]]
+        return [["pip", "install", "--quiet", f"torch=={torch_build.DEFAULT_VERSION}"]]
     if name := torch_build.suitable_build(gpus):
         return torch_build.install_commands(name)
     fault = torch_build.mismatch(torch_build.BUILDS[torch_build.DEFAULT_BUILD], gpus)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 Capability = tuple[int, int]
-# The version that is installed where none suits, and the range that is kept.
-NEWEST, SUPPORTED = "2.13.0", ((2, 11), (2, 13))
+# The version of torch that `make install` installs if the machine has no suitable one.
+DEFAULT_VERSION = "2.13.0"
+# The oldest and the newest supported minor version, as in setup.cfg.
+SUPPORTED = ((2, 11), (2, 16))
 # By CUDA's major version. Within one, a build also runs on drivers for earlier minor versions.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
 _ANSWER_SECONDS = 60
@@ -35,8 +37,8 @@ class Build(NamedTuple):
 
 # By the names that torch publishes them under. pip takes the first unless it is told otherwise.
 BUILDS = {
-    "cu130": Build(NEWEST, "13.0", [f"sm_{number}" for number in (75, 80, 86, 90, 100, 120)]),
-    "cu126": Build(NEWEST, "12.6", [f"sm_{number}" for number in (50, 60, 70, 75, 80, 86, 90)]),
+    "cu130": Build(DEFAULT_VERSION, "13.0", [f"sm_{number}" for number in (75, 80, 86, 90, 100, 120)]),
+    "cu126": Build(DEFAULT_VERSION, "12.6", [f"sm_{number}" for number in (50, 60, 70, 75, 80, 86, 90)]),
 }
 DEFAULT_BUILD = next(iter(BUILDS))
 
@@ -95,8 +97,8 @@ def install_commands(name: str) -> list[list[str]]:
 
     uv knows where each build is published.
     """
-    by_uv = ["uv", "pip", "install", "--reinstall-package", "torch", "--torch-backend", name, f"torch=={NEWEST}"]
-    return [["pip", "install", "uv"], by_uv]
+    options = ["--reinstall-package", "torch", "--torch-backend", name]
+    return [["pip", "install", "uv"], ["uv", "pip", "install", *options, f"torch=={DEFAULT_VERSION}"]]
 
 
 def remedy(gpus: Gpus) -> str:
