@@ -15,7 +15,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo picture test test-all test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install demo picture test test-all test-versions test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -47,6 +47,32 @@ test: test-fast
 test-all: install
 	$(BIN)/pytest -n 2 -m 'not slow'
 	$(BIN)/pytest -m slow
+	$(MAKE) test-versions
+
+# A sample of the parity tests, on the oldest and the newest libraries that setup.cfg allows. Offloading is left out,
+# since its op takes minutes to compile for each torch.
+VERSION_SETS ?= oldest newest
+VERSION_TESTS ?= tests/compat \
+	$(addprefix tests/train/test_parity.py::test_,strategy_equals_one_process shipped_config_trains_as_it_is \
+		activation_checkpointing other_architectures_under_zero3 bf16_follows_fp32) \
+	$(addprefix tests/parallel/test_model_parallel.py::test_,stages_equal_one_process tensor_parallel_equals_one_process) \
+	tests/checkpoints/test_resume.py::test_a_run_that_changes_its_layout_at_every_step
+test-versions: $(VERSION_SETS:%=build/versions/%/.installed)
+	for name in $(VERSION_SETS); do \
+		VERSION_SET=$$name PYTHONDONTWRITEBYTECODE= build/versions/$$name/bin/python -m pytest \
+			-m 'not exhaustive' -k 'not offload' $(VERSION_TESTS) || exit; \
+	done
+
+# Each environment holds only the packages that differ from $(VENV), and imports the rest from there. It takes 5 GB,
+# since PyPI's torch comes with CUDA.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+build/versions/%/.installed: constraints/%.txt | $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(@D)/bin/python $(SITE_PACKAGES))/development.pth"
+	ln -s $(BIN)/ninja $(@D)/bin/ninja
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 test-fast: install
 	$(BIN)/pytest -n 2 -m 'not slow and not exhaustive'

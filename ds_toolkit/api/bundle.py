@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from ds_toolkit.compat.torch.private import tree_leaves
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.sources.readers import dataset_source, file_source, listed_source
 from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
@@ -97,7 +98,7 @@ class ModelBundle:
                 return self._examples(pd.DataFrame(content), None, name)
             return Examples(content, len(content), False, *options)
         tree = _columns(content if targets is None else (content, targets))
-        counts = {len(column) for column in torch.utils._pytree.tree_leaves(tree)}
+        counts = {len(column) for column in tree_leaves(tree)}
         if len(counts) > 1:
             raise UserError(f"The columns of {name} have {min(counts)} to {max(counts)} rows. Make them equally long.")
         return Examples(tree, counts.pop() if counts else 0, True, *options)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_model
@@ -23,6 +22,7 @@ from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.model.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.defaults import lone_flags, with_early_stopping
 from ds_toolkit.config.facts import Fact, require_in_range
 from ds_toolkit.config.groups import ModelSettings
@@ -269,7 +269,7 @@ class Model:
         else:
             # Saving sets the config's type to that of the weights.
             config = self._bundle.network.config
-            with swapped_data(model_in(self._bundle, self._saved_dtype)), patch.object(config, "dtype", config.dtype):
+            with swapped_data(model_in(self._bundle, self._saved_dtype)), patched(config, "dtype", config.dtype):
                 model.save_pretrained(str(folder))
             write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
 

@@ -7,16 +7,15 @@ from ds_toolkit.utils import torch_environment
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 torch_environment.set_defaults()
 
-import functools
 import gc
 import importlib.util
 import io
 
-import cpuinfo
-import deepspeed
 import transformers
 from matplotlib.figure import Figure
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from ds_toolkit.compat.deepspeed.native_ops import cache_hardware_probes
 
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -26,9 +25,7 @@ for module in (
     *["rouge_score.rouge_scorer"] * bool(importlib.util.find_spec("rouge_score")),
 ):
     importlib.import_module(module)
-# Each of these starts programs that take a second to say the same again.
-cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
-assert deepspeed.ops.__compatible_ops__
+cache_hardware_probes()
 for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"):
     getattr(transformers, name)
 # These build tables and load fonts on first use.

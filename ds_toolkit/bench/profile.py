@@ -12,7 +12,9 @@ from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.batching.steps import Step
 from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.collectives import blocking_collectives
+from ds_toolkit.compat.torch.private import has_cuda_context
 from ds_toolkit.report.records import training_entries
 from ds_toolkit.train.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
@@ -79,8 +81,7 @@ class _Profiler(TrainerCallback):
             step.optimizer_seconds += self._now() - started - sum(each.seconds for each in step.exchanges[earlier:])
             return result
 
-        optimizer.step = timed
-        self._watch.callback(setattr, optimizer, "step", original)
+        self._watch.enter_context(patched(optimizer, "step", timed))
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         seconds, step = self._now() - self._started, self.trainer.meter.step
@@ -132,4 +133,4 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
 def _stray_gpus(own: list[torch.device]) -> list[int]:
     """GPUs on which this process has a CUDA context, of some hundred MB, that it has no use for."""
     others = [gpu for gpu in hardware.visible_gpus() if gpu not in own]
-    return [gpu.index for gpu in others if torch._C._cuda_hasPrimaryContext(gpu.index)]  # type: ignore[attr-defined]
+    return [gpu.index for gpu in others if has_cuda_context(gpu)]

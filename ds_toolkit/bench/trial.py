@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
 from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelTrainer
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import AMONG_REPLICAS, DATA_PARALLEL, Cell, Flags, Suite, without_sources
+from ds_toolkit.compat.arrow import use_cache_folder
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
@@ -89,7 +89,7 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
 def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None) -> Flags:
     """Write made-up rows into the temporary folder that the launcher clears, to keep them out of the user's cache."""
     folder = Path(tempfile.mkdtemp())
-    datasets.config.HF_DATASETS_CACHE = folder
+    use_cache_folder(folder)
     return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder, task)}
 
 

@@ -8,9 +8,10 @@ import datasets
 import numpy as np
 import torch
 import xxhash
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
+from ds_toolkit.compat.arrow import fingerprint_of
+from ds_toolkit.compat.torch.private import tree_leaves, tree_map
 from ds_toolkit.data.class_names import as_stored
 from ds_toolkit.data.examples import RowSchema
 from ds_toolkit.data.fields import number_of
@@ -150,7 +151,10 @@ class ExampleRows(Rows):
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128(f"{len(self)} {getattr(self.examples.content, '_fingerprint', '')}".encode())
+        fingerprint = (
+            fingerprint_of(self.examples.content) if isinstance(self.examples.content, datasets.Dataset) else ""
+        )
+        digest = xxhash.xxh3_128(f"{len(self)} {fingerprint}".encode())
         for column in tree_leaves(self.examples.content) if self.examples.is_columnar else []:
             if isinstance(column, torch.Tensor):
                 digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)

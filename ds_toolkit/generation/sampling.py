@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from ds_toolkit.batching.padded_batches import has_room
+from ds_toolkit.compat.transformers.generation import fill_generation_defaults
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
@@ -40,7 +41,7 @@ def config_for(task: LanguageModelTask, request: Request, has_prompts: bool) -> 
     stored = task.generation_config or task.model.generation_config
     length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, task.max_new_tokens)
     config, given = copy.deepcopy(stored), request.search
-    config.update(**transformers.GenerationConfig._get_default_generation_params(), defaults_only=True)
+    fill_generation_defaults(config)
     vars(config).update(given, max_new_tokens=length, num_return_sequences=1)
     wants_variety = (request.num_samples > 1 or not has_prompts) and "num_beams" not in given
     if "do_sample" not in given and (given.keys() & SAMPLING.keys() or wants_variety):

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE
 from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
+from ds_toolkit.compat.torch.private import tree_map_only
+from ds_toolkit.compat.transformers.private import model_classes, recordable_outputs
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
@@ -39,7 +40,7 @@ def require_balancing_loss(source: ModelSource) -> None:
 
 def may_define_balancing_loss(source: ModelSource) -> bool:
     """Whether the model's code has such a loss. Of code that comes with a model, only `Routers.verify` can tell."""
-    model_class = source.auto_class._model_mapping.get(type(source.config), None)
+    model_class = model_classes(source.auto_class).get(type(source.config), None)
     return model_class is None or hasattr(sys.modules[model_class.__module__], "load_balancing_loss_func")
 
 
@@ -49,7 +50,7 @@ class Routers:
     def __init__(self, model: Any) -> None:
         self.model, self.top_k = model, experts_per_token(model.config)
         parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-        declared = [each for part in parts if (each := (part._can_record_outputs or {}).get("router_logits"))]
+        declared = [each for part in parts if (each := (recordable_outputs(part) or {}).get("router_logits"))]
         places = {getattr(each, "target_class", each): getattr(each, "index", 1) for each in declared}
         # Each with the place of the logits in what it returns. AutoEP's layers have routers of their own.
         self.places: dict[nn.Module, int] = {

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.examples import Example, RowSchema
@@ -280,7 +280,7 @@ class Embedding(LabelledTask):
             return head(states, masks, batch["order"].to(self.device), batch["pairs"].to(self.device))
 
         columns = [{name: tensor.to(self.device) for name, tensor in each.items()} for each in batch["columns"]]
-        with patch.object(self.model, "forward", forward):
+        with patched(self.model, "forward", forward):
             return {name: tensor.float() for name, tensor in caller(columns=columns).items()}
 
     def _cosine_losses(self, cosines: Tensor, scores: Tensor) -> Tensor:

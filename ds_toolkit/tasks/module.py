@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from transformers import PreTrainedConfig
 
 from ds_toolkit.batching.steps import Batch
+from ds_toolkit.compat.torch.private import BatchNorm, tree_flatten, tree_map, tree_map_only, tree_unflatten
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Item
@@ -60,7 +60,7 @@ class ModuleTask(Task):
 
     def require_whole_steps_or_no_statistics(self, is_step_split: bool) -> None:
         for path, module in self.model.named_modules() if is_step_split else ():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 raise UserError(
                     f"{path} normalises over the rows that it sees at once, so the result would depend on the devices. "
                     "Use LayerNorm or GroupNorm, or one device with whole steps as its micro-batches."

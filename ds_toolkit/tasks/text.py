@@ -13,11 +13,11 @@ import torch
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ds_toolkit.batching.steps import Batch
 from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
 from ds_toolkit.checks.probe import Probe
+from ds_toolkit.compat.torch.private import tree_leaves
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import IGNORED, Example, RowSchema

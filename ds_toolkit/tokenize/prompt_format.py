@@ -8,10 +8,10 @@ import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import xxhash
 
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.parsing import convert
 from ds_toolkit.config.settings import FLAGS, Settings, flags_with
@@ -163,7 +163,10 @@ def restore_training_template(tokenizer: Any) -> None:
 
 def save_as_served(tokenizer: Any, folder: Path) -> None:
     """Save a tokenizer with the chat template that prompts the model as it was trained. Only the files change."""
-    with patch.object(tokenizer, "chat_template", tokenizer.chat_template), patch.dict(tokenizer.init_kwargs):
+    with (
+        patched(tokenizer, "chat_template", tokenizer.chat_template),
+        patched(tokenizer, "init_kwargs", dict(tokenizer.init_kwargs)),
+    ):
         restore_training_template(tokenizer)
         trained, served = tokenizer.chat_template, PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
         if served != trained:

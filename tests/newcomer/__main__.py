@@ -29,7 +29,7 @@ def install(source, environment):
         if source == "wheel":
             subprocess.run([pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, requirement], check=True)
             (requirement,) = Path(wheels).glob("*.whl")
-        for each in (f"torch=={torch_build.NEWEST}", requirement):
+        for each in (f"torch=={torch_build.DEFAULT_VERSION}", requirement):
             subprocess.run([pip, "install", "--quiet", each], check=True, cwd=wheels)
 
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from ds_toolkit.checkpoints.model.saved_dtypes import SavedDtypes, write_config_
 from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.load.build import DTYPES, base_model, is_adapter
 from ds_toolkit.models.source import ModelSource
@@ -39,9 +39,11 @@ def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
     if not isinstance(base, PreTrainedModel):
         return
     # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
-    with patch.object(base, "generation_config", GenerationConfig(), create=True), ExitStack() as undo:
+    with ExitStack() as undo:
+        if base.can_generate():
+            undo.enter_context(patched(base, "generation_config", GenerationConfig()))
         if source.outputs_router_logits:
-            undo.enter_context(patch.object(base.config.get_text_config(), "output_router_logits", True))
+            undo.enter_context(patched(base.config.get_text_config(), "output_router_logits", True))
         base.save_pretrained(folder, state_dict={})
     write_generation_config(folder, base)
     (folder / "model.safetensors").unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from typing import Any
 import datasets
 from datasets.fingerprint import Hasher
 
+from ds_toolkit.compat.arrow import fingerprint_of
 from ds_toolkit.data.class_names import with_class_names
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.formats import binary, lines
@@ -146,7 +147,7 @@ def _sliced(splits: dict[str, datasets.Dataset], wanted: str, name: str) -> data
 
 def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = None) -> Source:
     scan = partial(_with_class_names, _undecoded(rows.with_format(None)))
-    return Source(name, scan, partial(str, rows._fingerprint), bool(reading and reading.skips_bad_rows))
+    return Source(name, scan, partial(str, fingerprint_of(rows)), bool(reading and reading.skips_bad_rows))
 
 
 def _undecoded(rows: datasets.Dataset) -> datasets.Dataset:

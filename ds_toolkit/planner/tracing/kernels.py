@@ -1,46 +1,39 @@
 """Stand-ins for what cannot be traced, a GPU's kernels and AutoEP's layer, that keep the same for the backward pass."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.torch.private import (
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+    grouped_mm_operator,
+    replaced_kernels,
+    unfused_attention,
+)
 from ds_toolkit.ops.attention import packing, paired_packing
 from ds_toolkit.ops.loss import fused_loss, head_products
 
 
 @contextmanager
 def gpu_kernels(generation: int) -> Iterator[None]:
-    """Stand in for a GPU's kernels.
-
-    They are patched in, since a function mode would be off while a block is recomputed.
-    """
-    attention = partial(_attention, has_flash=generation >= 8)
-    loss: dict[str, Any] = {
-        "fusing_obstacle": lambda _device: None,
-        "launch": lambda *_, **__: None,
-    }
+    """Stand in for a GPU's kernels."""
     with (
-        patch.multiple(fused_loss, **loss) if generation >= 8 else nullcontext(),
-        patch.object(fused_loss, "add_product", _add_product),
-        patch.object(head_products, "has_mixed_product", lambda _device: True),
-        patch.multiple(functional, scaled_dot_product_attention=attention, dropout=_dropout),
-        patch.object(packing, "capability_of", lambda _device: (generation, 0)),
-        patch.dict(paired_packing.BAND_FILL, cpu=paired_packing.BAND_FILL["cuda"]),
+        patched(fused_loss, "fusing_obstacle", lambda _device: None) if generation >= 8 else nullcontext(),
+        patched(fused_loss, "launch", lambda *_, **__: None) if generation >= 8 else nullcontext(),
+        patched(fused_loss, "add_product", _add_product),
+        patched(head_products, "has_mixed_product", lambda _device: True),
+        replaced_kernels(partial(_attention, has_flash=generation >= 8), _dropout),
+        patched(packing, "capability_of", lambda _device: (generation, 0)),
+        patched(paired_packing, "BAND_FILL", {"cpu": paired_packing.BAND_FILL["cuda"]}),
     ):
         yield
-
-
-def without_exchange(size: int) -> AbstractContextManager[Any]:
-    """Let Ulysses allocate what it would among so many ranks, and send nothing."""
-    stand_in = SimpleNamespace(get_world_size=lambda _group: size, all_to_all_single=lambda *_, **__: None)
-    return patch("deepspeed.sequence.layer.dist", stand_in)
 
 
 def _attention(
@@ -54,7 +47,7 @@ def _attention(
     takes_flash = has_flash and query.dtype != torch.float32 and attn_mask is None
     with torch.autocast("cpu", enabled=False):
         if options.get("enable_gqa") and key.shape[1] != query.shape[1] and not takes_flash:
-            return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]
+            return unfused_attention(query, key, value, attn_mask, **options)[0]
         return _FusedAttention.apply(query, key, value, attn_mask, bool(options.get("is_causal")))  # type: ignore[no-untyped-call]
 
 
@@ -70,9 +63,9 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Stand in for AutoEP's layer. With an even load, a rank's own experts get as many tokens as it sends."""
     order, ends = chosen.flatten().argsort(), chosen.new_empty(len(experts.down_proj), dtype=torch.int32)
-    gate, up = torch._grouped_mm(states[order // chosen.shape[1]], experts.gate_up_proj.mT, ends).chunk(2, dim=-1)
+    gate, up = grouped_mm_operator(states[order // chosen.shape[1]], experts.gate_up_proj.mT, ends).chunk(2, dim=-1)
     returned = states.new_zeros(chosen.numel(), states.shape[1])
-    returned[order] = torch._grouped_mm(functional.silu(gate) * up, experts.down_proj.mT, ends)
+    returned[order] = grouped_mm_operator(functional.silu(gate) * up, experts.down_proj.mT, ends)
     return (returned.view(*chosen.shape, -1) * weights[..., None].float()).sum(dim=1).to(states.dtype)
 
 
@@ -85,15 +78,13 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool) -> Tensor:
         ctx.is_causal = is_causal
-        output, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal)
+        output, log_sums = cpu_flash_attention(query, key, value, 0.0, is_causal)
         ctx.save_for_backward(query, key, value, output, log_sums, bias)
         return output  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *saved, bias = ctx.saved_tensors
-        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            gradient, *saved, 0.0, ctx.is_causal
-        )
+        gradients = cpu_flash_attention_backward(gradient, *saved, 0.0, ctx.is_causal)
         query, key = saved[:2]
         return *gradients, bias.new_empty(*query.shape[:3], key.shape[2]) if ctx.needs_input_grad[3] else None, None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ds_toolkit.compat.torch.private import FakeTensorMode, parameter_slots
 from ds_toolkit.compat.transformers.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.models.experts import expert_parameters, fused_experts
 from ds_toolkit.models.inspect.blocks import stacks_of
@@ -136,7 +136,9 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
             fresh = nn.Parameter(blank, weight.is_trained)
         if weight.is_trained:
             fresh.grad_dtype = torch.float32
-        base.get_submodule(path)._parameters[slot] = made.setdefault(name if variant.unties else weight.names[0], fresh)
+        parameter_slots(base.get_submodule(path))[slot] = made.setdefault(
+            name if variant.unties else weight.names[0], fresh
+        )
     if variant.recomputed_every:
         small.activation_checkpointing_enable()
         stop_backward_at_frozen_layers(small)

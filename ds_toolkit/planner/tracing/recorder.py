@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from ds_toolkit.compat.torch.private import (
+    FakeTensor,
+    TorchDispatchMode,
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+    grouped_mm_operator,
+    item_operator,
+    tree_leaves,
+)
 from ds_toolkit.models.inspect.anatomy import by_slot
 
 # What an entry counts. The first three are bytes that come and go, and the rest only add up.
 ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
 _ATTENTION_PASSES = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (0, 2),
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 5),
+    cpu_flash_attention: (0, 2),
+    cpu_flash_attention_backward: (1, 5),
 }
 
 
@@ -124,13 +130,13 @@ class Recorder(TorchDispatchMode):
         self.entries.append(Landmark("gradient", name))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+        if func is item_operator.default and isinstance(args[0], FakeTensor):
             # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
         if func is torch.ops.aten.index.Tensor and self.pixels:
             # A fake result cannot tell how many places a mask selects.
             args = args[0], [each for index in args[1] for each in _as_places(index)]
-        if func is torch.ops.aten._grouped_mm.default:
+        if func is grouped_mm_operator.default:
             # The product of a mixture's experts, whose fake form takes bf16 only.
             left, right, ends = args[:3]
             result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
@@ -177,7 +183,7 @@ def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) 
         query, key = arguments[at : at + 2]
         is_causal = options.get("is_causal") or any(value is True for value in arguments)
         return int(2 * products * query.numel() * key.shape[2] // (2 if is_causal else 1))
-    if operator is torch.ops.aten._grouped_mm:
+    if operator is grouped_mm_operator:
         return int(2 * arguments[0].numel() * arguments[1].shape[-1])
     formula = flop_registry.get(torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator)
     return int(formula(*arguments, **options, out_val=result)) if formula else 0

@@ -13,16 +13,16 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
+from ds_toolkit.compat.deepspeed.ulysses import without_exchange
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
+from ds_toolkit.compat.torch.private import FakeTensorMode, tree_map_only
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.models.inspect.meta_model import has_second_stack
 from ds_toolkit.models.inspect.noise import NoiseWatch, turn_off_noise
@@ -32,10 +32,11 @@ from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
-from ds_toolkit.ops.loss.head_loss import CHUNK_ELEMENTS, first_targets
+from ds_toolkit.ops.loss import head_loss
+from ds_toolkit.ops.loss.head_loss import first_targets
 from ds_toolkit.ops.loss.logit_transform import record_tail
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
-from ds_toolkit.planner.tracing.kernels import gpu_kernels, without_exchange
+from ds_toolkit.planner.tracing.kernels import gpu_kernels
 from ds_toolkit.planner.tracing.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.tracing.recorder import (
     ACTIVATIONS,
@@ -258,7 +259,7 @@ def _record(
         if variant.generation:
             context.enter_context(gpu_kernels(variant.generation))
         if head is not None and type(layer := active_layer(head)) is nn.Linear:
-            context.enter_context(patch.dict(CHUNK_ELEMENTS, cpu=sizes.chunks[0] * layer.out_features))
+            context.enter_context(patched(head_loss, "CHUNK_ELEMENTS", {"cpu": sizes.chunks[0] * layer.out_features}))
             with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
                 task.tail = record_tail(model, head, task.model_inputs(batch)) if task.tail is None else task.tail
 
