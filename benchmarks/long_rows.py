@@ -21,6 +21,7 @@ from peers.workloads import Workload
 from ds_toolkit.bench.rows import write_rows
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.bench.trial import trainer_for
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.config.settings import Settings, parse_size
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed import launch
@@ -28,7 +29,6 @@ from ds_toolkit.distributed.spawn import Launcher
 from ds_toolkit.errors import OutOfMemoryError
 from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.utils import hardware
-from ds_toolkit.utils.tensor_memory import TensorLedger
 
 STOCK, _POSITIONS, _FIRST_TRY = "stock Trainer", 2**22, 512
 _TILED, _OFFLOADED = {"tiled_mlp": True}, {"tiled_mlp": True, "activation_offloading": True}

@@ -7,16 +7,15 @@ from ds_toolkit.utils import torch_environment
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 torch_environment.set_defaults()
 
-import functools
 import gc
 import importlib.util
 import io
 
-import cpuinfo
-import deepspeed
 import transformers
 from matplotlib.figure import Figure
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from ds_toolkit.compat.deepspeed.native_ops import cache_hardware_probes
 
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -27,9 +26,7 @@ for module in (
     *(["rouge_score.rouge_scorer"] if importlib.util.find_spec("rouge_score") else []),
 ):
     importlib.import_module(module)
-# Reading the CPU's description and probing DeepSpeed's ops each start programs for a second. Do both once, here.
-cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
-assert deepspeed.ops.__compatible_ops__
+cache_hardware_probes()
 for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"):
     getattr(transformers, name)
 # On first use, transformers builds its table of checkpoint conversions and matplotlib loads its fonts.

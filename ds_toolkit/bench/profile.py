@@ -16,7 +16,9 @@ from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.batching.steps import Step
 from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.collectives import blocking_collectives
+from ds_toolkit.compat.torch.private import has_cuda_context
 from ds_toolkit.report.records import training_entries
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
@@ -86,8 +88,7 @@ class _Profiler(TrainerCallback):
             )
             return result
 
-        optimizer.step = timed
-        self._watch.callback(setattr, optimizer, "step", original)
+        self._watch.enter_context(patched(optimizer, "step", timed))
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         seconds, step = self._now() - self._started, self.trainer.meter.step
@@ -141,4 +142,4 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
 def _stray_gpus(own: list[torch.device]) -> list[int]:
     """Return the GPUs on which this process has a needless CUDA context, which takes several hundred MB."""
     others = [gpu for gpu in hardware.visible_gpus() if gpu not in own]
-    return [gpu.index for gpu in others if torch._C._cuda_hasPrimaryContext(gpu.index)]  # type: ignore[attr-defined]
+    return [gpu.index for gpu in others if has_cuda_context(gpu)]

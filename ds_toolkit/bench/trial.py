@@ -11,13 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
 from ds_toolkit.bench import machine, rows
 from ds_toolkit.bench.data_parallel import DataParallelRunner
 from ds_toolkit.bench.profile import profile, total_steps
 from ds_toolkit.bench.suite import DATA_PARALLEL, REPLICA_FLAGS, Cell, Flags, Suite, without_sources
+from ds_toolkit.compat.arrow import use_cache_folder
 from ds_toolkit.compat.startup import init_deepspeed
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
@@ -93,7 +93,7 @@ def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: b
     The rows and their `datasets` cache go into a temporary folder that the launcher deletes, not into the user's cache.
     """
     folder = Path(tempfile.mkdtemp())
-    datasets.config.HF_DATASETS_CACHE = folder
+    use_cache_folder(folder)
     return {"train_file": rows.write_rows(folder / "rows.jsonl", lengths, vocabulary, is_encoder_decoder, task)}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ds_toolkit.compat.torch.private import BatchNorm
 from ds_toolkit.data.tensors import ExampleRows
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.tasks.module import ModuleCollator, ModuleLoss
@@ -30,7 +31,7 @@ def require_trainable(network: nn.Module) -> None:
 def require_no_batch_norm(network: nn.Module) -> None:
     """Refuse batch normalisation. Call this if a step has several micro-batches, whose statistics would differ."""
     for path, module in network.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, BatchNorm):
             raise UserError(
                 f"{path} normalises over the rows that it sees at once, so the result would depend on the devices. "
                 "Use LayerNorm or GroupNorm, or one device with whole steps as its micro-batches."

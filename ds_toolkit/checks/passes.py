@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
-from torch.utils._pytree import tree_leaves
 
 from ds_toolkit.batching.batches import TokenBatch, first_targets
 from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.checks.probe import Probe
+from ds_toolkit.compat.torch.private import tree_leaves
 from ds_toolkit.data.rows import Row
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.attention.packing import lay_out

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ds_toolkit.batching.collate import padded_inputs
 from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
 from ds_toolkit.checks.passes import Passes
 from ds_toolkit.checks.probe import Probe
+from ds_toolkit.compat.torch.private import tree_map_only
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from ds_toolkit.batching.padded_batches import has_room
+from ds_toolkit.compat.transformers.generation import fill_generation_defaults
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
 from ds_toolkit.ops.sampler import OwnStreams, stream_seed
@@ -41,7 +42,7 @@ def config_for(job: Job, request: Request, has_prompts: bool) -> Any:
     stored = generator.generation_config or job.loaded.module.generation_config
     length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, generator.max_new_tokens)
     config, given = copy.deepcopy(stored), request.search
-    config.update(**transformers.GenerationConfig._get_default_generation_params(), defaults_only=True)
+    fill_generation_defaults(config)
     vars(config).update(given, max_new_tokens=length, num_return_sequences=1)
     wants_variety = (request.num_samples > 1 or not has_prompts) and "num_beams" not in given
     if "do_sample" not in given and (given.keys() & SAMPLING.keys() or wants_variety):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.memory_models import MemoryModel, Sampling, Setup, Teacher, memory_model_class
+from ds_toolkit.planner.memory_models import Sampling, memory_model_class
+from ds_toolkit.planner.memory_models.base import MemoryModel, Setup, Teacher
 from ds_toolkit.planner.pinned import pinned_excess
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.planner.tracing.timeline import Moment, Share, Timeline

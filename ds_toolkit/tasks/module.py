@@ -9,10 +9,10 @@ from typing import Any, Self, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from transformers import PreTrainedConfig
 
 from ds_toolkit.batching.batches import BatchFormat
+from ds_toolkit.compat.torch.private import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.tensors import ExampleRows, Item

@@ -38,6 +38,7 @@ from ds_toolkit.train.step.lr_schedule import SchedulerFactory
 from ds_toolkit.train.step.meter import Meter
 from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.runner import StepRunner
+from ds_toolkit.train.step.source import seed_step
 from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
 from ds_toolkit.utils.out_of_memory import Splitter
 
@@ -155,6 +156,8 @@ class StepTrainer(OpenTrainer):
         if not self.control.should_training_stop:
             skipped = 0 if epochs_done else len(order) - order.steps_from(order.start)
             for number, loaded in enumerate(self.stopping.sharing_loader_errors(loader), skipped + 1):
+                # Callbacks may draw random numbers too.
+                seed_step(self.job, self.state.global_step)
                 self._notify("on_step_begin")
                 # The previous step has been logged and saved by now, so this is where a run can stop cleanly.
                 self.stopping.check(self.state.global_step)

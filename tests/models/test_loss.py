@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 from transformers.models.mixtral import modeling_mixtral
 
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.errors import UserError
@@ -15,7 +16,6 @@ from ds_toolkit.ops.attention import paired_packing
 from ds_toolkit.ops.attention.packing import lay_out, rows_of
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks.causal_lm import CausalLM
-from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import reference, tiny
 from tests.support.tasks import assert_exact, gradients, verified
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention.paired_packing import PairedRows, _Band, attend_by_band
@@ -20,7 +21,6 @@ from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
 from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
 from ds_toolkit.ops.loss.log_probabilities import log_probabilities
 from ds_toolkit.ops.tiled_mlp import tiled_mlps
-from ds_toolkit.utils.tensor_memory import TensorLedger
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 from tests.support.tasks import verified

@@ -13,6 +13,7 @@ import transformers
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.bench.trial import time_cell, trainer_for
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.config.deepspeed.generate import generate
 from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
@@ -24,7 +25,6 @@ from ds_toolkit.models.load.build import base_model, build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.setup.arguments import training_arguments
 from ds_toolkit.train.engine.state import RankState
-from ds_toolkit.utils.tensor_memory import TensorLedger
 
 
 def say(value):

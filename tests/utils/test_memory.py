@@ -1,6 +1,6 @@
 import torch
 
-from ds_toolkit.utils.tensor_memory import TensorLedger, storages
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger, storages
 
 
 def test_views_count_once():

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NotRequired, Self, TypedDict
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 
 from ds_toolkit.batching.batches import BatchFormat, with_terms
 from ds_toolkit.batching.collate import padded_inputs
+from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
@@ -111,7 +111,7 @@ class EmbeddingLoss(Objective[EmbeddingBatch]):
                 masks = [mask * (mask.cumsum(1) > count) for mask, count in zip(masks, skipped, strict=True)]
             return head(states, masks, batch["order"].to(device), batch["pairs"].to(device))
 
-        with patch.object(model.module, "forward", forward):
+        with patched(model.module, "forward", forward):
             outputs = engine(columns=[*map(model.on_device, batch["columns"])])
         return {name: tensor.float() for name, tensor in outputs.items()}
 

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 from ds_toolkit.batching.batches import BatchFormat, TokenBatch, first_targets, with_terms
 from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
+from ds_toolkit.compat.transformers.private import model_classes, recordable_outputs
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
@@ -56,7 +57,7 @@ def require_balancing_loss(source: ModelSource) -> None:
 
 def may_define_balancing_loss(source: ModelSource) -> bool:
     """Whether the model's code has such a loss. For remote code, only the start-up check can tell."""
-    model_class = source.auto_class._model_mapping.get(type(source.config), None)
+    model_class = model_classes(source.auto_class).get(type(source.config), None)
     return model_class is None or hasattr(sys.modules[model_class.__module__], "load_balancing_loss_func")
 
 
@@ -66,8 +67,8 @@ class Routers:
     def __init__(self, model: Any) -> None:
         self.model, self.top_k = model, experts_per_token(model.config)
         parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-        declared = [each for part in parts if (each := (part._can_record_outputs or {}).get("router_logits"))]
-        places = {getattr(each, "target_class", each): getattr(each, "index", 1) for each in declared}
+        declared = [router for part in parts if (router := (recordable_outputs(part) or {}).get("router_logits"))]
+        places = {getattr(router, "target_class", router): getattr(router, "index", 1) for router in declared}
         # For each router, the index of the logits in its output. AutoEP's layers have routers of their own.
         self.places: dict[nn.Module, int] = {
             module.router.gate: 0 for module in model.modules() if is_autoep_layer(module)
@@ -88,7 +89,7 @@ class Routers:
 
     def choices(self, logits: list[Tensor], weights: Tensor) -> Tensor:
         """Count the tokens that chose each expert, as (layers, experts). See `BalancedBatch` for the weights."""
-        chosen = torch.stack([each.detach().softmax(dim=-1).topk(self.top_k).indices.flatten() for each in logits])
+        chosen = torch.stack([layer.detach().softmax(dim=-1).topk(self.top_k).indices.flatten() for layer in logits])
         counts = chosen.new_zeros(len(logits), logits[0].shape[-1])
         return counts.scatter_add_(1, chosen, weights.repeat_interleave(self.top_k).expand_as(chosen))
 
@@ -97,7 +98,7 @@ class Routers:
         tokens = choices.sum() / self.top_k
         shares = choices.sum(dim=0) / tokens
         # A matrix product would run in half precision under autocast, or in TF32.
-        parts = [(each.flatten(0, -2).softmax(dim=-1).float() * shares).sum(dim=1) for each in logits]
+        parts = [(layer.flatten(0, -2).softmax(dim=-1).float() * shares).sum(dim=1) for layer in logits]
         return (torch.stack(parts) * weights).sum() * len(shares) / tokens
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ds_toolkit.compat.deepspeed import shards
+from ds_toolkit.compat.torch.tensor_memory import storages
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.utils.tensor_memory import storages
 
 
 class RankState:

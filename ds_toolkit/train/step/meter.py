@@ -11,9 +11,9 @@ from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit.batching.steps import Step
 from ds_toolkit.compat.torch.compiler import graphs_compiled
+from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.utils import hardware
-from ds_toolkit.utils.tensor_memory import TensorLedger
 
 # The first step allocates the optimizer's state, so the second is the first to need all memory. Both steps are slow:
 # caches are cold, and on a CPU a `TensorLedger` watches every operator to count its memory.
