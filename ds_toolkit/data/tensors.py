@@ -147,9 +147,8 @@ class ExampleRows(Rows):
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 
     def digest(self) -> str:
-        fingerprint = (
-            fingerprint_of(self.examples.content) if isinstance(self.examples.content, datasets.Dataset) else ""
-        )
+        content = self.examples.content
+        fingerprint = fingerprint_of(content) if isinstance(content, datasets.Dataset) else ""
         digest = xxhash.xxh3_128(f"{len(self)} {fingerprint}".encode())
         if self.examples.is_columnar:
             for column in tree_leaves(self.examples.content):

@@ -24,7 +24,9 @@ from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.setup import trainer as trainer_builder
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.parts import cross_entropy
+from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.train.evaluation.evaluator import Evaluator
 from ds_toolkit.train.step.loss_scale import LossScale
 from ds_toolkit.train.step.meter import Meter
@@ -52,7 +54,7 @@ def dawdle(where, ranks):
     if _rank() in ranks and where == "loader":
         _before(StepBuilder, "__getitem__", lambda *_: time.sleep(0.4))
     elif _rank() in ranks:
-        _before(LanguageModelTask, "supervision", lambda *_: time.sleep(0.4 * torch.is_grad_enabled()))
+        _before(LoadedModel, "supervision", lambda *_: time.sleep(0.4 * torch.is_grad_enabled()))
 
 
 def in_step(step, rank, action, *arguments):
@@ -106,7 +108,7 @@ def forbid_loading():
 
 def die_in_batch(number):
     calls = itertools.count(1)
-    _before(LanguageModelTask, "generate", lambda *_: next(calls) == number and os.kill(os.getpid(), signal.SIGKILL))
+    _before(TextGenerator, "generate", lambda *_: next(calls) == number and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def fill_the_disk():
@@ -189,7 +191,7 @@ def run_out_of_memory(where, rank, marker, step=3, on_strike=None):
         # Once the weights have changed, which is the worst moment.
         register_optimizer_step_post_hook(strike)
     elif where == "evaluation":
-        _before(LanguageModelTask, "supervision", lambda *_: torch.is_grad_enabled() or strike())
+        _before(LoadedModel, "supervision", lambda *_: torch.is_grad_enabled() or strike())
 
 
 def count_collectives_after_error(where, marker, path):
@@ -210,21 +212,21 @@ def count_collectives_after_error(where, marker, path):
 def without_room_for_whole_gradients():
     """A pass runs out of memory if it starts while this rank holds an earlier one's gradients whole."""
 
-    def check(task, *_):
-        if any(parameter.grad is not None for parameter in task.model.parameters()):
+    def check(model, *_):
+        if any(parameter.grad is not None for parameter in model.module.parameters()):
             raise torch.OutOfMemoryError("injected")
 
-    _before(LanguageModelTask, "loss_at", check)
+    _before(cross_entropy, "token_loss", check)
 
 
 def with_room_for(tokens, rank=0):
     """Every pass over more tokens than this runs out of memory, but for the checks at start-up."""
 
-    def check(task, _engine, batch, *_):
+    def check(model, _engine, batch, *_):
         if rank in (None, _rank()) and batch["inputs"]["input_ids"].numel() > tokens and len(batch["targets"]) > 1:
             raise torch.OutOfMemoryError("injected")
 
-    _before(LanguageModelTask, "loss_at", check)
+    _before(cross_entropy, "token_loss", check)
 
 
 def with_room_in_steps(tokens):
@@ -295,4 +297,6 @@ def start_loss_scale_at(scale, window=None):
 
 
 def generate_at_most(count):
-    _before(LanguageModelTask, "generate", lambda _, rows, *__: len(rows) > count and fail(torch.OutOfMemoryError()))
+    _before(
+        TextGenerator, "generate", lambda _, _model, rows, *__: len(rows) > count and fail(torch.OutOfMemoryError())
+    )

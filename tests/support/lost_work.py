@@ -10,7 +10,8 @@ from transformers import TrainerCallback
 from ds_toolkit import run
 from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.language_model import LanguageModelTask
+from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.trainer import StepTrainer
 from tests.support.fault_injection import _before, _rank, fail, in_step, send, without_trial
@@ -69,7 +70,7 @@ def fail_after_step_2(where, rank):
     else:
         method = {"sample": "predict", "metric": "score"}.get(where, "supervision")
         strike = lambda *_: torch.is_grad_enabled() or fail(error)  # noqa: E731
-        in_step(2, rank, _before, LanguageModelTask, method, strike)
+        in_step(2, rank, _before, LoadedModel if method == "supervision" else TextGenerator, method, strike)
 
 
 def _block_the_log(folder):
