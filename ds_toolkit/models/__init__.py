@@ -1,1 +1,1 @@
-"""Building stock models, and the speed-ups applied to them from outside."""
+"""Open, inspect and load unmodified Hugging Face models, with their heads, adapters and 4-bit weights."""

@@ -1,4 +1,4 @@
-"""Counts of a model's parameters, whether they are whole, sharded, quantised or on the meta device."""
+"""Count a model's parameters, also when they are sharded, quantised or on the meta device."""
 
 import math
 from collections.abc import Iterable
@@ -16,11 +16,11 @@ class Census(NamedTuple):
 
     total: int
     trained: int
-    # Those that one token passes through.
+    # The parameters that one token passes through: all but those of the experts that it is not routed to.
     active: int
     experts: int
     quantised: int
-    # Of the experts, where none of them is quantised.
+    # The same as `experts` if no expert is quantised, and otherwise 0.
     plain_experts: int
 
 
@@ -28,15 +28,20 @@ def census(model: Any) -> Census:
     quantised, experts = four_bit.stored_weights(model), expert_parameters(model)
 
     def count(parameters: Iterable[Tensor]) -> int:
-        return sum(math.prod(quantised[each].shape if each in quantised else full_shape(each)) for each in parameters)
+        return sum(
+            math.prod(quantised[weight].shape if weight in quantised else full_shape(weight)) for weight in parameters
+        )
 
     total, routed, choices = count(model.parameters()), count(experts), expert_count(model)
     idle = routed - routed * min(choices, experts_per_token(model.config)) // choices if choices else 0
-    trained = count(each for each in model.parameters() if each.requires_grad)
+    trained = count(weight for weight in model.parameters() if weight.requires_grad)
     return Census(total, trained, total - idle, routed, count(quantised), 0 if quantised.keys() & experts else routed)
 
 
-def weight_bytes(model: nn.Module, width: int) -> int:
-    """The bytes of a meta model's weights, at this width for those that are not quantised."""
+def weight_bytes(model: nn.Module, bytes_per_weight: int) -> int:
+    """Return the size of a meta model's weights. `bytes_per_weight` applies to the weights that are not quantised."""
     quantised = four_bit.stored_weights(model)
-    return sum(quantised[each].nbytes if each in quantised else width * each.numel() for each in model.parameters())
+    return sum(
+        quantised[weight].nbytes if weight in quantised else bytes_per_weight * weight.numel()
+        for weight in model.parameters()
+    )

@@ -1,7 +1,7 @@
-"""A mixture's experts: finding them, and running them so that ranks agree and no whole copy of them is kept."""
+"""Find the experts of a mixture-of-experts model, and adapt their forward pass to ZeRO, LoRA and 4-bit weights."""
 
 import re
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,23 @@ from ds_toolkit.compat.deepspeed.zero3 import full_shape, saving_views_by_place
 from ds_toolkit.compat.transformers.recomputation import is_checkpointed
 from ds_toolkit.models import four_bit
 
-_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 
 
 def fused_experts(model: nn.Module) -> dict[str, list[str]]:
-    """The modules that store all of a layer's experts as one tensor, by path, each with the names of such tensors."""
+    """Map the path of each module that stacks a layer's experts in 3D tensors to the names of those tensors."""
     found = {}
     for path, module in model.named_modules():
         if type(module).__name__.endswith("Experts"):
-            plain = [slot for slot, each in module.named_parameters(recurse=False) if len(full_shape(each)) == 3]
+            plain = [slot for slot, weight in module.named_parameters(recurse=False) if len(full_shape(weight)) == 3]
             found[path] = [*plain, *four_bit.formats_of(module)]
     return {path: slots for path, slots in found.items() if slots}
 
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """The parameters of routed experts, however they are stored, with those of any adapter on them."""
-    fused = {each for path in fused_experts(model) for each in model.get_submodule(path).parameters()}
-    return fused | {each for name, each in model.named_parameters() if re.search(r"(^|\.)experts\.", name)}
+    """Return the parameters of the routed experts, fused or not, including the parameters of any adapter on them."""
+    fused = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
+    return fused | {weight for name, weight in model.named_parameters() if re.search(r"(^|\.)experts\.", name)}
 
 
 def is_router(module: nn.Module) -> bool:
@@ -40,33 +40,36 @@ def is_router(module: nn.Module) -> bool:
 def experts_per_token(config: Any) -> int:
     text = config.get_text_config()
     holders = (text, getattr(text, "ffn_config", None))
-    values = (getattr(holder, name, None) for holder in holders for name in _CHOSEN_EXPERTS)
+    values = (getattr(holder, name, None) for holder in holders for name in _TOP_K_NAMES)
     return next((value for value in values if type(value) is int), 1)
 
 
 def expert_count(model: nn.Module) -> int:
-    """The routed experts of a layer, or 0 for a dense model."""
+    """Return the number of routed experts in a layer, or 0 for a dense model."""
     counts = (getattr(module, "num_experts", None) for module in model.modules())
     return next((count for count in counts if type(count) is int), 0) if expert_parameters(model) else 0
 
 
 def _called_experts(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Each module of fused experts, after what its layer calls: itself, or an adapter around it."""
+    """Return a pair for each module of fused experts: the module that its layer calls, and the experts module.
+
+    The two are the same, unless an adapter wraps the experts.
+    """
     paths = fused_experts(model)
     return [(model.get_submodule(path.replace(".base_layer", "")), model.get_submodule(path)) for path in paths]
 
 
 def recompute_derived_experts(model: nn.Module) -> None:
-    """Have experts that are quantised or adapted make their weights anew for the backward pass.
+    """Checkpoint quantised or LoRA-adapted experts, so that the backward pass rebuilds their weights.
 
-    Autograd would keep the dequantised or merged tensors of every layer, which are as large as the whole model.
+    Otherwise autograd would keep every layer's dequantised or merged tensors, which are as large as the whole model.
     """
     for called, experts in _called_experts(model):
         if isinstance(called, ParamWrapper) or four_bit.formats_of(experts):
             called.forward = partial(_recomputed, called, experts)
 
 
-# peft changes the experts' class for each call, which no compiled graph could follow.
+# peft changes the experts' class on every call, which torch.compile cannot trace.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _recomputed(called: nn.Module, experts: nn.Module, *arguments: Any, **options: Any) -> Any:
     def run(*arguments: Any) -> Any:
@@ -79,44 +82,51 @@ def _recomputed(called: nn.Module, experts: nn.Module, *arguments: Any, **option
 
 
 def release_gathered_experts(model: nn.Module) -> None:
-    """Let ZeRO-3 free each layer's experts after its forward pass. Their products would save transposed views."""
+    """Let ZeRO-3 free each layer's gathered experts after the layer's forward pass.
+
+    Without this, the experts' matrix products would save transposed views of the gathered weights for the backward
+    pass.
+    """
     for called, _ in _called_experts(model):
         if "forward" not in vars(called):
             called.forward = partial(_saving_no_weights, called)
 
 
 def _saving_no_weights(experts: nn.Module, *arguments: Any, **options: Any) -> Any:
-    run: Callable[[], Any] = partial(type(experts).forward, experts, *arguments, **options)
-    if is_checkpointed() or not torch.is_grad_enabled():
-        return run()
-    with saving_views_by_place(list(experts.parameters())):
-        return run()
+    saves_weights = torch.is_grad_enabled() and not is_checkpointed()
+    with saving_views_by_place(list(experts.parameters())) if saves_weights else nullcontext():
+        return type(experts).forward(experts, *arguments, **options)
 
 
 def give_every_expert_a_gradient(model: nn.Module) -> None:
-    """Make experts that are modules of their own get a gradient in every pass, if only of zeros, in one order.
+    """Give each expert that is a separate module a gradient in every pass (zeros if it is idle), in a fixed order.
 
-    ZeRO reduces gradients as they appear, so ranks whose tokens chose other experts would wait for each other. And
-    whether Adam steps an idle expert would depend on where padding and an idle rank's tokens went.
+    ZeRO reduces gradients as they appear, so ranks whose tokens chose different experts would deadlock. Also, whether
+    Adam updates an idle expert would depend on where padding tokens and an idle rank's dummy tokens were routed.
     """
     for parent in model.modules():
         if isinstance(getattr(parent, "experts", None), nn.ModuleList | nn.ModuleDict):
-            parent.register_forward_pre_hook(_tie_to_experts)
+            parent.register_forward_pre_hook(_add_zero_gradients)
 
 
-def _tie_to_experts(parent: Any, arguments: tuple[Any, ...]) -> Any:
-    trained = [each for each in parent.experts.parameters() if each.requires_grad]
-    return (_Tie.apply(arguments[0], *trained), *arguments[1:]) if trained and torch.is_grad_enabled() else None  # type: ignore[no-untyped-call]
+def _add_zero_gradients(parent: Any, arguments: tuple[Any, ...]) -> Any:
+    trained = [weight for weight in parent.experts.parameters() if weight.requires_grad]
+    if not (trained and torch.is_grad_enabled()):
+        return None
+    return _ZeroGradients.apply(arguments[0], *trained), *arguments[1:]  # type: ignore[no-untyped-call]
 
 
-class _Tie(torch.autograd.Function):
-    """Passes a layer's input on. Its backward pass is the layer's last, and completes each parameter's gradient."""
+class _ZeroGradients(torch.autograd.Function):
+    """An identity on a layer's input, whose backward pass adds a zero gradient to each of the given parameters.
+
+    That backward pass is the last one of the layer, so it completes each parameter's gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.outlines = [(full_shape(each), each.dtype) for each in parameters]
+        ctx.specs = [(full_shape(weight), weight.dtype) for weight in parameters]
         return states.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient, *(gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.outlines)
+        return gradient, *(gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.specs)

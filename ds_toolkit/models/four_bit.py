@@ -1,8 +1,9 @@
-"""Frozen weights in bitsandbytes' 4-bit formats, and the layers that compute with them.
+"""Store frozen weights in bitsandbytes' 4-bit formats, and provide the layers that compute with them.
 
-A weight's packed values and all its scales lie in one parameter of the run's own type, which no engine then casts. So
-whatever shards, offloads or moves a parameter does that to the scales too. bitsandbytes' own layer keeps the scales
-whole on every rank, and holds on to a gathered weight until the backward pass, which undoes ZeRO-3.
+A weight's packed values and all its scales are stored in a single parameter. That parameter is viewed as the run's
+dtype, so no engine casts it. Sharding, offloading or moving the parameter therefore covers the scales too.
+bitsandbytes' `Linear4bit` would defeat ZeRO-3: it keeps all scales on every rank, and holds a gathered weight until the
+backward pass.
 """
 
 import math
@@ -18,13 +19,14 @@ from transformers.pytorch_utils import Conv1D
 from ds_toolkit.compat.torch.private import builtin_linear, parameter_slots
 
 _SUFFIX = "_4bit"
-# The kernels count elements in int32, which all of a large layer's experts overflow.
+# bitsandbytes' kernels count elements in int32, which a large layer's fused experts overflow. So a larger weight is
+# quantised in pieces of this size.
 PIECE_ELEMENTS = 2**30
 _ALIGNMENT, _NESTED_BLOCK, _NESTED_LEVELS = 16, 256, 256
 
 
 class Format(NamedTuple):
-    """How a weight is stored. `shape` has a linear layer's outputs first."""
+    """The 4-bit format of one weight. For a linear layer, `shape` is (outputs, inputs)."""
 
     shape: tuple[int, ...]
     kind: str = "nf4"
@@ -38,7 +40,7 @@ class Format(NamedTuple):
         return [min(PIECE_ELEMENTS, elements - start) for start in range(0, elements, PIECE_ELEMENTS)]
 
     def field_bytes(self, elements: int) -> list[int]:
-        """The sizes of what `_fields` lists, for a piece."""
+        """Return the size in bytes of each tensor that `_fields` lists, for a piece with this many elements."""
         blocks = -(-elements // self.block)
         scales = [blocks, 4 * -(-blocks // _NESTED_BLOCK), 4 * _NESTED_LEVELS, 4] if self.is_nested else [4 * blocks]
         return [-(-elements // 2), *scales]
@@ -53,9 +55,11 @@ def _fields(packed: Tensor, state: Any) -> list[Tensor]:
 
 
 def joined(pieces: list[tuple[Tensor, Any]], dtype: torch.dtype) -> Tensor:
-    """One tensor with the bytes of bitsandbytes' packed values and states."""
+    """Concatenate the bytes of bitsandbytes' packed values and quantisation states into one tensor of `dtype`."""
     fields = (field.reshape(-1).view(torch.uint8) for piece in pieces for field in _fields(*piece))
-    return torch.cat([part for each in fields for part in (each, each.new_zeros(-len(each) % _ALIGNMENT))]).view(dtype)
+    return torch.cat([part for field in fields for part in (field, field.new_zeros(-len(field) % _ALIGNMENT))]).view(
+        dtype
+    )
 
 
 def quantise(weight: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
@@ -66,12 +70,12 @@ def quantise(weight: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[Tensor, Any]]:
-    """Undo `joined`, as views."""
+    """Undo `joined`: yield each piece's packed values and quantisation state, as views of `stored`."""
     from bitsandbytes.functional import QuantState
 
     if stored.nbytes != form.nbytes:
         raise RuntimeError("A 4-bit weight was cast to another type, which destroys it.")
-    # ZeRO-3 may gather a parameter to any place in a larger buffer.
+    # ZeRO-3 may gather a parameter to an unaligned offset in a larger buffer.
     rest = (stored.clone() if stored.data_ptr() % _ALIGNMENT else stored).view(torch.uint8)
     for elements in form.pieces:
         fields = []
@@ -90,7 +94,7 @@ def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[
 
 @torch.library.custom_op("ds_toolkit::dequantise", mutates_args=())
 def dequantise(stored: Tensor, shape: list[int], kind: str, block: int, is_nested: bool, dtype: torch.dtype) -> Tensor:
-    """The weight that is stored in this `Format`. As an operator, it can be compiled and traced."""
+    """Return the dequantised weight. This is a custom operator so that it can be compiled and traced."""
     from bitsandbytes.functional import dequantize_4bit
 
     form = Format(tuple(shape), kind, block, is_nested)
@@ -111,12 +115,12 @@ def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> T
 
 
 def _placeholder(stored: Tensor, form: Format) -> Tensor:
-    """A weight's shape, type and device, in no memory. Using it by mistake cannot go unseen."""
+    """Return a NaN tensor with the weight's shape, dtype and device. It takes no memory, and any use of it shows."""
     return stored.new_full((), torch.nan).expand(form.shape)
 
 
 class _Product(torch.autograd.Function):
-    """A frozen linear layer that dequantises its weight for each pass, and keeps only the 4 bits between them."""
+    """A frozen linear layer that dequantises its weight once in the forward pass and again in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, stored: Tensor, bias: Tensor | None, form: Format) -> Tensor:
@@ -130,7 +134,7 @@ class _Product(torch.autograd.Function):
 
 
 class _Quantised(nn.Module):
-    """What a linear layer becomes. Code that reads its `weight` gets the dequantised one."""
+    """The base class of quantised linear layers. Reading `weight` returns the dequantised weight."""
 
     formats_4bit: dict[str, Format]
     weight_4bit: Tensor
@@ -138,7 +142,7 @@ class _Quantised(nn.Module):
 
     @property
     def _is_here(self) -> bool:
-        """Whether the weight is neither sharded at the moment nor another stage's."""
+        """Whether this rank has the full weight now: it is not sharded by ZeRO-3, nor on another pipeline stage."""
         return isinstance(self.weight_4bit, nn.Parameter) and self.weight_4bit.numel() > 0
 
     @property
@@ -146,9 +150,8 @@ class _Quantised(nn.Module):
         placeholder: Tensor | None = parameter_slots(self).get("weight")
         if placeholder is not None:
             return placeholder
-        return _oriented(
-            self, (_values if self._is_here else _placeholder)(self.weight_4bit, self.formats_4bit["weight"])
-        )
+        make = _values if self._is_here else _placeholder
+        return _oriented(self, make(self.weight_4bit, self.formats_4bit["weight"]))
 
     def forward(self, states: Tensor) -> Tensor:
         stored, form = self.weight_4bit, self.formats_4bit["weight"]
@@ -159,7 +162,7 @@ class _Quantised(nn.Module):
             return output
         from bitsandbytes import matmul_4bit
 
-        # Generation is bound by memory, and this kernel never writes the dequantised weight.
+        # Generation is limited by memory bandwidth, and this kernel never writes the dequantised weight to memory.
         ((packed, state),) = _pieces(stored, form, stored.dtype)
         return matmul_4bit(states.to(stored.dtype), packed, state, bias=self.bias)  # type: ignore[no-any-return]
 
@@ -180,17 +183,23 @@ def _oriented(module: nn.Module, weight: Tensor) -> Tensor:
 
 
 def formats_of(module: nn.Module) -> dict[str, Format]:
-    """The formats of a module's own quantised weights, by their usual names."""
+    """Return the formats of the quantised weights directly in this module, by their original names."""
     formats: dict[str, Format] = vars(module).get("formats_4bit", {})
     return formats
 
 
 def stored_weights(model: nn.Module) -> dict[Tensor, Format]:
-    return {getattr(each, slot + _SUFFIX): form for each in model.modules() for slot, form in formats_of(each).items()}
+    """Map each parameter that stores a 4-bit weight to that weight's format."""
+    return {
+        getattr(module, slot + _SUFFIX): form for module in model.modules() for slot, form in formats_of(module).items()
+    }
 
 
 def install(module: nn.Module, slot: str, form: Format) -> None:
-    """Make a module compute with the 4-bit weight that stands in this slot. Experts also need `dequantised`."""
+    """Make a module compute with the 4-bit data in its parameter named `slot`.
+
+    Fused experts must also be called inside `dequantised`.
+    """
     module.register_parameter(slot + _SUFFIX, parameter_slots(module).pop(slot))
     vars(module)["formats_4bit"] = formats_of(module) | {slot: form}
     module.__class__ = _QUANTISED.get(type(module), type(module))
@@ -198,7 +207,7 @@ def install(module: nn.Module, slot: str, form: Format) -> None:
 
 @contextmanager
 def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _values) -> Iterator[None]:
-    """Give a module its quantised weights as plain frozen parameters, under their usual names."""
+    """Temporarily expose a module's quantised weights as plain frozen parameters, under their original names."""
     formats = formats_of(module)
     for slot, form in formats.items():
         parameter_slots(module)[slot] = nn.Parameter(
@@ -213,7 +222,7 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _v
 
 @contextmanager
 def with_placeholders(model: nn.Module, linear_layers: bool) -> Iterator[None]:
-    """Give quantised weights their usual names and shapes without values, for peft to fit an adapter to."""
+    """Temporarily expose placeholders with the quantised weights' names and shapes, so that peft can add an adapter."""
     with ExitStack() as undo:
         for module in model.modules():
             if linear_layers or not isinstance(module, _Quantised):
@@ -222,14 +231,19 @@ def with_placeholders(model: nn.Module, linear_layers: bool) -> Iterator[None]:
 
 
 def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
-    """Turn quantised layers into plain ones without values, and return a function that fills one in, in fp32."""
+    """Turn quantised layers back into plain layers with placeholder weights.
+
+    Return a function that fills in one module's weights, dequantised to fp32.
+    """
     pending: dict[nn.Module, list[tuple[nn.Parameter, Tensor, Format]]] = {}
     for module in model.modules():
         for slot, form in vars(module).pop("formats_4bit", {}).items():
             stored: Any = parameter_slots(module).pop(slot + _SUFFIX)
             parameter_slots(module)[slot] = blank = nn.Parameter(_oriented(module, _placeholder(stored, form)), False)
             pending.setdefault(module, []).append((blank, stored, form))
-        module.__class__ = next((plain for plain, own in _QUANTISED.items() if type(module) is own), type(module))
+        module.__class__ = next(
+            (plain for plain, quantised in _QUANTISED.items() if type(module) is quantised), type(module)
+        )
 
     def fill(module: nn.Module) -> None:
         for blank, stored, form in pending.pop(module, []):

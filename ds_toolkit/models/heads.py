@@ -1,4 +1,4 @@
-"""What a model outputs. Tasks with different objectives can share a head."""
+"""The kinds of output head that a model can have. Tasks with different objectives can share a head."""
 
 from enum import Enum
 from typing import Any
@@ -20,37 +20,35 @@ class Head(Enum):
     # The model's body alone, which outputs its last hidden states.
     NONE = "AutoModel", None
 
+    def __init__(self, auto_class_name: str, peft_task_type: str | None) -> None:
+        self.auto_class_name, self.peft_task_type = auto_class_name, peft_task_type
+
     @property
     def generates(self) -> bool:
         return self in (Head.CAUSAL_LM, Head.SEQ2SEQ_LM)
 
-    @property
-    def peft_task_type(self) -> str | None:
-        task_type: str | None = self.value[1]
-        return task_type
-
     def auto_class(self, config: PreTrainedConfig) -> Any:
         if self is Head.NONE and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-            # Of T5, the encoder alone.
+            # For T5, this loads only the encoder.
             return transformers.AutoModelForTextEncoding
         is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if self is Head.CAUSAL_LM and is_wrapper and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            # Given text alone, it is a causal language model.
+            # A vision-language model that is given only text acts as a causal language model.
             return transformers.AutoModelForImageTextToText
-        return getattr(transformers, self.value[0])
+        return getattr(transformers, self.auto_class_name)
 
     def exists_for(self, config: PreTrainedConfig) -> bool:
-        """Whether transformers has this architecture with this head. A model's own code is taken to."""
+        """Whether transformers has this architecture with this head. A model with remote code is assumed to have it."""
         return type(config) in model_classes(self.auto_class(config)) or bool(getattr(config, "auto_map", None))
 
 
 def language_head(config: PreTrainedConfig) -> Head:
-    """The head with which this architecture generates text."""
+    """Return the head with which this architecture generates text."""
     return Head.SEQ2SEQ_LM if config.is_encoder_decoder else Head.CAUSAL_LM
 
 
 def is_reward_model(config: Any) -> bool:
-    """Whether a config is of a reward model that was trained here."""
+    """Whether the config belongs to a reward model that this toolkit trained."""
     return bool(config.id2label == {0: REWARD_LABEL})
 
 
@@ -59,7 +57,7 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 
 
 def head_of(model: PreTrainedModel) -> Head | None:
-    """A loaded model's head, or None if it has one of another kind, such as a masked language model's."""
+    """Return a loaded model's head, or None for an unsupported kind, such as a masked language model's head."""
     if type(model).__name__.endswith("ForSequenceClassification"):
         return Head.CLASSIFIER
     if model.can_generate():

@@ -1,4 +1,7 @@
-"""Telling a model from a changed one. A folder is known by its content, so it may move, and a hub model by commit."""
+"""Identify a model, to detect that it has changed.
+
+A folder is identified by its content, so it may be moved. A hub model is identified by its commit.
+"""
 
 from pathlib import Path
 
@@ -9,7 +12,7 @@ from ds_toolkit.models.stored.files import commit_of
 from ds_toolkit.models.stored.folder_checksum import folder_checksum
 from ds_toolkit.utils.files import checksum
 
-# Beside the weights, what a model computes with: its config, its own code, and a sentence model's later layers.
+# The files besides the weights that affect a model's outputs: configs, remote code and sentence-transformers layers.
 _DESCRIPTION = (
     *("config.json", "adapter_config.json", "quantization_config.json", "modeling_*.py"),
     *("modules.json", "[0-9]_*/config.json", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin"),
@@ -21,9 +24,9 @@ _TEXT_FILES = (
 
 
 def model_identity(source: ModelSource, with_tokenizer: bool = False) -> str:
-    """Identify a model that `open_model` found, and the base of an adapter.
+    """Return a string that identifies a model from `open_model`, including the base model if it is an adapter.
 
-    `with_tokenizer` is for a model whose own tokenizer, template and generation config shape its results.
+    With `with_tokenizer`, the identity also covers the tokenizer, the chat template and the generation config.
     """
     assert source.name, "only a model that was opened by name has files"
     patterns = (*_DESCRIPTION, *_TEXT_FILES) if with_tokenizer else _DESCRIPTION
@@ -41,17 +44,18 @@ def _stored_identity(name: str, commit: str | None, patterns: tuple[str, ...]) -
 
 
 def released_identity(name: str) -> str:
-    """A model's identity as the releases up to ed0f5b4 wrote it into their checkpoints and journals.
+    """Return a model's identity as the releases up to ed0f5b4 wrote it into their checkpoints and journals.
 
-    They knew a hub model by its name, and a folder by its configs and the last MiB of each file of weights.
+    Those releases identify a hub model by its name, and a folder by its configs and the last MiB of each weight file.
     """
     path = Path(name)
     if not path.exists():
         return name
     patterns = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin")
+    entries = sorted(entry for pattern in patterns for entry in path.glob(pattern)) if path.is_dir() else [path]
     digest = xxhash.xxh3_64()
-    for each in sorted(each for pattern in patterns for each in path.glob(pattern)) if path.is_dir() else [path]:
-        with each.open("rb") as file:
-            file.seek(max(0, each.stat().st_size - 2**20))
+    for entry in entries:
+        with entry.open("rb") as file:
+            file.seek(max(0, entry.stat().st_size - 2**20))
             digest.update(file.read())
     return f"files with checksum {digest.hexdigest()}"

@@ -1,4 +1,4 @@
-"""Which of a model's weights are held in 4 bits, and quantising each as it loads."""
+"""Choose which of a model's weights are held in 4 bits, and quantise each one as it loads."""
 
 import json
 from dataclasses import dataclass
@@ -18,47 +18,50 @@ from ds_toolkit.models import four_bit
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.four_bit import Format
 
-# Beside an adapter, it says that the base was quantised on loading. It holds a `BitsAndBytesConfig`.
+# This file in an adapter's folder records that the base was quantised on loading. It holds a `BitsAndBytesConfig`.
 RECORD = "quantization_config.json"
 RECORDED: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 def is_4bit(stored: dict[str, Any] | None) -> bool:
-    """Whether a config's `quantization_config` is bitsandbytes' in 4 bits."""
+    """Whether a `quantization_config` describes a 4-bit bitsandbytes checkpoint."""
     return bool(stored and (stored.get("load_in_4bit") or stored.get("_load_in_4bit")))
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    """How a model's base is held in 4 bits."""
+    """The settings with which a base model is held in 4 bits."""
 
-    # Whether weights are quantised as they load. Of a checkpoint in 4 bits, that leaves only its experts.
+    # Whether weights are quantised as they load. In a checkpoint that is already in 4 bits, this affects only experts.
     on_loading: bool
     # The `quantization_config` of a checkpoint in 4 bits.
     stored: dict[str, Any] | None = None
-    # The ends of the paths of modules that are trained whole.
+    # Path suffixes of the modules that are trained in full (peft's `modules_to_save`).
     trained_whole: tuple[str, ...] = ()
 
     def formats(self, model: Any) -> dict[str, Format]:
-        """The weights to hold in 4 bits, by name: the linear layers that transformers would take, and the experts."""
+        """Return the format of each weight to hold in 4 bits, by name.
+
+        These are the linear layers that transformers would quantise, and the fused experts.
+        """
         stored = self.stored or RECORDED
         kind, is_nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
         skipped = HfQuantizer.get_modules_to_not_convert(
             model, stored.get("llm_int8_skip_modules"), fp32_module_names(model)
         )
         modules, body = dict(model.named_modules()), set(model.base_model.modules())
-        whole = {each for path in modules if path.endswith(self.trained_whole) for each in modules[path].modules()}
+        whole = {module for path in modules if path.endswith(self.trained_whole) for module in modules[path].modules()}
         formats = {}
         for path, module in modules.items():
             is_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
             # A classifier's head lies outside the body.
             is_frozen = module in body and module not in whole
             if is_linear and should_convert_module(path, skipped) and (self.stored or is_frozen):
-                shape = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+                shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
                 formats[f"{path}.weight"] = Format(tuple(shape), kind, is_nested=is_nested)
-        for path, slots in fused_experts(model).items() if self.on_loading else ():
-            for slot in slots if modules[path] not in whole else ():
-                formats[f"{path}.{slot}"] = Format(tuple(getattr(modules[path], slot).shape))
+        for path, slots in fused_experts(model).items():
+            if self.on_loading and modules[path] not in whole:
+                formats |= {f"{path}.{slot}": Format(tuple(getattr(modules[path], slot).shape)) for slot in slots}
         return formats
 
     def record_in(self, folder: Path) -> None:
@@ -80,25 +83,28 @@ def quantise_meta_model(model: Any, quantisation: Quantisation, dtype: torch.dty
 
 
 class Quantiser:
-    """Turns weights into `four_bit`'s while transformers loads them, so that only one is ever whole."""
+    """Quantises each weight right after transformers loads it, so that only one unquantised weight is in memory."""
 
     def __init__(self, quantisation: Quantisation, dtype: torch.dtype | None, device: torch.device) -> None:
         """Weights are quantised on `device`, and stored as `dtype`, which by default is the model's."""
         self.quantisation, self.dtype, self.device = quantisation, dtype, device
-        self._wanted: dict[str, Format] = {}
+        self._to_quantise: dict[str, Format] = {}
         self._done: dict[str, Format] = {}
 
     def prepare(self, model: Any, stored_dtype: torch.dtype) -> None:
-        """Have the weights to quantise arrive as they are stored, so that the base is the same in any precision."""
+        """Make the weights to quantise load in their stored dtype, so that the result is the same in any precision."""
         self.dtype, formats = self.dtype or model.dtype, self.quantisation.formats(model)
-        # A checkpoint's own 4-bit layers are bitsandbytes' by now, and so are not among these.
-        self._wanted = formats if self.quantisation.on_loading else {}
-        for name in self._wanted:
+        # In a 4-bit checkpoint, the quantised layers are already bitsandbytes modules, so `formats` omits them.
+        self._to_quantise = formats if self.quantisation.on_loading else {}
+        for name in self._to_quantise:
             module, slot = _owner(model, name)
             parameter_slots(module)[slot] = nn.Parameter(parameter_slots(module)[slot].to(stored_dtype), False)
 
     def receive(self, model: Any, name: str) -> bool:
-        """Quantise or take over a weight that has just loaded, if it is one of those. Returns whether it was."""
+        """Quantise a weight that has just loaded, or repack it if bitsandbytes loaded it in 4 bits.
+
+        Return whether the weight is now held in 4 bits.
+        """
         module, slot = _owner(model, name)
         weight = getattr(module, slot)
         assert self.dtype
@@ -106,7 +112,7 @@ class Quantiser:
             form = Format(tuple(state.shape), state.quant_type, state.blocksize, state.nested)
             stored = four_bit.joined([(weight.data, state)], self.dtype)
             module.quant_state = None
-        elif form := self._wanted.get(name):  # type: ignore[assignment]
+        elif form := self._to_quantise.get(name):  # type: ignore[assignment]
             values = weight.data.to(self.device)
             stored = four_bit.quantise(values.T if isinstance(module, Conv1D) else values, form, self.dtype).cpu()
         else:
@@ -117,14 +123,14 @@ class Quantiser:
         return True
 
     def finish(self, model: Any) -> None:
-        """Make the loaded model compute with them."""
-        # In the model's order, by which peft nests and names the adapters of a layer's experts.
+        """Switch the loaded model's layers over to their 4-bit weights."""
+        # Keep the model's parameter order: peft nests and names the adapters of a layer's experts by that order.
         for name in [name for name, _ in model.named_parameters() if name in self._done]:
             (module, slot), form = _owner(model, name), self._done[name]
             module.__class__ = vars(module).pop("source_cls", type(module))
             if isinstance(module, Conv1D):
                 module.nf, module.nx = form.shape
             four_bit.install(module, slot, form)
-        for name in self._wanted.keys() - self._done.keys():
-            # The files lack it, so it is a new layer.
+        for name in self._to_quantise.keys() - self._done.keys():
+            # The checkpoint lacks this weight, so it belongs to a new layer, which stays unquantised.
             _owner(model, name)[0].to(self.dtype)

@@ -1,4 +1,4 @@
-"""Everything about a model that is known before its weights load: its config and its tokenizer."""
+"""Open a model without loading its weights: read its config and its tokenizer, and find its files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,41 +29,42 @@ _OPTIONAL_TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json"),
 )
-# Formats whose kernels have no backward pass, as GPT-OSS and DeepSeek-V3 are published in.
+# These formats are dequantised on loading, because their kernels have no backward pass. GPT-OSS and DeepSeek-V3 are
+# published in them.
 _DEQUANTISED = ("mxfp4", "fp8")
 _PROCESSOR_FILES, _TRAINED_ON_IMAGES = ("processor_config.json", "preprocessor_config.json"), "ds_toolkit_images"
-_OF_THE_FILES = ("dtype", "quantization_config")
+_STORAGE_KEYS = ("dtype", "quantization_config")
 
 
 @dataclass(frozen=True)
 class ModelSource:
     """A model's config and tokenizer, and where its weights are."""
 
-    # Where the weights are; for an adapter, its base model. None asks for random ones.
+    # The folder or hub name of the weights; for an adapter, of its base model. None means random weights.
     weights: str | None
     adapter: str | None
     config: PreTrainedConfig
-    # None for a bare config, which then takes tokenised rows only.
+    # None if there is only a config. The rows must then be tokenised already.
     tokenizer: PreTrainedTokenizerBase | None
-    # What to build: at first what is stored, and then what the job's task makes of that.
+    # The head to build. It starts as the stored model's head, and the job's task may replace it.
     head: Head
     sentence: SentenceRecipe | None = None
-    # Whether a stored classifier's last layer is for other labels.
+    # Whether a stored classifier's last layer must be replaced, because it was trained on other labels.
     replaces_head: bool = False
-    # The folder of the checkpoint that the run goes on from, whose classes it keeps.
+    # The folder of the checkpoint that the run resumes from. The run keeps that checkpoint's class labels.
     resumed: str | None = None
     quantisation: Quantisation | None = None
-    # The `quantization_config` with which transformers reads the files. `config` describes the plain model.
+    # The `quantization_config` with which transformers reads the files. `config` describes the unquantised model.
     stored_quantisation: dict[str, Any] | None = None
     # Whether the stored config has `output_router_logits`, which is off in `config` while the model trains.
     outputs_router_logits: bool = False
-    # In a run with images.
+    # The model's processor, in a run with images.
     processor: Any = None
-    # Whether it is loaded with its vision tower, also where transformers has a class for its text side alone.
+    # Whether to load the vision tower even if transformers has a text-only class for the model.
     keeps_tower: bool = False
-    # The flag's value that it was opened by. A model that a caller has loaded has none.
+    # The name or path that the model was opened with. None for a model object that the user passed in.
     name: str | None = None
-    # The commit of weights that are on the hub. For a caller's adapter, its record of its base.
+    # The hub commit of the weights. For an adapter object that the user passed in, its recorded base revision.
     revision: str | None = None
 
     @property
@@ -84,7 +85,7 @@ class ModelSource:
     def is_encoder(self) -> bool:
         """Whether the model is an encoder.
 
-        BERT and its like also have a class that generates, which only a config with `is_decoder` is meant for.
+        BERT-like architectures also have a causal LM class, but that is meant only for a config with `is_decoder`.
         """
         config = self.config
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
@@ -96,7 +97,7 @@ class ModelSource:
 
     @property
     def vocabulary(self) -> int:
-        """Rows that the embeddings need, added tokens included."""
+        """The number of rows that the embeddings need, including added tokens."""
         return max(self.model_vocabulary, len(self.tokenizer) if self.tokenizer is not None else 0)
 
     @property
@@ -107,7 +108,7 @@ class ModelSource:
 
 @contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
-    """Turn the many ways in which transformers fails to find or read something into one message."""
+    """Turn any failure of transformers to find or read a model's files into one `UserError`."""
     if name.startswith((".", "/", "~")) and not Path(name).exists():
         raise UserError(f"Cannot load the {what} {name}: there is no such folder. Check the path.")
     try:
@@ -127,6 +128,7 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
+    """Read the config and the tokenizer of the model or adapter that the settings name. No weights load."""
     name = settings.model_name
     assert name, "a default model is filled in before this"
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -137,7 +139,7 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
         raise UserError(f"{name} is an adapter already. Drop --lora_rank to train it further, or export it first.")
     recorded = adapter.get("revision") if adapter else None
     with loading("adapter's base model" if base else "model", base or name):
-        # Every file then comes from one commit, however the hub's model changes meanwhile.
+        # Pin one commit, so that all files match even if the model on the hub changes during the run.
         revision = commit_of(base or name, hub_revision(recorded) or settings.hub_commits.get(name))
         config = AutoConfig.from_pretrained(base or name, revision=revision, **options)
         if with_tokenizer and not settings.config_name:
@@ -147,8 +149,9 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     with loading("model", name):
         own = AutoConfig.from_pretrained(name, **options) if base and find_file(name, "config.json") else config
         if is_classifier(own):
-            # An adapter's own config has the labels of its head. Only the base's says how its files are stored.
-            vars(own).update({key: value for key, value in vars(config).items() if key in _OF_THE_FILES})
+            # The adapter's config has the labels of its head, but only the base's config says how the weights are
+            # stored.
+            vars(own).update({key: value for key, value in vars(config).items() if key in _STORAGE_KEYS})
             config = own
         own_revision = None if base else revision
         has_no_recipe = settings.config_name or is_classifier(config)
@@ -158,17 +161,16 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
 
     tokenizer = None
     candidates = [settings.tokenizer_name] if settings.tokenizer_name else filter(None, (name, base))
-    for candidate in filter(may_hold_tokenizer, candidates if with_tokenizer else []):
-        at = revision if candidate == (base or name) else None
+    if with_tokenizer and (candidate := next(filter(may_hold_tokenizer, candidates), None)):
+        candidate_revision = revision if candidate == (base or name) else None
         with loading("tokenizer", candidate):
-            fetch_optional_files(candidate, _OPTIONAL_TOKENIZER_FILES, at)
-            tokenizer = AutoTokenizer.from_pretrained(candidate, revision=at, **options)
+            fetch_optional_files(candidate, _OPTIONAL_TOKENIZER_FILES, candidate_revision)
+            tokenizer = AutoTokenizer.from_pretrained(candidate, revision=candidate_revision, **options)
         adapt_tokenizer(tokenizer, settings)
-        break
-    if with_tokenizer and tokenizer is None and (settings.tokenizer_name or settings.add_tokens):
+    elif with_tokenizer and (settings.tokenizer_name or settings.add_tokens):
         raise UserError(f"{settings.tokenizer_name or name} holds no tokenizer. Name one with --tokenizer_name.")
     weights = None if settings.config_name else base or name
-    # An adapter records where its base is, and must find it from any working directory.
+    # An adapter records its base's path, which must be valid from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
     head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
     source = ModelSource(
@@ -186,32 +188,35 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
 
 
 def processor_folder(source: ModelSource, settings: Settings) -> str | None:
+    """Return the first of the tokenizer's, the adapter's and the weights' locations that has a processor's config."""
     names = (settings.tokenizer_name, source.adapter, source.weights)
-    return next((each for each in names if each and any(find_file(each, file) for file in _PROCESSOR_FILES)), None)
+    return next((name for name in names if name and any(find_file(name, file) for file in _PROCESSOR_FILES)), None)
 
 
 def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
-    """The model with its processor, around its own tokenizer, for a run with images."""
+    """Return the source with its processor loaded, for a run with images. The processor uses the source's tokenizer."""
     if (name := processor_folder(source, settings)) is None or source.tokenizer is None:
-        raise UserError("Images need the model's processor, and it has none. Name one's folder with --tokenizer_name.")
+        raise UserError(
+            "Images need the model's processor, and it has none. Give a folder with a processor as --tokenizer_name."
+        )
     options, tokenizer = settings.processor_kwargs or {}, source.tokenizer
     revision, trusted = source.revision if name == source.weights else None, settings.trust_remote_code
     with loading("processor", name):
         fetch_optional_files(name, (*_PROCESSOR_FILES, "chat_template.json"), revision)
         processor = load_processor(name, tokenizer=tokenizer, revision=revision, trust_remote_code=trusted, **options)
     known = vars(processor) | vars(getattr(processor, "image_processor", processor))
-    for option in options.keys() - known.keys():
+    if option := next((option for option in options if option not in known), None):
         raise UserError(f"The processor has no option {option}.{suggestion(option, known)} Correct --processor_kwargs.")
     if processor.chat_template and not settings.chat_template and "image" not in str(tokenizer.chat_template):
         tokenizer.chat_template = processor.chat_template
     if settings.do_train:
-        # The tokenizer's config goes wherever the model does.
+        # Mark this in the tokenizer's config, because that is saved with every checkpoint and export.
         tokenizer.init_kwargs[_TRAINED_ON_IMAGES] = True
     return replace(source, processor=processor, keeps_tower=True)
 
 
 def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[str, Any]) -> ModelSource:
-    """Settle what is held in 4 bits, from the flag, from how an adapter was trained, and from the model's files."""
+    """Decide what is held in 4 bits, from --load_in_4bit, the way an adapter was trained, and the stored config."""
     stored = vars(source.config).get("quantization_config")
     method, name = (stored or {}).get("quant_method"), source.weights or settings.config_name
     if is_4bit(stored) or method in _DEQUANTISED:
@@ -219,7 +224,9 @@ def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[st
         stored = stored | {"dequantize": True} if stored and method in _DEQUANTISED else stored
         source = replace(source, stored_quantisation=stored if source.weights else None)
     elif stored and (settings.load_in_4bit or (settings.do_train and not (settings.lora_rank or adapter))):
-        raise UserError(f"{name} is quantised with {method}, and cannot be trained so. Give the unquantised model.")
+        raise UserError(
+            f"{name} is quantised with {method}, and cannot be trained that way. Give the unquantised model."
+        )
     on_loading = settings.load_in_4bit
     if on_loading is None:
         on_loading = bool(source.adapter and find_file(source.adapter, RECORD))
@@ -245,13 +252,14 @@ def _disable_dropout(config: PreTrainedConfig) -> None:
 def may_hold_tokenizer(name: str) -> bool:
     """Whether a hub name or a folder may have a tokenizer.
 
-    From a folder with a config alone, transformers builds an empty tokenizer and says nothing.
+    For a folder that has only a config, transformers silently builds an empty tokenizer.
     """
     path = Path(name)
     return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def adapt_tokenizer(tokenizer: Any, settings: Settings) -> None:
+    """Apply --add_tokens and --chat_template to the tokenizer."""
     if settings.add_tokens:
         tokenizer.add_tokens(settings.add_tokens)
     if settings.chat_template and "{{" in settings.chat_template:

@@ -1,4 +1,4 @@
-"""The parts of a model that text never passes through, such as a vision tower."""
+"""Find the modules of a model that a forward pass never uses, such as the vision tower when the input is text."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -23,7 +23,10 @@ _TOKENS = 4
 
 
 def unreached_modules(source: ModelSource, trust_remote_code: bool, inputs: dict[str, Any] | None = None) -> list[str]:
-    """The paths of the outermost modules that text, or these inputs, never reach; none if tracing fails."""
+    """Return the paths of the outermost modules that a forward pass on `inputs` (by default, text) never uses.
+
+    If the pass cannot be traced, the list is empty.
+    """
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)
         weights = dict(model.named_parameters(remove_duplicate=False))
@@ -42,19 +45,19 @@ def unreached_modules(source: ModelSource, trust_remote_code: bool, inputs: dict
         return []
     reached = {weights[names[leaf]] for leaf in parameters_behind(output) if leaf in names}
 
-    # A tower's last blocks may be of no use to the language model.
+    # Also search the lists of blocks, because the language model may not use a vision tower's last blocks.
     stacks = [*stacks_of(model).values()] if inputs else []
 
     def search(parent: nn.Module, prefix: str) -> Iterator[str]:
         for name, module in parent.named_children():
-            held = {weights[each] for each, _ in module.named_parameters(prefix + name, remove_duplicate=False)}
+            held = {weights[key] for key, _ in module.named_parameters(prefix + name, remove_duplicate=False)}
             if held and not held & reached:
                 yield prefix + name
-            # Other tokens may take other members of a collection, as with a mixture's experts.
+            # Do not search other module collections: other tokens may use other members, as they do with experts.
             elif not isinstance(module, nn.ModuleList | nn.ModuleDict) or module in stacks:
                 yield from search(module, f"{prefix}{name}.")
 
-    # An adapter never runs on a layer whose weight the model reads directly.
+    # If the model reads a layer's weight without calling the layer, an adapter on that layer never runs.
     read = [path for path, layer in layers.items() if layer not in called and weights[f"{path}.weight"] in reached]
     return [
         *search(model, ""),

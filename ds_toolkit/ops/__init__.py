@@ -1,1 +1,1 @@
-"""Faster or leaner operations, applied to stock models from outside."""
+"""Operations that save time or memory, applied to unmodified models from outside."""

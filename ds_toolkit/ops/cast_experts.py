@@ -1,4 +1,4 @@
-"""Keep trained fp32 experts in autocast's type while text is generated, as autocast's cache does for other weights."""
+"""Cast trained fp32 experts to the autocast dtype once per generation, as autocast's cache does for other weights."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,11 @@ from ds_toolkit.ops.loss.head_loss import product_dtype
 
 @contextmanager
 def experts_cast_once(model: nn.Module) -> Iterator[None]:
-    """Without this, every new token would cast all experts anew, which takes far longer than its own products."""
+    """Replace the trained fused experts with copies in the autocast dtype inside the `with` block.
+
+    Otherwise every generated token would cast all experts again, which takes far longer than the token's matrix
+    products.
+    """
     with ExitStack() as undo:
         for path, slots in fused_experts(model).items():
             parameters = parameter_slots(model.get_submodule(path))

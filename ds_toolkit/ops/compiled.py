@@ -1,6 +1,6 @@
-"""`torch.compile` on each block. Blocks of one kind share a graph, whose counts of rows and tokens are symbolic.
+"""Apply `torch.compile` to each block. Blocks of one class share a graph with dynamic batch and sequence sizes.
 
-Only a block's `forward` is compiled. DeepSpeed's and DDP's hooks, the loss and activation checkpointing stay outside.
+Only a block's `forward` is compiled. DeepSpeed's and DDP's hooks, the loss and activation checkpointing are not.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ def require_compiler(device: torch.device) -> None:
     if not native_ops.compiler():
         raise UserError("--torch_compile needs a C++ compiler, and there is none. Install g++, or drop the flag.")
     if device.type == "cuda" and (reason := triton_disabled_reason(device)):
-        raise UserError(f"--torch_compile cannot run here: {reason}. Mend that, or drop the flag.")
+        raise UserError(f"--torch_compile cannot run here: {reason}. Fix that, or drop the flag.")
     if device.type == "cuda" and not has_triton():
         raise UserError(
             "--torch_compile needs Triton, and a Volta GPU or a later one. Run `ds-toolkit doctor`, or drop the flag."
@@ -34,7 +34,7 @@ def require_compiler(device: torch.device) -> None:
 
 
 class CompiledBlocks:
-    """Runs the blocks compiled within `applied`. Outside it the model is as it came, for evaluation and saving."""
+    """Runs the blocks compiled inside `applied`. Outside it the model is unchanged, for evaluation and saving."""
 
     def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
         if device.type == "cpu":
@@ -50,18 +50,19 @@ class CompiledBlocks:
     def applied(self) -> Iterator[None]:
         """Run the blocks compiled.
 
-        Backward passes belong inside too, since a backward graph is compiled when it first runs.
+        Run the backward pass inside the `with` block too, because a backward graph is compiled when it first runs.
         """
-        with ExitStack() as undo:
-            undo.enter_context(compiler_settings())
-            undo.enter_context(stock_linear())
+        with compiler_settings(), stock_linear(), ExitStack() as undo:
             for block, forward in self._forwards.items():
                 undo.enter_context(patched(block, "forward", forward))
             yield
 
 
 def _bare_forward(block: nn.Module) -> Callable[..., Any]:
-    """The block's `forward` without transformers' checkpointing, within which one graph break leaves all eager."""
+    """Return the block's `forward` without transformers' checkpointing wrapper.
+
+    Inside that wrapper, a single graph break would make the whole block run eagerly.
+    """
     forward: Any = type(block).forward
     return forward.__wrapped__ if isinstance(block, GradientCheckpointingLayer) else forward  # type: ignore[no-any-return]
 
@@ -69,7 +70,7 @@ def _bare_forward(block: nn.Module) -> Callable[..., Any]:
 def _run(compiled: Callable[..., Any], block: Any, is_trained: bool, *arguments: Any, **options: Any) -> Any:
     states = arguments[0] if arguments else None
     if is_trained and isinstance(states, Tensor) and states.is_floating_point() and not states.requires_grad:
-        # Above frozen embeddings, the first block would need a graph of its own.
+        # After frozen embeddings, the first block's input needs no gradient, which would compile a second graph.
         arguments = (states.detach().requires_grad_(torch.is_grad_enabled()), *arguments[1:])
     call = partial(compiled, block, **options)
     if isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing and torch.is_grad_enabled():

@@ -1,4 +1,4 @@
-"""Liger's Triton kernels for norms, rotary embeddings and MLPs. The loss stays the toolkit's own."""
+"""Apply Liger's Triton kernels for norms, rotary embeddings and MLPs. Liger's loss kernels are not used."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def require_liger(device: torch.device) -> None:
     if device.type != "cuda":
         complete_interpreter()
     elif reason := triton_disabled_reason(device):
-        raise UserError(f"--use_liger_kernel cannot run here: {reason}. Mend that, or drop the flag.")
+        raise UserError(f"--use_liger_kernel cannot run here: {reason}. Fix that, or drop the flag.")
 
 
 def liger_obstacle(model: Any) -> str | None:
@@ -34,10 +34,10 @@ def liger_obstacle(model: Any) -> str | None:
 
 
 class LigerKernels:
-    """Liger's changes to a model, in force within `applied`.
+    """Liger's patches to a model, which are active only inside `applied`.
 
-    Liger rewrites the model's layers and transformers' modules for good, so that no other model of the architecture
-    could run on a CPU again. Its changes are therefore recorded and undone here.
+    Liger permanently patches the model's layers and transformers' Python modules, after which no model of that
+    architecture could run on a CPU. So this class records the patches and undoes them.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -45,27 +45,29 @@ class LigerKernels:
         before = [(vars(owner), dict(vars(owner))) for owner in (*model.modules(), *sources)]
         apply_liger_kernels(model)
         self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        for space, earlier in before:
+        for namespace, earlier in before:
             changed = {
-                name: value for name, value in space.items() if name not in earlier or earlier[name] is not value
+                name: value for name, value in namespace.items() if name not in earlier or earlier[name] is not value
             }
-            # A package gains the modules that Liger has imported.
-            if changed and "__path__" not in space:
-                self._changes.append((space, changed))
-                _restore(space, changed, earlier)
+            # Skip packages: their only changes are the submodules that Liger imported.
+            if changed and "__path__" not in namespace:
+                self._changes.append((namespace, changed))
+                _restore(namespace, changed, earlier)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as undo:
-            for space, changed in self._changes:
-                undo.callback(_restore, space, changed, {name: space[name] for name in changed.keys() & space.keys()})
-                space.update(changed)
+            for namespace, changed in self._changes:
+                undo.callback(
+                    _restore, namespace, changed, {name: namespace[name] for name in changed.keys() & namespace.keys()}
+                )
+                namespace.update(changed)
             yield
 
 
-def _restore(space: dict[str, Any], changed: dict[str, Any], earlier: dict[str, Any]) -> None:
+def _restore(namespace: dict[str, Any], changed: dict[str, Any], earlier: dict[str, Any]) -> None:
     for name in changed:
         if name in earlier:
-            space[name] = earlier[name]
+            namespace[name] = earlier[name]
         else:
-            del space[name]
+            del namespace[name]

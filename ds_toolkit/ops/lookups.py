@@ -1,9 +1,9 @@
-"""fp32 sums for the gradient of a lookup that reads some entries many times, such as a frequent token's embedding.
+"""Sum in fp32 the gradient of a lookup that reads some entries many times, such as a frequent token's embedding.
 
-PyTorch adds the gradients of such repeats one at a time, in the tensor's own type. A sum in bf16 stops growing once it
-is 256 times a term. A hook here first adds each entry's repeats up in fp32, gives the total to one of them and zeros to
-the others, so that PyTorch's own backward pass has nothing left to round. That takes 8 bytes for each element that was
-looked up, for a moment, and no fp32 copy of the table.
+PyTorch adds the gradients of repeated indices one at a time, in the tensor's dtype, and a sum in bf16 stops growing
+once it is 256 times a term. The hook in this module first sums each index's gradients in fp32. It gives the total to
+one occurrence and zeros to the others, so PyTorch's backward pass has nothing left to round. This briefly takes 8 bytes
+for each element that was looked up, and needs no fp32 copy of the table.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def index_select(source: Tensor, dim: int, indices: Tensor) -> Tensor:
 
 
 def sum_table_gradients_in_fp32(model: nn.Module) -> None:
-    """Do the same for the model's trained embedding tables, and for experts' biases, which each token looks up."""
+    """Sum in fp32 the gradients of the trained embedding tables, and of experts' biases, which each token looks up."""
     for module in model.modules():
         has_expert_biases = getattr(module, "has_bias", False) and type(module).__name__.endswith("Experts")
         is_table = isinstance(module, nn.Embedding | lora.Embedding) or has_expert_biases
@@ -34,12 +34,12 @@ def sum_table_gradients_in_fp32(model: nn.Module) -> None:
 
 
 class _LookupWatcher(TorchFunctionMode):
-    """Finds the lookups within a module's forward pass. Only that pass knows the indices of a table of positions."""
+    """Finds the lookups inside a module's forward pass. A position embedding computes its indices only in there."""
 
     is_watching = False
 
     def start(self, *_: Any) -> None:
-        # A compiled graph has a backward pass of its own.
+        # Skip compiled code, for which the compiler generates the backward pass.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.is_watching = True
             self.__enter__()  # type: ignore[no-untyped-call]
@@ -71,9 +71,9 @@ def _summing_repeats(selected: Tensor, dim: int, indices: Tensor, entries: int) 
 
 
 def _merge_repeats(dim: int, indices: Tensor, entries: int, gradient: Tensor) -> Tensor:
-    """Move the gradients of all repeats of an index to one of them. `torch.unique` would wait for the device."""
+    """Move the summed gradient of each repeated index to one occurrence. `torch.unique` would synchronise the GPU."""
     flat = indices.flatten().long()
-    # Of the places that have an index, whichever is written last collects for all.
+    # Among the positions with the same index, the one that `scatter_` writes last receives the sum.
     collectors = flat.new_empty(entries).scatter_(0, flat, torch.arange(len(flat), device=flat.device))[flat]
     terms = gradient.reshape(*gradient.shape[:dim], len(flat), *gradient.shape[dim + indices.dim() :]).float()
     totals = torch.zeros_like(terms).index_add_(dim, collectors, terms)

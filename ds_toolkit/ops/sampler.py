@@ -1,7 +1,7 @@
-"""Sampling groups of completions with transformers' `generate`, each from a random stream of its own.
+"""Sample groups of completions with transformers' `generate`, with a separate random generator per completion.
 
-A prompt is read once, and its cache copied to the group. `generate` then runs in rounds, between which finished
-completions leave the batch.
+Each prompt is prefilled once, and its KV cache is copied for every completion of its group. `generate` then runs in
+rounds, and finished completions leave the batch between rounds.
 """
 
 from collections.abc import Collection, Sequence
@@ -24,22 +24,22 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.cast_experts import experts_cast_once
 
-# A round ends once this share of the batch has finished, since leaving it costs a copy of the cache.
+# A round ends only when this share of the batch has finished, because removing rows copies the KV cache.
 _FINISHED_SHARE = 1 / 16
-# The positions by which a layer's cache grows at a time.
+# The number of positions by which a layer's KV cache grows at a time.
 SPARE_POSITIONS = 64
 
 
 def stream_seed(*key: int) -> int:
-    """The seed of the random stream that these numbers name."""
+    """Derive a generator's seed from a tuple of integers."""
     return int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
 
 
 class OwnStreams(transformers.LogitsProcessor):
-    """Samples each row from its own generator, as the maximum that greedy search then takes.
+    """Samples each row with its own generator, by adding Gumbel noise to the scores for greedy search to maximise.
 
-    p / E with E exponential is largest at a token with probability p. Unlike a search in cumulative sums, that picks
-    another token under rounding only when the two largest are within the rounding of each other.
+    With E drawn from an exponential distribution, the argmax of p / E is each token with its probability p. Unlike
+    sampling from cumulative sums, rounding changes the token only if the two largest values are nearly equal.
     """
 
     def __init__(self, warpers: Any, seeds: Sequence[int], device: torch.device) -> None:
@@ -47,34 +47,37 @@ class OwnStreams(transformers.LogitsProcessor):
         self.streams = [torch.Generator(device).manual_seed(seed) for seed in seeds]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        # A last row may be there only to keep up with other ranks.
+        # The last row may be a dummy that keeps this rank in step with the others. It has no generator.
         noise: Tensor = torch.full_like(scores, 0.5)
         for row, stream in zip(noise, self.streams, strict=False):
             row.uniform_(generator=stream)
-        # A draw of exactly 0 would rule a token out, even the only one that is left.
+        # A draw of exactly 0 would rule a token out, even if it is the only token left.
         return self.warpers(input_ids, scores) - noise.clamp_(min=1e-20).log_().neg_().log_()
 
 
 class Group(NamedTuple):
-    """A prompt, and a seed for each completion that is wanted of it."""
+    """A prompt, and one seed for each completion to sample from it."""
 
     prompt: list[int]
     seeds: list[int]
 
 
 class Completion(NamedTuple):
-    """Sampled tokens, with the end token if they came to one."""
+    """The sampled tokens, including the end token if one was sampled."""
 
     tokens: list[int]
     is_truncated: bool
-    # Summed over its tokens, at the temperature and before `top_p` cuts the distribution.
+    # Both are sums over the tokens, computed after the temperature is applied and before `top_p` is.
     log_probability: float
     entropy: float
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws completions from a model. A completion depends on its prompt and its seed, and on nothing beside it."""
+    """Samples completions from a model.
+
+    A completion depends on its prompt and its seed, never on the rest of the batch.
+    """
 
     model: Any
     device: torch.device
@@ -84,8 +87,8 @@ class Sampler:
     top_p: float
 
     def sample(self, groups: Sequence[Group]) -> list[Completion]:
-        """The completions of these groups, in their order, as one batch."""
-        # The model's own config may have penalties or a top_k, with which samples would not follow the policy.
+        """Sample all completions of these groups in one batch, and return them in order."""
+        # The model's generation config may set penalties or top_k, and then the samples would not follow the policy.
         plain_config = patched(base_model(self.model), "generation_config", transformers.GenerationConfig())
         with plain_config, experts_cast_once(self.model):
             return self._sample(groups)
@@ -99,13 +102,13 @@ class Sampler:
         read = self._generate(tokens, mask, 1, output_logits=True)
         cache = _with_room(read.cache)
         # For each completion in the batch, its row in the cache.
-        places = torch.tensor([at for at, group in enumerate(groups) for _ in group.seeds], device=self.device)
+        places = torch.tensor([index for index, group in enumerate(groups) for _ in group.seeds], device=self.device)
         draws = _Draws(self, [seed for group in groups for seed in group.seeds])
         made = draws(None, read.logits[0][places]).argmax(dim=1, keepdim=True)
         live, done = list(range(len(places))), dict[int, Completion]()
         while True:
             for number, new, figures in zip(live, made.tolist(), draws.figures(), strict=True):
-                end = next((at + 1 for at, token in enumerate(new) if token in self.ends), None)
+                end = next((index + 1 for index, token in enumerate(new) if token in self.ends), None)
                 if end or len(new) == self.max_length:
                     done[number] = Completion(new[:end], end is None, *figures[:end].sum(axis=0).tolist())
             stays = [number not in done for number in live]
@@ -116,14 +119,14 @@ class Sampler:
             draws.keep(stays)
             places, length = torch.arange(len(live), device=self.device), made.shape[1]
             options = {"logits_processor": [draws], "stopping_criteria": [_SomeFinished(self.ends, made)]}
-            # Given a mask that is longer than its tokens, `generate` takes those for all that the cache lacks.
+            # If the mask is longer than the input ids, `generate` treats the ids as the tokens that are not yet cached.
             seen = pad(mask, (0, length), value=1)
             with continuing(base_model(self.model)):
                 more = self._generate(made[:, -1:], seen, self.max_length - length, cache=cache, **options)
             made = torch.cat([made, more.sequences[:, 1:]], dim=1)
 
     def _generate(self, tokens: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
-        # Without an end token of its own, `generate` stops only where it is told to.
+        # No end token is set, so `generate` stops only at `count` tokens or by the stopping criteria.
         return self.model.generate(
             input_ids=tokens,
             attention_mask=mask,
@@ -137,7 +140,7 @@ class Sampler:
 
 
 class _Draws(OwnStreams):
-    """Samples the next tokens, and notes their log-probabilities and the entropy of what they were drawn from."""
+    """Samples the next tokens, and records each token's log-probability and the entropy of its distribution."""
 
     def __init__(self, sampler: Sampler, seeds: list[int]) -> None:
         warpers = [transformers.TopPLogitsWarper(sampler.top_p)] if sampler.top_p < 1 else []
@@ -154,17 +157,17 @@ class _Draws(OwnStreams):
         return perturbed
 
     def figures(self) -> NDArray[np.float64]:
-        """Both figures of all tokens so far, as (row, token, 2)."""
+        """Return the log-probability and the entropy of all tokens so far, as (row, token, 2)."""
         self._figures = [torch.cat(self._figures, dim=1)]
         return self._figures[0].cpu().double().numpy()
 
     def keep(self, stays: list[bool]) -> None:
         self.streams = list(compress(self.streams, stays))
-        self._figures = [each[stays] for each in self._figures]
+        self._figures = [history[stays] for history in self._figures]
 
 
 class _SomeFinished(transformers.StoppingCriteria):
-    """Ends a round for all rows once enough of them have come to an end token."""
+    """Ends a round for all rows once enough rows have sampled an end token."""
 
     def __init__(self, ends: Collection[int], tokens: Tensor) -> None:
         self.ends = tokens.new_tensor(list(ends))
@@ -185,33 +188,37 @@ def _with_room(cache: Any) -> Any:
 
 
 class _RoomyLayer(DynamicLayer):
-    """A layer's keys and values with room for more. transformers' own copies them all for each new token."""
+    """A layer's KV cache with spare capacity.
 
-    _rooms: tuple[Tensor, ...] = ()
+    transformers' `DynamicLayer` copies the whole cache for each new token.
+    """
+
+    _buffers: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
-        if not self._rooms or end > self._rooms[0].shape[-2]:
+        if not self._buffers or end > self._buffers[0].shape[-2]:
             self._move(None, end)
-        for room, states in zip(self._rooms, (key_states, value_states), strict=True):
-            room[:, :, start:end] = states
-        self.keys, self.values = (room[:, :, :end] for room in self._rooms)
+        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer[:, :, start:end] = states
+        self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self._move(beam_idx, self.get_seq_length())
 
     def _move(self, rows: Tensor | None, length: int) -> None:
-        """Copy these rows, or all, to where they have more than this length."""
+        """Copy these rows (all rows if None) into new buffers with `length` positions plus the spare capacity."""
         assert self.keys is not None and self.values is not None
-        rooms, filled = [], self.get_seq_length()
+        buffers, filled = [], self.get_seq_length()
         for states in (self.keys, self.values):
             count, heads, _, width = states.shape
-            # Under autocast keys come in fp32, and attention would round them to the values' type each time.
-            rooms.append(
+            # Store keys in the values' dtype. Under autocast they arrive in fp32, and attention would cast them every
+            # time.
+            buffers.append(
                 self.values.new_empty(count if rows is None else len(rows), heads, length + SPARE_POSITIONS, width)
             )
-            rooms[-1][:, :, :filled] = states if rows is None else states[rows]
-        self._rooms = tuple(rooms)
-        self.keys, self.values = (room[:, :, :filled] for room in rooms)
+            buffers[-1][:, :, :filled] = states if rows is None else states[rows]
+        self._buffers = tuple(buffers)
+        self.keys, self.values = (buffer[:, :, :filled] for buffer in buffers)

@@ -1,7 +1,7 @@
-"""Each block's MLP on a slice of the tokens at a time, so that its wide activations never exist for all of them.
+"""Run each block's MLP on one slice of the tokens at a time, so that its wide activations never exist for all tokens.
 
-Each slice is checkpointed. Autograd then adds the slices' gradients up before it hands a weight's to DDP or ZeRO, which
-DeepSpeed's own `TiledMLP` does for ZeRO alone.
+Each slice is checkpointed. Autograd sums the slices' gradients before it passes a weight's gradient to DDP or ZeRO.
+DeepSpeed's `TiledMLP` does that only for ZeRO.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,13 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.inspect.blocks import blocks_of
 
-# An MLP holds about six tensors of up to four times the states' width. An eighth of that is less than attention holds.
+# An MLP holds about six tensors of up to four times the hidden size. An eighth of that is less than attention holds.
 SLICES = 8
 _NAMES = ("mlp", "feed_forward", "ffn", "DenseReluDense")
 
 
 def mlps_of(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules of the blocks that transformers names as MLPs, which may be mixtures of experts."""
+    """Return the outermost modules inside the blocks that have an MLP's name. They may be mixtures of experts."""
 
     def within(module: nn.Module) -> list[nn.Module]:
         children = module.named_children()
@@ -33,7 +33,7 @@ def mlps_of(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def tiled_mlps(mlps: list[nn.Module]) -> Iterator[None]:
-    """Run these MLPs in slices. Backward passes belong inside too, since they may recompute a block."""
+    """Run these MLPs in slices. Run the backward pass inside the `with` block too, since it may recompute a block."""
     with ExitStack() as undo:
         for mlp in mlps:
             undo.enter_context(patched(mlp, "forward", partial(_in_slices, mlp.forward)))
@@ -41,7 +41,7 @@ def tiled_mlps(mlps: list[nn.Module]) -> Iterator[None]:
 
 
 class UntileableError(Exception):
-    """The MLP takes or returns more than the states of its tokens."""
+    """The MLP takes or returns something other than one tensor of hidden states."""
 
 
 def _in_slices(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Tensor:

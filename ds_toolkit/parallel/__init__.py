@@ -1,1 +1,1 @@
-"""Spreading one unmodified model over devices: maps, stages and tensor shards."""
+"""Spread an unmodified model over devices: device maps, pipeline stages, tensor shards and expert shards."""

@@ -1,4 +1,4 @@
-"""Which device each block lives on: a user's map checked, or one chosen to fit."""
+"""Assign each block to a device: validate a user's device map, or choose a placement that fits in memory."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,15 +18,15 @@ _FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0
 
 @dataclass(frozen=True)
 class Footprint:
-    """What training keeps on a device besides one copy of the weights."""
+    """The assumptions from which the training memory of a span of blocks is estimated."""
 
-    # fp32 weights, gradients and Adam's two moments; mixed precision comes to the same.
+    # The default is for fp32 weights, gradients and Adam's two moments. Mixed precision needs the same total.
     bytes_per_weight: float = 16
     bytes_per_activation: float = 4
     tokens: int = 1024
     # Under the one-forward-one-backward schedule, stage s of S holds the activations of S - s micro-batches.
     is_pipelined: bool = False
-    # The share of the blocks that keep their activations. The others have them one at a time.
+    # The share of blocks that keep their activations. The others are recomputed, one block at a time.
     keeping: float = 1.0
 
     def bytes_of(self, anatomy: Anatomy, span: range, stages_from_here: int) -> float:
@@ -44,22 +44,25 @@ class Placement:
     devices: list[int]
 
     def runs(self) -> list[tuple[int, range]]:
-        """Each unbroken run of blocks on one device."""
+        """Return the device and the block range of each run of consecutive blocks on one device."""
         runs = [(device, list(run)) for device, run in groupby(range(len(self.devices)), self.devices.__getitem__)]
         return [(device, range(run[0], run[-1] + 1)) for device, run in runs]
 
     def blocks_outside(self, device: int) -> list[str]:
-        """The paths of the blocks on other devices than this one."""
-        return [block.path for block, at in zip(self.anatomy.blocks, self.devices, strict=True) if at != device]
+        """Return the paths of the blocks that are not on this device."""
+        return [block.path for block, owner in zip(self.anatomy.blocks, self.devices, strict=True) if owner != device]
 
     def part_devices(self) -> dict[str, int]:
-        """Each part's device within one process. Parts that share a weight go with the first of them."""
+        """Return each part's device, for a model in one process.
+
+        Parts that share a weight go where the first one is.
+        """
         anatomy = self.anatomy
         homes: dict[str, int] = {}
         devices: dict[str, int] = {}
         for block, device in zip(anatomy.blocks, self.devices, strict=True):
             others = sorted(block.surroundings - devices.keys() - {anatomy.head})
-            # A decoder adds its positions to its tied token embeddings, so the modules between blocks stay together.
+            # Keep the modules between blocks together: a decoder adds position embeddings to its tied token embeddings.
             for group in ([block.path], others, block.surroundings & {anatomy.head}):
                 weights = [weight for part in group for weight in anatomy.parts[part].values()]
                 home = next((homes[weight] for weight in weights if weight in homes), device)
@@ -68,6 +71,7 @@ class Placement:
         return devices
 
     def table(self, labels: Sequence[object], copies_tied_weights: bool) -> str:
+        """Format a table of each device's blocks, parameter count, share of the compute and other modules."""
         anatomy = self.anatomy
         blocks = {block.path for block in anatomy.blocks}
         total_flops = sum(block.flops for block in anatomy.blocks) or 1
@@ -77,7 +81,9 @@ class Placement:
             parts = {part for part, owner in self.part_devices().items() if owner == device}
             if copies_tied_weights:
                 parts = {part for span in spans for part in anatomy.parts_of(span)}
-            elements = sum(anatomy.elements[w] for w in {w for part in parts for w in anatomy.parts[part].values()})
+            elements = sum(
+                anatomy.elements[name] for name in {name for part in parts for name in anatomy.parts[part].values()}
+            )
             ranges = []
             for span in spans:
                 for stack, members in groupby((anatomy.blocks[index] for index in span), lambda block: block.stack):
@@ -91,6 +97,7 @@ class Placement:
 
 
 def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> Placement:
+    """Return the placement that a user's device map describes. Refuse a map that is malformed or cannot work."""
     depths = Counter(block.stack for block in anatomy.blocks)
     if not isinstance(device_map, Mapping):
         raise UserError(f"The device map is not a mapping. {_FORMS}")
@@ -132,7 +139,7 @@ def explicit_placement(anatomy: Anatomy, device_map: Any, device_count: int) -> 
 
 def _require_layers(device: object, layers: Any) -> None:
     is_list = isinstance(layers, list | tuple | range)
-    # A slice, since a range may be too long even for `len`.
+    # Test with a slice, because `len` overflows on a huge range.
     if is_list and layers[MOST_VALUES:]:
         raise UserError(f"The device map gives device {device} more than {MOST_VALUES:,} layers. Name the model's own.")
     if not is_list or any(type(layer) is not int for layer in layers):
@@ -141,10 +148,11 @@ def _require_layers(device: object, layers: Any) -> None:
 
 
 def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:
-    """Choose one run of blocks for each device.
+    """Choose one span of consecutive blocks for each device.
 
-    A pipeline is as fast as its slowest stage, so among cuts that fit it takes the one that balances compute. Without
-    pipelining, time does not depend on the cuts, and they leave the fullest device as much room as possible.
+    A pipeline is as fast as its slowest stage, so among the cuts that fit in memory, choose those that balance compute
+    best. Without pipelining, speed does not depend on the cuts, so choose those that leave the most headroom on the
+    device that is closest to full.
     """
     count, stages = len(anatomy.blocks), len(capacities)
 
@@ -159,7 +167,7 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
 
     @cache
     def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:
-        """The least worst cost of the stages from this one on, with their spans."""
+        """Return the spans for this and all later stages that minimise the highest stage cost, with that cost."""
         if stage == stages - 1:
             return cost(stage, range(start, count)), [range(start, count)]
         options = [

@@ -1,13 +1,12 @@
-"""Naive model parallelism in one process: modules live on several devices, and their inputs follow by hooks.
+"""Naive model parallelism in one process: put modules on several devices, and move their inputs with hooks.
 
-accelerate's dispatch has the same shape, but it copies every argument at every module. For a decoder that is the
-encoder's whole output, once per layer and generated token. These hooks copy a tensor to a device once.
+accelerate's `dispatch_model` works the same way, but it copies every argument at every module. For a decoder, that
+copies the encoder's whole output once per layer and generated token. These hooks copy a tensor to a device only once.
 """
 
 from collections import UserDict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,12 +27,6 @@ from ds_toolkit.utils import hardware
 Module = TypeVar("Module", bound=nn.Module)
 
 
-@dataclass(frozen=True)
-class _Dispatch:
-    table: str
-    hooks: ExitStack
-
-
 def parallelize(
     model: Module,
     device_map: Mapping[Any, Any] | None = None,
@@ -51,7 +44,7 @@ def parallelize(
             "There is no GPU to spread the model over. On CPU ranks, use `train --strategy mp --devices N`."
         )
     if any(device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count() for device in targets):
-        raise UserError(f"Of the devices {devices}, only {torch.cuda.device_count()} GPUs exist. Name those.")
+        raise UserError(f"Of the devices {devices}, only {torch.cuda.device_count()} GPUs exist. Name only those GPUs.")
     base = base_model(model)
     anatomy = trace_anatomy(traceable_meta_model(type(base), base.config), TypicalRow())
     if device_map is not None:
@@ -72,29 +65,32 @@ def deparallelize(model: Module) -> Module:
 
 
 def placement_table(model: nn.Module) -> str:
-    """What lives where in a parallelised model."""
-    dispatch = vars(base_model(model)).get("ds_toolkit_dispatch")
-    if dispatch is None:
+    """Return a table of the blocks and modules on each device of a parallelised model."""
+    table = vars(base_model(model)).get("ds_toolkit_placement_table")
+    if table is None:
         raise UserError("This model is not spread over devices. Call parallelize(model) first.")
-    return str(dispatch.table)
+    return str(table)
 
 
 def _remove_hooks(model: nn.Module) -> bool:
     base = base_model(model)
-    if "ds_toolkit_dispatch" not in vars(base):
+    if "ds_toolkit_hooks" not in vars(base):
         return False
-    base.ds_toolkit_dispatch.hooks.close()
+    base.ds_toolkit_hooks.close()
     if base.config.is_encoder_decoder:
-        # `generate` adds one of accelerate's wherever it sees a device map.
+        # `generate` adds an accelerate hook to the encoder of any model that has a device map.
         remove_hook_from_module(base.get_encoder())
-    del base.ds_toolkit_dispatch, base.main_device, base.hf_device_map
+    del base.ds_toolkit_hooks, base.ds_toolkit_placement_table, base.main_device, base.hf_device_map
     return True
 
 
 def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -> None:
+    """Move each part of the model to its device, and add the hooks that move inputs and outputs."""
     _remove_hooks(model)
-    base, courier, hooks = base_model(model), _Courier(), ExitStack()
-    device_of = {base.get_submodule(part): devices[index] for part, index in placement.part_devices().items()}
+    base, mover, hooks = base_model(model), _Courier(), ExitStack()
+    # transformers and accelerate do not move a model that has this attribute.
+    base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
+    device_of = {base.get_submodule(part): device for part, device in base.hf_device_map.items()}
     main = devices[placement.devices[0]]
     head_device = device_of.get(base.get_output_embeddings(), main)
     moved: dict[Tensor, Tensor] = {}
@@ -105,7 +101,7 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
             for name, tensor in slots.items():
                 if tensor is not None:
                     if tensor not in moved:
-                        # What the model itself holds, such as BART's bias, goes onto the logits.
+                        # A buffer of the top-level model, such as BART's bias, is added to the logits.
                         is_beside_head = module is base and slots is buffer_slots(module)
                         moved[tensor] = _on_device(tensor, head_device if is_beside_head else device)
                     slots[name] = moved[tensor]
@@ -113,16 +109,14 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
             move(child, device)
 
     move(base, main)
-    # `generate` calls the encoder by itself.
+    # `generate` calls the encoder directly, so the encoder needs a hook too.
     entrances = [model, base, *([base.get_encoder()] if base.config.is_encoder_decoder else [])]
     for module, device in (dict.fromkeys(entrances, main) | device_of).items():
-        hooks.enter_context(module.register_forward_pre_hook(partial(courier.bring_inputs, device), with_kwargs=True))
+        hooks.enter_context(module.register_forward_pre_hook(partial(mover.bring_inputs, device), with_kwargs=True))
     for module in dict.fromkeys(entrances[:2]):
-        hooks.enter_context(module.register_forward_hook(lambda _module, _inputs, output: courier.bring(output, main)))
-    base.main_device = main
-    # transformers and accelerate leave a model that has this where it is.
-    base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
-    base.ds_toolkit_dispatch = _Dispatch(placement.table(devices, copies_tied_weights=False), hooks)
+        hooks.enter_context(module.register_forward_hook(lambda _module, _inputs, output: mover.bring(output, main)))
+    base.main_device, base.ds_toolkit_hooks = main, hooks
+    base.ds_toolkit_placement_table = placement.table(devices, copies_tied_weights=False)
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -131,9 +125,10 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class _Courier:
-    """Copies a module's inputs to its device.
+    """Copies a module's inputs to the module's device.
 
-    Remembers each copy for as long as its original lives. A cache is no tensor, so each layer's stays in place.
+    Each copy is cached for as long as its original tensor lives. A KV cache is not a tensor, so it is never copied, and
+    each layer's keys and values stay on that layer's device.
     """
 
     def __init__(self) -> None:
@@ -143,7 +138,7 @@ class _Courier:
         return _Courier, ()
 
     def bring_inputs(self, device: torch.device, _module: nn.Module, arguments: Any, options: Any) -> Any:
-        # Some blocks write into such a mapping for later ones to read, so it must stay the same object.
+        # Some blocks write into a `UserDict` argument for later blocks to read, so it must stay the same object.
         shared = {name: value for name, value in options.items() if isinstance(value, UserDict)}
         for mapping in shared.values():
             mapping.data.update(self.bring(mapping.data, device))

@@ -1,4 +1,4 @@
-"""Expert parallelism through DeepSpeed's AutoEP, which puts a layer of its own in place of each mixture."""
+"""Expert parallelism through DeepSpeed's AutoEP, which replaces each mixture-of-experts layer with its own layer."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ from ds_toolkit.models.experts import expert_count, fused_experts
 FAMILIES = ("deepseek_v2", "deepseek_v3", "minimax_m3_vl_text", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe")
 _REMEDY = "Use --expert_parallel 1: ZeRO-3 shards the experts too."
 _PROBED_TOKENS = 64
-# The share of tokens that must agree, in fp32 and with coarser rounding, which sends more of them to other experts.
+# The share of tokens whose outputs must agree: in fp32, and in lower precision, where rounding reroutes more tokens.
 _SHARE_IN_FP32, _SHARE_IN_NOISE = 0.95, 0.75
 
 
 def require_divisible_experts(model: Any, size: int) -> None:
-    """Refuse a meta model whose experts AutoEP cannot divide among so many ranks, exactly."""
+    """Refuse a meta model whose experts AutoEP cannot divide among `size` ranks without changing its results."""
     config, count = model.config, expert_count(model)
     if not count:
         refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {config.model_type} model"})
@@ -40,12 +40,15 @@ def require_divisible_experts(model: Any, size: int) -> None:
 
 def autoep_config(model: Any, size: int, device: torch.device, precision: str) -> dict[str, Any]:
     require_divisible_experts(model, size)
-    # A GPU's grouped products take bf16 only, which also rules out cards before Ampere.
+    # On a GPU, `grouped_mm` supports only bf16, which also rules out GPUs older than Ampere.
     return {"enabled": True, "autoep_size": size, "use_grouped_mm": device.type == "cpu" or precision == "bf16"}
 
 
 class ExpertShards:
-    """What AutoEP replaces in a model. It is made before the engine, to check that and to name its tensors after."""
+    """A record of the layers that AutoEP replaces. Create it before the engine.
+
+    Afterwards it checks AutoEP's layers against the originals, and maps their tensor names back to the original names.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -65,16 +68,16 @@ class ExpertShards:
         return states.flatten(0, -2).float().cpu()
 
     def verify(self, comparison: Comparison) -> None:
-        """Refuse AutoEP's layers if they compute something else, on all ranks together."""
+        """Refuse AutoEP's layers if their output differs from the original layer's. All ranks must call this."""
         if not all(is_autoep_layer(self.model.get_submodule(path)) for path in self._names):
             raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
-        # The model's own layer is gone by now, so the noise is measured on AutoEP's.
-        own, replaced = Probe(lambda: self._expected), Probe(self._run_first_layer)
-        if not comparison.agree(own, replaced, _are_most_close, _SHARE_IN_NOISE):
+        # The original layer no longer exists, so the rounding noise is measured on AutoEP's layer.
+        original, replaced = Probe(lambda: self._expected), Probe(self._run_first_layer)
+        if not comparison.agree(original, replaced, _are_most_close, _SHARE_IN_NOISE):
             raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
 
     def original_name(self, name: str) -> str:
-        """The name in the stock model of the tensor that this one is, or is a part of."""
+        """Return the name in the original model of the tensor that AutoEP's tensor `name` is, or is a part of."""
         path = next((path for path in self._names if name.startswith(f"{path}.")), None)
         if path is None:
             return name
@@ -84,16 +87,16 @@ class ExpertShards:
         if first in ("router", "gate"):
             candidates = [f"gate.{rest[-1]}", rest[-1]]
         else:
-            candidates = [".".join([each, *rest]) for each in (first, first.replace("experts", "expert"))]
-        return f"{path}.{next(each for each in candidates if each in self._names[path])}"
+            candidates = [".".join([key, *rest]) for key in (first, first.replace("experts", "expert"))]
+        return f"{path}.{next(key for key in candidates if key in self._names[path])}"
 
 
-def _are_most_close(own: Tensor, replaced: Tensor) -> bool:
-    errors = (replaced - own).norm(dim=-1) / own.norm(dim=-1)
+def _are_most_close(original: Tensor, replaced: Tensor) -> bool:
+    errors = (replaced - original).norm(dim=-1) / original.norm(dim=-1)
     return bool(errors.quantile(_SHARE_IN_FP32) <= FP32_TOLERANCE)
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:
-    """The parameters that AutoEP will divide, and the options by which ZeRO knows their group in the optimizer."""
-    divided = {each for path in fused_experts(model) for each in model.get_submodule(path).parameters()}
+    """Return the parameters that AutoEP will divide, and the options that mark their optimizer group for ZeRO."""
+    divided = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
     return divided, {"moe": True, "name": f"ep_size_{size}"}

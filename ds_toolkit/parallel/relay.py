@@ -1,6 +1,7 @@
-"""Inference on stages: every rank runs the same call, and each module's owner sends its result to the rest.
+"""Inference on pipeline stages: every rank makes the same call, and each module's owner broadcasts the output.
 
-Within a relay the model behaves on every rank as if it were whole, so evaluation and `generate` work as they are.
+Inside `relay`, the model behaves on every rank as if the rank had all of it, so evaluation and `generate` work
+unchanged.
 """
 
 from collections.abc import Iterator
@@ -22,40 +23,47 @@ from ds_toolkit.parallel.stage import Stage, skipped
 
 @contextmanager
 def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> Iterator[None]:
-    """Run inference across stages within this.
+    """Make the model run inference across all pipeline stages inside the `with` block.
 
-    `ranks` are those of this replica's stages, in order, and `group` is theirs.
+    `ranks` are the ranks of this replica's stages, in order, and `group` is their process group.
     """
     anatomy, base = stage.anatomy, base_model(stage.model)
     owners = [number for number, span in enumerate(stage.spans) for _ in span]
 
     def share(output: Any, owner: int) -> Any:
         is_mine = owner == stage.index
-        outline = [tree_map(lambda v: v.to("meta") if isinstance(v, Tensor) else None, output) if is_mine else None]
-        dist.broadcast_object_list(outline, ranks[owner], group)
-        if isinstance(outline[0], Exception):
-            raise outline[0]
+        spec = [tree_map(lambda v: v.to("meta") if isinstance(v, Tensor) else None, output) if is_mine else None]
+        dist.broadcast_object_list(spec, ranks[owner], group)
+        if isinstance(spec[0], Exception):
+            raise spec[0]
         if not is_mine:
-            output = tree_map_only(Tensor, lambda v: torch.empty(v.shape, dtype=v.dtype, device=device), outline[0])
+            output = tree_map_only(Tensor, lambda v: torch.empty(v.shape, dtype=v.dtype, device=device), spec[0])
         for value in tree_leaves(output):
             if isinstance(value, Tensor):
                 dist.broadcast(value.contiguous(), ranks[owner], group)
         return output
 
     def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        outline, slots = anatomy.blocks[index], by_slot(arguments, options)
+        info, slots = anatomy.blocks[index], by_slot(arguments, options)
         if owners[index] == stage.index:
             try:
                 output = block(*arguments, **options)
             except Exception as error:
-                # The others wait for this stage's result. A check may catch the error, and all must then go on alike.
+                # The other stages are waiting for this result. Send them the error, so that all ranks take the same
+                # path if a start-up check catches it.
                 dist.broadcast_object_list([error], ranks[stage.index], group)
                 raise
         else:
-            output = skipped(outline, slots)
-            _lengthen_cache(slots, outline.index)
-        following = [(owners[at], anatomy.blocks[at].stack) for at in range(index + 1, len(owners))[:1]]
-        return output if following == [(owners[index], outline.stack)] else share(output, owners[index])
+            output = skipped(info, slots)
+            _lengthen_cache(slots, info.index)
+        # Broadcast only if the next block is on another stage or in another stack, or if there is none.
+        following = index + 1
+        if following < len(owners) and (owners[following], anatomy.blocks[following].stack) == (
+            owners[index],
+            info.stack,
+        ):
+            return output
+        return share(output, owners[index])
 
     def share_result(owner: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         return share(output, owner)
@@ -65,21 +73,21 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
         seed = torch.randint(2**31, (), device=device)
         dist.broadcast(seed, ranks[0], group)
         torch.manual_seed(int(seed))
-        parts_by_stage = [anatomy.parts_of(span) for span in stage.spans]
         for part in anatomy.parts.keys() - anatomy.everywhere - {block.path for block in anatomy.blocks}:
-            owner = next(number for number, parts in enumerate(parts_by_stage) if part in parts)
+            owner = next(number for number, parts in enumerate(stage.parts_by_stage) if part in parts)
             module = base.get_submodule(part)
             undo.enter_context(module.register_forward_hook(partial(share_result, owner), prepend=True))
-            if part not in parts_by_stage[stage.index]:
+            if part not in stage.parts_by_stage[stage.index]:
                 undo.enter_context(patched(module, "forward", lambda *_, **__: None))
         undo.enter_context(stage.intercepting(call))
         yield
 
 
 def _lengthen_cache(slots: dict[Any, Any], layer: int) -> None:
-    """Keep a skipped layer's cache as long as the others'.
+    """Grow a skipped layer's KV cache to the same length as the other layers' caches.
 
-    Positions and masks come from the cache's length, so a skipped layer keeps one number per token in it.
+    transformers derives positions and masks from the cache's length, so a skipped layer stores one dummy number per
+    token.
     """
     cache = next((value for value in slots.values() if isinstance(value, Cache)), None)
     cache = getattr(cache, "self_attention_cache", cache)

@@ -1,12 +1,13 @@
-"""One rank's stage of an unmodified model.
+"""Run one pipeline stage of an unmodified model.
 
-Every stage runs the model's own forward pass. Earlier stages' blocks are skipped; at the stage's first block, received
-tensors replace the arguments that depend on earlier weights; at the next stage's first block, those arguments are taken
-and the pass ends. Whatever stands in for another stage's work is NaN, so using it by mistake cannot go unseen.
+Every stage runs the model's own forward pass, and skips the blocks of earlier stages. At the stage's first block, the
+received tensors replace the arguments that depend on earlier weights. At the next stage's first block, those arguments
+are captured for sending, and the pass ends. Every placeholder for another stage's weights or outputs is NaN, so a use
+by mistake always shows.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,8 @@ from ds_toolkit.models.inspect.meta_model import separate_aliases
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.parallel.device_map import Placement
 
-# All crossing tensors as one, since the engine runs a backward pass for each; and a row of dtype and shape for each.
+# What a stage sends. The first tensor is all the values concatenated, because DeepSpeed's engine runs one backward pass
+# per tensor. The second has a row with the dtype and the shape of each value.
 Parcel = tuple[Tensor, Tensor]
 BlockCall = Callable[[int, nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -27,51 +29,52 @@ _MAX_DIMENSIONS = 6
 
 
 class Stage(nn.Module):
-    """One stage of a model. It takes the other stages' parameters out, so that `parameters()` are its own."""
+    """One pipeline stage of a model. It removes the other stages' parameters, so `parameters()` yields only its own."""
 
     def __init__(self, model: nn.Module, placement: Placement, index: int, device: torch.device) -> None:
         super().__init__()
         self.model, self.anatomy, self.index = model, placement.anatomy, index
         self.spans = [span for _, span in placement.runs()]
         self.span = self.spans[index]
-        base, own_parts = base_model(model), self.anatomy.parts_of(self.span)
+        self.parts_by_stage = [self.anatomy.parts_of(span) for span in self.spans]
+        base = base_model(model)
         separate_aliases(base)
-        # Weights that several stages hold (None if not this one), with those stages: their gradients must be summed.
-        parts_by_stage = [self.anatomy.parts_of(span) for span in self.spans]
+        # Each trained weight that several stages hold, with those stages, whose gradients must be summed. The weight is
+        # None if this stage does not hold it.
         self.shared: list[tuple[nn.Parameter | None, list[int]]] = []
         self._absent: list[tuple[nn.Module, str, nn.Parameter, Tensor]] = []
         for parameter, names in _names_by_parameter(base).items():
             parts = [owning_part(name, self.anatomy.parts) for name in names]
-            holders = [stage for stage, held in enumerate(parts_by_stage) if held.intersection(parts)]
+            holders = [stage for stage, held in enumerate(self.parts_by_stage) if held.intersection(parts)]
             if len(holders) > 1 and parameter.requires_grad:
                 self.shared.append((parameter if index in holders else None, holders))
-            outline = (
+            placeholder = (
                 parameter if index in holders else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
             )
             for name, part in zip(names, parts, strict=True):
-                if part not in own_parts:
+                if part not in self.parts_by_stage[index]:
                     path, _, slot = name.rpartition(".")
-                    poison = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(parameter.shape)
-                    self._absent.append((base.get_submodule(path), slot, outline, poison))
+                    nans = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(parameter.shape)
+                    self._absent.append((base.get_submodule(path), slot, placeholder, nans))
         self._remove_absent()
         for number, block in enumerate(self.anatomy.blocks):
             if number not in self.span:
-                # These were never loaded, and must not be saved in place of their owner's.
+                # This block's buffers were never loaded, so they must not be saved in place of the owning stage's.
                 for module in base.get_submodule(block.path).modules():
                     non_persistent_buffer_names(module).update(buffer_slots(module))
-        # The engine calls `forward` once per micro-batch, in order; each of these runs the model on one.
+        # One function per micro-batch, which runs the model on it. The engine's calls of `forward` take them in order.
         self.pending: Iterator[Callable[[], Tensor]] = iter(())
 
     def _remove_absent(self) -> None:
-        for module, slot, _, poison in self._absent:
+        for module, slot, _, nans in self._absent:
             delattr(module, slot)
-            setattr(module, slot, poison)
+            setattr(module, slot, nans)
 
     @contextmanager
     def outlined(self) -> Iterator[None]:
-        """Put the other stages' parameters back, without data, for code that counts or names them."""
-        for module, slot, outline, _ in self._absent:
-            setattr(module, slot, outline)
+        """Temporarily restore the other stages' parameters, without data, for code that counts or names parameters."""
+        for module, slot, placeholder, _ in self._absent:
+            setattr(module, slot, placeholder)
         try:
             yield
         finally:
@@ -81,41 +84,40 @@ class Stage(nn.Module):
     def intercepting(self, call: BlockCall) -> Iterator[None]:
         """Route the model's calls of its blocks through `call`.
 
-        Hooks would not do: activation checkpointing runs them again, after the micro-batch that they served is gone.
+        Hooks would not work: activation checkpointing runs them again later, when their micro-batch is gone.
         """
         base = base_model(self.model)
-        places = [block.path.rpartition(".") for block in self.anatomy.blocks]
-        slots = [(child_slots(base.get_submodule(stack)), name) for stack, _, name in places]
-        blocks = [members[name] for members, name in slots]
-        for index, (members, name) in enumerate(slots):
-            members[name] = _StandIn(blocks[index], partial(call, index, blocks[index]))
-        try:
+        with ExitStack() as undo:
+            for index, info in enumerate(self.anatomy.blocks):
+                stack, _, name = info.path.rpartition(".")
+                members: Any = child_slots(base.get_submodule(stack))
+                undo.callback(members.update, {name: members[name]})
+                members[name] = _StandIn(members[name], partial(call, index, members[name]))
             yield
-        finally:
-            for (members, name), block in zip(slots, blocks, strict=True):
-                members[name] = block
 
     def forward(self, received: Any) -> Tensor | Parcel:
-        """Run this stage. The last returns the loss, and the others a parcel for the next."""
+        """Run this stage. The last stage returns the loss, and any other stage returns a `Parcel` for the next."""
         replacements: list[tuple[Any, Tensor]] = []
 
         def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-            outline = self.anatomy.blocks[index]
+            info = self.anatomy.blocks[index]
             slots = by_slot(arguments, options)
             if index < self.span.start:
-                return skipped(outline, slots)
+                return skipped(info, slots)
             # Later blocks get some of the same tensors again, such as the encoder's output.
             slots = {
                 slot: next((new for old, new in replacements if old is value), value) for slot, value in slots.items()
             }
             if index == self.span.start > 0:
-                for slot, tensor in zip(outline.crossing, _unpack(received), strict=True):
+                for slot, tensor in zip(info.crossing, _unpack(received), strict=True):
                     if slots[slot] is not None:
                         replacements.append((slots[slot], tensor))
                     slots[slot] = tensor
             if index == self.span.stop:
-                raise _StageEnd([slots[slot] for slot in outline.crossing])
-            return block(*(slots[at] for at in range(len(arguments))), **{name: slots[name] for name in options})
+                raise _StageEnd([slots[slot] for slot in info.crossing])
+            return block(
+                *(slots[position] for position in range(len(arguments))), **{name: slots[name] for name in options}
+            )
 
         try:
             with self.intercepting(call):
@@ -125,6 +127,7 @@ class Stage(nn.Module):
 
 
 def skipped(block: Block, slots: dict[Slot, Any]) -> Any:
+    """Return a NaN output for a block that this stage does not run."""
     hidden = torch.full_like(next(iter(slots.values())), torch.nan)
     return (hidden, *[None] * (block.arity - 1)) if block.arity else hidden
 
@@ -134,7 +137,7 @@ class _StageEnd(Exception):  # noqa: N818 (control flow, not an error)
 
 
 class _StandIn(nn.Module):
-    """Takes a block's place, and passes on its attributes and its modules.
+    """Replaces a block in its module list, and forwards attribute and submodule lookups to the block.
 
     Models read attributes of their blocks, such as the kind of attention.
     """
@@ -162,7 +165,8 @@ def _names_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def _pack(tensors: list[Tensor]) -> Parcel:
     rows = [[_DTYPES.index(t.dtype), *t.shape, *[-1] * (_MAX_DIMENSIONS - t.dim())] for t in tensors]
-    # A weight that crosses as it is, like DeBERTa's positions, would keep the engine's buffer as its gradient.
+    # Copy leaf tensors. A weight that is sent unchanged, like DeBERTa's position embeddings, would otherwise keep the
+    # engine's buffer as its gradient.
     tensors = [tensor * 1 if tensor.is_leaf else tensor for tensor in tensors]
     return torch.cat([tensor.flatten() for tensor in tensors]), torch.tensor(rows, device=tensors[0].device)
 

@@ -1,4 +1,7 @@
-"""Which layers DeepSpeed's AutoTP shards: those in the model's own plan. Embeddings and the head stay whole."""
+"""Tell DeepSpeed's AutoTP to shard the layers in the model's `base_model_tp_plan`.
+
+The embeddings and the output head are not sharded.
+"""
 
 import re
 from typing import Any
@@ -10,10 +13,10 @@ from ds_toolkit.config.exclusions import NO_TENSOR_PLAN, TENSORS, refuse_conflic
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import base_model
 
-# By style: AutoTP's partition, and the matrix of an adapter that is cut like the layer. Its other matrix stays whole,
-# and gets a whole gradient from the cut one's own sum over the ranks.
+# For each style in a plan: AutoTP's partition type, and the LoRA matrix that is sharded like the layer. The other LoRA
+# matrix is replicated, and gets its full gradient through the sharded matrix's all-reduce.
 _PARTITIONS = {"colwise": ("column", "lora_B"), "rowwise": ("row", "lora_A")}
-# A norm that all heads share. Each rank applies it to its own, so its gradient is a sum over the ranks.
+# The style of a norm that all heads share. Each rank applies it to its own heads, so its gradient is all-reduced.
 _SHARED = "replicated_with_grad_allreduce"
 
 
@@ -23,13 +26,16 @@ def _plan(config: Any) -> dict[str, str]:
 
 
 def planned_styles(config: Any) -> dict[str, str]:
-    """How the model's own plan cuts its layers and their adapters, by a pattern of their paths."""
+    """Return the plan's sharding style for layers and their LoRA matrices, by a regular expression for their paths."""
     cut = {pattern: style for pattern, style in _plan(config).items() if style in _PARTITIONS}
-    return {rf"{each}(\.base_layer|\.{_PARTITIONS[style][1]}\.\w+)?": style for each, style in cut.items()}
+    return {rf"{pattern}(\.base_layer|\.{_PARTITIONS[style][1]}\.\w+)?": style for pattern, style in cut.items()}
 
 
 def partition_config(adapted: Any, size: int) -> dict[str, Any]:
-    """AutoTP's `partition_config` for a meta model with any adapter, unless sharding it would not be exact."""
+    """Return AutoTP's `partition_config` for a meta model, with or without an adapter.
+
+    Refuse a model whose results sharding would change.
+    """
     model = base_model(adapted)
     config = model.config
 
@@ -47,21 +53,24 @@ def partition_config(adapted: Any, size: int) -> dict[str, Any]:
         if (getattr(config, name, None) or size) % size:
             raise UserError(f"The model's {name} is {getattr(config, name)}. Give a --tensor_parallel that divides it.")
 
-    styles = {path: plan[each] for path, _ in model.named_modules() for each in plan if re.fullmatch(each, path)}
+    styles = {
+        path: plan[pattern] for path, _ in model.named_modules() for pattern in plan if re.fullmatch(pattern, path)
+    }
     sharded = [path for path, style in styles.items() if style != _SHARED]
     if not sharded or not all(_is_plain(model.get_submodule(path)) for path in sharded):
         raise refuse("its plan does not name plain linear layers, with at most a plain LoRA adapter")
-    # Between a column layer and its row layer each rank sees its own heads only, and would learn a weight there apart.
+    # Between a column-parallel layer and its row-parallel layer, each rank sees only its own heads. An unsharded weight
+    # there would be trained differently on each rank.
     for parent in {path.rpartition(".")[0] for path in sharded}:
         for name, _ in model.get_submodule(parent).named_parameters(prefix=parent):
             if not name.startswith(tuple(f"{path}." for path in styles if path.startswith(parent))):
                 raise refuse(f"{name} lies between sharded layers")
     cuts = planned_styles(config)
     specs: list[dict[str, Any]] = [
-        {"patterns": [rf"{each}\.weight$" for each in cuts if cuts[each] == style], "partition_type": kind}
+        {"patterns": [rf"{pattern}\.weight$" for pattern in cuts if cuts[pattern] == style], "partition_type": kind}
         for style, (kind, _) in _PARTITIONS.items()
     ]
-    if shared := [rf"{each}\.\w+$" for each in plan if plan[each] == _SHARED]:
+    if shared := [rf"{pattern}\.\w+$" for pattern in plan if plan[pattern] == _SHARED]:
         specs.append({"patterns": shared, "partition_type": "skip", "grad_allreduce": True})
     return {"use_default_specs": False, "layer_specs": specs}
 

@@ -1,1 +1,1 @@
-"""Finding out a model's structure, mostly without its weights."""
+"""Find out a model's structure, mostly without loading its weights."""

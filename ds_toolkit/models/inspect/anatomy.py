@@ -1,8 +1,9 @@
-"""A model's blocks, the modules around them, and what flows between them, read off one traced forward pass.
+"""Trace one forward pass to find a model's blocks, the modules around them, and the tensors passed between them.
 
-Nothing here knows an architecture. Segment i of the pass runs from the entry of block i to the entry of block i + 1;
-the first also has what precedes the blocks, and the last what follows them. The autograd graph then shows which weights
-each segment needs, and whether a block's arguments carry all that the later segments take from the earlier.
+The trace works for any architecture. Segment i of the pass runs from the entry of block i to the entry of block i + 1.
+The first segment also includes everything before the blocks, and the last everything after them. The autograd graph
+then shows which weights each segment needs, and whether a segment depends on earlier segments only through its block's
+arguments, so that a pipeline stage can start there.
 """
 
 from collections import Counter
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +21,16 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.inspect.meta_model import CountedProducts, fill_with_zeros, has_second_stack, stand_in_inputs
 
-# A block's argument, by position or by name.
+# The position or the keyword of a block's argument.
 Slot = int | str
 _Edge = tuple[Any, int]
 TRACE_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)
-# The trace does compute with its activations, so a large model gets fewer tokens.
+# The trace computes with real activations, so a large model is traced with fewer tokens.
 _TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
 
 class TypicalRow(NamedTuple):
-    """A typical row: tokens in each stack, and how many of them reach the output head."""
+    """A typical row's lengths: source tokens, target tokens, and the tokens that reach the output head."""
 
     source: float = 1.0
     target: float = 1.0
@@ -36,7 +38,7 @@ class TypicalRow(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The figures of a run of blocks, added up."""
+    """The parameter count, FLOPs and activations of consecutive blocks."""
 
     elements: int
     flops: float
@@ -46,18 +48,18 @@ class Totals(NamedTuple):
 
 @dataclass
 class Block:
-    """A block, and the figures of its segment."""
+    """One block of the model, with the measurements of its segment."""
 
     path: str
     stack: str
     index: int
-    # The arguments that depend on earlier weights, and so must cross a cut before this block.
+    # The arguments that depend on earlier weights. If a stage starts at this block, they must be sent to it.
     crossing: list[Slot] = field(default_factory=list)
-    # The length of the tuple that it returns, or 0 for a bare tensor.
+    # The length of the tuple that the block returns, or 0 if it returns a tensor.
     arity: int = 0
     can_start_stage: bool = True
     surroundings: set[str] = field(default_factory=set)
-    # Per token of a typical row: forward operations, and elements kept for the backward pass.
+    # Per token of a typical row: the forward FLOPs, and the elements saved for the backward pass.
     flops: float = 0.0
     activations: float = 0.0
 
@@ -67,11 +69,11 @@ class Anatomy:
     """A model's blocks in the order in which they run, and the modules around them."""
 
     blocks: list[Block]
-    # Each part is a block, or a module outside the blocks that has parameters of its own. It maps its parameters' names
-    # to the weights that they are: tied parameters are one weight, under the first of their names.
+    # A part is a block, or a module outside the blocks that directly holds parameters. For each part, this maps a
+    # parameter's name to its weight's name. Tied parameters are one weight, which has the first of their names.
     parts: dict[str, dict[str, str]]
     elements: dict[str, int]
-    # Parts whose weights others read directly, so that every stage needs them.
+    # The parts whose weights other modules read directly. Every stage needs these parts.
     everywhere: set[str]
     head: str | None
     _totals: dict[range, Totals] = field(default_factory=dict, compare=False, repr=False)
@@ -84,7 +86,10 @@ class Anatomy:
         return {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
 
     def totals(self, span: range) -> Totals:
-        """Add up a span's figures. They are cached, since a search for cuts asks for every span many times."""
+        """Return the totals of a span of blocks.
+
+        They are cached, because the search for cuts asks for each many times.
+        """
         if span not in self._totals:
             activations = [self.blocks[index].activations for index in span]
             elements = sum(self.elements[weight] for weight in self.weights_of(span))
@@ -94,26 +99,27 @@ class Anatomy:
 
 
 def owning_part(name: str, parts: Iterable[str]) -> str:
-    """The innermost of these modules that the named parameter lies in."""
+    """Return the innermost of these modules that contains the named parameter."""
     return max((part for part in parts if not part or name.startswith(part + ".")), key=len)
 
 
 def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, Any]:
-    slots: dict[Slot, Any] = dict(enumerate(arguments))
-    slots.update(options.items())
-    return slots
+    """Return a call's arguments in one dictionary, by position or keyword."""
+    return dict([*enumerate(arguments), *options.items()])
 
 
-def trace_anatomy(model: Any, shape: TypicalRow) -> Anatomy:
-    """Trace a meta model's anatomy. The model is consumed."""
+def trace_anatomy(model: Any, row: TypicalRow) -> Anatomy:
+    """Trace a meta model's anatomy. The trace replaces the model's parameters, so do not use the model afterwards."""
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
     elements = {name: parameter.numel() for parameter, name in first_name.items()}
     names = fill_with_zeros(model)
-    inputs = _inputs(model, shape, _FEW_TOKENS if sum(elements.values()) > _LARGE_MODEL else _TRACED_TOKENS)
+    length = _FEW_TOKENS if sum(elements.values()) > _LARGE_MODEL else _TRACED_TOKENS
+    source_share = row.source / (row.source + row.target) if has_second_stack(model) else 1
+    inputs = stand_in_inputs(model, *(max(2, round(length * share)) for share in (source_share, 1 - source_share)))
     try:
         blocks, called = _find_blocks(model, inputs)
-        reached = _trace(model, inputs, blocks, shape)
+        reached = _trace(model, inputs, blocks, row)
     except TRACE_FAILURES as error:
         raise _unsplittable(model, f"a trace of its forward pass failed ({first_line(error)})") from error
 
@@ -128,7 +134,7 @@ def trace_anatomy(model: Any, shape: TypicalRow) -> Anatomy:
             if part not in position:
                 blocks[index].surroundings.add(part)
                 continue
-            # This segment reaches into another block, so no cut may separate the two.
+            # This segment uses another block's weights, so the two blocks must be on the same stage.
             low, high = sorted((position[part], index))
             for block in blocks[low + 1 : high + 1]:
                 block.can_start_stage = False
@@ -143,13 +149,10 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
     return UserError(f"{type(model).__name__} cannot be split into stages: {reason}. Use --strategy zero3.")
 
 
-def _inputs(model: Any, shape: TypicalRow, length: int) -> dict[str, Any]:
-    share = shape.source / (shape.source + shape.target) if has_second_stack(model) else 1
-    return stand_in_inputs(model, *(max(2, round(length * part)) for part in (share, 1 - share)))
-
-
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
-    """Find the members of the outermost module lists that run, and the path of every module that ran."""
+    """Return the blocks, which are the members of the outermost module lists that run, and the paths of all modules
+    that ran.
+    """
     calls: list[str] = []
     with ExitStack() as hooks, torch.no_grad(), CountedProducts():
         for path, module in model.named_modules():
@@ -164,7 +167,7 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
                 raise _unsplittable(model, f"the layers in {path} do not each run exactly once")
             stacks.append(path)
     order = [path.rpartition(".") for path in calls if path.rpartition(".")[0] in stacks]
-    runs = [stack for at, (stack, _, _) in enumerate(order) if at == 0 or order[at - 1][0] != stack]
+    runs = [stack for stack, _ in groupby(stack for stack, _, _ in order)]
     is_encoder = bool(runs) and not model.can_generate() and any(word in runs[0] for word in ("encoder", "bert"))
     labels = ("encoder", "decoder") if model.config.is_encoder_decoder else ("encoder" if is_encoder else "decoder",)
     if len(runs) != len(labels):
@@ -174,8 +177,8 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
     return [Block(f"{stack}.{index}", labels[runs.index(stack)], int(index)) for stack, _, index in order], set(calls)
 
 
-def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: TypicalRow) -> list[set[Tensor]]:
-    """Fill in the blocks' figures, and return the parameters that each segment reaches."""
+def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], row: TypicalRow) -> list[set[Tensor]]:
+    """Fill in each block's measurements, and return the parameters that each segment uses."""
     entries: list[set[_Edge]] = []
     products, kept = CountedProducts(), Counter[int]()
     marks: list[int] = []
@@ -191,8 +194,8 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Typic
         block.arity = 0 if isinstance(output, Tensor) else len(output)
 
     def keep(tensor: Tensor) -> None:
-        # Weights are the tensors without a stride.
-        kept[max(0, len(entries) - 1)] += tensor.numel() * any(tensor.stride())
+        # Count activations only. The traced weights are broadcast zeros, so all their strides are 0.
+        kept[max(0, len(entries) - 1)] += tensor.numel() if any(tensor.stride()) else 0
 
     with ExitStack() as hooks, torch.enable_grad(), products, saved_tensors_hooks(keep, lambda _: Tensor()):
         for block in blocks:
@@ -204,7 +207,7 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Typic
     # The head runs on supervised positions only.
     head = model.get_output_embeddings()
     head_flops = 2 * logits.shape[1] * head.weight.numel() if isinstance(head, nn.Linear) else 0
-    supervised = shape.supervised / (shape.target if has_second_stack(model) else shape.source)
+    supervised = row.supervised / (row.target if has_second_stack(model) else row.source)
     tokens = sum(value.numel() for value in inputs.values() if isinstance(value, Tensor))
     ends = [*marks[1:], products.flops - head_flops * (1 - supervised)]
     for index, (block, start, end) in enumerate(zip(blocks, [0, *marks[1:]], ends, strict=True)):
@@ -214,6 +217,7 @@ def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], shape: Typic
 
 
 def parameters_behind(tensor: Tensor) -> set[Tensor]:
+    """Return the parameters that a tensor depends on in the autograd graph."""
     return _leaves({_edge(tensor)}, set())
 
 
@@ -223,6 +227,7 @@ def _edge(tensor: Tensor) -> _Edge:
 
 
 def _leaves(start: set[_Edge], stop: set[_Edge]) -> set[Tensor]:
+    """Return the leaf tensors of the autograd graph that `start` reaches without passing through `stop`."""
     seen, pending = set(stop), list(start)
     leaves = set()
     while pending:

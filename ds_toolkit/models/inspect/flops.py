@@ -1,4 +1,4 @@
-"""The operations that a model needs for some rows: without padding, recomputation, or logits that nothing reads."""
+"""Count the FLOPs that a model needs for some rows, excluding padding, recomputation and unused logits."""
 
 from typing import Any
 
@@ -13,11 +13,10 @@ _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
 
 def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Count each row's operations, given its tokens in the two stacks and how many reach the loss.
+    """Return each row's forward FLOPs, given its source and target lengths and its number of supervised tokens.
 
-    The meta model is consumed.
-
-    Matrix products are linear in the lengths, and attention is quadratic, so a few short traces give all lengths.
+    Matrix products are linear in the lengths and attention is quadratic, so a fit to a few short traces covers all
+    lengths. The traces replace the meta model's parameters, so do not use the model afterwards.
     """
     fill_with_zeros(meta_model)
     has_target = has_second_stack(meta_model)
@@ -31,8 +30,8 @@ def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray
     head = meta_model.get_output_embeddings()
     per_logit_row = 2 * head.weight.numel() if isinstance(head, nn.Linear) else 0
     unread = sizes[:, 1 if has_target else 0] - supervised
-    # A pair of texts passes through one stack twice.
-    terms = _terms(sizes) if has_target else np.add(*(_terms(np.outer(each, (1, 0))) for each in sizes.T))
+    # In a model with one stack, the two texts of a pair each pass through that stack.
+    terms = _terms(sizes) if has_target else np.add(*(_terms(np.outer(lengths, (1, 0))) for lengths in sizes.T))
     flops: NDArray[np.float64] = terms @ coefficients - per_logit_row * unread
     return flops
 

@@ -16,9 +16,9 @@ _FAMILIES = {
 
 
 def known_overflow(config: Any) -> str | None:
-    """A clause that says that this model's family overflows fp16, or None if that is not known of it.
+    """Return a clause saying that the model's family is known to overflow in fp16, or None for any other model.
 
-    The parts of a composite model count too, such as the Gemma 2 decoder in PaliGemma 2.
+    The submodels of a composite model count too, such as the Gemma 2 decoder in PaliGemma 2.
     """
     for family, kinds in _FAMILIES.items():
         if any(f"{config.model_type}_".startswith(f"{kind}_") for kind in kinds):

@@ -1,4 +1,4 @@
-"""The tensors that a model keeps in fp32 when the rest is in half precision, such as a router's bias."""
+"""Find the tensors that a model keeps in fp32 when the rest is in half precision, such as a router's bias."""
 
 import re
 from typing import Any
@@ -11,21 +11,22 @@ from ds_toolkit.compat.transformers.fp32_modules import lists_fp32_modules, name
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 
 _UNROUNDED = "unrounded_values"
-# What peft adds to the name of a tensor in a layer that it wraps or copies.
+# The pieces that peft adds to a tensor's name when it wraps or copies the layer.
 _ADAPTER_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.")
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that are fp32 once transformers has loaded this model in `dtype`.
+    """Return the names of the tensors that stay in fp32 when transformers loads this model in `dtype`.
 
-    The given model cannot tell, since an engine has cast its tensors. Its class lists some, and builds others in fp32.
+    An engine may have cast the given model's tensors, so a meta model is built to find out. The model's class lists
+    some of these tensors, and its constructor creates others in fp32.
     """
     if dtype == torch.float32:
         return set()
     try:
         built = _built_anew(model, dtype)
     except TypeError:
-        # A user's subclass may need more than a config.
+        # The constructor of a user's subclass may need more arguments than a config.
         return names_loaded_in_fp32(model, dtype)
     built_in_fp32 = {name for name, tensor in built.state_dict().items() if tensor.dtype == torch.float32}
     return built_in_fp32 | names_loaded_in_fp32(built, dtype)
@@ -41,9 +42,9 @@ def name_without_adapter(name: str) -> str:
 
 
 def freeze_fp32_statistics(model: Any) -> None:
-    """Freeze the fp32 parameters that the model's class builds frozen, such as ERNIE's routing bias.
+    """Freeze the fp32 parameters that the model's constructor creates frozen, such as ERNIE's routing bias.
 
-    Loading makes them trainable, and DeepSpeed computes with a half-precision copy of whatever it trains.
+    Loading makes them trainable, and DeepSpeed computes with a half-precision copy of every trained parameter.
     """
     if not lists_fp32_modules(model):
         return
@@ -55,14 +56,14 @@ def freeze_fp32_statistics(model: Any) -> None:
 
 
 def remember_unrounded(parameter: Tensor, values: Tensor) -> None:
-    """Keep the stored values of a parameter that was rounded as it loaded, until an engine can hold them."""
+    """Keep the original values of a parameter that was rounded on loading, until `take_unrounded` takes them."""
     vars(parameter)[_UNROUNDED] = values
 
 
 def take_unrounded(tensor: Tensor) -> Tensor | None:
-    """A tensor's whole values in fp32, if they are at hand before an engine casts it."""
+    """Return a tensor's full values in fp32, or None if they are not available. Call this before an engine casts it."""
     values: Tensor | None = vars(tensor).pop(_UNROUNDED, None)
-    # Embeddings may have grown since.
+    # The remembered values are stale if the embeddings were resized after loading.
     if values is not None and values.shape == full_shape(tensor):
         return values
     return tensor.data if tensor.dtype == torch.float32 and not (is_sharded(tensor) or tensor.is_meta) else None

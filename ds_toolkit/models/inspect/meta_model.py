@@ -1,4 +1,4 @@
-"""A model without weights, and a forward pass through it that costs next to nothing at any size."""
+"""Build a model without weights, and run a forward pass through it at almost no cost, whatever its size."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.
 
 
 def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
-    """Build a model whose parameters are on the meta device, and tied.
+    """Build a model whose parameters are on the meta device, with its weights tied.
 
     `model_class` is a model's class or an auto class.
     """
@@ -28,32 +28,29 @@ def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32
 
 
 def traceable_meta_model(model_class: Any, config: Any, **options: Any) -> Any:
-    """Build a meta model with the plainest kernels, which take any layout of weights."""
+    """Build a meta model with eager attention and eager experts, which accept weights with any strides."""
     return meta_model(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
 
 
 def without_cache(model: Any) -> dict[str, bool]:
-    """The argument that keeps a forward pass from storing keys and values, for a model that would."""
-    return {"use_cache": False} if model.can_generate() or "use_cache" in _arguments(model) else {}
-
-
-def _arguments(model: nn.Module) -> Any:
-    return inspect.signature(type(model).forward).parameters
+    """Return the argument that turns off the KV cache, or no argument if the model has no cache."""
+    has_cache = model.can_generate() or "use_cache" in inspect.signature(type(model).forward).parameters
+    return {"use_cache": False} if has_cache else {}
 
 
 def has_second_stack(model: Any) -> bool:
-    """Whether it reads a target. A classifier feeds its decoder by itself."""
+    """Whether the model takes decoder inputs. An encoder-decoder classifier does not: it derives them by itself."""
     return bool(model.config.is_encoder_decoder and model.can_generate())
 
 
 def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
-    """Make up the inputs for one row of these lengths."""
+    """Return dummy inputs for one row with these source and target lengths."""
     config = model.config.get_text_config()
     inputs = {"input_ids": torch.full((1, source), config.vocab_size // 3)}
     if has_second_stack(model):
         inputs["decoder_input_ids"] = torch.full((1, target), config.vocab_size // 3)
     elif model.config.is_encoder_decoder:
-        # It classifies at the end token.
+        # An encoder-decoder classifier reads its result at the end token.
         inputs["input_ids"][0, -1] = config.eos_token_id
     return inputs | without_cache(model)
 
@@ -70,15 +67,19 @@ def separate_aliases(model: nn.Module) -> None:
 
 
 def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
-    """Ready a meta model for tracing: each parameter slot, tied or not, gets a broadcast zero. Returns their names.
+    """Prepare a meta model for tracing: replace each parameter, tied or not, with a separate broadcast zero.
 
-    Unlike meta or fake tensors, these are real, so a forward pass may branch on values.
+    Return the name of each new parameter. Unlike meta or fake tensors, the zeros are real, so the forward pass may
+    branch on values.
     """
     return _fill(model, lambda shape: torch.zeros(()).expand(shape))
 
 
 def fill_with_fakes(model: nn.Module) -> dict[Tensor, str]:
-    """As `fill_with_zeros`, with fake tensors. What no weight has touched stays real, such as an image's grid."""
+    """Like `fill_with_zeros`, but with fake tensors.
+
+    Tensors that depend on no weight, such as an image's grid, stay real.
+    """
     with FakeTensorMode(allow_non_fake_inputs=True):
         return _fill(model, torch.empty)
 
@@ -92,7 +93,7 @@ def _fill(model: nn.Module, make: Callable[[torch.Size], Tensor]) -> dict[Tensor
 
 
 class CountedProducts(TorchDispatchMode):
-    """Counts the operations of matrix products, and answers each with zeros instead of computing it."""
+    """Counts the FLOPs of matrix products, and returns zeros for each product instead of computing it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

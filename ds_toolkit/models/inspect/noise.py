@@ -1,4 +1,4 @@
-"""The random numbers of a forward pass, such as dropout's, NEFTune's and a router's: finding and stopping them."""
+"""Detect and turn off randomness in a forward pass, such as dropout, NEFTune and a router's jitter."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,7 +12,10 @@ from ds_toolkit.compat.torch.private import TorchDispatchMode, declared_argument
 
 
 class NoiseWatch(TorchDispatchMode):
-    """Watches the operators. Comparing two passes would not do: a new adapter's output is zero whatever it drops."""
+    """Detects random operators.
+
+    Comparing two passes would miss LoRA's dropout, since a new adapter always outputs zero.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -21,9 +24,10 @@ class NoiseWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags:
-            values = {each.name: each.default_value for each in declared_arguments(func)}
+            values = {argument.name: argument.default_value for argument in declared_arguments(func)}
             values |= dict(zip(values, args, strict=False)) | (kwargs or {})
-            # Attention and dropout have the tag whatever their rate. LayerDrop draws one number even where it is off.
+            # Attention and dropout have the tag even at a rate of 0. LayerDrop draws a single number even when it is
+            # off.
             rate = values.get("dropout_p", values.get("p") if "dropout" in func.name() else 1)
             self.has_seen_noise |= (
                 bool(rate) and values.get("train") is not False and tree_leaves(result)[0].numel() > 1
@@ -32,12 +36,12 @@ class NoiseWatch(TorchDispatchMode):
 
 
 def is_noise_rate(name: str, value: Any) -> bool:
-    """Whether this attribute of a config or a module says how much noise there is."""
+    """Whether this attribute of a config or a module is a dropout rate or a jitter amount."""
     return isinstance(value, float) and any(word in name for word in ("dropout", "pdrop", "jitter_noise"))
 
 
 def turn_off_noise(model: nn.Module) -> None:
-    """Set the rates in a built model and its adapter to zero. Its config stays as it is."""
+    """Set all dropout and jitter rates of a built model and its adapter to zero. The config is not changed."""
     for module in model.modules():
         vars(module).update({name: 0.0 for name, value in vars(module).items() if is_noise_rate(name, value)})
         if isinstance(module, nn.Dropout):
@@ -46,11 +50,11 @@ def turn_off_noise(model: nn.Module) -> None:
 
 def draws_noise(model: nn.Module, forward: Callable[[], object]) -> bool:
     """Whether a forward pass of this model draws random numbers in training mode."""
-    watch = NoiseWatch()
     with ExitStack() as undo:
         for module in model.modules():
-            # transformers' `train` may also swap the modules' `forward`, which a pipeline's relay has replaced.
+            # Set the flag directly. transformers' `train` may also swap a module's `forward`, which a pipeline's relay
+            # has already replaced.
             undo.enter_context(patched(module, "training", True))
-        with watch:
+        with NoiseWatch() as watch:
             forward()
-    return watch.has_seen_noise
+    return bool(watch.has_seen_noise)

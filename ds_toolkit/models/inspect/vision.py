@@ -1,4 +1,4 @@
-"""The parts of a vision-language model: its tower, its projector and its language model."""
+"""Find the parts of a vision-language model: the vision tower, the projector and the language model."""
 
 import re
 from contextlib import suppress
@@ -13,12 +13,15 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.anatomy import TRACE_FAILURES
 from ds_toolkit.models.inspect.meta_model import fill_with_fakes
 
-# Some towers end in their projector.
+# The names of a projector that is part of the vision tower, as it is in some models.
 _PROJECTOR = re.compile("merger|projector|connector")
 
 
 def vision_parts(model: Any) -> tuple[list[str], list[str]]:
-    """The paths of the tower's members, and of the projector's: all else that is outside the language model."""
+    """Return the paths of the vision tower's members and of the projector's members.
+
+    The projector is everything outside the tower and the language model, and any projector inside the tower.
+    """
     paths = {module: path for path, module in model.named_modules()}
     # transformers returns the model itself for a part that it does not find.
     tower, decoder = paths[model.get_encoder(modality="image")], paths[model.get_decoder()]
@@ -33,17 +36,17 @@ def vision_parts(model: Any) -> tuple[list[str], list[str]]:
         return [f"{path}.{name}".lstrip(".") for name in names]
 
     others = sorted({member for path in holders for member in members(path)} - known - holders)
-    own = members(tower) if tower else []
-    mergers = [path for path in own if _PROJECTOR.search(path.rpartition(".")[2])]
-    return [path for path in own if path not in mergers], [*mergers, *others]
+    in_tower = members(tower) if tower else []
+    mergers = [path for path in in_tower if _PROJECTOR.search(path.rpartition(".")[2])]
+    return [path for path in in_tower if path not in mergers], [*mergers, *others]
 
 
 def frozen_parts(model: Any, settings: ImageSettings) -> str | None:
-    """A pattern for the paths of all that the flags freeze, if that is anything."""
+    """Return a regular expression for the paths that the two vision freeze flags cover, or None if they cover none."""
     if not (settings.freeze_vision_tower or settings.freeze_projector):
         return None
     tower, projector = vision_parts(model)
-    return _pattern(tower * bool(settings.freeze_vision_tower) + projector * bool(settings.freeze_projector))
+    return _pattern((tower if settings.freeze_vision_tower else []) + (projector if settings.freeze_projector else []))
 
 
 def _pattern(paths: list[str]) -> str | None:
@@ -51,17 +54,17 @@ def _pattern(paths: list[str]) -> str | None:
 
 
 def parameters_in(model: nn.Module, pattern: str | None) -> list[nn.Parameter]:
-    return [each for name, each in model.named_parameters() if pattern and re.fullmatch(pattern, name)]
+    return [weight for name, weight in model.named_parameters() if pattern and re.fullmatch(pattern, name)]
 
 
 def vision_parameters(model: Any) -> list[nn.Parameter]:
-    """The parameters that only an image reaches."""
+    """Return the parameters that only images use."""
     tower, projector = vision_parts(model)
     return parameters_in(model, _pattern(tower + projector))
 
 
 def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
-    """How often a pass through a meta model runs its tower, as far as the pass gets without weights."""
+    """Return how often a meta model's forward pass calls the vision tower, up to where it fails for lack of weights."""
     calls: list[None] = []
     fill_with_fakes(meta_model)
     meta_model.get_encoder(modality="image").register_forward_pre_hook(lambda *_: calls.append(None))
@@ -71,17 +74,20 @@ def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
 
 
 def tokens_per_value(model: Any, settings: ImageSettings) -> float:
-    """The tower's work for each number of an image, in tokens of the language model. Both go by their weights."""
+    """Estimate the vision tower's compute per pixel value, in units of the language model's compute per token.
+
+    Both are taken to be proportional to the number of weights in matrix products.
+    """
 
     def products(part: nn.Module) -> list[torch.Size]:
-        layers = (each for each in part.modules() if not isinstance(each, nn.Embedding))
-        shapes = (full_shape(weight) for each in layers for weight in each.parameters(recurse=False))
+        layers = (layer for layer in part.modules() if not isinstance(layer, nn.Embedding))
+        shapes = (full_shape(weight) for layer in layers for weight in layer.parameters(recurse=False))
         return [shape for shape in shapes if len(shape) > 1]
 
     if not vision_parts(model)[0]:
         return 0.0
     tower, language = products(model.get_encoder(modality="image")), products(model.get_decoder())
-    # The tower's first product takes a patch. A frozen tower has no backward pass, which is two thirds of the work.
+    # The tower's first layer takes one patch. A frozen tower skips the backward pass, which is two thirds of the work.
     patch = next((shape for shape in tower if len(shape) > 3), tower[0])[1:].numel()
     share = 1 / 3 if settings.freeze_vision_tower else 1
     return share * sum(map(torch.Size.numel, tower)) / sum(map(torch.Size.numel, language)) / patch

@@ -1,1 +1,1 @@
-"""Loading a model: its weights, its new layers and its adapter."""
+"""Load a model's weights, initialise its new layers, and add its adapter."""

@@ -1,4 +1,4 @@
-"""Building the model to train. Given one seed, it starts from the same weights under every strategy."""
+"""Build the model to train. With the same seed, it starts from the same weights under every strategy."""
 
 import copy
 import logging
@@ -38,7 +38,10 @@ Model = PreTrainedModel | PeftModel
 
 
 def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
-    """Draw the weights once, into a folder: built in shards, they would depend on the strategy."""
+    """Initialise random weights once and save them to a folder.
+
+    Weights initialised in shards would depend on the strategy.
+    """
     set_seed(settings.seed)
     trusted = settings.trust_remote_code
     source.auto_class.from_config(source.config, dtype=torch.float32, trust_remote_code=trusted).save_pretrained(folder)
@@ -59,7 +62,8 @@ def build_model(
     """
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
-    # Trained weights need an fp32 copy. DeepSpeed keeps one itself; elsewhere the model is that copy, under autocast.
+    # Trained weights need an fp32 master copy. DeepSpeed keeps its own. Otherwise the model itself stays in fp32 and
+    # runs under autocast.
     low_precision = engine_keeps_masters or has_adapter or settings.do_train is False
     if turn_off_layerdrop(source.config):
         logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
@@ -74,27 +78,28 @@ def build_model(
 
 
 def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, only_runs: bool) -> None:
-    """Refuse a model whose files lack a layer, unless that is a head which this run trains."""
+    """Refuse a model whose files lack a layer, unless that layer is a head that this run trains."""
     in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
-    if lacking := new_layers if only_runs else in_body if source.head.generates else []:
+    required = in_body if source.head.generates else []
+    if lacking := new_layers if only_runs else required:
         raise UserError(
             f"{source.weights} has no weights for {first_few(lacking, 4)}, so the model would compute with random "
-            "ones. Check that its files are whole, and that it was saved for this task."
+            "ones. Check that its files are complete, and that it was saved for this task."
         )
 
 
 def build_meta_model(source: ModelSource, settings: Settings) -> Model:
-    """Build what `build_model` does, with its parameters on the meta device."""
+    """Build the same model as `build_model`, with its parameters on the meta device."""
     config = copy.deepcopy(source.config)
     config.get_text_config().vocab_size = source.vocabulary
-    # Flash attention keeps what SDPA's fused kernels do, and cannot run on fake tensors.
+    # Flash attention cannot run on fake tensors. SDPA's fused kernels save the same activations, so use those.
     attention = "eager" if settings.attn_implementation == "eager" else None
     model = meta_model(
         source.auto_class, config, trust_remote_code=settings.trust_remote_code, attn_implementation=attention
     )
     if source.quantisation:
         quantise_meta_model(model, source.quantisation, DTYPES[settings.precision])
-    # A pass is traced through one column of texts, and the softmax loss's layer takes two.
+    # Drop the softmax loss's classifier: it needs two columns of texts, and a traced pass has only one.
     source = replace(source, weights=None, sentence=source.sentence and replace(source.sentence, classes=()))
     with torch.device("meta"):
         return _prepare_for_training(model, source, settings, grew=source.vocabulary > source.model_vocabulary)
@@ -109,14 +114,14 @@ def _prepare_for_training(
     engine_keeps_masters: bool = False,
     as_stored: bool = False,
 ) -> Model:
-    """Freeze weights, and add the adapter and the sentence head. Without `source.weights`, none of theirs are read."""
+    """Freeze weights, and add the adapter and the sentence head. If `source.weights` is None, no weights are read."""
     if settings.freeze_embeddings:
         freeze_embeddings(model)
-    frozen = frozen_parts(model, settings)
-    for parameter in parameters_in(model, frozen):
+    frozen_pattern = frozen_parts(model, settings)
+    for parameter in parameters_in(model, frozen_pattern):
         parameter.requires_grad_(False)
     embeddings = token_parameters(model)
-    is_own_master = not engine_keeps_masters and settings.do_train is not False
+    trains_in_fp32 = not engine_keeps_masters and settings.do_train is not False
     if source.adapter and not source.weights:
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
@@ -124,14 +129,15 @@ def _prepare_for_training(
             model = get_peft_model(model, adapter)
     elif source.adapter:
         if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
-            # The new head would stay as it was drawn, and never be saved.
+            # The new head would keep its random weights, and would never be saved.
             raise UserError(
                 f"{source.adapter} is an adapter without a classifier's head. `ds-toolkit export` it, and train that."
             )
-        # An adapter that added tokens carries whole embeddings, perhaps finer than the base's.
-        for parameter in embeddings if as_stored else []:
-            parameter.data = parameter.data.float()
-        # DoRA's magnitudes are read from the adapter, whatever peft first makes of the placeholders.
+        if as_stored:
+            # An adapter that added tokens holds the full embeddings, possibly in higher precision than the base.
+            _upcast(embeddings)
+        # Placeholders are safe for DoRA too: the magnitudes that peft computes from them are overwritten from the
+        # adapter's file.
         with (
             loading("adapter", source.adapter),
             gathered(embeddings, write=True),
@@ -140,13 +146,13 @@ def _prepare_for_training(
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
             if source.head.generates and find_file(source.adapter, "generation_config.json"):
-                # It has the tokens at which the adapter was taught to stop.
+                # The adapter's generation config has the end tokens that the adapter was trained with.
                 base_model(model).generation_config = GenerationConfig.from_pretrained(source.adapter)
-            if is_own_master and _upcast_trained(model):
-                # peft has read the layers that are trained whole in the base's type, which rounds them.
+            if trains_in_fp32 and _upcast_trained(model):
+                # peft loaded the fully trained layers in the base's dtype, which rounded them. Load them again.
                 model.load_adapter(source.adapter, model.active_adapter, is_trainable=True, **options)
     elif settings.lora_rank:
-        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers, frozen)
+        model = add_lora(model, settings, source.head, not engine_keeps_masters, new_layers, frozen_pattern)
         if source.weights:
             note_coverage(model, settings)
     if is_adapter(model) and source.weights and settings.do_train:
@@ -157,28 +163,32 @@ def _prepare_for_training(
         with loading("model", stored or ""):
             head = SentenceHead.load(source.sentence, source.config, stored)
         attach(base_model(model), head.to(model.dtype if engine_keeps_masters else torch.float32))
-    earlier = read_adapter(model, source.adapter) if source.adapter and source.weights else {}
+    adapter_weights = read_adapter(model, source.adapter) if source.adapter and source.weights else {}
     recompute_derived_experts(model)
     if is_adapter(model) and (settings.add_tokens or grew):
-        # Frozen, the new tokens would never come to mean anything.
+        # Train the embeddings, or the model could never learn the new tokens.
         for parameter in token_parameters(model):
             parameter.requires_grad_(True)
             if not engine_keeps_masters:
                 parameter.data = parameter.data.float()
-    if is_adapter(model) and is_own_master:
+    if is_adapter(model) and trains_in_fp32:
         _upcast_trained(model)
-    if earlier and settings.do_train:
-        inherit(model, earlier)
+    if adapter_weights and settings.do_train:
+        inherit(model, adapter_weights)
     built: Model = model
     return built
 
 
 def _upcast_trained(model: nn.Module) -> bool:
-    """Hold all that trains in fp32, and say whether any was not. peft does that for its own matrices alone."""
-    coarse = [each for each in model.parameters() if each.requires_grad and each.dtype != torch.float32]
-    for parameter in coarse:
-        parameter.data = parameter.data.float()
+    """Cast all trained parameters to fp32, and return whether any needed it. peft casts only its LoRA matrices."""
+    coarse = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype != torch.float32]
+    _upcast(coarse)
     return bool(coarse)
+
+
+def _upcast(parameters: Sequence[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.float()
 
 
 def freeze_embeddings(model: nn.Module) -> None:
@@ -188,12 +198,13 @@ def freeze_embeddings(model: nn.Module) -> None:
 
 
 def token_parameters(model: Any) -> list[nn.Parameter]:
-    """The parameters with a row per token, each once."""
+    """Return the parameters of the input and output embeddings. A tied parameter is listed once."""
     layers = map(active_layer, (model.get_input_embeddings(), model.get_output_embeddings()))
     return list(dict.fromkeys(parameter for layer in layers if layer is not None for parameter in layer.parameters()))
 
 
 def turn_off_layerdrop(config: Any) -> bool:
+    """Set the config's LayerDrop rates to 0, and return whether any was on."""
     names = [name for name, value in config.to_dict().items() if name.endswith("layerdrop") and value]
     for name in names:
         setattr(config, name, 0.0)
@@ -203,7 +214,7 @@ def turn_off_layerdrop(config: Any) -> bool:
 def _grow_embeddings(model: Any, vocabulary: int) -> bool:
     """Add embeddings for new tokens, and return whether there were any.
 
-    New rows start at the mean of the old. transformers draws them, differently under ZeRO-3 and on each device.
+    New rows start at the mean of the old rows. transformers' random rows would differ under ZeRO-3 and by device.
     """
     known = full_shape(model.get_input_embeddings().weight)[0]
     if vocabulary <= known:
@@ -217,7 +228,7 @@ def _grow_embeddings(model: Any, vocabulary: int) -> bool:
 
 
 def base_model(model: nn.Module) -> Any:
-    """The transformers model, from under any adapter's wrapper."""
+    """Return the transformers model, without any peft wrapper."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 

@@ -1,4 +1,4 @@
-"""Adding a LoRA adapter to a model."""
+"""Add a LoRA adapter to a model, and report which layers it leaves out."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ from ds_toolkit.models.load.new_layers import label_layer
 logger = logging.getLogger(__name__)
 
 
-# peft refuses `out_proj` in these, whose fused kernel reads its weight and would pass over an adapter.
+# peft refuses to adapt `out_proj` in these model types: their fused kernel reads the weight and would skip the adapter.
 _MAMBA_TYPES = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 
 
@@ -33,11 +33,11 @@ def add_lora(
     head: Head,
     in_fp32: bool,
     new_layers: Sequence[str] = (),
-    frozen: str | None = None,
+    frozen_pattern: str | None = None,
 ) -> Any:
-    """Wrap the model in a new adapter, but for the paths that match `frozen`.
+    """Wrap the model in a new adapter. Modules whose paths match `frozen_pattern` are not adapted.
 
-    A classifier's head is trained whole, and so is any layer that the base's files lack.
+    A classifier's head is trained in full, and so is any layer that the base's files lack.
     """
     whole = list(settings.lora_modules_to_save or ())
     _require_trainable(model, whole)
@@ -56,7 +56,7 @@ def add_lora(
         use_dora=settings.use_dora,
         use_rslora=settings.use_rslora,
         target_modules=settings.lora_target_modules or _default_targets(model, settings),
-        exclude_modules=frozen,
+        exclude_modules=frozen_pattern,
     )
     try:
         with four_bit.with_placeholders(model, linear_layers=not settings.use_dora):
@@ -75,14 +75,14 @@ def add_lora(
 
 
 def _default_targets(model: Any, settings: ModelSettings) -> Any:
-    """Every linear layer but the head, as far as the model calls it like one.
+    """Return LoRA's default targets: every linear layer that the model calls as a module, except the head.
 
-    In some families peft takes "all-linear" to mean the experts too. Listing the layers keeps it from that where
-    experts cannot take this adapter, or the user has named them.
+    In some model families, peft's "all-linear" includes the experts. The layers are listed by path instead if the
+    experts cannot take this adapter, or if the user has named them in --lora_target_parameters.
     """
-    unfit = ("dt_proj", *["out_proj"] * (model.config.model_type in _MAMBA_TYPES))
-    layers = {path: each for path, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
-    fit = [path for path, each in layers.items() if path.rpartition(".")[2] not in unfit and not is_router(each)]
+    unfit = ("dt_proj", "out_proj") if model.config.model_type in _MAMBA_TYPES else ("dt_proj",)
+    layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+    fit = [path for path, layer in layers.items() if path.rpartition(".")[2] not in unfit and not is_router(layer)]
     spares_experts = settings.lora_dropout or settings.use_dora or settings.lora_target_parameters
     if len(fit) == len(layers) and not (spares_experts and fused_experts(model)):
         return "all-linear"
@@ -91,7 +91,7 @@ def _default_targets(model: Any, settings: ModelSettings) -> Any:
 
 
 def _require_trainable(model: Any, names: list[str]) -> None:
-    """Refuse --lora_modules_to_save that peft would pass over, or that could not be trained and merged."""
+    """Refuse --lora_modules_to_save that peft would silently ignore, or that could not be trained and merged."""
     for name in names:
         modules = [module for path, module in model.named_modules() if path.endswith(name)]
         if not modules:
@@ -101,7 +101,9 @@ def _require_trainable(model: Any, names: list[str]) -> None:
                 f"{name} is stored in 4 bits, so it cannot be trained. Drop it from --lora_modules_to_save."
             )
         shared = model.get_input_embeddings().weight
-        if model.config.is_encoder_decoder and any(each is shared for one in modules for each in one.parameters()):
+        if model.config.is_encoder_decoder and any(
+            weight is shared for module in modules for weight in module.parameters()
+        ):
             raise UserError(
                 f"This model shares {name} among several layers, so a copy of it could never be merged. Drop it from "
                 "--lora_modules_to_save."
@@ -109,15 +111,18 @@ def _require_trainable(model: Any, names: list[str]) -> None:
 
 
 def note_coverage(adapted: Any, settings: ModelSettings) -> None:
-    """Name what a new adapter leaves out. peft passes over targets that no layer has, as long as it finds one other."""
+    """Log what a new adapter leaves out.
+
+    peft silently ignores a target that matches no layer if another one matches.
+    """
     tuners = {path: module for path, module in adapted.named_modules() if isinstance(module, BaseTunerLayer)}
     paths = [
         f".{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', '')}".removesuffix(".")
         for path, module in tuners.items()
     ]
     experts = expert_parameters(adapted)
-    has_experts = any(each.requires_grad for each in experts)
-    # peft puts these on a mixture's fused tensors.
+    has_experts = any(weight.requires_grad for weight in experts)
+    # peft applies these targets to the fused tensors of a mixture of experts, so no layer has their names.
     fused = ("gate_proj", "up_proj", "w1", "w2", "w3", "gate") if has_experts else ()
     for flag in ("lora_target_modules", "lora_target_parameters"):
         names = [name for name in getattr(settings, flag) or () if name not in fused]
@@ -125,7 +130,7 @@ def note_coverage(adapted: Any, settings: ModelSettings) -> None:
             logger.info(f"No layer is called {' or '.join(absent)}, so LoRA is on the other --{flag} only.")
     ends = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
     is_tied = getattr(adapted.config, "tie_word_embeddings", False) and ends[1] is not None
-    if is_tied and any(isinstance(each, ModulesToSaveWrapper | BaseTunerLayer) for each in ends):
+    if is_tied and any(isinstance(layer, ModulesToSaveWrapper | BaseTunerLayer) for layer in ends):
         logger.info(
             "The model ties its embeddings to its head. The adapter learns them apart, and `export` unties them."
         )
@@ -133,9 +138,8 @@ def note_coverage(adapted: Any, settings: ModelSettings) -> None:
         counts, slots = census(adapted), fused_experts(adapted)
         names = sorted({f"{path.rpartition('.')[2]}.{slot}" for path in slots for slot in slots[path]})
         remedy = f"add --lora_target_parameters {' '.join(names)}" if names else "name them in --lora_target_modules"
-        remedy += ", without --lora_dropout and --use_dora" * bool(
-            names and (settings.lora_dropout or settings.use_dora)
-        )
+        if names and (settings.lora_dropout or settings.use_dora):
+            remedy += ", without --lora_dropout and --use_dora"
         logger.info(
             f"LoRA leaves out the experts, which are {counts.experts / counts.total:.0%} of the parameters. To adapt "
             f"them, {remedy}."
@@ -143,15 +147,15 @@ def note_coverage(adapted: Any, settings: ModelSettings) -> None:
 
 
 def active_layer(layer: Any) -> Any:
-    """The layer itself, or the copy that an adapter trains in its place."""
+    """Return the copy that peft trains in place of a `modules_to_save` layer. Any other layer is returned as it is."""
     return layer.modules_to_save[layer.active_adapters[0]] if isinstance(layer, ModulesToSaveWrapper) else layer
 
 
 def adapts_tied_weights(adapted: Any) -> bool:
-    """Whether some adapted layer shares its weight with a layer that does not get the same change."""
+    """Whether an adapted layer shares its weight with a layer that does not get the same adapter."""
     uses = Counter(parameter for _, parameter in adapted.named_parameters(remove_duplicate=False))
     tuners = [module for module in adapted.modules() if isinstance(module, BaseTunerLayer)]
-    # peft gives trainable tokens to all the layers that are tied to the embeddings.
-    uses.subtract(each.get_base_layer().weight for each in tuners if getattr(each, "tied_adapter", None))
-    layers = (each.get_base_layer() for each in tuners)
+    # peft applies trainable tokens to every layer that is tied to the embeddings, so those uses do not count.
+    uses.subtract(tuner.get_base_layer().weight for tuner in tuners if getattr(tuner, "tied_adapter", None))
+    layers = (tuner.get_base_layer() for tuner in tuners)
     return any(uses[layer.weight] > 1 for layer in layers if hasattr(layer, "weight"))

@@ -1,4 +1,4 @@
-"""Layers that a model's files do not have, such as a classifier's head."""
+"""Initialise the layers that a model's files lack, such as a classifier's head."""
 
 import re
 from collections.abc import Collection
@@ -11,19 +11,22 @@ from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered
 
 
 def label_layer(model: nn.Module) -> str:
-    """The path of a classifier's last layer, which has a row for each label."""
+    """Return the path of a classifier's last layer, which has one row for each label."""
     return [str(path) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
 
 
 def skip_layer_options(path: str) -> dict[str, Any]:
-    """Options that pass over a stored layer of another size: one for ZeRO-3's loader, one for the other."""
+    """Return the `from_pretrained` options that skip a stored layer of another size.
+
+    `key_mapping` is for ZeRO-3's loader, and `ignore_mismatched_sizes` is for the ordinary loader.
+    """
     return {"key_mapping": {rf"^{re.escape(path)}\.": "replaced."}, "ignore_mismatched_sizes": True}
 
 
 def draw_missing_layers(model: Any, missing: Collection[str], seed: int) -> list[str]:
-    """Initialise the missing layers, and return them.
+    """Initialise the linear layers whose weights are missing, and return their paths.
 
-    transformers does too, but differently under ZeRO-3, in each stage and in each precision.
+    transformers initialises them too, but its values differ under ZeRO-3, between pipeline stages and by precision.
     """
     loaded = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name not in missing}
     linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}

@@ -1,4 +1,4 @@
-"""Opening a second model that reads the first one's tokens: a teacher or a reference."""
+"""Open a teacher or a reference model, which reads the same token ids as the model to train."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from ds_toolkit.models.source import ModelSource, open_model
 
 
 def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) -> Settings:
-    """A run's settings, for a model that is loaded as it is stored and never trained."""
+    """Return the run's settings, adjusted for a second model that is loaded as it is stored and never trained."""
     kept = {flag: getattr(settings, flag) for flag in ("trust_remote_code", "attn_implementation")}
     model = vars(ModelSettings(model_name_or_path=name, load_in_4bit=load_in_4bit, **kept))
     idle = ("loraplus_lr_ratio", "device_map", "chat_template", "router_aux_loss_coef", "generation_max_length")
@@ -18,10 +18,13 @@ def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) ->
 
 
 def open_second_model(settings: Settings, first: ModelSource, flag: str) -> ModelSource:
-    """Open the model of `frozen_settings`, if it can read the first one's rows. It gets the first one's tokenizer."""
+    """Open the model that `frozen_settings` names, and give it the first model's tokenizer.
+
+    Refuse a model that cannot read the first model's rows.
+    """
     second, name = open_model(settings), f"--{flag} {settings.model_name_or_path}"
     if second.head is not Head.CAUSAL_LM or second.is_encoder:
-        raise UserError(f"{name} is not a causal language model. Give one that is.")
+        raise UserError(f"{name} is not a causal language model. Give a causal language model.")
     if first.tokenizer is not None and second.tokenizer is not None:
         is_same = first.tokenizer.get_vocab() == second.tokenizer.get_vocab()
         is_same &= second.model_vocabulary >= len(first.tokenizer)
@@ -36,7 +39,8 @@ def open_second_model(settings: Settings, first: ModelSource, flag: str) -> Mode
         raise UserError(f"{name} has {second.position_limit} positions. Set --max_length to that or less.")
     if first.processor and type(second.config) is not type(first.config):
         raise UserError(
-            f"{name} is of another kind than the model to train, and cannot take its images. Give one that is."
+            f"{name} is of another kind than the model to train, and cannot take its images. Give a model of the "
+            "same architecture."
         )
     return replace(
         second,

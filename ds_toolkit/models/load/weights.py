@@ -1,4 +1,4 @@
-"""Loading a stock model's weights: whole, sharded, quantised, or only a stage's."""
+"""Load a transformers model's weights: in full, sharded by ZeRO-3, quantised, or only for one pipeline stage."""
 
 import copy
 import re
@@ -36,22 +36,23 @@ from ds_toolkit.models.stored.adapter_state import brings_head
 def load(
     source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str], device: torch.device
 ) -> tuple[Any, list[str]]:
-    """The stock model, and the layers in it that are new. Weights to quantise pass through `device`."""
+    """Return the loaded model and the paths of its newly initialised layers. Weights are quantised on `device`."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     _require_attention(settings.attn_implementation)
     adapter = source.adapter if source.head is Head.CLASSIFIER else None
     rounds_all = builds_in_shards() and dtype in (torch.bfloat16, torch.float16)
-    # It also imports a composite model's parts. ZeRO-3 strips the decorators off classes that are defined as it builds.
+    # Building a meta model also imports a composite model's submodels. That must happen first, because ZeRO-3 strips
+    # the decorators off classes that are defined while it builds a model.
     needs_meta_model = absent_blocks or source.replaces_head or adapter or source.config.sub_configs or rounds_all
     meta = meta_model(source.auto_class, source.config, **options) if needs_meta_model else None
     loader = without_blocks(type(meta), list(absent_blocks)) if absent_blocks else source.auto_class
-    # An adapter without a head of its own was trained under the base's.
+    # An adapter that has no head was trained with the base's head, so that head must load.
     hides_head = source.replaces_head or (adapter and meta is not None and brings_head(adapter, label_layer(meta)))
     replaced, head = [], None
     if meta is not None and hides_head:
         options |= skip_layer_options(head := label_layer(meta))
         replaced = [f"{head}.weight"]
-    # A class that is the text side of a multimodal checkpoint takes that side's config.
+    # A text-only class that loads a multimodal checkpoint needs the text config.
     is_text_side = absent_blocks and meta is not None and type(meta.config) is not type(source.config)
     config = source.config.get_text_config() if is_text_side else source.config
     if source.stored_quantisation:
@@ -61,12 +62,12 @@ def load(
     if source.quantisation:
         require_extra("bitsandbytes", "bitsandbytes", "A base in 4 bits")
         quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
-    kept = kept_in_fp32(meta, dtype) if rounds_all else set()
+    fp32_names = kept_in_fp32(meta, dtype) if rounds_all else set()
     is_stepwise = quantiser or source.stored_quantisation
-    stepwise = _stepwise(source, quantiser, dtype, device, kept) if is_stepwise else nullcontext()
-    catching = catching_rounded_values(kept) if kept else nullcontext(dict[str, torch.Tensor]())
+    stepwise = _stepwise(source, quantiser, dtype, fp32_names) if is_stepwise else nullcontext()
+    catching = catching_rounded_values(fp32_names) if fp32_names else nullcontext(dict[str, torch.Tensor]())
     set_seed(settings.seed)
-    # These tasks take a model's body without its head, on purpose.
+    # Other tasks load a model's body without its head on purpose, so hide transformers' report of unused weights.
     quiet = nullcontext() if source.head.generates else without_load_report()
     with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers(), catching as unrounded:
         model, report = loader.from_pretrained(
@@ -76,11 +77,16 @@ def load(
             dtype=dtype,
             attn_implementation=settings.attn_implementation,
             output_loading_info=True,
-            # Beside a GPU, transformers would fetch kernels from the hub and run them.
+            # If a GPU is present, transformers would otherwise download kernels from the hub and run them.
             use_kernels=False,
             **options,
         )
-    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=_prefix(model))):
+    if is_stepwise and builds_in_shards():
+        # DeepSpeed does not move the buffers of a model that is already sharded.
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
+    prefix = "" if model.base_model is model else model.base_model_prefix
+    if all(name in report["missing_keys"] for name, _ in model.base_model.named_parameters(prefix=prefix)):
         raise UserError(f"{source.weights} has none of a {type(model).__name__}'s weights. Check the model and --task.")
     if unfit := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(f"{head}.")):
         raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
@@ -95,39 +101,43 @@ def load(
         model.__class__ = type(meta)
         for path in absent_blocks:
             model.set_submodule(path, meta.get_submodule(path).to(model.dtype))
-    # Loading makes even a table of positions trainable, except under ZeRO-3. Saving would leave Marian's out.
-    frozen = four_bit.stored_weights(model)
+    # Loading makes every parameter trainable, even a fixed table of positions, except under ZeRO-3. Do the same under
+    # ZeRO-3. And save every weight, since transformers would leave out Marian's table of positions.
+    quantised = four_bit.stored_weights(model)
     for parameter in model.parameters():
-        parameter.requires_grad |= is_sharded(parameter) and parameter.is_floating_point() and parameter not in frozen
+        parameter.requires_grad |= (
+            is_sharded(parameter) and parameter.is_floating_point() and parameter not in quantised
+        )
     freeze_fp32_statistics(model)
     always_save_every_weight(model)
     if hides_head:
-        # Saving would undo the mapping, as it does an architecture's own.
+        # Saving would reverse the key mapping that skipped the head, as it reverses an architecture's own mappings.
         drop_conversions(model, lambda conversion: "replaced." in conversion.target_patterns)
     return model, new_layers
 
 
 @contextmanager
 def _stepwise(
-    source: ModelSource, quantiser: Quantiser | None, dtype: Any, device: torch.device, kept: Collection[str]
+    source: ModelSource, quantiser: Quantiser | None, dtype: Any, fp32_names: Collection[str]
 ) -> Iterator[None]:
-    """Quantise each weight as it loads, and under ZeRO-3 shard it, before the next is read. `kept` belong in fp32."""
-    # Saving a config turns its type into a name.
+    """Quantise each weight as it loads, and shard it under ZeRO-3, before the next weight is read.
+
+    `fp32_names` are the parameters whose unrounded values must be kept.
+    """
+    # The dtype may be a string, because saving a config converts it.
     stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")
     shard, stored_dtype = sharder(), getattr(torch, stored.removeprefix("torch."))
-    loaded: list[Any] = []
 
     def prepare(model: Any) -> None:
-        loaded.append(model)
         if quantiser:
             quantiser.prepare(model, stored_dtype)
 
     def receive(model: Any, name: str) -> None:
         is_quantised = quantiser and quantiser.receive(model, name)
         if isinstance(parameter := model.get_parameter_or_buffer(name), torch.nn.Parameter):
-            # What transformers dequantises comes in a type of its own, and ZeRO-3 gathers one type.
+            # transformers picks the dtype of a weight that it dequantises, but ZeRO-3 all-gathers a single dtype.
             if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
-                if name in kept:
+                if name in fp32_names:
                     remember_unrounded(parameter, parameter.data)
                 parameter.data = parameter.data.to(dtype)
             if shard:
@@ -135,23 +145,13 @@ def _stepwise(
 
     with one_weight_at_a_time(prepare, receive):
         yield
-    # DeepSpeed moves nothing of a model that comes sharded.
-    for buffer in loaded[0].buffers() if shard else ():
-        buffer.data = buffer.data.to(device)
 
 
 def _require_attention(name: str | None) -> None:
-    """Refuse a flash attention that is not installed.
-
-    In place of a flash attention that is not installed, transformers would fetch one from the hub.
-    """
+    """Refuse a flash attention version that is not installed, which transformers would download from the hub."""
     flash = re.fullmatch(r"flash_attention_([234])", name or "")
     if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
         raise UserError(
             f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
             "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
         )
-
-
-def _prefix(model: Any) -> str:
-    return "" if model.base_model is model else str(model.base_model_prefix)

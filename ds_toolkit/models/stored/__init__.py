@@ -1,1 +1,1 @@
-"""What a model's folder holds besides its weights, its config and its tokenizer."""
+"""Read and write the files of a model's folder other than its weights, its config and its tokenizer."""

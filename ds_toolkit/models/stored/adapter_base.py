@@ -1,7 +1,7 @@
-"""Recording which weights an adapter was trained on, and refusing it on others.
+"""Record which base weights an adapter was trained on, and refuse to load the adapter on other weights.
 
-The record is the `revision` in adapter_config.json. For a base on the hub it is a commit, at which peft loads the base
-too. For a folder it is a checksum of the weights, which peft keeps and otherwise ignores.
+The record is the `revision` in adapter_config.json. For a base on the hub it is a commit, and peft loads the base at
+that commit too. For a base in a folder it is a checksum of the weights, which peft keeps but ignores.
 """
 
 import os
@@ -19,17 +19,17 @@ _CHECKSUM = "weights-xxh3-"
 
 
 def base_revision(base: str, commit: str | None) -> str | None:
-    """What an adapter records of its base: a folder's checksum, or the commit that a hub model was loaded at."""
+    """Return the revision that an adapter records: a base folder's checksum, or the commit of a base on the hub."""
     return f"{_CHECKSUM}{folder_checksum(Path(base))}" if os.path.isdir(base) else commit
 
 
 def hub_revision(recorded: str | None) -> str | None:
-    """The revision to ask the hub for. An adapter that was trained on a folder names none."""
+    """Return the recorded revision to request from the hub, or None if the record is a folder's checksum."""
     return None if recorded is None or recorded.startswith(_CHECKSUM) else recorded
 
 
 def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
-    """Refuse a base folder with other weights than the adapter has recorded, if it has."""
+    """Refuse a base folder whose weights do not match the checksum that the adapter recorded, if it recorded one."""
     if recorded and recorded.startswith(_CHECKSUM) and base_revision(base, recorded) != recorded:
         raise UserError(
             f"{adapter} was trained on other weights than its base {base} holds now. Restore those, or name a copy of "
@@ -39,12 +39,12 @@ def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
 
 
 def record_loaded_base(adapter_config: Any, base: str) -> None:
-    """Check or make the record of an adapter whose base a caller has loaded from `base`."""
+    """Check an adapter's recorded revision, or fill it in, when the user has loaded the base model from `base`."""
     require_same_base("The adapter", base, adapter_config.revision)
     if adapter_config.revision is None and os.path.isdir(base):
         adapter_config.revision = base_revision(base, None)
     elif adapter_config.revision is None:
-        # A loaded model does not know its commit. If it came from the hub, loading it has noted that in the cache.
+        # A loaded model does not know its commit. If it came from the hub, the hub's cache has the commit.
         with suppress(HFValidationError):
             config = try_to_load_from_cache(base, "config.json")
             adapter_config.revision = Path(config).parent.name if isinstance(config, str) else None

@@ -1,4 +1,4 @@
-"""The tensors that make up an adapter: those that training changes, and those that came with an earlier adapter."""
+"""Find the tensors that belong to an adapter: the trained tensors, and frozen tensors from a loaded adapter."""
 
 from itertools import filterfalse
 from typing import Any
@@ -18,7 +18,7 @@ _INHERITED = "inherited_weights"
 
 
 def adapter_tensors(model: nn.Module) -> set[Tensor]:
-    """The trained parameters, the buffers of layers that are trained whole, and the running statistics of norms."""
+    """Return the trained parameters, the buffers of fully trained layers, and the running statistics of norm layers."""
     tensors: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
     for module in model.modules():
         if isinstance(module, ModulesToSaveWrapper):
@@ -29,7 +29,7 @@ def adapter_tensors(model: nn.Module) -> set[Tensor]:
 
 
 def brings_head(adapter: str, label_layer: str) -> bool:
-    """Whether an adapter has a copy of the classifier's last layer, which lies at this path."""
+    """Whether the adapter stores a copy of the classifier's last layer, whose path is `label_layer`."""
     config = read_model_json(adapter, "adapter_config.json")
     if config.get("task_type") == Head.CLASSIFIER.peft_task_type:
         return True
@@ -37,32 +37,36 @@ def brings_head(adapter: str, label_layer: str) -> bool:
 
 
 def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
-    """The tensors that an adapter's file gives this model, by the model's names. An adapter that misfits is refused.
+    """Return the tensors in an adapter's file, keyed by their names in the model.
 
-    peft would go on with new, untrained matrices wherever the names differ.
+    Refuse an adapter that lacks a trained tensor. peft would silently keep new, untrained matrices wherever the names
+    differ.
     """
     stored = as_peft_loads(model, load_peft_weights(name, device="cpu"), model.active_adapter)
-    places = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True)
     if not model.active_peft_config.is_prompt_learning:
-        loaded = {places[key] for key in stored.keys() & places.keys()}
-        lacking = [key for key, tensor in places.items() if tensor.requires_grad and tensor not in loaded]
-        # A sentence head has files of its own.
+        loaded = {state[key] for key in stored.keys() & state.keys()}
+        lacking = [key for key, tensor in state.items() if tensor.requires_grad and tensor not in loaded]
+        # A sentence head's weights are in separate files.
         if key := next(filterfalse(is_in_head, lacking), None):
             raise UserError(
                 f"The adapter {name} has no values for {key}. It is damaged, or was trained on another class of "
                 "model. Merge it with the program that trained it, and give the merged model."
             )
-    return {key: tensor for key, tensor in stored.items() if key in places}
+    return {key: tensor for key, tensor in stored.items() if key in state}
 
 
 def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
-    """Keep an earlier adapter's tensors that stay frozen in this run, such as embeddings, to save them again.
+    """Remember a loaded adapter's tensors that stay frozen in this run, such as embeddings, to save them again.
 
-    They are kept as they were stored, since the model may hold them in half precision. Only the first rank saves.
+    The stored values are kept, because the model may hold them in half precision. Only rank 0 saves, so only rank 0
+    keeps them.
     """
     if not dist.is_initialized() or dist.get_rank() == 0:
-        places, own = model.state_dict(keep_vars=True), adapter_tensors(model)
-        vars(model)[_INHERITED] = {name: tensor.clone() for name, tensor in stored.items() if places[name] not in own}
+        state, trained = model.state_dict(keep_vars=True), adapter_tensors(model)
+        vars(model)[_INHERITED] = {
+            name: tensor.clone() for name, tensor in stored.items() if state[name] not in trained
+        }
 
 
 def inherited_weights(model: nn.Module) -> dict[str, Tensor]:

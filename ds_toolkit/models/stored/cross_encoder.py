@@ -1,4 +1,4 @@
-"""What sentence-transformers' `CrossEncoder` keeps beside a classifier: its activation and its default prompt."""
+"""Read and write the settings of sentence-transformers' `CrossEncoder`: its activation and its default prompt."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ _KIND = "CrossEncoder"
 
 
 def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) -> None:
-    """Move a stored cross-encoder's settings into its config and its tokenizer, which are saved with any result."""
+    """Copy a stored cross-encoder's settings into its config and its tokenizer, which are saved with every output."""
     stored = read_model_json(name, sentence.MODEL_SETTINGS, revision) or {}
     if stored.get("model_type") != _KIND:
         return
@@ -25,7 +25,7 @@ def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) 
 
 
 def set_activation(config: Any, activation: str) -> None:
-    """Name the function that `CrossEncoder` applies to the logits."""
+    """Record in the config which activation function `CrossEncoder` applies to the logits."""
     config.sentence_transformers = getattr(config, "sentence_transformers", {}) | {"activation_fn": activation}
 
 

@@ -1,4 +1,4 @@
-"""A model's single files, in a folder or on the hub."""
+"""Find and read single files of a model, in a local folder or on the hub."""
 
 import json
 import os
@@ -18,12 +18,15 @@ from huggingface_hub.errors import (
 
 from ds_toolkit.errors import UserError, first_line
 
-# The statuses with which the hub, or a mirror of it, says that it has no such file to give.
+# The HTTP statuses with which the hub, or a mirror of it, reports that a file is not available.
 _ABSENT = (403, 404)
 
 
 def find_file(name: str, file: str, revision: str | None = None) -> Path | None:
-    """Find a model's file, in a folder or on the hub. If the hub cannot say whether there is one, that is an error."""
+    """Return the local path of a model's file, downloading it if needed, or None if the model has no such file.
+
+    If the hub cannot tell whether the file exists, raise an error.
+    """
     if os.path.exists(name):
         return Path(name, file) if Path(name, file).is_file() else None
     try:
@@ -58,21 +61,24 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path | None:
 
 
 def read_model_json(name: str, file: str, revision: str | None = None) -> Any:
-    """The content of a model's JSON file, or None if it has no such file."""
+    """Return the content of a model's JSON file, or None if the model has no such file."""
     path = find_file(name, file, revision)
     return json.loads(path.read_text(encoding="utf-8")) if path else None
 
 
 def fetch_optional_files(name: str, files: Iterable[str], revision: str | None) -> None:
-    """Put those of these files that a hub model has into the cache. If the hub fails, transformers goes without."""
+    """Download those of these files that the hub model has, and raise an error if the hub fails.
+
+    transformers would silently go on without the files after such a failure.
+    """
     for file in files:
         find_file(name, file, revision)
 
 
 def commit_of(name: str, revision: str | None = None) -> str | None:
-    """The commit that a revision of a hub model or adapter stands for, by default its newest. A folder has none."""
+    """Return the commit of a hub model's or adapter's revision, by default the newest. Return None for a folder."""
     if os.path.exists(name):
         return None
     found = find_file(name, "config.json", revision) or find_file(name, "adapter_config.json", revision)
-    # The cache keeps each commit's files in a folder of its name.
+    # The hub's cache keeps each commit's files in a folder that is named after the commit.
     return found.parent.name if found else None

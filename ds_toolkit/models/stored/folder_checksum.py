@@ -1,4 +1,4 @@
-"""The checksum of a model's folder, over every byte of its weights. A large file is read once, until it changes."""
+"""Compute a checksum over every byte of a model's weights. A large file's checksum is cached until the file changes."""
 
 import logging
 import time
@@ -17,13 +17,13 @@ from ds_toolkit.utils.files import checksum, explaining_unreadable, write_whole
 logger = logging.getLogger(__name__)
 
 _SMALLEST_CACHED_BYTES, _ANNOUNCED_BYTES = 2**24, 2**32
-# A filesystem's clock ticks coarsely, so a file that is this new could change again and keep its times.
+# Filesystem timestamps are coarse, so a file newer than this could change again and keep the same timestamps.
 _SETTLING_SECONDS = 2
 _READERS = 8
 
 
 def folder_checksum(folder: Path, patterns: Iterable[str] = ()) -> str:
-    """A checksum of a folder's weights, and of its files that match these patterns. It outlasts a move or a copy."""
+    """Return a checksum of a folder's weights and of its files that match `patterns`. A move or a copy keeps it."""
     weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
     files = [*weights, *(path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file())]
     with explaining_unreadable(folder), ThreadPoolExecutor(_READERS) as readers:
@@ -38,7 +38,7 @@ def _file_checksum(path: Path) -> str:
     if entry is None:
         return checksum(path)
     with ExitStack() as held:
-        # Of several ranks, one reads while the others wait. A cache that cannot be written only costs time.
+        # With the lock, one rank reads the file while the others wait. An unwritable cache only costs time.
         with suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(entry.with_suffix(".lock")))
@@ -50,11 +50,11 @@ def _file_checksum(path: Path) -> str:
 
 
 def _entry_for(path: Path) -> Path | None:
-    """Where the cache keeps the checksum of a file as it is now. It keeps none for a small or a brand-new one."""
+    """Return the cache entry for the file in its current state, or None if it is too small or too new to cache."""
     status = path.stat()
     if status.st_size < _SMALLEST_CACHED_BYTES or abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
         return None
-    # A program can set the time of modification back, but not the time of change.
+    # Include ctime: a program can set mtime back, but not ctime.
     stamp = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return cache_folder("checksums") / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
 

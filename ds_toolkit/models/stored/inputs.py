@@ -1,6 +1,6 @@
-"""How a classifier or an embedding model read its training rows, kept so that later commands read theirs the same way.
+"""Store the input flags that a classifier or an embedding model was trained with, for later commands to reuse.
 
-It is stored in the tokenizer's config, which goes wherever the model does: into checkpoints, exports and the hub.
+The flags are stored in the tokenizer's config, which is saved with the model in checkpoints, exports and on the hub.
 """
 
 from collections.abc import Mapping
@@ -17,17 +17,17 @@ KEY = "ds_toolkit_inputs"
 
 @dataclass(frozen=True)
 class StoredInputs:
-    """The values of the flags with these names."""
+    """The stored input flags. Each field holds the value of the flag with its name."""
 
     text_columns: list[str] | None = None
     target_column: str | None = None
-    # These two are a classifier's. An embedding model keeps its prefix among its prompts.
+    # Only a classifier stores these two. An embedding model stores its prefix with its prompts.
     source_prefix: str | None = None
     label_separator: str | None = None
 
     @classmethod
     def of(cls, tokenizer: Any, config: Any, head: Head) -> "StoredInputs":
-        """What a model with this head remembers. An entry from a run for another head says nothing about it."""
+        """Read the stored flags. An entry that was written for a different head is ignored."""
         stored = getattr(tokenizer, "init_kwargs", {}).get(KEY)
         if stored is None or is_reward_model(config):
             return cls()
@@ -43,12 +43,12 @@ class StoredInputs:
         return [name for name in (*(self.text_columns or ()), self.target_column) if name]
 
     def entry(self, head: Head) -> dict[str, Any]:
-        """These values as an entry of the tokenizer's config."""
+        """Return these values as an entry for the tokenizer's config."""
         return {KEY: {"head": head.name, "flags": {name: value for name, value in asdict(self).items() if value}}}
 
 
 def configure_tokenizer(tokenizer: Any, entries: Mapping[str, Any]) -> None:
-    """Set entries of the tokenizer's config, so that they hold both now and when it is saved."""
+    """Set entries of the tokenizer's config, so that they apply now and are also saved with the tokenizer."""
     for name, value in entries.items():
         tokenizer.init_kwargs[name] = value
         if name != KEY:

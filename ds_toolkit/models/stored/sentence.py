@@ -1,7 +1,7 @@
-"""What turns an encoder into a sentence-transformers model, and the files in which that library keeps it.
+"""Add sentence-transformers' pooling and later layers to an encoder, and read and write that library's files.
 
-The layers after the encoder are the library's own. They hang on the stock model as one more module, so that engines and
-checkpoints treat their weights like any other.
+The layers are sentence-transformers' own classes. They are attached to the transformers model as one more submodule, so
+that engines and checkpoints treat their weights like any other.
 """
 
 import json
@@ -26,12 +26,12 @@ _LIBRARY = "sentence_transformers."
 _LAYERS = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
 ENCODER_MODULE = {"idx": 0, "name": "0", "path": "", "type": f"{_LIBRARY}base.modules.transformer.Transformer"}
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
-# With these, the library would tokenise a text otherwise than a run does.
+# With any of these settings, sentence-transformers would tokenise a text differently from this toolkit.
 _UNSUPPORTED = ("processing_kwargs", "query_length", "document_length", "query_expansion")
 
 
 def default_prompt(model_settings: Mapping[str, Any]) -> str:
-    """What the library puts before every text, unless told otherwise."""
+    """Return the prompt that sentence-transformers puts before every text by default."""
     return str((model_settings.get("prompts") or {}).get(model_settings.get("default_prompt_name")) or "")
 
 
@@ -43,16 +43,17 @@ def write_settings(folder: Path, files: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class SentenceRecipe:
-    """What is known of the head before any weights load."""
+    """The settings of a sentence head, which are known before any weights load."""
 
-    # The stored layers' entries in modules.json. A plain encoder has none, and gets `pooling`.
+    # The entries of modules.json after the encoder. A plain encoder has none, and gets a pooling layer of the mode
+    # `pooling`.
     layers: list[dict[str, Any]] = field(default_factory=list)
     pooling: str = "mean"
     encoder_settings: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
-    # Of the softmax loss's classifier.
+    # The class labels of the softmax loss's classifier.
     classes: tuple[str, ...] = ()
-    # Whether the pooling takes in the prompt's tokens too.
+    # Whether pooling includes the prompt's tokens.
     pools_prompts: bool = True
     # The commit of a hub model that these files are read from.
     revision: str | None = None
@@ -75,7 +76,7 @@ class SentenceRecipe:
 
     @classmethod
     def of(cls, model: Any) -> "SentenceRecipe":
-        """The settings of a `SentenceTransformer` in memory."""
+        """Return the settings of a loaded `SentenceTransformer`."""
         encoder, *layers = model
         settings = {"max_seq_length": model.max_seq_length, "do_lower_case": getattr(encoder, "do_lower_case", False)}
         return cls(
@@ -85,15 +86,15 @@ class SentenceRecipe:
         )
 
     def give_prompts_to(self, model: Any) -> None:
-        """Make a `SentenceTransformer` in memory use these prompts."""
+        """Make a loaded `SentenceTransformer` use this recipe's prompts."""
         model.prompts = dict(self.model_settings["prompts"])
         model.default_prompt_name = self.model_settings["default_prompt_name"]
 
     @cached_property
     def prompts(self) -> dict[str, str]:
-        """The prompt of a query, of a document and of any other text.
+        """The prompts for queries, for documents and for any other text.
 
-        A model that has no prompt for queries or documents puts its default one before both.
+        If the model has neither a query prompt nor a document prompt, its default prompt is used for both.
         """
         stored, default = self.model_settings.get("prompts") or {}, default_prompt(self.model_settings)
         query, document = stored.get("query") or "", next(filter(None, map(stored.get, _DOCUMENT_PROMPTS)), "")
@@ -102,9 +103,9 @@ class SentenceRecipe:
         return {"query": query, "document": document, "default": default}
 
     def with_prompts(self, prefix: str | None) -> "SentenceRecipe":
-        """The recipe with its prompts where `encode`, `encode_query` and `encode_document` look for them.
+        """Return the recipe with its prompts stored where `encode`, `encode_query` and `encode_document` look for them.
 
-        A `prefix` replaces all three.
+        A `prefix` replaces all three prompts.
         """
         stored, changes = self.model_settings.get("prompts") or {}, dict[str, Any]()
         if prefix is None:
@@ -120,26 +121,27 @@ class SentenceRecipe:
 
     @property
     def message_format(self) -> str | None:
-        """How the library puts a text to the chat template, "flat" or "structured", or None if it uses no template."""
+        """The format, "flat" or "structured", in which a text is given to the chat template. None if none is used."""
         message = (self.encoder_settings.get("modality_config") or {}).get("message")
         return str(message.get("format", "flat")) if message else None
 
     def check(self) -> None:
+        """Refuse layers and encoder settings that this toolkit does not support."""
         for layer in self.layers:
             if not layer["type"].startswith(_LIBRARY) or layer["type"].rpartition(".")[2] not in _LAYERS:
                 raise UserError(
                     f"The model has a layer of the kind {layer['type']}, and only {', '.join(_LAYERS)} can follow the "
                     "encoder here. Use another model."
                 )
-        for name in filter(self.encoder_settings.get, _UNSUPPORTED):
+        if name := next(filter(self.encoder_settings.get, _UNSUPPORTED), None):
             raise UserError(
-                f"The model sets {name}, so sentence-transformers would tokenise its texts otherwise than this run. "
+                f"The model sets {name}, so sentence-transformers would tokenise its texts differently from this run. "
                 f"Remove that entry from its {ENCODER_SETTINGS}."
             )
 
 
 def classes_in(name: str, revision: str | None = None) -> tuple[str, ...]:
-    """The classes of a stored model's classifier for the softmax loss, if it has one."""
+    """Return the class labels of a stored model's softmax-loss classifier, if the model has one."""
     return tuple(read_model_json(name, _CLASSES, revision) or ())
 
 
@@ -160,7 +162,7 @@ class SentenceHead(nn.Module):
 
     @classmethod
     def load(cls, recipe: SentenceRecipe, config: Any, name: str | None) -> "SentenceHead":
-        """Build the head with the weights that the model `name` stores. Others are drawn."""
+        """Build the head, and load the weights that the model `name` stores for it. Other weights start at random."""
         require_extra("sentence_transformers", "embedding")
         from sentence_transformers.sentence_transformer.modules import Pooling
         from sentence_transformers.util import import_from_string
@@ -169,8 +171,8 @@ class SentenceHead(nn.Module):
         if name and recipe.layers:
             kinds: list[Any] = [import_from_string(layer["type"]) for layer in recipe.layers]
             layers = [
-                kind.load(name, subfolder=each["path"], revision=recipe.revision)
-                for kind, each in zip(kinds, recipe.layers, strict=True)
+                kind.load(name, subfolder=layer["path"], revision=recipe.revision)
+                for kind, layer in zip(kinds, recipe.layers, strict=True)
             ]
         head = cls(recipe, layers)
         if name and head.classifier and classes_in(name, recipe.revision) == recipe.classes:
@@ -178,24 +180,24 @@ class SentenceHead(nn.Module):
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor], order: Tensor, pairs: Tensor) -> dict[str, Tensor]:
-        """Embed the encoder's output for each column of texts. `masks` mark the tokens to pool.
+        """Pool the encoder's output for each column of texts into embeddings. `masks` mark the tokens to pool.
 
-        The embeddings, (texts, width), are those of all columns in `order`. `pairs`, (2, rows), has the places of each
-        row's first and second text among them.
+        The embeddings of all columns are concatenated and reordered by `order`, which gives (texts, width). `pairs`, of
+        shape (2, rows), holds the indices of each row's first and second text in that result.
         """
         pooled = [
-            self.layers({"token_embeddings": each, "attention_mask": mask})["sentence_embedding"]
-            for each, mask in zip(states, masks, strict=True)
+            self.layers({"token_embeddings": column, "attention_mask": mask})["sentence_embedding"]
+            for column, mask in zip(states, masks, strict=True)
         ]
         embeddings = torch.cat(pooled).index_select(0, order)
         if self.classifier is None:
             return {"embeddings": embeddings}
-        first, second = (embeddings.index_select(0, places) for places in pairs)
+        first, second = (embeddings.index_select(0, indices) for indices in pairs)
         features = torch.cat([first, second, (first - second).abs()], dim=1)
         return {"embeddings": embeddings, "logits": self.classifier(features)}
 
     def describe(self, folder: Path) -> None:
-        """Write all of the head's files but its weights."""
+        """Write the head's config files. `head_files` says where its weights go."""
         modules = [ENCODER_MODULE]
         layer: Any
         for index, layer in enumerate(self.layers, 1):
@@ -217,7 +219,7 @@ class SentenceHead(nn.Module):
 
 def attach(model: Any, head: SentenceHead) -> None:
     if isinstance(getattr(model, "pooler", None), nn.Module):
-        # No gradient reaches it, and some engines would decay it all the same.
+        # The pooler gets no gradient, but some engines would still apply weight decay to it.
         model.pooler.requires_grad_(False)
     model.add_module(HEAD, head)
 
@@ -227,7 +229,7 @@ def is_in_head(name: str) -> bool:
 
 
 def head_files(folder: Path, weights: Mapping[str, Tensor]) -> dict[Path, dict[str, Tensor]]:
-    """Where the head's weights belong beside its description, and under which names."""
+    """Group the head's weights by the file that each belongs in, under the names that they have in that file."""
     files: dict[Path, dict[str, Tensor]] = {}
     for name, tensor in weights.items():
         owner, _, rest = name.partition(f"{HEAD}.")[2].partition(".")

@@ -1,8 +1,9 @@
-"""Rows as one sequence, with common prefixes once, and an attention for transformers that follows each row's path.
+"""Pack rows into one sequence that holds shared prefixes once, and register an attention function for such packs.
 
-Given restarting positions, transformers masks a packed sequence correctly, but SDPA then pays for the square of the
-whole pack, in time and in mask, and nothing can be shared. The implementation registered here gives the paths to
-`packed_attention`. What that operator cannot do goes to the stock function, a row at a time.
+If position ids restart with each row, transformers masks a packed sequence correctly. But SDPA's time and mask then
+grow with the square of the whole pack, and rows cannot share a prefix. The attention function that is registered here
+passes each row's token indices to `packed_attention`. For a call that this operator does not support, it falls back to
+transformers' SDPA function, one row at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -36,31 +37,34 @@ from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_ob
 from ds_toolkit.ops.loss.head_loss import product_dtype
 
 _IMPLEMENTATION = "sdpa_by_row"
-# Options of an attention call that the operator has no means for.
-_BEYOND_THE_OPERATOR = ("softcap", "s_aux", "output_attentions")
+# The options of an attention call that `packed_attention` does not support.
+_UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "output_attentions")
 
 
 class Pack(NamedTuple):
-    """Where rows lie in a packed sequence. A row that adds no token to it is left out."""
+    """The layout of the rows in a packed sequence. A row that adds no token to the sequence is left out."""
 
-    # Of each row: the tokens that it adds, and all its tokens.
+    # For each row: the number of tokens that it adds, and its full length including any shared prefix.
     own_lengths: list[int]
     lengths: list[int]
-    # The places of all tokens of all rows.
+    # The index in the pack of every token of every row, concatenated.
     paths: Tensor
 
 
-# What answers the current forward pass's requests for masks, if its rows are packed.
+# The function that builds the attention masks of the current forward pass, if its rows are packed.
 _masks: ContextVar[Callable[[dict[str, Any]], Any] | None] = ContextVar("masks", default=None)
 
 
 class _PairwiseBiasError(Exception):
-    """The model made a bias of the square of the whole pack, which costs more than padding would."""
+    """The model built an attention bias for every pair of tokens in the pack, which costs more than padding would."""
 
 
 @dataclass(frozen=True)
 class RowBounds:
-    """The rows of a pack. It travels to the layers in place of a mask, and so reaches them when they are recomputed."""
+    """The row boundaries of a pack.
+
+    It is passed to the layers as their attention mask, so recomputed layers get it too.
+    """
 
     on_host: Tensor
     on_device: Tensor
@@ -70,16 +74,17 @@ class RowBounds:
     window: int
     # Whether rows need a mask that is neither causal nor a sliding window.
     has_other_pattern: bool
-    # For `_attend_by_row`: the rows, what transformers asked of the mask function, and where to note why it ran.
+    # For `_attend_by_row`: the rows, transformers' arguments to the mask function, and a set that collects the reasons
+    # for the fallback.
     pack: Pack
     request: dict[str, Any]
-    obstacles: set[str]
-    # Where the states are this rank's part of the pack.
+    fallback_reasons: set[str]
+    # Set under sequence parallelism, where the hidden states are only this rank's part of the pack.
     shard: SequenceShard | None = None
 
 
 def enable_packing(model: Any) -> str | None:
-    """Prepare the model for packed rows, or say why it takes none. Other calls behave as before."""
+    """Prepare the model for packed rows, or return why it cannot take them. Unpacked calls behave as before."""
     implementation = attention_implementation(model)
     # Flash and flex attention find the rows from the positions by themselves.
     finds_rows = ("flash" in implementation or "flex" in implementation) and not model.config.is_encoder_decoder
@@ -95,7 +100,7 @@ def enable_packing(model: Any) -> str | None:
 
 
 def sharing_obstacle(model: Any) -> str | None:
-    """Why a model that takes packed rows cannot be told of their paths, if it cannot."""
+    """Return why a model that takes packed rows cannot share prefixes between them, or None if it can."""
     return None if _takes_bounds(model) else f"{attention_implementation(model)} finds the rows by itself"
 
 
@@ -109,9 +114,9 @@ def _takes_bounds(model: Any) -> bool:
 
 
 def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor], Pack, NDArray[np.int64]]:
-    """Pack rows, each without the first tokens that it shares with the one before it.
+    """Pack rows into one sequence. Row i omits its first `shared[i]` tokens, which it shares with the previous row.
 
-    Returns the model's inputs, the pack, and the place in it of each token of each row.
+    Return the model's inputs, the pack, and the index in the pack of every token of every row.
     """
     own = [row[count:] for row, count in zip(rows, shared, strict=True)]
     paths, starts = [np.arange(0)], accumulate(map(len, own), initial=0)
@@ -130,20 +135,22 @@ def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor]
 
 @contextmanager
 def rows_of(
-    model: Any, pack: Pack | PairedPack | None, obstacles: set[str], shard: SequenceShard | None = None
+    model: Any, pack: Pack | PairedPack | None, fallback_reasons: set[str], shard: SequenceShard | None = None
 ) -> Iterator[None]:
-    """Tell the model's forward passes within the block where the rows of their packed input lie.
+    """Give the pack's row boundaries to the model's forward passes inside the `with` block.
 
-    `obstacles` gains the reasons for which they do without `packed_attention`. With a `shard`, the input is its part.
+    If a pass cannot use `packed_attention`, the reason is added to `fallback_reasons`. With a `shard`, the model's
+    input is that shard's part of the pack.
     """
     if pack is None or not _takes_bounds(model):
-        obstacles.update([str(sharing_obstacle(model))] if pack else [])
+        if pack is not None:
+            fallback_reasons.add(str(sharing_obstacle(model)))
         yield
         return
     if isinstance(pack, PairedPack):
-        obstacles.add("an encoder-decoder attends band by band")
-    masks = PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, obstacles, shard)
-    # A vision tower asks for masks of its own.
+        fallback_reasons.add("an encoder-decoder attends band by band")
+    masks = PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, fallback_reasons, shard)
+    # A vision tower's input is not packed, so the tower gets ordinary masks.
     tower = type(getattr(model.config, "vision_config", None))
     token = _masks.set(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request))
     positions = paired_packing.restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
@@ -155,13 +162,15 @@ def rows_of(
 
 
 def known_lack(error: Exception) -> str | None:
-    """Why the model takes no packed rows, if that is what this error of a packed forward pass means."""
+    """Return why the model cannot take packed rows, if this error from a packed forward pass shows that. Else None."""
     if isinstance(error, _PairwiseBiasError):
         return "the model's attention has a bias for each pair of tokens"
     if isinstance(error, OtherMaskError):
         return "the model's masks are neither full nor causal"
-    # The model's own code took the rows for a tensor, as one does that builds on its mask.
-    if isinstance(error, TypeError | AttributeError) and any(k.__name__ in str(error) for k in (RowBounds, PairedRows)):
+    # The model's code computed with its attention mask, and got our row boundaries instead of a tensor.
+    if isinstance(error, TypeError | AttributeError) and any(
+        kind.__name__ in str(error) for kind in (RowBounds, PairedRows)
+    ):
         return "the model's layers compute with the attention mask"
     return None
 
@@ -171,7 +180,9 @@ def _mask(**request: Any) -> Any:
     return masks(request) if masks else sdpa_mask(**request)
 
 
-def _row_bounds(pack: Pack, obstacles: set[str], shard: SequenceShard | None, request: dict[str, Any]) -> RowBounds:
+def _row_bounds(
+    pack: Pack, fallback_reasons: set[str], shard: SequenceShard | None, request: dict[str, Any]
+) -> RowBounds:
     device, reach = torch.device(request["device"]), request.get("local_size") or 0
     ends = [[*accumulate(lengths, initial=0)] for lengths in (pack.own_lengths, pack.lengths)]
     # From pinned memory, the copy does not wait for the device.
@@ -179,9 +190,18 @@ def _row_bounds(pack: Pack, obstacles: set[str], shard: SequenceShard | None, re
     is_chunked = reach == getattr(request["config"], "attention_chunk_size", None)
     # `use_vmap` marks a pattern that the model has added to the causal one.
     has_other_pattern = bool(request.get("use_vmap")) or (is_chunked and max(pack.lengths) > reach)
-    on_device, paths = (each.to(device, non_blocking=True) for each in (bounds, pack.paths))
+    on_device, paths = (tensor.to(device, non_blocking=True) for tensor in (bounds, pack.paths))
     return RowBounds(
-        bounds, on_device, paths, capability_of(device), reach, has_other_pattern, pack, request, obstacles, shard
+        bounds,
+        on_device,
+        paths,
+        capability_of(device),
+        reach,
+        has_other_pattern,
+        pack,
+        request,
+        fallback_reasons,
+        shard,
     )
 
 
@@ -197,7 +217,7 @@ def _attend(
     if options.get("position_bias") is not None:
         raise _PairwiseBiasError
     rows, dtype = attention_mask, product_dtype(query)
-    states = [each.to(dtype) for each in (query, key, value)]
+    states = [tensor.to(dtype) for tensor in (query, key, value)]
     if rows.shard:
         return rows.shard.attend(partial(_attend_in_pack, module, rows, options), *states), None
     return _attend_in_pack(module, rows, options, *states), None
@@ -206,11 +226,12 @@ def _attend(
 def _attend_in_pack(
     module: nn.Module, rows: RowBounds, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    lack = kernel_obstacle(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
-    if obstacle := lack or _model_obstacle(module, rows, options):
-        # Only flash attention shares keys among heads. Given fewer, a GPU's SDPA would keep each row's whole square.
-        repeats = query.shape[1] // key.shape[1] if lack and rows.capability else 1
-        return _attend_by_row(module, (query, key, value), rows, options, repeats, obstacle)  # type: ignore[no-any-return]
+    kernel_reason = kernel_obstacle(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
+    if reason := kernel_reason or _model_disabled_reason(module, rows, options):
+        # On a GPU, only flash attention supports grouped-query attention. With fewer key heads than query heads, SDPA
+        # would store each row's full attention matrix, so the keys and values are repeated.
+        repeats = query.shape[1] // key.shape[1] if kernel_reason and rows.capability else 1
+        return _attend_by_row(module, (query, key, value), rows, options, repeats, reason)  # type: ignore[no-any-return]
     by_token = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     output, _ = packed_attention(
         *by_token, rows.on_host, rows.on_device, rows.paths, rows.window, options.get("scaling")
@@ -218,38 +239,38 @@ def _attend_in_pack(
     return output[None]  # type: ignore[no-any-return]
 
 
-def _model_obstacle(module: nn.Module, rows: RowBounds, options: dict[str, Any]) -> str | None:
+def _model_disabled_reason(module: nn.Module, rows: RowBounds, options: dict[str, Any]) -> str | None:
     if options.get("dropout"):
         return "the model has dropout in its attention"
     if rows.has_other_pattern or options.get("is_causal") is False or not getattr(module, "is_causal", True):
         return "the model's mask is neither causal nor a sliding window"
-    for name in _BEYOND_THE_OPERATOR:
+    for name in _UNSUPPORTED_OPTIONS:
         if options.get(name) is not None and options[name] is not False:
             return f"the model's attention takes {name}"
     return None
 
 
-# Compiled, the loop would make a graph for each count of rows.
+# If this loop were compiled, every number of rows would need its own graph.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_by_row(
     module: nn.Module, states: tuple[Tensor, ...], rows: RowBounds, options: dict[str, Any], repeats: int, reason: str
 ) -> Tensor:
-    rows.obstacles.add(reason)
+    rows.fallback_reasons.add(reason)
     outputs, pack = [], rows.pack
     queries, keys, values = states
     if pack.lengths != pack.own_lengths:
-        keys, values = (lookups.index_select(each, 2, rows.paths.to(each.device)) for each in (keys, values))
-    by_row = (queries.split(pack.own_lengths, dim=2), *(each.split(pack.lengths, dim=2) for each in (keys, values)))
+        keys, values = (lookups.index_select(tensor, 2, rows.paths.to(tensor.device)) for tensor in (keys, values))
+    by_row = (queries.split(pack.own_lengths, dim=2), *(tensor.split(pack.lengths, dim=2) for tensor in (keys, values)))
     for query, key, value in zip(*by_row, strict=True):
-        own, length, mask = query.shape[2], key.shape[2], None
-        if rows.has_other_pattern or 0 < rows.window < length or own < length:
-            alone: dict[str, Any] = {"q_length": own, "kv_length": length, "q_offset": length - own}
+        query_length, length, mask = query.shape[2], key.shape[2], None
+        if rows.has_other_pattern or 0 < rows.window < length or query_length < length:
+            alone: dict[str, Any] = {"q_length": query_length, "kv_length": length, "q_offset": length - query_length}
             alone["allow_is_causal_skip"] = False
             mask = sdpa_mask(**rows.request | alone)
         elif use_gqa_in_sdpa(None, key, value):
-            # In the other cases the stock function repeats them itself.
+            # In all other cases, transformers' function repeats the keys and values itself.
             key, value = repeat_kv(key, repeats), repeat_kv(value, repeats)
-        # A group of more ranks than the model has keys' heads has copied those.
+        # Under sequence parallelism with more ranks than key heads, the key heads were copied, so recount the groups.
         groups = queries.shape[1] // keys.shape[1]
         with with_key_value_groups(module, groups) if rows.shard else nullcontext():
             outputs.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])

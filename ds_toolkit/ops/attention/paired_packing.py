@@ -1,7 +1,8 @@
-"""Packed rows for an encoder-decoder: sources end to end in one sequence, and targets in another.
+"""Pack rows for an encoder-decoder: the sources form one sequence, and the targets form another.
 
-No variable-length kernel takes T5's bias, so attention runs on bands of rows. On a CPU a band is one row. A GPU would
-wait for so many launches, so there it is neighbours of about one length, padded. All other layers see no padding.
+No variable-length kernel supports T5's position bias, so attention runs on "bands" of rows. On a CPU, a band is one
+row. On a GPU, that many kernel launches would be slow, so a band is consecutive rows of similar length, padded. No
+other layer sees padding.
 """
 
 import inspect
@@ -19,7 +20,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from ds_toolkit.compat.torch.private import forward_pre_hooks
 
-# By kind of device, the share of a band's longest source that its shortest must exceed.
+# By device type: a band's shortest source must be longer than this fraction of its longest source.
 BAND_FILL = {"cpu": 1.0, "cuda": 0.8}
 
 
@@ -34,17 +35,20 @@ class PairedPack(NamedTuple):
     targets: list[int]
 
 
-def _sent(values: Any, device: torch.device) -> Tensor:
-    """Copy an array to a device from pinned memory, which does not wait for it."""
+def _to_device(values: Any, device: torch.device) -> Tensor:
+    """Copy an array to a device. A copy to a GPU goes through pinned memory, so that it does not block."""
     tensor = torch.tensor(values)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class _Band(NamedTuple):
-    """Neighbouring rows of one stack: their tokens in all, and for several rows how to pad them."""
+    """Consecutive rows of the encoder or the decoder: their total token count, and how to pad them if there are
+    several.
+    """
 
     tokens: int
-    # As (row, position): the token to take, and whether it is the row's own. Then the flat indices of those that are.
+    # `taken` and `is_real` are (row, position): the index of the token to take, and whether it is not padding. `real`
+    # holds the flat indices of the positions that are not padding.
     taken: Tensor | None = None
     is_real: Tensor | None = None
     real: Tensor | None = None
@@ -55,10 +59,10 @@ class _Band(NamedTuple):
             return cls(lengths[0])
         is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
         arrays = (is_real.cumsum().reshape(is_real.shape) - 1, is_real, np.flatnonzero(is_real))
-        return cls(sum(lengths), *(_sent(each, device) for each in arrays))
+        return cls(sum(lengths), *(_to_device(array, device) for array in arrays))
 
     def padded(self, states: Tensor) -> Tensor:
-        """From (1, head, token, width) to (row, head, position, width)."""
+        """Convert (1, head, token, width) to (row, head, position, width)."""
         return states if self.taken is None else states[0][:, self.taken.to(states.device)].transpose(0, 1)
 
     def unpadded(self, output: Tensor) -> Tensor:
@@ -67,7 +71,7 @@ class _Band(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedRows:
-    """The bands of one kind of attention. It travels to the layers in place of a mask."""
+    """The bands for one kind of attention: encoder, decoder or cross. It is passed to the layers as their mask."""
 
     queries: list[_Band]
     keys: list[_Band]
@@ -76,7 +80,7 @@ class PairedRows:
 
 
 class PairedMasks:
-    """Answers one forward pass's requests for masks."""
+    """Builds the `PairedRows` that replace the attention masks of one forward pass."""
 
     def __init__(self, pack: PairedPack) -> None:
         self.pack, self.is_decoding = pack, False
@@ -85,8 +89,9 @@ class PairedMasks:
     def _cut(self, device: torch.device) -> list[list[_Band]]:
         groups, fill = [[0]], BAND_FILL["cpu" if device.type == "cpu" else "cuda"]
         for row in range(1, len(self.pack.sources)):
-            lengths = [self.pack.sources[each] for each in (*groups[-1], row)]
-            groups += [] if min(lengths) > fill * max(lengths) else [[]]
+            lengths = [self.pack.sources[member] for member in (*groups[-1], row)]
+            if min(lengths) <= fill * max(lengths):
+                groups.append([])
             groups[-1].append(row)
         return [[_Band.of([lengths[row] for row in group], device) for group in groups] for lengths in self.pack]
 
@@ -94,32 +99,35 @@ class PairedMasks:
         is_causal = request["mask_function"] is causal_mask_function
         if not (is_causal or request["mask_function"] is bidirectional_mask_function):
             raise OtherMaskError
-        # Sizes cannot tell cross-attention from the encoder's own, since both stacks may have as many tokens.
+        # A full mask after the causal one is for cross-attention. Sizes cannot tell it from the encoder's mask, because
+        # the sources and the targets may have the same number of tokens.
         self.is_decoding |= is_causal
         self.bands = self.bands or self._cut(torch.device(request["device"]))
-        queries, keys = self.bands[self.is_decoding], self.bands[is_causal]
-        return PairedRows(queries, keys, is_causal, max(self.pack[self.is_decoding]))
+        sources, targets = self.bands
+        if not self.is_decoding:
+            return PairedRows(sources, sources, False, max(self.pack.sources))
+        return PairedRows(targets, targets if is_causal else sources, is_causal, max(self.pack.targets))
 
 
 def attend_by_band(module: nn.Module, states: tuple[Tensor, ...], rows: PairedRows, options: dict[str, Any]) -> Tensor:
     sides, bias, outputs = (rows.queries, rows.keys, rows.keys), options.get("position_bias"), []
-    parts = (each.split([band.tokens for band in bands], dim=2) for each, bands in zip(states, sides, strict=True))
-    # Autograd adds up the bands' gradients of a learnt bias in the type of the tensor that they slice.
+    parts = (tensor.split([band.tokens for band in bands], dim=2) for tensor, bands in zip(states, sides, strict=True))
+    # Slice a trained bias in fp32, because autograd sums the bands' gradients in the dtype of the sliced tensor.
     whole_bias = bias.float() if bias is not None and bias.requires_grad else bias
     for queries, keys, query, key, value in zip(rows.queries, rows.keys, *parts, strict=True):
         query, key, value = queries.padded(query), keys.padded(key), keys.padded(value)
         # Padding follows a row's own tokens, so a causal query never sees it.
         mask = None if keys.is_real is None or rows.is_causal else keys.is_real[:, None, None].to(key.device)
-        own_bias = None
+        band_bias = None
         if bias is not None and whole_bias is not None and bias.numel():
-            own_bias = whole_bias[..., : query.shape[2], : key.shape[2]].to(bias.dtype)
-        own: dict[str, Any] = options | {"is_causal": rows.is_causal, "position_bias": own_bias}
-        outputs.append(queries.unpadded(sdpa_attention_forward(module, query, key, value, mask, **own)[0]))
+            band_bias = whole_bias[..., : query.shape[2], : key.shape[2]].to(bias.dtype)
+        band_options: dict[str, Any] = options | {"is_causal": rows.is_causal, "position_bias": band_bias}
+        outputs.append(queries.unpadded(sdpa_attention_forward(module, query, key, value, mask, **band_options)[0]))
     return torch.cat(outputs, dim=1)
 
 
 def bound_relative_biases(model: nn.Module) -> None:
-    """Have T5's attention make its bias for a pack's longest row, and not for the square of the pack."""
+    """Make T5's attention build its position bias for the longest row of a pack, instead of for the whole pack."""
     for module in model.modules():
         if hasattr(module, "has_relative_attention_bias") and _give_bias not in forward_pre_hooks(module).values():
             module.register_forward_pre_hook(_give_bias, with_kwargs=True)
@@ -132,18 +140,18 @@ def _give_bias(module: Any, arguments: tuple[Any, ...], options: dict[str, Any])
     if module.has_relative_attention_bias:
         bias = module.compute_bias(rows.longest_query, rows.longest_query, device=arguments[0].device)
     else:
-        # An empty one stands for the zeros that it would make.
+        # An empty tensor replaces the zero bias that the layer would build.
         bias = arguments[0].new_empty(0)
     return arguments, options | {"position_bias": bias}
 
 
 @contextmanager
 def restarting_positions(model: Any, pack: PairedPack) -> Iterator[None]:
-    """Give each row its own positions, in a model that has a table of them as BART does."""
+    """Restart the positions at each row, in a model that has a table of position embeddings, as BART does."""
 
     def give(lengths: list[int], table: nn.Embedding, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         positions = np.concatenate([*map(np.arange, lengths)])
-        return arguments, options | {"position_ids": _sent(positions, table.weight.device)}
+        return arguments, options | {"position_ids": _to_device(positions, table.weight.device)}
 
     with ExitStack() as undo:
         for stack, lengths in zip((model.get_encoder(), model.get_decoder()), pack, strict=True):

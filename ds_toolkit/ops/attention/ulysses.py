@@ -1,7 +1,7 @@
-"""Sequence parallelism with DeepSpeed's Ulysses: the ranks of a group each take a part of one pack's tokens.
+"""Sequence parallelism with DeepSpeed's Ulysses: each rank of a group takes a part of one pack's tokens.
 
-Only attention mixes tokens. Around it the ranks trade tokens for heads, so that each attends over the whole pack with
-some of the heads. The pack's rows and paths are then as in one process.
+Only attention mixes tokens. An all-to-all before it gives each rank all tokens for some of the heads, and an all-to-all
+after it undoes that. So attention sees the same rows and shared prefixes as in a single process.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,15 @@ from torch import Tensor
 
 from ds_toolkit.errors import UserError
 
-# The place of a token that another rank has.
+# The index given to a token that is on another rank.
 ELSEWHERE = -1
 
 
 def sequence_sizes(config: Any) -> list[int]:
-    """The sizes of a group that suit a model: each rank gets as many heads, and keys that lie with their queries."""
+    """Return the group sizes that suit a model.
+
+    The size must divide the number of query heads, and each rank must be able to hold the key heads of its query heads.
+    """
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 0
     shared = getattr(config, "num_key_value_heads", None) or heads
@@ -46,50 +49,57 @@ def splitting_error(reason: str) -> UserError:
 
 @dataclass(frozen=True)
 class SequenceShard:
-    """One rank's place in a group that splits tokens. Without a process group it is only traced."""
+    """One rank's place in a sequence-parallel group. `group` is None when the planner only traces a pass."""
 
     size: int
     index: int = 0
     group: Any = None
 
     def own_part(self, tokens: Tensor) -> Tensor:
-        """This rank's part of a (1, token) input whose length the group divides."""
+        """Return this rank's part of a (1, token) input, whose length must be a multiple of the group's size."""
         return tokens.chunk(self.size, dim=1)[self.index].clone()
 
     def own_places(self, places: NDArray[np.int64], length: int) -> NDArray[np.int64]:
-        """Places in a pack, as places in this rank's part of that length."""
+        """Convert indices in the pack to indices in this rank's part, which has `length` tokens, or to `ELSEWHERE`."""
         return np.where(places // length == self.index, places % length, ELSEWHERE)
 
-    # Traced into a graph, the exchange would lose its backward pass.
+    # In a compiled graph, the all-to-all would lose its backward pass.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Run an attention over all ranks' tokens. Its states are (1, head, token, width), and its result by token."""
+        """Run `attention` over all ranks' tokens.
+
+        Inputs are (1, head, token, width), and the output is (1, token, head, width).
+        """
         from deepspeed.sequence.layer import DistributedAttention
 
         if (copies := self.size // key.shape[1]) > 1:
-            key, value = (each.repeat_interleave(copies, dim=1) for each in (key, value))
+            key, value = (tensor.repeat_interleave(copies, dim=1) for tensor in (key, value))
 
         def over_all_tokens(*states: Tensor) -> Tensor:
-            return attention(*(each.transpose(1, 2) for each in states))
+            return attention(*(tensor.transpose(1, 2) for tensor in states))
 
         exchanging = DistributedAttention(over_all_tokens, self.group, scatter_idx=2, gather_idx=1)
-        output: Tensor = exchanging(*(each.transpose(1, 2) for each in (query, key, value)), batch_dim_idx=0)
+        output: Tensor = exchanging(*(tensor.transpose(1, 2) for tensor in (query, key, value)), batch_dim_idx=0)
         return output
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over the group, from which every rank must go on alike."""
+        """All-reduce `values` over the group. Every rank must then compute the same loss from the sum."""
         total: Tensor = _Total.apply(values, self)  # type: ignore[no-untyped-call]
         return total
 
     def joined(self, states: Tensor) -> Tensor:
-        """The (1, token, width) states of the whole pack, without a gradient."""
+        """All-gather the hidden states of the whole pack as (1, token, width), without a gradient."""
         whole = states.new_empty(self.size * states.shape[1], states.shape[2])
         dist.all_gather_into_tensor(whole, states[0].contiguous(), self.group)
         return whole[None]
 
 
 class _Total(torch.autograd.Function):
-    """Each rank gets the gradient of all the group's equal losses, which the engine's mean over ranks divides again."""
+    """A differentiable all-reduce.
+
+    All ranks of the group compute the same loss, so the backward pass multiplies the gradient by the group's size. The
+    engine's average over ranks divides by that size again.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, shard: SequenceShard) -> Tensor:

@@ -1,8 +1,9 @@
-"""Causal attention over packed rows, as one operator that takes the rows' bounds as tensors.
+"""Causal attention over packed rows, as one custom operator that takes the rows' boundaries as tensors.
 
-A row's queries are its own tokens in the pack. Its keys are its path: any prefix that it shares, and then those tokens.
-To `torch.compile` the operator is opaque, so one graph serves any tree. Inside, a GPU runs flash attention's
-variable-length kernel, and a CPU its fused kernel on each row.
+A row's queries are the tokens that the row adds to the pack. Its keys are its "path": the prefix that it shares with
+other rows, followed by its own tokens. The operator is opaque to `torch.compile`, so one graph serves any tree of
+shared prefixes. On a GPU it calls flash attention's variable-length kernel, and on a CPU the fused attention kernel for
+each row.
 """
 
 from bisect import bisect_right
@@ -21,12 +22,13 @@ from ds_toolkit.compat.torch.private import (
     gpu_flash_attention_backward,
 )
 
-# A compute capability. None stands for a CPU.
+# A GPU's compute capability, or None for a CPU.
 Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
-# Cards with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these widths.
+# GPUs with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these head sizes.
 _LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
-# The keys that a GPU gathers at a time, as a multiple of the pack's, and the queries that a CPU masks at a time.
+# The most keys that one GPU call gathers, as a multiple of the pack's length, and the most queries in one masked CPU
+# call.
 _GATHERED_PACKS, _MASKED_QUERIES = 4, 256
 
 
@@ -35,7 +37,7 @@ def capability_of(device: torch.device) -> Capability:
 
 
 def kernel_obstacle(capability: Capability, dtype: torch.dtype, width: int, value_width: int) -> str | None:
-    """Why the operator has no kernel for heads of this width on this device, if it has none."""
+    """Return why the operator has no kernel for this head size, dtype and device, or None if it has one."""
     if width != value_width:
         return "the model's values and keys differ in width"
     if capability is None:
@@ -60,12 +62,12 @@ def packed_attention(
     window: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the softmax's log-sums as (head, token).
+    """Return the attention output, and the softmax's log-sum-exp as (head, token).
 
-    The states are (token, head, width), perhaps with fewer heads for keys and values. `paths` has the indices of every
-    row's keys, end to end. `bounds` says, in int32 on the host, where rows start and where the last one ends: first
-    among the queries, then in `paths`. `device_bounds` is its copy beside the states. A token sees the last `window`
-    tokens of its path, itself included, or all of them if that is 0.
+    Query, key and value are (token, head, width), and keys and values may have fewer heads. `paths` concatenates the
+    key indices of all rows. `bounds` is an int32 CPU tensor of cumulative lengths: `bounds[0]` for the queries, and
+    `bounds[1]` for `paths`. `device_bounds` is a copy of it on the query's device. A token attends to the last `window`
+    tokens of its path, including itself, or to all of them if `window` is 0.
     """
     return attend(query, key, value, Tree(bounds, device_bounds, paths, window, scale))
 
@@ -99,34 +101,35 @@ class Tree(NamedTuple):
 
 
 class _FlashCall(NamedTuple):
-    """A call of flash attention on some rows. Where a path is longer than its queries, they are its last tokens.
+    """One flash attention call on some rows. If a row has more keys than queries, the queries are its last tokens.
 
-    It is the kernel behind torch's `varlen_attn`, whose own arguments differ between 2.11 and 2.13.
+    This calls the kernel behind torch's `varlen_attn` directly, because that function's arguments differ between torch
+    2.11 and 2.13.
     """
 
     queries: slice
     keys: Tensor | slice
-    # Bounds and longest row, for queries and keys; no dropout; causal.
+    # Positional arguments: the cumulative lengths and the longest length of queries and keys, dropout, and is_causal.
     rows: tuple[Any, ...]
     options: dict[str, Any]
 
     def forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
         output, log_sums, *_ = gpu_flash_attention(
-            *(each.contiguous() for each in states), *self.rows, False, **self.options
+            *(tensor.contiguous() for tensor in states), *self.rows, False, **self.options
         )
         return output, log_sums
 
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
-        # Only dropout would read these.
+        # The kernel reads these two arguments only for dropout.
         random_state, unused = states[-1].new_empty(2, dtype=torch.uint64), states[-1].new_empty(0)
         gradients: tuple[Tensor, ...] = gpu_flash_attention_backward(
-            *(each.contiguous() for each in states), *self.rows, random_state, unused, **self.options
+            *(tensor.contiguous() for tensor in states), *self.rows, random_state, unused, **self.options
         )
         return gradients
 
 
 class _CpuCall(NamedTuple):
-    """A call of the CPU's fused kernel on queries of one row."""
+    """One call of the CPU's fused attention kernel, on queries of one row."""
 
     queries: slice
     keys: Tensor | slice
@@ -138,7 +141,7 @@ class _CpuCall(NamedTuple):
 
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
         gradients = cpu_flash_attention_backward(*map(_by_head, states[:-1]), states[-1][None], **self.options)
-        return tuple(each[0].transpose(0, 1) for each in gradients)
+        return tuple(tensor[0].transpose(0, 1) for tensor in gradients)
 
 
 def _by_head(states: Tensor) -> Tensor:
@@ -147,17 +150,17 @@ def _by_head(states: Tensor) -> Tensor:
 
 def _flash_calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall]:
     queries, keys = tree.bounds.tolist()
-    # Under a device map, later blocks lie on other devices than the first.
+    # Under a device map, a later block may be on another device than the first block.
     starts, paths = tree.device_bounds.to(like.device), tree.paths.to(like.device)
-    # The kernel counts the tokens before the query, and takes -1 for all.
+    # The kernel's window counts only the tokens before the query, and -1 means no limit.
     options = {"scale": tree.scale, "window_size_left": tree.window - 1, "window_size_right": 0}
     first = 0
     while first < len(keys) - 1:
         last = bisect_right(keys, keys[first] + _GATHERED_PACKS * queries[-1]) - 1
-        own = starts[:, first : last + 1] - starts[:, first, None] if first else starts[:, : last + 1]
+        cumulative = starts[:, first : last + 1] - starts[:, first, None] if first else starts[:, : last + 1]
         longest = tree.bounds[:, first : last + 1].diff().amax(dim=1).tolist()
         gathered = slice(None) if keys == queries else paths[keys[first] : keys[last]]
-        yield _FlashCall(slice(queries[first], queries[last]), gathered, (*own, *longest, 0.0, True), options)
+        yield _FlashCall(slice(queries[first], queries[last]), gathered, (*cumulative, *longest, 0.0, True), options)
         first = last
 
 
@@ -168,14 +171,16 @@ def _cpu_calls(tree: Tree, like: Tensor) -> Iterator[_CpuCall]:
         if not shared and stop - start <= window:
             yield _CpuCall(slice(start, stop), slice(start, stop), options | {"is_causal": True})
             continue
-        # This kernel's causal diagonal starts at the first key, so a mask takes its place.
-        for at in range(start, stop, _MASKED_QUERIES):
-            count, position = min(_MASKED_QUERIES, stop - at), shared + at - start
+        # This kernel aligns its causal mask with the first key, not the last, so pass an explicit mask.
+        for first_query in range(start, stop, _MASKED_QUERIES):
+            count, position = min(_MASKED_QUERIES, stop - first_query), shared + first_query - start
             before = min(position, window - 1)
             blocked = like.new_full((count, before + count), -torch.inf)
             mask = blocked.triu(before + 1) + blocked.tril(before - window)
             keys = tree.paths[path + position - before : path + position + count]
-            yield _CpuCall(slice(at, at + count), keys, options | {"is_causal": False, "attn_mask": mask})
+            yield _CpuCall(
+                slice(first_query, first_query + count), keys, options | {"is_causal": False, "attn_mask": mask}
+            )
 
 
 def _calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall | _CpuCall]:
@@ -183,7 +188,10 @@ def _calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall | _CpuCall]:
 
 
 def _is_whole(call: _FlashCall | _CpuCall) -> bool:
-    """Whether one call of flash attention does it all, as where nothing is shared, so that nothing need be copied."""
+    """Whether this one flash attention call covers the whole pack, so that its results need no copy.
+
+    That is the case when the rows share no prefix.
+    """
     return isinstance(call, _FlashCall) and isinstance(call.keys, slice)
 
 
@@ -206,14 +214,19 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     sums: list[Tensor] = []
     for call in _calls(tree, query):
-        own, states = call.queries, (_gather(key, call.keys), _gather(value, call.keys))
-        of_query, of_key, of_value = call.backward(gradient[own], query[own], *states, output[own], log_sums[:, own])
+        queries, states = call.queries, (_gather(key, call.keys), _gather(value, call.keys))
+        query_grad, key_grad, value_grad = call.backward(
+            gradient[queries], query[queries], *states, output[queries], log_sums[:, queries]
+        )
         if _is_whole(call):
-            return of_query, of_key, of_value
-        # A shared key's gradient is a sum over many rows, which half precision would round away.
-        sums = sums or [query.new_empty(query.shape), *(key.new_zeros(key.shape, dtype=torch.float32) for _ in "kv")]
-        sums[0][own] = of_query
-        for whole, part in zip(sums[1:], (of_key, of_value), strict=True):
+            return query_grad, key_grad, value_grad
+        # A shared key's gradient is a sum over many rows, so add it up in fp32.
+        sums = sums or [
+            query.new_empty(query.shape),
+            *(key.new_zeros(key.shape, dtype=torch.float32) for _ in range(2)),
+        ]
+        sums[0][queries] = query_grad
+        for whole, part in zip(sums[1:], (key_grad, value_grad), strict=True):
             if isinstance(call.keys, slice):
                 whole[call.keys] += part
             else:
@@ -221,10 +234,12 @@ def attend_backward(
     return sums[0], sums[1].to(key.dtype), sums[2].to(value.dtype)
 
 
+@packed_attention.register_fake
 def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
 
 
+@packed_attention_backward.register_fake
 def _empty_gradients(
     _gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -238,22 +253,23 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, gradient: Tensor, _of_log_sums: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor, _log_sums_grad: None) -> tuple[Tensor | None, ...]:
     return *packed_attention_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
-packed_attention.register_fake(_empty_outputs)
-packed_attention_backward.register_fake(_empty_gradients)
 packed_attention.register_autograd(_backward, setup_context=_save)
 
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention)
 def _forward_flops(query: torch.Size, _key: Any, _value: Any, bounds: torch.Size, *_: Any, **__: Any) -> int:
-    """Count two products over half of each row's square, for rows of one length: a formula sees shapes only."""
+    """Count two matrix products over the causal half of each row's attention matrix.
+
+    A FLOP formula sees only shapes, so all rows are assumed to have the same length.
+    """
     return 2 * query.numel() * query[0] // (bounds[1] - 1)
 
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention_backward)
 def _backward_flops(_gradient: Any, query: torch.Size, *shapes: Any, **_: Any) -> int:
-    """Count five products where the forward pass has two."""
+    """Count five matrix products, where the forward pass has two."""
     return 5 * query.numel() * query[0] // int(shapes[4][1] - 1)

@@ -1,4 +1,4 @@
-"""A student's divergence from a teacher, in place of the cross-entropy. Neither model's full logits ever exist.
+"""The distillation loss: a student's divergence from a teacher, computed without either model's full logits.
 
 With the student's distribution s, the teacher's t, and m = (1 - beta) s + beta t, the loss is KL(t || s) at beta 0,
 KL(s || t) at 1, and beta KL(t || m) + (1 - beta) KL(s || m) in between.
@@ -17,62 +17,64 @@ from ds_toolkit.ops.loss.logit_transform import TailStep, replay
 
 @dataclass(frozen=True)
 class FrozenHead:
-    """A teacher's output head, whole."""
+    """A teacher's output head, with its weight unsharded."""
 
     weight: Tensor
     bias: Tensor | None
-    tail: list[TailStep]
+    logit_transform: list[TailStep]
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor | None, tail: list[TailStep]) -> "FrozenHead":
-        """Take a head while it runs. These tensors keep their data when ZeRO-3 releases the parameters."""
+    def of(cls, weight: Tensor, bias: Tensor | None, logit_transform: list[TailStep]) -> "FrozenHead":
+        """Capture a head during its forward pass. The tensors keep their data after ZeRO-3 releases the parameters."""
         dtype = product_dtype(weight)
-        return cls(weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype), tail)
+        return cls(weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype), logit_transform)
 
     def logits(self, states: Tensor) -> Tensor:
-        return replay(self.tail, linear(states.to(self.weight), self.weight, self.bias))
+        return replay(self.logit_transform, linear(states.to(self.weight), self.weight, self.bias))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence(Supervision):
-    """The teacher's distribution as what is wanted at each position."""
+    """Supervision whose target at each position is the teacher's distribution."""
 
-    # What the teacher's head is given at the positions. Of a pipeline's stages, only the last has these.
+    # The input of the teacher's head at the supervised positions. In a pipeline, only the last stage has `states` and
+    # `head`.
     states: Tensor | None
     head: FrozenHead | None
     temperature: float
     beta: float
 
     def gradient_bound(self) -> Tensor:
-        # A low temperature raises the log-ratios in the gradient, and then divides the gradient itself.
+        # The temperature divides the gradient twice: once through the log-ratios, and once through the logits.
         return super().gradient_bound() / min(1, self.temperature) ** 2
 
-    def losses(self, logits: Tensor, part: slice) -> Tensor:
-        return self._weighted(self._parts(logits, part)[0], part)
+    def losses(self, logits: Tensor, chunk: slice) -> Tensor:
+        return self._weighted(self._compare(logits, chunk)[0], chunk)
 
-    def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """Compute a chunk's losses, and their gradient at its logits.
+    def losses_and_gradient(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        """Return a chunk's losses, and their gradient with respect to its logits.
 
-        That is s - t for the forward KL. For KL(s || q) it is s x (log s/q - KL), and what m adds cancels.
+        For the forward KL, the gradient is s - t. For KL(s || q) it is s * (log(s / q) - KL). The terms that come from
+        m's dependence on s cancel.
         """
-        losses, student, other = self._parts(logits, part)
+        losses, student, other = self._compare(logits, chunk)
         if self.beta == 0:
             gradient = student.exp_().sub_(other.exp_())
         else:
             gradient = other.neg_().add_(student).mul_(student.exp_())
-            gradient.sub_(student.mul_(gradient.sum(dim=1, keepdim=True))).mul_(1 - self.beta or 1)
-        gradient = self._weighted_gradient(gradient.div_(self.temperature), part).to(logits.dtype)
+            gradient.sub_(student.mul_(gradient.sum(dim=1, keepdim=True))).mul_(1 - self.beta if self.beta < 1 else 1)
+        gradient = self._weighted_gradient(gradient.div_(self.temperature), chunk).to(logits.dtype)
         spare = logits.shape[1] - gradient.shape[1]
-        return self._weighted(losses, part), pad(gradient, (0, spare)) if spare else gradient
+        return self._weighted(losses, chunk), pad(gradient, (0, spare)) if spare else gradient
 
-    def _parts(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, log s, and the logarithm of what s is compared with."""
+    def _compare(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the losses, log s, and the logarithm of the distribution that s is compared with (t or m)."""
         assert self.head is not None and self.states is not None
-        self._scored_targets(logits, part)
-        # Models of one tokenizer may pad their heads to other widths.
+        self._scored_targets(logits, chunk)
+        # Two models with the same tokenizer may pad their heads to different vocabulary sizes.
         width = min(logits.shape[1], len(self.head.weight))
         student = self._logarithms(logits[:, :width])
-        teacher = self._logarithms(self.head.logits(self.states[part])[:, :width].to(logits.device))
+        teacher = self._logarithms(self.head.logits(self.states[chunk])[:, :width].to(logits.device))
         if self.beta in (0, 1):
             return _kl(student, teacher) if self.beta else _kl(teacher, student), student, teacher
         mixture = torch.logaddexp(student + math.log1p(-self.beta), teacher + math.log(self.beta))

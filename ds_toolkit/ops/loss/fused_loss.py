@@ -1,4 +1,4 @@
-"""What a GPU does in one kernel for a chunk of logits: the loss with its gradient, and a product summed in fp32."""
+"""Fused GPU operations on a chunk of logits: cross-entropy with its gradient, and a product accumulated in fp32."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 @cache
 def fusing_obstacle(device: torch.device) -> str | None:
-    """Why `cross_entropy` cannot run on this device, if it cannot."""
+    """Return why `cross_entropy` cannot run on this device, or None if it can."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernel needs an Ampere GPU or a later one"
     return triton_disabled_reason(device)
@@ -20,7 +20,7 @@ def fusing_obstacle(device: torch.device) -> str | None:
 def cross_entropy(
     logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, gradient: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's weighted loss and its likeliest token, and fill in `gradient` if there is one."""
+    """Return each row's weighted loss and its most likely token. If `gradient` is given, write the gradient into it."""
     losses, likeliest = logits.new_empty(len(logits), dtype=torch.float32), torch.empty_like(targets)
     weights = None if weights is None else weights.to(logits.device).contiguous()
     launch(logits.contiguous(), targets.contiguous(), weights, losses, likeliest, gradient, smoothing=smoothing)
@@ -37,5 +37,5 @@ def launch(logits: Tensor, *others: Any, smoothing: float) -> None:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add a product in half precision to a sum in fp32, without a temporary of that size."""
+    """Add the product of two half-precision matrices to an fp32 `total`, without a temporary of its size."""
     torch.addmm(total, left, right, torch.float32, out=total)

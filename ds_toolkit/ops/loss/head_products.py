@@ -1,7 +1,7 @@
-"""The two products that turn a chunk's gradient at the logits into gradients of the head's weight and of its input.
+"""Turn the gradient of a chunk's logits into the gradients of the head's weight and of the head's input.
 
-Both add to sums in fp32. cuBLAS writes a product of half-precision matrices straight into such a sum. Other devices
-take a slab of the vocabulary at a time, so that no temporary has the head's size.
+Both matrix products are accumulated in fp32. cuBLAS adds a half-precision product directly to an fp32 tensor. Other
+devices process one slab (slice of the vocabulary) at a time, so that no temporary is as large as the head.
 """
 
 from collections.abc import Iterator
@@ -11,41 +11,44 @@ from torch import Tensor
 
 from ds_toolkit.ops.loss import fused_loss
 
-# The weights in a slab. Its product is still in a CPU's cache when it is added.
+# The number of weights in a slab. It is small enough that the product is still in the CPU's cache when it is added.
 SLAB_ELEMENTS = 2**19
 
 
 def has_mixed_product(device: torch.device) -> bool:
-    """Whether `fused_loss.add_product` runs here. It takes fp16 on any NVIDIA GPU, and bf16 wherever we allow that."""
+    """Whether `fused_loss.add_product` runs on this device.
+
+    It takes fp16 on any NVIDIA GPU, and bf16 on every GPU where the toolkit allows bf16.
+    """
     return device.type == "cuda" and not torch.version.hip
 
 
-def add_weight_gradient(total: Tensor, of_logits: Tensor, states: Tensor) -> None:
-    """Add `of_logits.T @ states` to `total`, which is (vocabulary, width)."""
+def add_weight_gradient(total: Tensor, logits_grad: Tensor, states: Tensor) -> None:
+    """Add `logits_grad.T @ states` to `total`, which is (vocabulary, width)."""
     if total.dtype == states.dtype:
-        total.addmm_(of_logits.T, states)
+        total.addmm_(logits_grad.T, states)
     elif has_mixed_product(total.device):
-        fused_loss.add_product(total, of_logits.T, states)
+        fused_loss.add_product(total, logits_grad.T, states)
     elif states.dtype == torch.float16:
         # A product in fp16 could overflow.
         states = states.float()
         for slab in _slabs(total):
-            total[slab].addmm_(of_logits[:, slab].T.float(), states)
+            total[slab].addmm_(logits_grad[:, slab].T.float(), states)
     else:
-        # Each product is rounded to bf16 once, which is an error that more chunks do not add to.
+        # Each product is rounded to bf16 only once, so the error does not grow with the number of chunks.
         for slab in _slabs(total):
-            total[slab].add_(of_logits[:, slab].T @ states)
+            total[slab].add_(logits_grad[:, slab].T @ states)
 
 
-def add_states_gradient(total: Tensor, of_logits: Tensor, weight: Tensor) -> None:
-    """Add `of_logits @ weight` to `total`, which is (position, width) and starts at zero."""
+def add_states_gradient(total: Tensor, logits_grad: Tensor, weight: Tensor) -> None:
+    """Add `logits_grad @ weight` to `total`, which is (position, width) and starts at zero."""
     if weight.dtype != torch.float16:
-        total.add_(of_logits @ weight)
+        total.add_(logits_grad @ weight)
     elif has_mixed_product(total.device):
-        fused_loss.add_product(total, of_logits, weight)
+        fused_loss.add_product(total, logits_grad, weight)
     else:
         for slab in _slabs(weight):
-            total.addmm_(of_logits[:, slab].float(), weight[slab].float())
+            total.addmm_(logits_grad[:, slab].float(), weight[slab].float())
 
 
 def _slabs(weight: Tensor) -> Iterator[slice]:

@@ -1,6 +1,6 @@
-"""What a model does to its head's output before calling it logits: add a bias, scale, soft-cap.
+"""Record and replay what a model does to its head's output to get the logits, such as a bias, a scale or a soft cap.
 
-The steps are recorded from a real forward pass, so that they can be replayed on a chunk of positions.
+The operations are recorded from a real forward pass, so that they can be replayed on a chunk of positions.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,12 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# Each treats every position alike and alone. Names are bare: `mul` stands for `mul_` and `__mul__` too.
-_REPLAYABLE = {"add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv", "itruediv", "idiv", "tanh"}
-_REPLAYABLE |= {"sigmoid", "clamp", "float", "to", "contiguous"}
+# These operations act on each position independently. The names are stripped of underscores, so `mul` also covers
+# `mul_` and `__mul__`.
+_REPLAYABLE = {
+    *("add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv", "itruediv", "idiv"),
+    *("tanh", "sigmoid", "clamp", "float", "to", "contiguous"),
+}
 _QUERIES = {"get", "size", "dim", "is_floating_point"}
 
 
@@ -25,19 +28,19 @@ class TailStep(NamedTuple):
     options: dict[str, Any]
 
 
-def replay(tail: list[TailStep], logits: Tensor) -> Tensor:
-    # Some steps work in place.
-    logits = logits.clone() if tail else logits
-    for step in tail:
+def replay(logit_transform: list[TailStep], logits: Tensor) -> Tensor:
+    # Copy the logits, because some operations work in place.
+    logits = logits.clone() if logit_transform else logits
+    for step in logit_transform:
         # Under a device map, a bias may live on another device than the head.
         logits = step.function(logits, *send_to_device(step.arguments, logits.device), **step.options)
     return logits
 
 
 def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[TailStep] | None:
-    """Record what the model does to its head's output.
+    """Run the model, and return the operations that it applies to its head's output.
 
-    None if the model does anything else, such as using a trained weight or calling the head twice.
+    Return None if they cannot be replayed, for example because they use a trained weight or the head is called twice.
     """
     recorder = _Recorder({id(buffer): buffer for buffer in model.buffers()})
     with (
@@ -71,7 +74,7 @@ class _Recorder(TorchFunctionMode):
         operands = (*args, *kwargs.values())
         name = getattr(func, "__name__", "").strip("_")
         if self.logits is not None and name not in _QUERIES and any(value is self.logits for value in operands):
-            # ZeRO-3 marks the output of any wrapper around the model with a `detach`, which is no step of the model's.
+            # Ignore `detach`: ZeRO-3 applies it to the output of any wrapper around the model.
             if name != "detach":
                 constant = all(id(value) in self.buffers for value in operands[1:] if isinstance(value, Tensor))
                 self.is_faithful &= name in _REPLAYABLE and constant and bool(args)

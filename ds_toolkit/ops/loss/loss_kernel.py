@@ -1,6 +1,7 @@
 """A Triton kernel for cross-entropy and its gradient. Importing this needs Triton.
 
-PyTorch's operators move some 30 bytes for each logit, and take as long as the head's products. This moves 6.
+PyTorch's operators read and write about 30 bytes per logit, and take as long as the head's matrix products. This
+kernel reads and writes 6 bytes per logit.
 """
 
 import triton
@@ -24,16 +25,16 @@ def cross_entropy_rows(  # type: ignore[no-untyped-def]
     """Each program takes one row. `weights` and `gradient` may be None."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
-    # A finite start keeps a block of masked logits from making NaN.
+    # Start from a finite maximum, so that a block of only -inf logits does not produce NaN.
     top, mass, total = -3e38, 0.0, 0.0
     for start in range(0, width, block):
-        places = start + tl.arange(0, block)
-        values = tl.load(logits + places, places < width, -float("inf")).to(tl.float32)
+        columns = start + tl.arange(0, block)
+        values = tl.load(logits + columns, columns < width, -float("inf")).to(tl.float32)
         higher = tl.maximum(top, tl.max(values))
         mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(values - higher))
         top = higher
         if smoothing > 0:
-            total += tl.sum(tl.where(places < width, values, 0.0))
+            total += tl.sum(tl.where(columns < width, values, 0.0))
 
     target, log_mass, weight = tl.load(targets + row), tl.log(mass), 1.0
     if weights is not None:
@@ -45,11 +46,11 @@ def cross_entropy_rows(  # type: ignore[no-untyped-def]
 
     first = tl.full([block], width, tl.int32)
     for start in range(0, width, block):
-        places = start + tl.arange(0, block)
-        values = tl.load(logits + places, places < width, -float("inf")).to(tl.float32)
-        first = tl.minimum(first, tl.where(values == top, places, width))
+        columns = start + tl.arange(0, block)
+        values = tl.load(logits + columns, columns < width, -float("inf")).to(tl.float32)
+        first = tl.minimum(first, tl.where(values == top, columns, width))
         if gradient is not None:
-            wanted = tl.where(places == target, 1 - smoothing, 0.0) + smoothing / width
-            slope = weight * (tl.exp(values - top - log_mass) - wanted)
-            tl.store(gradient + row * width + places, slope, places < width)
+            target_probability = tl.where(columns == target, 1 - smoothing, 0.0) + smoothing / width
+            slope = weight * (tl.exp(values - top - log_mass) - target_probability)
+            tl.store(gradient + row * width + columns, slope, columns < width)
     tl.store(likeliest + row, tl.min(first))
