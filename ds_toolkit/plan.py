@@ -1,4 +1,4 @@
-"""`ds-toolkit plan`: the ranking, the command to run, and what would fit where nothing does."""
+"""Compute the result of `ds-toolkit plan`: the ranking, the command to run, and remedies if nothing fits."""
 
 import json
 import logging
@@ -18,12 +18,14 @@ from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.census import census
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.budget import fitted, with_one_row
-from ds_toolkit.planner.choose import FOR_LONG_ROWS, layouts, survey, title, using_room
+from ds_toolkit.planner.budget import fit_budget, with_one_row
+from ds_toolkit.planner.choose import LONG_ROW_FLAGS, layouts, rank_strategies, title, use_spare_memory
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between
-from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_between
+from ds_toolkit.planner.limits import max_batch_size, max_row_length
+from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.planner.remedies import much_faster, would_fit
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.choose import choose_task
@@ -34,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
-    """Make the job to plan for. Without data, every row has the usual length, and all of it is learnt."""
+    """Make the job to plan for. Without data, every row has the usual length and a loss on every token."""
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     if settings.bf16 and cluster.on_gpus and not cluster.has_fast_bf16:
@@ -49,7 +51,8 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     (length, target), count = usual_sizes(task), task.sequences_per_row
     items = count * (target or length - 1) if task.generates else 1
     row: dict[str, Any] = {"source_size": count * length, "target_size": target, "items": items}
-    row |= {"branches": [length] * count} if count > 1 else {}
+    if count > 1:
+        row["branches"] = [length] * count
     assert settings.global_batch_size
     table = datasets.Dataset.from_dict({name: [value] * settings.global_batch_size for name, value in row.items()})
     unnamed: Any = None
@@ -57,12 +60,13 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
 
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
-    predictor, settings = Predictor(job, cluster), job.settings
+    """Return the plan as `ds-toolkit plan --json` prints it."""
+    planner, settings = Planner(job, cluster), job.settings
     given = template if settings.strategy != "auto" else None
-    candidates, refusals = _ranking(predictor, given)
-    records = [_record(each, predictor, given) for each in candidates]
-    best, (source, target) = candidates[0], predictor.longest_sizes
-    config, counts = None, predictor.census()
+    candidates, refusals = _ranking(planner, given)
+    records = [_record(candidate, planner, given) for candidate in candidates]
+    best, (source, target) = candidates[0], planner.longest_sizes
+    config, counts = None, census(planner.tracer.outline)
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
         sizing = Sizing.of(job.source.config.to_dict(), best.capacity_bytes)
         config = template if settings.deepspeed else generate(best.strategy, sizing, settings.nvme_path)
@@ -76,69 +80,78 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "precision": settings.precision,
         "global_batch_size": settings.global_batch_size,
         "longest_row": [source, target],
-        "longest_row_tokens": predictor.row_tokens,
+        "longest_row_tokens": planner.row_tokens,
         "position_limit": job.source.position_limit,
         "has_data": settings.has_training_rows,
         "hardware": {
-            "devices": [{"name": each.name, "memory_bytes": each.memory_bytes} for each in cluster.devices],
+            "devices": [{"name": device.name, "memory_bytes": device.memory_bytes} for device in cluster.devices],
             "device_type": job.world.device.type,
             "nodes": cluster.nodes,
             "host_bytes": cluster.host_bytes,
             "is_host_guessed": "host" in cluster.guesses,
         },
         "speed_basis": "calibrated" if cluster.is_calibrated else "datasheets",
-        "assumptions": predictor.assumptions(),
+        "assumptions": planner.assumptions(),
         "candidates": records,
-        "command": _command(best, settings, cluster, asks=True),
+        "command": _command(best, settings, cluster, with_placeholders=True),
         "refused": refusals,
-        "would_fit": [] if best.fits else list(would_fit(predictor)),
-        "much_faster": much_faster(predictor, best) if best.fits and best.strategy.offloads and not given else [],
+        "would_fit": [] if best.fits else list(would_fit(planner)),
+        "much_faster": much_faster(planner, best) if best.fits and best.strategy.offloads and not given else [],
         "deepspeed_config": config,
         "known_fp16_overflow": overflow_in(job.task),
-        "fp16": _in_fp16(predictor, best, given) if could_use_fp16(cluster, settings) else None,
+        "fp16": _in_fp16(planner, best, given) if could_use_fp16(cluster, settings) else None,
     }
 
 
-def _ranking(predictor: Predictor, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
-    """Every strategy and the refusals, or with a `template`, the job's own strategy alone."""
-    job = predictor.job
+def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
+    """Return the ranked candidates and the refusals. With a `template`, only the job's own strategy is planned."""
+    job = planner.job
     if template is None:
-        return survey(predictor, job.settings, list(layouts(predictor)))
-    return [using_room(predictor, fitted(predictor, job.strategy, job.settings, template), template)], {}
+        return rank_strategies(planner, job.settings, list(layouts(planner)))
+    return [use_spare_memory(planner, fit_budget(planner, job.strategy, job.settings, template), template)], {}
 
 
-def _in_fp16(predictor: Predictor, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
-    """The best plan with --fp16, beside the best in fp32."""
-    other = fp16_predictor(predictor)
+def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
+    """Return the best plan with --fp16, and its gain over the best plan in fp32."""
+    other = fp16_planner(planner)
     try:
         best = _ranking(other, template)[0][0]
     except UntraceableError as error:
         logger.info(f"There is no prediction for --fp16. {error}")
         return None
-    command = _command(best, other.job.settings, other.cluster, asks=True)
-    return {**gain_between(in_fp32, best, predictor.job), "strategy": best.strategy.name, "command": command}
+    command = _command(best, other.job.settings, other.cluster, with_placeholders=True)
+    return {**gain_between(in_fp32, best, planner.job), "strategy": best.strategy.name, "command": command}
 
 
-def _record(candidate: Candidate, predictor: Predictor, template: Config | None) -> dict[str, Any]:
-    strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(predictor.job)
-    # Larger micro-batches would leave no room for coalescing, unless the user insists on it.
-    asked = {name: getattr(predictor.job.settings, name) for name in MEMORY_FOR_SPEED}
-    sizes = ("peak_bytes", "parts", "needed_bytes", "allowance_bytes", "capacity_bytes", "host_bytes", "nvme_bytes")
-    roomy = settings.updated(asked)
+def _record(candidate: Candidate, planner: Planner, template: Config | None) -> dict[str, Any]:
+    """Return one entry of the plan's "candidates"."""
+    strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(planner.job)
+    # Search for the limits without the options that spend memory on speed, unless the user has set those options.
+    asked = {name: getattr(planner.job.settings, name) for name in MEMORY_FOR_SPEED}
+    lean = settings.updated(asked)
     batch_size = settings.per_device_train_batch_size
     if settings.micro_batch_tokens:
-        batch_size = min(batch_size, max(1, candidate.token_budget // predictor.row_tokens))
-    largest_batch = predictor.largest_batch(strategy, roomy, template)
-    longest_row = predictor.longest_row(strategy, roomy, template)
-    largest_tokens = largest_batch * predictor.row_tokens
+        batch_size = min(batch_size, max(1, candidate.token_budget // planner.row_tokens))
+    largest_batch = max_batch_size(planner, strategy, lean, template)
+    longest_row = max_row_length(planner, strategy, lean, template)
+    largest_tokens = largest_batch * planner.row_tokens
     if candidate.fits:
-        # Those searches take every step to be full and every token to be learnt, which this job may be far from.
+        # The searches assume full steps and a loss on every token. The real job may need far less, and it fits.
         largest_batch, largest_tokens = max(largest_batch, batch_size), max(largest_tokens, candidate.used_budget)
-        longest_row = max(longest_row, predictor.longest_sizes[0])
+        longest_row = max(longest_row, planner.longest_sizes[0])
     return {
         "strategy": strategy.name,
         "fits": candidate.fits,
-        **{name: getattr(candidate, name) for name in (*sizes, "sent_bytes_per_step", "tokens_per_second", "devices")},
+        "peak_bytes": candidate.peak_bytes,
+        "parts": candidate.parts,
+        "needed_bytes": candidate.needed_bytes,
+        "allowance_bytes": candidate.allowance_bytes,
+        "capacity_bytes": candidate.capacity_bytes,
+        "host_bytes": candidate.host_bytes,
+        "nvme_bytes": candidate.nvme_bytes,
+        "sent_bytes_per_step": candidate.sent_bytes_per_step,
+        "tokens_per_second": candidate.tokens_per_second,
+        "devices": candidate.devices,
         "host_needed_bytes": candidate.host_needed_bytes,
         "shared_token_share": candidate.shared_token_share,
         "title": title(candidate),
@@ -156,12 +169,13 @@ def _record(candidate: Candidate, predictor: Predictor, template: Config | None)
         "largest_micro_batch_tokens": largest_tokens,
         "longest_row": longest_row,
         "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
-        "least_bytes": None if candidate.fits else _least_bytes(candidate, predictor, template),
-        "command": _command(candidate, predictor.job.settings, predictor.cluster),
+        "least_bytes": None if candidate.fits else _least_bytes(candidate, planner, template),
+        "command": _command(candidate, planner.job.settings, planner.cluster),
     }
 
 
 def _tokens_to_train(job: Job) -> float | None:
+    """Estimate the tokens that the whole run computes, or return None if the job has no data."""
     settings = job.settings
     if not settings.has_training_rows:
         return None
@@ -179,26 +193,28 @@ def _tokens_to_train(job: Job) -> float | None:
     return float(epochs * mean * min(order.repeats * order.row_count, len(order) * order.global_batch_size))
 
 
-def _least_bytes(candidate: Candidate, predictor: Predictor, template: Config | None) -> int:
-    """The smallest device for a strategy: with micro-batches of one row, and recomputation if that helps."""
-    smallest = with_one_row(predictor, candidate.settings)
+def _least_bytes(candidate: Candidate, planner: Planner, template: Config | None) -> int:
+    """Return the least device memory for a strategy: with one row per micro-batch, and recomputation if it helps."""
+    smallest = with_one_row(planner, candidate.settings)
+    recomputing = smallest if smallest.recomputes else smallest.updated({"activation_checkpointing": True})
     needs = []
-    for settings in (smallest, *[smallest.updated({"activation_checkpointing": True})] * (not smallest.recomputes)):
-        # Some models cannot recompute.
+    for settings in (smallest, recomputing):
+        # Some models do not support activation checkpointing.
         with suppress(UntraceableError):
-            found = predictor.predict(candidate.strategy, settings, template)
+            found = planner.predict(candidate.strategy, settings, template)
             needs.append(found.needed_bytes + found.allowance_bytes)
     return min(needs)
 
 
-def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool = False) -> str:
-    """The command that runs a candidate.
+def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_placeholders: bool = False) -> str:
+    """Return the command that runs a candidate.
 
-    Pasted without a model or data, it would train random weights or the sample. With `asks`, the shell stops instead.
+    A command without a model or data would train random weights or the sample data. `with_placeholders` adds shell
+    variables for the missing flags, so that the shell refuses the command until the user has set the variables.
     """
     strategy, settings = candidate.strategy, candidate.settings
-    values = {name: value for name, value in given.as_dict().items() if name in given.given and value is not None}
-    values = {name: values[name] for name in values if name not in ("devices", "gradient_accumulation_steps")}
+    names = given.given - {"devices", "gradient_accumulation_steps"}
+    values = {name: value for name, value in given.as_dict().items() if name in names and value is not None}
     if not settings.deepspeed:
         values["strategy"] = strategy.name
     if strategy.is_split and not settings.device_map:
@@ -207,21 +223,23 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
         values["expert_parallel"] = strategy.expert_size
     if strategy.splits_tokens:
         values["sequence_parallel"] = strategy.sequence_size
-    values |= {flag: True for flag in FOR_LONG_ROWS if getattr(settings, flag)}
-    # A micro-batch that was not given is left to the run, which fits it to the real rows and devices.
+    values |= {flag: True for flag in LONG_ROW_FLAGS if getattr(settings, flag)}
+    # If the user set no micro-batch size, the command has none either. The run chooses it for its rows and devices.
     values["global_batch_size"] = settings.global_batch_size
-    values |= {"activation_checkpointing": True} if settings.recomputes != given.recomputes else {}
+    if settings.recomputes != given.recomputes:
+        values["activation_checkpointing"] = True
     ranks = candidate.devices // strategy.devices_per_rank
-    start = ["ds-toolkit", "train", *(["--devices", str(ranks)] if ranks > 1 else [])]
-    if cluster.nodes > 1 and candidate.devices > 1:
-        start = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py".split()
-    launcher = shlex.join(start)
+    launcher = f"ds-toolkit train --devices {ranks}" if ranks > 1 else "ds-toolkit train"
     if cluster.nodes > 1 and strategy.is_in_process:
-        # `deepspeed` would hide all GPUs but one for each rank.
-        launcher = f"torchrun --nnodes {cluster.nodes} --nproc_per_node {ranks // cluster.nodes} --rdzv_backend c10d"
-        launcher += ' --rdzv_endpoint "${MASTER_ADDR:?}" train.py'
-    missing = ['--train_file "${TRAIN_FILE:?}"'] * (asks and not given.has_training_rows)
-    if given.config_name and (given.lora_rank or (asks and not given.has_training_rows)):
+        # The `deepspeed` launcher would show each rank only one GPU.
+        launcher = (
+            f"torchrun --nnodes {cluster.nodes} --nproc_per_node {ranks // cluster.nodes} --rdzv_backend c10d"
+            ' --rdzv_endpoint "${MASTER_ADDR:?}" train.py'
+        )
+    elif cluster.nodes > 1 and candidate.devices > 1:
+        launcher = f"deepspeed --num_nodes {cluster.nodes} --num_gpus {ranks // cluster.nodes} train.py"
+    missing = ['--train_file "${TRAIN_FILE:?}"'] if with_placeholders and not given.has_training_rows else []
+    if given.config_name and (given.lora_rank or missing):
         del values["config_name"]
         missing.insert(0, '--model_name_or_path "${MODEL:?}"')
     return " ".join(
@@ -230,7 +248,10 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, asks: bool
 
 
 def _flag(name: str, value: Any) -> list[str]:
+    """Return the command-line words that give a flag this value."""
+    if value is True:
+        return [f"--{name}"]
     if isinstance(value, list):
         return [f"--{name}", *map(str, value)]
     text = json.dumps(value) if isinstance(value, dict | bool) else str(value)
-    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", *[text] * (value is not True)]
+    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]

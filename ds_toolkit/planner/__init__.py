@@ -1,1 +1,1 @@
-"""Predicting a job's memory and speed from its config alone."""
+"""Predict a job's memory use and speed from the model's config, without loading any weights."""

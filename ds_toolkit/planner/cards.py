@@ -1,4 +1,4 @@
-"""What a GPU can do: from its datasheet where there is one, and from what the card reports of itself."""
+"""Give a GPU's speed and bandwidth, from its datasheet if one is listed here, and from what the card reports."""
 
 import re
 from typing import NamedTuple
@@ -12,14 +12,15 @@ class Datasheet(NamedTuple):
     """A GPU's published memory and rates."""
 
     gigabytes: int
-    # Dense TFLOP/s, with tensor cores for half precision.
+    # Dense TFLOP/s in fp32, and in half precision on tensor cores.
     fp32: float
     half: float
-    # GB/s: of its memory, and one way to its neighbours in the usual server.
+    # In GB/s: the memory bandwidth, and the one-way bandwidth to a neighbouring GPU in a typical server.
     memory: float
     link: float
+    # CUDA's major compute capability.
     generation: int
-    # To the others, where `link` reaches only one neighbour.
+    # The bandwidth to the other GPUs, if `link` reaches only one neighbour, as an NVLink bridge does.
     far_link: float | None = None
 
 
@@ -38,11 +39,12 @@ DATASHEETS = {
     "H100": Datasheet(80, 67, 989, 3350, 450, 9),
     "H200": Datasheet(140, 67, 989, 4800, 450, 9),
 }
-# What stands in for a card of which nothing is known.
-UNNAMED = "A10"
-# Forms of a card with fewer multiprocessors than its datasheet counts.
+# An unknown card is assumed to be like this one.
+DEFAULT_CARD = "A10"
+# Variants of a card that have fewer multiprocessors than its datasheet assumes.
 _CUT_DOWN = re.compile(r"H\d00 (PCIE|NVL)|MIG|LAPTOP")
-# A multiprocessor's operations a cycle in fp32 and in half precision, from each compute capability on.
+# Operations per multiprocessor and cycle, in fp32 and in half precision. Each entry applies from its compute
+# capability up to the next entry.
 _PER_CYCLE = {
     (0, 0): (256, 256),
     (7, 0): (128, 1024),
@@ -59,25 +61,25 @@ def datasheet_of(name: str) -> Datasheet | None:
     return DATASHEETS[max(named, key=len)] if named and not _CUT_DOWN.search(name.upper()) else None
 
 
-def examined(gpu: torch.device) -> tuple[Datasheet, dict[str, str]]:
-    """The figures of one of this machine's GPUs, and what in them is a guess."""
+def detect_datasheet(gpu: torch.device) -> tuple[Datasheet, dict[str, str]]:
+    """Return the figures of one of this machine's GPUs, and a description of each figure that is a guess."""
     card, guesses = torch.cuda.get_device_properties(gpu), {}
     sheet = datasheet_of(card.name)
     if sheet is None and (clock := nvml.top_clock(gpu)):
-        guesses["rates"] = f"the {card.name}, of which there is no datasheet, has the rates of its clock (--calibrate)"
+        guesses["rates"] = f"the {card.name}, which has no datasheet, is as fast as its clock suggests (--calibrate)"
         per_cycle = _PER_CYCLE[max(since for since in _PER_CYCLE if since <= (card.major, card.minor))]
         fp32, half = (card.multi_processor_count * clock * count / 1e12 for count in per_cycle)
         if "GeForce" in card.name and card.major > 7:
-            # These sum in fp32 at half the rate.
+            # GeForce cards run half-precision products at half speed when they accumulate in fp32.
             half /= 2
-        sheet = DATASHEETS[UNNAMED]._replace(fp32=fp32, half=half)
+        sheet = DATASHEETS[DEFAULT_CARD]._replace(fp32=fp32, half=half)
     elif sheet is None:
-        guesses["rates"] = f"the {card.name}, of which there is no datasheet, is as fast as an {UNNAMED} (--calibrate)"
-        sheet = DATASHEETS[UNNAMED]
+        guesses["rates"] = f"the {card.name}, which has no datasheet, is as fast as an {DEFAULT_CARD} (--calibrate)"
+        sheet = DATASHEETS[DEFAULT_CARD]
     sheet = sheet._replace(generation=card.major, memory=(nvml.memory_bandwidth(gpu) or 0) / 1e9 or sheet.memory)
     if links := nvml.links(gpu):
         near = max(links.nvlink, links.pcie)
         return sheet._replace(link=near / 1e9, far_link=(links.pcie if links.is_bridged else near) / 1e9), guesses
     link = min(sheet.link, PCIE4) if "PCIE" in card.name.upper() else sheet.link
-    guesses["link"] = f"the GPUs are linked at {link:.0f} GB/s, since NVML does not say (--calibrate)"
+    guesses["link"] = f"the GPUs are linked at {link:.0f} GB/s, since NVML does not report the link (--calibrate)"
     return sheet._replace(link=link), guesses

@@ -1,4 +1,4 @@
-"""Every strategy that the devices allow, each with its best options, ranked."""
+"""Rank the strategies that the devices allow, each with its best options, and choose one for --strategy auto."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,24 +10,25 @@ from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
-from ds_toolkit.planner.budget import ROOMY, TIE, fitted, with_first_budget
-from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.planner.budget import COMFORTABLE_FILL, SPEED_TIE, fit_budget, with_initial_budget
+from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.utils import words
 
-# Flags that a plan may set, unless the user has.
-TUNED = {
+# The flags that the planner may set, unless the user has set them.
+TUNABLE_FLAGS = {
     *("per_device_train_batch_size", "micro_batch_tokens"),
     *("activation_checkpointing", "tiled_mlp", "activation_offloading"),
 }
-# Those among them that are tried only where nothing else fits, with their words.
-FOR_LONG_ROWS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
-_MOST_STAGES, _LAYOUTS = 16, 3
+# The tunable flags that are tried only if nothing else fits, each with its description for messages.
+LONG_ROW_FLAGS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
+# The most pipeline stages that are considered, and how many of the deepest pipelines are tried.
+_MOST_STAGES, _PIPELINES_TRIED = 16, 3
 
 
-def layouts(predictor: Predictor) -> Iterator[Strategy]:
-    """The strategies that the devices allow, plainest first."""
-    cluster, count = predictor.cluster, len(predictor.cluster.devices)
-    settings, sharded = predictor.job.settings, [PRESETS[f"zero{stage}"] for stage in (1, 2, 3)]
+def layouts(planner: Planner) -> Iterator[Strategy]:
+    """Yield the strategies that the devices allow, simplest first."""
+    cluster, count = planner.cluster, len(planner.cluster.devices)
+    settings, sharded = planner.job.settings, [PRESETS[f"zero{stage}"] for stage in (1, 2, 3)]
     if (settings.expert_parallel or 1) > 1:
         with_offload = [*sharded, *(preset for preset in PRESETS.values() if preset.offloads)]
         yield from (replace(preset, expert_size=settings.expert_parallel or 1) for preset in with_offload)
@@ -37,14 +38,13 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
         yield from (replace(preset, sequence_size=size) for preset in unsplit)
         return
     yield from (PRESETS["single"], PRESETS["ddp"], *sharded) if count > 1 else (PRESETS["single"],)
-    is_open = not (settings.expert_parallel or predictor.job.has_adapter)
-    for size in predictor.expert_sizes()[-1:] if is_open else ():
+    if not (settings.expert_parallel or planner.job.has_adapter) and (size := planner.largest_expert_size()) > 1:
         yield from (replace(preset, expert_size=size) for preset in sharded)
     sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]
-    yield from (replace(PRESETS["pipeline"], group_size=size) for size in sizes[-_LAYOUTS:])
-    config = predictor.job.source.config.get_text_config()
+    yield from (replace(PRESETS["pipeline"], group_size=size) for size in sizes[-_PIPELINES_TRIED:])
+    config = planner.job.source.config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 0)
-    # Its use is to save memory, so only the widest that stays within a node.
+    # Tensor parallelism only serves to save memory, so try just the widest group that stays within a node.
     widths = [size for size in sizes if cluster.per_node % size == 0 and heads % size == 0]
     if widths:
         yield replace(PRESETS["tp"], group_size=widths[-1])
@@ -54,105 +54,108 @@ def layouts(predictor: Predictor) -> Iterator[Strategy]:
         yield replace(PRESETS["mp"], group_size=cluster.per_node, **in_process)  # type: ignore[arg-type]
 
 
-def tuned(predictor: Predictor, strategy: Strategy, settings: Settings) -> Candidate:
-    """Predict a strategy as given, or if that does not fit, with smaller micro-batches or recomputation.
+def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
+    """Predict a strategy with the given settings. If those do not fit, try smaller micro-batches or recomputation.
 
-    Only options that the user left open are tried, and neither changes the result.
+    Only options that the user did not set are tried. Neither option changes the training result.
     """
     with_split(strategy, settings)
-    settings = with_first_budget(predictor, settings)
-    tried = [fitted(predictor, strategy, settings)]
+    settings = with_initial_budget(planner, settings)
+    tried = [fit_budget(planner, strategy, settings)]
     fits_as_given = tried[0].fits and tried[0].settings == settings
     may_recompute = not (settings.recomputes or settings.given & {"activation_checkpointing", "gradient_checkpointing"})
     if may_recompute and not fits_as_given:
-        # Some models cannot recompute.
+        # Some models do not support activation checkpointing.
         with suppress(UntraceableError):
-            tried.append(fitted(predictor, strategy, settings.updated({"activation_checkpointing": True})))
-    return using_room(predictor, ranked(tried)[0], None)
+            tried.append(fit_budget(planner, strategy, settings.updated({"activation_checkpointing": True})))
+    return use_spare_memory(planner, _ranked(tried)[0], None)
 
 
-def for_long_rows(predictor: Predictor, candidates: list[Candidate]) -> list[Candidate]:
-    """The ranking, and where none of it fits, with the ways to long rows that the user left open.
+def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> list[Candidate]:
+    """Return the ranking. If no candidate fits, first try the flags for long rows that the user did not set.
 
-    Those are tiled MLPs, then offloaded activations as well, and each with the tokens split over ranks.
+    The order is tiled MLPs, and then activation offloading in addition. Both are also tried with sequence parallelism.
     """
     if candidates[0].fits:
         return candidates
     found = list(candidates)
-    # Sharded parameters leave activations the most room, so only they are tried with the tokens split.
-    for each in (each for each in candidates if each.strategy.shards_parameters and not each.is_hopeless):
-        for size in predictor.sequence_sizes() if each.settings.sequence_parallel is None else ():
-            with suppress(UserError):
-                found.append(tuned(predictor, replace(each.strategy, sequence_size=size), _untuned(predictor, each)))
-    # Stages and tensor shards would each take traces of their own, and hold whole rows on every device.
-    for at, each in ((at, each) for at, each in enumerate(found) if not (each.is_hopeless or each.strategy.is_split)):
-        settings = _untuned(predictor, each)
-        for flag in (flag for flag in FOR_LONG_ROWS if flag not in settings.given and not found[at].fits):
-            with suppress(UserError):
-                found[at] = tuned(predictor, each.strategy, settings.updated({flag: True}))
-                settings = settings.updated({flag: True})
-    return ranked(found)
+    for candidate in candidates:
+        strategy, settings = candidate.strategy, with_requested_budget(planner, candidate)
+        # ZeRO-3 leaves the most memory for activations, so sequence parallelism is tried only with ZeRO-3.
+        if strategy.shards_parameters and not candidate.is_hopeless and settings.sequence_parallel is None:
+            for size in planner.sequence_sizes():
+                with suppress(UserError):
+                    found.append(tune(planner, replace(strategy, sequence_size=size), settings))
+    for index, candidate in enumerate(found):
+        settings = with_requested_budget(planner, candidate)
+        # Pipelines and tensor parallelism are skipped: each would need new traces, and keeps whole rows on a device.
+        may_help = not (candidate.is_hopeless or candidate.strategy.is_split)
+        for flag in LONG_ROW_FLAGS:
+            if may_help and flag not in settings.given and not found[index].fits:
+                with suppress(UserError):
+                    found[index] = tune(planner, candidate.strategy, settings.updated({flag: True}))
+                    settings = settings.updated({flag: True})
+    return _ranked(found)
 
 
-def _untuned(predictor: Predictor, candidate: Candidate) -> Settings:
-    """A candidate's settings with the micro-batch that was asked for, since other options may have room for it."""
-    return candidate.settings.updated({"micro_batch_tokens": predictor.job.settings.micro_batch_tokens})
+def with_requested_budget(planner: Planner, candidate: Candidate) -> Settings:
+    """Return a candidate's settings with the job's original token budget, which may fit under other options."""
+    return candidate.settings.updated({"micro_batch_tokens": planner.job.settings.micro_batch_tokens})
 
 
-def using_room(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
-    """The candidate with the options that trade spare memory for time, where the user left them open."""
+def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | None) -> Candidate:
+    """Turn on the options that trade spare memory for speed, if the user did not set them and they fit."""
     settings = candidate.settings
     if settings.reward_funcs and candidate.strategy.shards_parameters and settings.ds3_gather_for_generation is None:
-        # Otherwise every token gathers the model, so this is worth the last of the room.
-        whole = predictor.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
+        # Without this, ZeRO-3 all-gathers the model for every sampled token. So it may use all remaining memory.
+        whole = planner.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
         candidate = whole if whole.fits else candidate
-    return _with_coalescing(predictor, candidate, template)
-
-
-def _with_coalescing(predictor: Predictor, candidate: Candidate, template: Config | None) -> Candidate:
-    """The candidate with one gradient exchange a step, if the user left that open and it has room and saves time."""
     strategy, settings = candidate.strategy, candidate.settings
-    if settings.coalesce_grad_reduction is not None or not strategy.shards_gradients or strategy.offloads:
-        return candidate
-    if candidate.fill > ROOMY:
-        return candidate
-    other = predictor.predict(strategy, settings.updated({"coalesce_grad_reduction": True}), template)
-    is_faster = other.tokens_per_second > (1 + TIE) * candidate.tokens_per_second
-    return other if is_faster and other.fill <= ROOMY else candidate
+    may_coalesce = settings.coalesce_grad_reduction is None and strategy.shards_gradients and not strategy.offloads
+    if may_coalesce and candidate.fill <= COMFORTABLE_FILL:
+        # Coalescing keeps whole gradients through the step, and exchanges them once.
+        coalesced = planner.predict(strategy, settings.updated({"coalesce_grad_reduction": True}), template)
+        is_faster = coalesced.tokens_per_second > (1 + SPEED_TIE) * candidate.tokens_per_second
+        candidate = coalesced if is_faster and coalesced.fill <= COMFORTABLE_FILL else candidate
+    return candidate
 
 
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Sort candidates: those that fit, fastest first, and then the others, nearest to fitting first."""
-    fitting = [each for each in candidates if each.fits]
+def _ranked(candidates: list[Candidate]) -> list[Candidate]:
+    """Sort the candidates that fit by speed, followed by the others by how close they come to fitting.
+
+    Among candidates whose speeds tie, the one that comes first in `candidates` wins.
+    """
+    fitting = [candidate for candidate in candidates if candidate.fits]
     order = []
     while fitting:
-        pace = max(each.tokens_per_second for each in fitting) * (1 - TIE)
-        order.append(fitting.pop(next(at for at, each in enumerate(fitting) if each.tokens_per_second >= pace)))
-    return order + sorted(
-        (each for each in candidates if not each.fits), key=lambda each: (each.fill, each.device_fill)
-    )
+        threshold = max(candidate.tokens_per_second for candidate in fitting) * (1 - SPEED_TIE)
+        order.append(next(candidate for candidate in fitting if candidate.tokens_per_second >= threshold))
+        fitting.remove(order[-1])
+    others = [candidate for candidate in candidates if not candidate.fits]
+    return order + sorted(others, key=lambda candidate: (candidate.fill, candidate.device_fill))
 
 
-def survey(
-    predictor: Predictor, settings: Settings, strategies: list[Strategy]
+def rank_strategies(
+    planner: Planner, settings: Settings, strategies: list[Strategy]
 ) -> tuple[list[Candidate], dict[str, str]]:
-    """The ranking, and why each of the other strategies would be refused."""
+    """Return the ranked candidates, and the reason why each remaining strategy would be refused."""
     candidates, refusals = [], dict[str, str]()
     for strategy in strategies:
         try:
-            candidates.append(tuned(predictor, strategy, settings))
+            candidates.append(tune(planner, strategy, settings))
         except UserError as error:
             if isinstance(error, UntraceableError) and not candidates:
                 raise
             refusals.setdefault("--expert_parallel" if strategy.shards_experts else strategy.name, str(error))
-    accepted = {"--expert_parallel" if each.strategy.shards_experts else each.strategy.name for each in candidates}
+    accepted = {"--expert_parallel" if found.strategy.shards_experts else found.strategy.name for found in candidates}
     if not candidates:
         raise UserError(next(iter(refusals.values())))
-    refusals = {name: why for name, why in refusals.items() if name not in accepted}
-    return for_long_rows(predictor, ranked(candidates)), refusals
+    refusals = {name: reason for name, reason in refusals.items() if name not in accepted}
+    return _with_long_row_options(planner, _ranked(candidates)), refusals
 
 
 def title(candidate: Candidate) -> str:
+    """Return a candidate's name in reports, such as "zero3 sp2" or "pipeline 4x2" (stages x replicas)."""
     strategy, size = candidate.strategy, candidate.strategy.group_size
     if strategy.shards_experts:
         return f"{strategy.name} ep{strategy.expert_size}"
@@ -161,27 +164,30 @@ def title(candidate: Candidate) -> str:
     return f"{strategy.name} {size}x{candidate.devices // size}" if strategy.is_split else strategy.name
 
 
-def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]:
-    """Choose a strategy for the ranks that are running, and give the reason in one line."""
-    settings, count = predictor.job.settings, len(predictor.cluster.devices)
-    if not tunes:
-        settings = replace(settings, given=settings.given | (TUNED - {"per_device_train_batch_size"}))
-    settings = with_first_budget(predictor, settings)
-    plain = tuned(predictor, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
-    is_roomy = plain.fits and plain.settings == settings
+def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidate, str]:
+    """Choose a strategy for the running ranks, and return it with a one-line reason.
 
-    def is_open(strategy: Strategy) -> bool:
+    With `tunes` off, activation checkpointing, the flags for long rows and the token budget stay as they are.
+    """
+    settings, count = planner.job.settings, len(planner.cluster.devices)
+    if not tunes:
+        settings = replace(settings, given=settings.given | (TUNABLE_FLAGS - {"per_device_train_batch_size"}))
+    settings = with_initial_budget(planner, settings)
+    plain = tune(planner, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
+    plain_fits = plain.fits and plain.settings == settings
+
+    def is_worth_trying(strategy: Strategy) -> bool:
         if strategy.is_split and getattr(settings, strategy.size_flag) == 1:
             return False
         if strategy.offloads or strategy.shards_tensors:
-            # These only save memory.
-            has_means = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)
-            return not is_roomy and (has_means or not strategy.offloads)
+            # These only save memory. Offloading also needs a compiler for its ops, and NVMe needs a path.
+            can_offload = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)
+            return not plain_fits and (can_offload or not strategy.offloads)
         # Naive model parallelism is never faster than the pipeline.
         return not strategy.is_naive and (strategy.data_parallel or count == 1)
 
-    best = survey(predictor, settings, [strategy for strategy in layouts(predictor) if is_open(strategy)])[0][0]
-    need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} a device"
+    best = rank_strategies(planner, settings, list(filter(is_worth_trying, layouts(planner))))[0][0]
+    need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} per device"
     changes = []
     if best.settings.micro_batch_tokens != settings.micro_batch_tokens:
         changes.append(f" with micro-batches of {best.token_budget:,} tokens")
@@ -189,14 +195,14 @@ def automatic(predictor: Predictor, tunes: bool = True) -> tuple[Candidate, str]
         changes.append(" with activation checkpointing")
     changes += [
         f" with {name}"
-        for flag, name in FOR_LONG_ROWS.items()
+        for flag, name in LONG_ROW_FLAGS.items()
         if getattr(best.settings, flag) != getattr(settings, flag)
     ]
     reason = f"auto chose {title(best)}{' and'.join(changes)}: "
     reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"
-    if not is_roomy and best.strategy != plain.strategy:
-        reason += f"; {plain.strategy.name} does not fit as given"
-    alone = tuned(predictor, PRESETS["single"], replace(settings, expert_parallel=None, sequence_parallel=None))
-    if count > 1 and alone.fits and alone.tokens_per_second > (1 + TIE) * best.tokens_per_second:
+    if not plain_fits and best.strategy != plain.strategy:
+        reason += f"; {plain.strategy.name} does not fit with the given options"
+    alone = tune(planner, PRESETS["single"], replace(settings, expert_parallel=None, sequence_parallel=None))
+    if count > 1 and alone.fits and alone.tokens_per_second > (1 + SPEED_TIE) * best.tokens_per_second:
         reason += f". One device would be about {alone.tokens_per_second / best.tokens_per_second:.1f}x as fast"
     return best, reason + "."

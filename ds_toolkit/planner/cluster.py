@@ -1,4 +1,4 @@
-"""The hardware that a plan is for: detected, or described in words."""
+"""Describe the hardware that a plan is for. It is detected on this machine, or parsed from flags such as --gpus."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,13 +9,14 @@ import torch
 from ds_toolkit.config.settings import parse_size
 from ds_toolkit.distributed.rank_device import require_usable_gpus
 from ds_toolkit.errors import UserError, suggestion
-from ds_toolkit.planner.cards import DATASHEETS, PCIE4, UNNAMED, Datasheet, examined
+from ds_toolkit.planner.cards import DATASHEETS, DEFAULT_CARD, PCIE4, Datasheet, detect_datasheet
 from ds_toolkit.utils import hardware
 
 _GIB = 2**30
 _LINKS = {"nvlink": 300, "pcie": PCIE4, "infiniband": 25, "ethernet": 1.25}
-# Assumed: the share of a datasheet's rates that large products and collectives reach, and a plain server core.
-_REACHED = 0.7
+# The assumed fraction of a datasheet's rates that large matrix products and collectives reach.
+_EFFICIENCY = 0.7
+# Assumed for CPUs: a server core's FLOP/s, and the bytes per second of its memory and of gloo.
 _CORE_FLOPS, _CORE_BANDWIDTH, _GLOO_BANDWIDTH = 50e9, 10e9, 1e9
 
 
@@ -25,46 +26,46 @@ class Device:
 
     name: str
     memory_bytes: int
-    # By precision.
+    # FLOP/s for each precision.
     flops: dict[str, float]
     memory_bandwidth: float
     # CUDA's major compute capability, or 0 for a CPU rank.
     generation: int = 0
-    # Bytes a second to a neighbour, and to the farthest of several.
+    # Bytes per second to a neighbouring device, and to the node's farthest device.
     link: float = _GLOO_BANDWIDTH
     far_link: float = _GLOO_BANDWIDTH
-    # What is not known of it, in words, by "rates" or "link".
+    # A description of each guessed figure, under the key "rates" or "link".
     guesses: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """The hardware of a plan. `devices` are those of all nodes, and the host's figures those of one."""
+    """The hardware of a plan. `devices` lists the devices of all nodes, and `host_bytes` is one node's memory."""
 
     devices: list[Device]
     nodes: int
     host_bytes: int
-    # Bytes a second: between the devices of a node, and into a node.
+    # Bytes per second: between the devices of a node, and into a node.
     link: float
-    network: float = _LINKS["infiniband"] * 1e9 * _REACHED
+    network: float = _LINKS["infiniband"] * 1e9 * _EFFICIENCY
     is_calibrated: bool = False
     is_network_known: bool = False
-    # As a device's, and also by "host" and "network".
+    # A description of each guessed figure, under the key "rates", "link", "host" or "network".
     guesses: dict[str, str] = field(default_factory=dict)
 
     def knowing(self, subject: str, **values: Any) -> "Cluster":
-        """A copy with figures that replace a guess."""
+        """Return a copy with these field values, and without the guess about `subject`."""
         return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 
     def times(self, factor: int) -> "Cluster":
-        """A cluster of so many times these nodes."""
+        """Return a cluster with `factor` times as many nodes."""
         return replace(self, devices=self.devices * factor, nodes=self.nodes * factor).with_network_guess()
 
     def with_network_guess(self) -> "Cluster":
-        """A copy that lists the network's rate among its guesses, if that rate matters and was not given."""
+        """Return a copy that lists the network bandwidth as a guess, if it has several nodes and none was given."""
         if self.nodes == 1 or self.is_network_known:
             return self
-        guess = f"the network carries {self.network / _REACHED / 1e9:.0f} GB/s into each node (--network)"
+        guess = f"the network carries {self.network / _EFFICIENCY / 1e9:.0f} GB/s into each node (--network)"
         return replace(self, guesses=self.guesses | {"network": guess})
 
     @property
@@ -76,7 +77,7 @@ class Cluster:
         return len(self.devices) // self.nodes
 
     def bandwidth(self, span: int) -> float:
-        """The bandwidth of a ring over ranks that lie within `span` neighbouring devices."""
+        """Return the bandwidth of a ring collective over ranks that lie within `span` neighbouring devices."""
         return self.link if span <= self.per_node else min(self.link, self.network)
 
     @property
@@ -84,7 +85,7 @@ class Cluster:
         return all(device.generation >= 8 for device in self.devices)
 
     def calibrated(self, survey: dict[str, Any]) -> "Cluster":
-        """A copy with the rates that `bench.machine.survey` measured."""
+        """Return a copy with the rates that `bench.machine.survey` measured."""
         devices = [
             replace(device, flops=device.flops | measured["matmul_flops"])
             for device, measured in zip(self.devices, survey["devices"], strict=True)
@@ -95,9 +96,9 @@ class Cluster:
 
 def _gpu(name: str, sheet: Datasheet, memory_bytes: int, guesses: dict[str, str]) -> Device:
     rates = {"fp32": sheet.fp32, "bf16": sheet.half if sheet.generation > 7 else sheet.fp32, "fp16": sheet.half}
-    flops = {precision: rate * 1e12 * _REACHED for precision, rate in rates.items()}
+    flops = {precision: rate * 1e12 * _EFFICIENCY for precision, rate in rates.items()}
     memory, link, far_link = (
-        rate * 1e9 * _REACHED for rate in (sheet.memory, sheet.link, sheet.far_link or sheet.link)
+        rate * 1e9 * _EFFICIENCY for rate in (sheet.memory, sheet.link, sheet.far_link or sheet.link)
     )
     return Device(name, memory_bytes, flops, memory, sheet.generation, link, far_link, guesses)
 
@@ -105,7 +106,7 @@ def _gpu(name: str, sheet: Datasheet, memory_bytes: int, guesses: dict[str, str]
 def detected_device(device: torch.device, local_ranks: int, threads: int) -> Device:
     name, memory = hardware.device_name(device), hardware.memory_bytes(device, local_ranks)
     if device.type == "cuda":
-        sheet, guesses = examined(device)
+        sheet, guesses = detect_datasheet(device)
         return _gpu(name, sheet, memory, guesses)
     rate = _CORE_FLOPS * threads
     return Device(name, memory, {"fp32": rate, "bf16": rate / 2, "fp16": rate / 2}, _CORE_BANDWIDTH * threads**0.5)
@@ -120,7 +121,7 @@ def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None)
 
 
 def this_machine(count: int | None, use_cpu: bool) -> Cluster:
-    """This machine as a cluster: all its GPUs unless `count` says fewer, or else CPU ranks."""
+    """Return this machine as a cluster of its first `count` GPUs (by default all), or else of CPU ranks."""
     if not use_cpu:
         require_usable_gpus(count)
     gpus = [] if use_cpu else hardware.visible_gpus()
@@ -133,7 +134,10 @@ def this_machine(count: int | None, use_cpu: bool) -> Cluster:
 
 
 def described(text: str, nodes: int) -> Cluster:
-    """One node's GPUs, such as "8xV100-16GB" or "8GB,24GB". Its host has twice their memory, and 64 GB at least."""
+    """Parse --gpus, which lists one node's GPUs, such as "8xV100-16GB" or "8GB,24GB".
+
+    A node's host is assumed to have twice the memory of its GPUs, and at least 64 GB.
+    """
     devices = []
     for entry in text.split(","):
         parts = re.fullmatch(
@@ -149,10 +153,11 @@ def described(text: str, nodes: int) -> Cluster:
                 f"There is no datasheet of {name}.{suggestion(name, DATASHEETS)} Give its size alone, such as "
                 f"2x24GB, or one of {', '.join(DATASHEETS)}."
             )
-        sheet = DATASHEETS[name or UNNAMED]
+        sheet = DATASHEETS[name or DEFAULT_CARD]
         memory = parse_size(parts[3], "--gpus") if parts[3] else sheet.gigabytes * _GIB
         guesses = {"link": f"the GPUs are linked at {sheet.link:.0f} GB/s (--interconnect)"}
-        guesses |= {} if name else {"rates": f"a GPU given by its size is as fast as an {UNNAMED}"}
+        if not name:
+            guesses["rates"] = f"a GPU given by its size is as fast as an {DEFAULT_CARD}"
         devices += [_gpu(name or "GPU", sheet, memory, guesses)] * int(parts[1] or 1)
     cluster = cluster_of(devices * nodes, nodes, max(64 * _GIB, 2 * sum(device.memory_bytes for device in devices)))
     host = f"a node has {cluster.host_bytes // _GIB} GB of host memory (--host_memory)"
@@ -160,9 +165,10 @@ def described(text: str, nodes: int) -> Cluster:
 
 
 def parse_link(text: str, flag: str) -> float:
+    """Parse a link's name or rate, and return the bytes per second that collectives reach on it."""
     rate = re.fullmatch(r"(\d+(?:\.\d+)?) ?G(B|b)(?:/s|ps)?", text.strip())
     if text.lower() in _LINKS:
-        return _LINKS[text.lower()] * 1e9 * _REACHED
+        return _LINKS[text.lower()] * 1e9 * _EFFICIENCY
     if not rate or not float(rate[1]):
         raise UserError(f"{flag} is {text!r}. Give {', '.join(_LINKS)}, or a rate such as 25GB/s or 100Gb/s.")
-    return float(rate[1]) * 1e9 * _REACHED / (8 if rate[2] == "b" else 1)
+    return float(rate[1]) * 1e9 * _EFFICIENCY / (8 if rate[2] == "b" else 1)

@@ -1,4 +1,4 @@
-"""A run's own plan, made on its first rank before any weights load."""
+"""Plan a run that is starting. Rank 0 makes the plan before any weights load."""
 
 import logging
 import socket
@@ -10,12 +10,13 @@ from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.device_map import Placement
-from ds_toolkit.planner.budget import fitted
-from ds_toolkit.planner.choose import automatic, using_room
+from ds_toolkit.planner.budget import fit_budget
+from ds_toolkit.planner.choose import choose_automatically, use_spare_memory, with_requested_budget
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
-from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_predictor, gain_between, with_fp16
+from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_between, with_fp16
+from ds_toolkit.planner.limits import max_row_length
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
-from ds_toolkit.planner.predict import Candidate, Predictor, UntraceableError
+from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
 from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.utils import words
@@ -28,19 +29,20 @@ class Forecast:
     """The prediction for a run that is about to start."""
 
     candidate: Candidate
-    # Why --strategy auto chose it.
+    # Why --strategy auto chose this candidate.
     reason: str | None
     assumptions: list[str]
-    # Where the run is predicted not to fit, the --max_length that would.
+    # If the run is predicted not to fit: the largest --max_length that would fit.
     longest_row: int | None
-    # For a run in fp32 on GPUs without bf16: the same strategy with --fp16.
+    # For a run in fp32 on GPUs without bf16: the prediction for the same strategy with --fp16.
     fp16: Fp16Gain | None
 
     def facts(self) -> dict[str, str]:
-        """Lines for the run's header."""
+        """Return lines for the run's header."""
         return {"fp16": fp16_advice(self.fp16)} if self.fp16 else {}
 
     def beside(self, measured_peak_bytes: int) -> dict[str, object]:
+        """Return the "plan" entry of run.json, which has the predicted peak beside the measured peak."""
         return {
             "predicted_peak_bytes": self.candidate.peak_bytes,
             "measured_peak_bytes": measured_peak_bytes,
@@ -54,30 +56,34 @@ class Forecast:
 
 
 def running_cluster(job: Job) -> Cluster:
-    """The running ranks' devices, numbered as ranks are, stage by stage, even where one rank has several."""
+    """Return the devices of the running ranks, ordered stage by stage, also if one rank has several devices."""
     world = job.world
-    own = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
-    own = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in own]
-    by_rank, hosts = zip(*world.gather((own, socket.gethostname())), strict=True)
+    local = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
+    local = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in local]
+    by_rank, hosts = zip(*world.gather((local, socket.gethostname())), strict=True)
     return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
 
 
-def _fp16_gain(predictor: Predictor, chosen: Candidate, template: Config | None) -> Fp16Gain | None:
-    if not could_use_fp16(predictor.cluster, chosen.settings):
+def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> Fp16Gain | None:
+    if not could_use_fp16(planner.cluster, chosen.settings):
         return None
     try:
-        # The budget is fitted anew, as a run with that flag would.
-        settings = chosen.settings.updated({"micro_batch_tokens": predictor.job.settings.micro_batch_tokens})
-        in_fp16 = fitted(fp16_predictor(predictor), chosen.strategy, with_fp16(settings), template)
+        # Choose the token budget again, as a run with --fp16 would.
+        settings = with_fp16(with_requested_budget(planner, chosen))
+        in_fp16 = fit_budget(fp16_planner(planner), chosen.strategy, settings, template)
     except UntraceableError as error:
-        # The run is in fp32, and keeps its own plan.
+        # The plan for the actual run, in fp32, is still valid.
         logger.info(f"There is no prediction for --fp16. {error}")
         return None
-    return gain_between(chosen, in_fp16, predictor.job)
+    return gain_between(chosen, in_fp16, planner.job)
 
 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
-    """The job with its strategy and budget chosen and its blocks placed. An untraceable model trains all the same."""
+    """Choose the job's strategy and token budget, and assign its blocks to stages.
+
+    Return the updated job, its DeepSpeed config and the forecast. A model that cannot be traced trains without a
+    forecast. With `predicts`, a forecast is made even if the user named the strategy.
+    """
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
     def placed(job: Job) -> Job:
@@ -92,19 +98,19 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     def plan() -> Forecast | None:
         try:
             reason, given = None, None if is_automatic else template
-            # From the run's first step, so that the same command chooses the same after a restart.
+            # Plan from the run's first step, so that the same command makes the same choice after a restart.
             chooses = is_automatic or is_budget_open(job.settings)
-            predictor = Predictor(replace(job, resumed=None) if chooses else job, cluster)
+            planner = Planner(replace(job, resumed=None) if chooses else job, cluster)
             if is_automatic:
-                best, reason = automatic(predictor)
+                best, reason = choose_automatically(planner)
             else:
-                best = using_room(predictor, fitted(predictor, job.strategy, job.settings, given), given)
-            longest = None if best.fits else predictor.longest_row(best.strategy, best.settings, given)
-            return Forecast(best, reason, predictor.assumptions(), longest, _fp16_gain(predictor, best, given))
+                best = use_spare_memory(planner, fit_budget(planner, job.strategy, job.settings, given), given)
+            longest = None if best.fits else max_row_length(planner, best.strategy, best.settings, given)
+            return Forecast(best, reason, planner.assumptions(), longest, _fp16_gain(planner, best, given))
         except Exception as error:
-            # A mistake in the flags is named when the run gets to it, and nothing else here is worth the run.
+            # The run reports a mistake in the flags later. No other failure of the planner should stop the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
-                choice = f", so auto takes {job.strategy.name}" * is_automatic
+                choice = f", so auto takes {job.strategy.name}" if is_automatic else ""
                 logger.info(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
             return None
 
@@ -120,12 +126,11 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)
     if not chosen.fits:
-        lacking = f"{words.size(chosen.needed_bytes + chosen.allowance_bytes)} on a device"
-        lacking += f" of {words.size(chosen.capacity_bytes)}"
-        offloaded = f", and {words.size(chosen.host_bytes)} of the host's" if chosen.host_bytes else ""
-        rows = f" One row of {forecast.longest_row:,} tokens would." if forecast.longest_row else ""
+        needed, capacity = words.size(chosen.needed_bytes + chosen.allowance_bytes), words.size(chosen.capacity_bytes)
+        offloaded = f", and {words.size(chosen.host_bytes)} of host memory" if chosen.host_bytes else ""
+        rows = f" One row of {forecast.longest_row:,} tokens would fit." if forecast.longest_row else ""
         logger.info(
-            f"This run is predicted not to fit: it needs {lacking}{offloaded}.{rows} `ds-toolkit plan` with the same "
-            "flags, and no strategy, lists what would."
+            f"This run is predicted not to fit: it needs {needed} on a device that has {capacity}{offloaded}.{rows} "
+            "To list the changes that would make it fit, run `ds-toolkit plan` with the same flags and no strategy."
         )
     return job, template, forecast

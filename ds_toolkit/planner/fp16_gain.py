@@ -1,26 +1,26 @@
-"""What --fp16 is predicted to gain on GPUs without bf16, where a run is in fp32 by default."""
+"""Predict the gain from --fp16 on GPUs without bf16, where a run is in fp32 by default."""
 
 from dataclasses import replace
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.planner.predict import Candidate, Planner
 from ds_toolkit.report.fp16_advice import Fp16Gain
 from ds_toolkit.train.job import Job, overflow_in
 
 
 def could_use_fp16(cluster: Cluster, settings: Settings) -> bool:
-    """Whether the job is in fp32 on GPUs whose only half precision is fp16."""
+    """Return whether the job is in fp32 on GPUs whose only half precision is fp16."""
     return cluster.on_gpus and not cluster.has_fast_bf16 and settings.precision == "fp32"
 
 
 def with_fp16(settings: Settings) -> Settings:
-    """The settings as if the user had added --fp16."""
+    """Return the settings as if the user had added --fp16."""
     return replace(settings, fp16=True, given=settings.given | {"fp16"})
 
 
-def fp16_predictor(predictor: Predictor) -> Predictor:
-    return Predictor(replace(predictor.job, settings=with_fp16(predictor.job.settings)), predictor.cluster)
+def fp16_planner(planner: Planner) -> Planner:
+    return Planner(replace(planner.job, settings=with_fp16(planner.job.settings)), planner.cluster)
 
 
 def gain_between(in_fp32: Candidate, in_fp16: Candidate, job: Job) -> Fp16Gain:

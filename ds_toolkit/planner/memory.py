@@ -1,91 +1,99 @@
-"""One device's step, played through for its peak."""
+"""Simulate one optimizer step on one device, to find its peak memory."""
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.memory_models import MemoryModel, Sampling, Setup, Teacher, memory_model_class
-from ds_toolkit.planner.pinned import pinned_excess
+from ds_toolkit.planner.memory_models.base import MemoryModel, Sampling, Setup, Teacher, pinned_excess
+from ds_toolkit.planner.memory_models.zero3 import Zero3
+from ds_toolkit.planner.memory_models.zero12 import Zero12
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.planner.tracing.timeline import Moment, Share, Timeline
 
+# The parts of the tally that the entries of `SpanCost.net` and `SpanCost.high` belong to.
 _PASS_PARTS = ("activations", "loss", "gradients")
 
 
-def play_step(
+def simulate_step(
     timeline: Timeline, share: Share, setup: Setup, shapes: list[Shape], replica: int, in_flight: int, has_stepped: bool
 ) -> MemoryModel:
-    """Simulate one device's step. `in_flight` micro-batches run forward before the first runs backward."""
-    memory = memory_model_class(setup.strategy)(setup, share, replica, has_stepped)
-    tally, gathers = memory.tally, setup.strategy.shards_parameters
-    memory.defers = setup.coalesces and len(shapes) > 1
+    """Simulate one device's step. `in_flight` micro-batches run forward before the first one runs backward."""
+    memory = (MemoryModel, Zero12, Zero12, Zero3)[setup.strategy.zero_stage](setup, share, replica, has_stepped)
+    tally = memory.tally
+    memory.defers_reduction = setup.coalesces and len(shapes) > 1
     tally.add("buffers", timeline.trace.buffer_bytes)
     if setup.teacher:
         _add_teacher(memory, setup, setup.teacher)
     if setup.sampling:
-        _sample(memory, timeline, share, setup.sampling)
+        _add_sampling(memory, timeline, share, setup.sampling)
     if setup.offloads_activations:
-        inputs = [timeline.costs(shapes[0]).crossing_bytes[moment.span] for moment in share.forward]
+        inputs = [timeline.costs(shapes[0])[moment.span].crossing_bytes for moment in share.forward]
         memory.host_bytes += in_flight * setup.recomputed_share * (sum(inputs) + pinned_excess(setup, inputs))
-    # They come largest first, and by the second backward pass everything that accumulates is there. Of the rest, only
-    # those with the largest loss and the largest attention, and the one that ends the step, can matter.
+    # Micro-batches come largest first, and everything that accumulates is allocated by the second backward pass. Of the
+    # later micro-batches, only three can raise the peak: those with the largest loss and attention, and the last one.
     rest = shapes[in_flight + 1 :]
-    notable = [max(rest, key=lambda s: s.items), max(rest, key=lambda s: s.rows * s.square), rest[-1]] if rest else []
+    notable = (
+        [max(rest, key=lambda shape: shape.items), max(rest, key=lambda shape: shape.rows * shape.square), rest[-1]]
+        if rest
+        else []
+    )
     shapes = shapes[: in_flight + 1] + list(dict.fromkeys(notable))
-    is_piped = setup.strategy.has_stages and not setup.strategy.is_in_process
-    if is_piped:
-        # The pipeline engine receives into buffers of its own.
+    uses_pipeline_engine = setup.strategy.has_stages and not setup.strategy.is_in_process
+    if uses_pipeline_engine:
+        # DeepSpeed's pipeline engine keeps a receive buffer for each neighbouring stage.
         ends = (block for block in (share.entry, share.exit) if block is not None)
         tally.add("buffers", sum(max(timeline.crossing_bytes(shape, block) for shape in shapes) for block in ends))
-    held = [[0.0, 0.0, 0.0] for _ in shapes]
+    # The bytes that each micro-batch holds now, for each of `_PASS_PARTS`.
+    held = [dict.fromkeys(_PASS_PARTS, 0.0) for _ in shapes]
 
-    def play(moments: list[Moment], number: int, offset: int) -> None:
-        costs, own = timeline.costs(shapes[number]), held[number]
-        for at, moment in enumerate(moments, offset):
-            if moment.weight is not None and moment.weight in share.weights:
-                if gathers:
-                    memory.use(moment.weight, at)
+    def replay(moments: list[Moment], number: int, offset: int) -> None:
+        costs = timeline.costs(shapes[number])
+        for position, moment in enumerate(moments, offset):
+            if moment.weight in share.weights:
+                memory.use(moment.weight, position)
                 if moment.event == "gradient":
                     memory.gradient(moment.weight)
-            high = costs.high[moment.span]
+            high = costs[moment.span].high
             if tally.total + sum(high) > tally.peak:
                 tally.peak = tally.total + sum(high)
                 tally.at_peak = tally.held | {
-                    part: tally.held[part] + n for part, n in zip(_PASS_PARTS, high, strict=True)
+                    part: tally.held[part] + size for part, size in zip(_PASS_PARTS, high, strict=True)
                 }
-            for index, size in enumerate(costs.net[moment.span]):
+            for part, size in zip(_PASS_PARTS, costs[moment.span].net, strict=True):
                 if size:
-                    own[index] += size
-                    tally.held[_PASS_PARTS[index]] += size
+                    held[number][part] += size
+                    tally.held[part] += size
                     tally.total += size
 
-    def cross(block: int | None, number: int, copies: int) -> None:
+    def hold_boundary(block: int | None, number: int, copies: int) -> None:
+        """Count copies of the tensors that pass between two stages, in front of `block`."""
         if block is not None:
             size = copies * timeline.crossing_bytes(shapes[number], block)
-            held[number][0] += size
+            held[number]["activations"] += size
             tally.add("activations", size)
 
-    for is_forward, number in _order(len(shapes), in_flight):
-        memory.is_last = number == len(shapes) - 1
+    for is_forward, number in _pass_order(len(shapes), in_flight):
+        memory.is_last_micro_batch = number == len(shapes) - 1
         if is_forward:
             memory.begin_forward()
-            # The pipeline engine copies what it receives, and again for the pass. What it sends is packed into one.
-            cross(share.entry, number, 1 + is_piped)
-            play(share.forward, number, 0)
-            cross(share.exit, number, is_piped)
-            continue
-        cross(share.exit, number, not is_piped)
-        play(share.backward, number, len(share.forward))
-        for part, size in zip(_PASS_PARTS, held[number], strict=True):
-            tally.add(part, -size)
-        memory.end_backward()
-    if is_piped and share.exit is None:
-        # The last stage still has what it last received, and that tensor's gradient.
-        cross(share.entry, -1, 2)
+            # The pipeline engine copies the tensors that it receives, and copies them again for the forward pass. It
+            # also packs the tensors that it sends into one new tensor.
+            hold_boundary(share.entry, number, 2 if uses_pipeline_engine else 1)
+            replay(share.forward, number, 0)
+            hold_boundary(share.exit, number, 1 if uses_pipeline_engine else 0)
+        else:
+            hold_boundary(share.exit, number, 0 if uses_pipeline_engine else 1)
+            replay(share.backward, number, len(share.forward))
+            for part, size in held[number].items():
+                tally.add(part, -size)
+            memory.end_backward()
+    if uses_pipeline_engine and share.exit is None:
+        # The last stage still holds the tensor that it received last, and that tensor's gradient.
+        hold_boundary(share.entry, -1, 2)
     memory.step()
     return memory
 
 
 def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
-    """Add a teacher's weights. Under ZeRO-3 its pass gathers them, and its head stays whole through the step."""
+    """Count a teacher's weights. ZeRO-3 gathers them for its pass, and keeps its head gathered all step."""
     strategy, tally = setup.strategy, memory.tally
     if not strategy.shards_parameters:
         tally.add("parameters", teacher.weight_bytes / strategy.stage_count)
@@ -95,34 +103,40 @@ def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
         tally.add("parameters", shard)
     else:
         memory.host_bytes += shard
-    tally.briefly("parameters", min(teacher.weight_bytes, setup.size("stage3_max_live_parameters") * memory.width))
+    tally.add_temporary(
+        "parameters", min(teacher.weight_bytes, setup.size("stage3_max_live_parameters") * memory.width)
+    )
     tally.add("parameters", teacher.head_bytes)
 
 
-def _sample(memory: MemoryModel, timeline: Timeline, share: Share, sampling: Sampling) -> None:
-    """Play the sampling before a step, and add the models that stay for it. The cache counts as activations."""
+def _add_sampling(memory: MemoryModel, timeline: Timeline, share: Share, sampling: Sampling) -> None:
+    """Count the sampling before a step, and the reward models and reference weights, which stay through the step.
+
+    The key-value cache counts as activations.
+    """
     setup, tally = memory.setup, memory.tally
     shards = setup.replicas if setup.strategy.shards_parameters else 1
-    start = sampling.keeps_start * memory.count * memory.width / shards
+    reference = memory.trained_elements * memory.width / shards if sampling.keeps_start else 0
     is_offloaded = setup.strategy.offload_parameters != "none"
-    memory.host_bytes += start * is_offloaded
-    tally.add("parameters", sampling.judge_bytes + start * (not is_offloaded))
-    # Autocast keeps a copy in half precision of each trained weight.
-    weights = 2.0 * memory.count * setup.autocasts
+    memory.host_bytes += reference if is_offloaded else 0
+    tally.add("parameters", sampling.reward_model_bytes + (0 if is_offloaded else reference))
+    # Autocast keeps a half-precision copy of each trained weight.
+    weights = 2.0 * memory.trained_elements if setup.autocasts else 0
     if shards > 1 or (is_offloaded and setup.on_gpus):
         is_whole = setup.samples_whole(sum(memory.elements.values()))
         weights = sum(memory.bytes.values()) if is_whole else 2 * max(memory.bytes.values())
     tally.add("parameters", weights)
-    # Without gradients, a block holds about half of what it would keep for them.
+    # Without gradients, a block peaks at about half of the activations that it would save for a backward pass.
     costs = timeline.costs(shape_of([(sampling.prompt_length, 0)] * sampling.prompts, 0, timeline.trace.packs))
-    block = sum(costs.net[moment.span][0] for moment in share.forward if moment.block == len(timeline.blocks) // 2)
-    tally.briefly(
+    block = sum(costs[moment.span].net[0] for moment in share.forward if moment.block == len(timeline.blocks) // 2)
+    tally.add_temporary(
         "activations", max(sampling.prompt_cache_bytes + block / 2, sampling.cache_bytes + sampling.score_bytes)
     )
     tally.add("parameters", -weights)
 
 
-def _order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:
+def _pass_order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:
+    """Yield the one-forward-one-backward schedule: whether each pass is forward, and its micro-batch's number."""
     for number in range(count + in_flight - 1):
         if number < count:
             yield True, number

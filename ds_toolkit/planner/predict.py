@@ -1,5 +1,6 @@
-"""The prediction for one strategy with its options."""
+"""Predict the memory use and speed of a job under one strategy and one set of options."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from statistics import fmean
@@ -11,7 +12,7 @@ from ds_toolkit.config.deepspeed.resolve import resolve
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.models.census import Census, census
+from ds_toolkit.models.census import census
 from ds_toolkit.models.experts import expert_count, experts_per_token
 from ds_toolkit.models.inspect.anatomy import Anatomy, owning_part
 from ds_toolkit.models.load.build import build_meta_model
@@ -19,60 +20,59 @@ from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.memory import play_step
-from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
+from ds_toolkit.planner.memory import simulate_step
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
 from ds_toolkit.planner.rollouts import sampling_of
-from ds_toolkit.planner.search import largest_batch
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.steps import SampledSteps
 from ds_toolkit.planner.tracing.outline import Variant, weights_of
 from ds_toolkit.planner.tracing.shapes import Shape
-from ds_toolkit.planner.tracing.timeline import Share, Timeline, share_of
+from ds_toolkit.planner.tracing.timeline import Share, Timeline, stage_share
 from ds_toolkit.planner.tracing.trace import Tracer
-from ds_toolkit.tasks.base import USUAL_LENGTH
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.meter import WARM_UP_STEPS
 
-_LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
-# The bytes of a gradient on its way, by a DeepSpeed file's "communication_data_type".
+# The bytes per element in which ranks exchange gradients, by the DeepSpeed config's "communication_data_type".
 _SENT_WIDTHS = {"fp16": 2, "bf16": 2}
-# Assumed. On a GPU: its CUDA context, NCCL's buffers, and the allocator's slack. On a CPU: the libraries, and malloc's.
+# Assumed memory beside the tensors. A GPU needs its CUDA context, NCCL's buffers, and slack for fragmentation. A CPU
+# rank needs as much as a CUDA context for its libraries, and slack for malloc. Slack is a fraction of the tensors.
 _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
 
 
 class UntraceableError(UserError):
-    """The model cannot run on tensors without values."""
+    """The model cannot run on fake tensors, which have shapes but no values."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A strategy with its predicted memory and speed."""
+    """A strategy and its options, with their predicted memory use and speed."""
 
     strategy: Strategy
     settings: Settings
     devices: int
-    # The most tokens that a micro-batch of several rows may have, and as many of those as the steps use.
+    # The token limit of a micro-batch of several rows, and how much of that limit the largest micro-batch uses.
     token_budget: int
     used_budget: int
-    # The share of its capacity that the fullest device, or the host, needs.
+    # The needed fraction of the capacity, on the device or host where that fraction is highest.
     fill: float
-    # Of the fullest rank, over the steps that run.json measures, and that peak by purpose.
+    # The highest peak of any rank during the steps that run.json measures, and its breakdown by purpose.
     peak_bytes: int
     parts: dict[str, int]
-    # Of the device that is nearest to its capacity, in the fullest step.
+    # For the device that comes closest to its capacity in the worst-case step: its tensors, the memory that is
+    # assumed beside the tensors, and its capacity.
     needed_bytes: int
     allowance_bytes: int
     capacity_bytes: int
-    # For each node: what is offloaded to its host, and all that the host must hold, which includes CPU ranks.
+    # Per node: the memory that is offloaded to the host, and the host's total need, which includes any CPU ranks.
     host_bytes: int
     host_needed_bytes: int
     nvme_bytes: int
     sent_bytes_per_step: int
     tokens_per_second: float
-    # The share of the tokens that common prefixes save.
+    # The fraction of the tokens that is saved by computing common prefixes once.
     shared_token_share: float
-    # Whether it would not fit even without activations.
+    # Whether the parameters and the optimizer state alone exceed the capacity.
     is_hopeless: bool
 
     @property
@@ -85,95 +85,127 @@ class Candidate:
 
     @property
     def fits_device(self) -> bool:
-        """Whether it fits, or only the host has too little."""
+        """Whether the devices have enough memory, even if the host does not."""
         return self.fits or self.device_fill <= 1
 
 
 @dataclass
-class _Case:
-    """A strategy with its options, worked out as far as no micro-batch matters."""
+class Case:
+    """A job under one strategy, traced and placed on devices. It simulates steps with any micro-batches."""
 
     job: Job
+    cluster: Cluster
     timeline: Timeline
     setup: Setup
+    # For each pipeline stage: its part of the model, and the memory of its smallest device.
     shares: list[Share]
     capacities: list[int]
-    played: dict[Any, MemoryModel] = field(default_factory=dict)
+    simulated: dict[Any, MemoryModel] = field(default_factory=dict)
 
-    def play(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
+    def simulate(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
+        """Return one rank's memory after a step of these micro-batches. `has_stepped` is false in the first step."""
         strategy = self.job.strategy
-        # A rank's loss has no more positions than the rank has tokens.
-        shapes = [each._replace(items=min(each.items, -(-each.tokens // strategy.sequence_size))) for each in shapes]
+        # Under sequence parallelism, a rank computes the loss on at most its own part of the tokens.
+        shapes = [
+            shape._replace(items=min(shape.items, -(-shape.tokens // strategy.sequence_size))) for shape in shapes
+        ]
         in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.is_pipelined else 1
-        # Only ZeRO-1 and ZeRO-2 treat replicas differently.
-        key = (stage, tuple(shapes), replica * (strategy.zero_stage in (1, 2)), has_stepped)
-        if key not in self.played:
-            self.played[key] = play_step(
+        # Replicas differ in memory only under ZeRO-1 and ZeRO-2.
+        key = (stage, tuple(shapes), replica if strategy.zero_stage in (1, 2) else 0, has_stepped)
+        if key not in self.simulated:
+            self.simulated[key] = simulate_step(
                 self.timeline, self.shares[stage], self.setup, shapes, replica, in_flight, has_stepped
             )
-        return self.played[key]
+        return self.simulated[key]
 
-    def fullest(self, shapes: list[Shape]) -> list[MemoryModel]:
-        """The fullest rank of each stage. The ends of a partitioned model hold its largest weights."""
+    def worst_case(self, shapes: list[Shape]) -> list[MemoryModel]:
+        """Return, for each pipeline stage, the memory of the rank with the highest peak.
+
+        Only the first and last replica are simulated, since their ZeRO partitions hold the model's largest weights.
+        """
         ends = {0, self.setup.replicas - 1}
-        by_stage = ([self.play(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
+        by_stage = ([self.simulate(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
         return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
 
+    @property
+    def ranks_per_node(self) -> int:
+        return min(self.cluster.per_node, self.job.world.size)
 
-class Predictor:
-    """Predicts any strategy for one model, its rows and one cluster. The job's own strategy and world do not matter."""
+    def tightest(self, memories: list[MemoryModel]) -> tuple[float, int]:
+        """Return the peak and the capacity of the stage that comes closest to its capacity."""
+        peaks = [memory.tally.peak for memory in memories]
+        return max(zip(peaks, self.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
 
-    def __init__(self, job: Job, cluster: Cluster) -> None:
+    def fills(self, memories: list[MemoryModel]) -> tuple[float, float]:
+        """Return the needed fraction of the capacity: on the tightest device, and on the host."""
+        needed, capacity = self.tightest(memories)
+        needed += self.allowance(needed)
+        offloaded = self.ranks_per_node * max(memory.host_bytes for memory in memories)
+        host = offloaded if self.cluster.on_gpus else offloaded + self.ranks_per_node * needed
+        return needed / capacity, host / self.cluster.host_bytes
+
+    def allowance(self, peak: float) -> float:
+        """Return the memory that a rank needs in addition to its tensors.
+
+        --memory_limit applies only to a GPU's allocator or to a CPU rank's tensors, so nothing else counts under it.
+        """
+        if self.job.settings.memory_limit:
+            return _GPU_SLACK * peak if self.cluster.on_gpus else 0
+        if self.cluster.on_gpus:
+            return _CONTEXT_BYTES + (_NCCL_BYTES if self.job.world.size > 1 else 0) + _GPU_SLACK * peak
+        return _CONTEXT_BYTES + _CPU_SLACK * peak
+
+
+class Planner:
+    """Predicts any strategy for one job's model and rows on one cluster. The job's strategy and world are ignored."""
+
+    def __init__(self, job: Job, cluster: Cluster, tracer: Tracer | None = None) -> None:
         assert job.train is not None
-        self.job, self.cluster, self.tracer = job, cluster, Tracer(job)
+        self.job, self.cluster, self.tracer = job, cluster, tracer or Tracer(job)
         self._trained = job.as_trained()
-        self._sample = SampledSteps(self._trained)
-        # The most tokens that a sequence has in each stack, and those of a row of such sequences.
+        self.steps = SampledSteps(self._trained)
+        # The longest source and target in tokens, and the tokens of a row whose sequences are all that long.
         self.longest_sizes = self._trained.rows.longest()
         self.row_tokens = job.task.sequences_per_row * sum(self.longest_sizes)
-        self._cases: dict[str, _Case] = {}
+        self._cases: dict[str, Case] = {}
         self._timeline = cache(self._make_timeline)
 
-    def on(self, cluster: Cluster) -> "Predictor":
-        other = Predictor(self.job, cluster)
-        other.tracer = self.tracer
-        return other
+    def on(self, cluster: Cluster) -> "Planner":
+        """Return a planner for the same job on another cluster. It reuses this planner's traces."""
+        return Planner(self.job, cluster, self.tracer)
 
     def assumptions(self) -> list[str]:
-        """What the predictions take for granted, as clauses."""
-        flag = self.job.settings.kernel_flag
-        clauses = [*self.cluster.guesses.values(), *[f"{flag}, which is not modelled, changes nothing"] * bool(flag)]
+        """Return the assumptions behind the predictions made so far, each as a clause without a full stop."""
+        clauses = list(self.cluster.guesses.values())
+        if flag := self.job.settings.kernel_flag:
+            clauses.append(f"{flag} changes neither memory nor speed, since the planner does not model it")
         cases = self._cases.values()
         if any(case.job.strategy.shards_experts for case in cases):
-            clauses.append("with --expert_parallel, every rank's experts get as many tokens")
+            clauses.append("with --expert_parallel, the experts of every rank get the same number of tokens")
         if self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases):
-            clauses.append("recurrent layers run in plain PyTorch, which takes more than their fused kernels")
+            clauses.append("recurrent layers run in plain PyTorch, which costs more than their fused kernels")
         if any(case.setup.sampling for case in cases):
-            clauses.append("prompts are the longest, every completion is as long as allowed, and all have an advantage")
-        if self._sample.costliest_image:
-            clauses.append("the vision tower's needs grow in step with the pixels, from the costliest image")
+            clauses.append("all prompts and completions have the maximum length, and no advantage is zero")
+        if self.steps.costliest_image:
+            clauses.append("the vision tower's cost is proportional to the pixels, scaled from the largest image")
         if self.job.task.references is not None:
             clauses.append(
-                "the reference is cached; its one forward pass over the rows adds a quarter to the first epoch"
+                "the reference's scores are cached; computing them adds a quarter to the time of the first epoch"
             )
         elif self.job.frozen:
             clauses.append(
-                "the teacher's activations are smaller than the student's, and stages hold equal shares of it"
+                "the teacher's activations are smaller than the student's, and the stages split the teacher equally"
             )
         return clauses
 
-    def census(self) -> Census:
-        return census(self.tracer.outline)
-
-    def expert_sizes(self) -> list[int]:
-        """The values of --expert_parallel that suit the model and stay within a node."""
+    def largest_expert_size(self) -> int:
+        """Return the largest --expert_parallel that the model allows within one node, or 1 if it allows none."""
         if self.job.source.config.get_text_config().model_type not in FAMILIES:
-            return []
-        count, ranks = expert_count(self._meta_model), self.cluster.per_node
-        return [size for size in range(2, ranks + 1) if ranks % size == 0 == count % size]
+            return 1
+        return math.gcd(expert_count(self._meta_model), self.cluster.per_node)
 
     def sequence_sizes(self) -> list[int]:
-        """The values of --sequence_parallel that suit the task and the model, and leave whole replicas."""
+        """Return the values of --sequence_parallel that the task and the model allow, and that divide the devices."""
         sizes = sequence_sizes(self.job.source.config) if self.job.task.can_split_tokens else []
         return [size for size in sizes if len(self.cluster.devices) % size == 0]
 
@@ -186,144 +218,69 @@ class Predictor:
         return self.job.meta_model()
 
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-        """Predict one strategy, or raise the `UserError` with which a run would be refused."""
-        case, cluster = self._case(strategy, settings, template), self.cluster
+        """Predict one strategy. If a run with it would be refused, raise the same `UserError`.
+
+        `template` is the DeepSpeed config to use, and by default one is generated for the strategy.
+        """
+        case, cluster = self.case(strategy, settings, template), self.cluster
         job = replace(case.job, settings=settings)
         layout = self._layout(job, case.timeline)
-        steps = self._sample.scheduled(layout, job.needs_image_in_each_batch)
-        worst = self._sample.worst(layout, job.needs_image_in_each_batch)
-        shares = [shapes for step in (*steps, *worst) for shapes in step]
-        # The step with the largest micro-batch, or with the most images, may take more than that with the most tokens.
-        most = (
-            max(shares, key=_bulk),
-            max(shares, key=lambda shapes: (max(each.tokens for each in shapes), _bulk(shapes))),
-            max(shares, key=lambda shapes: (max(each.values for each in shapes), _bulk(shapes))),
+        steps = self.steps.first(layout, job.needs_image_in_each_batch)
+        later_steps = self.steps.worst_case(layout, job.needs_image_in_each_batch)
+        # Each entry holds the micro-batches of one replica in one step.
+        loads = [shapes for step in (*steps, *later_steps) for shapes in step]
+        # The highest peak may come with the most tokens, with the largest micro-batch, or with the most image data.
+        heaviest = (
+            max(loads, key=_bulk),
+            max(loads, key=lambda shapes: (max(shape.tokens for shape in shapes), _bulk(shapes))),
+            max(loads, key=lambda shapes: (max(shape.values for shape in shapes), _bulk(shapes))),
         )
-        fullest = max(map(case.fullest, most), key=lambda memories: max(each.tally.peak for each in memories))
-        memories = fullest
+        worst_case = max(
+            map(case.worst_case, heaviest), key=lambda memories: max(memory.tally.peak for memory in memories)
+        )
+        # On CPUs, run.json measures the peak during the warm-up steps only.
+        measured = worst_case
         if not cluster.on_gpus:
-            memories = [
-                case.play(stage, step[holder // strategy.sequence_size], holder, number > 0 or job.resumed is not None)
+            measured = [
+                case.simulate(stage, step[rank // strategy.sequence_size], rank, number > 0 or job.resumed is not None)
                 for number, step in enumerate(steps[:WARM_UP_STEPS])
-                for holder in range(case.setup.replicas)
+                for rank in range(case.setup.replicas)
                 for stage in range(len(case.shares))
             ]
-        top = max(memories, key=lambda memory: memory.tally.peak).tally
-        needed, capacity = self._tightest(case, [memory.tally.peak for memory in fullest])
-        host, disk = (self._of_a_node(job, fullest, name) for name in ("host_bytes", "disk_bytes"))
+        highest = max(measured, key=lambda memory: memory.tally.peak).tally
+        needed, capacity = case.tightest(worst_case)
         costs = [
             step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
         ]
-        tokens = fmean(self._sample.tokens[:4])
-        # Of all stages together, since smaller micro-batches may move blocks from one to another.
-        states = [each.tally.at_peak["parameters"] + each.tally.at_peak["optimizer"] for each in fullest]
-        fills = self._fills(case, fullest)
+        # `is_hopeless` sums these over all stages, since smaller micro-batches may move blocks between stages.
+        states = [memory.tally.at_peak["parameters"] + memory.tally.at_peak["optimizer"] for memory in worst_case]
+        device_fill, host_fill = case.fills(worst_case)
         return Candidate(
             strategy,
             settings,
-            job.world.size * strategy.devices_per_rank,
-            layout.token_budget,
-            min(layout.token_budget, max(each.tokens for shapes in shares for each in shapes)),
-            fill=max(fills),
-            is_hopeless=sum(each + self._allowance(job, each) for each in states) > sum(case.capacities),
-            peak_bytes=round(top.peak),
-            parts={part: round(top.at_peak[part]) for part in PARTS},
+            devices=job.world.size * strategy.devices_per_rank,
+            token_budget=layout.token_budget,
+            used_budget=min(layout.token_budget, max(shape.tokens for shapes in loads for shape in shapes)),
+            fill=max(device_fill, host_fill),
+            is_hopeless=sum(size + case.allowance(size) for size in states) > sum(case.capacities),
+            peak_bytes=round(highest.peak),
+            parts={part: round(highest.at_peak[part]) for part in PARTS},
             needed_bytes=round(needed),
-            allowance_bytes=round(self._allowance(job, needed)),
+            allowance_bytes=round(case.allowance(needed)),
             capacity_bytes=capacity,
-            host_bytes=round(host),
-            host_needed_bytes=round(fills[1] * cluster.host_bytes),
-            nvme_bytes=round(disk),
+            host_bytes=round(case.ranks_per_node * max(memory.host_bytes for memory in worst_case)),
+            host_needed_bytes=round(host_fill * cluster.host_bytes),
+            nvme_bytes=round(case.ranks_per_node * max(memory.disk_bytes for memory in worst_case)),
             sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
-            tokens_per_second=tokens / fmean(cost.seconds for cost in costs),
+            tokens_per_second=fmean(self.steps.tokens[:4]) / fmean(cost.seconds for cost in costs),
             shared_token_share=sum(shape.shared for step in steps for shapes in step for shape in shapes)
-            / sum(self._sample.tokens),
+            / sum(self.steps.tokens),
         )
 
-    def largest_batch(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-        """The most longest rows in a micro-batch that fit, in a step of many such, to within 5%."""
-        case = self._case(strategy, settings, template)
-        source, target = self.longest_sizes
-        row = (max(settings.max_length or 0, source), settings.max_target_length or target)
-
-        def attempt(batch: int) -> dict[str, Any]:
-            shape = self._sample.micro_batch(row, batch * self.job.task.sequences_per_row, case.timeline.trace.packs)
-            return _outcome(self._fills(case, case.fullest([shape] * max(2, strategy.least_micro_batches)))[0])
-
-        return int(largest_batch(attempt, 1, 1, _LARGEST_BATCH)["rows"])
-
-    def largest_budget(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-        """The largest budget whose full micro-batches fit, to within 5% and up to that of the settings, or 0."""
-        assert settings.micro_batch_tokens
-        rows, together = self._trained.rows, self.job.task.sequences_per_row
-        # Budgets are multiples of a power of two, about a quarter of a row.
-        unit = 2 ** max(0, min(self.row_tokens, USUAL_LENGTH, settings.micro_batch_tokens).bit_length() - 3)
-
-        def attempt(units: int) -> dict[str, Any]:
-            # Where there are stages, their blocks are placed anew for each budget.
-            case = self._case(strategy, settings.updated({"micro_batch_tokens": units * unit}), template)
-            packs = case.timeline.trace.packs
-            full = self._sample.full_micro_batch(units * unit, packs)
-            if full is None:
-                return _outcome(0)
-            shapes = [full] * max(2, strategy.least_micro_batches)
-            # Only in a pipeline is a row above the budget in memory together with other micro-batches.
-            if strategy.is_pipelined and self.row_tokens > units * unit:
-                shapes[0] = self._sample.micro_batch(self.longest_sizes, together, packs)
-            return _outcome(self._fills(case, case.fullest(shapes))[0])
-
-        shortest = together * int(rows.sequences.sizes.sum(axis=1).min())
-        start = max(4, -(-shortest // unit))
-        budget = unit * int(largest_batch(attempt, 1, start, settings.micro_batch_tokens // unit)["rows"])
-        if shortest == self.row_tokens:
-            # Rows of one length cannot use a part of a row.
-            budget -= budget % shortest
-        return budget if budget >= shortest else 0
-
-    def longest_row(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-        """The largest --max_length that fits, a row to a micro-batch and all of it learnt, to within 5%."""
-        case, count = self._case(strategy, settings, template), self.job.task.sequences_per_row
-        source, target = self.longest_sizes
-        rounds = -(-(settings.global_batch_size or 1) // case.job.dims.data)
-
-        def attempt(length: int) -> dict[str, Any]:
-            shape = self._sample.micro_batch((length, target), count, case.timeline.trace.packs)
-            shapes = [shape] * min(rounds, max(2, strategy.least_micro_batches))
-            return _outcome(max(self._fills(case, case.fullest(shapes))))
-
-        if attempt(2)["status"] != "ok":
-            return 0
-        return int(largest_batch(attempt, 1, source, _LONGEST_ROW)["rows"])
-
-    def _fills(self, case: _Case, memories: list[MemoryModel]) -> tuple[float, float]:
-        """The shares of their capacity that the tightest device needs, and the host."""
-        job, cluster = case.job, self.cluster
-        needed, capacity = self._tightest(case, [memory.tally.peak for memory in memories])
-        needed += self._allowance(job, needed)
-        ranks_on_host = 0 if cluster.on_gpus else min(cluster.per_node, job.world.size)
-        host = self._of_a_node(job, memories, "host_bytes") + ranks_on_host * needed
-        return needed / capacity, host / cluster.host_bytes
-
-    def _of_a_node(self, job: Job, memories: list[MemoryModel], name: str) -> float:
-        return float(min(self.cluster.per_node, job.world.size) * max(getattr(each, name) for each in memories))
-
-    def _tightest(self, case: _Case, peaks: list[float]) -> tuple[float, int]:
-        return max(zip(peaks, case.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
-
-    def _allowance(self, job: Job, peak: float) -> float:
-        """The memory that a rank needs beside its tensors.
-
-        A --memory_limit bounds a GPU's allocator, and a CPU's tensors, and nothing else.
-        """
-        if job.settings.memory_limit:
-            return _GPU_SLACK * peak * self.cluster.on_gpus
-        if self.cluster.on_gpus:
-            return _CONTEXT_BYTES + _NCCL_BYTES * (job.world.size > 1) + _GPU_SLACK * peak
-        return _CONTEXT_BYTES + _CPU_SLACK * peak
-
-    def _case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
-        # The budget matters only to the placement of blocks.
+    def case(self, strategy: Strategy, settings: Settings, template: Config | None) -> Case:
+        """Return the job under this strategy, ready to be simulated. The result is cached."""
+        # The token budget affects a case only through the assignment of blocks to pipeline stages.
         if not strategy.has_stages:
             settings = settings.updated({"micro_batch_tokens": None})
         key = repr((strategy, settings, template))
@@ -331,12 +288,12 @@ class Predictor:
             self._cases[key] = self._new_case(strategy, settings, template)
         return self._cases[key]
 
-    def _new_case(self, strategy: Strategy, settings: Settings, template: Config | None) -> _Case:
+    def _new_case(self, strategy: Strategy, settings: Settings, template: Config | None) -> Case:
         cluster, devices = self.cluster, len(self.cluster.devices)
         ranks = devices // strategy.devices_per_rank if strategy.data_parallel else 1
         world = replace(self.job.world, rank=0, size=ranks)
         job = replace(self._trained, strategy=strategy, settings=settings, world=world)
-        sizes, config = capacities(job, cluster), None
+        sizes, config = capacities(job, cluster), Config()
         if strategy.uses_deepspeed:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
             config = resolve(template or generate(strategy), settings, strategy, sizing, settings.nvme_path or "auto")
@@ -358,14 +315,12 @@ class Predictor:
             sequence_shards=strategy.sequence_size,
             tiles_mlps=bool(settings.tiled_mlp),
             offloads_activations=settings.offloads_activations,
-            image_size=self._sample.costliest_image,
+            image_size=self.steps.costliest_image,
         )
         timeline = self._timeline(variant)
-        zero = (config or {}).get("zero_optimization", {})
-        sent_type = str((config or {}).get("communication_data_type")).lower()
         setup = Setup(
             strategy,
-            zero,
+            config.get("zero_optimization", {}),
             settings.optim,
             len(job.dims.data_group),
             cluster.on_gpus,
@@ -380,9 +335,9 @@ class Predictor:
             teacher=self._teacher(job, variant),
             offloads_activations=variant.offloads_activations,
             key_share=(getattr(text, "num_key_value_heads", None) or heads) / heads,
-            sent_gradient_width=_SENT_WIDTHS.get(sent_type, GRADIENT_WIDTH),
+            sent_gradient_width=_SENT_WIDTHS.get(str(config.get("communication_data_type")).lower(), GRADIENT_WIDTH),
         )
-        return _Case(job, timeline, setup, self._shares(job, timeline), sizes)
+        return Case(job, cluster, timeline, setup, self._shares(job, timeline), sizes)
 
     def _make_timeline(self, variant: Variant) -> Timeline:
         try:
@@ -390,47 +345,52 @@ class Predictor:
         except UserError:
             raise
         except Exception as error:
-            # A model's own code runs here, on tensors without values, and may fail in any way.
+            # Tracing runs the model's code on fake tensors, and that code may raise any exception.
             raise UntraceableError(
                 f"This model cannot be traced without its weights ({first_line(error)[:200]}). Measure it with "
                 "`ds-toolkit benchmark` instead."
             ) from error
 
     def _shares(self, job: Job, timeline: Timeline) -> list[Share]:
+        """Return the part of the model that each pipeline stage holds. Without stages, that is the whole model."""
         if not job.strategy.has_stages:
-            return [share_of(timeline)]
+            return [
+                Share(timeline.forward, timeline.backward, dict(enumerate(timeline.weights)), owners=timeline.owners)
+            ]
         anatomy = self._anatomy
         placement = choose_placement(job, anatomy, self.cluster)
         parts = [{owning_part(name, anatomy.parts) for name in weight.names} for weight in timeline.weights]
         shares = []
         for stage in range(job.strategy.group_size):
-            # By path, since a model may have stacks that text never passes through.
+            # Match blocks by module path, since a model may have blocks that text never passes through.
             paths = {block.path for block in anatomy.blocks}.difference(placement.blocks_outside(stage))
             blocks = {index for index, path in enumerate(timeline.blocks) if path in paths}
-            own = {part for device, span in placement.runs() if device == stage for part in anatomy.parts_of(span)}
+            held = {part for device, span in placement.runs() if device == stage for part in anatomy.parts_of(span)}
             if job.strategy.is_in_process:
-                own = {part for part, device in placement.part_devices().items() if device == stage}
-            shares.append(share_of(timeline, blocks, {index for index, names in enumerate(parts) if names & own}))
-        if job.strategy.uses_deepspeed and not all(any(w.is_trained for w in each.weights.values()) for each in shares):
-            raise UserError(
-                "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
-                "--strategy zero3."
-            )
+                held = {part for part, device in placement.part_devices().items() if device == stage}
+            share = stage_share(timeline, blocks, {index for index, names in enumerate(parts) if names & held})
+            if job.strategy.uses_deepspeed and not any(weight.is_trained for weight in share.weights.values()):
+                raise UserError(
+                    "Some stage has nothing to train. Let --lora_target_modules name layers of every block, or use "
+                    "--strategy zero3."
+                )
+            shares.append(share)
         return shares
 
     def _layout(self, job: Job, timeline: Timeline) -> Layout:
-        trace, asked = timeline.trace, job.settings.share_prefixes
+        """Return the scheduler's layout, with the packing and prefix sharing that the start-up checks should allow."""
+        trace, requested = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
-        shares = trace.can_share and (not is_noisy if asked is None else asked)
+        shares = trace.can_share and (not is_noisy if requested is None else requested)
         return replace(job.layout(job.token_budget(job.rows)), packed=trace.packs, shares=shares)
 
     def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
         if job.frozen is None or job.task.references is not None:
             return None
         weights = weights_of(self._teacher_outline, job.frozen, variant._replace(is_cast=True, tensor_shards=1))
-        sizes = [each.elements * each.width for each in weights]
-        head = max(size for size, each in zip(sizes, weights, strict=True) if each.is_embedding)
-        return Teacher(sum(sizes), head, census(self._teacher_outline).active / self.census().active)
+        sizes = [weight.elements * weight.width for weight in weights]
+        head = max(size for size, weight in zip(sizes, weights, strict=True) if weight.is_embedding)
+        return Teacher(sum(sizes), head, census(self._teacher_outline).active / census(self.tracer.outline).active)
 
     @cached_property
     def _teacher_outline(self) -> Any:
@@ -438,10 +398,9 @@ class Predictor:
         return build_meta_model(self.job.frozen.source, self.job.frozen.settings)
 
 
-def _outcome(fill: float) -> dict[str, Any]:
-    return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}
-
-
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:
-    """Order steps by the memory that they take. A second micro-batch runs beside the first one's gradients."""
+    """Return a key that sorts steps by their memory use.
+
+    A step with several micro-batches sorts higher, since its second micro-batch runs while gradients are already held.
+    """
     return len(shapes) > 1, sum(shape.tokens for shape in shapes[:2])

@@ -1,4 +1,4 @@
-"""Changes to a job or its hardware that would make it fit, or make it much faster than with offloading."""
+"""Suggest changes to a job or its hardware that would make the job fit, or run much faster than with offloading."""
 
 import copy
 import math
@@ -11,8 +11,9 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
-from ds_toolkit.planner.choose import FOR_LONG_ROWS, TUNED, survey, tuned
-from ds_toolkit.planner.predict import Candidate, Predictor
+from ds_toolkit.planner.choose import LONG_ROW_FLAGS, TUNABLE_FLAGS, rank_strategies, tune
+from ds_toolkit.planner.limits import max_row_length
+from ds_toolkit.planner.predict import Candidate, Planner
 from ds_toolkit.train.job import is_budget_open, overflow_in
 
 _MOST_DEVICES = 4096
@@ -29,89 +30,91 @@ _LAYOUT_FLAGS = (
 
 
 class _Remedy(NamedTuple):
-    """A change in words, and the job's prediction with it."""
+    """The description of a change, and the prediction for the job with that change."""
 
     text: str
     candidate: Candidate
 
 
-def would_fit(predictor: Predictor) -> Iterator[str]:
-    """Suggest changes that would make the job fit, each of which is enough by itself."""
-    settings = _with_open_options(predictor.job.settings)
+def would_fit(planner: Planner) -> Iterator[str]:
+    """Yield changes that would make the job fit. Each change is enough by itself."""
+    settings = _with_open_options(planner.job.settings)
     leanest: list[Candidate] = []
     with suppress(UserError):
-        leanest, _ = survey(predictor, settings, [PRESETS[name] for name in _lean_strategies(predictor)])
+        leanest, _ = rank_strategies(planner, settings, [PRESETS[name] for name in _lean_strategies(planner)])
     if leanest and leanest[0].fits:
-        yield _options(predictor, leanest[0])
+        yield _options(planner, leanest[0])
         return
-    lengths = [0 if each.is_hopeless else predictor.longest_row(each.strategy, each.settings) for each in leanest]
+    lengths = [0 if lean.is_hopeless else max_row_length(planner, lean.strategy, lean.settings) for lean in leanest]
     if length := max(lengths, default=0):
-        roomiest = leanest[lengths.index(length)]
-        budget = min(roomiest.token_budget, length)
-        options = _options(predictor, replace(roomiest, token_budget=budget))
-        yield f"--max_length {length} {options}, although no longer row is then learnt whole (--long_rows)"
+        best = leanest[lengths.index(length)]
+        options = _options(planner, replace(best, token_budget=min(best.token_budget, length)))
+        yield f"--max_length {length} {options}, although longer rows are then not learnt whole (--long_rows)"
     for remedies in (_other_training, _more_host_memory, _more_nodes):
-        yield from (each.text for each in remedies(predictor, settings))
+        yield from (remedy.text for remedy in remedies(planner, settings))
 
 
-def much_faster(predictor: Predictor, best: Candidate) -> list[dict[str, Any]]:
-    """The changes with which a job that fits only by offloading would be at least twice as fast, fastest first."""
-    settings = _with_open_options(predictor.job.settings)
+def much_faster(planner: Planner, best: Candidate) -> list[dict[str, Any]]:
+    """For a job that fits only by offloading, list the changes that at least double its speed, fastest first."""
+    settings = _with_open_options(planner.job.settings)
     found: list[_Remedy] = []
-    for remedy in _other_training(predictor, settings):
-        # A plan has a paragraph of its own on --fp16.
+    for remedy in _other_training(planner, settings):
+        # The plan reports on --fp16 in a separate paragraph.
         if remedy.candidate.settings.fp16 == settings.fp16:
             found.append(remedy)
-        # Weights in 4 bits come last, and are of no use once an adapter fits without offloading.
+        # The next remedy would be 4-bit weights, which gain nothing once LoRA fits without offloading.
         if remedy.candidate.settings.lora_rank != settings.lora_rank and not remedy.candidate.strategy.offloads:
             break
-    found += _more_host_memory(predictor, settings)
-    for remedy in _more_nodes(predictor, settings):
-        # More devices are faster in any case. They are named if each of them is, too.
-        per_device = remedy.candidate.tokens_per_second / remedy.candidate.devices
-        if per_device >= _MUCH_FASTER * best.tokens_per_second / best.devices:
-            found.append(remedy)
+    found += _more_host_memory(planner, settings)
+    # More devices are always faster in total, so suggest them only if the speed per device also doubles.
+    least_per_device = _MUCH_FASTER * best.tokens_per_second / best.devices
+    found += [
+        remedy
+        for remedy in _more_nodes(planner, settings)
+        if remedy.candidate.tokens_per_second / remedy.candidate.devices >= least_per_device
+    ]
     return [
         {"change": text, "tokens_per_second": candidate.tokens_per_second, "speedup": speedup}
-        for text, candidate in sorted(found, key=lambda each: -each.candidate.tokens_per_second)
+        for text, candidate in sorted(found, key=lambda remedy: -remedy.candidate.tokens_per_second)
         if (speedup := candidate.tokens_per_second / best.tokens_per_second) >= _MUCH_FASTER
     ]
 
 
 def _with_open_options(settings: Settings) -> Settings:
-    """The settings as if the user had given no layout, and none of the flags that a plan may set."""
-    return replace(settings, given=settings.given - TUNED).updated(dict.fromkeys(_LAYOUT_FLAGS))
+    """Return the settings as if the user had given no parallel layout, and no flag that the planner may set."""
+    return replace(settings, given=settings.given - TUNABLE_FLAGS).updated(dict.fromkeys(_LAYOUT_FLAGS))
 
 
-def _lean_strategies(predictor: Predictor) -> tuple[str, ...]:
-    return ("zero3" if len(predictor.cluster.devices) > 1 else "single", "zero3-offload")
+def _lean_strategies(planner: Planner) -> tuple[str, ...]:
+    """Return the names of the strategies that need the least device memory, without and with offloading."""
+    return ("zero3" if len(planner.cluster.devices) > 1 else "single", "zero3-offload")
 
 
-def _first_that_fits(predictor: Predictor, settings: Settings, names: tuple[str, ...]) -> Candidate | None:
+def _first_that_fits(planner: Planner, settings: Settings, names: tuple[str, ...]) -> Candidate | None:
     for name in names:
         with suppress(UserError):
-            if (found := tuned(predictor, PRESETS[name], settings)).fits:
+            if (found := tune(planner, PRESETS[name], settings)).fits:
                 return found
     return None
 
 
-def _options(predictor: Predictor, candidate: Candidate) -> str:
-    """The flags by which a candidate without stages or tensor shards fits."""
+def _options(planner: Planner, candidate: Candidate) -> str:
+    """Return the flags that select a candidate, which must have no pipeline stages and no tensor parallelism."""
     strategy, settings = candidate.strategy, candidate.settings
     flags = [f"--strategy {strategy.name}"]
-    # An open budget is fitted by the run itself.
-    if not is_budget_open(predictor.job.settings):
+    # If the user set no micro-batch size, the run chooses the token budget itself.
+    if not is_budget_open(planner.job.settings):
         flags.append(f"--micro_batch_tokens {candidate.token_budget}")
     if settings.recomputes:
         flags.append("--activation_checkpointing")
     if strategy.splits_tokens:
         flags.append(f"--sequence_parallel {strategy.sequence_size}")
-    return " ".join([*flags, *(f"--{flag}" for flag in FOR_LONG_ROWS if getattr(settings, flag))])
+    return " ".join([*flags, *(f"--{flag}" for flag in LONG_ROW_FLAGS if getattr(settings, flag))])
 
 
-def _other_training(predictor: Predictor, settings: Settings) -> Iterator[_Remedy]:
-    """Half precision, LoRA, and LoRA on weights in 4 bits. Each changes the result."""
-    job, cluster = predictor.job, predictor.cluster
+def _other_training(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
+    """Yield the remedies that change the training result: half precision, LoRA, and LoRA on 4-bit weights."""
+    job, cluster = planner.job, planner.cluster
     changes: dict[str, dict[str, Any]] = {}
     if settings.precision == "fp32" and cluster.on_gpus:
         half = "bf16" if cluster.has_fast_bf16 else "fp16"
@@ -126,32 +129,32 @@ def _other_training(predictor: Predictor, settings: Settings) -> Iterator[_Remed
         if "load_in_4bit" in values:
             whole = tuple(changed.lora_modules_to_save or ())
             task.source = replace(job.source, quantisation=Quantisation(on_loading=True, trained_whole=whole))
-        other = Predictor(replace(job, settings=changed, task=task, strategy=PRESETS["single"]), cluster)
-        if found := _first_that_fits(other, changed, _lean_strategies(predictor)):
-            text = f"{flags} {_options(predictor, found)}"
+        other = Planner(replace(job, settings=changed, task=task, strategy=PRESETS["single"]), cluster)
+        if found := _first_that_fits(other, changed, _lean_strategies(planner)):
+            text = f"{flags} {_options(planner, found)}"
             overflow = overflow_in(task) if "fp16" in values else None
             yield _Remedy(f"{text}, although {overflow}" if overflow else text, found)
 
 
-def _more_host_memory(predictor: Predictor, settings: Settings) -> Iterator[_Remedy]:
-    """The host memory that offloading would take, where the GPUs' hosts have less."""
-    cluster = predictor.cluster
+def _more_host_memory(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
+    """Yield a larger host as a remedy, if offloading from the GPUs needs more host memory than there is."""
+    cluster = planner.cluster
     if not cluster.on_gpus:
         return
-    unlimited = predictor.on(replace(cluster, host_bytes=2**62))
+    unlimited = planner.on(replace(cluster, host_bytes=2**62))
     found = _first_that_fits(unlimited, settings, ("zero3-offload",))
     if found and found.host_needed_bytes > cluster.host_bytes:
         gigabytes = math.ceil(found.host_needed_bytes / 2**30)
-        yield _Remedy(f"a host with {gigabytes:,} GB of memory, and {_options(predictor, found)}", found)
+        yield _Remedy(f"a host with {gigabytes:,} GB of memory, and {_options(planner, found)}", found)
 
 
-def _more_nodes(predictor: Predictor, settings: Settings) -> Iterator[_Remedy]:
-    """The fewest nodes, by doubling, on which the job fits without offloading."""
-    cluster, factor = predictor.cluster, 2
+def _more_nodes(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
+    """Yield more nodes as a remedy. The number of nodes is doubled until the job fits without offloading."""
+    cluster, factor = planner.cluster, 2
     while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:
         larger = cluster.times(factor)
-        if found := _first_that_fits(predictor.on(larger), settings, ("zero3",)):
-            text = f"{len(larger.devices)} such devices in {larger.nodes} nodes, with {_options(predictor, found)}"
+        if found := _first_that_fits(planner.on(larger), settings, ("zero3",)):
+            text = f"{len(larger.devices)} such devices in {larger.nodes} nodes, with {_options(planner, found)}"
             if "network" in larger.guesses.keys() - cluster.guesses.keys():
                 text += f", if {larger.guesses['network']}"
             yield _Remedy(text, found)

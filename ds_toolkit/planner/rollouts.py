@@ -1,4 +1,4 @@
-"""What sampling takes beside training: its key-value cache, and the models that rewards and the KL need."""
+"""Estimate the memory of rollouts: the key-value cache, the reward models and the reference weights."""
 
 import transformers
 from transformers.cache_utils import DynamicLayer
@@ -6,16 +6,19 @@ from transformers.cache_utils import DynamicLayer
 from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.sampler import SPARE_POSITIONS
-from ds_toolkit.planner.memory_models import Sampling
+from ds_toolkit.planner.memory_models.base import Sampling
 from ds_toolkit.tasks.sampled import SampledTask
 from ds_toolkit.train.job import Job
 
-# The tensors in fp32, each with a value for every sequence and token of the vocabulary, that a draw holds at once.
+# How many fp32 tensors of shape (sequences, vocabulary) are alive at once while one token is sampled.
 _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
 
 
 def sampling_of(job: Job) -> Sampling | None:
-    """The sampling of a rank's fullest batch, if the job has any. Its rows are those of `Job.as_trained`."""
+    """Describe a rank's worst-case sampling, or return None if the job does not sample.
+
+    The job's rows must be those of `Job.as_trained`, which include completions of the maximum length.
+    """
     task, settings = job.task, job.settings
     if not isinstance(task, SampledTask):
         return None
@@ -29,7 +32,7 @@ def sampling_of(job: Job) -> Sampling | None:
     batches = -(-groups // batch_size)
     prompts = -(-groups // batches)
     sequences, width = min(own, prompts * settings.num_generations), 4 if settings.precision == "fp32" else 2
-    # The last token is never read, and a layer's room grows in steps.
+    # The last sampled token never enters the cache, and the cache grows by several positions at a time.
     held = longest - new + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
     copies = _SCORE_COPIES if settings.top_p == 1 else _SCORE_COPIES_WITH_TOP_P
     return Sampling(
@@ -41,7 +44,7 @@ def sampling_of(job: Job) -> Sampling | None:
         prompt_cache_bytes=prompts * width * _cached_elements(job, longest - new, grows=False),
         cache_bytes=sequences * width * _cached_elements(job, held, grows=new > SPARE_POSITIONS + 1),
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
-        judge_bytes=width
+        reward_model_bytes=width
         * sum(census(build_meta_model(each.source, each.settings)).total for each in task.rewards.models),
         gathers=settings.ds3_gather_for_generation,
         keeps_start=bool(settings.beta),
@@ -50,12 +53,12 @@ def sampling_of(job: Job) -> Sampling | None:
 
 
 def _cached_elements(job: Job, length: int, grows: bool) -> int:
-    """A sequence's keys and values in all layers. A layer that grows is there twice for a moment."""
+    """Return the elements of one sequence's key-value cache. While a layer's cache grows, it briefly exists twice."""
     config = job.source.config.get_text_config()
-    layers = [each for each in transformers.DynamicCache(config=config).layers if isinstance(each, DynamicLayer)]
+    layers = [layer for layer in transformers.DynamicCache(config=config).layers if isinstance(layer, DynamicLayer)]
     if not layers:
         return 0
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    positions = [min(length, getattr(each, "sliding_window", length)) for each in layers]
-    return int(2 * heads * width * (sum(positions) + grows * max(positions)))
+    positions = [min(length, getattr(layer, "sliding_window", length)) for layer in layers]
+    return int(2 * heads * width * (sum(positions) + (max(positions) if grows else 0)))

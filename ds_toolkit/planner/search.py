@@ -1,9 +1,9 @@
-"""Finding the largest batch that fits, in few tries: each costs a launch or a simulation."""
+"""Find the largest batch that fits in few attempts, since each attempt costs a launch or a simulation."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Larger batches are found to within this share.
+# The search stops once its bounds are within this fraction of each other, or one apart.
 _PRECISION = 0.05
 _FASTEST_GROWTH = 8
 
@@ -11,11 +11,12 @@ _FASTEST_GROWTH = 8
 def largest_batch(
     attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int, is_near: bool = False
 ) -> dict[str, Any]:
-    """Search for the largest batch that fits.
+    """Search for the largest batch that fits, up to `ceiling`.
 
-    `attempt` gives a status, and a peak as its value. `is_limit` says that a slightly larger batch did not fit.
+    `attempt` tries one batch size, and returns a "status" and the peak memory as "value". The result has the largest
+    size that fitted as "rows". Its "is_limit" is true if a slightly larger batch ran out of memory.
 
-    With `is_near`, `start` is a prediction of the answer, and its neighbour is tried next.
+    With `is_near`, `start` is a prediction of the result, so the second attempt is a size next to `start`.
     """
     peaks: dict[int, float] = {}
     fits, fails, batch = 0, ceiling + 1, min(start, ceiling)
@@ -37,7 +38,8 @@ def largest_batch(
 def _next_batch(peaks: dict[int, float], capacity: float, fails: int, has_failed: bool) -> int:
     """Choose the batch to try next.
 
-    Memory grows in a line with the batch, so follow the last two that fit. Halve where that line has misled.
+    Memory grows linearly with the batch, so extrapolate from the two largest batches that fitted. If that leads to a
+    size that has already failed, bisect instead.
     """
     fits = max(peaks, default=0)
     guess = fails if has_failed else 2 * fits

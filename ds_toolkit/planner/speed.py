@@ -1,21 +1,22 @@
-"""A step's traffic and time. The time is an estimate from a few rates, good for ranking."""
+"""Estimate a step's communication volume and time. The time rests on a few rates, and is meant only for ranking."""
 
 from dataclasses import dataclass, replace
 
 from ds_toolkit.planner.cluster import Cluster, Device
-from ds_toolkit.planner.memory_models import GRADIENT_WIDTH, Setup
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, Setup
 from ds_toolkit.planner.tracing.outline import Weight
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.planner.tracing.timeline import Share, Timeline
 
-# In seconds, as on a Zen 3 core: Python's time for an operator, and ZeRO-3's hooks on a module in a micro-batch.
+# Seconds on a Zen 3 core: Python's overhead per operator, and ZeRO-3's hooks per module and micro-batch.
 _OPERATOR, _HOOKS = 10e-6, 1e-3
-# The start of a collective, on GPUs and on CPUs. The latter is the mean of a tiny one between matrix products, when
-# gloo's threads wait for the cores: ten times what it takes on idle ranks.
-_LATENCY = {True: 30e-6, False: 3e-3}
-# Assumed, in bytes a second: between a GPU and its host, of a host's memory, and of an NVMe disk.
+# The latency of a collective in seconds. The CPU figure is the mean time of a tiny collective between matrix products,
+# when gloo's threads have to wait for a core. That is ten times the latency on idle ranks.
+_GPU_LATENCY, _CPU_LATENCY = 30e-6, 3e-3
+# Assumed bandwidths in bytes per second: between a GPU and its host, of host memory, and of an NVMe disk.
 _HOST_LINK, _HOST_MEMORY, _DISK = 12e9, 100e9, 3e9
-# Adam reads a weight, a gradient and two moments, and writes three. ZeRO adds copies: for the norm, in and out.
+# The memory traffic of the update per parameter. Adam reads the weight, the gradient and two moments, and writes three
+# of those. ZeRO also makes copies: for the gradient norm, and into and out of its flat buffers.
 _UPDATE_BYTES, _ZERO_UPDATE_BYTES = 28, 64
 
 
@@ -24,36 +25,39 @@ class StepCost:
     """A step's estimated time and traffic."""
 
     seconds: float
-    # By all ranks together.
+    # Summed over all ranks.
     sent_bytes: float
 
 
 def step_cost(
     timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape], cluster: Cluster, precision: str
 ) -> StepCost:
-    """Estimate a step's time and traffic. `shapes` are the busiest replica's micro-batches, and `shares` its stages."""
-    strategy = setup.strategy
-    # Data parallelism goes by its slowest device.
-    device = min(cluster.devices, key=lambda each: each.flops[precision])
+    """Estimate a step's time and traffic.
+
+    `shapes` are the micro-batches of the busiest replica, and `shares` has the part of the model on each stage.
+    """
+    strategy, latency = setup.strategy, _GPU_LATENCY if cluster.on_gpus else _CPU_LATENCY
+    # All ranks wait for the slowest device.
+    device = min(cluster.devices, key=lambda device: device.flops[precision])
     by_shape = {
         shape: [_pass_seconds(timeline, share, shape, device, precision) for share in shares] for shape in set(shapes)
     }
     passes = [by_shape[shape] for shape in shapes]
     compute = sum(map(sum, passes))
     if strategy.is_pipelined:
-        # The slowest stage sets the pace, after the first micro-batch has filled the others.
+        # The slowest stage sets the pace, after the first micro-batch has passed through the other stages.
         compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
     if setup.balances:
-        # All micro-batches but the first also run forward to have their experts' tokens counted.
+        # Every micro-batch but the first has an extra forward pass, which counts the tokens routed to each expert.
         counting = replace(shares[0], backward=[])
         compute += sum(
-            _pass_seconds(timeline, counting, each._replace(items=0), device, precision) for each in shapes[1:]
+            _pass_seconds(timeline, counting, shape._replace(items=0), device, precision) for shape in shapes[1:]
         )
     if extra := setup.extra_passes + (setup.teacher.relative_work if setup.teacher else 0):
-        # Stages take turns in these.
+        # These forward passes are not pipelined, so the times of all stages add up.
         forward = [replace(share, backward=[]) for share in shares]
         compute += extra * sum(
-            _pass_seconds(timeline, each, shape, device, precision) for each in forward for shape in shapes
+            _pass_seconds(timeline, share, shape, device, precision) for share in forward for shape in shapes
         )
     if strategy.shards_parameters:
         hooks = len(shapes) * timeline.trace.modules * _HOOKS
@@ -62,26 +66,24 @@ def step_cost(
     within = _sent_within_replica(timeline, shares, setup, shapes)
     between = [_sent_between_replicas(share, setup, len(shapes)) for share in shares]
     ring = setup.replicas * strategy.tensor_size
-    exchange = max(sent / cluster.bandwidth(ring) + count * _LATENCY[cluster.on_gpus] for sent, count in between)
+    exchange = max(sent / cluster.bandwidth(ring) + count * latency for sent, count in between)
     if strategy.shards_parameters and not cluster.on_gpus:
-        # gloo scatters by summing everything, so the half of the traffic that is gradients goes twice.
+        # gloo implements reduce-scatter as an all-reduce. That doubles the gradients, which are half of the traffic.
         exchange *= 1.5
-    if cluster.on_gpus and not strategy.has_stages:
-        # It runs beside the backward pass, about half of the time, of the micro-batches that exchange.
+    # A coalesced exchange starts only after the last backward pass, so it cannot overlap with computation.
+    if cluster.on_gpus and not strategy.has_stages and not (setup.coalesces and len(shapes) > 1):
+        # The exchange overlaps with the backward pass of each micro-batch that exchanges: about half of its time.
         hidden = compute / 2 / (1 if setup.exchanges_each_micro_batch else len(shapes))
-        # A coalesced exchange starts once the last has ended.
-        hidden *= not (setup.coalesces and len(shapes) > 1)
         exchange = max(exchange - hidden, exchange / 4)
     span = strategy.group_size if strategy.shards_tensors else len(cluster.devices)
     inner = within / strategy.group_size / cluster.bandwidth(span)
     update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
-    shards = strategy.tensor_size
-    sent = setup.replicas * (within + shards * sum(sent for sent, _ in between))
+    sent = setup.replicas * (within + strategy.tensor_size * sum(sent for sent, _ in between))
     routed, count = (_sent_around_attention if strategy.splits_tokens else _sent_to_experts)(timeline, setup, shapes)
     group = max(strategy.expert_size, strategy.sequence_size)
-    routing = routed / cluster.bandwidth(group) + count * _LATENCY[cluster.on_gpus]
+    routing = routed / cluster.bandwidth(group) + count * latency
     if setup.offloads_activations:
-        # To the host and back, on the stream that computes.
+        # Activations are copied to the host and back on the compute stream, so the copies overlap with nothing.
         moved = 2 * setup.recomputed_share * _block_inputs(timeline, shapes)
         compute += moved / (_HOST_LINK if cluster.on_gpus else device.memory_bandwidth)
     sampling = _sampling_cost(timeline, shares[0], setup, cluster, device, precision)
@@ -92,37 +94,38 @@ def step_cost(
 def _sampling_cost(
     timeline: Timeline, share: Share, setup: Setup, cluster: Cluster, device: Device, precision: str
 ) -> StepCost:
-    """A step's part of a rollout in which every completion is as long as allowed."""
+    """Return the cost of a rollout per optimizer step, assuming that every completion has the maximum length."""
     if not (sampling := setup.sampling):
         return StepCost(0, 0)
     forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
     prompts = shape_of([(sampling.prompt_length, 0)] * sampling.prompts, sampling.prompts, timeline.trace.packs)
     tokens = shape_of([(1, 0)] * sampling.sequences, sampling.sequences, timeline.trace.packs)
     reading = (everything + sampling.cache_bytes) / device.memory_bandwidth
-    each = _pass_seconds(timeline, forward, tokens, device, precision)
-    each = max(each, reading) if device.generation else each + reading
+    per_token = _pass_seconds(timeline, forward, tokens, device, precision)
+    per_token = max(per_token, reading) if device.generation else per_token + reading
     seconds = sampling.batches * (
-        _pass_seconds(timeline, forward, prompts, device, precision) + sampling.new_tokens * each
+        _pass_seconds(timeline, forward, prompts, device, precision) + sampling.new_tokens * per_token
     )
     is_whole = setup.samples_whole(sum(weight.elements for weight in share.weights.values()))
-    gathers = setup.strategy.shards_parameters * (1 if is_whole else sampling.batches * sampling.new_tokens)
-    sent = gathers * everything * (setup.replicas - 1)
+    gathers = 1 if is_whole else sampling.batches * sampling.new_tokens
+    sent = gathers * everything * (setup.replicas - 1) if setup.strategy.shards_parameters else 0
     seconds += sent / setup.replicas / cluster.bandwidth(setup.replicas)
     return StepCost(seconds / sampling.steps, sent / sampling.steps)
 
 
 def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:
-    costs, spans = timeline.costs(shape), [moment.span for moment in (*share.forward, *share.backward)]
-    flops, written, operators = (
-        sum(map(figures.__getitem__, spans)) for figures in (costs.flops, costs.written_bytes, costs.operators)
-    )
-    # What is written is read about twice.
+    """Return the time of one micro-batch on one stage. On a GPU, Python's overhead overlaps with the kernels."""
+    by_span = timeline.costs(shape)
+    costs = [by_span[moment.span] for moment in (*share.forward, *share.backward)]
+    flops, written = sum(cost.flops for cost in costs), sum(cost.written_bytes for cost in costs)
+    # Each byte that is written is also read about twice.
     work = flops / device.flops[precision] + 3 * written / device.memory_bandwidth
-    return max(work, operators * _OPERATOR) if device.generation else work + operators * _OPERATOR
+    overhead = sum(cost.operators for cost in costs) * _OPERATOR
+    return max(work, overhead) if device.generation else work + overhead
 
 
 def _sizes(share: Share) -> tuple[float, float, float]:
-    """Bytes of all weights, and bytes and elements of the trained ones."""
+    """Return the bytes of all weights, the bytes of the trained weights, and the elements of the trained weights."""
     trained = [weight for weight in share.weights.values() if weight.is_trained]
     return (
         sum(weight.elements * weight.width for weight in share.weights.values()),
@@ -132,18 +135,26 @@ def _sizes(share: Share) -> tuple[float, float, float]:
 
 
 def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
-    """Bytes of parameters for one step: what does not stay whole for a backward pass comes twice a micro-batch."""
+    """Return the bytes of parameters that ZeRO-3 all-gathers in one step.
+
+    Parameters that do not stay gathered until the backward pass are gathered twice per micro-batch.
+    """
     everything, trained, count = _sizes(share)
+    # The load-balancing loss adds a forward pass for every micro-batch but the first.
+    counting_passes = micro_batches - 1 if setup.balances else 0
     if setup.gathers_once(everything * count / trained):
-        return everything * (1 + (setup.balances and micro_batches > 1))
+        return 2 * everything if counting_passes else everything
     again = max(0, everything - setup.size("stage3_max_live_parameters") * trained / count)
-    return micro_batches * (everything + again) + setup.balances * (micro_batches - 1) * everything
+    return micro_batches * (everything + again) + counting_passes * everything
 
 
 def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
-    """One rank's bytes and collectives of all-to-all. In each pass, tokens go to their experts and come back."""
-    layers, size = sum(weight.is_divided for weight in timeline.weights) // 2, setup.strategy.expert_size
-    passes = [2 + setup.recomputed_share + (setup.balances and number > 0) for number in range(len(shapes))]
+    """Return one rank's bytes and number of collectives for expert parallelism.
+
+    In each pass, all-to-all collectives send the tokens to their experts and back.
+    """
+    layers, size = sum(weight.is_expert_shard for weight in timeline.weights) // 2, setup.strategy.expert_size
+    passes = [2 + setup.recomputed_share + (1 if setup.balances and number else 0) for number in range(len(shapes))]
     states = (
         sum(count * timeline.crossing_bytes(shape, 0) for count, shape in zip(passes, shapes, strict=True))
         if layers
@@ -153,19 +164,22 @@ def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> t
 
 
 def _sent_around_attention(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
-    """One rank's bytes and collectives of Ulysses. In each pass it exchanges queries, keys, values and their result."""
+    """Return one rank's bytes and number of collectives for Ulysses sequence parallelism.
+
+    In each pass, the ranks exchange the queries, the keys, the values and the attention output.
+    """
     size, passes = setup.strategy.sequence_size, 2 + setup.recomputed_share
     sent = passes * _block_inputs(timeline, shapes) * (2 + 2 * setup.key_share) * (size - 1) / size
     return sent, 4 * passes * len(timeline.blocks) * len(shapes)
 
 
 def _block_inputs(timeline: Timeline, shapes: list[Shape]) -> float:
-    """The bytes that enter all blocks in these micro-batches."""
+    """Return the bytes of the block inputs, summed over all blocks and these micro-batches."""
     return len(timeline.blocks) * sum(timeline.crossing_bytes(shape, 0) for shape in shapes)
 
 
 def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """One rank's bytes and collectives, for the weights that all replicas hold and for divided experts."""
+    """Return one rank's bytes and number of collectives for data parallelism. Expert shards have a separate ring."""
     groups: dict[int, dict[int, Weight]] = {}
     for index, weight in share.weights.items():
         groups.setdefault(setup.holders(weight), {})[index] = weight
@@ -177,7 +191,10 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
 
 
 def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """A rank's bytes and collectives in a step. A ring sends once to gather or scatter, and twice to sum."""
+    """Return one rank's bytes and number of collectives per step, within one ring of replicas.
+
+    A ring sends the data once for an all-gather or a reduce-scatter, and twice for an all-reduce.
+    """
     if setup.replicas == 1:
         return 0, 0
     _, trained, count = _sizes(share)
@@ -185,8 +202,8 @@ def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float
     if setup.strategy.shards_parameters:
         messages = in_buckets = _gathers(share, setup, micro_batches) + gradients
     else:
-        # DeepSpeed's stages 1 and 2 sum whole buckets as DDP does, and then gather the new weights at once.
-        messages, in_buckets = 2 * gradients + trained * setup.strategy.uses_deepspeed, gradients
+        # ZeRO-1 and ZeRO-2 all-reduce whole buckets as DDP does, and then all-gather the updated weights at once.
+        messages, in_buckets = 2 * gradients + (trained if setup.strategy.uses_deepspeed else 0), gradients
     bucket = (
         setup.size("reduce_bucket_size") * setup.sent_gradient_width if setup.strategy.uses_deepspeed else 25 * 2**20
     )
@@ -194,16 +211,18 @@ def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float
 
 
 def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape]) -> float:
+    """Return the bytes that the tensor shards or the pipeline stages of one replica send in a step."""
     size = setup.strategy.group_size
     if setup.strategy.shards_tensors:
-        # A sum of the hidden states for each sharded layer: forward for those cut by rows, backward for the others.
+        # Each sharded layer all-reduces the hidden states once: a row-parallel layer in the forward pass, and a
+        # column-parallel layer in the backward pass.
         layers = sum(len(weight.shape) == 2 for weight in shares[0].weights.values()) - 2
-        # More than two ranks add up in fp32.
+        # With more than two ranks, the all-reduce is in fp32.
         widening = 4 / min(weight.width for weight in shares[0].weights.values()) if size > 2 else 1
         return sum(timeline.crossing_bytes(shape, 0) for shape in shapes) * widening * layers * 2 * (size - 1)
     entries = [share.entry for share in shares if share.entry]
     crossing = 2 * sum(
-        shapes.count(shape) * timeline.crossing_bytes(shape, at) for shape in set(shapes) for at in entries
+        shapes.count(shape) * timeline.crossing_bytes(shape, block) for shape in set(shapes) for block in entries
     )
     holders = {index: sum(index in share.weights for share in shares) for share in shares for index in share.weights}
     tied = [(timeline.weights[index], count) for index, count in holders.items() if count > 1]
@@ -213,15 +232,16 @@ def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, 
 
 
 def _update_seconds(share: Share, setup: Setup, micro_batches: int, device: Device, cluster: Cluster) -> float:
+    """Return the time of the optimizer step, including any transfers to and from the host and the disk."""
     strategy, (_, trained, count) = setup.strategy, _sizes(share)
     if not strategy.uses_deepspeed:
         return count * _UPDATE_BYTES / device.memory_bandwidth
-    own = sum(each.elements / setup.holders(each) for each in share.weights.values() if each.is_trained)
+    partition = sum(weight.elements / setup.holders(weight) for weight in share.weights.values() if weight.is_trained)
     if not strategy.offloads:
-        return own * _ZERO_UPDATE_BYTES / device.memory_bandwidth
+        return partition * _ZERO_UPDATE_BYTES / device.memory_bandwidth
     moved = (2 * micro_batches * count * GRADIENT_WIDTH + trained) / setup.replicas
     if strategy.offload_parameters != "none":
         moved += _gathers(share, setup, micro_batches) / setup.replicas
     memory = _HOST_MEMORY / cluster.per_node if cluster.on_gpus else device.memory_bandwidth
-    seconds = own * _ZERO_UPDATE_BYTES / memory + moved / (_HOST_LINK if cluster.on_gpus else memory)
-    return seconds + strategy.uses_nvme * (own * _UPDATE_BYTES + moved) * cluster.per_node / _DISK
+    seconds = partition * _ZERO_UPDATE_BYTES / memory + moved / (_HOST_LINK if cluster.on_gpus else memory)
+    return seconds + (partition * _UPDATE_BYTES + moved) * cluster.per_node / _DISK if strategy.uses_nvme else seconds

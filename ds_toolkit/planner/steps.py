@@ -1,4 +1,4 @@
-"""A job's first steps and its worst ones as the scheduler will cut them, by the shapes of their micro-batches."""
+"""Schedule a job's first steps and its worst-case steps as a run would, and give their micro-batches' shapes."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -18,19 +18,19 @@ from ds_toolkit.train.worst_case import StepsAhead
 
 
 class SampledSteps:
-    """The steps that stand for a run in its plan."""
+    """The sample of a run's steps on which its plan is based."""
 
     def __init__(self, job: Job) -> None:
         self.job, self._sequences, self._items = job, job.rows.sequences, job.rows.learnt_by_sequence()
         count = job.settings.step_limit or SAMPLED_STEPS
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, count)))
-        # Of each step.
+        # The number of tokens in each of the first steps.
         self.tokens = [int(self._sequences.row_tokens[step].sum()) for step in self._steps]
-        self.scheduled, self.worst = cache(self._schedule), cache(self._schedule_worst)
+        self.first, self.worst_case = cache(self._schedule_first), cache(self._schedule_worst_case)
 
     @cached_property
     def costliest_image(self) -> tuple[int, int] | None:
-        """The width and height of the image that gives the vision tower the most."""
+        """The width and height of the image with the largest input to the vision tower."""
         images = self._sequences.images
         if not len(images):
             return BLANK_SIZE if self.job.source.processor else None
@@ -39,43 +39,46 @@ class SampledSteps:
 
     @cached_property
     def most_values(self) -> int:
-        """The most that one row gives the vision tower."""
+        """The largest number of image tensor elements that one sequence gives the vision tower."""
         images = self._sequences.images
         return int(np.bincount(images.sequences, images.values).max(initial=0))
 
     def shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
         shape = shape_of(sizes, items, is_packed, shared)
         if self.job.source.head is not Head.SEQ2SEQ_LM:
-            # A row's other texts pass through the one stack that was traced.
+            # Only an encoder-decoder has a second stack. In other models, targets pass through the same stack.
             source, square = shape.source + shape.target, shape.square + shape.target_square
             return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
 
     def micro_batch(self, size: tuple[int, int], count: int, is_packed: bool) -> Shape:
-        """The costliest micro-batch of so many sequences of this size: all is learnt, and each has the most images."""
+        """Return the worst-case micro-batch of `count` sequences with this source and target length.
+
+        Every token has a loss, and every sequence has as much image data as any in the job.
+        """
         shape = self.shape([size] * count, count * (size[1] or size[0] - 1), is_packed)
         return shape._replace(values=count * self.most_values)
 
     def full_micro_batch(self, budget: int, is_packed: bool) -> Shape | None:
-        """A micro-batch that takes all of a budget, in the longest rows within it. None if every row is above it."""
+        """Return a micro-batch that fills the budget with the longest rows within it, or None if no row is within."""
         together, tokens = self.job.task.sequences_per_row, self._sequences.sizes.sum(axis=1)
         within = np.where(together * tokens <= budget, tokens, 0)
         if not (length := int(within.max())):
             return None
         count = budget // (together * length) * together
-        # Shorter rows would fill what these leave.
+        # Shorter rows would fill the rest of the budget. Stretch these rows to account for that.
         source, target = (self._sequences.sizes[within.argmax()] * budget // (count * length)).tolist()
         return self.micro_batch((source, target), count, is_packed)
 
-    def _schedule(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """By step and replica, the micro-batches of the first steps."""
+    def _schedule_first(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
+        """Return the micro-batches of the first steps, indexed by step and then by replica."""
         if not self._sequences.has_tokens:
             # Without data, all steps are alike.
             return [self._shapes(self._steps[0], layout, needs_image)] * len(self._steps)
         return [self._shapes(step, layout, needs_image) for step in self._steps]
 
-    def _schedule_worst(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """The same for the steps that take the most memory, where the run has others than the first ones."""
+    def _schedule_worst_case(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
+        """Return the micro-batches of the steps that need the most memory, if the run goes beyond its first steps."""
         if not self._sequences.has_tokens or self.job.step_count() <= len(self._steps):
             return []
         return [self._shapes(step, layout, needs_image) for step in self._ahead.worst(layout)]

@@ -1,4 +1,4 @@
-"""A plan in words and tables."""
+"""Format the result of `ds-toolkit plan` as text and tables."""
 
 from collections import Counter
 from typing import Any
@@ -9,8 +9,8 @@ from ds_toolkit.utils.text import aligned
 
 _SPEED_COLUMNS = ["strategy", "micro-batch", "room for", "longest row", "recompute", "sent/step", "tokens/s", "time"]
 _BASES = {
-    "calibrated": "rates measured here",
-    "datasheets": "datasheets and assumed rates (--calibrate measures this machine's)",
+    "calibrated": "rates measured on this machine",
+    "datasheets": "datasheets and assumed rates (--calibrate measures this machine)",
 }
 
 
@@ -19,7 +19,7 @@ def describe(plan: dict[str, Any]) -> str:
     paragraphs = [
         _job(plan),
         [
-            "Predicted peak of tensors on the fullest device:",
+            "Predicted peak of tensors on the device that needs the most memory:",
             *aligned(
                 [["strategy", *candidates[0]["parts"], "peak", "allowance", "host", "NVMe"], *map(_memory, candidates)]
             ),
@@ -27,7 +27,7 @@ def describe(plan: dict[str, Any]) -> str:
         _fitting(plan),
         _not_fitting(plan),
         [
-            *(f"{name} is left out: {why}" for name, why in plan["refused"].items()),
+            *(f"{name} is left out: {reason}" for name, reason in plan["refused"].items()),
             *(f"Assumed: {clause}." for clause in plan["assumptions"]),
         ],
         _on_fp16(plan),
@@ -65,34 +65,39 @@ def _host_memory(hardware: dict[str, Any]) -> str:
 
 
 def _fitting(plan: dict[str, Any]) -> list[str]:
-    """The table of the strategies that fit, and what its columns mean."""
-    fitting, positions = [each for each in plan["candidates"] if each["fits"]], plan["position_limit"]
+    """Return the table of the strategies that fit, and notes that explain its columns."""
+    fitting = [candidate for candidate in plan["candidates"] if candidate["fits"]]
     if not fitting:
         return []
     table = [row if plan["has_data"] else row[:-1] for row in (_SPEED_COLUMNS, *map(_speed, fitting))]
     lines = [
         f"These fit. Predicted speed, from {_BASES[plan['speed_basis']]}:",
         *aligned(table),
-        "In tokens: the fullest micro-batch, the largest that would fit, and the longest row that would fit alone.",
+        '"micro-batch" is the largest one in this job, "room for" is the largest micro-batch that would fit, and',
+        '"longest row" is the longest row that would fit alone. All three count tokens.',
     ]
-    if any(each["micro_batch_tokens"] < plan["longest_row_tokens"] for each in fitting):
-        lines.append("A row above the budget gets a micro-batch of its own, which the peaks count.")
-    if positions and any(each["longest_row"] > positions for each in fitting):
-        lines.append(f"The longest row is by memory alone. The model has {positions:,} positions.")
+    if any(candidate["micro_batch_tokens"] < plan["longest_row_tokens"] for candidate in fitting):
+        lines.append("A row that exceeds the token budget gets a micro-batch to itself. The peaks include such rows.")
+    if (limit := plan["position_limit"]) and any(candidate["longest_row"] > limit for candidate in fitting):
+        lines.append(f'"longest row" considers only memory. The model has {limit:,} positions.')
     return lines + [
-        f"{each['title']} has room to keep whole gradients, and exchange them once a step."
-        for each in fitting
-        if each["coalesce_grad_reduction"]
+        f"{candidate['title']} has room to keep whole gradients, and exchange them once per step."
+        for candidate in fitting
+        if candidate["coalesce_grad_reduction"]
     ]
 
 
 def _not_fitting(plan: dict[str, Any]) -> list[str]:
-    lines = [f"  {each['title']} {_lack(each, plan['hardware'])}." for each in plan["candidates"] if not each["fits"]]
+    lines = [
+        f"  {candidate['title']} {_shortage(candidate, plan['hardware'])}."
+        for candidate in plan["candidates"]
+        if not candidate["fits"]
+    ]
     return ["These do not fit:", *lines] if lines else []
 
 
-def _lack(candidate: dict[str, Any], hardware: dict[str, Any]) -> str:
-    """What a strategy lacks, on its devices or its host."""
+def _shortage(candidate: dict[str, Any], hardware: dict[str, Any]) -> str:
+    """Say how much memory a strategy needs on its devices or its host, and how much there is."""
     needed, capacity = candidate["needed_bytes"] + candidate["allowance_bytes"], candidate["capacity_bytes"]
     on_host = f"{words.size(candidate['host_needed_bytes'])} on a node that has {_host_memory(hardware)}"
     if needed <= capacity:
@@ -102,7 +107,7 @@ def _lack(candidate: dict[str, Any], hardware: dict[str, Any]) -> str:
         text += f", and {on_host}"
     least = words.size(candidate["least_bytes"])
     if candidate["least_bytes"] < needed and least != words.size(needed):
-        text += f". With --activation_checkpointing and one row a micro-batch, a device would need {least}"
+        text += f". With --activation_checkpointing and one row per micro-batch, a device would need {least}"
     return text
 
 
@@ -112,7 +117,7 @@ def _much_faster(plan: dict[str, Any]) -> list[str]:
     best = plan["candidates"][0]["title"]
     return [
         f"The best plan, {best}, is slowed by offloading. Each of these is predicted to be much faster:",
-        *(f"  {each['speedup']:.0f}x as fast: {each['change']}" for each in plan["much_faster"]),
+        *(f"  {remedy['speedup']:.0f}x as fast: {remedy['change']}" for remedy in plan["much_faster"]),
     ]
 
 
@@ -121,15 +126,18 @@ def _conclusion(plan: dict[str, Any]) -> list[str]:
         unset = " and ".join(name for name in ("MODEL", "TRAIN_FILE") if f'"${{{name}:?}}"' in plan["command"])
         return [f"Set {unset}, and run:" if unset else "Run:", f"  {plan['command']}"]
     if plan["would_fit"]:
-        return ["This does not fit. Each of these would:", *(f"  {remedy}" for remedy in plan["would_fit"])]
+        return [
+            "This does not fit. Each of these changes would make it fit:",
+            *(f"  {remedy}" for remedy in plan["would_fit"]),
+        ]
     return ["This does not fit, and no single change is enough. Lower --max_length, or take larger devices."]
 
 
 def _on_fp16(plan: dict[str, Any]) -> list[str]:
-    """A paragraph on what --fp16 would gain, or on its risk where the plan has it already."""
+    """Return a paragraph on what --fp16 would gain, or on the risk of overflow if the job already uses fp16."""
     gain, overflow = plan["fp16"], plan["known_fp16_overflow"]
     if gain and is_worthwhile(gain) and not overflow:
-        return [f"{fp16_advice(gain)} Its best plan is:", f"  {gain['command']}"]
+        return [f"{fp16_advice(gain)} The best plan with --fp16 is:", f"  {gain['command']}"]
     if gain:
         return [fp16_advice(gain)]
     if overflow and plan["precision"] == "fp16":

@@ -1,15 +1,5 @@
-"""What each engine allocates besides the pass itself, followed from DeepSpeed's and DDP's source.
+"""Model what each engine allocates in addition to the forward and backward pass.
 
-Each is told of a step's landmarks in order, and keeps a tally of bytes by purpose.
+The models are written from the source code of DeepSpeed and DDP. `planner.memory` reports the events of a step to a
+model in order, and the model counts the bytes that it holds for each purpose.
 """
-
-from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, PARTS, MemoryModel, Sampling, Setup, Teacher
-from ds_toolkit.planner.memory_models.zero3 import Zero3
-from ds_toolkit.planner.memory_models.zero12 import Zero12
-
-__all__ = ["GRADIENT_WIDTH", "PARTS", "MemoryModel", "Sampling", "Setup", "Teacher", "memory_model_class"]
-
-
-def memory_model_class(strategy: Strategy) -> type[MemoryModel]:
-    return (MemoryModel, Zero12, Zero12, Zero3)[strategy.zero_stage]

@@ -1,19 +1,23 @@
-"""The tally, and the engines that shard nothing."""
+"""Memory model for one device and for DDP, and the records that all memory models share."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ds_toolkit.compat.torch.cuda_allocator import can_pin_exact_sizes
 from ds_toolkit.config.strategy import Strategy, state_width
 from ds_toolkit.planner.tracing.outline import Weight
 from ds_toolkit.planner.tracing.timeline import Share
 
 PARTS = ("parameters", "gradients", "optimizer", "activations", "loss", "buffers")
-# Embeddings and small tensors keep their state in 32 bits.
+# An 8-bit optimizer keeps 32-bit state for embeddings, and for tensors with fewer elements than this.
 _LEAST_IN_EIGHT_BITS = 4096
-# Gradients are summed and exchanged in fp32, whatever the weights' type.
+# A width is a number of bytes per element. Gradients are summed and exchanged in fp32, whatever the weights' dtype.
 GRADIENT_WIDTH = 4
-# DeepSpeed takes each gradient's norm from a copy in fp64.
+# DeepSpeed computes each gradient's norm from a copy in fp64.
 NORM_WIDTH = 8
+# DeepSpeed's defaults for these keys of `zero_optimization`.
 _DEFAULTS = {
     "reduce_bucket_size": 5e8,
     "stage3_param_persistence_threshold": 1e5,
@@ -26,7 +30,7 @@ _DEFAULTS = {
 
 @dataclass
 class Tally:
-    """The bytes that are held for each purpose, and their peak."""
+    """Counts the bytes that a device holds for each purpose, and records their peak."""
 
     held: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     total: float = 0.0
@@ -42,104 +46,124 @@ class Tally:
     def set(self, part: str, size: float) -> None:
         self.add(part, size - self.held[part])
 
-    def briefly(self, part: str, size: float) -> None:
+    def add_temporary(self, part: str, size: float) -> None:
         self.add(part, size)
         self.add(part, -size)
 
 
 class Teacher(NamedTuple):
-    """A frozen model that runs before each step."""
+    """The size of a teacher model, which runs a forward pass before each step."""
 
     weight_bytes: int
     head_bytes: int
-    # Its arithmetic for a token, over the student's.
+    # The teacher's FLOPs per token, divided by the student's.
     relative_work: float
 
 
 class Sampling(NamedTuple):
-    """A rank's batches of sampling before a step."""
+    """The sizes of the sampling that one rank does before a step."""
 
-    # Of one batch.
+    # These four describe one batch.
     prompts: int
     prompt_length: int
     sequences: int
     new_tokens: int
     batches: int
-    # The keys and values once the prompts are read, and at the end.
+    # The key-value cache after the prompts have been read, and after the last token.
     prompt_cache_bytes: int
     cache_bytes: int
+    # The logits, and the copies that sampling makes of them.
     score_bytes: int
-    # Of reward models.
-    judge_bytes: int
-    # --ds3_gather_for_generation.
+    reward_model_bytes: int
+    # The value of --ds3_gather_for_generation.
     gathers: bool | None
-    # Whether the trained weights have a frozen copy.
+    # Whether a copy of the initial trained weights is kept, as the reference for the KL term.
     keeps_start: bool
-    # That learn from one rollout.
+    # The number of optimizer steps that train on one rollout.
     steps: int
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The engine's options that its memory depends on."""
+    """The options of an engine that affect its memory use and speed."""
 
     strategy: Strategy
     # The resolved `zero_optimization` block.
     zero: dict[str, Any]
     optim: str
-    # The ranks that hold the same weights, whether they split rows or a row's tokens.
+    # The number of ranks that hold the same weights, through data parallelism or sequence parallelism.
     replicas: int
     on_gpus: bool
     ddp_keeps_buckets: bool
-    coalesces: bool = False
-    # Of a mixture: whether its balancing loss is on, and the experts that a token goes to.
-    balances: bool = False
-    experts_per_token: int = 1
-    recomputed_share: float = 0.0
-    extra_passes: int = 0
-    teacher: Teacher | None = None
-    sampling: Sampling | None = None
-    autocasts: bool = False
-    offloads_activations: bool = False
-    # The heads of keys, as a share of those of queries.
-    key_share: float = 1.0
-    # The bytes in which ranks exchange a gradient.
-    sent_gradient_width: int = GRADIENT_WIDTH
+    # Whether ZeRO exchanges gradients once per step, instead of once per micro-batch.
+    coalesces: bool
+    # For a mixture of experts: whether the load-balancing loss is on, and how many experts each token is routed to.
+    balances: bool
+    experts_per_token: int
+    # The fraction of the blocks that activation checkpointing recomputes.
+    recomputed_share: float
+    # The number of additional forward passes that the task runs over each step's rows.
+    extra_passes: int
+    teacher: Teacher | None
+    sampling: Sampling | None
+    autocasts: bool
+    offloads_activations: bool
+    # The number of key-value heads, divided by the number of query heads.
+    key_share: float
+    # The bytes per element in which ranks exchange gradients.
+    sent_gradient_width: int
 
     def holders(self, weight: Weight) -> int:
-        """The ranks that have this weight, among which ZeRO shards it."""
-        return self.replicas // self.strategy.expert_size if weight.is_divided else self.replicas
+        """Return the number of ranks among which ZeRO shards this weight."""
+        return self.replicas // self.strategy.expert_size if weight.is_expert_shard else self.replicas
 
     @property
     def exchanges_each_micro_batch(self) -> bool:
         return self.strategy.shards_gradients and not self.coalesces
 
     def size(self, key: str) -> float:
+        """Return a size from the `zero_optimization` block, in elements."""
         return float(self.zero.get(key, _DEFAULTS[key]))
 
     def gathers_once(self, elements: float) -> bool:
-        """Whether ZeRO-3 keeps a model of this size whole between a step's micro-batches."""
+        """Return whether ZeRO-3 keeps a model of this size gathered between a step's micro-batches."""
         return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
 
     def samples_whole(self, elements: float) -> bool:
-        """Whether a rank holds a model of this size whole while it samples."""
-        asked = self.sampling and self.sampling.gathers
-        fits = elements <= self.size("stage3_max_live_parameters")
-        return not self.strategy.shards_parameters or (fits or bool(asked))
+        """Return whether a rank holds all parameters of a model of this size while it samples."""
+        requested = bool(self.sampling and self.sampling.gathers)
+        return not self.strategy.shards_parameters or requested or elements <= self.size("stage3_max_live_parameters")
 
     @property
     def state_width(self) -> float:
         return state_width(self.optim)
 
     def state_bytes(self, weight: Weight) -> float:
-        is_spared = self.optim.endswith("8bit") and (weight.is_embedding or weight.elements < _LEAST_IN_EIGHT_BITS)
-        return weight.elements * (8 if is_spared else self.state_width)
+        """Return the size of the optimizer state for one weight."""
+        stays_fp32 = self.optim.endswith("8bit") and (weight.is_embedding or weight.elements < _LEAST_IN_EIGHT_BITS)
+        return weight.elements * (8 if stays_fp32 else self.state_width)
+
+
+def pinned_excess(setup: Setup, held: Iterable[float], freed: Iterable[float] = ()) -> float:
+    """Return the host memory that pinned buffers of these sizes waste, if the run cannot pin exact sizes.
+
+    torch rounds each pinned buffer up to a power of two. A `held` buffer wastes the difference. A `freed` buffer wastes
+    its whole rounded size, since it stays in the allocator's cache.
+    """
+    if not setup.on_gpus or can_pin_exact_sizes(setup.offloads_activations):
+        return 0
+    return sum(_next_power_of_two(size) - size for size in held) + sum(map(_next_power_of_two, freed))
+
+
+def _next_power_of_two(size: float) -> float:
+    return 2.0 ** math.ceil(math.log2(size)) if size else 0
 
 
 class MemoryModel:
-    """The memory of one process, or of DDP, with whole gradients.
+    """Memory model for one device and for DDP, where gradients are not sharded. The ZeRO models extend it.
 
-    DDP's live in its buckets, or beside them if it regroups those.
+    DDP's gradients are views of its buckets. If DDP rebuilds its buckets, the gradients are separate tensors instead.
+    Methods name a weight by its index in the trace.
     """
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
@@ -149,47 +173,51 @@ class MemoryModel:
         self.gradient_bytes = {index: count * GRADIENT_WIDTH for index, count in self.elements.items()}
         self.holders = {index: setup.holders(weight) for index, weight in share.weights.items()}
         self.trained = [index for index, weight in share.weights.items() if weight.is_trained]
-        self.count = sum(self.elements[index] for index in self.trained)
+        self.trained_elements = sum(self.elements[index] for index in self.trained)
         self.width = share.weights[self.trained[0]].width if self.trained else 4
         self.host_bytes = self.disk_bytes = 0.0
-        self.whole: set[int] = set()
-        self.is_last = self.has_places = False
-        # Whether ZeRO-2 or ZeRO-3 keeps this step's gradients whole until its last backward pass has ended.
-        self.defers = False
-        # ZeRO's bucket of gradients, in elements.
+        # The weights whose unsharded gradient is in memory now.
+        self.full_gradients: set[int] = set()
+        self.is_last_micro_batch = self.gradients_are_views = False
+        # Whether ZeRO-2 or ZeRO-3 keeps this step's gradients unsharded until its last backward pass ends.
+        self.defers_reduction = False
+        # ZeRO's reduce bucket: the weights whose gradients are in it, their elements, and its capacity in elements.
         self.bucket, self.filled, self.capacity = list[int](), 0.0, setup.size("reduce_bucket_size")
-        # The optimizer makes its state in the first step.
-        self.unmade_state = self.start(share)
+        # The optimizer allocates its state during the first step.
+        self.pending_state_bytes = self.start(share)
         if has_stepped:
             self.make_state()
 
     def start(self, share: Share) -> float:
-        """Add what is there before any step, and return the bytes of the optimizer's own state on the device."""
+        """Count the memory that exists before any step. Return the optimizer state's future size on the device."""
         self.tally.add("parameters", sum(self.bytes.values()))
         if self.setup.replicas > 1:
-            self.has_places = self.setup.ddp_keeps_buckets
-            self.tally.add("gradients" if self.has_places else "buffers", self.count * GRADIENT_WIDTH)
+            self.gradients_are_views = self.setup.ddp_keeps_buckets
+            self.tally.add(
+                "gradients" if self.gradients_are_views else "buffers", self.trained_elements * GRADIENT_WIDTH
+            )
         return sum(self.setup.state_bytes(share.weights[index]) for index in self.trained)
 
     def make_state(self) -> None:
-        self.tally.add("optimizer", self.unmade_state)
-        self.unmade_state = 0
+        self.tally.add("optimizer", self.pending_state_bytes)
+        self.pending_state_bytes = 0
 
     def begin_forward(self) -> None:
-        pass
+        """Handle the start of a micro-batch's forward pass."""
 
     def use(self, weight: int, moment: int) -> None:
-        """Note that a weight is used. `moment` counts through one micro-batch's two passes."""
+        """Handle the use of a weight. `moment` indexes a micro-batch's forward and then backward moments."""
 
     def gradient(self, weight: int) -> None:
-        if self.has_places:
-            self.tally.briefly("gradients", self.gradient_bytes[weight])
-        elif weight not in self.whole:
-            self.whole.add(weight)
+        """Handle a gradient that the backward pass has just computed."""
+        if self.gradients_are_views:
+            self.tally.add_temporary("gradients", self.gradient_bytes[weight])
+        elif weight not in self.full_gradients:
+            self.full_gradients.add(weight)
             self.tally.add("gradients", self.gradient_bytes[weight])
 
     def add_to_bucket(self, weight: int) -> bool:
-        """Queue a gradient for ZeRO to reduce. Returns whether it fits a bucket, and so is copied into it."""
+        """Queue a gradient for ZeRO to reduce. Return whether it is small enough to be copied into the bucket."""
         if self.filled + self.elements[weight] > self.capacity:
             self.flush()
         self.bucket.append(weight)
@@ -200,16 +228,18 @@ class MemoryModel:
         """Reduce the bucket's gradients, and empty it."""
 
     def end_backward(self) -> None:
-        pass
+        """Handle the end of a micro-batch's backward pass."""
 
     def step(self) -> None:
+        """Handle the optimizer step."""
         self.make_state()
-        self.update(self.count, max((self.elements[index] for index in self.trained), default=0))
+        self.update(self.trained_elements, max((self.elements[index] for index in self.trained), default=0))
 
     def update(self, elements: float, largest: float) -> None:
-        """Add what the optimizer's step takes.
+        """Count the temporary memory for updating `elements` parameters, whose largest tensor has `largest` elements.
 
-        Unfused, an optimizer takes a square root beside its state: of all at once on a GPU, else one by one.
+        An unfused optimizer allocates the square root of its state: for all tensors at once on a GPU, and for one
+        tensor at a time on a CPU.
         """
         if not self.setup.optim.endswith(("_fused", "bit")) and self.setup.optim != "sgd":
-            self.tally.briefly("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))
+            self.tally.add_temporary("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))

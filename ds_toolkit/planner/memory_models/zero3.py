@@ -1,57 +1,63 @@
-"""ZeRO-3, after DeepSpeed's `stage3.py`."""
+"""Memory model for ZeRO-3, written from DeepSpeed's `stage3.py`."""
 
 from collections import Counter
 from collections.abc import Hashable
 
-from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel
-from ds_toolkit.planner.pinned import pinned_excess
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel, pinned_excess
 from ds_toolkit.planner.tracing.timeline import Moment, Share
 
 
 class Zero3(MemoryModel):
-    """The memory of ZeRO-3.
+    """Memory model for ZeRO-3.
 
-    Prefetching runs ahead until `stage3_max_live_parameters` are whole, and each unit goes after its last use.
-
-    A unit is a block's weights, or one weight outside the blocks.
+    Parameters are all-gathered in units. A unit is all weights of one block, or one weight outside the blocks.
+    Prefetching runs ahead until `stage3_max_live_parameters` are gathered, and a unit is released after its last use.
     """
 
     def start(self, share: Share) -> float:
         setup, strategy, ranks = self.setup, self.setup.strategy, self.setup.replicas
         self.partition = sum(self.elements[index] / self.holders[index] for index in self.trained)
         threshold = setup.size("stage3_param_persistence_threshold")
-        self.passing = {index for index, count in self.elements.items() if count > threshold}
+        # Larger weights are gathered and released. The others are persistent, and stay gathered.
+        self.transient = {index for index, count in self.elements.items() if count > threshold}
         moments = [*share.forward, *share.backward]
-        self.units = {i: ("block", share.owners[i]) if i in share.owners else i for i in self.passing}
+        self.units = {
+            index: ("block", share.owners[index]) if index in share.owners else index for index in self.transient
+        }
         self.unit_bytes: Counter[Hashable] = Counter()
         for index, unit in self.units.items():
-            # Experts that one rank holds are never copied.
-            self.unit_bytes[unit] += self.bytes[index] * (self.holders[index] > 1 or ranks == 1)
-        self.last_use = {self._unit(each.weight): at for at, each in enumerate(moments) if each.weight in self.units}
+            # Under expert parallelism, an expert that only one rank holds needs no all-gather.
+            self.unit_bytes[unit] += self.bytes[index] if self.holders[index] > 1 or ranks == 1 else 0
+        self.last_use: dict[Hashable, int] = {
+            self.units[moment.weight]: position
+            for position, moment in enumerate(moments)
+            if moment.weight in self.units
+        }
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
         self.stays_whole = setup.gathers_once(sum(self.elements.values()))
-        # A run's very first pass only records the order.
-        self.unpacking: dict[int, list[float]] = {}
+        # The first forward pass of a run prefetches nothing. It only records the order in which weights are used.
+        self.prefetch_buffers: dict[int, list[float]] = {}
         if ranks > 1 and (self.has_stepped or not self.stays_whole):
-            self.unpacking = self._prefetches(share.forward, 0)
+            self.prefetch_buffers = self._prefetches(share.forward, 0)
         if ranks > 1 and not self.stays_whole:
-            self.unpacking |= self._prefetches(share.backward, len(share.forward))
-        self.wanted = self.gathered = self.finished = 0.0
+            self.prefetch_buffers |= self._prefetches(share.backward, len(share.forward))
+        self.remaining_bytes = self.gathered_bytes = self.released_bytes = 0.0
 
         shards = sum(size / self.holders[index] for index, size in self.bytes.items())
-        # Alone, a rank's shard is the parameter, unless that has to come to a GPU first.
+        # On a single rank the shard is the whole parameter, so gathering allocates only if it copies from the host.
         self.gathers = ranks > 1 or (setup.on_gpus and strategy.offload_parameters != "none")
-        self.tally.add("parameters", self.gathers * sum(self.bytes[i] for i in self.bytes if i not in self.passing))
+        if self.gathers:
+            self.tally.add("parameters", sum(size for index, size in self.bytes.items() if index not in self.transient))
         self.tally.add("buffers", self.capacity * GRADIENT_WIDTH)
         if strategy.offload_parameters == "none":
             self.tally.add("parameters", shards)
         else:
             self.host_bytes += shards
-            self.disk_bytes += shards * (strategy.offload_parameters == "nvme")
+            self.disk_bytes += shards if strategy.offload_parameters == "nvme" else 0
         self.host_bytes += self._pinned_excess()
         if strategy.offload_optimizer == "none":
-            # In fp32 the shards are the masters.
-            self.tally.add("optimizer", 4 * self.partition * (self.width < 4))
+            # In fp32 the shards serve as the master weights. Half precision needs an fp32 copy.
+            self.tally.add("optimizer", 4 * self.partition if self.width < 4 else 0)
             self.tally.add("gradients", self.partition * GRADIENT_WIDTH)
             return self.partition * setup.state_width
         state = self.partition * (8 + setup.state_width)
@@ -67,11 +73,8 @@ class Zero3(MemoryModel):
             ) * self.width - shards
         return 0
 
-    def _unit(self, weight: int | None) -> Hashable:
-        return None if weight is None else self.units.get(weight)
-
     def _sub_groups(self) -> list[float]:
-        """The sizes of the sub-groups. A group is closed by the parameter that fills it."""
+        """Return the sizes of the optimizer's sub-groups. The parameter that fills a sub-group is its last."""
         sizes = [0.0]
         for index in self.trained:
             if sizes[-1] >= self.setup.size("sub_group_size"):
@@ -80,29 +83,32 @@ class Zero3(MemoryModel):
         return sizes
 
     def _pinned_excess(self) -> float:
-        """Each weight's shard is pinned as it loads. Trained ones then move into one buffer."""
+        """Return the host memory that the pinned buffers waste.
+
+        Each weight's shard is pinned when it loads. The shards of trained weights are then moved into one buffer.
+        """
         strategy, held, freed = self.setup.strategy, list[float](), list[float]()
         if strategy.offload_parameters == "cpu":
-            shards = {index: self.bytes[index] / self.holders[index] for index in self.passing}
+            shards = {index: self.bytes[index] / self.holders[index] for index in self.transient}
             freed += [shards.pop(index) for index in self.trained if index in shards]
             held += [*shards.values(), self.partition * self.width]
         if strategy.offload_optimizer != "none":
             held.append(self.partition * GRADIENT_WIDTH)
         if strategy.offload_optimizer == "cpu":
-            # The masters and their gradients.
+            # The fp32 master weights and their gradients.
             held += 2 * [4 * size for size in self._sub_groups()]
         return pinned_excess(self.setup, held, freed)
 
     def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
-        """Bytes that come and go, by moment.
+        """Return, for each moment, the bytes of prefetch buffers that are allocated (positive) or freed (negative).
 
-        Parameters that were fetched together are copied out of one buffer at the first use of any, and the buffer
-        goes at the first use of the last unit.
+        Units that are prefetched together arrive in one buffer. They are copied out of it when the first of them is
+        used, and the buffer is freed when the last of them is first used.
         """
         first_use: dict[Hashable, int] = {}
-        for at, moment in enumerate(moments, offset):
-            if moment.weight is not None and moment.weight in self.units:
-                first_use.setdefault(self.units[moment.weight], at)
+        for position, moment in enumerate(moments, offset):
+            if moment.weight in self.units:
+                first_use.setdefault(self.units[moment.weight], position)
         buckets: list[list[Hashable]] = []
         # The pass's first unit is fetched alone.
         filled = capacity = self.setup.size("stage3_prefetch_bucket_size") * self.width
@@ -113,57 +119,60 @@ class Zero3(MemoryModel):
             buckets[-1].append(unit)
             filled += self.unit_bytes[unit]
         changes: dict[int, list[float]] = {}
-        for bucket in (bucket for bucket in buckets if len(bucket) > 1 or not isinstance(bucket[0], int)):
-            size = sum(self.unit_bytes[unit] for unit in bucket)
-            changes.setdefault(first_use[bucket[0]], []).append(size)
-            changes.setdefault(first_use[bucket[-1]], []).append(-size)
+        for bucket in buckets:
+            # A single weight outside the blocks is gathered in place, without a buffer.
+            if len(bucket) > 1 or not isinstance(bucket[0], int):
+                size = sum(self.unit_bytes[unit] for unit in bucket)
+                changes.setdefault(first_use[bucket[0]], []).append(size)
+                changes.setdefault(first_use[bucket[-1]], []).append(-size)
         return changes
 
     def _gather(self, size: float) -> None:
-        self.tally.add("parameters", self.gathers * (size - self.gathered))
-        self.gathered = size
+        """Set the bytes of non-persistent parameters that are gathered now."""
+        self.tally.add("parameters", size - self.gathered_bytes if self.gathers else 0)
+        self.gathered_bytes = size
 
     def begin_forward(self) -> None:
-        self.wanted, self.finished = sum(self.unit_bytes[unit] for unit in self.last_use), 0
+        self.remaining_bytes, self.released_bytes = sum(self.unit_bytes[unit] for unit in self.last_use), 0
 
     def use(self, weight: int, moment: int) -> None:
-        unit = self._unit(weight)
-        self.wanted -= self.finished
-        is_released = self.last_use.get(unit) == moment and (self.is_last or not self.stays_whole)
-        self.finished = self.unit_bytes[unit] * is_released
-        self._gather(max(min(self.wanted, self.live_limit), self.unit_bytes[unit]))
-        for size in self.unpacking.get(moment, ()):
+        unit = self.units.get(weight)
+        self.remaining_bytes -= self.released_bytes
+        is_released = self.last_use.get(unit) == moment and (self.is_last_micro_batch or not self.stays_whole)
+        self.released_bytes = self.unit_bytes[unit] if is_released else 0
+        self._gather(max(min(self.remaining_bytes, self.live_limit), self.unit_bytes[unit]))
+        for size in self.prefetch_buffers.get(moment, ()):
             self.tally.add("buffers", size)
 
     def gradient(self, weight: int) -> None:
         super().gradient(weight)
-        if not self.defers:
+        if not self.defers_reduction:
             self._reduce(weight)
 
     def _reduce(self, weight: int) -> None:
-        self.whole.discard(weight)
+        self.full_gradients.discard(weight)
         if self.add_to_bucket(weight):
             self.tally.add("gradients", -self.gradient_bytes[weight])
 
     def flush(self) -> None:
         is_interleaved = len(self.bucket) > 1 or self.filled % self.setup.replicas > 0
-        # Interleaving them by rank makes a copy, and gloo, unlike NCCL, reduce-scatters in a copy of its own.
-        copies = is_interleaved + (not self.setup.on_gpus)
-        self.tally.briefly("buffers", copies * self.filled * GRADIENT_WIDTH)
+        # Interleaving the gradients by rank makes a copy. gloo, unlike NCCL, makes another copy to reduce-scatter.
+        copies = (1 if is_interleaved else 0) + (0 if self.setup.on_gpus else 1)
+        self.tally.add_temporary("buffers", copies * self.filled * GRADIENT_WIDTH)
         if self.filled > self.capacity:
             self.tally.add("gradients", -self.filled * GRADIENT_WIDTH)
         self.bucket, self.filled = [], 0
 
     def end_backward(self) -> None:
-        if self.defers and self.is_last:
+        if self.defers_reduction and self.is_last_micro_batch:
             self._gather(0)
-            for index in sorted(self.whole):
+            for index in sorted(self.full_gradients):
                 self._reduce(index)
         self.flush()
         if self.stays_whole:
-            # The step's other passes fetch nothing.
-            self.unpacking = {}
-        if self.is_last or not self.stays_whole:
+            # The parameters stay gathered, so the step's later passes fetch nothing.
+            self.prefetch_buffers = {}
+        if self.is_last_micro_batch or not self.stays_whole:
             self._gather(0)
 
     def step(self) -> None:
@@ -171,7 +180,7 @@ class Zero3(MemoryModel):
             return
         largest = max(self.elements[index] / self.holders[index] for index in self.trained)
         group = max(self._sub_groups())
-        self.tally.briefly("buffers", NORM_WIDTH * largest)
+        self.tally.add_temporary("buffers", NORM_WIDTH * largest)
         self.make_state()
         self.tally.add("gradients", 4 * group)
         self.update(group, group)

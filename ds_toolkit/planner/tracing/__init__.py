@@ -1,1 +1,1 @@
-"""Recording what a forward and backward pass allocates, on fake tensors."""
+"""Record what a forward and backward pass allocates, by running it on fake tensors."""

@@ -1,4 +1,7 @@
-"""Stand-ins for what cannot be traced, a GPU's kernels and AutoEP's layer, that keep the same for the backward pass."""
+"""Replace the code that cannot be traced: a GPU's kernels and the expert layer of DeepSpeed's AutoEP.
+
+Each stand-in saves the same tensors for the backward pass as the code that it replaces.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -46,9 +49,9 @@ def without_exchange(size: int) -> AbstractContextManager[Any]:
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *, has_flash: bool, **options: Any
 ) -> Any:
-    """Choose a kernel in SDPA's order: flash, memory-efficient (which cannot share keys among heads), then plain."""
+    """Choose a kernel in SDPA's order: flash, memory-efficient (no grouped-query attention), then unfused."""
     if torch.is_autocast_enabled("cpu"):
-        query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
+        query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
     if attn_mask is not None and attn_mask.dtype != query.dtype:
         attn_mask = attn_mask.to(query.dtype)
     takes_flash = has_flash and query.dtype != torch.float32 and attn_mask is None
@@ -63,7 +66,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Stand in for a GPU's dropout, which keeps a byte for each element where a CPU keeps a float."""
+    """Stand in for a GPU's dropout, whose saved mask has a byte per element. On a CPU it has a float."""
     return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
 
 
@@ -79,7 +82,7 @@ def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tenso
 class _FusedAttention(torch.autograd.Function):
     """Stands in for a GPU's fused attention.
 
-    The CPU's fused kernel keeps the same tensors, but takes neither dropout nor a bias that is learnt.
+    The CPU's fused kernel saves the same tensors, but supports neither dropout nor a trainable bias.
     """
 
     @staticmethod

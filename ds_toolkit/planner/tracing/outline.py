@@ -1,4 +1,4 @@
-"""The job's model without weights: its parameters as an engine will hold them, and a few blocks of it to trace."""
+"""List a model's parameters as an engine will hold them, and make a copy with only a few blocks for tracing."""
 
 import copy
 import re
@@ -22,38 +22,39 @@ from ds_toolkit.train.job import Job
 
 
 class Variant(NamedTuple):
-    """What, beyond the job's own flags, changes a pass."""
+    """The properties of a strategy and its hardware that change a traced pass. Each variant needs its own trace."""
 
-    # DeepSpeed casts the whole model. Elsewhere trained weights stay in fp32.
+    # DeepSpeed casts the whole model to half precision. Other engines keep trained weights in fp32, and use autocast.
     is_cast: bool
     autocasts: bool
+    # Activation checkpointing recomputes one block in this many, or none if this is 0.
     recomputed_every: int
-    # Stages hold a copy each of a tied weight.
+    # Whether each pipeline stage holds its own copy of a tied weight.
     unties: bool
     tensor_shards: int
     expert_shards: int
-    # Of the GPU, or 0 for a CPU.
+    # The GPU's major compute capability, or 0 for a CPU.
     generation: int
-    # Whether rows outgrow a sliding window, and so need a mask.
+    # Whether rows are longer than the model's sliding window, so that attention needs a mask.
     masks_windows: bool
     sequence_shards: int
     tiles_mlps: bool
     offloads_activations: bool
-    # The width and height of the rows' costliest image.
+    # The width and height of the image with the largest input to the vision tower.
     image_size: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter's shape, and its width in bytes."""
+    """A parameter as one rank holds it. `width` is its bytes per element."""
 
-    # Tied weights have several.
+    # A tied weight has several names.
     names: list[str]
     shape: list[int]
     width: int
     is_trained: bool
-    # Whether `shape` is that of a rank's own experts.
-    is_divided: bool = False
+    # Whether `shape` covers only this rank's experts, under expert parallelism.
+    is_expert_shard: bool = False
     is_embedding: bool = False
 
     @property
@@ -62,23 +63,24 @@ class Weight:
 
 
 def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
+    """Return the model's parameters, with the shapes and dtypes that they have under this variant."""
     base = base_model(model)
     plan = planned_styles(base.config) if variant.tensor_shards > 1 else {}
-    cuts = {pattern: int(style == "rowwise") for pattern, style in plan.items()}
-    divided = expert_parameters(base) if variant.expert_shards > 1 else set()
+    sharded_dimensions = {pattern: 1 if style == "rowwise" else 0 for pattern, style in plan.items()}
+    experts = expert_parameters(base) if variant.expert_shards > 1 else set()
     embeddings = {module.weight for module in base.modules() if isinstance(module, nn.Embedding)}
     weights: dict[nn.Parameter, Weight] = {}
     for name, parameter in base.named_parameters(remove_duplicate=False):
         shape = list(parameter.shape)
-        for pattern, dimension in cuts.items():
+        for pattern, dimension in sharded_dimensions.items():
             if dimension < len(shape) and re.fullmatch(pattern, name.rpartition(".")[0]):
                 shape[dimension] //= variant.tensor_shards
-        if parameter in divided:
+        if parameter in experts:
             shape[0] //= variant.expert_shards
         is_cast = variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
         width = 2 if is_cast and job.settings.precision != "fp32" else 4
-        kinds = parameter.requires_grad, parameter in divided, parameter in embeddings
-        weights.setdefault(parameter, Weight([], shape, width, *kinds)).names.append(name)
+        weight = Weight([], shape, width, parameter.requires_grad, parameter in experts, parameter in embeddings)
+        weights.setdefault(parameter, weight).names.append(name)
     return list(weights.values())
 
 
@@ -87,34 +89,38 @@ def block_paths(model: nn.Module) -> list[str]:
 
 
 def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
-    """The layers that keep their activations where only one in `every` is recomputed, counted as transformers does."""
+    """Return the layers that keep their activations when only one layer in `every` is recomputed, with their paths.
+
+    The layers are numbered in the same way as transformers numbers them.
+    """
     layers = [
         (module, path) for path, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
     ]
-    return dict(layer for at, layer in enumerate(layers) if every and at % every)
+    return dict(layer for index, layer in enumerate(layers) if every and index % every)
 
 
 def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
-    """For each block, the one that is traced in its place.
+    """Return, for each block, the index of the block that is traced in its place.
 
-    The first and the last block stand apart, since passes begin and end there. The others go by what they hold.
+    The first and last block are traced separately from the inner blocks, since a pass begins and ends in them. Blocks
+    share a stand-in if their parameters have the same names and shapes, and they are recomputed alike.
     """
-    kinds = [(block in spared, [(name, each.shape) for name, each in block.named_parameters()]) for block in stack]
+    kinds = [(block in spared, [(name, weight.shape) for name, weight in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
     return [0, *inner, kinds.index(kinds[-1], max(inner, default=0) + 1)] if len(stack) > 1 else [0]
 
 
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
-    """A copy with few blocks and fake weights, and for each of the model's blocks the one that stands for it."""
+    """Return a copy of the model with few blocks and fake weights, and a map from each block to its stand-in."""
     stacks, spared = stacks_of(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
     chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}
-    # A tower stays whole, since models pick its layers' states by their numbers.
+    # A vision tower keeps all its layers, since models select its hidden states by layer number.
     tower = set(base_model(model).get_encoder(modality="image").modules()) if variant.image_size else ()
     chosen |= {path: [*range(len(stack))] for path, stack in stacks.items() if stack in tower}
     stand_ins = {
-        f"{path}.{at}": f"{path}.{other}" for path, others in chosen.items() for at, other in enumerate(others)
+        f"{path}.{index}": f"{path}.{other}" for path, others in chosen.items() for index, other in enumerate(others)
     }
-    # The blocks that are left out are not copied first.
+    # Listing the unneeded blocks in deepcopy's memo keeps them from being copied.
     left_out = [block for path, stack in stacks.items() for block in stack[max(chosen[path]) + 1 :]]
     small = copy.deepcopy(model, {id(block): block for block in left_out})
     base = base_model(small)
@@ -122,8 +128,9 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
         del stack[max(chosen[path]) + 1 :]
     separate_aliases(base)
     base.config.use_cache = False
-    for path in fused_experts(base) if variant.expert_shards > 1 else ():
-        base.get_submodule(path).forward = partial(divided_experts, base.get_submodule(path))
+    if variant.expert_shards > 1:
+        for path in fused_experts(base):
+            base.get_submodule(path).forward = partial(divided_experts, base.get_submodule(path))
     if variant.masks_windows:
         base.config.get_text_config().sliding_window = 2
 

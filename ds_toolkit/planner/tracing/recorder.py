@@ -1,4 +1,4 @@
-"""One forward and backward pass on fake tensors, as a list of allocations, releases and landmarks."""
+"""Record one forward and backward pass on fake tensors, as a list of allocations, releases and landmarks."""
 
 import gc
 import weakref
@@ -16,7 +16,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ds_toolkit.models.inspect.anatomy import by_slot
 
-# What an entry counts. The first three are bytes that come and go, and the rest only add up.
+# The kinds of `Amount`. CROSSING is the bytes of a block's inputs, and OPERATORS is the number of operator calls.
 ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
 _ATTENTION_PASSES = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (0, 2),
@@ -25,23 +25,26 @@ _ATTENTION_PASSES = {
 
 
 class Amount(NamedTuple):
-    """A count of bytes or operations, of one kind."""
+    """A number of bytes or operations. `kind` is one of `KINDS`.
+
+    ACTIVATIONS, LOSS and GRADIENTS are allocations, which are released later. The other kinds are only summed.
+    """
 
     kind: int
     size: int
-    # Whether it is a weight's copy or gradient, which is as large for any number of images.
+    # Whether this is a weight's copy or gradient, whose size does not depend on the number of images.
     is_of_weight: bool = False
 
 
 class Landmark(NamedTuple):
-    """A point in a pass: a block's "forward" or "backward" begins, or a parameter's "use" or "gradient"."""
+    """A point in a pass: the start of a block's "forward" or "backward", or a parameter's "use" or "gradient"."""
 
     event: str
     name: str
 
 
 class Release(NamedTuple):
-    """The release of the allocation at this index among the entries."""
+    """The release of an allocation. `entry` is the index of that allocation in the list of entries."""
 
     entry: int
 
@@ -52,8 +55,8 @@ Entry = Amount | Landmark | Release
 class Recorder(TorchDispatchMode):
     """Records a pass's allocations, releases and landmarks.
 
-    With images, only what a weight has touched is fake, since models compute with an image's grid and its mask.
-    `pixels` is then the shape of those that the model is given.
+    With images, the inputs are real tensors, since models compute with the values of an image's grid and mask. Only
+    results that depend on a weight are then fake. `pixels` is the shape of the image tensor that the model receives.
     """
 
     def __init__(
@@ -63,14 +66,16 @@ class Recorder(TorchDispatchMode):
         self.model, self.blocks, self.head = model, blocks, head
         self.entries: list[Entry] = []
         self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
-        self.pixels, self._of_weights = pixels, self._known | {id(each.untyped_storage()) for each in model.buffers()}
-        self._trained_shapes = [sorted(each.shape) for each in model.parameters() if each.requires_grad]
+        self.pixels = pixels
+        # The storages of weights and buffers, and of tensors that are computed from nothing else.
+        self._of_weights = self._known | {id(buffer.untyped_storage()) for buffer in model.buffers()}
+        self._trained_shapes = [sorted(weight.shape) for weight in model.parameters() if weight.requires_grad]
         self._is_backward = self._is_in_head = False
 
     def record(self, forward: Callable[[], Tensor]) -> list[Entry]:
         with ExitStack() as undo:
             self._watch(undo)
-            # A collection would release tensors at other moments in each pass.
+            # Garbage collection would release tensors at different moments in each pass.
             undo.callback(gc.enable if gc.isenabled() else gc.disable)
             gc.disable()
             with self:
@@ -82,6 +87,7 @@ class Recorder(TorchDispatchMode):
         return list(self.entries)
 
     def _watch(self, undo: ExitStack) -> None:
+        """Register the hooks that record landmarks. `undo` removes them."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         for index, path in enumerate(self.blocks):
             block = self.model.get_submodule(path)
@@ -98,13 +104,13 @@ class Recorder(TorchDispatchMode):
             undo.enter_context(self.head.register_forward_pre_hook(self._enter_head))
 
     def _enter_head(self, _head: nn.Module, arguments: tuple[Tensor]) -> None:
-        """Count all as the loss's from here, until the backward pass has left the head."""
+        """Attribute all allocations to the loss from now on, until the backward pass has left the output head."""
         self._is_in_head = True
         if arguments[0].requires_grad:
             arguments[0].register_hook(lambda _: setattr(self, "_is_in_head", False))
 
     def _enter(self, index: int, _block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        # Activation checkpointing runs the block again.
+        # Activation checkpointing runs the block again during the backward pass. That is not a new landmark.
         if self._is_backward:
             return
         self.entries.append(Landmark("forward", self.blocks[index]))
@@ -115,6 +121,7 @@ class Recorder(TorchDispatchMode):
             self._on_way_back([Landmark("backward", self.blocks[index - 1])], None, None, hidden)
 
     def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
+        """Record these landmarks when the backward pass reaches `output`."""
         first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
         if first is not None and first.requires_grad and not self._is_backward:
             first.register_hook(lambda _: self.entries.extend(landmarks))
@@ -125,11 +132,12 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
-            # Fake tensors have no values. Models ask for one to drop a layer or take a short cut, so the answer is no.
+            # Fake tensors have no values. Models read one to decide whether to skip a layer or take a shortcut, so
+            # answer with zero or False.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
         if func is torch.ops.aten.index.Tensor and self.pixels:
-            # A fake result cannot tell how many places a mask selects.
-            args = args[0], [each for index in args[1] for each in _as_places(index)]
+            # Indexing a fake tensor with a mask gives an unknown size, so turn real masks into indices.
+            args = args[0], [places for index in args[1] for places in _as_places(index)]
         if func is torch.ops.aten._grouped_mm.default:
             # The product of a mixture's experts, whose fake form takes bf16 only.
             left, right, ends = args[:3]
@@ -139,25 +147,25 @@ class Recorder(TorchDispatchMode):
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
         if func.namespace not in ("aten", "ds_toolkit") or (self.pixels and not any(map(self._matters, outputs))):
             return result
-        is_loss = self._is_in_head
         self.entries.append(Amount(OPERATORS, 1))
         if flops := _flops(func.overloadpacket, args, kwargs or {}, result):
-            self.entries.append(Amount(HEAD_FLOPS if is_loss else FLOPS, flops))
-        # A view of something older is no allocation.
+            self.entries.append(Amount(HEAD_FLOPS if self._is_in_head else FLOPS, flops))
+        # An output that shares its storage with an existing tensor is a view, and allocates nothing.
         inputs = {id(value.untyped_storage()) for value in tree_leaves(args) if isinstance(value, Tensor)}
         for tensor in outputs:
             storage = tensor.untyped_storage()
             if id(storage) not in self._known and id(storage) not in inputs:
                 self._known.add(id(storage))
-                kind = LOSS if is_loss else GRADIENTS if self._is_backward else ACTIVATIONS
-                self._of_weights |= {id(storage)} if (is_copy := bool(inputs) and inputs <= self._of_weights) else set()
+                kind = LOSS if self._is_in_head else GRADIENTS if self._is_backward else ACTIVATIONS
+                if is_copy := bool(inputs) and inputs <= self._of_weights:
+                    self._of_weights.add(id(storage))
                 is_gradient = self._is_backward and sorted(tensor.shape) in self._trained_shapes
                 self.entries.append(Amount(kind, storage.nbytes(), bool(self.pixels) and (is_copy or is_gradient)))
                 weakref.finalize(storage, self._release, id(storage), len(self.entries) - 1).atexit = False
         return result
 
     def _matters(self, tensor: Tensor) -> bool:
-        """Whether a result is more than the arithmetic on indices that a model does for each row, in Python."""
+        """Return whether to record a result. Small index tensors, which models compute row by row, are left out."""
         return isinstance(tensor, FakeTensor) or tensor.is_floating_point() or tensor.shape[-2:] == self.pixels[-2:]
 
     def _release(self, key: int, entry: int) -> None:
@@ -167,14 +175,15 @@ class Recorder(TorchDispatchMode):
 
 
 def _as_places(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Turn a real boolean mask into index tensors, and leave any other index unchanged."""
     is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
     return index.nonzero(as_tuple=True) if index is not None and is_real_mask else (index,)
 
 
 def _flops(operator: Any, arguments: Any, options: dict[str, Any], result: Any) -> int:
     if operator in _ATTENTION_PASSES:
-        at, products = _ATTENTION_PASSES[operator]
-        query, key = arguments[at : at + 2]
+        position, products = _ATTENTION_PASSES[operator]
+        query, key = arguments[position : position + 2]
         is_causal = options.get("is_causal") or any(value is True for value in arguments)
         return int(2 * products * query.numel() * key.shape[2] // (2 if is_causal else 1))
     if operator is torch.ops.aten._grouped_mm:

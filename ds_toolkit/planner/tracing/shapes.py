@@ -1,4 +1,7 @@
-"""A micro-batch's sizes, and the products of them that every tensor's size is a multiple of."""
+"""Describe a micro-batch by its sizes.
+
+The size of every tensor in a pass is a multiple of one *term*: a product of those sizes, such as rows x length.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,32 +9,33 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Among a shape's terms: those that add up a product of lengths over packed rows, each with that of the largest row.
+# These constants are indices into `Shape.terms`. LARGEST_OF maps each term that sums a product of lengths over the
+# packed rows to the term that has the same product for the largest row only.
 LARGEST_OF = {3: 15, 4: 16, 5: 17}
-# The term of rows alone, and that of the tokens which a recurrent layer computes: each row in whole chunks.
+# The number of rows, and the tokens that a recurrent layer computes after rounding each row up to whole chunks.
 ROWS, SCANNED = 6, 18
-# The term of what the vision tower is given.
+# The elements of the vision tower's input.
 VALUES = 19
 
 
 class Shape(NamedTuple):
-    """A micro-batch's sizes. Packed rows count as one, of their total length."""
+    """A micro-batch's sizes. Packed rows count as a single row of their total length."""
 
     rows: int
     source: int
     target: int
-    # Of the source's length, or for packed rows the sum of their squares.
+    # The square of the source length. For packed rows, the sum of the squares of their lengths.
     square: int
-    # Positions that reach the loss.
+    # The number of positions on which the loss is computed.
     items: int
-    # As `square`: of the target's length, and the product of the two.
+    # Like `square`, for the square of the target length, and for the source length times the target length.
     target_square: int = 0
     product: int = 0
-    # Tokens that common prefixes save.
+    # The tokens that are saved by computing common prefixes once.
     shared: int = 0
-    # Of packed rows, the largest single `square`, `target_square` and `product`.
+    # For packed rows, the largest `square`, `target_square` and `product` of any single row.
     largest: tuple[int, int, int] = (0, 0, 0)
-    # The elements of its images' tensors.
+    # The elements in the micro-batch's image tensors.
     values: int = 0
 
     @property
@@ -39,9 +43,10 @@ class Shape(NamedTuple):
         return self.rows * (self.source + self.target)
 
     def terms(self, chunk: int, scan_chunk: int) -> NDArray[np.float64]:
-        """The products of sizes that tensors grow with.
+        """Return the products of sizes that a tensor's size can be proportional to.
 
-        The loss takes `chunk` positions at a time, and the first two chunks show all that it holds.
+        The loss is computed on `chunk` positions at a time, and reaches its peak memory within the first two chunks.
+        Recurrent layers process `scan_chunk` tokens at a time.
         """
         of_lengths = (1, self.source, self.target, self.square, self.target_square, self.product)
         first = min(self.items, chunk)
@@ -54,11 +59,14 @@ class Shape(NamedTuple):
 
 
 def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
-    """A micro-batch's shape. No rows make the stand-in batch of an idle rank."""
+    """Return the shape of a micro-batch whose sequences have these source and target lengths.
+
+    `shared` has the lengths of the prefixes that are not computed again. Empty `sizes` give an idle rank's dummy batch.
+    """
     sources, targets = zip(*sizes or [(2, 0)], strict=True)
     if is_packed:
         tokens, square = sum(sources) - sum(shared), sum(n**2 for n in sources) - sum(n**2 for n in shared)
-        # A learnt token that is shared reaches the loss once.
+        # A supervised token in a shared prefix reaches the loss only once.
         items = min(items, sum(targets) or tokens)
         products = [source * target for source, target in zip(sources, targets, strict=True)]
         largest = max(sources) ** 2, max(targets) ** 2, max(products)

@@ -1,4 +1,4 @@
-"""A trace, stretched to the whole model and to one micro-batch's shape."""
+"""Scale a trace of a few blocks up to the whole model, and to the shape of any micro-batch."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -9,42 +9,48 @@ import numpy as np
 
 from ds_toolkit.ops.loss.head_loss import chunk_length
 from ds_toolkit.planner.tracing.outline import Weight
-from ds_toolkit.planner.tracing.recorder import CROSSING, FLOPS, GRADIENTS, HEAD_FLOPS, KINDS, OPERATORS
+from ds_toolkit.planner.tracing.recorder import (
+    ACTIVATIONS,
+    CROSSING,
+    FLOPS,
+    GRADIENTS,
+    HEAD_FLOPS,
+    KINDS,
+    LOSS,
+    OPERATORS,
+)
 from ds_toolkit.planner.tracing.shapes import Shape
 from ds_toolkit.planner.tracing.trace import Trace
-
-# Bytes of activations, of the loss, and of gradients on their way.
-Bytes = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class Moment:
-    """A landmark in the whole model, and the traced span that follows it."""
+    """An event in a pass through the whole model, with the index of the traced span that follows the event."""
 
     event: str
-    # An index into the trace's weights, for the events that concern one.
+    # For a "use" or "gradient" event, the index of the weight in the trace.
     weight: int | None
     block: int
     span: int
 
 
 @dataclass(frozen=True)
-class Costs:
-    """The costs of each traced span.
+class SpanCost:
+    """The cost of one traced span, which is the work between two events of a pass."""
 
-    `high` is the most that it adds at any time, and `net` what it has added by its end.
-    """
-
-    net: list[Bytes]
-    high: list[Bytes]
-    flops: list[float]
-    written_bytes: list[float]
-    operators: list[float]
-    crossing_bytes: list[float]
+    # The bytes that the span has added by its end, and at its highest point. Each has three entries: activations, the
+    # loss's tensors, and gradients that the engine has not received yet.
+    net: list[float]
+    high: list[float]
+    flops: float
+    written_bytes: float
+    operators: float
+    # The bytes of a block's inputs. They cross between devices if a pipeline stage starts at that block.
+    crossing_bytes: float
 
 
 class Timeline:
-    """The moments of a pass through the whole model, and their costs for any shape."""
+    """The moments of a pass through the whole model, and their costs for any micro-batch shape."""
 
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
         self.trace, self.weights = trace, trace.weights
@@ -56,13 +62,14 @@ class Timeline:
 
     @cached_property
     def owners(self) -> dict[int, int]:
-        """The block of each weight that lies in exactly one."""
+        """The number of the block that holds each weight. Tied weights and weights outside the blocks are left out."""
         numbers = {path: number for number, path in enumerate(self.blocks)}
         paths = (list(accumulate(weight.names[0].split("."), "{}.{}".format)) for weight in self.weights)
-        found = ((index, numbers[path]) for index, above in enumerate(paths) for path in above if path in numbers)
+        found = ((index, numbers[path]) for index, parents in enumerate(paths) for path in parents if path in numbers)
         return {index: number for index, number in found if len(self.weights[index].names) == 1}
 
     def _moments(self, direction: str) -> list[Moment]:
+        """Return the moments of the "forward" or "backward" pass. Each block repeats those of its traced stand-in."""
         indices = {name: index for index, weight in enumerate(self.weights) for name in weight.names}
         by_block: dict[str, list[int]] = {}
         place = ("", "")
@@ -79,29 +86,33 @@ class Timeline:
         runs = [list(run) for _, run in groupby(moments, lambda moment: moment.block)]
         return [moment for run in runs[:: 1 if direction == "forward" else -1] for moment in run]
 
-    def _costs(self, shape: Shape) -> Costs:
+    def _costs(self, shape: Shape) -> list[SpanCost]:
         terms = shape.terms(self.chunk, self.trace.scan_chunk)
-        # The trace has two chunks of the loss, and the rest take as long.
+        # The trace covers two chunks of the loss. Scale their work up to all chunks.
         chunks = shape.items / max(1, min(shape.items, 2 * self.chunk))
-        costs = Costs([], [], [], [], [], [])
+        costs = []
         for amounts in self._amounts:
             sizes = np.zeros((len(amounts) + 1, len(KINDS)))
             sizes[np.arange(1, len(sizes)), amounts[:, 0].astype(int)] = (
                 amounts[:, 2] * terms[amounts[:, 1].astype(int)]
             )
             held, totals = sizes[:, : GRADIENTS + 1].cumsum(axis=0), sizes.clip(0).sum(axis=0).tolist()
-            costs.net.append(tuple(held[-1].tolist()))
-            costs.high.append(tuple(held[held.sum(axis=1).argmax()].tolist()))
-            costs.flops.append(totals[FLOPS] + chunks * totals[HEAD_FLOPS])
-            costs.written_bytes.append(totals[0] + chunks * totals[1] + totals[2])
-            costs.operators.append(totals[OPERATORS])
-            costs.crossing_bytes.append(totals[CROSSING])
+            costs.append(
+                SpanCost(
+                    net=held[-1].tolist(),
+                    high=held[held.sum(axis=1).argmax()].tolist(),
+                    flops=totals[FLOPS] + chunks * totals[HEAD_FLOPS],
+                    written_bytes=totals[ACTIVATIONS] + chunks * totals[LOSS] + totals[GRADIENTS],
+                    operators=totals[OPERATORS],
+                    crossing_bytes=totals[CROSSING],
+                )
+            )
         return costs
 
     def crossing_bytes(self, shape: Shape, block: int) -> float:
-        """What passes into this block from the one before."""
-        crossing = self.costs(shape).crossing_bytes
-        return sum(crossing[moment.span] for moment in self.forward if moment.block == block)
+        """Return the bytes that this block receives from the previous block."""
+        costs = self.costs(shape)
+        return sum(costs[moment.span].crossing_bytes for moment in self.forward if moment.block == block)
 
 
 @dataclass(frozen=True)
@@ -111,17 +122,18 @@ class Share:
     forward: list[Moment]
     backward: list[Moment]
     weights: dict[int, Weight]
-    # The blocks at which a pass enters from, and leaves for, another device.
+    # This stage's first block and the next stage's first block. They are None on the first and on the last stage.
     entry: int | None = None
     exit: int | None = None
-    # For the weights within blocks, the block.
+    # The block that holds each weight. Only ZeRO-3 needs this.
     owners: dict[int, int] = field(default_factory=dict)
 
 
-def share_of(timeline: Timeline, blocks: Container[int] | None = None, weights: Container[int] | None = None) -> Share:
-    if blocks is None or weights is None:
-        return Share(timeline.forward, timeline.backward, dict(enumerate(timeline.weights)), owners=timeline.owners)
-    forward, backward = ([m for m in moments if m.block in blocks] for moments in (timeline.forward, timeline.backward))
+def stage_share(timeline: Timeline, blocks: Container[int], weights: Container[int]) -> Share:
+    """Return the part of the model on a pipeline stage that has these blocks and weights."""
+    forward, backward = (
+        [moment for moment in moments if moment.block in blocks] for moments in (timeline.forward, timeline.backward)
+    )
     held = {index: weight for index, weight in enumerate(timeline.weights) if index in weights}
     after = forward[-1].block + 1
     return Share(forward, backward, held, forward[0].block or None, after if after < len(timeline.blocks) else None)
