@@ -21,7 +21,7 @@ from ds_toolkit.models.inspect.flops import forward_flops
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 from ds_toolkit.planner import cards
 from ds_toolkit.planner.cluster import this_machine
-from ds_toolkit.planner.predict import Predictor
+from ds_toolkit.planner.predict import Planner
 from ds_toolkit.utils import hardware, nvml
 
 
@@ -49,7 +49,7 @@ def set_up(shape: Shape, folder: Path) -> dict[str, Any]:
     measured = machine.survey(world, ["bf16"])["devices"][0]["matmul_flops"]["bf16"]
     return {
         "flops_per_token": float((2 if shape.lora_rank else 3) * forward / sizes.sum()),
-        "peak_flops": 1e12 * cards.examined(world.device)[0].half if world.device.type == "cuda" else measured,
+        "peak_flops": 1e12 * cards.detect_datasheet(world.device)[0].half if world.device.type == "cuda" else measured,
         "matmul_flops": measured,
         "hardware": hardware.describe(world.device) | {"driver": nvml.driver_version()},
         "versions": hardware.versions(),
@@ -64,7 +64,7 @@ def predict(shape: Shape, folder: Path) -> dict[str, Any]:
     settings, strategy, _ = defaults.choose_strategy(defaults.complete(Settings.of(flags), True), 1, 0)
     cluster = this_machine(1, use_cpu=False)
     job = answer.job_for(settings, strategy, cluster)
-    predictor = Predictor(job, cluster)
-    candidate = predictor.predict(strategy, job.settings)
+    planner = Planner(job, cluster)
+    candidate = planner.predict(strategy, job.settings)
     figures = {name: getattr(candidate, name) for name in ("peak_bytes", "parts", "tokens_per_second")}
-    return figures | {"assumptions": predictor.assumptions()}
+    return figures | {"assumptions": planner.assumptions()}

@@ -26,9 +26,10 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.census import census
 from ds_toolkit.models.inspect.flops import forward_flops
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.choose import automatic
+from ds_toolkit.planner.choose import choose_automatically
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
-from ds_toolkit.planner.predict import Predictor
+from ds_toolkit.planner.limits import max_batch_size
+from ds_toolkit.planner.predict import Planner
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext, init_rank
 from ds_toolkit.setup.startup import temporary_trainer
@@ -146,14 +147,14 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
     given = suite.workloads[workload]
     sizes = {name: given[name] for name in REPLICA_FLAGS if name in given and suite.devices[-1] % given[name] == 0}
     job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces, **sizes))
-    predictor = Predictor(job, this_machine(1, not suite.on_gpus))
+    planner = Planner(job, this_machine(1, not suite.on_gpus))
     # A device has the same cores in every cell.
     threads = len(os.sched_getaffinity(0))
 
-    def on(devices: int) -> Predictor:
+    def on(devices: int) -> Planner:
         if suite.on_gpus:
-            return predictor.on(this_machine(devices, use_cpu=False))
-        return predictor.on(cluster_of([detected_device(hardware.CPU, devices, threads)] * devices, 1))
+            return planner.on(this_machine(devices, use_cpu=False))
+        return planner.on(cluster_of([detected_device(hardware.CPU, devices, threads)] * devices, 1))
 
     peaks, batches, choice = {}, {}, None
     for cell in (cell for cell in suite.cells() if cell.workload == workload and cell.strategy != DATA_PARALLEL):
@@ -163,12 +164,12 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
             settings, strategy, template = defaults.choose_strategy(
                 replace(Settings.of(flags), do_train=True), ranks, cell.devices // ranks if suite.on_gpus else 0
             )
-            cell_predictor = on(cell.devices)
-            peaks[cell.name] = cell_predictor.predict(strategy, settings, template).peak_bytes
+            cell_planner = on(cell.devices)
+            peaks[cell.name] = cell_planner.predict(strategy, settings, template).peak_bytes
             if suite.max_batch_size and (suite.on_gpus or settings.memory_limit):
-                batches[cell.name] = cell_predictor.largest_batch(strategy, settings, template)
+                batches[cell.name] = max_batch_size(cell_planner, strategy, settings, template)
     with suppress(UserError):
-        chosen = automatic(on(suite.devices[-1]), tunes=False)[0]
+        chosen = choose_automatically(on(suite.devices[-1]), tunes=False)[0]
         choice = Cell(workload, chosen.strategy.name, chosen.devices).name
     return {"predicted_peak_bytes": peaks, "predicted_batches": batches, "auto": choice}
 

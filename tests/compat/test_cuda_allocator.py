@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ds_toolkit.compat.torch import cuda_allocator
-from ds_toolkit.planner.pinned import pinned_excess
+from ds_toolkit.planner.memory_models.base import pinned_excess
 from ds_toolkit.utils import nvml
 from tests.support.ranks import on_ranks, shell
 

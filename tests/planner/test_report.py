@@ -8,9 +8,9 @@ from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.plan import job_for
-from ds_toolkit.planner.choose import tuned
+from ds_toolkit.planner.choose import tune
 from ds_toolkit.planner.cluster import described
-from ds_toolkit.planner.predict import Predictor
+from ds_toolkit.planner.predict import Planner
 from ds_toolkit.report.plan import describe
 from tests.support.plans import best
 
@@ -61,7 +61,7 @@ def test_a_hopeless_strategy_is_listed_with_its_least_need(model_folder):
     settings, strategy, _ = defaults.choose_strategy(Settings.of(values), 1)
     cluster = described("A10", 1)
     job = job_for(settings, strategy, cluster)
-    found = tuned(Predictor(job, cluster), strategy, job.settings)
+    found = tune(Planner(job, cluster), strategy, job.settings)
     assert found.is_hopeless and found.settings.recomputes and found.token_budget == 128
 
 
