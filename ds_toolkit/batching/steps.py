@@ -167,12 +167,12 @@ class StepBuilder(Dataset[Step]):
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
         own, step = self.plan(indices)
-        return step | {"micro_batches": [self.collate(self._taken(each)) for each in own]}
+        return step | {"micro_batches": [self.collate(self._taken(planned)) for planned in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
         """Return the plans of this rank's micro-batches, and a `Step` whose `micro_batches` is still empty."""
         plan = plan_step(self.rows, indices, self.layout())
-        computed = [sum(each.computed_tokens for each in share) for share in plan]
+        computed = [sum(batch.computed_tokens for batch in share) for share in plan]
         return plan[self.rank], Step(
             micro_batches=[],
             own_computed_tokens=computed[self.rank],
@@ -181,12 +181,13 @@ class StepBuilder(Dataset[Step]):
             items=int(self.items[indices].sum()),
             tokens=int(self.rows.sequences.sizes[self.rows.sequences.of_step(indices, shares=False)[0]].sum()),
             computed_tokens=sum(computed),
-            shared_tokens=sum(sum(each.shared) for share in plan for each in share),
+            shared_tokens=sum(sum(batch.shared) for share in plan for batch in share),
         )
 
     def _taken(self, planned: MicroBatch) -> list[Row]:
         index, numbers = self.rows.sequences, planned.sequences
         rows = zip(self.rows.take(index.rows[numbers].tolist()), index.branches[numbers], planned.shared, strict=True)
         return [
-            branches_of(row)[at] | {"shared": shared} if shared else branches_of(row)[at] for row, at, shared in rows
+            branches_of(row)[branch] | {"shared": shared} if shared else branches_of(row)[branch]
+            for row, branch, shared in rows
         ]

@@ -1,8 +1,9 @@
 """Deciding whether two passes compute the same, in any precision.
 
-Outputs that are as close as fp32 requires always pass, and in fp32 nothing else does. In bf16, fp16 and TF32, there
-are two ways on. Passes of the same shapes are made to round alike, and then held to fp32's tolerance. Passes of other
-shapes are held to the rounding noise, which is measured on the model. No check runs a backward pass.
+Outputs that are as close as fp32 requires always pass, and in fp32 no others do. In bf16, fp16 and TF32, a
+larger difference gets a second test. Two passes with the same tensor shapes are made to round alike, and must then meet
+fp32's tolerance. Two passes with different shapes may differ by the rounding noise, which is measured on the model.
+No check runs a backward pass.
 """
 
 from collections.abc import Callable
@@ -20,13 +21,13 @@ from ds_toolkit.errors import UserError
 # Whether the found outputs are as close to the expected ones as fp32 requires.
 Closeness = Callable[[Tensor, Tensor], bool]
 FP32_TOLERANCE = 1e-4
-# How many times the measured noise a difference may be. docs/checks.md has the measurements behind it.
+# The largest allowed difference, as a multiple of the noise. docs/checks.md has the measurements behind it.
 NOISE_MARGIN = 2.0
-# Outputs of fewer numbers than this, such as a loss, say little about the noise in one pass.
+# If the outputs have fewer numbers than this, as a loss has, one pass is too little to measure their noise.
 _FEW_NUMBERS = 32
-# The least and the most jittered passes of each side, for outputs of many numbers and of few.
+# The minimum and maximum count of jittered passes, for large outputs and for outputs of few numbers.
 _PASSES, _PASSES_FOR_FEW = (2, 4), (3, 8)
-# How often both passes must give their outputs again before a difference counts as the model's, and not the device's.
+# Both passes must repeat their outputs exactly so many times. Otherwise a difference may be the device's randomness.
 _REPEATS = 4
 
 
@@ -44,7 +45,7 @@ class Comparison:
     world: World | None = None
 
     def is_independent(self, first: Probe, second: Probe) -> bool:
-        """Whether outputs ignore the tokens in which two inputs of the same shape differ."""
+        """Whether two passes give the same outputs, although their inputs differ in some tokens."""
         if not self.settings.is_rounded_coarsely:
             return is_close(first.outputs(), second.outputs())
         self._require_no_overflow(first.outputs(), second.outputs())
@@ -97,32 +98,32 @@ class Comparison:
         return True
 
     def _require_no_overflow(self, *outputs: Tensor) -> None:
-        if self.settings.fp16 and not self._on_all_ranks(all(each.isfinite().all() for each in outputs)):
+        if self.settings.fp16 and not self._on_all_ranks(all(output.isfinite().all() for output in outputs)):
             raise UserError(
                 "The model's outputs are not finite before any training. It overflows fp16; run without --fp16."
             )
 
     def _on_all_ranks(self, holds: bool) -> bool:
-        """Ranks that share passes must run equally many, so each decision to run another is made together."""
+        """Whether a condition holds on all ranks. The ranks must agree, since they run their passes together."""
         return not self.world.maximum(not holds) if self.world else holds
 
 
 def noise_ratio(found_runs: list[Tensor], expected_runs: list[Tensor], quantile: float | None = None) -> float:
-    """The difference between two sides, as a multiple of what jitter does to the expected one.
+    """Return the difference between two probes, as a multiple of the change that jitter makes to the expected one.
 
     Each list has a plain pass's outputs, and then those of jittered passes. A token's difference is that of its
     nearest pair of runs.
     """
     plain, *jittered = expected_runs
     difference = torch.stack([_distances(one, other) for one in found_runs for other in expected_runs]).amin(dim=0)
-    moves = torch.stack([_distances(each, plain) for each in jittered])
+    moves = torch.stack([_distances(run, plain) for run in jittered])
     # The median leaves out the runs in which a token changed experts. Few numbers may fail to move by chance instead.
     noise = moves.square().mean(dim=0).sqrt() if plain.numel() < _FEW_NUMBERS else moves.median(dim=0).values
     return float(_size(difference, quantile) / _size(noise, quantile).clamp(min=torch.finfo(torch.float32).tiny))
 
 
 def _distances(first: Tensor, second: Tensor) -> Tensor:
-    """The L2 distance of each token's vector."""
+    """Return the L2 distance of each token's vector."""
     distances: Tensor = torch.atleast_1d(first - second).norm(dim=-1)
     return distances.flatten().cpu()
 

@@ -24,7 +24,7 @@ class Jitter(TorchFunctionMode):
     def __init__(self, seed: int, uses_tf32: bool) -> None:
         super().__init__()
         self._seed, self._uses_tf32 = seed, uses_tf32
-        # Generators of its own leave the run's random state alone.
+        # Separate generators leave the run's random state unchanged.
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,7 +32,7 @@ class Jitter(TorchFunctionMode):
         return self.moved(result) if is_product(func, args, result) else result
 
     def moved(self, values: Tensor) -> Tensor:
-        """The values, each rounded again after a small random change."""
+        """Return the values after a small random change, rounded to their type again."""
         if values.device not in self._generators:
             self._generators[values.device] = torch.Generator(values.device).manual_seed(self._seed)
         limits = torch.finfo(values.dtype)

@@ -31,7 +31,7 @@ class Probe:
         return self._outputs[None]
 
     def jittered(self, seed: int, uses_tf32: bool) -> Tensor:
-        """The outputs with other rounding."""
+        """Return the outputs of a pass whose rounding is changed at random."""
         if seed not in self._outputs:
             with self._applying(Jitter(seed, uses_tf32)):
                 outputs = self.run()
@@ -39,7 +39,7 @@ class Probe:
         return self._outputs[seed]
 
     def part(self, select: Callable[[Tensor], Tensor]) -> "Probe":
-        """A probe of what `select` makes of these outputs. Both share their passes."""
+        """Return a probe of `select(outputs)`. It reuses this probe's passes."""
         return _Part(self, select)
 
     @contextmanager

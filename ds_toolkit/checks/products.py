@@ -12,7 +12,7 @@ _PRODUCTS = {
 
 
 def name_of(function: Any) -> str:
-    """A function's bare name: `matmul` for `__matmul__`, and `mm` for the operator `mm.default`."""
+    """Return a function's bare name: `matmul` for `__matmul__`, and `mm` for the operator `mm.default`."""
     return str(getattr(function, "__name__", "")).partition(".")[0].strip("_")
 
 

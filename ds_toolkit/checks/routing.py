@@ -1,7 +1,7 @@
 """Making a mixture of experts run the same kernels in two passes whose tokens differ.
 
 An expert's kernel, and with it the order of its sums, depends on how many tokens chose that expert. So a change to one
-token can change how every other token is rounded. If the second pass takes the first one's choices, it cannot.
+token can change how every other token is rounded. Reusing the first pass's routing prevents that.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Routing(TorchFunctionMode):
         super().__init__()
         self._to_repeat = iter(earlier.choices if earlier else ())
         self.choices: list[_Choice] = []
-        # Of each product: the result's shape, and for a grouped one where each expert's rows end.
+        # For each matrix product: the result's shape and, for a grouped product, where each expert's rows end.
         self.sizes: list[tuple[torch.Size, list[int]]] = []
         # Whether a repeated choice may have hidden a dependence between tokens, as when experts choose their tokens.
         self.may_hide_dependence = False

@@ -89,8 +89,8 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     def placed(job: Job) -> Job:
         if not job.strategy.has_stages:
             return job
-        own, frozen = (placement_of(each) if each else None for each in (job, job.second_model))
-        return replace(job, placement=own, second_placement=frozen)
+        own, second = (placement_of(owner) if owner else None for owner in (job, job.second_model))
+        return replace(job, placement=own, second_placement=second)
 
     def placement_of(job: Job) -> Placement:
         return choose_placement(job, job.placement.anatomy if job.placement else anatomy_of(job), cluster)

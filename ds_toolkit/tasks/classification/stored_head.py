@@ -1,4 +1,4 @@
-"""What a stored classifier's last layer means, and whether it suits other rows."""
+"""Reading the labels of a stored classifier's head, and deciding whether that head can learn the new rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,13 +8,13 @@ from ds_toolkit.data.fields import number_of
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, as_no_and_yes
 from ds_toolkit.models.heads import REWARD_LABEL
 
-# Of two classes on one logit, a config's `id2label` names the one that a high logit means. This entry names the other.
+# For a binary classifier with one logit, `id2label` names the positive class. This config entry names the negative one.
 NEGATIVE_LABEL = "negative_label"
 ZERO_OR_ONE = LabelSpace(SINGLE, ("0", "1"), has_one_logit=True)
 
 
 def space_of(config: Mapping[str, Any], separator: str | None) -> LabelSpace:
-    """The labels of a classifier's config, which is given as a dictionary."""
+    """Return the labels of a classifier's config, which is given as a dictionary."""
     labels = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
     names = tuple(str(labels[key]) for key in sorted(labels, key=int))
     problem = config.get("problem_type") or (REGRESSION if len(names) == 1 else SINGLE)
@@ -38,27 +38,27 @@ def write_space(config: Any, space: LabelSpace) -> None:
 
 
 def is_regressor(config: Mapping[str, Any]) -> bool:
-    """Whether a head says that it predicts a quantity. A reranker's or a reward model's one logit is a log of odds."""
+    """Whether a config says that its head predicts a quantity. A reranker or a reward model predicts log-odds."""
     return config.get("problem_type") == REGRESSION and REWARD_LABEL not in (config.get("id2label") or {}).values()
 
 
 def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
-    """The labels with which a stored head learns the rows, if it can without a change in what a logit stands for."""
+    """Return the labels with which a stored head learns the rows, or None if a logit's meaning would change."""
     if stored.problem == found.problem == REGRESSION:
         return stored
     indices = [stored.find(name) for name in found.names]
     knows_all = stored.problem == found.problem and None not in indices
     if stored.is_unnamed and len(stored.names) == len(found.names) and not stored.has_one_logit:
-        # The head takes the rows' names for its classes.
+        # The head's classes have only default names, so they take the names that the rows use.
         if knows_all and len(set(indices)) == len(indices):
-            return replace(found, names=tuple(found.names[indices.index(at)] for at in range(len(indices))))
+            return replace(found, names=tuple(found.names[indices.index(logit)] for logit in range(len(indices))))
         if stored.names[0].startswith("LABEL_"):
             return found
     return stored if knows_all else None
 
 
 def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
-    """The labels with which a head of one logit learns the rows, if it can: as yes or no, or as a number.
+    """Return the labels with which a single logit learns the rows, as a binary class or a number, or else None.
 
     With `is_regression`, 0 and 1 are numbers like any other.
     """

@@ -1,4 +1,4 @@
-"""A generated text, with why it ended."""
+"""A generated text, together with the reason why it ended."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
 
-# As model servers name them: an end token or a stop string, or else the limit on new tokens.
+# The names that model servers use. "stop" is an end token or a stop string, and "length" the limit on new tokens.
 FinishReason = Literal["stop", "length"]
 
 
@@ -23,11 +23,11 @@ class Generated(NamedTuple):
     def of(
         cls, tokens: list[int], ends: list[int], config: Any, model_config: Any, decode: Callable[[list[int]], str]
     ) -> "Generated":
-        """Read a sequence's new tokens. `config` is that of the search, which falls back on the model's own."""
+        """Decode a sequence's new tokens. `config` is the search's generation config, and `model_config` the model's."""
         kept = list(takewhile(lambda token: token not in ends, tokens))
         text, room = decode(kept), config.max_new_tokens
         if config.forced_eos_token_id is not None or model_config.forced_eos_token_id is not None:
-            # BART and its like are made to write an end token in the last place, whether they have finished or not.
+            # Models such as BART are forced to write an end token at the limit, even if they have not finished.
             room -= 1
         stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
         is_cut = len(kept) >= room and not any(stop in text for stop in stops)
@@ -35,8 +35,8 @@ class Generated(NamedTuple):
 
 
 def note_unfinished(predictions: Sequence[Any]) -> None:
-    """Count the predictions that reached the limit on new tokens, if any did."""
-    if count := sum(isinstance(each, Generated) and each.finish_reason == "length" for each in predictions):
+    """Tell the user how many predictions were cut off by the limit on new tokens."""
+    if count := sum(isinstance(output, Generated) and output.finish_reason == "length" for output in predictions):
         logger.info(
             f"The limit on new tokens cut off {count:,} of {words.counted(len(predictions), 'prediction')}. For "
             "longer ones, raise --generation_max_length."

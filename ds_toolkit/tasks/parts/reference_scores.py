@@ -1,4 +1,4 @@
-"""A reference model's log-probabilities, by the checksums of the rows, which outlast any selection or order."""
+"""A reference model's log-probabilities. They are stored by each row's checksum, so the rows' order does not matter."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,12 @@ class ReferenceScores:
         self.scores = np.concatenate([self.scores, scores])[firsts]
 
     def of(self, checksums: Sequence[int | None]) -> NDArray[np.float64]:
-        """The scores as (row, answer). A made-up row has no checksum, and gets zeros."""
+        """Return the scores as (rows, answers). A made-up row has no checksum, and gets zeros."""
         scores = np.zeros((len(checksums), self.scores.shape[1]))
-        real = [at for at, each in enumerate(checksums) if each is not None]
-        wanted = np.array([checksums[at] for at in real], np.int64)
-        places = np.searchsorted(self.checksums, wanted)
-        if (places == len(self.checksums)).any() or (self.checksums[places] != wanted).any():
+        real = [index for index, checksum in enumerate(checksums) if checksum is not None]
+        keys = np.array([checksums[index] for index in real], np.int64)
+        places = np.searchsorted(self.checksums, keys)
+        if (places == len(self.checksums)).any() or (self.checksums[places] != keys).any():
             raise LookupError("The reference model has not scored a row of this batch.")
         scores[real] = self.scores[places]
         return scores
