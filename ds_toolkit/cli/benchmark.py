@@ -18,20 +18,14 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths, write_json, write_whole
 from ds_toolkit.utils.text import printable
 
-BENCHMARK = "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees."
-_EPILOG = (
-    "Flags of `train` apply to every workload: --memory_limit, --train_file, --global_batch_size, --lora_rank, ... "
-    "--model_name_or_path or --config_name without a suite defines one workload. A workload without data "
-    "trains on synthetic rows."
-)
-
 
 def _parser(task: str | None) -> Parser:
     parser = Parser(
         "benchmark",
-        BENCHMARK,
         usage="%(prog)s [SUITE.yaml] [flags]",
-        epilog=_EPILOG,
+        epilog="Flags of `train` apply to every workload: --memory_limit, --train_file, --global_batch_size, "
+        "--lora_rank, ... --model_name_or_path or --config_name without a suite defines one workload. A workload "
+        "without data trains on synthetic rows.",
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("file", nargs="?", metavar="SUITE", help="a YAML file of workloads (default: a built-in suite)")
@@ -78,7 +72,8 @@ def benchmark(arguments: list[str]) -> int:
     with harness.results_folder(suite, output_dir) as folder:
         results = harness.Harness(suite, folder, say).run()
         comparison = regression.compare(results, baseline, gates_timing) if baseline else regression.Comparison()
-        results |= {"comparison": asdict(comparison)} if baseline else {}
+        if baseline:
+            results["comparison"] = asdict(comparison)
         write_json(folder / harness.RESULTS, results)
         write_whole(folder / harness.MARKDOWN, reports.markdown(results))
         write_whole(folder / harness.PAGE, reports.page(results))

@@ -18,12 +18,10 @@ from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_new
 from ds_toolkit.utils.text import printable
 
-CONFIG = "Write the DeepSpeed JSON of a strategy, check your DeepSpeed JSON, or convert another tool's settings."
-
 
 def config(arguments: list[str]) -> int:
     names = ", ".join(name for name, strategy in PRESETS.items() if _has_file(strategy))
-    parser = Parser("config", CONFIG)
+    parser = Parser("config")
     parser.add_argument("--strategy", help=f"the strategy to write: {names} (default: zero3)")
     parser.add_argument("--model_name_or_path", help='size the buckets for this model, instead of leaving them "auto"')
     parser.add_argument(
@@ -89,9 +87,9 @@ def _check(path: str, wants_json: bool) -> int:
     with notices.held() as found, redirect_stdout(sys.stderr):
         # A mistake in the file itself is reported before torch is imported.
         content = user_file.read(path)
-        from ds_toolkit.setup.config_check import check_file
+        from ds_toolkit.setup.arguments import check_deepspeed_file
 
-        name = check_file(path, content).name
+        name = check_deepspeed_file(path, content).name
     lines = [*(f"note: {notice}" for notice in found), f"{path} runs as {name} on this machine."]
     print(json.dumps({"strategy": name, "notices": found}, indent=2) if wants_json else printable("\n".join(lines)))
     return 0

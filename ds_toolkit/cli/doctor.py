@@ -10,11 +10,9 @@ from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import torch_environment
 
-DOCTOR = "Check the installation and the interconnect. With a job's flags, say what slows its steps down."
-
 
 def doctor(arguments: list[str]) -> int:
-    settings, wants_json = read_settings("doctor", DOCTOR, arguments)
+    settings, wants_json = read_settings("doctor", arguments)
     has_job = bool(settings.given.difference(flags_with(Fact.MACHINE)))
     if settings.do_train is False or (settings.validation_file and not settings.has_training_rows):
         raise UserError("`doctor` times training steps. Give --train_file, and drop --do_train false.")

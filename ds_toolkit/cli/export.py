@@ -8,12 +8,11 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
 
-EXPORT = "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in."
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def export(arguments: list[str]) -> int:
-    parser = Parser("export", EXPORT)
+    parser = Parser("export")
     parser.add_argument("folder", nargs="?", help="a run's output folder, or one of its checkpoints")
     parser.add_argument("--model_name_or_path", help="the folder to export, given as a flag")
     parser.add_argument("--output_dir", required=True, help="a new or empty folder to write the model to")

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from ds_toolkit.cli.help import HELP
+from ds_toolkit.cli.help import DESCRIPTIONS, HELP
 from ds_toolkit.config.facts import plain_type
 from ds_toolkit.config.groups import AllGroups, TrainingSettings
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
@@ -33,8 +33,8 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL"}
 class Parser(argparse.ArgumentParser):
     """A parser in which `--some-flag` is `--some_flag`, nothing is abbreviated, and a mistake is one message."""
 
-    def __init__(self, command: str, description: str, **options: Any) -> None:
-        super().__init__(prog=f"ds-toolkit {command}", description=description, allow_abbrev=False, **options)
+    def __init__(self, command: str, **options: Any) -> None:
+        super().__init__(prog=f"ds-toolkit {command}", description=DESCRIPTIONS[command], allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -84,11 +84,10 @@ class Parser(argparse.ArgumentParser):
         return value
 
 
-def settings_parser(command: str, description: str) -> Parser:
+def settings_parser(command: str) -> Parser:
     """Return a parser for a command that takes a settings file. `add_settings` adds the flags of `Settings` to it."""
     parser = Parser(
         command,
-        description,
         usage="%(prog)s [SETTINGS.yaml] [flags]",
         epilog=HELP[command].epilog,
         argument_default=argparse.SUPPRESS,
@@ -125,9 +124,9 @@ def read_flags(parser: Parser, command: str, arguments: list[str]) -> dict[str, 
     return parser.read(arguments)
 
 
-def read_settings(command: str, description: str, arguments: list[str]) -> tuple[Settings, bool]:
+def read_settings(command: str, arguments: list[str]) -> tuple[Settings, bool]:
     """Return the settings, and whether --json was given."""
-    flags = read_flags(settings_parser(command, description), command, arguments)
+    flags = read_flags(settings_parser(command), command, arguments)
     return settings_from(flags), "json" in flags
 
 

@@ -10,8 +10,6 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import FLAGS, OPTIONS, SEARCH, SHARED, TYPES, read_request
 from ds_toolkit.utils.text import printable
 
-GENERATE = "Generate text from a file of prompts, one prompt or no prompt, on one or more devices."
-CHAT = "Talk to a model in the terminal, in the prompt format that it was trained with."
 # These flags concern files of prompts, or several ranks.
 _NOT_FOR_CHAT = (
     *OPTIONS,
@@ -21,7 +19,7 @@ _NOT_FOR_CHAT = (
 
 
 def generate(arguments: list[str]) -> int:
-    parser = _parser("generate", GENERATE, "[flags]")
+    parser = _parser("generate", "[flags]")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON, and nothing else")
     flags = parser.read(arguments)
     wants_json = flags.pop("json", False)
@@ -37,7 +35,7 @@ def _as_texts(result: dict[str, Any]) -> str:
 
 
 def chat(arguments: list[str]) -> int:
-    parser = _parser("chat", CHAT, "FOLDER [flags]", _NOT_FOR_CHAT)
+    parser = _parser("chat", "FOLDER [flags]", _NOT_FOR_CHAT)
     parser.add_argument("folder", nargs="?", metavar="FOLDER", help="a run's folder, a checkpoint or a hub name")
     flags = parser.read(arguments)
     if ("folder" in flags) == ("model_name_or_path" in flags):
@@ -46,9 +44,9 @@ def chat(arguments: list[str]) -> int:
     return on_ranks("chat", arguments, settings, None, "ds_toolkit.generation.conversation:run", request=request)
 
 
-def _parser(command: str, description: str, usage: str, without: tuple[str, ...] = ()) -> Parser:
+def _parser(command: str, usage: str, without: tuple[str, ...] = ()) -> Parser:
     epilog = f"These work as in transformers: --{', --'.join(SEARCH)}."
-    parser = Parser(command, description, usage=f"%(prog)s {usage}", epilog=epilog, argument_default=argparse.SUPPRESS)
+    parser = Parser(command, usage=f"%(prog)s {usage}", epilog=epilog, argument_default=argparse.SUPPRESS)
     for name in (name for name in FLAGS if name not in (*SHARED, *without)):
         parser.add_flag(parser, name, TYPES.get(name, int), OPTIONS.get(name))
     add_settings(parser, listed=SHARED, without=(KNOWN - set(SHARED)) | set(without))

@@ -1,4 +1,4 @@
-"""Choose the flags that each command's --help lists.
+"""Describe each command, and choose the flags that its --help lists.
 
 A command also accepts the flags that it does not list, so that one settings file serves all commands.
 """
@@ -11,6 +11,18 @@ from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.settings import ALL_FLAGS, flags_with
 from ds_toolkit.config.task_flags import BUILT_IN_TASKS, TASK_SPECIFIC, flags_class_of, flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED
+
+DESCRIPTIONS = {
+    "train": "Fine-tune a model. With no flags, train a small model on a small sample.",
+    "evaluate": "Score a model or adapter on validation rows, or write predictions for test rows.",
+    "generate": "Generate text from a file of prompts, one prompt or no prompt, on one or more devices.",
+    "chat": "Talk to a model in the terminal, in the prompt format that it was trained with.",
+    "config": "Write the DeepSpeed JSON of a strategy, check your DeepSpeed JSON, or convert another tool's settings.",
+    "plan": "Predict each strategy's memory and speed from the model's config, and print the command to run.",
+    "benchmark": "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees.",
+    "doctor": "Check the installation and the interconnect. With a job's flags, say what slows its steps down.",
+    "export": "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in.",
+}
 
 
 class Help(NamedTuple):

@@ -8,25 +8,27 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn, TextIO
 
 from ds_toolkit import __version__
 from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
+from ds_toolkit.cli.help import DESCRIPTIONS
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import OtherRankError, ToolkitError, UserError, is_shared, suggestion
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.text import printable
 
-_COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
-    "train": (train.train, train.TRAIN),
-    "evaluate": (train.evaluate, train.EVALUATE),
-    "generate": (generate.generate, generate.GENERATE),
-    "chat": (generate.chat, generate.CHAT),
-    "config": (config.config, config.CONFIG),
-    "plan": (plan.plan, plan.PLAN),
-    "benchmark": (benchmark.benchmark, benchmark.BENCHMARK),
-    "doctor": (doctor.doctor, doctor.DOCTOR),
-    "export": (export.export, export.EXPORT),
+_COMMANDS: dict[str, Callable[[list[str]], int]] = {
+    "train": partial(train.train_or_evaluate, "train"),
+    "evaluate": partial(train.train_or_evaluate, "evaluate"),
+    "generate": generate.generate,
+    "chat": generate.chat,
+    "config": config.config,
+    "plan": plan.plan,
+    "benchmark": benchmark.benchmark,
+    "doctor": doctor.doctor,
+    "export": export.export,
 }
 _USAGE = """usage: ds-toolkit COMMAND [flags]
 
@@ -85,7 +87,7 @@ def _fail(error: ToolkitError) -> int:
 
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        commands = "".join(f"  {name:<11}{description}\n" for name, (_, description) in _COMMANDS.items())
+        commands = "".join(f"  {name:<11}{DESCRIPTIONS[name]}\n" for name in _COMMANDS)
         print(_USAGE.format(commands=commands))
         return 0
     if words[0] == "--version":
@@ -93,4 +95,4 @@ def _dispatch(words: list[str]) -> int:
         return 0
     if words[0] not in _COMMANDS:
         raise UserError(f"There is no command {words[0]!r}.{suggestion(words[0], _COMMANDS)} See `ds-toolkit --help`.")
-    return _COMMANDS[words[0]][0](words[1:])
+    return _COMMANDS[words[0]](words[1:])

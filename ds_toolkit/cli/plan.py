@@ -20,7 +20,6 @@ from ds_toolkit.utils.text import printable
 if TYPE_CHECKING:
     from ds_toolkit.planner.cluster import Cluster
 
-PLAN = "Predict each strategy's memory and speed from the model's config, and print the command to run."
 _PLAN_FLAGS = {
     "gpus": "the GPUs of one node, such as 8xV100-16GB or 8GB,24GB (default: this machine's GPUs)",
     "nodes": "the number of nodes (default: 1)",
@@ -33,7 +32,7 @@ _SURVEY_SECONDS = 600
 
 
 def plan(arguments: list[str]) -> int:
-    parser = settings_parser("plan", PLAN)
+    parser = settings_parser("plan")
     group = parser.add_argument_group("plan")
     for name, text in _PLAN_FLAGS.items():
         group.add_argument(f"--{name}", metavar="TEXT", help=text)

@@ -15,20 +15,9 @@ from ds_toolkit.distributed import launch, restart
 from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 
-TRAIN = "Fine-tune a model. With no flags, train a small model on a small sample."
-EVALUATE = "Score a model or adapter on validation rows, or write predictions for test rows."
 
-
-def train(arguments: list[str]) -> int:
-    return _run("train", TRAIN, arguments)
-
-
-def evaluate(arguments: list[str]) -> int:
-    return _run("evaluate", EVALUATE, arguments)
-
-
-def _run(command: str, description: str, arguments: list[str]) -> int:
-    settings, wants_json = read_settings(command, description, arguments)
+def train_or_evaluate(command: str, arguments: list[str]) -> int:
+    settings, wants_json = read_settings(command, arguments)
     return on_ranks(command, arguments, settings, as_json if wants_json else None, "ds_toolkit.run:run")
 
 

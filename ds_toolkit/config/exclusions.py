@@ -106,7 +106,6 @@ STAGES = Feature("stages (mp, pipeline)", lambda _, strategy: strategy.has_stage
 TENSORS = Feature("tensor parallelism", lambda _, strategy: strategy.shards_tensors)
 EXPERTS = Feature("--expert_parallel", lambda _, strategy: strategy.shards_experts)
 SEQUENCE = Feature("--sequence_parallel", lambda _, strategy: strategy.splits_tokens)
-TILED_MLP = _flag("tiled_mlp")
 ZERO = Feature("ZeRO", lambda _, strategy: strategy.uses_deepspeed)
 ZERO_2 = Feature("ZeRO-2", lambda _, strategy: strategy.zero_stage == 2)
 ZERO_3 = Feature("ZeRO-3", lambda _, strategy: strategy.shards_parameters)
@@ -126,7 +125,6 @@ SECOND_MODEL = Feature(
     lambda settings, _: settings.value("teacher_model_name_or_path") or settings.value("reference_model"),
 )
 GRPO = _flag("reward_funcs", "grpo")
-EXPERT_LORA = _training_flag("lora_target_parameters")
 SHARING = _flag("share_prefixes")
 SPLIT_ROWS = Feature("--long_rows split", lambda settings, _: settings.value("long_rows") == "split")
 # --use_peft brings a dropout rate that the user did not ask for. A task without dropout turns that rate off.
@@ -252,7 +250,7 @@ EXCLUSIONS = (
     Exclusion(SEQUENCE, (STAGES, TENSORS, EXPERTS), "each rank runs the whole model on its tokens", _KEEP_ONE),
     Exclusion(SEQUENCE, (GRPO, BALANCING, NEFTUNE), "these need all of a micro-batch's tokens on one rank", _KEEP_ONE),
     Exclusion(
-        TILED_MLP,
+        _flag("tiled_mlp"),
         (COMPILE, EXPERTS, BALANCING),
         "a compiled block, the exchange among experts and the routers' loss each take all tokens at once",
         _KEEP_ONE,
@@ -295,7 +293,10 @@ EXCLUSIONS = (
         "Set it to 0, or drop the other.",
     ),
     Exclusion(
-        EXPERT_LORA, (DORA, DROPOUT), "peft adds that adapter to the weight, and never sees its input", "Drop one."
+        _training_flag("lora_target_parameters"),
+        (DORA, DROPOUT),
+        "peft adds that adapter to the weight, and never sees its input",
+        "Drop one.",
     ),
     Exclusion(
         WHOLE_TENSORS,
@@ -354,21 +355,3 @@ def refuse_conflicts(features: Mapping[Feature, str]) -> None:
 def require_compatible(settings: FlagValues, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
     """Refuse conflicts among the features that the flags turn on and the `implied` ones of the task, model and rows."""
     refuse_conflicts({**implied, **_enabled(EXCLUSIONS, settings, strategy or Strategy())})
-
-
-def as_markdown() -> str:
-    """Return the table for docs/strategies.md."""
-    required = REQUIREMENTS | {"do_train": tuple(TRAINING_ONLY)}
-    rows = [
-        ("This", "does not go with", "since"),
-        ("---", "---", "---"),
-        *(
-            (row.feature.name, ", ".join(other.name for other in row.others), row.reason)
-            for row in (*EXCLUSIONS, *EXCLUSIVE_FLAGS)
-        ),
-        *(
-            (", ".join(f"--{name}" for name in names), f"a run without --{flag}", "it would do nothing")
-            for flag, names in required.items()
-        ),
-    ]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -29,6 +29,12 @@ def _needless(reason: str) -> Old:
 
 _SORTED = _needless("each step's rows are always packed or sorted by length")
 _ALL = ("-1",)
+_TRL_NAMES = {
+    "chat_template_path": "chat_template",
+    "dataset_config": "dataset_config_name",
+    "dataset_num_proc": "preprocessing_num_workers",
+    "lora_r": "lora_rank",
+}
 LEGACY_FLAGS: dict[str, Old] = {
     "adafactor": Old("optim", "adafactor"),
     "adam_eps": Old("adam_epsilon"),
@@ -74,14 +80,8 @@ LEGACY_FLAGS: dict[str, Old] = {
     "train_data_file": Old("train_file"),
     "val_max_target_length": Old("generation_max_length"),
     "warmup_ratio": Old("warmup_steps", unset=("0", "0.0"), remark="Below 1, that is a share of the run."),
+    **{theirs: Old(ours) for theirs, ours in _TRL_NAMES.items()},
 }
-_TRL_NAMES = {
-    "chat_template_path": "chat_template",
-    "dataset_config": "dataset_config_name",
-    "dataset_num_proc": "preprocessing_num_workers",
-    "lora_r": "lora_rank",
-}
-LEGACY_FLAGS |= {theirs: Old(ours) for theirs, ours in _TRL_NAMES.items()}
 _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a-zA-Z_]+))?")
 
 

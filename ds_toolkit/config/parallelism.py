@@ -8,8 +8,8 @@ from typing import Any
 from ds_toolkit.config.exclusions import STAGES, TENSORS, require_compatible
 from ds_toolkit.config.limits import MOST_BYTES
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings_file import load_yaml
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.config.yaml_loader import load_yaml
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import read_settings_text, require_file
 

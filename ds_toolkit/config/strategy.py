@@ -6,13 +6,16 @@ from typing import Literal
 from ds_toolkit.errors import UserError, suggestion
 
 Offload = Literal["none", "cpu", "nvme"]
-# ZeRO gives the optimizer flat slices of the parameters. The result stays the same only for an elementwise optimizer.
-_ELEMENTWISE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
-WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
-# Bytes of optimizer state per parameter. Adafactor keeps only a row and a column for each matrix, which counts as 0.
-# 8-bit Adam keeps two bytes per parameter, and two fp32 scales for every 256 parameters.
-_STATE_BYTES = {"adamw_torch": 8, "paged_adamw_32bit": 8, "adagrad": 4, "rmsprop": 4, "sgd": 0, "adafactor": 0}
-_EIGHT_BIT_STATE = 2 + 8 / 256
+# Each optimizer's bytes of state per parameter. ZeRO gives the optimizer flat slices of the parameters, so its result
+# stays the same only for an elementwise optimizer.
+_ELEMENTWISE_OPTIMIZERS = {"adamw_torch_fused": 8, "adamw_torch": 8, "sgd": 0, "adagrad": 4, "rmsprop": 4}
+WHOLE_TENSOR_OPTIMIZERS = {
+    # Adafactor keeps only a row and a column for each matrix, which counts as 0.
+    "adafactor": 0,
+    # 8-bit Adam keeps two bytes per parameter, and two fp32 scales for every 256 parameters.
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), 2 + 8 / 256),
+    "paged_adamw_32bit": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -225,11 +228,11 @@ def require_nvme(strategy: Strategy) -> None:
 
 
 def require_known_optimizer(name: str) -> None:
-    known = _ELEMENTWISE_OPTIMIZERS + WHOLE_TENSOR_OPTIMIZERS
+    known = _ELEMENTWISE_OPTIMIZERS | WHOLE_TENSOR_OPTIMIZERS
     if name not in known:
         raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
 
 
 def state_width(optimizer: str) -> float:
     """Return the bytes of optimizer state per trained parameter."""
-    return _STATE_BYTES.get(optimizer.removesuffix("_fused"), _EIGHT_BIT_STATE)
+    return (_ELEMENTWISE_OPTIMIZERS | WHOLE_TENSOR_OPTIMIZERS)[optimizer]

@@ -15,14 +15,16 @@ def _typed(kind: Any, facts: Fact = NO_FACTS, text: str = "", **limits: Any) -> 
     return declared
 
 
-_RATES = (
-    "default: 5e-5, and 2e-4 for a LoRA adapter; dpo, simpo, orpo, kto and grpo: 1e-6, and 1e-5 for an adapter; "
-    "reward: 1e-4, and 1e-3 for an adapter"
-)
 FORWARDED: Declarations = {
     "num_train_epochs": _typed(float, FULL_RUN | PER_CALL, "passes over the training rows (default: 3)", at_least=0),
     "max_steps": _typed(int, FULL_RUN | PER_CALL, "train for this many optimizer steps, instead of whole epochs"),
-    "learning_rate": _typed(float, CHECKED, _RATES, at_least=0),
+    "learning_rate": _typed(
+        float,
+        CHECKED,
+        "default: 5e-5, and 2e-4 for a LoRA adapter; dpo, simpo, orpo, kto and grpo: 1e-6, and 1e-5 for an adapter; "
+        "reward: 1e-4, and 1e-3 for an adapter",
+        at_least=0,
+    ),
     "lr_scheduler_type": _typed(str, CHECKED),
     "lr_scheduler_kwargs": _typed(dict, CHECKED),
     "warmup_steps": _typed(float, CHECKED, at_least=0),
@@ -83,7 +85,6 @@ class Refusal(NamedTuple):
 _HUB = "--push_to_hub uploads the finished model, once."
 _NO_LOGITS = "Evaluation never collects logits, so there is nothing to tune."
 _COLUMNS = "Columns are recognised, or named with --source_column and --target_column."
-_SORTED = "Each step's rows are already packed or length-sorted, and balanced over the ranks."
 _FSDP = "Sharding is DeepSpeed's here; use --strategy zero3."
 _LAYOUT = "Use --strategy or --deepspeed."
 _EVAL_PRECISION = "Evaluation runs in the run's precision; use --bf16 or --fp16."
@@ -126,5 +127,5 @@ REFUSED: dict[str, Refusal] = {
     "use_vllm": Refusal(
         "vLLM's samples depend on its batches, so a run could not be repeated or resumed exactly.", False
     ),
-    "length_column_name": Refusal(_SORTED),
+    "length_column_name": Refusal("Each step's rows are already packed or length-sorted, and balanced over the ranks."),
 }

@@ -3,7 +3,6 @@
 import os
 import socket
 import warnings
-from dataclasses import replace
 
 import torch
 
@@ -29,8 +28,8 @@ def gpu_fault(count: int | None = None) -> str | None:
         return None
     if not (gpus := torch_build.machine_gpus()):
         return None
-    if reason := torch_build.mismatch(build, replace(gpus, capabilities=visible)):
-        return f"{reason}. {torch_build.remedy(replace(gpus, capabilities=visible or gpus.capabilities))}"
+    if reason := torch_build.mismatch(build, gpus._replace(capabilities=visible)):
+        return f"{reason}. {torch_build.remedy(gpus._replace(capabilities=visible or gpus.capabilities))}"
     if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return f"CUDA_VISIBLE_DEVICES={named!r} names no usable GPU. Correct or unset it"
     return f"The driver ({gpus.driver}) lists GPUs, but CUDA {build.cuda} does not start on them. Check `nvidia-smi`"

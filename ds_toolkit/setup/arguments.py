@@ -1,6 +1,7 @@
-"""Turn the settings into `TrainingArguments`, and refuse bad values before any weights load."""
+"""Turn the settings into `TrainingArguments`, and refuse bad flags or DeepSpeed configs before any weights load."""
 
 import copy
+import tempfile
 from typing import Any
 
 import torch
@@ -8,15 +9,19 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from ds_toolkit.compat.deepspeed.mixed_precision import allow_deepspeed_fp16_on_cpu
-from ds_toolkit.compat.deepspeed.native_ops import load_op, put_ninja_on_path
-from ds_toolkit.compat.startup import init_deepspeed
+from ds_toolkit.compat.deepspeed.native_ops import load_op, put_ninja_on_path, require_build_tools
+from ds_toolkit.compat.startup import init_deepspeed, init_lone_group, quiet_libraries
 from ds_toolkit.compat.transformers.trainer import forbid_data_parallel
+from ds_toolkit.config.deepspeed import user_file
 from ds_toolkit.config.deepspeed.generate import Config, fill_auto
+from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
+from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError, first_line, require_extra, suggestion
 from ds_toolkit.train.step.lr_schedule import SchedulerFactory
+from ds_toolkit.utils import hardware
 
 
 def training_arguments(
@@ -130,3 +135,27 @@ def file_scheduler(block: Config, arguments: TrainingArguments, path: str) -> Sc
     except (TypeError, ValueError) as error:
         raise UserError(f'{path}: DeepSpeed refuses "scheduler": {first_line(error)}. Correct it.') from error
     return create
+
+
+def check_deepspeed_file(path: str, config: Config) -> Strategy:
+    """Refuse a DeepSpeed file that a run on this machine would refuse, and otherwise return its strategy.
+
+    This is `ds-toolkit config --check`. It loads no model.
+    """
+    quiet_libraries(is_main=True)
+    settings = user_file.merge_into(Settings(deepspeed=path, do_train=True), config, path)
+    strategy = with_split(user_file.strategy_of(config, path), settings)
+    device = next(iter(hardware.visible_gpus()), hardware.CPU)
+    hardware.require_precision(settings.precision, device)
+    if strategy.uses_nvme:
+        nvme_parent(config, settings)
+    for op in needed_ops(strategy, settings):
+        require_build_tools(op)
+    with tempfile.TemporaryDirectory() as folder:
+        if block := config.get("scheduler"):
+            file_scheduler(block, TrainingArguments(folder, use_cpu=True), path)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        init_lone_group(device)
+        check_deepspeed_config(resolve(config, settings, strategy, None, folder), path)
+    return strategy

@@ -122,11 +122,10 @@ def _vision_cost(source: ModelSource, settings: Settings) -> float:
 
 def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) -> Job:
     """Return a training job with its identity and its checkpoint. Refuse a checkpoint that is of a different run."""
-    rows, seed = job.train, job.step_order().seed
-    assert rows is not None
-    settings, task, scheduler = job.settings, job.task, ds_template.get("scheduler")
+    settings, task, rows = job.settings, job.task, job.rows
+    seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
     identity = job.world.on_main_at_length(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
-    job = replace(job, data=job.data | {"raw_rows": rows.raw_digest()})
+    job = replace(job, data=job.data | {"raw_rows": rows.raw_digest()}, identity=identity, resumed=checkpoint)
     if checkpoint:
         checkpoint.state["run"] = job.world.on_main(lambda: upgraded_run(checkpoint, identity, settings, task))
         changes = changes_from(checkpoint, identity, job.data, job.settings.allow_changes)
@@ -141,8 +140,8 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
         for name in edited_code(checkpoint, identity):
             logger.info(f"{name} was edited since that checkpoint. The steps from here on use it as it is now.")
         job = replace(job, began=Beginning(*checkpoint.state.get("began", ())))
-        set_aside_unlike_scores(replace(job, identity=identity, resumed=checkpoint))
-    return replace(job, identity=identity, resumed=checkpoint)
+        set_aside_unlike_scores(job)
+    return job
 
 
 def note_known_overflow(task: Task, world: World) -> None:

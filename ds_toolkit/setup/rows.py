@@ -206,7 +206,7 @@ def note_skipped(rows: Rows) -> None:
     for part in rows.each_source:
         if count := part.skipped.count:
             first = "".join(f"\n  {problem}." for problem in part.skipped.problems)
-            name = part.source.name
             logger.info(
-                f"Skipped {words.counted(count, 'bad row')} of {name}{', first of all' if count > 3 else ''}:{first}"
+                f"Skipped {words.counted(count, 'bad row')} of {part.source.name}"
+                f"{', first of all' if count > 3 else ''}:{first}"
             )

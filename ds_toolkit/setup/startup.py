@@ -72,8 +72,9 @@ def temporary_trainer(
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = build_job(settings, context.strategy, context.world)
         job = replace(job, train=choose_rows(job.rows)) if choose_rows else job
-        predicts = on_forecast is not None
-        trainer, forecast = open_trainer(context, job, cleanup, predicts, make_runner=make_runner)
+        trainer, forecast = open_trainer(
+            context, job, cleanup, predicts=on_forecast is not None, make_runner=make_runner
+        )
         if on_forecast and forecast:
             on_forecast(forecast)
         yield trainer

@@ -166,10 +166,14 @@ def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
 
 
 def _load(job: Job, source: ModelSource) -> Any:
-    is_staged = job.placement and not job.strategy.is_in_process
-    absent = job.placement.blocks_outside(job.dims.stage) if job.placement and is_staged else []
-    keeps_masters, device = job.strategy.uses_deepspeed, job.world.device
-    return build_model(source, job.settings, engine_keeps_masters=keeps_masters, absent_blocks=absent, device=device)
+    absent = job.placement.blocks_outside(job.dims.stage) if job.placement and not job.strategy.is_in_process else []
+    return build_model(
+        source,
+        job.settings,
+        engine_keeps_masters=job.strategy.uses_deepspeed,
+        absent_blocks=absent,
+        device=job.world.device,
+    )
 
 
 def _load_second_model(job: Job) -> SecondModel:

@@ -1,10 +1,12 @@
-"""Which build of torch suits this machine's driver and GPUs. It needs no torch, since `make install` asks first."""
+"""Find the build of torch that suits this machine's driver and GPUs.
+
+This module does not import torch, because `make install` uses it before torch is installed.
+"""
 
 import os
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 Capability = tuple[int, int]
@@ -12,13 +14,12 @@ Capability = tuple[int, int]
 DEFAULT_VERSION = "2.13.0"
 # The oldest and the newest supported minor version, as in setup.cfg.
 SUPPORTED = ((2, 11), (2, 16))
-# By CUDA's major version. Within one, a build also runs on drivers for earlier minor versions.
+# The oldest driver for each major version of CUDA. A build also runs on the drivers of earlier minor versions.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
 _ANSWER_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Gpus:
+class Gpus(NamedTuple):
     """The driver's version and the GPUs' compute capabilities."""
 
     driver: str
@@ -35,7 +36,7 @@ class Build(NamedTuple):
     architectures: Sequence[str]
 
 
-# By the names that torch publishes them under. pip takes the first unless it is told otherwise.
+# The builds, by the names that torch publishes them under. pip installs the first by default.
 BUILDS = {
     "cu130": Build(DEFAULT_VERSION, "13.0", [f"sm_{number}" for number in (75, 80, 86, 90, 100, 120)]),
     "cu126": Build(DEFAULT_VERSION, "12.6", [f"sm_{number}" for number in (50, 60, 70, 75, 80, 86, 90)]),
@@ -44,7 +45,7 @@ DEFAULT_BUILD = next(iter(BUILDS))
 
 
 def machine_gpus() -> Gpus | None:
-    """What the driver reports, whether or not torch can use it. None where there is no GPU."""
+    """Return the GPUs that the driver reports, even if torch cannot use them. Return None if there is no GPU."""
     if not (drivers := _query("driver_version")):
         return None
     # A driver that cannot tell the capability is older than any build here.
@@ -61,12 +62,12 @@ def _query(field: str) -> list[str]:
 
 
 def are_hidden() -> bool:
-    """Whether the user has asked CUDA to see no GPU."""
+    """Return whether the user has asked CUDA to see no GPU."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
 
 
 def has_kernels(build: Build, capability: Capability) -> bool:
-    """Whether a build runs on a card. Machine code runs on later cards of its major version only."""
+    """Return whether a build runs on a card. Machine code runs on later cards of its major version only."""
     for kind, _, digits in (name.rstrip("af").partition("_") for name in build.architectures):
         built = divmod(int(digits), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
@@ -75,7 +76,7 @@ def has_kernels(build: Build, capability: Capability) -> bool:
 
 
 def mismatch(build: Build, gpus: Gpus) -> str | None:
-    """Why this build cannot use these GPUs, if it cannot."""
+    """Return why this build cannot use these GPUs, or None if it can."""
     if build.cuda is None:
         return f"This machine has GPUs (driver {gpus.driver}), but torch {build.version} is built for CPUs only"
     name = f"torch {build.version} for CUDA {build.cuda}"
@@ -93,7 +94,7 @@ def suitable_build(gpus: Gpus) -> str | None:
 
 
 def install_commands(name: str) -> list[list[str]]:
-    """The commands that install a suitable torch into the active environment.
+    """Return the commands that install a suitable torch into the active environment.
 
     uv knows where each build is published.
     """

@@ -46,7 +46,6 @@ class Sizing:
         bucket += bucket % 2
         # Parameters that stay gathered from forward to backward are fetched once, not twice: allow 1/8 of the device.
         live = self.device_memory // 32 if self.device_memory else 10**9
-        embedding = self.vocab_size * self.hidden_size
         return {
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
@@ -57,8 +56,8 @@ class Sizing:
             "stage3_max_reuse_distance": live,
             # The optimizer steps through its shard in groups of this size, and needs buffers of the same size.
             "sub_group_size": 8 * bucket,
-            # An NVMe buffer must hold the largest parameter's shard; added tokens get some room.
-            "buffer_size": max(block, embedding + 1024 * self.hidden_size, self.expert_elements),
+            # An NVMe buffer must hold the largest parameter's shard. The embedding gets room for added tokens.
+            "buffer_size": max(block, (self.vocab_size + 1024) * self.hidden_size, self.expert_elements),
         }
 
 
@@ -67,8 +66,12 @@ def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | 
 
     Values that depend on the run, or on a model that is not known yet, are left as "auto".
     """
-    zero: Config = {"stage": strategy.zero_stage, "overlap_comm": not strategy.has_stages, "contiguous_gradients": True}
-    zero["reduce_bucket_size"] = AUTO
+    zero: Config = {
+        "stage": strategy.zero_stage,
+        "overlap_comm": not strategy.has_stages,
+        "contiguous_gradients": True,
+        "reduce_bucket_size": AUTO,
+    }
     if strategy.shards_parameters:
         zero |= {
             "stage3_prefetch_bucket_size": AUTO,

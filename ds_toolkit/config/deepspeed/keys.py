@@ -18,7 +18,6 @@ STAGES_1_AND_2_ONLY = (
     *("ignore_unused_parameters", "parameter_alignment", "retain_gpu_grad_partition_until_step"),
 )
 _OFFLOAD = ("device", "nvme_path", "buffer_count", "pin_memory")
-_MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger", "timers")
 # The keys of each section, with "" for the top level. DeepSpeed itself checks the sections that are not listed.
 KNOWN: dict[str, tuple[str, ...]] = {
     "": (
@@ -26,7 +25,8 @@ KNOWN: dict[str, tuple[str, ...]] = {
         *("optimizer", "scheduler", "fp16", "bf16", "data_types", _ZERO, "aio", "pipeline", "tensor_parallel"),
         *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "communication_data_type"),
         *("prescale_gradients", "gradient_predivide_factor", "disable_allgather", "disable_python_gc"),
-        *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", *_MONITORS),
+        *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level"),
+        *("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger", "timers"),
     ),
     _ZERO: (
         *("stage", "contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "overlap_comm"),

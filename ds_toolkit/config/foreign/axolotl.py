@@ -6,7 +6,6 @@ from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, 
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign.names import AXOLOTL, NEEDLESS, UNSUPPORTED
 
-KEYS = {"base_model"}
 _SAME = ("train_on_inputs", "early_stopping_patience", "chat_template_kwargs")
 _CHATS = ("chat_template", "sharegpt")
 # A dataset's `type` with one of these parts, such as chatml.intel, writes its rows as the turns of a chat.

@@ -16,7 +16,7 @@ from ds_toolkit.utils.text import one_line
 def convert_file(path: str) -> Conversion:
     values = read_mapping(path)
     tool, convert = "TRL", trl.convert
-    if values.keys() & axolotl.KEYS:
+    if "base_model" in values:
         tool, convert = "Axolotl", axolotl.convert
     elif values.keys() & llama_factory.KEYS:
         tool, convert = "LLaMA-Factory", llama_factory.convert
@@ -49,7 +49,8 @@ def report(file: Conversion) -> list[str]:
     }
     lines = [f"Converted from {file.tool}."]
     for title, entries in sections.items():
-        lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
+        if entries:
+            lines += [f"{title}:", *(f"  {entry}" for entry in entries)]
     # YAML also ends a line at U+2028 and U+2029, which would end a comment there.
     return [one_line(line).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") for line in lines]
 

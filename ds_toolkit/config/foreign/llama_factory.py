@@ -119,8 +119,11 @@ def _dataset(file: Conversion, name: str, entry: dict[str, Any], folder: str) ->
 
 
 def _columns(file: Conversion, name: str, entry: dict[str, Any], stage: str, split: str, is_alone: bool) -> None:
-    flags = {"prompt": "dataset_text_field" if stage == "pt" else "source_column"}
-    flags |= {"response": "target_column", "messages": "source_column"}
+    flags = {
+        "prompt": "dataset_text_field" if stage == "pt" else "source_column",
+        "response": "target_column",
+        "messages": "source_column",
+    }
     if not isinstance(named := entry.get("columns") or {}, dict):
         raise UserError(f"The columns of {name} in dataset_info.json are not a mapping. Map each role to its column.")
     columns = {role: typed(f"{name}.columns.{role}", column) for role, column in named.items() if column}

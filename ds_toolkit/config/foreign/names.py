@@ -35,9 +35,13 @@ AXOLOTL = {
 }
 TRL = {"tokenizer_name_or_path": "tokenizer_name", "use_liger": "use_liger_kernel"}
 # The keys that describe a new adapter, in any of the tools.
-LORA = {name: name for name in ("use_dora", "use_rslora", "lora_modules_to_save", "lora_target_parameters")}
-LORA |= {"loraplus_lr_ratio": "loraplus_lr_ratio", "additional_target": "lora_modules_to_save"}
-LORA |= {"peft_use_dora": "use_dora", "peft_use_rslora": "use_rslora"}
+LORA = {
+    **{name: name for name in ("use_dora", "use_rslora", "lora_modules_to_save", "lora_target_parameters")},
+    "loraplus_lr_ratio": "loraplus_lr_ratio",
+    "additional_target": "lora_modules_to_save",
+    "peft_use_dora": "use_dora",
+    "peft_use_rslora": "use_rslora",
+}
 # The message about an unknown flag suggests our name for any of these keys.
 RENAMED = (
     LLAMA_FACTORY
@@ -47,17 +51,21 @@ RENAMED = (
     | {"quantization_bit": "load_in_4bit", "lora_target": "lora_target_modules", "dataset": "train_file"}
 )
 
-_ATTENTION = "packed rows get torch's own flash attention"
-_KERNELS = "it only changes the speed"
-_PADDING = "padding never reaches the loss, and packed rows have none"
-_FOLLOWS = "it follows from the model"
 NEEDLESS = {
-    **dict.fromkeys(("flash_attention", "flash_attn", "sdp_attention", "xformers_attention"), _ATTENTION),
-    "use_flash_attention_2": _ATTENTION,
-    **dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "use_unsloth", "use_unsloth_gc"), _KERNELS),
-    **dict.fromkeys(("pad_to_sequence_len", "pad_to_multiple_of", "padding_free", "pad_token"), _PADDING),
+    **dict.fromkeys(
+        ("flash_attention", "flash_attn", "sdp_attention", "xformers_attention", "use_flash_attention_2"),
+        "packed rows get torch's own flash attention",
+    ),
+    **dict.fromkeys(
+        ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "use_unsloth", "use_unsloth_gc"),
+        "it only changes the speed",
+    ),
+    **dict.fromkeys(
+        ("pad_to_sequence_len", "pad_to_multiple_of", "padding_free", "pad_token"),
+        "padding never reaches the loss, and packed rows have none",
+    ),
     **dict.fromkeys(("eval_sample_packing", "eval_packing", "neat_packing"), "rows never attend to each other"),
-    **dict.fromkeys(("model_type", "tokenizer_type"), _FOLLOWS),
+    **dict.fromkeys(("model_type", "tokenizer_type"), "it follows from the model"),
     **dict.fromkeys(("dataset_prepared_path", "tokenized_path"), "tokenised rows are always cached"),
     **dict.fromkeys(("cut_cross_entropy", "liger_fused_linear_cross_entropy"), "the loss never holds the full logits"),
     **dict.fromkeys(("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"), "it is the run's precision"),
@@ -69,13 +77,15 @@ NEEDLESS = {
 }
 
 _QUANTISED = "a base is quantised here only in 4 bits, with bitsandbytes; `ds-toolkit plan` says what fits"
-_WATCHDOG = "a run stops when its loss is not finite, and not when it is high"
 _TRACKER = "set it in the tracker's own environment variable"
 UNSUPPORTED = {
     **dict.fromkeys(("load_in_8bit", "quantization_bit", "quantization_method"), _QUANTISED),
     **dict.fromkeys(("bnb_4bit_quant_type", "use_bnb_nested_quant", "double_quantization", "gptq"), _QUANTISED),
     "loraplus_lr_embedding": "under LoRA+, only the B matrices have a rate of their own",
-    **dict.fromkeys(("loss_watchdog_threshold", "loss_watchdog_patience"), _WATCHDOG),
+    **dict.fromkeys(
+        ("loss_watchdog_threshold", "loss_watchdog_patience"),
+        "a run stops when its loss is not finite, and not when it is high",
+    ),
     **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _TRACKER),
     **dict.fromkeys(("mlflow_tracking_uri", "mlflow_experiment_name"), _TRACKER),
     **dict.fromkeys(("max_prompt_length", "max_prompt_len"), "max_length bounds a prompt together with its answer"),
