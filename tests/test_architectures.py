@@ -3,7 +3,7 @@
 import pytest
 from deepspeed.module_inject.auto_ep_presets.registry import PRESET_MODELS
 
-from ds_toolkit.config.exclusions import as_markdown
+from ds_toolkit.config.exclusions import EXCLUSIONS, EXCLUSIVE_FLAGS, REQUIREMENTS, TRAINING_ONLY
 from ds_toolkit.parallel.experts import FAMILIES
 from tests import architectures
 from tests.support import tiny
@@ -33,8 +33,26 @@ def test_the_page_has_every_architecture_and_no_failure():
     assert page.startswith("# ") and all(f"| {kind} |" in page for kind in tiny.KINDS) and "FAILED" not in page
 
 
+def exclusions_as_markdown():
+    """Return the table for docs/strategies.md."""
+    required = REQUIREMENTS | {"do_train": tuple(TRAINING_ONLY)}
+    rows = [
+        ("This", "does not go with", "since"),
+        ("---", "---", "---"),
+        *(
+            (row.feature.name, ", ".join(other.name for other in row.others), row.reason)
+            for row in (*EXCLUSIONS, *EXCLUSIVE_FLAGS)
+        ),
+        *(
+            (", ".join(f"--{name}" for name in names), f"a run without --{flag}", "it would do nothing")
+            for flag, names in required.items()
+        ),
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
 def test_the_manual_has_the_table_of_exclusions():
-    assert as_markdown() in (ROOT / "docs" / "strategies.md").read_text()
+    assert exclusions_as_markdown() in (ROOT / "docs" / "strategies.md").read_text()
 
 
 def test_the_families_are_those_of_autoep():

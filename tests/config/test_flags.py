@@ -17,7 +17,7 @@ from tests.support.ranks import ROOT, shell
 
 
 def parse(*words):
-    return read_settings("train", "", list(map(str, words)))[0]
+    return read_settings("train", list(map(str, words)))[0]
 
 
 def test_every_training_argument_is_honoured_or_refused():
@@ -138,7 +138,7 @@ def test_ranks_are_found_under_every_launcher(environment, place):
 
 def settings_of(*words):
     with notices.held() as said:
-        return read_settings("train", "", [*map(str, words)])[0], " ".join(said)
+        return read_settings("train", [*map(str, words)])[0], " ".join(said)
 
 
 def test_sources_add_up_and_a_settings_file_may_follow_them(tmp_path):

@@ -25,7 +25,7 @@ def convert(tmp_path, monkeypatch, capsys):
         result = json.loads(capsys.readouterr().out)
         listed = {*result["carried_over"], *result["not_carried_over"], *result["not_needed"]}
         assert values.keys() <= listed, "no key is dropped in silence"
-        settings = read_settings("train", "", ["ours.yaml"])[0]
+        settings = read_settings("train", ["ours.yaml"])[0]
         assert settings.given == result["settings"].keys()
         return settings, result
 

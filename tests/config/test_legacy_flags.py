@@ -17,7 +17,7 @@ FROM_2021 = """--task summarization --adam_eps 1e-06 --do_train --do_eval --do_p
 
 
 def parse(text):
-    return read_settings("train", "", text.split())[0]
+    return read_settings("train", text.split())[0]
 
 
 def test_the_table_leads_from_no_flag_of_today_to_one():

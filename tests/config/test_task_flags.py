@@ -53,7 +53,7 @@ def task_file(tmp_path, monkeypatch):
 
 
 def parse(*words):
-    return read_settings("train", "", list(map(str, words)))[0]
+    return read_settings("train", list(map(str, words)))[0]
 
 
 def test_the_flags_that_are_read_without_importing_are_those_of_the_tasks():

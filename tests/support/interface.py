@@ -16,7 +16,7 @@ def flags_by_command():
         found[parser.prog.split()[-1]] = sorted(name for each in parser._actions for name in each.option_strings)
         raise SystemExit
 
-    for run, _ in main._COMMANDS.values():
+    for run in main._COMMANDS.values():
         with patch.object(Parser, "read", note), suppress(SystemExit):
             run([])
     return found
