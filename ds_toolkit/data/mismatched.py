@@ -45,7 +45,6 @@ class MismatchedRows(Rows):
         taken = super().take(indices)
         for mismatched, row, partner in zip(taken, originals, partners, strict=True):
             for key in ("input_ids", "labels"):
-                mismatched[key] = (row[key][: row["prompt_size"]] + partner[key][partner["prompt_size"] :])[
-                    : self.max_length
-                ]
+                prompt, completion = row[key][: row["prompt_size"]], partner[key][partner["prompt_size"] :]
+                mismatched[key] = (prompt + completion)[: self.max_length]
         return taken

@@ -19,10 +19,10 @@ from ds_toolkit.compat.arrow import column_of
 from ds_toolkit.data.cache import Skipped, encoded
 from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import Fields, plain_name
-from ds_toolkit.data.file_schemas import runs_of_one_shape
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
+from ds_toolkit.data.survey import runs_of_one_shape
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import package_checksum
@@ -235,13 +235,7 @@ class Rows:
         if not self.parts:
             return replace(self, table=self.table.select(indices, keep_in_memory=True))
         by_part = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
-        return Rows.joined(
-            [
-                part.select(part_indices)
-                for part, part_indices in zip(self.parts, by_part, strict=True)
-                if len(part_indices)
-            ]
-        )
+        return Rows.joined([part.select(kept) for part, kept in zip(self.parts, by_part, strict=True) if len(kept)])
 
 
 def _rows_of(schema: RowSchema, encode: Callable[[Example], Sequence[Row]], fields: Fields) -> Sequence[Row]:

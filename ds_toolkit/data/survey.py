@@ -1,15 +1,15 @@
-"""Surveys all rows of a file, to find its columns and the most common kind of value in each.
+"""Surveys all rows of each file, recognises the file's schema from that survey, and groups files by schema.
 
-Schemas and tasks are chosen from the survey, so the order of the rows cannot affect that choice. A survey reads the
-file once, and is cached if the file is long.
+A survey finds a file's columns and the most common kind of value in each. Schemas and tasks are chosen from the survey,
+so the order of the rows cannot affect that choice. A survey reads the file once, and is cached if the file is long.
 """
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from itertools import islice
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,9 +17,10 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from ds_toolkit.data.cache import read_or_build
-from ds_toolkit.data.fields import MOST_COLUMNS, Fields, is_blank, number_of, plain_name, structured
+from ds_toolkit.data.examples import Example, RowSchema
+from ds_toolkit.data.fields import MOST_COLUMNS, BadRowError, Fields, is_blank, number_of, plain_name, structured
 from ds_toolkit.data.names import ANY_SIDE
-from ds_toolkit.data.records import Record, Source
+from ds_toolkit.data.records import Record, Source, columns_of
 from ds_toolkit.data.schemas.chats import holds_turns, outer_roles
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.cache_folder import cache_folder
@@ -153,3 +154,63 @@ def _sides_begin_alike(fields: Fields) -> bool:
     """Return whether the chosen and the rejected text begin with the same two words."""
     sides = (value for name, value in fields.items() if plain_name(str(name)) in ANY_SIDE)
     return len({tuple(str(side).split(maxsplit=2)[:2]) for side in sides}) == 1
+
+
+def runs_of_one_shape(
+    source: Source, recognise: Callable[[Fields, str], RowSchema]
+) -> list[tuple[Source, RowSchema, Fields]]:
+    """Join consecutive files that have the same schema, so that thousands of documents make one table.
+
+    For each group, return the joined source, its schema, and the columns of all its files.
+    """
+    # Files with the same columns and kinds of value are recognised only once, so that a notice is not repeated.
+    schemas: dict[tuple[tuple[str, str], ...], RowSchema] = {}
+    found = []
+    for file in filled_files(source):
+        survey = survey_of(file)
+        column_kinds = tuple(sorted(survey.kinds.items()))
+        try:
+            schemas[column_kinds] = schemas.get(column_kinds) or recognise(dict(survey.fields), file.name)
+        except BadRowError as problem:
+            raise UserError(f"In a row of {file.name}, {problem}.") from None
+        schema = schemas[column_kinds]
+        found.append((file, schema.in_folder(file.folder.absolute()) if schema.in_folder else schema, survey.fields))
+    groups = [list(group) for _, group in groupby(found, lambda entry: _grouping_key(entry[1]))]
+    name = source.name if len(groups) == 1 else None
+    return [
+        (
+            Source.joined([file for file, _, _ in group], name),
+            _with_layout_check(group[0][1]),
+            dict.fromkeys(column for _, _, columns in group for column in columns),
+        )
+        for group in groups
+    ]
+
+
+def _grouping_key(schema: RowSchema) -> object:
+    """Return a key that is equal for two schemas if they read every record in the same way.
+
+    A schema with `takes_stored_names` reads whichever columns a record has, so its columns are not part of the key.
+    """
+    return schema.description, schema.folder, () if schema.takes_stored_names else schema.columns
+
+
+def _with_layout_check(schema: RowSchema) -> RowSchema:
+    """Wrap a schema so that a row with entirely different columns gets an error that says so.
+
+    Without the wrapper, such a row would be reported as having a missing value.
+    """
+
+    def build(fields: Fields) -> Example:
+        try:
+            return schema.build(fields)
+        except BadRowError:
+            filled = {plain_name(str(name)): value for name, value in fields.items() if value is not None}
+            if not filled.keys() - {"system", "id", "idx"} or (filled.keys() - {"system"}) & set(schema.columns):
+                raise
+            raise BadRowError(
+                f"{columns_of('it', filled)}, and the file is read as {schema.description}. Give the rows of each "
+                "layout a file of their own"
+            ) from None
+
+    return replace(schema, build=build)

@@ -151,7 +151,7 @@ class ExampleRows(Rows):
         fingerprint = fingerprint_of(content) if isinstance(content, datasets.Dataset) else ""
         digest = xxhash.xxh3_128(f"{len(self)} {fingerprint}".encode())
         if self.examples.is_columnar:
-            for column in tree_leaves(self.examples.content):
+            for column in tree_leaves(content):
                 if isinstance(column, torch.Tensor):
                     digest.update(column.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()

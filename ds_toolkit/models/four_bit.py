@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -110,8 +110,7 @@ def _empty_weight(
 
 
 def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> Tensor:
-    weight: Tensor = dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype)
-    return weight
+    return dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype)  # type: ignore[no-any-return]
 
 
 def _placeholder(stored: Tensor, form: Format) -> Tensor:
@@ -158,8 +157,7 @@ class _Quantised(nn.Module):
         if not self._is_here:
             return states.new_full((*states.shape[:-1], form.shape[0]), torch.nan)
         if torch.is_grad_enabled() or states.dim() != 3 or states.shape[1] != 1:
-            output: Tensor = _Product.apply(states, stored, self.bias, form)  # type: ignore[no-untyped-call]
-            return output
+            return _Product.apply(states, stored, self.bias, form)  # type: ignore[no-untyped-call,no-any-return]
         from bitsandbytes import matmul_4bit
 
         # Generation is limited by memory bandwidth, and this kernel never writes the dequantised weight to memory.
@@ -184,8 +182,7 @@ def _oriented(module: nn.Module, weight: Tensor) -> Tensor:
 
 def formats_of(module: nn.Module) -> dict[str, Format]:
     """Return the formats of the quantised weights directly in this module, by their original names."""
-    formats: dict[str, Format] = vars(module).get("formats_4bit", {})
-    return formats
+    return cast(dict[str, Format], vars(module).get("formats_4bit", {}))
 
 
 def stored_weights(model: nn.Module) -> dict[Tensor, Format]:

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any
 
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ds_toolkit.compat.transformers.private import model_classes
@@ -63,3 +64,8 @@ def head_of(model: PreTrainedModel) -> Head | None:
     if model.can_generate():
         return language_head(model.config)
     return Head.NONE if model.base_model is model or "Encoder" in type(model).__name__ else None
+
+
+def label_layer(model: nn.Module) -> str:
+    """Return the path of a classifier's last layer, which has one row for each label."""
+    return [str(path) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]

@@ -8,7 +8,7 @@ from collections import UserDict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -160,5 +160,4 @@ class _Courier:
         if device not in copies or copies[device][1:] != (stamp, in_place_version(copies[device][0])):
             copy = tensor.to(device, copy=True)
             copies[device] = (copy, stamp, in_place_version(copy))
-        kept: Tensor = copies[device][0]
-        return kept
+        return cast(Tensor, copies[device][0])

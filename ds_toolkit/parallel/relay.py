@@ -57,11 +57,8 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
             output = skipped(info, slots)
             _lengthen_cache(slots, info.index)
         # Broadcast only if the next block is on another stage or in another stack, or if there is none.
-        following = index + 1
-        if following < len(owners) and (owners[following], anatomy.blocks[following].stack) == (
-            owners[index],
-            info.stack,
-        ):
+        is_last_on_stage = index + 1 == stage.spans[owners[index]].stop
+        if not is_last_on_stage and anatomy.blocks[index + 1].stack == info.stack:
             return output
         return share(output, owners[index])
 

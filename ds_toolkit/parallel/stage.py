@@ -108,7 +108,7 @@ class Stage(nn.Module):
             slots = {
                 slot: next((new for old, new in replacements if old is value), value) for slot, value in slots.items()
             }
-            if index == self.span.start > 0:
+            if index == self.span.start and index > 0:
                 for slot, tensor in zip(info.crossing, _unpack(received), strict=True):
                     if slots[slot] is not None:
                         replacements.append((slots[slot], tensor))
@@ -133,7 +133,7 @@ def skipped(block: Block, slots: dict[Slot, Any]) -> Any:
 
 
 class _StageEnd(Exception):  # noqa: N818 (control flow, not an error)
-    pass
+    """Ends a forward pass at the next stage's first block. Its argument is the list of tensors to send."""
 
 
 class _StandIn(nn.Module):

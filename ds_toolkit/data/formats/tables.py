@@ -170,14 +170,12 @@ class Table:
 
     def _record(self, place: str, cells: list[str]) -> Record:
         width = len(self.names)
-        if any(self.names[len(cells) :]) or any(map(str.strip, cells[width:])) or self._overflows(cells):
+        # A trailing separator in the header creates an unnamed last column, in which a row may have no text.
+        usable_width = width if self.names[-1] else width - 1
+        if any(self.names[len(cells) :]) or any(map(str.strip, cells[usable_width:])):
             remedy = f"A cell that holds {self.separator!r} or a line break needs double quotes around it"
             return Record(place, {}, f"{len(cells)} cells under a header of {width}. {remedy}")
         return Record(place, {name: cell for name, cell in zip(self.names, cells, strict=False) if name})
-
-    def _overflows(self, cells: list[str]) -> bool:
-        """Return whether a row has text in the unnamed last column that a trailing separator in the header creates."""
-        return not self.names[-1] and len(cells) >= len(self.names) and bool(cells[len(self.names) - 1].strip())
 
 
 def _head(file: TextFile) -> Iterator[str]:

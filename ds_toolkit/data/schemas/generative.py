@@ -84,9 +84,8 @@ def _as_chat_schema(schema: RowSchema, settings: Settings) -> RowSchema:
     def build(fields: Fields) -> Chat:
         return as_chat(schema.build(fields), None if is_blank(fields.get("system")) else text_in(fields, "system"))
 
-    description = schema.description if schema.is_chat else f"{schema.description}, as a chat"
     return RowSchema(
-        description,
+        schema.description if schema.is_chat else f"{schema.description}, as a chat",
         build,
         (*schema.columns, "system"),
         ask=lambda text: as_chat(asked(text)),

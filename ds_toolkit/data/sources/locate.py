@@ -160,10 +160,9 @@ def _files_of_split(folder: Path, flag: str, split: str | None, reading: Reading
     Files that are named after another split are left out, so that a run never trains on the test rows or validates on
     the training rows by accident.
     """
-    inside = [path for path in _candidate_files(folder) if _data_file(path, reading.languages)] or _candidate_files(
-        folder
-    )
-    inside = _without_markdown(inside, flag, reading)
+    candidates = _candidate_files(folder)
+    recognised = [path for path in candidates if _data_file(path, reading.languages)]
+    inside = _without_markdown(recognised or candidates, flag, reading)
     if any(map(_is_markdown, inside)):
         pages = [path.relative_to(folder) for path in sorted({*folder.rglob("*.md")} - {*inside})]
         if ignored := [str(page) for page in pages if not str(page).startswith(".")]:
@@ -187,15 +186,12 @@ def _files_of_split(folder: Path, flag: str, split: str | None, reading: Reading
 def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
     """Return the data files of --data_dir, by the split that their paths name."""
     folder, languages = expanded(name), reading.languages
+    # The key "" collects the files that are not named after one split.
     by_split: dict[str, list[Path]] = {}
-    unnamed = []
     for path in _without_markdown(_candidate_files(folder), "--data_dir", reading):
-        if not _data_file(path, languages):
-            continue
-        if split := _split_of(path, folder):
-            by_split.setdefault(split, []).append(path)
-        else:
-            unnamed.append(path.name)
+        if _data_file(path, languages):
+            by_split.setdefault(_split_of(path, folder) or "", []).append(path)
+    unnamed = [path.name for path in by_split.pop("", [])]
     if not by_split:
         raise UserError(
             f"--data_dir: {name} has no data files named train, val or test. Rename them, or give them as --train_file."

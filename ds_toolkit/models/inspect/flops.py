@@ -32,8 +32,7 @@ def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray
     unread = sizes[:, 1 if has_target else 0] - supervised
     # In a model with one stack, the two texts of a pair each pass through that stack.
     terms = _terms(sizes) if has_target else np.add(*(_terms(np.outer(lengths, (1, 0))) for lengths in sizes.T))
-    flops: NDArray[np.float64] = terms @ coefficients - per_logit_row * unread
-    return flops
+    return np.asarray(terms @ coefficients - per_logit_row * unread)
 
 
 def _terms(sizes: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -116,7 +116,9 @@ def _prepare_for_training(
 ) -> Model:
     """Freeze weights, and add the adapter and the sentence head. If `source.weights` is None, no weights are read."""
     if settings.freeze_embeddings:
-        freeze_embeddings(model)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                module.requires_grad_(False)
     frozen_pattern = frozen_parts(model, settings)
     for parameter in parameters_in(model, frozen_pattern):
         parameter.requires_grad_(False)
@@ -169,14 +171,13 @@ def _prepare_for_training(
         # Train the embeddings, or the model could never learn the new tokens.
         for parameter in token_parameters(model):
             parameter.requires_grad_(True)
-            if not engine_keeps_masters:
-                parameter.data = parameter.data.float()
+        if not engine_keeps_masters:
+            _upcast(token_parameters(model))
     if is_adapter(model) and trains_in_fp32:
         _upcast_trained(model)
     if adapter_weights and settings.do_train:
         inherit(model, adapter_weights)
-    built: Model = model
-    return built
+    return cast(Model, model)
 
 
 def _upcast_trained(model: nn.Module) -> bool:
@@ -189,12 +190,6 @@ def _upcast_trained(model: nn.Module) -> bool:
 def _upcast(parameters: Sequence[nn.Parameter]) -> None:
     for parameter in parameters:
         parameter.data = parameter.data.float()
-
-
-def freeze_embeddings(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            module.requires_grad_(False)
 
 
 def token_parameters(model: Any) -> list[nn.Parameter]:

@@ -17,8 +17,7 @@ from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.census import census
 from ds_toolkit.models.experts import expert_parameters, fused_experts, is_router
-from ds_toolkit.models.heads import Head
-from ds_toolkit.models.load.new_layers import label_layer
+from ds_toolkit.models.heads import Head, label_layer
 
 logger = logging.getLogger(__name__)
 

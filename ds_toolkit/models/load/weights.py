@@ -1,4 +1,7 @@
-"""Load a transformers model's weights: in full, sharded by ZeRO-3, quantised, or only for one pipeline stage."""
+"""Load a transformers model's weights: in full, sharded by ZeRO-3, quantised, or only for one pipeline stage.
+
+Layers that the model's files lack, such as a classifier's head, are initialised from the seed.
+"""
 
 import copy
 import re
@@ -8,10 +11,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import set_seed
 
 from ds_toolkit.compat.deepspeed.pipeline import without_blocks
-from ds_toolkit.compat.deepspeed.zero3 import builds_in_shards, is_sharded, sharder
+from ds_toolkit.compat.deepspeed.zero3 import builds_in_shards, full_shape, gathered, is_sharded, sharder
 from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.transformers.fp32_modules import catching_rounded_values
 from ds_toolkit.compat.transformers.loading import (
@@ -24,10 +28,9 @@ from ds_toolkit.compat.transformers.loading import (
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
-from ds_toolkit.models.heads import Head
+from ds_toolkit.models.heads import Head, label_layer
 from ds_toolkit.models.inspect.fp32_tensors import freeze_fp32_statistics, kept_in_fp32, remember_unrounded
 from ds_toolkit.models.inspect.meta_model import meta_model
-from ds_toolkit.models.load.new_layers import draw_missing_layers, label_layer, skip_layer_options
 from ds_toolkit.models.quantisation import Quantiser
 from ds_toolkit.models.source import ModelSource, loading
 from ds_toolkit.models.stored.adapter_state import brings_head
@@ -50,7 +53,10 @@ def load(
     hides_head = source.replaces_head or (adapter and meta is not None and brings_head(adapter, label_layer(meta)))
     replaced, head = [], None
     if meta is not None and hides_head:
-        options |= skip_layer_options(head := label_layer(meta))
+        head = label_layer(meta)
+        # Skip the stored head, which may have another size. `key_mapping` is for ZeRO-3's loader, and
+        # `ignore_mismatched_sizes` is for the ordinary loader.
+        options |= {"key_mapping": {rf"^{re.escape(head)}\.": "replaced."}, "ignore_mismatched_sizes": True}
         replaced = [f"{head}.weight"]
     # A text-only class that loads a multimodal checkpoint needs the text config.
     is_text_side = absent_blocks and meta is not None and type(meta.config) is not type(source.config)
@@ -92,7 +98,7 @@ def load(
         raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
     for name, values in unrounded.items():
         remember_unrounded(model.get_parameter(name), values)
-    new_layers = draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
+    new_layers = _draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
     if quantiser:
         quantiser.finish(model)
     if source.quantisation and source.quantisation.stored:
@@ -134,7 +140,7 @@ def _stepwise(
 
     def receive(model: Any, name: str) -> None:
         is_quantised = quantiser and quantiser.receive(model, name)
-        if isinstance(parameter := model.get_parameter_or_buffer(name), torch.nn.Parameter):
+        if isinstance(parameter := model.get_parameter_or_buffer(name), nn.Parameter):
             # transformers picks the dtype of a weight that it dequantises, but ZeRO-3 all-gathers a single dtype.
             if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
                 if name in fp32_names:
@@ -155,3 +161,22 @@ def _require_attention(name: str | None) -> None:
             f"--attn_implementation {name} needs a GPU and the flash-attn package. Drop the flag, since packed rows "
             "get torch's own flash kernel, or name a kernel of the hub to have it fetched."
         )
+
+
+def _draw_missing_layers(model: Any, missing: Collection[str], seed: int) -> list[str]:
+    """Initialise the linear layers whose weights are missing, and return their paths.
+
+    transformers initialises them too, but its values differ under ZeRO-3, between pipeline stages and by precision.
+    """
+    loaded = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name not in missing}
+    linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    layers = {path: layer for path, layer in linear.items() if layer.weight not in loaded}
+    config, generator = model.config.get_text_config(), torch.Generator().manual_seed(seed)
+    spread = getattr(config, "initializer_range", None) or getattr(config, "init_std", None) or 0.02
+    for layer in layers.values():
+        weight = torch.normal(0.0, spread, full_shape(layer.weight), generator=generator)
+        with gathered(layer.parameters(), write=True), torch.no_grad():
+            layer.weight.copy_(weight)
+            if layer.bias is not None:
+                layer.bias.zero_()
+    return list(layers)

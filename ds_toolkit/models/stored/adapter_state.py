@@ -1,7 +1,7 @@
 """Find the tensors that belong to an adapter: the trained tensors, and frozen tensors from a loaded adapter."""
 
 from itertools import filterfalse
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from peft import load_peft_weights
@@ -70,5 +70,4 @@ def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
 
 
 def inherited_weights(model: nn.Module) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = vars(model).get(_INHERITED, {})
-    return weights
+    return cast(dict[str, Tensor], vars(model).get(_INHERITED, {}))

@@ -264,8 +264,12 @@ def _attend_by_row(
     for query, key, value in zip(*by_row, strict=True):
         query_length, length, mask = query.shape[2], key.shape[2], None
         if rows.has_other_pattern or 0 < rows.window < length or query_length < length:
-            alone: dict[str, Any] = {"q_length": query_length, "kv_length": length, "q_offset": length - query_length}
-            alone["allow_is_causal_skip"] = False
+            alone: dict[str, Any] = {
+                "q_length": query_length,
+                "kv_length": length,
+                "q_offset": length - query_length,
+                "allow_is_causal_skip": False,
+            }
             mask = sdpa_mask(**rows.request | alone)
         elif use_gqa_in_sdpa(None, key, value):
             # In all other cases, transformers' function repeats the keys and values itself.

@@ -6,7 +6,7 @@ after it undoes that. So attention sees the same rows and shared prefixes as in 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,13 +79,11 @@ class SequenceShard:
             return attention(*(tensor.transpose(1, 2) for tensor in states))
 
         exchanging = DistributedAttention(over_all_tokens, self.group, scatter_idx=2, gather_idx=1)
-        output: Tensor = exchanging(*(tensor.transpose(1, 2) for tensor in (query, key, value)), batch_dim_idx=0)
-        return output
+        return cast(Tensor, exchanging(*(tensor.transpose(1, 2) for tensor in (query, key, value)), batch_dim_idx=0))
 
     def total(self, values: Tensor) -> Tensor:
         """All-reduce `values` over the group. Every rank must then compute the same loss from the sum."""
-        total: Tensor = _Total.apply(values, self)  # type: ignore[no-untyped-call]
-        return total
+        return cast(Tensor, _Total.apply(values, self))  # type: ignore[no-untyped-call]
 
     def joined(self, states: Tensor) -> Tensor:
         """All-gather the hidden states of the whole pack as (1, token, width), without a gradient."""

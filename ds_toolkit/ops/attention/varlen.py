@@ -122,10 +122,9 @@ class _FlashCall(NamedTuple):
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
         # The kernel reads these two arguments only for dropout.
         random_state, unused = states[-1].new_empty(2, dtype=torch.uint64), states[-1].new_empty(0)
-        gradients: tuple[Tensor, ...] = gpu_flash_attention_backward(
+        return gpu_flash_attention_backward(  # type: ignore[no-any-return]
             *(tensor.contiguous() for tensor in states), *self.rows, random_state, unused, **self.options
         )
-        return gradients
 
 
 class _CpuCall(NamedTuple):

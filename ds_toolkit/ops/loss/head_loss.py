@@ -1,4 +1,4 @@
-"""Summed cross-entropy that never holds the full logits.
+"""Cross-entropy that never holds the full logits: summed, or as each target token's log-probability.
 
 The model's forward pass runs as usual, but for one call its output head computes the loss instead of the logits: on
 supervised positions only, one chunk at a time. The head is still called exactly once, which ZeRO-3 requires of every
@@ -8,7 +8,8 @@ rank. The model returns the loss as its output, where DeepSpeed and DDP attach t
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -129,8 +130,7 @@ def through_logits(
 ) -> Tensor:
     """Run the model, and return `compute(logits)` as its output. `engine` is the model, or the wrapper that runs it."""
     with model.register_forward_hook(lambda _model, _inputs, output: compute(output.logits), prepend=True):
-        result: Tensor = engine(**inputs)
-    return result
+        return cast(Tensor, engine(**inputs))
 
 
 def through_head(engine: nn.Module, model: Any, inputs: dict[str, Any], compute: Callable[..., Tensor]) -> Tensor:
@@ -151,8 +151,7 @@ def through_head(engine: nn.Module, model: Any, inputs: dict[str, Any], compute:
         called.register_forward_hook(set_aside),
         model.register_forward_hook(lambda *_: results.pop(), prepend=True),
     ):
-        result: Tensor = engine(**inputs)
-    return result
+        return cast(Tensor, engine(**inputs))
 
 
 def summed_loss(
@@ -168,13 +167,33 @@ def summed_loss(
     """
     if logit_transform is None:
         return through_logits(engine, model, inputs, lambda logits: supervision.loss(supervision.pick(logits)))
+    return through_head(engine, model, inputs, partial(_apply, _HeadLoss, supervision, logit_transform))
 
-    def compute(states: Tensor, *parameters: Tensor | None) -> Any:
-        return _HeadLoss.apply(
-            supervision.pick(states), *parameters, supervision, logit_transform, torch.is_grad_enabled()
-        )  # type: ignore[no-untyped-call]
 
-    return through_head(engine, model, inputs, compute)
+def log_probabilities(
+    engine: nn.Module,
+    model: Any,
+    inputs: dict[str, Any],
+    supervision: Supervision,
+    logit_transform: list[TailStep] | None,
+) -> Tensor:
+    """Run the model, and return the target's log-probability at each supervised position.
+
+    If `logit_transform` is None, the model computes its full logits.
+    """
+    supervision = replace(supervision, hits=None)
+    if logit_transform is None:
+        return through_logits(
+            engine, model, inputs, lambda logits: -supervision.losses(supervision.pick(logits), slice(None))
+        )
+    return through_head(engine, model, inputs, partial(_apply, _LogProbabilities, supervision, logit_transform))
+
+
+def _apply(
+    function: Any, supervision: Supervision, logit_transform: list[TailStep], states: Tensor, *parameters: Tensor | None
+) -> Any:
+    """Call an autograd function of this module on the supervised positions, with the head's weight and bias."""
+    return function.apply(supervision.pick(states), *parameters, supervision, logit_transform, torch.is_grad_enabled())
 
 
 def product_dtype(operand: Tensor) -> torch.dtype:
@@ -273,3 +292,41 @@ class _HeadLoss(torch.autograd.Function):
         # Autograd casts each gradient down only if its tensor's `grad_dtype` is narrower.
         scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
         return (*scaled, None, None, None)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Each target token's log-probability, with a backward pass for any weighting of the tokens.
+
+    The tokens' weights are known only in the backward pass. If the head is trained, the backward pass therefore
+    recomputes each chunk's logits. If the head is frozen, the forward pass computes each position's gradient, and the
+    backward pass only scales it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        supervision: Supervision,
+        logit_transform: list[TailStep],
+        needs_gradients: bool,
+    ) -> Tensor:
+        ctx.supervision, ctx.logit_transform, ctx.dtype = supervision, logit_transform, product_dtype(weight)
+        is_frozen = not any(ctx.needs_input_grad[1:])
+        needed = (needs_gradients and is_frozen and ctx.needs_input_grad[0], False, False)
+        losses, (ctx.states_grad, *_) = by_chunks(
+            (states, weight, bias), needed, supervision, logit_transform, ctx.dtype
+        )
+        if not is_frozen:
+            ctx.save_for_backward(states, weight, bias)
+        return losses.neg_()
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.states_grad is not None:
+            states_grad, ctx.states_grad = ctx.states_grad, None
+            return states_grad.mul_(-weights[:, None]), *[None] * 5
+        operands, weighted = ctx.saved_tensors, replace(ctx.supervision, counts=-weights)
+        _, gradients = by_chunks(operands, ctx.needs_input_grad, weighted, ctx.logit_transform, ctx.dtype)
+        return *gradients, *[None] * 3
