@@ -13,9 +13,8 @@ from ds_toolkit.data.examples import Example
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
-from ds_toolkit.data.shuffle import drawn_order
+from ds_toolkit.data.shuffle import drawn_order, sampled
 from ds_toolkit.data.sources.readers import dataset_sources, file_source, folder_sources
-from ds_toolkit.data.sources.sampled_records import sampled
 from ds_toolkit.errors import UserError
 from ds_toolkit.metrics.text import require_metrics
 from ds_toolkit.models.source import ModelSource

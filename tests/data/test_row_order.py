@@ -11,7 +11,6 @@ import pytest
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data import survey
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.file_schemas import runs_of_one_shape
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.data.schemas.image_rows import with_images
@@ -19,6 +18,7 @@ from ds_toolkit.data.schemas.labelled import labelled_columns
 from ds_toolkit.data.schemas.preferences import judged_shape, pair_shape
 from ds_toolkit.data.schemas.prompts import prompt_shape
 from ds_toolkit.data.sources.readers import file_source, listed_source
+from ds_toolkit.data.survey import runs_of_one_shape
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task

@@ -18,8 +18,7 @@ from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention.paired_packing import PairedRows, _Band, attend_by_band
 from ds_toolkit.ops.loss import head_loss, head_products
 from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
-from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
-from ds_toolkit.ops.loss.log_probabilities import log_probabilities
+from ds_toolkit.ops.loss.head_loss import Supervision, log_probabilities, summed_loss
 from ds_toolkit.ops.tiled_mlp import tiled_mlps
 from tests.support import tiny
 from tests.support.ranks import on_ranks

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from ds_toolkit.batching.batches import BatchFormat, ModelBatch, TokenBatch
 from ds_toolkit.data.examples import IGNORED
+from ds_toolkit.models.heads import label_layer
 from ds_toolkit.models.load.build import base_model
-from ds_toolkit.models.load.new_layers import label_layer
 from ds_toolkit.ops.attention.packing import rows_of
 from ds_toolkit.ops.attention.ulysses import SequenceShard
-from ds_toolkit.ops.loss.head_loss import Supervision
-from ds_toolkit.ops.loss.log_probabilities import log_probabilities
+from ds_toolkit.ops.loss.head_loss import Supervision, log_probabilities
 from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.tokenize.images import Pixels
 from ds_toolkit.utils import hardware
