@@ -16,11 +16,10 @@ from transformers import AutoConfig
 from ds_toolkit.checkpoints.finished import stored_record
 from ds_toolkit.checkpoints.folders import open_whole
 from ds_toolkit.checkpoints.local_paths import remove_local_paths
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.model.merging import fraction_after_rounding, unload_adapter
-from ds_toolkit.checkpoints.model.model_files import CONFIG, describe_model, unpack, write_weights
+from ds_toolkit.checkpoints.model.model_files import describe_model, unpack, write_weights
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
-from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CHOOSE_ANOTHER, CONFIG
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint, partial_path, staging
 from ds_toolkit.checkpoints.tensor_files import Outline, sync
 from ds_toolkit.config.settings import Settings

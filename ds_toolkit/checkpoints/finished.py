@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
 
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
-from ds_toolkit.checkpoints.model.model_files import CONFIG
-from ds_toolkit.checkpoints.output_folder import EVALUATION, RUN
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, EVALUATION, RUN
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
 

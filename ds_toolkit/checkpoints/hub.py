@@ -11,8 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HTTPError
 
 from ds_toolkit.checkpoints.local_paths import is_hub_name, without_local_paths
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
-from ds_toolkit.checkpoints.output_folder import MODEL_FILES, card_names, is_own_card
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, MODEL_FILES, card_names, is_own_card
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import ToolkitError, UserError, first_line
 from ds_toolkit.models.stored.files import read_model_json

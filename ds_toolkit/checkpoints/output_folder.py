@@ -17,6 +17,8 @@ CHOOSE_ANOTHER = "Choose another --output_dir."
 # How long to wait for the lock, since the ranks of a run that was just killed may still be exiting.
 _LOCK_SECONDS = 3
 
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 METRICS = "metrics.jsonl"
 RUN = "run.json"
 LOSS_CURVE = "loss.png"
@@ -27,8 +29,8 @@ RECOVERIES = ".recoveries.json"
 COMPLETIONS = "completions.jsonl"
 
 MODEL_FILES = (
-    "config.json",
-    "adapter_config.json",
+    CONFIG,
+    ADAPTER_CONFIG,
     "quantization_config.json",
     "generation_config.json",
     "tokenizer_config.json",

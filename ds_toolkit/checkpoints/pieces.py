@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ds_toolkit.checkpoints.tensor_files import Outline, write_tensors
+from ds_toolkit.checkpoints.tensor_files import write_tensor_dict
 from ds_toolkit.errors import ToolkitError
 
 
@@ -72,10 +72,7 @@ class Window:
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> dict[str, int | str]:
-    # Write the widest dtypes first, so that every tensor is aligned in the file.
-    ordered = sorted(pieces, key=lambda piece: -piece.matrix.itemsize)
-    specs = {piece.name: Outline.of(piece.matrix) for piece in ordered}
-    return write_tensors(path, specs, (piece.matrix for piece in ordered))
+    return write_tensor_dict(path, {piece.name: piece.matrix for piece in pieces})
 
 
 class _StoredPiece(NamedTuple):

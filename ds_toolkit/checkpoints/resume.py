@@ -13,9 +13,7 @@ from pathlib import Path
 import psutil
 
 from ds_toolkit.checkpoints import folders, output_folder
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
-from ds_toolkit.checkpoints.model.model_files import CONFIG
-from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, PROGRESS, RESULTS
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CHOOSE_ANOTHER, CONFIG, PROGRESS, RESULTS
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.restart import restarted_folder
@@ -179,17 +177,11 @@ def _require_folder_for_evaluation(folder: Path, written: tuple[str, ...]) -> No
 
 def _require_folder_for_training(folder: Path, request: str | None, checkpoint: Checkpoint | None) -> None:
     """Refuse a folder in which this run would overwrite an earlier run's results, logs or newer checkpoints."""
-    if (
-        checkpoint is None
-        and request
-        and (folder / output_folder.RECOVERIES).exists()
-        and not (folder / output_folder.RUN).exists()
-    ):
-        # This run is restarting after running out of memory. It may have saved its model before its final evaluation
-        # failed, and may overwrite that model.
-        return
     if checkpoint is None and request:
-        output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)
+        # An unfinished run that restarts after running out of memory may overwrite its own model, which it may have
+        # saved before its final evaluation failed.
+        if (folder / output_folder.RUN).exists() or not (folder / output_folder.RECOVERIES).exists():
+            output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)
     elif checkpoint is None or checkpoint.path.resolve().parent != folder.resolve():
         remedy = "Choose another --output_dir, or continue that run with --resume_from_checkpoint latest."
         output_folder.require_room(folder, RESULTS + PROGRESS, remedy)

@@ -116,6 +116,12 @@ class Checkpoint:
         found = world.on_every_rank(lambda: self.damage(slice(world.rank, None, world.size)))
         return next(filter(None, found), None)
 
+    def move_to(self, target: Path) -> Path:
+        """Rename the checkpoint's folder to `target`, and return that path. A folder already there is set aside."""
+        if target.exists():
+            set_aside(target)
+        return self.path.rename(target)
+
 
 @contextmanager
 def writing(what: str, folder: Path) -> Iterator[None]:
@@ -174,9 +180,7 @@ def write_checkpoint(
         files |= {str(file.relative_to(partial)): fingerprint(file) for file in metadata}
         (partial / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=2) + "\n")
         sync(*metadata, partial / MANIFEST, partial)
-        if path.exists():
-            set_aside(path)
-        partial.rename(path)
+        Checkpoint(partial).move_to(path)
         sync(path.parent)
 
     with ExitStack() as cleanup:

@@ -79,6 +79,13 @@ def write_tensors(path: Path, specs: Mapping[str, Outline], tensors: Iterable[Te
     return {"bytes": 8 + len(text) + size, "xxh3_128": digest.hexdigest()}
 
 
+def write_tensor_dict(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int | str]:
+    """Write tensors that are already in memory as a safetensors file, and return its `fingerprint`."""
+    # Write the widest dtypes first, so that every tensor is aligned in the file.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    return write_tensors(path, {name: Outline.of(tensor) for name, tensor in ordered.items()}, ordered.values())
+
+
 def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
     """Yield the bytes of a tensor cast to `dtype`, one chunk at a time."""
     for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):

@@ -20,6 +20,17 @@ from ds_toolkit.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
+# Regular expressions for the starts of warnings that a user cannot act on.
+_HIDDEN_WARNINGS = (
+    "fan_in_fan_out is set to",
+    # accelerate warns of this in a group of one CPU rank, although that rank uses every core anyway.
+    "OMP_NUM_THREADS/MKL_NUM_THREADS unset",
+    # peft warns of adapters on tied weights. ds_toolkit has its own notice for them, and `export` keeps the result.
+    "Model has `tie_word_embeddings=True` and a tied layer",
+    # peft causes this warning when it loads adapter layers of blocks that belong to other pipeline stages.
+    ".*copying from a non-meta parameter",
+)
+
 
 def init_process_group(
     backend: str, bound_gpu: torch.device | None, timeout: timedelta, spans_machines: bool = False
@@ -159,13 +170,8 @@ def quiet_libraries(is_main: bool) -> None:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning)
-    warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")
-    # accelerate warns of this in a group of one CPU rank, although that rank uses every core anyway.
-    warnings.filterwarnings("ignore", message="OMP_NUM_THREADS/MKL_NUM_THREADS unset")
-    # peft warns of adapters on tied weights. ds_toolkit has its own notice for them, and `export` keeps the result.
-    warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True` and a tied layer")
-    # peft causes this warning when it loads adapter layers of blocks that belong to other pipeline stages.
-    warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")
+    for message in _HIDDEN_WARNINGS:
+        warnings.filterwarnings("ignore", message=message)
     # transformers cannot infer a loss from GPT-2's class name, and warns that it takes the default, which is right.
     logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "`loss_type=None`" not in str(record.msg))
     # rouge-score logs its choice of tokenizer through absl, which would then turn on logging for every library.

@@ -215,9 +215,8 @@ class Job:
 
         Unless the user has set the micro-batch, `planner.budget` chooses `micro_batch_tokens`.
         """
-        settings = self.settings
-        if settings.micro_batch_tokens:
-            return settings.micro_batch_tokens
+        if self.settings.micro_batch_tokens:
+            return self.settings.micro_batch_tokens
         return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
 
     def row_sizes(self, rows: Rows) -> tuple[int, int]:

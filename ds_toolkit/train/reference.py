@@ -1,4 +1,4 @@
-"""Computing the reference model's log-probabilities once before training, and caching them on disk."""
+"""Compute the reference model's log-probabilities once before training, and cache them on disk."""
 
 import logging
 import time
@@ -62,10 +62,10 @@ class ReferencePass:
             for rows, indices, training in _lacking(job, splits, scores):
                 batches = ForwardBatches(scorer, rows, training).through(indices, self.track, "reference")
                 objective, model = scorer.task.objective, scorer.loaded
-                own = [(batch["checksums"], objective.outputs(model, model.module, batch)) for batch in batches]
-                checksums = [checksum for listed, _ in own for checksum in listed]
+                outputs = [(batch["checksums"], objective.outputs(model, model.module, batch)) for batch in batches]
+                checksums = [checksum for listed, _ in outputs for checksum in listed]
                 is_real = np.array([checksum is not None for checksum in checksums])
-                found = torch.cat([logs for _, logs in own]).cpu().numpy()[is_real]
+                found = torch.cat([logs for _, logs in outputs]).cpu().numpy()[is_real]
                 shares = world.gather((np.array(checksums)[is_real].astype(np.int64), found))
                 scores.add(*map(np.concatenate, zip(*shares, strict=True)))
             self.seconds += time.perf_counter() - started
@@ -91,21 +91,20 @@ def _lacking(
 
 
 def _cache_path(job: Job) -> Path:
-    """Return the cache file for this model, this rounding and these rows."""
+    """Return the cache file for the job's reference model, rows and floating-point arithmetic."""
     source, settings = (job.second_model or job).source, job.settings
     files = model_identity(source)
-    # Layers that the files lack are drawn from the seed.
+    # The seed initialises any layers that the files lack.
     model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
-    code = package_checksum()
-    key = Hasher.hash((model, _arithmetic(job), job.rows.fingerprint, code))
+    key = Hasher.hash((model, _arithmetic(job), job.rows.fingerprint, package_checksum()))
     return cache_folder("references") / f"{key}.npz"
 
 
 def _arithmetic(job: Job) -> dict[str, Any]:
     """Return everything that affects the rounding in the reference model's forward pass.
 
-    In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, a reference
-    that was rounded otherwise than the trained model would give rewards before anything is learnt.
+    In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, the
+    reference must be rounded like the trained model, or the rewards would differ from zero before the first step.
     """
     settings, device = job.settings, job.world.device
     facts = {"precision": settings.precision, "device": device.type, "versions": hardware.versions()}
@@ -114,7 +113,7 @@ def _arithmetic(job: Job) -> dict[str, Any]:
     return facts | {
         "tf32": settings.forwarded.get("tf32"),
         "kernels": (hardware.device_name(device), hardware.describe(device)["device_model"]),
-        # DeepSpeed casts all weights. Under autocast, those that train stay in fp32, and so do the states after them.
+        # DeepSpeed casts all weights. Under autocast, trained weights stay in fp32, as do the states they produce.
         "strategy": repr(job.strategy),
         "trained": (bool(settings.do_train), settings.values_with(Fact.TRACE)),
         # A kernel's order of summing depends on the sizes of its batch.

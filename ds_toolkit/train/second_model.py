@@ -1,9 +1,9 @@
-"""A teacher or a reference model. It only runs forward, and is spread over the devices like the trained model."""
+"""Run a teacher or a reference model: forward passes only, spread over the devices like the trained model."""
 
 import copy
 import gc
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +11,25 @@ import torch.distributed as dist
 from accelerate.utils.memory import clear_device_cache
 
 from ds_toolkit.compat.deepspeed.block_gather import gathering_by_block
-from ds_toolkit.compat.deepspeed.zero3 import outside_training, own_part
+from ds_toolkit.compat.deepspeed.zero3 import own_part
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.load.build import DTYPES
 from ds_toolkit.parallel.dispatch import place
-from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.train import verification
-from ds_toolkit.train.engine.kernels import Kernels, without_cudnn_attention
+from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.job import Job
 
 
-class SecondModel:
-    """Places a loaded model, checks it, and gives its job the context in which it runs."""
+class SecondModel(RankModel):
+    """A loaded teacher or reference model, placed on its devices and checked. It runs only within `inferring`."""
 
     def __init__(self, job: Job, model: Any) -> None:
-        self.job, self.model, self.engine, self.stage = job, model.requires_grad_(False).eval(), None, None
+        model.requires_grad_(False).eval()
+        super().__init__(job, network=model, module=model)
         strategy, device = job.strategy, job.world.device
         if strategy.shards_parameters:
-            self.engine = _sharding_engine(job, model)
+            _shard(job, model)
         elif job.placement and strategy.is_in_process:
             place(model, job.placement, job.devices)
         elif job.placement:
@@ -37,42 +37,33 @@ class SecondModel:
             # Every rank takes part in making every group.
             dims = job.dims
             groups = [[dims.rank_at(stage, replica) for stage in range(dims.pipeline)] for replica in range(dims.data)]
-            self.group = [*map(dist.new_group, groups)][dims.replica]
+            self.stage_group = [*map(dist.new_group, groups)][dims.replica]
         else:
             model.to(device)
-        job.loaded.running, self.kernels = self.running, Kernels()
-        with self.running():
+        if job.settings.precision != "fp32" and not strategy.uses_deepspeed:
+            self.autocast = partial(torch.autocast, device.type, DTYPES[job.settings.precision])
+        job.loaded.running = self.inferring
+        with self.inferring():
             verification.verify_fast_paths(job, model)
             self.kernels.choose(job, model)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        job = self.job
-        with ExitStack() as context, torch.no_grad(), without_cudnn_attention(), self.kernels.tiled():
-            if self.engine is not None:
-                context.enter_context(outside_training(self.engine))
-            if self.stage is not None:
-                context.enter_context(relay(self.stage, job.dims.pipeline_group, self.group, job.world.device))
-            if job.settings.precision != "fp32" and not job.strategy.uses_deepspeed:
-                context.enter_context(torch.autocast(job.world.device.type, DTYPES[job.settings.precision]))
-            yield
-
     def release(self) -> None:
         """Free the weights. Dropping the model would not free them, since hooks and engines still refer to it."""
-        for parameter in self.model.parameters():
+        for parameter in self.network.parameters():
             for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
         self.job.loaded.module, self.job.loaded.running = None, nullcontext
-        del self.model, self.engine, self.stage, self.kernels
+        del self.network, self.module, self.stage, self.kernels
         gc.collect()
         clear_device_cache()
 
 
-def _sharding_engine(job: Job, model: Any) -> Any:
+def _shard(job: Job, model: Any) -> None:
+    """Shard the model with ZeRO-3. The engine's hooks on the model gather its weights, so the engine is not kept."""
     import deepspeed
 
     assert job.ds_config
     config = copy.deepcopy(job.ds_config)
     config["zero_optimization"].pop("offload_optimizer", None)
     with gathering_by_block(blocks_of(model)):
-        return deepspeed.initialize(model=model, config=config)[0].eval()
+        deepspeed.initialize(model=model, config=config)[0].eval()

@@ -1,4 +1,4 @@
-"""Running the start-up checks for a job, and keeping their result. All ranks call these functions together."""
+"""Run the start-up checks for a job, and keep their result. All ranks call these functions together."""
 
 import logging
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from ds_toolkit.train.job import Job
 
 logger = logging.getLogger(__name__)
 
-# The share of tokens from which the user is told what shared prefixes would save.
+# If shared prefixes would save at least this fraction of the tokens, the user is told.
 _NOTABLE_SAVING = 0.1
 
 
@@ -71,7 +71,7 @@ def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
 
 
 def _keep(job: Job, paths: FastPaths) -> None:
-    """Make these the job's fast paths, less those that its teacher lacks. All ranks must have found the same."""
+    """Store the job's fast paths, turning off any that its teacher lacks. Refuse a run whose ranks disagree."""
     if job.task.teacher:
         paths = shared_with_teacher(passes_of(job).with_paths(paths), job.loaded.second.paths)
     verdicts = job.world.gather((paths.disabled_reasons, paths.isolation_length))

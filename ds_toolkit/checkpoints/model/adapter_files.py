@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ds_toolkit.checkpoints.model.read_back import adapter_weights, key_in_adapter
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.store import Checkpoint
-from ds_toolkit.checkpoints.tensor_files import Outline, write_tensors
+from ds_toolkit.checkpoints.tensor_files import write_tensor_dict
 from ds_toolkit.compat.transformers.stored_weights import as_peft_loads
 from ds_toolkit.models.stored import sentence
 from ds_toolkit.models.stored.adapter_state import inherited_weights
 from ds_toolkit.utils.files import replacing
 
-ADAPTER_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -83,7 +83,5 @@ def complete_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) ->
         re.sub(r"(?<=\.lora_magnitude_vector)$", ".weight", key): tensor for key, tensor in (stored | added).items()
     }
     if tensors.keys() != stored.keys():
-        # Write the widest dtypes first, so that every tensor is aligned in the file.
-        tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
         with replacing(path) as partial:
-            write_tensors(partial, {key: Outline.of(tensor) for key, tensor in tensors.items()}, tensors.values())
+            write_tensor_dict(partial, tensors)

@@ -14,21 +14,19 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ds_toolkit.checkpoints.model import adapter_files, read_back
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
 from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
-from ds_toolkit.checkpoints.model.saved_dtypes import SavedDtypes, write_config_dtype
-from ds_toolkit.checkpoints.output_folder import PROCESSOR_FILES
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
-from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensors
+from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensor_dict, write_tensors
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.heads import is_classifier
+from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32
 from ds_toolkit.models.load.build import DTYPES, base_model, is_adapter
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored import cross_encoder, sentence
 from ds_toolkit.models.stored.files import find_file
 from ds_toolkit.tokenize.prompt_format import save_as_served
 
-CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
 
@@ -78,6 +76,34 @@ def _write_processor(folder: Path, processor: Any) -> None:
 def write_generation_config(folder: Path, base: Any) -> None:
     if base.can_generate():
         base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
+class SavedDtypes:
+    """The dtype on disk of each of a model's tensors: `dtype`, or fp32 where the architecture requires it."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.dtype, self._fp32_names = dtype, kept_in_fp32(model, dtype)
+
+    def of(self, name: str, current: torch.dtype) -> torch.dtype:
+        """Return the dtype on disk for the tensor `name`, whose dtype in memory is `current`."""
+        if not current.is_floating_point:
+            return current
+        return torch.float32 if name in self._fp32_names else self.dtype
+
+
+def write_config_dtype(path: Path, dtype: torch.dtype) -> None:
+    """Set the dtype in a config.json, including the sub-configs of a composite model."""
+    name, config = str(dtype).removeprefix("torch."), json.loads(path.read_text())
+
+    def set_dtype(part: dict[str, Any]) -> None:
+        if "dtype" in part:
+            part["dtype"] = name
+        for inner in part.values():
+            if isinstance(inner, dict) and "model_type" in inner:
+                set_dtype(inner)
+
+    set_dtype(config)
+    path.write_text(json.dumps(config | {"dtype": name}, indent=2) + "\n")
 
 
 def write_weights(
@@ -148,7 +174,7 @@ def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor
     """Write the weights of a sentence-transformers head, if the model has one, to that head's files."""
     weights = {name: read(name).to(dtype) for name in filter(sentence.is_in_head, names)}
     for path, tensors in sentence.head_files(folder, weights).items():
-        write_tensors(path, {name: Outline.of(tensor) for name, tensor in tensors.items()}, iter(tensors.values()))
+        write_tensor_dict(path, tensors)
 
 
 def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:

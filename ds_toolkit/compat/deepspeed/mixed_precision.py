@@ -6,11 +6,10 @@ gradients that have been reduced: not to coalesced micro-batches, and not to wei
 autograd itself keeps each `.grad` in fp32.
 """
 
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
 from ds_toolkit.compat.patching import patch_for_good
 
@@ -21,24 +20,24 @@ def sum_gradients_in_fp32(engine: Any) -> None:
         if parameter.requires_grad:
             patch_for_good(parameter, "grad_dtype", torch.float32)
     zero = engine.optimizer
+
+    def fill_leaf(module: Any, *_: Any) -> None:
+        """Fill in zero gradients before ZeRO-3's hook on a leaf module does, which would use the weights' dtype."""
+        fill_missing_gradients(zero.leaf_parameters[module])
+
     if engine.zero_optimization_partition_weights():
         # ZeRO-3 takes the dtype of its gradient buckets and partitions from the config, so those need no patch.
-        for module, parameters in zero.leaf_parameters.items():
-            module.register_full_backward_hook(partial(_fill_missing_gradients, parameters), prepend=True)
+        for module in zero.leaf_parameters:
+            module.register_full_backward_hook(fill_leaf, prepend=True)
     else:
         _widen_zero12(zero)
 
 
-def fill_missing_gradient(parameter: Any) -> None:
-    """If the parameter has no gradient, give it a gradient of zeros in its `grad_dtype`."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
-
-
-def _fill_missing_gradients(parameters: list[nn.Parameter], *_: Any) -> None:
-    """Fill in zero gradients before ZeRO-3's hook on a leaf module does, which would use the weights' dtype."""
+def fill_missing_gradients(parameters: Iterable[Any]) -> None:
+    """Give each parameter that has no gradient a gradient of zeros, in the parameter's `grad_dtype`."""
     for parameter in parameters:
-        fill_missing_gradient(parameter)
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def _widen_zero12(zero: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
+from transformers.integrations import deepspeed as integration
 
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.private import builtin_linear
@@ -30,28 +31,22 @@ def unsharded_construction() -> AbstractContextManager[Any]:
 
     While a ZeRO-3 config object exists, transformers shards every model that it builds, even one on the meta device.
     """
-    from transformers.integrations import deepspeed
-
-    return patched(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+    return patched(integration, "_hf_deepspeed_config_weak_ref", None)
 
 
 def builds_in_shards() -> bool:
     """Return whether a ZeRO-3 config object exists, so that transformers shards the models that it builds."""
-    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-
-    return bool(is_deepspeed_zero3_enabled())
+    return bool(integration.is_deepspeed_zero3_enabled())
 
 
 def sharder() -> Callable[[list[nn.Parameter]], None] | None:
     """Return a function that shards parameters, which all ranks must call together. Return None without ZeRO-3."""
-    from transformers.integrations.deepspeed import deepspeed_config
-
     if not builds_in_shards():
         return None
     import deepspeed
 
     # DeepSpeed exposes the function only as a method of a parameter that it has sharded, so shard a dummy.
-    with deepspeed.zero.Init(config_dict_or_path=deepspeed_config()):
+    with deepspeed.zero.Init(config_dict_or_path=integration.deepspeed_config()):
         dummy: Any = nn.LayerNorm(1).weight
     return dummy.convert_to_zero_parameters  # type: ignore[no-any-return]
 

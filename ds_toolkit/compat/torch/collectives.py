@@ -66,17 +66,14 @@ def _run(name: str, synchronise: Callable[[], None], note: Callable[[Exchange], 
     synchronise()
     seconds = time.perf_counter() - started
 
+    members = dist.get_process_group_ranks(group)
     message = max(sum(tensor.nbytes for tensor in argument) for argument in tensors)
     if name in _POINT_TO_POINT:
         ends = sorted((group.rank(), values[group_index + 1]))
-        note(Exchange(f"{_members(group)} {ends}", message if name == "send" else 0, seconds))
+        note(Exchange(f"{members} {ends}", message if name == "send" else 0, seconds))
     elif group.size() > 1:
-        note(Exchange(_members(group), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))
+        note(Exchange(str(members), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))
     return result
-
-
-def _members(group: Any) -> str:
-    return str(dist.get_process_group_ranks(group))
 
 
 def _finished_work() -> Any:

@@ -51,6 +51,8 @@ declared_arguments = attrgetter("_schema.arguments")
 
 # torch's own `F.linear`, which stays available while ZeRO-3 has replaced the public name.
 builtin_linear = torch._C._nn.linear
+# Divides a whole list of tensors in a few kernel launches.
+divide_in_place = torch._foreach_div_
 # The kernels behind SDPA. Unlike SDPA, the fused ones return the log-sum-exp that their backward pass needs.
 gpu_flash_attention = torch.ops.aten._flash_attention_forward
 gpu_flash_attention_backward = torch.ops.aten._flash_attention_backward

@@ -29,7 +29,7 @@ class LibraryState:
     """
 
     def __init__(self) -> None:
-        self._states: list[dict[str, Any]] = [{}, {}, {}]
+        self._states: dict[type, dict[str, Any]] = {}
         self._deepspeed: Any = None
         self._variables: dict[str, str] = {}
 
@@ -37,12 +37,11 @@ class LibraryState:
         from accelerate.state import AcceleratorState, GradientState, PartialState
         from transformers.integrations import deepspeed
 
-        for owner, kept in zip((PartialState, AcceleratorState, GradientState), self._states, strict=True):
+        for owner in (PartialState, AcceleratorState, GradientState):
             current = dict(owner._shared_state)
             owner._shared_state.clear()
-            owner._shared_state.update(kept)
-            kept.clear()
-            kept.update(current)
+            owner._shared_state.update(self._states.get(owner, {}))
+            self._states[owner] = current
         config = deepspeed._hf_deepspeed_config_weak_ref
         deepspeed._hf_deepspeed_config_weak_ref, self._deepspeed = self._deepspeed, config
         variables = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}

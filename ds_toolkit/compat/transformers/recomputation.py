@@ -1,6 +1,6 @@
 """Adjust and inspect activation checkpointing, where transformers and torch have no public way to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,14 +28,13 @@ def is_checkpointed() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def offload_checkpoints(model: nn.Module) -> None:
+def offload_checkpoints(model: Any) -> None:
     """Make checkpointed blocks keep their inputs in host memory until the backward pass.
 
     transformers has an option for this, but it waits for the GPU at each block. On a CPU rank, that option also leaves
     the measured tensor memory unchanged.
     """
-    modules: Iterator[Any] = model.modules()
-    for module in modules:
+    for module in model.modules():
         if getattr(module, "gradient_checkpointing", False):
             options = module._gradient_checkpointing_func.keywords
             patch_for_good(module, "_gradient_checkpointing_func", partial(_checkpoint_on_host, **options))

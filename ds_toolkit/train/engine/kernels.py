@@ -61,21 +61,21 @@ class Kernels:
     def choose(self, job: Job, model: nn.Module) -> None:
         """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
         if job.settings.tiled_mlp:
-            self.disabled_reasons["tiled_mlp"] = reason = self._try_tiles(job, model)
-            if reason:
-                logger.info(f"The MLPs take all tokens at once: {reason}.")
+            self._record("tiled_mlp", self._try_tiles(job, model), "The MLPs take all tokens at once")
         if job.train is None or job.settings.do_train is False:
             return
         if job.settings.torch_compile:
             blocks = blocks_of(model)
             self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
-            self.disabled_reasons["torch_compile"] = None if blocks else NO_BLOCKS
-            if not blocks:
-                logger.info(f"Nothing is compiled: {NO_BLOCKS}.")
+            self._record("torch_compile", None if blocks else NO_BLOCKS, "Nothing is compiled")
         elif job.settings.use_liger_kernel:
-            self.disabled_reasons["liger_kernels"] = reason = self._try_liger(job, model)
-            if reason:
-                logger.info(f"Training without Liger's kernels: {reason}.")
+            self._record("liger_kernels", self._try_liger(job, model), "Training without Liger's kernels")
+
+    def _record(self, name: str, disabled_reason: str | None, notice: str) -> None:
+        """Record whether a requested kernel is on. If it is off, tell the user why, after `notice`."""
+        self.disabled_reasons[name] = disabled_reason
+        if disabled_reason:
+            logger.info(f"{notice}: {disabled_reason}.")
 
     def tiled(self) -> AbstractContextManager[None]:
         return tiled_mlps(self._mlps)

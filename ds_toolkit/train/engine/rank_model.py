@@ -6,7 +6,7 @@ Steps, evaluation and saving all work on a `RankModel`, so none of them needs th
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -17,9 +17,11 @@ from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.train.engine.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
-from ds_toolkit.train.engine.phase import Phase
 from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.train.job import Job
+
+# "passes" are a step's forward and backward passes, and "evaluation" includes sampling.
+Phase = Literal["start", "trial", "passes", "optimizer", "between steps", "evaluation"]
 
 
 @dataclass(eq=False)
@@ -33,12 +35,15 @@ class RankModel:
     # What the Trainer is given: the network, or in a pipeline the `PipelineModule` around this rank's stage.
     module: Any
     stage: Stage | None = None
+    # The process group of this replica's pipeline stages. It is needed only if `module` is not a `PipelineModule`.
+    stage_group: Any = None
     # The trainer sets the next three fields. The engine is the module in its wrapper, if any: DeepSpeed's or DDP.
+    # A teacher or a reference model has no engine and no optimizer.
     engine: Any = None
     optimizer: Any = None
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-    # What the run is doing with the model. The runner sets it during a step.
-    phase: Phase = field(default_factory=Phase)
+    # What the run is doing with the model. After an out-of-memory error, the phase decides which settings are changed.
+    phase: Phase = "start"
     kernels: Kernels = field(default_factory=Kernels)
     expert_shards: ExpertShards | None = None
 
@@ -50,12 +55,21 @@ class RankModel:
         return RankState(self.network, self.optimizer, self.job.strategy)
 
     @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        """Set the phase for the block. If the block raises, the phase stays set for the error's handler to read."""
+        earlier, self.phase = self.phase, phase
+        yield
+        self.phase = earlier
+
+    @contextmanager
     def forward_only(self) -> Iterator[None]:
         """Let the block call `network` without gradients. In a pipeline, all stages together act as the whole model."""
-        with torch.no_grad(), outside_training(self.engine), ExitStack() as relaying:
+        with torch.no_grad(), ExitStack() as context:
+            if self.engine is not None:
+                context.enter_context(outside_training(self.engine))
             if self.stage:
-                group = self.module.mpu().get_pipe_parallel_group()
-                relaying.enter_context(relay(self.stage, self.job.dims.pipeline_group, group, self.job.world.device))
+                group = self.module.mpu().get_pipe_parallel_group() if self.stage_group is None else self.stage_group
+                context.enter_context(relay(self.stage, self.job.dims.pipeline_group, group, self.job.world.device))
             yield
 
     @contextmanager

@@ -294,11 +294,10 @@ def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 def _set_scalars(shard: OptimizerShard, scalars: dict[str, float]) -> None:
-    values: dict[str, Any] = dict(scalars)
-    if "step" in values and type(shard.optimizer).__module__.startswith("torch.optim"):
+    shard.state.update(scalars)
+    if "step" in scalars and type(shard.optimizer).__module__.startswith("torch.optim"):
         # torch's optimizers increment the step in place, so each master needs a tensor of its own.
         device = shard.master.device if shard.optimizer.defaults.get("fused") else "cpu"
-        values["step"] = torch.tensor(values["step"], dtype=torch.float32, device=device)
-    elif "step" in values:
-        values["step"] = int(values["step"])
-    shard.state.update(values)
+        shard.state["step"] = torch.tensor(scalars["step"], dtype=torch.float32, device=device)
+    elif "step" in scalars:
+        shard.state["step"] = int(scalars["step"])

@@ -44,10 +44,9 @@ def set_aside_unlike_scores(job: Job) -> None:
     if job.validation is None or not evaluations:
         return
     earlier, now = state.get("scoring", {}), scoring_record(job)
-    changed = [name for name, value in now.items() if earlier.get(name, value) != value]
+    changed = [name for name, value in now.items() if name != "metric" and earlier.get(name, value) != value]
     # The log has every metric, so a new --metric_for_best_model only resets a scheduler that follows the metric.
-    changed_metric = "metric" in changed
-    changed = [name for name in changed if name != "metric"]
+    changed_metric = "metric" in earlier and earlier["metric"] != now["metric"]
     # A checkpoint without a "scoring" record, from release ed0f5b4 or older, gives only the number of rows.
     if not earlier and evaluations[-1]["eval_rows"] != len(job.validation):
         changed.append("validation rows")

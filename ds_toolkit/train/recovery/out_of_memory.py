@@ -171,7 +171,7 @@ class Recovery:
 
     @property
     def _phase(self) -> str:
-        return self._runner.phase.name if self._runner else "start"
+        return self._runner.model.phase if self._runner else "start"
 
     @property
     def _steps_done(self) -> int:

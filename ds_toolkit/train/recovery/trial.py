@@ -13,23 +13,23 @@ from ds_toolkit.train.trainer import StepTrainer
 
 def try_worst_case(trainer: StepTrainer) -> None:
     """Try the largest step, and the largest batch of each evaluation. All ranks call this together."""
-    job, phase = trainer.job, trainer.runner.phase
+    job, model = trainer.job, trainer.rank_model
     steps_left = trainer.state.max_steps - trainer.state.global_step
     # A trial would change the state of a user's own module, such as a batch norm. Sampled rows are not known yet.
     if steps_left <= WARM_UP_STEPS or not job.task.has_tokens or job.task.sampling:
         return
     gpus = [device for device in job.devices if device.type == "cuda"]
-    with torch.random.fork_rng(gpus), phase.during("trial"), trainer.meter.within_limit():
-        with phase.during("optimizer"):
+    with torch.random.fork_rng(gpus), model.during("trial"), trainer.meter.within_limit():
+        with model.during("optimizer"):
             # Allocate as much memory as the optimizer's state will take from the first step on.
             width = 0 if job.settings.optim.startswith("paged") else state_width(job.settings.optim)
             ballast = [
                 master.new_empty(int(width * master.numel()), dtype=torch.uint8)
-                for master in trainer.rank_model.state().masters_without_state()
+                for master in model.state().masters_without_state()
             ]
         for indices in StepsAhead(job, steps_left).worst(job.layout(job.token_budget(job.rows))):
             trainer.runner.rehearse(indices)
-        with phase.during("evaluation"), trainer.inferring():
+        with model.during("evaluation"), trainer.inferring():
             if job.validation is not None and (job.settings.do_eval or trainer.args.eval_strategy != "no"):
                 trainer.evaluator.try_largest(trainer.network, job.validation, bool(job.settings.predict_with_generate))
             if job.test is not None:

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.model import adapter_files, model_files
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
-from ds_toolkit.checkpoints.store import Checkpoint, set_aside, staging, write_checkpoint, writing
+from ds_toolkit.checkpoints.store import Checkpoint, staging, write_checkpoint, writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.errors import NotFiniteError, StoppedError, ToolkitError, UserError, is_shared
 from ds_toolkit.train.engine.rank_model import RankModel
@@ -193,14 +193,8 @@ class Checkpointer(CollectiveCallback):
             try:
                 return world.on_main(lambda: join(source))
             except WrongWeightsError as error:
-                kept = source.path if source is self.current else world.on_main(lambda: _move(source, rescue_path))
+                kept = source.path if source is self.current else world.on_main(lambda: source.move_to(rescue_path))
                 raise _not_saved(str(error), kept) from error
-
-
-def _move(checkpoint: Checkpoint, path: Path) -> Path:
-    if path.exists():
-        set_aside(path)
-    return checkpoint.path.rename(path)
 
 
 def _not_saved(cause: str, kept: Path) -> ToolkitError:

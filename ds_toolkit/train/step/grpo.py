@@ -133,7 +133,7 @@ class RolloutSource(StepSource):
         job, settings, rollouts = self.model.job, self.model.job.settings, self._rollouts()
         # The sampler has seeds of its own. This seed is for reward functions that draw random numbers.
         seed_step(job, state.global_step)
-        with self.model.phase.during("evaluation"), self.model.inferring(), rollouts.gathered():
+        with self.model.during("evaluation"), self.model.inferring(), rollouts.gathered():
             sampled = rollouts.sample(job.rows, indices, settings.value("num_generations"), state.global_step + 1)
         self.groups = groups = rollouts.score(sampled, state)
         completions = [completion for group in groups for completion in group.completions]

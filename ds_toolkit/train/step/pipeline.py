@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.batching.batches import Batch
 from ds_toolkit.checks.probe import Probe
-from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradient
+from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradients
 from ds_toolkit.compat.deepspeed.pipeline import (
     drop_spent_losses,
     mark_transfers_as_waiting,
@@ -58,9 +58,8 @@ class StagedModel(PipelineModule):
         return self.forward_funcs[0]
 
     def get_tied_weights_and_groups(self) -> list[tuple[nn.Parameter, Any]]:
-        for parameter, _ in self.summed:
-            # The engine would skip the all-reduce of a weight without a gradient, and the other stages would hang.
-            fill_missing_gradient(parameter)
+        # The engine would skip the all-reduce of a weight without a gradient, and the other stages would hang.
+        fill_missing_gradients(parameter for parameter, _ in self.summed)
         return self.summed
 
     def activation_checkpointing_enable(self, **options: Any) -> None:

@@ -85,8 +85,7 @@ class Progress(TrainerCallback):
 
     def require_finite(self, is_finite: bool, subject: str) -> None:
         """Raise on all ranks unless `is_finite` is true on every rank. `subject` starts the message."""
-        job = self.model.job
-        if job.world.maximum(not is_finite):
+        if self.model.job.world.maximum(not is_finite):
             advice = "Lower --learning_rate, or train without --fp16" if self.loss_scale else "Lower --learning_rate"
             raise NotFiniteError(
                 f"{subject} stopped being finite by step {self.state.global_step}, and no model was saved after that. "

@@ -88,11 +88,8 @@ class Rollouts:
 
     def _completions(self, requests: list[Group]) -> list[list[Completion]]:
         """Sample this rank's share of the completions, and all-gather them."""
-        world, sampler, local = (
-            self.job.world,
-            self.sampling.sampler(self.job.loaded.module, self.job.world.device),
-            dict[tuple[int, int], Completion](),
-        )
+        world, local = self.job.world, dict[tuple[int, int], Completion]()
+        sampler = self.sampling.sampler(self.job.loaded.module, world.device)
         share = share_of([len(request.prompt) for request in requests], len(requests[0].seeds), world.rank, world.size)
         batch_count = math.ceil(len(share) / self.job.settings.per_device_eval_batch_size)
         lengths = [len(requests[group].prompt) for group in share]

@@ -22,10 +22,10 @@ from transformers import TrainerState
 
 from ds_toolkit.batching.batches import Batch
 from ds_toolkit.batching.steps import Step
-from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradient
+from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradients
 from ds_toolkit.compat.deepspeed.zero3 import gathering_once
 from ds_toolkit.compat.deepspeed.zero_update import coalescing, discard_gradients, set_loss_scale
-from ds_toolkit.compat.torch.foreach import divide_in_place
+from ds_toolkit.compat.torch.private import divide_in_place
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.inspect.vision import vision_parameters
 from ds_toolkit.models.load.build import base_model
@@ -53,7 +53,7 @@ class StepRunner(ABC):
     """Trains a model on the steps that a `StepSource` serves."""
 
     def __init__(self, source: StepSource) -> None:
-        self.source, self.model, self.phase = source, source.model, source.model.phase
+        self.source, self.model = source, source.model
         job = self.model.job
         self.devices = job.devices
         self.loss_scale: LossScale | None = None
@@ -81,7 +81,7 @@ class StepRunner(ABC):
         step = None
         while True:
             try:
-                self.phase.name = "passes"
+                self.model.phase = "passes"
                 if step is None:
                     step = self.source.next_step(loaded, state)
                 seed_step(self.model.job, state.global_step)
@@ -97,9 +97,9 @@ class StepRunner(ABC):
                 self._make_room()
                 continue
 
-            self.phase.name = "optimizer"
+            self.model.phase = "optimizer"
             grad_norm = self.update(max_grad_norm, before_update)
-            self.phase.name = "between steps"
+            self.model.phase = "between steps"
             if scale is None or _is_finite(grad_norm):
                 break
 
@@ -237,8 +237,7 @@ class TorchRunner(StepRunner):
             self.discard_gradients()
             return grad_norm
         # In a step without images, ZeRO updates the vision tower and the projector with zero gradients. Do the same.
-        for parameter in self._trained_vision_parameters:
-            fill_missing_gradient(parameter)
+        fill_missing_gradients(self._trained_vision_parameters)
         before_update()
         # The gradients stay for the callbacks' `on_optimizer_step`. The trainer drops them afterwards.
         self.model.state().outer.step()

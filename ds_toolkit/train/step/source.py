@@ -111,5 +111,5 @@ class StepSource:
     def _evaluating(self, rounds_have_collectives: bool) -> Iterator[None]:
         """Run an evaluation's forward passes. Where possible, an error on one rank is raised on all ranks."""
         sharing_errors = self.stopping.sharing_errors(rounds_have_collectives)
-        with self.model.phase.during("evaluation"), self.model.inferring(), sharing_errors:
+        with self.model.during("evaluation"), self.model.inferring(), sharing_errors:
             yield
