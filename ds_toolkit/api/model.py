@@ -20,7 +20,6 @@ from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.api.saved_values import adapter_in_fp32, checked_save, model_in
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
-from ds_toolkit.checkpoints.model.saved_dtypes import write_config_dtype
 from ds_toolkit.checkpoints.store import Checkpoint, staging
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.defaults import with_early_stopping
@@ -272,7 +271,7 @@ class Model:
             config = self._bundle.network.config
             with swapped_data(model_in(self._bundle, self._saved_dtype)), patched(config, "dtype", config.dtype):
                 model.save_pretrained(str(folder))
-            write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
+            model_files.write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
 
     def close(self) -> None:
         """End the ranks, and with them the optimizer's state. The model keeps its weights."""

@@ -14,8 +14,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ds_toolkit.api.bundle import ModelBundle
 from ds_toolkit.checkpoints.local_paths import is_hub_name
 from ds_toolkit.checkpoints.model import adapter_files, read_back
+from ds_toolkit.checkpoints.model.model_files import SavedDtypes
 from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
-from ds_toolkit.checkpoints.model.saved_dtypes import SavedDtypes
 from ds_toolkit.compat.transformers.stored_weights import as_transformers_loads, saving_every_weight
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.inspect.fp32_tensors import name_without_adapter

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_toolkit.checkpoints.finished import stored_record
-from ds_toolkit.checkpoints.model.adapter_files import ADAPTER_CONFIG
-from ds_toolkit.checkpoints.output_folder import card_path, signed
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, card_path, signed
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.source import open_model

@@ -184,7 +184,7 @@ def _second_model(job: Job) -> Iterator[Job]:
     """Load the job's teacher or reference model for the block, yield that model's job, and free the model after."""
     assert job.second_model
     second_model = _load_second_model(job.second_model)
-    with second_model.running():
+    with second_model.inferring():
         yield second_model.job
     second_model.release()
 
