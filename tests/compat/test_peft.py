@@ -2,7 +2,6 @@
 
 import peft
 import pytest
-from peft.utils import transformers_weight_conversion
 
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.errors import UserError
@@ -21,28 +20,18 @@ def adapted_names(kind, targets):
 
 @pytest.fixture
 def old_peft(monkeypatch):
-    """Under a newer peft, imitate 0.21: its version, and its conversion, which keeps no `down_proj` as a module."""
-    if IS_OLD:
-        return
-    convert = transformers_weight_conversion._convert_peft_config_moe
-
-    def dropping_modules(config, model):
-        convert(config, model)
-        config.target_modules = {name for name in config.target_modules if not name.endswith("down_proj")}
-
-    monkeypatch.setattr(peft, "__version__", "0.21.2")
-    monkeypatch.setattr(transformers_weight_conversion, "_convert_peft_config_moe", dropping_modules)
+    if not IS_OLD:
+        monkeypatch.setattr(peft, "__version__", "0.21.2")
 
 
-@pytest.mark.parametrize("targets", DENSE_TARGETS)
-def test_old_peft_is_refused_where_it_would_drop_a_dense_layer(old_peft, targets):
-    with pytest.raises(UserError, match=r"peft 0\.21\.\d+ would leave model\.\S+_proj without LoRA.*peft>=0\.22"):
-        adapted_names("deepseek_v3", targets)
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe"])
+def test_old_peft_is_refused_on_a_mixture(old_peft, kind):
+    with pytest.raises(UserError, match=r"peft 0\.21\.\d+ can put LoRA on the wrong layers.*peft>=0\.22"):
+        adapted_names(kind, None)
 
 
-@pytest.mark.parametrize(("kind", "targets"), [("deepseek_v3", ["o_proj"]), ("qwen3_moe", None), ("llama", None)])
-def test_old_peft_is_accepted_elsewhere(old_peft, kind, targets):
-    assert adapted_names(kind, targets)
+def test_old_peft_is_accepted_on_a_dense_model(old_peft):
+    assert adapted_names("llama", None)
 
 
 @pytest.mark.skipif(IS_OLD, reason="peft 0.21 is refused")

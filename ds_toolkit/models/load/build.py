@@ -13,7 +13,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered
-from ds_toolkit.compat.peft import refuse_dropped_lora_targets
+from ds_toolkit.compat.peft import require_peft_for_experts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
 from ds_toolkit.models import four_bit
@@ -128,7 +128,7 @@ def _prepare_for_training(
     if source.adapter and not source.weights:
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
-        refuse_dropped_lora_targets(model, adapter)
+        require_peft_for_experts(model)
         with four_bit.with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
             model = get_peft_model(model, adapter)
     elif source.adapter:
@@ -147,7 +147,7 @@ def _prepare_for_training(
             gathered(embeddings, write=True),
             four_bit.with_placeholders(model, True),
         ):
-            refuse_dropped_lora_targets(model, PeftConfig.from_pretrained(source.adapter))
+            require_peft_for_experts(model)
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
             if source.head.generates and find_file(source.adapter, "generation_config.json"):

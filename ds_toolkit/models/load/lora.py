@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ds_toolkit.compat.peft import refuse_dropped_lora_targets
+from ds_toolkit.compat.peft import require_peft_for_experts
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models import four_bit
@@ -59,7 +59,7 @@ def add_lora(
         exclude_modules=frozen_pattern,
     )
     try:
-        refuse_dropped_lora_targets(model, config)
+        require_peft_for_experts(model)
         with four_bit.with_placeholders(model, linear_layers=not settings.use_dora):
             adapted = get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
     except ValueError as error:

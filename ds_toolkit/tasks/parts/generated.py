@@ -23,7 +23,7 @@ class Generated(NamedTuple):
     def of(
         cls, tokens: list[int], ends: list[int], config: Any, model_config: Any, decode: Callable[[list[int]], str]
     ) -> "Generated":
-        """Decode a sequence's new tokens. `config` is the search's generation config, and `model_config` the model's."""
+        """Decode a sequence's new tokens. `config` is the search's generation config, `model_config` the model's."""
         kept = list(takewhile(lambda token: token not in ends, tokens))
         text, room = decode(kept), config.max_new_tokens
         if config.forced_eos_token_id is not None or model_config.forced_eos_token_id is not None:
