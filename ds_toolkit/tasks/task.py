@@ -71,6 +71,11 @@ class Task(Generic[B]):
     # For a task from outside the package: a checksum of its file, so that an edit invalidates the caches.
     checksum: ClassVar[str] = ""
 
+    def __init_subclass__(cls) -> None:
+        """Freeze the subclass too. Otherwise only its fields would be frozen, and an instance could hide a trait."""
+        super().__init_subclass__()
+        dataclass(frozen=True, eq=False)(cls)
+
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
         """Compose the task for a model. The `training` records may decide something, such as a classifier's labels."""
