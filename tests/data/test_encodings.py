@@ -77,7 +77,8 @@ def test_the_flag_overrules_and_the_overview_names_what_is_not_utf8(tmp_path):
     def overview(saved_in, **flags):
         task = task_for(tiny.model("gpt2", n_positions=512), **flags)
         rows, _ = splits_of(task, train=table(tmp_path / "a.csv", [POLISH], saved_in))
-        return describe_rows(rows["train"], counts_learnt=False), task.decode(rows["train"].values("input_ids")[0])
+        text = task.encoder.decode(rows["train"].values("input_ids")[0])
+        return describe_rows(rows["train"], counts_learnt=False), text
 
     described, text = overview("cp1250")
     assert described.endswith(", read as cp1250") and text == "\n".join(POLISH)

@@ -46,7 +46,7 @@ def job_of(model, tmp_path):
 def shown(job, number=0):
     """A row as --dry_run has it, without the images' folders."""
     (row,) = job.train.take([number])
-    text = job.task.show(row).replace("<|vision_start|>", "").replace("<|vision_end|>", "")
+    text = job.task.encoder.show(row).replace("<|vision_start|>", "").replace("<|vision_end|>", "")
     for image in row["images"]:
         text = text.replace(image["path"], Path(image["path"]).name[-5:])
     return text

@@ -86,12 +86,12 @@ def shared(*pairs):
 )
 def test_what_the_model_sees(row, shown):
     task, rows = load(listed_source("rows", [row]))
-    assert task.show(rows.take([0])[0]) == shown
+    assert task.encoder.show(rows.take([0])[0]) == shown
 
 
 def test_a_call_is_learnt_where_the_template_rewrites_its_turn_and_a_weight_of_zero_is_not():
     task = task_for(MODEL)
-    task.tokenizer.chat_template = (
+    task.encoder.tokenizer.chat_template = (
         "{% for t in messages %}{{ t.role[0] }}:{{ '<think>' if loop.last and t.role == 'assistant' }}{{ t.content }}"
         "{% for call in t.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}"
         "{{ 'a:' if add_generation_prompt }}"
@@ -99,19 +99,20 @@ def test_a_call_is_learnt_where_the_template_rewrites_its_turn_and_a_weight_of_z
     calling, last = {"role": "assistant", "tool_calls": [CALL]}, {"role": "assistant", "content": "b", "weight": 0}
     row = {"messages": [*turns(("user", "q")), calling, *turns(("tool", "2")), last]}
     rows = load_splits({"train": [listed_source("rows", [row])]}, task)["train"]
-    assert task.show(rows.take([0])[0]) == 'u:q</s>a:⟦{"name": "add", "arguments": {"a": 1}}</s>⟧t:2</s>a:<think>b</s>'
+    text = task.encoder.show(rows.take([0])[0])
+    assert text == 'u:q</s>a:⟦{"name": "add", "arguments": {"a": 1}}</s>⟧t:2</s>a:<think>b</s>'
 
 
 def test_naming_one_column_of_an_instruction_keeps_the_others():
     source = listed_source("rows", [{"instruction": "q", "input": "i", "output": "a"}])
     for named in ({"source_column": "instruction"}, {"target_column": "output"}):
         task, rows = load(source, **named)
-        assert task.show(rows.take([0])[0]) == "q\ni\n⟦a</s>⟧"
+        assert task.encoder.show(rows.take([0])[0]) == "q\ni\n⟦a</s>⟧"
 
 
 def test_what_a_template_or_a_text_model_would_lose_is_refused():
     task = task_for(MODEL)
-    task.tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
+    task.encoder.tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
     for turn, phrase in (({"tool_calls": [CALL]}, "tool turns"), ({"content": [{"type": "image"}]}, "'image'")):
         row = {"messages": [*turns(("user", "q")), {"role": "assistant"} | turn]}
         with pytest.raises(UserError, match=phrase):
@@ -145,17 +146,17 @@ def test_rows_are_tokenised_once_and_again_when_anything_changes(tmp_path, monke
 def test_a_tokenizers_last_call_is_no_part_of_the_key():
     """Only the rank that tokenises would have another, and the ranks would take each other for different machines."""
     task = task_for(MODEL)
-    task.tokenizer.backend_tokenizer.enable_padding(length=8)
-    before = task.identity()
-    task.tokenise(2, text="some words")
-    assert task.identity() == before
+    task.encoder.tokenizer.backend_tokenizer.enable_padding(length=8)
+    before = task.encoder.identity()
+    task.encoder.tokenise(2, text="some words")
+    assert task.encoder.identity() == before
 
 
 def test_workers_keep_the_order_and_find_the_first_bad_row(monkeypatch):
     monkeypatch.setattr(cache, "_CHUNK_ROWS", 3)
     records = [{"text": f"row {number}"} for number in range(50)]
     task, rows = load(listed_source("rows", records), preprocessing_num_workers=3)
-    assert [{"text": task.decode(tokens)} for tokens in rows.values("input_ids")] == records
+    assert [{"text": task.encoder.decode(tokens)} for tokens in rows.values("input_ids")] == records
     records[20] = records[40] = {"text": None}
     with pytest.raises(UserError, match="row 21: 'text' is missing"):
         load(listed_source("rows", records), preprocessing_num_workers=3)

@@ -6,13 +6,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ds_toolkit.batching import collate
+from ds_toolkit.checks import packing as packing_checks
+from ds_toolkit.checks import passes as check_passes
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention import varlen as attention
 from ds_toolkit.ops.attention.varlen import kernel_obstacle, packed_attention
 from ds_toolkit.ops.loss import head_loss
-from ds_toolkit.tasks import decoder
 from tests.support import reference, tiny
-from tests.support.tasks import assert_exact, step_of, verified
+from tests.support.tasks import assert_exact, fast_paths, loss_of, step_of, verified
 
 # Of each row: its tokens, and how many of them it shares with the one before it.
 PACKED = [(1, 0), (19, 0), (4, 0), (7, 0)]
@@ -128,18 +130,18 @@ def test_which_cards_have_the_kernel(capability, dtype, width, phrase):
 def test_a_card_without_the_kernel_attends_by_row_and_says_why(kind, monkeypatch):
     monkeypatch.setattr(packing, "capability_of", lambda _device: (7, 0))
     model = tiny.model(kind)
-    task, _ = verified(model)
-    assert task.packs and "Ampere" in task.fast_paths()["packed_attention"]
-    assert_exact(task, model, tiny.token_rows(kind, 5))
-    assert_exact(task, model, tiny.tree_rows())
+    passes, _ = verified(model)
+    assert passes.model.paths.packs and "Ampere" in fast_paths(passes)["packed_attention"]
+    assert_exact(passes, model, tiny.token_rows(kind, 5))
+    assert_exact(passes, model, tiny.tree_rows())
 
 
 @pytest.mark.parametrize(
     ("kind", "phrase"), [("doge", "compute with the attention mask"), ("inkling_text", "bias"), ("umt5", "bias")]
 )
 def test_a_model_that_works_on_the_square_of_its_input_is_padded(kind, phrase):
-    task, _ = verified(tiny.model(kind))
-    assert not task.packs and phrase in task.fast_paths()["packed_rows"]
+    passes, _ = verified(tiny.model(kind))
+    assert not passes.model.paths.packs and phrase in fast_paths(passes)["packed_rows"]
 
 
 @pytest.mark.parametrize(("module", "name"), [(packing, "packed_attention"), (head_loss, "by_chunks")])
@@ -157,9 +159,10 @@ def test_a_mismatch_turns_packing_off_with_its_reason(monkeypatch):
         inputs, *rest = packing.lay_out(*rows)
         return {"input_ids": inputs["input_ids"]}, *rest
 
-    monkeypatch.setattr(decoder, "lay_out", without_positions)
-    task, _ = verified(tiny.model("gpt2"))
-    assert task.fast_paths()["packed_rows"] == "a packed row would not get its own positions"
+    for module in (collate, check_passes, packing_checks):
+        monkeypatch.setattr(module, "lay_out", without_positions)
+    passes, _ = verified(tiny.model("gpt2"))
+    assert fast_paths(passes)["packed_rows"] == "a packed row would not get its own positions"
 
 
 class ReadBacks(TorchDispatchMode):
@@ -182,10 +185,11 @@ class ReadBacks(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
 def test_a_packed_pass_reads_nothing_back(kind):
     model = tiny.model(kind)
-    task, _ = verified(model)
-    (batch,) = step_of(task, tiny.tree_rows())["micro_batches"]
+    passes, _ = verified(model)
+    (batch,) = step_of(passes, tiny.tree_rows())["micro_batches"]
+    model.train()
     with ReadBacks() as seen:
-        loss = task.compute_loss(model.train(), batch, training=True).total
+        loss = loss_of(passes, batch).total
         loss.backward()
         assert seen.names == []
         loss.item()

@@ -17,7 +17,7 @@ from ds_toolkit.ops.attention.packing import lay_out, rows_of
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.tasks.causal_lm import CausalLM
 from tests.support import reference, tiny
-from tests.support.tasks import assert_exact, gradients, verified
+from tests.support.tasks import assert_exact, collated, fast_paths, gradients, loss_of, run_checks, verified
 
 PADDED = ("m2m_100", "gemma2", "lfm2", "bloom")
 
@@ -27,29 +27,29 @@ def small_chunks(monkeypatch):
     monkeypatch.setitem(head_loss.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
 
 
-def batch_of(task, rows):
-    return task.collate([task.encode(Tokens(**row)) for row in rows])
+def batch_of(passes, rows):
+    return collated(passes, [passes.task.encoder.encode(Tokens(**row)) for row in rows])
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_loss_and_gradient_are_the_models_own(kind, smoothing):
     model = tiny.model(kind)
-    task, notices = verified(model, label_smoothing_factor=smoothing)
-    taken = {name for name, obstacle in task.fast_paths().items() if obstacle is None}
+    passes, notices = verified(model, label_smoothing_factor=smoothing)
+    taken = {name for name, obstacle in fast_paths(passes).items() if obstacle is None}
     packed = ["packed_rows", *["packed_attention", "shared_prefixes"] * (not model.config.is_encoder_decoder)]
     assert taken == {"chunked_loss", *packed * (kind not in PADDED)}
     assert len(notices) == (kind in PADDED)
-    assert_exact(task, model, tiny.token_rows(kind, 9), smoothing)
+    assert_exact(passes, model, tiny.token_rows(kind, 9), smoothing)
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_an_encoder_decoder_attends_in_padded_bands_as_on_a_gpu(kind, monkeypatch):
     monkeypatch.setitem(paired_packing.BAND_FILL, "cpu", 0.3)
     model = tiny.model(kind)
-    task, _ = verified(model)
-    assert task.packs
-    assert_exact(task, model, tiny.token_rows(kind, 13))
+    passes, _ = verified(model)
+    assert passes.model.paths.packs
+    assert_exact(passes, model, tiny.token_rows(kind, 13))
 
 
 def test_a_pack_with_as_many_source_as_target_tokens():
@@ -60,18 +60,18 @@ def test_a_pack_with_as_many_source_as_target_tokens():
 
 def test_no_bias_has_the_size_of_the_whole_pack():
     model = tiny.model("t5")
-    task, _ = verified(model)
-    batch = batch_of(task, [{"input_ids": [5] * 10, "labels": [6] * 10}] * 200)
+    passes, _ = verified(model)
+    batch = batch_of(passes, [{"input_ids": [5] * 10, "labels": [6] * 10}] * 200)
     with torch.no_grad(), TensorLedger() as ledger:
-        task.compute_loss(model, batch, training=False)
-    assert task.packs and ledger.peak_bytes(without=()) < 4 * 2000**2 / 2
+        loss_of(passes, batch, training=False)
+    assert passes.model.paths.packs and ledger.peak_bytes(without=()) < 4 * 2000**2 / 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "t5", "mbart"])
 def test_an_idle_rank_has_a_zero_gradient_for_every_parameter(kind):
     model = tiny.model(kind)
-    task, _ = verified(model)
-    loss = task.compute_loss(model, task.collate([]), training=True).total
+    passes, _ = verified(model)
+    loss = loss_of(passes, collated(passes, [])).total
     assert loss.item() == 0
     assert not gradients(model, loss).any()
 
@@ -111,9 +111,9 @@ def test_what_cannot_be_chunked_falls_back_and_stays_exact(finish):
         model.finish = lambda logits: logits + logits.cumsum(dim=1)
     else:
         model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
-    task, notices = verified(model)
-    assert "full logits" in notices[0] and task.fast_paths()["chunked_loss"] in notices[0]
-    assert_exact(task, model, tiny.token_rows("llama", 5))
+    passes, notices = verified(model)
+    assert "full logits" in notices[0] and fast_paths(passes)["chunked_loss"] in notices[0]
+    assert_exact(passes, model, tiny.token_rows("llama", 5))
 
 
 def test_a_loss_that_depends_on_the_batch_is_refused():
@@ -138,28 +138,28 @@ def test_a_model_whose_rows_affect_each_other_is_refused():
 
 def test_a_model_that_sees_the_future_is_refused():
     config = transformers.BertConfig(vocab_size=259, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
-    with torch.no_grad(), pytest.raises(UserError, match="sees later tokens"):
-        model = transformers.BertLMHeadModel(config).eval()
-        CausalLM(ModelSource(None, None, config, None, Head.CAUSAL_LM), Settings()).verify(model, torch.device("cpu"))
+    task = CausalLM.build(ModelSource(None, None, config, None, Head.CAUSAL_LM), Settings(), None)
+    with pytest.raises(UserError, match="sees later tokens"):
+        run_checks(task, transformers.BertLMHeadModel(config))
 
 
 def test_the_full_logits_never_exist(monkeypatch):
     vocabulary, length = 20_000, 1000
     monkeypatch.setitem(head_loss.CHUNK_ELEMENTS, "cpu", 20 * vocabulary)
     model = tiny.model("llama", vocab_size=vocabulary)
-    task, _ = verified(model)
-    batch = batch_of(task, [{"input_ids": [5] * (length // 10), "labels": None}] * 10)
+    passes, _ = verified(model)
+    batch = batch_of(passes, [{"input_ids": [5] * (length // 10), "labels": None}] * 10)
     with TensorLedger() as ledger:
-        task.compute_loss(model, batch, training=True).total.backward()
+        loss_of(passes, batch).total.backward()
     assert 0 < ledger.peak_bytes(without=()) < 4 * vocabulary * length / 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_under_autocast_gradients_reach_fp32_weights(dtype):
     model = tiny.model("phi")
-    task, _ = verified(model)
+    passes, _ = verified(model)
     rows = tiny.token_rows("phi", 5)
     expected = gradients(model, sum(reference.row_loss(model, row)[0] for row in rows))
     with torch.autocast("cpu", dtype):
-        loss = task.compute_loss(model, batch_of(task, rows), training=True).total
+        loss = loss_of(passes, batch_of(passes, rows)).total
     assert reference.distance(gradients(model, loss), expected) < 5e-2

@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ds_toolkit.checks.startup import check_lengths, has_noise
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.sources.readers import listed_source
@@ -16,7 +17,7 @@ from ds_toolkit.models.load.lora import add_lora
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.choose import choose_task
 from tests.support import reference, tiny
-from tests.support.tasks import assert_exact, step_of, verified
+from tests.support.tasks import assert_exact, fast_paths, loss_of, run_checks, step_of, verified
 
 SHARING = ["llama", "gpt2", "mistral", "qwen3", "mixtral", "gpt_neox", "gemma3n_text"]
 
@@ -31,8 +32,8 @@ def checked(kind):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_a_tree_has_the_loss_gradient_and_accuracy_of_its_rows(kind, smoothing):
     model, rows = tiny.model(kind), tiny.tree_rows()[:11]
-    task, _ = verified(model, label_smoothing_factor=smoothing)
-    step = assert_exact(task, model, rows, smoothing)
+    passes, _ = verified(model, label_smoothing_factor=smoothing)
+    step = assert_exact(passes, model, rows, smoothing)
     # The 12 of the system prompt; 3 + 2 + 19, 14 + 5 + 7 + 1 and 1 below it; and the two rows of 9 and 34 apart.
     assert (step["tokens"], step["computed_tokens"]) == (277, 107)
     (batch,) = step["micro_batches"]
@@ -40,12 +41,12 @@ def test_a_tree_has_the_loss_gradient_and_accuracy_of_its_rows(kind, smoothing):
 
 
 def test_a_shared_token_counts_towards_the_accuracy_of_each_row():
-    task, model = checked("llama")
+    passes, model = checked("llama")
     prompt = torch.arange(10, 22)[None]
     learnt = model.generate(prompt, max_new_tokens=4, do_sample=False, pad_token_id=0)[0].tolist()
     rows = [{"input_ids": [*learnt, last], "labels": [-100] * 12 + [*learnt[12:], last]} for last in (5, 6, 7)]
-    step = step_of(task, rows)
-    hits = task.compute_loss(model, step["micro_batches"][0], training=False).metrics["mean_token_accuracy"]
+    step = step_of(passes, rows)
+    hits = loss_of(passes, step["micro_batches"][0], training=False).metrics["mean_token_accuracy"]
     assert hits / step["items"] == pytest.approx(reference.token_accuracy(model, rows)) and hits >= 12
 
 
@@ -81,9 +82,9 @@ def test_any_tree_equals_its_rows(rows, kind, batch):
 )
 def test_a_model_that_cannot_share_trains_without(kind, changes):
     model = tiny.model(kind, **changes)
-    task, notices = verified(model, share_prefixes=True)
-    assert task.fast_paths()["shared_prefixes"] and "No prefixes are shared" in notices[-1]
-    assert not assert_exact(task, model, tiny.tree_rows()[:11])["shared_tokens"]
+    passes, notices = verified(model, share_prefixes=True)
+    assert fast_paths(passes)["shared_prefixes"] and "No prefixes are shared" in notices[-1]
+    assert not assert_exact(passes, model, tiny.tree_rows()[:11])["shared_tokens"]
 
 
 def test_a_layer_that_restarts_with_the_positions_packs_and_does_not_share():
@@ -93,26 +94,26 @@ def test_a_layer_that_restarts_with_the_positions_packs_and_does_not_share():
 
     model = tiny.model("llama")
     model.model.layers[1].register_forward_pre_hook(look_back, with_kwargs=True)
-    task, _ = verified(model)
-    assert task.packs and "own result" in task.fast_paths()["shared_prefixes"]
-    assert_exact(task, model, tiny.tree_rows()[:11])
+    passes, _ = verified(model)
+    assert passes.model.paths.packs and "own result" in fast_paths(passes)["shared_prefixes"]
+    assert_exact(passes, model, tiny.tree_rows()[:11])
 
 
 def test_a_model_that_scales_by_the_place_in_its_input_is_packed_only_short_of_that():
     model = tiny.model("llama4_text")
-    task, _ = verified(model)
-    assert_exact(task, model, [{"input_ids": [5, 6, 7, n], "labels": [5, 6, 7, n]} for n in range(9, 12)])
-    assert task.packs
-    assert_exact(task, model, tiny.token_rows("llama", 9))
-    assert "its place" in task.fast_paths()["packed_rows"]
+    passes, _ = verified(model)
+    assert_exact(passes, model, [{"input_ids": [5, 6, 7, n], "labels": [5, 6, 7, n]} for n in range(9, 12)])
+    assert passes.model.paths.packs
+    assert_exact(passes, model, tiny.token_rows("llama", 9))
+    assert "its place" in fast_paths(passes)["packed_rows"]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_row_that_switches_the_frequencies_is_computed_alone(attention):
     model = tiny.model("phi3", attn_implementation=attention)
-    task, _ = verified(model)
-    step = assert_exact(task, model, tiny.tree_rows()[:11])
-    assert task.isolation_length == 24 and len(step["micro_batches"]) == 7 + 1
+    passes, _ = verified(model)
+    step = assert_exact(passes, model, tiny.tree_rows()[:11])
+    assert passes.model.paths.isolation_length == 24 and len(step["micro_batches"]) == 7 + 1
     assert bool(step["shared_tokens"]) == (attention == "sdpa")
 
 
@@ -120,10 +121,9 @@ def test_a_classifier_is_checked_at_its_lengths_too():
     source = ModelSource("tiny", None, tiny.model("phi3").config, tiny.tokenizer(), Head.CAUSAL_LM)
     labelled = listed_source("rows", [{"text": "a", "label": "yes"}, {"text": "b", "label": "no"}])
     task = choose_task(source, Settings.of({"task": "classification"}), labelled)
+    passes = run_checks(task, transformers.AutoModelForSequenceClassification.from_config(task.source.config))
     with torch.no_grad():
-        task.verify(transformers.AutoModelForSequenceClassification.from_config(task.source.config).eval(), "cpu")
-        task.verify_lengths(60, 60)
-    assert task.isolation_length == 24
+        assert check_lengths(passes, 60, 60).isolation_length == 24
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_a_classifier_is_checked_at_its_lengths_too():
 )
 def test_noise_is_found_by_running_the_model(kind, changes, is_noisy):
     with torch.no_grad():
-        assert verified(tiny.model(kind, **changes))[0].draws_noise() == is_noisy
-        assert not verified(tiny.model(kind, **changes), share_prefixes=True)[0].draws_noise()
+        assert has_noise(verified(tiny.model(kind, **changes))[0]) == is_noisy
+        assert not has_noise(verified(tiny.model(kind, **changes), share_prefixes=True)[0])
 
 
 def test_a_new_adapters_dropout_is_noise_although_it_changes_nothing_yet():
     model = add_lora(tiny.model("llama"), ModelSettings(lora_rank=2, lora_dropout=0.1), Head.CAUSAL_LM, in_fp32=True)
-    assert verified(model)[0].draws_noise()
+    assert has_noise(verified(model)[0])

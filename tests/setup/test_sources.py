@@ -8,6 +8,7 @@ from itertools import islice
 import datasets
 import pytest
 
+from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.batching.steps import StepOrder
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
@@ -89,10 +90,11 @@ def test_splitting_trains_on_every_token_once(length):
     text = "abcdefghijklmnopqrstuvwxyz0123"[:length]
     task, rows, said = load(train=[{"text": text}], long_rows="split", max_length=8)
     pieces = rows["train"].take(range(len(rows["train"])))
-    assert task.spell([token for piece in pieces for token in piece["input_ids"]]) == f"{text}</s>" and not said
+    assert task.encoder.spell([token for piece in pieces for token in piece["input_ids"]]) == f"{text}</s>" and not said
     assert max(piece["source_size"] for piece in pieces) <= 8
-    for task.packs in (False, True):
-        assert task.spell(task.collate(pieces)["targets"].tolist()) == f"{text[1:]}</s>"
+    for packs in (False, True):
+        batch = task.collator(pieces, BatchFormat(packs))
+        assert task.encoder.spell(batch["targets"].tolist()) == f"{text[1:]}</s>"
     assert rows["train"].column("items").sum() == length
 
 
@@ -123,7 +125,7 @@ def test_cutting_and_dropping_count_what_they_lose():
 def test_documents(tmp_path, name, unit, texts):
     (tmp_path / name).write_bytes(b"ab\r\ncd\r\n\r\nef\r\n")
     task, rows, said = load(train=tmp_path / name, document_per=unit)
-    assert [task.decode(tokens) for tokens in rows["train"].values("input_ids")] == texts
+    assert [task.encoder.decode(tokens) for tokens in rows["train"].values("input_ids")] == texts
     assert ("--document_per" in said) == (name == "a.txt" and unit is None)
 
 
@@ -151,7 +153,7 @@ def test_the_cache_key_covers_the_models_config(model_folder, tmp_path):
 def test_labels_are_found_in_each_files_own_column(model_folder, tmp_path):
     files = [write_lines(tmp_path / f"{name}.jsonl", [{"text": "a", name: name}]) for name in ("label", "category")]
     job, _ = job_of(model_name_or_path=str(model_folder("bert")), train_file=[*map(str, files)])
-    assert job.task.space.names == ("category", "label") and job.train.values("labels") == [[1], [0]]
+    assert job.task.encoder.space.names == ("category", "label") and job.train.values("labels") == [[1], [0]]
 
 
 def test_packing_keeps_the_tokens_of_a_step(model_folder, tmp_path):

@@ -143,7 +143,7 @@ def test_a_trained_head_is_kept_for_rows_that_it_knows(model_folder, tmp_path):
     initial(model_folder("bert"), ROWS["pairs"]).save_pretrained(tmp_path)
     for labels in (["YES", "no"], [2, 1]):
         task = task_of(tmp_path, text_rows("text", label=labels))
-        assert not task.source.replaces_head and [task.space.indices(each) for each in labels] == [[2], [1]]
+        assert not task.source.replaces_head and [task.encoder.space.indices(each) for each in labels] == [[2], [1]]
 
 
 @pytest.mark.parametrize(

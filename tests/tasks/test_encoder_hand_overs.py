@@ -26,6 +26,7 @@ from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
 from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.tasks.choose import choose_task
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import StepContext
 from ds_toolkit.utils import notices
 from tests.support import tiny
@@ -53,13 +54,11 @@ class Run:
         self.labels = [row["labels"] for row in self.rows]
 
     def loaded(self):
-        task = self.task
-        task.model, task.device = build_model(task.source, task.settings, engine_keeps_masters=False).eval(), CPU
-        return task
+        return LoadedModel(build_model(self.task.source, self.task.settings, engine_keeps_masters=False).eval())
 
     @torch.no_grad()
     def predictions(self):
-        return self.loaded().predict(self.rows, synced_gpus=False)
+        return self.task.predictor.predict(self.loaded(), self.rows, synced_gpus=False)
 
     def embeddings(self):
         return torch.cat([torch.from_numpy(each["embeddings"]) for each in self.predictions()])
@@ -69,10 +68,11 @@ class Run:
 
     def loss(self):
         """That of all rows as one step, in two micro-batches."""
-        task = self.loaded()
-        batches = [task.collate(self.rows[:2]), task.collate(self.rows[2:])]
-        batches = task.prepare_step(batches, StepContext(World(CPU), self.table, None, torch.no_grad, None))
-        return sum(task.compute_loss(task.model, each, training=True).total for each in batches).item() / len(self.rows)
+        model, objective = self.loaded(), self.task.objective
+        batches = [self.task.collator(rows, model.batch_format) for rows in (self.rows[:2], self.rows[2:])]
+        batches = objective.prepare_step(model, batches, StepContext(World(CPU), self.table, None, torch.no_grad, None))
+        total = sum(objective.loss(model, model.module, batch, training=True).total for batch in batches)
+        return total.item() / len(self.rows)
 
 
 def assert_same(found, expected):
@@ -211,7 +211,7 @@ def test_a_reranker_keeps_its_head_and_ranks_as_the_run_does(classifier, tmp_pat
         model.save(tmp_path / "saved")
     passages = [row["passage"] for row in JUDGED]
     test = Run(tmp_path / "saved", [{"query": "abc", "passage": passage} for passage in passages], "test")
-    own = [test.task.present(each)["probabilities"]["1"] for each in test.predictions()]
+    own = [test.task.predictor.present(each)["probabilities"]["1"] for each in test.predictions()]
     ranked = CrossEncoder(str(tmp_path / "saved")).rank("abc", passages)
     assert {each["corpus_id"]: each["score"] for each in ranked} == pytest.approx(dict(enumerate(own)), abs=1e-5)
 
@@ -255,7 +255,7 @@ def test_a_published_reranker_is_trained_on(tmp_path):
 )
 def test_one_logit_is_kept_where_it_suits_the_rows(head, targets, flags, problem, names, is_replaced, classifier):
     run = Run(classifier(num_labels=1, **head), text_rows("text", count=4, **targets), **flags)
-    assert (run.task.space.problem, run.task.space.names) == (problem, names)
+    assert (run.task.encoder.space.problem, run.task.encoder.space.names) == (problem, names)
     assert run.task.source.config.num_labels == 1 + is_replaced
     assert run.task.source.replaces_head == ("so it is replaced" in run.said) == is_replaced
 
@@ -274,7 +274,7 @@ def test_labels_that_differ_in_case_are_one_class(model_folder, classifier):
     rows = text_rows("text", count=4, label=labels)
     for order in (1, -1):
         run = Run(model_folder("bert"), rows[::order])
-        assert run.task.space.names == ("negative", "positive") and run.labels == [[1], [1], [0], [0]][::order]
+        assert run.task.encoder.space.names == ("negative", "positive") and run.labels == [[1], [1], [0], [0]][::order]
         assert "negative = NEGATIVE" in run.said
     assert survey([["a", "B"], ["A"]], None, None, "").names == ("B", "a")
 
@@ -283,7 +283,8 @@ def test_labels_that_differ_in_case_are_one_class(model_folder, classifier):
     by_file = Run(
         model_folder("bert"), dataset_source("rows", class_labelled([0, 1, 2, 3], datasets.ClassLabel(names=labels)))
     )
-    assert by_file.task.space.names == tuple(labels) and by_file.labels == [[0], [1], [2], [3]] and not by_file.said
+    assert by_file.task.encoder.space.names == tuple(labels)
+    assert by_file.labels == [[0], [1], [2], [3]] and not by_file.said
 
 
 @pytest.mark.parametrize("storage", ["parquet", "arrow"])
@@ -341,8 +342,9 @@ def test_pairs_that_do_not_match_are_not_learnt_as_matches(model_folder):
 def test_the_loss_of_an_evaluation_does_not_depend_on_the_devices(model_folder):
     rows = [{"query": f"q{at}", "positive": f"p{at}"} for at in range(64)]
     run = Run(model_folder("bert"), rows, "validation", task="embedding")
+    run.task.predictor.objective = replace(run.task.objective, scale=0.0)
     for default in (8, 16):
-        run.task.settings = replace(run.task.settings, global_batch_size=default, similarity_scale=0.0)
+        run.task.encoder.settings = replace(run.task.settings, global_batch_size=default)
         assert run.scores()["loss"] == pytest.approx(math.log(32))
 
 
@@ -384,7 +386,7 @@ def test_a_text_is_cut_only_as_at_inference(task, kind, changes, length, model_f
     assert [(row["source_size"], row["tokens_cut"]) for row in run.rows] == [
         (length, (3002 - length) * (length < 3000))
     ] * 2
-    assert len(run.task.tokenizer("a" * 3000, truncation=True)["input_ids"]) == length
+    assert len(run.task.encoder.tokenizer("a" * 3000, truncation=True)["input_ids"]) == length
 
 
 def test_tokenised_rows_keep_their_closing_token(model_folder):
@@ -425,5 +427,5 @@ def test_a_resume_asks_before_it_corrects_the_negatives(model_folder, tmp_path):
     allowed = Run(folder, shared, resumed=tmp_path, allow_changes=True)
     assert "with another loss" in allowed.said
     assert not Run(folder, [{"query": name, "positive": name * 2} for name in "abc"], resumed=tmp_path).said
-    allowed.task.tokenizer.save_pretrained(tmp_path)
+    allowed.task.encoder.tokenizer.save_pretrained(tmp_path)
     assert not Run(folder, shared, resumed=tmp_path).said

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.errors import UserError
@@ -21,9 +22,9 @@ CLOSED = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>\n{% endfor
 
 def encode(fields, kind="gpt2", template=None, needs_targets=True, **values):
     task = task_for(tiny.model(kind), **values)
-    task.tokenizer.chat_template = template
-    row = task.encode(recognise(fields, task.settings, "rows", needs_targets).example(fields))
-    seen, learnt = (task.tokenizer.decode([t for t in row[key] if t >= 0]) for key in ("input_ids", "labels"))
+    task.encoder.tokenizer.chat_template = template
+    row = task.encoder.encode(recognise(fields, task.settings, "rows", needs_targets).example(fields))
+    seen, learnt = (task.encoder.tokenizer.decode([t for t in row[key] if t >= 0]) for key in ("input_ids", "labels"))
     return seen, learnt, row
 
 
@@ -45,7 +46,7 @@ def test_only_the_answer_and_the_end_token_are_learnt(fields, seen, learnt):
 def test_the_end_token_keeps_its_label_when_it_also_pads():
     task = task_for(tiny.model("gpt2", pad_token_id=tiny.END))
     shape = recognise({"text": ""}, task.settings, "rows", True)
-    batch = task.collate([task.encode(shape.example({"text": text})) for text in ("a", "abcd")])
+    batch = task.collator([task.encoder.encode(shape.example({"text": text})) for text in ("a", "abcd")], BatchFormat())
     assert (batch["targets"] == tiny.END).sum() == 2 and len(batch["targets"]) == 5
 
 

@@ -93,12 +93,12 @@ def test_by_default_a_prompt_is_whole_up_to_the_positions_that_its_completion_le
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {"max_position_embeddings": 2**17}), ("mamba", {})])
-def test_the_fullest_rows_are_sized_by_the_prompts_and_not_by_the_positions(kind, changes):
+def test_the_worst_case_rows_are_sized_by_the_prompts_and_not_by_the_positions(kind, changes):
     task = task_with(tiny.model(kind, **changes))
     rows = splits_of(task, train=[{"prompt": "a" * 3000}, {"prompt": "b"}])[0]["train"]
-    assert task.fullest_rows(rows, 2).longest()[0] == 3000 + 512
+    assert task.sampling.worst_case_rows(rows, 2).longest()[0] == 3000 + 512
     without_data = replace(rows, table=rows.table.select_columns(["source_size", "target_size", "items"]))
-    assert task.fullest_rows(without_data, 2).longest()[0] == task.usual_length == 2048 + 512
+    assert task.sampling.worst_case_rows(without_data, 2).longest()[0] == task.encoder.usual_length == 2048 + 512
 
 
 @pytest.mark.parametrize("split", ["train", "validation"])
@@ -124,9 +124,9 @@ def test_a_rows_tools_are_in_its_prompt_or_it_is_refused(row):
 @pytest.mark.parametrize("is_truncated", [False, True])
 def test_a_reward_sees_special_tokens_but_for_the_end_and_padding(is_truncated):
     task = task_with()
-    task.tokenizer.pad_token = "<pad>"
-    tokens = task.tokenizer("a<s>b<pad>c" if is_truncated else "a<s>b<pad>c</s>")["input_ids"]
-    assert tiny.START in tokens and task.text_of(Completion(tokens, is_truncated, 0.0, 0.0)) == "a<s>bc"
+    task.encoder.tokenizer.pad_token = "<pad>"
+    tokens = task.encoder.tokenizer("a<s>b<pad>c" if is_truncated else "a<s>b<pad>c</s>")["input_ids"]
+    assert tiny.START in tokens and task.sampling.text_of(Completion(tokens, is_truncated, 0.0, 0.0)) == "a<s>bc"
 
 
 def test_other_answers_make_another_run():
@@ -312,7 +312,7 @@ def test_a_reward_model_gets_the_tokens_of_its_training(row, flags, tmp_path):
     tokenizer.chat_template = "{{ mode }}" + tiny.TEMPLATE
     training = task_for(tiny.model("llama"), tokenizer, task="reward", do_train=True, **flags)
     (pair,) = splits_of(training, train=[row | {"chosen": "Yo", "rejected": "No"}])[0]["train"].take([0])
-    judge = RewardModel(saved_judge(tmp_path, training.tokenizer, training.source.config), Settings.of({}))
+    judge = RewardModel(saved_judge(tmp_path, training.encoder.tokenizer, training.source.config), Settings.of({}))
     # The policy may be prompted otherwise than the reward model was.
     for own in [{}, flags, *[{"apply_chat_template": True}] * (row != {"prompt": "Hi"})]:
         assert judge._tokens(record_of(row, **own), "Yo") == pair["input_ids"][: pair["branches"][0]]

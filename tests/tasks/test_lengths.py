@@ -57,34 +57,36 @@ def test_a_row_past_the_positions_is_left_out_and_over_a_tenth_are_refused():
 @pytest.mark.parametrize("split", ["test", "validation"])
 def test_no_prompt_loses_its_question_or_its_start(values, split):
     cuts = {"long_rows": "cut"} if split == "validation" else {}
-    task, _ = verified(tiny.model("llama"), predict_with_generate=True, **values, **cuts)
+    task = verified(tiny.model("llama"), predict_with_generate=True, **values, **cuts)[0].task
     records = [{"question": f"Read: {'x' * 300} {question}", "answer": "A"} for question in ("who?", "how?")]
     rows, said = rows_of(task, [*records, SHORT], split)
-    prompts = [task.spell(task._prompt_of(row)[0]) for row in rows]
+    prompts = [task.encoder.spell(task.generator._prompt_of(row)[0]) for row in rows]
     assert [(each[:5], each[-5:]) for each in prompts] == [("Read:", "who?\n"), ("Read:", "how?\n"), ("Q\n", "Q\n")]
     assert len(prompts[0]) == values.get("max_length", 64) and "Of 2 long prompts" in said
 
 
 def test_a_prompt_is_not_cut_to_make_room_for_its_answer():
-    task, _ = verified(model := tiny.model("gpt2"))
+    passes, _ = verified(model := tiny.model("gpt2"))
+    task = passes.task
     (row,), said = rows_of(task, [{"question": "x" * 119}], "test")
     with torch.no_grad():
-        (answer,) = task.predict([row], synced_gpus=False)
+        (answer,) = task.predictor.predict(passes.model, [row], synced_gpus=False)
         expected = model.generate(torch.tensor([row["input_ids"]]), max_new_tokens=8, pad_token_id=tiny.END)
-    assert task.present(answer)["prediction"] == task.decode(expected[0, 120:].tolist()).strip() and not said
+    text = task.encoder.decode(expected[0, 120:].tolist()).strip()
+    assert task.predictor.present(answer)["prediction"] == text and not said
 
 
 def test_the_length_that_packing_sets_cuts_no_prompt():
     task = task_with(tiny.tokenizer(), positions=8192)
     (row,), _ = rows_of(task, [asking(3000)], "test")
-    task.settings = task.settings.updated({"max_length": 2048})
-    assert task._prompt_of(row)[0] == row["input_ids"][:3005]
+    task.encoder.settings = task.generator.settings = task.settings.updated({"max_length": 2048})
+    assert task.generator._prompt_of(row)[0] == row["input_ids"][:3005]
 
 
 def test_generation_has_room_for_the_longest_answer():
     task = task_with(tiny.tokenizer(), predict_with_generate=True)
     rows_of(task, [SHORT, asking(1, "y" * 400)], "validation")
-    assert task.max_new_tokens == 401
+    assert task.generator.max_new_tokens == 401
 
 
 def test_a_target_is_whole_and_one_that_is_cut_never_ends():
@@ -104,7 +106,7 @@ def test_an_encoder_decoder_cuts_a_source_and_leaves_out_a_target_past_its_posit
 def test_a_source_that_is_cut_keeps_the_question_after_its_context():
     task = task_with(tiny.tokenizer(True), "t5")
     (row,), _ = rows_of(task, [{"context": "Once " + "x" * 900, "question": "who?", "answer": "A"}])
-    text = task.spell(row["input_ids"])
+    text = task.encoder.spell(row["input_ids"])
     assert row["source_size"] == 512 and text.startswith("Once") and text.endswith("\nwho?</s>")
 
 

@@ -4,6 +4,7 @@ A task is verified on the CPU, since its checks read values. Its step then runs 
 terms, the loss and the backward pass. Kernels are not run, and an operator of our own counts as one kernel.
 """
 
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -11,7 +12,9 @@ import pytest
 import torch
 from accelerate.utils import send_to_device
 
+from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.batching.steps import StepBuilder
+from ds_toolkit.checks.module import checked_loss
 from ds_toolkit.config import defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
@@ -21,8 +24,10 @@ from ds_toolkit.models.load.build import build_model
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.module import ModuleTask
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import StepContext
-from ds_toolkit.tasks.registry import registered_tasks
+from ds_toolkit.tasks.registry import built_in_tasks
+from ds_toolkit.train.verification import verify_fast_paths
 from ds_toolkit.utils.hardware import CPU
 from tests.support import encoders, grpo, preferences, tiny, vision
 from tests.support.fake_cuda import GPU, fake_gpu, gradients, move
@@ -74,15 +79,15 @@ def verified_job(flags, rows, folder):
     flags = flags | {"train_file": [str(write_lines(folder / "rows.jsonl", rows))], "global_batch_size": len(rows)}
     settings = defaults.complete(Settings.of(flags | {"per_device_train_batch_size": 1}), trains=True)
     job = build_job(settings, PRESETS["single"], World(CPU))
-    for task in filter(None, (job.task.frozen, job.task)):
-        task.running = torch.no_grad
-        model = build_model(task.source, task.settings, engine_keeps_masters=False)
+    for owner in filter(None, (job.second_model, job)):
+        owner.loaded.running = torch.no_grad
+        model = build_model(owner.source, owner.task.settings, engine_keeps_masters=False)
         with torch.no_grad():
-            task.verify(model.eval(), CPU)
-    if (references := job.task.references) is not None:
-        checksums = np.concatenate([each.column("checksum") for each in job.task.scored_rows(job.rows)])
+            verify_fast_paths(owner, model.eval())
+    if (references := job.task.objective.references) is not None:
+        checksums = np.concatenate([table.column("checksum") for table in job.task.objective.scored_rows(job.rows)])
         references.add(checksums, np.zeros((len(checksums), references.scores.shape[1])))
-    return job.as_trained()
+    return job.with_training_rows()
 
 
 def with_rollout_terms(batch):
@@ -94,23 +99,23 @@ def with_rollout_terms(batch):
 
 def run_step(job, capability, dtype):
     """Run a step of all rows, and then an idle rank's batch, as the engine does."""
-    task, indices = job.task, np.arange(len(job.rows))
+    task, loaded, indices = job.task, job.loaded, np.arange(len(job.rows))
     layout = job.layout(2 * job.token_budget(job.rows))
 
     def batches_of(rows):
-        return StepBuilder(rows, task.collate, lambda: layout, 0)[indices]["micro_batches"]
+        return StepBuilder(rows, job.collate, lambda: layout, 0)[indices]["micro_batches"]
 
-    batches = [*batches_of(job.rows), task.collate([])]
+    batches = [*batches_of(job.rows), job.collate([])]
     if task.name == "grpo":
         batches = [with_rollout_terms(batch) for batch in batches[:-1]]
     with fake_gpu(capability):
-        for each in filter(None, (task.frozen, task)):
-            move(each.model, dtype)
-            each.device = GPU
-        trained = [parameter for parameter in task.model.train().parameters() if parameter.requires_grad]
-        most_reached = 0
-        for batch in task.prepare_step(batches, StepContext(World(GPU), job.rows, indices, torch.no_grad, batches_of)):
-            loss = task.compute_loss(task.model, send_to_device(batch, GPU), training=True)
+        for owner in filter(None, (job.second_model, job)):
+            move(owner.loaded.module, dtype)
+            owner.loaded.device = GPU
+        trained = [parameter for parameter in loaded.module.train().parameters() if parameter.requires_grad]
+        most_reached, context = 0, StepContext(World(GPU), job.rows, indices, torch.no_grad, batches_of)
+        for batch in task.objective.prepare_step(loaded, batches, context):
+            loss = task.objective.loss(loaded, loaded.module, send_to_device(batch, GPU), training=True)
             found = [gradient for gradient in gradients(loss.total, trained) if gradient is not None]
             most_reached = max(most_reached, len(found))
             results = chain([loss.total], loss.metrics.values(), loss.counts.values(), found)
@@ -119,8 +124,7 @@ def run_step(job, capability, dtype):
 
 
 def test_every_task_has_a_case():
-    own = {name for name, task in registered_tasks().items() if task.__module__.startswith("ds_toolkit.")}
-    assert {name.split()[0] for name in CASES} == own
+    assert {name.split()[0] for name in CASES} == built_in_tasks().keys()
 
 
 @pytest.mark.parametrize("card", [AMPERE, exhaustive(TURING)], ids=["ampere", "turing"])
@@ -138,15 +142,15 @@ def test_a_step_with_images(tmp_path):
 def test_a_step_of_a_plain_module():
     """Its loss is a module with a tensor of its own."""
     model, loss = torch.nn.Linear(4, 2), torch.nn.BCEWithLogitsLoss(pos_weight=torch.ones(2))
-    task = ModuleTask(model, loss, {}, Settings())
     columns = (torch.randn(ROWS, 4), torch.rand(ROWS, 2))
     rows = ExampleRows.of(Examples(columns, ROWS, True, None, None, None), "rows")
-    task.probe(rows, CPU)
-    batch = task.collate(rows.take(range(ROWS)))
+    items = rows.take(range(ROWS))
+    task = ModuleTask.of(model, checked_loss(model, loss, rows, CPU), items[0], {}, Settings())
+    batch = task.collator(items, BatchFormat())
     with fake_gpu(AMPERE[0]):
         move(model, torch.bfloat16)
-        task.device = task.loss_device = GPU
-        total = task.compute_loss(model, send_to_device(batch, GPU), training=True).total
+        objective = replace(task.objective, device=GPU)
+        total = objective.loss(LoadedModel(model, GPU), model, send_to_device(batch, GPU), training=True).total
         assert [gradient.device for gradient in gradients(total, list(model.parameters()))] == [GPU, GPU]
 
 

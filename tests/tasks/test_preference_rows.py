@@ -147,8 +147,8 @@ def test_pairs_that_nothing_tells_apart_are_left_out_and_counted(load, task):
 
 
 def test_pairs_that_differ_from_their_first_token_are_scheduled():
-    task, _ = verified(tiny.model("llama"), task="simpo")
-    step = step_of(task, [{"chosen": "ab", "rejected": "cde"}, {"chosen": "fg", "rejected": "hi"}])
+    passes, _ = verified(tiny.model("llama"), task="simpo")
+    step = step_of(passes, [{"chosen": "ab", "rejected": "cde"}, {"chosen": "fg", "rejected": "hi"}])
     (batch,) = step["micro_batches"]
     # With their end tokens, and nothing shared.
     assert batch["inputs"]["input_ids"].numel() == 13

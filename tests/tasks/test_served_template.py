@@ -27,7 +27,7 @@ def trained(tokenizer, records, folder, **values):
     task = task_with(tokenizer, **values)
     (row, *_), _ = rows_of(task, records)
     save_as_served(tokenizer, folder)
-    return task.spell(row["input_ids"][: row["prompt_size"]]), AutoTokenizer.from_pretrained(folder)
+    return task.encoder.spell(row["input_ids"][: row["prompt_size"]]), AutoTokenizer.from_pretrained(folder)
 
 
 def served(tokenizer, *turns):
@@ -122,7 +122,7 @@ def test_a_model_of_plain_prompts_gets_chats_as_its_server_writes_them(template,
     values = {"apply_chat_template": False, "source_prefix": "Sort: "}
     prompt, _ = trained(instruct(template), [ASKED], tmp_path, **values)
     task = task_with(AutoTokenizer.from_pretrained(tmp_path), do_train=False)
-    assert task.spell(rows_of(task, [{"messages": [turn("user", "Q")]}], "test")[0][0]["input_ids"]) == prompt
+    assert task.encoder.spell(rows_of(task, [{"messages": [turn("user", "Q")]}], "test")[0][0]["input_ids"]) == prompt
     pairs = [{"prompt": [turn("user", "Q")], "chosen": [turn("assistant", "A")], "rejected": [turn("assistant", "B")]}]
     found, saved = trained(AutoTokenizer.from_pretrained(tmp_path), pairs, tmp_path / "dpo", task="dpo")
     assert found == served(saved) == prompt
@@ -171,6 +171,8 @@ def test_every_public_template_takes_the_defaults():
             continue
         assert PromptFormat.kept_by(tokenizer).prompt_kind == "chat"
         tokenizer.chat_template = PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
-        assert task.spell(rows[0]["input_ids"][: rows[0]["prompt_size"]]) in prompts(tokenizer, [turn("user", "Q")])
+        assert task.encoder.spell(rows[0]["input_ids"][: rows[0]["prompt_size"]]) in prompts(
+            tokenizer, [turn("user", "Q")]
+        )
     print(f"{len(TEMPLATES) - len(refused)} of {len(TEMPLATES)} take a system prompt; not: {refused}")
     assert len(refused) < len(TEMPLATES) / 10

@@ -89,13 +89,13 @@ def test_a_turn_never_becomes_a_delimiter_and_decodes_to_its_text(name):
     tokenizer, generator = TOKENIZERS[name](), random.Random(0)
     task = task_with(tokenizer)
     chats = [random_chat(generator, list(control_tokens(tokenizer))) for _ in range(30)]
-    require_text_kept(tokenizer, lambda chat: task.encode(Chat(chat))["input_ids"], chats)
+    require_text_kept(tokenizer, lambda chat: task.encoder.encode(Chat(chat))["input_ids"], chats)
     rows, said = rows_of(task, [{"messages": chat} for chat in chats])
     spelling = [any(token in each["content"] for each in chat for token in control_tokens(tokenizer)) for chat in chats]
     assert f"spelt out in {sum(spelling)} rows" in said
     for chat, row in zip(chats, rows, strict=True):
         assert row["reference"] == chat[-1]["content"]
-        assert sum(label in task.stop_tokens for label in row["labels"]) == len(chat) // 2
+        assert sum(label in task.encoder.stop_tokens for label in row["labels"]) == len(chat) // 2
 
 
 @pytest.mark.exhaustive
@@ -124,7 +124,7 @@ def test_an_added_token_is_meant_where_it_is_spelt():
 def test_a_plain_answer_is_not_taught_to_stop_in_its_middle(kind):
     task = task_with(tiny.tokenizer(appends_end=kind == "t5"), kind)
     (row,), said = rows_of(task, [{"question": "Q", "answer": "use <s>x</s> here</s>\n"}])
-    assert row["labels"].count(tiny.END) == 1 and task.spell(row["labels"]) == "use <s>x</s> here</s>"
+    assert row["labels"].count(tiny.END) == 1 and task.encoder.spell(row["labels"]) == "use <s>x</s> here</s>"
     assert "spelt out in 1 row" in said
 
 
@@ -153,7 +153,7 @@ def test_a_chat_has_the_same_tokens_however_it_is_stored(name):
         # A chat's tokens go on to the line break after its last turn, which is not learnt.
         assert row["input_ids"][: len(expected)] == expected, record
         assert len(row["input_ids"]) - len(expected) <= ("question" in record), record
-        assert expected[-1] in task.stop_tokens
+        assert expected[-1] in task.encoder.stop_tokens
 
 
 def test_a_text_that_has_its_start_token_gets_no_second():
