@@ -1,1 +1,1 @@
-"""The Python interface: `Model` and `generate`, and the ranks that work for them."""
+"""The Python interface: `Model`, `generate`, and the worker ranks that run their calls."""

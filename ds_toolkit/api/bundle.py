@@ -1,4 +1,4 @@
-"""The caller's model and data, in the form in which the ranks get them."""
+"""Convert the caller's model and data into the form that is sent to the ranks."""
 
 import os
 import warnings
@@ -32,10 +32,10 @@ class ModelBundle:
 
     network: Any
     tokenizer: Any = None
-    # Of a SentenceTransformer, what follows its encoder.
+    # For a SentenceTransformer, the layers that follow its encoder.
     layers: nn.Sequential | None = None
     recipe: SentenceRecipe | None = None
-    # With a loss, the network is a plain module, whatever its class.
+    # If there is a loss, the network is treated as a plain module, whatever its class.
     loss: Callable[[Any, Any], Any] | None = None
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
     targets: str | Sequence[str] | None = None
@@ -48,7 +48,7 @@ class ModelBundle:
         return bool(getattr(self.network, "peft_config", None))
 
     def tensors(self) -> dict[str, Tensor]:
-        """The model's tensors, by their names in a checkpoint."""
+        """Return the model's tensors, keyed by the names that they have in a checkpoint."""
         tensors = dict(self.network.state_dict(keep_vars=True))
         if self.layers is not None:
             path = next(path for path, module in self.network.named_modules() if module is base_model(self.network))
@@ -56,7 +56,7 @@ class ModelBundle:
         return tensors
 
     def digest(self) -> str:
-        """A checksum of the tensors' values."""
+        """Return a checksum of the tensors' values."""
         digest = xxhash.xxh3_128()
         for tensor in self.tensors().values():
             digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
@@ -64,6 +64,7 @@ class ModelBundle:
 
     @notices.shown(warnings.warn)
     def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
+        """Convert the data given to `fit`, `evaluate` or `predict`. A plain module gets `Examples`, others sources."""
         name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
             raise UserError(
@@ -75,11 +76,11 @@ class ModelBundle:
             return self._examples(columns_of_records(source), None, name) if self.loss else [source]
         if self.loss:
             return self._examples(content, targets, name)
-        # A list of strings is a list of texts.
+        # Only path objects in a list name files. Strings in a list are texts.
         if (
             isinstance(content, list)
             and content
-            and all(isinstance(each, os.PathLike) for each in content)
+            and all(isinstance(item, os.PathLike) for item in content)
             and targets is None
         ):
             return [file_source(os.path.abspath(path), name, reading, split) for path in content]
@@ -133,6 +134,7 @@ def _records(content: Any, targets: Any, name: str, reading: Reading) -> Source:
 
 
 def _plain(value: Any) -> Any:
+    """Convert tensors and NumPy values to Python lists and numbers, inside mappings too."""
     if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
+        return {str(name): _plain(item) for name, item in value.items()}
     return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value

@@ -1,4 +1,4 @@
-"""A caller's `TrainerCallback`s. Each rank runs its own copy, as under the Trainer."""
+"""Run the caller's `TrainerCallback`s. Each rank runs its own copy, as under the Trainer."""
 
 import logging
 import pickle
@@ -17,33 +17,37 @@ _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should
 
 
 class _SharedControl(TrainerHook):
-    """Makes one rank's request that of all. A rank that stopped or saved alone would leave the others waiting."""
+    """Applies any rank's request to stop, save, evaluate or log on all ranks.
+
+    A rank that stopped or saved alone would leave the other ranks waiting in a collective.
+    """
 
     def _share(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        everyone = self.trainer.job.world.gather([bool(getattr(control, name)) for name in _REQUESTS])
-        vars(control).update(zip(_REQUESTS, map(any, zip(*everyone, strict=True)), strict=True))
+        rank_requests = self.trainer.job.world.gather([bool(getattr(control, name)) for name in _REQUESTS])
+        vars(control).update(zip(_REQUESTS, map(any, zip(*rank_requests, strict=True)), strict=True))
 
     on_train_begin = on_step_end = on_epoch_end = on_log = on_evaluate = on_save = _share
 
 
 @contextmanager
 def calling_back(trainer: StepTrainer, callbacks: Sequence[TrainerCallback]) -> Iterator[None]:
+    """Add the callbacks to the trainer for the duration of the block."""
     added = [*callbacks, _SharedControl(trainer)] if callbacks else []
-    # Not `add_callback`, which warns of two callbacks of one class.
+    # `add_callback` is avoided, because it warns about two callbacks of the same class.
     trainer.callback_handler.callbacks += added
     try:
         yield
     finally:
-        kept = trainer.callback_handler.callbacks
-        kept[:] = [each for each in kept if not any(each is own for own in added)]
+        current = trainer.callback_handler.callbacks
+        current[:] = [callback for callback in current if not any(callback is other for other in added)]
 
 
 def attributes_of(callback: TrainerCallback, trainer: StepTrainer) -> dict[str, Any]:
-    """What a rank's copy has recorded, for the caller's own object."""
+    """Return the picklable attributes of a rank's copy of a callback, to be set on the caller's original."""
     attributes = {}
     for name, value in vars(callback).items():
         if value is not None and any(
-            value is each for each in (trainer.model, trainer.optimizer, trainer.lr_scheduler)
+            value is part for part in (trainer.model, trainer.optimizer, trainer.lr_scheduler)
         ):
             continue
         try:

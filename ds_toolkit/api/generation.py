@@ -1,4 +1,4 @@
-"""`ds-toolkit generate`, from Python."""
+"""The Python equivalent of `ds-toolkit generate`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ def generate(
 ) -> list[dict[str, Any]]:
     """Generate text, and return each prompt's row with its `output` and `finish_reason`.
 
-    `flags` are those of the command, such as `devices=2`.
+    `flags` are the flags of `ds-toolkit generate`, such as `devices=2`.
 
-    With an `output_file`, the rows are written there as well, and an interrupted call goes on where it stopped.
+    With an `output_file`, the rows are also written to that file, and repeating an interrupted call resumes it.
     """
     request, settings = read_request(flags | {"model_name_or_path": model_name_or_path})
     source = None
     if prompts is not None:
         listed = [prompts] if isinstance(prompts, str) else prompts
-        source = listed_source("The prompts", [{"prompt": each} if isinstance(each, str) else each for each in listed])
+        source = listed_source("The prompts", [{"prompt": item} if isinstance(item, str) else item for item in listed])
     with closing(WorkerPool(settings.devices)) as pool:
         return list(pool.call("generate", settings, request, source, pool.scratch, verbose))

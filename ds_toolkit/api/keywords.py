@@ -1,4 +1,4 @@
-"""Refusing a keyword that `Model` or one of its methods does not have, and naming the one that was meant."""
+"""Refuse a keyword that `Model` or one of its methods does not take, and suggest the intended keyword."""
 
 import functools
 import inspect
@@ -20,34 +20,34 @@ def keywords_of(method: Callable[..., object]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
-def refuse_arguments_of_fit(flags: Iterable[str], of_fit: Collection[str]) -> None:
-    """Refuse the keywords of `Model` that mean something which only `fit` takes."""
+def refuse_arguments_of_fit(flags: Iterable[str], fit_keywords: Collection[str]) -> None:
+    """Refuse a keyword given to `Model` that is an argument of `fit`, or a synonym of such an argument."""
     for name in flags:
         if name in KNOWN or synonym(name, _MODEL_FLAGS):
             continue
-        if meant := name if name in of_fit else synonym(name, of_fit):
+        if meant := name if name in fit_keywords else synonym(name, fit_keywords):
             raise UserError(f"`Model` has no setting {name!r}. Give `{meant}` to `fit`.")
 
 
 def with_checked_keywords(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Make a method of `Model` answer an unknown keyword with a `UserError`."""
-    own = keywords_of(method)
-    # Without training, a batch is one of evaluation.
-    flags = _MODEL_FLAGS if "batch_size" in own else _MODEL_FLAGS - {"global_batch_size"}
+    """Make a method of `Model` raise a `UserError` for an unknown keyword."""
+    accepted = keywords_of(method)
+    # For `evaluate` and `predict`, "batch_size" should suggest the evaluation batch size, not the global one.
+    flags = _MODEL_FLAGS if "batch_size" in accepted else _MODEL_FLAGS - {"global_batch_size"}
 
     @functools.wraps(method)
     def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         for name in keywords:
-            if name not in own:
-                raise UserError(f"`{method.__name__}` has no argument {name!r}.{_advice(name, own, flags)}")
+            if name not in accepted:
+                raise UserError(f"`{method.__name__}` has no argument {name!r}.{_advice(name, accepted, flags)}")
         return method(*arguments, **keywords)
 
     return checked
 
 
-def _advice(name: str, own: Collection[str], flags: Collection[str]) -> str:
-    if meant := guess(name, own):
+def _advice(name: str, accepted: Collection[str], flags: Collection[str]) -> str:
+    if meant := guess(name, accepted):
         return meant
     if flag := name if name in flags else synonym(name, flags):
         return f" Give `{flag}` to `Model`."
-    return f" It takes {', '.join(own)}."
+    return f" It takes {', '.join(accepted)}."

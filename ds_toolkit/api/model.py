@@ -1,4 +1,4 @@
-"""`fit`, `evaluate`, `predict` and `save`, for a model that the caller has in memory."""
+"""`Model`, which offers `fit`, `evaluate`, `predict` and `save` for a model that the caller has in memory."""
 
 import copy
 import logging
@@ -50,27 +50,33 @@ from ds_toolkit.utils.swapped_data import swapped_data
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 32
-# The flags that an argument of `fit` sets for later calls too.
-_KEPT = ("learning_rate", "global_batch_size")
+# When an argument of `fit` sets one of these flags, the value also applies to later calls.
+_PERSISTENT_FLAGS = ("learning_rate", "global_batch_size")
 _LORA_FLAGS = ("use_peft", *LORA_FLAGS)
-_FOR_TRAINING = {"resume_from_checkpoint", "load_best_model_at_end", "early_stopping_patience", "metric_for_best_model"}
+_TRAINING_FLAGS = {
+    "resume_from_checkpoint",
+    "load_best_model_at_end",
+    "early_stopping_patience",
+    "metric_for_best_model",
+}
 
 
 class History(dict[str, list[float]]):
-    """Each figure's values, by epoch: `loss`, `val_loss` and the like."""
+    """The values of each metric, such as `loss` and `val_loss`, with one value for each epoch."""
 
     @property
     def history(self) -> Self:
-        """The history itself, under the name that Keras gives it."""
+        """Return this object, so that `fit(...).history` works as in Keras."""
         return self
 
 
 class Model:
     """Trains a Hugging Face model, a SentenceTransformer or any `torch.nn.Module`, on any number of devices.
 
-    A plain module needs `loss(outputs, targets)`, and `targets` to name their column. `flags` are those of
-    `ds-toolkit train`, such as `devices=2, strategy="zero2"`. Ranks start on the first call, and stay until `close`.
-    With `lora_rank`, the adapter goes into the given model, and the attribute `model` is its `PeftModel`.
+    A plain module needs `loss(outputs, targets)`, and `targets` to name the column that holds the targets. `flags` are
+    the flags of `ds-toolkit train`, such as `devices=2, strategy="zero2"`. The ranks start on the first call, and run
+    until `close`. With `lora_rank`, an adapter is added to the given model in place, and the attribute `model` is the
+    resulting `PeftModel`.
     """
 
     def __init__(
@@ -94,29 +100,29 @@ class Model:
         refuse_arguments_of_fit(flags, keywords_of(Model.fit))
         show = Screen(verbose and launch.own_place().rank == 0).notice
         with notices.shown(show):
-            # Before the checks, which know each flag by today's name only.
+            # This converts old flag names first, because the checks below know only the current names.
             given = typed_values(known_settings(flags, "Model"))
         for name in given:
             if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
-                raise UserError(f"`{name}` is about building a model, and this one is built. Do that to it first.")
+                raise UserError(f"`{name}` is about building a model, but this one is built. Apply it beforehand.")
             if name in flags_with(Fact.PER_CALL):
-                raise UserError(f"`{name}` follows from the calls here. Drop it, and see the arguments of `fit`.")
+                raise UserError(f"`{name}` follows from the calls of `Model`. Drop it; see the arguments of `fit`.")
         if loss is None:
             if collate:
-                raise UserError("`collate` goes with a `loss`. Give that too, or drop it.")
+                raise UserError("`collate` is only used with a `loss`. Give a `loss` too, or drop `collate`.")
             implied = typed_values({"target_column": targets, "text_columns": inputs and list(inputs)})
-            self._bundle = replace(_transformer(model, tokenizer), metrics=metrics)
+            self._bundle = replace(_hugging_face_bundle(model, tokenizer), metrics=metrics)
         else:
             if idle := given.keys() & {"validation_split", "train_weights"}:
                 raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
-            # Rounding a user's features to eight bits is for the user to ask for.
+            # bf16 would round the user's features to eight significant bits, so it is off unless asked for.
             implied = {} if "bf16" in flags else {"bf16": False}
         with notices.shown(show):
             self.model, self.verbose, self._flags = model, verbose, implied | given
             settings = Settings.of(self._flags)
-            for name in lone_flags(settings).keys() & {*_LORA_FLAGS}:
-                raise UserError(f"`{name}` does nothing without `lora_rank`. Add that, or drop it.")
+            if idle := lone_flags(settings).keys() & _LORA_FLAGS:
+                raise UserError(f"`{min(idle)}` does nothing without `lora_rank`. Add that, or drop it.")
             if self._bundle.tokenizer is not None:
                 adapt_tokenizer(self._bundle.tokenizer, settings)
             if settings.lora_rank:
@@ -132,20 +138,19 @@ class Model:
             if settings.strategy == "auto":
                 logger.info("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
         self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
-        self._reading, self._callbacks = (
-            Reading.of(settings),
-            [each() if isinstance(each, type) else each for each in callbacks],
-        )
+        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._reading = Reading.of(settings)
         if not loss and (head := head_of(base := base_model(self._bundle.network))):
             stored = StoredInputs.of(self._bundle.tokenizer, base.config, head).columns
             self._reading = replace(self._reading, columns=self._reading.columns | {*map(plain_name, stored)})
         self._pool: WorkerPool | None = None
-        # As of the last call: the tensors' outlines and values, and whether the ranks have an optimizer.
-        self._known: tuple[Any, str] | None = None
-        self._trains = False
-        self._hwith_training_rows = self._has_only_predicted = self._classifies = self._is_own_reference = False
+        # The result of `_model_state` when the ranks last got the model, or None if they do not have it.
+        self._synced_state: tuple[Any, str] | None = None
+        self._has_optimizer = False
+        self._has_trained = self._has_only_predicted = self._classifies = self._is_own_reference = False
         self._recipe: SentenceRecipe | None = None
-        # The precision that a Hugging Face model has trained in, and the fp32 masters of what its adapter rounds.
+        # The dtype in which a trained Hugging Face model is saved, and the fp32 master weights of an adapter whose
+        # parameters are in half precision.
         self._saved_dtype: torch.dtype | None = None
         self._masters: dict[str, Tensor] = {}
 
@@ -154,7 +159,7 @@ class Model:
         if is_adapter(network) or self._bundle.layers is not None:
             remedy = "It has an adapter" if is_adapter(network) else "Call the SentenceTransformer's `add_adapter`"
             raise UserError(f"`lora_rank` adds an adapter to a plain transformers model. {remedy}, so drop the flag.")
-        # Drawn as the command draws it, and without a trace in the caller's own stream.
+        # Initialise the adapter as `ds-toolkit train` does, without changing the caller's random state.
         with torch.random.fork_rng():
             torch.manual_seed(settings.seed)
             self.model = add_lora(network, settings, head_of(network) or Head.NONE, in_fp32=True)
@@ -174,10 +179,11 @@ class Model:
         max_steps: int | None = None,
         shuffle: bool = True,
     ) -> History:
-        """Train the caller's model in place. Another call continues with the optimizer's state.
+        """Train the caller's model in place. A later call continues with the same optimizer state.
 
-        `batch_size` is the rows of a step, on all devices together. It and `learning_rate` hold for later calls too,
-        until one of those gives another. After Ctrl-C, finished steps are kept.
+        `batch_size` is the global batch size: the rows of one step, on all devices together. `batch_size` and
+        `learning_rate` also apply to later calls, until a call gives another value. After Ctrl-C, the model keeps the
+        updates of the finished steps.
         """
         if not epochs > 0 or (max_steps is not None and max_steps < 1):
             raise UserError("`fit` would have no steps. Give positive `epochs` or `max_steps`.")
@@ -190,23 +196,23 @@ class Model:
             raise UserError("Early stopping needs scores. Give `validation_data` or `validation_split`.")
         if validation_data is not None:
             splits["validation"] = self._bundle.data(validation_data, None, "validation", self._reading)
-        kept = {name: self._flags[name] for name in _KEPT if name in self._flags}
-        kept |= typed_values({"learning_rate": learning_rate, "global_batch_size": batch_size})
-        require_in_range(kept, ALL_FLAGS)
-        values = kept | {
+        persistent = {name: self._flags[name] for name in _PERSISTENT_FLAGS if name in self._flags}
+        persistent |= typed_values({"learning_rate": learning_rate, "global_batch_size": batch_size})
+        require_in_range(persistent, ALL_FLAGS)
+        values = persistent | {
             "num_train_epochs": epochs,
             "max_steps": max_steps or -1,
             "train_sampling_strategy": "random" if shuffle else "sequential",
             "eval_strategy": "no" if not is_validated else "steps" if "eval_steps" in self._flags else "epoch",
         }
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
-            values["per_device_train_batch_size"] = kept.get("global_batch_size", _DEFAULT_BATCH_SIZE)
+            values["per_device_train_batch_size"] = persistent.get("global_batch_size", _DEFAULT_BATCH_SIZE)
         values = typed_values(values)
         pool = self._synced_pool(splits, values)
-        self._flags |= kept
-        result = pool.call("ask", "fit", splits, values, self._callbacks, self.verbose)
+        self._flags |= persistent
+        result = pool.call("call_session", "fit", splits, values, self._callbacks, self.verbose)
         self._take_weights(Checkpoint(result["weights"]))
-        pool.call("ask", "release")
+        pool.call("call_session", "release")
         if result["generation_config"] is not None:
             base_model(self._bundle.network).generation_config = result["generation_config"]
         if result["prompting"]:
@@ -216,20 +222,20 @@ class Model:
         if result["is_stopped"]:
             raise KeyboardInterrupt
         if result["has_failed"]:
-            pool.call("ask", "raise_failure")
+            pool.call("call_session", "raise_failure")
         return _history(result["log"])
 
     @with_checked_keywords
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
-        """Return the loss, the task's scores or the `metrics`, and the count of rows."""
+        """Return the loss, the task's scores or the `metrics`, and the number of rows."""
         rows = self._bundle.data(data, targets, "validation", self._reading)
-        return dict(self._synced_pool({"validation": rows}).call("ask", "evaluate", rows))
+        return dict(self._synced_pool({"validation": rows}).call("call_session", "evaluate", rows))
 
     @with_checked_keywords
     def predict(self, data: Any) -> Any:
-        """Predict for each row, in order: tensors from a plain module, or a list of texts, labels or numbers."""
+        """Return each row's prediction, in order: tensors from a plain module, or else texts, labels or numbers."""
         rows = self._bundle.data(data, None, "test", self._reading)
-        return self._synced_pool({"test": rows}).call("ask", "predict", rows)
+        return self._synced_pool({"test": rows}).call("call_session", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
@@ -254,11 +260,11 @@ class Model:
                 base_model(model).config.save_pretrained(staged)
             if (path / "README.md").exists():
                 (staged / "README.md").unlink(missing_ok=True)
-            output_folder.require_room(path, tuple(each.name for each in staged.iterdir()), "Choose another folder.")
+            output_folder.require_room(path, tuple(file.name for file in staged.iterdir()), "Choose another folder.")
             model_files.move_model_in(staged, path)
 
     def _write_weights(self, folder: Path) -> None:
-        """Write the weights in the types that `ds-toolkit train` would. The caller's model keeps its own."""
+        """Write the weights in the dtypes that `ds-toolkit train` would. The caller's model keeps its dtypes."""
         model: Any = self.model
         if not hasattr(model, "save_pretrained"):
             save_model(model, str(folder / "model.safetensors"))
@@ -268,15 +274,15 @@ class Model:
         elif self._saved_dtype is None:
             model.save_pretrained(str(folder))
         else:
-            # Saving sets the config's type to that of the weights.
+            # `save_pretrained` overwrites `config.dtype` with the weights' dtype, so restore it afterwards.
             config = self._bundle.network.config
             with swapped_data(model_in(self._bundle, self._saved_dtype)), patched(config, "dtype", config.dtype):
                 model.save_pretrained(str(folder))
             write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
 
     def close(self) -> None:
-        """End the ranks, and with them the optimizer's state. The model keeps its weights."""
-        self._trains = False
+        """Stop the ranks, which discards the optimizer state. The model keeps its weights."""
+        self._has_optimizer = False
         if self._pool:
             self._pool.close()
 
@@ -287,89 +293,96 @@ class Model:
         self.close()
 
     def _synced_pool(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
-        """Ranks that hold the model as the caller has it now."""
+        """Return a pool whose ranks hold the caller's current weights, starting or updating the ranks as needed.
+
+        `training` has the flags of a call to `fit`, and is None for the other calls.
+        """
         if self._pool is None or not self._pool.is_alive:
-            if self._trains:
-                self._warn_of_restart("The last call's error ended the ranks")
-            self._pool, self._known, self._trains = WorkerPool(self._flags.get("devices")), None, False
-        pool, state = self._pool, self._state()
-        if self._known and self._trains and state[0] == self._known[0]:
-            if state != self._known:
-                pool.call("ask", "assign", {name: each.detach() for name, each in self._bundle.tensors().items()})
-        elif state != self._known or training or (self._has_only_predicted and "test" not in splits):
-            if self._trains:
-                self._warn_of_restart("The model's parameters are not those of the last call")
-            self._known, self._trains = None, False
-            bundle = self._bundle if pool.starts_ranks else _copied(self._bundle)
-            configs = pool.call("open", self._settings(training), bundle, splits, self.verbose)
-            self._copy_config_from_ranks(configs)
-            self._trains, self._has_only_predicted = training is not None, "test" in splits
-            self._hwith_training_rows |= self._trains
-            if self._trains and configs:
-                self._saved_dtype = configs["saved_dtype"]
-        self._known = state
+            self._warn_if_optimizer_lost("The last call's error ended the ranks")
+            self._pool, self._synced_state, self._has_optimizer = WorkerPool(self._flags.get("devices")), None, False
+        pool, state = self._pool, self._model_state()
+        if self._synced_state and self._has_optimizer and state[0] == self._synced_state[0]:
+            if state != self._synced_state:
+                pool.call(
+                    "call_session", "assign", {name: tensor.detach() for name, tensor in self._bundle.tensors().items()}
+                )
+        elif state != self._synced_state or training or (self._has_only_predicted and "test" not in splits):
+            self._warn_if_optimizer_lost("The model's parameters are not those of the last call")
+            self._synced_state, self._has_optimizer = None, False
+            bundle = self._bundle if pool.starts_ranks else _host_copy(self._bundle)
+            if configs := pool.call("open", self._settings(training), bundle, splits, self.verbose):
+                self._copy_config_from_ranks(configs)
+                if training is not None:
+                    self._saved_dtype = configs["saved_dtype"]
+            self._has_optimizer, self._has_only_predicted = training is not None, "test" in splits
+            self._has_trained |= self._has_optimizer
+        self._synced_state = state
         return pool
 
-    def _warn_of_restart(self, cause: str) -> None:
-        reference = ", and the weights as they are now become the reference" if self._is_own_reference else ""
-        warnings.warn(f"{cause}, so the optimizer starts anew{reference}.", stacklevel=5)
+    def _warn_if_optimizer_lost(self, cause: str) -> None:
+        if self._has_optimizer:
+            reference = ", and the weights as they are now become the reference" if self._is_own_reference else ""
+            warnings.warn(f"{cause}, so the optimizer starts anew{reference}.", stacklevel=5)
 
     def _settings(self, training: dict[str, Any] | None) -> Settings:
-        saves = "steps" if "save_steps" in self._flags else "epoch"
-        usual: dict[str, Any] = {
+        """Return the settings with which the ranks build their trainer."""
+        save_strategy = "steps" if "save_steps" in self._flags else "epoch"
+        defaults: dict[str, Any] = {
             "global_batch_size": _DEFAULT_BATCH_SIZE,
             "lr_scheduler_type": "constant_with_warmup",
             "model_name_or_path": type(self.model).__name__,
             "logging_strategy": "steps" if "logging_steps" in self._flags else "epoch",
-            "save_strategy": saves if "output_dir" in self._flags else "no",
+            "save_strategy": save_strategy if "output_dir" in self._flags else "no",
         }
         if self._bundle.loss:
-            usual |= {"learning_rate": 1e-3, "max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
+            defaults |= {"learning_rate": 1e-3, "max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
         elif self._bundle.has_adapter:
             # The adapter is in the model already, so this only chooses the default learning rate.
-            usual["use_peft"] = True
+            defaults["use_peft"] = True
         flags = self._flags | (training or {}) | {"do_train": training is not None}
         implies_strategy = flags.keys() & {"deepspeed", "pipeline_stages", "device_map"}
         if flags.get("strategy", "auto") == "auto" and not implies_strategy:
             flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
-            flags = {name: flags[name] for name in flags.keys() - _FOR_TRAINING}
-        elif self._hwith_training_rows:
-            # The folder holds this model's own earlier steps, which a new optimizer does not go on from.
+            flags = {name: flags[name] for name in flags.keys() - _TRAINING_FLAGS}
+        elif self._has_trained:
+            # The output folder holds this model's earlier steps. A new optimizer must not resume from them.
             flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}
-        settings = with_early_stopping(Settings.of(flags).with_defaults(usual))
+        settings = with_early_stopping(Settings.of(flags).with_defaults(defaults))
         if settings.strategy == "tp" or settings.tensor_parallel:
             raise UserError("Tensor parallelism loads its model itself. Use `ds-toolkit train`, or strategy='zero3'.")
         return settings
 
     def _copy_config_from_ranks(self, configs: dict[str, Any]) -> None:
-        if configs:
-            vars(base_model(self._bundle.network).config).update(configs["config"])
-            self._classifies, self._is_own_reference = bool(configs["config"]), configs["is_own_reference"]
-            tokenizer = self._bundle.tokenizer
-            if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
-                tokenizer.pad_token = tokenizer.eos_token
-            self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
-            configure_tokenizer(tokenizer, configs["tokenizer"])
-            if configs["tokenizer"] and self._recipe and self._bundle.layers is not None:
-                self._recipe.give_prompts_to(self.model)
+        """Apply the result of `Session.configs` to the caller's model and tokenizer."""
+        vars(base_model(self._bundle.network).config).update(configs["config"])
+        self._classifies, self._is_own_reference = bool(configs["config"]), configs["is_own_reference"]
+        tokenizer = self._bundle.tokenizer
+        if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
+            tokenizer.pad_token = tokenizer.eos_token
+        self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
+        configure_tokenizer(tokenizer, configs["tokenizer"])
+        if configs["tokenizer"] and self._recipe and self._bundle.layers is not None:
+            self._recipe.give_prompts_to(self.model)
 
-    def _state(self) -> tuple[Any, str]:
-        outlines = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
-        return outlines, self._bundle.digest()
+    def _model_state(self) -> tuple[Any, str]:
+        """Return the tensors' names, shapes and `requires_grad`, and a checksum of their values."""
+        specs = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
+        return specs, self._bundle.digest()
 
     @torch.no_grad()
     def _take_weights(self, checkpoint: Checkpoint) -> None:
+        """Copy the trained parameters and the buffers from the ranks' checkpoint into the caller's model."""
         for name, tensor in self._bundle.tensors().items():
-            # DeepSpeed may hold frozen weights in half precision.
+            # Skip frozen parameters, because DeepSpeed may have rounded them to half precision.
             if name in checkpoint.outlines and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 tensor.copy_(master := checkpoint.read(name))
                 if self._bundle.has_adapter and tensor.requires_grad and tensor.dtype != master.dtype:
                     self._masters[name] = master
-        self._known = self._state()
+        self._synced_state = self._model_state()
 
 
-def _transformer(model: Any, tokenizer: Any) -> ModelBundle:
+def _hugging_face_bundle(model: Any, tokenizer: Any) -> ModelBundle:
     if type(model).__name__ == "SentenceTransformer":
         encoder, *layers = model
         return ModelBundle(
@@ -384,8 +397,8 @@ def _transformer(model: Any, tokenizer: Any) -> ModelBundle:
     return ModelBundle(model, tokenizer)
 
 
-def _copied(bundle: ModelBundle) -> ModelBundle:
-    """Copy the model to the host, since engines shard, cast and wrap the one that they are given."""
+def _host_copy(bundle: ModelBundle) -> ModelBundle:
+    """Copy the model to the CPU, because an engine shards, casts and wraps the model that it is given."""
     # A GPU that holds the caller's weights may have no room for a second copy.
     on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}

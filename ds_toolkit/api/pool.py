@@ -1,4 +1,8 @@
-"""Ranks that a Python program calls: this process, or processes of its own that live as long as it needs them."""
+"""Run the calls of `Model` and `generate` on ranks.
+
+The calling process is itself a rank if one device is enough or a launcher started it. Otherwise the pool starts worker
+processes, which run until the pool is closed.
+"""
 
 import os
 import shutil
@@ -7,8 +11,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -27,16 +30,16 @@ _EXIT_SECONDS = 5
 
 
 class WorkerPool:
-    """Calls a method of `Worker` on every rank, and returns the first one's result."""
+    """Calls a method of `Worker` on every rank, and returns rank 0's result."""
 
     def __init__(self, devices: int | None) -> None:
         self.starts_ranks = launch.must_start_ranks(devices)
         self.size = devices if devices and self.starts_ranks else launch.own_place().size
         self.scratch = Path(tempfile.mkdtemp(prefix="ds_toolkit-pool-"))
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._lines: list[Connection] = []
+        self._connections: list[Connection] = []
         self._worker, self._state = None if self.starts_ranks else Worker(), LibraryState()
-        self._end = weakref.finalize(self, _end, self._worker, self._processes, self._lines, self.scratch)
+        self._end = weakref.finalize(self, _end, self._worker, self._processes, self._connections, self.scratch)
 
     @property
     def is_alive(self) -> bool:
@@ -46,45 +49,29 @@ class WorkerPool:
         self._end()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a worker method on every rank.
+        """Call a method of `Worker` on every rank.
 
-        After any error but a user's mistake the ranks may be out of step, and the pool is closed.
+        Any error other than a `UserError` closes the pool, because the ranks may no longer be synchronised.
         """
+        call_file = self.scratch / "call.pt"
         try:
             if self._worker is not None:
                 with self._state.swapped_in():
                     return self._worker.call(method, *arguments)
-            with self._parcel((method, arguments)) as path:
-                if not self._processes:
-                    self._start()
-                for line in self._lines:
-                    with suppress(OSError):
-                        line.send(str(path))
-                return self._await()
+            _write_call(call_file, method, arguments)
+            if not self._processes:
+                self._start()
+            for connection in self._connections:
+                with suppress(OSError):
+                    connection.send(str(call_file))
+            return self._wait_for_result()
         except UserError:
             raise
         except BaseException:
             self.close()
             raise
-
-    @contextmanager
-    def _parcel(self, content: Any) -> Iterator[Path]:
-        """Write the content to a file, which the ranks map instead of each holding a copy.
-
-        cloudpickle takes a notebook's classes too.
-        """
-        path = self.scratch / "call.pt"
-        try:
-            try:
-                torch.save(content, path, pickle_module=cloudpickle)
-            except (TypeError, AttributeError, cloudpickle.pickle.PicklingError) as error:
-                raise UserError(
-                    f"The model or the data cannot be sent to other processes ({error}). Remove that from them, or run "
-                    "the script under a launcher, such as torchrun."
-                ) from error
-            yield path
         finally:
-            path.unlink(missing_ok=True)
+            call_file.unlink(missing_ok=True)
 
     def _start(self) -> None:
         imports = os.pathsep.join(path or os.getcwd() for path in sys.path)
@@ -94,25 +81,28 @@ class WorkerPool:
             ours, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-m", "ds_toolkit.api.worker", str(theirs.fileno())]
-                # In a session of their own, so that Ctrl-C reaches the caller alone.
-                options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True}
-                self._processes.append(subprocess.Popen(command, env=environment, **options))
-            self._lines.append(Connection(ours.detach()))
+                # Each rank gets its own session, so that Ctrl-C reaches only the calling process.
+                self._processes.append(
+                    subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
+                )
+            self._connections.append(Connection(ours.detach()))
 
-    def _await(self) -> Any:
+    def _wait_for_result(self) -> Any:
+        """Wait for every rank's answer, and return rank 0's result. The first Ctrl-C asks the ranks to stop."""
         answers: dict[int, tuple[str, Any]] = {}
         is_interrupted = False
         while len(answers) < self.size:
             try:
-                busy = [line for rank, line in enumerate(self._lines) if rank not in answers]
-                # A mistake is every rank's, unless one of them met it alone and the others wait for that one.
-                mistake = next((value for kind, value in answers.values() if kind == "mistake"), None)
-                ready: list[Any] = wait(busy, _EXIT_SECONDS if mistake else None)
-                if mistake and not ready:
+                busy = [connection for rank, connection in enumerate(self._connections) if rank not in answers]
+                # All ranks normally raise the same `UserError`. If only one does, the others may wait for it in a
+                # collective, so they get a time limit.
+                user_error = next((value for kind, value in answers.values() if kind == "user_error"), None)
+                ready: list[Any] = wait(busy, _EXIT_SECONDS if user_error else None)
+                if user_error and not ready:
                     self.close()
-                    raise mistake
-                for line in ready:
-                    self._receive(self._lines.index(line), answers, is_interrupted)
+                    raise user_error
+                for connection in ready:
+                    self._receive(self._connections.index(connection), answers, is_interrupted)
             except KeyboardInterrupt:
                 if is_interrupted or not self.is_alive:
                     raise
@@ -120,23 +110,24 @@ class WorkerPool:
                 for process in self._processes:
                     process.terminate()
         for kind, value in answers.values():
-            if kind == "mistake":
+            if kind == "user_error":
                 raise value
         return answers[0][1]
 
     def _receive(self, rank: int, answers: dict[int, tuple[str, Any]], is_interrupted: bool) -> None:
+        """Handle one message from a rank: print its text, raise its failure, or add its answer to `answers`."""
         try:
-            kind, value = cloudpickle.loads(self._lines[rank].recv_bytes())
+            kind, value = cloudpickle.loads(self._connections[rank].recv_bytes())
         except (EOFError, OSError):
             self.close()
             if is_interrupted:
                 raise KeyboardInterrupt from None
             raise ToolkitError(
-                f"Rank {rank} ended without a word, with status {self._processes[rank].returncode}. Most often the "
-                "system has killed it for want of memory. Use --strategy zero3, or smaller batches."
+                f"Rank {rank} exited unexpectedly, with status {self._processes[rank].returncode}. Most often the "
+                "system has killed it for lack of memory. Use --strategy zero3, or smaller batches."
             ) from None
         if kind == "text":
-            # Ctrl-C also ends the reader of a pipe, while the ranks have yet to hand their weights over.
+            # Ctrl-C may have ended the reader of standard output, but the ranks must still return their weights.
             with suppress(OSError):
                 print(value, end="", flush=True)
         elif kind == "failure":
@@ -145,12 +136,26 @@ class WorkerPool:
             answers[rank] = (kind, value)
 
 
-def _end(worker: Worker | None, processes: list[Any], lines: list[Connection], scratch: Path) -> None:
+def _write_call(path: Path, method: str, arguments: tuple[Any, ...]) -> None:
+    """Write a call to a file, which the ranks memory-map so that they share one copy of its tensors.
+
+    Unlike pickle, cloudpickle can send classes that were defined in a notebook.
+    """
+    try:
+        torch.save((method, arguments), path, pickle_module=cloudpickle)
+    except (TypeError, AttributeError, cloudpickle.pickle.PicklingError) as error:
+        raise UserError(
+            f"The model or the data cannot be sent to other processes ({error}). Remove that object, or run "
+            "the script under a launcher, such as torchrun."
+        ) from error
+
+
+def _end(worker: Worker | None, processes: list[Any], connections: list[Connection], scratch: Path) -> None:
     if worker is not None:
         worker.close()
-    # A rank that is idle leaves when its line closes.
-    for line in lines:
-        line.close()
+    # An idle rank exits when its connection closes.
+    for connection in connections:
+        connection.close()
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_SECONDS / len(processes))

@@ -1,4 +1,4 @@
-"""The values that `Model.save` writes in place of the caller's tensors, and the check that it has written them."""
+"""Convert the tensors that `Model.save` writes to their saved dtypes, and check the written files."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ from ds_toolkit.models.stored.adapter_state import adapter_tensors
 
 
 def model_in(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, Tensor]:
-    """A full model's tensors in `dtype`, but for those that it keeps in fp32. The copies are on the host."""
+    """Map a full model's tensors to CPU copies in `dtype`. Tensors that the model keeps in fp32 are saved in fp32."""
     dtypes = _saved_dtypes(bundle, dtype)
     return {tensor: tensor.detach().to("cpu", saved) for tensor, saved in dtypes.items() if tensor.dtype != saved}
 
@@ -38,12 +38,15 @@ def _saved_dtypes(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, torch
 
 
 def adapter_in_fp32(bundle: ModelBundle, masters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
-    """An adapter's tensors in fp32: their masters from the last `fit`, unless the caller has changed them since."""
+    """Map an adapter's half-precision tensors to fp32 values.
+
+    A tensor's value is its master weight from the last `fit`, unless the caller has changed the tensor since.
+    """
     values: dict[Tensor, Tensor] = {}
     for name, tensor in bundle.tensors().items():
         if tensor.requires_grad and tensor.dtype != torch.float32 and tensor not in values:
-            own, master = tensor.detach().cpu(), masters.get(name)
-            values[tensor] = master if master is not None and torch.equal(master.to(own.dtype), own) else own.float()
+            half, master = tensor.detach().cpu(), masters.get(name)
+            values[tensor] = master if master is not None and torch.equal(master.to(half.dtype), half) else half.float()
     return values
 
 
@@ -51,9 +54,9 @@ def adapter_in_fp32(bundle: ModelBundle, masters: Mapping[str, Tensor]) -> dict[
 def checked_save(
     bundle: ModelBundle, folder: Path, dtype: torch.dtype | None, masters: Mapping[str, Tensor]
 ) -> Iterator[None]:
-    """Complete and check the weights that the model's own library writes to this folder within the block.
+    """Wrap a block that saves the model to `folder`. Afterwards, add any missing weights and check the files.
 
-    `dtype` is the type that a full model is saved in, if not its own.
+    `dtype` is the dtype in which a full model is saved, or None if its tensors keep their dtypes.
     """
     network = bundle.network
     with saving_every_weight(network):
@@ -63,7 +66,7 @@ def checked_save(
             read_back.require_tensors(folder / SAFE_WEIGHTS_NAME, network.state_dict())
         elif bundle.has_adapter:
             _check_adapter(bundle, folder, masters)
-        # Any other library's layout is unknown here, and so is a quantiser's.
+        # Files written by another library or by a quantiser have an unknown layout, so they are not checked.
         elif isinstance(network, PreTrainedModel) and not getattr(network, "hf_quantizer", None):
             dtypes = _saved_dtypes(bundle, dtype) if dtype else {}
             expected = {name: Digest.of(tensor, dtypes.get(tensor)) for name, tensor in bundle.tensors().items()}
@@ -79,15 +82,15 @@ def checked_save(
 def _check_adapter(bundle: ModelBundle, folder: Path, masters: Mapping[str, Tensor]) -> None:
     network = bundle.network
     if any(config.is_prompt_learning for config in network.peft_config.values()):
-        # peft saves the prompt that such an adapter computes, and not its weights.
+        # For such an adapter, peft saves the computed prompt instead of the weights.
         return
-    wanted, in_fp32 = adapter_tensors(network) | _changed_embeddings(network), adapter_in_fp32(bundle, masters)
+    to_save, in_fp32 = adapter_tensors(network) | _changed_embeddings(network), adapter_in_fp32(bundle, masters)
     files = adapter_files.files_of(folder, network)
     weights = {
         name: in_fp32.get(tensor, tensor)
         for name, tensor in bundle.tensors().items()
-        # An adapter that was loaded for inference is frozen.
-        if tensor in wanted or sentence.is_in_head(name) or _is_lora_of(name, files)
+        # LoRA weights are also found by name, because an adapter that was loaded for inference is frozen.
+        if tensor in to_save or sentence.is_in_head(name) or _is_lora_of(name, files)
     }
     adapter_files.complete_adapter(folder, network, weights)
     read_back.require_adapter(folder, files, network, {name: Digest.of(tensor) for name, tensor in weights.items()})
@@ -98,19 +101,19 @@ def _is_lora_of(name: str, adapters: Mapping[str, Path]) -> bool:
 
 
 def _changed_embeddings(network: Any) -> set[Tensor]:
-    """The embeddings and the head, where they are not those of the base's files: an earlier adapter has set them."""
+    """Return the embeddings and output head that differ from the base model's files, as after an earlier adapter."""
     base = base_model(network)
     reads_tokens = isinstance(base, PreTrainedModel) and base.main_input_name == "input_ids"
     if not reads_tokens or not (folder := _stored_folder(base.name_or_path)):
         return set()
     tables = set(token_parameters(base))
-    places = {name_without_adapter(name): each for name, each in base.named_parameters() if each in tables}
-    stored = as_transformers_loads(base, read_back.model_readers(folder), only=places)
-    return {places[name] for name, tensor in stored if not torch.equal(tensor.to(places[name]), places[name])}
+    by_name = {name_without_adapter(name): weight for name, weight in base.named_parameters() if weight in tables}
+    stored = as_transformers_loads(base, read_back.model_readers(folder), only=by_name)
+    return {by_name[name] for name, tensor in stored if not torch.equal(tensor.to(by_name[name]), by_name[name])}
 
 
 def _stored_folder(name: str) -> Path | None:
-    """The folder on this machine with the safetensors files of a model, if there is one."""
+    """Return the local folder that has a model's safetensors files, or None."""
     for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
         if name and (Path(name) / file).is_file():
             return Path(name)

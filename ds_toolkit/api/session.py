@@ -1,4 +1,4 @@
-"""A rank's side of a `Model`: one engine, which outlasts the calls that use it."""
+"""The part of a `Model` that runs on each rank. It keeps one trainer and engine alive between calls."""
 
 import copy
 import inspect
@@ -43,40 +43,44 @@ from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.job import Beginning, Job
 from ds_toolkit.train.saving.disk import require_disk_space
 
-# What a task may settle in a model's config.
-_SETTLED = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")
+# The keys of a model's config that a task may set.
+_TASK_CONFIG_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")
 
 
 class Session:
     """Holds a rank's trainer between the calls of a `Model`."""
 
     def __init__(self, context: RunContext, bundle: ModelBundle, data: Mapping[str, Data]) -> None:
-        """Build the trainer. `data` has the first call's rows, which decide the task. The network is consumed."""
+        """Build the trainer. `data` has the first call's rows, which decide the task.
+
+        The trainer shards, casts and wraps `bundle.network` in place.
+        """
         self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
         self._failure: Exception | None = None
         settings = context.settings
         with ExitStack() as cleanup:
-            self.writes_files = writes_files = bool(settings.output_dir and settings.do_train)
-            if not writes_files:
+            self.writes_files = bool(settings.output_dir and settings.do_train)
+            if not self.writes_files:
                 scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
             folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
             build = self._module_job if bundle.loss else self._text_job
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
-            # The call that opens a session comes next, with the same rows.
+            # The call that opened this session runs next, and reuses these rows.
             self._first_rows: Mapping[str, Rows] = job.splits
-            # A checkpoint must not go on against another reference, such as the weights that its own run trained.
-            scores_start = job.task.objective.references is not None and not job.second_model
-            keeps_start = job.task.sampling and job.train is not None and settings.value("beta")
-            self._start = bundle.digest() if scores_start or keeps_start else None
+            # If the starting weights are the reference model, record their checksum. A checkpoint must not resume
+            # against another reference, such as the weights that its own run trained.
+            scores_with_start = job.task.objective.references is not None and not job.second_model
+            keeps_start_for_kl = job.task.sampling and job.train is not None and settings.value("beta")
+            self._start_digest = bundle.digest() if scores_with_start or keeps_start_for_kl else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
-            if scores_start:
-                # Later calls may bring rows that the starting model has yet to score.
-                kept = self.world.on_main(
+            if scores_with_start:
+                # Keep the starting weights, because later calls may bring rows that need reference scores.
+                start_folder = self.world.on_main(
                     lambda: cleanup.enter_context(tempfile.TemporaryDirectory(".start", ".", folder))
                 )
-                self.trainer.checkpointer.start_path = Path(kept) / "weights"
-            add_reports(self.trainer, self.screen, folder if writes_files else None)
+                self.trainer.checkpointer.start_path = Path(start_folder) / "weights"
+            add_reports(self.trainer, self.screen, folder if self.writes_files else None)
             self.cleanup = cleanup.pop_all()
 
     def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Data]) -> Job:
@@ -115,23 +119,29 @@ class Session:
         }
         job = build_job(settings.updated(flags), strategy, self.world, data, source, bundle.metrics, self.checkpoint)
         if job.source.replaces_head:
-            count = job.source.config.num_labels
-            raise UserError(f"The model's head is for other labels than the rows'. Load it with num_labels={count}.")
-        vars(base.config).update(_settled(job))
+            raise UserError(
+                "The model's head does not match the labels in the data. Load the model with "
+                f"num_labels={job.source.config.num_labels}."
+            )
+        vars(base.config).update(_task_config(job))
         if recipe := job.source.sentence:
             torch.manual_seed(settings.seed)
-            own = SentenceHead(recipe, list(bundle.layers)) if bundle.layers else None
-            attach(base, own or SentenceHead.load(recipe, base.config, None))
+            given_head = SentenceHead(recipe, list(bundle.layers)) if bundle.layers else None
+            attach(base, given_head or SentenceHead.load(recipe, base.config, None))
         return job
 
     def configs(self) -> dict[str, Any]:
-        """What the caller's model must take over, to be saved as it was trained."""
+        """Return the config and tokenizer settings that the caller's model needs, to be saved as it was trained."""
         job = self.trainer.job
         if not job.task.has_tokens:
             return {}
-        config = _settled(job) if job.source.head is Head.CLASSIFIER else {}
-        facts = {"recipe": job.source.sentence, "is_own_reference": bool(self._start), "saved_dtype": job.saved_dtype}
-        return {"config": config, "tokenizer": job.task.encoder.tokenizer_settings} | facts
+        return {
+            "config": _task_config(job) if job.source.head is Head.CLASSIFIER else {},
+            "tokenizer": job.task.encoder.tokenizer_settings,
+            "recipe": job.source.sentence,
+            "is_own_reference": bool(self._start_digest),
+            "saved_dtype": job.saved_dtype,
+        }
 
     def _rows(self, data: Mapping[str, Any]) -> Mapping[str, Rows]:
         task = self.trainer.job.task
@@ -140,14 +150,17 @@ class Session:
             return {split: _example_rows(content, split, self._input_count) for split, content in data.items()}
         rows = first or load_splits(data, task)
         if task.generates:
-            # These may be the first rows with chats, whose turns end at tokens that generation must stop at.
+            # These may be the first chat rows, so add their end-of-turn tokens to the generation config.
             task.encoder.adapt_generation(self.trainer.network.generation_config)
         return rows
 
     def fit(
         self, data: Mapping[str, Data], values: dict[str, Any], callbacks: Sequence[TrainerCallback], is_verbose: bool
     ) -> dict[str, Any]:
-        """Train for one call. `values` are this call's flags. The weights that it returns last until `release`."""
+        """Run one call of `Model.fit`. `values` are this call's flags.
+
+        The result names a checkpoint of the trained weights, which exists until `release` is called.
+        """
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
         rows = self._rows(data)
@@ -187,14 +200,15 @@ class Session:
         }
 
     def _beginning(self, job: Job) -> Job:
-        """Set the step and epoch at which a call starts.
+        """Return the job with the step and epoch at which this call starts.
 
-        A call goes on after the last one, or after a checkpoint: within its rows, or else with the next ones.
+        A call continues after the previous call, or after a checkpoint. If the checkpoint was trained on the same rows,
+        the call resumes at its position in them. Otherwise the call starts a new epoch.
         """
         checkpoint, self.checkpoint = self.checkpoint, None
         settings = job.settings
-        if self._start:
-            name = f"{settings.model_name_or_path} from starting weights with checksum {self._start}"
+        if self._start_digest:
+            name = f"{settings.model_name_or_path} from starting weights with checksum {self._start_digest}"
             job = replace(job, settings=replace(settings, model_name_or_path=name))
         job = replace(resumed_job(job, checkpoint, self.context.ds_template), settings=settings)
         step, position = self.trainer.state.global_step, self.trainer.source.position._asdict()
@@ -204,14 +218,16 @@ class Session:
             if checkpoint.state["run"]["rows"] == job.identity["rows"] and not (is_finished and may_differ):
                 return job
             step, position = checkpoint.step, checkpoint.state["position"]
-        return replace(job, began=Beginning(step, position["epoch"] + bool(position["row"] or position.get("repeat"))))
+        is_inside_epoch = bool(position["row"] or position.get("repeat"))
+        return replace(job, began=Beginning(step, position["epoch"] + int(is_inside_epoch)))
 
     def release(self) -> None:
+        """Delete the checkpoint that `fit` returned, once every rank has finished with it."""
         self.world.barrier()
         self.held.close()
 
     def raise_failure(self) -> None:
-        """Raise the error that ended `fit`, now that the caller has the weights of the steps before it."""
+        """Raise the error that ended `fit`. The caller asks for it after copying the finished steps' weights."""
         failure, self._failure = self._failure, None
         assert failure is not None
         raise failure
@@ -238,14 +254,14 @@ class Session:
         self.cleanup.close()
 
 
-def _settled(job: Job) -> dict[str, Any]:
-    return {name: getattr(job.source.config, name) for name in _SETTLED if hasattr(job.source.config, name)}
+def _task_config(job: Job) -> dict[str, Any]:
+    return {name: getattr(job.source.config, name) for name in _TASK_CONFIG_KEYS if hasattr(job.source.config, name)}
 
 
 def _example_rows(content: Data, split: str, input_count: int) -> ExampleRows:
     assert isinstance(content, Examples)
     if split == "test" and isinstance(content.content, tuple) and len(content.content) == input_count:
-        # All of them are inputs.
+        # The tuple has one item for each input of the module, so none of its items is a target.
         content = replace(content, content=(content.content,))
     rows = ExampleRows.of(content, f"The {split} data")
     if split != "test" and not rows.column("items").any():

@@ -1,4 +1,4 @@
-"""One rank of a pool. Run as a program, it takes calls from the process that started it."""
+"""One rank of a `WorkerPool`. Run as a program, it serves calls from the process that started it."""
 
 import io
 import json
@@ -25,14 +25,17 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """Does a rank's part of each call. It imports the Trainer late, which a caller with ranks elsewhere never needs."""
+    """Runs one rank's part of each call.
+
+    The Trainer is imported inside the methods, because a caller whose ranks are other processes never needs it.
+    """
 
     def __init__(self, report_hang: Callable[[str], None] | None = None) -> None:
         self.session: Session | None = None
         self.report_hang = report_hang
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Run one of the methods below. Between calls no watchdog runs, since the caller may pause or exit."""
+        """Run one of the methods below. The watchdog is off between calls, since the caller may pause or exit."""
         try:
             return getattr(self, method)(*arguments)
         finally:
@@ -44,10 +47,11 @@ class Worker:
 
             path = expanded(request.output_file or context.world.gather(scratch)[0] / "outputs.jsonl")
             run(context, replace(request, output_file=str(path)), prompts, is_temporary=not request.output_file)
-            # By bytes, since a text may hold line separators that JSON leaves as they are.
+            # Split bytes, because `str.splitlines` would also split at Unicode line separators inside a JSON string.
             return context.world.on_main(lambda: [json.loads(line) for line in path.read_bytes().splitlines()])
 
     def open(self, settings: Settings, bundle: Any, data: Any, is_verbose: bool) -> Any:
+        """Replace this rank's session with a new one, and return its `configs`."""
         self.close()
         with init_rank(settings, is_verbose, self.report_hang) as context:
             from ds_toolkit.api.session import Session
@@ -55,7 +59,7 @@ class Worker:
             self.session = Session(context, bundle, data)
             return self.session.configs()
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def call_session(self, method: str, *arguments: Any) -> Any:
         assert self.session is not None
         with self.session.context.active():
             return getattr(self.session, method)(*arguments)
@@ -67,24 +71,25 @@ class Worker:
 
 
 class _Relay(io.StringIO):
-    """A standard output that sends its text to the caller, whose own may be a notebook's cell."""
+    """A replacement for standard output that sends text to the caller, so that it also appears in a notebook."""
 
-    def __init__(self, line: Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self.line = line
+        self.connection = connection
 
     def write(self, text: str) -> int:
         with suppress(OSError):
-            self.line.send(("text", text))
+            self.connection.send(("text", text))
         return len(text)
 
 
 def _answer(worker: Worker, path: str) -> tuple[str, Any]:
+    """Run the call stored in a file, and return the kind of outcome with the result or the error."""
     try:
         method, arguments = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
         result = worker.call(method, *arguments)
     except UserError as error:
-        return "mistake", error
+        return "user_error", error
     except ToolkitError as error:
         return "failure", error
     except Exception:
@@ -92,12 +97,12 @@ def _answer(worker: Worker, path: str) -> tuple[str, Any]:
     return "result", result if launch.own_place().rank == 0 else None
 
 
-def _serve(line: Connection) -> None:
+def _serve(connection: Connection) -> None:
     signals.watch_launcher()
-    sys.stdout, worker = _Relay(line), Worker(lambda message: line.send(("failure", ToolkitError(message))))
+    sys.stdout, worker = _Relay(connection), Worker(lambda message: connection.send(("failure", ToolkitError(message))))
     with suppress(EOFError, OSError):
         while True:
-            line.send_bytes(cloudpickle.dumps(_answer(worker, line.recv())))
+            connection.send_bytes(cloudpickle.dumps(_answer(worker, connection.recv())))
     worker.close()
 
 

@@ -57,8 +57,9 @@ def _throughput(axes: Any, cells: list[Figures]) -> None:
     for index, cell in enumerate(cells):
         rates = cell["tokens_per_second_by_repeat"]
         axes.plot([min(rates), max(rates)], [index, index], color="black", marker="|", linewidth=1)
-        text = f"{cell['tokens_per_second']:,.0f}"
-        axes.annotate(text, (max(rates), index), (5, 0), textcoords="offset points", va="center")
+        axes.annotate(
+            f"{cell['tokens_per_second']:,.0f}", (max(rates), index), (5, 0), textcoords="offset points", va="center"
+        )
     axes.margins(x=0.14)
     axes.set_xlabel("real tokens/s: median, and slowest to fastest repeat")
 

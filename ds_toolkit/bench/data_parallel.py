@@ -40,9 +40,11 @@ class DataParallelRunner(TorchRunner):
         self.gpus = hardware.visible_gpus()[:gpu_count]
         self.devices = self.gpus or self.devices
         # One micro-batch holds the rows of all GPUs.
-        batch = settings.per_device_train_batch_size * gpu_count
-        tokens = settings.micro_batch_tokens and settings.micro_batch_tokens * gpu_count
-        settings = replace(settings, per_device_train_batch_size=batch, micro_batch_tokens=tokens)
+        settings = replace(
+            settings,
+            per_device_train_batch_size=settings.per_device_train_batch_size * gpu_count,
+            micro_batch_tokens=settings.micro_batch_tokens and settings.micro_batch_tokens * gpu_count,
+        )
         self.model.job = replace(job, settings=settings)
 
     def verify(self) -> None:

@@ -27,8 +27,12 @@ _SET_UP_SECONDS = 3600
 def _identity(suite: Suite) -> dict[str, Any]:
     """Return what a resumed benchmark must share with the interrupted one. --timeout may change in between."""
     device = hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU)
-    machine = {"device": device, "cores": hardware.usable_cores(), "versions": hardware.versions()}
-    return asdict(suite) | {"timeout": None} | machine
+    return asdict(suite) | {
+        "timeout": None,
+        "device": device,
+        "cores": hardware.usable_cores(),
+        "versions": hardware.versions(),
+    }
 
 
 def _read_journal(folder: Path) -> dict[str, Any] | None:

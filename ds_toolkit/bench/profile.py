@@ -7,7 +7,6 @@ break the step's time down into its parts.
 import functools
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -32,15 +31,6 @@ def total_steps(timed_steps: int) -> int:
     return WARM_UP_STEPS + timed_steps + _BREAKDOWN_STEPS
 
 
-@dataclass
-class _Record:
-    """One rank's measurements."""
-
-    seconds: list[float] = field(default_factory=list)
-    breakdowns: list[Dissection] = field(default_factory=list)
-    utilisation: float | None = None
-
-
 class _Profiler(TrainerCallback):
     """Times each step.
 
@@ -49,7 +39,10 @@ class _Profiler(TrainerCallback):
 
     def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:
         self.trainer, self.timed = trainer, range(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)
-        self.record, self.utilisation = _Record(), nvml.Utilisation(trainer.meter.devices)
+        self.gpu_monitor = nvml.Utilisation(trainer.meter.devices)
+        self.utilisation: float | None = None
+        self.seconds: list[float] = []
+        self.breakdowns: list[Dissection] = []
         self.steps: list[Step] = []
         self._started = 0.0
         self._watch = ExitStack()
@@ -66,11 +59,11 @@ class _Profiler(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         if state.global_step == self.timed.start:
-            self.utilisation.start()
+            self.gpu_monitor.start()
         if state.global_step < self.timed.stop:
             return
         step = Dissection(data_seconds=self._now() - self._started)
-        self.record.breakdowns.append(step)
+        self.breakdowns.append(step)
         self._watch.enter_context(blocking_collectives(self._synchronise, step.exchanges.append))
         self._time_optimizer(step)
         self._started = self._now() - step.data_seconds
@@ -95,13 +88,13 @@ class _Profiler(TrainerCallback):
         assert step is not None
         self._watch.close()
         if state.global_step - 1 in self.timed:
-            self.record.seconds.append(seconds)
+            self.seconds.append(seconds)
             self.steps.append(step)
-        elif self.record.breakdowns:
-            self.record.breakdowns[-1].seconds = seconds
-            self.record.breakdowns[-1].tokens = step["own_computed_tokens"]
+        elif self.breakdowns:
+            self.breakdowns[-1].seconds = seconds
+            self.breakdowns[-1].tokens = step["own_computed_tokens"]
         if state.global_step == self.timed.stop:
-            self.record.utilisation = self.utilisation.stop()
+            self.utilisation = self.gpu_monitor.stop()
 
 
 def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
@@ -110,11 +103,10 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
     # Run before the other callbacks, so that their work after a step does not count as part of the step.
     trainer.callback_handler.callbacks.insert(0, profiler)
     trainer.train()
-    records = world.gather(profiler.record)
-    seconds = fmean(map(max, zip(*(record.seconds for record in records), strict=True)))
-    breakdowns = [record.breakdowns for record in records]
+    seconds = fmean(map(max, zip(*world.gather(profiler.seconds), strict=True)))
+    breakdowns = world.gather(profiler.breakdowns)
     exchanges = [[exchange for step in steps for exchange in step.exchanges] for steps in breakdowns]
-    utilisations = [record.utilisation for record in records if record.utilisation is not None]
+    utilisations = [share for share in world.gather(profiler.utilisation) if share is not None]
     history, steps = training_entries(trainer.state.log_history), profiler.steps
     tokens, shared = sum(step["tokens"] for step in steps), sum(step["shared_tokens"] for step in steps)
     return {
@@ -139,7 +131,6 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
     }
 
 
-def _stray_gpus(own: list[torch.device]) -> list[int]:
+def _stray_gpus(used: list[torch.device]) -> list[int]:
     """Return the GPUs on which this process has a needless CUDA context, which takes several hundred MB."""
-    others = [gpu for gpu in hardware.visible_gpus() if gpu not in own]
-    return [gpu.index for gpu in others if has_cuda_context(gpu)]
+    return [gpu.index for gpu in hardware.visible_gpus() if gpu not in used and has_cuda_context(gpu)]

@@ -14,7 +14,6 @@ Figures = dict[str, Any]
 
 # Relative tolerances for each step's loss, and for the first step's gradient norm. The norm reveals a wrong gradient
 # scale, which Adam hides from the loss. Later norms are not compared, since rounding alone makes them drift apart.
-# the loss; later norms drift apart by rounding alone.
 _TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 5e-2), "fp16": (2e-2, 5e-2)}
 _SAME_IN_EVERY_REPEAT = (
     "padding_share",
@@ -128,8 +127,11 @@ def _agreement(runs: list[Figures], reference: Figures, precision: str) -> Figur
     )
     norm = max(relative_difference(run["first_grad_norm"], reference["first_grad_norm"]) for run in runs)
     loss_tolerance, norm_tolerance = _TOLERANCES[precision]
-    agrees = loss <= loss_tolerance and norm <= norm_tolerance
-    return {"loss_agrees": agrees, "loss_difference": loss, "grad_norm_difference": norm}
+    return {
+        "loss_agrees": loss <= loss_tolerance and norm <= norm_tolerance,
+        "loss_difference": loss,
+        "grad_norm_difference": norm,
+    }
 
 
 def label(cell: Figures) -> str:

@@ -105,7 +105,6 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             job = build_job(settings := context.settings, context.strategy, context.world)
         assert job.train is not None
         meta_model, sizes = job.meta_model(), job.train.sizes()
-        parameters = census(meta_model).total
         # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
         flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, job.train)
@@ -118,7 +117,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             "generates": job.task.generates,
             "has_images": job.source.processor is not None,
             "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
-            "parameters": parameters,
+            "parameters": census(meta_model).total,
             "vocabulary": job.source.model_vocabulary,
             "precision": job.settings.precision,
             "global_batch_size": settings.global_batch_size,

@@ -51,19 +51,25 @@ def diagnose(profile: dict[str, Any], strategy: Strategy, global_batch: int, loa
 
 def _compute_bound(profile: dict[str, Any], strategy: Strategy, share: float) -> Diagnosis:
     if strategy.is_in_process and strategy.group_size > 1:
-        turns = f"The {strategy.group_size} GPUs of naive model parallelism take turns, so one is busy at a time"
-        return Diagnosis("idle stages", f"{turns}: use --strategy pipeline.")
-    if profile["padding_share"] > 2 * _NOTABLE_SHARE:
-        padding = f"{profile['padding_share']:.0%} of the compute is padding"
         return Diagnosis(
-            "padding", f"{padding}: raise the global batch, so that rows of similar length can be batched."
+            "idle stages",
+            f"The {strategy.group_size} GPUs of naive model parallelism take turns, so one is busy at a time: use "
+            "--strategy pipeline.",
+        )
+    if profile["padding_share"] > 2 * _NOTABLE_SHARE:
+        return Diagnosis(
+            "padding",
+            f"{profile['padding_share']:.0%} of the compute is padding: raise the global batch, so that rows of "
+            "similar length can be batched.",
         )
     return Diagnosis("compute", f"{share:.0%} of a step is compute, and no overhead stands out.")
 
 
 def _slow_loader(finding: str, workers: int) -> Diagnosis:
-    fix = f"give --dataloader_num_workers {max(2, 2 * workers)}, and keep HF_DATASETS_CACHE on a local disk"
-    return Diagnosis("data loading", f"{finding}: {fix}.")
+    return Diagnosis(
+        "data loading",
+        f"{finding}: give --dataloader_num_workers {max(2, 2 * workers)}, and keep HF_DATASETS_CACHE on a local disk.",
+    )
 
 
 def _communication_advice(profile: dict[str, Any], strategy: Strategy, larger_batch: int) -> str:
@@ -76,10 +82,14 @@ def _communication_advice(profile: dict[str, Any], strategy: Strategy, larger_ba
     if not strategy.shards_gradients:
         return f"{traffic}: raise the global batch to {larger_batch} or use the pipeline"
     if (count := profile["micro_batches_per_step"]) > 1:
-        fix = "raise --micro_batch_tokens, or exchange once a step with --coalesce_grad_reduction or zero1"
-        return f"{traffic}, repeated for each of {count:.0f} micro-batches: {fix}"
-    fix = f"raise the global batch to {larger_batch} and the per-device batch with it, or use zero1 or the pipeline"
-    return f"{traffic}: {fix}"
+        return (
+            f"{traffic}, repeated for each of {count:.0f} micro-batches: raise --micro_batch_tokens, or exchange once "
+            "a step with --coalesce_grad_reduction or zero1"
+        )
+    return (
+        f"{traffic}: raise the global batch to {larger_batch} and the per-device batch with it, or use zero1 or the "
+        "pipeline"
+    )
 
 
 def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_batch: int, workers: int) -> Diagnosis:
@@ -102,20 +112,27 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_b
     slowness = splits[straggler]["compute"] / (splits[straggler]["compute"] - excess("compute"))
     if strategy.has_stages:
         if slowness > _UNEQUAL_RATIO:
-            fix = "move layers off it with --device_map, or check its device"
             return Diagnosis(
-                "slow rank", f"{finding} for the stage on rank {straggler}, {slowness:.1f}x as slow: {fix}."
+                "slow rank",
+                f"{finding} for the stage on rank {straggler}, {slowness:.1f}x as slow: move layers off it with "
+                "--device_map, or check its device.",
             )
-        fix = f"raise the global batch to {2 * global_batch}, or lower --micro_batch_tokens"
-        return Diagnosis("idle stages", f"{finding}, as the pipeline fills and drains: {fix}.")
+        return Diagnosis(
+            "idle stages",
+            f"{finding}, as the pipeline fills and drains: raise the global batch to {2 * global_batch}, or lower "
+            "--micro_batch_tokens.",
+        )
     load = tokens[straggler] / max(1, fmean(tokens[rank] for rank in others))
     if slowness / load > _UNEQUAL_RATIO:
-        fix = "check its device for other programs, throttling and an older GPU model, or leave it out"
         return Diagnosis(
-            "slow rank", f"{finding} for rank {straggler}, {slowness / load:.1f}x as slow per token: {fix}."
+            "slow rank",
+            f"{finding} for rank {straggler}, {slowness / load:.1f}x as slow per token: check its device for other "
+            "programs, throttling and an older GPU model, or leave it out.",
         )
-    fix = f"raise the global batch to {2 * global_batch}"
-    return Diagnosis("uneven work", f"{finding}, as a step has too few rows to share out evenly: {fix}.")
+    return Diagnosis(
+        "uneven work",
+        f"{finding}, as a step has too few rows to share out evenly: raise the global batch to {2 * global_batch}.",
+    )
 
 
 def device_warnings(devices: list[dict[str, Any]], idle_gpus: list[int], stray_gpus: list[list[int]]) -> Iterator[str]:

@@ -48,8 +48,12 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
             measured, used, strategy = profile(trainer, _TIMED_STEPS), trainer.job.devices, trainer.job.strategy
         assert settings.global_batch_size
         workers = settings.forwarded.get("dataloader_num_workers", 0)
-        job = {"strategy": strategy.name, "time_shares": shares(measured["rank_seconds"])} | measured
-        job |= asdict(diagnose(measured, strategy, settings.global_batch_size, workers))
+        job = {
+            "strategy": strategy.name,
+            "time_shares": shares(measured["rank_seconds"]),
+            **measured,
+            **asdict(diagnose(measured, strategy, settings.global_batch_size, workers)),
+        }
     busy = {device.index for devices in world.gather(used) for device in devices}
     idle = [gpu.index for gpu in hardware.visible_gpus() if gpu.index not in busy and not settings.use_cpu]
     warnings = list(device_warnings(survey["devices"], idle, job["stray_gpus"] if job else []))
@@ -60,8 +64,14 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
         screen.facts({"fp16": fp16["message"]})
     for warning in warnings:
         screen.facts({"warning": warning})
-    report = {"ok": is_usable, "checks": [asdict(check) for check in checks], **survey}
-    return report | {"warnings": warnings, "job": job, "fp16": fp16}
+    return {
+        "ok": is_usable,
+        "checks": [asdict(check) for check in checks],
+        **survey,
+        "warnings": warnings,
+        "job": job,
+        "fp16": fp16,
+    }
 
 
 def _lacks_bf16(world: World) -> bool:
@@ -78,9 +88,9 @@ def _fp16_report(devices: list[dict[str, Any]], forecast: Forecast | None) -> di
 def _short_run(settings: Settings) -> Settings:
     """Return settings that train the job for a few timed steps, without evaluating or saving."""
     dropped = flags_with(Fact.FULL_RUN)
-    own = {name: getattr(Settings, name) for name in dropped if hasattr(settings, name)}
+    defaults = {name: getattr(Settings, name) for name in dropped if hasattr(settings, name)}
     forwarded = {name: value for name, value in settings.forwarded.items() if name not in dropped}
-    values = own | TIMED_RUN | {"do_train": True, "max_steps": total_steps(_TIMED_STEPS)}
+    values = defaults | TIMED_RUN | {"do_train": True, "max_steps": total_steps(_TIMED_STEPS)}
     return replace(settings, forwarded=forwarded).updated(values)
 
 

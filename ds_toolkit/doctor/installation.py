@@ -80,13 +80,17 @@ def _shared_memory(folder: Path = Path("/dev/shm")) -> Check:
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
     if free >= _MIN_SHARED_MEMORY:
         return Check("shm", "ok", f"{words.size(free)} free in {folder}")
-    problem = f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data."
-    return Check("shm", "warning", f"{problem} Start the container with --shm-size=8g.")
+    return Check(
+        "shm",
+        "warning",
+        f"Only {words.size(free)} is free in {folder}, through which NCCL and loader workers pass data. Start the "
+        "container with --shm-size=8g.",
+    )
 
 
 def _locks() -> Check:
-    stale = native_ops.stale_locks()
-    if not stale:
-        return Check("locks", "ok", "no stale build lock")
-    detail = f"A killed build left {', '.join(map(str, stale))}, on which other programs wait for ever. Delete it."
-    return Check("locks", "warning", detail)
+    if stale := ", ".join(map(str, native_ops.stale_locks())):
+        return Check(
+            "locks", "warning", f"A killed build left {stale}, on which other programs wait for ever. Delete it."
+        )
+    return Check("locks", "ok", "no stale build lock")

@@ -1,1 +1,1 @@
-"""`ds-toolkit generate`: many prompts over many devices."""
+"""Implement `ds-toolkit generate`, which runs many prompts on many devices, and `ds-toolkit chat`."""

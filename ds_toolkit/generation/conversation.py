@@ -1,4 +1,4 @@
-"""`ds-toolkit chat`: a conversation in the terminal, with each answer shown as it is generated."""
+"""Implement `ds-toolkit chat`: a conversation in the terminal, with each answer shown as it is generated."""
 
 import copy
 import logging
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from ds_toolkit.data.examples import Chat
+from ds_toolkit.data.examples import Chat, as_prompt
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.chats import turn
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation import sampling
-from ds_toolkit.generation.prompts import encode_prompt, prompt_job
+from ds_toolkit.generation.prompts import prompt_job
 from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.work import open_generator
 from ds_toolkit.setup.rank import RunContext
@@ -35,15 +35,15 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         raise UserError("`chat` is one process, which spreads the model over its GPUs. Start it without a launcher.")
     with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
-        # One stand-in row gives the schema of a turn, and a size by which to place the blocks.
+        # A dummy prompt provides the row schema, and a length with which to plan the blocks' placement.
         job = prompt_job(
             replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
         )
-        trainer, task, schema = open_generator(context, job, cleanup), job.task, job.rows.schema
+        trainer = open_generator(context, job, cleanup)
         conversation = Conversation(job, sampling.config_for(job, request, has_prompts=True))
-        if not schema.is_chat:
+        if not job.rows.schema.is_chat:
             logger.info("This model is not prompted through a chat template, so each line is a prompt of its own.")
-        if task.encoder.images:
+        if job.task.encoder.images:
             logger.info("/image PATH adds an image to the next question.")
         torch.manual_seed(settings.seed)
         with trainer.inferring():
@@ -56,24 +56,26 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
 
 
 def _lines() -> Iterator[str]:
+    """Yield the non-empty lines of standard input, until /exit or the end of the input."""
     is_typed = sys.stdin.isatty()
     if is_typed:
-        # Importing it gives `input` line editing and a history.
+        # Importing readline gives `input` line editing and a history.
         import readline  # noqa: F401
 
         logger.info("/clear starts anew, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) != "/exit":
-            yield from [line] * bool(line)
+        while (line := input("> " if is_typed else "").strip()) != "/exit":
+            if line:
+                yield line
 
 
 class Conversation:
-    """The turns so far, and the answer to the next."""
+    """Holds the turns of a chat, and generates each answer."""
 
     def __init__(self, job: Job, config: Any) -> None:
         self.task, self.model, self.schema, self.config = job.task, job.loaded, job.rows.schema, config
         self.turns: list[Fields] = []
-        # For the next question.
+        # The paths of the images for the next question.
         self.images: list[str] = []
 
     def respond(self, line: str) -> None:
@@ -87,7 +89,7 @@ class Conversation:
             return
         images, self.images = self.images, []
         question = self.schema.example({"prompt": line} | ({"images": images} if images else {}))
-        row = encode_prompt(self.task, question)
+        row = self.task.encoder.encode_prompt(as_prompt(question))
         if row["prompt_size"] > self.task.generator.longest_whole_prompt or row.get("tokens_cut"):
             raise BadRowError(
                 f"it has more than the {self.task.generator.longest_whole_prompt:,} tokens that the model can read"
@@ -98,7 +100,7 @@ class Conversation:
         options = {"tokenizer": self.task.encoder.tokenizer} if self.config.stop_strings else {}
         config, is_cut = copy.deepcopy(self.config), False
         with suppress(KeyboardInterrupt):
-            # Beams are known only at their end.
+            # Beam search cannot stream, because the best beam is known only at the end.
             streamer = printer if self.config.num_beams == 1 else None
             (answer,) = self.task.generator.generate(self.model, [row], config, False, streamer=streamer, **options)
             printer.on_finalized_text("" if streamer else answer.text)
@@ -110,7 +112,7 @@ class Conversation:
             self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
 
     def _encode_with_history(self, question: Chat) -> Row:
-        """Encode a question after the earlier turns, less the oldest if there is no room for them."""
+        """Encode a question after the earlier turns, dropping the oldest turns until the prompt fits."""
         *system, last = question.messages
         while True:
             turns = [*system, *self.turns, last]

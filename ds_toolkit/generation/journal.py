@@ -1,4 +1,7 @@
-"""Outputs on their way to the output file. Each rank appends to a file of its own, from which a later run goes on."""
+"""Store generated texts until the output file is written.
+
+Each rank appends to its own file. An interrupted job resumes from these files.
+"""
 
 import json
 import shutil
@@ -22,12 +25,12 @@ _JOB = "job.json"
 
 
 class Entry(NamedTuple):
-    """Where a text is, so that no text need stay in memory."""
+    """The location of a text in the journal's files, so that the text need not stay in memory."""
 
     file: Path
     offset: int
     digest: int
-    # The releases up to ed0f5b4 recorded none.
+    # None in a journal of the releases up to ed0f5b4, which recorded no finish reason.
     finish_reason: FinishReason | None = None
 
 
@@ -38,12 +41,12 @@ class Journal:
         self.output, self.folder = output, output.with_name(f"{output.name}.partial")
         self.entries: dict[Sample, Entry] = {}
         self._read_to: dict[Path, int] = {}
-        # A new name for each run, since a killed one may have left half a line.
-        self._own = self.folder / f"{uuid.uuid4().hex}.jsonl"
+        # Each run gets a new file, because a killed run may have left half a line at the end of its file.
+        self._rank_file = self.folder / f"{uuid.uuid4().hex}.jsonl"
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Lock the journal, on one rank."""
+        """Lock the journal for the block. Call this on one rank only."""
         if self.output.exists():
             raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
         with locked(self.folder, self.output, "--output_file"):
@@ -56,7 +59,7 @@ class Journal:
                     shutil.rmtree(self.folder, ignore_errors=True)
 
     def earlier_job(self) -> dict[str, Any]:
-        """What an interrupted job's texts depend on, or nothing."""
+        """Return the record of an interrupted job (see `resuming.job_record`), or an empty dict."""
         return dict(json.loads((self.folder / _JOB).read_bytes())) if (self.folder / _JOB).exists() else {}
 
     def date_recorded(self) -> date:
@@ -66,11 +69,12 @@ class Journal:
         write_json(self.folder / _JOB, job)
 
     def append(self, samples: list[Sample], outputs: list[Generated]) -> None:
-        with self._own.open("a", encoding="ascii") as file:
+        with self._rank_file.open("a", encoding="ascii") as file:
             for sample, output in zip(samples, outputs, strict=True):
                 file.write(json_line([*sample, *output], ensure_ascii=True))
 
     def catch_up(self) -> None:
+        """Add the lines that any rank has written since the last call to `entries`."""
         for path in sorted(self.folder.glob("*.jsonl")):
             with path.open("rb") as file:
                 offset = file.seek(self._read_to.get(path, 0))
@@ -85,14 +89,14 @@ class Journal:
                 self._read_to[path] = offset
 
     def publish(self, lines: Iterable[tuple[dict[str, Any], Sample]]) -> None:
-        """Write each sample's text beside these fields. The output file appears whole or not at all."""
-        whole = self.folder / "output"
+        """Write the output file atomically. Each line has the given fields, and its sample's text."""
+        unfinished = self.folder / "output"
         with ExitStack() as opened:
             files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}
-            target = opened.enter_context(whole.open("w", encoding="utf-8"))
+            target = opened.enter_context(unfinished.open("w", encoding="utf-8"))
             for fields, sample in lines:
                 path, offset, _, reason = self.entries[sample]
                 files[path].seek(offset)
                 text = json.loads(files[path].readline())[2]
                 target.write(json_line(fields | {"output": text, "finish_reason": reason}))
-        whole.replace(self.output)
+        unfinished.replace(self.output)

@@ -1,4 +1,4 @@
-"""From a request to a job whose rows are prompts."""
+"""Build a job whose rows are the prompts of a request."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,17 +28,16 @@ from ds_toolkit.train.job import Job
 
 
 def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> Task:
-    """The model's task, which prompts it as it was trained. Bare prompts are texts that come from no file."""
+    """Return the model's task, which formats prompts as they were formatted in training.
+
+    Bare prompts are texts given with --prompt or from Python, not read from a file.
+    """
     if has_bare_prompts and PromptFormat.stored_in(source).prompt_kind == "chat":
-        # Even a model that has learnt plain rows beside its chats.
+        # Use the chat template even if the model was trained on plain rows as well as chats.
         settings = settings.with_defaults({"apply_chat_template": True})
     task = choose_task(source, with_precision(with_template_date(settings, source, world), world))
     note_known_overflow(task, world)
     return task
-
-
-def encode_prompt(task: Task, example: Example) -> Row:
-    return task.encoder.encode_prompt(as_prompt(example))
 
 
 def prompt_job(
@@ -49,7 +48,7 @@ def prompt_job(
     world: World,
     converses: bool = False,
 ) -> Job:
-    """Make the job. One that `converses` is ready for images, if the model can be shown any."""
+    """Build the job. With `converses`, the job is for `chat`, and is set up for images if the model takes them."""
     model, is_bare = open_model(settings), prompts is not None or request.prompt is not None
     if not model.head.generates or model.is_encoder:
         raise UserError(
@@ -81,17 +80,18 @@ def prompt_job(
     return Job(replace(task.settings, do_predict=True), strategy, world, task, None, None, rows)
 
 
-def _prompt_rows(task: Task, source: Source, shape_of: Callable[[Fields, str], RowSchema]) -> Rows:
+def _prompt_rows(task: Task, source: Source, schema_of: Callable[[Fields, str], RowSchema]) -> Rows:
     alphabet = alphabet_of(task)
 
     def encode(example: Example) -> list[Row]:
-        rows = [encode_prompt(task, example)]
+        rows = [task.encoder.encode_prompt(as_prompt(example))]
         return alphabet.marked(rows, as_prompt(example)) if alphabet else rows
 
-    return load_rows(source, shape_of, encode, lambda: (task.token_cache_key(), "prompts"))
+    return load_rows(source, schema_of, encode, lambda: (task.token_cache_key(), "prompts"))
 
 
 def _start_token(task: Task) -> int:
+    """Return the token to generate from when there is no prompt: the BOS token, or else the EOS token."""
     owners = (task.source.tokenizer, task.source.config)
     known = [getattr(owner, f"{name}_token_id", None) for name in ("bos", "eos") for owner in owners]
     start = next((token for token in known if isinstance(token, int)), None)

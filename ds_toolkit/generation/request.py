@@ -1,4 +1,4 @@
-"""What to generate. None of this imports torch."""
+"""Read and check the options of `generate` and `chat`. This module does not import torch."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from ds_toolkit.config.parsing import convert, typed_values
 from ds_toolkit.config.settings import Settings, flags_with
 from ds_toolkit.errors import UserError
 
-# Under transformers' names. Those that are not given come from the model's generation config.
+# These options have transformers' names. An option that is not given comes from the model's generation config.
 SAMPLING: dict[str, Any] = dict.fromkeys(
     ("temperature", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), float
 ) | {"top_k": int}
@@ -24,7 +24,7 @@ SEARCH: dict[str, Any] = SAMPLING | {
     "early_stopping": bool,
     "stop_strings": list[str],
 }
-# The flags of `train` that mean the same here.
+# The flags of `train` that `generate` takes too, with the same meaning.
 SHARED = flags_with(Fact.GENERATE)
 _ALIASES = {"num_return_sequences": "num_samples", "per_device_eval_batch_size": "batch_size"}
 _STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")
@@ -34,13 +34,15 @@ _STRATEGIES = (None, "auto", "single", "ddp", "mp", "pipeline", "zero3")
 class Request:
     """The options of `generate` that `train` does not have."""
 
-    input_file: str | None = flag(None, "rows of prompts; without any, the model starts from nothing")
+    input_file: str | None = flag(None, "a file of prompts; without any prompt, the model starts from its start token")
     prompt: str | None = flag(None, "one prompt, instead of a file; without --output_file its outputs are printed")
     output_file: str | None = flag(None, "a new JSON Lines file: each input row, with `output` and `finish_reason`")
     num_samples: int = flag(1, "outputs for each prompt", at_least=1)
-    unique: bool = flag(False, "drop a prompt's repeated outputs, and sample others")
-    max_draws: int = flag(4, "with --unique: give up after this many times --num_samples", at_least=1)
-    batch_size: int = flag(16, "sequences that a device generates at once; if unset, fewer of long prompts", at_least=1)
+    unique: bool = flag(False, "drop a prompt's duplicate outputs, and sample replacements")
+    max_draws: int = flag(4, "with --unique: the most samples for a prompt, as a multiple of --num_samples", at_least=1)
+    batch_size: int = flag(
+        16, "sequences that a device generates at once; if unset, long prompts get smaller batches", at_least=1
+    )
     allow_changes: bool = flag(False, "finish an interrupted job although its prompts now give other tokens")
     search: dict[str, Any] = field(default_factory=dict)
 
@@ -51,14 +53,15 @@ FLAGS = (*TYPES, *_ALIASES, *SHARED)
 
 
 def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
+    """Split the flags into a request and the settings that are shared with `train`, and check both."""
     for name in flags:
         if name not in FLAGS:
             raise UserError(f"`generate` has no setting {name!r}.{guess(name, FLAGS)}")
     flags = {_ALIASES.get(name, name): value for name, value in flags.items() if value is not None}
-    own = {name: convert(name, value, TYPES[name]) for name, value in flags.items() if name in TYPES}
-    search = {name: own.pop(name) for name in SEARCH if name in own}
-    request = Request(**own, search=search)
-    _check(request, own)
+    options = {name: convert(name, value, TYPES[name]) for name, value in flags.items() if name in TYPES}
+    search = {name: options.pop(name) for name in SEARCH if name in options}
+    request = Request(**options, search=search)
+    _check(request, options)
     shared = typed_values({name: value for name, value in flags.items() if name in SHARED})
     if not shared.get("model_name_or_path"):
         raise UserError("Name the model with --model_name_or_path.")
@@ -67,7 +70,7 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     shared["do_train"] = False
     if "max_new_tokens" in search:
         shared["generation_max_length"] = search["max_new_tokens"]
-    if "batch_size" in own:
+    if "batch_size" in options:
         shared["per_device_eval_batch_size"] = request.batch_size
     return request, Settings.of(shared).updated({"per_device_eval_batch_size": request.batch_size})
 
@@ -78,7 +81,7 @@ def _check(request: Request, given: dict[str, Any]) -> None:
     require_in_range({name: search.get(name) for name in counts} | given, counts | OPTIONS)
     for name in ("temperature", "repetition_penalty"):
         if not search.get(name, 1) > 0:
-            hint = " For the likeliest tokens, use --do_sample false." * (name == "temperature")
+            hint = " For the likeliest tokens, use --do_sample false." if name == "temperature" else ""
             raise UserError(f"--{name} is {search[name]}. Give a number above 0.{hint}")
     if request.input_file and request.prompt is not None:
         raise UserError("--input_file and --prompt exclude each other. Give one of them.")

@@ -1,4 +1,4 @@
-"""What a journal's texts depend on, and whether a later command may add to them."""
+"""Record everything that a journal's texts depend on, and check that a resumed job has not changed any of it."""
 
 import json
 import logging
@@ -23,16 +23,15 @@ from ds_toolkit.utils import words
 
 logger = logging.getLogger(__name__)
 
-# The keys of a journal's record that are not flags. A refusal names them.
+# The keys of a journal's record that are not flags. They are worded so that an error message can quote them.
 _MODEL, _VOCABULARY, _SEARCH_FILE = "the model", "the vocabulary", "the content of --generation_config"
 _TOKENS, _ROWS, _NEW_TOKENS = "the prompts", "the rows", "the limit on new tokens"
 _SETTINGS, _COMMITS = "settings", "hub_commits"
 _RELEASED_NEW_TOKENS = 256
-_ANOTHER = "choose another --output_file"
 
 
 def settings_for(journal: Journal, settings: Settings, world: World) -> Settings:
-    """The settings with which an interrupted job goes on: those that it began with, where no flag gives others."""
+    """Return the settings for resuming an interrupted job: its recorded values fill in the flags not given now."""
     if not (earlier := world.on_main(journal.earlier_job)):
         return settings
     if _SETTINGS in earlier:
@@ -48,7 +47,7 @@ def settings_for(journal: Journal, settings: Settings, world: World) -> Settings
 
 
 def job_record(job: Job, request: Request, given: Settings) -> dict[str, Any]:
-    """All that a job's texts depend on. `given` are the command's own settings, before any default was resolved."""
+    """Return everything that a job's texts depend on. `given` are the settings before defaults were resolved."""
     settings, source, task, rows = job.settings, job.source, job.task, job.rows
     images = rows.sequences.images.checksums.tolist() if len(rows.sequences.images) else []
     search_file = task.generator.generation_config and task.generator.generation_config.to_diff_dict() | {
@@ -77,8 +76,8 @@ def _checksum(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def take_up(journal: Journal, record: dict[str, Any], job: Job, request: Request) -> None:
-    """Record a job in its locked journal, unless that holds the texts of another."""
+def start_or_resume(journal: Journal, record: dict[str, Any], job: Job, request: Request) -> None:
+    """Write a job's record to its locked journal. Refuse a journal that holds the texts of a different job."""
     journal.catch_up()
     if earlier := journal.earlier_job():
         is_released = _SETTINGS not in earlier
@@ -87,25 +86,25 @@ def take_up(journal: Journal, record: dict[str, Any], job: Job, request: Request
         if changed := _changes(earlier, record, journal, job.rows):
             raise UserError(
                 f"{journal.folder} holds an interrupted job that differs in {', '.join(changed)}. Restore that to "
-                f"finish it, or {_ANOTHER}."
+                "finish it, or choose another --output_file."
             )
         if earlier[_TOKENS] != record[_TOKENS]:
-            _require_leave(journal, _why_other_tokens(job.rows, is_released), request)
+            _require_allow_changes(journal, _why_other_tokens(job.rows, is_released), request)
         elif is_released and (count := _prompts_to_shorten(journal, job, request)):
             cause = f"The release that began it would have shortened {words.counted(count, 'prompt')} in another way"
-            _require_leave(journal, cause, request)
+            _require_allow_changes(journal, cause, request)
     journal.record_job(record)
 
 
 def _upgraded(earlier: dict[str, Any], record: dict[str, Any], model: str) -> dict[str, Any]:
-    """The record of a release up to ed0f5b4, as it would be written today. What it lacks cannot be found changed."""
+    """Convert the record of a release up to ed0f5b4. Keys that it lacks get this job's values, so they match."""
     unrecorded = {name: record[name] for name in (_VOCABULARY, _SEARCH_FILE, _NEW_TOKENS, _SETTINGS, _ROWS)}
     is_same_model = earlier[_MODEL] == released_identity(model)
     return earlier | unrecorded | ({_MODEL: record[_MODEL]} if is_same_model else {})
 
 
 def _changes(earlier: dict[str, Any], record: dict[str, Any], journal: Journal, rows: Rows) -> list[str]:
-    """What differs from the interrupted job, and cannot be allowed to."""
+    """List the differences from the interrupted job that not even --allow_changes permits."""
     names = [name for name in earlier | record if name not in (_TOKENS, _ROWS, _SETTINGS, _COMMITS)]
     changed = [name for name in names if earlier.get(name) != record.get(name)]
     if earlier[_TOKENS] != record[_TOKENS]:
@@ -126,17 +125,17 @@ def _why_other_tokens(rows: Rows, is_released: bool) -> str:
 
 
 def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
-    """Count the unfinished prompts that are too long. The releases kept only the end of such a prompt."""
+    """Count the unfinished prompts that are too long. Releases up to ed0f5b4 kept only such a prompt's end."""
     is_long = job.rows.column("prompt_size") > job.task.generator.max_prompt_length
     draws = range(request.num_samples)
     return sum(any(Sample(row, draw) not in journal.entries for draw in draws) for row in is_long.nonzero()[0].tolist())
 
 
-def _require_leave(journal: Journal, cause: str, request: Request) -> None:
-    """Go on with prompts that give other tokens than before only if the user allows it."""
+def _require_allow_changes(journal: Journal, cause: str, request: Request) -> None:
+    """Refuse to resume with prompts that now give other tokens, unless --allow_changes is given."""
     if not request.allow_changes:
         raise UserError(
             f"{journal.folder} holds an interrupted job whose prompts gave other tokens. {cause}. To keep the outputs "
-            f"so far and generate the rest, add --allow_changes. To start anew, {_ANOTHER}."
+            "so far and generate the rest, add --allow_changes. To start anew, choose another --output_file."
         )
     logger.info("The outputs so far are kept, and the other prompts are generated from today's tokens.")

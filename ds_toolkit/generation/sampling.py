@@ -1,4 +1,4 @@
-"""Searching so that a sample's text depends on its prompt, the seed and its index, and on nothing beside it."""
+"""Batch and generate samples so that each text depends only on its prompt, the seed and its index, not its batch."""
 
 import copy
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
 
-# In transformers' order, each with the values at which it is off.
+# The logits warpers in transformers' order: the config key, the class, and the values that turn the warper off.
 _WARPERS = (
     ("temperature", "TemperatureLogitsWarper", (1,)),
     ("top_h", "TopHLogitsWarper", ()),
@@ -30,14 +30,14 @@ _WARPERS = (
 
 
 class Sample(NamedTuple):
-    """One output to generate: a prompt's row, and which draw for it."""
+    """One output to generate: the prompt's row number, and the output's index among that prompt's outputs."""
 
     row: int
     draw: int
 
 
 def config_for(job: Job, request: Request, has_prompts: bool) -> Any:
-    """The model's generation config under the flags, with transformers' own defaults filled in."""
+    """Return the model's generation config, overridden by the flags and with transformers' defaults filled in."""
     generator = job.task.generator
     stored = generator.generation_config or job.loaded.module.generation_config
     length = request.search.get("max_new_tokens") or min(stored.max_new_tokens or 2**31, generator.max_new_tokens)
@@ -63,8 +63,8 @@ def config_for(job: Job, request: Request, has_prompts: bool) -> Any:
 
 def _warpers(config: Any, device: torch.device) -> Any:
     warpers = transformers.LogitsProcessorList()
-    for name, kind, off in _WARPERS if config.do_sample else ():
-        if (value := getattr(config, name)) not in (None, *off):
+    for name, kind, off in _WARPERS:
+        if config.do_sample and (value := getattr(config, name)) not in (None, *off):
             warpers.append(getattr(transformers, kind)(value, **({"device": device} if name == "eta_cutoff" else {})))
     return warpers
 
@@ -77,37 +77,38 @@ def batches(
     request: Request,
     token_budget: int | None,
 ) -> list[list[Sample]]:
-    """Group samples into batches, longest first, so that padding is small and too large a batch fails at once."""
+    """Group samples into batches, longest first. This keeps padding small, and any out-of-memory error comes early."""
     size = request.batch_size
     if config.num_beams > 1:
-        # Beam sampling draws from the global stream. A prompt's best beams come from one search.
+        # Beam sampling uses torch's global random state, so each sample runs alone. Without sampling, a prompt's
+        # outputs are the best beams of one search, so they stay in one batch.
         size = 1 if config.do_sample else max(1, size // request.num_samples) * request.num_samples
-    # These would count padding.
+    # These options would count padding tokens, so with them a batch holds only prompts of equal length.
     takes_padding = not (config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size or config.min_length)
     padded_up_to = task.generator.longest_independent_prompt(config.max_new_tokens) if takes_padding else 0
 
-    def joins(batch: list[Sample], sample: Sample) -> bool:
+    def can_join(batch: list[Sample], sample: Sample) -> bool:
         longest, length = lengths[batch[0].row], lengths[sample.row]
         if len(batch) == size or longest > max(padded_up_to, length):
             return False
         is_same_search = not config.do_sample and sample.row == batch[-1].row
         return is_same_search or has_room(len(batch), longest, length, token_budget)
 
-    cut: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda each: (-lengths[each.row], each)):
-        if not (cut and joins(cut[-1], sample)):
-            cut.append([])
-        cut[-1].append(sample)
-    return cut
+    grouped: list[list[Sample]] = []
+    for sample in sorted(samples, key=lambda sample: (-lengths[sample.row], sample)):
+        if not (grouped and can_join(grouped[-1], sample)):
+            grouped.append([])
+        grouped[-1].append(sample)
+    return grouped
 
 
-def draw(job: Job, batch: list[Sample], config: Any, count: int, synced_gpus: bool) -> list[Generated]:
-    """The outputs of these samples. `count` is how many each prompt gets."""
+def draw(job: Job, batch: Sequence[Sample], config: Any, count: int, synced_gpus: bool) -> list[Generated]:
+    """Generate the outputs of a batch of samples. `count` is the number of outputs for each prompt."""
     task, rows, device = job.task, job.rows, job.loaded.device
     config, options = copy.deepcopy(config), dict[str, Any]()
     if config.stop_strings:
         options["tokenizer"] = task.encoder.tokenizer
-    seeds = [stream_seed(task.settings.seed, *each) for each in batch]
+    seeds = [stream_seed(task.settings.seed, *sample) for sample in batch]
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)

@@ -1,13 +1,14 @@
-"""One rank's part in a generation job."""
+"""Run one rank's part of `ds-toolkit generate`."""
 
 import json
 import logging
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -31,7 +32,6 @@ from ds_toolkit.report import overview
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_trainer
-from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
@@ -39,7 +39,7 @@ from ds_toolkit.utils.files import expanded
 
 logger = logging.getLogger(__name__)
 
-# Of a device, at most this much goes to weights. The rest is for keys, values and activations.
+# The largest fraction of a device's memory for weights. The rest is for the KV cache and activations.
 _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
 
@@ -47,13 +47,14 @@ _LOG_SECONDS = 30
 def run(
     context: RunContext, request: Request, prompts: Source | None = None, is_temporary: bool = False
 ) -> dict[str, Any]:
-    """Generate what the journal lacks, and write the output file. Returns the counts, and without a file the texts.
+    """Generate the outputs that the journal lacks, and write the output file.
 
-    No later job goes on from a file that `is_temporary`, so the model's weights need no checksum then.
+    Return the counts, and also the texts if the request has no output file. `is_temporary` says that no later job will
+    resume from the output file, so the model's weights need no checksum.
     """
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
     has_prompts = bool(prompts or request.input_file) or request.prompt is not None
-    advice = "Lower --batch_size, or spread the model with --strategy mp. The same command goes on where this stopped."
+    advice = "Lower --batch_size, or spread the model with --strategy mp. Running the command again resumes the job."
     with context.explaining_out_of_memory(advice), ExitStack() as cleanup:
         scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
         journal = Journal(expanded(request.output_file or f"{world.gather(scratch)[0]}/outputs.jsonl"))
@@ -64,7 +65,7 @@ def run(
         world.on_main(lambda: cleanup.enter_context(journal.held()))
         if request.output_file and not is_temporary:
             record = world.on_main_at_length(lambda: resuming.job_record(job, request, context.settings))
-            world.on_main(lambda: resuming.take_up(journal, record, job, request))
+            world.on_main(lambda: resuming.start_or_resume(journal, record, job, request))
         resume.require_shared(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)
         if request.output_file:
@@ -81,14 +82,14 @@ def run(
 
 
 def open_generator(context: RunContext, job: Job, cleanup: ExitStack) -> StepTrainer:
-    """Load the model for generating, over as many devices as it needs."""
+    """Load the model for generation, spread over as many devices as it needs."""
     if (spread := _spread_to_fit(job)) != job.strategy:
         job, context = replace(job, strategy=spread), replace(context, ds_template=generate(spread))
     return open_trainer(context, job, cleanup)[0]
 
 
 def _spread_to_fit(job: Job) -> Strategy:
-    """Choose a strategy that spreads the model over the fewest devices that hold it, unless the user has chosen."""
+    """Return the user's strategy, or else one that spreads the model over the fewest devices that can hold it."""
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.is_split:
         return job.strategy
@@ -110,7 +111,7 @@ def _spread_to_fit(job: Job) -> Strategy:
 
 
 def _halving_advice(job: Job) -> str:
-    """The clause that offers half precision, with the flag that this device accepts."""
+    """Return a clause that suggests half precision, with the flag that this device supports."""
     device = job.world.device
     if job.settings.precision != "fp32":
         return ""
@@ -122,38 +123,37 @@ def _halving_advice(job: Job) -> str:
 
 
 class _Generation:
+    """Generates the samples that the journal lacks, and then writes the output file."""
+
     def __init__(self, trainer: StepTrainer, request: Request, journal: Journal, screen: Screen, has_prompts: bool):
         self.trainer, self.job, self.request, self.journal, self.screen = trainer, trainer.job, request, journal, screen
-        task = self.job.task
         self.config = sampling.config_for(self.job, request, has_prompts)
+        generator = self.job.task.generator
         sizes = self.job.rows.column("prompt_size")
-        self.lengths = np.where(
-            sizes > task.generator.longest_whole_prompt, task.generator.max_prompt_length, sizes
-        ).tolist()
+        self.lengths = np.where(sizes > generator.longest_whole_prompt, generator.max_prompt_length, sizes).tolist()
 
     def run(self) -> dict[str, Any]:
-        world, started, drawn = self.job.world, time.perf_counter(), 0
+        job, started, drawn = self.job, time.perf_counter(), 0
         with self.screen.showing_bars(), self.trainer.inferring():
-            while missing := world.on_main(self._missing):
+            while missing := job.world.on_main(self._missing):
                 if not drawn and self.journal.entries:
-                    logger.info(f"Going on after {words.counted(len(self.journal.entries), 'sample')}.")
-                budget = self.job.prompt_budget
+                    logger.info(f"Resuming after {words.counted(len(self.journal.entries), 'sample')}.")
                 self._generate(
-                    sampling.batches(missing, self.lengths, self.job.task, self.config, self.request, budget)
+                    sampling.batches(missing, self.lengths, job.task, self.config, self.request, job.prompt_budget)
                 )
                 drawn += len(missing)
-        return world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
+        return job.world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 
     def _choose(self, row: int) -> tuple[list[Sample], list[Sample], int]:
-        """A prompt's samples to keep, those to draw next, and how many were repeats.
+        """Return a prompt's samples to keep, the samples to generate next, and the number of duplicates.
 
-        It takes the first distinct ones in the order of their indices, so no layout or interruption changes the choice.
+        The first distinct samples by index are kept, so the choice does not depend on the devices or on interruptions.
         """
-        wanted, is_unique = self.request.num_samples, self.request.unique
+        num_samples, is_unique = self.request.num_samples, self.request.unique
         kept, missing, seen, repeats = list[Sample](), list[Sample](), set[int](), 0
-        for draw in range(wanted * (self.request.max_draws if is_unique and self.config.do_sample else 1)):
+        for draw in range(num_samples * (self.request.max_draws if is_unique and self.config.do_sample else 1)):
             entry = self.journal.entries.get(sample := Sample(row, draw))
-            if len(kept) + len(missing) == wanted:
+            if len(kept) + len(missing) == num_samples:
                 break
             if entry is None:
                 missing.append(sample)
@@ -169,12 +169,14 @@ class _Generation:
         return [sample for row in range(len(self.lengths)) for sample in self._choose(row)[1]]
 
     def _own_batch_numbers(self, total: int) -> Iterator[int]:
-        """The numbers of the batches that this rank generates.
+        """Yield the numbers of the batches that this rank generates.
 
-        Batches differ in length, so a free device takes the next. Ranks that share a model must take turns alike.
+        Batches take different times, so a free rank takes the next batch from a shared counter. Ranks that share a
+        model must run their collectives together, so they get a fixed schedule instead.
         """
         job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
         if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
+            # Round up, so that every replica gets the same number of batches.
             yield from range(job.dims.replica, total + -total % job.dims.data, job.dims.data)
         else:
             store = group_store()
@@ -183,11 +185,8 @@ class _Generation:
     def _generate(self, batches: list[list[Sample]]) -> None:
         job, screen, logged = self.job, self.screen, time.monotonic()
         bar = screen.bars.add_task("generating", total=len(batches), status="batches")
-        synced_gpus, wanted = self.trainer.evaluator.synced_gpus, self.request.num_samples
-
-        def draw(samples: Sequence[Sample]) -> list[Generated]:
-            return sampling.draw(job, list(samples), self.config, wanted, synced_gpus)
-
+        synced_gpus = self.trainer.evaluator.synced_gpus
+        draw = partial(sampling.draw, job, config=self.config, count=self.request.num_samples, synced_gpus=synced_gpus)
         for number in self._own_batch_numbers(len(batches)):
             if number < len(batches) or synced_gpus:
                 batch = batches[number] if number < len(batches) else batches[-1][:1]
@@ -202,6 +201,7 @@ class _Generation:
         job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
+        """Write the output file, and return its counts. A clashing input column gets the prefix `original_`."""
         figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0, "cut_off": 0}
 
         def lines() -> Iterator[tuple[dict[str, Any], Sample]]:
@@ -220,15 +220,16 @@ class _Generation:
 
 
 def _summary(result: dict[str, Any], request: Request) -> str:
-    text = f"{words.counted(result['outputs'], 'output')} for {words.counted(result['prompts'], 'prompt')}"
-    text += f" in {words.duration(result['seconds'])}"
-    if result["cut_off"]:
-        text += f"; {_cut_off(result)}"
-    if request.unique:
-        text += f"; dropped {words.counted(result['duplicates'], 'duplicate')}"
-    if result["missing"]:
-        text += f"; {result['missing']:,} short, for want of distinct ones. Raise --max_draws or --temperature"
-    return text
+    outputs, prompts = words.counted(result["outputs"], "output"), words.counted(result["prompts"], "prompt")
+    clauses = [
+        f"{outputs} for {prompts} in {words.duration(result['seconds'])}",
+        _cut_off(result) if result["cut_off"] else "",
+        f"dropped {words.counted(result['duplicates'], 'duplicate')}" if request.unique else "",
+        f"{result['missing']:,} short, as too few were distinct. Raise --max_draws or --temperature"
+        if result["missing"]
+        else "",
+    ]
+    return "; ".join(filter(None, clauses))
 
 
 def _cut_off(result: dict[str, Any]) -> str:

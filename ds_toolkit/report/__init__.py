@@ -1,1 +1,1 @@
-"""What a person sees."""
+"""Report on a run: terminal output, metrics.jsonl, run.json and model cards."""

@@ -1,4 +1,7 @@
-"""The parts that a run's model card and an export's share. A card may be published, so it names no local folder."""
+"""Write the sections that a run's model card and an exported model's card have in common.
+
+A card may be published, so it names no local folder.
+"""
 
 import json
 import re
@@ -9,11 +12,14 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from ds_toolkit.checkpoints.local_paths import is_hub_name, is_local_path
-from ds_toolkit.models.heads import Head
+from ds_toolkit.models.heads import Head, is_reward_model
+from ds_toolkit.models.quantisation import RECORDED
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import one_line
 
+_EXPORT_FIRST = "# First: ds-toolkit export THIS_FOLDER --output_dir merged"
 _PIPELINES = {
     Head.CAUSAL_LM: "text-generation",
     Head.CLASSIFIER: "text-classification",
@@ -22,7 +28,7 @@ _PIPELINES = {
 
 
 def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adapter: bool = False) -> str:
-    """The block at the top of a card, which the hub reads."""
+    """Return the YAML block at the top of a card, which the Hugging Face Hub reads."""
     data = ModelCardData(
         base_model=base if base and is_hub_name(base) else None,
         datasets=[dataset] if dataset and is_hub_name(dataset) else None,
@@ -33,8 +39,94 @@ def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adap
     return f"---\n{data.to_yaml()}\n---"
 
 
+def usage(source: ModelSource, name: str, is_adapter: bool = False, needs_export: bool = False) -> str:
+    """Return the card's "Use" section: code that loads and prompts the model without this toolkit.
+
+    `name` is the model's folder or repository. `needs_export` means that the model is an adapter which
+    `from_pretrained` cannot load as it was trained, so the code starts with an export.
+    """
+    folder, is_adapter = _literal("merged" if needs_export else name), is_adapter and not needs_export
+    lines = [_EXPORT_FIRST] if needs_export else []
+    stored = PromptFormat.stored_in(source)
+    if source.sentence:
+        lines += [
+            "from sentence_transformers import SentenceTransformer",
+            "",
+            f"model = SentenceTransformer({folder})",
+            'print(model.encode(["Your text"]))',
+        ]
+    else:
+        lines += _loading(source, folder, is_adapter)
+        if source.tokenizer is not None:
+            lines += ["", *_prompting(source, stored)]
+    sections = ["## Use", "```python\n" + "\n".join(lines) + "\n```"]
+    if "system_prompt" in stored.flags:
+        sections.append(f"The system prompt was {code(stored.flags['system_prompt'])}.")
+    if source.sentence and (prompts := source.sentence.model_settings.get("prompts")):
+        named = ", ".join(f"{code(key)} is {code(text)}" for key, text in prompts.items() if text)
+        sections += [f"Of the prompts for `encode`'s `prompt_name`, {named}."] if named else []
+    return "\n\n".join(sections)
+
+
+def _loading(source: ModelSource, folder: str, is_adapter: bool) -> list[str]:
+    loader = source.auto_class.__name__
+    imports, options = [loader], ""
+    if is_adapter and source.quantisation and not source.quantisation.stored:
+        imports.append("BitsAndBytesConfig")
+        nf4 = ", ".join(f"{key}={value!r}" for key, value in RECORDED.items())
+        options = f", quantization_config=BitsAndBytesConfig({nf4})"
+    lines = [f"model = {loader}.from_pretrained({folder}{options})"]
+    if is_adapter and source.head.generates:
+        imports.append("GenerationConfig")
+        lines += [
+            "# transformers loads the base's generation config, which may lack this model's stop tokens.",
+            f"model.generation_config = GenerationConfig.from_pretrained({folder})",
+        ]
+    if source.tokenizer is not None:
+        imports.append("AutoTokenizer")
+        lines.append(f"tokenizer = AutoTokenizer.from_pretrained({folder})")
+    if source.processor or source.keeps_tower:
+        imports.append("AutoProcessor")
+        lines.append(f"processor = AutoProcessor.from_pretrained({folder})")
+    return [f"from transformers import {', '.join(sorted(imports))}", "", *lines]
+
+
+def _prompting(source: ModelSource, stored: PromptFormat) -> list[str]:
+    has_template = bool(getattr(source.tokenizer, "chat_template", None))
+    is_chat = stored.prompt_kind == "chat" if stored.prompt_kind else has_template and source.head is Head.CAUSAL_LM
+    if is_chat and source.head.generates:
+        lines = [
+            'chat = [{"role": "user", "content": "Your question"}]',
+            'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',
+        ]
+    elif is_chat:
+        lines = [
+            'chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "An answer"}]',
+            'inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")',
+        ]
+    else:
+        text = (stored.flags.get("source_prefix") or source.stored_inputs.source_prefix or "") + "Your text"
+        if stored.prompt_kind == "source" and source.head is Head.CAUSAL_LM:
+            text += "\n"
+        lines = [f'inputs = tokenizer({_literal(text)}, return_tensors="pt")']
+    if not source.head.generates:
+        labels = "" if is_reward_model(source.config) else "model.config.id2label, "
+        return [*lines, f"print({labels}model(**inputs).logits[0])"]
+    answer = 'output[0, inputs["input_ids"].shape[1] :]' if source.head is Head.CAUSAL_LM else "output[0]"
+    return [
+        *lines,
+        "output = model.generate(**inputs, max_new_tokens=64)",
+        f"print(tokenizer.decode({answer}, skip_special_tokens=True))",
+    ]
+
+
+def _literal(text: str) -> str:
+    """Return text as a Python string literal, with backticks escaped so that it cannot end the card's code block."""
+    return json.dumps(text, ensure_ascii=False).replace("`", "\\x60")
+
+
 def data_name(name: str, dataset: str | None) -> str:
-    """The name of a source of rows: a dataset's on the hub, or a file's without its folder."""
+    """Return a data source's name for a card: a Hub dataset's full name, or a file's name without its folder."""
     if dataset and is_hub_name(dataset) and name.partition(" (")[0] == dataset:
         return name
     return Path(name).name
@@ -49,7 +141,7 @@ def scores_table(scores: Mapping[str, float]) -> str:
 
 
 def public(value: Any) -> str:
-    """A setting's value as text, with each local path in it reduced to its last part."""
+    """Return a setting's value as text, with each local path in it cut to its last part."""
     if isinstance(value, list):
         return " ".join(map(public, value))
     cleaned = _without_folders(value)
@@ -61,14 +153,14 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return [*map(_without_folders, value)]
-    # A function is named after its file.
+    # A value such as FILE.py:FUNCTION also starts with a path.
     if isinstance(value, str) and is_local_path(re.sub(r"(?<=\.py):\w+$", "", value)):
         return Path(value).name
     return value
 
 
 def code(text: str) -> str:
-    """Text as a code span, in which Markdown and HTML mean nothing."""
+    """Return text as a Markdown code span, so that any Markdown or HTML in it is shown literally."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     gap = " " if len(fence) > 1 or not text else ""
     return f"{fence}{gap}{one_line(text)}{gap}{fence}"

@@ -1,4 +1,4 @@
-"""What a GRPO run sampled: all of it in completions.jsonl, and a few in the terminal."""
+"""Report a GRPO run's completions: all of them in completions.jsonl, and a few in the terminal."""
 
 import math
 from dataclasses import dataclass
@@ -19,30 +19,31 @@ _SHOWN_CHARACTERS = 240
 
 @dataclass(eq=False)
 class CompletionsReport(TrainerCallback):
-    """Writes each step's completions, and shows the best and the worst of one group with each log line."""
+    """Writes each step's completions to the file. With each log line, shows the best and worst of one group."""
 
     source: RolloutSource
     screen: Screen
     folder: Path | None
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._unshown: list[list[dict[str, Any]]] = []
+        self._last_groups: list[list[dict[str, Any]]] = []
         if self.folder and (self.folder / COMPLETIONS).exists():
-            _cut_after(self.folder / COMPLETIONS, state.global_step)
+            _truncate_after(self.folder / COMPLETIONS, state.global_step)
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         if self.source.groups is None:
             return
-        self._unshown = self._lines(state.global_step)
+        self._last_groups = self._lines(state.global_step)
         if self.folder:
             with (
                 writing("the completions", self.folder),
                 (self.folder / COMPLETIONS).open("a", encoding="utf-8") as file,
             ):
-                for group in self._unshown:
+                for group in self._last_groups:
                     file.writelines(map(json_line, group))
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
+        """Return the step's lines for completions.jsonl, as one list for each group."""
         groups, sampling = self.source.groups or [], self.source.sampling
         rewards, advantages = rewards_of(groups, sampling).tolist(), advantages_of(groups, sampling).tolist()
         return [
@@ -50,48 +51,54 @@ class CompletionsReport(TrainerCallback):
                 {
                     "step": step,
                     "row": group.judged.place,
-                    "index": at,
+                    "index": index,
                     "prompt": group.judged.record["prompt"],
-                    "completion": group.judged.texts[at],
-                    "reward": _known(rewards[number][at]),
-                    "advantage": advantages[number][at],
-                    "rewards": dict(zip(sampling.rewards.names, map(_known, group.verdict.rewards[at]), strict=True)),
+                    "completion": group.judged.texts[index],
+                    "reward": _none_if_nan(rewards[number][index]),
+                    "advantage": advantages[number][index],
+                    "rewards": dict(
+                        zip(sampling.rewards.names, map(_none_if_nan, group.verdict.rewards[index]), strict=True)
+                    ),
                     "is_truncated": completion.is_truncated,
                     "completion_ids": completion.tokens,
-                    "extra": {name: values[at] for name, values in group.verdict.columns.items() if at < len(values)},
+                    "extra": {
+                        name: values[index] for name, values in group.verdict.columns.items() if index < len(values)
+                    },
                 }
-                for at, completion in enumerate(group.completions)
+                for index, completion in enumerate(group.completions)
             ]
             for number, group in enumerate(groups)
         ]
 
     def on_log(self, *_: Any, **details: Any) -> None:
         count = self.source.model.job.settings.value("num_completions_to_print")
-        if "loss" not in details["logs"] or not (self._unshown and count):
+        if "loss" not in details["logs"] or not (self._last_groups and count):
             return
-        group = max(self._unshown, key=lambda lines: max(line["advantage"] for line in lines))
-        ranked, self._unshown = sorted(group, key=lambda line: -line["advantage"]), []
+        group = max(self._last_groups, key=lambda lines: max(line["advantage"] for line in lines))
+        ranked, self._last_groups = sorted(group, key=lambda line: -line["advantage"]), []
         prompt = group[0]["prompt"]
         self.screen.facts(
-            {"  prompt": _one_line(prompt[-1]["content"] if isinstance(prompt[-1], dict) else prompt, -1)}
+            {"  prompt": _one_line(prompt[-1]["content"] if isinstance(prompt[-1], dict) else prompt, keeps_end=True)}
         )
         for line in [*ranked[: count - 1], ranked[-1]] if 1 < count < len(ranked) else ranked[:count]:
             label = "none" if line["reward"] is None else f"{line['reward']:.3g}"
-            self.screen.facts({f"  {label}": _one_line(line["completion"], 1)})
+            self.screen.facts({f"  {label}": _one_line(line["completion"])})
 
 
-def _known(value: float) -> float | None:
+def _none_if_nan(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
-def _one_line(text: Any, side: int) -> str:
-    """The start of a text, or with a `side` of -1 its end."""
+def _one_line(text: Any, keeps_end: bool = False) -> str:
+    """Shorten a text to one line, which shows its start or, with `keeps_end`, its end."""
     line = str(text).replace("\n", "\\n")
-    return line if len(line) <= _SHOWN_CHARACTERS else (line[::side][:_SHOWN_CHARACTERS] + "...")[::side]
+    if len(line) <= _SHOWN_CHARACTERS:
+        return line
+    return f"...{line[-_SHOWN_CHARACTERS:]}" if keeps_end else f"{line[:_SHOWN_CHARACTERS]}..."
 
 
-def _cut_after(path: Path, step: int) -> None:
-    """Drop the lines of later steps, which will be sampled again, and one that a kill has torn."""
+def _truncate_after(path: Path, step: int) -> None:
+    """Drop the lines of steps after `step`, which will be sampled again, and any line that a kill left unfinished."""
     with path.open("r+b") as file:
         end = 0
         for line in file:

@@ -1,4 +1,4 @@
-"""`--dry_run`: a few rows as the model will see them, and the figures of all."""
+"""Implement `--dry_run`: show a few rows as the model will see them, and statistics of all rows."""
 
 from typing import Any
 
@@ -32,10 +32,12 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
             task.encoder.max_length,
             *([task.encoder.max_target_length] if job.source.head is Head.SEQ2SEQ_LM else []),
         ]
-        limit = " + ".join(str(each) if each < NO_LIMIT else "any number of" for each in limits)
+        limit = " + ".join(str(length) if length < NO_LIMIT else "any number of" for length in limits)
         facts["cut"] = (
             f"{words.counted(figures['rows_cut'], 'row')} ({figures['rows_cut'] / len(rows):.1%}) at {limit} tokens"
-        ) + f", which loses {words.counted(figures['tokens_cut'], 'token')}" * bool(figures["tokens_cut"])
+        )
+        if figures["tokens_cut"]:
+            facts["cut"] += f", which loses {words.counted(figures['tokens_cut'], 'token')}"
         if split == "train" and task.is_causal and job.settings.share_prefixes is not False:
             result[split]["shared_token_share"] = saving = job.with_training_rows().shared_token_share()
             facts["shared"] = f"common prefixes save {saving:.0%} of the tokens, if the model can share them"
@@ -47,7 +49,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
 
 
 def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
-    """The first rows and the longest, or the first of each source."""
+    """Return the rows to show: the first rows and the longest, or with several sources the first row of each."""
     longest = int(rows.sizes().sum(axis=1).argmax())
     chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]
     chosen = [(f"{part.source.name}, ", part.take([0])[0]) for part in rows.parts] or chosen
@@ -55,13 +57,13 @@ def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
 
 
 def _figures(rows: Rows) -> dict[str, Any]:
-    shares = {"least": 0, "median": 50, "95th percentile": 95, "most": 100}
-    lengths = np.percentile(rows.sizes().sum(axis=1), list(shares.values()), method="nearest").tolist()
-    tokens_per_row = dict(zip(shares, lengths, strict=True))
-    return data_record(rows) | {"tokens_per_row": tokens_per_row}
+    percentiles = {"least": 0, "median": 50, "95th percentile": 95, "most": 100}
+    lengths = np.percentile(rows.sizes().sum(axis=1), list(percentiles.values()), method="nearest").tolist()
+    return data_record(rows) | {"tokens_per_row": dict(zip(percentiles, lengths, strict=True))}
 
 
 def _shortened(text: str, parts: int = 1) -> str:
+    """Cut the middle out of a long text. In a preference pair, the two sides are shortened separately."""
     if parts > 1 and OTHER_SIDE in text:
         return OTHER_SIDE.join(map(_shortened, text.split(OTHER_SIDE, 1)))
     half = _SHOWN_CHARACTERS // 2

@@ -1,4 +1,4 @@
-"""An exported model's card, from what the folder that it came from says of its training."""
+"""Write an exported model's card, from the training records in the folder that it was exported from."""
 
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,11 @@ from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.source import open_model
 from ds_toolkit.models.stored.files import read_model_json
-from ds_toolkit.report import card_text
-from ds_toolkit.report.card_text import code, public, table
-from ds_toolkit.report.card_usage import usage
+from ds_toolkit.report.card_text import code, data_name, metadata, public, scores_table, table, usage
 from ds_toolkit.utils.files import write_whole
 
-_OF_THE_RUN = ("task", "learning_rate", "global_batch_size", "num_train_epochs", "max_length", "seed")
-_OF_THE_ADAPTER = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "modules_to_save")
+_RUN_SETTINGS = ("task", "learning_rate", "global_batch_size", "num_train_epochs", "max_length", "seed")
+_ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "modules_to_save")
 
 
 def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: bool) -> None:
@@ -28,42 +26,48 @@ def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: 
         base = adapter["base_model_name_or_path"]
         summary = f"{code(public(base))}, with an adapter merged in."
     elif base := settings.get("model_name_or_path"):
-        # A relative path such as runs/sft looks like a name on the hub. The run's card knew which it was.
-        is_on_hub = f"base_model: {base}\n" in _own_card(origin)
+        # A relative path such as runs/sft looks like a name on the Hub. The run's card has `base_model` only if it is.
+        is_on_hub = f"base_model: {base}\n" in _run_card(origin)
         summary = f"A fine-tuned copy of {code(base if is_on_hub else Path(base).name)}."
         base = base if is_on_hub else None
     else:
         summary = f"Exported from {code(public(origin))}."
     if run.get("saved_step"):
         summary += f" The weights are those of step {run['saved_step']}."
-    sections = [card_text.metadata(source, base, settings.get("dataset_name")), f"# {code(title)}", summary]
-    sections += [usage(source, title), *_data(run), *_scores(run), *_training(settings, adapter)]
+    sections = [
+        metadata(source, base, settings.get("dataset_name")),
+        f"# {code(title)}",
+        summary,
+        usage(source, title),
+        *_data(run),
+        *_scores(run),
+        *_training(settings, adapter),
+    ]
     write_whole(card_path(folder), signed("\n\n".join(sections) + "\n\n"))
 
 
-def _own_card(origin: str) -> str:
-    """The card that a run wrote into its folder, or nothing."""
+def _run_card(origin: str) -> str:
+    """Return the model card that the run wrote into its folder, or an empty string."""
     path = card_path(Path(origin).resolve().parent if is_checkpoint(origin) else Path(origin))
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
 def _run_record(origin: str) -> dict[str, Any]:
-    """The origin's run.json. A checkpoint has its own record of fewer things, which is put in that form."""
+    """Return the contents of the origin's run.json. For a checkpoint, build the same form from its own state."""
     if not is_checkpoint(origin):
         return stored_record(Path(origin))
     state = Checkpoint(Path(origin)).state
-    own = {"saved_step": state["step"], "evaluations": state["progress"]["log_history"]}
-    # The folder around it may be that of another run, if the checkpoint was moved.
+    # If the checkpoint was moved, its parent folder may belong to another run, so compare their settings.
     run = stored_record(Path(origin).resolve().parent)
-    shared = [name for name in _OF_THE_RUN if state["run"].get(name) is not None]
+    shared = [name for name in _RUN_SETTINGS if state["run"].get(name) is not None]
     if any(run.get("settings", {}).get(name) != state["run"][name] for name in shared):
         run = {"settings": {name: state["run"][name] for name in shared}}
-    return run | own
+    return run | {"saved_step": state["step"], "evaluations": state["progress"]["log_history"]}
 
 
 def _data(run: dict[str, Any]) -> list[str]:
     rows = [
-        (split, code(card_text.data_name(part["source"], run["settings"].get("dataset_name"))), f"{part['rows']:,}")
+        (split, code(data_name(part["source"], run["settings"].get("dataset_name"))), f"{part['rows']:,}")
         for split, record in run.get("data", {}).items()
         for part in record.get("sources", [record])
     ]
@@ -78,13 +82,13 @@ def _scores(run: dict[str, Any]) -> list[str]:
         for name, value in entry.items()
         if name.startswith("eval_") and value is not None
     }
-    return ["## Scores", "These were measured in training.", card_text.scores_table(scores)] if scores else []
+    return ["## Scores", "These were measured in training.", scores_table(scores)] if scores else []
 
 
 def _training(settings: dict[str, Any], adapter: dict[str, Any]) -> list[str]:
-    values = {name: settings[name] for name in _OF_THE_RUN if settings.get(name) is not None}
+    values = {name: settings[name] for name in _RUN_SETTINGS if settings.get(name) is not None}
     if (settings.get("max_steps") or 0) > 0:
         values.pop("num_train_epochs", None)
-    values |= {name: adapter[name] for name in _OF_THE_ADAPTER if adapter.get(name)}
+    values |= {name: adapter[name] for name in _ADAPTER_SETTINGS if adapter.get(name)}
     rows = [(code(name), code(public(value))) for name, value in values.items()]
     return ["## Training", table(("setting", "value"), rows)] if rows else []

@@ -1,4 +1,4 @@
-"""The advice on --fp16 that `plan`, `doctor` and a run's overview give on GPUs without bf16."""
+"""Word the advice on --fp16 that `plan`, `doctor` and a run's overview give on GPUs without bf16."""
 
 from typing import TypedDict
 
@@ -7,7 +7,7 @@ _WORTHWHILE = 1.1
 
 
 class Fp16Gain(TypedDict):
-    """The prediction for a job with --fp16, beside the same job in fp32."""
+    """The prediction for a job with --fp16, compared with the same job in fp32."""
 
     fits: bool
     # None unless the job fits in both precisions.
@@ -17,7 +17,7 @@ class Fp16Gain(TypedDict):
 
 
 def is_worthwhile(gain: Fp16Gain) -> bool:
-    """Whether --fp16 makes the job fit, or notably faster."""
+    """Return whether --fp16 makes the job fit, or makes it notably faster."""
     return gain["fits"] and (gain["speedup"] is None or gain["speedup"] >= _WORTHWHILE)
 
 
@@ -37,7 +37,7 @@ def fp16_advice(gain: Fp16Gain) -> str:
 
 
 def matmul_advice(speedup: float) -> str:
-    """The advice where there is no job, from the measured rates of matrix products."""
+    """Return the advice for when there is no job, from fp16's measured speed-up in matrix products."""
     measured = f"These GPUs have no bf16. They multiply matrices {speedup:.1f}x as fast in fp16 as in fp32"
     if speedup < _WORTHWHILE:
         return f"{measured}, so --fp16 would gain little speed."

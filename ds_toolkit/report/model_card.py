@@ -1,4 +1,4 @@
-"""A run's model card. It may be published, so it names files without their folders."""
+"""Write a run's model card. The card may be published, so it names files without their folders."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -6,32 +6,30 @@ from pathlib import Path
 from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.load.build import is_adapter
-from ds_toolkit.report import card_text
-from ds_toolkit.report.card_text import code, public, table
-from ds_toolkit.report.card_usage import usage
+from ds_toolkit.report.card_text import code, data_name, metadata, public, scores_table, table, usage
 from ds_toolkit.report.records import data_record, saved_step
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 
 _ALWAYS_SHOWN = ("learning_rate", "global_batch_size", "seed")
-# The other sections have these, or they say nothing about the model.
+# These settings appear in other sections, or say nothing about the model.
 _NEVER_SHOWN = ("model_name_or_path", "output_dir", "local_rank", "resume_from_checkpoint", "replace_run")
 
 
 def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
-    job, settings, adapts = trainer.job, trainer.job.settings, is_adapter(trainer.network)
+    job, settings, has_adapter = trainer.job, trainer.job.settings, is_adapter(trainer.network)
     base = str(job.source.weights or settings.config_name)
-    kind = "A LoRA adapter for" if adapts else "A fine-tuned copy of"
+    kind = "A LoRA adapter for" if has_adapter else "A fine-tuned copy of"
     kind = kind if job.source.weights else "A model trained from random weights, with the config of"
     name = settings.hub_model_id or Path(str(settings.output_dir)).resolve().name
     versions = ", ".join(f"{library} {version}" for library, version in hardware.versions().items())
     sections = [
-        card_text.metadata(job.source, job.source.weights, settings.dataset_name, adapts),
+        metadata(job.source, job.source.weights, settings.dataset_name, has_adapter),
         f"# {code(name)}",
         f"{kind} {code(public(base))}, for {code(job.task.name)}. The weights are those of step {saved_step(trainer)}.",
-        usage(job.source, name, adapts, needs_export=adapts and not _loads_beside_base(trainer)),
+        usage(job.source, name, has_adapter, needs_export=has_adapter and not _loads_beside_base(trainer)),
         "## Data\n\n" + table(("split", "source", "rows", "tokens", "weight"), _sources(trainer)),
-        *(["## Scores\n\n" + card_text.scores_table(scores)] if scores else []),
+        *(["## Scores\n\n" + scores_table(scores)] if scores else []),
         f"## Training\n\n![The loss by step]({LOSS_CURVE})",
         table(("setting", "value"), _settings(trainer)),
         f"Trained under {job.strategy.name} on {words.counted(job.world.size, 'rank')}, in {settings.precision}, "
@@ -41,15 +39,15 @@ def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
 
 
 def _loads_beside_base(trainer: StepTrainer) -> bool:
-    """Whether a plain library that is given an adapter's folder gives the model that was trained."""
+    """Return whether loading the adapter's folder without this toolkit gives the model that was trained."""
     source = trainer.job.source
     if source.vocabulary > source.model_vocabulary:
-        # transformers does not grow the base's embeddings for it.
+        # The tokenizer has added tokens, and transformers does not resize the base's embeddings for an adapter.
         return False
     if source.sentence:
         return not source.quantisation
     if source.quantisation and source.quantisation.on_loading:
-        # transformers quantises no experts, and nothing that is quantised already.
+        # transformers quantises neither fused experts nor a model that is stored quantised.
         return source.head.generates and not (source.stored_quantisation or fused_experts(trainer.job.meta_model()))
     return source.head.generates
 
@@ -57,7 +55,7 @@ def _loads_beside_base(trainer: StepTrainer) -> bool:
 def _sources(trainer: StepTrainer) -> Iterable[tuple[str, ...]]:
     for split, rows in trainer.job.splits.items():
         for part in rows.each_source:
-            name = card_text.data_name(part.source.name, trainer.job.settings.dataset_name)
+            name = data_name(part.source.name, trainer.job.settings.dataset_name)
             weight = f"{part.passes:g}" if split == "train" else ""
             yield split, code(name), f"{len(part):,}", f"{data_record(part)['tokens']:,}", weight
 

@@ -1,4 +1,4 @@
-"""The header before a run, and the summary after it."""
+"""Build the header that is shown before a run, and the summary that is shown after it."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     if frozen := [part for part in ("vision_tower", "projector") if getattr(settings, f"freeze_{part}")]:
         facts["model"] += f"; frozen: {' and '.join(frozen).replace('_', ' ')}"
     if job.source.quantisation:
-        # A stage sees only its own blocks quantised.
+        # A pipeline stage has only its own blocks quantised, so count on a meta copy of the whole model.
         whole = census(build_meta_model(job.source, settings)) if job.strategy.has_stages else counts
         facts["base"] = words.quantised(whole.total, whole.quantised, whole.plain_experts)
     facts |= {
@@ -63,30 +63,31 @@ def _layout(job: Job) -> str:
     zero = f" under ZeRO-{strategy.zero_stage}" if strategy.uses_deepspeed and job.dims.data > 1 else ""
     labels = job.devices if strategy.is_in_process else [f"stage {index}" for index in range(strategy.group_size)]
     table = job.placement and job.placement.table(labels, copies_tied_weights=not strategy.is_in_process)
-    return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}" + f"\n{table}" * bool(table)
+    return f"{layout} x {words.counted(job.dims.data, 'replica')}{zero}" + (f"\n{table}" if table else "")
 
 
 def describe_rows(rows: Rows, counts_learnt: bool) -> str:
-    """A line for each source."""
+    """Describe the rows, with one line for each source."""
     return "\n".join(_describe_source(part, counts_learnt) for part in rows.each_source)
 
 
 def _describe_source(rows: Rows, counts_learnt: bool) -> str:
     figures = data_record(rows)
-    shape = rows.schema.description + f"; not read: {first_few(rows.unread_columns, 6)}" * bool(rows.unread_columns)
-    clauses = [f"{words.counted(len(rows), 'row')} ({shape})", words.counted(figures["tokens"], "token")]
-    clauses += [words.counted(figures["images"], "image")] * bool(figures["images"])
-    clauses += [f"{figures['learnt_tokens']:,} learnt"] * bool(counts_learnt and figures["learnt_tokens"])
-    clauses += [f"{rows.skipped.count:,} skipped"] * bool(rows.skipped.count)
-    clauses += [f"{words.counted(figures['rows_cut'], 'row')} cut to length"] * bool(figures["rows_cut"])
-    if rows.too_long:
-        clauses.append(f"{rows.too_long:,} left out as too long")
-    if rows.taken:
-        clauses.append(rows.taken)
-    clauses += [f"weight {rows.passes:g}"] * (rows.passes != 1)
-    if encodings := rows.source.other_encodings():
-        clauses.append(f"read as {' and '.join(encodings)}")
-    return f"{rows.source.name}: {', '.join(clauses)}"
+    unread = f"; not read: {first_few(rows.unread_columns, 6)}" if rows.unread_columns else ""
+    encodings = rows.source.other_encodings()
+    clauses = [
+        f"{words.counted(len(rows), 'row')} ({rows.schema.description}{unread})",
+        words.counted(figures["tokens"], "token"),
+        words.counted(figures["images"], "image") if figures["images"] else "",
+        f"{figures['learnt_tokens']:,} learnt" if counts_learnt and figures["learnt_tokens"] else "",
+        f"{rows.skipped.count:,} skipped" if rows.skipped.count else "",
+        f"{words.counted(figures['rows_cut'], 'row')} cut to length" if figures["rows_cut"] else "",
+        f"{rows.too_long:,} left out as too long" if rows.too_long else "",
+        rows.taken,
+        f"weight {rows.passes:g}" if rows.passes != 1 else "",
+        f"read as {' and '.join(encodings)}" if encodings else "",
+    ]
+    return f"{rows.source.name}: {', '.join(filter(None, clauses))}"
 
 
 def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]:
@@ -98,26 +99,28 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
         facts["trained"] += f", after {words.duration(trainer.reference.seconds)} for the reference"
     if trainer.early_stopping.has_stopped:
         patience = words.counted(trainer.job.settings.early_stopping_patience or 0, "evaluation")
-        place = f"step {trainer.state.global_step} of {trainer.state.max_steps}"
-        facts["stopped"] = f"early, at {place}, after {patience} without improvement"
+        facts["stopped"] = (
+            f"early, at step {trainer.state.global_step} of {trainer.state.max_steps}, after {patience} without "
+            "improvement"
+        )
     if total.steps:
         padding = 1 - (total.tokens - total.shared_tokens) / total.computed_tokens
         facts["speed"] = f"{meter.steady.tokens_per_second:,.0f} tokens/s, {padding:.0%} padding"
         if total.shared_tokens:
             facts["speed"] += f", {total.shared_tokens / total.tokens:.0%} saved by shared prefixes"
-        fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
+        peak_rank = max(ranks, key=lambda rank: rank["peak_bytes"])
         facts["memory"] = (
-            f"peak {words.size(fullest['peak_bytes'])} of tensors on a rank: parameters "
-            f"{words.size(fullest['parameter_bytes'])}, optimizer {words.size(fullest['optimizer_bytes'])}"
-            + (f"; {words.size(fullest['host_bytes'])} offloaded to the host" if fullest["host_bytes"] else "")
+            f"peak {words.size(peak_rank['peak_bytes'])} of tensors on a rank: parameters "
+            f"{words.size(peak_rank['parameter_bytes'])}, optimizer {words.size(peak_rank['optimizer_bytes'])}"
+            + (f"; {words.size(peak_rank['host_bytes'])} offloaded to the host" if peak_rank["host_bytes"] else "")
         )
     if steps := training_entries(history):
-        # Advantages have a mean of zero, so that loss says nothing of progress.
+        # GRPO's advantages have a mean of zero, so its loss says nothing about progress. Show the reward instead.
         name = "reward" if "reward" in steps[-1] else "loss"
         facts[name] = f"{_change(steps, name)} {_steps(steps)}"
     if evaluations := evaluation_entries(history):
-        telling = ("loss", *trainer.job.task.score_names, "rewards/accuracies", "rewards/margins")
-        names = [name for name in telling if f"eval_{name}" in evaluations[-1]][:4]
+        preferred = ("loss", *trainer.job.task.score_names, "rewards/accuracies", "rewards/margins")
+        names = [name for name in preferred if f"eval_{name}" in evaluations[-1]][:4]
         changes = (f"{name} {_change(evaluations, f'eval_{name}')}" for name in names)
         facts["validation"] = f"{', '.join(changes)} {_steps(evaluations)}"
     if (best := standing(trainer.args, history)) and sum(entry["step"] > 0 for entry in evaluations) > 1:
@@ -130,6 +133,7 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
 
 
 def _change(entries: History, key: str) -> str:
+    """Format a metric as "first -> last", or as one value if it was logged only once."""
     values = [entry[key] for entry in entries if key in entry]
     return " -> ".join(f"{value:.{words.digits(key)}f}" for value in (values[:1] + values[1:][-1:]))
 

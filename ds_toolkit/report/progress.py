@@ -1,4 +1,4 @@
-"""A bar, and a line for each logged step and evaluation."""
+"""Show a progress bar, and print a line for each logged step and each evaluation."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ds_toolkit.utils import words
 
 
 def _is_shown(name: str) -> bool:
-    """Whether a task's metric has room on the line. metrics.jsonl has all."""
+    """Return whether a task's metric is printed on the step's line. metrics.jsonl has every metric."""
     is_detail = name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
     return name not in (*STEP_KEYS, "loss_scale", "repeats") and not is_detail
 
@@ -25,11 +25,13 @@ class ProgressReport(TrainerCallback):
     def _status(self, state: TrainerState) -> str:
         steady = self.meter.steady
         if not steady.steps:
-            # A run that resumes at its end may still owe a log line.
+            # A run that resumes at its last step trains no step, but may still print a log line.
             return ""
         left = (state.max_steps - state.global_step) * steady.seconds / steady.steps
-        rate = f"{steady.tokens_per_second:,.0f} tokens/s"
-        return f"{rate}  {words.size(self.meter.peak_bytes())}  {words.duration(left)} left"
+        return (
+            f"{steady.tokens_per_second:,.0f} tokens/s  {words.size(self.meter.peak_bytes())}  "
+            f"{words.duration(left)} left"
+        )
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         self.bar = self.screen.bars.add_task("training", total=state.max_steps, completed=state.global_step, status="")

@@ -1,4 +1,4 @@
-"""The files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
+"""Write the files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -20,7 +20,7 @@ from ds_toolkit.utils.files import write_whole
 from ds_toolkit.utils.text import json_line
 
 RUN_FORMAT_VERSION = 1
-# Of every logged step. A task's own metrics follow them.
+# The keys of every logged step. A task's own metrics follow them.
 STEP_KEYS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "computed_tokens", "seconds", "epoch")
 
 History = list[dict[str, Any]]
@@ -35,14 +35,14 @@ def evaluation_entries(history: History) -> History:
 
 
 def saved_step(trainer: StepTrainer) -> int:
-    """The step whose weights a finished run has kept."""
+    """Return the step whose weights a finished run saves: the last step, or the best with --load_best_model_at_end."""
     state = trainer.state
     is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
     return int(state.best_global_step if is_best and state.best_global_step else state.global_step)
 
 
 def training_history(trainer: StepTrainer) -> History:
-    """The log, without an evaluation after training that is of an earlier step's weights."""
+    """Return the log history, without a final evaluation that was run on an earlier step's weights."""
     history = trainer.state.log_history
     is_repeated = saved_step(trainer) != trainer.state.global_step and evaluation_entries(history[-1:])
     return history[:-1] if is_repeated else history
@@ -51,7 +51,7 @@ def training_history(trainer: StepTrainer) -> History:
 class MetricsFile(TrainerCallback):
     """Writes metrics.jsonl.
 
-    Starts from the history in the checkpoint, so that steps which are trained again appear once.
+    The first write replaces the file with the checkpoint's history, so that steps which are trained again appear once.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -59,17 +59,14 @@ class MetricsFile(TrainerCallback):
         self.is_started = False
 
     def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
+        is_step = "loss" in details["logs"]
         with writing(METRICS, self.path.parent):
-            self._write(state, details["logs"])
-
-    def _write(self, state: TrainerState, logs: dict[str, Any]) -> None:
-        is_step = "loss" in logs
-        if self.is_started and is_step:
-            with self.path.open("a") as file:
-                file.write(_line(state.log_history[-1]))
-        elif is_step or "train_runtime" in logs:
-            write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
-            self.is_started = True
+            if self.is_started and is_step:
+                with self.path.open("a") as file:
+                    file.write(_line(state.log_history[-1]))
+            elif is_step or "train_runtime" in details["logs"]:
+                write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
+                self.is_started = True
 
 
 def _line(entry: dict[str, Any]) -> str:
@@ -77,6 +74,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
+    """Return the contents of run.json."""
     job, meter, fast_paths = trainer.job, trainer.meter, trainer.rank_model.fast_paths()
     arguments, best = trainer.args.to_dict(), standing(trainer.args, training_history(trainer))
     return {
@@ -101,8 +99,8 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
         "data": {split: data_record(rows) for split, rows in job.splits.items()},
-        "fast_paths": {name: obstacle is None for name, obstacle in fast_paths.items()},
-        "fast_paths_off": {name: obstacle for name, obstacle in fast_paths.items() if obstacle},
+        "fast_paths": {name: reason is None for name, reason in fast_paths.items()},
+        "fast_paths_off": {name: reason for name, reason in fast_paths.items() if reason},
         "training": asdict(meter.total)
         | {"tokens_per_second": meter.steady.tokens_per_second, "graphs_compiled": meter.graphs_compiled},
         "reference_seconds": None if job.task.objective.references is None else trainer.reference.seconds,
@@ -133,7 +131,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
 
 
 def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:
-    """Write each input row with its prediction, under a name that the row does not use."""
+    """Write each input row with its prediction. A key that the row already has gets the prefix `new_`."""
     lines = []
     for record, prediction in zip(rows.records(), predictions, strict=True):
         fields = dict(record.fields)
@@ -146,7 +144,7 @@ def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, An
 
 
 def draw_loss_curve(path: Path, history: History, title: str) -> None:
-    # Imported here, on the one rank that draws.
+    # matplotlib is imported here, so that only the rank that draws loads it.
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 

@@ -1,4 +1,4 @@
-"""The model's answer to one prompt: before and after training, and every few steps in between."""
+"""Show the model's answer to one prompt: before and after training, and every few steps in between."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from transformers import TrainerState
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.train.trainer import StepTrainer, TrainerHook
 
-# Of a text that is all to be learnt, this many tokens make the prompt.
+# If a row has no prompt because all of its text is learnt, this many tokens from its start serve as the prompt.
 _OPENING_TOKENS = 8
 
 
 def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
-    """Generate the sample answer, on all ranks together. Empty where none is asked for.
+    """Generate the sample answer, and return it with its prompt. Return an empty dict if no sample was asked for.
 
-    An error in generating is raised at the ranks' next check.
+    All ranks call this together. An error during generation is raised when the ranks next check whether to stop.
     """
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
     if not task.generates:
@@ -31,7 +31,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     else:
         return {}
     shown = {"prompt": prompt}
-    # Where the passes have collectives, the other ranks would wait for one that has failed.
+    # An error can be deferred only if forward passes have no collectives, in which the other ranks would hang.
     works_alone = job.world.size == 1 or not job.ranks_share_passes
     with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():
         shown[label] = task.generator.predict(job.loaded, [row], trainer.evaluator.synced_gpus)[0].text

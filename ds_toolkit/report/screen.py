@@ -1,4 +1,4 @@
-"""The terminal, on the first rank only. Nothing that is printed is read as markup."""
+"""Print to the terminal, on rank 0 only. Printed text is never interpreted as rich markup."""
 
 import errno
 import os
@@ -17,9 +17,10 @@ from ds_toolkit.utils.text import printable
 
 
 class _Output:
-    """A stream that may lose its reader in the middle of training, without an error that would lose the steps.
+    """Wraps a stream so that losing its reader during training raises no error, which would lose the unsaved steps.
 
-    A broken pipe asks the run to stop, as SIGPIPE would. A terminal that closes sends SIGHUP, if the run is to stop.
+    A broken pipe asks the run to stop, as SIGPIPE would. A closed terminal is ignored here, because the run gets SIGHUP
+    if it should stop.
     """
 
     def __init__(self, stream: IO[str]) -> None:
@@ -29,16 +30,16 @@ class _Output:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._outliving_reader():
+        with self._ignoring_lost_reader():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._outliving_reader():
+        with self._ignoring_lost_reader():
             self._stream.flush()
 
     @contextmanager
-    def _outliving_reader(self) -> Iterator[None]:
+    def _ignoring_lost_reader(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

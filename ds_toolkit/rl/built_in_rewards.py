@@ -1,4 +1,4 @@
-"""Rewards of 1 or 0 that need no code: an exact answer, a final number, a regular expression."""
+"""The built-in rewards, which give 1 or 0: an exact answer, a final number, and a regular expression."""
 
 import re
 from collections.abc import Callable
@@ -9,31 +9,31 @@ from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.errors import UserError
 
 NAMES = ("exact_match", "final_number", "regex")
-# A dash after a digit or a letter is a range or a subtraction, and no sign.
+# A dash after a digit or a letter marks a range or a subtraction, so it is not read as a minus sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
 
 
 class Rule(NamedTuple):
-    """A check of a completion's text, perhaps against its row's answer."""
+    """A built-in reward. `is_correct` takes a completion's text and its row's answer."""
 
-    holds: Callable[[str, str], bool]
+    is_correct: Callable[[str, str], bool]
     needs_answer: bool
     needs_number: bool = False
 
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float | None]:
         if self.needs_answer and record["answer"] is None:
             return [None] * len(texts)
-        wanted = _as_text(record["answer"])
-        return [float(self.holds(text, wanted)) for text in texts]
+        expected = _as_text(record["answer"])
+        return [float(self.is_correct(text, expected)) for text in texts]
 
 
 def _as_text(answer: Any) -> str:
-    # Python would spell a small or a large number with an exponent.
+    # `str` would write a very small or very large float with an exponent.
     return format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
 
 
 def require_number(answer: Any) -> None:
-    """Refuse a row's answer if `final_number` could compare nothing with it. A row may have no answer."""
+    """Refuse an answer that has no number for `final_number` to compare with. A missing answer is allowed."""
     if answer is not None and last_number(_as_text(answer)) is None:
         raise BadRowError(
             f"the answer {_as_text(answer)[:40]!r} has no number for final_number to compare with. Write it in digits"
@@ -46,9 +46,9 @@ def last_number(text: str) -> Decimal | None:
 
 
 def _has_final_number(text: str, answer: str) -> bool:
-    if (wanted := last_number(answer)) is None:
+    if (expected := last_number(answer)) is None:
         raise ValueError(f"the answer {answer[:40]!r} has no number")
-    return last_number(text) == wanted
+    return last_number(text) == expected
 
 
 def rule_named(name: str) -> Rule | None:

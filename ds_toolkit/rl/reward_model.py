@@ -1,4 +1,4 @@
-"""A sequence classifier with one output, as a reward function."""
+"""Use a sequence classifier with one output as a reward function."""
 
 import unicodedata
 from typing import Any
@@ -22,7 +22,7 @@ from ds_toolkit.tokenize.sequences import PlainEncoder
 
 
 class RewardModel:
-    """Scores a prompt with its completion, in the model's own tokens. Every rank holds it whole."""
+    """Scores a prompt with its completion, using the reward model's tokenizer. Every rank holds the whole model."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, frozen_settings(settings, name, load_in_4bit=None)
@@ -44,13 +44,13 @@ class RewardModel:
             self.model = model.to(device).requires_grad_(False).eval()
 
     def _tokens(self, record: dict[str, Any], text: str) -> list[int]:
-        """A prompt and its completion, put to the model as it was trained, if it remembers how."""
+        """Encode a prompt and its completion, in the reward model's training format if its folder records one."""
         if self.format.prompt_kind is None:
-            return self._usual_tokens(record, text)
+            return self._default_tokens(record, text)
         flags = self.format.flags
         prefix = flags.get("source_prefix", "")
         if self.format.prompt_kind != "chat":
-            # The policy's turns have its own prefix, which may be the same.
+            # The turns already start with the policy's prefix, which may be the same, so avoid adding it twice.
             source = _as_text(record).removeprefix(prefix if record["turns"] else "")
             prompt, answer = PlainEncoder(self.source.tokenizer, prefix).pair(
                 Pair(source, text, is_prompt=self.format.prompt_kind == "text")
@@ -64,24 +64,27 @@ class RewardModel:
         chat = Chat(turns, tools_in(columns), first_learnt=len(turns))
         return self._chats.encode(with_system(chat, unicodedata.normalize("NFC", system)))[-1].tokens
 
-    def _usual_tokens(self, record: dict[str, Any], text: str) -> list[int]:
-        """As TRL puts them to a reward model: turns through its template, and text as the policy read it."""
+    def _default_tokens(self, record: dict[str, Any], text: str) -> list[int]:
+        """Encode as TRL does for a reward model: chats through its chat template, and text as the policy read it."""
         tokenizer: Any = self.source.tokenizer
         if record["turns"] and tokenizer.chat_template:
             return list(tokenizer.apply_chat_template([*record["turns"], turn("assistant", text)], return_dict=False))
         tokens = tokenizer(_as_text(record) + text, verbose=False)["input_ids"]
-        # `--task reward` learns its score at an end token.
-        is_open = is_reward_model(self.source.config) and tokens[-1:] != [tokenizer.eos_token_id]
-        return [*tokens, *[tokenizer.eos_token_id] * is_open]
+        # A model trained with `--task reward` reads its score at an end token.
+        needs_end_token = is_reward_model(self.source.config) and tokens[-1:] != [tokenizer.eos_token_id]
+        return [*tokens, tokenizer.eos_token_id] if needs_end_token else list(tokens)
 
     def has_room_after(self, record: dict[str, Any]) -> bool:
-        """Whether the model has positions for a record's prompt and the shortest of completions."""
+        """Return whether a record's prompt and a one-token completion fit within the model's position limit."""
         limit = self.source.position_limit
         return not limit or len(self._tokens(record, "a")) <= limit
 
     @torch.no_grad()
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float]:
-        """One text at a time, since a classifier finds a padded row's end by a token that a completion may have."""
+        """Score each text in a separate forward pass.
+
+        In a padded batch, a classifier finds each row's end by the padding token, which a completion may contain.
+        """
         rows, limit = [self._tokens(record, text) for text in texts], self.source.position_limit
         if limit and max(map(len, rows)) > limit:
             raise ValueError(f"a text has {max(map(len, rows))} tokens, and the model has {limit} positions")
@@ -90,8 +93,8 @@ class RewardModel:
 
 
 def _as_text(record: dict[str, Any]) -> str:
-    """A record's prompt as plain text, with the line break that parts a question from its answer."""
+    """Return a record's prompt as plain text, ending in the line break that separates a question from its answer."""
     if record["turns"]:
-        return "".join(f"{each['content']}\n" for each in record["turns"])
+        return "".join(f"{message['content']}\n" for message in record["turns"])
     prompt: str = record["prompt"]
     return prompt if is_continued(record) or prompt[-1:].isspace() else prompt + "\n"

@@ -1,4 +1,7 @@
-"""Reward functions in TRL's signature: finding them by name, and calling them so that no failure goes unnamed."""
+"""Find the reward functions that --reward_funcs names, and call them as TRL does.
+
+Any failure is reported with the function's name and the row.
+"""
 
 import asyncio
 import inspect
@@ -18,20 +21,20 @@ from typing import Any, NamedTuple
 from ds_toolkit.config.parsing import NamedFunction
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.rl import built_in_rewards
+from ds_toolkit.rl.built_in_rewards import NAMES, Rule, rule_named
 from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.utils import words
 from ds_toolkit.utils.python_files import import_file
 from ds_toolkit.utils.text import numbered_repeats
 
-# The arguments that a column of the same name would collide with. TRL leaves out the first two as well.
+# Columns with these names are not passed on, since they would collide with arguments. TRL drops the first two too.
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
-# How late a call that has run out of time may be interrupted.
+# How often the deadline is checked, which is how late a call may be interrupted.
 _TICK_SECONDS = 0.1
 
 
 class RewardInput(NamedTuple):
-    """A group to score: where its row is, that row's record, and its completions."""
+    """One group to score: the location of its row, the row's record, and the completions as texts and tokens."""
 
     place: str
     record: dict[str, Any]
@@ -41,7 +44,10 @@ class RewardInput(NamedTuple):
 
 @dataclass
 class Verdict:
-    """A group's rewards as (completion, function), with NaN where one does not apply, and what the functions logged."""
+    """A group's rewards, and the columns and metrics that the reward functions logged.
+
+    `rewards` is indexed by completion and then by function. It has NaN where a function does not apply.
+    """
 
     rewards: list[list[float]]
     columns: dict[str, list[Any]] = field(default_factory=dict)
@@ -49,14 +55,12 @@ class Verdict:
 
 
 class Rewards:
-    """The functions of --reward_funcs. Each is called once for each whole group, wherever its members were sampled."""
+    """The functions of --reward_funcs. Each gets a whole group in one call, even if several ranks sampled it."""
 
     def __init__(self, settings: Settings) -> None:
         names = settings.value("reward_funcs") or []
-        self.weights, self.timeout = (
-            settings.value("reward_weights") or [1.0] * len(names),
-            settings.value("reward_timeout"),
-        )
+        self.weights = settings.value("reward_weights") or [1.0] * len(names)
+        self.timeout = settings.value("reward_timeout")
         if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
             raise UserError(
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."
@@ -67,17 +71,17 @@ class Rewards:
 
     @property
     def models(self) -> list[RewardModel]:
-        return [each for each in self.functions if isinstance(each, RewardModel)]
+        return [function for function in self.functions if isinstance(function, RewardModel)]
 
     @property
     def needing_answers(self) -> list[str]:
         pairs = zip(self.names, self.functions, strict=True)
-        return [name for name, each in pairs if isinstance(each, built_in_rewards.Rule) and each.needs_answer]
+        return [name for name, function in pairs if isinstance(function, Rule) and function.needs_answer]
 
     @property
     def need_numbers(self) -> bool:
         """Whether every answer must have a number in it."""
-        return any(isinstance(each, built_in_rewards.Rule) and each.needs_number for each in self.functions)
+        return any(isinstance(function, Rule) and function.needs_number for function in self.functions)
 
     def score(self, groups: Sequence[RewardInput], trainer_state: Any) -> list[Verdict]:
         """Score these groups. The calls of asynchronous functions all run side by side."""
@@ -88,35 +92,39 @@ class Rewards:
                 for group, verdict in zip(groups, verdicts, strict=True):
                     call = _Call(name, number, group, verdict, self.timeout)
                     with call.explained(), _deadline(self.timeout):
-                        if isinstance(function, RewardModel | built_in_rewards.Rule):
+                        if isinstance(function, RewardModel | Rule):
                             result = function.score(group.record, group.texts)
                         else:
                             result = function(**call.arguments(), trainer_state=trainer_state)
                     if inspect.isawaitable(result):
                         task = asyncio.ensure_future(result, loop=_event_loop())
-                        # After a failure, the other calls must not go on when the loop next runs.
+                        # If a call fails, cancel the other tasks, or they would continue the next time that the loop
+                        # runs.
                         cleanup.callback(task.cancel)
                         waiting.append((call, task))
                     else:
-                        call.keep(result)
+                        call.store(result)
             for call, task in waiting:
                 with call.explained(), _deadline(self.timeout):
                     result = _result_of(task, self.timeout)
-                call.keep(result)
+                call.store(result)
         return verdicts
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole process, since an asynchronous client stays bound to the one that it first ran on."""
+    """Return the process's one event loop. An asynchronous client stays bound to the loop that it first ran on."""
     return asyncio.new_event_loop()
 
 
 def _result_of(task: asyncio.Task[Any], seconds: float) -> Any:
-    """Run the loop until this task is done: on this thread, where `_deadline` can interrupt a call that is stuck."""
+    """Run the event loop until `task` is done, and return its result.
+
+    The loop runs on this thread if possible, so that `_deadline` can interrupt a call that is stuck.
+    """
     done = asyncio.wait([task], timeout=seconds)
     if _has_running_loop():
-        # As in a notebook. A thread can run only one loop at a time.
+        # A loop is already running, as in a notebook. A thread can run only one loop, so use another thread.
         pool = ThreadPoolExecutor(1, "ds_toolkit-rewards")
         running = pool.submit(_event_loop().run_until_complete, done)
         pool.shutdown(wait=False)
@@ -136,12 +144,12 @@ def _has_running_loop() -> bool:
 
 
 class _Overdue(BaseException):
-    """A call has run out of time. A function's own `except Exception` lets this pass."""
+    """A call has run out of time. As a `BaseException`, it passes through a reward function's `except Exception`."""
 
 
 @dataclass
 class _Call:
-    """One function's call on one group."""
+    """One call of one reward function on one group."""
 
     name: str
     number: int
@@ -167,11 +175,13 @@ class _Call:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn a timeout or any error in the block into a `UserError` that names the function and the row."""
         try:
             yield
         except _Overdue:
-            remedy = "Correct it, or raise --reward_timeout"
-            raise self._failure(f"gave no result in {self.timeout:g} s", remedy) from None
+            raise self._failure(
+                f"gave no result in {self.timeout:g} s", "Correct it, or raise --reward_timeout"
+            ) from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = "" if frame.filename == __file__ else f" at line {frame.lineno} of {frame.filename}"
@@ -182,7 +192,8 @@ class _Call:
             )
             raise self._failure(f"raised {type(error).__name__} ({first_line(error)}){place}", remedy) from error
 
-    def keep(self, result: Any) -> None:
+    def store(self, result: Any) -> None:
+        """Check the function's result, and store it in the verdict."""
         count, remedy = len(self.group.texts), "It must return a number or None for each completion"
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
@@ -192,10 +203,10 @@ class _Call:
                 else f"a {type(values).__name__}"
             )
             raise self._failure(f"returned {what} for {count} completions", remedy)
-        for own, value in zip(self.verdict.rewards, values, strict=True):
+        for rewards, value in zip(self.verdict.rewards, values, strict=True):
             if value is not None and not _is_number(value):
                 raise self._failure(f"returned {str(value)[:40]!r}", remedy)
-            own[self.number] = math.nan if value is None else float(value)
+            rewards[self.number] = math.nan if value is None else float(value)
 
 
 def _is_number(value: Any) -> bool:
@@ -207,16 +218,16 @@ def _is_number(value: Any) -> bool:
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """Interrupt the main thread after this time, and each second from then on.
+    """Raise `_Overdue` in the main thread once the block has run for `seconds`, and again every second after that.
 
-    The call stays on that thread and SIGALRM stays free, since checkers of mathematics time themselves with it. A
-    thread sends the signal to a call that waits. No other thread runs while a regular expression is being matched, so
-    the kernel sends it too, as the process uses CPU time.
+    The block stays on the main thread and SIGALRM is not used, because libraries that check mathematical answers need
+    both for their own timeouts. A timer thread sends the signal, which interrupts a call that is waiting. No other
+    thread can run while a regular expression is being matched, so the kernel's CPU-time timer sends a signal too.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    is_over, caller, due = threading.Event(), threading.get_ident(), time.monotonic() + seconds
+    is_over, main_thread, due = threading.Event(), threading.get_ident(), time.monotonic() + seconds
 
     def interrupt(*_: Any) -> None:
         nonlocal due
@@ -224,15 +235,15 @@ def _deadline(seconds: float) -> Iterator[None]:
             due = time.monotonic() + 1
             raise _Overdue
 
-    def ring() -> None:
+    def send_signals() -> None:
         while not is_over.wait(max(due - time.monotonic(), _TICK_SECONDS)):
-            signal.pthread_kill(caller, signal.SIGRTMIN)
+            signal.pthread_kill(main_thread, signal.SIGRTMIN)
 
     signal.signal(signal.SIGRTMIN, interrupt)
     signal.signal(signal.SIGVTALRM, interrupt)
-    # Any thread may get this one, and its system call must not fail of it.
+    # Any thread may receive SIGVTALRM. Restart that thread's system call instead of failing it.
     signal.siginterrupt(signal.SIGVTALRM, False)
-    threading.Thread(target=ring, name="ds_toolkit-reward-timer", daemon=True).start()
+    threading.Thread(target=send_signals, name="ds_toolkit-reward-timer", daemon=True).start()
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
         yield
@@ -242,10 +253,10 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 def _named(name: str, settings: Settings) -> tuple[str, Any]:
-    """The function that an entry of --reward_funcs names, with its name for the logs."""
+    """Return the name to log and the function, for one entry of --reward_funcs."""
     if isinstance(name, NamedFunction):
         return str(name), name.function
-    if rule := built_in_rewards.rule_named(name):
+    if rule := rule_named(name):
         return name.partition(":")[0], rule
     file, is_file, function = name.rpartition(".py:")
     if is_file:
@@ -254,7 +265,7 @@ def _named(name: str, settings: Settings) -> tuple[str, Any]:
         raise UserError(f"--reward_funcs names the file {name}, and no function in it. Give {name}:NAME.")
     if "/" not in name and not Path(name).is_dir():
         raise UserError(
-            f"--reward_funcs has {name!r}.{suggestion(name, built_in_rewards.NAMES)} Give FILE.py:FUNCTION, a reward "
+            f"--reward_funcs has {name!r}.{suggestion(name, NAMES)} Give FILE.py:FUNCTION, a reward "
             "model's folder, exact_match, final_number or regex:PATTERN."
         )
     return Path(name).name, RewardModel(name, settings)
