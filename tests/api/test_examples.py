@@ -46,10 +46,10 @@ def test_generate(launched):
     assert "6 outputs for 2 prompts" in launched("generate.py", "llama")
 
 
-@pytest.mark.parametrize("strategy", ["zero3", exhaustive("ddp"), exhaustive("pipeline")])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["zero3", "pipeline", exhaustive("ddp")])
 def test_ranking_task(strategy, tmp_path):
-    """A task from outside the package equals one plain process, and its metrics reach the logs."""
+    """A task from outside the package, with its own flag, equals one plain process. Its metrics reach the logs."""
+    margin = 0.7
     folder, rows, output = tmp_path / "model", encoders.text_rows("better", "worse"), tmp_path / "out"
     encoders.save(folder)
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
@@ -62,10 +62,10 @@ def test_ranking_task(strategy, tmp_path):
 
     def loss(rows):
         steps.append(margins(rows))
-        return -torch.nn.functional.logsigmoid(steps[-1]).mean()
+        return -torch.nn.functional.logsigmoid(steps[-1] - margin).mean()
 
     values = reference.RECIPE | {"model_name_or_path": folder, "train_file": file, "validation_file": file}
-    values |= {"task": ROOT / "examples" / "ranking_task.py", "strategy": strategy, "ranks": 2}
+    values |= {"task": ROOT / "examples" / "ranking_task.py", "margin": margin, "strategy": strategy, "ranks": 2}
     result = toolkit("train", plans=True, output_dir=output, **values).succeeded()
     log = reference.train(model, rows, loss=loss)
     reference.assert_same_log(output, log)
