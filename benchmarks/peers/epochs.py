@@ -56,10 +56,13 @@ class Epochs(transformers.TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         self.loss = logs.get("loss", self.loss)
 
-    def shortening(
-        self, collate: Callable[[list[Row]], Any], short: Callable[[Row], Row] = _ends
-    ) -> Callable[[list[Row]], Any]:
-        return lambda rows: collate(list(map(short, rows)) if self.begun == 1 and self.shortens else rows)
+    def shortening(self, collate: Callable[..., Any], short: Callable[[Row], Row] = _ends) -> Callable[..., Any]:
+        """Wrap a collator, whose first argument is the rows, so that it shortens them in the warm-up epoch."""
+
+        def collate_short(rows: list[Row], *others: Any) -> Any:
+            return collate(list(map(short, rows)) if self.begun == 1 and self.shortens else rows, *others)
+
+        return collate_short
 
     def figures(self, tokens: int) -> dict[str, Any]:
         return {

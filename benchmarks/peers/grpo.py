@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -89,11 +89,16 @@ def _toolkit(name: str, workload: Workload, rows: list[Row]) -> LastStep:
     def reward(**arguments: Any) -> list[float]:
         return step.reward(**arguments)
 
+    def set_length(count: int) -> None:
+        job = trainer.job
+        sampling = replace(job.task.sampling, completion_length=count)
+        trainer.rank_model.job = replace(job, task=replace(job.task, sampling=sampling))
+
     flags = (
         toolkit_flags(name, workload, rows) | _SAMPLING | {"max_length": None, "train_sampling_strategy": "sequential"}
     )
     with trainer_for(flags | {"reward_funcs": [NamedFunction.of(reward)]}) as trainer:
-        step = LastStep(trainer.job.world, Arm.named(name), partial(setattr, trainer.job.task, "completion_length"))
+        step = LastStep(trainer.job.world, Arm.named(name), set_length)
         trainer.add_callback(step)
         trainer.train()
     return step

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -29,8 +30,9 @@ def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
 
 def _toolkit(name: str, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
     with trainer_for(toolkit_flags(name, workload, rows)) as trainer:
-        epochs, task = Epochs(trainer.job.world, Arm.named(name), workload), trainer.job.task
-        task.collate = epochs.shortening(task.collate)
+        job = trainer.job
+        epochs = Epochs(job.world, Arm.named(name), workload)
+        trainer.rank_model.job = replace(job, task=replace(job.task, collator=epochs.shortening(job.task.collator)))
         trainer.add_callback(epochs)
         loss = trainer.train().training_loss
         epochs.reference_seconds = max(trainer.job.world.gather(trainer.reference.seconds))

@@ -25,14 +25,14 @@ def noted_ratios():
 
 def measure(name, order, precision="bf16"):
     (task, model), products, passes = loaded(name, precision), OtherOrder(order), []
-    model.register_forward_pre_hook(lambda *_: passes.append(None))
+    model.module.register_forward_pre_hook(lambda *_: passes.append(None))
     with noted_ratios() as ratios:
         off = check(task, model, None if order == "stock" else products, lengths=(60, 120))
     return {
         "difference over noise": [round(ratio, 2) for ratio, _ in ratios],
         "noise over outputs": [round(share, 4) for _, share in ratios],
         "fast paths off": off,
-        "isolation length": task.isolation_length,
+        "isolation length": model.paths.isolation_length,
         "changed products": products.changed,
         "passes": len(passes),
     }

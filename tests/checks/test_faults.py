@@ -3,10 +3,12 @@
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from ds_toolkit.checks import images
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.train.engine.kernels import Kernels
@@ -24,7 +26,7 @@ def load(request, model_folder):
     def make(kind, plant=None, **values):
         task, model = loaded(model_folder(kind) if isinstance(kind, str) else kind, precision, autocast, **values)
         if plant:
-            plant(model)
+            plant(model.module)
         return task, model
 
     return make
@@ -74,7 +76,7 @@ def test_a_fault_turns_its_fast_path_off(kind, plant, path, phrase, load):
 def test_a_row_that_sees_another_by_less_than_the_noise_is_refused(kind, model_folder):
     """fp32 compares the rows' loss here, which a fault as small as this hardly moves."""
     task, model = loaded(model_folder(kind), "bf16")
-    faults.see_the_first_row(model)
+    faults.see_the_first_row(model.module)
     with pytest.raises(UserError, match="beside other rows"):
         check(task, model, OtherOrder("rounded"))
 
@@ -83,7 +85,7 @@ def test_a_row_that_sees_another_by_less_than_the_noise_is_refused(kind, model_f
 def test_an_overflow_is_named_as_such(precision, model_folder):
     """Only the rows that test causality overflow, so the model's loss is finite."""
     task, model = loaded(model_folder("llama"), precision)
-    model.lm_head.register_forward_hook(lambda *call: call[-1] * (1e6 if call[-1].shape[1:2] == (5,) else 1))
+    model.module.lm_head.register_forward_hook(lambda *call: call[-1] * (1e6 if call[-1].shape[1:2] == (5,) else 1))
     with pytest.raises(UserError, match="overflows fp16") if precision == "fp16" else nullcontext():
         check(task, model, OtherOrder("rounded"))
 
@@ -91,7 +93,7 @@ def test_an_overflow_is_named_as_such(precision, model_folder):
 def test_a_length_that_switches_the_frequencies_is_found(load):
     task, model = load("phi3")
     check(task, model, OtherOrder("rounded"), lengths=(60, 60))
-    assert task.isolation_length == 24
+    assert model.paths.isolation_length == 24
 
 
 @pytest.mark.parametrize("is_declared", [exhaustive(True), False])
@@ -107,18 +109,20 @@ def test_mlps_are_tiled_only_if_that_changes_nothing(plant, load):
     task, model = load("llama", plant, tiled_mlp=True)
     check(task, model)
     kernels = Kernels()
-    job = SimpleNamespace(task=task, settings=task.settings, train=None, world=World(torch.device("cpu")))
+    job = SimpleNamespace(task=task, loaded=model, settings=task.settings, train=None, world=World(torch.device("cpu")))
     dtype = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[task.settings.precision]
     with torch.no_grad(), torch.autocast("cpu", dtype, enabled=bool(dtype)), OtherOrder("rounded"):
-        kernels.choose(job, model)
+        kernels.choose(job, model.module)
     assert kernels.disabled_reasons["tiled_mlp"] == ("in slices the model computes something else" if plant else None)
 
 
 @pytest.mark.exhaustive
-def test_an_image_that_depends_on_its_batch_is_refused(load, tmp_path):
+def test_an_image_that_depends_on_its_batch_is_refused(load, tmp_path, monkeypatch):
     task, model = load(vision.save(tmp_path, "llava"), images=True)
     assert not check(task, model, OtherOrder("rounded"))
-    faults.dim_images_beside_other_rows(model)
+    faults.dim_images_beside_other_rows(model.module)
+    # A refused model gets no fast paths, so the reason for unpacking its rows is read on the way.
+    monkeypatch.setattr(images, "without_packing", without_packing := Mock(wraps=images.without_packing))
     with pytest.raises(UserError, match="a row with an image"):
         check(task, model, OtherOrder("rounded"))
-    assert "with an image" in task.obstacles["packed_rows"]
+    assert "with an image" in without_packing.call_args.args[1]

@@ -32,7 +32,7 @@ def test_a_sound_model_keeps_its_fast_paths(kind, values, precision, order, mode
     products = OtherOrder(order)
     off = check(task, model, products, lengths=(40, 100))
     assert products.changed or order == "split" or values.get("load_in_4bit")
-    assert set(off) == ({"shared_prefixes"} if kind == "t5" else set()) and task.isolation_length is None
+    assert set(off) == ({"shared_prefixes"} if kind == "t5" else set()) and model.paths.isolation_length is None
 
 
 @pytest.mark.exhaustive
@@ -41,7 +41,7 @@ def test_each_architecture_gets_fp32s_verdicts(kind, model_folder):
     def verdicts(precision):
         task, model = loaded(model_folder(kind), precision)
         try:
-            return check(task, model, OtherOrder("rounded"), lengths=(40, 100)), task.isolation_length
+            return check(task, model, OtherOrder("rounded"), lengths=(40, 100)), model.paths.isolation_length
         except UserError as error:
             return str(error)[:24]
 
@@ -69,7 +69,7 @@ def test_a_published_model_keeps_its_fast_paths(name, order):
 def test_outputs_that_underflow_fp16_turn_nothing_off(model_folder):
     task, model = loaded(model_folder("llama"), "fp16")
     # The logits are then a few steps of fp16's smallest number.
-    model.model.norm.weight.data.mul_(1e-6)
+    model.module.model.norm.weight.data.mul_(1e-6)
     assert not check(task, model, OtherOrder("rounded"), lengths=(40, 100))
 
 
@@ -77,4 +77,4 @@ def test_the_checks_leave_gradients_and_the_random_state_alone(model_folder):
     task, model = loaded(model_folder("mixtral"), "bf16")
     state = torch.get_rng_state()
     check(task, model, OtherOrder("rounded"))
-    assert torch.equal(torch.get_rng_state(), state) and all(each.grad is None for each in model.parameters())
+    assert torch.equal(torch.get_rng_state(), state) and all(each.grad is None for each in model.module.parameters())

@@ -12,7 +12,7 @@ from ds_toolkit.config.facts import Fact, flags_of
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.task_flags import BUILT_IN_TASKS
 from ds_toolkit.errors import UserError
-from ds_toolkit.tasks.registry import registered_tasks, task_class
+from ds_toolkit.tasks.registry import built_in_tasks, task_class
 from tests.support import tiny
 from tests.support.ranks import read_json, read_lines, toolkit
 from tests.support.tasks import task_for
@@ -20,10 +20,12 @@ from tests.support.tasks import task_for
 TASK = """
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from ds_toolkit.config.facts import CHECKED, FIXED, flag
 from ds_toolkit.tasks.causal_lm import CausalLM, CausalLmFlags
+from ds_toolkit.tasks.parts.objective import Objective
 
 
 class ScaledFlags(CausalLmFlags, task="scaled"):
@@ -34,13 +36,22 @@ class ScaledFlags(CausalLmFlags, task="scaled"):
         return loss._replace(total=self.loss_factor * loss.total)
 
 
+class ScaledLoss(Objective):
+    def __init__(self, plain, flags):
+        self.plain, self.flags = plain, flags
+
+    def loss(self, *arguments, training):
+        return self.flags.scale(self.plain.loss(*arguments, training=training))
+
+
 class Scaled(CausalLM):
     name = "scaled"
     flags_class = ScaledFlags
 
-    def compute_loss(self, *arguments, training):
-        loss = super().compute_loss(*arguments, training=training)
-        return ScaledFlags.of(self.settings).scale(loss)
+    @classmethod
+    def build(cls, source, settings, training):
+        task = super().build(source, settings, training)
+        return replace(task, objective=ScaledLoss(task.objective, ScaledFlags.of(settings)))
 """
 
 
@@ -48,8 +59,7 @@ class Scaled(CausalLM):
 def task_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (path := tmp_path / "scaled.py").write_text(TASK)
-    yield str(path)
-    registered_tasks().pop("scaled", None)
+    return str(path)
 
 
 def parse(*words):
@@ -57,9 +67,7 @@ def parse(*words):
 
 
 def test_the_flags_that_are_read_without_importing_are_those_of_the_tasks():
-    assert BUILT_IN_TASKS.keys() == {
-        name for name, task in registered_tasks().items() if task.__module__.startswith("ds_toolkit.")
-    }
+    assert BUILT_IN_TASKS.keys() == built_in_tasks().keys()
     for name, copy in BUILT_IN_TASKS.items():
         real = task_class(name).flags_class
         assert (real.task, real.accepts, vars(real())) == (name, copy.accepts, vars(copy()))

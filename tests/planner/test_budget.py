@@ -144,7 +144,12 @@ def test_the_trial_takes_the_step_that_just_fills_a_micro_batch(flags_for):
 def test_one_long_prompt_pads_no_other(uneven_job):
     def batch_sizes(job):
         sizes = []
-        job.task.predict = lambda rows, **_: sizes.append(len(rows)) or [len(row["input_ids"]) for row in rows]
+
+        def predict(_model, rows, *_, **__):
+            sizes.append(len(rows))
+            return [len(row["input_ids"]) for row in rows]
+
+        job.task.predictor.predict = predict
         found = Evaluator(job, lambda positions, _: positions, Splitter(False)).predictions(job.validation)
         assert found == [*[40] * 200, 30_000, *[40] * 7]
         return sizes
@@ -180,7 +185,7 @@ def test_generate_keeps_a_long_prompt_apart_unless_the_batch_is_given():
 
 def test_without_data_rows_have_the_usual_lengths_whatever_the_model_allows():
     decoder, seq2seq = task_for(tiny.model("llama")), task_for(tiny.model("t5"))
-    decoder.max_length = seq2seq.max_length = seq2seq.max_target_length = 131_072
+    decoder.encoder.max_length = seq2seq.encoder.max_length = seq2seq.encoder.max_target_length = 131_072
     assert (usual_sizes(decoder), usual_sizes(seq2seq)) == ((2048, 0), (2048, 256))
     assert usual_sizes(task_for(tiny.model("t5"), max_length=64, max_target_length=300)) == (64, 300)
 

@@ -133,7 +133,7 @@ def test_a_run_in_fp16_is_warned_of_its_teachers_overflow(capability, remedy, mo
     with notices.held() as said:
         for fp16 in (True, None):
             note_known_overflow(
-                SimpleNamespace(settings=Settings(fp16=fp16), source=source, frozen=teacher), World(GPU)
+                SimpleNamespace(settings=Settings(fp16=fp16), source=source, second_model=teacher), World(GPU)
             )
     assert len(said) == 1 and "T5 family" in said[0] and said[0].endswith(f"{remedy}.")
 

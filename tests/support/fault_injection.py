@@ -151,18 +151,18 @@ def uninstall(module):
 
 def count_sampling_gathers(path):
     """Writes how many collectives the first rank's engine starts while it samples."""
-    sampling = Rollouts.sampling
+    gathered = Rollouts.gathered
 
     @contextmanager
     def counted(rollouts):
         start = collectives_started() - rollouts.job.world.host_group._get_sequence_number_for_group()
-        with sampling(rollouts):
+        with gathered(rollouts):
             yield
         if _rank() == 0:
             end = collectives_started() - rollouts.job.world.host_group._get_sequence_number_for_group()
             path.write_text(str(end - start))
 
-    Rollouts.sampling = counted
+    Rollouts.gathered = counted
 
 
 def run_out_of_memory(where, rank, marker, step=3, on_strike=None):
