@@ -60,7 +60,7 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
         path = folders.path_of(saver.folder, 1)
         tasks: dict[str, Callable[[], object]] = {
             "save": lambda: saver.save(with_optimizer=True),
-            "verify and load": lambda: saver.restore(folders.open_whole(path, world)),
+            "verify and load": lambda: saver.restore(folders.open_verified(path, world)),
         }
         by_rank = {name: world.gather(cost(work)) for name, work in tasks.items()}
         return {

@@ -1,7 +1,6 @@
 """Compute the result of `ds-toolkit plan`: the ranking, the command to run, and remedies if nothing fits."""
 
 import json
-import logging
 import shlex
 from contextlib import suppress
 from dataclasses import replace
@@ -31,8 +30,7 @@ from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.train.job import Job, overflow_in, usual_sizes
 from ds_toolkit.train.recovery.out_of_memory import MEMORY_FOR_SPEED
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
@@ -117,7 +115,7 @@ def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> d
     try:
         best = _ranking(other, template)[0][0]
     except UntraceableError as error:
-        logger.info(f"There is no prediction for --fp16. {error}")
+        notify(f"There is no prediction for --fp16. {error}")
         return None
     command = _command(best, other.job.settings, other.cluster, with_placeholders=True)
     return {**gain_between(in_fp32, best, planner.job), "strategy": best.strategy.name, "command": command}

@@ -28,7 +28,7 @@ from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.train.saving.disk import require_disk_space
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import words
-from ds_toolkit.utils.files import write_json, write_whole
+from ds_toolkit.utils.files import write_atomically, write_json
 
 
 def run(context: RunContext) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def run(context: RunContext) -> dict[str, Any]:
 def _push(context: RunContext, repository: Repository | None, folder: Path, done: FinishedRun) -> None:
     if repository:
         files, message = [*done.model_files, Path(output_folder.LOSS_CURVE)], f"Step {done.saved_step}"
-        address = context.world.on_main_at_length(
+        address = context.world.on_main_without_timeout(
             lambda: repository.push(folder, files, output_folder.card_path(folder), message)
         )
         context.screen.facts({"pushed": address})
@@ -116,7 +116,7 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
     with trainer.at_train_begin(before_first_step):
         add_reports(trainer, screen, folder)
         job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
-        resume.note_launch(folder, job.world)
+        resume.record_launch(folder, job.world)
         trainer.train()
     return samples
 
@@ -157,7 +157,7 @@ def _report(
     if job.train is not None:
         title = f"{Path(job.settings.model_name).name}, {job.strategy.name}"
         records.draw_loss_curve(folder / output_folder.LOSS_CURVE, records.training_history(trainer), title)
-        write_whole(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
+        write_atomically(output_folder.card_path(folder), output_folder.signed(model_card(trainer, scores)))
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         record = records.run_record(trainer, ranks) | {"plan": plan, "model_files": [*map(str, files)]}
         write_json(folder / output_folder.RUN, record)

@@ -59,8 +59,17 @@ class RankingEncoder(Encoder):
 
 
 def make_row(better: list[int], worse: list[int], tokens_cut: int = 0) -> Row:
-    sizes = {"source_size": len(better), "target_size": len(worse), "prompt_size": len(better) + len(worse)}
-    return Row(input_ids=better + worse, labels=[], items=1, reference=None, tokens_cut=tokens_cut, **sizes)
+    tokens = better + worse
+    return Row(
+        input_ids=tokens,
+        labels=[],
+        source_size=len(better),
+        target_size=len(worse),
+        items=1,
+        prompt_size=len(tokens),
+        reference=None,
+        tokens_cut=tokens_cut,
+    )
 
 
 class RankingBatch(TypedDict):

@@ -11,7 +11,7 @@ from gpu_check.report import report
 
 from ds_toolkit.checkpoints.output_folder import new_folder
 from ds_toolkit.distributed import rank_device
-from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.files import write_atomically
 from ds_toolkit.utils.hardware import visible_gpus
 
 
@@ -29,7 +29,7 @@ def main() -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     if flags.rehearse:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    elif (fault := rank_device.gpu_fault()) or not visible_gpus():
+    elif (fault := rank_device.unusable_gpu_reason()) or not visible_gpus():
         parser.error(f"{fault or 'there is no GPU'}. FLAGS=--rehearse runs the check on the CPU")
 
     folder = (flags.output_dir or new_folder("gpu-check")).resolve()
@@ -44,7 +44,7 @@ def main() -> int:
             traceback.print_exc()
             part.note(fault=f"{type(error).__name__}: {error}")
         faults += [f"{name}: {fault}" for fault in part.record["faults"]]
-        write_whole(folder / "results.md", report(folder))
+        write_atomically(folder / "results.md", report(folder))
     print(report(folder), *faults, f"{'Failed' if faults else 'Passed'}. The results are in {folder}.", sep="\n")
     return int(bool(faults))
 

@@ -73,7 +73,7 @@ class Part:
             work / "log",
             min(self._left(), _ARM_SHARE * self.seconds if "speed" in self.name else self.seconds),
         )
-        outcome = Launcher(on_gpus=True, most_devices=1).run(function, arguments, 1, limit, log)
+        outcome = Launcher(on_gpus=True, max_devices=1).run(function, arguments, 1, limit, log)
         if outcome["status"] == "timed out":
             outcome["reason"] = f"It had {limit:.0f} s."
         self._log(f"{self.name}, {label}: {outcome['status']}\n{log.read_text() if log.exists() else ''}")

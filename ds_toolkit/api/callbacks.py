@@ -1,6 +1,5 @@
 """Run the caller's `TrainerCallback`s. Each rank runs its own copy, as under the Trainer."""
 
-import logging
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ import cloudpickle
 from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit.train.trainer import StepTrainer, TrainerHook
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
@@ -54,5 +52,5 @@ def attributes_of(callback: TrainerCallback, trainer: StepTrainer) -> dict[str, 
             cloudpickle.dumps(value)
             attributes[name] = value
         except (TypeError, pickle.PicklingError):
-            logger.info(f"{type(callback).__name__}.{name} cannot be pickled, so it stays on the ranks.")
+            notify(f"{type(callback).__name__}.{name} cannot be pickled, so it stays on the ranks.")
     return attributes

@@ -1,7 +1,6 @@
 """`Model`, which offers `fit`, `evaluate`, `predict` and `save` for a model that the caller has in memory."""
 
 import copy
-import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -44,9 +43,8 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.tokenize.prompt_format import KEY, save_as_served
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.swapped_data import swapped_data
-
-logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 32
 # When an argument of `fit` sets one of these flags, the value also applies to later calls.
@@ -97,7 +95,7 @@ class Model:
         if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
             raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
         refuse_arguments_of_fit(flags, keywords_of(Model.fit))
-        show = Screen(verbose and launch.own_place().rank == 0).notice
+        show = Screen(verbose and launch.current_rank_info().rank == 0).notice
         with notices.shown(show):
             # This converts old flag names first, because the checks below know only the current names.
             given = typed_values(known_settings(flags, "Model"))
@@ -135,7 +133,7 @@ class Model:
             if settings.auto_find_batch_size:
                 raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
             if settings.strategy == "auto":
-                logger.info("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
+                notify("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
         self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
         self._reading = Reading.of(settings)
@@ -239,9 +237,9 @@ class Model:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
         bundle, path = self._bundle, expanded(folder)
-        if launch.own_place().rank != 0:
+        if launch.current_rank_info().rank != 0:
             return
-        output_folder.require_room(path, output_folder.MODEL_FILES, "Choose another folder.")
+        output_folder.refuse_overwrite(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
         with staging(path / ".model.partial") as staged:
             with checked_save(bundle, staged, self._saved_dtype, self._masters):
@@ -259,8 +257,10 @@ class Model:
                 base_model(model).config.save_pretrained(staged)
             if (path / "README.md").exists():
                 (staged / "README.md").unlink(missing_ok=True)
-            output_folder.require_room(path, tuple(file.name for file in staged.iterdir()), "Choose another folder.")
-            model_files.move_model_in(staged, path)
+            output_folder.refuse_overwrite(
+                path, tuple(file.name for file in staged.iterdir()), "Choose another folder."
+            )
+            model_files.move_staged_model(staged, path)
 
     def _write_weights(self, folder: Path) -> None:
         """Write the weights in the dtypes that `ds-toolkit train` would. The caller's model keeps its dtypes."""
@@ -374,7 +374,7 @@ class Model:
         """Copy the trained parameters and the buffers from the ranks' checkpoint into the caller's model."""
         for name, tensor in self._bundle.tensors().items():
             # Skip frozen parameters, because DeepSpeed may have rounded them to half precision.
-            if name in checkpoint.outlines and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+            if name in checkpoint.tensor_specs and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 tensor.copy_(master := checkpoint.read(name))
                 if self._bundle.has_adapter and tensor.requires_grad and tensor.dtype != master.dtype:
                     self._masters[name] = master

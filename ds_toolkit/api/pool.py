@@ -34,7 +34,7 @@ class WorkerPool:
 
     def __init__(self, devices: int | None) -> None:
         self.starts_ranks = launch.must_start_ranks(devices)
-        self.size = devices if devices and self.starts_ranks else launch.own_place().size
+        self.size = devices if devices and self.starts_ranks else launch.current_rank_info().size
         self.scratch = Path(tempfile.mkdtemp(prefix="ds_toolkit-pool-"))
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []

@@ -177,7 +177,7 @@ class Session:
         if self.writes_files:
             require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
-        deferring = signals.deferring_signals(outlives_stop=True) if is_main_thread else nullcontext()
+        deferring = signals.deferring_signals(keeps_running=True) if is_main_thread else nullcontext()
         with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()

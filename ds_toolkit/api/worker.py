@@ -94,7 +94,7 @@ def _answer(worker: Worker, path: str) -> tuple[str, Any]:
         return "failure", error
     except Exception:
         return "failure", ToolkitError(f"A rank failed.\n\n{traceback.format_exc()}")
-    return "result", result if launch.own_place().rank == 0 else None
+    return "result", result if launch.current_rank_info().rank == 0 else None
 
 
 def _serve(connection: Connection) -> None:

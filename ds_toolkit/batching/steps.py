@@ -18,7 +18,7 @@ from ds_toolkit.batching.groups import Group, Groups
 from ds_toolkit.batching.schedule import Layout, schedule
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
-from ds_toolkit.data.shuffle import drawn_order
+from ds_toolkit.data.shuffle import seeded_permutation
 
 
 class Step(TypedDict):
@@ -57,7 +57,7 @@ def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: 
         passes, rest = divmod(taken, size)
         chosen.append(offset + np.tile(np.arange(size), passes))
         if rest:
-            permutation = np.arange(size) if seed is None else drawn_order(size, seed, "mixture", number)
+            permutation = np.arange(size) if seed is None else seeded_permutation(size, seed, "mixture", number)
             chosen.append(offset + permutation[(epoch * rest + np.arange(rest)) % size])
         offset += size
     order = np.concatenate(chosen)

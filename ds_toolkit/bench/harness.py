@@ -60,7 +60,9 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
         else:
             folder = expanded(output_dir)
         if not is_same_benchmark(folder):
-            output_folder.require_room(folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER)
+            output_folder.refuse_overwrite(
+                folder, (RESULTS, MARKDOWN, PAGE, _JOURNAL, _LOGS), output_folder.CHOOSE_ANOTHER
+            )
         cleanup.enter_context(output_folder.held(folder))
         cleanup.callback(output_folder.remove_if_empty, folder / _LOGS)
         yield folder

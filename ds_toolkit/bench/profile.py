@@ -14,7 +14,7 @@ import torch
 from transformers import TrainerCallback, TrainerState
 
 from ds_toolkit.batching.steps import Step
-from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.bench.split import StepTimings, split_seconds
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.collectives import blocking_collectives
 from ds_toolkit.compat.torch.private import has_cuda_context
@@ -42,7 +42,7 @@ class _Profiler(TrainerCallback):
         self.gpu_monitor = nvml.Utilisation(trainer.meter.devices)
         self.utilisation: float | None = None
         self.seconds: list[float] = []
-        self.breakdowns: list[Dissection] = []
+        self.breakdowns: list[StepTimings] = []
         self.steps: list[Step] = []
         self._started = 0.0
         self._watch = ExitStack()
@@ -62,13 +62,13 @@ class _Profiler(TrainerCallback):
             self.gpu_monitor.start()
         if state.global_step < self.timed.stop:
             return
-        step = Dissection(data_seconds=self._now() - self._started)
+        step = StepTimings(data_seconds=self._now() - self._started)
         self.breakdowns.append(step)
         self._watch.enter_context(blocking_collectives(self._synchronise, step.exchanges.append))
         self._time_optimizer(step)
         self._started = self._now() - step.data_seconds
 
-    def _time_optimizer(self, step: Dissection) -> None:
+    def _time_optimizer(self, step: StepTimings) -> None:
         optimizer = self.trainer.rank_model.state().outer
         original = optimizer.step
 

@@ -15,7 +15,7 @@ Split = dict[str, float]
 
 
 @dataclass
-class Dissection:
+class StepTimings:
     """One rank's timings of one step, in which every collective blocked."""
 
     data_seconds: float
@@ -25,7 +25,7 @@ class Dissection:
     exchanges: list[Exchange] = field(default_factory=list)
 
 
-def split_seconds(ranks: list[list[Dissection]], overlapped_seconds: float | None) -> list[Split]:
+def split_seconds(ranks: list[list[StepTimings]], overlapped_seconds: float | None) -> list[Split]:
     """Return each rank's mean seconds per step in each of the `PARTS`.
 
     GPUs normally overlap communication with compute, which blocking prevents. If `overlapped_seconds` gives the time of
@@ -46,7 +46,7 @@ def shares(splits: list[Split]) -> Split:
     return {part: sum(split[part] for split in splits) / total for part in PARTS}
 
 
-def _split_step(rank_steps: Sequence[Dissection]) -> Iterator[Split]:
+def _split_step(rank_steps: Sequence[StepTimings]) -> Iterator[Split]:
     """Yield each rank's split of one step, given all ranks' timings of that step."""
     # The last rank to reach a collective waits for nobody, so the shortest time of any rank is the transfer time.
     transfers: dict[tuple[str, int], float] = {}
@@ -66,7 +66,7 @@ def _split_step(rank_steps: Sequence[Dissection]) -> Iterator[Split]:
         }
 
 
-def _numbered(rank_step: Dissection) -> Iterator[tuple[tuple[str, int], float]]:
+def _numbered(rank_step: StepTimings) -> Iterator[tuple[tuple[str, int], float]]:
     """Yield each collective's seconds, with a key that identifies the same collective on the other ranks."""
     seen = Counter[str]()
     for exchange in rank_step.exchanges:

@@ -33,7 +33,7 @@ def encoding_record(task: Task) -> dict[str, Any]:
     return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 
-def as_it_began(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
+def with_checkpoint_defaults(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
     """Return the settings with the checkpoint's task, data flags and learning rate, unless the command gives them."""
     run = checkpoint.state["run"]
     if record := checkpoint.state.get("data"):
@@ -73,7 +73,7 @@ def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
     )
 
 
-def keeps_its_place(checkpoint: Checkpoint, record: dict[str, Any], order: StepOrder) -> bool:
+def has_same_raw_rows(checkpoint: Checkpoint, record: dict[str, Any], order: StepOrder) -> bool:
     """Return whether the run has the checkpoint's raw rows, and so can resume at the same row despite new tokens."""
     state = checkpoint.state
     if earlier := state.get("data"):

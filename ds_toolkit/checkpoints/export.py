@@ -1,6 +1,5 @@
 """Export a checkpoint, a finished run or an adapter as a plain Hugging Face model, in one process."""
 
-import logging
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -14,14 +13,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from ds_toolkit.checkpoints.finished import stored_record
-from ds_toolkit.checkpoints.folders import open_whole
+from ds_toolkit.checkpoints.folders import open_verified
 from ds_toolkit.checkpoints.local_paths import remove_local_paths
 from ds_toolkit.checkpoints.model.merging import fraction_after_rounding, unload_adapter
-from ds_toolkit.checkpoints.model.model_files import describe_model, unpack, write_weights
+from ds_toolkit.checkpoints.model.model_files import unpack, write_model_metadata, write_weights
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CHOOSE_ANOTHER, CONFIG
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint, partial_path, staging
-from ds_toolkit.checkpoints.tensor_files import Outline, sync
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, sync
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
@@ -34,8 +33,7 @@ from ds_toolkit.models.stored.files import find_file
 from ds_toolkit.models.stored.sentence import MODULES
 from ds_toolkit.tokenize.prompt_format import save_as_served
 from ds_toolkit.utils import hardware
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # A merged model keeps its base's dtype only if this fraction of the adapter's update survives the rounding.
 _MIN_FRACTION_AFTER_ROUNDING = 0.9
@@ -93,7 +91,7 @@ def _write_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remot
 
 def unpack_checkpoint(name: str, folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None) -> None:
     """Write the checkpoint `name` into `folder` as files that `from_pretrained` can load."""
-    checkpoint = open_whole(Path(name), World(hardware.CPU))
+    checkpoint = open_verified(Path(name), World(hardware.CPU))
     if CONFIG not in checkpoint.files:
         raise UserError(
             f"{name} is a checkpoint of a module that is not a Hugging Face model. Resume from it with `Model.fit`, "
@@ -143,7 +141,7 @@ def _export_model(
                 f"{name} adapts embeddings that several layers share, and cannot be merged. Use it unmerged."
             )
         model, unmerged = unload_adapter(model)
-    describe_model(folder, model, source)
+    write_model_metadata(folder, model, source)
     _copy_prompting_files(source, folder)
     first_names: dict[Tensor, str] = {}
     names = {name: first_names.setdefault(tensor, name) for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -159,7 +157,7 @@ def _export_model(
         by_name[name].data = tensor.new_empty(0)
         return tensor
 
-    specs = {name: Outline.of(tensor) for name, tensor in by_name.items()}
+    specs = {name: TensorSpec.of(tensor) for name, tensor in by_name.items()}
     write_weights(folder, model, specs, read, dtype, {name: first for name, first in names.items() if name != first})
     if unmerged:
         paths = {module: path for path, module in model.named_modules()}
@@ -181,7 +179,7 @@ def _merged_dtype(model: Any, stored: torch.dtype) -> torch.dtype:
     if (fraction := fraction_after_rounding(model, stored)) >= _MIN_FRACTION_AFTER_ROUNDING:
         return stored
     name = str(stored).removeprefix("torch.")
-    logger.info(
+    notify(
         f"The model is written in float32, since {name} would round away {1 - fraction:.0%} of the adapter's change. "
         "Serve it in float32 too, or serve the adapter beside its base."
     )
@@ -211,11 +209,9 @@ def _with_base(source: ModelSource, base: str | None) -> ModelSource:
     assert source.quantisation
     if base != "original":
         hint = "" if source.quantisation.stored else " For the original weights, add --base original."
-        logger.info(f"The base is the dequantised one: its weights have the values that the 4-bit model uses.{hint}")
+        notify(f"The base is the dequantised one: its weights have the values that the 4-bit model uses.{hint}")
         return source
     if source.quantisation.stored:
         raise UserError(f"{source.weights} is stored in 4 bits, and has no original weights. Drop --base.")
-    logger.info(
-        "The base is the original one. The adapter was trained on its 4-bit form, so results will differ a little."
-    )
+    notify("The base is the original one. The adapter was trained on its 4-bit form, so results will differ a little.")
     return replace(source, quantisation=None)

@@ -1,14 +1,12 @@
 """Manage a run's `checkpoint-N` folders: find the latest, set damaged checkpoints aside, and delete old ones."""
 
-import logging
 import shutil
 from pathlib import Path
 
 from ds_toolkit.checkpoints.store import Checkpoint, partial_path, set_aside
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # Temporary folders that a killed run may have been writing or deleting.
 _LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
@@ -24,12 +22,12 @@ def steps_in(folder: Path) -> list[int]:
     return sorted(int(number) for number in numbers if number.isdecimal() and number == str(int(number)))
 
 
-def whole_steps_in(folder: Path) -> list[int]:
+def complete_steps_in(folder: Path) -> list[int]:
     """Return the step numbers of the complete checkpoints. File sizes are checked, and checksums are not."""
     return [step for step in steps_in(folder) if not Checkpoint(path_of(folder, step)).damage()]
 
 
-def open_whole(path: Path, world: World) -> Checkpoint:
+def open_verified(path: Path, world: World) -> Checkpoint:
     """Open a checkpoint, and refuse it if a file is missing or fails its checksum. All ranks call this."""
     checkpoint = Checkpoint(path)
     if damage := checkpoint.find_damage(world):
@@ -43,8 +41,8 @@ def find_latest(folder: Path, world: World) -> Checkpoint | None:
         checkpoint = Checkpoint(path_of(folder, step))
         if not (damage := checkpoint.find_damage(world)):
             return checkpoint
-        logger.info(f"Passing over {checkpoint.path}: {damage}.")
-    logger.info(f"There is no checkpoint in {folder}, so training starts afresh.")
+        notify(f"Passing over {checkpoint.path}: {damage}.")
+    notify(f"There is no checkpoint in {folder}, so training starts afresh.")
     return None
 
 
@@ -57,14 +55,14 @@ def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
         for path in folder.glob(pattern):
             shutil.rmtree(path, ignore_errors=True)
     for path in (path_of(folder, step) for step in steps_in(folder) if step > resumed_step):
-        logger.info(f"Moved {path} to {set_aside(path)}.")
+        notify(f"Moved {path} to {set_aside(path)}.")
 
 
 def prune(folder: Path, limit: int | None, best_step: int | None) -> None:
     """Delete all but the newest `limit` complete checkpoints. The best step's checkpoint is always kept."""
     if limit is None or limit <= 0:
         return
-    for step in whole_steps_in(folder)[:-limit]:
+    for step in complete_steps_in(folder)[:-limit]:
         if step != best_step:
             # Rename before deleting, so that no half-deleted checkpoint is ever visible. Errors are ignored, because
             # NFS cannot delete a file that is open elsewhere.

@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HTTPError
 
 from ds_toolkit.checkpoints.local_paths import is_hub_name, without_local_paths
-from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, MODEL_FILES, card_names, is_own_card
+from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, MODEL_FILES, card_names, is_generated_card
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import ToolkitError, UserError, first_line
 from ds_toolkit.models.stored.files import read_model_json
@@ -72,7 +72,7 @@ class Repository:
             remote_files = api.list_repo_files(self.name, revision=self.revision)
 
             def may_write_card(name: str) -> bool:
-                return name not in remote_files or is_own_card(
+                return name not in remote_files or is_generated_card(
                     Path(api.hf_hub_download(self.name, name, revision=self.revision, cache_dir=scratch))
                 )
 

@@ -80,12 +80,14 @@ def _code_checksums(settings: Settings) -> dict[str, str]:
     return found
 
 
-def pinned_to(checkpoint: Checkpoint, settings: Settings) -> Settings:
+def with_pinned_commits(checkpoint: Checkpoint, settings: Settings) -> Settings:
     """Return settings that load each hub model at the commit that the checkpoint's run started with."""
     return settings.updated({"hub_commits": checkpoint.state["run"].get("hub_commits", {})})
 
 
-def upgraded_run(checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings, task: Task) -> dict[str, Any]:
+def upgraded_identity(
+    checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings, task: Task
+) -> dict[str, Any]:
     """Return the checkpoint's run identity, converted to the form that this release records.
 
     A model that was recorded by an earlier release's checksum counts as unchanged if that checksum still matches. A
@@ -111,7 +113,9 @@ def edited_code(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
     return [name for name, current in identity["code"].items() if earlier.get(name, current) != current]
 
 
-def changes_from(checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool) -> list[str]:
+def check_resume_changes(
+    checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool
+) -> list[str]:
     """Return a description of each difference between this run's identity and the checkpoint's.
 
     Any difference is refused unless `is_allowed`, and a change to a flag marked `Fact.FIXED` is always refused. The

@@ -58,7 +58,7 @@ def signed(card: str) -> str:
     return f"{card}<!-- Written by ds_toolkit: {xxhash.xxh3_64_hexdigest(card.encode())} -->\n"
 
 
-def is_own_card(path: Path) -> bool:
+def is_generated_card(path: Path) -> bool:
     """Return whether the file is a model card that the toolkit wrote and that nobody has edited since."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     return text == signed(text.rpartition("<!--")[0])
@@ -71,7 +71,7 @@ def card_names() -> Iterator[str]:
 
 def card_path(folder: Path) -> Path:
     """Return the first path for a model card that is unused, or that holds an unedited card of the toolkit."""
-    return next(path for name in card_names() if not os.path.lexists(path := folder / name) or is_own_card(path))
+    return next(path for name in card_names() if not os.path.lexists(path := folder / name) or is_generated_card(path))
 
 
 def new_folder(label: str) -> Path:
@@ -84,7 +84,7 @@ def new_folder(label: str) -> Path:
     return folder
 
 
-def require_room(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
+def refuse_overwrite(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
     """Refuse a folder that has a file matching one of the patterns, or that is not writable. Nothing is created."""
     found = [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]
     if found:
@@ -105,7 +105,7 @@ def held(folder: Path) -> Iterator[None]:
 
     Folders that were created here are removed again if they are still empty at the end.
     """
-    require_room(folder, (), CHOOSE_ANOTHER)
+    refuse_overwrite(folder, (), CHOOSE_ANOTHER)
     with ExitStack() as undo:
         for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
             undo.callback(remove_if_empty, missing)

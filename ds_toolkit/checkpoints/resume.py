@@ -1,6 +1,5 @@
 """Choose and lock a run's output folder, and find the checkpoint that the run resumes from."""
 
-import logging
 import os
 import socket
 import tempfile
@@ -20,8 +19,7 @@ from ds_toolkit.distributed.restart import restarted_folder
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import expanded
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The file that lists the torchrun agents that have trained in a folder. It is deleted when the run finishes.
 LAUNCHES = ".launches"
@@ -44,19 +42,19 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
         world.on_main(lambda: _require_folder_for_evaluation(folder, written))
         return folder, None
 
-    require_shared(folder, world, "--output_dir")
+    require_shared_folder(folder, world, "--output_dir")
     request = settings.resume_from_checkpoint
     if by_torchrun := world.on_main(lambda: _has_run_in(folder, agents)):
-        logger.info("torchrun has restarted the ranks.")
+        notify("torchrun has restarted the ranks.")
     if by_torchrun or restarted_folder():
-        request = "latest" if not request or world.on_main(lambda: folders.whole_steps_in(folder)) else request
+        request = "latest" if not request or world.on_main(lambda: folders.complete_steps_in(folder)) else request
     if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
-        logger.info(f"Moved the earlier run to {aside}.")
+        notify(f"Moved the earlier run to {aside}.")
     checkpoint = None
     if request == "latest":
         checkpoint = folders.find_latest(folder, world)
     elif request:
-        checkpoint = folders.open_whole(expanded(request), world)
+        checkpoint = folders.open_verified(expanded(request), world)
     world.on_main(lambda: _require_folder_for_training(folder, request, checkpoint))
     if not request:
         world.on_main(lambda: (folder / output_folder.RECOVERIES).unlink(missing_ok=True))
@@ -74,7 +72,7 @@ def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
 def set_results_aside(folder: Path, settings: Settings) -> None:
     """Move a finished run's model and results into a subfolder before the run trains on. Its checkpoints stay."""
     if (folder / output_folder.RUN).exists():
-        logger.info(f"Moved the finished run's model and results to {_move_aside(folder, settings, RESULTS)}.")
+        notify(f"Moved the finished run's model and results to {_move_aside(folder, settings, RESULTS)}.")
 
 
 def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> Path:
@@ -99,7 +97,7 @@ def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> 
     return aside
 
 
-def note_launch(folder: Path, world: World) -> None:
+def record_launch(folder: Path, world: World) -> None:
     """Record this run's torchrun agents, so that ranks restarted by them resume from the latest checkpoint."""
     agents = set(world.gather(_torchrun_agent())) - {""}
     if agents and world.is_main:
@@ -141,7 +139,7 @@ def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitS
     return folder
 
 
-def require_shared(folder: Path, world: World, flag: str) -> None:
+def require_shared_folder(folder: Path, world: World, flag: str) -> None:
     """Refuse a folder that the ranks on some machine cannot see. All ranks call this."""
     if world.size == world.local_size:
         return
@@ -167,9 +165,9 @@ def require_shared(folder: Path, world: World, flag: str) -> None:
 
 def _require_folder_for_evaluation(folder: Path, written: tuple[str, ...]) -> None:
     """Refuse a folder that already has evaluation results, or that holds an unfinished training run."""
-    output_folder.require_room(folder, written, CHOOSE_ANOTHER)
+    output_folder.refuse_overwrite(folder, written, CHOOSE_ANOTHER)
     has_ended = any((folder / name).exists() for name in (output_folder.RUN, CONFIG, ADAPTER_CONFIG))
-    if folders.whole_steps_in(folder) and not has_ended:
+    if folders.complete_steps_in(folder) and not has_ended:
         raise UserError(
             f"{folder} holds an unfinished run, which would overwrite these scores when it is resumed. {CHOOSE_ANOTHER}"
         )
@@ -181,10 +179,12 @@ def _require_folder_for_training(folder: Path, request: str | None, checkpoint: 
         # An unfinished run that restarts after running out of memory may overwrite its own model, which it may have
         # saved before its final evaluation failed.
         if (folder / output_folder.RUN).exists() or not (folder / output_folder.RECOVERIES).exists():
-            output_folder.require_room(folder, RESULTS, CHOOSE_ANOTHER)
+            output_folder.refuse_overwrite(folder, RESULTS, CHOOSE_ANOTHER)
     elif checkpoint is None or checkpoint.path.resolve().parent != folder.resolve():
         remedy = "Choose another --output_dir, or continue that run with --resume_from_checkpoint latest."
-        output_folder.require_room(folder, RESULTS + PROGRESS, remedy)
-    elif request != "latest" and (newer := [step for step in folders.whole_steps_in(folder) if step > checkpoint.step]):
+        output_folder.refuse_overwrite(folder, RESULTS + PROGRESS, remedy)
+    elif request != "latest" and (
+        newer := [step for step in folders.complete_steps_in(folder) if step > checkpoint.step]
+    ):
         newest = folders.path_of(folder, newer[-1])
         raise UserError(f"Resuming from {checkpoint.path} here would overwrite {newest}. {CHOOSE_ANOTHER}")

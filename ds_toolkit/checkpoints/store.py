@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ds_toolkit.checkpoints.pieces import PieceReader, Window
-from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, sync
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, sync
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors, first_line
 
@@ -65,10 +65,10 @@ class Checkpoint:
         return int(self.state["step"])
 
     @cached_property
-    def outlines(self) -> dict[str, dict[str, Outline]]:
+    def tensor_specs(self) -> dict[str, dict[str, TensorSpec]]:
         """The shape and dtype of each stored tensor, by parameter name and then by kind."""
         return {
-            name: {kind: Outline(tuple(shape), getattr(torch, dtype)) for kind, (shape, dtype) in kinds.items()}
+            name: {kind: TensorSpec(tuple(shape), getattr(torch, dtype)) for kind, (shape, dtype) in kinds.items()}
             for name, kinds in self.state["tensors"].items()
         }
 
@@ -83,7 +83,7 @@ class Checkpoint:
 
     def read(self, name: str, kind: str = WEIGHT) -> Tensor:
         """Assemble one full tensor from its stored pieces."""
-        shape, dtype = self.outlines[name][kind]
+        shape, dtype = self.tensor_specs[name][kind]
         whole = torch.empty(shape, dtype=dtype)
         for piece in Window.over(shape).pieces(f"{kind}/{name}", whole.view(-1)):
             self.reader.fill(piece)

@@ -35,14 +35,14 @@ _DTYPE_CODES = {
 _CHUNK_ELEMENTS = 2**22
 
 
-class Outline(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's shape and dtype."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Outline":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape), tensor.dtype)
 
     @property
@@ -50,7 +50,7 @@ class Outline(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_tensors(path: Path, specs: Mapping[str, Outline], tensors: Iterable[Tensor]) -> dict[str, int | str]:
+def write_tensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[Tensor]) -> dict[str, int | str]:
     """Write a safetensors file, and return its `fingerprint`.
 
     `tensors` must come in the order of `specs`. Each tensor is cast to the dtype in its spec.
@@ -83,7 +83,7 @@ def write_tensor_dict(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, in
     """Write tensors that are already in memory as a safetensors file, and return its `fingerprint`."""
     # Write the widest dtypes first, so that every tensor is aligned in the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
-    return write_tensors(path, {name: Outline.of(tensor) for name, tensor in ordered.items()}, ordered.values())
+    return write_tensors(path, {name: TensorSpec.of(tensor) for name, tensor in ordered.items()}, ordered.values())
 
 
 def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:

@@ -11,7 +11,7 @@ from ds_toolkit.checks.probe import Probe
 from ds_toolkit.data.images import made_up
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
-from ds_toolkit.ops.attention.packing import known_lack
+from ds_toolkit.ops.attention.packing import packing_failure_reason
 from ds_toolkit.tokenize.images import BLANK_SIZE, ImageEncoder
 
 _TEXT = " one two three"
@@ -23,7 +23,7 @@ def check_images(passes: Passes, images: ImageEncoder) -> Passes:
     tokens, start = direct["input_ids"][0].tolist(), images.blank_row["source_size"]
     pixels = images.pixels_in(direct)
     direct = {name: tensor for name, tensor in direct.items() if name not in pixels.arrays}
-    row = images.made_up_row(BLANK_SIZE, tokens[start:]) | {"input_ids": tokens}
+    row = images.dummy_row(BLANK_SIZE, tokens[start:]) | {"input_ids": tokens}
     nothing, encoder = torch.zeros(0, dtype=torch.long), passes.task.encoder
     batch = TokenBatch(inputs=direct, pixels=pixels, positions=nothing, targets=nothing)
     expected = Probe(lambda: passes.head_states(batch)[0])
@@ -47,7 +47,7 @@ def check_images(passes: Passes, images: ImageEncoder) -> Passes:
         try:
             found.outputs()
         except Exception as error:
-            if not (reason := known_lack(error)):
+            if not (reason := packing_failure_reason(error)):
                 raise
             passes = without_packing(passes, reason)
         else:

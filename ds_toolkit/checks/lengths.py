@@ -4,7 +4,6 @@ LongRoPE gives a whole batch other frequencies once one row is long, and Llama 4
 input. The other checks use rows that are too short to show either.
 """
 
-import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,8 +20,7 @@ from ds_toolkit.checks.passes import Passes
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.errors import UserError
 from ds_toolkit.ops.attention.ulysses import splitting_error
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # Returns the model's last hidden states, as (rows, tokens, width), for made-up rows of these lengths.
 States = Callable[[list[int]], Tensor]
@@ -51,7 +49,7 @@ def check_isolation(passes: Passes, longest: int) -> Passes:
             f"A prompt and completion of more than {length:,} tokens change what this model samples beside them. Set "
             f"--max_length to {length} or less."
         )
-    logger.info(
+    notify(
         f"A row of more than {length:,} tokens changes what this model makes of the rows beside it, so each such row "
         "gets a micro-batch of its own."
     )

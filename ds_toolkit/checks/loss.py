@@ -1,6 +1,5 @@
 """The start-up checks of a language model's loss: that it is a plain cross-entropy, and can be computed in chunks."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +15,8 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.lora import active_layer
-from ds_toolkit.ops.loss.logit_transform import record_tail
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.ops.loss.logit_transform import record_logit_transform
+from ds_toolkit.utils.notices import notify
 
 # The relative difference that fp32 explains between two losses from the same hidden states.
 _LOSS_TOLERANCE = 1e-5
@@ -54,7 +52,7 @@ def check_loss(passes: Passes) -> Passes:
     chunked = _with_chunks(passes, batch, summed)
     if isinstance(chunked, Passes):
         return chunked.with_reason("chunked_loss", None)
-    logger.info(f"The loss uses the full logits, which takes more memory: {chunked}.")
+    notify(f"The loss uses the full logits, which takes more memory: {chunked}.")
     return passes.with_reason("chunked_loss", chunked)
 
 
@@ -77,7 +75,9 @@ def _with_chunks(passes: Passes, batch: TokenBatch, own_loss: Tensor) -> Passes 
     if type(active_layer(head)) is not nn.Linear:
         return "its output head is not a plain linear layer"
     # The transform is recorded on one batch and tested on another, so that it cannot depend on a batch unnoticed.
-    transform = record_tail(model.module, head, model.inputs(passes.collate([passes.task.encoder.probe_row(3)])))
+    transform = record_logit_transform(
+        model.module, head, model.inputs(passes.collate([passes.task.encoder.probe_row(3)]))
+    )
     if transform is None:
         return "what the model does after its output head cannot be done in chunks"
     chunked, targets = passes.with_paths(replace(model.paths, logit_transform=transform)), model.supervision(batch)

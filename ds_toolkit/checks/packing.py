@@ -1,6 +1,5 @@
 """The start-up checks of packed rows, shared prefixes, and a pack's tokens split over ranks."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +7,16 @@ from ds_toolkit.checks.passes import Passes
 from ds_toolkit.checks.probe import Probe
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.data.rows import Row
-from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack, lay_out, sharing_obstacle
+from ds_toolkit.ops.attention.packing import (
+    disable_packing,
+    enable_packing,
+    lay_out,
+    packing_failure_reason,
+    sharing_disabled_reason,
+)
 from ds_toolkit.ops.attention.ulysses import splitting_error
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # About how many tokens the row has that is split over the ranks.
 _SPLIT_TOKENS = 12
@@ -26,7 +30,7 @@ def check_packing(passes: Passes) -> Passes:
     try:
         reason = enable_packing(passes.model.module) or _fault_among(packed, *_packing_probes(packed))
     except Exception as error:
-        if not (reason := known_lack(error)):
+        if not (reason := packing_failure_reason(error)):
             raise
     return without_packing(passes, reason) if reason else packed
 
@@ -36,7 +40,7 @@ def without_packing(passes: Passes, reason: str) -> Passes:
     if passes.model.sequence_shard:
         raise splitting_error(reason)
     disable_packing(passes.model.module)
-    logger.info(f"Rows are length-sorted and padded, not packed: {reason}.")
+    notify(f"Rows are length-sorted and padded, not packed: {reason}.")
     return passes.with_reason("packed_rows", reason)
 
 
@@ -79,14 +83,14 @@ def check_sharing(passes: Passes) -> Passes:
     elif is_asked is False:
         reason = "--share_prefixes is off"
     # A recurrent layer that restarts at position 0 keeps packed rows apart, yet runs from one branch into the next.
-    elif not (reason := sharing_obstacle(model.module)) and _fault_among(passes, *_prefix_probes(passes)):
+    elif not (reason := sharing_disabled_reason(model.module)) and _fault_among(passes, *_prefix_probes(passes)):
         reason = "a row would not get its own result after a shared prefix"
     if model.paths.packs and model.device.type == "cuda" and model.attention_fallbacks:
         fallbacks = "; ".join(sorted(model.attention_fallbacks))
-        logger.info(f"Attention runs without the variable-length kernel: {fallbacks}.")
+        notify(f"Attention runs without the variable-length kernel: {fallbacks}.")
     if is_asked and reason:
-        logger.info(f"No prefixes are shared: {reason}.")
-    if model.sequence_shard and (fault := sharing_obstacle(model.module) or splitting_fault(passes)):
+        notify(f"No prefixes are shared: {reason}.")
+    if model.sequence_shard and (fault := sharing_disabled_reason(model.module) or splitting_fault(passes)):
         raise splitting_error(fault)
     return passes.with_reason("shared_prefixes", reason)
 

@@ -18,7 +18,7 @@ from ds_toolkit.checks.requirements import (
     require_usual_balancing_loss,
 )
 from ds_toolkit.models.inspect.noise import draws_noise
-from ds_toolkit.ops.loss.fused_loss import fusing_obstacle
+from ds_toolkit.ops.loss.fused_loss import fusion_disabled_reason
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED, FastPaths
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.task import Task
@@ -94,6 +94,6 @@ def describe_fast_paths(task: Task, model: LoadedModel) -> dict[str, str | None]
         reasons["fused_loss"] = "the kernel computes cross-entropy only"
     elif task.generates:
         reasons["fused_loss"] = (
-            fusing_obstacle(model.device) if paths.is_on("chunked_loss") else "the loss is not chunked"
+            fusion_disabled_reason(model.device) if paths.is_on("chunked_loss") else "the loss is not chunked"
         )
     return reasons

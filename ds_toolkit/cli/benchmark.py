@@ -15,7 +15,7 @@ from ds_toolkit.config.settings import Settings, listed, with_paths
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
-from ds_toolkit.utils.files import existing_paths, write_json, write_whole
+from ds_toolkit.utils.files import existing_paths, write_atomically, write_json
 from ds_toolkit.utils.text import printable
 
 
@@ -58,7 +58,7 @@ def benchmark(arguments: list[str]) -> int:
     flags = _parser(named_task(arguments)).read(arguments)
     wants_json, gates_timing = flags.pop("json", False), not flags.pop("no_timing_gate", False)
     output_dir, baseline_file = flags.pop("output_dir", None), flags.pop("baseline", None)
-    if launch.own_place().size > 1:
+    if launch.current_rank_info().size > 1:
         raise UserError("The benchmark starts its own ranks. Run it without a launcher, and give --devices.")
     suite = _suite(flags)
 
@@ -75,8 +75,8 @@ def benchmark(arguments: list[str]) -> int:
         if baseline:
             results["comparison"] = asdict(comparison)
         write_json(folder / harness.RESULTS, results)
-        write_whole(folder / harness.MARKDOWN, reports.markdown(results))
-        write_whole(folder / harness.PAGE, reports.page(results))
+        write_atomically(folder / harness.MARKDOWN, reports.markdown(results))
+        write_atomically(folder / harness.PAGE, reports.page(results))
     if wants_json:
         print(json.dumps(results, indent=2))
     else:

@@ -20,10 +20,10 @@ def doctor(arguments: list[str]) -> int:
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.utils import hardware
 
-    if rank_device.gpu_fault() and not settings.use_cpu:
+    if rank_device.unusable_gpu_reason() and not settings.use_cpu:
         # The report names the fault, and the rest of the machine is still worth checking.
         settings, arguments = replace(settings, use_cpu=True), [*arguments, "--use_cpu"]
-    if not (has_job or settings.devices or launch.launched_place()):
+    if not (has_job or settings.devices or launch.launcher_rank_info()):
         count = (0 if settings.use_cpu else len(hardware.visible_gpus())) or min(2, hardware.usable_cores())
         settings = replace(settings, devices=count)
     show = as_json if wants_json else None

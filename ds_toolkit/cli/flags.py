@@ -1,7 +1,6 @@
 """Read a command line and its settings file into `Settings`."""
 
 import argparse
-import logging
 import re
 from collections.abc import Container
 from contextlib import suppress
@@ -21,8 +20,7 @@ from ds_toolkit.config.task_flags import flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # Repeating one of these flags adds to its values. Repeating any other flag replaces its value.
 _REPEATABLE = ("train_file", "train_weights", "validation_file")
@@ -80,7 +78,7 @@ class Parser(argparse.ArgumentParser):
         if action.option_strings and action.dest not in _REPEATABLE:
             meant = action.const if action.nargs == 0 else value
             if (earlier := self._earlier.setdefault(action.dest, meant)) != meant:
-                logger.info(f"--{action.dest} is given twice. The later {meant!r} counts, and not {earlier!r}.")
+                notify(f"--{action.dest} is given twice. The later {meant!r} counts, and not {earlier!r}.")
         return value
 
 

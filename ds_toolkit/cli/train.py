@@ -47,7 +47,7 @@ def on_ranks(
         with redirect_stdout(sys.stderr if show else sys.stdout), init_rank(settings) as context:
             result = pkgutil.resolve_name(work)(context, **extra)
     except restart.RestartError as error:
-        restart.hand_over(error, [command, *arguments], environment)
+        restart.restart_run(error, [command, *arguments], environment)
     if show and context.world.is_main:
         print(show(result), flush=True)
     launch.leave_world(context.world)

@@ -17,8 +17,7 @@ import torch.distributed as dist
 from ds_toolkit.compat.patching import patch_for_good
 from ds_toolkit.compat.torch.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # Regular expressions for the starts of warnings that a user cannot act on.
 _HIDDEN_WARNINGS = (
@@ -125,7 +124,7 @@ def drop_accelerate_settings() -> None:
     names = ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP", "USE_MEGATRON_LM", "GRADIENT_ACCUMULATION_STEPS")
     values = {name.lower(): os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
     if dropped := [f"{name}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]:
-        logger.info(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
+        notify(f"Ignoring accelerate's {', '.join(dropped)}: the flags decide these.")
 
 
 def init_deepspeed() -> None:

@@ -9,7 +9,6 @@ Settings are resolved once, in this order. After the last stage, a `Job` holds t
 5. `setup.resolve_settings.with_packed_batch`: from the tokenised rows.
 """
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -25,8 +24,7 @@ from ds_toolkit.config.strategy import PRESETS, Strategy, preset, require_known_
 from ds_toolkit.config.task_flags import TASK_SPECIFIC, TaskFlags
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SAMPLE = Path(__file__).parents[1] / "data" / "sample"
@@ -58,7 +56,7 @@ def complete(settings: Settings, trains: bool) -> Settings:
         values |= _sample_run(settings)
         described.append("a short run on a small model-written sample (choose with --train_file)")
     if described:
-        logger.info(f"Using the defaults: {', and '.join(described)}.")
+        notify(f"Using the defaults: {', and '.join(described)}.")
     settings = settings.updated(values)
     _note_surprises(settings)
     exclusions.refuse_idle_flags(settings)
@@ -88,13 +86,13 @@ def _sample_run(settings: Settings) -> dict[str, Any]:
 def _note_surprises(settings: Settings) -> None:
     """Tell the user about flags whose effect may not be the expected one."""
     if settings.config_name and settings.lora_rank:
-        logger.info("The random base weights are not saved, so this adapter serves for timing only.")
+        notify("The random base weights are not saved, so this adapter serves for timing only.")
     if settings.kernel_flag and not settings.do_train:
-        logger.info(f"{settings.kernel_flag} applies to training steps, and this run has none.")
+        notify(f"{settings.kernel_flag} applies to training steps, and this run has none.")
     if settings.use_peft and "lora_target_modules" not in settings.given:
-        logger.info("LoRA goes on every linear layer. For PEFT's usual two, add --lora_target_modules q_proj v_proj.")
+        notify("LoRA goes on every linear layer. For PEFT's usual two, add --lora_target_modules q_proj v_proj.")
     elif settings.use_peft is False:
-        logger.info("--use_peft is off, so the whole model is trained, whatever the LoRA flags say.")
+        notify("--use_peft is off, so the whole model is trained, whatever the LoRA flags say.")
 
 
 def with_early_stopping(settings: Settings) -> Settings:
@@ -118,7 +116,7 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
     """
     require_known_optimizer(settings.optim)
     if settings.expert_parallel and not settings.do_train:
-        logger.info("--expert_parallel applies to training. To spread the model here, use zero3 or mp.")
+        notify("--expert_parallel applies to training. To spread the model here, use zero3 or mp.")
         settings = replace(settings, expert_parallel=None)
     for flag, divided in (("expert_parallel", "the experts"), ("sequence_parallel", "each micro-batch")):
         if ranks % (size := getattr(settings, flag) or 1):
@@ -145,11 +143,11 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
         require_nvme(strategy)
     for flag in settings.given & {"ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"}:
         if strategy.uses_deepspeed or not strategy.data_parallel:
-            logger.info(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
+            notify(f"--{flag} tunes DDP, and has no effect under {strategy.name}.")
     if not settings.do_train and not (strategy.shards_parameters or strategy.has_stages):
         # Without training there is no optimizer state or gradient to shard.
         if strategy.uses_deepspeed:
-            logger.info(
+            notify(
                 f"{strategy.name} applies to training, so each device holds the whole model here. To spread it, use "
                 "zero3 or mp."
             )

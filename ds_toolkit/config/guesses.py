@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ds_toolkit.config.foreign.names import RENAMED
+from ds_toolkit.config.foreign_keys import RENAMED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.errors import suggestion
 

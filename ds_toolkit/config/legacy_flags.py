@@ -1,13 +1,11 @@
 """Translate the flags of older Hugging Face example scripts, and TRL's names for our flags."""
 
-import logging
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ds_toolkit.errors import UserError
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 class Old(NamedTuple):
@@ -97,7 +95,7 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
         if old.is_refused:
             raise UserError(f"--{name} is not supported. {old.remark}")
         if old.name is None:
-            logger.info(f"--{name} is not needed: {old.remark}.")
+            notify(f"--{name} is not needed: {old.remark}.")
             continue
         if name == "warmup_ratio" and not re.fullmatch(r"0?\.\d+|\d+(\.\d+)?e-\d+", str(value)):
             raise UserError(f"--warmup_ratio is {value!r}. Give a share of the run below 1, or --warmup_steps.")
@@ -112,7 +110,7 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
         values[old.name], origins[old.name] = value, name
         if name not in _TRL_NAMES:
             today = old.name if old.means in (None, True) else f"{old.name} {value}"
-            logger.info(f"--{name} is --{today} today. {old.remark}".strip())
+            notify(f"--{name} is --{today} today. {old.remark}".strip())
     is_by_line = raw.get("line_by_line") is not None and not is_off(raw["line_by_line"])
     if origins.get("max_length") == "block_size" and not is_by_line and values.get("long_rows") is None:
         # The old scripts split a long text into several blocks, and truncate a row only with --line_by_line.
@@ -120,5 +118,5 @@ def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -
     if task := _OLD_TASK.fullmatch(str(values.get("task"))):
         languages = {"source_lang": task[2], "target_lang": task[3]} if task[2] else {}
         values = languages | values | {"task": None, "task_params": task[0]}
-        logger.info(f"--task {task[0]} is --task_params {task[0]} today. The task itself follows from the model.")
+        notify(f"--task {task[0]} is --task_params {task[0]} today. The task itself follows from the model.")
     return values

@@ -1,6 +1,5 @@
 """Derive the kind and the size of model parallelism from the flags. Nothing here imports torch."""
 
-import logging
 import re
 from dataclasses import replace
 from typing import Any
@@ -12,8 +11,7 @@ from ds_toolkit.config.settings_file import load_yaml
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import read_settings_text, require_file
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 def read_device_map(text: str) -> Any:
@@ -84,7 +82,5 @@ def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per
             f"run on. Start {size} ranks, or a multiple for replicas: --devices {size}."
         )
     if size == 1:
-        logger.info(
-            f"With one device per replica, {strategy.name} has nothing to split. Start more ranks with --devices."
-        )
+        notify(f"With one device per replica, {strategy.name} has nothing to split. Start more ranks with --devices.")
     return replace(strategy, group_size=size)

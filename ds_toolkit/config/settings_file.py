@@ -4,7 +4,6 @@ YAML may hold only mappings, lists, strings, numbers, booleans and nulls.
 """
 
 import json
-import logging
 import re
 from collections import Counter
 from pathlib import Path
@@ -25,8 +24,7 @@ from ds_toolkit.config.limits import (
 )
 from ds_toolkit.errors import UserError, first_line, shortened
 from ds_toolkit.utils.files import read_settings_text, require_file
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 SUFFIXES = (".yaml", ".yml", ".json")
 _TAG = "tag:yaml.org,2002:"
@@ -63,7 +61,7 @@ def _load_json(text: str, path: str) -> Any:
         raise UserError(f"{path}: {first_line(error)}. Correct it.") from None
     require_within_limits(content, path)
     if repeated:
-        logger.info(f"{path} sets {shortened(', '.join(repeated))} twice. The later value counts.")
+        notify(f"{path} sets {shortened(', '.join(repeated))} twice. The later value counts.")
     return content
 
 

@@ -4,7 +4,6 @@ Records are streamed in chunks, so memory use does not grow with the size of the
 """
 
 import json
-import logging
 import multiprocessing
 import os
 import signal
@@ -25,12 +24,11 @@ from ds_toolkit.data import images
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record, Source
-from ds_toolkit.distributed.signals import after_parent
+from ds_toolkit.distributed.signals import on_parent_exit
 from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import checksum, write_json
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 T = TypeVar("T")
 # Tokenises one record. It returns one row, or several if the record is split.
@@ -90,7 +88,7 @@ def encoded(
 
     def build() -> Skipped:
         if path.exists():
-            logger.info(
+            notify(
                 f"The cached tokens of {source.name} are damaged, or an image has changed, so it is tokenised again."
             )
         try:
@@ -211,4 +209,4 @@ def _init_worker(work: Callable[[Chunk], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    after_parent(lambda: os._exit(1))
+    on_parent_exit(lambda: os._exit(1))

@@ -72,7 +72,7 @@ def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
 
 @contextmanager
 def recording_stamps() -> Iterator[dict[str, str]]:
-    """Yield a dict that collects, by path, the stamp of each file that `inspected` opens, valid or not."""
+    """Yield a dict that collects, by path, the stamp of each file that `inspect_image` opens, valid or not."""
     token = _recorded_stamps.set(stamps := dict[str, str]())
     try:
         yield stamps
@@ -80,7 +80,7 @@ def recording_stamps() -> Iterator[dict[str, str]]:
         _recorded_stamps.reset(token)
 
 
-def inspected(path: str, max_pixels: int | None) -> RowImage:
+def inspect_image(path: str, max_pixels: int | None) -> RowImage:
     """Decode an image file completely, so that a bad file is found before training, and return its `RowImage`."""
     stamp = _stamp(path)
     if (recorded := _recorded_stamps.get()) is not None:

@@ -1,6 +1,5 @@
 """Works out whether a label column holds single classes, sets of classes or numbers, and maps labels to indices."""
 
-import logging
 import re
 import unicodedata
 from collections import Counter
@@ -14,9 +13,8 @@ from ds_toolkit.config.groups import Problem
 from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.fields import BadRowError, number_of, structured
 from ds_toolkit.errors import UserError, suggestion
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
-
-logger = logging.getLogger(__name__)
 
 SINGLE: Problem = "single_label_classification"
 MULTIPLE: Problem = "multi_label_classification"
@@ -126,7 +124,7 @@ def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> boo
     return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
 
 
-def as_no_and_yes(names: Sequence[str]) -> tuple[str, str] | None:
+def as_negative_and_positive(names: Sequence[str]) -> tuple[str, str] | None:
     """Return two class names as (negative, positive), or None if the names do not show which is which."""
     if len(names) != 2:
         return None
@@ -144,7 +142,7 @@ def number_in(value: Any) -> float | None:
     """
     if (number := number_of(value)) is not None or not isinstance(value, ClassName):
         return number
-    sides = as_no_and_yes(value.declared)
+    sides = as_negative_and_positive(value.declared)
     return float(sides.index(value) if sides else value.number)
 
 
@@ -242,7 +240,7 @@ def _merge_letter_case(names: set[str], fixed: Iterable[Sequence[str]], column: 
     for name in sorted(names, reverse=True):
         groups.setdefault(name if name.casefold() in case_sensitive else name.casefold(), []).append(name)
     if merged := [" = ".join(group) for group in groups.values() if len(group) > 1]:
-        logger.info(
+        notify(
             f"{column} has labels that differ only in case, and those are one class: {first_few(merged, 4)}. To keep "
             "them apart, rename them."
         )

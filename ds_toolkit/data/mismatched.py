@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.shuffle import drawn_order
+from ds_toolkit.data.shuffle import seeded_permutation
 
 # Multiplies the first of two checksums, so that swapping the two gives a different sum. It is odd, so the product loses
 # no bits.
@@ -30,7 +30,7 @@ class MismatchedRows(Rows):
         partners, has_items = np.arange(len(rows)), rows.column("items") > 0
         for span in rows.spans:
             members = span.start + np.flatnonzero(has_items[span])
-            cycle = members[drawn_order(len(members), seed, "mismatched")]
+            cycle = members[seeded_permutation(len(members), seed, "mismatched")]
             partners[cycle] = np.roll(cycle, -1)
         prompts, checksums = rows.column("prompt_size"), rows.column("checksum")
         lengths = np.minimum(prompts + (rows.column("source_size") - prompts)[partners], max_length)

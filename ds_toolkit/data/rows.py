@@ -22,7 +22,7 @@ from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
-from ds_toolkit.data.survey import runs_of_one_shape
+from ds_toolkit.data.survey import group_by_schema
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import package_checksum
@@ -252,7 +252,7 @@ def load_rows(
     workers: int = 1,
 ) -> Rows:
     """Tokenise the first `limit` records of a source, reading each file with its own schema."""
-    parts, groups = [], runs_of_one_shape(source, recognise)
+    parts, groups = [], group_by_schema(source, recognise)
     # This must follow recognising the schemas, because recognising a chat may give the tokenizer a chat template.
     identity = encoder_identity()
     for group, schema, columns in groups:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ds_toolkit.data.records import Source
 
 
-def drawn_order(size: int, seed: int, purpose: str, number: int = 0) -> NDArray[np.int64]:
+def seeded_permutation(size: int, seed: int, purpose: str, number: int = 0) -> NDArray[np.int64]:
     """Return a permutation of `range(size)` that depends only on the arguments, and not on global random state."""
     return np.random.RandomState([seed, number, *purpose.encode()]).permutation(size)
 
@@ -21,7 +21,7 @@ def sampled(source: Source, count: int, seed: int) -> Source:
     """
     sizes = [sum(1 for _ in file.scan()) for file in source.files]
     is_chosen = np.zeros(sum(sizes), np.bool_)
-    is_chosen[drawn_order(len(is_chosen), seed, "sample")[:count]] = True
+    is_chosen[seeded_permutation(len(is_chosen), seed, "sample")[:count]] = True
     masks = np.split(is_chosen, np.cumsum(sizes)[:-1])
     return Source.joined([_only(file, mask) for file, mask in zip(source.files, masks, strict=True)], source.name)
 

@@ -24,7 +24,7 @@ from ds_toolkit.data.records import Record, Source, columns_of
 from ds_toolkit.data.schemas.chats import holds_turns, outer_roles
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.cache_folder import cache_folder
-from ds_toolkit.utils.files import package_checksum, write_whole
+from ds_toolkit.utils.files import package_checksum, write_atomically
 
 # A file with fewer rows is surveyed again at every start, so that a folder of documents does not get one cache file for
 # each document.
@@ -47,14 +47,16 @@ class Survey:
 _surveys: WeakKeyDictionary[Callable[[], Iterator[Record]], Survey] = WeakKeyDictionary()
 
 
-def filled_files(source: Source) -> list[Source]:
+def nonempty_files(source: Source) -> list[Source]:
     """Return the files of a source that have at least one record, or the source itself if there are none."""
     return [file for file in source.parts if next(file.scan(), None)] or [source]
 
 
 def typical_record(source: Source) -> Record:
     """Return a record that represents the rows of a source. Of several files, the one with most rows decides."""
-    largest = max(map(survey_of, filled_files(source)), key=lambda survey: (survey.rows, sorted(survey.kinds.items())))
+    largest = max(
+        map(survey_of, nonempty_files(source)), key=lambda survey: (survey.rows, sorted(survey.kinds.items()))
+    )
     return Record("a typical row", dict(largest.fields))
 
 
@@ -80,7 +82,7 @@ def _cached_survey(file: Source) -> Survey:
 
     def build() -> Survey:
         text = json.dumps(asdict(_compute_survey(file.scan(), file.name)), default=_as_json)
-        write_whole(path, text)
+        write_atomically(path, text)
         # Parse the text, so that this rank gets exactly what the other ranks read from the cache.
         return Survey(**json.loads(text))
 
@@ -156,7 +158,7 @@ def _sides_begin_alike(fields: Fields) -> bool:
     return len({tuple(str(side).split(maxsplit=2)[:2]) for side in sides}) == 1
 
 
-def runs_of_one_shape(
+def group_by_schema(
     source: Source, recognise: Callable[[Fields, str], RowSchema]
 ) -> list[tuple[Source, RowSchema, Fields]]:
     """Join consecutive files that have the same schema, so that thousands of documents make one table.
@@ -166,7 +168,7 @@ def runs_of_one_shape(
     # Files with the same columns and kinds of value are recognised only once, so that a notice is not repeated.
     schemas: dict[tuple[tuple[str, str], ...], RowSchema] = {}
     found = []
-    for file in filled_files(source):
+    for file in nonempty_files(source):
         survey = survey_of(file)
         column_kinds = tuple(sorted(survey.kinds.items()))
         try:

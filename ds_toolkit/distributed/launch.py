@@ -47,7 +47,7 @@ _watchdog: "Watchdog | None" = None
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """This process's rank and world size, in the whole job and on this machine."""
 
     rank: int = 0
@@ -69,7 +69,7 @@ class Place:
         }
 
 
-def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
+def launcher_rank_info(environment: Mapping[str, str] = os.environ) -> RankInfo | None:
     """Read this process's rank from a launcher's environment variables. Return None if no launcher started it."""
     for rank, size, local_rank, local_size in _LAUNCHERS:
         if rank in environment and size in environment:
@@ -82,23 +82,23 @@ def launched_place(environment: Mapping[str, str] = os.environ) -> Place | None:
             ranks_here = counts[int(environment.get("SLURM_NODEID", 0)) if len(counts) > 1 else 0]
             index = int(environment[rank])
             local = environment.get(_TRUE_LOCAL_RANK, environment.get(local_rank, index % ranks_here))
-            return Place(index, ranks, int(local), ranks_here)
+            return RankInfo(index, ranks, int(local), ranks_here)
     return None
 
 
-def own_place() -> Place:
+def current_rank_info() -> RankInfo:
     """Return this process's rank and world size. Without a launcher, it is rank 0 of 1."""
-    return launched_place() or Place()
+    return launcher_rank_info() or RankInfo()
 
 
 def must_start_ranks(devices: int | None) -> bool:
     """Return whether --devices requires this process to start ranks. Refuse a count that contradicts a launcher."""
-    launched = own_place().local_size
+    launched = current_rank_info().local_size
     if devices is None or devices == launched:
         return False
     if launched > 1:
         raise UserError(f"--devices is {devices}, but the launcher started {launched} ranks here. Drop --devices.")
-    if own_place().size > 1:
+    if current_rank_info().size > 1:
         raise UserError("--devices starts ranks on one machine only. Drop it, and let the launcher start every rank.")
     return True
 
@@ -115,7 +115,9 @@ def rank_environments(count: int) -> list[dict[str, str]]:
     common = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
     common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     # A single rank is a plain process, which creates a process group only if its strategy needs one.
-    return [common | Place(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [common]
+    return (
+        [common | RankInfo(rank, count, rank, count).environment() for rank in range(count)] if count > 1 else [common]
+    )
 
 
 def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> int:
@@ -175,7 +177,7 @@ def gpus_per_rank(settings: "DeviceSettings") -> int:
     torch_environment.set_defaults()
     from ds_toolkit.utils import hardware
 
-    return len(hardware.visible_gpus()) // (settings.devices or own_place().local_size)
+    return len(hardware.visible_gpus()) // (settings.devices or current_rank_info().local_size)
 
 
 def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
@@ -187,7 +189,7 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     from ds_toolkit.distributed.world import World
     from ds_toolkit.utils import hardware
 
-    info = own_place()
+    info = current_rank_info()
     device = rank_device.take_device(settings, info.local_rank, info.local_size)
     # Set the CPU thread count on GPU machines too, because an offloaded optimizer runs on these threads.
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, hardware.usable_cores() // info.local_size))
@@ -206,7 +208,7 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     return world
 
 
-def _join_process_group(world: "World", info: Place, settings: "DeviceSettings", strategy: "Strategy") -> "World":
+def _join_process_group(world: "World", info: RankInfo, settings: "DeviceSettings", strategy: "Strategy") -> "World":
     from ds_toolkit.compat import startup
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.utils import hardware
@@ -301,7 +303,7 @@ def _report_once(report: Callable[[], None]) -> None:
 
     The other ranks wait until it has reported, because launchers kill all ranks as soon as one exits.
     """
-    info = own_place()
+    info = current_rank_info()
     if info.size > 1 and _joined_group():
         from ds_toolkit.compat.startup import group_store
 

@@ -12,7 +12,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils import hardware, torch_build
 
 
-def gpu_fault(count: int | None = None) -> str | None:
+def unusable_gpu_reason(count: int | None = None) -> str | None:
     """Return why torch cannot use the first `count` GPUs, with the remedy. None if it can, or if there are no GPUs."""
     if torch.version.hip:
         # The checks below cover NVIDIA GPUs only.
@@ -36,7 +36,7 @@ def gpu_fault(count: int | None = None) -> str | None:
 
 
 def require_usable_gpus(count: int | None = None) -> None:
-    if reason := gpu_fault(count):
+    if reason := unusable_gpu_reason(count):
         raise UserError(f"{reason}, or add --use_cpu.")
 
 

@@ -28,7 +28,7 @@ class RestartError(ToolkitError):
 
 def may_restart() -> bool:
     """Return whether this run can restart itself: it is a single process, or `run_ranks` started it."""
-    return launch.own_place().size == 1 or {OWN_LAUNCHER, _REQUEST} <= os.environ.keys()
+    return launch.current_rank_info().size == 1 or {OWN_LAUNCHER, _REQUEST} <= os.environ.keys()
 
 
 def restarted_folder() -> Path | None:
@@ -47,9 +47,9 @@ def run_ranks(arguments: list[str], count: int) -> int:
         return status
 
 
-def hand_over(error: RestartError, arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
+def restart_run(error: RestartError, arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
     """Restart the run. A single process replaces itself; a rank asks its launcher for a restart and raises `error`."""
-    if launch.own_place().size > 1:
+    if launch.current_rank_info().size > 1:
         Path(os.environ[_REQUEST]).write_bytes(os.fsencode(error.folder))
         raise error
     sys.stdout.flush()

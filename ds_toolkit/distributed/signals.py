@@ -45,7 +45,7 @@ def is_deferring() -> bool:
     return _is_deferring
 
 
-def join_in(signal_number: int) -> None:
+def request_stop(signal_number: int) -> None:
     """Request a stop as if this signal had arrived. This does nothing outside `deferring_signals`.
 
     A rank calls this when another rank got the signal, so that it also gets the time for an orderly stop if the
@@ -57,11 +57,11 @@ def join_in(signal_number: int) -> None:
 
 
 @contextmanager
-def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
+def deferring_signals(keeps_running: bool = False) -> Iterator[None]:
     """Within the block, record each of the `stop_signals` as a request to stop, instead of exiting.
 
     A second Ctrl-C exits at once. A second SIGTERM does not, because launchers send one too. After a request, the
-    signals stay ignored beyond the block, unless `outlives_stop` says that the process will keep running.
+    signals stay ignored beyond the block, unless `keeps_running` says that the process will keep running.
     """
     global _is_deferring, _request
     # Python runs signal handlers in the main thread, which may be stuck in a collective. But it writes each signal's
@@ -85,7 +85,7 @@ def deferring_signals(outlives_stop: bool = False) -> Iterator[None]:
         listener.join()
         read_end.close()
         write_end.close()
-        if outlives_stop:
+        if keeps_running:
             _request = 0
         # A stopped rank is about to exit. It keeps ignoring signals, so that the launcher's SIGTERM cannot cut off its
         # last message.
@@ -122,7 +122,7 @@ def shield_loader_worker(_worker: int) -> None:
     threading.Thread(target=exit_on_signal_from_rank, daemon=True).start()
 
 
-def after_parent(on_exit: Callable[[], None]) -> None:
+def on_parent_exit(on_exit: Callable[[], None]) -> None:
     """In a `multiprocessing` child, call `on_exit` from a thread as soon as the parent process has ended."""
     parent: Any = multiprocessing.parent_process()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from ds_toolkit.distributed.launch import exit_process, rank_environments
-from ds_toolkit.distributed.signals import after_parent
+from ds_toolkit.distributed.signals import on_parent_exit
 from ds_toolkit.errors import OutOfMemoryError, ToolkitError, UserError, first_line
 from ds_toolkit.utils.files import write_json
 
@@ -48,11 +48,11 @@ def core_shares(devices: int) -> list[list[int]]:
 class Launcher:
     """Starts new ranks for each function that it runs."""
 
-    def __init__(self, on_gpus: bool, most_devices: int) -> None:
+    def __init__(self, on_gpus: bool, max_devices: int) -> None:
         # CUDA does not survive a fork, and importing DeepSpeed initialises CUDA.
         self.context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
         self.context.set_forkserver_preload(["ds_toolkit.bench.preload"])
-        self.cores_by_rank = None if on_gpus else core_shares(most_devices)
+        self.cores_by_rank = None if on_gpus else core_shares(max_devices)
 
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
         """Run `function`, given as "module:name", on new ranks. It must return a JSON-serialisable value.
@@ -112,7 +112,7 @@ def _run_rank(
 ) -> None:
     """Set up a rank's process, call the function, and write the result or the failure into `scratch`."""
     os.setsid()
-    after_parent(lambda: os.killpg(0, signal.SIGKILL))
+    on_parent_exit(lambda: os.killpg(0, signal.SIGKILL))
     # Use fork, as a normally started process would. Under the other start methods, a library's lock outlives a killed
     # rank.
     multiprocessing.set_start_method("fork", force=True)

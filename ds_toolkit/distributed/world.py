@@ -96,7 +96,7 @@ class World:
             return cast(T, self.gather_or_raise(None, error))
         return cast(T, self.gather_or_raise(result, None)[0])
 
-    def on_main_at_length(self, work: Callable[[], T]) -> T:
+    def on_main_without_timeout(self, work: Callable[[], T]) -> T:
         """Like `on_main`, for work that may outlast the hang timeout: the ranks keep running collectives meanwhile."""
         pool = ThreadPoolExecutor(1)
         running = [pool.submit(work)] if self.is_main else []

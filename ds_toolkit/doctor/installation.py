@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from ds_toolkit.compat.deepspeed import native_ops
-from ds_toolkit.distributed.rank_device import gpu_fault
+from ds_toolkit.distributed.rank_device import unusable_gpu_reason
 from ds_toolkit.errors import first_line
 from ds_toolkit.utils import hardware, nvml, torch_build, words
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
@@ -40,7 +40,7 @@ def _devices() -> Iterator[Check]:
     driver, gpus = nvml.driver_version(), hardware.visible_gpus()
     cpu = f"no GPU; {words.counted(hardware.usable_cores(), 'core')} of {hardware.device_name(hardware.CPU)}"
     yield Check("devices", "ok", ", ".join(f"{gpu.index}: {hardware.device_name(gpu)}" for gpu in gpus) or cpu)
-    if reason := gpu_fault():
+    if reason := unusable_gpu_reason():
         yield Check("driver", "warning", f"{reason}. Until then, only --use_cpu trains.")
     elif gpus:
         yield Check("driver", "ok", f"{driver or 'not known to NVML'}, with torch for CUDA {torch.version.cuda}")

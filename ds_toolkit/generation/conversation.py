@@ -1,7 +1,6 @@
 """Implement `ds-toolkit chat`: a conversation in the terminal, with each answer shown as it is generated."""
 
 import copy
-import logging
 import os
 import sys
 import tempfile
@@ -24,9 +23,8 @@ from ds_toolkit.generation.request import Request
 from ds_toolkit.generation.work import open_generator
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.train.job import Job
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import printable
-
-logger = logging.getLogger(__name__)
 
 
 def run(context: RunContext, request: Request) -> dict[str, Any]:
@@ -42,16 +40,16 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         trainer = open_generator(context, job, cleanup)
         conversation = Conversation(job, sampling.config_for(job, request, has_prompts=True))
         if not job.rows.schema.is_chat:
-            logger.info("This model is not prompted through a chat template, so each line is a prompt of its own.")
+            notify("This model is not prompted through a chat template, so each line is a prompt of its own.")
         if job.task.encoder.images:
-            logger.info("/image PATH adds an image to the next question.")
+            notify("/image PATH adds an image to the next question.")
         torch.manual_seed(settings.seed)
         with trainer.inferring():
             for line in _lines():
                 try:
                     conversation.respond(line)
                 except BadRowError as problem:
-                    logger.info(f"That line is passed over: {problem}.")
+                    notify(f"That line is passed over: {problem}.")
     return {}
 
 
@@ -62,7 +60,7 @@ def _lines() -> Iterator[str]:
         # Importing readline gives `input` line editing and a history.
         import readline  # noqa: F401
 
-        logger.info("/clear starts anew, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+        notify("/clear starts anew, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
     with suppress(EOFError):
         while (line := input("> " if is_typed else "").strip()) != "/exit":
             if line:
@@ -107,7 +105,7 @@ class Conversation:
             is_cut = answer.finish_reason == "length"
         print(flush=True)
         if is_cut:
-            logger.info(f"That answer is cut off at {config.max_new_tokens} tokens. See --max_new_tokens.")
+            notify(f"That answer is cut off at {config.max_new_tokens} tokens. See --max_new_tokens.")
         if isinstance(question, Chat):
             self.turns += [question.messages[-1], turn("assistant", printer.text.strip())]
 
@@ -120,7 +118,7 @@ class Conversation:
             if row["prompt_size"] <= self.task.generator.max_prompt_length or not self.turns:
                 return row
             del self.turns[:2]
-            logger.info("The oldest question and its answer are forgotten, to make room.")
+            notify("The oldest question and its answer are forgotten, to make room.")
 
 
 class _Printer(TextStreamer):

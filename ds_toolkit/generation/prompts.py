@@ -10,13 +10,13 @@ from ds_toolkit.data.examples import Example, RowSchema, Tokens, as_prompt
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
-from ds_toolkit.data.sources.kept_records import with_kept_records
+from ds_toolkit.data.sources.kept_records import with_copied_records
 from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import Request
 from ds_toolkit.models.source import ModelSource, open_model
-from ds_toolkit.setup.images import can_be_shown_images, for_text_or_images, shape_for, with_image_defaults
+from ds_toolkit.setup.images import can_be_shown_images, for_text_or_images, schema_for, with_image_defaults
 from ds_toolkit.setup.job import note_known_overflow
 from ds_toolkit.setup.long_rows import note_long_prompts
 from ds_toolkit.setup.resolve_settings import with_precision, with_template_date
@@ -57,7 +57,7 @@ def prompt_job(
         )
     if prompts is None and request.input_file:
         reading = reading_for(settings, model)
-        prompts = with_kept_records(file_source(request.input_file, "--input_file", reading, "test"), world)
+        prompts = with_copied_records(file_source(request.input_file, "--input_file", reading, "test"), world)
     elif prompts is None and request.prompt is not None:
         prompts = listed_source("--prompt", [{"prompt": request.prompt}])
 
@@ -66,7 +66,7 @@ def prompt_job(
         if prompts is None:
             start = RowSchema("the start token", lambda _: Tokens([_start_token(task)], None))
             return task, _prompt_rows(task, listed_source("no prompt", [{}]), lambda *_: start)
-        task.encoder.review(rows := _prompt_rows(task, prompts, partial(shape_for, task, "test")), "test")
+        task.encoder.review(rows := _prompt_rows(task, prompts, partial(schema_for, task, "test")), "test")
         return task, rows
 
     if converses and can_be_shown_images(model, settings):

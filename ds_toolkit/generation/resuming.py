@@ -1,7 +1,6 @@
 """Record everything that a journal's texts depend on, and check that a resumed job has not changed any of it."""
 
 import json
-import logging
 from typing import Any
 
 import xxhash
@@ -20,8 +19,7 @@ from ds_toolkit.models.source import open_model
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The keys of a journal's record that are not flags. They are worded so that an error message can quote them.
 _MODEL, _VOCABULARY, _SEARCH_FILE = "the model", "the vocabulary", "the content of --generation_config"
@@ -138,4 +136,4 @@ def _require_allow_changes(journal: Journal, cause: str, request: Request) -> No
             f"{journal.folder} holds an interrupted job whose prompts gave other tokens. {cause}. To keep the outputs "
             "so far and generate the rest, add --allow_changes. To start anew, choose another --output_file."
         )
-    logger.info("The outputs so far are kept, and the other prompts are generated from today's tokens.")
+    notify("The outputs so far are kept, and the other prompts are generated from today's tokens.")

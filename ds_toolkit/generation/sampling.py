@@ -11,7 +11,7 @@ from ds_toolkit.batching.padded_batches import has_room
 from ds_toolkit.compat.transformers.generation import fill_generation_defaults
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
-from ds_toolkit.ops.sampler import OwnStreams, stream_seed
+from ds_toolkit.ops.sampler import SeededSampling, stream_seed
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
@@ -117,7 +117,7 @@ def draw(job: Job, batch: Sequence[Sample], config: Any, count: int, synced_gpus
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
     else:
-        options["logits_processor"] = [OwnStreams(_warpers(config, device), seeds, device)]
+        options["logits_processor"] = [SeededSampling(_warpers(config, device), seeds, device)]
         vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
     return task.generator.generate(
         job.loaded, rows.take([sample.row for sample in batch]), config, synced_gpus, **options

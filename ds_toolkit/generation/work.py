@@ -1,7 +1,6 @@
 """Run one rank's part of `ds-toolkit generate`."""
 
 import json
-import logging
 import tempfile
 import time
 import uuid
@@ -36,8 +35,7 @@ from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 from ds_toolkit.utils.files import expanded
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The largest fraction of a device's memory for weights. The rest is for the KV cache and activations.
 _WEIGHT_SHARE = 0.8
@@ -64,16 +62,16 @@ def run(
             raise UserError("The ranks read different prompts or tokenizers from the same paths. Give all the same.")
         world.on_main(lambda: cleanup.enter_context(journal.held()))
         if request.output_file and not is_temporary:
-            record = world.on_main_at_length(lambda: resuming.job_record(job, request, context.settings))
+            record = world.on_main_without_timeout(lambda: resuming.job_record(job, request, context.settings))
             world.on_main(lambda: resuming.start_or_resume(journal, record, job, request))
-        resume.require_shared(journal.folder, world, "--output_file")
+        resume.require_shared_folder(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)
         if request.output_file:
             screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
         result = _Generation(trainer, request, journal, screen, has_prompts).run()
         if not request.output_file:
             if result["cut_off"]:
-                logger.info(f"{_cut_off(result)}.")
+                notify(f"{_cut_off(result)}.")
             lines = world.on_main(lambda: journal.output.read_bytes().splitlines())
             return result | {"texts": [json.loads(line)["output"] for line in lines]}
         world.barrier()
@@ -105,7 +103,7 @@ def _spread_to_fit(job: Job) -> Strategy:
             f"The weights take {words.size(needed)}, and {words.counted(devices, 'device')} can hold "
             f"{words.size(devices * room)} and still generate. Use more devices{_halving_advice(job)}."
         )
-    logger.info(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
+    notify(f"The weights take {words.size(needed)}, too much for one device, so they are spread over {size}.")
     spread = replace(PRESETS["mp"], group_size=size)
     return replace(spread, zero_stage=0, data_parallel=False) if is_alone else spread
 
@@ -137,7 +135,7 @@ class _Generation:
         with self.screen.showing_bars(), self.trainer.inferring():
             while missing := job.world.on_main(self._missing):
                 if not drawn and self.journal.entries:
-                    logger.info(f"Resuming after {words.counted(len(self.journal.entries), 'sample')}.")
+                    notify(f"Resuming after {words.counted(len(self.journal.entries), 'sample')}.")
                 self._generate(
                     sampling.batches(missing, self.lengths, job.task, self.config, self.request, job.prompt_budget)
                 )

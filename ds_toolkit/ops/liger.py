@@ -26,7 +26,7 @@ def require_liger(device: torch.device) -> None:
         raise UserError(f"--use_liger_kernel cannot run here: {reason}. Fix that, or drop the flag.")
 
 
-def liger_obstacle(model: Any) -> str | None:
+def liger_disabled_reason(model: Any) -> str | None:
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
     kind = model.config.model_type

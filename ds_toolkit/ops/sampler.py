@@ -35,7 +35,7 @@ def stream_seed(*key: int) -> int:
     return int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
 
 
-class OwnStreams(transformers.LogitsProcessor):
+class SeededSampling(transformers.LogitsProcessor):
     """Samples each row with its own generator, by adding Gumbel noise to the scores for greedy search to maximise.
 
     With E drawn from an exponential distribution, the argmax of p / E is each token with its probability p. Unlike
@@ -139,7 +139,7 @@ class Sampler:
         )
 
 
-class _Draws(OwnStreams):
+class _Draws(SeededSampling):
     """Samples the next tokens, and records each token's log-probability and the entropy of its distribution."""
 
     def __init__(self, sampler: Sampler, seeds: list[int]) -> None:
@@ -183,11 +183,11 @@ def _with_room(cache: Any) -> Any:
         raise UserError("This model keeps no cache that a group of completions could share. Use another model.")
     for layer in cache.layers:
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layer.__class__ = _RoomyLayer
+            layer.__class__ = _PreallocatedLayer
     return cache
 
 
-class _RoomyLayer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     """A layer's KV cache with spare capacity.
 
     transformers' `DynamicLayer` copies the whole cache for each new token.

@@ -87,7 +87,7 @@ def _remove_hooks(model: nn.Module) -> bool:
 def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -> None:
     """Move each part of the model to its device, and add the hooks that move inputs and outputs."""
     _remove_hooks(model)
-    base, mover, hooks = base_model(model), _Courier(), ExitStack()
+    base, mover, hooks = base_model(model), _InputMover(), ExitStack()
     # transformers and accelerate do not move a model that has this attribute.
     base.hf_device_map = {part: devices[index] for part, index in placement.part_devices().items()}
     device_of = {base.get_submodule(part): device for part, device in base.hf_device_map.items()}
@@ -124,7 +124,7 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
-class _Courier:
+class _InputMover:
     """Copies a module's inputs to the module's device.
 
     Each copy is cached for as long as its original tensor lives. A KV cache is not a tensor, so it is never copied, and
@@ -135,7 +135,7 @@ class _Courier:
         self.copies = WeakIdKeyDictionary()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Courier, ()
+        return _InputMover, ()
 
     def bring_inputs(self, device: torch.device, _module: nn.Module, arguments: Any, options: Any) -> Any:
         # Some blocks write into a `UserDict` argument for later blocks to read, so it must stay the same object.

@@ -1,6 +1,5 @@
 """Plan a run that is starting. Rank 0 makes the plan before any weights load."""
 
-import logging
 import socket
 from dataclasses import dataclass, replace
 
@@ -20,8 +19,7 @@ from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
 from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.utils import words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
         in_fp16 = fit_budget(fp16_planner(planner), chosen.strategy, settings, template)
     except UntraceableError as error:
         # The plan for the actual run, in fp32, is still valid.
-        logger.info(f"There is no prediction for --fp16. {error}")
+        notify(f"There is no prediction for --fp16. {error}")
         return None
     return gain_between(chosen, in_fp16, planner.job)
 
@@ -111,7 +109,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
             # The run reports a mistake in the flags later. No other failure of the planner should stop the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
                 choice = f", so auto takes {job.strategy.name}" if is_automatic else ""
-                logger.info(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
+                notify(f"There is no plan of this run's memory{choice}: {first_line(error)}.")
             return None
 
     job = placed(job)
@@ -121,7 +119,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     chosen = forecast.candidate
     job = placed(replace(job, settings=chosen.settings, strategy=chosen.strategy))
     if forecast.reason:
-        logger.info(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
+        notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))
         template = generate(chosen.strategy)
         if chosen.strategy.data_parallel:
             init_lone_group(job.world.device)
@@ -129,7 +127,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
         needed, capacity = words.size(chosen.needed_bytes + chosen.allowance_bytes), words.size(chosen.capacity_bytes)
         offloaded = f", and {words.size(chosen.host_bytes)} of host memory" if chosen.host_bytes else ""
         rows = f" One row of {forecast.longest_row:,} tokens would fit." if forecast.longest_row else ""
-        logger.info(
+        notify(
             f"This run is predicted not to fit: it needs {needed} on a device that has {capacity}{offloaded}.{rows} "
             "To list the changes that would make it fit, run `ds-toolkit plan` with the same flags and no strategy."
         )

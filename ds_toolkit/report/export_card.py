@@ -10,7 +10,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.source import open_model
 from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.report.card_text import code, data_name, metadata, public, scores_table, table, usage
-from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.files import write_atomically
 
 _RUN_SETTINGS = ("task", "learning_rate", "global_batch_size", "num_train_epochs", "max_length", "seed")
 _ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "modules_to_save")
@@ -42,7 +42,7 @@ def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: 
         *_scores(run),
         *_training(settings, adapter),
     ]
-    write_whole(card_path(folder), signed("\n\n".join(sections) + "\n\n"))
+    write_atomically(card_path(folder), signed("\n\n".join(sections) + "\n\n"))
 
 
 def _run_card(origin: str) -> str:

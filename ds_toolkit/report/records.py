@@ -16,7 +16,7 @@ from ds_toolkit.train.evaluation.earlier_scores import SET_ASIDE
 from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
-from ds_toolkit.utils.files import write_whole
+from ds_toolkit.utils.files import write_atomically
 from ds_toolkit.utils.text import json_line
 
 RUN_FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ class MetricsFile(TrainerCallback):
                 with self.path.open("a") as file:
                     file.write(_line(state.log_history[-1]))
             elif is_step or "train_runtime" in details["logs"]:
-                write_whole(self.path, "".join(map(_line, training_entries(state.log_history))))
+                write_atomically(self.path, "".join(map(_line, training_entries(state.log_history))))
                 self.is_started = True
 
 
@@ -140,7 +140,7 @@ def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, An
                 name = f"new_{name}"
             fields[name] = value
         lines.append(json_line(fields))
-    write_whole(path, "".join(lines))
+    write_atomically(path, "".join(lines))
 
 
 def draw_loss_curve(path: Path, history: History, title: str) -> None:

@@ -44,7 +44,7 @@ class _Output:
             yield
         except OSError as error:
             if error.errno == errno.EPIPE and signals.is_deferring():
-                signals.join_in(signal.SIGPIPE)
+                signals.request_stop(signal.SIGPIPE)
             elif error.errno != errno.EIO:
                 raise
             with open(os.devnull, "w") as nowhere:

@@ -14,7 +14,7 @@ from ds_toolkit.data.schemas.prompts import is_continued
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.load.build import build_model
-from ds_toolkit.models.load.second_model import frozen_settings
+from ds_toolkit.models.load.second_model import second_model_settings
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tokenize.chat import ChatEncoder
 from ds_toolkit.tokenize.prompt_format import PromptFormat, restore_training_template
@@ -25,7 +25,7 @@ class RewardModel:
     """Scores a prompt with its completion, using the reward model's tokenizer. Every rank holds the whole model."""
 
     def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self.settings = name, frozen_settings(settings, name, load_in_4bit=None)
+        self.name, self.settings = name, second_model_settings(settings, name, load_in_4bit=None)
         self.source = open_model(self.settings)
         if self.source.head is not Head.CLASSIFIER or self.source.config.num_labels != 1 or not self.source.tokenizer:
             raise UserError(

@@ -1,16 +1,13 @@
 """Prepare a rank's GPU before the first tensor is allocated on it."""
 
-import logging
-
 import torch
 
 from ds_toolkit.compat.torch.compiler import share_triton_cache
 from ds_toolkit.compat.torch.cuda_allocator import use_expandable_segments
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
-
-logger = logging.getLogger(__name__)
 
 
 def set_up_gpu(settings: Settings, world: World) -> None:
@@ -29,4 +26,4 @@ def do_without_broken_triton(world: World) -> None:
         torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
     if failed := [rank for rank, reason in enumerate(reasons) if reason]:
         where = f" on rank {', '.join(map(str, failed))}" if len(failed) < world.size else ""
-        logger.info(f"Running without Triton's kernels{where}, which may be slower: {reasons[failed[0]]}.")
+        notify(f"Running without Triton's kernels{where}, which may be slower: {reasons[failed[0]]}.")

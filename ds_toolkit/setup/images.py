@@ -9,8 +9,8 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import RowSchema
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.schemas.image_rows import ImagesFoundError, has_images, watching_for_images, with_images
-from ds_toolkit.data.survey import filled_files, survey_of
+from ds_toolkit.data.schemas.image_rows import ImagesFoundError, has_images, text_only_schema, with_images
+from ds_toolkit.data.survey import nonempty_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import ModelSource, processor_folder, with_processor
 from ds_toolkit.tasks.task import Task
@@ -35,8 +35,8 @@ def for_text_or_images(
     if not model.takes_images:
         _require_no_reading(settings, "the model takes no images")
         return build(model, settings)
-    if not any(has_images(survey_of(file).fields) for source in sources for file in filled_files(source)):
-        with suppress(ImagesFoundError), notices.withheld_after(ImagesFoundError):
+    if not any(has_images(survey_of(file).fields) for source in sources for file in nonempty_files(source)):
+        with suppress(ImagesFoundError), notices.dropped_on_error(ImagesFoundError):
             built = build(model, settings)
             _require_no_reading(settings, "no row has an image")
             return built
@@ -74,9 +74,9 @@ def _require_no_reading(settings: Settings, why: str) -> None:
         raise UserError(f"--{given[0]} does nothing, since {why}. Drop it, or check the rows with --dry_run.")
 
 
-def shape_for(task: Task, split: str, fields: Fields, name: str) -> RowSchema:
+def schema_for(task: Task, split: str, fields: Fields, name: str) -> RowSchema:
     """Return the schema of a source's rows for this task, including any images."""
     recognise = partial(task.encoder.recognise, source=name, split=split)
     if task.encoder.images:
         return with_images(recognise, fields, task.settings)
-    return watching_for_images(recognise, fields) if task.source.takes_images else recognise(fields)
+    return text_only_schema(recognise, fields) if task.source.takes_images else recognise(fields)

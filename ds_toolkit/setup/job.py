@@ -1,19 +1,18 @@
 """Build a `Job` from the settings, and refuse every mistake that can be found before any weights load."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ds_toolkit.checkpoints.data_record import encoding_record
-from ds_toolkit.checkpoints.identity import changes_from, edited_code, run_identity, upgraded_run
+from ds_toolkit.checkpoints.identity import check_resume_changes, edited_code, run_identity, upgraded_identity
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.data.sources.kept_records import with_kept_records
+from ds_toolkit.data.sources.kept_records import with_copied_records
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.meta_model import meta_model
@@ -28,8 +27,7 @@ from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.evaluation.earlier_scores import set_aside_unlike_scores
 from ds_toolkit.train.job import Beginning, Job, overflow_in
 from ds_toolkit.utils import hardware, words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 def build_job(
@@ -50,10 +48,10 @@ def build_job(
     is_loaded = source is not None
     settings, source, sources = resolve_inputs(settings, world, source, sources, checkpoint)
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
-        logger.info(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
+        notify(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
     needed = _needed_sources(settings, sources)
     if "test" in needed and not is_loaded:
-        needed["test"] = [with_kept_records(test_source, world) for test_source in needed["test"]]
+        needed["test"] = [with_copied_records(test_source, world) for test_source in needed["test"]]
     joined = {split: Source.joined(parts) for split, parts in needed.items()}
 
     def tokenised(source: ModelSource, settings: Settings) -> tuple[Task, dict[str, Rows]]:
@@ -124,21 +122,21 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
     """Return a training job with its identity and its checkpoint. Refuse a checkpoint that is of a different run."""
     settings, task, rows = job.settings, job.task, job.rows
     seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
-    identity = job.world.on_main_at_length(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
+    identity = job.world.on_main_without_timeout(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
     job = replace(job, data=job.data | {"raw_rows": rows.raw_digest()}, identity=identity, resumed=checkpoint)
     if checkpoint:
-        checkpoint.state["run"] = job.world.on_main(lambda: upgraded_run(checkpoint, identity, settings, task))
-        changes = changes_from(checkpoint, identity, job.data, job.settings.allow_changes)
+        checkpoint.state["run"] = job.world.on_main(lambda: upgraded_identity(checkpoint, identity, settings, task))
+        changes = check_resume_changes(checkpoint, identity, job.data, job.settings.allow_changes)
         before = checkpoint.state["written_by"]
-        logger.info(
+        notify(
             f"Resuming from {checkpoint.path}, written under {before['strategy']} on "
             f"{words.counted(before['world_size'], 'rank')} in {before['precision']}, with a global batch of "
             f"{checkpoint.state['run']['global_batch_size']}."
         )
         if changes:
-            logger.info(f"Going on as another run: {'; '.join(changes)}.")
+            notify(f"Going on as another run: {'; '.join(changes)}.")
         for name in edited_code(checkpoint, identity):
-            logger.info(f"{name} was edited since that checkpoint. The steps from here on use it as it is now.")
+            notify(f"{name} was edited since that checkpoint. The steps from here on use it as it is now.")
         job = replace(job, began=Beginning(*checkpoint.state.get("began", ())))
         set_aside_unlike_scores(job)
     return job
@@ -148,7 +146,7 @@ def note_known_overflow(task: Task, world: World) -> None:
     """Warn if --fp16 is set for a model that is known to overflow in fp16. `plan` reports that in its own output."""
     if task.settings.fp16 and not is_planned_device(world.device) and (overflow := overflow_in(task)):
         remedy = "use --bf16" if hardware.has_fast_bf16(world.device) else "drop --fp16"
-        logger.info(f"This run may fail, since {overflow}. If it does, {remedy}.")
+        notify(f"This run may fail, since {overflow}. If it does, {remedy}.")
 
 
 def _evaluates_while_training(settings: Settings) -> bool:

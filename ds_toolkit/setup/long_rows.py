@@ -1,6 +1,5 @@
 """Handle rows that are longer than a run's length limit, and report how many rows and tokens are lost."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +9,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.utils import words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The largest fraction of a source's training rows that may be dropped if the user gave no --long_rows.
 _MOST_LEFT_OUT = 0.1
@@ -64,11 +62,11 @@ def within_length(rows: Rows, task: Task) -> Rows:
         return rows
     too_long, total, remedy = _too_long(rows, task), cut.sum() + sizes.sum(), _remedy(rows, task)
     if (is_cut := (cut > 0) & ~too_long).any():
-        logger.info(f"Cutting loses {cut[is_cut].sum():,} of {total:,} tokens, in {rows.counted_at(is_cut)}. {remedy}.")
+        notify(f"Cutting loses {cut[is_cut].sum():,} of {total:,} tokens, in {rows.counted_at(is_cut)}. {remedy}.")
     if not too_long.any():
         return rows
     lost = (cut + sizes)[too_long].sum()
-    logger.info(f"Leaving out {rows.counted_at(too_long)} as too long: {lost:,} of {total:,} tokens. {remedy}.")
+    notify(f"Leaving out {rows.counted_at(too_long)} as too long: {lost:,} of {total:,} tokens. {remedy}.")
     return replace(rows.select(np.flatnonzero(~too_long)), too_long=int(too_long.sum()))
 
 
@@ -78,7 +76,7 @@ def note_long_prompts(rows: Rows, task: Task) -> None:
     is_cut = rows.column("tokens_cut") > 0 if task.source.config.is_encoder_decoder else False
     if count := int(((lengths > task.generator.longest_whole_prompt) | is_cut).sum()):
         loss = "the first" if task.source.config.is_encoder_decoder else "the start and the end, in all"
-        logger.info(
+        notify(
             f"Of {words.counted(count, 'long prompt')} in {rows.source.name}, the model reads {loss} "
             f"{task.generator.max_prompt_length:,} tokens."
         )

@@ -66,7 +66,7 @@ def init_rank(
 ) -> Iterator[RunContext]:
     """Choose the strategy, take a device and join the other ranks. The context is active within the block."""
     with notices.held():
-        ranks, gpus = launch.own_place().size, launch.gpus_per_rank(settings)
+        ranks, gpus = launch.current_rank_info().size, launch.gpus_per_rank(settings)
         settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, gpus)
         world = launch.join_world(settings, strategy)
         screen = Screen(world.is_main and is_verbose, shows_bars=not settings.forwarded.get("disable_tqdm"))

@@ -3,15 +3,14 @@
 These stages need torch. `config.defaults` lists all stages in their order, and has the stages that need no torch.
 """
 
-import logging
 from dataclasses import replace
 from datetime import date
 
 import numpy as np
 import torch
 
-from ds_toolkit.checkpoints.data_record import as_it_began
-from ds_toolkit.checkpoints.identity import pinned_to
+from ds_toolkit.checkpoints.data_record import with_checkpoint_defaults
+from ds_toolkit.checkpoints.identity import with_pinned_commits
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
@@ -21,8 +20,7 @@ from ds_toolkit.setup.rows import Sources, find_sources
 from ds_toolkit.tokenize.chat_template import writes_date
 from ds_toolkit.train.engine.kernels import require_kernels
 from ds_toolkit.utils import hardware
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 def resolve_inputs(
@@ -31,7 +29,7 @@ def resolve_inputs(
     """Open the model and find the data, unless they are given. Return both, after the settings that they complete."""
     settings = with_precision(settings, world)
     if checkpoint:
-        settings = pinned_to(checkpoint, settings)
+        settings = with_pinned_commits(checkpoint, settings)
     if checkpoint and "global_batch_size" not in settings.given:
         # The checkpoint's global batch counts rows. If the run began with --packing, that is already applied.
         settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
@@ -40,7 +38,7 @@ def resolve_inputs(
         source = replace(source, resumed=str(checkpoint.path))
     sources = sources or find_sources(settings, source)
     if checkpoint:
-        settings = as_it_began(settings, source, checkpoint)
+        settings = with_checkpoint_defaults(settings, source, checkpoint)
     if settings.do_eval is None:
         settings = replace(settings, do_eval=has_rows(settings, sources, "validation"))
     return with_template_date(settings, source, world), source, sources
@@ -58,7 +56,7 @@ def with_precision(settings: Settings, world: World) -> Settings:
         require_kernels(settings, world.device)
     names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
-        logger.info(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
+        notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
     if settings.bf16 is None:
         return settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device))))
     return settings
@@ -84,6 +82,6 @@ def with_packed_batch(settings: Settings, rows: Rows | None, max_length: int) ->
     passes = np.concatenate([np.full(len(part), part.passes) for part in rows.each_source])
     tokens = settings.global_batch_size * max_length
     count = round(tokens / np.average(rows.column("source_size"), weights=passes))
-    logger.info(f"--packing makes a step {count:,} rows, which have about {tokens:,} tokens.")
+    notify(f"--packing makes a step {count:,} rows, which have about {tokens:,} tokens.")
     given = settings.given | {"max_length"}
     return replace(settings, packing=False, global_batch_size=count, max_length=max_length, given=given)

@@ -1,6 +1,5 @@
 """Load and tokenise each split's rows, and report the rows and tokens that training will not use."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,20 +12,19 @@ from ds_toolkit.data.examples import Example
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
-from ds_toolkit.data.shuffle import drawn_order, sampled
+from ds_toolkit.data.shuffle import sampled, seeded_permutation
 from ds_toolkit.data.sources.readers import dataset_sources, file_source, folder_sources
 from ds_toolkit.errors import UserError
 from ds_toolkit.metrics.text import require_metrics
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.setup.images import shape_for
+from ds_toolkit.setup.images import schema_for
 from ds_toolkit.setup.long_rows import note_long_prompts, require_enough_left, within_length
 from ds_toolkit.tasks.task import Task
-from ds_toolkit.tokenize.delimiters import SPELT
-from ds_toolkit.tokenize.lost_characters import Alphabet, note_lost_characters, require_whole_answers
+from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN
+from ds_toolkit.tokenize.lost_characters import Alphabet, note_lost_characters, refuse_unknown_tokens
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils import hardware, words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # For each split, one source for each file, folder or dataset that its flag names.
 Sources = Mapping[str, Sequence[Source]]
@@ -56,7 +54,7 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
         if names := listed(getattr(settings, f"{split}_file")):
             sources[split] = [file_source(name, f"--{split}_file", reading, split) for name in names]
     if settings.validation_split and (unused := sources.pop("validation", None)):
-        logger.info(f"--validation_split takes the place of {unused[0].name}.")
+        notify(f"--validation_split takes the place of {unused[0].name}.")
     return sources
 
 
@@ -97,7 +95,7 @@ def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:
 
     load = partial(
         load_rows,
-        recognise=partial(shape_for, task, split),
+        recognise=partial(schema_for, task, split),
         encode=encode,
         encoder_identity=lambda: (task.token_cache_key(), split == "test"),
         limit=limit,
@@ -134,12 +132,12 @@ def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
     count = max(1, round(size * total if size < 1 else size))
     if count >= total:
         raise UserError(f"--validation_split would hold out {count:,} of {words.counted(total, 'row')}. Lower it.")
-    is_held = np.isin(record_of, drawn_order(total, settings.row_seed, "validation")[:count])
+    is_held = np.isin(record_of, seeded_permutation(total, settings.row_seed, "validation")[:count])
     held = []
     for part in rows.select(np.flatnonzero(is_held)).each_source:
         source = replace(part.source, name=f"{part.source.name} (held out)")
         is_drawn, limit = settings.sample_rows == "random", settings.max_eval_samples
-        order = drawn_order(len(part), settings.row_seed, "sample") if is_drawn else np.arange(len(part))
+        order = seeded_permutation(len(part), settings.row_seed, "sample") if is_drawn else np.arange(len(part))
         chosen, taken = part.select(np.sort(order[:limit])), _taken(settings, limit, len(part))
         held.append(replace(chosen, source=source, passes=1.0, skipped=Skipped(), taken=taken))
     return rows.select(np.flatnonzero(~is_held)), Rows.joined(held)
@@ -150,7 +148,7 @@ def _require_enough_kept(rows: Rows, split: str, task: Task) -> None:
     for part in rows.each_source if split == "train" else (rows,):
         require_enough_left(part, split, task)
         if split == "train":
-            require_whole_answers(part)
+            refuse_unknown_tokens(part)
 
 
 def _usable(rows: Rows, split: str, task: Task) -> Rows:
@@ -177,8 +175,8 @@ def _usable(rows: Rows, split: str, task: Task) -> Rows:
 def note_remarks(rows: Rows, split: str) -> None:
     """Report the rows that tokenising changed or remarked on. Remarks about learning are for training rows only."""
     for remark, chosen in rows.remarks().items():
-        if split == "train" or remark == SPELT:
-            logger.info(remark.replace("{rows}", rows.counted_at(chosen)))
+        if split == "train" or remark == LITERAL_CONTROL_TOKEN:
+            notify(remark.replace("{rows}", rows.counted_at(chosen)))
     note_lost_characters(rows)
 
 
@@ -197,7 +195,7 @@ def _with_items(rows: Rows, split: str, task: Task) -> Rows:
     if not is_empty.any():
         return rows
     effect = "Leaving out" if split == "train" else "The validation loss passes over"
-    logger.info(f"{effect} {rows.counted_at(is_empty, ' with nothing left to learn')}: {_why_empty(rows, task)}")
+    notify(f"{effect} {rows.counted_at(is_empty, ' with nothing left to learn')}: {_why_empty(rows, task)}")
     return rows.select(np.flatnonzero(~is_empty)) if split == "train" else rows
 
 
@@ -205,7 +203,7 @@ def note_skipped(rows: Rows) -> None:
     for part in rows.each_source:
         if count := part.skipped.count:
             first = "".join(f"\n  {problem}." for problem in part.skipped.problems)
-            logger.info(
+            notify(
                 f"Skipped {words.counted(count, 'bad row')} of {part.source.name}"
                 f"{', first of all' if count > 3 else ''}:{first}"
             )

@@ -1,6 +1,5 @@
 """Choosing the task for a model and its rows, and building it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,10 +8,10 @@ from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
-from ds_toolkit.data.schemas.generative import has_answer, has_sides
+from ds_toolkit.data.schemas.generative import has_answer, has_chosen_and_rejected
 from ds_toolkit.data.schemas.labelled import labelled_columns, looks_labelled, naming_columns
 from ds_toolkit.data.schemas.preferences import verdict_column
-from ds_toolkit.data.survey import filled_files, survey_of
+from ds_toolkit.data.survey import nonempty_files, survey_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
@@ -20,8 +19,7 @@ from ds_toolkit.tasks.features import features_of
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tasks.task import CustomMetrics, Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The task for a model with each head, unless a flag or the rows decide otherwise.
 USUAL_TASKS = {
@@ -65,7 +63,7 @@ def choose_task(
     )
     # This is no error, since `--task summarization` sets --task_params for any model.
     if settings.task_params and head is not Head.SEQ2SEQ_LM:
-        logger.info(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
+        notify(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
     return replace(task.build(source, settings, training), custom_metrics=metrics or {})
 
 
@@ -83,13 +81,13 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     is_named = settings.source_column or settings.target_column or settings.dataset_text_field or settings.text_columns
     if rows is None or is_named or source.head is Head.NONE or source.is_encoder:
         return None
-    files = [by_plain_name(survey_of(file).fields) for file in filled_files(rows)]
+    files = [by_plain_name(survey_of(file).fields) for file in nonempty_files(rows)]
     if "train" in splits and source.head is Head.CAUSAL_LM and any(map(_is_judged, files)):
         raise UserError(
             f"{rows.name} has answers with a label that is true or false. To learn what to avoid from the false ones, "
             "add --task kto. To learn every answer, add --task causal_lm."
         )
-    if not all(has_sides(columns) and not looks_labelled(columns) for columns in files):
+    if not all(has_chosen_and_rejected(columns) and not looks_labelled(columns) for columns in files):
         return None
     if is_classifier:
         return "reward"
@@ -98,7 +96,7 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 
 def _is_judged(columns: Fields) -> bool:
     """Whether rows have one answer and a verdict on it. A 0 or 1 counts only under KTO's column names."""
-    if (label := verdict_column(columns)) is None or has_sides(columns) or looks_labelled(columns):
+    if (label := verdict_column(columns)) is None or has_chosen_and_rejected(columns) or looks_labelled(columns):
         return False
     is_truth = str(columns[label]).strip().lower() in ("true", "false")
     return is_truth or label == "kto_tag" or "completion" in columns
@@ -112,7 +110,7 @@ def _inferred_head(source: ModelSource, settings: Settings, training: Source | N
     can_generate = source.head.generates and not source.is_encoder
     if training is None:
         return source.head if can_generate or source.head is Head.NONE else Head.CLASSIFIER
-    files = [(file.name, survey_of(file).fields) for file in filled_files(training)]
+    files = [(file.name, survey_of(file).fields) for file in nonempty_files(training)]
     is_named = settings.source_column or settings.dataset_text_field or settings.applies_chat_template
     remembered = PromptFormat.stored_in(source)
     has_its_columns = "target_column" in remembered.columns and any(

@@ -13,9 +13,9 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.load.second_model import frozen_settings, open_second_model
+from ds_toolkit.models.load.second_model import open_second_model, second_model_settings
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
+from ds_toolkit.ops.loss.divergence import Divergence, TeacherHead
 from ds_toolkit.ops.loss.head_loss import through_head
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.tasks.parts.balancing import without_router_loss
@@ -44,7 +44,7 @@ class DistillationBatch(TokenBatch):
     # (targets, hidden size): the input of the teacher's head at `positions`. Both keys are absent until the teacher has
     # run, and None on a pipeline stage that does not have the head.
     teacher_states: NotRequired[Tensor | None]
-    teacher_head: NotRequired[FrozenHead | None]
+    teacher_head: NotRequired[TeacherHead | None]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class TeacherDivergence(Objective[DistillationBatch]):
         states, weight = (
             torch.empty(count, config.hidden_size, dtype=dtype) for count in (len(batch["targets"]), config.vocab_size)
         )
-        return {"teacher_states": states, "teacher_head": FrozenHead(weight, None, [])}
+        return {"teacher_states": states, "teacher_head": TeacherHead(weight, None, [])}
 
     def facts(self) -> dict[str, str]:
         kinds = {0.0: "forward KL", 1.0: "reverse KL"}
@@ -103,7 +103,7 @@ def _teacher_terms(teacher: LoadedModel, batch: TokenBatch) -> Batch:
     terms: dict[str, object] = {"teacher_head": None}
 
     def keep(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        head = FrozenHead.of(weight, bias, teacher.paths.logit_transform or [])
+        head = TeacherHead.of(weight, bias, teacher.paths.logit_transform or [])
         terms.update(teacher_states=teacher.supervision(batch).pick(states), teacher_head=head)
         return states.new_zeros(())
 
@@ -129,7 +129,7 @@ class Distillation(Task):
         if flags.beta > 1 or not flags.temperature:
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
         encoder = SupervisedEncoder(without_router_loss(source, cls.name), settings)
-        frozen = frozen_settings(encoder.settings, name, load_in_4bit=None)
+        frozen = second_model_settings(encoder.settings, name, load_in_4bit=None)
         teacher = CausalLM.build(open_second_model(frozen, source, "teacher_model_name_or_path"), frozen, None)
         encoder.max_length = min(encoder.max_length, teacher.encoder.max_length)
         objective = TeacherDivergence(teacher, flags.temperature, flags.beta)

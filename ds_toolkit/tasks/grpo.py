@@ -17,7 +17,7 @@ from ds_toolkit.data.examples import IGNORED, Example, Prompted, RowSchema
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schemas.prompts import is_tokenised, prompt_shape
+from ds_toolkit.data.schemas.prompts import is_tokenised, prompt_schema
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
@@ -114,7 +114,7 @@ class PromptEncoder(DecoderEncoder):
         return super().identity(), self.max_prompt_length, self.rewards.need_numbers
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
-        return self.adopt(prompt_shape(fields, self.prompting.with_prompt_column(fields), source))
+        return self.adopt(prompt_schema(fields, self.prompting.with_prompt_column(fields), source))
 
     def encode(self, example: Example) -> Row:
         prompt, record = (example.prompt, example.record) if isinstance(example, Prompted) else (example, None)

@@ -1,7 +1,6 @@
 """Encoder-decoders: summarisation, translation, and any other text to text."""
 
 import copy
-import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -25,11 +24,10 @@ from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.flags import LanguageModelFlags
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.task import Task
-from ds_toolkit.tokenize.delimiters import SPELT, EndToken
+from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN, EndToken
 from ds_toolkit.tokenize.encoder import BLANK_ANSWER, LEARNT, NO_LIMIT, Encoder
 from ds_toolkit.tokenize.prompting import Prompting
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.
 _USUAL_MAX_LENGTH = 512
@@ -49,7 +47,7 @@ class Seq2SeqEncoder(Encoder):
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         entries, name = getattr(source.config, "task_specific_params", None) or {}, settings.task_params
         if name and name not in entries:
-            logger.info(
+            notify(
                 f"The model has no entry {name!r} in task_specific_params, so --task_params gives no prefix."
                 + suggestion(name, entries)
             )
@@ -58,7 +56,7 @@ class Seq2SeqEncoder(Encoder):
         settings = self.prompting.settings
         super().__init__(source, settings, Head.SEQ2SEQ_LM)
         if prefix and "source_prefix" not in settings.given:
-            logger.info(f"The model's prefix for {name} is {settings.source_prefix!r}.")
+            notify(f"The model's prefix for {name} is {settings.source_prefix!r}.")
         usual = source.position_limit or _usual_length(source.tokenizer)
         self.max_length = self.length_of("max_length", usual)
         self.max_target_length = self.length_of("max_target_length", NO_LIMIT)
@@ -119,7 +117,11 @@ class Seq2SeqEncoder(Encoder):
             reference=reference,
             tokens_cut=cut,
             remark=BLANK_ANSWER if labels and not str(reference).strip() else None,
-        ) | ({"remark": SPELT} if isinstance(example, Pair) and self._end_token.is_inside(reference or "") else {})
+        ) | (
+            {"remark": LITERAL_CONTROL_TOKEN}
+            if isinstance(example, Pair) and self._end_token.is_inside(reference or "")
+            else {}
+        )
 
     def _tokens(self, text: str, side: str) -> list[int]:
         tokens: list[int] = self.tokenizer(**{side: text}, verbose=False)["input_ids"]

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from ds_toolkit.data.examples import IGNORED, Chat
 from ds_toolkit.data.fields import BadRowError, Fields
-from ds_toolkit.data.images import RowImage, inspected
+from ds_toolkit.data.images import RowImage, inspect_image
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING, turn
 from ds_toolkit.errors import UserError
 from ds_toolkit.tokenize.answer_spans import ANSWER, QUESTION, TOOL_CALL, TOOL_RESULT, AnswerLocator, ChatText
 from ds_toolkit.tokenize.chat_template import MARK, Renderer, answer_indices
-from ds_toolkit.tokenize.delimiters import SPELT, Delimiters, Span, without_ending
+from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN, Delimiters, Span, without_ending
 from ds_toolkit.tokenize.images import ExpandedImage, ImageEncoder
 from ds_toolkit.tokenize.reasoning import (
     THINK_END,
@@ -83,7 +83,10 @@ class ChatEncoder:
         has_control_tokens = (hidden.messages, hidden.tools) != (turns, chat.tools)
         has_system = turns[0]["role"] == "system" and IMAGE not in turns[0]["content"]
         system = turns[0]["content"] if has_system else None
-        return [*branches, whole._replace(remark=SPELT if has_control_tokens else whole.remark, system=system)]
+        return [
+            *branches,
+            whole._replace(remark=LITERAL_CONTROL_TOKEN if has_control_tokens else whole.remark, system=system),
+        ]
 
     def _without_end_token(self, message: Fields) -> Fields:
         """Strip any end token from the end of an answer's text, because the template adds one."""
@@ -144,7 +147,7 @@ class ChatEncoder:
                 f"{self.images.placeholder} {counted(placeholders, 'time')}. Remove that placeholder from the row's "
                 "own text, or give another --chat_template"
             )
-        return self.images.expand([inspected(path, self.images.max_pixels) for path in files])
+        return self.images.expand([inspect_image(path, self.images.max_pixels) for path in files])
 
     def _tokenise(
         self,

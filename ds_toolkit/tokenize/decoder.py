@@ -1,6 +1,5 @@
 """The encoder for decoder models: each text, pair or chat becomes one sequence of tokens with labels."""
 
-import logging
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ds_toolkit.data.examples import IGNORED, Example, RowSchema, Tokens
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schemas.generative import has_sides
+from ds_toolkit.data.schemas.generative import has_chosen_and_rejected
 from ds_toolkit.data.schemas.preferences import verdict_column
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.errors import UserError
@@ -25,9 +24,8 @@ from ds_toolkit.tokenize.prompting import Prompting
 from ds_toolkit.tokenize.rendered import RENDERED
 from ds_toolkit.tokenize.sequences import SequenceEncoder, as_one_row
 from ds_toolkit.tokenize.served_template import for_plain_prompts
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
-
-logger = logging.getLogger(__name__)
 
 
 class DecoderEncoder(Encoder):
@@ -63,7 +61,7 @@ class DecoderEncoder(Encoder):
         # Without training, a prompt must not go through a template that the model has never seen.
         if not self.tokenizer.chat_template and (settings.do_train or not schema.is_pair):
             self.tokenizer.chat_template = PLAIN_TEMPLATE
-            logger.info(
+            notify(
                 'The tokenizer has no chat template, so turns are headed "User:" and "Assistant:". The saved model '
                 "keeps that template; give another with --chat_template."
             )
@@ -93,12 +91,12 @@ class DecoderEncoder(Encoder):
         settings, pairs = self.settings, [part.source.name for part in plain if part.schema.is_pair]
         if plain and settings.applies_chat_template and settings.given & {"apply_chat_template", "system_prompt"}:
             names = first_few([part.source.name for part in plain], 3)
-            logger.info(f"{names} has no questions to make a chat of, and is taken as it stands.")
+            notify(f"{names} has no questions to make a chat of, and is taken as it stands.")
         elif pairs and settings.system_prompt and "system_prompt" in settings.given:
-            logger.info(f"--system_prompt is for chats, and --apply_chat_template is off for {first_few(pairs, 3)}.")
+            notify(f"--system_prompt is for chats, and --apply_chat_template is off for {first_few(pairs, 3)}.")
         texts = [part.source for part in plain if part.schema.description == "text" and not settings.document_per]
         if names := first_few([text.name for text in texts if ".txt" in Path(text.files[0].name).suffixes], 3):
-            logger.info(f"Each line of {names} is a row. For longer ones, add --document_per paragraph or file.")
+            notify(f"Each line of {names} is a row. For longer ones, add --document_per paragraph or file.")
 
     def adapt_generation(self, config: Any) -> None:
         ends = end_tokens(config)
@@ -139,10 +137,10 @@ class SupervisedEncoder(DecoderEncoder):
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         schema, columns = self.prompting.recognise(fields, source, split), by_plain_name(fields)
-        if split == "train" and has_sides(columns):
-            logger.info(f"The rejected answers of {source} are not read. To learn from its pairs, add --task dpo.")
+        if split == "train" and has_chosen_and_rejected(columns):
+            notify(f"The rejected answers of {source} are not read. To learn from its pairs, add --task dpo.")
         elif split == "train" and verdict_column(columns):
-            logger.info(
+            notify(
                 f"Every row of {source} is learnt, whatever its label. To learn what to avoid from those that are "
                 "false, add --task kto."
             )

@@ -19,7 +19,7 @@ from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.schemas.chats import IMAGE_FILES
 
 Span = tuple[int, int]
-SPELT = "A token that ends a turn or a text is spelt out in {rows}, and is read as ordinary text there."
+LITERAL_CONTROL_TOKEN = "A token that ends a turn or a text is spelt out in {rows}, and is read as ordinary text there."
 _FIRST_ALIAS = 0xF0000
 
 

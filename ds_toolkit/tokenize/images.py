@@ -108,7 +108,7 @@ class ImageEncoder:
         added = [position for position in positions if tokens[position] in self._added]
         return image | {"start": added[0], "end": added[-1] + 1}
 
-    def require_placed(self, tokens: list[int], images: Sequence[RowImage]) -> None:
+    def refuse_stray_image_tokens(self, tokens: list[int], images: Sequence[RowImage]) -> None:
         """Refuse a row that has an image token outside the token range of every image."""
         is_stray = np.isin(tokens, self.feature_tokens)
         for image in images:
@@ -117,7 +117,7 @@ class ImageEncoder:
             name = self.tokenizer.convert_ids_to_tokens(tokens[is_stray.argmax()])
             raise BadRowError(f"its text has {name}, which the model takes for a part of an image. Remove that")
 
-    def made_up_row(self, size: tuple[int, int], after: Sequence[int] = ()) -> Row:
+    def dummy_row(self, size: tuple[int, int], after: Sequence[int] = ()) -> Row:
         """Return a row of one dummy image followed by the tokens `after`. The row adds nothing to the loss."""
         ((image, text),) = self.expand([made_up(*size)])
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -136,7 +136,7 @@ class ImageEncoder:
     @cached_property
     def blank_row(self) -> Row:
         """The row that a rank without images adds to its batch when all ranks must run the vision tower together."""
-        return self.made_up_row(BLANK_SIZE)
+        return self.dummy_row(BLANK_SIZE)
 
     def pixels(self, by_row: Sequence[Sequence[RowImage]]) -> Pixels:
         """Return the pixels of a batch, given each row's images. Rows without images are skipped."""

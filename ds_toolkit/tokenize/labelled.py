@@ -1,6 +1,5 @@
 """The base of the encoders for classification and for sentence embeddings."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +17,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.tokenize.encoder import LEARNT, NO_LIMIT, Encoder
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 class LabelledEncoder(Encoder):
@@ -86,7 +84,7 @@ class LabelledEncoder(Encoder):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
         if not (settings.value("problem_type") or settings.value("embedding_loss")):
-            logger.info(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
+            notify(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
     def survey_column(self, rows: Source, column: str, problem: Problem | None, known: Sequence[str]) -> LabelSpace:

@@ -1,6 +1,5 @@
 """Finds the characters that do not survive tokenising and decoding, such as those that become `<unk>`."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +10,8 @@ from ds_toolkit.data.examples import Chat, Example, Judged, Pair, Preference, Pr
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.schemas.chats import IMAGE, REASONING
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
-
-logger = logging.getLogger(__name__)
 
 _NAMED_CHARACTERS = 8
 # Many tokenizers keep a single space but collapse repeated spaces. A space among a row's `lost` characters means that
@@ -82,7 +80,7 @@ def _texts_of(example: Example) -> Iterator[tuple[str, bool]]:
             yield from _texts_of(inner)
 
 
-def require_whole_answers(rows: Rows) -> None:
+def refuse_unknown_tokens(rows: Rows) -> None:
     """Refuse the data if more than half of the rows have the unknown token in their answer."""
     if not any(rows.distinct("unknown")):
         return
@@ -107,7 +105,7 @@ def note_lost_characters(rows: Rows) -> None:
     if any(rows.distinct("lost")):
         lost = rows.values("lost")
         affected = rows.counted_at(np.array([*map(bool, lost)]))
-        logger.info(
+        notify(
             f"The tokenizer changes or loses characters in {affected}: {_most_common_characters(lost)}. To keep a "
             "character, name it in --add_tokens."
         )

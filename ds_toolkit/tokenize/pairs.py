@@ -12,8 +12,8 @@ from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
 from ds_toolkit.data.images import within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.chats import IS_LEARNT
-from ds_toolkit.data.schemas.generative import has_sides
-from ds_toolkit.data.schemas.preferences import pair_shape
+from ds_toolkit.data.schemas.generative import has_chosen_and_rejected
+from ds_toolkit.data.schemas.preferences import pair_schema
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.decoder import DecoderEncoder
@@ -47,9 +47,9 @@ class PairEncoder(DecoderEncoder):
 
 def pairs_or_prompts(encoder: DecoderEncoder, fields: Fields, source: str, split: str) -> RowSchema:
     """Return the schema of a file of pairs, or of a test file that has bare prompts."""
-    if split == "test" and not has_sides(by_plain_name(fields)):
+    if split == "test" and not has_chosen_and_rejected(by_plain_name(fields)):
         return encoder.prompting.recognise(fields, source, split)
-    return pair_shape(fields, encoder.prompting.with_prompt_column(fields), source)
+    return pair_schema(fields, encoder.prompting.with_prompt_column(fields), source)
 
 
 def answer_in(encoder: DecoderEncoder, example: Example, prompt_turns: int | None = None) -> Encoded:

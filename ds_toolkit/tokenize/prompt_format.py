@@ -5,7 +5,6 @@ Other programs get the format through the saved chat template (`served_template.
 instead, together with the chat template that training used.
 """
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,8 +25,7 @@ from ds_toolkit.tokenize import served_template
 from ds_toolkit.tokenize.chat import IN_THINKING_MODE
 from ds_toolkit.tokenize.reasoning import THINKING_MODE
 from ds_toolkit.tokenize.rendered import RENDERED
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 KEY = "ds_toolkit_prompt_format"
 # The key of the chat template that training used, and of a checksum of the template that was saved in its place.
@@ -84,7 +82,7 @@ class PromptFormat:
         """Return the format that is stored with a model. It is empty if another program trained the model."""
         if not (source.head.generates or is_reward_model(source.config)):
             return cls()
-        stored = cls.kept_by(source.tokenizer)
+        stored = cls.from_tokenizer(source.tokenizer)
         folder = source.adapter or source.weights
         if not stored.prompt_kind and folder and any((Path(folder) / name).exists() for name in _RUN_FILES):
             # The first release stored no format, and never applied a chat template to plain prompts.
@@ -92,7 +90,7 @@ class PromptFormat:
         return stored
 
     @classmethod
-    def kept_by(cls, tokenizer: Any) -> "PromptFormat":
+    def from_tokenizer(cls, tokenizer: Any) -> "PromptFormat":
         """Return the format that is stored in a tokenizer's config, or an empty format if there is none."""
         stored = getattr(tokenizer, "init_kwargs", {}).get(KEY)
         if stored is None:
@@ -142,7 +140,7 @@ class PromptFormat:
         elif not (settings.apply_chat_template or flags.get("apply_chat_template")) and self.prompt_kind != "chat":
             flags.pop("system_prompt", None)
         if taken := [f"--{name}" for name, value in flags.items() if value]:
-            logger.info(f"Prompting as the model was trained, with its {' and '.join(taken)}.")
+            notify(f"Prompting as the model was trained, with its {' and '.join(taken)}.")
         return settings.updated(flags)
 
     @property
@@ -179,7 +177,10 @@ def save_as_served(tokenizer: Any, folder: Path) -> None:
         patched(tokenizer, "init_kwargs", dict(tokenizer.init_kwargs)),
     ):
         restore_training_template(tokenizer)
-        trained, served = tokenizer.chat_template, PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
+        trained, served = (
+            tokenizer.chat_template,
+            PromptFormat.from_tokenizer(tokenizer).template_for_servers(tokenizer),
+        )
         if served != trained:
             tokenizer.chat_template = served
             tokenizer.init_kwargs[_TEMPLATE_KEY] = {"template": trained, "saved": _checksum(served)}

@@ -12,7 +12,7 @@ from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IS_LEARNT, REASONING
 from ds_toolkit.errors import UserError
 from ds_toolkit.tokenize.chat import ChatEncoder, Encoded
-from ds_toolkit.tokenize.delimiters import SPELT, EndToken, without_ending
+from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN, EndToken, without_ending
 from ds_toolkit.tokenize.encoder import BLANK_ANSWER, Encoder
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.tokenize.rendered import RENDERED
@@ -99,7 +99,7 @@ class SequenceEncoder:
         sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
         for encoded, _ in sequences:
             if self.encoder.images:
-                self.encoder.images.require_placed(encoded.tokens, encoded.images)
+                self.encoder.images.refuse_stray_image_tokens(encoded.tokens, encoded.images)
             self.encoder.check_vocabulary(encoded.tokens, encoded.labels)
             if not encoded.tokens:
                 raise BadRowError("it has no tokens. Remove the row")
@@ -164,7 +164,11 @@ class SequenceEncoder:
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
                 if target is not None:
                     remark = (
-                        SPELT if self.plain.end_token.is_inside(target) else None if target.strip() else BLANK_ANSWER
+                        LITERAL_CONTROL_TOKEN
+                        if self.plain.end_token.is_inside(target)
+                        else None
+                        if target.strip()
+                        else BLANK_ANSWER
                     )
             case _:
                 raise TypeError(example)

@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from ds_toolkit.batching.batches import Batch
 from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import Position, StepOrder, plan_step
-from ds_toolkit.checkpoints.data_record import keeps_its_place
+from ds_toolkit.checkpoints.data_record import has_same_raw_rows
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import Settings
@@ -24,7 +24,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.fp16_overflow import known_overflow
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 from ds_toolkit.models.load.build import DTYPES
-from ds_toolkit.models.load.second_model import frozen_settings
+from ds_toolkit.models.load.second_model import second_model_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.ulysses import require_divisible_heads
 from ds_toolkit.parallel.device_map import Placement
@@ -113,7 +113,9 @@ class Job:
         """The job of the teacher or the reference model, on the same rows and devices."""
         if (task := self.task.second_model) is None:
             return None
-        settings = frozen_settings(self.settings, str(task.settings.model_name_or_path), task.settings.load_in_4bit)
+        settings = second_model_settings(
+            self.settings, str(task.settings.model_name_or_path), task.settings.load_in_4bit
+        )
         return replace(self, task=task, settings=settings, placement=self.second_placement, loaded=self.loaded.second)
 
     def collate(self, rows: list[Any]) -> Batch:
@@ -200,7 +202,7 @@ class Job:
             # Further steps on a stored rollout are taken only if the settings that sampled it are unchanged.
             left_at = left_at if run == self.identity else left_at._replace(repeat=0)
             # With other rows or another order, the stored row number is meaningless, so the epoch starts again.
-            has_same_rows = run["rows"] == self.identity["rows"] or keeps_its_place(self.resumed, self.data, order)
+            has_same_rows = run["rows"] == self.identity["rows"] or has_same_raw_rows(self.resumed, self.data, order)
             is_same = has_same_rows and run["row_order_seed"] == order.seed
             order.start = order.settled(left_at) if is_same else Position(left_at.epoch)
         return order

@@ -1,6 +1,5 @@
 """Compute the reference model's log-probabilities once before training, and cache them on disk."""
 
-import logging
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -25,8 +24,7 @@ from ds_toolkit.train.job import Job
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import package_checksum, replacing
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 _BATCH_FLAGS = (
     *("global_batch_size", "per_device_train_batch_size", "per_device_eval_batch_size", "max_length"),
@@ -50,11 +48,11 @@ class ReferencePass:
         scores, world = job.task.objective.references, job.world
         if scores is None or not any(_lacking(job, splits, scores)):
             return
-        path = world.on_main_at_length(lambda: _cache_path(job)) if self.is_stored else None
+        path = world.on_main_without_timeout(lambda: _cache_path(job)) if self.is_stored else None
         if path and (cached := world.on_main(lambda: _read(path))):
             scores.add(*cached)
         if not any(_lacking(job, splits, scores)):
-            logger.info("The reference model's log-probabilities come from the cache.")
+            notify("The reference model's log-probabilities come from the cache.")
             return
         with self.open_model() as scorer:
             verification.verify_lengths(scorer, splits)
@@ -135,6 +133,4 @@ def _write(path: Path, scores: ReferenceScores) -> None:
         with replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, checksums=scores.checksums, scores=scores.scores)
     except OSError as error:
-        logger.info(
-            f"The reference cannot be cached in {path.parent} ({error.strerror}), so a resume computes it again."
-        )
+        notify(f"The reference cannot be cached in {path.parent} ({error.strerror}), so a resume computes it again.")

@@ -40,7 +40,7 @@ from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.step.source import seed_step
 from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
 class StepTrainer(OpenTrainer):
@@ -55,7 +55,7 @@ class StepTrainer(OpenTrainer):
         self.runner, self.source, self.rank_model = runner, runner.source, runner.model
         self.network, self.inferring, self.stopping = runner.model.network, runner.model.inferring, self.source.stopping
         self._track, self._scheduler_factory, job = track, scheduler, self.job
-        self._splitter = Splitter(may_split=not job.ranks_share_passes)
+        self._splitter = BatchSplitter(may_split=not job.ranks_share_passes)
         self.meter = Meter(runner.devices, self.rank_model.state, job.settings.memory_limit_bytes)
         self.progress = Progress(runner, self.meter)
         self.checkpointer = Checkpointer(self.rank_model, self.progress, Path(str(arguments.output_dir)))

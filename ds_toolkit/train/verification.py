@@ -1,6 +1,5 @@
 """Run the start-up checks for a job, and keep their result. All ranks call these functions together."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,8 +13,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.train.job import Job
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # If shared prefixes would save at least this fraction of the tokens, the user is told.
 _NOTABLE_SAVING = 0.1
@@ -38,7 +36,7 @@ def verify_task(job: Job, model: nn.Module) -> None:
         )
     job.loaded.paths = replace(job.loaded.paths, is_noisy=True)
     if (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
-        logger.info(
+        notify(
             f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
             "their dropout or other noise. To accept that, add --share_prefixes."
         )

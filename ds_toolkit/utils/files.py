@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import io
 import json
-import logging
 import lzma
 import os
 import re
@@ -22,8 +21,7 @@ import chardet
 import xxhash
 
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
@@ -113,7 +111,7 @@ def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
     encoding = found or "utf-8"
     if not encoding.startswith("utf"):
         _refuse_damaged_utf8(path)
-        logger.info(f"{path} is not UTF-8, and is read as {encoding}. If it is in another encoding, {remedy}.")
+        notify(f"{path} is not UTF-8, and is read as {encoding}. If it is in another encoding, {remedy}.")
     return encoding
 
 
@@ -208,10 +206,10 @@ def write_new(path: str, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Write a UTF-8 text file atomically."""
     with replacing(path) as unfinished:
         unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Collect and show notices: INFO records of the package's loggers, which tell the user about a choice or a risk."""
+"""Collect and show notices: INFO records of the package's logger, which tell the user about a choice or a risk."""
 
 import logging
 import sys
@@ -20,6 +20,11 @@ class _Handler(logging.Handler):
         self.show(record.getMessage())
 
 
+def notify(notice: str) -> None:
+    """Tell the user about a choice or a risk."""
+    _LOGGER.info(notice)
+
+
 def to_standard_error(notice: str) -> None:
     print(f"note: {printable(notice)}", file=sys.stderr)
 
@@ -33,7 +38,7 @@ def held() -> AbstractContextManager[list[str]]:
 
 
 @contextmanager
-def withheld_after(error_class: type[Exception]) -> Iterator[None]:
+def dropped_on_error(error_class: type[Exception]) -> Iterator[None]:
     """Log the block's notices when it ends, or drop them if it raises `error_class`."""
     collected: list[str] = []
     try:

@@ -1,11 +1,10 @@
 """Recognise out-of-memory errors, and retry a batch in smaller parts. Importing this module does not import torch."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,7 +19,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-class Splitter:
+class BatchSplitter:
     """Runs work on a batch, and halves the batch whenever it runs out of memory.
 
     The work must use no collectives and have no side effects, because a single rank may repeat it.
@@ -42,6 +41,6 @@ class Splitter:
                 raise
         # Retry outside the `except` block, where the exception no longer keeps the failed pass's tensors alive.
         if not self._has_split:
-            logger.info("A batch did not fit in memory, so such batches run in parts. That changes no result.")
+            notify("A batch did not fit in memory, so such batches run in parts. That changes no result.")
         self._has_split, half = True, len(items) // together // 2 * together
         return [*self.run(work, items[:half], together), *self.run(work, items[half:], together)]

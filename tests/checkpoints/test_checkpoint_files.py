@@ -15,7 +15,7 @@ from ds_toolkit.checkpoints.export import export
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
 from ds_toolkit.checkpoints.store import MANIFEST
-from ds_toolkit.checkpoints.tensor_files import Outline, fingerprint, write_tensors
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, write_tensors
 from ds_toolkit.cli import export as export_command
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.heads import Head
@@ -30,8 +30,10 @@ def entries(folder):
 
 def test_the_library_reads_what_is_streamed(tmp_path):
     tensors = {"a": torch.randn(3, 2).T, "b": torch.tensor(7), "é": torch.ones(0, 2), "d": torch.tensor([True])}
-    outlines = {name: Outline.of(tensor) for name, tensor in tensors.items()} | {"a": Outline((2, 3), torch.bfloat16)}
-    assert write_tensors(tmp_path / "file", outlines, tensors.values()) == fingerprint(tmp_path / "file")
+    tensor_specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items()} | {
+        "a": TensorSpec((2, 3), torch.bfloat16)
+    }
+    assert write_tensors(tmp_path / "file", tensor_specs, tensors.values()) == fingerprint(tmp_path / "file")
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors | {"a": tensors["a"].bfloat16()}, rtol=0, atol=0)
 
 
@@ -82,7 +84,7 @@ def test_ranks_share_the_writing_and_nothing_is_pickled(job):
 def test_a_generation_config_that_transformers_would_not_save(tmp_path):
     model = tiny.model("gpt2")
     model.generation_config.temperature = 0.7
-    model_files.describe_model(tmp_path, model, ModelSource(None, None, model.config, None, Head.CAUSAL_LM))
+    model_files.write_model_metadata(tmp_path, model, ModelSource(None, None, model.config, None, Head.CAUSAL_LM))
     assert read_json(tmp_path / "generation_config.json")["temperature"] == 0.7
 
 
@@ -151,7 +153,7 @@ def test_a_model_that_is_cut_short_does_not_load(model_folder, tmp_path, monkeyp
 
     monkeypatch.setattr(type(folder), "replace", crashing)
     with pytest.raises(KeyboardInterrupt):
-        model_files.move_model_in(staged, folder)
+        model_files.move_staged_model(staged, folder)
     assert not (folder / "config.json").exists()
 
 

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
-from ds_toolkit.checkpoints.output_folder import is_own_card, signed
+from ds_toolkit.checkpoints.output_folder import is_generated_card, signed
 from ds_toolkit.cli.export import export as command
 from ds_toolkit.errors import UserError
 from tests.support import reference, saving, tiny
@@ -108,7 +108,7 @@ def test_an_export_is_prompted_as_its_adapter_and_has_a_card(export, model_folde
     assert (found["tokenizer"].chat_template, found["tokenizer"].padding_side) == (tokenizer.chat_template, "left")
     card = ModelCard.load(plain / "README.md")
     assert f"`{base.name}`, with an adapter merged in." in card.text and "| `r` | `2` |" in card.text
-    assert card.data.pipeline_tag == "text-generation" and is_own_card(plain / "README.md")
+    assert card.data.pipeline_tag == "text-generation" and is_generated_card(plain / "README.md")
     assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in plain.rglob("*.*"))
     assert (adapter / "README.md").read_text() == "Mine."
 

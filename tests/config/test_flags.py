@@ -10,7 +10,7 @@ from ds_toolkit.cli.flags import read_settings
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.settings import FLAGS
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
-from ds_toolkit.distributed.launch import Place, launched_place
+from ds_toolkit.distributed.launch import RankInfo, launcher_rank_info
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
 from tests.support.ranks import ROOT, shell
@@ -119,21 +119,21 @@ def test_help_and_config_do_not_import_torch(words):
 @pytest.mark.parametrize(
     ("environment", "place"),
     [
-        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_SIZE=4", Place(5, 8, 1, 4)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_SIZE=4", RankInfo(5, 8, 1, 4)),
         (
             "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2",
-            Place(1, 2, 1, 2),
+            RankInfo(1, 2, 1, 2),
         ),
-        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)", Place(3, 4, 1, 2)),
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)", RankInfo(3, 4, 1, 2)),
         (
             "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=2",
-            Place(9, 11, 1, 3),
+            RankInfo(9, 11, 1, 3),
         ),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", None),
     ],
 )
 def test_ranks_are_found_under_every_launcher(environment, place):
-    assert launched_place(dict(pair.split("=") for pair in environment.split())) == place
+    assert launcher_rank_info(dict(pair.split("=") for pair in environment.split())) == place
 
 
 def settings_of(*words):

@@ -16,7 +16,7 @@ from ds_toolkit import Model
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.data.formats.binary import read_parquet
-from ds_toolkit.data.images import inspected, pixels_of
+from ds_toolkit.data.images import inspect_image, pixels_of
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.setup.job import build_job
@@ -233,7 +233,7 @@ def test_flags_for_images_are_refused_without_any(job_of, model_folder):
 )
 def test_ordinary_modes(mode, colour, suffix, expected, tmp_path):
     Image.new(mode, (4, 2), colour).save(path := tmp_path / f"a.{suffix}")
-    assert pixels_of(inspected(str(path), None)).getpixel((0, 0)) == expected
+    assert pixels_of(inspect_image(str(path), None)).getpixel((0, 0)) == expected
 
 
 def test_an_image_is_upright_and_within_max_pixels(tmp_path):
@@ -242,5 +242,5 @@ def test_an_image_is_upright_and_within_max_pixels(tmp_path):
     # Stored on its side: the left half is the top.
     tags[0x0112] = 6
     image.save(tmp_path / "a.jpg", exif=tags)
-    found = pixels_of(inspected(str(tmp_path / "a.jpg"), max_pixels=200))
+    found = pixels_of(inspect_image(str(tmp_path / "a.jpg"), max_pixels=200))
     assert found.size == (10, 20) and found.getpixel((5, 2))[0] > 240 and found.getpixel((5, 17))[0] < 15

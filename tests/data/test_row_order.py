@@ -15,10 +15,10 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.data.schemas.image_rows import with_images
 from ds_toolkit.data.schemas.labelled import labelled_columns
-from ds_toolkit.data.schemas.preferences import judged_shape, pair_shape
-from ds_toolkit.data.schemas.prompts import prompt_shape
+from ds_toolkit.data.schemas.preferences import judged_schema, pair_schema
+from ds_toolkit.data.schemas.prompts import prompt_schema
 from ds_toolkit.data.sources.readers import file_source, listed_source
-from ds_toolkit.data.survey import runs_of_one_shape
+from ds_toolkit.data.survey import group_by_schema
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.source import open_model
 from ds_toolkit.tasks.choose import choose_task
@@ -63,10 +63,10 @@ READINGS = {
     "text": (lambda fields, source: recognise(fields, PLAIN, source, True), SUPERVISED),
     "chat": (lambda fields, source: recognise(fields, AS_CHAT, source, True), SUPERVISED),
     "test": (lambda fields, source: recognise(fields, PLAIN, source, False), SUPERVISED),
-    "grpo": (lambda fields, source: prompt_shape(fields, PLAIN, source), SUPERVISED),
-    "reward": (lambda fields, source: pair_shape(fields, Settings.of({"task": "reward"}), source), PAIRS),
+    "grpo": (lambda fields, source: prompt_schema(fields, PLAIN, source), SUPERVISED),
+    "reward": (lambda fields, source: pair_schema(fields, Settings.of({"task": "reward"}), source), PAIRS),
     "kto": (
-        lambda fields, source: judged_shape(fields, PLAIN, source),
+        lambda fields, source: judged_schema(fields, PLAIN, source),
         [QUESTION | extra for extra in ({}, {"label": True}, {"label": "maybe"}, {"kto_tag": 0}, {"label": 3})],
     ),
     "labels": (
@@ -83,7 +83,7 @@ READINGS = {
 def outcome(path, recognise):
     """The shape of a file with the count of each example and each bad row's problem, or else its refusal."""
     try:
-        ((file, shape, columns),) = runs_of_one_shape(file_source(str(path), "--train_file"), recognise)
+        ((file, shape, columns),) = group_by_schema(file_source(str(path), "--train_file"), recognise)
     except UserError as refusal:
         return str(refusal)
     found = Counter()

@@ -10,7 +10,7 @@ import transformers
 
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import rank_device
-from ds_toolkit.distributed.launch import launched_place
+from ds_toolkit.distributed.launch import launcher_rank_info
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
@@ -84,10 +84,10 @@ def test_a_torch_that_cannot_use_the_gpus_is_named(driver, capability, is_seen, 
     monkeypatch.setattr(hardware, "visible_gpus", lambda: [GPU] * is_seen)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: BUILDS["cu130"].architectures)
-    fault = rank_device.gpu_fault()
+    fault = rank_device.unusable_gpu_reason()
     assert all(phrase in fault for phrase in phrases) if phrases else fault is None
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert rank_device.gpu_fault() is None
+    assert rank_device.unusable_gpu_reason() is None
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_a_build_for_amd_is_not_judged_by_nvidias_architectures(monkeypatch):
     monkeypatch.setattr(hardware, "visible_gpus", lambda: [0])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a", "gfx942"])
-    assert rank_device.gpu_fault() is None
+    assert rank_device.unusable_gpu_reason() is None
 
 
 @pytest.mark.slow
@@ -120,16 +120,16 @@ def test_a_new_environment_keeps_the_machines_torch(tmp_path):
 def test_a_rank_with_a_gpu_of_its_own_keeps_its_place():
     """As under `srun --gpus-per-task=1`, where each rank's card is number 0."""
     slurm = {"SLURM_PROCID": "6", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4"}
-    place = launched_place(slurm)
+    place = launcher_rank_info(slurm)
     exported = slurm | place.environment(gpu=0)
-    assert exported["LOCAL_RANK"] == "0" and launched_place(exported) == place and place.local_rank == 2
+    assert exported["LOCAL_RANK"] == "0" and launcher_rank_info(exported) == place and place.local_rank == 2
 
 
 @pytest.mark.parametrize(
     ("cards", "backend", "sharing"), [("abcd", "nccl", 1), ("aaaa", "gloo", 4), ("abab", "nccl", None)]
 )
 def test_ranks_that_see_one_gpu_each_share_none(cards, backend, sharing, monkeypatch):
-    monkeypatch.setattr(rank_device, "gpu_fault", lambda _: None)
+    monkeypatch.setattr(rank_device, "unusable_gpu_reason", lambda _: None)
     monkeypatch.setattr(hardware, "visible_gpus", lambda: [GPU])
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=cards[3]))

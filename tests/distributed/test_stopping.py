@@ -126,7 +126,7 @@ LATE_TO_NOTICE = """
 import signal, threading
 from ds_toolkit.distributed import signals
 with signals.deferring_signals():
-    signals.join_in({request})
+    signals.request_stop({request})
 signals._is_alive = lambda launcher: False
 watcher = threading.Thread(target=signals._outlive, args=[["launcher"]], daemon=True)
 watcher.start()

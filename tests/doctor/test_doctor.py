@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from ds_toolkit.bench.split import Dissection, split_seconds
+from ds_toolkit.bench.split import StepTimings, split_seconds
 from ds_toolkit.cli import doctor
 from ds_toolkit.compat.torch.collectives import Exchange
 from ds_toolkit.config.strategy import PRESETS, Strategy
@@ -66,8 +66,8 @@ def test_little_shared_memory_is_a_warning(tmp_path):
 
 def test_waiting_is_told_from_communication():
     """Rank 0 reaches the collective 3 s early, and ends its step 1 s early."""
-    early = Dissection(0.5, seconds=9, optimizer_seconds=1.5, exchanges=[Exchange("all", 8, 5)])
-    late = Dissection(0.5, seconds=10, optimizer_seconds=2.5, exchanges=[Exchange("all", 8, 2)])
+    early = StepTimings(0.5, seconds=9, optimizer_seconds=1.5, exchanges=[Exchange("all", 8, 5)])
+    late = StepTimings(0.5, seconds=10, optimizer_seconds=2.5, exchanges=[Exchange("all", 8, 2)])
     assert split_seconds([[early], [late]], None) == [
         {"compute": 2, "communication": 2, "waiting": 4, "data": 0.5, "optimizer": 1.5},
         {"compute": 5, "communication": 2, "waiting": 0, "data": 0.5, "optimizer": 2.5},

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ds_toolkit.bench.suite import OPTIONS, as_record
 from ds_toolkit.cli import benchmark
 from ds_toolkit.cli.flags import settings_from
+from ds_toolkit.config import foreign_keys as names
 from ds_toolkit.config.defaults import complete
-from ds_toolkit.config.foreign import names
 from ds_toolkit.config.foreign.convert import as_yaml, convert_file
 from ds_toolkit.config.parsing import KNOWN
 from ds_toolkit.config.settings import Settings

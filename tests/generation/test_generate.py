@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ds_toolkit import UserError, generate
-from ds_toolkit.ops.sampler import OwnStreams
+from ds_toolkit.ops.sampler import SeededSampling
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, read_lines, toolkit, write_lines
 
@@ -55,7 +55,7 @@ def test_an_adapter_generates(model_folder, tmp_path):
 
 def test_streams_sample_from_the_distribution():
     chances = torch.tensor([0.6, 0.3, 0.1, 0.0])
-    streams = OwnStreams(lambda _, scores: scores, list(range(4000)), torch.device("cpu"))
+    streams = SeededSampling(lambda _, scores: scores, list(range(4000)), torch.device("cpu"))
     counts = streams(None, chances.log().repeat(4000, 1)).argmax(dim=1).bincount(minlength=4)
     assert (counts / 4000).tolist() == pytest.approx(chances.tolist(), abs=0.025) and counts[3] == 0
 

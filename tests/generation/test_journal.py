@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from ds_toolkit import Model, UserError, generate
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
-from ds_toolkit.data.sources.kept_records import with_kept_records
+from ds_toolkit.data.sources.kept_records import with_copied_records
 from ds_toolkit.data.sources.readers import file_source
 from ds_toolkit.distributed.world import World
 from ds_toolkit.report.records import write_predictions
@@ -56,7 +56,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
         write_lines(file, ADDED)
 
     with pytest.raises(UserError, match="changed while it was being read"):
-        with_kept_records(replace(source, scan=scan), World(hardware.CPU))
+        with_copied_records(replace(source, scan=scan), World(hardware.CPU))
 
 
 def test_a_job_goes_on_with_its_own_settings_and_rows(model_folder, tmp_path):

@@ -11,7 +11,7 @@ from ds_toolkit.checks import packing as packing_checks
 from ds_toolkit.checks import passes as check_passes
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention import varlen as attention
-from ds_toolkit.ops.attention.varlen import kernel_obstacle, packed_attention
+from ds_toolkit.ops.attention.varlen import kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss import head_loss
 from tests.support import reference, tiny
 from tests.support.tasks import assert_exact, fast_paths, loss_of, step_of, verified
@@ -70,7 +70,7 @@ def test_the_operator_equals_attention_written_out(rows, shape):
 @pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kernel_equals_attention_written_out(rows, shape, dtype, device):
-    if obstacle := kernel_obstacle(attention.capability_of(device), dtype, shape[2], shape[2]):
+    if obstacle := kernel_disabled_reason(attention.capability_of(device), dtype, shape[2], shape[2]):
         pytest.skip(obstacle)
     assert_operator_is_exact(rows, shape, device, dtype, 2e-2)
 
@@ -122,7 +122,7 @@ def test_the_gpu_kernels_arguments_describe_the_tree(window):
     ],
 )
 def test_which_cards_have_the_kernel(capability, dtype, width, phrase):
-    obstacle = kernel_obstacle(capability, dtype, width, width)
+    obstacle = kernel_disabled_reason(capability, dtype, width, width)
     assert phrase in obstacle if phrase else obstacle is None
 
 

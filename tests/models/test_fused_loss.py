@@ -17,8 +17,8 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 def fusing(device, monkeypatch):
     if device.type == "cpu" and find_spec("triton"):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        monkeypatch.setattr(fused_loss, "fusing_obstacle", lambda _: None)
-    if obstacle := fused_loss.fusing_obstacle(device):
+        monkeypatch.setattr(fused_loss, "fusion_disabled_reason", lambda _: None)
+    if obstacle := fused_loss.fusion_disabled_reason(device):
         pytest.skip(obstacle)
     torch.manual_seed(0)
     return device

@@ -17,7 +17,7 @@ from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention.paired_packing import PairedRows, _Band, attend_by_band
 from ds_toolkit.ops.loss import head_loss, head_products
-from ds_toolkit.ops.loss.divergence import Divergence, FrozenHead
+from ds_toolkit.ops.loss.divergence import Divergence, TeacherHead
 from ds_toolkit.ops.loss.head_loss import Supervision, log_probabilities, summed_loss
 from ds_toolkit.ops.tiled_mlp import tiled_mlps
 from tests.support import tiny
@@ -106,7 +106,7 @@ def test_fp16_overflows_only_where_the_scaled_gradient_does(large):
 
 def test_fp16_has_room_for_a_divergence_at_a_low_temperature():
     model = HeadOnly(torch.ones(1, 1), torch.zeros(2, 1)).half()
-    teacher, first = FrozenHead(torch.tensor([[0.0], [20.0]]).half(), None, []), torch.tensor([0])
+    teacher, first = TeacherHead(torch.tensor([[0.0], [20.0]]).half(), None, []), torch.tensor([0])
     wanted = Divergence(first, first, states=model.states.detach(), head=teacher, temperature=0.1, beta=1)
     # 0.5 x (200 - 100) / 0.1
     assert gradients(summed_loss(model, model, {}, wanted, []), model)[1].flatten().tolist() == [500, -500]

@@ -113,7 +113,7 @@ def test_all_that_needs_triton_gives_the_trials_reason(monkeypatch):
     monkeypatch.setattr(liger, "require_extra", lambda *_: None)
     for module in (fused_loss, compiled, liger, installation):
         monkeypatch.setattr(module, "triton_disabled_reason", lambda _: "it lacks a cache")
-    assert fused_loss.fusing_obstacle.__wrapped__(GPU) == "it lacks a cache"
+    assert fused_loss.fusion_disabled_reason.__wrapped__(GPU) == "it lacks a cache"
     for flag, require in (("torch_compile", compiled.require_compiler), ("use_liger_kernel", liger.require_liger)):
         with pytest.raises(UserError, match=f"--{flag} cannot run here: it lacks a cache"):
             require(GPU)

@@ -16,9 +16,9 @@ import ds_toolkit
 from ds_toolkit.models.inspect.anatomy import TypicalRow, trace_anatomy
 from ds_toolkit.models.inspect.meta_model import meta_model
 from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
-from ds_toolkit.ops.loss.logit_transform import record_tail
+from ds_toolkit.ops.loss.logit_transform import record_logit_transform
 from ds_toolkit.parallel.device_map import explicit_placement
-from ds_toolkit.parallel.dispatch import _Courier, place
+from ds_toolkit.parallel.dispatch import _InputMover, place
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, flags, read_json, shell, toolkit
 
@@ -76,7 +76,7 @@ def test_the_chunked_loss_with_a_head_on_another_device(kind, fake_model):
     model = fake_model(kind, SPLIT if kind == "mbart" else {0: [0], 1: [1]}, tie_word_embeddings=False)
     tokens = torch.ones(2, 5, dtype=torch.long, device=FAKE[0])
     inputs = {"input_ids": tokens, "use_cache": False} | ({"decoder_input_ids": tokens} if kind == "mbart" else {})
-    tail = record_tail(model, model.lm_head, inputs)
+    tail = record_logit_transform(model, model.lm_head, inputs)
     summed_loss(model, model, inputs, Supervision(tokens[0], tokens[0]), tail).backward()
     assert model.lm_head.weight.grad.device == FAKE[1]
 
@@ -174,6 +174,6 @@ def test_on_gpus(strategy, kind, devices, job):
 
 def test_a_mapping_that_blocks_share_stays_one_object():
     shared = UserDict(layer=(torch.ones(2),))
-    _, options = _Courier().bring_inputs(torch.device("meta"), None, (), {"shared": shared, "mask": torch.ones(2)})
+    _, options = _InputMover().bring_inputs(torch.device("meta"), None, (), {"shared": shared, "mask": torch.ones(2)})
     assert options["shared"] is shared
     assert shared["layer"][0].is_meta and options["mask"].is_meta

@@ -20,7 +20,7 @@ from ds_toolkit.train.evaluation.passes import ForwardBatches
 from ds_toolkit.train.job import usual_sizes
 from ds_toolkit.train.recovery.worst_case import StepsAhead
 from ds_toolkit.utils import notices
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 from tests.support import reference, tiny
 from tests.support.plans import best
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
@@ -150,7 +150,7 @@ def test_one_long_prompt_pads_no_other(uneven_job):
             return [len(row["input_ids"]) for row in rows]
 
         job.task.predictor.predict = predict
-        found = Evaluator(job, lambda positions, _: positions, Splitter(False)).predictions(job.validation)
+        found = Evaluator(job, lambda positions, _: positions, BatchSplitter(False)).predictions(job.validation)
         assert found == [*[40] * 200, 30_000, *[40] * 7]
         return sizes
 

@@ -43,7 +43,7 @@ def fake_gpu(capability):
         try:
             yield
         finally:
-            fused_loss.fusing_obstacle.cache_clear()
+            fused_loss.fusion_disabled_reason.cache_clear()
 
 
 def move(model, dtype):

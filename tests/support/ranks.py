@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ds_toolkit.distributed.launch import Place
+from ds_toolkit.distributed.launch import RankInfo
 from tests.support import turns
 
 ROOT = Path(__file__).parents[2]
@@ -143,7 +143,7 @@ def on_ranks(work, arguments, ranks=1, timeout=180, environment=None):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])} | (environment or {})
         for name in ("out", "err"):
             (Path(logs) / name).touch()
-        places = [Place(rank, ranks, rank, ranks).environment() if ranks > 1 else {} for rank in range(ranks)]
+        places = [RankInfo(rank, ranks, rank, ranks).environment() if ranks > 1 else {} for rank in range(ranks)]
         processes = [
             _CONTEXT.Process(target=_rank, args=(work, arguments, shared | place, logs, os.getcwd()))
             for place in places

@@ -416,7 +416,9 @@ def test_samples_follow_the_policy_within_top_p():
 
 
 def test_a_cache_that_changes_the_model_is_refused(monkeypatch):
-    update = sampler._RoomyLayer.update
-    monkeypatch.setattr(sampler._RoomyLayer, "update", lambda layer, keys, values, **_: update(layer, keys, -values))
+    update = sampler._PreallocatedLayer.update
+    monkeypatch.setattr(
+        sampler._PreallocatedLayer, "update", lambda layer, keys, values, **_: update(layer, keys, -values)
+    )
     with pytest.raises(UserError, match="With its cache"):
         verified(tiny.model("llama"), reward_funcs=["regex:a"])

@@ -169,8 +169,8 @@ def test_every_public_template_takes_the_defaults():
             assert "refuses it" in str(error) or "cannot write system" in str(error), path.name
             refused.append(path.name)
             continue
-        assert PromptFormat.kept_by(tokenizer).prompt_kind == "chat"
-        tokenizer.chat_template = PromptFormat.kept_by(tokenizer).template_for_servers(tokenizer)
+        assert PromptFormat.from_tokenizer(tokenizer).prompt_kind == "chat"
+        tokenizer.chat_template = PromptFormat.from_tokenizer(tokenizer).template_for_servers(tokenizer)
         assert task.encoder.spell(rows[0]["input_ids"][: rows[0]["prompt_size"]]) in prompts(
             tokenizer, [turn("user", "Q")]
         )

@@ -8,7 +8,7 @@ import torch
 
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import write_json
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 from tests.support import fault_injection, preferences
 from tests.support.parity import check
 from tests.support.ranks import exhaustive, flags, read_json, read_lines, shell, toolkit, write_lines
@@ -281,11 +281,11 @@ def test_parts_keep_their_order_and_their_pairs():
 
     room = 4
     with notices.held() as said:
-        assert Splitter(True).run(work, range(10), together=2) == [[0, 1, 2, 3], [4, 5], [6, 7, 8, 9]]
+        assert BatchSplitter(True).run(work, range(10), together=2) == [[0, 1, 2, 3], [4, 5], [6, 7, 8, 9]]
     assert len(said) == 1
     room = 1
-    for splitter, together in ((Splitter(True), 2), (Splitter(False), 1)):
+    for splitter, together in ((BatchSplitter(True), 2), (BatchSplitter(False), 1)):
         with notices.held(), pytest.raises(torch.OutOfMemoryError):
             splitter.run(work, range(4), together)
     with pytest.raises(RuntimeError, match="other"):
-        Splitter(True).run(lambda items: len(items) > 1 and fault_injection.fail(RuntimeError("other")), range(4))
+        BatchSplitter(True).run(lambda items: len(items) > 1 and fault_injection.fail(RuntimeError("other")), range(4))

@@ -32,7 +32,7 @@ def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
         # meta model that has inherited nothing.
         stored = as_peft_loads(model, load_file(checkpoint.path / ADAPTER_WEIGHTS), model.active_adapter)
         inherited = {name: stored[name] for name in model.state_dict() if name in stored} | inherited
-    trained = {name: checkpoint.read(name) for name in checkpoint.outlines}
+    trained = {name: checkpoint.read(name) for name in checkpoint.tensor_specs}
     return inherited | trained | {alias: trained[name] for alias, name in checkpoint.state["tied"].items()}
 
 

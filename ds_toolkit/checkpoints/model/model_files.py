@@ -17,7 +17,7 @@ from ds_toolkit.checkpoints.model import adapter_files, read_back
 from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
-from ds_toolkit.checkpoints.tensor_files import Outline, sync, write_tensor_dict, write_tensors
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, sync, write_tensor_dict, write_tensors
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32
@@ -31,7 +31,7 @@ _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
 
 
-def describe_model(folder: Path, model: Any, source: ModelSource) -> None:
+def write_model_metadata(folder: Path, model: Any, source: ModelSource) -> None:
     """Write all of a model's files except its weights: the configs, the tokenizer and the processor."""
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
@@ -109,7 +109,7 @@ def write_config_dtype(path: Path, dtype: torch.dtype) -> None:
 def write_weights(
     folder: Path,
     model: Any,
-    specs: Mapping[str, Outline],
+    specs: Mapping[str, TensorSpec],
     read: Callable[[str], Tensor],
     dtype: torch.dtype,
     tied: Mapping[str, str],
@@ -136,7 +136,7 @@ def write_weights(
 
 
 def _write_body(
-    folder: Path, model: Any, specs: Mapping[str, Outline], read: Callable[[str], Tensor], dtypes: SavedDtypes
+    folder: Path, model: Any, specs: Mapping[str, TensorSpec], read: Callable[[str], Tensor], dtypes: SavedDtypes
 ) -> None:
     """Write all weights except a sentence-transformers head, in files of about 5 GB, with an index if needed."""
 
@@ -147,10 +147,10 @@ def _write_body(
     sibling_groups: dict[str, list[str]] = {}
     for name in filterfalse(sentence.is_in_head, specs):
         sibling_groups.setdefault(".".join(name.split(".")[:-2]), []).append(name)
-    files: list[tuple[list[list[str]], dict[str, Outline]]] = []
+    files: list[tuple[list[list[str]], dict[str, TensorSpec]]] = []
     for names in sibling_groups.values():
         converted = revert_weight_conversion(model, {name: meta_tensor(name) for name in names})
-        stored = {name: Outline.of(tensor) for name, tensor in converted.items()}
+        stored = {name: TensorSpec.of(tensor) for name, tensor in converted.items()}
         if not files or sum(spec.nbytes for spec in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
             files.append(([], {}))
         files[-1][0].append(names)
@@ -188,7 +188,7 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.path / name, folder / name)
     if not is_adapter(model):
-        specs = {name: kinds[WEIGHT] for name, kinds in checkpoint.outlines.items()}
+        specs = {name: kinds[WEIGHT] for name, kinds in checkpoint.tensor_specs.items()}
         write_weights(folder, model, specs, checkpoint.read, dtype, checkpoint.state["tied"])
         return
     weights = adapter_files.weights_of(checkpoint, model)
@@ -206,7 +206,7 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
         (folder / CONFIG).unlink()
 
 
-def move_model_in(staged: Path, folder: Path) -> None:
+def move_staged_model(staged: Path, folder: Path) -> None:
     """Move a model from its staging folder into `folder`, replacing any earlier model there.
 
     A folder without a config does not load. So the earlier config is deleted first and the new config is moved last,

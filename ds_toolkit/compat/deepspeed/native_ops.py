@@ -3,7 +3,6 @@
 Left alone, DeepSpeed compiles an op on first use, silently and for minutes, under a lock file that survives a kill.
 """
 
-import logging
 import os
 import shutil
 import sys
@@ -17,8 +16,7 @@ from filelock import FileLock
 
 from ds_toolkit.compat.patching import patch_for_good
 from ds_toolkit.errors import UserError, first_line
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 _BUILDERS = {"cpu_adam": "CPUAdamBuilder", "pin_memory": "PinMemoryBuilder", "async_io": "AsyncIOBuilder"}
 
@@ -88,7 +86,7 @@ def load_op(name: str) -> None:
     with FileLock(folder.with_suffix(".ds_toolkit.lock")):
         remove_stale_lock(folder)
         if not is_built(name):
-            logger.info(f"Compiling DeepSpeed's {name} op. This takes a few minutes, once.")
+            notify(f"Compiling DeepSpeed's {name} op. This takes a few minutes, once.")
         try:
             _builder(name).load(verbose=False)
         except RuntimeError as error:

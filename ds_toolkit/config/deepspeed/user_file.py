@@ -1,7 +1,6 @@
 """Read a user's DeepSpeed file, and derive a strategy and flags' values from it."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,8 +16,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Offload, Strategy
 from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.utils.files import read_settings_text, require_file
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # Real files have a few thousand bytes. hjson's parsing time grows with the square of a line's length.
 _MOST_BYTES = 2**16
@@ -71,7 +69,7 @@ def read(path: str) -> Config:
             f"{path}: {problems[0]}" if len(problems) == 1 else "\n  ".join([f"{path} cannot be used:", *problems])
         )
     for notice in findings.notices:
-        logger.info(f"{path}: {notice}")
+        notify(f"{path}: {notice}")
     return config
 
 

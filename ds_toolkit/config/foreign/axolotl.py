@@ -4,7 +4,7 @@ from typing import Any
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
-from ds_toolkit.config.foreign.names import AXOLOTL, NEEDLESS, UNSUPPORTED
+from ds_toolkit.config.foreign_keys import AXOLOTL, NEEDLESS, UNSUPPORTED
 
 _SAME = ("train_on_inputs", "early_stopping_patience", "chat_template_kwargs")
 _CHATS = ("chat_template", "sharegpt")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ds_toolkit.config.exclusions import lone_flags
-from ds_toolkit.config.foreign.names import LORA, NEEDLESS, UNSUPPORTED
+from ds_toolkit.config.foreign_keys import LORA, NEEDLESS, UNSUPPORTED
 from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.parsing import convert, typed_values
 from ds_toolkit.config.settings import Settings

@@ -5,7 +5,7 @@ from typing import Any
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
-from ds_toolkit.config.foreign.names import LLAMA_FACTORY
+from ds_toolkit.config.foreign_keys import LLAMA_FACTORY
 from ds_toolkit.config.settings_file import read_mapping
 from ds_toolkit.errors import UserError
 

@@ -5,7 +5,7 @@ from typing import Any
 from ds_toolkit.config.foreign import handbook
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
-from ds_toolkit.config.foreign.names import TRL
+from ds_toolkit.config.foreign_keys import TRL
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
 # A file does not name its script, but each of these keys belongs to one method.

@@ -1,7 +1,6 @@
 """Reads CSV and TSV files. The separator, the header line and the meaning of quotes are inferred from the file."""
 
 import csv
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,8 +13,7 @@ from ds_toolkit.data.fields import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, plai
 from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, shortened
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 _SEPARATORS = (",", "\t", ";", "|")
 # The separator for a table with only one column, whose cells may contain any of the usual separators.
@@ -79,7 +77,7 @@ class Table:
         """Tell the user if lines above the header are ignored. Refuse too many columns, and repeated column names."""
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
-            logger.info(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
+            notify(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
         place = f"{self.file.path}, line {self.header_line}"
         if len(self.names) > MOST_COLUMNS:
             raise UserError(f"{place}: the header has more than {MOST_COLUMNS:,} columns. Give each row a line.")

@@ -35,7 +35,7 @@ def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bo
     return schema
 
 
-def has_sides(columns: Fields) -> bool:
+def has_chosen_and_rejected(columns: Fields) -> bool:
     """Return whether the columns include a chosen and a rejected answer."""
     return preference_columns(columns) is not None
 

@@ -48,7 +48,7 @@ def _looks_like_image(value: Any) -> bool:
     return value.strip().lower().endswith(SUFFIXES) or value.startswith("data:image/") or bool(_URL.match(value))
 
 
-def watching_for_images(recognise: Callable[[Fields], RowSchema], fields: Fields) -> RowSchema:
+def text_only_schema(recognise: Callable[[Fields], RowSchema], fields: Fields) -> RowSchema:
     """Return a schema for text-only rows, which raises `ImagesFoundError` at the first row that has an image."""
 
     def require_text(fields: Fields) -> Fields:

@@ -25,7 +25,7 @@ from ds_toolkit.data.schemas.generative import ends_in_answer, preference_column
 from ds_toolkit.errors import UserError
 
 
-def pair_shape(fields: Fields, settings: Settings, source: str) -> RowSchema:
+def pair_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
     """Return the schema of a source that has a chosen and a rejected answer in each record."""
     columns = by_plain_name(fields)
     if (sides := preference_columns(columns)) is None:
@@ -47,7 +47,7 @@ def pair_shape(fields: Fields, settings: Settings, source: str) -> RowSchema:
     return replace(chosen, description=description, build=build, columns=read)
 
 
-def judged_shape(fields: Fields, settings: Settings, source: str) -> RowSchema:
+def judged_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
     """Return the schema of a KTO source: each record has one answer, and a label that says whether it is good."""
     columns = by_plain_name(fields)
     if (label := verdict_column(columns)) is None:

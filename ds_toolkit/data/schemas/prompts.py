@@ -15,7 +15,7 @@ from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.errors import UserError
 
 
-def prompt_shape(fields: Fields, settings: Settings, source: str) -> RowSchema:
+def prompt_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
     """Return the schema of a source whose rows have a prompt, as text or as turns, and any other columns."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     answer = next((name for name in ANSWERS if name in columns), None)
@@ -64,5 +64,5 @@ def is_continued(record: Fields) -> bool:
 
 
 def is_tokenised(schema: RowSchema) -> bool:
-    """Return whether the prompts of a schema from `prompt_shape` are given as token ids."""
+    """Return whether the prompts of a schema from `prompt_schema` are given as token ids."""
     return schema.description.partition(",")[0] == "tokenised"

@@ -19,7 +19,7 @@ from ds_toolkit.errors import UserError, explaining_os_errors
 _BATCH_RECORDS = 100
 
 
-def with_kept_records(source: Source, world: World) -> Source:
+def with_copied_records(source: Source, world: World) -> Source:
     """Return a source that reads from a copy of the records, made now.
 
     Only rank 0 makes the copy, because only rank 0 writes outputs. The other ranks get `source` unchanged.

@@ -1,6 +1,5 @@
 """Finds the data files that a flag names: a file, a folder, a glob pattern, or two files that are aligned by line."""
 
-import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +8,8 @@ from ds_toolkit.data.images import SUFFIXES as IMAGE_SUFFIXES
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import COMPRESSIONS, existing_paths, expanded
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
-
-logger = logging.getLogger(__name__)
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
@@ -112,7 +110,7 @@ def _without_markdown(paths: list[Path], flag: str, reading: Reading) -> list[Pa
     notes = [path.name for path in paths if _is_markdown(path)]
     if not (notes and others) or (others == {"text"} and reading.document_per):
         return paths
-    logger.info(f"{flag} leaves out the Markdown beside other data: {first_few(notes, 4)}. To learn it, name it too.")
+    notify(f"{flag} leaves out the Markdown beside other data: {first_few(notes, 4)}. To learn it, name it too.")
     return [path for path in paths if not _is_markdown(path)]
 
 
@@ -166,7 +164,7 @@ def _files_of_split(folder: Path, flag: str, split: str | None, reading: Reading
     if any(map(_is_markdown, inside)):
         pages = [path.relative_to(folder) for path in sorted({*folder.rglob("*.md")} - {*inside})]
         if ignored := [str(page) for page in pages if not str(page).startswith(".")]:
-            logger.info(
+            notify(
                 f"{flag} leaves out Markdown files that do not look like data: {first_few(ignored, 4)}. To train on "
                 "one, name it."
             )
@@ -179,7 +177,7 @@ def _files_of_split(folder: Path, flag: str, split: str | None, reading: Reading
         examples = ", ".join({name: path.name for path, name in split_of.items()}.values())
         raise UserError(f"{flag}: it is not clear which files of {folder} are meant ({examples}). Give a pattern.")
     others = [path.name for path in inside if split_of[path] not in usable]
-    logger.info(f"{flag} leaves out what is named after another split: {first_few(others, 4)}.")
+    notify(f"{flag} leaves out what is named after another split: {first_few(others, 4)}.")
     return [path for path in inside if split_of[path] in usable]
 
 
@@ -197,5 +195,5 @@ def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
             f"--data_dir: {name} has no data files named train, val or test. Rename them, or give them as --train_file."
         )
     if unnamed:
-        logger.info(f"--data_dir leaves out what is not named after one split: {first_few(unnamed, 4)}.")
+        notify(f"--data_dir leaves out what is not named after one split: {first_few(unnamed, 4)}.")
     return {split: _files(paths, name, "--data_dir", languages) for split, paths in by_split.items()}

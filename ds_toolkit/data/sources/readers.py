@@ -1,6 +1,5 @@
 """Opens files, `datasets` datasets and Python lists as a `Source` of records."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -24,8 +23,7 @@ from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.data.sources.locate import TEXTS, DataFile, find_files, find_splits, is_saved_dataset
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.files import checksum, expanded, explaining_unreadable
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
@@ -51,7 +49,7 @@ def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
 
 def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
     if reading.document_per and not any(file.format in TEXTS for file in files):
-        logger.info(f"--document_per applies to .txt and .md files, and {name} has none.")
+        notify(f"--document_per applies to .txt and .md files, and {name} has none.")
     return Source.joined([_file_source(file, reading) for file in files], f"{name} ({len(files)} files)")
 
 

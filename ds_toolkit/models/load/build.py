@@ -1,7 +1,6 @@
 """Build the model to train. With the same seed, it starts from the same weights under every strategy."""
 
 import copy
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,9 +29,8 @@ from ds_toolkit.models.stored.adapter_state import brings_head, inherit, read_ad
 from ds_toolkit.models.stored.files import find_file
 from ds_toolkit.models.stored.sentence import SentenceHead, attach
 from ds_toolkit.utils import hardware
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
-
-logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = PreTrainedModel | PeftModel
@@ -67,12 +65,12 @@ def build_model(
     # runs under autocast.
     low_precision = engine_keeps_masters or has_adapter or settings.do_train is False
     if turn_off_layerdrop(source.config):
-        logger.info("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
+        notify("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = load(source, settings, dtype, absent_blocks, device)
     if new_layers and source.head is not Head.NONE and not source.adapter:
         _require_trainable(model, new_layers, source, only_runs=settings.do_train is False or as_stored)
-        logger.info(f"Starting from random weights in {first_few(new_layers, 4)}.")
+        notify(f"Starting from random weights in {first_few(new_layers, 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     set_seed(settings.seed)
     return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)

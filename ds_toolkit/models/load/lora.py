@@ -1,6 +1,5 @@
 """Add a LoRA adapter to a model, and report which layers it leaves out."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +18,7 @@ from ds_toolkit.models import four_bit
 from ds_toolkit.models.census import census
 from ds_toolkit.models.experts import expert_parameters, fused_experts, is_router
 from ds_toolkit.models.heads import Head, label_layer
-
-logger = logging.getLogger(__name__)
-
+from ds_toolkit.utils.notices import notify
 
 # peft refuses to adapt `out_proj` in these model types: their fused kernel reads the weight and would skip the adapter.
 _MAMBA_TYPES = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
@@ -128,20 +125,18 @@ def note_coverage(adapted: Any, settings: ModelSettings) -> None:
     for flag in ("lora_target_modules", "lora_target_parameters"):
         names = [name for name in getattr(settings, flag) or () if name not in fused]
         if absent := [name for name in names if not any(path.endswith(f".{name}") for path in paths)]:
-            logger.info(f"No layer is called {' or '.join(absent)}, so LoRA is on the other --{flag} only.")
+            notify(f"No layer is called {' or '.join(absent)}, so LoRA is on the other --{flag} only.")
     ends = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
     is_tied = getattr(adapted.config, "tie_word_embeddings", False) and ends[1] is not None
     if is_tied and any(isinstance(layer, ModulesToSaveWrapper | BaseTunerLayer) for layer in ends):
-        logger.info(
-            "The model ties its embeddings to its head. The adapter learns them apart, and `export` unties them."
-        )
+        notify("The model ties its embeddings to its head. The adapter learns them apart, and `export` unties them.")
     if experts and not has_experts:
         counts, slots = census(adapted), fused_experts(adapted)
         names = sorted({f"{path.rpartition('.')[2]}.{slot}" for path in slots for slot in slots[path]})
         remedy = f"add --lora_target_parameters {' '.join(names)}" if names else "name them in --lora_target_modules"
         if names and (settings.lora_dropout or settings.use_dora):
             remedy += ", without --lora_dropout and --use_dora"
-        logger.info(
+        notify(
             f"LoRA leaves out the experts, which are {counts.experts / counts.total:.0%} of the parameters. To adapt "
             f"them, {remedy}."
         )

@@ -9,7 +9,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource, open_model
 
 
-def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) -> Settings:
+def second_model_settings(settings: Settings, name: str, load_in_4bit: bool | None) -> Settings:
     """Return the run's settings, adjusted for a second model that is loaded as it is stored and never trained."""
     kept = {flag: getattr(settings, flag) for flag in ("trust_remote_code", "attn_implementation")}
     model = vars(ModelSettings(model_name_or_path=name, load_in_4bit=load_in_4bit, **kept))
@@ -18,7 +18,7 @@ def frozen_settings(settings: Settings, name: str, load_in_4bit: bool | None) ->
 
 
 def open_second_model(settings: Settings, first: ModelSource, flag: str) -> ModelSource:
-    """Open the model that `frozen_settings` names, and give it the first model's tokenizer.
+    """Open the model that `second_model_settings` names, and give it the first model's tokenizer.
 
     Refuse a model that cannot read the first model's rows.
     """

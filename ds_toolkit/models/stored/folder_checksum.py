@@ -1,6 +1,5 @@
 """Compute a checksum over every byte of a model's weights. A large file's checksum is cached until the file changes."""
 
-import logging
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,8 @@ from filelock import FileLock
 
 from ds_toolkit.utils import words
 from ds_toolkit.utils.cache_folder import cache_folder
-from ds_toolkit.utils.files import checksum, explaining_unreadable, write_whole
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.files import checksum, explaining_unreadable, write_atomically
+from ds_toolkit.utils.notices import notify
 
 _SMALLEST_CACHED_BYTES, _ANNOUNCED_BYTES = 2**24, 2**32
 # Filesystem timestamps are coarse, so a file newer than this could change again and keep the same timestamps.
@@ -29,7 +27,7 @@ def folder_checksum(folder: Path, patterns: Iterable[str] = ()) -> str:
     with explaining_unreadable(folder), ThreadPoolExecutor(_READERS) as readers:
         unread = sum(path.stat().st_size for path in files if not _cached(_entry_for(path)))
         if unread > _ANNOUNCED_BYTES:
-            logger.info(f"Reading {words.size(unread)} of {folder} for its checksum, which later runs reuse.")
+            notify(f"Reading {words.size(unread)} of {folder} for its checksum, which later runs reuse.")
         return xxhash.xxh3_128_hexdigest(" ".join(readers.map(_file_checksum, files)).encode())
 
 
@@ -45,7 +43,7 @@ def _file_checksum(path: Path) -> str:
         if not (found := _cached(entry)):
             found = checksum(path)
             with suppress(OSError):
-                write_whole(entry, found)
+                write_atomically(entry, found)
         return found
 
 

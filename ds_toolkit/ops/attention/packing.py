@@ -33,7 +33,7 @@ from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import paired_packing
 from ds_toolkit.ops.attention.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
 from ds_toolkit.ops.attention.ulysses import SequenceShard
-from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_obstacle, packed_attention
+from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss.head_loss import product_dtype
 
 _IMPLEMENTATION = "sdpa_by_row"
@@ -99,7 +99,7 @@ def enable_packing(model: Any) -> str | None:
     return None
 
 
-def sharing_obstacle(model: Any) -> str | None:
+def sharing_disabled_reason(model: Any) -> str | None:
     """Return why a model that takes packed rows cannot share prefixes between them, or None if it can."""
     return None if _takes_bounds(model) else f"{attention_implementation(model)} finds the rows by itself"
 
@@ -144,7 +144,7 @@ def rows_of(
     """
     if pack is None or not _takes_bounds(model):
         if pack is not None:
-            fallback_reasons.add(str(sharing_obstacle(model)))
+            fallback_reasons.add(str(sharing_disabled_reason(model)))
         yield
         return
     if isinstance(pack, PairedPack):
@@ -161,7 +161,7 @@ def rows_of(
         _masks.reset(token)
 
 
-def known_lack(error: Exception) -> str | None:
+def packing_failure_reason(error: Exception) -> str | None:
     """Return why the model cannot take packed rows, if this error from a packed forward pass shows that. Else None."""
     if isinstance(error, _PairwiseBiasError):
         return "the model's attention has a bias for each pair of tokens"
@@ -226,7 +226,7 @@ def _attend(
 def _attend_in_pack(
     module: nn.Module, rows: RowBounds, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    kernel_reason = kernel_obstacle(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
+    kernel_reason = kernel_disabled_reason(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
     if reason := kernel_reason or _model_disabled_reason(module, rows, options):
         # On a GPU, only flash attention supports grouped-query attention. With fewer key heads than query heads, SDPA
         # would store each row's full attention matrix, so the keys and values are repeated.

@@ -36,7 +36,7 @@ def capability_of(device: torch.device) -> Capability:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
-def kernel_obstacle(capability: Capability, dtype: torch.dtype, width: int, value_width: int) -> str | None:
+def kernel_disabled_reason(capability: Capability, dtype: torch.dtype, width: int, value_width: int) -> str | None:
     """Return why the operator has no kernel for this head size, dtype and device, or None if it has one."""
     if width != value_width:
         return "the model's values and keys differ in width"

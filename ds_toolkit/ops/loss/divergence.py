@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from ds_toolkit.ops.loss.head_loss import Supervision, product_dtype
-from ds_toolkit.ops.loss.logit_transform import TailStep, replay
+from ds_toolkit.ops.loss.logit_transform import LogitOperation, replay
 
 
 @dataclass(frozen=True)
-class FrozenHead:
+class TeacherHead:
     """A teacher's output head, with its weight unsharded."""
 
     weight: Tensor
     bias: Tensor | None
-    logit_transform: list[TailStep]
+    logit_transform: list[LogitOperation]
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor | None, logit_transform: list[TailStep]) -> "FrozenHead":
+    def of(cls, weight: Tensor, bias: Tensor | None, logit_transform: list[LogitOperation]) -> "TeacherHead":
         """Capture a head during its forward pass. The tensors keep their data after ZeRO-3 releases the parameters."""
         dtype = product_dtype(weight)
         return cls(weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype), logit_transform)
@@ -40,7 +40,7 @@ class Divergence(Supervision):
     # The input of the teacher's head at the supervised positions. In a pipeline, only the last stage has `states` and
     # `head`.
     states: Tensor | None
-    head: FrozenHead | None
+    head: TeacherHead | None
     temperature: float
     beta: float
 

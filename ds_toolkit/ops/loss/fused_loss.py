@@ -10,7 +10,7 @@ from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
 @cache
-def fusing_obstacle(device: torch.device) -> str | None:
+def fusion_disabled_reason(device: torch.device) -> str | None:
     """Return why `cross_entropy` cannot run on this device, or None if it can."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernel needs an Ampere GPU or a later one"

@@ -20,7 +20,7 @@ from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.loss import fused_loss
 from ds_toolkit.ops.loss.head_products import add_states_gradient, add_weight_gradient
-from ds_toolkit.ops.loss.logit_transform import TailStep, replay
+from ds_toolkit.ops.loss.logit_transform import LogitOperation, replay
 
 # The number of logits in a chunk. A GPU needs large products to stay busy. A CPU is faster with tensors that are small
 # enough for its allocator to reuse.
@@ -100,7 +100,7 @@ class Supervision:
 
     def losses(self, logits: Tensor, part: slice) -> Tensor:
         """Return the loss at each position of a chunk."""
-        if not (logits.requires_grad or fused_loss.fusing_obstacle(logits.device)):
+        if not (logits.requires_grad or fused_loss.fusion_disabled_reason(logits.device)):
             return self._fused_losses(logits, part)
         targets = self._scored_targets(logits, part)
         losses = cross_entropy(logits.float(), targets, reduction="none", label_smoothing=self.smoothing)
@@ -111,7 +111,7 @@ class Supervision:
 
         The gradient is the softmax minus the target distribution. Autograd would allocate three tensors of that size.
         """
-        if not fused_loss.fusing_obstacle(logits.device):
+        if not fused_loss.fusion_disabled_reason(logits.device):
             gradient = logits.new_empty(logits.shape)
             return self._fused_losses(logits, part, gradient), gradient
         targets = self._scored_targets(logits, part)[:, None]
@@ -159,7 +159,7 @@ def summed_loss(
     model: Any,
     inputs: dict[str, Any],
     supervision: Supervision,
-    logit_transform: list[TailStep] | None,
+    logit_transform: list[LogitOperation] | None,
 ) -> Tensor:
     """Run the model, and return the summed loss, computed in chunks.
 
@@ -175,7 +175,7 @@ def log_probabilities(
     model: Any,
     inputs: dict[str, Any],
     supervision: Supervision,
-    logit_transform: list[TailStep] | None,
+    logit_transform: list[LogitOperation] | None,
 ) -> Tensor:
     """Run the model, and return the target's log-probability at each supervised position.
 
@@ -190,7 +190,11 @@ def log_probabilities(
 
 
 def _apply(
-    function: Any, supervision: Supervision, logit_transform: list[TailStep], states: Tensor, *parameters: Tensor | None
+    function: Any,
+    supervision: Supervision,
+    logit_transform: list[LogitOperation],
+    states: Tensor,
+    *parameters: Tensor | None,
 ) -> Any:
     """Call an autograd function of this module on the supervised positions, with the head's weight and bias."""
     return function.apply(supervision.pick(states), *parameters, supervision, logit_transform, torch.is_grad_enabled())
@@ -204,7 +208,7 @@ def product_dtype(operand: Tensor) -> torch.dtype:
 
 
 def _through_transform(
-    logits: Tensor, logit_transform: list[TailStep], supervision: Supervision, part: slice
+    logits: Tensor, logit_transform: list[LogitOperation], supervision: Supervision, part: slice
 ) -> tuple[Tensor, Tensor]:
     """Return a chunk's losses, and their gradient with respect to the head's output before the logit transform."""
     with torch.enable_grad():
@@ -223,7 +227,7 @@ def by_chunks(
     operands: Operands,
     needed: Sequence[bool],
     supervision: Supervision,
-    logit_transform: list[TailStep],
+    logit_transform: list[LogitOperation],
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Return each position's loss, and the gradients of the summed loss for the operands that `needed` marks.
@@ -278,7 +282,7 @@ class _HeadLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         supervision: Supervision,
-        logit_transform: list[TailStep],
+        logit_transform: list[LogitOperation],
         needs_gradients: bool,
     ) -> Tensor:
         operands, needed = (states, weight, bias), [needs_gradients and is_needed for is_needed in ctx.needs_input_grad]
@@ -309,7 +313,7 @@ class _LogProbabilities(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         supervision: Supervision,
-        logit_transform: list[TailStep],
+        logit_transform: list[LogitOperation],
         needs_gradients: bool,
     ) -> Tensor:
         ctx.supervision, ctx.logit_transform, ctx.dtype = supervision, logit_transform, product_dtype(weight)

@@ -19,7 +19,7 @@ _REPLAYABLE = {
 _QUERIES = {"get", "size", "dim", "is_floating_point"}
 
 
-class TailStep(NamedTuple):
+class LogitOperation(NamedTuple):
     """One recorded operation on the head's output."""
 
     function: Callable[..., Tensor]
@@ -28,7 +28,7 @@ class TailStep(NamedTuple):
     options: dict[str, Any]
 
 
-def replay(logit_transform: list[TailStep], logits: Tensor) -> Tensor:
+def replay(logit_transform: list[LogitOperation], logits: Tensor) -> Tensor:
     # Copy the logits, because some operations work in place.
     logits = logits.clone() if logit_transform else logits
     for step in logit_transform:
@@ -37,7 +37,7 @@ def replay(logit_transform: list[TailStep], logits: Tensor) -> Tensor:
     return logits
 
 
-def record_tail(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[TailStep] | None:
+def record_logit_transform(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[LogitOperation] | None:
     """Run the model, and return the operations that it applies to its head's output.
 
     Return None if they cannot be replayed, for example because they use a trained weight or the head is called twice.
@@ -56,7 +56,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, buffers: dict[int, Tensor]) -> None:
         super().__init__()
         self.buffers = buffers
-        self.steps: list[TailStep] = []
+        self.steps: list[LogitOperation] = []
         self.logits: Tensor | None = None
         self.is_faithful = True
 
@@ -78,7 +78,7 @@ class _Recorder(TorchFunctionMode):
             if name != "detach":
                 constant = all(id(value) in self.buffers for value in operands[1:] if isinstance(value, Tensor))
                 self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
-                self.steps.append(TailStep(func, tuple(args[1:]), kwargs))
+                self.steps.append(LogitOperation(func, tuple(args[1:]), kwargs))
             self.logits = result
         elif name == "to" and isinstance(args[0], Tensor) and id(args[0]) in self.buffers:
             self.buffers[id(result)] = result

@@ -28,7 +28,7 @@ from ds_toolkit.ops.loss import fused_loss, head_products
 def gpu_kernels(generation: int) -> Iterator[None]:
     """Stand in for a GPU's kernels."""
     with (
-        patched(fused_loss, "fusing_obstacle", lambda _device: None) if generation >= 8 else nullcontext(),
+        patched(fused_loss, "fusion_disabled_reason", lambda _device: None) if generation >= 8 else nullcontext(),
         patched(fused_loss, "launch", lambda *_, **__: None) if generation >= 8 else nullcontext(),
         patched(fused_loss, "add_product", _add_product),
         patched(head_products, "has_mixed_product", lambda _device: True),

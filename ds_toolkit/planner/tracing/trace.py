@@ -30,11 +30,11 @@ from ds_toolkit.models.inspect.noise import NoiseWatch, turn_off_noise
 from ds_toolkit.models.load.build import base_model, build_meta_model
 from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.models.stored.files import read_model_json
-from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, known_lack
+from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, packing_failure_reason
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
 from ds_toolkit.ops.loss import head_loss
-from ds_toolkit.ops.loss.logit_transform import record_tail
+from ds_toolkit.ops.loss.logit_transform import record_logit_transform
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.planner.tracing.kernels import gpu_kernels
 from ds_toolkit.planner.tracing.outline import Variant, Weight, block_paths, cut_down, weights_of
@@ -56,7 +56,7 @@ from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.cache_folder import cache_folder
-from ds_toolkit.utils.files import package_checksum, write_whole
+from ds_toolkit.utils.files import package_checksum, write_atomically
 
 
 class _UnlikePassesError(Exception):
@@ -130,7 +130,7 @@ class Tracer:
                 stored = asdict(self._run(variant))
                 with suppress(OSError):
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    write_whole(path, json.dumps(stored))
+                    write_atomically(path, json.dumps(stored))
             lists = {"weights": [Weight(**entry) for entry in stored["weights"]]}
             self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**entry) for entry in stored["spans"]]})
         return self._traces[variant]
@@ -189,7 +189,7 @@ class Tracer:
                 mlps.clear()
                 spans = passes()
             except Exception as error:
-                if not known_lack(error):
+                if not packing_failure_reason(error):
                     raise
                 loaded.paths = loaded.paths.with_reason("packed_rows", NOT_PACKED)
                 disable_packing(base)
@@ -252,7 +252,7 @@ def _record(
     # Attention may run row by row in a pack, so both passes need the same count of rows.
     count = _PASSES[0].rows if loaded.paths.packs else sizes.rows
     target, items = sizes.target if has_second_stack(base) else 0, sum(sizes.chunks)
-    image = task.encoder.images.made_up_row(variant.image_size) if task.encoder.images and variant.image_size else None
+    image = task.encoder.images.dummy_row(variant.image_size) if task.encoder.images and variant.image_size else None
     # Lengthen the rows so that they hold the image, or so that this rank's part of them has the intended length.
     stretch = 1 + image["source_size"] // _PASSES[0].source if image else variant.sequence_shards
     sizes = sizes._replace(source=sizes.source * stretch)
@@ -276,7 +276,9 @@ def _record(
             context.enter_context(patched(head_loss, "CHUNK_ELEMENTS", {"cpu": sizes.chunks[0] * layer.out_features}))
             if loaded.paths.logit_transform is None:
                 with torch.no_grad(), _autocast(variant), Recorder(base, [], None, pixels):
-                    loaded.paths = replace(loaded.paths, logit_transform=record_tail(model, head, loaded.inputs(batch)))
+                    loaded.paths = replace(
+                        loaded.paths, logit_transform=record_logit_transform(model, head, loaded.inputs(batch))
+                    )
 
         def forward() -> Tensor:
             with _autocast(variant):

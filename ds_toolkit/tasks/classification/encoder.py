@@ -1,7 +1,6 @@
 """Choosing a classifier's labels, and encoding its rows."""
 
 import copy
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +21,7 @@ from ds_toolkit.models.stored import cross_encoder
 from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.tasks.classification import stored_head
 from ds_toolkit.tokenize.labelled import LabelledEncoder, labelled_row
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 class ClassificationFlags(TaskFlags, task="classification"):
@@ -59,7 +57,7 @@ class ClassificationEncoder(LabelledEncoder):
         if replaces_head and stored:
             if source.adapter:
                 raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
-            logger.info(
+            notify(
                 f"The model's head chooses {stored.describe()}, and the rows have {self.space.describe()}, so it is "
                 "replaced."
             )
@@ -82,7 +80,7 @@ class ClassificationEncoder(LabelledEncoder):
         stored = {name: getattr(self.inputs, name) for name in names if not self.settings.value(name)}
         taken = {name: value for name, value in stored.items() if value and name not in self.settings.given}
         if taken:
-            logger.info(f"Reading rows as in training, with its {' and '.join(f'--{name}' for name in taken)}.")
+            notify(f"Reading rows as in training, with its {' and '.join(f'--{name}' for name in taken)}.")
         self.settings = settings = self.settings.updated(taken)
         self.inputs = replace(
             self.inputs, source_prefix=settings.source_prefix, label_separator=self.flags.label_separator

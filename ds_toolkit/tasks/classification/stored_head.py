@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ds_toolkit.data.fields import number_of
-from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, as_no_and_yes
+from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, as_negative_and_positive
 from ds_toolkit.models.heads import REWARD_LABEL
 
 # For a binary classifier with one logit, `id2label` names the positive class. This config entry names the negative one.
@@ -67,6 +67,6 @@ def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
     if found.problem != SINGLE:
         return None
     are_numbers = all(number_of(name) is not None for name in found.names)
-    if (names := as_no_and_yes(found.names)) and not (are_numbers and is_regression):
+    if (names := as_negative_and_positive(found.names)) and not (are_numbers and is_regression):
         return LabelSpace(SINGLE, names, has_one_logit=True)
     return LabelSpace(REGRESSION) if are_numbers and len(found.names) > 1 else None

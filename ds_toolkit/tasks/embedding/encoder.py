@@ -1,7 +1,6 @@
 """Choosing an embedding model's loss from its rows, and encoding those rows."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.class_names import ClassName
 from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, number_of
-from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, as_no_and_yes, score_of
+from ds_toolkit.data.labels import REGRESSION, SINGLE, LabelSpace, as_negative_and_positive, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.schemas.labelled import Compared
@@ -29,8 +28,7 @@ from ds_toolkit.tasks.embedding.in_batch import Ranking, RowTexts
 from ds_toolkit.tokenize.encoder import NO_LIMIT
 from ds_toolkit.tokenize.labelled import LabelledEncoder, labelled_row
 from ds_toolkit.tokenize.sentence_tokens import SentenceTokens, lower_case
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # A row's count of positives, and how many tokens pooling skips in its first text and in each later text. A row with
 # other values stores them as its `record`.
@@ -87,9 +85,7 @@ class EmbeddingEncoder(LabelledEncoder):
         classes = tuple(map(str, self.space.names)) if self.loss == "softmax" else ()
         if recipe.classes and classes != recipe.classes:
             fate = f"replaced by one for {self.space.describe()}" if classes else f"dropped, as the loss is {self.loss}"
-            logger.info(
-                f"The model's softmax classifier for {LabelSpace(SINGLE, recipe.classes).describe()} is {fate}."
-            )
+            notify(f"The model's softmax classifier for {LabelSpace(SINGLE, recipe.classes).describe()} is {fate}.")
         self.recipe = replace(recipe, classes=classes, encoder_settings=recipe.encoder_settings | lengths)
         self.source = replace(self.source, sentence=self.recipe)
         self.settings = settings.updated({"embedding_loss": self.loss})
@@ -133,13 +129,13 @@ class EmbeddingEncoder(LabelledEncoder):
 
     def _require_matches(self, rows: Source, target: str) -> None:
         """Refuse in-batch negatives on pairs that are labelled as non-matches, unless the run is being resumed."""
-        sides = as_no_and_yes(self.survey_column(rows, target, SINGLE, ()).names)
+        sides = as_negative_and_positive(self.survey_column(rows, target, SINGLE, ()).names)
         if sides and not self.source.resumed:
             raise UserError(
                 f"In-batch negatives take every pair for a match, and in {rows.name} some have the {target} "
                 f"{sides[0]!r}. Remove those rows, or learn the labels with --embedding_loss cosine or softmax."
             )
-        logger.info(f"In-batch negatives take every pair for a match, whatever its {target}.")
+        notify(f"In-batch negatives take every pair for a match, whatever its {target}.")
 
     def facts(self) -> dict[str, str]:
         descriptions = {
@@ -229,7 +225,7 @@ class EmbeddingEncoder(LabelledEncoder):
                 f"{self.source.resumed} cannot continue this run: {change}. Add --allow_changes to go on with the "
                 "corrected loss."
             )
-        logger.info(f"Going on from {self.source.resumed} with another loss: {change}.")
+        notify(f"Going on from {self.source.resumed} with another loss: {change}.")
 
     def longest_target(self) -> int:
         return self.usual_length

@@ -6,7 +6,6 @@ the choices of its later micro-batches in a pass without a graph, and those of i
 The ranks then add up their counts. With one micro-batch a rank, nothing runs twice.
 """
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,8 +28,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 def without_router_loss(source: ModelSource, task_without_it: str | None = None) -> ModelSource:
@@ -42,7 +40,7 @@ def without_router_loss(source: ModelSource, task_without_it: str | None = None)
     if not getattr(config, "output_router_logits", False):
         return source
     if task_without_it:
-        logger.info(f"The config's balancing loss is for supervised training, and is off in {task_without_it}.")
+        notify(f"The config's balancing loss is for supervised training, and is off in {task_without_it}.")
     config.output_router_logits = False
     return replace(source, outputs_router_logits=True)
 

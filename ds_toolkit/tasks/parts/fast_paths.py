@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ds_toolkit.ops.loss.logit_transform import TailStep
+from ds_toolkit.ops.loss.logit_transform import LogitOperation
 
 NOT_PACKED = "rows are not packed"
 
@@ -15,7 +15,7 @@ class FastPaths:
     # For each fast path that was checked: why it is off, or None if it is on.
     disabled_reasons: Mapping[str, str | None] = field(default_factory=dict)
     # What the model does to its head's output to get logits. None if the loss cannot be computed in chunks.
-    logit_transform: list[TailStep] | None = None
+    logit_transform: list[LogitOperation] | None = None
     # Whether training passes draw random numbers, such as dropout's. Rows with a shared prefix would share them.
     is_noisy: bool = False
     # A row longer than this changes the outputs for the other rows in its batch, so it must run alone.

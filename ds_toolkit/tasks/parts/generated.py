@@ -1,13 +1,11 @@
 """A generated text, together with the reason why it ended."""
 
-import logging
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from ds_toolkit.utils import words
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # The names that model servers use. "stop" is an end token or a stop string, and "length" the limit on new tokens.
 FinishReason = Literal["stop", "length"]
@@ -37,7 +35,7 @@ class Generated(NamedTuple):
 def note_unfinished(predictions: Sequence[Any]) -> None:
     """Tell the user how many predictions were cut off by the limit on new tokens."""
     if count := sum(isinstance(output, Generated) and output.finish_reason == "length" for output in predictions):
-        logger.info(
+        notify(
             f"The limit on new tokens cut off {count:,} of {words.counted(len(predictions), 'prediction')}. For "
             "longer ones, raise --generation_max_length."
         )

@@ -1,6 +1,5 @@
 """Kahneman-Tversky optimisation (Ethayarajh et al. 2024), with its baseline taken over the whole step."""
 
-import logging
 from collections.abc import Mapping
 
 import torch
@@ -11,8 +10,8 @@ from ds_toolkit.data.examples import Example, Judged, Preference, RowSchema, as_
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.mismatched import MismatchedRows
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schemas.generative import has_sides
-from ds_toolkit.data.schemas.preferences import judged_shape, verdict_column
+from ds_toolkit.data.schemas.generative import has_chosen_and_rejected
+from ds_toolkit.data.schemas.preferences import judged_schema, verdict_column
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, StepContext
@@ -28,8 +27,7 @@ from ds_toolkit.tasks.preference.pairs import (
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.pairs import answer_in, answers_in, judged_row, pairs_or_prompts
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 class KtoFlags(ReferenceFlags, task="kto"):
@@ -44,8 +42,8 @@ class KtoEncoder(DecoderEncoder):
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         columns = by_plain_name(fields)
-        if verdict_column(columns) or not (has_sides(columns) or split == "test"):
-            return self.adopt(judged_shape(fields, self.settings, source))
+        if verdict_column(columns) or not (has_chosen_and_rejected(columns) or split == "test"):
+            return self.adopt(judged_schema(fields, self.settings, source))
         return self.adopt(pairs_or_prompts(self, fields, source, split))
 
     def encode(self, example: Example) -> Row:
@@ -76,7 +74,7 @@ class KtoEncoder(DecoderEncoder):
         good, flags = int(rows.column("score").sum()), KtoFlags.of(self.settings)
         weights = flags.desirable_weight * good, flags.undesirable_weight * (len(rows) - good)
         if max(weights) > 2 * min(weights):
-            logger.info(
+            notify(
                 f"{good:,} of {len(rows):,} rows are desirable. KTO's authors advise a --desirable_weight and an "
                 "--undesirable_weight with which the two kinds weigh about the same."
             )

@@ -17,7 +17,7 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.load.second_model import frozen_settings, open_second_model
+from ds_toolkit.models.load.second_model import open_second_model, second_model_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.balancing import without_router_loss
 from ds_toolkit.tasks.parts.flags import DecoderFlags
@@ -207,7 +207,7 @@ class PreferenceTask(Task[PreferenceBatch]):
             raise UserError(f"--beta is 0, at which {cls.name} learns no preference. Give a number above 0.")
         encoder = cls.encoder_class(without_router_loss(source, cls.name), settings)
         if name := flags.reference_model:
-            frozen = frozen_settings(encoder.settings, name, load_in_4bit=settings.load_in_4bit)
+            frozen = second_model_settings(encoder.settings, name, load_in_4bit=settings.load_in_4bit)
             reference = cls.build(open_second_model(frozen, source, "reference_model"), frozen, None)
             encoder.max_length = min(encoder.max_length, reference.encoder.max_length)
         collator = PreferenceCollator(DecoderCollator(encoder), cls.sequences_per_row, cls.learns_prompt)

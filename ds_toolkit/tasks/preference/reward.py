@@ -1,7 +1,6 @@
 """A reward model: a decoder with one output, trained on pairs with the Bradley-Terry loss."""
 
 import copy
-import logging
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,8 +18,8 @@ from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, RowSche
 from ds_toolkit.data.fields import Fields, by_plain_name
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
-from ds_toolkit.data.schemas.generative import has_sides, recognise
-from ds_toolkit.data.schemas.preferences import pair_shape
+from ds_toolkit.data.schemas.generative import has_chosen_and_rejected, recognise
+from ds_toolkit.data.schemas.preferences import pair_schema
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import REWARD_LABEL, Head
 from ds_toolkit.models.source import ModelSource
@@ -32,11 +31,10 @@ from ds_toolkit.tasks.preference.pairs import REWARD_METRICS, reward_metrics, su
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.decoder import DecoderEncoder
-from ds_toolkit.tokenize.delimiters import SPELT
+from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN
 from ds_toolkit.tokenize.pairs import judged_row, show_pair, why_alike
 from ds_toolkit.tokenize.rendered import RENDERED
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 
 class RewardFlags(TaskFlags, task="reward"):
@@ -58,16 +56,16 @@ class RewardEncoder(DecoderEncoder):
         if settings.do_train is False and (replaces_head or source.head is not Head.CLASSIFIER):
             raise UserError("This model has no trained reward head. Train one first, with --train_file.")
         if replaces_head:
-            logger.info(f"The model's head has {source.config.num_labels} outputs, so it is replaced.")
+            notify(f"The model's head has {source.config.num_labels} outputs, so it is replaced.")
         config: Any = copy.deepcopy(source.config)
         config.problem_type, config.id2label, config.label2id = "regression", {0: REWARD_LABEL}, {REWARD_LABEL: 0}
         self.source = replace(self.source, config=self.with_pad_token(config), replaces_head=replaces_head)
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
-        is_single = split == "test" and not has_sides(by_plain_name(fields))
+        is_single = split == "test" and not has_chosen_and_rejected(by_plain_name(fields))
         settings = self.prompting.with_prompt_column(fields)
         return self.adopt(
-            recognise(fields, settings, source, True) if is_single else pair_shape(fields, settings, source)
+            recognise(fields, settings, source, True) if is_single else pair_schema(fields, settings, source)
         )
 
     def encode(self, example: Example) -> Row:
@@ -81,7 +79,7 @@ class RewardEncoder(DecoderEncoder):
         if isinstance(example, Chat):
             example = replace(example, first_learnt=len(example.messages))
         encoded = self.sequences.of(example)[-1].encoded
-        remark = encoded.remark if encoded.remark in (RENDERED, SPELT) else None
+        remark = encoded.remark if encoded.remark in (RENDERED, LITERAL_CONTROL_TOKEN) else None
         return encoded._replace(labels=encoded.tokens, answers=encoded.tokens, remark=remark)
 
     def show(self, row: Row) -> str:

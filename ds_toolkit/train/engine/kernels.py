@@ -1,6 +1,5 @@
 """Choose and apply the optional kernels of training: compiled blocks or Liger's kernels, and tiled MLPs."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -15,12 +14,11 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
-from ds_toolkit.ops.liger import LigerKernels, liger_obstacle, require_liger
+from ds_toolkit.ops.liger import LigerKernels, liger_disabled_reason, require_liger
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.verification import passes_of
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 NO_BLOCKS = "the model is not made of transformers' blocks"
 _PROBED_TOKENS = 12
@@ -75,7 +73,7 @@ class Kernels:
         """Record whether a requested kernel is on. If it is off, tell the user why, after `notice`."""
         self.disabled_reasons[name] = disabled_reason
         if disabled_reason:
-            logger.info(f"{notice}: {disabled_reason}.")
+            notify(f"{notice}: {disabled_reason}.")
 
     def tiled(self) -> AbstractContextManager[None]:
         return tiled_mlps(self._mlps)
@@ -101,7 +99,7 @@ class Kernels:
         """Enable Liger's kernels, or return the reason why the model cannot use them."""
         if not (job.task.has_tokens and blocks_of(model)):
             return NO_BLOCKS
-        if reason := liger_obstacle(base_model(model)):
+        if reason := liger_disabled_reason(base_model(model)):
             return reason
         kernels = LigerKernels(base_model(model))
         if not _changes_nothing(job, kernels.applied):

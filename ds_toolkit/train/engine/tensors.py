@@ -217,7 +217,7 @@ class RankTensors:
 
     def _read(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         for name, tensor, window in self.held.values():
-            stored, shape = checkpoint.outlines.get(name, {}).get(WEIGHT), window.whole_shape
+            stored, shape = checkpoint.tensor_specs.get(name, {}).get(WEIGHT), window.whole_shape
             if stored is None and is_adapter(self.state.model) and not tensor.requires_grad:
                 # Some releases store no buffers in an adapter's checkpoint.
                 continue
@@ -241,7 +241,7 @@ class RankTensors:
         name = self.held[id(shard.master)].name
         shard.master.copy_(checkpoint.read(name))
         if with_optimizer:
-            for kind in checkpoint.outlines[name].keys() - {WEIGHT}:
+            for kind in checkpoint.tensor_specs[name].keys() - {WEIGHT}:
                 stored = checkpoint.read(name, kind)
                 if kind in ("state1", "state2") and getattr(self.state.inner, "is_paged", False):
                     # A paged optimizer of bitsandbytes can page only the buffers that it has allocated itself.
@@ -253,21 +253,21 @@ class RankTensors:
     def _read_shards(self, checkpoint: Checkpoint, shard: OptimizerShard, with_optimizer: bool) -> None:
         targets = {WEIGHT: shard.master.data}
         if with_optimizer:
-            kinds = {kind for kinds in checkpoint.outlines.values() for kind in kinds} - {WEIGHT}
+            kinds = {kind for kinds in checkpoint.tensor_specs.values() for kind in kinds} - {WEIGHT}
             # A parameter that never had a gradient has no stored moments. Zeros are equivalent.
             shard.state.update({kind: torch.zeros_like(shard.master.data) for kind in sorted(kinds)})
             targets |= {kind: shard.state[kind] for kind in kinds}
             _set_scalars(shard, _common_scalars(checkpoint))
         for parameter, start, offset, length in shard.fragments:
             name, _, window = self.held[id(parameter)]
-            for kind in targets.keys() & checkpoint.outlines[name].keys():
+            for kind in targets.keys() & checkpoint.tensor_specs[name].keys():
                 for piece in window.pieces(f"{kind}/{name}", targets[kind][offset : offset + length], start):
                     checkpoint.reader.fill(piece)
 
 
 def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
     """Return whether the checkpoint has this rank's slice. A half-precision slice may differ by one rounding."""
-    outline, own = checkpoint.outlines.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
+    outline, own = checkpoint.tensor_specs.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
     if outline is None or outline.shape != held.window.whole_shape:
         return False
     stored = torch.empty(len(own), dtype=outline.dtype)

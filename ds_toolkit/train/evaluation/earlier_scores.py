@@ -3,7 +3,6 @@
 Scores are comparable only if the validation rows, the generation flags and the objective are the same.
 """
 
-import logging
 from typing import Any
 
 from transformers import TrainerState, TrainingArguments
@@ -12,8 +11,7 @@ from ds_toolkit.checkpoints import folders
 from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
 from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.job import Job
-
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 # In the log, scores that cannot be compared with later ones get this prefix.
 SET_ASIDE = "earlier_"
@@ -56,7 +54,7 @@ def set_aside_unlike_scores(job: Job) -> None:
     if any(state["run"][key] != job.identity[key] for key in objective):
         changed.append("objective")
     if changed:
-        logger.info(f"With a change of {' and '.join(changed)}, the scores so far are not compared with later ones.")
+        notify(f"With a change of {' and '.join(changed)}, the scores so far are not compared with later ones.")
         for entry in evaluations:
             entry |= {f"{SET_ASIDE}{name}": entry.pop(name) for name in list(entry) if name.startswith("eval_")}
         progress["best_metric"] = progress["best_global_step"] = None
@@ -78,11 +76,11 @@ def restore_best(state: TrainerState, arguments: TrainingArguments, job: Job) ->
     """Find the best evaluation so far by this run's metric, which may differ from the metric of the resumed run."""
     assert job.resumed
     folder, history = job.resumed.path.resolve().parent, state.log_history
-    saved_steps = job.world.on_main(lambda: folders.whole_steps_in(folder))
+    saved_steps = job.world.on_main(lambda: folders.complete_steps_in(folder))
     if arguments.metric_for_best_model:
         best = standing(arguments, history)
         if best and best.step not in saved_steps and arguments.load_best_model_at_end:
-            logger.info(
+            notify(
                 f"Step {best.step} has the best {best.metric} so far, but {folders.path_of(folder, best.step)} is not "
                 "there. The best model is chosen among the other checkpoints and those to come."
             )

@@ -17,7 +17,7 @@ from ds_toolkit.tasks.parts.objective import Loss, StepContext
 from ds_toolkit.train.evaluation.metric_sums import MetricSums, means_of
 from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Evaluator:
 
     job: Job
     track: Tracker
-    splitter: Splitter
+    splitter: BatchSplitter
 
     @property
     def synced_gpus(self) -> bool:

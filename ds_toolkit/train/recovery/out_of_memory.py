@@ -5,7 +5,6 @@ output folder, and takes effect when the ranks restart.
 """
 
 import json
-import logging
 import math
 import shlex
 from collections.abc import Iterator
@@ -33,9 +32,8 @@ from ds_toolkit.train.recovery.worst_case import StepsAhead
 from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
-
-logger = logging.getLogger(__name__)
 
 # New values of flags, by name.
 Changes = dict[str, Any]
@@ -92,7 +90,7 @@ class Recovery:
             job = self._changed(job, entry["changes"])
         if self.entries and not restart.restarted_folder():
             changes = {name: value for entry in self.entries for name, value in entry["changes"].items()}
-            logger.info(f"This run ran out of memory before, so it takes {_as_flags(changes)}. See {self.path}.")
+            notify(f"This run ran out of memory before, so it takes {_as_flags(changes)}. See {self.path}.")
         return job
 
     def follow(self, job: Job) -> None:
@@ -123,7 +121,7 @@ class Recovery:
         assert self._runner and self._checkpointer
         changes = self._next_changes()
         if changes and changes.keys() <= _SIZES:
-            logger.info(f"{self._what_happened()}. Going on with {self._describe(changes)}")
+            notify(f"{self._what_happened()}. Going on with {self._describe(changes)}")
             self._record(changes, restarts=False)
             self._runner.model.job = self._changed(self._job, changes)
             return

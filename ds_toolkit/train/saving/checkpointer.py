@@ -104,7 +104,7 @@ class Checkpointer(CollectiveCallback):
                 "optimizer": {name: scalars for listed in catalogues for name, scalars in listed.scalars.items()},
             }
             with model.whole_network():
-                model_files.describe_model(folder, model.network, job.source)
+                model_files.write_model_metadata(folder, model.network, job.source)
                 if (folder / model_files.ADAPTER_CONFIG).exists():
                     # Also write the adapter in peft's format, so that peft can open the checkpoint. It is small.
                     weights = adapter_files.weights_of(Checkpoint.unfinished(folder, whole), model.network)
@@ -132,7 +132,7 @@ class Checkpointer(CollectiveCallback):
 
     def load_weights(self, path: Path) -> None:
         """Load only the weights of the checkpoint at `path`."""
-        self.current = folders.open_whole(path, self.model.job.world)
+        self.current = folders.open_verified(path, self.model.job.world)
         RankTensors(self.model).read(self.current, with_optimizer=False)
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
@@ -183,7 +183,7 @@ class Checkpointer(CollectiveCallback):
                 with model.whole_network():
                     model_files.unpack(source, model.network, staged, model.job.saved_dtype)
                 files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
-                model_files.move_model_in(staged, self.folder)
+                model_files.move_staged_model(staged, self.folder)
             return files
 
         with self.weights() as source:

@@ -95,7 +95,7 @@ def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model:
     has_own_checkpoint = arguments.save_strategy in ("steps", "epoch") or arguments.load_best_model_at_end
     return DiskPlan(
         saves,
-        existing=len(folders.whole_steps_in(checkpointer.folder)),
+        existing=len(folders.complete_steps_in(checkpointer.folder)),
         limit=limit + _keeps_best(arguments) if limit > 0 else None,
         checkpoint_bytes=weights + optimizer,
         model_bytes=(model if saves_model else 0) + (0 if has_own_checkpoint else weights),

@@ -1,6 +1,5 @@
 """GRPO's step source: sample completions of each step's prompts, score them, and serve them as the step's rows."""
 
-import logging
 import time
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -24,10 +23,9 @@ from ds_toolkit.train.evaluation.evaluator import Evaluator
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.step.rollouts import Rollouts, Scored, advantages_of, statistics
 from ds_toolkit.train.step.source import StepSource, seed_step
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 from ds_toolkit.utils.swapped_data import swapped_data
-
-logger = logging.getLogger(__name__)
 
 # After this many consecutive rollouts in which every advantage is zero or masked, the user gets a notice.
 _IDLE_ROLLOUTS = 10
@@ -122,8 +120,8 @@ class RolloutSource(StepSource):
         return super().record() | rollout
 
     @cached_property
-    def _splitter(self) -> Splitter:
-        return Splitter(may_split=True)
+    def _splitter(self) -> BatchSplitter:
+        return BatchSplitter(may_split=True)
 
     def _rollouts(self) -> Rollouts:
         return Rollouts(self.model.job, self.sampling, self.model.engine, self._splitter)
@@ -156,7 +154,7 @@ class RolloutSource(StepSource):
             why = "every group's completions had one reward, or none. Check --reward_funcs against completions.jsonl"
             if any(experience.advantages):
                 why = "the completions that stood out were cut off, and so masked. Raise --max_completion_length"
-            logger.info(f"The rewards have taught nothing for {self._idle_rollouts} rollouts: {why}.")
+            notify(f"The rewards have taught nothing for {self._idle_rollouts} rollouts: {why}.")
 
     def _schedule(self, experience: Experience, indices: list[int]) -> Step:
         """Build micro-batches of the completions that contribute to the loss."""

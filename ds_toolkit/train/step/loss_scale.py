@@ -1,11 +1,10 @@
 """Dynamic loss scaling for fp16. The scale is the same under every strategy and on any number of ranks."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from ds_toolkit.utils.notices import notify
 
 _FIRST, _LARGEST = 2.0**16, 2.0**24
 # A regression on large targets needs a scale below 1. This is fp16's smallest normal number.
@@ -35,7 +34,7 @@ class LossScale:
     def from_config(cls, block: Mapping[str, Any]) -> "LossScale":
         """Read the "fp16" block of a DeepSpeed config. A fixed "loss_scale" is both the start and the maximum."""
         if block.get("hysteresis", 1) != 1 or block.get("consecutive_hysteresis"):
-            logger.info('"fp16.hysteresis" has no effect: a step that overflows runs again at half the scale.')
+            notify('"fp16.hysteresis" has no effect: a step that overflows runs again at half the scale.')
         fixed = float(block.get("loss_scale") or 0)
         first = fixed or (2.0 ** float(block["initial_scale_power"]) if "initial_scale_power" in block else _FIRST)
         smallest = float(block.get("min_loss_scale") or _SMALLEST)

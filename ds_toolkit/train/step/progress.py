@@ -1,6 +1,5 @@
 """How far a run has come: everything that a log line or a checkpoint needs besides the weights and the optimizer."""
 
-import logging
 from dataclasses import asdict
 from typing import Any
 
@@ -15,9 +14,8 @@ from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.step.lr_schedule import Schedule
 from ds_toolkit.train.step.meter import Meter, Tally
 from ds_toolkit.train.step.runner import StepResult, StepRunner
+from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.waiting import waiting
-
-logger = logging.getLogger(__name__)
 
 # The fields of `TrainerState` that a checkpoint keeps.
 _STATE_FIELDS = ("epoch", "log_history", "best_metric", "best_global_step")
@@ -134,7 +132,7 @@ class Progress(TrainerCallback):
         self.logged_step, self.meter.unlogged = unlogged["after_step"], Tally(**unlogged["tally"])
         self._metrics = MetricSums(**unlogged.get("metrics", {}))
         if record["total_steps"] != self.state.max_steps:
-            logger.info(
+            notify(
                 f"The run had {record['total_steps']} steps, and now has {self.state.max_steps}. The learning rate "
                 "follows the new length."
             )

@@ -23,7 +23,7 @@ from ds_toolkit.ops.sampler import Completion, Group, stream_seed
 from ds_toolkit.rl.rewards import RewardInput, Verdict
 from ds_toolkit.rl.sampling import Sampling
 from ds_toolkit.train.job import Job
-from ds_toolkit.utils.out_of_memory import Splitter
+from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Rollouts:
     job: Job
     sampling: Sampling
     engine: Any
-    splitter: Splitter
+    splitter: BatchSplitter
 
     def gathered(self) -> AbstractContextManager[None]:
         """Return the context for `sample`, to enter within `inferring`. If it may, ZeRO-3 gathers the model once."""
@@ -94,7 +94,7 @@ class Rollouts:
         batch_count = math.ceil(len(share) / self.job.settings.per_device_eval_batch_size)
         lengths = [len(requests[group].prompt) for group in share]
         spans = padded_batches(lengths, math.ceil(len(share) / max(1, batch_count)), self.job.prompt_budget)
-        splitter = self.splitter if self._gathers else Splitter(may_split=False)
+        splitter = self.splitter if self._gathers else BatchSplitter(may_split=False)
         with self._in_step_with_other_ranks():
             for batch in (list(share)[span] for span in spans):
                 members = [(group, member) for group in batch for member in share[group]]

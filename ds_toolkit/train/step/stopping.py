@@ -52,7 +52,7 @@ class Stopping:
         if reason == _FAILED:
             failure, self.failure = self.failure, None
             self.world.gather_or_raise(None, failure)
-        signals.join_in(reason)
+        signals.request_stop(reason)
         return reason
 
     def check(self, steps_done: int) -> None:
