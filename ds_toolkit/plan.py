@@ -102,7 +102,10 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 
 
 def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
-    """Return the ranked candidates and the refusals. With a `template`, only the job's own strategy is planned."""
+    """Return the ranked candidates, and the reason for each strategy that a run would refuse.
+
+    If `template` gives a DeepSpeed config, only the job's own strategy is planned.
+    """
     job = planner.job
     if template is None:
         return rank_strategies(planner, job.settings, list(layouts(planner)))
@@ -134,7 +137,8 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
     longest_row = max_row_length(planner, strategy, lean, template)
     largest_tokens = largest_batch * planner.row_tokens
     if candidate.fits:
-        # The searches assume full steps and a loss on every token. The real job may need far less, and it fits.
+        # The searches assume full steps and a loss on every token, and the real job may need far less. Since the real
+        # job fits, report limits that are at least its own sizes.
         largest_batch, largest_tokens = max(largest_batch, batch_size), max(largest_tokens, candidate.used_budget)
         longest_row = max(longest_row, planner.longest_sizes[0])
     return {
@@ -192,7 +196,10 @@ def _tokens_to_train(job: Job) -> float | None:
 
 
 def _least_bytes(candidate: Candidate, planner: Planner, template: Config | None) -> int:
-    """Return the least device memory for a strategy: with one row per micro-batch, and recomputation if it helps."""
+    """Return the least device memory with which a strategy can run.
+
+    That is with one row per micro-batch, and with activation checkpointing if it lowers the need.
+    """
     smallest = with_one_row(planner, candidate.settings)
     recomputing = smallest if smallest.recomputes else smallest.updated({"activation_checkpointing": True})
     needs = []

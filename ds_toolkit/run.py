@@ -110,7 +110,8 @@ def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStac
         samples.update(sample(trainer, "before"))
         if job.resumed:
             job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))
-        # From here on, a signal waits for a checkpoint. Until now there was nothing to save, so it ended the run.
+        # From here on, a stop signal is deferred until a checkpoint can be saved. Before this point a signal ended the
+        # run at once, because there was nothing to save.
         cleanup.enter_context(signals.deferring_signals())
 
     with trainer.at_train_begin(before_first_step):

@@ -43,7 +43,7 @@ def _read_journal(folder: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
-    """Lock and yield the results folder, and delete its journal once the block has succeeded.
+    """Lock and yield the results folder, and delete its journal once the `with` block has succeeded.
 
     The folder is `output_dir` if given, or else the folder of an interrupted run of this suite, or else a new folder.
     """
@@ -70,7 +70,10 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
 
 
 class Harness:
-    """Runs each cell of a suite in new processes, and records the outcomes in a journal."""
+    """Runs each cell of a suite (one workload, strategy and device count) in new processes.
+
+    The outcomes are recorded in a journal file, so that an interrupted suite can resume.
+    """
 
     def __init__(self, suite: Suite, folder: Path, say: Callable[[str], None]) -> None:
         self.suite, self.folder, self.say = suite, folder, say
@@ -90,7 +93,7 @@ class Harness:
 
         repeats: dict[Cell, list[Outcome]] = {cell: [] for cell in cells}
         for repeat in range(suite.repeats):
-            # Reverse the order on every other repeat, so that a drift in the machine's speed favours no cell.
+            # Reverse the order on every other repeat, so that a drift in the machine's speed favours no strategy.
             for cell in reversed(cells) if repeat % 2 else cells:
                 if all(outcome["status"] == "ok" for outcome in repeats[cell]):
                     repeats[cell].append(self._cell_run(cell, f"repeat {repeat + 1}", "time_cell", []))
@@ -102,7 +105,10 @@ class Harness:
         return summarise(suite, workloads, machine, hardware.versions(), repeats, batches)
 
     def _search(self, cell: Cell, workload: dict[str, Any], machine: dict[str, Any]) -> dict[str, Any] | None:
-        """Search for the largest batch that fits in a cell. Return None if the search failed before any batch ran."""
+        """Search for the largest batch that fits in memory for one workload, strategy and device count.
+
+        Return None if the search failed before any batch ran.
+        """
         flags = self.suite.workloads[cell.workload]
         limit = flags.get("memory_limit")
         if limit is None and not self.suite.on_gpus:
@@ -121,9 +127,9 @@ class Harness:
         return found if found["rows"] or found["is_limit"] else None
 
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
-        """Return the result of a set-up function of `bench.trial`, from the journal or by running it.
+        """Run one of `bench.trial`'s set-up functions and return its result, or raise an error if it fails.
 
-        A failure raises.
+        If the journal already has the result, the function is not run again.
         """
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{key}.log"
@@ -139,7 +145,10 @@ class Harness:
         return self.journal["runs"][key]["value"]
 
     def _cell_run(self, cell: Cell, label: str, function: str, arguments: list[Any]) -> Outcome:
-        """Return the outcome of a function of `bench.trial` for one cell, from the journal or by running it."""
+        """Run a function of `bench.trial` for one workload, strategy and device count, and return its outcome.
+
+        If the journal already has the outcome, the function is not run again.
+        """
         key = f"{cell.name}, {label}"
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{len(self.journal['runs'])}.log"

@@ -29,7 +29,7 @@ class Comparison:
 
 
 def read_baseline(path: str, suite: Suite) -> Results:
-    """Read a baseline before any cell runs, and refuse it if it measured different workloads than this suite."""
+    """Read a baseline before the benchmark starts, and refuse it if its workloads differ from this suite's."""
     require_file(path, "--baseline")
     try:
         with open_text(path) as file:
@@ -38,7 +38,7 @@ def read_baseline(path: str, suite: Suite) -> Results:
             raise UserError(f"{path} was written by a newer ds_toolkit. Upgrade to read it.")
         names = {cell["name"] for cell in baseline["cells"]}
         changes = list(_changes(baseline["suite"], as_record(suite)))
-        # Comparing the baseline with itself fails if it lacks a figure.
+        # Compare the baseline with itself, because that raises now if the baseline lacks a figure.
         compare(baseline, baseline, gates_timing=True)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is not a benchmark's results. Name the results.json of an earlier run.") from None
@@ -68,7 +68,10 @@ def _machine(results: Results) -> str:
 
 
 def compare(results: Results, baseline: Results, gates_timing: bool) -> Comparison:
-    """Find the cells that regressed against the baseline. Speed is compared only if `gates_timing` is set."""
+    """Find the benchmark entries (one workload, strategy and device count each) that are worse than in the baseline.
+
+    Speed is compared only if `gates_timing` is set.
+    """
     comparison = Comparison()
     is_same_machine = _machine(results) == _machine(baseline)
     # On GPUs, memory and traffic depend on the card, which decides the bucket sizes, precision and kernels.
@@ -114,10 +117,10 @@ def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
 
 
 def _lost_speed(name: str, now: dict[str, Figures], before: dict[str, Figures]) -> Iterator[str]:
-    """Yield a slowdown, judged by a ratio within each run, so that the machine's speed on the day cancels out.
+    """Yield a message if the benchmark entry `name` has become slower than in the baseline.
 
-    The ratio is the speed-up over one device. For the single-device cell, it is the MFU against the measured matmul
-    speed.
+    Speed is judged by a ratio within each run, so that the machine's speed on the day cancels out. The ratio is the
+    speed-up over one device. For the single-device entry, it is the MFU against the measured matmul speed.
     """
     cell, old = now[name], before[name]
     key, operands = "mfu", [cell, old]

@@ -1,4 +1,7 @@
-"""Summarise the runs of a benchmark's cells into results.json, from which reports and baselines are made."""
+"""Summarise a benchmark's runs into results.json, from which reports and baselines are made.
+
+The file has one entry, called a cell, for each workload, strategy and device count.
+"""
 
 from datetime import UTC, datetime
 from statistics import fmean, median
@@ -40,8 +43,8 @@ def summarise(
             for cell, outcomes in of_workload.items()
             if outcomes[-1]["status"] == "ok"
         }
-        # Losses are compared with the first cell that ran. That is the single device, unless the model does not fit
-        # there.
+        # Losses are compared with those of the first strategy that ran successfully. That is the single device, unless
+        # the model does not fit there.
         reference = next(iter(runs), None)
         single = runs.get(Cell(name, "single", 1))
         single_seconds = median(run["step_seconds"] for run in single) if single else None
@@ -81,7 +84,10 @@ def summarise(
 
 
 def _speed(runs: list[Figures], devices: int, single_seconds: float | None, ideal_seconds: float) -> Figures:
-    """Return a cell's speed figures. `ideal_seconds` is one device's step time at its measured matmul speed."""
+    """Return the speed figures of one workload, strategy and device count, from its repeated runs.
+
+    `ideal_seconds` is the time that one device would need for a step at its measured matmul speed.
+    """
     seconds = median(run["step_seconds"] for run in runs)
     rates = [run["tokens_per_step"] / run["step_seconds"] for run in runs]
     utilisations = [run["gpu_utilisation"] for run in runs if run["gpu_utilisation"] is not None]
@@ -104,7 +110,10 @@ def _speed(runs: list[Figures], devices: int, single_seconds: float | None, idea
 
 
 def _costs(runs: list[Figures]) -> Figures:
-    """Return a cell's memory and communication figures. Memory is that of the rank with the highest peak."""
+    """Return the memory and communication figures of one workload, strategy and device count, from its repeated runs.
+
+    The memory figures are those of the rank with the highest peak.
+    """
     by_rank = zip(*(run["ranks"] for run in runs), strict=True)
     ranks = [{key: round(median(repeat[key] for repeat in rank)) for key in rank[0]} for rank in by_rank]
     peak_rank = max(ranks, key=lambda rank: rank["peak_bytes"])
@@ -139,7 +148,11 @@ def label(cell: Figures) -> str:
 
 
 def recommend(cells: list[Figures]) -> str:
-    """Recommend one of a workload's cells, in one line. Cells whose loss differs from the reference are left out."""
+    """Return one line that recommends a strategy and device count for a workload.
+
+    `cells` has the workload's results for each strategy and device count. Those whose loss differs from the reference
+    run's are left out.
+    """
     valid = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
     if not valid:
         return "No cell ran. Try LoRA, activation checkpointing or a smaller per-device batch."

@@ -31,7 +31,7 @@ _DEFAULT_STRATEGIES = (
     "pipeline",
 )
 _NEED_SEVERAL_DEVICES = (DATA_PARALLEL, "mp", "pipeline", "tp")
-# Flags that only the listed strategies get. They would change what any other strategy is.
+# Flags that are passed only to the listed strategies, because they would turn any other strategy into a different one.
 _STRATEGY_FLAGS = {
     "pipeline_stages": ("mp", "pipeline"),
     "device_map": ("mp", "pipeline"),
@@ -85,7 +85,10 @@ class Suite:
     timeout: int = flag(900, "seconds that one run may take", at_least=1)
 
     def cells(self) -> list[Cell]:
-        """List the cells to run. Every workload also runs on one device, as the reference for its other cells."""
+        """List the combinations of workload, strategy and device count to run.
+
+        Every workload also runs on one device, as the reference for its other runs.
+        """
         layouts = [("single", 1)] + [
             (strategy, count)
             for count in self.devices
@@ -95,13 +98,19 @@ class Suite:
         return [Cell(workload, *layout) for workload in self.workloads for layout in layouts]
 
     def ranks(self, cell: Cell) -> int:
-        """Return the number of processes for a cell. Under `mp` and `nn.DataParallel`, one process has several GPUs."""
+        """Return the number of processes to start for this workload, strategy and device count.
+
+        It can be below the device count, because under `mp` and `nn.DataParallel` one process has several GPUs.
+        """
         if cell.strategy == "mp" and self.on_gpus:
             return max(1, cell.devices // int(self.workloads[cell.workload].get("pipeline_stages", cell.devices)))
         return 1 if cell.strategy == DATA_PARALLEL else cell.devices
 
     def flags(self, cell: Cell) -> Flags:
-        """Return a cell's flags for `train`. A strategy name that is not a preset is the path of a DeepSpeed file."""
+        """Return the flags for `train` that run one workload under one strategy and device count.
+
+        A strategy name that is not a preset is the path of a DeepSpeed file.
+        """
         given = self.workloads[cell.workload]
         flags = {
             name: value for name, value in given.items() if cell.strategy in _STRATEGY_FLAGS.get(name, (cell.strategy,))
@@ -169,7 +178,10 @@ def _checked(flags: Flags) -> Flags:
 
 
 def _with_global_batch(flags: Flags, devices: int) -> Flags:
-    """Give every cell the same global batch size. `train` would otherwise scale it with the number of devices."""
+    """Return a workload's flags with a fixed global batch size, the same for every strategy and device count.
+
+    Otherwise `train` would scale the global batch with the number of devices.
+    """
     if "global_batch_size" in flags:
         return flags
     batch = flags.get("per_device_train_batch_size", Settings.per_device_train_batch_size)

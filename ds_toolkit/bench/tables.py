@@ -31,7 +31,10 @@ class Section:
 
 
 def _column(key: str, show: Callable[[Any], str]) -> Callable[[Figures], str | None]:
-    """Return a function that formats a cell's figure `key` with `show`, or gives None if the cell lacks the figure."""
+    """Return a function that formats the figure `key` of one benchmark result with `show`.
+
+    The function returns None if the result lacks that figure.
+    """
     return lambda cell: None if cell.get(key) is None else show(cell[key])
 
 
@@ -75,7 +78,7 @@ _COSTS = {
 
 
 def _table(cells: list[Figures], columns: dict[str, Callable[[Figures], str | None]]) -> Table:
-    """Build a table without the columns that no cell has a figure for."""
+    """Build a table with one row for each benchmark result, leaving out the columns that would be empty."""
     filled = {title: [show(cell) for cell in cells] for title, show in columns.items()}
     filled = {title: texts for title, texts in filled.items() if any(texts)}
     rows = [[label(cell), *(texts[index] or "-" for texts in filled.values())] for index, cell in enumerate(cells)]
@@ -101,7 +104,7 @@ def sections(results: Results) -> Iterator[Section]:
 
 
 def _auto_remark(choice: str | None, cells: list[Figures]) -> str:
-    """Return a sentence on which cell --strategy auto would choose, and how its speed compares with the fastest."""
+    """Return a sentence on which strategy --strategy auto would choose, and how its speed compares with the fastest."""
     if choice is None:
         return ""
     rates = {cell["name"]: cell["tokens_per_second"] for cell in cells if cell["status"] == "ok"}

@@ -1,4 +1,7 @@
-"""The functions that the harness runs on ranks. Each gets new processes, and returns a JSON-serialisable value."""
+"""The functions that `bench.harness` runs on ranks to take the benchmark's measurements.
+
+Each call runs in new processes, and returns a JSON-serialisable value.
+"""
 
 import os
 import tempfile
@@ -64,7 +67,10 @@ def _with_steps(suite: Suite, cell: Cell) -> Flags:
 
 
 def _with_rows(suite: Suite, cell: Cell) -> Flags:
-    """Return a cell's flags with training data. A workload without data gets synthetic rows, the same in every run."""
+    """Return the flags for one workload, strategy and device count, including training data.
+
+    A workload without data gets synthetic rows, which are the same in every run.
+    """
     flags = _with_steps(suite, cell)
     if flags.get("reward_funcs"):
         raise UserError(
@@ -99,7 +105,10 @@ def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: b
 
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
-    """Describe each workload, on one rank. A mistake that would fail every cell is reported here, once."""
+    """Return each workload's facts, such as its model size and its tokens and FLOPs per step. This runs on one rank.
+
+    A mistake that would fail a workload under every strategy and device count is reported here, once.
+    """
     described = {}
     for name in suite.workloads:
         with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
@@ -140,15 +149,18 @@ def _forward_flops(model: Any, train: Rows) -> Any:
 
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
-    """Predict each cell's peak memory and largest batch, and the choice of --strategy auto on the most devices."""
-    # Cells run without the planner, which could otherwise turn gradient coalescing on.
+    """Predict a workload's peak memory and largest batch under each strategy and device count.
+
+    Also predict which strategy --strategy auto would choose on the largest number of devices.
+    """
+    # Fix the coalescing setting, because the planner could otherwise turn it on, and the measured runs use no planner.
     coalesces = bool(job.settings.coalesce_grad_reduction)
     # `job` was built for one device, which drops the flags that divide work among replicas. Restore them.
     given = suite.workloads[workload]
     sizes = {name: given[name] for name in REPLICA_FLAGS if name in given and suite.devices[-1] % given[name] == 0}
     job = replace(job, settings=replace(job.settings, strategy="auto", coalesce_grad_reduction=coalesces, **sizes))
     planner = Planner(job, this_machine(1, not suite.on_gpus))
-    # A device has the same cores in every cell.
+    # A CPU rank has the same number of cores under every strategy and device count.
     threads = len(os.sched_getaffinity(0))
 
     def on(devices: int) -> Planner:
@@ -158,7 +170,7 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
     peaks, batches, choice = {}, {}, None
     for cell in (cell for cell in suite.cells() if cell.workload == workload and cell.strategy != DATA_PARALLEL):
-        # Skip a cell that will be refused, since its run reports that, and a model that cannot be traced.
+        # Skip a strategy that will be refused, since its run reports that, and a model that cannot be traced.
         with suppress(UserError):
             ranks, flags = suite.ranks(cell), _with_steps(suite, cell) | {"bf16": job.settings.bf16}
             settings, strategy, template = defaults.choose_strategy(
@@ -175,14 +187,14 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
-    """Measure the machine on the largest number of ranks.
+    """Measure the devices and their links, on the suite's largest number of ranks.
 
-    Also compile DeepSpeed's ops, outside any cell's time limit.
+    Also compile DeepSpeed's ops now, so that compiling does not count against a measured run's time limit.
     """
     with init_rank(Settings(use_cpu=not suite.on_gpus, do_train=True, strategy="ddp")) as context:
         for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
             init_deepspeed()
-            # If an op does not compile, the cells that need it report the reason.
+            # If an op does not compile, the runs that need it report the reason.
             with suppress(UserError):
                 compile_ops(strategy, context.settings, context.world)
         described = hardware.describe(context.world.device) | {"driver": nvml.driver_version()}
@@ -190,7 +202,7 @@ def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
 
 
 def time_cell(suite: Suite, cell: Cell) -> dict[str, Any]:
-    """Profile a cell's training steps, and time its generation with 1 and with 4 beams."""
+    """Profile the training steps of one workload, strategy and device count, and time generation with 1 and 4 beams."""
     with trainer_for(_with_rows(suite, cell), cell) as trainer:
         measured = profile(trainer, suite.steps)
         beams = (1, 4) if suite.eval_rows and trainer.job.task.generates else ()

@@ -31,7 +31,8 @@ def diagnose(profile: dict[str, Any], strategy: Strategy, global_batch: int, loa
     if share[part] < _NOTABLE_SHARE:
         return _compute_bound(profile, strategy, share["compute"])
     finding = f"{share[part]:.0%} of a step is"
-    # The overhead takes the same time for any batch, so this global batch reduces it to a fifth of the compute time.
+    # The overhead takes the same time for any batch size. So with the global batch `larger_batch`, it would be at most
+    # a fifth of the compute time.
     larger_batch = 2 ** math.ceil(math.log2(global_batch * max(2, 5 * share[part] / max(share["compute"], 0.01))))
     if part == "data":
         loading = [split["data"] for split in profile["rank_seconds"]]

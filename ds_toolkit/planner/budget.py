@@ -28,9 +28,10 @@ def with_initial_budget(planner: Planner, settings: Settings) -> Settings:
 
 
 def fit_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-    """Predict a strategy with the largest token budget that fits, up to the initial budget.
+    """Return a strategy's prediction with the largest token budget that fits, up to the initial budget.
 
-    If no budget fits, predict micro-batches of one longest row, since a smaller budget would not lower the peak.
+    If no budget fits, each micro-batch gets the tokens of one longest row. A smaller budget would not lower the peak,
+    because a row is never split.
     """
     settings = with_initial_budget(planner, settings)
     found = planner.predict(strategy, settings, template)

@@ -55,9 +55,10 @@ def layouts(planner: Planner) -> Iterator[Strategy]:
 
 
 def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
-    """Predict a strategy with the given settings. If those do not fit, try smaller micro-batches or recomputation.
+    """Return a strategy's best prediction, trying smaller micro-batches or activation checkpointing if needed.
 
-    Only options that the user did not set are tried. Neither option changes the training result.
+    They are tried if the given settings do not fit, and only if the user did not set them. Neither changes the training
+    result.
     """
     with_split(strategy, settings)
     settings = with_initial_budget(planner, settings)
@@ -72,9 +73,10 @@ def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
 
 
 def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> list[Candidate]:
-    """Return the ranking. If no candidate fits, first try the flags for long rows that the user did not set.
+    """Return the ranked candidates. If none fits, first try the flags for long rows that the user did not set.
 
-    The order is tiled MLPs, and then activation offloading in addition. Both are also tried with sequence parallelism.
+    Tiled MLPs are tried first, and then tiled MLPs together with activation offloading. Both are also tried with
+    sequence parallelism.
     """
     if candidates[0].fits:
         return candidates
@@ -99,7 +101,10 @@ def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> lis
 
 
 def with_requested_budget(planner: Planner, candidate: Candidate) -> Settings:
-    """Return a candidate's settings with the job's original token budget, which may fit under other options."""
+    """Return a candidate's settings with the token budget reset to the job's original value.
+
+    The planner may have lowered the budget, and the original one may fit once other options are turned on.
+    """
     return candidate.settings.updated({"micro_batch_tokens": planner.job.settings.micro_batch_tokens})
 
 
@@ -111,7 +116,8 @@ def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | 
         and candidate.strategy.shards_parameters
         and settings.value("ds3_gather_for_generation") is None
     ):
-        # Without this, ZeRO-3 all-gathers the model for every sampled token. So it may use all remaining memory.
+        # Without --ds3_gather_for_generation, ZeRO-3 all-gathers the model for every sampled token. That is so slow
+        # that this option may use all remaining memory.
         whole = planner.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
         candidate = whole if whole.fits else candidate
     strategy, settings = candidate.strategy, candidate.settings
@@ -142,7 +148,7 @@ def _ranked(candidates: list[Candidate]) -> list[Candidate]:
 def rank_strategies(
     planner: Planner, settings: Settings, strategies: list[Strategy]
 ) -> tuple[list[Candidate], dict[str, str]]:
-    """Return the ranked candidates, and the reason why each remaining strategy would be refused."""
+    """Return the ranked candidates and, for each strategy that a run would refuse, the reason for the refusal."""
     candidates, refusals = [], dict[str, str]()
     for strategy in strategies:
         try:
@@ -184,7 +190,8 @@ def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidat
         if strategy.is_split and getattr(settings, strategy.size_flag) == 1:
             return False
         if strategy.offloads or strategy.shards_tensors:
-            # These only save memory. Offloading also needs a compiler for its ops, and NVMe needs a path.
+            # Offloading and tensor parallelism only save memory, so they are tried only if plain DDP or a single device
+            # does not fit. Offloading also needs a compiler for its ops, and NVMe needs a path.
             can_offload = bool(native_ops.compiler()) and (bool(settings.nvme_path) or not strategy.uses_nvme)
             return not plain_fits and (can_offload or not strategy.offloads)
         # Naive model parallelism is never faster than the pipeline.

@@ -54,7 +54,7 @@ class Cluster:
     guesses: dict[str, str] = field(default_factory=dict)
 
     def knowing(self, subject: str, **values: Any) -> "Cluster":
-        """Return a copy with these field values, and without the guess about `subject`."""
+        """Return a copy with these field values, and with the entry `subject` removed from `guesses`."""
         return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 
     def times(self, factor: int) -> "Cluster":

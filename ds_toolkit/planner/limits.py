@@ -74,5 +74,5 @@ def max_row_length(planner: Planner, strategy: Strategy, settings: Settings, tem
 
 
 def _outcome(fill: float) -> dict[str, Any]:
-    """Express a needed fraction of the capacity as the result of an attempt in `largest_batch`."""
+    """Turn `fill`, the fraction of memory capacity that is needed, into an attempt's result for `largest_batch`."""
     return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}

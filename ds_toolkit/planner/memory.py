@@ -64,7 +64,7 @@ def simulate_step(
                     tally.total += size
 
     def hold_boundary(block: int | None, number: int, copies: int) -> None:
-        """Count copies of the tensors that pass between two stages, in front of `block`."""
+        """Count the memory of `copies` copies of the tensors that `block` receives from the previous stage."""
         if block is not None:
             size = copies * timeline.crossing_bytes(shapes[number], block)
             held[number]["activations"] += size
@@ -93,7 +93,10 @@ def simulate_step(
 
 
 def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
-    """Count a teacher's weights. ZeRO-3 gathers them for its pass, and keeps its head gathered all step."""
+    """Count a teacher model's weights in the device's memory.
+
+    ZeRO-3 gathers them for the teacher's forward pass, and keeps the teacher's output head gathered for the whole step.
+    """
     strategy, tally = setup.strategy, memory.tally
     if not strategy.shards_parameters:
         tally.add("parameters", teacher.weight_bytes / strategy.stage_count)
@@ -110,9 +113,9 @@ def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
 
 
 def _add_sampling(memory: MemoryModel, timeline: Timeline, share: Share, sampling: Sampling) -> None:
-    """Count the sampling before a step, and the reward models and reference weights, which stay through the step.
+    """Count the memory for sampling completions before a step, and for the reward models and reference weights.
 
-    The key-value cache counts as activations.
+    The reward models and reference weights stay in memory through the step. The key-value cache counts as activations.
     """
     setup, tally = memory.setup, memory.tally
     shards = setup.replicas if setup.strategy.shards_parameters else 1

@@ -7,7 +7,8 @@ from ds_toolkit.parallel.device_map import Footprint, Placement, automatic_place
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.train.job import Job
 
-# Bytes per 4-bit weight, including the scales. Embeddings and the head take more, which only the memory plan counts.
+# Bytes per 4-bit weight, including the scales. Embeddings and the head take more. The assignment of blocks to stages
+# ignores that, and only the memory plan counts it.
 _FOUR_BIT_WIDTH = 0.52
 
 

@@ -54,7 +54,7 @@ class Candidate:
     # The token limit of a micro-batch of several rows, and how much of that limit the largest micro-batch uses.
     token_budget: int
     used_budget: int
-    # The needed fraction of the capacity, on the device or host where that fraction is highest.
+    # The memory that is needed, as a fraction of the capacity, on the device or host where that fraction is highest.
     fill: float
     # The highest peak of any rank during the steps that run.json measures, and its breakdown by purpose.
     peak_bytes: int
@@ -91,7 +91,7 @@ class Candidate:
 
 @dataclass
 class Case:
-    """A job under one strategy, traced and placed on devices. It simulates steps with any micro-batches."""
+    """A job under one strategy, with its model traced and assigned to devices, so that its steps can be simulated."""
 
     job: Job
     cluster: Cluster
@@ -132,12 +132,12 @@ class Case:
         return min(self.cluster.per_node, self.job.world.size)
 
     def tightest(self, memories: list[MemoryModel]) -> tuple[float, int]:
-        """Return the peak and the capacity of the stage that comes closest to its capacity."""
+        """Return the peak memory and the capacity of the pipeline stage that comes closest to its capacity."""
         peaks = [memory.tally.peak for memory in memories]
         return max(zip(peaks, self.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
 
     def fills(self, memories: list[MemoryModel]) -> tuple[float, float]:
-        """Return the needed fraction of the capacity: on the tightest device, and on the host."""
+        """Return the memory that is needed as a fraction of the capacity: on the fullest device, and on the host."""
         needed, capacity = self.tightest(memories)
         needed += self.allowance(needed)
         offloaded = self.ranks_per_node * max(memory.host_bytes for memory in memories)
@@ -147,7 +147,8 @@ class Case:
     def allowance(self, peak: float) -> float:
         """Return the memory that a rank needs in addition to its tensors.
 
-        --memory_limit applies only to a GPU's allocator or to a CPU rank's tensors, so nothing else counts under it.
+        If --memory_limit is set, the CUDA context, NCCL's buffers and a CPU rank's overhead are left out, because the
+        limit applies only to a GPU's allocator or to a CPU rank's tensors.
         """
         if self.job.settings.memory_limit:
             return _GPU_SLACK * peak if self.cluster.on_gpus else 0
@@ -253,7 +254,8 @@ class Planner:
             step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
             for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
         ]
-        # `is_hopeless` sums these over all stages, since smaller micro-batches may move blocks between stages.
+        # The bytes of parameters and optimizer state on each stage. `is_hopeless` compares their sum with the capacity
+        # of all stages, because smaller micro-batches may move blocks between stages.
         states = [memory.tally.at_peak["parameters"] + memory.tally.at_peak["optimizer"] for memory in worst_case]
         device_fill, host_fill = case.fills(worst_case)
         return Candidate(
@@ -378,7 +380,10 @@ class Planner:
         return shares
 
     def _layout(self, job: Job, timeline: Timeline) -> Layout:
-        """Return the scheduler's layout, with the packing and prefix sharing that the start-up checks should allow."""
+        """Return the `Layout` by which the job's steps are divided into micro-batches.
+
+        It has packing and shared prefixes on if the start-up checks are expected to allow them.
+        """
         trace, requested = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
         shares = trace.can_share and (not is_noisy if requested is None else requested)

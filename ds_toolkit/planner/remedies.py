@@ -98,7 +98,10 @@ def _first_that_fits(planner: Planner, settings: Settings, names: tuple[str, ...
 
 
 def _options(planner: Planner, candidate: Candidate) -> str:
-    """Return the flags that select a candidate, which must have no pipeline stages and no tensor parallelism."""
+    """Return the command-line flags that select a candidate's strategy and options.
+
+    The candidate must have no pipeline stages and no tensor parallelism.
+    """
     strategy, settings = candidate.strategy, candidate.settings
     flags = [f"--strategy {strategy.name}"]
     # If the user set no micro-batch size, the run chooses the token budget itself.

@@ -13,8 +13,8 @@ def largest_batch(
 ) -> dict[str, Any]:
     """Search for the largest batch that fits, up to `ceiling`.
 
-    `attempt` tries one batch size, and returns a "status" and the peak memory as "value". The result has the largest
-    size that fitted as "rows". Its "is_limit" is true if a slightly larger batch ran out of memory.
+    `attempt` tries one batch size, and returns a dict with a "status" and, under "value", the peak memory. In the
+    result, "rows" is the largest size that fitted, and "is_limit" is true if a slightly larger batch ran out of memory.
 
     With `is_near`, `start` is a prediction of the result, so the second attempt is a size next to `start`.
     """

@@ -68,7 +68,8 @@ def step_cost(
     ring = setup.replicas * strategy.tensor_size
     exchange = max(sent / cluster.bandwidth(ring) + count * latency for sent, count in between)
     if strategy.shards_parameters and not cluster.on_gpus:
-        # gloo implements reduce-scatter as an all-reduce. That doubles the gradients, which are half of the traffic.
+        # gloo implements reduce-scatter as an all-reduce. That doubles the traffic for gradients, which is half of all
+        # traffic.
         exchange *= 1.5
     # A coalesced exchange starts only after the last backward pass, so it cannot overlap with computation.
     if cluster.on_gpus and not strategy.has_stages and not (setup.coalesces and len(shapes) > 1):

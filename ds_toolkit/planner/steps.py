@@ -45,7 +45,8 @@ class SampledSteps:
     def shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
         shape = shape_of(sizes, items, is_packed, shared)
         if self.job.source.head is not Head.SEQ2SEQ_LM:
-            # Only an encoder-decoder has a second stack. In other models, targets pass through the same stack.
+            # Only an encoder-decoder has a second stack of blocks for the targets. In other models, the target's tokens
+            # pass through the same blocks as the source's, so they are added to the source.
             source, square = shape.source + shape.target, shape.square + shape.target_square
             return shape._replace(source=source, target=0, square=square, target_square=0, product=0)
         return shape
@@ -59,7 +60,10 @@ class SampledSteps:
         return shape._replace(values=count * self.most_values)
 
     def full_micro_batch(self, budget: int, is_packed: bool) -> Shape | None:
-        """Return a micro-batch that fills the budget with the longest rows within it, or None if no row is within."""
+        """Return the shape of a micro-batch that fills the token budget with the longest rows that do not exceed it.
+
+        Return None if every row exceeds the budget.
+        """
         together, tokens = self.job.task.sequences_per_row, self._sequences.sizes.sum(axis=1)
         within = np.where(together * tokens <= budget, tokens, 0)
         if not (length := int(within.max())):
@@ -77,7 +81,10 @@ class SampledSteps:
         return [self._shapes(step, layout, needs_image) for step in self._steps]
 
     def _schedule_worst_case(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """Return the micro-batches of the steps that need the most memory, if the run goes beyond its first steps."""
+        """Return the micro-batches of the steps that need the most memory.
+
+        The list is empty if the run has no steps beyond the first ones, which are sampled anyway.
+        """
         if not self._sequences.has_tokens or self.job.step_count() <= len(self._steps):
             return []
         return [self._shapes(step, layout, needs_image) for step in self._ahead.worst(layout)]

@@ -27,7 +27,10 @@ from ds_toolkit.utils import hardware
 def training_arguments(
     settings: Settings, strategy: Strategy, ds_config: Config | None, world: World
 ) -> TrainingArguments:
-    """Make the Trainer's arguments. As long as they exist, transformers loads models with their DeepSpeed config."""
+    """Build the `TrainingArguments` from the settings.
+
+    As long as that object exists, transformers applies its DeepSpeed config to every model that it loads.
+    """
     if settings.optim.endswith(("8bit", "32bit")):
         require_extra("bitsandbytes", "bitsandbytes", f"--optim {settings.optim}")
     if settings.forwarded.get("optim_args") and settings.optim.startswith(("adamw", "adafactor", "paged")):
@@ -40,7 +43,8 @@ def training_arguments(
         "log_level_replica": "error",
         # Buffers never change in these models, and a broadcast would be one more collective in every forward pass.
         "ddp_broadcast_buffers": False,
-        # This keeps DDP from rebuilding its buckets, after which a resumed run would sum gradients in another order.
+        # Finding unused parameters keeps DDP from rebuilding its buckets. With rebuilt buckets, a resumed run would sum
+        # gradients in another order.
         "ddp_find_unused_parameters": settings.ddp_keeps_buckets,
         **settings.forwarded,
         **{name: getattr(settings, name) for name in ("output_dir", "optim", "seed", "logging_steps", "ddp_timeout")},

@@ -26,7 +26,8 @@ def for_text_or_images(
 ) -> T:
     """Call `build` with the model set up for images if any row has an image, and otherwise for text.
 
-    The survey of a file may miss images that only a few rows have. If tokenising meets one, `build` is called again.
+    The first look at a data file may miss images that only a few rows have. If tokenising then finds an image, `build`
+    is called again, with the model set up for images.
     """
     freezing = [name for name in _FREEZING if getattr(settings, name) is not None]
     if freezing and (not model.takes_images or model.adapter):
@@ -44,7 +45,10 @@ def for_text_or_images(
 
 
 def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings) -> T:
-    """Call `build` for a model that the user has loaded. Refuse images, since we cannot set up its vision tower."""
+    """Call `build` with a model that the user has loaded, set up for text only.
+
+    Rows with images are refused, because the toolkit cannot set up the vision tower of such a model.
+    """
     remedy = "Only the commands take images, such as `ds-toolkit train`."
     if given := [name for name in (*_FREEZING, *_READING) if name in settings.given]:
         raise UserError(f"`{given[0]}` does nothing here. {remedy} Drop it.")

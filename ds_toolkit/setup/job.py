@@ -119,7 +119,11 @@ def _vision_cost(source: ModelSource, settings: Settings) -> float:
 
 
 def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) -> Job:
-    """Return a training job with its identity and its checkpoint. Refuse a checkpoint that is of a different run."""
+    """Return the training job with the checkpoint that it resumes, if any, and with its `identity` filled in.
+
+    The identity is the facts that a run must share with a checkpoint to resume it. A checkpoint of a different run is
+    refused.
+    """
     settings, task, rows = job.settings, job.task, job.rows
     seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
     identity = job.world.on_main_without_timeout(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
@@ -143,7 +147,10 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
 
 
 def note_known_overflow(task: Task, world: World) -> None:
-    """Warn if --fp16 is set for a model that is known to overflow in fp16. `plan` reports that in its own output."""
+    """Warn if --fp16 is set for a model that is known to overflow in fp16.
+
+    There is no warning for a GPU that is only planned for, because `plan` reports the overflow in its own output.
+    """
     if task.settings.fp16 and not is_planned_device(world.device) and (overflow := overflow_in(task)):
         remedy = "use --bf16" if hardware.has_fast_bf16(world.device) else "drop --fp16"
         notify(f"This run may fail, since {overflow}. If it does, {remedy}.")

@@ -40,7 +40,7 @@ class RunContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within the block, show notices, explain out-of-memory errors, and run the watchdog on the other ranks.
+        """In the `with` block, show notices, explain out-of-memory errors, and run the watchdog on the other ranks.
 
         After an error the watchdog keeps running, because `launch.fail` uses it.
         """
@@ -64,7 +64,7 @@ class RunContext:
 def init_rank(
     settings: Settings, is_verbose: bool = True, report_hang: Callable[[str], None] | None = None
 ) -> Iterator[RunContext]:
-    """Choose the strategy, take a device and join the other ranks. The context is active within the block."""
+    """Choose the strategy, take a device and join the other ranks. The context is active within the `with` block."""
     with notices.held():
         ranks, gpus = launch.current_rank_info().size, launch.gpus_per_rank(settings)
         settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, gpus)

@@ -26,7 +26,10 @@ from ds_toolkit.utils.notices import notify
 def resolve_inputs(
     settings: Settings, world: World, source: ModelSource | None, sources: Sources | None, checkpoint: Checkpoint | None
 ) -> tuple[Settings, ModelSource, Sources]:
-    """Open the model and find the data, unless they are given. Return both, after the settings that they complete."""
+    """Open the model and find the data sources, unless they are given, and fill in the settings that depend on them.
+
+    Return the settings, the model and the data sources.
+    """
     settings = with_precision(settings, world)
     if checkpoint:
         settings = with_pinned_commits(checkpoint, settings)
@@ -45,7 +48,7 @@ def resolve_inputs(
 
 
 def has_rows(settings: Settings, sources: Sources, split: str) -> bool:
-    """Return whether a split has a source, or is the validation split and is held out of the training rows."""
+    """Return whether a split will have rows: from a data source or, for validation, held out of the training rows."""
     return split in sources or (split == "validation" and bool(settings.do_train and settings.validation_split))
 
 

@@ -173,7 +173,11 @@ def _usable(rows: Rows, split: str, task: Task) -> Rows:
 
 
 def note_remarks(rows: Rows, split: str) -> None:
-    """Report the rows that tokenising changed or remarked on. Remarks about learning are for training rows only."""
+    """Give a notice for each remark that tokenising attached to rows, such as that it changed them.
+
+    Validation and test rows get only the notices about literal control tokens and lost characters, because the other
+    remarks concern training.
+    """
     for remark, chosen in rows.remarks().items():
         if split == "train" or remark == LITERAL_CONTROL_TOKEN:
             notify(remark.replace("{rows}", rows.counted_at(chosen)))

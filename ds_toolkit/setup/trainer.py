@@ -127,7 +127,7 @@ def build_trainer(
 
 @contextmanager
 def _own_reference(trainer: StepTrainer) -> Iterator[Job]:
-    """Let the block run the trained model as its own reference, with the weights that training started from."""
+    """Within the `with` block, make the trained model act as the reference model by loading its starting weights."""
     with trainer.checkpointer.with_starting_weights(), trainer.inferring():
         yield trainer.job
 
@@ -146,7 +146,10 @@ def _keep_towers_in_step(job: Job) -> None:
 
 
 def _split_tokens(job: Job) -> None:
-    """Give the model, and any teacher or reference model, this rank's place in its sequence group."""
+    """Set up sequence parallelism: tell the model which part of each sequence this rank computes.
+
+    A teacher or reference model gets the same part.
+    """
     init_deepspeed()
     group, _ = dist.new_subgroups(job.dims.sequence)
     job.loaded.sequence_shard = job.loaded.second.sequence_shard = SequenceShard(
@@ -155,7 +158,10 @@ def _split_tokens(job: Job) -> None:
 
 
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
-    """Return a source that transformers can load. Random weights or a checkpoint are first written as model files."""
+    """Return a `ModelSource` whose weights are files that transformers can load.
+
+    Random weights, or the weights in a checkpoint, are first written to a temporary folder as model files.
+    """
     source = job.source
     if source.weights is None:
         return replace(source, weights=_written(job, cleanup, partial(write_random_weights, source, job.settings)))
@@ -185,7 +191,7 @@ def _load_second_model(job: Job) -> SecondModel:
 
 @contextmanager
 def _second_model(job: Job) -> Iterator[Job]:
-    """Load the job's teacher or reference model for the block, yield that model's job, and free the model after."""
+    """Load the job's teacher or reference model, yield that model's job, and free the model after the `with` block."""
     assert job.second_model
     second_model = _load_second_model(job.second_model)
     with second_model.inferring():
@@ -194,7 +200,10 @@ def _second_model(job: Job) -> Iterator[Job]:
 
 
 def _upcast_trained_weights(model: nn.Module, job: Job) -> None:
-    """Cast a given model's trained weights to fp32, unless DeepSpeed keeps fp32 masters. bf16 would lose updates."""
+    """Cast the trained weights of a model that the user passed in to fp32, because bf16 would lose small updates.
+
+    In half precision under DeepSpeed no cast is needed, since DeepSpeed keeps fp32 master weights.
+    """
     if job.settings.precision == "fp32":
         model.float()
     elif job.train is not None and not job.strategy.uses_deepspeed:

@@ -34,7 +34,8 @@ from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.encoder import USUAL_LENGTH
 from ds_toolkit.utils import hardware
 
-# The fixed cost of one more micro-batch, in tokens. It reads all weights again, and small kernels leave a GPU idle.
+# The fixed cost of one more micro-batch, in tokens. The cost arises because each micro-batch reads all weights again,
+# and small kernels leave a GPU idle.
 _MICRO_BATCH_COST = {"cpu": 64, "cuda": 1024}
 # How many steps are scheduled in advance to predict a run.
 SAMPLED_STEPS = 16
@@ -89,7 +90,7 @@ class Job:
     # In a run with images: the vision tower's work for one pixel value, in tokens of the language model.
     tokens_per_value: float = 0.0
     began: Beginning = field(default_factory=Beginning)
-    # What DeepSpeed was given, once the trainer is built.
+    # The config that DeepSpeed was given. It is set once the trainer is built.
     ds_config: dict[str, Any] | None = None
     # The model and its fast paths. Set-up fills this in, and all copies of the job share it.
     loaded: LoadedModel = field(default_factory=LoadedModel)
@@ -158,7 +159,7 @@ class Job:
 
     @property
     def ranks_share_passes(self) -> bool:
-        """Whether a forward pass has collectives or DeepSpeed's hooks in it, so that a rank cannot repeat it."""
+        """Whether a forward pass runs collectives or DeepSpeed's hooks, so that one rank cannot repeat it alone."""
         strategy = self.strategy
         return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
 
@@ -181,7 +182,10 @@ class Job:
         return min(whole, self.settings.memory_limit_bytes or whole)
 
     def with_training_rows(self) -> "Job":
-        """Return the job with the rows that its steps train on. For sampled rows, those are the worst case."""
+        """Return the job with the rows that its steps train on.
+
+        If the task samples its rows during training, as GRPO does, the job gets worst-case rows in their place.
+        """
         if self.train is None or not self.task.sampling:
             return self
         rows = self.task.sampling.worst_case_rows(self.train, self.step_order().global_batch_size)
@@ -222,7 +226,10 @@ class Job:
         return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
 
     def row_sizes(self, rows: Rows) -> tuple[int, int]:
-        """Return the row lengths that turn a batch size into tokens: the flags' limits, or else the longest rows'."""
+        """Return the source and target length by which a batch size in rows is converted to a token budget.
+
+        These are --max_length and --max_target_length where the user gave them, and otherwise the longest in `rows`.
+        """
         source, target = (
             getattr(self.settings, flag) if flag in self.settings.given else None
             for flag in ("max_length", "max_target_length")
@@ -231,7 +238,10 @@ class Job:
         return source or longest_source, target or longest_target
 
     def evaluation_budget(self, rows: Rows) -> int:
-        """Return evaluation's token budget. It is at most training's, unless the user has set its batch size."""
+        """Return the token budget of an evaluation batch.
+
+        It is at most the training budget, unless the user has set the evaluation batch size.
+        """
         budget = self._budget_of("per_device_eval_batch_size", sum(rows.longest()))
         if self._counts_rows("per_device_eval_batch_size"):
             return budget
@@ -248,7 +258,10 @@ class Job:
         return flag in self.settings.given or not self.task.has_tokens
 
     def _budget_of(self, flag: str, length: int) -> int:
-        """Return the flag's batch size times the row length. If the flag is unset, that length is capped."""
+        """Convert the batch size in `flag` to a token budget, for sequences of `length` tokens.
+
+        If the user did not set the flag, `length` is first capped at the usual length of a row.
+        """
         if not self._counts_rows(flag):
             length = min(length, USUAL_LENGTH + min(usual_sizes(self.task)[1], USUAL_LENGTH))
         batch_size: int = getattr(self.settings, flag)
@@ -266,7 +279,7 @@ class Job:
         lengths = np.bincount(index.rows, tokens * is_within)
         total = lengths.sum()
         if training:
-            # Weights may put a row into a step several times.
+            # The weights of the data sources may put a row into a step several times.
             repeats = math.ceil(max(part.passes for part in self.rows.each_source))
             total = np.sort(lengths)[-self.step_order().global_batch_size :].sum() * repeats
         return min(budget, max(1, largest, int(total)))

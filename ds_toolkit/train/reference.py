@@ -39,12 +39,16 @@ class ReferencePass:
     # Returns a context in which the reference model is loaded. The context yields that model's job.
     open_model: Callable[[], AbstractContextManager[Job]]
     track: Tracker
-    # Whether the model's weights are those of its files. Only then can the files be the cache's key.
+    # Whether the reference model's weights equal those in its files. Only then are its log-probabilities cached,
+    # because the cache's key is derived from the files.
     is_stored: bool
     seconds: float = 0.0
 
     def complete(self, job: Job, splits: Sequence[Rows]) -> None:
-        """Score the rows that have no reference yet, from the cache or with the model, on all ranks together."""
+        """Fill in the reference log-probabilities of the rows that lack them. All ranks call this together.
+
+        The values come from the cache if possible, and otherwise from running the reference model.
+        """
         scores, world = job.task.objective.references, job.world
         if scores is None or not any(_lacking(job, splits, scores)):
             return
@@ -77,7 +81,10 @@ class ReferencePass:
 def _lacking(
     job: Job, splits: Sequence[Rows], scores: ReferenceScores
 ) -> Iterator[tuple[Rows, NDArray[np.int64], bool]]:
-    """Yield each table that has unscored rows, the indices of those rows, and whether they are training rows."""
+    """Yield each set of rows in which some rows lack reference log-probabilities.
+
+    With it come the indices of those rows, and whether they are training rows.
+    """
     for split in splits:
         training = split is job.train
         for part in [split] if training else [part for part in split.each_source if part.column("items").any()]:

@@ -102,7 +102,7 @@ class StepTrainer(OpenTrainer):
 
     @contextmanager
     def at_train_begin(self, action: Callable[[], None]) -> Iterator[None]:
-        """Within the block, call `action` when training begins, after the callbacks that have been added so far."""
+        """Call `action` when training begins inside the `with` block, after the callbacks that were added earlier."""
         callback = _AtTrainBegin(action)
         # `add_callback` would warn about a second callback of the same class.
         self.callback_handler.callbacks.append(callback)
@@ -192,7 +192,7 @@ class StepTrainer(OpenTrainer):
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
 
     def _log_evaluate_and_save(self) -> None:
-        """Do whichever of the three the callbacks have requested in `control`."""
+        """Log, evaluate and save, each only if the callbacks have requested it in `control`."""
         if self.control.should_log and self.state.global_step > self.progress.logged_step:
             self.log(self.progress.take_log(self.args))
         if self.control.should_evaluate:
@@ -240,7 +240,8 @@ class StepTrainer(OpenTrainer):
         """Return the scores and the predictions for any rows, without logging them."""
         job = self.job
         if job.source.processor:
-            # Look for lost images first. Inside a batch, other ranks could be stuck in a collective and unable to save.
+            # Check first that no image file is missing or changed. If that error came inside a batch, other ranks could
+            # be stuck in a collective and unable to save.
             images = rows.values("images")[job.world.rank :: job.world.size]
             job.world.on_every_rank(lambda: require_unchanged(chain.from_iterable(images)))
         self.reference.complete(job, [rows])

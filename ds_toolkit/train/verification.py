@@ -26,7 +26,7 @@ def passes_of(job: Job) -> Passes:
 def verify_task(job: Job, model: nn.Module) -> None:
     """Check the model to train, and find out whether its training passes draw random numbers."""
     verify_fast_paths(job, model)
-    # A pipeline stage sees only the noise of its own blocks.
+    # Ask all ranks, because a pipeline stage sees only the random numbers that its own blocks draw.
     if job.train is None or not any(job.world.gather(has_noise(passes_of(job)))):
         return
     if job.task.is_deterministic:
@@ -69,7 +69,10 @@ def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
 
 
 def _keep(job: Job, paths: FastPaths) -> None:
-    """Store the job's fast paths, turning off any that its teacher lacks. Refuse a run whose ranks disagree."""
+    """Store the job's fast paths, turning off any that its teacher model cannot use.
+
+    Refuse the run if its ranks disagree on the fast paths.
+    """
     if job.task.teacher:
         paths = shared_with_teacher(passes_of(job).with_paths(paths), job.loaded.second.paths)
     verdicts = job.world.gather((paths.disabled_reasons, paths.isolation_length))
@@ -79,9 +82,13 @@ def _keep(job: Job, paths: FastPaths) -> None:
 
 
 def _longest_beside_another(job: Job, rows: Rows, training: bool) -> int:
-    """Return the length of the longest sequence that may share a batch. Longer ones run alone, and need no check."""
+    """Return the length of the longest sequence that may be in a batch with another sequence.
+
+    The start-up checks can leave out longer sequences, because those run alone.
+    """
     task, index = job.task, rows.sequences
-    # A pair and a group of completions stay together at any length, and split tokens are checked at every position.
+    # The longest row counts in these cases. The sequences of a pair, or a prompt's completions, share a batch at any
+    # length, and sequence parallelism is checked at every position.
     if task.sequences_per_row > 1 or task.sampling or job.loaded.sequence_shard:
         return max(rows.longest())
     lengths, budget = index.sizes.max(axis=1), job.token_budget(rows) if training else job.evaluation_budget(rows)
@@ -89,7 +96,7 @@ def _longest_beside_another(job: Job, rows: Rows, training: bool) -> int:
     # Rows that are made from others, as for KTO's baseline, have no prompts and get no predictions.
     if training or "prompt_size" not in rows.table.column_names:
         return longest
-    # Predictions are batched by the lengths of their prompts, of which two must fit.
+    # Prediction batches are sized by prompt length, so a row can share one only if two such prompts fit the budget.
     if job.prompt_budget is None:
         return int(lengths.max())
     half = job.prompt_budget // 2

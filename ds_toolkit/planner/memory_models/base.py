@@ -61,9 +61,9 @@ class Teacher(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """The sizes of the sampling that one rank does before a step."""
+    """The sizes that decide the memory and time with which one rank samples completions before a step."""
 
-    # These four describe one batch.
+    # The next four fields describe one batch of sampling.
     prompts: int
     prompt_length: int
     sequences: int
@@ -203,13 +203,19 @@ class MemoryModel:
         self.pending_state_bytes = 0
 
     def begin_forward(self) -> None:
-        """Handle the start of a micro-batch's forward pass."""
+        """Note that a micro-batch starts its forward pass.
+
+        This does nothing here. ZeRO-3's model resets its count of the parameters that are still to be gathered.
+        """
 
     def use(self, weight: int, moment: int) -> None:
-        """Handle the use of a weight. `moment` indexes a micro-batch's forward and then backward moments."""
+        """Count the memory that is needed to use a weight: none here, and the gathered parameters under ZeRO-3.
+
+        `moment` is the position of this use among the events of a micro-batch's forward and then backward pass.
+        """
 
     def gradient(self, weight: int) -> None:
-        """Handle a gradient that the backward pass has just computed."""
+        """Count the memory of a weight's gradient, which the backward pass has just computed."""
         if self.gradients_are_views:
             self.tally.add_temporary("gradients", self.gradient_bytes[weight])
         elif weight not in self.full_gradients:
@@ -228,10 +234,13 @@ class MemoryModel:
         """Reduce the bucket's gradients, and empty it."""
 
     def end_backward(self) -> None:
-        """Handle the end of a micro-batch's backward pass."""
+        """Update the memory counts once a micro-batch's backward pass has ended.
+
+        This does nothing here. The ZeRO models reduce the gradients that are due, and free the memory that those held.
+        """
 
     def step(self) -> None:
-        """Handle the optimizer step."""
+        """Count the memory of the optimizer step: the optimizer's state, and the update's temporary tensors."""
         self.make_state()
         self.update(self.trained_elements, max((self.elements[index] for index in self.trained), default=0))
 

@@ -74,7 +74,10 @@ class Zero3(MemoryModel):
         return 0
 
     def _sub_groups(self) -> list[float]:
-        """Return the sizes of the optimizer's sub-groups. The parameter that fills a sub-group is its last."""
+        """Return the number of elements in each sub-group of parameters that ZeRO-3's optimizer updates at a time.
+
+        A sub-group ends with the parameter that brings it to `sub_group_size` elements or more.
+        """
         sizes = [0.0]
         for index in self.trained:
             if sizes[-1] >= self.setup.size("sub_group_size"):
@@ -100,10 +103,11 @@ class Zero3(MemoryModel):
         return pinned_excess(self.setup, held, freed)
 
     def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
-        """Return, for each moment, the bytes of prefetch buffers that are allocated (positive) or freed (negative).
+        """Return the bytes of prefetch buffers that each event of a pass allocates (positive) or frees (negative).
 
-        Units that are prefetched together arrive in one buffer. They are copied out of it when the first of them is
-        used, and the buffer is freed when the last of them is first used.
+        A unit is one block's weights, or one weight outside the blocks. Units that are prefetched together arrive in
+        one buffer. They are copied out of it when the first of them is used, and the buffer is freed when the last of
+        them is first used.
         """
         first_use: dict[Hashable, int] = {}
         for position, moment in enumerate(moments, offset):

@@ -64,7 +64,11 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Stand in for AutoEP's layer. With an even load, a rank's own experts get as many tokens as it sends."""
+    """Imitate AutoEP's expert layer for tracing, without its exchange of tokens between ranks.
+
+    The tensors have the right sizes if the load is even, because a rank's experts then get as many tokens as the rank
+    sends.
+    """
     order, ends = chosen.flatten().argsort(), chosen.new_empty(len(experts.down_proj), dtype=torch.int32)
     gate, up = grouped_mm_operator(states[order // chosen.shape[1]], experts.gate_up_proj.mT, ends).chunk(2, dim=-1)
     returned = states.new_zeros(chosen.numel(), states.shape[1])

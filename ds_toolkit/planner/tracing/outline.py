@@ -63,7 +63,7 @@ class Weight:
 
 
 def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
-    """Return the model's parameters, with the shapes and dtypes that they have under this variant."""
+    """Return the model's parameters, with the shapes and dtypes that they have under the strategy in `variant`."""
     base = base_model(model)
     plan = planned_styles(base.config) if variant.tensor_shards > 1 else {}
     sharded_dimensions = {pattern: 1 if style == "rowwise" else 0 for pattern, style in plan.items()}
@@ -102,8 +102,9 @@ def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
 def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
     """Return, for each block, the index of the block that is traced in its place.
 
-    The first and last block are traced separately from the inner blocks, since a pass begins and ends in them. Blocks
-    share a stand-in if their parameters have the same names and shapes, and they are recomputed alike.
+    The first and last block are traced separately from the inner blocks, since a pass begins and ends in them. One
+    traced block serves for all blocks that have its parameter names and shapes, and that activation checkpointing
+    treats in the same way.
     """
     kinds = [(block in spared, [(name, weight.shape) for name, weight in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
@@ -111,7 +112,10 @@ def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
 
 
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
-    """Return a copy of the model with few blocks and fake weights, and a map from each block to its stand-in."""
+    """Return a copy of the model for tracing, with only a few blocks and with fake weights.
+
+    Also return a map from each block of the whole model to the block that is traced in its place.
+    """
     stacks, spared = stacks_of(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
     chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}
     # A vision tower keeps all its layers, since models select its hidden states by layer number.

@@ -1,4 +1,7 @@
-"""Record one forward and backward pass on fake tensors, as a list of allocations, releases and landmarks."""
+"""Record the allocations and releases of one forward and backward pass on fake tensors.
+
+The record also has landmarks: the points at which a block starts, a parameter is used, or a gradient is ready.
+"""
 
 import gc
 import weakref
@@ -59,7 +62,7 @@ Entry = Amount | Landmark | Release
 
 
 class Recorder(TorchDispatchMode):
-    """Records a pass's allocations, releases and landmarks.
+    """Records a pass's allocations and releases, and its `Landmark` events, such as the start of a block.
 
     With images, the inputs are real tensors, since models compute with the values of an image's grid and mask. Only
     results that depend on a weight are then fake. `pixels` is the shape of the image tensor that the model receives.
@@ -93,7 +96,10 @@ class Recorder(TorchDispatchMode):
         return list(self.entries)
 
     def _watch(self, undo: ExitStack) -> None:
-        """Register the hooks that record landmarks. `undo` removes them."""
+        """Register the hooks that record when a block starts, a parameter is used, and a gradient is ready.
+
+        Closing `undo` removes the hooks.
+        """
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         for index, path in enumerate(self.blocks):
             block = self.model.get_submodule(path)
@@ -116,7 +122,8 @@ class Recorder(TorchDispatchMode):
             arguments[0].register_hook(lambda _: setattr(self, "_is_in_head", False))
 
     def _enter(self, index: int, _block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        # Activation checkpointing runs the block again during the backward pass. That is not a new landmark.
+        # Activation checkpointing runs the block again during the backward pass. That second run is not recorded as the
+        # start of the block's forward pass.
         if self._is_backward:
             return
         self.entries.append(Landmark("forward", self.blocks[index]))
@@ -127,7 +134,7 @@ class Recorder(TorchDispatchMode):
             self._on_way_back([Landmark("backward", self.blocks[index - 1])], None, None, hidden)
 
     def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
-        """Record these landmarks when the backward pass reaches `output`."""
+        """Append these `Landmark` events to the record when the backward pass reaches `output`."""
         first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
         if first is not None and first.requires_grad and not self._is_backward:
             first.register_hook(lambda _: self.entries.extend(landmarks))
@@ -145,7 +152,7 @@ class Recorder(TorchDispatchMode):
             # Indexing a fake tensor with a mask gives an unknown size, so turn real masks into indices.
             args = args[0], [places for index in args[1] for places in _as_places(index)]
         if func is grouped_mm_operator.default:
-            # The product of a mixture's experts, whose fake form takes bf16 only.
+            # The experts' grouped matrix product accepts fake tensors only in bf16, so make its result by hand.
             left, right, ends = args[:3]
             result = left.new_empty(*ends.shape[: right.dim() == 2], len(left), right.shape[-1])
         else:

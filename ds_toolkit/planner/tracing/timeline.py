@@ -25,7 +25,10 @@ from ds_toolkit.planner.tracing.trace import Trace
 
 @dataclass(frozen=True)
 class Moment:
-    """An event in a pass through the whole model, with the index of the traced span that follows the event."""
+    """An event in a pass through the whole model, such as the use of a weight.
+
+    `span` is the index of the traced `Span` that has the allocations between this event and the next.
+    """
 
     event: str
     # For a "use" or "gradient" event, the index of the weight in the trace.
@@ -50,7 +53,7 @@ class SpanCost:
 
 
 class Timeline:
-    """The moments of a pass through the whole model, and their costs for any micro-batch shape."""
+    """The events of a pass through the whole model, and the memory and work after each, for any micro-batch shape."""
 
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
         self.trace, self.weights = trace, trace.weights
@@ -69,7 +72,10 @@ class Timeline:
         return {index: number for index, number in found if len(self.weights[index].names) == 1}
 
     def _moments(self, direction: str) -> list[Moment]:
-        """Return the moments of the "forward" or "backward" pass. Each block repeats those of its traced stand-in."""
+        """Return the events of the whole model's "forward" or "backward" pass, in order.
+
+        Each block gets the events of the block that was traced in its place.
+        """
         indices = {name: index for index, weight in enumerate(self.weights) for name in weight.names}
         by_block: dict[str, list[int]] = {}
         place = ("", "")

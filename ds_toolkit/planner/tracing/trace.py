@@ -1,7 +1,7 @@
-"""Tracing two small training passes through a few blocks, to predict the allocations of any micro-batch.
+"""Trace two small training passes through a few blocks, to predict the allocations of any micro-batch.
 
-The second pass has each of its sizes multiplied by another prime. The ratio of a tensor's two sizes then tells which
-product of rows, lengths and supervised positions it grows with.
+In the second pass, each size of the batch is multiplied by a different prime. The ratio of a tensor's sizes in the two
+passes then tells which product of rows, lengths and supervised positions the tensor grows with.
 """
 
 import json
@@ -78,7 +78,11 @@ _AN_OPERATOR = Amount(OPERATORS, 1)
 
 @dataclass(frozen=True)
 class Span:
-    """The allocations between two landmarks. Each has a kind, the size that it grows with, and a factor."""
+    """The allocations between two consecutive events of a pass, such as the start of a block or the use of a weight.
+
+    Each entry of `amounts` has the allocation's kind, the index in `Shape.terms` of the size that it is proportional
+    to, and the factor of that proportion.
+    """
 
     event: str
     name: str
@@ -90,7 +94,7 @@ class Trace:
     """A model's weights, and what a pass through it allocates."""
 
     weights: list[Weight]
-    # Every block of the whole model, with the traced one that stands for it.
+    # Maps every block of the whole model to the block that was traced in its place.
     blocks: dict[str, str]
     spans: list[Span]
     packs: bool
@@ -105,9 +109,9 @@ class Trace:
 
 
 class Tracer:
-    """Traces a job's model.
+    """Records what a pass through a job's model allocates, by running it on fake tensors.
 
-    Traces are kept on disk, beside tokenised rows, since every run wants one before it starts.
+    Traces are cached on disk, beside the tokenised rows, because every run needs one before it starts.
     """
 
     def __init__(self, job: Job) -> None:
@@ -139,7 +143,7 @@ class Tracer:
         job = self.job
         config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
         task = job.task.name, job.task.checksum
-        # A folder may come to hold another adapter, or another teacher.
+        # The key has the configs of the adapter and the teacher, because the files in their folders may be replaced.
         adapter = job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json")
         facts = [config, task, job.source.vocabulary, adapter, variant, job.settings.values_with(Fact.TRACE)]
         facts += [
@@ -229,7 +233,10 @@ def _scan_chunk(model: nn.Module) -> int:
 
 
 def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
-    """Return the sizes to trace. A recurrent layer loops over a row's chunks, so both passes have as many of those."""
+    """Return the batch sizes of the two passes to trace.
+
+    Both passes get the same number of chunks per row, because a recurrent layer loops over a row's chunks.
+    """
     small, large = _PASSES
     if not scan_chunk:
         return small, large
@@ -247,9 +254,9 @@ def _record(
     watch: NoiseWatch,
     scan_chunk: int,
 ) -> tuple[list[Any], Any]:
-    """Run one pass, and return the recorder's entries and the terms of the pass's shape."""
+    """Run one pass, and return the recorder's entries and the batch's products of sizes (see `Shape.terms`)."""
     model, base = loaded.module.train(), base_model(loaded.module)
-    # Attention may run row by row in a pack, so both passes need the same count of rows.
+    # Both passes need the same number of packed rows, because attention may run once for each row.
     count = _PASSES[0].rows if loaded.paths.packs else sizes.rows
     target, items = sizes.target if has_second_stack(base) else 0, sum(sizes.chunks)
     image = task.encoder.images.dummy_row(variant.image_size) if task.encoder.images and variant.image_size else None
@@ -296,10 +303,11 @@ def _autocast(variant: Variant) -> torch.autocast:
 
 
 def _held_once(entries: list[Any]) -> set[int]:
-    """Return the indices of the allocations that exist once, and not once for each of a pack's two rows.
+    """Return the indices of the allocations that exist once per micro-batch, and not once per packed row.
 
-    What a row keeps for the backward pass has a twin between the same landmarks. Scratch space is gone before the next
-    landmark, and a bias that serves all rows has no twin.
+    The traced batch has two packed rows. So a tensor that each row keeps for the backward pass is allocated twice
+    between the same two `Landmark` events. The other allocations exist once: scratch space, which is freed before the
+    next event, and a bias that serves all rows.
     """
     once: set[int] = set()
     for _, span in groupby(enumerate(entries), lambda pair: isinstance(pair[1], Landmark)):
@@ -315,11 +323,13 @@ def _held_once(entries: list[Any]) -> set[int]:
 def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chunk: int) -> list[Span]:
     known = np.flatnonzero(small[1][: min(LARGEST_OF.values())])
     if scan_chunk:
-        # With as many chunks in both passes, what grows with the rows grows with their chunks.
+        # Both passes have the same number of chunks per row. So a tensor that seems to grow with the number of rows
+        # really grows with the tokens in those chunks.
         known = np.where(known == ROWS, SCANNED, known)
     once = _held_once(large[0])
     growths = np.log(large[1][known] / small[1][known])
-    # Releases and bare operators are left out of the pairing, since they vary with who else holds a tensor.
+    # Pair each entry of the large pass with its counterpart in the small pass. Releases and operator counts are left
+    # out, because they vary with what else holds a reference to a tensor.
     earlier = iter([entry for entry in small[0] if not isinstance(entry, Release) and entry != _AN_OPERATOR])
     spans: list[Span] = []
     amounts: dict[int, tuple[int, int, float]] = {}
@@ -335,7 +345,7 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
             spans.append(Span(entry.event, entry.name, []))
         elif twin.size and entry.size:
             term, kind = int(known[np.abs(growths - np.log(entry.size / twin.size)).argmin()]), entry.kind
-            # Both passes have the same image.
+            # Both passes have the same image, so an allocation of constant size is taken to grow with the image data.
             if term == 0 and large[1][VALUES] and kind not in (LOSS, OPERATORS) and not entry.is_of_weight:
                 term = VALUES
             if kind in (LOSS, GRADIENTS):

@@ -24,7 +24,11 @@ from ds_toolkit.train.engine.tensors import RankTensors, window_of
 
 @contextmanager
 def adapting_engine(model: RankModel) -> Iterator[None]:
-    """Adapt the engine that the block builds. The block must set `model.engine` and `model.optimizer`."""
+    """Adapt the DeepSpeed engine that is built inside this `with` block.
+
+    This changes how the engine gathers and shards layers, and which tensors it keeps in fp32. The code in the `with`
+    block must set `model.engine` and `model.optimizer`.
+    """
     job, strategy = model.job, model.job.strategy
     model.expert_shards = ExpertShards(model.network) if strategy.shards_experts else None
     exact_values = _take_fp32_values(model)

@@ -25,9 +25,9 @@ _PROBED_TOKENS = 12
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """Keep SDPA from using cuDNN.
+    """Return a context in which SDPA does not use cuDNN, which it prefers on Hopper and later GPUs.
 
-    SDPA prefers cuDNN on Hopper and later GPUs. cuDNN builds a plan for each input shape, and our shapes rarely repeat.
+    cuDNN is avoided because it builds a plan for each input shape, and our shapes rarely repeat.
     """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
@@ -70,7 +70,7 @@ class Kernels:
             self._record("liger_kernels", self._try_liger(job, model), "Training without Liger's kernels")
 
     def _record(self, name: str, disabled_reason: str | None, notice: str) -> None:
-        """Record whether a requested kernel is on. If it is off, tell the user why, after `notice`."""
+        """Record whether a requested kernel is on. If it is off, tell the user `notice`, followed by the reason."""
         self.disabled_reasons[name] = disabled_reason
         if disabled_reason:
             notify(f"{notice}: {disabled_reason}.")

@@ -56,14 +56,20 @@ class RankModel:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        """Set the phase for the block. If the block raises, the phase stays set for the error's handler to read."""
+        """Set `phase`, which says what the run is doing with the model, for the duration of the `with` block.
+
+        If an exception is raised, the phase stays set, so that the exception's handler can read it.
+        """
         earlier, self.phase = self.phase, phase
         yield
         self.phase = earlier
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
-        """Let the block call `network` without gradients. In a pipeline, all stages together act as the whole model."""
+        """Return a context in which `network` can be called without gradients.
+
+        In a pipeline, all stages together then act as the whole model.
+        """
         with torch.no_grad(), ExitStack() as context:
             if self.engine is not None:
                 context.enter_context(outside_training(self.engine))
@@ -74,7 +80,7 @@ class RankModel:
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
-        """Let the block evaluate or generate: in eval mode, under autocast and without gradients."""
+        """Return a context for evaluating or generating: in eval mode, under autocast and without gradients."""
         self.module.eval()
         with self.autocast(), self.forward_only(), without_cudnn_attention(), self.kernels.tiled():
             yield

@@ -21,7 +21,7 @@ class RankState:
         self.inner = getattr(self.outer, "optimizer", self.outer)
 
     def optimizer_shards(self, *, for_writing: bool) -> Iterator[list[shards.OptimizerShard]]:
-        """Yield the masters that this rank's optimizer updates, one list at a time.
+        """Yield the fp32 master weights that this rank's optimizer updates, one list at a time.
 
         With NVMe offload, a list is in memory only until the next is requested. After writing to the masters, call
         `copy_masters_to_model`.
@@ -38,7 +38,7 @@ class RankState:
             ]
 
     def copy_masters_to_model(self) -> None:
-        """Bring the model's parameters up to date with the masters. All ranks call this together."""
+        """Update the model's parameters from the optimizer's fp32 master weights. All ranks call this together."""
         if self.strategy.shards_parameters:
             self.outer.checkpoint_event_epilogue()
         elif self.strategy.uses_deepspeed:

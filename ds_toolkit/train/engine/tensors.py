@@ -72,7 +72,11 @@ class RankTensors:
     """
 
     def __init__(self, rank_model: RankModel, across_stages: bool = True) -> None:
-        """Name the tensors as the whole model does or, without `across_stages`, as this rank's pipeline stage does."""
+        """List the tensors that this rank holds, with their names in a checkpoint.
+
+        With `across_stages`, the names are those of the whole model. Without it, they are those of this rank's pipeline
+        stage.
+        """
         self.state, self.job = rank_model.state(), rank_model.job
         model, experts = rank_model.network, rank_model.expert_shards
         # A tied tensor is stored under its first name. `tied` maps each of its other names to that name.
@@ -111,9 +115,10 @@ class RankTensors:
         return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
 
     def _choose_copies(self) -> set[int]:
-        """Choose one copy of each slice, together with all ranks, and return the ids of this rank's chosen tensors.
+        """Decide which ranks write each slice of a tensor, since several ranks may hold copies of the same slice.
 
-        Each slice goes to the ranks that have been given the fewest elements so far.
+        All ranks call this together. Each slice goes to the ranks that have been given the fewest elements so far.
+        Return the ids of the tensors that this rank is to write.
         """
         own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
         candidates: dict[tuple[str, Window], dict[tuple[int, ...], None]] = {}

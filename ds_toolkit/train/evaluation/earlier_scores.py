@@ -21,7 +21,10 @@ _FOLLOWING_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 
 
 def scoring_record(job: Job) -> dict[str, Any]:
-    """Describe how a job measures its scores. A job without validation rows keeps its checkpoint's description."""
+    """Return the settings and the validation rows' digests that decide a job's scores, for a checkpoint to store.
+
+    A job without validation rows returns the record of the checkpoint that it resumes.
+    """
     rows, settings = job.validation, job.settings
     if rows is None:
         return dict(job.resumed.state.get("scoring", {})) if job.resumed else {}

@@ -35,7 +35,10 @@ class Evaluator:
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
     def loss_sums(self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None) -> dict[str, Any]:
-        """Sum the loss and its metrics over the rows at `indices`, or over all. The format is `MetricSums.totals`."""
+        """Sum the loss and its metrics over the rows at `indices`, or over all rows if `indices` is None.
+
+        The result has the format that `MetricSums.totals` returns.
+        """
         job, indices = self.job, np.arange(len(rows)) if indices is None else indices
 
         def batches_of(rows: Rows) -> Iterable[Batch]:
@@ -102,7 +105,10 @@ class Evaluator:
         return generate or bool((task.score_names or task.custom_metrics) and not task.generates)
 
     def try_largest(self, model: nn.Module, rows: Rows, generate: bool) -> None:
-        """Use as much memory as `assess` would: run the batch with the longest row, and that with the most tokens."""
+        """Run evaluation's largest batches, so that a lack of memory shows before `assess` is called.
+
+        These are the batch with the longest row, and the batch with the most tokens.
+        """
         job, quiet = self.job, replace(self, track=lambda positions, _: positions)
         for part in rows.each_source:
             if job.task.has_loss_pass and part.column("items").any():
@@ -147,14 +153,20 @@ class Evaluator:
 
 
 def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
-    """Make a part of a micro-batch runnable alone: its first sequence has no predecessor to share a prefix with."""
+    """Return these sequences, which were cut out of a micro-batch, in a form that can run as a batch of their own.
+
+    The first sequence loses its shared prefix, because the sequence that it shared the prefix with may be gone.
+    """
     if sequences and isinstance(sequences[0], dict) and "shared" in sequences[0]:
         return [sequences[0] | {"shared": 0}, *sequences[1:]]
     return list(sequences)
 
 
 def _largest(rounds: list[list[int]], lengths: NDArray[np.int64]) -> list[list[int]]:
-    """Return the round with the longest row and, if it is another round, the one with the most tokens after padding."""
+    """Return the group of rows with the longest row, and the group with the most tokens after padding if that differs.
+
+    Each of `rounds` lists the rows that the replicas process at the same time, longest first.
+    """
     longest = max(rounds, key=lambda indices: lengths[indices[0]])
     most_tokens = max(rounds, key=lambda indices: len(indices) * lengths[indices[0]])
     return [longest] if most_tokens is longest else [longest, most_tokens]

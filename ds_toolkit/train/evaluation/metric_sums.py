@@ -17,7 +17,7 @@ class MetricSums:
     """Adds metrics up on the device, so that no step has to wait for them."""
 
     def __init__(self, items: int = 0, sums: Mapping[str, float] | None = None) -> None:
-        """Start from zero, or from a result of `totals`."""
+        """Start the sums at zero, or at the `items` and `sums` that an earlier call of `totals` returned."""
         self.items = items
         self._earlier = dict(sums or {})
         self._local: dict[str, Tensor] = {}

@@ -64,7 +64,7 @@ class Recovery:
         self.may_shard = settings.strategy == "auto"
         self.may_split = self.may_shard and settings.sequence_parallel is None
         # Without --auto_find_batch_size, recovery is on if the planner chooses the micro-batch size. If the user has
-        # named a strategy, that size is then the only setting that it changes.
+        # also named a strategy, recovery changes only the micro-batch size.
         is_on_by_default = settings.auto_find_batch_size is None and is_budget_open(settings)
         self.only_lowers_budget = is_on_by_default and not self.may_shard
         self.is_on = is_on_by_default or bool(settings.auto_find_batch_size and settings.do_train)
@@ -111,13 +111,19 @@ class Recovery:
         return replace(job, settings=settings, strategy=strategy)
 
     def attach(self, runner: StepRunner, checkpointer: Checkpointer, longest_predicted: int | None) -> None:
-        """Watch the steps of a runner. `longest_predicted` is the longest row that the planner expects to fit."""
+        """Let recovery shrink this runner's micro-batches, and save checkpoints with this checkpointer.
+
+        `longest_predicted` is the length of the longest row that the planner expects to fit.
+        """
         self._runner, self._checkpointer, self._longest_predicted = runner, checkpointer, longest_predicted
         if self.is_on:
             runner.shrink_micro_batches = self._shrink_micro_batches
 
     def _shrink_micro_batches(self) -> None:
-        """Give the running job smaller batches. If it needs another change, save a checkpoint and raise to restart."""
+        """After an out-of-memory error, give the running job smaller micro-batches.
+
+        If the job needs any other change, save a checkpoint and raise the error that restarts the run.
+        """
         assert self._runner and self._checkpointer
         changes = self._next_changes()
         if changes and changes.keys() <= _SIZES:
@@ -133,7 +139,7 @@ class Recovery:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """If the block runs out of memory, write the next settings to the folder, and raise an error to restart."""
+        """If the `with` block runs out of memory, save the settings to try next, and raise an error to restart."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -231,7 +237,8 @@ class Recovery:
         planned = [batch for step in steps for share in plan_step(job.rows, step, layout) for batch in share]
         of_several_rows = [batch for batch in planned if len(batch.sequences) > job.task.sequences_per_row]
         largest = max((batch.computed_tokens for batch in of_several_rows), default=0)
-        # A row cannot be split. If one row alone is twice that large, a smaller budget would not lower the peak.
+        # A smaller budget would not lower the peak if a single row has twice the tokens of the largest micro-batch of
+        # several rows, because a row cannot be split.
         would_help = 2 * largest > max(batch.computed_tokens for batch in planned)
         return {_BUDGET: largest // 2 if would_help else 0}
 
@@ -310,7 +317,10 @@ def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:
 
 
 def _is_leaner(other: Strategy, strategy: Strategy) -> bool:
-    """Return whether `other` needs less device memory. Only ZeRO-3 counts as leaner than a split model."""
+    """Return whether the strategy `other` needs less device memory than `strategy`.
+
+    If `strategy` splits the model into pipeline stages or tensor shards, only ZeRO-3 counts as needing less.
+    """
     is_sharded_as_far = other.zero_stage >= (3 if strategy.is_split else strategy.zero_stage)
     return is_sharded_as_far and (other.offloads, other.zero_stage) > (strategy.offloads, strategy.zero_stage)
 

@@ -12,10 +12,14 @@ from ds_toolkit.train.trainer import StepTrainer
 
 
 def try_worst_case(trainer: StepTrainer) -> None:
-    """Try the largest step, and the largest batch of each evaluation. All ranks call this together."""
+    """Run the largest step and each evaluation's largest batch, so that a lack of memory shows before training.
+
+    The weights do not change. All ranks call this together.
+    """
     job, model = trainer.job, trainer.rank_model
     steps_left = trainer.state.max_steps - trainer.state.global_step
-    # A trial would change the state of a user's own module, such as a batch norm. Sampled rows are not known yet.
+    # Skip this test for a user's own module, because it would change state such as a batch norm's statistics. Also skip
+    # it if the task samples its rows, because those are not known yet.
     if steps_left <= WARM_UP_STEPS or not job.task.has_tokens or job.task.sampling:
         return
     gpus = [device for device in job.devices if device.type == "cuda"]

@@ -1,4 +1,7 @@
-"""Find the steps of a run that need the most memory. The planner estimates them, and the trial runs them."""
+"""Find the steps of a run that need the most memory.
+
+The planner estimates their memory, and `trial.try_worst_case` runs them before training starts.
+"""
 
 from functools import cache
 from itertools import islice
@@ -32,7 +35,10 @@ class StepsAhead:
         self._longest = np.maximum.reduceat(undivided[rows], starts)
 
     def worst(self, layout: Layout) -> list[NDArray[np.int64]]:
-        """Return the row indices of the step with the largest micro-batch, and of any that may need more memory."""
+        """Return the row indices of each step that may need the most memory.
+
+        The step with the largest micro-batch is always among them.
+        """
         totals, longest = self._totals, self._longest
 
         @cache

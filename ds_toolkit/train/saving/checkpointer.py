@@ -142,7 +142,7 @@ class Checkpointer(CollectiveCallback):
 
     @contextmanager
     def weights(self) -> Iterator[Checkpoint]:
-        """Yield a checkpoint of the current weights. If one had to be written, it is deleted after the block."""
+        """Yield a checkpoint of the current weights. If one had to be written, it is deleted after the `with` block."""
         source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
         try:
             yield source
@@ -152,7 +152,10 @@ class Checkpointer(CollectiveCallback):
 
     @contextmanager
     def with_starting_weights(self) -> Iterator[None]:
-        """Swap in the weights that training started from, for the block. The optimizer's state stays."""
+        """Load the weights that training started from for the `with` block, and restore the current weights after it.
+
+        The optimizer's state is not changed.
+        """
         if self._has_starting_weights:
             yield
             return
@@ -171,11 +174,13 @@ class Checkpointer(CollectiveCallback):
     def save_model(self) -> list[Path]:
         """Save the final model, and return the paths of its files relative to the folder.
 
-        The ranks write their shards as for a checkpoint, and rank 0 joins them one layer at a time. The result of each
-        stage is read back and compared. If it differs, the trained weights stay in the folder as a checkpoint.
+        The ranks write their shards as for a checkpoint, and rank 0 joins them one layer at a time. The shards and the
+        joined model are each read back and checked. If either has wrong values, the trained weights stay in the folder
+        as a checkpoint.
         """
         model, world = self.model, self.model.job.world
-        # A resume never looks for this name. It could not use these weights, which come without optimizer state.
+        # Where the weights are kept if saving fails. A resume never looks for this name, because these weights come
+        # without optimizer state.
         rescue_path = self.folder / f"weights-{self.progress.state.global_step}"
 
         def join(source: Checkpoint) -> list[Path]:

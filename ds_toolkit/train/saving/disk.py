@@ -91,7 +91,8 @@ def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model:
     last_step = job.began.step + (job.settings.step_limit or math.ceil(arguments.num_train_epochs * epoch_steps))
     saves = count_saves(arguments, range(job.steps_done + 1, last_step + 1), epoch_steps)
     limit = job.settings.forwarded.get("save_total_limit") or 0
-    # The final model is made from a checkpoint. If the run saves none of the final weights, a temporary one is written.
+    # The final model is made from a checkpoint. If the run saves no checkpoint of its final weights, a temporary one is
+    # written.
     has_own_checkpoint = arguments.save_strategy in ("steps", "epoch") or arguments.load_best_model_at_end
     return DiskPlan(
         saves,

@@ -33,7 +33,10 @@ _IDLE_ROLLOUTS = 10
 
 @dataclass
 class Experience:
-    """One rollout, which --num_iterations steps train on. A checkpoint between two of those steps stores its fields."""
+    """One rollout: the sampled and scored completions that --num_iterations consecutive steps train on.
+
+    A checkpoint that falls between two of those steps stores these fields.
+    """
 
     # Each of these four lists has one entry for each completion.
     prompts: list[list[int]]
@@ -54,7 +57,10 @@ class Experience:
 
 
 class _PromptIndices:
-    """The dataloader's dataset, which passes on only indices. Sampling must wait for the previous step's update."""
+    """The dataloader's dataset, which returns only the indices of a step's prompts.
+
+    It cannot sample the completions in advance, because sampling must wait for the previous step's update.
+    """
 
     def __getitem__(self, indices: Any) -> dict[str, list[int]]:
         return {"indices": indices.tolist()}
@@ -147,7 +153,10 @@ class RolloutSource(StepSource):
         return experience
 
     def _notice_idle_rollouts(self, experience: Experience, total: int) -> None:
-        """Tell the user once several consecutive rollouts, or all `total` of a short run, have had no advantage."""
+        """Tell the user if every advantage was zero or masked in consecutive rollouts, so that nothing was learnt.
+
+        The notice comes after `_IDLE_ROLLOUTS` such rollouts, or after all `total` rollouts of a shorter run.
+        """
         has_advantage = np.any(np.multiply(experience.advantages, experience.is_learnt))
         self._idle_rollouts = 0 if has_advantage else self._idle_rollouts + 1
         if self._idle_rollouts == min(_IDLE_ROLLOUTS, total):
@@ -220,7 +229,10 @@ class RolloutSource(StepSource):
     def assess(
         self, evaluator: Evaluator, rows: Rows, generate: bool, state: TrainerState
     ) -> tuple[dict[str, float], list[Any]]:
-        """Score completions that are sampled with the same seeds in every evaluation, or `generate` greedy ones."""
+        """Sample completions of these rows, with the same seeds in every evaluation, and return their reward metrics.
+
+        With `generate`, return greedy completions as predictions instead.
+        """
         self.verify_lengths(rows)
         job, rollouts = self.model.job, self._rollouts()
         size = job.settings.value("num_generations_eval") or job.settings.value("num_generations")

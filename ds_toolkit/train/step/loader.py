@@ -11,9 +11,10 @@ from ds_toolkit.batching.steps import Step, StepOrder
 
 
 class StepLoader(DataLoader[Step]):
-    """A dataloader of steps.
+    """A dataloader whose items are whole optimizer steps.
 
-    Without worker processes, a thread builds and pins the next step for the device `ahead_for`, unless that is None.
+    If it has no worker processes and `ahead_for` names a device, a thread builds the next step in advance and pins its
+    memory for that device.
     """
 
     sampler: StepOrder

@@ -13,16 +13,21 @@ SchedulerFactory = Callable[[Any, int], Any]
 
 
 class Schedule:
-    """Steps a scheduler and records how. A replay restores any kind of scheduler, with any parameter groups."""
+    """Steps a learning-rate scheduler and records those steps, so that a resumed run can replay them.
+
+    A replay restores any kind of scheduler, with any parameter groups.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.steps = scheduler, 0
         # torch warns if it has not seen the optimizer step before the scheduler does. It watches accelerate's wrapper,
         # which the runner bypasses, and a replay has no optimizer steps at all.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", UserWarning)
-        # Such a scheduler is stepped with a score after each evaluation, and not after each optimizer step.
+        # A scheduler that follows a metric is stepped with a score after each evaluation, and not after each optimizer
+        # step.
         self.follows_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
-        # The scores that it was stepped with. None marks a resume from which on scores were measured differently.
+        # The scores that the scheduler was stepped with. None marks a resume after which scores were measured
+        # differently.
         self.metrics: list[float | None] = []
 
     def after_step(self) -> None:
@@ -31,7 +36,7 @@ class Schedule:
             self.steps += 1
 
     def after_evaluation(self, metric: float | None) -> None:
-        """Step a scheduler that follows a metric. None makes it forget its best score."""
+        """Step a metric-driven scheduler with this score. If `metric` is None, reset its best score instead."""
         self.metrics.append(metric)
         if metric is None:
             self.scheduler.best = math.inf if self.scheduler.mode == "min" else -math.inf

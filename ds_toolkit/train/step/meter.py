@@ -54,7 +54,7 @@ class Meter(TrainerCallback):
 
     @property
     def steady(self) -> Tally:
-        """The tally of the steps after warm-up, or of all steps if the run has not come that far."""
+        """The counts and time of the steps after warm-up, or of all steps if the run is still warming up."""
         return self.warm if self.warm.steps else self.total
 
     def restart_clock(self, *_: Any, **__: Any) -> None:
@@ -72,7 +72,7 @@ class Meter(TrainerCallback):
 
     @contextmanager
     def within_limit(self) -> Iterator[None]:
-        """On a CPU rank, raise an out-of-memory error if the block exceeds --memory_limit, as a GPU would."""
+        """On a CPU rank, raise an out-of-memory error if the `with` block exceeds --memory_limit, as a GPU would."""
         if self._ledger is None or not self.memory_limit:
             yield
             return

@@ -83,10 +83,10 @@ class PipelineRunner(ZeroRunner):
         step_optimizer(self.model.engine)
 
     def verify(self) -> None:
-        """Also adapt the engine, and check that it computes the same loss as the whole model does in evaluation.
+        """Run the start-up checks, adapt the pipeline engine, and check that its loss equals the loss in evaluation.
 
-        The engine sends the tensors that a trace saw crossing between stages. In evaluation, each stage broadcasts
-        all that its blocks return. The losses differ if the trace missed something.
+        The engine sends only the tensors that a trace saw crossing between stages. In evaluation, each stage broadcasts
+        everything that its blocks return. So the two losses differ if the trace missed a tensor.
         """
         super().verify()
         job, engine = self.model.job, self.model.engine

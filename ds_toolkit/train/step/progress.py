@@ -76,7 +76,10 @@ class Progress(TrainerCallback):
         return (self._logged_loss + self._unlogged_loss.item()) / max(steps, 1)
 
     def require_finite_loss(self) -> None:
-        """Raise on all ranks if any step's loss or gradient was not finite. It waits for the GPU, so steps skip it."""
+        """Raise on all ranks if any step's loss or gradient was not finite.
+
+        This is not called after every step, because it waits for the GPU.
+        """
         with waiting():
             is_finite = bool(self._sum_of_all.isfinite())
         self.require_finite(is_finite, "The loss or its gradient")

@@ -53,7 +53,10 @@ class Rollouts:
     splitter: BatchSplitter
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Return the context for `sample`, to enter within `inferring`. If it may, ZeRO-3 gathers the model once."""
+        """Return a context in which ZeRO-3 keeps the whole model gathered, if the run allows that.
+
+        Enter it within `inferring`, and call `sample` inside it.
+        """
         return whole_model(self.engine) if self._gathers else nullcontext()
 
     @property
@@ -115,7 +118,10 @@ class Rollouts:
 
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
-        """If each forward pass all-gathers weights, a rank that finishes early runs dummy passes until all do."""
+        """Keep the ranks in step while they sample, if each forward pass all-gathers weights.
+
+        A rank that finishes early then runs dummy forward passes until all ranks have finished.
+        """
         world, model = self.job.world, base_model(self.job.loaded.module)
         if self._gathers or world.size == 1:
             yield
@@ -134,9 +140,10 @@ class Rollouts:
 
 
 def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
-    """Return, for each group, which of its `size` completions this rank samples. The longest prompt comes first.
+    """Return, for each prompt, which of its `size` completions this rank samples. The longest prompt comes first.
 
-    The ranks get equal numbers of completions, to within one, and prompts of all lengths. Few groups are split.
+    The ranks get equal numbers of completions, to within one, and prompts of all lengths. Only a few prompts have their
+    completions divided between ranks.
     """
     by_length = sorted(range(len(lengths)), key=lambda group: -lengths[group])
     dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]

@@ -193,7 +193,10 @@ class StepRunner(ABC):
         self.source.replan()
 
     def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
-        """In fp16, pair a plain module's buffers with copies, so that a batch norm counts a repeated step once."""
+        """Return each buffer of a plain `nn.Module` with a copy of it, if the run is in fp16.
+
+        The copies are restored before a step is repeated after an overflow, so that a batch norm counts the step once.
+        """
         if self.loss_scale and not self.model.job.task.has_tokens:
             return [(buffer, buffer.clone()) for buffer in self.model.engine.buffers()]
         return []

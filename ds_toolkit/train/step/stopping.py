@@ -26,7 +26,10 @@ _PASSED = ("model", "processing_class", "optimizer", "lr_scheduler", "train_data
 
 @dataclass
 class Stopping:
-    """Holds this rank's error, and shares errors and signals with the other ranks at each check."""
+    """Stops all ranks together after an error or a signal on any one of them.
+
+    A rank keeps its error until the ranks next check whether to stop, and all of them raise it there.
+    """
 
     world: World
     failure: Exception | None = None
@@ -34,13 +37,19 @@ class Stopping:
     is_in_round: bool = False
 
     def hold(self, error: Exception) -> None:
-        """Keep an error for the next check. Only the first is kept, since later ones usually follow from it."""
+        """Keep an error, to raise it on all ranks when they next check whether to stop.
+
+        Only the first error is kept, since later ones usually follow from it.
+        """
         if self.failure is None:
             self.failure = error
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Hold any error that the block raises. The block must not run a collective."""
+        """Catch any error in the `with` block, and keep it until the ranks next check whether to stop.
+
+        The code in the `with` block must not run a collective.
+        """
         try:
             yield
         except Exception as error:
@@ -61,7 +70,10 @@ class Stopping:
             raise StoppedError(f"at step {steps_done}.", signal_number)
 
     def rounds(self, positions: Iterable[int], steps_done: int) -> Iterator[int]:
-        """Yield the positions of a loop that all ranks run, with a check before each round and after the last."""
+        """Yield the positions of a loop that all ranks run.
+
+        Before each iteration and after the last, the ranks check together whether they must stop.
+        """
         for position in positions:
             self.check(steps_done)
             self.is_in_round = True
@@ -72,9 +84,10 @@ class Stopping:
 
     @contextmanager
     def sharing_errors(self, rounds_have_collectives: bool) -> Iterator[None]:
-        """If the block fails on this rank, raise its error on all ranks where that is possible.
+        """If the code in the `with` block fails on this rank, raise its error on all ranks where that is possible.
 
-        It is possible during one of `rounds`, unless the other ranks may be waiting for this rank in a collective.
+        It is possible during an iteration of a `rounds` loop, unless the other ranks may be waiting for this rank in a
+        collective.
         """
         self.is_in_round = False
         try:
@@ -122,7 +135,7 @@ class CollectiveCallback(TrainerCallback):
 
 
 class HoldingHandler(CallbackHandler):
-    """Replaces the Trainer's callback handler, to hold a callback's error until the ranks' next check."""
+    """Replaces the Trainer's callback handler, to delay a callback's error until all ranks can raise it together."""
 
     def __init__(self, handler: CallbackHandler, callbacks: list[TrainerCallback], stopping: Stopping) -> None:
         vars(self).update(vars(handler), callbacks=callbacks)
