@@ -1,4 +1,4 @@
-"""The second part of a task: the collator, which turns rows into one micro-batch. Here is the one for decoders."""
+"""Defines the collator, the part of a task that turns rows into one micro-batch, and implements it for decoders."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,14 +57,20 @@ class DecoderCollator:
         return with_targets, places
 
     def answers(self, sequences: list[Row], form: BatchFormat, labels: Integers, owners: Integers) -> AnswerBatch:
-        """Return a batch of these sequences. For each token, `labels` has its target and `owners` its sequence."""
+        """Return a batch of these sequences for a loss that needs each answer's log-probability.
+
+        For each token, `labels` has the token to predict there, and `owners` has the number of its sequence.
+        """
         batch, places = self.lay_out(sequences, form)
         positions, targets, picks, _ = self._distinct_targets(places, labels)
         own = torch.tensor(owners[_learnt_here(places, labels)])
         return AnswerBatch(**batch, positions=positions, targets=targets, picks=torch.tensor(picks), owners=own)
 
     def sequences_of(self, rows: list[Row], form: BatchFormat, per_row: int = 1) -> list[Row]:
-        """Return the rows' sequences. A row with nothing to learn is added if there is no row, or no needed image."""
+        """Return the rows' sequences, plus a dummy row that adds nothing to the loss if the batch needs one.
+
+        A batch needs a dummy row if it has no rows, or if it must contain an image and has none.
+        """
         sequences, images = [branch for row in rows for branch in branches_of(row)], self.encoder.images
         if images and form.needs_image and not any(sequence.get("images") for sequence in sequences):
             return [*sequences, images.blank_row, *[self._idle_row()] * (per_row - 1)]
@@ -94,7 +100,7 @@ class DecoderCollator:
         if not (shard := form.sequence_shard):
             inputs, pack, places = lay_out(tokens, shared)
             return {"inputs": inputs, "pack": pack}, places
-        # A last row of padding makes all ranks' parts equally long.
+        # Append a row of padding, so that the pack divides evenly among the sequence-parallel ranks.
         count = sum(map(len, tokens))
         filler = [self.encoder.pad_id] * ((sum(shared) - count) % shard.size)
         inputs, pack, places = lay_out([*tokens, filler], [*shared, 0])

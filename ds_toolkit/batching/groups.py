@@ -1,4 +1,7 @@
-"""Counts the tokens that groups of rows compute. It is vectorised, because a large step has thousands of groups."""
+"""Counts the tokens that each group (the rows of one micro-batch) computes.
+
+The code is vectorised, because a large step has thousands of groups.
+"""
 
 from collections.abc import Sequence
 from itertools import chain, pairwise
@@ -15,9 +18,10 @@ Group = list[int]
 
 
 class Groups:
-    """Several groups, concatenated into flat arrays.
+    """Several groups, each the rows of one micro-batch, concatenated into flat arrays.
 
-    If `links` is given (see `data/prefixes.py`), the step's rows and the rows of each group must be in tree order.
+    `links` gives the number of leading tokens that each row shares with the previous row. If it is given, the step's
+    rows and the rows of each group must be in tree order, which `data/prefixes.py` explains.
     """
 
     def __init__(self, groups: Sequence[Group], links: Links | None = None) -> None:
@@ -29,7 +33,10 @@ class Groups:
         self.shared[self._starts] = 0
 
     def computed_tokens(self, sizes: Sizes, packed: bool) -> NDArray[np.int64]:
-        """Return the tokens that each group computes: without shared prefixes if packed, and otherwise with padding."""
+        """Return the number of tokens that each micro-batch computes.
+
+        If it is `packed`, a shared prefix counts only once. Otherwise the padding counts too.
+        """
         tokens, has_rows = np.zeros_like(self.counts), self.counts > 0
         if packed:
             tokens[has_rows] = np.add.reduceat(np.add(*sizes[self.rows].T) - self.shared, self._starts)

@@ -22,7 +22,7 @@ from ds_toolkit.data.prefixes import MIN_SHARED, Links
 Measure = Callable[[list[Group]], NDArray[Any]]
 
 _ROUNDS_AHEAD, _SWAPS_TRIED = 3, 8
-# If two loads differ by less than this fraction, it is not worth searching for a swap.
+# If the work of two micro-batches differs by less than this fraction, it is not worth searching for rows to swap.
 _EVEN_ENOUGH = 0.002
 
 
@@ -79,7 +79,10 @@ def schedule(
 
 
 def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
-    """Give each row above the token budget or the isolation length its own group, and group the other rows."""
+    """Divide the rows into micro-batches, and give each long row a micro-batch of its own.
+
+    A row is long if it exceeds the token budget or `layout.isolation_length`.
+    """
     is_long = np.add(*sizes.T) > layout.token_budget
     if layout.isolation_length is not None:
         is_long |= sizes.max(axis=1) > layout.isolation_length
@@ -103,7 +106,7 @@ def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> 
 
 
 def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
-    """Divide rows, none of which exceeds the token budget, into groups."""
+    """Divide rows, none of which exceeds the token budget, into micro-batches."""
     if not layout.packed:
         return _sort_and_cut(sizes, layout)
     lengths = np.add(*sizes.T)
@@ -114,7 +117,10 @@ def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
 
 
 def _duration(groups: list[Group], sizes: Sizes, layout: Layout, links: Links | None = None) -> int:
-    """Estimate a step's time, in tokens. Each round takes as long as its largest micro-batch."""
+    """Estimate a step's time, in tokens.
+
+    The ranks run one micro-batch each at a time, and each such round takes as long as its largest micro-batch.
+    """
     costs = Groups([*filter(None, groups)], links).computed_tokens(sizes, layout.packed)
     rounds = np.sort(costs)[:: -layout.ranks]
     return int(rounds.sum() + len(rounds) * (layout.micro_batch_cost or 0) + (layout.stages - 1) * rounds[0])
@@ -125,10 +131,11 @@ def _least_rounds(rows: int, layout: Layout) -> int:
 
 
 def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Return candidate groupings that cut the tree order into consecutive runs of about equal cost.
+    """Return candidate divisions into micro-batches, each of which cuts the rows into runs of about equal cost.
 
-    Consecutive runs recompute the fewest prefix tokens. A pipeline gets several candidates, because more micro-batches
-    keep its stages busier, but each cut recomputes one prefix.
+    The rows are in tree order, in which rows with a common prefix are neighbours, so runs of consecutive rows recompute
+    the fewest prefix tokens. A pipeline gets several candidates, because more micro-batches keep its stages busier, but
+    each cut recomputes one prefix.
     """
     rows, computed = [*range(len(lengths))], (lengths - links).cumsum()
 
@@ -150,17 +157,20 @@ def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> l
 def _tightest_cut(
     rows: list[int], cut: Callable[[int], list[int]], slots: int, lowest_limit: int, layout: Layout
 ) -> list[Group]:
-    """Cut `rows` at the lowest token limit that gives at most `slots` groups. `cut` maps a limit to boundaries."""
+    """Cut `rows` into at most `slots` micro-batches, using the lowest token limit that achieves this.
+
+    `cut` takes a token limit, and returns the boundaries of the micro-batches.
+    """
     limits = range(lowest_limit, layout.token_budget + 1)
     index = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= slots)
     return [rows[start:end] for start, end in pairwise(cut(limits[index]))]
 
 
 def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Return a candidate grouping that packs whole subtrees, or no candidate if a subtree exceeds the budget.
+    """Return a candidate division into micro-batches that keeps each subtree of the rows' prefix tree together.
 
-    The subtrees are those below the prefix that all rows share. They may be combined in any order, so they balance
-    better than consecutive runs do.
+    Return no candidate if a subtree exceeds the token budget. The subtrees are those below the prefix that all rows
+    share. They may be combined in any order, so they balance better than runs of consecutive rows do.
     """
     root = int(links[1:].min())
     starts = np.flatnonzero(links < root + MIN_SHARED)
@@ -177,9 +187,9 @@ def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout)
 
 
 def _pack(weights: NDArray[np.int64], layout: Layout) -> list[Group]:
-    """Pack items into the fewest rounds that fit the token budget.
+    """Pack rows (or sets of rows) of these `weights` into the fewest micro-batches per rank that fit the token budget.
 
-    Heaviest first, each item joins the lightest group.
+    The rows are taken heaviest first, and each joins the micro-batch that is lightest so far.
     """
     lengths, longest_first = weights.tolist(), (-weights).argsort(kind="stable").tolist()
     fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
@@ -198,7 +208,10 @@ def _pack(weights: NDArray[np.int64], layout: Layout) -> list[Group]:
 
 
 def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
-    """Swap rows between the heaviest and the lightest group while that narrows their gap. Return the largest load."""
+    """Swap rows between the largest and the smallest micro-batch while that narrows the gap between them.
+
+    Return the number of tokens in the largest micro-batch afterwards.
+    """
     loads = [sum(map(lengths.__getitem__, group)) for group in groups]
     for _ in range(4 * len(groups)):
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
@@ -226,7 +239,10 @@ def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
 
 
 def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group]], bool]) -> None:
-    """Move or swap rows between the heaviest and the lightest group, while that helps and both groups still `fit`."""
+    """Move or swap rows between the micro-batches with the most and the least `work`, to balance them.
+
+    This continues as long as it helps and both micro-batches still `fit`.
+    """
     loads, row_work = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
     for _ in row_work:
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
@@ -269,7 +285,7 @@ def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
         return ends
 
     def cut_evenly(rounds: int) -> list[Group]:
-        """Cut the rows into this many rounds, so that the largest micro-batch is as small as possible."""
+        """Cut the rows into `rounds` micro-batches per rank, so that the largest one is as small as possible."""
         slots = rounds * layout.ranks
         groups = _tightest_cut(longest_first, cut, slots, max(lengths.max(), lengths.sum() // slots), layout)
         while len(groups) < min(min_groups, len(sizes)):

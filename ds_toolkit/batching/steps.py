@@ -49,8 +49,9 @@ class Position(NamedTuple):
 def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: int) -> NDArray[np.int64]:
     """Return the row indices of one epoch, in training order.
 
-    Each source contributes its whole passes. For a fractional pass, it contributes the next rows of one fixed
-    permutation, so that a weight of 0.5 visits every row within two epochs.
+    A source's weight says how often the epoch takes its rows. The whole part of the weight takes every row that many
+    times. The fractional part takes the next rows of one fixed permutation, so that a weight of 0.5 visits every row
+    within two epochs.
     """
     chosen, offset = [], 0
     for number, (size, taken) in enumerate(mixture):
@@ -78,8 +79,8 @@ class StepOrder:
     drop_last: bool = False
     epoch: int = 0
     start: Position = field(default_factory=Position)
-    # For each source: its number of rows, and the number that an epoch takes under its weight. The second numbers add
-    # up to `row_count`.
+    # For each source: its number of rows, and the number of rows that one epoch takes from it under its weight. The
+    # rows taken add up to `row_count`.
     mixture: tuple[tuple[int, int], ...] = ()
     # The number of consecutive steps that train on the same rows.
     repeats: int = 1
@@ -119,7 +120,7 @@ class StepOrder:
 
 
 class MicroBatch(NamedTuple):
-    """The plan for a micro-batch: its sequence numbers, and how many tokens each shares with the previous one."""
+    """The plan for a micro-batch: its sequences' indices, and how many tokens each shares with the previous one."""
 
     sequences: NDArray[np.int64]
     shared: list[int]
@@ -130,7 +131,8 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
     """Return each rank's planned micro-batches for the step that consists of the rows at `indices`."""
     count = layout.sequences_per_row
     if count > 1:
-        # The scheduler treats such a row as one sequence, whose length is all the tokens that the row computes.
+        # A row's sequences must stay together, so the scheduler treats the row as one sequence, whose length is all the
+        # tokens that the row computes.
         numbers, stems, links = rows.sequences.of_whole_rows(indices, count, layout.shares)
         lengths = rows.sequences.sizes[numbers, 0]
         tokens = lengths.sum(axis=1) - (count - 1) * stems if layout.packed else count * lengths.max(axis=1)

@@ -1,9 +1,9 @@
-"""Deciding whether two passes compute the same, in any precision.
+"""Decides whether two forward passes compute the same outputs, in any precision.
 
-Outputs that are as close as fp32 requires always pass, and in fp32 no others do. In bf16, fp16 and TF32, a
+Outputs that agree within fp32's tolerance always count as the same, and in fp32 no others do. In bf16, fp16 and TF32, a
 larger difference gets a second test. Two passes with the same tensor shapes are made to round alike, and must then meet
-fp32's tolerance. Two passes with different shapes may differ by the rounding noise, which is measured on the model.
-No check runs a backward pass.
+fp32's tolerance. Two passes with different shapes may differ by the rounding noise. That noise is measured on the model
+with "jittered" passes, whose rounding is changed at random. No check runs a backward pass.
 """
 
 from collections.abc import Callable
@@ -27,12 +27,13 @@ NOISE_MARGIN = 2.0
 _FEW_NUMBERS = 32
 # The minimum and maximum count of jittered passes, for large outputs and for outputs of few numbers.
 _PASSES, _PASSES_FOR_FEW = (2, 4), (3, 8)
-# Both passes must repeat their outputs exactly so many times. Otherwise a difference may be the device's randomness.
+# The number of times that both passes must reproduce their outputs exactly before a difference between them counts.
+# Otherwise the difference may come from a non-deterministic device.
 _REPEATS = 4
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    """Whether the relative L2 error is within fp32's tolerance. NaN is close to nothing."""
+    """Whether the relative L2 error is within fp32's tolerance. The result is false if either tensor has a NaN."""
     return bool((found - expected).norm() <= FP32_TOLERANCE * expected.norm())
 
 
@@ -60,7 +61,8 @@ class Comparison:
         ran_same_kernels = self._on_all_ranks(repeated.sizes == routing.sizes)
         if ran_same_kernels and self._repeats(first, expected, routing) and self._repeats(second, found, routing):
             return False
-        # The model routes without `topk`, or the device does not give the same result twice.
+        # Fall back to a comparison within the rounding noise, because the model routes tokens without `topk`, or the
+        # device does not give the same result twice.
         return self.agree(second, first)
 
     def agree(
@@ -82,7 +84,8 @@ class Comparison:
             expected_runs.append(expected.jittered(count, uses_tf32))
             self._require_no_overflow(expected_runs[-1])
             if count > least:
-                # Rounding may have sent a token to another expert. With jitter on both sides, some pair routes alike.
+                # Rounding may have sent a token to another expert. So jitter both passes, to find a pair of runs that
+                # route the token alike.
                 found_runs.append(found.jittered(-count, uses_tf32))
             if count >= least and self._on_all_ranks(noise_ratio(found_runs, expected_runs, quantile) <= NOISE_MARGIN):
                 return True
@@ -109,15 +112,17 @@ class Comparison:
 
 
 def noise_ratio(found_runs: list[Tensor], expected_runs: list[Tensor], quantile: float | None = None) -> float:
-    """Return the difference between two probes, as a multiple of the change that jitter makes to the expected one.
+    """Return the difference between the found and the expected outputs, as a multiple of the rounding noise.
 
-    Each list has a plain pass's outputs, and then those of jittered passes. A token's difference is that of its
-    nearest pair of runs.
+    Each list has the outputs of an ordinary pass, followed by those of jittered passes, whose rounding was changed at
+    random. The noise is how far that jitter moves the expected outputs. For each token, the difference is the smallest
+    distance between any found run and any expected run.
     """
     plain, *jittered = expected_runs
     difference = torch.stack([_distances(one, other) for one in found_runs for other in expected_runs]).amin(dim=0)
     moves = torch.stack([_distances(run, plain) for run in jittered])
-    # The median leaves out the runs in which a token changed experts. Few numbers may fail to move by chance instead.
+    # Take the median, because it ignores the runs in which a token changed experts. For an output of few numbers, take
+    # the root mean square instead, because jitter may leave such an output unchanged by chance.
     noise = moves.square().mean(dim=0).sqrt() if plain.numel() < _FEW_NUMBERS else moves.median(dim=0).values
     return float(_size(difference, quantile) / _size(noise, quantile).clamp(min=torch.finfo(torch.float32).tiny))
 

@@ -18,7 +18,10 @@ _TEXT = " one two three"
 
 
 def check_images(passes: Passes, images: ImageEncoder) -> Passes:
-    """Keep packing and shared prefixes only if they are exact with an image. Refuse a model where padding is not."""
+    """Turn off packing and shared prefixes unless they are exact for a row with an image.
+
+    Refuse the model if even padding changes such a row's result.
+    """
     direct = dict(images.call([[made_up(*BLANK_SIZE)]], _TEXT))
     tokens, start = direct["input_ids"][0].tolist(), images.blank_row["source_size"]
     pixels = images.pixels_in(direct)
@@ -34,7 +37,7 @@ def check_images(passes: Passes, images: ImageEncoder) -> Passes:
         return Probe(lambda: passes.head_states(passes.collate([*rows])))
 
     def differs(found: Probe, place: tuple[int, slice], first_token: int = 0) -> bool:
-        """Whether the states at this place are not those of the row from its `first_token` on."""
+        """Whether the `found` states at `place` differ from the image row's expected states from `first_token` on."""
         own = expected.part(itemgetter(slice(first_token, None)))
         return not passes.comparison.agree(found.part(itemgetter(place)), own)
 

@@ -19,7 +19,10 @@ _AMPLITUDE = 0.75
 
 
 class Jitter(TorchFunctionMode):
-    """Moves the result of each matrix product by about its last bit. A seed gives the same moves on all ranks."""
+    """Randomly changes the result of each matrix product by about its last bit.
+
+    The same seed gives the same changes on all ranks.
+    """
 
     def __init__(self, seed: int, uses_tf32: bool) -> None:
         super().__init__()
@@ -40,6 +43,7 @@ class Jitter(TorchFunctionMode):
         reach = _AMPLITUDE * (_TF32_EPSILON if is_tf32 else limits.eps)
         change = torch.empty_like(values, dtype=torch.float32)
         change.uniform_(-reach, reach, generator=self._generators[values.device])
-        # Below fp16's smallest normal number, floats are evenly spaced. Its largest must not become infinite.
+        # The first clamp is needed because floats below the smallest normal number are evenly spaced. The second keeps
+        # fp16's largest value from becoming infinite.
         change.mul_(values.abs().clamp_(min=limits.smallest_normal)).add_(values).clamp_(limits.min, limits.max)
         return change.to(values.dtype).where(values.isfinite(), values)

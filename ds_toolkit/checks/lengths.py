@@ -64,7 +64,8 @@ def check_long_pack(passes: Passes, longest: int, tokens: int) -> Passes:
     length = max(2, min(_PACKED_LENGTH, paths.isolation_length or longest))
     row, passes = passes.task.encoder.probe_row(length), passes.with_paths(replace(paths, checked_tokens=tokens))
     count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
-    # Llama 4's scale grows so slowly that the noise of half precision could hide it.
+    # Recognise Llama 4's query scale from the config, because it grows so slowly that the rounding noise of half
+    # precision could hide it.
     is_known = passes.task.settings.is_rounded_coarsely and _scales_by_place(passes, tokens)
     if is_known or depends_on_place(passes.comparison, passes.states, length, count):
         return without_packing(passes, "a row's result would depend on its place in a long pack")
@@ -75,7 +76,7 @@ def check_long_split(passes: Passes, longest: int) -> None:
     """Refuse --sequence_parallel if a row of this length gets another result when it is split over the ranks."""
     if passes.model.sequence_shard and longest > passes.model.paths.checked_length:
         last_position = min(longest, passes.task.encoder.max_length) - 1
-        # Llama 4's scale would show only in an input of the row's whole length.
+        # Recognise Llama 4's query scale from the config, because only an input of the row's full length would show it.
         if _scales_by_place(passes, longest) or splitting_fault(passes, last_position):
             raise splitting_error(f"at {longest:,} tokens, it treats each by the length of its rank's part")
 
@@ -87,9 +88,10 @@ def _scales_by_place(passes: Passes, tokens: int) -> bool:
 
 
 def find_isolation_length(comparison: Comparison, states: States, longest: int) -> int | None:
-    """Return the longest length at which a row does not change a shorter one beside it, or None if `longest` is safe.
+    """Return the greatest length that a row may have without changing the result of a shorter row in its batch.
 
-    Each length is tried beside a row of an eighth of it, since frequencies hardly matter to a very short one.
+    Return None if a row of length `longest` changes nothing. Each length is tested beside a row that is an eighth as
+    long, because changed rotary frequencies would hardly affect a very short row.
     """
     lengths = [longest]
     while lengths[0] > _SHORTEST:
@@ -102,7 +104,10 @@ def find_isolation_length(comparison: Comparison, states: States, longest: int) 
 
 
 def _is_changed_beside(comparison: Comparison, states: States, short: int, alone: Probe, length: int) -> bool:
-    """Whether the short row, whose states `alone` gives, changes beside a row of this length."""
+    """Whether a row of length `short` gets other hidden states when it is batched with a row of this `length`.
+
+    `alone` gives the short row's states when it runs by itself.
+    """
     size = alone.outputs().shape[1]
     # The copy lets the long row's states be freed.
     beside = Probe(lambda: states([short, length])[:1, :size].clone())
@@ -120,11 +125,15 @@ def depends_on_place(comparison: Comparison, states: States, length: int, count:
 
     ends = Probe(at_both_ends)
     first, last = ends.part(itemgetter(0)), ends.part(itemgetter(1))
-    # In fp32 the two ends are compared with each other. Noise is measured on the row alone, which costs far less.
+    # In fp32, compare the pack's last row with its first. In lower precision, compare both with the row alone, because
+    # measuring the rounding noise costs far less on one row than on the pack.
     pairs = ((last, alone if comparison.settings.is_rounded_coarsely else first), (first, alone))
     return not all(comparison.agree(found, expected, _is_median_close, _MEDIAN) for found, expected in pairs)
 
 
 def _is_median_close(found: Tensor, expected: Tensor) -> bool:
-    """Compare the median token. Rounding may send a few to other experts, which changes their states a lot."""
+    """Whether the median token's states agree within fp32's tolerance.
+
+    The median is used because rounding may send a few tokens to other experts, which changes their states a lot.
+    """
     return bool(((found - expected).norm(dim=-1) - FP32_TOLERANCE * expected.norm(dim=-1)).quantile(_MEDIAN) <= 0)

@@ -70,7 +70,7 @@ def _learnt_logits(passes: Passes, batch: TokenBatch) -> Tensor:
 
 
 def _with_chunks(passes: Passes, batch: TokenBatch, own_loss: Tensor) -> Passes | str:
-    """Return passes that compute the loss in chunks, or else the reason why that would not be exact."""
+    """Return `passes` with the chunked loss turned on, or the reason why a chunked loss would not be exact."""
     model, head = passes.model, passes.model.module.get_output_embeddings()
     if type(active_layer(head)) is not nn.Linear:
         return "its output head is not a plain linear layer"

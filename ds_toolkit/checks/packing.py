@@ -18,7 +18,7 @@ from ds_toolkit.ops.attention.ulysses import splitting_error
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
 from ds_toolkit.utils.notices import notify
 
-# About how many tokens the row has that is split over the ranks.
+# The approximate length of the test row that is split over the ranks under --sequence_parallel.
 _SPLIT_TOKENS = 12
 
 
@@ -45,7 +45,10 @@ def without_packing(passes: Passes, reason: str) -> Passes:
 
 
 def _packing_probes(passes: Passes) -> tuple[Probe, Probe, Probe]:
-    """Return probes of one row: packed after a first row, packed after another of the same length, and alone."""
+    """Return three forward passes that each give the outputs of the same row.
+
+    The row is packed after one row, then packed after a different row of that same length, and then run alone.
+    """
     if passes.task.is_causal:
         first, other, tokens = passes.three_rows()
         after_first, after_other = (passes.last_in_pack([lead, tokens], [0, 0]) for lead in (first, other))
@@ -60,7 +63,10 @@ def _packing_probes(passes: Passes) -> tuple[Probe, Probe, Probe]:
 
 
 def _prefix_probes(passes: Passes) -> tuple[Probe, Probe, Probe]:
-    """Return probes of one row: sharing its prefix with a first row, with another of the same length, and alone."""
+    """Return three forward passes that each give the outputs of the same row.
+
+    The row shares its prefix with one row, then with a different row of that same length, and then runs alone.
+    """
     first, other, second = passes.three_rows()
     row = first[:3] + second
     after_first, after_other = (passes.last_in_pack([first[:3] + rest, row], [0, 3]) for rest in (first, other))
@@ -82,7 +88,8 @@ def check_sharing(passes: Passes) -> Passes:
         reason: str | None = NOT_PACKED
     elif is_asked is False:
         reason = "--share_prefixes is off"
-    # A recurrent layer that restarts at position 0 keeps packed rows apart, yet runs from one branch into the next.
+    # Shared prefixes need a test of their own, because a recurrent layer that restarts at position 0 keeps packed rows
+    # apart, but still carries its state from one continuation of a prefix into the next.
     elif not (reason := sharing_disabled_reason(model.module)) and _fault_among(passes, *_prefix_probes(passes)):
         reason = "a row would not get its own result after a shared prefix"
     if model.paths.packs and model.device.type == "cuda" and model.attention_fallbacks:
@@ -96,7 +103,10 @@ def check_sharing(passes: Passes) -> Passes:
 
 
 def splitting_fault(passes: Passes, last_position: int = 0) -> str | None:
-    """Compare a short row split over the ranks with the same row whole. Its last token gets `last_position`."""
+    """Return why a short row gets another result when it is split over the ranks, or None if it gets the same.
+
+    The row's last token gets the position id `last_position`, unless its own position is higher.
+    """
     model, shard, comparison = passes.model, passes.model.sequence_shard, passes.comparison
     assert shard
     length = max(3 * shard.size, _SPLIT_TOKENS - _SPLIT_TOKENS % shard.size)
@@ -114,6 +124,7 @@ def splitting_fault(passes: Passes, last_position: int = 0) -> str | None:
 
     is_same = comparison.agree(Probe(split), Probe(whole))
     if is_same and comparison.settings.is_rounded_coarsely and not last_position:
-        # A layer that mixes tokens also runs from one branch into the next, which shows even below the rounding noise.
+        # Also test with a shared prefix. A layer that mixes tokens leaks one continuation of the prefix into the next,
+        # and that can be detected even if it is smaller than the rounding noise.
         is_same = comparison.is_independent(*_prefix_probes(passes)[:2])
     return None if is_same else "some layer other than attention looks at earlier tokens"

@@ -23,7 +23,10 @@ from ds_toolkit.tasks.task import Task
 
 @dataclass(frozen=True)
 class Passes:
-    """Runs a task's model with some fast paths, and with a loss that needs no pairs, second model or whole step."""
+    """Runs a task's model for the start-up checks, with a given set of fast paths turned on.
+
+    It uses a simple loss, which needs no preference pairs, no second model and no other rows of a step.
+    """
 
     task: Task
     model: LoadedModel
@@ -36,7 +39,7 @@ class Passes:
         return self.with_paths(self.model.paths.with_reason(name, reason))
 
     def collate(self, rows: list[Row]) -> Any:
-        """Return a batch for `loss`."""
+        """Collate these rows into a batch that the `loss` method can run."""
         task = self.task
         collator = DecoderCollator(task.encoder) if task.is_causal and task.generates else task.collator
         return collator(rows, self.model.batch_format._replace(needs_image=False))
@@ -53,7 +56,10 @@ class Passes:
         return self.task.objective.outputs(self.model, self.model.module, self.collate(rows))
 
     def states(self, lengths: list[int]) -> Tensor:
-        """Return the last hidden states for made-up rows of these lengths. A new head's loss could hide a change."""
+        """Return the last hidden states for made-up rows of these lengths.
+
+        The checks compare hidden states because the loss of a newly initialised head could hide a change.
+        """
         rows, outputs = [*map(self.task.encoder.probe_row, lengths)], list[Any]()
         if self.task.generates:
             states = self.head_states(self.collate(rows))
@@ -66,7 +72,10 @@ class Passes:
         return states
 
     def head_states(self, batch: TokenBatch) -> Tensor:
-        """Return the input of a language model's head. Not every model calls its body as one module."""
+        """Run the batch, and return the hidden states that enter a language model's output head.
+
+        They are captured at the head, because not every model calls its body as one module.
+        """
         head, seen = self.model.module.get_output_embeddings(), list[Tensor]()
         with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0])):
             self.loss(first_targets(batch, 1))
@@ -79,11 +88,11 @@ class Passes:
         return self.model.token_scores(self.model.module, {"inputs": inputs})[0][0].float()
 
     def alone(self, row: list[int]) -> Probe:
-        """Return a probe of a decoder's outputs for this row by itself."""
+        """Return a `Probe` (a repeatable forward pass) that gives a decoder's outputs for this row by itself."""
         return Probe(lambda: self.token_outputs({"input_ids": torch.tensor([row])}))
 
     def last_in_pack(self, rows: list[list[int]], shared: list[int]) -> Probe:
-        """Return a probe of a decoder's outputs for the last of these rows, when all are packed on this rank."""
+        """Return a `Probe` that packs these rows on this rank, and gives a decoder's outputs for the last row."""
         (inputs, pack, places), whole = lay_out(rows, shared), replace(self.model, sequence_shard=None)
 
         def run() -> Any:

@@ -9,20 +9,22 @@ from ds_toolkit.checks.jitter import Jitter
 
 
 class Probe:
-    """A pass on made-up rows. It runs when its outputs are first needed, and once for each seed of jitter.
+    """A forward pass on made-up rows, which a start-up check can repeat and whose outputs are cached.
 
-    The outputs are a number, or have one vector for each token or row in their last dimension.
+    The pass runs when its outputs are first needed, and once more for each seed of jitter (a random change to its
+    rounding). The outputs are a number, or have one vector for each token or row in their last dimension.
     """
 
     def __init__(
         self, run: Callable[[], Tensor], outputs: Tensor | None = None, jittered_module: nn.Module | None = None
     ) -> None:
-        """Take the pass, and its `outputs` if it has run already.
+        """Store `run`, the function that runs the forward pass, and its `outputs` if it has run already.
 
-        With a `jittered_module`, only that module's output is jittered, and not every product of the pass.
+        With a `jittered_module`, the random changes of rounding apply only to that module's output, and not to every
+        matrix product of the pass.
         """
         self.run, self._jittered_module = run, jittered_module
-        # By seed. None is the pass without jitter.
+        # The cached outputs for each seed of jitter. The key None is for the pass without jitter.
         self._outputs: dict[int | None, Tensor] = {} if outputs is None else {None: outputs.detach().float()}
 
     def outputs(self) -> Tensor:

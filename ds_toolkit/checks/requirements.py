@@ -28,7 +28,8 @@ _SAMPLED_TOKENS = 3
 
 
 def _are_close(together: Tensor, alone: Tensor) -> bool:
-    # A new head's logits may be near zero, while their rounding error comes from hidden states near one.
+    # Clamp the norm to at least 1, because a new head's logits may be near zero while their rounding error comes from
+    # hidden states near one.
     return bool((alone - together).norm() <= FP32_TOLERANCE * together.norm().clamp(min=1))
 
 
@@ -48,8 +49,8 @@ def require_independent_rows(
     batched = Probe(partial(together, rows), outputs)
     is_independent = comparison.agree(batched, Probe(lambda: torch.cat([alone(row) for row in rows])), closeness)
     if is_independent and comparison.settings.is_rounded_coarsely:
-        # A dependence below the rounding noise still shows when only the first row's tokens change. That row keeps its
-        # last token, since a classifier may look for it.
+        # Also change only the first row's tokens, because that reveals a dependence between rows even if it is below
+        # the rounding noise. The first row keeps its last token, since a classifier may look for that token.
         tokens = rows[0]["input_ids"]
         other = rows[0] | {"input_ids": [*encoder.probe_tokens(len(tokens) - 1, seed=8), tokens[-1]]}
         beside_other = Probe(partial(together, [other, rows[1]]))
@@ -140,7 +141,7 @@ def require_exact_cache(passes: Passes, sampling: Sampling) -> None:
         head, seen = model.module.get_output_embeddings(), list[Tensor]()
         with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0][:, -1])):
             sample()
-        # The first pass reads the prompts, and has no cache yet.
+        # Skip the first forward pass, because it reads the prompts and has no cache yet.
         return torch.stack(seen[1:_SAMPLED_TOKENS], dim=1)
 
     def plain_states() -> Tensor:
@@ -149,7 +150,8 @@ def require_exact_cache(passes: Passes, sampling: Sampling) -> None:
 
     is_exact = comparison.agree(Probe(lambda: sums_of(sample()), sums_of(drawn)), Probe(plain_sums))
     if is_exact and comparison.settings.is_rounded_coarsely:
-        # In half precision, a fault stands out from the noise more in the hidden states than in a few sums.
+        # In half precision, also compare the hidden states, because a fault stands out from the rounding noise more
+        # clearly there than in a few summed log-probabilities.
         is_exact = comparison.agree(Probe(cached_states), Probe(plain_states))
     if not is_exact:
         raise UserError(

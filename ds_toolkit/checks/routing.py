@@ -29,7 +29,8 @@ class Routing(TorchFunctionMode):
         self.choices: list[_Choice] = []
         # For each matrix product: the result's shape and, for a grouped product, where each expert's rows end.
         self.sizes: list[tuple[torch.Size, list[int]]] = []
-        # Whether a repeated choice may have hidden a dependence between tokens, as when experts choose their tokens.
+        # Whether reusing the earlier pass's routing may have hidden a dependence between tokens. That happens, for
+        # example, when experts choose their tokens rather than tokens their experts.
         self.may_hide_dependence = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,6 +49,7 @@ class Routing(TorchFunctionMode):
         earlier = next(self._to_repeat, None)
         if earlier is None or (earlier.scores.shape, earlier.indices.shape) != (scores.shape, own.indices.shape):
             return own
-        # Where each token chooses for itself, the unchanged tokens have the same scores as before.
+        # If each token chooses its own experts, the unchanged tokens have the same scores as in the earlier pass. So if
+        # all scores have changed, the routing may depend on other tokens.
         self.may_hide_dependence |= not (scores == earlier.scores).all(dim=dim).any()
         return type(own)((scores.gather(dim, earlier.indices), earlier.indices.clone()))

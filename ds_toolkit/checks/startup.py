@@ -49,7 +49,7 @@ def check_model(passes: Passes) -> FastPaths:
 
 
 def check_lengths(passes: Passes, longest: int, tokens: int) -> FastPaths:
-    """Check the model again on rows of length `longest` and packs of size `tokens`, and return what still holds."""
+    """Check the model again on rows of length `longest` and packs of size `tokens`, and return its fast paths."""
     if not passes.task.has_tokens:
         return passes.model.paths
     check_long_split(passes, longest)
@@ -68,7 +68,11 @@ def shared_with_teacher(passes: Passes, teacher: FastPaths) -> FastPaths:
 
 
 def has_noise(passes: Passes) -> bool:
-    """Whether a training pass draws random numbers on this rank. It is false wherever the answer would not matter."""
+    """Whether a training pass draws random numbers on this rank, as dropout does.
+
+    The result is false, without a test, unless the task is causal and either needs a deterministic model or has shared
+    prefixes on by default.
+    """
     task = passes.task
     may_share_noise = passes.model.paths.is_on("shared_prefixes") and not task.settings.share_prefixes
     if not (task.is_causal and (task.is_deterministic or may_share_noise)):
@@ -78,7 +82,7 @@ def has_noise(passes: Passes) -> bool:
 
 
 def describe_fast_paths(task: Task, model: LoadedModel) -> dict[str, str | None]:
-    """Return, for each of the task's fast paths, why the passes so far have not taken it, or None if they have."""
+    """Map each of the task's fast paths to the reason why it has not been used so far, or to None if it has been."""
     paths, reasons = model.paths, dict(model.paths.disabled_reasons)
     if task.can_pack:
         reasons["packed_attention"] = (

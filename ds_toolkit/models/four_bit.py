@@ -40,7 +40,7 @@ class Format(NamedTuple):
         return [min(PIECE_ELEMENTS, elements - start) for start in range(0, elements, PIECE_ELEMENTS)]
 
     def field_bytes(self, elements: int) -> list[int]:
-        """Return the size in bytes of each tensor that `_fields` lists, for a piece with this many elements."""
+        """Return the size in bytes of each tensor that `_fields` lists, when this many `elements` are quantised."""
         blocks = -(-elements // self.block)
         scales = [blocks, 4 * -(-blocks // _NESTED_BLOCK), 4 * _NESTED_LEVELS, 4] if self.is_nested else [4 * blocks]
         return [-(-elements // 2), *scales]
@@ -70,12 +70,15 @@ def quantise(weight: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[Tensor, Any]]:
-    """Undo `joined`: yield each piece's packed values and quantisation state, as views of `stored`."""
+    """Undo `joined`: yield the packed values and the quantisation state of each piece, as views of `stored`.
+
+    A weight has several pieces only if it is too large for bitsandbytes to quantise at once.
+    """
     from bitsandbytes.functional import QuantState
 
     if stored.nbytes != form.nbytes:
         raise RuntimeError("A 4-bit weight was cast to another type, which destroys it.")
-    # ZeRO-3 may gather a parameter to an unaligned offset in a larger buffer.
+    # Copy the data if it is unaligned, because ZeRO-3 may gather a parameter to any offset in a larger buffer.
     rest = (stored.clone() if stored.data_ptr() % _ALIGNMENT else stored).view(torch.uint8)
     for elements in form.pieces:
         fields = []

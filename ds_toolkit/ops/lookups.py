@@ -34,7 +34,10 @@ def sum_table_gradients_in_fp32(model: nn.Module) -> None:
 
 
 class _LookupWatcher(TorchFunctionMode):
-    """Finds the lookups inside a module's forward pass. A position embedding computes its indices only in there."""
+    """Intercepts the embedding and index lookups inside a module's forward pass.
+
+    Looking at the module's inputs is not enough, because a position embedding computes its indices inside that pass.
+    """
 
     is_watching = False
 
@@ -71,7 +74,10 @@ def _summing_repeats(selected: Tensor, dim: int, indices: Tensor, entries: int) 
 
 
 def _merge_repeats(dim: int, indices: Tensor, entries: int, gradient: Tensor) -> Tensor:
-    """Move the summed gradient of each repeated index to one occurrence. `torch.unique` would synchronise the GPU."""
+    """Move the summed gradient of each repeated index to one of its occurrences, and give the others zeros.
+
+    This avoids `torch.unique`, because that would synchronise the GPU.
+    """
     flat = indices.flatten().long()
     # Among the positions with the same index, the one that `scatter_` writes last receives the sum.
     collectors = flat.new_empty(entries).scatter_(0, flat, torch.arange(len(flat), device=flat.device))[flat]

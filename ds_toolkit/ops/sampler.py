@@ -51,7 +51,7 @@ class SeededSampling(transformers.LogitsProcessor):
         noise: Tensor = torch.full_like(scores, 0.5)
         for row, stream in zip(noise, self.streams, strict=False):
             row.uniform_(generator=stream)
-        # A draw of exactly 0 would rule a token out, even if it is the only token left.
+        # Clamp the noise, because a draw of exactly 0 would rule a token out, even if it is the only token left.
         return self.warpers(input_ids, scores) - noise.clamp_(min=1e-20).log_().neg_().log_()
 
 

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.inspect.blocks import blocks_of
 
-# An MLP holds about six tensors of up to four times the hidden size. An eighth of that is less than attention holds.
+# The number of slices. An MLP's activations are about six tensors of up to four times the hidden size, and an eighth of
+# that is less than attention's activations.
 SLICES = 8
 _NAMES = ("mlp", "feed_forward", "ffn", "DenseReluDense")
 

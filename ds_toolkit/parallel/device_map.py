@@ -53,16 +53,17 @@ class Placement:
         return [block.path for block, owner in zip(self.anatomy.blocks, self.devices, strict=True) if owner != device]
 
     def part_devices(self) -> dict[str, int]:
-        """Return each part's device, for a model in one process.
+        """Return the device of each block, and of each other module with parameters, for a model in one process.
 
-        Parts that share a weight go where the first one is.
+        Modules that share a weight all go to the device of the first of them.
         """
         anatomy = self.anatomy
         homes: dict[str, int] = {}
         devices: dict[str, int] = {}
         for block, device in zip(anatomy.blocks, self.devices, strict=True):
             others = sorted(block.surroundings - devices.keys() - {anatomy.head})
-            # Keep the modules between blocks together: a decoder adds position embeddings to its tied token embeddings.
+            # Keep the modules between two blocks on one device, because a decoder adds its position embeddings to its
+            # token embeddings, which may be tied to a weight on another device.
             for group in ([block.path], others, block.surroundings & {anatomy.head}):
                 weights = [weight for part in group for weight in anatomy.parts[part].values()]
                 home = next((homes[weight] for weight in weights if weight in homes), device)
@@ -167,7 +168,10 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
 
     @cache
     def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:
-        """Return the spans for this and all later stages that minimise the highest stage cost, with that cost."""
+        """Divide the blocks from `start` on among this and all later stages, minimising the highest stage cost.
+
+        Return that cost and each stage's range of blocks, or None if the blocks cannot be divided.
+        """
         if stage == stages - 1:
             return cost(stage, range(start, count)), [range(start, count)]
         options = [

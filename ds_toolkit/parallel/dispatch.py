@@ -101,7 +101,8 @@ def place(model: nn.Module, placement: Placement, devices: list[torch.device]) -
             for name, tensor in slots.items():
                 if tensor is not None:
                     if tensor not in moved:
-                        # A buffer of the top-level model, such as BART's bias, is added to the logits.
+                        # A buffer of the top-level model, such as BART's bias, goes to the head's device, because it is
+                        # added to the logits.
                         is_beside_head = module is base and slots is buffer_slots(module)
                         moved[tensor] = _on_device(tensor, head_device if is_beside_head else device)
                     slots[name] = moved[tensor]

@@ -77,7 +77,7 @@ class ExpertShards:
             raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
 
     def original_name(self, name: str) -> str:
-        """Return the name in the original model of the tensor that AutoEP's tensor `name` is, or is a part of."""
+        """Map the `name` of an AutoEP tensor to the name of the original model's tensor that it comes from."""
         path = next((path for path in self._names if name.startswith(f"{path}.")), None)
         if path is None:
             return name

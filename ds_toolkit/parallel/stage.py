@@ -59,7 +59,8 @@ class Stage(nn.Module):
         self._remove_absent()
         for number, block in enumerate(self.anatomy.blocks):
             if number not in self.span:
-                # This block's buffers were never loaded, so they must not be saved in place of the owning stage's.
+                # Exclude this block's buffers from saving. They were never loaded, because another stage holds the
+                # block, and they must not overwrite that stage's values.
                 for module in base.get_submodule(block.path).modules():
                     non_persistent_buffer_names(module).update(buffer_slots(module))
         # One function per micro-batch, which runs the model on it. The engine's calls of `forward` take them in order.
@@ -84,7 +85,8 @@ class Stage(nn.Module):
     def intercepting(self, call: BlockCall) -> Iterator[None]:
         """Route the model's calls of its blocks through `call`.
 
-        Hooks would not work: activation checkpointing runs them again later, when their micro-batch is gone.
+        The blocks are replaced by wrappers and not hooked, because activation checkpointing would run a hook again
+        later, when its micro-batch is gone.
         """
         base = base_model(self.model)
         with ExitStack() as undo:
@@ -104,7 +106,8 @@ class Stage(nn.Module):
             slots = by_slot(arguments, options)
             if index < self.span.start:
                 return skipped(info, slots)
-            # Later blocks get some of the same tensors again, such as the encoder's output.
+            # Substitute the received tensors in later blocks too, because those blocks get some of the same arguments
+            # again, such as the encoder's output.
             slots = {
                 slot: next((new for old, new in replacements if old is value), value) for slot, value in slots.items()
             }

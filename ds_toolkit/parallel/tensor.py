@@ -13,8 +13,9 @@ from ds_toolkit.config.exclusions import NO_TENSOR_PLAN, TENSORS, refuse_conflic
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import base_model
 
-# For each style in a plan: AutoTP's partition type, and the LoRA matrix that is sharded like the layer. The other LoRA
-# matrix is replicated, and gets its full gradient through the sharded matrix's all-reduce.
+# For each sharding style in transformers' `base_model_tp_plan`: AutoTP's partition type, and the LoRA matrix that is
+# sharded like the layer. The other LoRA matrix is replicated, and gets its full gradient through the sharded matrix's
+# all-reduce.
 _PARTITIONS = {"colwise": ("column", "lora_B"), "rowwise": ("row", "lora_A")}
 # The style of a norm that all heads share. Each rank applies it to its own heads, so its gradient is all-reduced.
 _SHARED = "replicated_with_grad_allreduce"
@@ -26,7 +27,10 @@ def _plan(config: Any) -> dict[str, str]:
 
 
 def planned_styles(config: Any) -> dict[str, str]:
-    """Return the plan's sharding style for layers and their LoRA matrices, by a regular expression for their paths."""
+    """Map regular expressions for module paths to their sharding style in the model's `base_model_tp_plan`.
+
+    Each expression matches a sharded layer, and also the LoRA matrix that is sharded with it.
+    """
     cut = {pattern: style for pattern, style in _plan(config).items() if style in _PARTITIONS}
     return {rf"{pattern}(\.base_layer|\.{_PARTITIONS[style][1]}\.\w+)?": style for pattern, style in cut.items()}
 

@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
 
 def _as_text(answer: Any) -> str:
-    # `str` would write a very small or very large float with an exponent.
+    # Format a float through `Decimal`, because `str` would write a very small or very large one with an exponent.
     return format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
 
 

@@ -50,7 +50,8 @@ class RewardModel:
         flags = self.format.flags
         prefix = flags.get("source_prefix", "")
         if self.format.prompt_kind != "chat":
-            # The turns already start with the policy's prefix, which may be the same, so avoid adding it twice.
+            # The turns already start with the policy's prefix. Remove it if it equals the reward model's prefix, which
+            # would otherwise appear twice.
             source = _as_text(record).removeprefix(prefix if record["turns"] else "")
             prompt, answer = PlainEncoder(self.source.tokenizer, prefix).pair(
                 Pair(source, text, is_prompt=self.format.prompt_kind == "text")
@@ -83,7 +84,8 @@ class RewardModel:
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float]:
         """Score each text in a separate forward pass.
 
-        In a padded batch, a classifier finds each row's end by the padding token, which a completion may contain.
+        The texts are not batched, because in a padded batch a classifier finds each row's end by the padding token, and
+        a completion may contain that token.
         """
         rows, limit = [self._tokens(record, text) for text in texts], self.source.position_limit
         if limit and max(map(len, rows)) > limit:

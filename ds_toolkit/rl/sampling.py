@@ -18,13 +18,13 @@ from ds_toolkit.tokenize.encoder import Encoder
 
 
 class KeptLogs:
-    """Where the loss leaves a micro-batch's log-probabilities, for later steps on the same completions."""
+    """A holder in which the loss stores a micro-batch's log-probabilities, for later steps on the same completions."""
 
     logs: Tensor
 
 
 class RolloutBatch(AnswerBatch):
-    """A batch of prompts with their sampled completions. The step source adds the optional keys."""
+    """A batch of prompts with their sampled completions. `train/step/grpo.py` adds the optional keys."""
 
     # For each row, the number of its completion within the step.
     members: list[Any]

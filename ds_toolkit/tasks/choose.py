@@ -21,7 +21,7 @@ from ds_toolkit.tasks.task import CustomMetrics, Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils.notices import notify
 
-# The task for a model with each head, unless a flag or the rows decide otherwise.
+# The default task for each kind of output head. It applies unless a flag or the rows select another task.
 USUAL_TASKS = {
     Head.CAUSAL_LM: "causal_lm",
     Head.SEQ2SEQ_LM: "seq2seq",
@@ -61,7 +61,7 @@ def choose_task(
         continues_adapter=bool(source.adapter),
         generates=task.generates_by_default or (head.generates and bool(metrics)),
     )
-    # This is no error, since `--task summarization` sets --task_params for any model.
+    # This is a notice and not an error, because `--task summarization` sets --task_params for any model.
     if settings.task_params and head is not Head.SEQ2SEQ_LM:
         notify(f"--task_params does nothing in {name}. To put text before each source, give --source_prefix.")
     return replace(task.build(source, settings, training), custom_metrics=metrics or {})
@@ -74,7 +74,7 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     if settings.value("reward_funcs"):
         return "grpo"
     is_classifier = source.head is Head.CLASSIFIER
-    # A generating model only answers a test file's prompts, so that file says nothing about its task.
+    # The test file counts only for a classifier, because a generating model merely answers that file's prompts.
     rows = splits.get("train") or splits.get("validation") or (splits.get("test") if is_classifier else None)
     if is_classifier and is_reward_model(source.config) and "train" not in splits:
         return "reward"
@@ -95,7 +95,10 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 
 
 def _is_judged(columns: Fields) -> bool:
-    """Whether rows have one answer and a verdict on it. A 0 or 1 counts only under KTO's column names."""
+    """Whether each row has one answer and a verdict on whether that answer is desirable, as KTO needs.
+
+    A verdict of 0 or 1, rather than true or false, counts only if the file uses KTO's column names.
+    """
     if (label := verdict_column(columns)) is None or has_chosen_and_rejected(columns) or looks_labelled(columns):
         return False
     is_truth = str(columns[label]).strip().lower() in ("true", "false")

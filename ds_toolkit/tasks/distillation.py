@@ -1,4 +1,4 @@
-"""Distillation: at each learnt position, the model learns a teacher's distribution over the next token."""
+"""Distillation: at each target token, the model learns a teacher's distribution over the next token."""
 
 from dataclasses import dataclass
 from typing import NotRequired, Self
@@ -39,7 +39,7 @@ class DistillationFlags(DecoderFlags, task="distillation"):
 
 
 class DistillationBatch(TokenBatch):
-    """A batch with what is needed to make the teacher's logits, a chunk at a time."""
+    """A batch with the teacher's head and that head's input, from which the loss computes teacher logits in chunks."""
 
     # (targets, hidden size): the input of the teacher's head at `positions`. Both keys are absent until the teacher has
     # run, and None on a pipeline stage that does not have the head.
@@ -71,14 +71,18 @@ class TeacherDivergence(Objective[DistillationBatch]):
     def prepare_step(
         self, model: LoadedModel, batches: list[DistillationBatch], context: StepContext
     ) -> list[DistillationBatch]:
-        """Run the teacher on the whole step first. A pipeline needs that, and ZeRO-3 then gathers the teacher once."""
+        """Run the teacher on all micro-batches of the step before the student runs any.
+
+        A pipeline requires this order, and it lets ZeRO-3 gather the teacher's weights only once per step.
+        """
         head, states = None, list[Tensor | None]()
         with model.second.running():
             for batch in batches:
                 terms = _teacher_terms(model.second, batch)
                 head, own = terms["teacher_head"], terms.get("teacher_states")
-                # The states wait on the host, so that more micro-batches take no more device memory. This rank's device
-                # reads them back, and it waits only for copies that it made itself.
+                # The teacher's states are kept in host memory, so that more micro-batches take no more device memory.
+                # The copy is asynchronous only if it comes from this rank's device, because that device reads the
+                # states back and waits only for its own copies.
                 states.append(None if own is None else own.to("cpu", non_blocking=own.device == model.device))
         pairs = zip(batches, states, strict=True)
         return [with_terms(batch, {"teacher_states": own, "teacher_head": head}) for batch, own in pairs]

@@ -1,4 +1,4 @@
-"""The features of a task and its model, as the table in `config.exclusions` knows them."""
+"""Lists the features of a task and its model that `config.exclusions` uses to refuse unsupported combinations."""
 
 from ds_toolkit.config import exclusions
 from ds_toolkit.config.exclusions import Feature
@@ -6,7 +6,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.task import Task
 
-# The recurrent kinds in a config's `layer_types`. A start-up check finds any others.
+# The values in a config's `layer_types` that denote recurrent layers. A start-up check finds other recurrent layers.
 _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
 
 

@@ -34,7 +34,7 @@ from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.encoder import USUAL_LENGTH
 
 _USUAL_COMPLETION_LENGTH = 512
-# So many of the longest prompts are checked against a reward model's positions before training.
+# The number of prompts, longest first, that are checked against a reward model's position limit before training.
 _TRIED_PROMPTS = 32
 
 
@@ -80,7 +80,7 @@ class GrpoFlags(TaskFlags, task="grpo"):
 
 @dataclass(frozen=True, kw_only=True)
 class _Tempered(Supervision):
-    """Targets under logits that are divided by a temperature."""
+    """Supervision that divides the logits by a temperature before it computes the loss."""
 
     temperature: float
 
@@ -145,7 +145,10 @@ class PromptEncoder(DecoderEncoder):
             self._require_room_in_reward_models(rows)
 
     def _require_room_in_reward_models(self, rows: Rows) -> None:
-        """Check the longest prompts. Several are tried, since a reward model's tokenizer may rank them otherwise."""
+        """Refuse the data if one of the longest prompts does not fit within a reward model's position limit.
+
+        Several prompts are tried, because another prompt may be the longest under the reward model's tokenizer.
+        """
         sampled = np.flatnonzero(rows.column("tokens_cut") == 0)
         longest = sampled[np.argsort(-rows.column("source_size")[sampled], kind="stable")[:_TRIED_PROMPTS]].tolist()
         for index in longest:
@@ -210,7 +213,7 @@ class ClippedSurrogate(Objective[RolloutBatch]):
         return Loss((losses * weights).sum(), means)
 
     def traced_terms(self, batch: RolloutBatch) -> Batch:
-        # One token stands for all, since a trace keeps only the first targets.
+        # Values for a single token are enough, because the planner's trace keeps only a batch's first targets.
         terms = dict.fromkeys(("advantages", "weights", "reference"), torch.ones(1)) | {"per_token": 1.0}
         return terms | dict.fromkeys(("picks", "owners"), torch.zeros(1, dtype=torch.long))
 

@@ -39,7 +39,7 @@ class ModuleBatch(TypedDict):
 
 @dataclass(frozen=True)
 class ModuleCollator:
-    """Stacks the caller's examples. An idle rank runs the `stand_in`."""
+    """Stacks the user's examples into a batch. A rank without rows runs the example `stand_in`, with a weight of 0."""
 
     stand_in: Item
 
@@ -101,7 +101,10 @@ def _in_fp32(tree: Any) -> Any:
 
 
 def _aligned(outputs: Any, targets: Any) -> Any:
-    """Give targets the outputs' shape and type, if they have as many numbers. (n, 1) - (n,) would broadcast."""
+    """Give the targets the shape and the dtype of the outputs, if both have the same number of elements.
+
+    Otherwise a loss on outputs of shape (n, 1) and targets of shape (n,) would broadcast them to (n, n).
+    """
     outputs, targets = getattr(outputs, "logits", outputs), _in_fp32(targets)
     if isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.numel() == targets.numel():
         return targets.reshape(outputs.shape).to(outputs.dtype)
@@ -145,7 +148,8 @@ class ModuleTask(Task[ModuleBatch]):
     def of(
         cls, network: nn.Module, loss: ModuleLoss, stand_in: Item, metrics: CustomMetrics, settings: Settings
     ) -> Self:
-        # DeepSpeed's buckets are sized for a transformer's block of 12 h^2 parameters. The module is one block.
+        # DeepSpeed's buckets are sized from `hidden_size` h, for a transformer block of 12 h^2 parameters. So choose h
+        # as if the whole module were one such block.
         config = PreTrainedConfig()
         config.hidden_size = min(4096, math.isqrt(sum(weight.numel() for weight in network.parameters()) // 12) + 1)
         encoder = Encoder(ModelSource(None, None, config, None, cls.head), settings, cls.head)
@@ -162,9 +166,10 @@ def _by_row(outputs: Any, rows: int) -> list[Any]:
 
 
 def _split(value: Any, rows: int) -> list[Any]:
-    """Split one output into rows.
+    """Split one output of the module into a value for each row.
 
-    An output without a row dimension, such as an auxiliary loss, gives None. A single row may have been squeezed.
+    An output without a row dimension, such as an auxiliary loss, gives None for each row. In a batch of one row, such a
+    tensor is returned whole instead, because the module may have squeezed the row dimension away.
     """
     if not isinstance(value, Tensor):
         return [None] * rows

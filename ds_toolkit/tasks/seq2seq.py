@@ -97,7 +97,8 @@ class Seq2SeqEncoder(Encoder):
                 tokens, cut = self._source_tokens(example)
                 labels = [] if reference is None else self._target_tokens(reference)
                 if excess := len(labels[self.max_target_length :]):
-                    # A cut target gets no end token. A closing language code keeps its place, but is not learnt.
+                    # A truncated target gets no end token. If targets end with a language code, as in mBART, one
+                    # position is kept for that code, but it adds nothing to the loss.
                     due = [IGNORED] if self.closing_language is not None else []
                     labels, cut = labels[: self.max_target_length - len(due)] + due, cut + excess + len(due)
             case _:
@@ -139,7 +140,10 @@ class Seq2SeqEncoder(Encoder):
         return self._tokens("", "text")
 
     def _source_tokens(self, pair: Pair) -> tuple[list[int], int]:
-        """Return a source's tokens and the count cut. It loses its end, or its middle if its question comes last."""
+        """Return a source text's tokens, and the number of tokens that were cut from it.
+
+        A source that is too long loses its end. If it ends with a question, it loses its middle instead.
+        """
         text = self.settings.source_prefix + self._bare(pair.source)
         encoding, cut = self.tokenise(self.max_length, text=text)
         if not (cut and pair.ends_in_question):
@@ -213,7 +217,7 @@ class Seq2SeqCollator:
             batch["pack"] = PairedPack([*map(len, sources)], [*map(len, targets)])
             batch["unpadded"] = padded([[1] * len(target) for target in targets], 0).flatten().nonzero()[:, 0]
             labels = labels[batch["unpadded"]]
-        # Finding the positions here spares the GPU a synchronisation.
+        # Find the target positions here, on the CPU, because `nonzero` would synchronise the GPU.
         positions = (labels != IGNORED).nonzero()[:, 0]
         return TokenBatch(**batch, positions=positions, targets=labels[positions])
 

@@ -37,7 +37,7 @@ class Task(Generic[B]):
     # A second model, as a task of its own. A teacher runs in every step, and a reference only before the first.
     teacher: "Task | None" = None
     reference: "Task | None" = None
-    # For a task that learns from its own samples.
+    # Set only for a task that trains on the model's own samples, as GRPO does.
     sampling: Sampling | None = None
     custom_metrics: CustomMetrics = field(default_factory=dict)
 
@@ -72,7 +72,10 @@ class Task(Generic[B]):
     checksum: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
-        """Freeze the subclass too. Otherwise only its fields would be frozen, and an instance could hide a trait."""
+        """Make every subclass a frozen dataclass too.
+
+        Otherwise only the inherited fields would be read-only, and an instance attribute could hide a class variable.
+        """
         super().__init_subclass__()
         dataclass(frozen=True, eq=False)(cls)
 
@@ -92,7 +95,7 @@ class Task(Generic[B]):
         return self.encoder.settings
 
     def with_source(self, source: ModelSource) -> Self:
-        """Return the same task for a variant of its model, such as a quantised one."""
+        """Return a copy of the task with another `source`, such as a quantised version of the same model."""
         encoder = copy.copy(self.encoder)
         encoder.source = source
         return replace(self, encoder=encoder)

@@ -102,7 +102,8 @@ class ChatEncoder:
             index for index in answer_indices(turns) if turns[index].get(IS_LEARNT, index >= chat.first_learnt)
         }
         whole, *branches = locator.texts(supervised)
-        # Besides the answers, a turn with a weight of its own is added to the labels, or removed from them.
+        # The answers are target tokens already. Any other turn that the row marks with a weight is added to the targets
+        # or removed from them.
         added, removed = [(0, len(whole.text))] if learns_all else [], []
         for index, message in enumerate(turns):
             if message.get(IS_LEARNT) and index not in supervised:
@@ -203,7 +204,7 @@ class ChatEncoder:
         """Return the special tokens with which the template ends an answer or a tool call."""
         last_tokens = []
         for turns in ([QUESTION, ANSWER] * 2, [QUESTION, TOOL_CALL, TOOL_RESULT, ANSWER]):
-            # The template may not support tools.
+            # Ignore a failure, because the template may not support tools.
             with suppress(BadRowError):
                 for sequence in self._sequences(Chat(turns)):
                     last_tokens += [last for last, after in pairwise([*sequence.answers, IGNORED]) if after == IGNORED]
@@ -233,7 +234,7 @@ class ChatEncoder:
         """The tokens with which the template opens and closes turns."""
         written = ""
         for turns in ([QUESTION, ANSWER] * 2, [turn("system", "System"), QUESTION, ANSWER]):
-            # The template may not support system turns.
+            # Ignore a failure, because the template may not support system turns.
             with suppress(BadRowError):
                 render = self._renderer(self.variables).suited_to(turns)
                 written += render(turns) + render.prompt(turns[:-1])
@@ -259,7 +260,7 @@ class ChatEncoder:
 
     @cached_property
     def _reasoning_variables(self) -> dict[str, Any] | None:
-        """The template variables with which an answer can contain reasoning, or None if the template has no place."""
+        """The template variables with which an answer can contain reasoning, or None if the template writes none."""
         turns = [QUESTION, ANSWER | {REASONING: MARK}]
         for variables in (self.variables, THINKING_MODE | self.variables):
             render = self._renderer(variables).suited_to([QUESTION, ANSWER])

@@ -154,7 +154,7 @@ class Renderer:
 
 
 def answer_indices(turns: list[Fields]) -> list[int]:
-    """Return the indices of the assistant turns that have a prompt, which is all of them but an opening one."""
+    """Return the indices of the assistant turns. A chat's very first turn is left out, because it has no prompt."""
     return [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
 
 

@@ -29,7 +29,7 @@ from ds_toolkit.utils.text import first_few
 
 
 class DecoderEncoder(Encoder):
-    """Encodes rows for a decoder. All of a plain text is learnt, and of a pair or a chat only the answers."""
+    """Encodes rows for a decoder. The target tokens are all of a plain text, but only the answers of a pair or chat."""
 
     prompting: Prompting
     # Whether training on chats gives a chat format to a model that was so far prompted with plain text.
@@ -112,7 +112,7 @@ class DecoderEncoder(Encoder):
         return "\n\nand\n\n".join(map(self.show_sequence, [*earlier, whole]))
 
     def show_sequence(self, row: Row) -> str:
-        # For each token: the image that it belongs to, or else whether it is learnt.
+        # For each token: the image that it belongs to or, for a text token, whether it is a target token.
         kinds: list[bool | RowImage] = [False, *(label != IGNORED for label in row["labels"][1:])]
         for image in row.get("images", []):
             kinds[image["start"] : image["end"]] = [image] * (image["end"] - image["start"])
@@ -131,7 +131,7 @@ class DecoderEncoder(Encoder):
 
 
 class SupervisedEncoder(DecoderEncoder):
-    """Encodes rows for next-token prediction. A long document is split into pieces."""
+    """Encodes rows for next-token prediction. A long document is split into several rows."""
 
     teaches_chat_format = True
 
@@ -153,7 +153,7 @@ class SupervisedEncoder(DecoderEncoder):
         return [as_one_row([self.sequences.cut(sequence, self.max_length) for sequence in sequences])]
 
     def _piece_length(self, example: Example) -> int | None:
-        """Return the length of the pieces into which a longer example is split, or None if it stays in one row."""
+        """Return the length at which this example is split into several rows, or None if it is never split."""
         if self.settings.long_rows not in (None, "split"):
             return None
         if self.sequences.is_document(example):

@@ -1,4 +1,4 @@
-"""The first part of a task: the encoder, which turns a file's records into rows of tokens."""
+"""Defines the encoder: the part of a task that turns a file's records into rows of tokens."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,9 +21,10 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.images import ImageEncoder
 from ds_toolkit.tokenize.prompting import Prompting
 
-# The length of a piece of a plain document, of a sequence under --packing, and of a row in a plan without data.
+# The default length of the rows into which a plain document is split, of a sequence under --packing, and of the rows
+# that the planner assumes when it has no data.
 USUAL_LENGTH = 2048
-# The length limit of a model without a table of positions. No row that can be read is that long.
+# The length limit of a model without a table of position embeddings. It is larger than any row that can be read.
 NO_LIMIT = 2**30
 # How --dry_run marks the tokens that the model learns.
 LEARNT = "\u27e6{}\u27e7"
@@ -50,7 +51,7 @@ class Encoder:
         raise NotImplementedError
 
     def encode(self, example: Example) -> Row:
-        """Tokenise one example. Raise `BadRowError` to have the row named to the user."""
+        """Tokenise one example. If it cannot be used, raise `BadRowError`, and the user is told which row it was."""
         raise NotImplementedError
 
     def probe_row(self, length: int) -> Row:
@@ -58,7 +59,7 @@ class Encoder:
         raise NotImplementedError
 
     def encode_all(self, example: Example) -> list[Row]:
-        """Return all training rows of an example. There may be several, such as the pieces of a long document."""
+        """Return all training rows of an example. There may be several, as when a long document is split."""
         return [self.encode(example)]
 
     def encode_prompt(self, example: Example) -> Row:
@@ -94,9 +95,9 @@ class Encoder:
         return "it has no answer tokens. Check its answers or labels."
 
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
-        """Mark the rows whose answer is too long for the model's positions, unless a flag asks to cut them.
+        """Return a mask of the rows whose answer exceeds the model's position limit, unless a flag asks to cut them.
 
-        An encoder model has no such rows, since its input is cut at inference too.
+        This base version marks no row. That suits an encoder model, because its input is cut at inference too.
         """
         return np.zeros(len(rows), np.bool_)
 
@@ -160,7 +161,10 @@ class Encoder:
         return Hasher.hash((tokenizer, processor)), limits, self.settings.values_with(Fact.TOKENS), prompt_kind
 
     def tokenise(self, limit: int, **texts: Any) -> tuple[Any, int]:
-        """Return the texts' encoding and the count of tokens cut. The tokenizer truncates, so end tokens survive."""
+        """Tokenise the texts to at most `limit` tokens, and return the encoding and the number of tokens that were cut.
+
+        The tokenizer itself does the truncation, so that the special tokens at the end are kept.
+        """
         encoding = self.tokenizer(**texts, verbose=False)
         if len(encoding["input_ids"]) <= limit:
             return encoding, 0

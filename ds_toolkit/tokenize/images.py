@@ -78,7 +78,8 @@ class ImageEncoder:
         """Run the processor on each row's images, followed by `text`."""
         texts = [self.placeholder * len(images) + text for images in by_row]
         pixels = [[*map(pixels_of, images)] for images in by_row]
-        # Several texts may differ in length and cannot form a tensor. Callers use only the pixels in that case.
+        # With several texts, ask for tensors only for the pixels, because texts of different lengths cannot form a
+        # tensor. Callers use only the pixels in that case.
         options |= {"return_tensors": "pt"} if len(texts) == 1 else {"images_kwargs": {"return_tensors": "pt"}}
         return self.processor(text=texts, images=pixels, add_special_tokens=False, **options)
 
@@ -102,8 +103,8 @@ class ImageEncoder:
     def located(self, image: RowImage, tokens: list[int], positions: list[int]) -> RowImage:
         """Return the image with its token range, given the `positions` of the tokens that overlap its expanded text.
 
-        The range runs from the first to the last added token. Ordinary tokens at either end may have merged with the
-        surrounding text.
+        The range runs from the first to the last of those tokens that is an added token of the tokenizer. Ordinary
+        tokens at either end are left out, because they may have merged with the surrounding text.
         """
         added = [position for position in positions if tokens[position] in self._added]
         return image | {"start": added[0], "end": added[-1] + 1}

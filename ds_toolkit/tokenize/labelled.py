@@ -46,7 +46,7 @@ class LabelledEncoder(Encoder):
         if self.max_length < NO_LIMIT:
             self.tokenizer_settings["model_max_length"] = self.max_length
         if self._is_new_head:
-            # Padding on the left would move a text to other positions than it was trained at.
+            # Pad on the right, because padding on the left would move a text to other positions than in training.
             self.tokenizer_settings["padding_side"] = "right"
         configure_tokenizer(self.source.tokenizer, self.tokenizer_settings)
 
@@ -70,7 +70,8 @@ class LabelledEncoder(Encoder):
     def text_limit(self, stored: int | None = None) -> int:
         """Return the most tokens that a text may have: --max_length, or else the length at which inference cuts it.
 
-        RoBERTa's config counts two positions that no token can take.
+        For RoBERTa and its relatives, the position limit is reduced by 2, because their config counts two positions
+        that no token can take.
         """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):

@@ -1,4 +1,4 @@
-"""Encoding preference rows. A pair's two sequences make one row, and only the last answer of each is learnt."""
+"""Encodes preference rows. A pair's two sequences make one row, and the loss covers only the last answer of each."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ class PairEncoder(DecoderEncoder):
 
     def encode(self, example: Example) -> Row:
         if not isinstance(example, Preference):
-            # A prompt to answer, which has no loss.
+            # The example is a bare prompt for the model to answer, so it adds nothing to the loss.
             return super().encode(as_prompt(example)) | {"items": 0}
         row = judged_row(self, answers_in(self, example))
         if self.settings.task == "orpo" and row["items"]:
@@ -53,7 +53,10 @@ def pairs_or_prompts(encoder: DecoderEncoder, fields: Fields, source: str, split
 
 
 def answer_in(encoder: DecoderEncoder, example: Example, prompt_turns: int | None = None) -> Encoded:
-    """Tokenise an example up to its last learnt token. By default, a chat's prompt ends with its last question."""
+    """Tokenise an example, and drop everything after its last target token.
+
+    A chat's prompt is its first `prompt_turns` turns, or by default everything through its last user turn.
+    """
     if isinstance(example, Chat):
         turns = example.messages
         if prompt_turns is None:
@@ -87,7 +90,8 @@ def answers_in(encoder: DecoderEncoder, pair: Preference) -> list[Encoded]:
 def judged_row(encoder: DecoderEncoder, answers: list[Encoded]) -> Row:
     """Join one or two sequences into a row, each cut to `max_length`.
 
-    The row is one item of the loss. It is none if the cut leaves a side without an answer, or both sides equal.
+    The row counts as one item of the loss. It adds nothing to the loss if the cut leaves a sequence without an answer,
+    or makes both sequences equal.
     """
     sides = [encoder.sequences.cut(TokenSequence(answer), encoder.max_length) for answer in answers]
     are_distinct = len({tuple(side["input_ids"]) for side in sides}) == len(sides)

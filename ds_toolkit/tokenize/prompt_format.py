@@ -101,7 +101,8 @@ class PromptFormat:
                 {name: convert(name, stored[part][name], FLAGS[name].type) for name in names if name in stored[part]}
                 for part, names in (("flags", flags_with(Fact.FORMAT)), ("columns", _COLUMN_FLAGS))
             )
-            # Older model folders lack "is_plain". They may have an instruct model's template that training did not use.
+            # Older model folders lack "is_plain", so it is inferred. Their chat template may be an instruct model's,
+            # which training did not use.
             is_plain = stored.get("is_plain", stored["asks"] == "source" and tokenizer.chat_template)
             return cls({"apply_chat_template": False} | flags, columns, stored["asks"], bool(is_plain))
         except (KeyError, TypeError, UserError):

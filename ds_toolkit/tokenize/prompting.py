@@ -13,7 +13,7 @@ from ds_toolkit.tokenize.prompt_format import PromptFormat, restore_training_tem
 
 
 class Prompting:
-    """A model's stored `PromptFormat`, and the settings that follow it wherever no flag replaces it."""
+    """A model's stored `PromptFormat`, and the run's settings with that format filled in wherever no flag is set."""
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source, self.stored = source, PromptFormat.stored_in(source)
@@ -30,7 +30,8 @@ class Prompting:
         schema = recognise(fields, settings, source, needs_targets)
         if settings is self.settings or schema.is_pair or schema.is_chat:
             return schema
-        # The stored column reads these rows as plain documents, which would hide any answers that they have.
+        # With the stored column names, these rows would be read as plain documents, and any answers in them would be
+        # missed. So try again without those names.
         try:
             return recognise(fields, self.settings, source, needs_targets)
         except UserError:

@@ -27,7 +27,8 @@ class SentenceTokens:
         if len(tokens) <= limit:
             return tokens, 0
         kept = tokens[-limit:] if self.encoder.tokenizer.truncation_side == "left" else tokens[:limit]
-        # What the template puts after any text survives the cut.
+        # Keep the closing tokens that the chat template appends to every text. They are found as the common ending of
+        # two different sample texts.
         endings = zip(*(reversed(self._through_template(prompt, filler)) for filler in ("0", "1 2 3 4")), strict=False)
         closing = min(len([*takewhile(lambda pair: pair[0] == pair[1], endings)]), limit)
         return kept[: limit - closing] + tokens[len(tokens) - closing :], len(tokens) - limit

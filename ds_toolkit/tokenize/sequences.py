@@ -39,7 +39,7 @@ class PlainEncoder:
         return self._opening(without_ending(text, [self.tokenizer.eos_token])) + self._end()
 
     def pair(self, pair: Pair) -> tuple[list[int], list[int]]:
-        """Tokenise the prompt and the answer separately, so that the prompt gets the same tokens as index inference."""
+        """Tokenise the prompt and the answer separately, so that the prompt gets the same tokens as at inference."""
         source = pair.source if pair.is_prompt or pair.source[-1:].isspace() else pair.source + "\n"
         return self._opening(source), [] if pair.target is None else self._answer(pair.target) + self._end()
 
@@ -86,7 +86,7 @@ class SequenceEncoder:
         return PlainEncoder(self.encoder.tokenizer, self.encoder.settings.source_prefix)
 
     def is_document(self, example: Example) -> bool:
-        """Whether an example is plain text, which loses nothing if it is learnt in pieces."""
+        """Whether an example is plain text, which can be split into several rows without loss."""
         return isinstance(example, Text) and not self._is_rendered(example.text)
 
     def _is_rendered(self, text: str) -> bool:
@@ -106,7 +106,7 @@ class SequenceEncoder:
         return sequences
 
     def _rendered_pair(self, chat: Chat) -> Pair | None:
-        """Return the pair that a chat was made from, if its source has been through a chat template already."""
+        """Return the source and target that a chat was made from, if the source is already a chat template's output."""
         turns = [turn for turn in chat.messages if turn["role"] != "system"]
         if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in turn for turn in turns):
             return None
@@ -152,13 +152,14 @@ class SequenceEncoder:
                 prompt, answer = self._rendered_tokens(self.chats.rendered.as_served(source), target)
                 tokens, answers, remark = prompt + answer, [IGNORED] * len(prompt) + answer, RENDERED
             case Text(text):
-                # A prefix that the model has for its prompts does not go before a document.
+                # If the prefix is one that the model stores for its prompts, do not put it before a plain document.
                 is_for_prompts = self.stored_format.has_prompts and "source_prefix" not in self.encoder.settings.given
                 tokens = (PlainEncoder(self.encoder.tokenizer, "") if is_for_prompts else self.plain).text(text)
                 answers = tokens if text.strip() else [IGNORED] * len(tokens)
                 return Encoded(tokens, answers, answers)
             case Pair(_, target):
-                # Even a `prompt` is followed by a line break if the model's sources were.
+                # If the model was trained with a line break after each source text, add that line break to a `prompt`
+                # too.
                 breaks_lines = self.stored_format.prompt_kind == "source"
                 prompt, answer = self.plain.pair(replace(example, is_prompt=False) if breaks_lines else example)
                 tokens, answers = prompt + answer, [IGNORED] * len(prompt) + answer
@@ -184,7 +185,10 @@ class SequenceEncoder:
         return prompt, whole[len(prompt) :] if is_after_prompt else self.plain.as_written(self._closed(target))
 
     def _closed(self, text: str) -> str:
-        """Make rendered text end with exactly one stop token: the first that it has, or else the template's."""
+        """Make text from a chat template end with exactly one stop token.
+
+        That is the first of the stop tokens with which the text already ends, or else the template's usual one.
+        """
         endings = self.chats.endings
         bare = without_ending(text, endings)
         own = [ending for ending in endings if text.startswith(ending, len(bare))]
@@ -194,7 +198,7 @@ class SequenceEncoder:
         """Return a row of the sequence's first `limit` tokens. An image is kept whole or not at all."""
         tokens, labels, answers, remark, images, system = sequence.encoded
         room, limit = limit, max(1, min([limit, *(image["start"] for image in images if image["end"] > limit)]))
-        # Generation starts where the last answer does; where nothing follows, it continues the whole row.
+        # Find where generation starts: at the start of the last answer or, if there is no answer, after the whole row.
         last = max((index for index, label in enumerate(answers) if label != IGNORED), default=len(tokens))
         start = max((index for index in range(last) if answers[index] == IGNORED), default=0) + 1
         row = _row(tokens[:limit], labels[:limit], remark, system)
@@ -213,13 +217,16 @@ class SequenceEncoder:
         return row
 
     def split(self, sequence: TokenSequence, limit: int) -> list[Row]:
-        """Split a sequence into rows. A piece's last position predicts the first token of the next."""
+        """Split a sequence into rows of at most `limit` tokens.
+
+        The last position of each row is trained to predict the first token of the next row.
+        """
         tokens, labels, _, remark, images, system = sequence.encoded
-        # Later pieces would be learnt without their images.
+        # A sequence with images is cut and not split, because its later rows would be trained without the images.
         if len(tokens) <= limit or set(labels) == {IGNORED} or images:
             return [self.cut(sequence, limit)]
         starts = list(range(0, len(tokens), limit))
-        # A last piece of one token would have nothing to predict.
+        # Give the last row at least two tokens, because a row of one token would have nothing to predict.
         starts[-1] = min(starts[-1], len(tokens) - 2)
         remark = remark or (_PARTED if IGNORED in labels else None)
         pieces = [
@@ -230,7 +237,7 @@ class SequenceEncoder:
 
 
 def as_one_row(branches: list[Row]) -> Row:
-    """Join the sequences of one chat, of which the whole conversation is the last."""
+    """Join the sequences of one chat into one row. The last of the `branches` must be the whole conversation."""
     *earlier, whole = branches
     if not earlier:
         return whole
@@ -261,7 +268,7 @@ def _row(tokens: list[int], labels: list[int], remark: str | None, system: str |
         labels=labels,
         source_size=len(tokens),
         target_size=0,
-        # Nothing in the row predicts its first token.
+        # The first label is not counted, because nothing in the row predicts the row's first token.
         items=sum(label != IGNORED for label in labels[1:]),
         prompt_size=len(tokens),
         reference=None,

@@ -48,7 +48,7 @@ class Totals(NamedTuple):
 
 @dataclass
 class Block:
-    """One block of the model, with the measurements of its segment."""
+    """One block of the model, with measurements of the forward pass from this block's entry to the next block's."""
 
     path: str
     stack: str
@@ -73,7 +73,7 @@ class Anatomy:
     # parameter's name to its weight's name. Tied parameters are one weight, which has the first of their names.
     parts: dict[str, dict[str, str]]
     elements: dict[str, int]
-    # The parts whose weights other modules read directly. Every stage needs these parts.
+    # The modules whose weights other modules read directly. Every pipeline stage needs these modules.
     everywhere: set[str]
     head: str | None
     _totals: dict[range, Totals] = field(default_factory=dict, compare=False, repr=False)
@@ -150,8 +150,9 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
 
 
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
-    """Return the blocks, which are the members of the outermost module lists that run, and the paths of all modules
-    that ran.
+    """Run the model, and return its blocks and the paths of all modules that ran.
+
+    The blocks are the members of the outermost module lists that run.
     """
     calls: list[str] = []
     with ExitStack() as hooks, torch.no_grad(), CountedProducts():
@@ -178,7 +179,10 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
 
 
 def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], row: TypicalRow) -> list[set[Tensor]]:
-    """Fill in each block's measurements, and return the parameters that each segment uses."""
+    """Fill in each block's measurements, and return the parameters that each segment of the forward pass uses.
+
+    A segment runs from the entry of one block to the entry of the next.
+    """
     entries: list[set[_Edge]] = []
     products, kept = CountedProducts(), Counter[int]()
     marks: list[int] = []

@@ -76,7 +76,7 @@ def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
 
 
 def fill_with_fakes(model: nn.Module) -> dict[Tensor, str]:
-    """Like `fill_with_zeros`, but with fake tensors.
+    """Prepare a meta model for tracing, like `fill_with_zeros`, but replace its parameters with fake tensors.
 
     Tensors that depend on no weight, such as an image's grid, stay real.
     """

@@ -12,9 +12,9 @@ from ds_toolkit.compat.torch.private import TorchDispatchMode, declared_argument
 
 
 class NoiseWatch(TorchDispatchMode):
-    """Detects random operators.
+    """Detects the operators that draw random numbers.
 
-    Comparing two passes would miss LoRA's dropout, since a new adapter always outputs zero.
+    Operators are watched because comparing two passes would miss LoRA's dropout: a new adapter always outputs zero.
     """
 
     def __init__(self) -> None:
@@ -26,8 +26,8 @@ class NoiseWatch(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             values = {argument.name: argument.default_value for argument in declared_arguments(func)}
             values |= dict(zip(values, args, strict=False)) | (kwargs or {})
-            # Attention and dropout have the tag even at a rate of 0. LayerDrop draws a single number even when it is
-            # off.
+            # Check the rate, because attention and dropout are tagged as random even at a rate of 0. Ignore a draw of a
+            # single number, because LayerDrop makes one even when it is off.
             rate = values.get("dropout_p", values.get("p") if "dropout" in func.name() else 1)
             self.has_seen_noise |= (
                 bool(rate) and values.get("train") is not False and tree_leaves(result)[0].numel() > 1

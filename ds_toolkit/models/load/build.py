@@ -39,7 +39,7 @@ Model = PreTrainedModel | PeftModel
 def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
     """Initialise random weights once and save them to a folder.
 
-    Weights initialised in shards would depend on the strategy.
+    The weights are then loaded from there, because weights that are initialised in shards would depend on the strategy.
     """
     set_seed(settings.seed)
     trusted = settings.trust_remote_code
@@ -57,7 +57,8 @@ def build_model(
 ) -> Model:
     """Load the model, and prepare it for training.
 
-    Under an active ZeRO-3 config, transformers shards each weight as it loads. Absent blocks get meta weights.
+    Under an active ZeRO-3 config, transformers shards each weight as it loads. `absent_blocks` are the paths of the
+    blocks that are not loaded, whose weights stay on the meta device.
     """
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
@@ -131,12 +132,13 @@ def _prepare_for_training(
             model = get_peft_model(model, adapter)
     elif source.adapter:
         if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
-            # The new head would keep its random weights, and would never be saved.
+            # Refuse this adapter, because the new head would keep its random weights and would never be saved.
             raise UserError(
                 f"{source.adapter} is an adapter without a classifier's head. `ds-toolkit export` it, and train that."
             )
         if as_stored:
-            # An adapter that added tokens holds the full embeddings, possibly in higher precision than the base.
+            # Upcast the embeddings, because an adapter that added tokens holds the full embeddings, possibly in higher
+            # precision than the base.
             _upcast(embeddings)
         # Placeholders are safe for DoRA too: the magnitudes that peft computes from them are overwritten from the
         # adapter's file.
@@ -210,7 +212,8 @@ def turn_off_layerdrop(config: Any) -> bool:
 def _grow_embeddings(model: Any, vocabulary: int) -> bool:
     """Add embeddings for new tokens, and return whether there were any.
 
-    New rows start at the mean of the old rows. transformers' random rows would differ under ZeRO-3 and by device.
+    New rows start at the mean of the old rows, because transformers' random rows would differ under ZeRO-3 and by
+    device.
     """
     known = full_shape(model.get_input_embeddings().weight)[0]
     if vocabulary <= known:

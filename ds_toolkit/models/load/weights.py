@@ -107,8 +107,9 @@ def load(
         model.__class__ = type(meta)
         for path in absent_blocks:
             model.set_submodule(path, meta.get_submodule(path).to(model.dtype))
-    # Loading makes every parameter trainable, even a fixed table of positions, except under ZeRO-3. Do the same under
-    # ZeRO-3. And save every weight, since transformers would leave out Marian's table of positions.
+    # Without ZeRO-3, transformers makes every loaded parameter trainable, even a fixed table of positions. Make that
+    # true under ZeRO-3 too. Also have every weight saved, because transformers would leave out Marian's table of
+    # positions.
     quantised = four_bit.stored_weights(model)
     for parameter in model.parameters():
         parameter.requires_grad |= (

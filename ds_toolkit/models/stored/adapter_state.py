@@ -59,8 +59,8 @@ def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
 def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
     """Remember a loaded adapter's tensors that stay frozen in this run, such as embeddings, to save them again.
 
-    The stored values are kept, because the model may hold them in half precision. Only rank 0 saves, so only rank 0
-    keeps them.
+    The values from the adapter's file are kept, because the model may hold only half-precision copies. Only rank 0
+    saves, so only rank 0 keeps them.
     """
     if not dist.is_initialized() or dist.get_rank() == 0:
         state, trained = model.state_dict(keep_vars=True), adapter_tensors(model)

@@ -30,7 +30,7 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path | None:
     if os.path.exists(name):
         return Path(name, file) if Path(name, file).is_file() else None
     try:
-        # The cache also remembers the files that a commit lacks.
+        # The hub's cache also records which files a commit lacks, which can save a request.
         is_known_absent = not isinstance(try_to_load_from_cache(name, file, revision=revision), str | None)
     except HFValidationError as error:
         raise OSError(first_line(error)) from error

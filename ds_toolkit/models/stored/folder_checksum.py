@@ -21,7 +21,10 @@ _READERS = 8
 
 
 def folder_checksum(folder: Path, patterns: Iterable[str] = ()) -> str:
-    """Return a checksum of a folder's weights and of its files that match `patterns`. A move or a copy keeps it."""
+    """Return a checksum of a folder's weights and of its files that match `patterns`.
+
+    Moving or copying the folder does not change the checksum.
+    """
     weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
     files = [*weights, *(path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file())]
     with explaining_unreadable(folder), ThreadPoolExecutor(_READERS) as readers:
@@ -36,7 +39,8 @@ def _file_checksum(path: Path) -> str:
     if entry is None:
         return checksum(path)
     with ExitStack() as held:
-        # With the lock, one rank reads the file while the others wait. An unwritable cache only costs time.
+        # With the lock, one rank reads the file while the others wait. Errors are ignored, because an unwritable cache
+        # only means that the file is read again.
         with suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(entry.with_suffix(".lock")))

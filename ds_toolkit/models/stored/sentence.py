@@ -180,10 +180,11 @@ class SentenceHead(nn.Module):
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor], order: Tensor, pairs: Tensor) -> dict[str, Tensor]:
-        """Pool the encoder's output for each column of texts into embeddings. `masks` mark the tokens to pool.
+        """Pool the encoder's `states` into one embedding per text. `masks` mark the tokens to pool.
 
-        The embeddings of all columns are concatenated and reordered by `order`, which gives (texts, width). `pairs`, of
-        shape (2, rows), holds the indices of each row's first and second text in that result.
+        `states` and `masks` have one entry for each separately padded group of texts. The embeddings of all groups are
+        concatenated and reordered by `order`, which gives (texts, width). `pairs`, of shape (2, rows), holds the
+        indices of each row's first and second text in that result.
         """
         pooled = [
             self.layers({"token_embeddings": column, "attention_mask": mask})["sentence_embedding"]
@@ -219,7 +220,7 @@ class SentenceHead(nn.Module):
 
 def attach(model: Any, head: SentenceHead) -> None:
     if isinstance(getattr(model, "pooler", None), nn.Module):
-        # The pooler gets no gradient, but some engines would still apply weight decay to it.
+        # Freeze the pooler, because it gets no gradient and some engines would still apply weight decay to it.
         model.pooler.requires_grad_(False)
     model.add_module(HEAD, head)
 

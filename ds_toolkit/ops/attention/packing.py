@@ -250,7 +250,7 @@ def _model_disabled_reason(module: nn.Module, rows: RowBounds, options: dict[str
     return None
 
 
-# If this loop were compiled, every number of rows would need its own graph.
+# This loop is not compiled, because every number of rows would need its own graph.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_by_row(
     module: nn.Module, states: tuple[Tensor, ...], rows: RowBounds, options: dict[str, Any], repeats: int, reason: str

@@ -71,7 +71,10 @@ class _Band(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedRows:
-    """The bands for one kind of attention: encoder, decoder or cross. It is passed to the layers as their mask."""
+    """The rows of a pack for one kind of attention: encoder, decoder or cross. It is passed to layers as their mask.
+
+    The rows are divided into bands, which are runs of consecutive rows that go through one attention call.
+    """
 
     queries: list[_Band]
     keys: list[_Band]
@@ -116,7 +119,7 @@ def attend_by_band(module: nn.Module, states: tuple[Tensor, ...], rows: PairedRo
     whole_bias = bias.float() if bias is not None and bias.requires_grad else bias
     for queries, keys, query, key, value in zip(rows.queries, rows.keys, *parts, strict=True):
         query, key, value = queries.padded(query), keys.padded(key), keys.padded(value)
-        # Padding follows a row's own tokens, so a causal query never sees it.
+        # Causal attention needs no padding mask, because padding follows a row's own tokens and no real query sees it.
         mask = None if keys.is_real is None or rows.is_causal else keys.is_real[:, None, None].to(key.device)
         band_bias = None
         if bias is not None and whole_bias is not None and bias.numel():

@@ -63,7 +63,7 @@ class SequenceShard:
         """Convert indices in the pack to indices in this rank's part, which has `length` tokens, or to `ELSEWHERE`."""
         return np.where(places // length == self.index, places % length, ELSEWHERE)
 
-    # In a compiled graph, the all-to-all would lose its backward pass.
+    # This method is not compiled, because the all-to-all would lose its backward pass in a compiled graph.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Run `attention` over all ranks' tokens.

@@ -109,7 +109,8 @@ class Supervision:
     def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         """Return a chunk's losses, and their gradient with respect to its logits.
 
-        The gradient is the softmax minus the target distribution. Autograd would allocate three tensors of that size.
+        The gradient is the softmax minus the target distribution. It is computed directly, because autograd would
+        allocate three tensors of the logits' size.
         """
         if not fused_loss.fusion_disabled_reason(logits.device):
             gradient = logits.new_empty(logits.shape)
@@ -140,12 +141,13 @@ def through_head(engine: nn.Module, model: Any, inputs: dict[str, Any], compute:
     results: list[Tensor] = []
 
     def set_aside(_module: nn.Module, arguments: tuple[Tensor], result: Tensor) -> Tensor:
-        # This runs after ZeRO-3's hooks, so the result passes through them. The model continues with empty logits.
+        # This hook runs after ZeRO-3's hooks, so the result has passed through them. Set the result aside, and give the
+        # rest of the model's forward pass empty logits.
         results.append(result)
         return arguments[0].new_empty(len(arguments[0]), 0, head.out_features)
 
     replaced = patched(head, "forward", lambda states: compute(states, head.weight, head.bias))
-    # If the head is on another pipeline stage, keep the `forward` that the relay gave it.
+    # If the head is on another pipeline stage, keep the `forward` that `parallel/relay.py` gave it.
     with (
         replaced if isinstance(head.weight, nn.Parameter) else nullcontext(),
         called.register_forward_hook(set_aside),
@@ -237,7 +239,8 @@ def by_chunks(
     """
     states, weight, bias = operands
     is_fp16, wide = dtype == torch.float16, torch.promote_types(weight.dtype, torch.float32)
-    # The states' gradient is not a sum over chunks, but it could overflow fp16 until it is divided by the token count.
+    # The states' gradient is not a sum over chunks, so it can keep the states' dtype. The exception is fp16, which the
+    # gradient could overflow before it is divided by the token count.
     states_grad = torch.zeros_like(states, dtype=wide if is_fp16 else states.dtype) if needed[0] else None
     weight_grad = torch.zeros_like(weight, dtype=wide) if needed[1] else None
     bias_grad = torch.zeros_like(bias, dtype=wide) if bias is not None and needed[2] else None

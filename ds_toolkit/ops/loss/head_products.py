@@ -30,7 +30,7 @@ def add_weight_gradient(total: Tensor, logits_grad: Tensor, states: Tensor) -> N
     elif has_mixed_product(total.device):
         fused_loss.add_product(total, logits_grad.T, states)
     elif states.dtype == torch.float16:
-        # A product in fp16 could overflow.
+        # Multiply in fp32, because a product in fp16 could overflow.
         states = states.float()
         for slab in _slabs(total):
             total[slab].addmm_(logits_grad[:, slab].T.float(), states)

@@ -42,7 +42,7 @@ class ClassificationEncoder(LabelledEncoder):
         self.max_length = self.text_limit()
         self._inherit_flags()
         config = source.config.to_dict()
-        # Without training rows, as in a plan, the config decides the labels.
+        # Without training rows, as when the planner has no data, the model's config decides the labels.
         self.space = stored_head.space_of(config, self.flags.label_separator)
         stored = self.space if source.head is Head.CLASSIFIER else None
         if training is None and stored is None and settings.do_train is False:
@@ -100,7 +100,7 @@ class ClassificationEncoder(LabelledEncoder):
         found = self.survey_column(
             rows, target, problem or (REGRESSION if target == columns.score else None), head.names if head else ()
         )
-        # A run keeps its checkpoint's classes in their order, whatever a new run would make of the rows.
+        # A resumed run keeps its checkpoint's classes in their order, even if a new run would choose other ones.
         kept = self._fitting(resumed, found, resumes_regression) if resumed else None
         if kept and resumed and (kept.problem, kept.logits) == (resumed.problem, resumed.logits):
             space, replaces_head = kept, stored is not None and stored.logits != kept.logits
@@ -120,7 +120,10 @@ class ClassificationEncoder(LabelledEncoder):
         return stored_head.space_of(config, self.flags.label_separator)
 
     def _fitting(self, head: LabelSpace, found: LabelSpace, is_regressor: bool) -> LabelSpace | None:
-        """Return the labels with which an existing head can learn the `found` ones, or None if it cannot."""
+        """Return the labels to train with if the existing `head` is kept, or None if that head cannot learn the rows.
+
+        `found` are the labels that were found in the rows.
+        """
         if head.problem != REGRESSION and (kept := stored_head.continued(head, found)):
             return kept
         if head.problem != REGRESSION and not head.has_one_logit:
@@ -134,7 +137,8 @@ class ClassificationEncoder(LabelledEncoder):
         if not self.may_be_binary:
             stored_head.write_space(config, self.space)
         if trains and self.space.problem == REGRESSION:
-            # Otherwise `CrossEncoder` would put the predicted number through a sigmoid.
+            # Turn the activation off, because `CrossEncoder` would otherwise put the predicted number through a
+            # sigmoid.
             cross_encoder.set_activation(config, cross_encoder.IDENTITY)
         return self.with_pad_token(config)
 
@@ -161,7 +165,7 @@ class ClassificationEncoder(LabelledEncoder):
             tokens, types = given.unmasked(given.input_ids), given.unmasked(given.token_type_ids or [])
             self.check_vocabulary(tokens)
             cut = max(0, len(tokens) - self.max_length)
-            # As when the tokenizer cuts, a closing token stays.
+            # Keep a final special token when the row is cut, as the tokenizer's own truncation does.
             closing = int(bool(cut) and tokens[-1] in getattr(self.source.tokenizer, "all_special_ids", ()))
             tokens, types = (ids[: self.max_length - closing] + ids[len(ids) - closing :] for ids in (tokens, types))
         else:

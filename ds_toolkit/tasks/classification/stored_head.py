@@ -43,7 +43,10 @@ def is_regressor(config: Mapping[str, Any]) -> bool:
 
 
 def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
-    """Return the labels with which a stored head learns the rows, or None if a logit's meaning would change."""
+    """Return the labels to train with if the `stored` head is kept for rows that have the `found` labels.
+
+    Return None if keeping the head would change the meaning of one of its logits.
+    """
     if stored.problem == found.problem == REGRESSION:
         return stored
     indices = [stored.find(name) for name in found.names]
@@ -58,9 +61,10 @@ def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
 
 
 def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
-    """Return the labels with which a single logit learns the rows, as a binary class or a number, or else None.
+    """Return the labels to train with if the head has a single logit: two classes, or a number to predict.
 
-    With `is_regression`, 0 and 1 are numbers like any other.
+    Return None if one logit cannot represent the `found` labels. With `is_regression`, the labels 0 and 1 are treated
+    as numbers and not as two classes.
     """
     if found.problem == REGRESSION:
         return ZERO_OR_ONE if found.is_zero_or_one and not is_regression else found

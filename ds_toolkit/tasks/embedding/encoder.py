@@ -30,8 +30,8 @@ from ds_toolkit.tokenize.labelled import LabelledEncoder, labelled_row
 from ds_toolkit.tokenize.sentence_tokens import SentenceTokens, lower_case
 from ds_toolkit.utils.notices import notify
 
-# A row's count of positives, and how many tokens pooling skips in its first text and in each later text. A row with
-# other values stores them as its `record`.
+# The default details of a row: its number of positives, and how many tokens pooling skips in its first text and in each
+# later text. Only a row whose details differ from these stores them, in its `record` field.
 _USUAL_DETAILS = {"positives": 1, "unpooled": [0, 0]}
 _ROWS_AT_A_TIME = 1000
 
@@ -51,7 +51,7 @@ class EmbeddingFlags(TaskFlags, task="embedding"):
 
 
 class EmbeddingEncoder(LabelledEncoder):
-    """Encodes pairs, triplets, or a query with lists of positives and negatives. A row's texts lie end to end."""
+    """Encodes pairs, triplets, or a query with lists of positives and negatives. A row's texts are concatenated."""
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None) -> None:
         super().__init__(source, settings, Head.NONE)
@@ -79,7 +79,7 @@ class EmbeddingEncoder(LabelledEncoder):
         if "similarity_scale" in settings.given and self.loss != "in_batch":
             raise UserError("--similarity_scale is for in-batch negatives. Drop it, or add --embedding_loss in_batch.")
         if source.tokenizer is not None and source.tokenizer.pad_token is None:
-            # sentence-transformers pads with the saved tokenizer.
+            # Set the pad token on the tokenizer itself, because sentence-transformers pads with the saved tokenizer.
             source.tokenizer.pad_token = source.tokenizer.eos_token
         lengths = {"max_seq_length": self.max_length} if self.max_length < NO_LIMIT else {}
         classes = tuple(map(str, self.space.names)) if self.loss == "softmax" else ()
@@ -113,7 +113,8 @@ class EmbeddingEncoder(LabelledEncoder):
                 f"{columns.schema(None).description}. Name the columns, or use --embedding_loss in_batch."
             )
         problem = SINGLE if loss == "softmax" else REGRESSION if loss == "cosine" or target == columns.score else None
-        # If the checkpoint's classifier, or else the model's, knows all of the rows' classes, its classes are kept.
+        # Keep the classes of an existing classifier if they include all of the rows' classes. That classifier is the
+        # resumed checkpoint's if there is one, and otherwise the model's.
         known = (classes_in(self.source.resumed) if self.source.resumed else ()) or stored_classes
         self.space, own = self.survey_column(rows, target, problem, known), LabelSpace(SINGLE, known)
         if self.space.problem == SINGLE and all(own.find(name) is not None for name in self.space.names):
@@ -168,7 +169,8 @@ class EmbeddingEncoder(LabelledEncoder):
         is_number = number_of(value) is not None
         prefers_label = not score or (self.learns_label and self.loss == "cosine")
         if self.loss != "softmax" and not is_number and prefers_label:
-            # Only a row's own label shows whether its file stores it as a number, which `encode` takes for a score.
+            # Keep the label column, because only each row's own value shows whether the file stores the label as a
+            # number. `encode` treats such a label as a score.
             score = None if label else score
         elif self.loss != "softmax" or (is_number and (isinstance(value, float) or self.space.find(value) is None)):
             is_score = is_number and (prefers_label or columns.is_target_named)
@@ -197,7 +199,8 @@ class EmbeddingEncoder(LabelledEncoder):
 
     def review(self, rows: Rows, split: str) -> None:
         widths = {len(part.take([0])[0]["segments"]): part.source.name for part in rows.each_source}
-        # Every rank must run the encoder equally often, which is once for single texts and twice for any others.
+        # Rows with one text cannot be mixed with longer rows, because every rank must run the model equally often. The
+        # model runs once for a batch of single texts, and twice for any other batch.
         if 1 in widths and len(widths) > 1:
             raise UserError(
                 f"{widths[1]} has one text a row, and {widths[max(widths)]} has more. Choose them with --text_columns."
@@ -212,7 +215,7 @@ class EmbeddingEncoder(LabelledEncoder):
             self._confirm_change_of_loss(rows)
 
     def _confirm_change_of_loss(self, rows: Rows) -> None:
-        """Require --allow_changes to resume a checkpoint whose release computed another loss on these rows."""
+        """Require --allow_changes if the toolkit release that wrote the checkpoint had another loss for these rows."""
         repeats_rows = any(part.passes > 1 for part in rows.each_source)
         if not (repeats_rows or Ranking([*all_row_texts(rows)]).has_copies()):
             return
@@ -263,7 +266,10 @@ def all_row_texts(rows: Rows) -> Iterator[RowTexts]:
 
 
 def _counted_copies_as_negatives(checkpoint: str | None) -> bool:
-    """Whether a checkpoint's release took copies of a positive for negatives. Those releases stored no input format."""
+    """Whether the checkpoint comes from a toolkit release that treated copies of a row's positive as negatives.
+
+    Such a checkpoint is recognised by its tokenizer's config, in which those releases stored no input flags.
+    """
     if checkpoint is None:
         return False
     return stored_inputs.KEY not in (read_model_json(checkpoint, "tokenizer_config.json") or {})

@@ -1,9 +1,9 @@
-"""In-batch negatives drawn from the whole step, wherever its rows are (gradient caching, Gao et al. 2021).
+"""Computes the in-batch negatives loss over a whole step, on all ranks (gradient caching, Gao et al. 2021).
 
 Every row's loss depends on every other row's embedding, so no micro-batch can run backward before all are embedded. A
-rank embeds its later micro-batches without a graph, and its first with one. The ranks then exchange embeddings, and the
-loss's gradient with respect to them. The later micro-batches run again with the same dropout, and each is handed its
-part of that gradient. With one micro-batch a rank, nothing runs twice.
+rank embeds its first micro-batch with an autograd graph, and its other micro-batches without one. The ranks then
+exchange embeddings, and the loss's gradient with respect to them. The other micro-batches run again with the same
+dropout, and each is handed its part of that gradient. If each rank has only one micro-batch, nothing runs twice.
 
 A text that is known to match a row's first text is never that row's negative, wherever in the step it stands.
 """
@@ -25,7 +25,7 @@ from ds_toolkit.distributed.world import World
 
 @dataclass(frozen=True)
 class RowTexts:
-    """The checksums of a row's tokenised texts: first its anchor, then its positives, then its negatives."""
+    """The checksums of a row's tokenised texts: its anchor (the query), then its positives, then its negatives."""
 
     checksums: tuple[int, ...]
     positives: int
@@ -36,9 +36,10 @@ class RowTexts:
 
 
 class Ranking:
-    """Rows that serve as each other's negatives. Each anchor must find its positives among all rows' later texts.
+    """A set of rows whose texts serve as each other's negatives.
 
-    Those later texts are the candidates. Embeddings are given as (texts, width), row by row.
+    A row's first text is its anchor, and the other texts of all rows are the candidates. Each anchor must pick out its
+    positives among the candidates. Embeddings are given as (texts, width), row by row.
     """
 
     def __init__(self, rows: Sequence[RowTexts]) -> None:
@@ -59,7 +60,7 @@ class Ranking:
         return [place for checksum in self.matches[row.checksums[0]] for place in self.places.get(checksum, ())]
 
     def has_copies(self) -> bool:
-        """Whether any row has a match among the candidates besides its own positives."""
+        """Whether any row's anchor matches a candidate besides the row's own positives, such as a copy of one."""
         return any(len(self._matching_places(row)) > row.positives for row in self.rows)
 
     def loss(self, embeddings: Tensor, rows: slice, scale: float) -> Tensor:
@@ -83,7 +84,7 @@ class Ranking:
         return (losses * placed(weights)).sum()
 
     def hits(self, embeddings: Tensor) -> list[bool]:
-        """For each row with a negative of its own, whether a positive is nearer to its anchor than all of those."""
+        """For each row that has negatives of its own, whether a positive is nearer to the anchor than all of them."""
         unit, hits = normalize(embeddings, dim=-1), []
         for row, (start, stop) in zip(self.rows, pairwise(self.starts), strict=True):
             negatives = [
@@ -99,7 +100,7 @@ class CachedStep:
     """One step's embeddings from all ranks, and the loss's gradient with respect to them."""
 
     def __init__(self, batches: list[list[RowTexts]], world: World, scale: float) -> None:
-        """Start a step, on all ranks together. `batches` are the real rows of this rank's micro-batches."""
+        """Start a step. All ranks must call this. `batches` are the real rows of this rank's micro-batches."""
         self.world, self.scale = world, scale
         shares = world.gather([*chain.from_iterable(batches)])
         self.ranking = Ranking([*chain.from_iterable(shares)])
@@ -133,7 +134,7 @@ class CachedStep:
         everything[self.places[0].start : self.places[-1].stop] = torch.cat(own)
         self.world.all_reduce_sum(everything).requires_grad_()
         self.gradient, self.losses = torch.zeros_like(everything), list[Tensor]()
-        # A micro-batch's rows at a time, so that the matrix of all similarities never exists.
+        # Compute the loss for one micro-batch's rows at a time, so that the matrix of all similarities never exists.
         for rows in self.rows:
             loss = self.ranking.loss(everything, rows, self.scale)
             self.gradient += torch.autograd.grad(loss, everything)[0]

@@ -40,7 +40,7 @@ _EVALUATION_GROUP = 32
 
 
 class EmbeddingBatch(TypedDict):
-    """A batch in two columns: the rows' first texts, and all their later texts."""
+    """A batch whose texts are padded in two groups, called columns: each row's first text, and all the other texts."""
 
     # For each column: its padded inputs (texts, length), and how many tokens pooling skips (texts, 1).
     columns: list[dict[str, Tensor]]
@@ -98,7 +98,11 @@ class EmbeddingLoss(Objective[EmbeddingBatch]):
         return self.embeddings_and_logits(model, engine, batch)["embeddings"]
 
     def embeddings_and_logits(self, model: LoadedModel, engine: nn.Module, batch: EmbeddingBatch) -> dict[str, Tensor]:
-        """Run both columns and the head within one call, which is what DDP and DeepSpeed expect of a micro-batch."""
+        """Return the batch's embeddings, and the logits of the softmax classifier if the model has one.
+
+        The rows' first texts, their other texts and the head all run within one call of the `engine`, because DDP and
+        DeepSpeed expect one call per micro-batch.
+        """
         base, encode, device = base_model(model.module), model.module.forward, model.device
 
         def forward(columns: list[dict[str, Tensor]]) -> Any:
@@ -184,7 +188,8 @@ class EmbeddingPredictor(Predictor):
     def _ranking_scores(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         embeddings = torch.from_numpy(np.concatenate([prediction["embeddings"] for prediction in predictions]))
         settings = self.objective.encoder.settings
-        # Without training, the default global batch would make the loss depend on the count of devices.
+        # Without training, ignore the default global batch size, because it would make the loss depend on the number of
+        # devices.
         is_chosen = settings.do_train or "global_batch_size" in settings.given
         size = (settings.global_batch_size or len(rows)) if is_chosen else _EVALUATION_GROUP
         whole, total = Ranking([*all_row_texts(rows)]), 0.0

@@ -1,9 +1,10 @@
-"""The routers' balancing loss over a whole step, wherever its tokens are.
+"""Computes the load-balancing loss of a mixture of experts over a whole step, across micro-batches and ranks.
 
-With E experts, the loss is E x sum(f x p): for each expert, the share f of tokens that chose it and its mean
-probability p, both over all layers. f has no gradient, so once it is known the rest is a sum over tokens. A rank counts
-the choices of its later micro-batches in a pass without a graph, and those of its first in that one's own forward pass.
-The ranks then add up their counts. With one micro-batch a rank, nothing runs twice.
+With E experts, the loss is E x sum(f x p). For each expert, f is the share of tokens that chose it and p is its mean
+router probability, both over all layers. f has no gradient, so once f is known, the loss is a sum over tokens. To find
+f, a rank counts the experts' tokens in its first micro-batch during the normal forward pass, and in its other
+micro-batches during an extra pass without gradients. The ranks then add up their counts. If each rank has only one
+micro-batch, nothing runs twice.
 """
 
 import sys
@@ -34,7 +35,8 @@ from ds_toolkit.utils.notices import notify
 def without_router_loss(source: ModelSource, task_without_it: str | None = None) -> ModelSource:
     """Turn off the balancing loss in the model's config, since the model would compute it for each micro-batch.
 
-    A task that does not compute that loss itself gives its name, so that the user is told.
+    `task_without_it` is the task's name if the task does not compute a balancing loss itself. The user is then told
+    that the loss is off.
     """
     config = source.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
@@ -54,7 +56,10 @@ def require_balancing_loss(source: ModelSource) -> None:
 
 
 def may_define_balancing_loss(source: ModelSource) -> bool:
-    """Whether the model's code has such a loss. For remote code, only the start-up check can tell."""
+    """Whether the model's code may define a balancing loss.
+
+    This is always true for remote code, because only the start-up check can tell whether such code has one.
+    """
     model_class = model_classes(source.auto_class).get(type(source.config), None)
     return model_class is None or hasattr(sys.modules[model_class.__module__], "load_balancing_loss_func")
 
@@ -74,7 +79,10 @@ class Routers:
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
-        """Collect each layer's logits, as (tokens, experts). They are used outside the blocks, which may run again."""
+        """Collect each layer's router logits, as (tokens, experts), inside the `with` block.
+
+        The logits are used outside the transformer blocks, because activation checkpointing may run a block again.
+        """
         logits: list[Tensor] = []
 
         def note(module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -95,7 +103,7 @@ class Routers:
         """Return these tokens' part of the loss, given the choices of all tokens."""
         tokens = choices.sum() / self.top_k
         shares = choices.sum(dim=0) / tokens
-        # A matrix product would run in half precision under autocast, or in TF32.
+        # Multiply and sum by hand, because a matrix product would run in half precision under autocast, or in TF32.
         parts = [(layer.flatten(0, -2).softmax(dim=-1).float() * shares).sum(dim=1) for layer in logits]
         return (torch.stack(parts) * weights).sum() * len(shares) / tokens
 
@@ -153,13 +161,13 @@ class BalancedStep:
         """Count the experts' tokens in all of this rank's micro-batches but the first."""
         self.objective, self.model, self.routers, self.world = objective, model, Routers(model.module), context.world
         self.own_items = sum(int(b["counts"].sum()) if "counts" in b else len(b["targets"]) for b in batches)
-        # A micro-batch must draw the same noise in both of its passes.
+        # Each micro-batch gets a seed, so that its counting pass and its training pass draw the same random noise.
         self.seeds = torch.randint(2**62, (len(batches),)).tolist()
         self.later: list[Tensor] = []
         if len(batches) > 1:
             with context.forward_only():
                 for number, batch in enumerate(batches[1:], 1):
-                    # Without targets, the output head has no work.
+                    # Drop the targets, so that the output head has no work in this pass.
                     _, logits, weights = self._run(model.module, first_targets(batch, 0), number)
                     self.later.append(self.routers.choices(logits, weights))
 
@@ -170,7 +178,10 @@ class BalancedStep:
         return loss, logits, batch["token_weights"].to(self.world.device, non_blocking=True)
 
     def loss(self, engine: nn.Module, batch: BalancedBatch) -> Loss:
-        """Return a micro-batch's loss with its part of the balancing loss, scaled as a sum over the step's items."""
+        """Return a micro-batch's cross-entropy plus its part of the balancing loss.
+
+        The balancing loss is multiplied by the step's number of items, because the step's loss is divided by it.
+        """
         plain, logits, weights = self._run(engine, batch, batch["number"])
         metrics = dict(plain.metrics)
         if batch["number"] == 0:

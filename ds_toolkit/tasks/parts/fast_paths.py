@@ -16,7 +16,8 @@ class FastPaths:
     disabled_reasons: Mapping[str, str | None] = field(default_factory=dict)
     # What the model does to its head's output to get logits. None if the loss cannot be computed in chunks.
     logit_transform: list[LogitOperation] | None = None
-    # Whether training passes draw random numbers, such as dropout's. Rows with a shared prefix would share them.
+    # Whether training passes draw random numbers, as dropout does. If so, rows that share a prefix would also share
+    # that prefix's random numbers.
     is_noisy: bool = False
     # A row longer than this changes the outputs for the other rows in its batch, so it must run alone.
     isolation_length: int | None = None

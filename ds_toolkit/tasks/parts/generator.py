@@ -30,7 +30,8 @@ class TextGenerator(Predictor):
         """Set the generator up. An `answer_length` fixes `max_new_tokens`, whatever the rows' answers are."""
         self.encoder, self.settings = encoder, encoder.settings
         self.is_decoder = not encoder.source.config.is_encoder_decoder
-        # The positions that a prompt and its answer share. An encoder-decoder has separate ones for each.
+        # The position limit for a prompt and its answer together. An encoder-decoder has none, because it has separate
+        # positions for each.
         self._positions = (encoder.source.position_limit if self.is_decoder else None) or NO_LIMIT
         self._answer_length, settings = answer_length, encoder.settings
         usual = settings.max_target_length or _USUAL_NEW_TOKENS
@@ -90,7 +91,7 @@ class TextGenerator(Predictor):
         """Return the new text of each sequence that the config asks for. `options` go to transformers' `generate`."""
         encoder, vision, own_config = self.encoder, self.encoder.images, model.module.generation_config
         ends = end_tokens(config) or end_tokens(own_config)
-        # A row that ends at a stop string has no end token, so its padding must be one.
+        # Pad finished rows with an end token, because a row that ends at a stop string has no end token of its own.
         filler = ends[0] if ends else encoder.pad_id
         config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
         side = "left" if self.is_decoder else "right"
@@ -98,7 +99,8 @@ class TextGenerator(Predictor):
         fed = prompts or [encoder.probe_tokens(1, seed=0)]
         config.max_new_tokens = min(config.max_new_tokens, self._positions - max(map(len, fed)))
         if vision and synced_gpus and not any(images):
-            # Other ranks may run the vision tower, and all ranks must gather its weights together.
+            # Add a dummy image, because other ranks may run the vision tower and all ranks must gather its weights
+            # together.
             fed, images = [*fed, vision.blank_row["input_ids"]], [vision.blank_row["images"]]
         mask = padded([[1] * len(prompt) for prompt in fed], 0, side)
         # Each row is padded with one of its own tokens, since a repetition penalty counts padding too.

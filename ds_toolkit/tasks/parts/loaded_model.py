@@ -31,7 +31,7 @@ class LoadedModel:
     module: Any = None
     device: torch.device = hardware.CPU
     paths: FastPaths = field(default_factory=FastPaths)
-    # See `BatchFormat`.
+    # `BatchFormat` explains these two fields.
     sequence_shard: SequenceShard | None = None
     needs_image: bool = False
     # For a teacher or a reference model: the context in which its forward passes must run.
@@ -77,11 +77,11 @@ class LoadedModel:
         return self.sequence_shard if "pack" in batch else None
 
     def attending(self, batch: ModelBatch) -> AbstractContextManager[None]:
-        """Return a context in which attention knows where the batch's packed rows lie."""
+        """Return a context manager that passes the boundaries of the batch's packed rows to the attention layers."""
         return rows_of(self.module, batch.get("pack"), self.attention_fallbacks, self.shard_of(batch))
 
     def over_all_tokens(self, batch: ModelBatch, sums: Tensor) -> Tensor:
-        """Add up the sums of the ranks that split this batch's tokens, if any do."""
+        """All-reduce `sums` over the ranks that split this batch's tokens. Without such a split, return `sums`."""
         shard = self.shard_of(batch)
         return shard.total(sums) if shard else sums
 

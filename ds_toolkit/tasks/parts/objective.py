@@ -1,4 +1,4 @@
-"""The third part of a task: the objective, which turns a micro-batch into a summed loss."""
+"""Defines the objective: the part of a task that turns a micro-batch into a summed loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -29,12 +29,12 @@ class StepContext(NamedTuple):
     """What an objective may use before a step or an evaluation. All ranks must make the same calls."""
 
     world: World
-    # The step consists of the rows that have these indices.
+    # The dataset's rows, and the indices of the rows that make up this step.
     rows: Rows
     indices: NDArray[np.int64]
     # Returns a context in which the whole model runs without gradients.
     forward_only: Callable[[], AbstractContextManager[None]]
-    # Returns this rank's micro-batches of the rows that have the step's indices in another table.
+    # Takes another table of rows, selects its rows at `indices`, and returns this rank's micro-batches of them.
     batches_of: Callable[[Rows], Iterable[Any]]
 
 
@@ -62,7 +62,10 @@ class Objective(ABC, Generic[B]):
         return {}
 
     def prepare_step(self, model: LoadedModel, batches: list[B], context: StepContext) -> list[B]:
-        """Look at this rank's micro-batches before a step runs them. A loss that spans rows needs this."""
+        """Return this rank's micro-batches with the values from `step_terms` added, before the step runs them.
+
+        A loss that depends on several rows of the step needs this.
+        """
         terms = self.step_terms(model, context)
         return [with_terms(batch, terms) for batch in batches]
 

@@ -114,7 +114,8 @@ class KtoObjective(PreferenceObjective):
             for batch in context.batches_of(self._mismatched_for(context.rows)):
                 scores = self.scores(model, model.module, batch)
                 sums += torch.stack([scores.ratios[:, 0].where(scores.is_real, 0).sum(), scores.is_real.sum()])
-        # The ranks of one replica all add the same values, which leaves the quotient as it is.
+        # The ranks of one replica all add the same values. That scales `total` and `count` alike, so their quotient is
+        # correct.
         total, count = context.world.all_reduce_sum(sums)
         return {"kl": (total / count).clamp(min=0)}
 

@@ -16,7 +16,7 @@ from ds_toolkit.tasks.preference.pairs import (
     summed,
 )
 
-# The odds of a certain answer would be infinite.
+# The upper bound on an answer's mean log-probability, because an answer of probability 1 would have infinite odds.
 _NEARLY_CERTAIN = -1e-7
 
 

@@ -53,7 +53,8 @@ class ReferenceFlags(PreferenceFlags):
 class PreferenceBatch(AnswerBatch):
     """A batch of rows that each have one answer, or a chosen and a rejected one.
 
-    In `owners`, a learnt token outside all answers has the number after the last sequence's.
+    `owners` gives each target token the number of its sequence. A target token that is not part of an answer gets the
+    number that follows the last sequence's.
     """
 
     # (rows, answers): each answer's count of tokens. It is 0 in a row that only fills the batch.
@@ -131,10 +132,10 @@ def summed(losses: Tensor, metrics: dict[str, Tensor], is_real: Tensor) -> Loss:
 
 
 def pairs_per_token(context: StepContext, column: str, skipped: int = 0) -> float:
-    """Return the step's pairs divided by its chosen tokens.
+    """Return the step's number of pairs, divided by its number of tokens on the chosen side.
 
-    The engine divides a step's loss by its pairs, so this factor turns a sum over the chosen tokens into their mean.
-    A pair's count of chosen tokens is the first entry of `column`, less `skipped`.
+    The engine divides a step's loss by the number of pairs, so this factor turns a sum over the chosen tokens into
+    their mean. A pair's number of chosen tokens is the first entry of its `column`, minus `skipped`.
     """
     rows = context.rows.table.select_columns(["items", column])[context.indices.tolist()]
     counts = [sizes[0] - skipped for sizes, items in zip(rows[column], rows["items"], strict=True) if items]
@@ -179,7 +180,7 @@ class PreferenceObjective(Objective[PreferenceBatch]):
 
 
 def _summed_logs(model: LoadedModel, engine: nn.Module, batch: PreferenceBatch) -> Tensor:
-    """Return each answer's log-probability, and last that of the other learnt tokens.
+    """Return the summed log-probability of each answer, followed by one sum for all target tokens outside the answers.
 
     The sums are in fp64, since the losses depend on small differences between them.
     """

@@ -75,7 +75,10 @@ class RewardEncoder(DecoderEncoder):
         return row | {"score": example.margin, "reference": None, "learnt": row["items"]}
 
     def _whole(self, example: Example) -> Encoded:
-        """Tokenise an example as a user of the model will. Every token counts as learnt, since all are scored."""
+        """Tokenise an example as it will be tokenised when the trained reward model is used.
+
+        Every token is marked as a target token, because the reward scores the whole sequence.
+        """
         if isinstance(example, Chat):
             example = replace(example, first_learnt=len(example.messages))
         encoded = self.sequences.of(example)[-1].encoded
@@ -94,7 +97,8 @@ class RewardBatch(ModelBatch):
 
     # (sequences,): the index, in this rank's flattened input, of the token at which each sequence is scored.
     positions: Tensor
-    # (rows,): by how much the chosen reward should be higher, and false for a row that only fills the batch.
+    # (rows,): `margins` is by how much the chosen reward should exceed the rejected one. `is_real` is false for a dummy
+    # row that only fills the batch.
     margins: Tensor
     is_real: Tensor
 
