@@ -64,7 +64,10 @@ class ModelBundle:
 
     @notices.shown(warnings.warn)
     def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
-        """Convert the data given to `fit`, `evaluate` or `predict`. A plain module gets `Examples`, others sources."""
+        """Convert the data given to `fit`, `evaluate` or `predict` to the form that is sent to the ranks.
+
+        That form is `Examples` for a plain `torch.nn.Module`, and a list of sources for any other model.
+        """
         name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
             raise UserError(

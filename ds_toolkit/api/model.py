@@ -336,7 +336,7 @@ class Model:
         if self._bundle.loss:
             defaults |= {"learning_rate": 1e-3, "max_grad_norm": 0.0, "per_device_eval_batch_size": 256}
         elif self._bundle.has_adapter:
-            # The adapter is in the model already, so this only chooses the default learning rate.
+            # The adapter is in the model already, so `use_peft` only chooses the default learning rate.
             defaults["use_peft"] = True
         flags = self._flags | (training or {}) | {"do_train": training is not None}
         implies_strategy = flags.keys() & {"deepspeed", "pipeline_stages", "device_map"}
@@ -345,7 +345,8 @@ class Model:
         if training is None:
             flags = {name: flags[name] for name in flags.keys() - _TRAINING_FLAGS}
         elif self._has_trained:
-            # The output folder holds this model's earlier steps. A new optimizer must not resume from them.
+            # The output folder holds the checkpoints of this model's earlier training. Start afresh, because a new
+            # optimizer must not resume from them.
             flags |= {"resume_from_checkpoint": None, "allow_changes": False, "replace_run": True}
         settings = with_early_stopping(Settings.of(flags).with_defaults(defaults))
         if settings.strategy == "tp" or settings.tensor_parallel:
@@ -398,7 +399,7 @@ def _hugging_face_bundle(model: Any, tokenizer: Any) -> ModelBundle:
 
 def _host_copy(bundle: ModelBundle) -> ModelBundle:
     """Copy the model to the CPU, because an engine shards, casts and wraps the model that it is given."""
-    # A GPU that holds the caller's weights may have no room for a second copy.
+    # Copy GPU parameters straight to the CPU, because their GPU may have no room for a second copy.
     on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}
     network, layers, loss = copy.deepcopy((bundle.network, bundle.layers, bundle.loss), on_host)

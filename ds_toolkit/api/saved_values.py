@@ -82,7 +82,8 @@ def checked_save(
 def _check_adapter(bundle: ModelBundle, folder: Path, masters: Mapping[str, Tensor]) -> None:
     network = bundle.network
     if any(config.is_prompt_learning for config in network.peft_config.values()):
-        # For such an adapter, peft saves the computed prompt instead of the weights.
+        # For a prompt-learning adapter, peft saves the computed prompt instead of the weights, so there is nothing to
+        # check.
         return
     to_save, in_fp32 = adapter_tensors(network) | _changed_embeddings(network), adapter_in_fp32(bundle, masters)
     files = adapter_files.files_of(folder, network)

@@ -35,7 +35,10 @@ class Worker:
         self.report_hang = report_hang
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Run one of the methods below. The watchdog is off between calls, since the caller may pause or exit."""
+        """Run the method of this class that is named `method`, and then stop the watchdog.
+
+        The watchdog must be off between calls, because the calling process may pause or exit.
+        """
         try:
             return getattr(self, method)(*arguments)
         finally:

@@ -37,8 +37,8 @@ from ds_toolkit.utils.notices import notify
 
 # A merged model keeps its base's dtype only if this fraction of the adapter's update survives the rounding.
 _MIN_FRACTION_AFTER_ROUNDING = 0.9
-# The files, prompts included, that sentence-transformers saves beside a model to which it adds no layers, such as a
-# cross-encoder.
+# The files that sentence-transformers saves beside a model to which it adds no layers, such as a cross-encoder. They
+# include the model's prompts.
 _SENTENCE_TRANSFORMERS_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
@@ -121,7 +121,8 @@ def _export_model(
     source = open_model(settings)
     stored: Any = source.config.dtype
     if source.adapter and _precision_of_run(name) == "fp32":
-        # The adapter was trained in fp32. Rounding the merged weights would change the model's answers.
+        # The adapter was trained in fp32, so default to fp32. Rounding the merged weights would change the model's
+        # answers.
         dtype = dtype or torch.float32
     if source.quantisation:
         dtype = dtype or (torch.float16 if stored == torch.float16 else torch.bfloat16)
@@ -205,7 +206,10 @@ def _refuse_dequantised(name: str, base: str | None) -> None:
 
 
 def _with_base(source: ModelSource, base: str | None) -> ModelSource:
-    """Return the source with the dequantised or the original base weights, and tell the user which it has."""
+    """Return the model source set to load the base weights that `base` asks for: dequantised or original.
+
+    A notice tells the user which of the two is used.
+    """
     assert source.quantisation
     if base != "original":
         hint = "" if source.quantisation.stored else " For the original weights, add --base original."

@@ -11,7 +11,7 @@ from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
 
 _LENGTH_FLAGS = ("max_steps", "num_train_epochs")
-# The other flags that a resumed run may change, and that change the run's results.
+# Besides the run's length, the flags that a resumed run may change and that affect the run's results.
 _RESULT_FLAGS = (
     *("do_eval", "validation_file", "validation_split", "max_eval_samples", "prediction_loss_only"),
     *("do_predict", "test_file", "max_predict_samples"),

@@ -53,7 +53,7 @@ class Repository:
         api, name = HfApi(), settings.hub_model_id or folder.resolve().name
         remedy = "Check --hub_model_id, and set HF_TOKEN to a token that may write."
         with _explaining_hub_errors(UserError, f"Cannot push to {name}", remedy):
-            # A repository that exists keeps its visibility.
+            # `private` applies only to a new repository. A repository that exists keeps its visibility.
             name = api.create_repo(name, private=settings.hub_private_repo is not False, exist_ok=True).repo_id
             api.auth_check(name, write=True)
             if settings.hub_private_repo and not api.model_info(name).private:

@@ -74,7 +74,8 @@ def _code_checksums(settings: Settings) -> dict[str, str]:
                 source = inspect.getsource(function if inspect.isroutine(function) else type(function))
                 found[f"The reward function {name}"] = xxhash.xxh3_128_hexdigest(source.encode())
         elif (file := name if name.endswith(".py") else name.rpartition(":")[0]) and file.endswith(".py"):
-            # The pattern of a `regex:` reward may look like a file name without being one.
+            # Ignore a missing file, because the pattern of a `regex:` reward may look like a file name without being
+            # one.
             with suppress(OSError):
                 found[file] = checksum(Path(file))
     return found
@@ -93,8 +94,8 @@ def upgraded_identity(
     A model that was recorded by an earlier release's checksum counts as unchanged if that checksum still matches. A
     value that the checkpoint did not record is taken from this run, so it never counts as changed.
     """
-    # A flag that was added after the checkpoint was written had its default value. --task is the exception: it was
-    # inferred, and a different task would change the digest of the rows.
+    # A flag that was added after the checkpoint was written counts as having had its default value. --task is the
+    # exception, because the task was inferred, and a different task would change the digest of the rows.
     defaults = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys() - {"task"}}
     run: dict[str, Any] = identity | defaults | checkpoint.state["run"]
     if "hub_commits" not in checkpoint.state["run"]:

@@ -24,7 +24,7 @@ RUN = "run.json"
 LOSS_CURVE = "loss.png"
 EVALUATION = "eval_results.json"
 PREDICTIONS = "predictions.jsonl"
-# The settings that an unfinished run has changed to recover from running out of memory.
+# The file that records the settings that an unfinished run has changed to recover from running out of memory.
 RECOVERIES = ".recoveries.json"
 COMPLETIONS = "completions.jsonl"
 

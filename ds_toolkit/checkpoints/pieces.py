@@ -47,17 +47,21 @@ class Window:
 
     @classmethod
     def over(cls, shape: Iterable[int]) -> "Window":
-        """Return the window that covers a full tensor of this shape."""
+        """Return the `Window` of an unsharded tensor of this shape, which covers the whole tensor."""
         whole = tuple(shape)
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """Return the window's columns of the full tensor, from the window's first row to the end, flattened."""
+        """Return the part of the full tensor that begins at this shard, flattened.
+
+        The part has the shard's columns of the tensor's matrix, in every row from the shard's first to the matrix's
+        last.
+        """
         matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
         return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
 
     def pieces(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Piece]:
-        """Cut `flat`, which holds the window's elements from index `start` on, into rectangles."""
+        """Cut `flat`, which holds the flattened shard's elements from index `start` on, into rectangles."""
         while flat.numel():
             row, column = divmod(start, self.width)
             rows, width = len(flat) // self.width, self.width
@@ -83,7 +87,7 @@ class _StoredPiece(NamedTuple):
 
 
 class PieceReader:
-    """Reads any rectangle of a tensor from the pieces in a checkpoint's shard files."""
+    """Reads any rectangle of a tensor, by assembling it from the rectangles stored in a checkpoint's shard files."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stored: dict[str, list[_StoredPiece]] = defaultdict(list)
@@ -97,7 +101,7 @@ class PieceReader:
                     )
 
     def fill(self, piece: Piece) -> None:
-        """Fill `piece` in place from the stored pieces that overlap it. Only the overlaps are read."""
+        """Fill the rectangle `piece` in place from the stored rectangles that overlap it, reading only the overlaps."""
         height, width = piece.matrix.shape
         filled = 0
         for stored in self._stored[piece.key]:

@@ -30,7 +30,8 @@ def released_defaults(settings: Settings, source: ModelSource, task: str | None 
         if not PromptFormat.stored_in(source).prompt_kind:
             defaults = {"apply_chat_template": bool(settings.system_prompt)}
     elif task in ("classification", "embedding"):
-        # Rows were truncated as at inference. 512 applied only if the position limit or the tokenizer was unknown.
+        # Those releases truncated rows to the same length as at inference. Their default of 512 applied only if the
+        # position limit or the tokenizer was unknown.
         stored = source.sentence and source.sentence.encoder_settings.get("max_seq_length")
         usable = getattr(source.tokenizer, "model_max_length", limit) or math.inf
         if not stored and not (limit and source.tokenizer) and usable > _SOURCE_LENGTH:

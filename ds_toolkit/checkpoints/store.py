@@ -82,7 +82,7 @@ class Checkpoint:
         return [Path(name) for name in self.files if name != STATE and not name.startswith("shard-")]
 
     def read(self, name: str, kind: str = WEIGHT) -> Tensor:
-        """Assemble one full tensor from its stored pieces."""
+        """Assemble one full tensor from the parts that the ranks stored."""
         shape, dtype = self.tensor_specs[name][kind]
         whole = torch.empty(shape, dtype=dtype)
         for piece in Window.over(shape).pieces(f"{kind}/{name}", whole.view(-1)):
@@ -112,12 +112,18 @@ class Checkpoint:
         return None
 
     def find_damage(self, world: World) -> str | None:
-        """Return `damage` with every checksum verified. All ranks call this, and divide the files among them."""
+        """Describe a missing or damaged file after verifying every checksum, or return None if there is none.
+
+        All ranks call this, and divide the files among them.
+        """
         found = world.on_every_rank(lambda: self.damage(slice(world.rank, None, world.size)))
         return next(filter(None, found), None)
 
     def move_to(self, target: Path) -> Path:
-        """Rename the checkpoint's folder to `target`, and return that path. A folder already there is set aside."""
+        """Rename the checkpoint's folder to `target`, and return that path.
+
+        A folder that is already at `target` is first renamed by `set_aside`.
+        """
         if target.exists():
             set_aside(target)
         return self.path.rename(target)

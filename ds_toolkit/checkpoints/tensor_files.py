@@ -1,4 +1,7 @@
-"""Write safetensors files one tensor at a time, and sync them to disk. The library needs all tensors at once."""
+"""Write safetensors files one tensor at a time, and sync them to disk.
+
+The safetensors library is not used for writing, because it needs all tensors in memory at once.
+"""
 
 import json
 import math

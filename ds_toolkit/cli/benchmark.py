@@ -92,7 +92,7 @@ def benchmark(arguments: list[str]) -> int:
 
 
 def _suite(flags: dict[str, Any]) -> Suite:
-    """Read the suite.
+    """Build the benchmark's `Suite` from the command line's flags and the suite file.
 
     A suite file's top level takes the same keys as the command line. The command line overrides the whole file.
     """
@@ -130,7 +130,10 @@ def _model_name(model: str) -> str:
 
 
 def _from_file(raw: dict[str, Any], path: str, task: str | None) -> Flags:
-    """Read a workload's flags from a suite file. A path is first looked for in the suite file's folder."""
+    """Read the flags of one workload (a model and its settings to benchmark) from a suite file.
+
+    A path among the flags is first looked for in the suite file's folder.
+    """
     flags = typed_values(
         known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path, task), task
     )

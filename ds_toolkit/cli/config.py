@@ -85,7 +85,7 @@ def _convert(path: str, output_file: str | None, wants_json: bool) -> int:
 
 def _check(path: str, wants_json: bool) -> int:
     with notices.held() as found, redirect_stdout(sys.stderr):
-        # A mistake in the file itself is reported before torch is imported.
+        # Read the file before the import below, so that a mistake in it is reported without waiting for torch.
         content = user_file.read(path)
         from ds_toolkit.setup.arguments import check_deepspeed_file
 

@@ -21,7 +21,7 @@ def doctor(arguments: list[str]) -> int:
     from ds_toolkit.utils import hardware
 
     if rank_device.unusable_gpu_reason() and not settings.use_cpu:
-        # The report names the fault, and the rest of the machine is still worth checking.
+        # Go on with the CPU, because the rest of the machine is still worth checking. The report names the GPU's fault.
         settings, arguments = replace(settings, use_cpu=True), [*arguments, "--use_cpu"]
     if not (has_job or settings.devices or launch.launcher_rank_info()):
         count = (0 if settings.use_cpu else len(hardware.visible_gpus())) or min(2, hardware.usable_cores())

@@ -10,7 +10,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.generation.request import FLAGS, OPTIONS, SEARCH, SHARED, TYPES, read_request
 from ds_toolkit.utils.text import printable
 
-# These flags concern files of prompts, or several ranks.
+# The flags that `chat` does not take, because they concern files of prompts or several ranks.
 _NOT_FOR_CHAT = (
     *OPTIONS,
     *("num_return_sequences", "per_device_eval_batch_size", "source_column", "document_per", "encoding", "quoting"),

@@ -36,8 +36,8 @@ Fine-tune Hugging Face models on DeepSpeed.
 
 {commands}
 `ds-toolkit COMMAND --help` lists a command's flags."""
-# How long a failing rank waits for another rank to report the root cause: if another rank may have failed first, and if
-# one is known to have failed.
+# How many seconds a failing rank waits for another rank to report the root cause. The first value applies if another
+# rank may have failed first, and the second if another rank is known to have failed.
 _ECHO_SECONDS, _OTHER_RANK_SECONDS = 2, 30
 
 
@@ -62,7 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
         return launch.fail(lambda: None, 130)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _has_lost_its_reader(sys.stdout):
-            # The reader has exited, as `| head` does. Python would fail again when it flushes the output at exit.
+            # The program that reads the output has exited, as `| head` does. Redirect the output, because Python would
+            # fail again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return launch.fail(lambda: None, 128 + signal.SIGPIPE)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -48,7 +48,8 @@ def plan(arguments: list[str]) -> int:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")
 
     with redirect_stdout(sys.stderr), ExitStack() as undo:
-        # Imports and traces create millions of long-lived objects, which make garbage collection slow.
+        # Turn garbage collection off, because imports and the planner's traces create millions of long-lived objects,
+        # which make it slow.
         gc.disable()
         undo.callback(gc.enable)
         answer = _answer(replace(settings, do_train=True), options)

@@ -1,6 +1,6 @@
-"""Use the private parts of `datasets`: above all its memory-mapped Arrow arrays.
+"""Use the private parts of `datasets`, above all its memory-mapped Arrow arrays.
 
-Indexing a `Dataset` costs microseconds for each row, which reading the arrays directly avoids.
+The arrays are read directly because indexing a `Dataset` costs microseconds for each row.
 """
 
 from operator import attrgetter
@@ -18,12 +18,18 @@ fingerprint_of = attrgetter("_fingerprint")
 
 
 def use_cache_folder(folder: Path) -> None:
-    """Move the cache of `datasets` to `folder`. HF_DATASETS_CACHE cannot do that once `datasets` is imported."""
+    """Make `datasets` keep its cache in `folder`.
+
+    This patches the library's config, because setting HF_DATASETS_CACHE has no effect once `datasets` is imported.
+    """
     patch_for_good(datasets.config, "HF_DATASETS_CACHE", folder)
 
 
 def stored_rows(table: datasets.Dataset) -> NDArray[np.int64]:
-    """Return each row's index in `table.data`. `Dataset.select` only stores such indices, and moves no data."""
+    """Return each row's index in the underlying Arrow table, `table.data`.
+
+    The indices may differ from 0, 1, 2, ..., because `Dataset.select` only stores indices and moves no data.
+    """
     if table._indices is None:
         return np.arange(len(table))
     return np.asarray(table._indices.column(0), dtype=np.int64)

@@ -32,7 +32,7 @@ def _require_attribute(owner: Any, name: str) -> None:
         title = module_name = owner.__name__
     else:
         owner_class = owner if isinstance(owner, type) else type(owner)
-        # A subclass that ds_toolkit defines inherits the attribute from a library's class.
+        # Skip ds_toolkit's own subclasses, so that the message names the library whose class should have the attribute.
         library_class = next(base for base in owner_class.__mro__ if not base.__module__.startswith("ds_toolkit."))
         title, module_name = owner_class.__name__, library_class.__module__
     library = module_name.partition(".")[0]

@@ -85,7 +85,7 @@ def init_lone_group(device: torch.device) -> None:
     """Form a process group of one rank, for a process that started without a launcher and needs DeepSpeed."""
     if not dist.is_initialized():
         os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": str(device.index or 0), "LOCAL_SIZE": "1"}
-        # Under torchrun, these two variables already point to torchrun's store.
+        # Keep any existing values, because under torchrun these two variables already point to torchrun's store.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -95,8 +95,8 @@ def init_lone_group(device: torch.device) -> None:
 def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
     """Agree on a random key prefix that only the ranks of this launch share.
 
-    torchrun's store survives a restart, and still holds the addresses of the dead ranks. torchrun's restart count
-    cannot serve as the prefix, because the count differs between machines.
+    The prefix is needed because torchrun's key-value store survives a restart, and still holds the addresses of the
+    dead ranks. torchrun's restart count cannot serve as the prefix, because the count differs between machines.
     """
     name = uuid.uuid4().hex
     if rank > 0:
@@ -136,7 +136,8 @@ def init_deepspeed() -> None:
     # Only inference uses the op. Reading `__compatible_ops__` probes every op, which on GPUs is slow and prints much.
     if deepspeed.get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # The GPU counterpart of that op. Two tensor-parallel ranks would compile it unasked, and hide a failure to compile.
+    # Also turn off the GPU counterpart of the shared-memory op. Otherwise two tensor-parallel ranks would compile it
+    # without being asked, and hide a failure to compile.
     custom_collective._state["failed"] = True
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
@@ -162,7 +163,10 @@ def without_load_report() -> Iterator[None]:
 
 
 def quiet_libraries(is_main: bool) -> None:
-    """Hide the libraries' progress bars and the warnings that a user cannot act on. Only rank 0 shows the others."""
+    """Hide the libraries' progress bars, and their warnings that a user cannot act on.
+
+    The remaining warnings are shown on rank 0 only.
+    """
     import datasets
     import transformers
 

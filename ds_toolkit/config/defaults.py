@@ -131,7 +131,7 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
         strategy = with_split(preset(name or ("ddp" if ranks > 1 else "single")), settings)
         config = generate(strategy)
         if name is None and not strategy.is_split and settings.do_train:
-            # The planner may replace this strategy. The global batch still follows from this one.
+            # The planner may replace this default strategy. The global batch size is still derived from the default.
             name = "auto"
     if strategy.is_split:
         strategy = with_group_size(replace(strategy, data_parallel=True), settings, ranks, gpus_per_rank)
@@ -153,7 +153,8 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
             )
         strategy = PRESETS["ddp" if ranks > 1 else "single"].with_sizes_of(strategy)
     batch = _global_batch(settings, ranks // strategy.ranks_per_replica)
-    # A DeepSpeed file's global batch counts as given, because a checkpoint may replace only a derived one.
+    # Record a DeepSpeed file's global batch size as given by the user, so that a checkpoint cannot replace it. A
+    # checkpoint may replace only a derived size.
     given = settings.given | {"global_batch_size"} if settings.global_batch_size else settings.given
     return replace(settings, strategy=name, global_batch_size=batch, given=given), strategy, config
 
@@ -208,7 +209,8 @@ def for_task(
             raise UserError(f"--{flag} does nothing in {name}. Drop it, or choose another --task.")
     values = {"task": task, "learning_rate": learning_rate(settings, usual_learning_rate, continues_adapter)}
     for flag, field in declared.items():
-        # If the task was inferred, a flag that several tasks declare was parsed without this task's type.
+        # Convert the value again, because if the task was inferred, a flag that several tasks declare was parsed
+        # without this task's type.
         value = settings.task_values.get(flag)
         values[flag] = field.default if value is None else convert(flag, value, types[flag])
     if settings.predict_with_generate is None:
@@ -222,5 +224,6 @@ def learning_rate(settings: Settings, whole_model_rate: float, continues_adapter
         return float(settings.forwarded.get("learning_rate", whole_model_rate))
     if whole_model_rate == _SUPERVISED_RATE:
         return _SUPERVISED_ADAPTER_RATE
-    # In binary, 10 * 1e-6 is 9.999999999999999e-06, which a resume with `--learning_rate 1e-5` would not match.
+    # Round the product, because in floating point 10 * 1e-6 is 9.999999999999999e-06, which a resume with
+    # `--learning_rate 1e-5` would not match.
     return float(f"{_ADAPTER_FACTOR * whole_model_rate:g}")

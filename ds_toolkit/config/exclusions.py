@@ -13,7 +13,10 @@ from ds_toolkit.errors import UserError
 
 
 class FlagValues(Protocol):
-    """The part of `Settings` that the table reads. `Settings` itself imports the table."""
+    """The part of `Settings` that the tables in this module read.
+
+    `Settings` itself cannot be imported here, because its module imports this one.
+    """
 
     def value(self, name: str) -> Any: ...
 
@@ -127,7 +130,8 @@ SECOND_MODEL = Feature(
 GRPO = _flag("reward_funcs", "grpo")
 SHARING = _flag("share_prefixes")
 SPLIT_ROWS = Feature("--long_rows split", lambda settings, _: settings.value("long_rows") == "split")
-# --use_peft brings a dropout rate that the user did not ask for. A task without dropout turns that rate off.
+# This feature is off under --use_peft, which brings a dropout rate that the user did not ask for. A task without
+# dropout turns that rate off instead of refusing it.
 GIVEN_DROPOUT = Feature(
     "--lora_dropout", lambda settings, _: settings.value("lora_dropout") and not settings.value("use_peft")
 )
@@ -311,7 +315,7 @@ EXCLUSIONS = (
 def conflicts(
     features: Collection[Feature], table: Iterable[Exclusion] = EXCLUSIONS
 ) -> Iterator[tuple[Exclusion, Feature]]:
-    """Yield each exclusion that these features violate, with the one of its `others` that is among them."""
+    """Yield each exclusion that these features violate, paired with the feature in its `others` that conflicts."""
     return ((row, other) for row in table if row.feature in features for other in row.others if other in features)
 
 
@@ -344,7 +348,10 @@ def refuse_idle_flags(settings: FlagValues) -> None:
 
 
 def refuse_conflicts(features: Mapping[Feature, str]) -> None:
-    """Refuse features that exclude each other. Each maps to its name in the message, such as "a llama model"."""
+    """Refuse features that exclude each other.
+
+    `features` maps each feature to the name that the error message uses for it, such as "a llama model".
+    """
     if found := next(conflicts(features), None):
         row, other = found
         raise UserError(
@@ -353,5 +360,9 @@ def refuse_conflicts(features: Mapping[Feature, str]) -> None:
 
 
 def require_compatible(settings: FlagValues, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
-    """Refuse conflicts among the features that the flags turn on and the `implied` ones of the task, model and rows."""
+    """Refuse a job whose features exclude each other.
+
+    The features are those that the flags and the strategy turn on, and those in `implied`, which follow from the task,
+    the model and the rows.
+    """
     refuse_conflicts({**implied, **_enabled(EXCLUSIONS, settings, strategy or Strategy())})

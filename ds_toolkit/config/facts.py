@@ -1,4 +1,4 @@
-"""Declare a flag as a dataclass field, with the facts that other modules need to know about it."""
+"""Declare a flag as a dataclass field, with the properties (`Fact`) that other modules look up."""
 
 import enum
 import math

@@ -299,9 +299,9 @@ class EvaluationSettings:
 class AllGroups(EvaluationSettings, TrainingSettings, DeviceSettings, ImageSettings, DataSettings, ModelSettings):
     """The values of a run's flags. `Settings` adds their validation, and the values that follow from them."""
 
-    # The values that are set of the flags that tasks declare. A task reads them with `TaskFlags.of`.
+    # The values of the task-specific flags that are set. A task reads them with `TaskFlags.of`.
     task_values: dict[str, Any] = field(default_factory=dict)
-    # The values that are set of the flags in `trainer_flags.FORWARDED`.
+    # The values of the flags in `trainer_flags.FORWARDED` that are set.
     forwarded: dict[str, Any] = field(default_factory=dict)
     # The names of the flags that the user set. A DeepSpeed file or a checkpoint may override only the other flags.
     given: frozenset[str] = frozenset()

@@ -53,9 +53,10 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
         is_pipelined = settings.pipeline_stages or not settings.device_map
         strategy = replace(strategy, split="tp" if wants_shards else "pipeline" if is_pipelined else "mp")
     if strategy.is_split or strategy.shards_experts:
-        # Without ZeRO, DeepSpeed clips gradients by the first stage's norm alone, and does not report the norm.
+        # Use at least ZeRO-1, because without ZeRO DeepSpeed clips gradients by the first stage's norm alone, and does
+        # not report the norm.
         strategy = replace(strategy, zero_stage=max(1, strategy.zero_stage))
-    # `with_group_size` may still run naive model parallelism in one process, without ZeRO.
+    # Check naive model parallelism as if it had no ZeRO, because `with_group_size` may still run it in one process.
     checked = replace(strategy, zero_stage=0) if strategy.is_naive and strategy.zero_stage == 1 else strategy
     requested = {STAGES: wants_stages, TENSORS: wants_shards}
     require_compatible(settings, {feature: feature.name for feature, is_on in requested.items() if is_on}, checked)
@@ -63,7 +64,7 @@ def with_split(strategy: Strategy, settings: Settings) -> Strategy:
 
 
 def with_group_size(strategy: Strategy, settings: Settings, ranks: int, gpus_per_rank: int) -> Strategy:
-    """Return the split strategy with the number of devices that together hold one copy of the model."""
+    """Return the model-parallel strategy with `group_size` set: how many devices hold one copy of the model."""
     flag = strategy.size_flag
     size: int | None = getattr(settings, flag)
     if settings.device_map:

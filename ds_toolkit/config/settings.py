@@ -16,7 +16,8 @@ from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
 
-# The toolkit's own flags and those of the built-in tasks, and then also the flags that are forwarded to the Trainer.
+# FLAGS has the toolkit's own flags and those of the built-in tasks. ALL_FLAGS adds the flags that are forwarded to the
+# Trainer.
 FLAGS = flags_of(AllGroups) | TASK_FLAGS
 ALL_FLAGS = FLAGS | FORWARDED
 
@@ -37,7 +38,7 @@ class Settings(AllGroups):
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
-        """Return the settings in which the user has given these typed values."""
+        """Build settings from flag values that are already converted, and record those flags as given by the user."""
         values = _with_peft_switch(values)
         if "all-linear" in (targets := values.get("lora_target_modules") or ()):
             if len(targets) > 1:
@@ -46,7 +47,7 @@ class Settings(AllGroups):
         return cls(given=frozenset(values)).updated(values)
 
     def updated(self, values: dict[str, Any]) -> "Settings":
-        """Return a copy with these values, whether they are of general, task or forwarded flags."""
+        """Return a copy with these flag values. They may be general flags, a task's flags or flags for the Trainer."""
         task_flags = TASK_FLAGS | flags_of_task(values.get("task", self.task))
         return replace(
             self,
@@ -69,7 +70,7 @@ class Settings(AllGroups):
         return (self.task_values | self.forwarded).get(name, flags_for(self.task)[name].default)
 
     def values_with(self, fact: Fact) -> dict[str, Any]:
-        """Return the values of the flags that have this fact. Unset forwarded flags are left out."""
+        """Return the values of the flags that are marked with `fact`. Unset flags for the Trainer are left out."""
         names = flags_with(fact, self.task)
         return {name: value for name, value in self.as_dict().items() if name in names}
 
@@ -127,7 +128,7 @@ class Settings(AllGroups):
 
     @property
     def offloads_activations(self) -> bool:
-        """Whether checkpointed blocks keep their inputs in CPU memory. TRL and transformers each have a switch."""
+        """Whether checkpointed blocks keep their inputs in CPU memory, by either TRL's or transformers' option."""
         return bool(self.activation_offloading or (self.recomputes and self._recomputing_options.get("offload")))
 
     @property
@@ -200,5 +201,5 @@ def flags_for(task: object) -> Declarations:
 
 
 def flags_with(fact: Fact, task: object = None) -> tuple[str, ...]:
-    """Return the names of the flags that have this fact, or any of these facts, in a run with this --task."""
+    """Return the names of the flags that are marked with this `Fact`, or any of several, in a run with this --task."""
     return tuple(name for name, flag in flags_for(task).items() if flag.metadata["facts"] & fact)

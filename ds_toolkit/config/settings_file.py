@@ -123,7 +123,10 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TextLoader(_Loader):
-    """A loader that leaves scalars as text. YAML would read `no` as false, `007` as 7 and `1e-4` as a string."""
+    """A loader that leaves scalars as text.
+
+    Otherwise YAML would read `no` as false, `007` as 7 and `1e-4` as a string.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)
         start: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
@@ -144,7 +147,7 @@ def load_yaml(text: str, name: str, remedy: str, keeps_text: bool = False) -> An
     try:
         content = yaml.load(text, _TextLoader if keeps_text else _Loader)
     except RecursionError:
-        # A long chain of merges recurses too deeply, even in a flat document.
+        # A long chain of YAML merge keys (`<<`) recurses too deeply, even in a document without nesting.
         raise too_deep(name) from None
     except (ValueError, OverflowError):
         raise UserError(f"{name}: a \\U escape or the %YAML version is out of range. {remedy}") from None

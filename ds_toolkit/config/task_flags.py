@@ -105,10 +105,11 @@ def flags_of_task(task: object) -> Declarations:
 
 
 def _for_any_task(name: str) -> Field[Any]:
-    """Return a built-in task flag's declaration for runs whose task is not known yet, or does not declare the flag.
+    """Return the declaration of a built-in task's flag, merged over all the tasks that declare the flag.
 
-    Where the tasks' declarations differ, the flag has no default and no limit, and its value stays text. Checkpoints of
-    all tasks record the default that this gives, so released checkpoints resume only while it stays the same.
+    It is used when a run's task is not known yet, or does not declare the flag. Where the tasks' declarations differ,
+    the flag has no default and no limit, and its value stays text. The merged default must not change, because
+    checkpoints of all tasks record it, and checkpoints of earlier releases would no longer resume.
     """
 
     def shared(values: Iterable[Any], otherwise: Any = None) -> Any:

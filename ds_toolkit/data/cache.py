@@ -41,7 +41,8 @@ _SCHEMA = pyarrow.schema(
     | dict.fromkeys(("reference", "remark", "system", "lost", "unknown"), pyarrow.string())
     | {"score": pyarrow.float64()}
     | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
-    # The origin of the row: its place for messages, its record's index in the source, and that record's checksum.
+    # The origin of the row: its line or row number for messages, its record's index in the source, and that record's
+    # checksum.
     | {"place": pyarrow.string(), "number": pyarrow.int64(), "raw": pyarrow.int64()}
 )
 # The values of the columns that an encoder may leave out.
@@ -64,7 +65,7 @@ class Skipped:
 def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], T], failure: str) -> T:
     """Return what `read` finds in the cache file `path`. If that is None, one rank calls `build` while the others wait.
 
-    `failure` begins the message for an OSError.
+    If an OSError occurs, the error message begins with the text `failure`.
     """
     with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,8 +125,8 @@ def _write(
 ) -> tuple[Skipped, dict[str, str]]:
     """Tokenise a source into an Arrow file.
 
-    Return the skipped rows, and the file stamps of the images that were opened but are not in the table, because their
-    row was bad or was truncated.
+    Return the skipped rows, and the stamps (file size and modification times) of the images that were opened but are
+    not in the table, because their row was bad or was truncated.
     """
 
     def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:

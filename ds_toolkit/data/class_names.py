@@ -11,7 +11,7 @@ _NO_CLASS = -1
 
 
 class ClassName(str):
-    """A class name that also carries all the class names that its file declares, and its index among them."""
+    """A class's name, as a string that also carries the file's list of classes and this class's index in the list."""
 
     declared: tuple[str, ...]
     number: int
@@ -36,7 +36,7 @@ def with_class_names(records: Iterable[Record], features: Mapping[str, Any]) -> 
 
 
 def as_stored(value: Any) -> Any:
-    """Return a cell's value with each `ClassName` turned back into its number."""
+    """Return a column's value with each `ClassName` turned back into its number."""
     if isinstance(value, list) and value and isinstance(value[0], ClassName | list):
         return [*map(as_stored, value)]
     return value.number if isinstance(value, ClassName) else value

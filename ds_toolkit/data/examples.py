@@ -93,7 +93,7 @@ class Judged:
 
 @dataclass(frozen=True)
 class Prompted:
-    """A prompt to sample completions from. `record` is JSON with all that reward functions get of the row."""
+    """A prompt to sample completions from. `record` holds, as JSON, the row's values that reward functions receive."""
 
     prompt: "Example"
     record: str
@@ -102,7 +102,8 @@ class Prompted:
 Example = Text | Pair | Chat | Tokens | Labelled | Preference | Judged | Prompted
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "token_type_ids")
 
-# A question that still needs its answer, and a text for the model to continue.
+# Constructors of a `Pair` without a target: `asked` for a question that still needs its answer, and `continued` for a
+# text that the model should continue.
 asked = partial(Pair, target=None)
 continued = partial(Pair, target=None, is_prompt=True)
 

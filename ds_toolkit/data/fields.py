@@ -68,7 +68,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def _is_integer_list(members: list[Any]) -> bool:
-    """Return whether a list holds only integers. Such lists are long, and `sum` is the fastest way to test one."""
+    """Return whether a list holds only integers. It uses `sum`, because that is the fastest test for a long list."""
     try:
         return bool(members) and type(members[0]) is int and type(sum(members)) is int
     except (TypeError, ValueError, OverflowError):
@@ -99,7 +99,8 @@ def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
 def _python_literal(text: str) -> Any:
     """Parse a list or a dict as Python or NumPy prints it.
 
-    NumPy prints no commas, so they are inserted first. Without them, Python would join neighbouring strings into one.
+    NumPy prints no commas, so commas are inserted before parsing. Without them, Python would join neighbouring strings
+    into one.
     """
     if len(text) > _MAX_LITERAL_LENGTH:
         raise ValueError
@@ -137,7 +138,8 @@ def truth_of(value: Any) -> bool | None:
 def number_of(value: Any) -> float | None:
     """Return the value as a float, or None if it is not a number.
 
-    A comma counts as a decimal comma. Callers that see the whole column check whether it may separate thousands.
+    A comma is read as a decimal separator, so "1,5" is 1.5. Callers that see the whole column check whether its commas
+    may be thousands separators instead.
     """
     if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
         value = float(digits.replace(",", "."))

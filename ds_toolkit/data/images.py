@@ -72,7 +72,10 @@ def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
 
 @contextmanager
 def recording_stamps() -> Iterator[dict[str, str]]:
-    """Yield a dict that collects, by path, the stamp of each file that `inspect_image` opens, valid or not."""
+    """Yield a dict that maps the path of each file that `inspect_image` opens, valid or not, to the file's stamp.
+
+    A stamp is the file's size and modification times.
+    """
     token = _recorded_stamps.set(stamps := dict[str, str]())
     try:
         yield stamps
@@ -119,7 +122,10 @@ def pixels_of(image: RowImage) -> Image.Image:
 
 
 def require_unchanged(images: Iterable[RowImage]) -> None:
-    """Refuse missing or changed images now, before `pixels_of` meets them. Read only files whose stamp changed."""
+    """Refuse images that are missing or changed now, rather than later when `pixels_of` loads them for a batch.
+
+    A file is read only if its size or modification times have changed.
+    """
     for image in images:
         if _stamp(image["path"]) != image["stamp"]:
             pixels_of(image)
@@ -151,7 +157,8 @@ def _stamp(path: str) -> str:
 def cache_image(data: bytes) -> str:
     """Write an image that came as bytes to the cache, and return the path of that file.
 
-    Reading it from the dataset again later would be slow, because a source has no random access to its records.
+    The image is cached because reading it from the dataset again later would be slow: a source has no random access to
+    its records.
     """
     name = xxhash.xxh3_128_hexdigest(data)
     path = cache_folder("images") / name[:2] / name
@@ -164,7 +171,10 @@ def cache_image(data: bytes) -> str:
 
 
 def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
-    """Return whether the image files of a cached table, and the files in `left_out`, still have their stamps."""
+    """Return whether the image files of a cached table still have their recorded size and modification times.
+
+    `left_out` maps the paths of further image files to their recorded values, and those files are checked too.
+    """
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
         paths, stamps = (batch["images"].values.field(name).to_pylist() for name in ("path", "stamp"))
         if not all(_stamp(path) == stamp for path, stamp in zip(paths, stamps, strict=True)):

@@ -119,7 +119,10 @@ class LabelSpace:
 
 @lru_cache(16)
 def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> bool:
-    """Return whether a head's class `names` are the file's class numbers, rather than its `declared` names."""
+    """Return whether a classification head's class `names` are only indices into the file's `declared` classes.
+
+    Such names look like "0" or "LABEL_0". They do not count as indices if the file's classes have those very names.
+    """
     numbers = {name.removeprefix("LABEL_") for name in names}
     return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
 
@@ -192,7 +195,8 @@ def survey(
                 f"{column} has {with_comma[0]}, which could be a number or two classes. Add --problem_type regression, "
                 "or --label_separator ','."
             )
-        # If most values are numbers, the few words among them are bad rows. They do not make the numbers classes.
+        # If most values are numbers, the few words among them are bad rows. So the column is still read as regression,
+        # and not as classes.
         problem = REGRESSION if has_fractions and 2 * len(numbers) > len(names) else None
     if problem == REGRESSION:
         if warning := ambiguous_comma_warning(names, column):

@@ -26,7 +26,10 @@ class MismatchedRows(Rows):
 
     @classmethod
     def of(cls, rows: Rows, seed: int, max_length: int) -> "MismatchedRows":
-        """Shuffle each source's rows into a cycle, and give each row the completion of the next row in it."""
+        """Return rows that keep their own prompt, but have the completion of another row from the same source.
+
+        Each source's rows are shuffled into a cycle, and each row takes the completion of the next row in the cycle.
+        """
         partners, has_items = np.arange(len(rows)), rows.column("items") > 0
         for span in rows.spans:
             members = span.start + np.flatnonzero(has_items[span])

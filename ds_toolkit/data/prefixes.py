@@ -18,13 +18,16 @@ MIN_SHARED, _MIN_SHARED_FRACTION = 8, 1 / 64
 
 
 def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
-    """Return the indices of the sequences in tree order, and their links."""
+    """Return the indices of the sequences when sorted by their tokens (the tree order), and their links.
+
+    A sequence's link is the length of the prefix that it shares with the previous sequence in that order.
+    """
     root = _root_length(sequences)
     keys = [sequence[root:].tobytes() for sequence in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     links, last_prefix, width = [-root], b"", sequences[0].itemsize
-    # Sequences that differ within the first `head` bytes after the root share too little to be worth a search. If the
-    # root is long enough by itself, every further shared token counts.
+    # Sequences that differ within the first `head` bytes after the root share too little to be worth a search. The root
+    # is the prefix that all sequences share. If it is long enough by itself, every further shared token counts.
     head = max(1, MIN_SHARED - root) * width
     for before, after in pairwise(order):
         first, second = keys[before], keys[after]
@@ -63,9 +66,10 @@ def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 
 
 def links_within(positions: NDArray[np.int64], links: Links | None) -> Links:
-    """Return the links within a subset of the sequences, given as ascending positions in the tree order.
+    """For a subset of the sequences, return the length of the prefix that each shares with the previous one (its link).
 
-    `positions` may be several such subsets, concatenated. The link of each subset's first sequence is then meaningless.
+    `positions` gives the subset as ascending positions in the tree order, which sorts sequences by their tokens. It may
+    also be several such subsets, concatenated. The link of each subset's first sequence is then meaningless.
     """
     if links is None or len(positions) < 2:
         return np.zeros(len(positions), np.int64)

@@ -124,6 +124,9 @@ def columns_of(source: str, fields: Fields) -> str:
 
 
 def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
-    """Refuse a column that `flag` names and the source lacks. `found` is the text from `columns_of`."""
+    """Refuse a column name that was given with `flag`, if the source has no such column.
+
+    `found` is the text from `columns_of`, with which the message begins.
+    """
     if name not in columns:
         raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")

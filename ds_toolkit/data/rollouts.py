@@ -46,7 +46,7 @@ def advantages(rewards: Floats, scaling: str) -> Floats:
 
 
 def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1) -> Rows:
-    """Return rows of each prompt followed by its completion, with labels on the completion only.
+    """Return `Rows` in which each sequence is a prompt followed by its completion, with labels on the completion only.
 
     Every `together` consecutive sequences form one row. The source and the schema are copied from `like`.
     """

@@ -33,7 +33,8 @@ class Row(TypedDict):
     """One tokenised row."""
 
     input_ids: list[int]
-    # Class indices, or the tokens to predict. A piece of a split row has one extra label: the next piece's first token.
+    # Class indices, or the tokens to predict. If a long text was split into several rows, a row has one extra label:
+    # the next row's first token.
     labels: list[int]
     score: NotRequired[float | None]
     # For a classifier, the token type ids. For an embedding model, the length of each text. For a preference pair, the
@@ -53,13 +54,15 @@ class Row(TypedDict):
     learnt: NotRequired[int]
     # A checksum of the tokens and labels, by which the reference model's values for this row are looked up.
     checksum: NotRequired[int]
-    # For a prompt to sample from, `Prompted.record`. For texts to embed, how the row differs from a plain triplet.
+    # For a prompt to sample from, `Prompted.record`. For an embedding model, JSON with any details in which the row
+    # differs from a plain triplet of anchor, positive and negative.
     record: NotRequired[str | None]
     # The number of leading `input_ids` that form the prompt for generation, and the text that the model should
     # generate.
     prompt_size: int
     reference: str | None
-    # The number of tokens that truncation removed, and the last prompt tokens among them, which generation still needs.
+    # The number of tokens that truncation removed, and the end of the prompt if it was removed, because generation
+    # still needs it.
     tokens_cut: NotRequired[int]
     prompt_end: NotRequired[list[int] | None]
     # The text of a chat's system turn.
@@ -181,7 +184,10 @@ class Rows:
         return self.column("learnt" if "learnt" in self.table.column_names else "items")
 
     def learnt_by_sequence(self) -> NDArray[np.int64]:
-        """Estimate `learnt` for each sequence, by dividing its row's count in proportion to sequence length."""
+        """Estimate, for each sequence, the number of positions at which the output head makes a prediction.
+
+        A row's count (`learnt`) is divided among the row's sequences in proportion to their lengths.
+        """
         sequences = self.sequences
         shares = np.add(*sequences.sizes.T) / sequences.row_tokens[sequences.rows]
         return np.asarray((self.learnt()[sequences.rows] * shares).round(), np.int64)
@@ -217,7 +223,7 @@ class Rows:
                     extras.append(xxhash.xxh3_128_digest(extra.to_numpy().tobytes()))
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4", copy=False))
-        # Without images, this adds no bytes.
+        # For rows without images, this adds no bytes to the digest.
         extras.append(self.sequences.images.checksums.tobytes())
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
@@ -259,7 +265,8 @@ def load_rows(
         if limit is None or limit > 0:
             digest = group.digest()
             fingerprint = Hasher.hash((digest, schema.description, limit, group.skips_bad_rows, identity))
-            # The places of a joined source's rows contain its file names, so its cache depends on its name.
+            # The cache key of a joined source includes its name, because each cached row's `place` contains a file
+            # name.
             name = group.name if group.parts else ""
             key = Hasher.hash((fingerprint, name, schema.folder, group.encodings(), package_checksum()))
             table, skipped = encoded(group, digest, partial(_rows_of, schema, encode), key, limit, workers)

@@ -22,7 +22,7 @@ Indices = NDArray[np.int64]
 
 
 def branches_of(row: Any) -> list[Any]:
-    """Split a row into its sequences, each in the form of a row."""
+    """Split a row that holds several sequences, such as a preference pair, into one row for each sequence."""
     if not (isinstance(row, dict) and row.get("branches")):
         return [row]
     parts = [slice(*ends) for ends in pairwise(accumulate(row["branches"], initial=0))]
@@ -100,10 +100,10 @@ class Sequences:
         self.sizes[counts[self.rows] > 0, 0] = lengths
 
     def of_step(self, rows: Indices, shares: bool) -> tuple[Indices, Links | None]:
-        """Return the numbers of the sequences of these rows, and their links (see `prefixes.py`).
+        """Return the indices of these rows' sequences, and how long a prefix each shares with the previous one.
 
-        If `shares` is true and some sequences share a prefix, the numbers are in tree order. Otherwise the links are
-        None.
+        These lengths are called links (see `prefixes.py`). If `shares` is true and some sequences share a prefix, the
+        sequences are sorted by their tokens. Otherwise the links are None.
         """
         counts = self._counts[rows]
         numbers = np.repeat(self._firsts[rows] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -116,8 +116,9 @@ class Sequences:
     def of_whole_rows(self, rows: Indices, count: int, shares: bool) -> tuple[Indices, Indices, Links | None]:
         """Like `of_step`, for rows whose `count` sequences must stay in one micro-batch.
 
-        Return the sequence numbers with the shape (row, sequence), the length of each row's stem, and the links between
-        the rows. A stem is the prefix that all sequences of a row share. Other rows can share only the stem.
+        Return three values: the sequences' indices with the shape (row, sequence), the length of each row's stem, and
+        the length of the prefix that each row shares with the previous row (its link). A row's stem is the prefix that
+        all of its sequences share. Other rows can share only tokens of the stem.
         """
         numbers = self._firsts[rows, None] + np.arange(count)
         if not (shares and self.has_tokens):

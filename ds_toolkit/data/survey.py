@@ -34,7 +34,7 @@ _EMPTY, _NUMBER, _TEXT = "empty", "number", "text"
 
 @dataclass(frozen=True)
 class Survey:
-    """The columns of a file's readable rows."""
+    """A summary of a file's readable rows: their columns, and the most common kind of value in each column."""
 
     rows: int
     # Every column that any row has, with an example value of the column's most common kind.
@@ -53,7 +53,7 @@ def nonempty_files(source: Source) -> list[Source]:
 
 
 def typical_record(source: Source) -> Record:
-    """Return a record that represents the rows of a source. Of several files, the one with most rows decides."""
+    """Return a record that represents the rows of a source. If it has several files, the one with most rows is used."""
     largest = max(
         map(survey_of, nonempty_files(source)), key=lambda survey: (survey.rows, sorted(survey.kinds.items()))
     )
@@ -61,7 +61,7 @@ def typical_record(source: Source) -> Record:
 
 
 def survey_of(file: Source) -> Survey:
-    """Survey a file, and refuse it if it has no readable row."""
+    """Return the `Survey` of a file's columns and kinds of value. Refuse a file that has no readable row."""
     if file.scan not in _surveys:
         records = file.scan()
         survey = _compute_survey(islice(records, _CACHED_FROM_ROWS), file.name)
@@ -76,7 +76,7 @@ def survey_of(file: Source) -> Survey:
 
 
 def _cached_survey(file: Source) -> Survey:
-    """Return a file's survey from the cache. If it is missing, one rank computes it while the other ranks wait."""
+    """Return a file's `Survey` from the cache. If it is missing, one rank computes it while the other ranks wait."""
     key = xxhash.xxh3_128_hexdigest(f"{file.digest()} {file.encodings()} {package_checksum()}".encode())
     path = cache_folder("rows") / f"{key}.survey"
 
@@ -97,7 +97,10 @@ def _read_cache(path: Path) -> Survey | None:
 
 
 def _as_json(value: object) -> object:
-    """Convert a value that JSON cannot store. Bytes become a dict, because both are recognised as an image."""
+    """Convert a value that JSON cannot store, so that a survey can be cached.
+
+    Bytes become a dict with the key "bytes", because such a dict is recognised as an image just as the bytes are.
+    """
     return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
 
 
@@ -119,7 +122,8 @@ def _compute_survey(records: Iterable[Record], source: str) -> Survey:
             if kind == _TEXT and column in ANY_SIDE and _sides_begin_alike(record.fields):
                 kind = "text that begins with the prompt"
             counts[column][kind] += 1
-            # Prefer a fraction as the example, because one fraction shows that a column of numbers is not classes.
+            # Prefer a fraction as the example, because a single fraction shows that a column's numbers are not class
+            # labels.
             rank = (kind == _NUMBER and not (number_of(value) or 0) % 1, row_hash)
             if (column, kind) not in examples or rank < examples[column, kind][0]:
                 examples[column, kind] = (rank, position, str(name), value)

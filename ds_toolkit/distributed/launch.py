@@ -32,11 +32,12 @@ if TYPE_CHECKING:
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    # Use the job step's task count: a batch script has SLURM_NTASKS set without being one of the tasks.
+    # Use the task count of SLURM's job step, because SLURM_NTASKS is also set in a batch script, which is not a rank.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-# Libraries use LOCAL_RANK as the index of the rank's GPU. If the two differ, this variable has the true local rank.
+# Libraries use LOCAL_RANK as the index of the rank's GPU. If that index differs from the local rank, this variable has
+# the local rank.
 _TRUE_LOCAL_RANK = "DS_TOOLKIT_LOCAL_RANK"
 _LAUNCHER_VARIABLE = re.compile("|".join((*chain(*_LAUNCHERS), "LOCAL_SIZE", _TRUE_LOCAL_RANK, "TORCHELASTIC_.*")))
 _GRACE_SECONDS = 5
@@ -134,7 +135,8 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
         if received.count(signal.SIGINT) > 1:
             sys.exit(128 + number)
         for process in ranks:
-            # Send SIGTERM for SIGINT. The terminal may have sent SIGINT already, and a second one exits at once.
+            # Forward SIGINT as SIGTERM, because the terminal may have sent the ranks a SIGINT already, and a second one
+            # makes a rank exit at once.
             process.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
     earlier = {number: signal.signal(number, forward_signal) for number in stop_signals()}
@@ -196,8 +198,8 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     if threads.isdigit():
         torch.set_num_threads(int(threads))
     if info.size > 1:
-        # A single process may be the user's script. Ranks that it starts later would inherit the variable, and each
-        # would use every core.
+        # Set the variable only with several ranks, because a single process may be the user's script. Ranks that the
+        # script starts later would inherit the variable, and each would use every core.
         os.environ["OMP_NUM_THREADS"] = threads
 
     world = World(device, info.rank, info.size, info.local_rank, info.local_size)
@@ -258,7 +260,8 @@ def stop_watchdog() -> None:
 
 def leave_world(world: "World") -> None:
     """Wait for all ranks, and destroy the process group."""
-    # If another rank exited with a failure status first, the launcher would kill rank 0 in the middle of its output.
+    # Wait first, because if another rank exited with a failure status, the launcher would kill rank 0 in the middle of
+    # its output.
     world.barrier()
     if dist := _joined_group():
         dist.destroy_process_group()

@@ -32,7 +32,10 @@ saving = threading.Lock()
 
 
 def requested() -> int:
-    """Return the number of the signal that asked this rank to stop, or 0. All ranks must stop at the same point."""
+    """Return the number of the signal that asked this rank to stop, or 0 if none did.
+
+    The answer may differ between ranks, so the caller must make all ranks stop at the same point.
+    """
     return _request
 
 

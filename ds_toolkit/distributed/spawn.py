@@ -49,7 +49,7 @@ class Launcher:
     """Starts new ranks for each function that it runs."""
 
     def __init__(self, on_gpus: bool, max_devices: int) -> None:
-        # CUDA does not survive a fork, and importing DeepSpeed initialises CUDA.
+        # Do not fork on GPUs, because CUDA does not survive a fork and importing DeepSpeed initialises CUDA.
         self.context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
         self.context.set_forkserver_preload(["ds_toolkit.bench.preload"])
         self.cores_by_rank = None if on_gpus else core_shares(max_devices)

@@ -123,7 +123,7 @@ class Watchdog:
             message = json.loads(connection.recv_bytes())
         except (OSError, EOFError):
             self._forget(connection)
-            # The toolkit's launcher knows what ended the rank and reports it, so no message is needed then.
+            # The toolkit's own launcher reports what ended the rank, so no message is needed under that launcher.
             self._end(1, None if OWN_LAUNCHER in os.environ else _DEATH_MESSAGE.format(rank=rank))
             return
         if "end" in message:
@@ -184,7 +184,11 @@ def _print_error(message: str) -> None:
 
 
 def _own_beat() -> dict[str, Any]:
-    """Return this rank's heartbeat: its count of collectives, whether it is waiting, and its main thread's line."""
+    """Return this rank's heartbeat message.
+
+    It says how many collectives the rank has started, whether the rank is waiting, and which line of code its main
+    thread is running.
+    """
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     # `f_lineno` is None while the frame is between two lines.
     code, line = frame.f_code, frame.f_lineno or 0

@@ -112,6 +112,6 @@ class World:
         """
         host = socket.gethostname()
         outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)
-        # Take the nearest earlier rank with this host name. Launchers may assign ranks to machines round-robin, and
-        # containers may share a host name.
+        # Take the nearest earlier rank with this host name. Neither rank order nor host name is enough alone, because
+        # launchers may assign ranks to machines round-robin, and containers may share a host name.
         return next(result for machine, result in filter(None, reversed(outcomes[: self.rank + 1])) if machine == host)

@@ -33,7 +33,8 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         raise UserError("`chat` is one process, which spreads the model over its GPUs. Start it without a launcher.")
     with ExitStack() as cleanup:
         settings = replace(context.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
-        # A dummy prompt provides the row schema, and a length with which to plan the blocks' placement.
+        # A dummy prompt provides the row schema, and a length with which to plan which device holds each transformer
+        # block.
         job = prompt_job(
             replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
         )

@@ -30,7 +30,7 @@ from ds_toolkit.train.job import Job
 def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> Task:
     """Return the model's task, which formats prompts as they were formatted in training.
 
-    Bare prompts are texts given with --prompt or from Python, not read from a file.
+    `has_bare_prompts` says that the prompts are texts given with --prompt or from Python, and not read from a file.
     """
     if has_bare_prompts and PromptFormat.stored_in(source).prompt_kind == "chat":
         # Use the chat template even if the model was trained on plain rows as well as chats.

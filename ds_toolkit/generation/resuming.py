@@ -29,7 +29,10 @@ _RELEASED_NEW_TOKENS = 256
 
 
 def settings_for(journal: Journal, settings: Settings, world: World) -> Settings:
-    """Return the settings for resuming an interrupted job: its recorded values fill in the flags not given now."""
+    """Return the settings for resuming an interrupted job.
+
+    A flag that the command does not give gets the value that the job's journal recorded.
+    """
     if not (earlier := world.on_main(journal.earlier_job)):
         return settings
     if _SETTINGS in earlier:
@@ -123,7 +126,10 @@ def _why_other_tokens(rows: Rows, is_released: bool) -> str:
 
 
 def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
-    """Count the unfinished prompts that are too long. Releases up to ed0f5b4 kept only such a prompt's end."""
+    """Count the prompts that are too long and still lack an output.
+
+    They matter to a resumed job because releases up to ed0f5b4 shortened a long prompt by keeping only its end.
+    """
     is_long = job.rows.column("prompt_size") > job.task.generator.max_prompt_length
     draws = range(request.num_samples)
     return sum(any(Sample(row, draw) not in journal.entries for draw in draws) for row in is_long.nonzero()[0].tolist())

@@ -199,7 +199,10 @@ class _Generation:
         job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
-        """Write the output file, and return its counts. A clashing input column gets the prefix `original_`."""
+        """Write the output file, and return counts of the prompts, outputs, duplicates, cut-off and missing outputs.
+
+        An input column named `output` or `finish_reason` is renamed with the prefix `original_`.
+        """
         figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0, "cut_off": 0}
 
         def lines() -> Iterator[tuple[dict[str, Any], Sample]]:

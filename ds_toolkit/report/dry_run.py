@@ -49,7 +49,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
 
 
 def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
-    """Return the rows to show: the first rows and the longest, or with several sources the first row of each."""
+    """Return the rows to show: the first few rows and the longest row, or the first row of each of several sources."""
     longest = int(rows.sizes().sum(axis=1).argmax())
     chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]
     chosen = [(f"{part.source.name}, ", part.take([0])[0]) for part in rows.parts] or chosen

@@ -25,7 +25,8 @@ def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: 
         base = adapter["base_model_name_or_path"]
         summary = f"{code(public(base))}, with an adapter merged in."
     elif base := settings.get("model_name_or_path"):
-        # A relative path such as runs/sft looks like a name on the Hub. The run's card has `base_model` only if it is.
+        # A relative path such as runs/sft looks like a name on the Hub. So consult the run's card, which has
+        # `base_model` only if the base is really on the Hub.
         is_on_hub = f"base_model: {base}\n" in _run_card(origin)
         summary = f"A fine-tuned copy of {code(base if is_on_hub else Path(base).name)}."
         base = base if is_on_hub else None

@@ -131,7 +131,10 @@ def data_record(rows: Rows) -> dict[str, Any]:
 
 
 def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:
-    """Write each input row with its prediction. A key that the row already has gets the prefix `new_`."""
+    """Write each input row together with its prediction.
+
+    If the row already has a key of the prediction, the prediction's key gets the prefix `new_`.
+    """
     lines = []
     for record, prediction in zip(rows.records(), predictions, strict=True):
         fields = dict(record.fields)

@@ -31,7 +31,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     else:
         return {}
     shown = {"prompt": prompt}
-    # An error can be deferred only if forward passes have no collectives, in which the other ranks would hang.
+    # Defer an error only if forward passes run no collectives, because otherwise the other ranks would hang in one.
     works_alone = job.world.size == 1 or not job.ranks_share_passes
     with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():
         shown[label] = task.generator.predict(job.loaded, [row], trainer.evaluator.synced_gpus)[0].text

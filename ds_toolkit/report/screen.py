@@ -17,10 +17,10 @@ from ds_toolkit.utils.text import printable
 
 
 class _Output:
-    """Wraps a stream so that losing its reader during training raises no error, which would lose the unsaved steps.
+    """Wraps an output stream, so that writing raises no error if the program that reads it exits during training.
 
-    A broken pipe asks the run to stop, as SIGPIPE would. A closed terminal is ignored here, because the run gets SIGHUP
-    if it should stop.
+    Such an error would end the run and lose the unsaved steps. Instead, a broken pipe asks the run to stop, as SIGPIPE
+    would. A closed terminal is ignored here, because the run gets SIGHUP if it should stop.
     """
 
     def __init__(self, stream: IO[str]) -> None:

@@ -10,7 +10,7 @@ _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def _folders(controller: str) -> Iterator[Path]:
     """Yield the folders of this process's cgroup and its ancestors, since any of them may set a limit.
 
-    In cgroup v2, the list of controllers in /proc/self/cgroup is empty.
+    A line of /proc/self/cgroup counts if it lists `controller`, or if it lists no controllers, as under cgroup v2.
     """
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):

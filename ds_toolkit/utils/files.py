@@ -36,7 +36,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 def require_file(path: str, flag: str) -> None:
     """Refuse a path that is not a regular file. `flag` is the flag that gave the path."""
-    # For a name that is too long, `os.path` returns False where `Path` would raise.
+    # Use `os.path`, because for a name that is too long it returns False where `Path` would raise.
     if os.path.isdir(path or "."):
         raise UserError(f"{flag}: {path} is a folder. Name one file.")
     if os.path.exists(path) and not os.path.isfile(path):
@@ -56,7 +56,8 @@ def expanded(name: str | os.PathLike[str]) -> Path:
 def existing_paths(name: str, flag: str) -> list[Path]:
     """Return the paths that `name` stands for, and refuse a name that matches nothing.
 
-    The name may be a file, a folder, a glob pattern, or a shared stem, as "train" is for train.source and train.target.
+    The name may be a file, a folder, a glob pattern, or the name that several files share before their suffixes, as
+    "train" is for train.source and train.target.
     """
     path = expanded(name)
     if name and os.path.exists(path):
@@ -116,7 +117,10 @@ def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
 
 
 def _sample(path: str | Path) -> bytes:
-    """Return the bytes to give chardet. It reads only the start, so long runs of plain ASCII are shortened."""
+    """Return a sample of the file's bytes, from which chardet detects the encoding.
+
+    Long runs of plain ASCII are shortened, because chardet reads only the start of the sample.
+    """
 
     def shortened(run: re.Match[bytes]) -> bytes:
         # Remove an even number of bytes, so that UTF-16 characters stay aligned.
@@ -159,7 +163,7 @@ def _escaped_blocks(path: str | Path, encoding: str) -> Iterator[str]:
 def _first_undecoded(path: str | Path, encoding: str) -> str:
     """Return "PATH, line N" for the file's first byte that cannot be decoded, or only the path if that is unknown."""
     line = 1
-    # `surrogateescape` cannot represent every error in UTF-16.
+    # Ignore errors, because `surrogateescape` cannot represent every invalid byte in UTF-16.
     with suppress(UnicodeError):
         for block in _escaped_blocks(path, encoding):
             if found := _UNDECODED.search(block):

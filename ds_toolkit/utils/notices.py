@@ -32,7 +32,7 @@ def to_standard_error(notice: str) -> None:
 def held() -> AbstractContextManager[list[str]]:
     """Collect the block's notices in a list instead of showing them.
 
-    A nested `shown` block shows the collected ones.
+    If a `shown` block is entered inside this block, it shows the notices collected so far.
     """
     return shown(None)
 

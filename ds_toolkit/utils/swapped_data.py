@@ -8,7 +8,10 @@ from torch import Tensor
 
 @contextmanager
 def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Set each key's `.data` to its value within the block. Nothing is copied, and the old storage is left alone."""
+    """Within the `with` block, set the `.data` of each tensor that is a key of `values` to the tensor it maps to.
+
+    Nothing is copied, and the original storage is not changed.
+    """
     originals = {tensor: tensor.data for tensor in values}
     try:
         for tensor, value in values.items():

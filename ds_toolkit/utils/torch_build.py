@@ -14,7 +14,8 @@ Capability = tuple[int, int]
 DEFAULT_VERSION = "2.13.0"
 # The oldest and the newest supported minor version, as in setup.cfg.
 SUPPORTED = ((2, 11), (2, 16))
-# The oldest driver for each major version of CUDA. A build also runs on the drivers of earlier minor versions.
+# The oldest driver for each major version of CUDA. The minor version does not matter, because a build also runs on the
+# drivers of earlier minor versions.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
 _ANSWER_SECONDS = 60
 
@@ -48,7 +49,7 @@ def machine_gpus() -> Gpus | None:
     """Return the GPUs that the driver reports, even if torch cannot use them. Return None if there is no GPU."""
     if not (drivers := _query("driver_version")):
         return None
-    # A driver that cannot tell the capability is older than any build here.
+    # A driver that cannot report compute capabilities is older than any of the builds of torch listed here.
     pairs = (text.partition(".") for text in _query("compute_cap"))
     return Gpus(drivers[0], tuple((int(major), int(minor)) for major, dot, minor in pairs if dot))
 
@@ -67,7 +68,10 @@ def are_hidden() -> bool:
 
 
 def has_kernels(build: Build, capability: Capability) -> bool:
-    """Return whether a build runs on a card. Machine code runs on later cards of its major version only."""
+    """Return whether a build of torch has kernels that run on a GPU with this compute capability.
+
+    Machine code ("sm_80") also runs on later GPUs, but only within the same major version of the capability.
+    """
     for kind, _, digits in (name.rstrip("af").partition("_") for name in build.architectures):
         built = divmod(int(digits), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):

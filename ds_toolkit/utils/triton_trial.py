@@ -40,7 +40,10 @@ def triton_disabled_reason(device: torch.device) -> str | None:
 
 
 def _unwritable_cache() -> str | None:
-    """Return a reason if Triton's cache is not writable. The launch may not show this, as its kernel may be cached."""
+    """Return a reason if Triton's cache folder is not writable, and otherwise None.
+
+    Launching the test kernel may not reveal this fault, because that kernel may be in the cache already.
+    """
     from triton import knobs
 
     try:

@@ -1,4 +1,7 @@
-"""Track whether this rank is waiting for other ranks or for its GPU. The watchdog blames a hang on the busy ranks."""
+"""Track whether this rank is waiting for other ranks or for its GPU.
+
+The watchdog uses this to blame a hang on the ranks that are not waiting.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

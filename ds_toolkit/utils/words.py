@@ -44,7 +44,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def digits(score: str) -> int:
-    """Return how many decimal places to show for a metric. Text metrics range up to 100, and the others up to 1."""
+    """Return how many decimal places to show for a metric.
+
+    Text metrics such as ROUGE get fewer places, because they range up to 100 and the other metrics up to 1.
+    """
     if score.endswith(("rows_with_loss", "rows_with_answer")):
         return 0
     return 2 if score.endswith(("rouge1", "rouge2", "rougeL", "bleu", "exact_match")) else 4

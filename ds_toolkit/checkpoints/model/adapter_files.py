@@ -25,11 +25,15 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
-    """Return an adapter checkpoint's trained tensors under all their names, and an earlier adapter's frozen tensors."""
+    """Return the tensors to write for an adapter checkpoint, by name.
+
+    They are the trained tensors, with a tied tensor under each of its names, and the frozen tensors that the model
+    inherited from an earlier adapter.
+    """
     inherited = inherited_weights(model)
     if ADAPTER_WEIGHTS in checkpoint.files:
         # A checkpoint stores frozen tensors only in its adapter file. Read them from there, because `model` may be a
-        # meta model that has inherited nothing.
+        # meta model without the earlier adapter's tensors.
         stored = as_peft_loads(model, load_file(checkpoint.path / ADAPTER_WEIGHTS), model.active_adapter)
         inherited = {name: stored[name] for name in model.state_dict() if name in stored} | inherited
     trained = {name: checkpoint.read(name) for name in checkpoint.tensor_specs}
@@ -44,9 +48,10 @@ def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> No
     weights = {name: weights[name] for name in filterfalse(sentence.is_in_head, weights)}
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     complete_adapter(folder, model, weights)
-    # safetensors ignores the umask, and leaves weights that only their owner can read.
+    # Copy the config's permissions, because safetensors ignores the umask and makes the weights readable only by their
+    # owner.
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
-    # The model card that peft writes is an empty template.
+    # Delete the model card that peft writes, because it is an empty template.
     (folder / "README.md").unlink(missing_ok=True)
 
 

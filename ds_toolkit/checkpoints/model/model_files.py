@@ -36,7 +36,8 @@ def write_model_metadata(folder: Path, model: Any, source: ModelSource) -> None:
     base = base_model(model)
     if not isinstance(base, PreTrainedModel):
         return
-    # transformers loads a generation config that has, say, a temperature without sampling, but refuses to save it.
+    # Put a default generation config in place while saving, because transformers refuses to save one that has, say, a
+    # temperature without sampling, although it loads such a config.
     with ExitStack() as undo:
         if base.can_generate():
             undo.enter_context(patched(base, "generation_config", GenerationConfig()))
@@ -66,7 +67,10 @@ def write_model_metadata(folder: Path, model: Any, source: ModelSource) -> None:
 
 
 def _write_processor(folder: Path, processor: Any) -> None:
-    """Write the processor with the run's options. The video processor was never loaded, so its entries are kept."""
+    """Write the processor's config with the run's options, merged into any config that is already in the folder.
+
+    Merging keeps the entries of the video processor, which the run never loaded.
+    """
     path = folder / "processor_config.json"
     options = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
     path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | options, indent=2) + "\n")

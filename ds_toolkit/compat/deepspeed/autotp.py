@@ -11,12 +11,15 @@ from ds_toolkit.compat.patching import patch_for_good, patched
 
 
 def looking_inside_adapters() -> AbstractContextManager[Any]:
-    """Make AutoTP shard the layers inside a LoRA layer. It would stop at the LoRA layer, which has a `weight`."""
+    """Make AutoTP shard the linear layers inside a LoRA layer.
+
+    This hides the LoRA layer's `weight`, because AutoTP does not look inside a module that has one.
+    """
     return patched(lora.Linear, "weight", None)
 
 
 def sum_partial_results_in_fp32() -> None:
-    """From now on in this process, make AutoTP all-reduce bf16 and fp16 tensors in fp32. It has no such option."""
+    """From now on in this process, make AutoTP all-reduce bf16 and fp16 tensors in fp32. AutoTP has no such option."""
     from deepspeed.module_inject import auto_tp, layers
 
     for module in (auto_tp, layers):
@@ -40,7 +43,8 @@ class _Fp32Sums:
         self._reduce(self._comm.inference_all_reduce, tensor, group)
 
     def _reduce(self, reduce: Any, tensor: Tensor, group: Any) -> None:
-        # A sum of two terms is rounded once in any dtype, so fp32 would double the traffic for nothing.
+        # Skip fp32 for two ranks: a sum of two terms is rounded once in any dtype, so fp32 would double the traffic for
+        # nothing.
         if tensor.dtype not in (torch.bfloat16, torch.float16) or self._comm.get_world_size(group) <= 2:
             reduce(tensor, group=group)
             return

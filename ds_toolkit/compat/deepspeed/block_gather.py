@@ -47,7 +47,7 @@ def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:
     members: dict[nn.Parameter, list[nn.Parameter]] = {}
     for block in blocks:
         parameters = list(block.parameters())
-        # Gathering a weight that several blocks share must not gather any of those blocks.
+        # A weight that several blocks share gets an empty list, so that gathering it gathers none of those blocks.
         members |= {parameter: [] if parameter in members else parameters for parameter in parameters}
     gather = getattr(coordinator, _GATHER)
 
@@ -62,7 +62,8 @@ def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:
 def _read_from_nvme(parameters: set[Any]) -> None:
     """Move the parameters' shards from NVMe to host memory, one at a time.
 
-    DeepSpeed would take one swap buffer for each shard, and a block has more parameters than there are buffers.
+    Otherwise DeepSpeed would take one swap buffer for each shard, and a block has more parameters than there are
+    buffers.
     """
     swapped = [p for p in parameters if p.ds_tensor.final_location == "nvme" and p.ds_status.name == "NOT_AVAILABLE"]
     if not swapped:

@@ -22,7 +22,7 @@ def sum_gradients_in_fp32(engine: Any) -> None:
     zero = engine.optimizer
 
     def fill_leaf(module: Any, *_: Any) -> None:
-        """Fill in zero gradients before ZeRO-3's hook on a leaf module does, which would use the weights' dtype."""
+        """Fill in missing gradients with zeros before ZeRO-3's leaf-module hook does so in the weights' dtype."""
         fill_missing_gradients(zero.leaf_parameters[module])
 
     if engine.zero_optimization_partition_weights():
@@ -41,11 +41,14 @@ def fill_missing_gradients(parameters: Iterable[Any]) -> None:
 
 
 def _widen_zero12(zero: Any) -> None:
-    """Switch ZeRO-1 or ZeRO-2 to fp32 gradients. Asking in the config would turn ZeRO-1 into `BF16_Optimizer`."""
+    """Switch a ZeRO-1 or ZeRO-2 optimizer to fp32 gradients, by patching its attributes.
+
+    The config cannot ask for this, because DeepSpeed would then replace ZeRO-1 with `BF16_Optimizer`.
+    """
     patch_for_good(zero, "gradient_accumulation_dtype", torch.float32)
     patch_for_good(zero, "_gradient_reduction_buffer_dtype", lambda: torch.float32)
     if zero.cpu_offload:
-        # DeepSpeed would keep the rank's whole gradient partition on the device, which defeats offloading.
+        # Otherwise DeepSpeed would keep the rank's whole gradient partition on the device, which defeats offloading.
         patch_for_good(zero, "_use_compact_grad_partition_buffer", lambda _group: False)
         # Accumulate directly in the master weights' gradients, which the optimizer reads, and save a host buffer.
         master_gradients = [master.grad for master in zero.single_partition_of_fp32_groups]
@@ -54,12 +57,15 @@ def _widen_zero12(zero: Any) -> None:
 
 
 def allow_fp16_on_cpu(accelerator: Any) -> None:
-    """Turn on accelerate's autocast. accelerate leaves it off for fp16 on CPUs, so the run would compute in fp32."""
+    """Turn on accelerate's autocast for fp16 on a CPU.
+
+    accelerate leaves autocast off in that case, so without this call the run would compute in fp32.
+    """
     patch_for_good(accelerator, "native_amp", True)
 
 
 def allow_deepspeed_fp16_on_cpu() -> None:
-    """Stop DeepSpeed from refusing fp16 on a CPU that has no fp16 instructions. torch computes fp16 on any CPU."""
+    """Stop DeepSpeed from refusing fp16 on a CPU without fp16 instructions, because torch computes fp16 on any CPU."""
     import deepspeed
 
     patch_for_good(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)

@@ -26,7 +26,10 @@ def compiler() -> str | None:
 
 
 def cache_hardware_probes() -> None:
-    """Run DeepSpeed's probes of the CPU and the ops once, for forked ranks to inherit. Each takes about a second."""
+    """Run DeepSpeed's probes of the CPU's features and of the compatible ops now, and keep the results.
+
+    Each probe takes about a second. Ranks that are forked later inherit the results, and so do not repeat the probes.
+    """
     import cpuinfo
     import deepspeed
 
@@ -42,7 +45,7 @@ def _builder(name: str) -> Any:
 
 def has_libaio() -> bool:
     builder = _builder("async_io")
-    # The builder would print its own advice on installing libaio.
+    # Silence the builder, which would print its own advice on installing libaio.
     patch_for_good(builder, "warning", lambda _: None)
     return bool(builder.is_compatible())
 
@@ -80,7 +83,7 @@ def load_op(name: str) -> None:
     if not require_build_tools(name):
         return
     if name == "async_io":
-        # The builder of async_io would also compile pin_memory, without a notice.
+        # Load pin_memory first, because the builder of async_io would otherwise compile it without a notice.
         load_op("pin_memory")
     folder = _build_folder(name)
     with FileLock(folder.with_suffix(".ds_toolkit.lock")):
@@ -112,7 +115,7 @@ def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
 def put_ninja_on_path() -> None:
     """Add the interpreter's folder to PATH.
 
-    pip installs ninja beside the interpreter, where torch finds it only if the environment is activated.
+    This lets torch find ninja, which pip installs beside the interpreter, even if the environment is not activated.
     """
     if not shutil.which("ninja"):
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)

@@ -15,7 +15,7 @@ from ds_toolkit.utils.waiting import waiting
 def without_blocks(model_class: Any, paths: list[str]) -> Any:
     """Return a subclass of `model_class` whose `from_pretrained` never reads the weights of the blocks at `paths`.
 
-    A `device_map` would read those weights, and then drop them.
+    A `device_map` is not used for this, because transformers would read those weights and only then drop them.
     """
     blocks: dict[str, nn.Module] = {}
 
@@ -28,7 +28,7 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:  # noqa: N807
         model_class.__init__(self, *arguments, **options)
         swap(self)
-        # Checkpoints may or may not have the base model's prefix.
+        # The weights' names in a checkpoint may or may not start with the base model's prefix, so match both forms.
         ignored = [rf"(^|\.){path.removeprefix(self.base_model_prefix + '.')}\." for path in paths]
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
@@ -43,7 +43,10 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
 
 
 def run_one_micro_batch_at_a_time(engine: Any) -> None:
-    """Make the pipeline engine finish each micro-batch before the next. The engine has no option for its schedule."""
+    """Make the pipeline engine finish each micro-batch before it starts the next.
+
+    This needs a patch, because the engine has no option for its schedule.
+    """
     from deepspeed.runtime.pipe import schedule
 
     class OneAtATime(schedule.PipeSchedule):
@@ -74,7 +77,7 @@ def run_one_micro_batch_at_a_time(engine: Any) -> None:
 def without_update(engine: Any, reports_loss: bool) -> Iterator[None]:
     """Make `train_batch` stop after the gradients are reduced, before the optimizer step.
 
-    It reports its loss to DeepSpeed's monitors only if `reports_loss` is true.
+    `train_batch` reports its loss to DeepSpeed's monitors only if `reports_loss` is true.
     """
     from deepspeed.runtime.pipe import schedule
 
@@ -87,14 +90,17 @@ def without_update(engine: Any, reports_loss: bool) -> Iterator[None]:
 
 
 def step_optimizer(engine: Any) -> None:
-    """Run the optimizer step that `without_update` skipped. The pipeline engine raises an error in `step`."""
+    """Run the optimizer step that `without_update` skipped.
+
+    This calls a private method, because the pipeline engine's public `step` raises an error.
+    """
     engine._exec_optimizer_step()
 
 
 def drop_spent_losses(engine: Any) -> None:
     """Free the last stage's losses of earlier micro-batches.
 
-    Their autograd graphs keep the received activations alive, and the gradients of those activations.
+    Otherwise their autograd graphs would keep the received activations alive, and the gradients of those activations.
     """
     if engine.is_last_stage():
         patch_for_good(engine, "loss", None)
@@ -103,7 +109,11 @@ def drop_spent_losses(engine: Any) -> None:
 
 @cache
 def mark_transfers_as_waiting() -> None:
-    """Tell the watchdog when a stage waits in a send or a receive. The backends count neither as a collective."""
+    """Tell the watchdog when a pipeline stage is waiting in a send or a receive.
+
+    The watchdog counts each rank's collectives, and would miss these waits because NCCL and gloo do not count a send or
+    a receive as a collective.
+    """
     from deepspeed.runtime.pipe import p2p
 
     patch_for_good(p2p, "send", waiting()(p2p.send))

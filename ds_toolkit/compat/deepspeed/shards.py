@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-# Where tensors are found, as dotted paths for `tensors_at`. Each ZeRO stage has only some of these attributes.
-# On the ZeRO optimizer:
+# The attributes in which DeepSpeed keeps tensors, as dotted paths for `tensors_at`. Each ZeRO stage has only some of
+# these attributes. On the ZeRO optimizer:
 MASTERS = ("fp32_partitioned_groups_flat", "single_partition_of_fp32_groups")
 OPTIMIZER_OFFLOAD_BUFFERS = (
     "grad_partitions_flat_buffers",
@@ -63,9 +63,10 @@ def zero12_shards(zero: Any) -> Iterator[OptimizerShard]:
 
 
 def zero3_shards(zero: Any, for_writing: bool) -> Iterator[list[OptimizerShard]]:
-    """Yield this rank's partition of each ZeRO-3 sub-group. Each list stays in memory until the next is requested.
+    """Yield this rank's partition of each ZeRO-3 sub-group.
 
-    With `for_writing`, changes to a master are copied to the parameters' partitions.
+    Each yielded list stays in memory until the next list is requested. With `for_writing`, changes to a master are
+    copied to the parameters' partitions.
     """
     resident = []
     if for_writing:

@@ -54,7 +54,7 @@ def sharder() -> Callable[[list[nn.Parameter]], None] | None:
 def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextManager[Any]:
     """Make autograd save a view of one of these parameters as its shape, strides and offset, instead of its data.
 
-    A saved view would keep the gathered parameter in memory after ZeRO-3 has released it.
+    Otherwise a saved view would keep the gathered parameter in memory after ZeRO-3 has released it.
     """
     owners = {parameter.untyped_storage().data_ptr(): parameter for parameter in parameters}
 
@@ -80,7 +80,10 @@ def stock_linear() -> AbstractContextManager[Any]:
 
 
 def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:
-    """All-gather the parameters for a `with` block, which all ranks must enter. `write` keeps rank 0's changes."""
+    """All-gather the parameters for a `with` block, which all ranks must enter.
+
+    With `write`, the changes that rank 0 makes to the parameters inside the block are kept.
+    """
     sharded = [parameter for parameter in parameters if is_sharded(parameter)]
     if not sharded:
         return nullcontext()
@@ -138,7 +141,7 @@ def whole_model(engine: nn.Module) -> Iterator[None]:
     with (
         patched(coordinator, "fetch_sub_module", lambda *_, **__: None),
         patched(coordinator, "release_sub_module", lambda *_, **__: None),
-        # `reset_step` runs a collective too, to compare the order of modules across ranks.
+        # Turn off `reset_step` too, because it runs a collective to compare the order of modules across ranks.
         patched(coordinator, "reset_step", lambda *_, **__: None),
     ):
         yield
@@ -178,8 +181,8 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A checkpoint is saved after an error that all ranks share, so the parameters must be sharded again.
-        # After any other error the ranks are out of step, and releasing could hang.
+        # If all ranks raise the error together, a checkpoint is saved next, so the parameters must be sharded again.
+        # After any other error the ranks are no longer synchronised, and releasing could hang.
         if is_shared(error):
             release()
         raise

@@ -1,4 +1,4 @@
-"""Let the step runner control ZeRO's loss scale, and when ZeRO reduces or drops its gradients."""
+"""Let the toolkit's training step control ZeRO's loss scale, and when ZeRO reduces or drops its gradients."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,7 +34,8 @@ def discard_gradients(zero: Any) -> None:
 def coalescing(engine: Any) -> Iterator[None]:
     """Accumulate gradients locally inside the `with` block, and reduce them once at its end, unless it raises.
 
-    DeepSpeed would reduce them after an error too. The other ranks are then in other collectives, so NCCL would hang.
+    DeepSpeed would reduce the gradients after an error too. That is prevented here, because the other ranks are then in
+    different collectives and NCCL would hang.
     """
     flushes = ("_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3")
     with ExitStack() as after_error, engine.coalesce_grad_reduction():

@@ -16,7 +16,7 @@ from torch._C import DispatchKey, _dispatch_keyset_full_after
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
-# For each collective: how many times a ring of n ranks sends (n - 1) / n of the message from each rank.
+# For each collective, the traffic that a rank sends in a ring of n ranks, as a multiple of (n - 1) / n of the message.
 _ROUNDS = dict.fromkeys(("allreduce_", "allreduce_coalesced_"), 2) | dict.fromkeys(
     (
         *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
@@ -61,7 +61,8 @@ def _run(name: str, synchronise: Callable[[], None], note: Callable[[Exchange], 
     if all(tensor.is_cpu for tensor in tree_leaves(tensors)):
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
         if name in _POINT_TO_POINT:
-            # If the caller waited on the same work again, gloo would wait for a second message.
+            # Return a work object that is already finished, because gloo would wait for a second message if the caller
+            # waited on the real one again.
             result = _finished_work()
     synchronise()
     seconds = time.perf_counter() - started

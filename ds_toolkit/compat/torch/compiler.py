@@ -25,7 +25,8 @@ def compiler_settings() -> Iterator[None]:
     from torch.fx.experimental import _config as shapes
 
     with (
-        # Past the limit, torch would silently stop compiling. Floats such as a layer's epsilon become constants.
+        # Fail at the limit on graphs, where torch would otherwise silently stop compiling. Treat floats, such as a
+        # layer's epsilon, as constants.
         dynamo.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True, specialize_float=True),
         # Otherwise, two sizes that happen to be equal in the first micro-batch are assumed to be always equal.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
@@ -40,7 +41,7 @@ def compiler_settings() -> Iterator[None]:
 def share_triton_cache(gpu: torch.device) -> None:
     """Point Triton's cache into the compiler's cache folder now, as the first compilation would do later.
 
-    The trial of Triton at start-up then tests the folder that the run will really use.
+    The start-up check of Triton (`utils.triton_trial`) then tests the folder that the run will really use.
     """
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 

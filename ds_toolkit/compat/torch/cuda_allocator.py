@@ -45,7 +45,7 @@ def supports_expandable_segments(gpu: torch.device) -> bool:
 
 
 def use_expandable_segments(gpu: torch.device) -> None:
-    """Let the allocator grow its segments. Micro-batches of varying shapes would fragment segments of fixed size."""
+    """Let the CUDA allocator grow its segments, because micro-batches of varying shapes fragment fixed-size ones."""
     if supports_expandable_segments(gpu):
         _add_setting("expandable_segments:True", unless=_FRAGMENTATION_OPTIONS)
 
@@ -53,7 +53,7 @@ def use_expandable_segments(gpu: torch.device) -> None:
 def can_pin_exact_sizes(offloads_activations: bool) -> bool:
     """Return whether a run may call `pin_exact_sizes`, which turns off the cache of large pinned buffers.
 
-    Offloaded activations are pinned anew in every forward pass, and so need that cache.
+    A run that offloads activations may not, because it pins new buffers in every forward pass and so needs that cache.
     """
     return torch.__version__ >= "2.13" and not offloads_activations
 

@@ -25,7 +25,8 @@ def gradients_in_buckets(trainer: Any) -> Iterator[None]:
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
     patch_for_good(trainer.accelerator.ddp_handler, "gradient_as_bucket_view", True)
     for parameter in trained:
-        # DDP replaces each existing gradient with a view of its bucket. These expanded zeros take no memory.
+        # Give each parameter a gradient, because DDP replaces each existing gradient with a view of its bucket. These
+        # expanded zeros take no memory.
         parameter.grad = parameter.new_zeros(()).expand_as(parameter)
     try:
         yield

@@ -65,12 +65,15 @@ item_operator = torch.ops.aten._local_scalar_dense
 
 
 def in_place_version(tensor: torch.Tensor) -> int:
-    """Return how often the tensor was changed in place. An inference tensor has no such counter, and gives 0."""
+    """Return how often the tensor was changed in place, or 0 for an inference tensor, which has no such counter."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def has_cuda_context(gpu: torch.device) -> bool:
-    """Return whether this process has a CUDA context on the GPU. Any public query would create one."""
+    """Return whether this process has a CUDA context on the GPU.
+
+    This uses a private function, because any public query would itself create a context.
+    """
     return bool(torch._C._cuda_hasPrimaryContext(gpu.index))  # type: ignore[attr-defined]
 
 
@@ -78,7 +81,8 @@ def has_cuda_context(gpu: torch.device) -> bool:
 def replaced_kernels(attention: Callable[..., Any], dropout: Callable[..., Any]) -> Iterator[None]:
     """Replace `F.scaled_dot_product_attention` and `F.dropout`.
 
-    A `TorchFunctionMode` could do so too, but is switched off while activation checkpointing recomputes a block.
+    A `TorchFunctionMode` is not used for this, because torch switches such a mode off while activation checkpointing
+    recomputes a block.
     """
     with (
         patched(torch.nn.functional, "scaled_dot_product_attention", attention),

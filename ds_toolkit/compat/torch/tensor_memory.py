@@ -32,7 +32,7 @@ class TensorLedger(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Let compiled code run. Otherwise `torch.compile` would run eagerly while a ledger is active."""
+        """Let compiled code run. Otherwise `torch.compile` would run eagerly while a `TensorLedger` is active."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

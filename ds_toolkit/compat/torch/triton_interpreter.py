@@ -25,7 +25,7 @@ def complete_interpreter() -> None:
 
     def with_loop_bounds(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
-        # Triton's `__index__` calls `int` on an array of one element, which numpy 2.4 refuses.
+        # Replace Triton's `__index__`, because it calls `int` on an array of one element, which numpy 2.4 refuses.
         tensor.__index__ = lambda scalar: scalar.handle.data.item()
 
     patch_for_good(interpreter, "_implicit_cvt", with_floats)

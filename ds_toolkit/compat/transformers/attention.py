@@ -1,4 +1,4 @@
-"""Use the private parts of transformers' attention and masks, for packed rows."""
+"""Use the private parts of transformers' attention and masks, for rows that are concatenated without padding."""
 
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller

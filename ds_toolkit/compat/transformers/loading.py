@@ -18,7 +18,8 @@ def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any,
     """Make `from_pretrained` read its tensors one by one, so that each can be quantised before the next is read.
 
     `prepare` gets the model while it is still on the meta device. `receive` gets the model and each loaded tensor's
-    name. transformers' own quantisation skips experts, and under ZeRO-3 loads the whole model on every rank.
+    name. transformers' own quantisation is not used, because it skips experts, and under ZeRO-3 loads the whole model
+    on every rank.
     """
     load, place = modeling_utils.convert_and_load_state_dict_in_model, core_model_loading.set_param_for_module
 
@@ -40,7 +41,10 @@ def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any,
 
 
 def mark_as_loaded(module: Any, parameter: Any) -> None:
-    """Keep `from_pretrained` from initialising a parameter that has replaced a loaded one, or its module."""
+    """Mark a parameter and its module as already initialised, so that `from_pretrained` does not overwrite them.
+
+    This is needed for a parameter that has replaced one that `from_pretrained` loaded.
+    """
     parameter._is_hf_initialized = module._is_hf_initialized = True
 
 
@@ -72,7 +76,7 @@ def forget_quantiser(model: Any) -> None:
 
 def drop_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
     """Forget some renamings or fusions that loading applied, so that `save_pretrained` does not reverse them."""
-    # A model that transformers has dequantised has no such record.
+    # A model that transformers has dequantised has no `_weight_conversions`.
     if hasattr(model, "_weight_conversions"):
         model._weight_conversions = [
             conversion for conversion in model._weight_conversions if not is_dropped(conversion)
@@ -80,5 +84,5 @@ def drop_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
 
 
 def always_save_every_weight(model: Any) -> None:
-    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's positions."""
+    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's position table."""
     patch_for_good(model, "_keys_to_ignore_on_save", None)

@@ -1,4 +1,4 @@
-"""Read what transformers' classes declare only under private names. The rest of the package asks here."""
+"""Read what transformers' classes declare only under private names. Other modules get these values from here."""
 
 from operator import attrgetter
 from typing import Any

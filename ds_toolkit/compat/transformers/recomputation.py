@@ -14,9 +14,10 @@ from ds_toolkit.compat.patching import patch_for_good
 
 
 def stop_backward_at_frozen_layers(model: nn.Module) -> None:
-    """Stop the backward pass from running through frozen first layers.
+    """Stop the backward pass from running through a model's first layers when they are frozen.
 
-    transformers makes the embeddings' output require a gradient, which only reentrant checkpointing needs.
+    It would run through them because transformers makes the embeddings' output require a gradient. This undoes that
+    setting, which only reentrant activation checkpointing needs.
     """
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
@@ -31,8 +32,8 @@ def is_checkpointed() -> bool:
 def offload_checkpoints(model: Any) -> None:
     """Make checkpointed blocks keep their inputs in host memory until the backward pass.
 
-    transformers has an option for this, but it waits for the GPU at each block. On a CPU rank, that option also leaves
-    the measured tensor memory unchanged.
+    transformers' own option for this is not used, because it waits for the GPU at each block. On a CPU rank, that
+    option also leaves the measured tensor memory unchanged.
     """
     for module in model.modules():
         if getattr(module, "gradient_checkpointing", False):

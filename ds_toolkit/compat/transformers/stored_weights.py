@@ -57,5 +57,5 @@ def as_peft_loads(model: Any, stored: Mapping[str, Tensor], adapter: str) -> dic
 
 
 def saving_every_weight(model: Any) -> AbstractContextManager[Any]:
-    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's positions."""
+    """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's position table."""
     return patched(model, "_keys_to_ignore_on_save", None) if isinstance(model, PreTrainedModel) else nullcontext()

@@ -20,7 +20,8 @@ def forbid_data_parallel(arguments: TrainingArguments) -> None:
 class OpenTrainer(Trainer, ABC):
     """A Trainer whose subclass runs each epoch's steps, and whose engine survives from one `train` call to the next.
 
-    The stock epoch loop cannot repeat a step, and writes checkpoints that are pickles for one layout of ranks.
+    The Trainer's own epoch loop is replaced because it cannot repeat a step, and because its checkpoints are pickles
+    that load only under the same strategy and number of ranks.
     """
 
     # Whether an earlier `train` call has built the engine and the optimizer.
@@ -28,7 +29,8 @@ class OpenTrainer(Trainer, ABC):
 
     def __init__(self, model: Any, arguments: TrainingArguments, **options: Any) -> None:
         # The Trainer sets `use_cache` to False on any attribute called `config`, so the saved model would generate
-        # without a KV cache. It gets a copy of a transformers config, and does not see any other kind.
+        # without a KV cache. So the Trainer is shown a copy of the config if that is a transformers config, and
+        # otherwise None.
         config = getattr(model, "config", None)
         stand_in = copy.copy(config) if isinstance(config, PreTrainedConfig) else None
         with nullcontext() if config is None else patched(model, "config", stand_in):
@@ -52,7 +54,8 @@ class OpenTrainer(Trainer, ABC):
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         self.reuses_engine = self.optimizer is not None
-        # The Trainer starts by calling `free_memory`, which destroys a DeepSpeed engine.
+        # Turn `free_memory` off when the engine is reused, because the Trainer calls it first and it destroys a
+        # DeepSpeed engine.
         with patched(self.accelerator, "free_memory", lambda: None) if self.reuses_engine else nullcontext():
             return super().train(*arguments, **options)
 

@@ -12,7 +12,7 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sizing:
-    """The sizes of the model and the device from which bucket sizes follow."""
+    """The sizes of the model and of the device's memory, from which ZeRO's bucket and buffer sizes are computed."""
 
     hidden_size: int
     vocab_size: int
@@ -38,13 +38,15 @@ class Sizing:
 
     def values(self) -> dict[str, int]:
         """Return the buffer sizes in elements, by their keys under `zero_optimization`."""
-        # A block has about 12 h^2 parameters. Collectives of that size run near the link's rate and still overlap
-        # with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the device.
+        # A block has about 12 * hidden_size^2 parameters. Collectives of that size use nearly all of the bandwidth and
+        # still overlap with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the
+        # device.
         block = 12 * self.hidden_size**2
         bucket = min(block, self.device_memory // 256 if self.device_memory else 2**28)
         # DeepSpeed asserts that the bucket size is even.
         bucket += bucket % 2
-        # Parameters that stay gathered from forward to backward are fetched once, not twice: allow 1/8 of the device.
+        # Let the parameters that stay gathered from the forward to the backward pass take 1/8 of the device's memory,
+        # because they are then fetched once instead of twice.
         live = self.device_memory // 32 if self.device_memory else 10**9
         return {
             "reduce_bucket_size": bucket,

@@ -107,7 +107,8 @@ def _value(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_value(key, member) for member in value]
     if isinstance(value, str) and key not in _TEXTS:
-        # hjson reads an unquoted value, such as Python's True, as text up to the end of the line, with any comma.
+        # Strip a trailing comma, because hjson reads an unquoted value, such as Python's True, as text up to the end of
+        # the line.
         word = value.strip().removesuffix(",").lower()
         value = float(word) if _NUMBER.fullmatch(word) else _WORDS.get(word, value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

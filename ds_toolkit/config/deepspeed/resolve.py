@@ -10,7 +10,8 @@ from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import expanded
 
-# These keys have become flags, and DeepSpeed does not get them. It derives its batch size, and ignores pipeline.stages.
+# The keys that DeepSpeed does not get, because their values have become flags. DeepSpeed derives its batch size itself,
+# and ignores pipeline.stages.
 _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor_parallel")
 
 
@@ -28,10 +29,12 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
             zero[key]["nvme_path"] = swap_folder
     zero["stage"] = strategy.zero_stage
     if strategy.has_stages:
-        # Gradients must stay whole until the gradients of tied weights have been summed over the stages.
+        # Do not reduce gradients during the backward pass, because they must stay unsharded until the gradients of tied
+        # weights have been summed over the stages.
         zero["overlap_comm"] = False
     if settings.precision != "fp32":
-        # Gradients are summed in fp32: see `compat.deepspeed.mixed_precision`. A file may still send 16 bits.
+        # Gradients are summed in fp32: see `compat.deepspeed.mixed_precision`. A user's DeepSpeed file may still choose
+        # a 16-bit dtype for communication.
         resolved.setdefault("communication_data_type", "fp32")
         if strategy.shards_parameters:
             resolved["data_types"] = (config.get("data_types") or {}) | {"grad_accum_dtype": "fp32"}
@@ -62,7 +65,8 @@ def nvme_parent(config: Config, settings: Settings) -> Path:
     in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
     named = next((expanded(path) for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
     if named and not (isdir(named) or (isdir(named.absolute().parent) and len(named.absolute().parts) > 2)):
-        # The disk is probably not mounted. Creating the folder would put the swap files on the system disk.
+        # Refuse, because the disk is probably not mounted, and creating the folder would put the swap files on the
+        # system disk.
         raise UserError(f"There is no folder {named} to offload to. Mount that disk, or name another with --nvme_path.")
     return named or Path(str(settings.output_dir))
 

@@ -18,7 +18,8 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.utils.files import read_settings_text, require_file
 from ds_toolkit.utils.notices import notify
 
-# Real files have a few thousand bytes. hjson's parsing time grows with the square of a line's length.
+# The size is limited because hjson's parsing time grows with the square of a line's length. Real files have a few
+# thousand bytes.
 _MOST_BYTES = 2**16
 # The keys that mean the same as a flag.
 _FLAG_OF = {
@@ -56,7 +57,7 @@ def read(path: str) -> Config:
     except RecursionError:
         raise too_deep(path) from None
     except (ValueError, IndexError, OverflowError) as error:
-        # hjson runs past the end of a comment or a string that is never closed.
+        # hjson raises IndexError if a comment or a string is never closed.
         reason = "it ends inside a comment or a text" if isinstance(error, IndexError) else first_line(error)
         raise UserError(f"{path} is not valid JSON: {reason}. Correct it there.") from None
     require_within_limits(written, path)
@@ -92,7 +93,7 @@ def strategy_of(config: Config, path: str) -> Strategy:
         raise UserError(f"{path}: stage {stage} would ignore NVMe and parameter offload. Remove them, or use stage 3.")
     if stage == 0 and strategy.offloads:
         raise UserError(f"{path}: stage 0 would ignore optimizer offload. Remove it, or use stage 2.")
-    # A size of "auto" leaves the size open, but still asks for that kind of split.
+    # A size of "auto" still asks for pipeline or tensor parallelism, and only leaves the number of devices open.
     if lookup(config, "pipeline.stages") not in (None, 1):
         return replace(strategy, split="pipeline")
     return strategy if lookup(config, "tensor_parallel.autotp_size") in (None, 0, 1) else replace(strategy, split="tp")

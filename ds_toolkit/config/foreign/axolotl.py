@@ -145,7 +145,7 @@ def _kernels_and_trackers(file: Conversion) -> None:
         file.left["activation_offloading"] = True
         file.differences.append("Activations are offloaded to the host's memory, in one way.")
     kernels = ("liger_rope", "liger_rms_norm", "liger_glu_activation", "liger_swiglu", "liger_layer_norm")
-    # A list, and not `any`, so that every one of these keys is taken.
+    # Use a list and not `any`, which would stop early, so that every one of these keys is marked as carried over.
     if [key for key in kernels if file.take(key, bool)]:
         file.set("liger", use_liger_kernel=True)
     for plugin in file.take("plugins", list[str], []):

@@ -162,7 +162,10 @@ class Conversion:
                 self.differences.append(f"All of {name} is read, and not only {chosen}. Name just those files.")
 
     def first_rows(self, dataset: Dataset) -> Dataset:
-        """Turn a weight below 1 into a slice of the dataset's first rows, which `datasets` takes in whole percent."""
+        """Replace a dataset's weight below 1 with a slice of that fraction of its first rows, such as train[:20%].
+
+        The fraction is rounded to whole percent, because `datasets` takes no other.
+        """
         splits = (dataset.split or "train").split("+")
         if not 0 < dataset.weight < 1 or "[" in (dataset.split or ""):
             return dataset
@@ -174,7 +177,10 @@ class Conversion:
         return dataset._replace(split="+".join(f"{split}[:{percent}%]" for split in splits), weight=1.0)
 
     def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
-        """Report a validation dataset's column if a run would not read it. One flag names the column of all splits."""
+        """Mark `key` as not carried over if a run might not read `column` from the validation dataset.
+
+        That can happen because a single flag, `flag`, names the column for both the training and the validation rows.
+        """
         named = self.settings.get(flag)
         if named and named != column:
             self.drop(key, f"validation rows are read from {named}, as training rows are; rename {column}")

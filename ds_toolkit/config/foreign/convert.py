@@ -27,7 +27,7 @@ def convert_file(path: str) -> Conversion:
         convert(file)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    # Without a model and data, a run would train the default model on the sample.
+    # Require a model and data, because without them a run would train the default model on the bundled sample.
     for what, flags in (("model", {"model_name_or_path"}), ("training data", {"train_file", "dataset_name"})):
         if not flags & file.settings.keys():
             raise UserError(

@@ -7,7 +7,11 @@ MIXER = "dataset_mixer"
 
 
 def convert_mixer(file: Conversion, evaluates: bool) -> None:
-    """Carry over the data: the first rows of each dataset's training splits, by its share, and all its test rows."""
+    """Convert `dataset_mixer`, which gives each dataset a fraction, to the toolkit's data flags.
+
+    Training uses that fraction of each dataset's training splits, from the first row on. Validation uses all rows of
+    the test splits.
+    """
     datasets = _datasets(file)
     splits = file.take("dataset_splits", list[str], ["train", "test"])
     for split in splits:
@@ -39,7 +43,8 @@ def _datasets(file: Conversion) -> list[Dataset]:
         share = typed(f"{MIXER}.{name}", given, float)
         if share is None or not share >= 0:
             raise UserError(f"{MIXER}.{name} is {given!r}. Give a share from 0 to 1.")
-        # --dataset_name takes a local folder too, and chooses its splits.
+        # A single local folder is not treated as a file, because --dataset_name takes a folder too and can choose its
+        # splits.
         is_file = len(mixer) > 1 and is_local(str(name))
         datasets.append(Dataset(str(name), is_file, typed("dataset_configs", config or None), weight=share))
     return datasets

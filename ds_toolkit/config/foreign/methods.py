@@ -48,7 +48,7 @@ def set_method(file: Conversion, key: str, method: str, loss: str | None = None,
 
 
 def drop_idle_settings(file: Conversion) -> None:
-    """Remove the settings that the file's task would refuse in a run here."""
+    """Remove the converted settings that this toolkit would refuse for the file's task, and record the reason."""
     task, settings = file.settings.get("task"), file.settings
     if task not in METHODS:
         return
@@ -73,7 +73,7 @@ def drop_idle_settings(file: Conversion) -> None:
 
 
 def _count_prompts(file: Conversion) -> None:
-    """Convert the batch size from completions, which the other tools count, to prompts."""
+    """Convert the batch size from a number of completions, as the other tools count it, to a number of prompts."""
     settings = file.settings
     size, group = settings.get("per_device_train_batch_size", 8), settings.get("num_generations", 8)
     prompts, rest = divmod(size * settings.get("gradient_accumulation_steps", 1), group)

@@ -8,7 +8,8 @@ from ds_toolkit.config.foreign.methods import drop_idle_settings, set_method
 from ds_toolkit.config.foreign_keys import TRL
 
 _SAME = ("max_length", "packing", "dataset_text_field", "assistant_only_loss", "chat_template", "chat_template_kwargs")
-# A file does not name its script, but each of these keys belongs to one method.
+# A file does not say which TRL script it is for, so the training method is inferred from these keys. Each belongs to
+# only one method.
 _METHODS = {
     **dict.fromkeys(("reward_funcs", "num_generations"), "grpo"),
     **dict.fromkeys(("desirable_weight", "undesirable_weight"), "kto"),

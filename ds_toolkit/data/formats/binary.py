@@ -33,7 +33,7 @@ _ARCHIVE_ERRORS = (EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.err
 
 def read_parquet(path: Path) -> Iterator[Record]:
     try:
-        # With `pre_buffer`, pyarrow would keep everything that it has read in memory.
+        # Turn `pre_buffer` off, because with it pyarrow would keep everything that it has read in memory.
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         rows = (as_written(row) for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
         yield from with_class_names(numbered(rows), _features(file.schema_arrow))
@@ -55,7 +55,8 @@ def _features(schema: Any) -> dict[str, Any]:
 def as_written(row: Fields) -> Fields:
     """Remove the null values from the dicts in a row's cells.
 
-    Arrow gives every dict in a column the keys of all the other dicts, and fills the missing values with null.
+    The nulls are there because Arrow gives every dict in a column the keys of all the other dicts, and fills the
+    missing values with null.
     """
     return {name: _without_nulls(value) for name, value in row.items()}
 
@@ -96,7 +97,7 @@ def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
 
 
 def _rows(stream: IO[bytes], path: Path, block_length: int) -> Iterator[Any]:
-    """Yield the rows of an array one at a time. `np.load` would decompress the whole array into memory."""
+    """Yield the rows of an array one at a time, because `np.load` would decompress the whole array into memory."""
     npy: Any = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran_order, dtype = read_header(stream)

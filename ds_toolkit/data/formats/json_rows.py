@@ -74,7 +74,7 @@ def _is_json_lines(file: TextFile) -> bool:
     if _FILLER.sub("", start, count=1).startswith("["):
         return False
     if not file.reading.skips_bad_rows and next(_filled_lines(file), (0, ""))[1] is None:
-        # The first line is too long for a row, but it may be a whole export on one line.
+        # The first line is too long for a row, but it may be a whole table written as one JSON value on one line.
         return False
     head = list(islice(_filled_lines(file), 3))
     if len(head) < 2 or (head[0][1] or "").rstrip().endswith(("[", "{")):

@@ -14,8 +14,8 @@ from ds_toolkit.data.records import SKIP_BAD_ROWS, Reading, Record
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import FENCE, encoding_of, open_text
 
-# The most whitespace that may follow a closing code fence. It is buffered until the end of the file shows that the
-# fence was the last thing in it.
+# The most whitespace that may follow a closing code fence. The limit is needed because that whitespace is buffered
+# until the end of the file shows that nothing else follows the fence.
 _MAX_AFTER_FENCE = 2**16
 
 
@@ -43,7 +43,8 @@ class TextFile:
                     continue
                 yield None
                 if not self.reading.skips_bad_rows:
-                    # Refuse now. The line may end gigabytes later, and a caller that reads ahead would wait for that.
+                    # Refuse now, because the line may end gigabytes later, and a caller that reads ahead would wait for
+                    # that.
                     raise UserError(f"{self.path}, line {number}: {TOO_LONG}. {SKIP_BAD_ROWS}")
                 while line and not line.endswith("\n"):
                     line = text.readline(MOST_CHARACTERS)
@@ -102,7 +103,7 @@ def read_lines(files: dict[str, TextFile]) -> Iterator[Record]:
 def require_aligned(source: TextFile, target: TextFile) -> None:
     """Refuse a source and a target file with different numbers of lines.
 
-    After one missing line, every later pair would be wrong, and nothing else would show it.
+    Otherwise one missing line would silently pair every later source line with the wrong target line.
     """
     counts = [
         max((number for number, line in enumerate(file.lines(), 1) if line is None or line.strip()), default=0)

@@ -23,7 +23,10 @@ _QUOTED = re.compile(r' *+"(?:[^"]++|"")*+" *')
 
 
 class _Candidate(NamedTuple):
-    """One line and one separator as a guess at the header. Tuples compare field by field, and the best is largest."""
+    """A guess at which line of a table is the header, and which separator it uses.
+
+    Candidates are compared as tuples, field by field, and the largest is the best guess.
+    """
 
     known_names: int
     is_table: bool
@@ -65,7 +68,10 @@ class Table:
         return cls(file, separator, line + 1, best.names, f"{separator} " in head[line])
 
     def is_certain(self) -> bool:
-        """Return whether the file is surely a table: its header has known names, and its rows have as many cells."""
+        """Return whether the file is surely a table.
+
+        It is if its header has known column names, and its rows have as many cells as the header.
+        """
         known = len(_known(self.names, self.file))
         if known < (1 if self.separator == "\t" and len(self.names) > 1 else 2):
             return False
@@ -168,7 +174,7 @@ class Table:
 
     def _record(self, place: str, cells: list[str]) -> Record:
         width = len(self.names)
-        # A trailing separator in the header creates an unnamed last column, in which a row may have no text.
+        # A trailing separator in the header creates an unnamed last column, which every row must leave empty.
         usable_width = width if self.names[-1] else width - 1
         if any(self.names[len(cells) :]) or any(map(str.strip, cells[usable_width:])):
             remedy = f"A cell that holds {self.separator!r} or a line break needs double quotes around it"
@@ -198,9 +204,10 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def _is_always_split(file: TextFile, header_index: int, separator: str) -> bool:
-    """Return whether `separator` splits every row into the same number of cells, so that the header lacks a name.
+    """Return whether `separator` splits every row below the header into the same number of cells, at least two.
 
-    A single column of prose does not pass: only some of its rows have a comma, and a space follows the comma.
+    If it does, a header that seems to have a single column is missing a name. A real single column of prose gives
+    False, because only some of its rows have a comma, and a space follows the comma.
     """
     widths = Counter[int]()
     for cells in _rows(_below(file, header_index), separator):

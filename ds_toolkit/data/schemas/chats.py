@@ -16,7 +16,8 @@ from ds_toolkit.data.fields import (
     truth_of,
 )
 
-# Keys of a turn: its reasoning, and whether the loss covers it. The second is set only if the row gives a weight.
+# The keys under which a turn stores its reasoning, and whether the loss covers the turn. The second key is set only if
+# the row gives a weight.
 REASONING, IS_LEARNT = "reasoning_content", "is_learnt"
 # The character that marks each image in a turn's text, and the key under which a turn lists its image files.
 IMAGE, IMAGE_FILES = "\ue002", "image files"

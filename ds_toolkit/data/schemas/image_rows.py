@@ -61,7 +61,10 @@ def text_only_schema(recognise: Callable[[Fields], RowSchema], fields: Fields) -
 
 
 def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settings: Settings) -> RowSchema:
-    """Return the schema of rows that may have images. `recognise` gets the record with text markers for its images."""
+    """Return the schema of rows that may have images.
+
+    `recognise` finds the schema of the text. It is called on the record with each image replaced by a text marker.
+    """
     columns, target = by_plain_name(fields), plain_name(settings.target_column or "")
     read = [name for name in IMAGES if name in columns and any(_column_images({name: columns[name]}))]
     has_question = settings.source_column or columns.keys() & _QUESTIONS

@@ -115,7 +115,10 @@ def _answer_schema(columns: Fields, settings: Settings, source: str, side: str, 
 
 
 def _with_prompt_inside(whole: RowSchema, side: str) -> RowSchema:
-    """Wrap the schema of a column of whole conversations, so that it refuses a row that has only an answer there."""
+    """Wrap the schema `whole`, for a column `side` that should hold the prompt's turns as well as the answer.
+
+    The wrapped schema refuses a row in which that column has only the answer.
+    """
 
     def build(record: Fields) -> Example:
         chat = whole.build(record)

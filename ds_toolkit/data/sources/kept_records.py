@@ -1,6 +1,7 @@
 """Copies a source's records to a temporary file.
 
-Outputs are written next to the records as they were first read, even if the input file later changes or disappears.
+The copy lets each output be written together with its input record as that was first read, even if the input file later
+changes or disappears.
 """
 
 import os

@@ -27,7 +27,8 @@ from ds_toolkit.utils.notices import notify
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
-# The number of lines that are checked for an opening bracket, so that plain text is not parsed as JSON in full.
+# The number of lines in which to look for an opening bracket before trying JSON, so that a plain text file is not
+# parsed as JSON in full.
 _GLANCED_LINES = 200
 
 
@@ -109,7 +110,8 @@ def _holds_json(text: TextFile) -> bool:
     if not starts or not (starts[0] in "{[" or 2 * starts.count("{") > len(starts)):
         return False
     has_known_column = Counter[bool]()
-    # If the rows before an error show that the file is JSON, reading it later raises that error again.
+    # The error can be ignored here: if the rows before it show that the file is JSON, reading the file later raises it
+    # again.
     with suppress(UserError):
         for record in read_json(text):
             has_known_column[not text.reading.columns.isdisjoint(map(plain_name, record.fields))] += 1
