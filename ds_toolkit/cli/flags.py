@@ -137,11 +137,12 @@ def named_task(arguments: list[str]) -> str | None:
     pairs = list(pairwise(["", *words]))
     if tasks := [word for before, word in pairs if before == "--task" and not word.startswith("--")]:
         return tasks[-1]
-    for before, word in pairs:
+    for index, word in enumerate(words):
         # The file's mistakes and notices are reported later, when it is read as the settings file.
         with suppress(UserError, OSError), notices.held():
-            # The word after a flag is usually that flag's value, such as a JSON file of rows.
-            may_be_settings = _is_settings_file(word) if before.startswith("--") else word.lower().endswith(SUFFIXES)
+            # A word after any flag is usually a flag's value, such as a JSON file of rows.
+            follows_flag = any(earlier.startswith("--") for earlier in words[:index])
+            may_be_settings = _is_settings_file(word) if follows_flag else word.lower().endswith(SUFFIXES)
             if may_be_settings and (task := read_mapping(word).get("task")):
                 return str(task)
     return None

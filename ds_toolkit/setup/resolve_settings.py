@@ -33,7 +33,8 @@ def resolve_inputs(
     settings = with_precision(settings, world)
     if checkpoint:
         settings = with_pinned_commits(checkpoint, settings)
-    if checkpoint and "global_batch_size" not in settings.given:
+    if checkpoint and source is None and "global_batch_size" not in settings.given:
+        # A `Model`, which brings its own source, has the batch size of each `fit` call.
         # The checkpoint's global batch counts rows. If the run began with --packing, that is already applied.
         settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
     source = source or open_model(settings)

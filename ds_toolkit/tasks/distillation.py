@@ -73,7 +73,7 @@ class TeacherDivergence(Objective[DistillationBatch]):
     ) -> list[DistillationBatch]:
         """Run the teacher on all micro-batches of the step before the student runs any.
 
-        A pipeline requires this order, and it lets ZeRO-3 gather the teacher's weights only once per step.
+        A pipeline requires this order, because the teacher's stages cannot run inside the student's schedule.
         """
         head, states = None, list[Tensor | None]()
         with model.second.running():

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.examples import IGNORED, Chat, Example, Preference, RowSchema, as_prompt
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name
@@ -15,6 +16,7 @@ from ds_toolkit.data.schemas.chats import IS_LEARNT
 from ds_toolkit.data.schemas.generative import has_chosen_and_rejected
 from ds_toolkit.data.schemas.preferences import pair_schema
 from ds_toolkit.data.sequences import branches_of
+from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.sequences import TokenSequence, joined_images
@@ -25,6 +27,11 @@ OTHER_SIDE = "\n\nrejected: "
 class PairEncoder(DecoderEncoder):
     """Encodes pairs of a chosen and a rejected answer. A test file may have bare prompts instead."""
 
+    def __init__(self, source: ModelSource, settings: Settings, learns_prompt: bool = False) -> None:
+        """Set the encoder up. With `learns_prompt`, the chosen answer's prompt counts as learnt too, as in ORPO."""
+        super().__init__(source, settings)
+        self.learns_prompt = learns_prompt
+
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         return self.adopt(pairs_or_prompts(self, fields, source, split))
 
@@ -33,8 +40,7 @@ class PairEncoder(DecoderEncoder):
             # The example is a bare prompt for the model to answer, so it adds nothing to the loss.
             return super().encode(as_prompt(example)) | {"items": 0}
         row = judged_row(self, answers_in(self, example))
-        if self.settings.task == "orpo" and row["items"]:
-            # ORPO also learns the chosen answer's prompt.
+        if self.learns_prompt and row["items"]:
             row["learnt"] = row["branches"][0] - 1 + row["segments"][1]
         return row
 

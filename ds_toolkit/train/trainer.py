@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -180,8 +179,12 @@ class StepTrainer(OpenTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Have the runner take one whole step. Unlike in the stock Trainer, this includes the update."""
-        self.checkpointer.current = None
-        before_update = partial(self._notify, "on_pre_optimizer_step")
+
+        def before_update() -> None:
+            # Until now, the last checkpoint still had the current weights, and a failure would not need another.
+            self.checkpointer.current = None
+            self._notify("on_pre_optimizer_step")
+
         result = self.runner.train_step(inputs, self.state, self.args.max_grad_norm, before_update)
         self.progress.add(result)
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:

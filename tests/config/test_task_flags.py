@@ -153,3 +153,10 @@ def test_a_users_flag_works_through_the_python_interface(task_file):
         with Model(tiny.model("llama"), tokenizer=tiny.tokenizer(), **flags) as model:
             losses.append(model.evaluate(rows)["loss"])
     assert losses[1] == pytest.approx(3 * losses[0], rel=1e-4)
+
+
+def test_a_task_column_in_a_file_of_rows_names_no_task(tmp_path):
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    for file in files:
+        file.write_text(json.dumps({"prompt": "a", "completion": "b", "task": "fix utils.py"}))
+    assert read_settings("train", ["--train_file", *map(str, files)])[0].task is None

@@ -152,6 +152,15 @@ def test_a_failing_reward_saves_on_all_ranks_and_the_run_resumes(fault, phrase, 
 
 
 @pytest.mark.exhaustive
+def test_a_reward_that_fails_right_after_a_save_keeps_that_checkpoint(case, tmp_path):
+    run, file = case("dapo"), tmp_path / "rewards.py"
+    file.write_text(FAILING.format(prompt=grpo.prompts()[14]["prompt"], fault="1 / 0"))
+    values = {"reward_funcs": f"{file}:judge", "reward_weights": None, "save_strategy": "steps", "save_steps": 1}
+    toolkit("train", strategy="single", **run.values | values).refused(f"Saved {run.output / 'checkpoint-1'}.")
+    assert [path.name for path in run.output.glob("*checkpoint-*")] == ["checkpoint-1"]
+
+
+@pytest.mark.exhaustive
 def test_rewards_that_never_differ_are_pointed_out(case):
     values = case("dapo").values | {"reward_funcs": "regex:.*", "reward_weights": None}
     assert "taught nothing" in toolkit("train", ranks=2, strategy="ddp", **values).succeeded().out

@@ -1,5 +1,7 @@
 """Odds-ratio preference optimisation (Hong et al. 2024), as TRL defines it."""
 
+from functools import partial
+
 from torch.nn.functional import logsigmoid
 
 from ds_toolkit.batching.batches import Batch
@@ -15,6 +17,7 @@ from ds_toolkit.tasks.preference.pairs import (
     reward_metrics,
     summed,
 )
+from ds_toolkit.tokenize.pairs import PairEncoder
 
 # The upper bound on an answer's mean log-probability, because an answer of probability 1 would have infinite odds.
 _NEARLY_CERTAIN = -1e-7
@@ -46,4 +49,5 @@ class Orpo(PreferenceTask):
     name = "orpo"
     flags_class = OrpoFlags
     objective_class = OrpoObjective
+    encoder_class = partial(PairEncoder, learns_prompt=True)
     learns_prompt = True

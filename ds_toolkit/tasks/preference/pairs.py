@@ -1,6 +1,7 @@
 """The parts of the tasks whose loss is a function of whole answers' log-probabilities: DPO, KTO, ORPO and SimPO."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, NotRequired, Self
 
@@ -198,7 +199,7 @@ class PreferenceTask(Task[PreferenceBatch]):
     usual_learning_rate = 1e-6
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
     objective_class: ClassVar[type[PreferenceObjective]]
-    encoder_class: ClassVar[type[DecoderEncoder]] = PairEncoder
+    encoder_class: ClassVar[Callable[[ModelSource, Settings], DecoderEncoder]] = PairEncoder
     learns_prompt: ClassVar[bool] = False
 
     @classmethod

@@ -145,7 +145,9 @@ class HoldingHandler(CallbackHandler):
         passed = {name: getattr(self, name) for name in _PASSED}
         for callback in self.callbacks:
             try:
-                control = getattr(callback, event)(args, state, control, **passed, **kwargs) or control
+                if returned := getattr(callback, event)(args, state, control, **passed, **kwargs):
+                    # A callback may return a new control object. `Progress` holds the first one, so that is updated.
+                    vars(control).update(vars(returned))
             except Exception as error:
                 if isinstance(callback, CollectiveCallback) or event in _WITHIN_A_STEP or is_out_of_memory(error):
                     raise
