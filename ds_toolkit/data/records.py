@@ -80,7 +80,7 @@ class Source:
 
     @classmethod
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
-        """Concatenate sources. The `place` of each record then begins with the name of its part."""
+        """Concatenate sources. Each record's `place`, such as its line, then starts with its own source's name."""
         if len(parts) == 1:
             return parts[0]
 

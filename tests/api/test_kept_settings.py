@@ -29,6 +29,15 @@ def test_the_rate_and_the_batch_size_hold_for_later_calls():
         assert (history["learning_rate"], history["step"]) == ([2e-3], [3])
 
 
+def test_a_resumed_model_takes_the_batch_size_of_its_own_call(model_folder, tmp_path):
+    rows, flags = tiny.token_rows("llama", 8), {"output_dir": tmp_path / "out", "save_steps": 1, "verbose": False}
+    with Model(tiny.load(model_folder("llama")), **flags) as model:
+        model.fit(rows, batch_size=4)
+    resumed = Model(tiny.load(model_folder("llama")), resume_from_checkpoint="latest", **flags)
+    with resumed, pytest.raises(UserError, match=r"global.batch"):
+        resumed.fit(rows)
+
+
 def test_the_length_and_the_validation_rows_are_one_calls_own():
     with wrapped(Recommender(), learning_rate=0.01) as model:
         first = model.fit(window(0), validation_data=window(2), max_steps=1, batch_size=11)
