@@ -199,7 +199,7 @@ class PreferenceTask(Task[PreferenceBatch]):
     usual_learning_rate = 1e-6
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
     objective_class: ClassVar[type[PreferenceObjective]]
-    encoder_class: ClassVar[Callable[[ModelSource, Settings], DecoderEncoder]] = PairEncoder
+    encoder_class: ClassVar[Callable[..., DecoderEncoder]] = PairEncoder
     learns_prompt: ClassVar[bool] = False
 
     @classmethod
