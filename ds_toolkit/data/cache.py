@@ -55,7 +55,7 @@ _work: Callable[[Chunk], Any]
 
 @dataclass
 class Skipped:
-    """The bad rows that were left out."""
+    """The number of bad rows that --skip_bad_rows left out, and what is wrong with the first few."""
 
     count: int = 0
     # The problems of the first few bad rows, each with its line or row number.
@@ -63,9 +63,10 @@ class Skipped:
 
 
 def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], T], failure: str) -> T:
-    """Return what `read` finds in the cache file `path`. If that is None, one rank calls `build` while the others wait.
+    """Return a cached value by calling `read`. If `read` returns None, call `build` to make the cache file `path`.
 
-    If an OSError occurs, the error message begins with the text `failure`.
+    A file lock lets only one rank build, while the other ranks wait and then read. An OSError becomes a `UserError`
+    whose message begins with the text `failure`.
     """
     with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,10 +80,11 @@ def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], 
 def encoded(
     source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int
 ) -> tuple[datasets.Dataset, Skipped]:
-    """Return the table of a source's tokenised rows and its skipped rows, from the cache if possible.
+    """Tokenise a source, or load its tokens from the cache. Return the Arrow table and a summary of skipped bad rows.
 
-    `key` names the cache file, and `digest` is the source's digest at the time when `key` was computed. One rank
-    tokenises while the other ranks wait. The file gets its final name only once it is complete.
+    `key` names the cache file. `digest` is the source's checksum at the time when `key` was computed, and reveals a
+    source that changed while it was read. One rank tokenises while the other ranks wait. The cache file gets its final
+    name only once it is complete.
     """
     path = cache_folder("rows") / f"{key}.arrow"
     partial, metadata_path = path.with_suffix(".partial"), path.with_suffix(".json")
@@ -111,7 +113,10 @@ def encoded(
 
 
 def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
-    """Return the skipped rows of a cached table, or None if the table is missing, damaged or out of date."""
+    """Validate a cached table of tokens, and return the summary of the bad rows that were left out of it.
+
+    Return None if the table is missing, damaged or out of date.
+    """
     try:
         metadata = json.loads(metadata_path.read_bytes())
         is_current = checksum(path) == metadata["checksum"] and images.are_unchanged(path, metadata["images_left_out"])
@@ -125,8 +130,9 @@ def _write(
 ) -> tuple[Skipped, dict[str, str]]:
     """Tokenise a source into an Arrow file.
 
-    Return the skipped rows, and the stamps (file size and modification times) of the images that were opened but are
-    not in the table, because their row was bad or was truncated.
+    Return two values. The first summarises the skipped bad rows. The second maps image paths to their file size and
+    modification times. It lists the images that were opened but are not in the table, because their row was bad or was
+    truncated.
     """
 
     def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:
@@ -206,7 +212,7 @@ def _run_in_worker(chunk: Chunk) -> Any:
 
 
 def _init_worker(work: Callable[[Chunk], Any]) -> None:
-    """Store the worker's function, leave Ctrl-C to the parent process, and exit when the parent does."""
+    """Set up a tokenising process: store the function `work`, ignore Ctrl-C, and exit when the parent process exits."""
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)

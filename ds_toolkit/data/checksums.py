@@ -4,8 +4,8 @@ import xxhash
 
 
 def signed_checksum(data: bytes) -> int:
-    """Return a checksum in the range of int64.
+    """Return a checksum of `data` that fits in an int64.
 
-    Checkpoints record a digest of these checksums, so changing this function would stop older runs from resuming.
+    The algorithm must not change. A checkpoint stores a hash of its rows' checksums, so older runs could not resume.
     """
     return xxhash.xxh3_64_intdigest(data) - 2**63

@@ -11,7 +11,11 @@ _NO_CLASS = -1
 
 
 class ClassName(str):
-    """A class's name, as a string that also carries the file's list of classes and this class's index in the list."""
+    """The name of a class from a `datasets.ClassLabel` column.
+
+    It is a string with two extra attributes: `declared` lists all of the column's class names, and `number` is the
+    index of this name in that list.
+    """
 
     declared: tuple[str, ...]
     number: int
@@ -24,7 +28,10 @@ class ClassName(str):
 
 
 def with_class_names(records: Iterable[Record], features: Mapping[str, Any]) -> Iterator[Record]:
-    """Replace class numbers with names. `features` describes the columns, as `datasets.Features.to_dict` does."""
+    """Yield the records with the numbers in their `datasets.ClassLabel` columns replaced by class names.
+
+    `features` describes the columns, as `datasets.Features.to_dict` does.
+    """
     classes = {column: names for column, feature in features.items() if (names := _classes_of(feature))}
     for record in records:
         try:
@@ -55,7 +62,7 @@ def _classes_of(feature: Any) -> list[ClassName]:
 
 
 def _named(value: Any, classes: list[ClassName]) -> Any:
-    """Replace the class numbers in a cell with their names."""
+    """Replace a class number, or each class number in a list, with the name of its class."""
     if isinstance(value, list):
         return [_named(member, classes) for member in value if member != _NO_CLASS]
     if type(value) is not int:

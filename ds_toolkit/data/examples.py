@@ -1,4 +1,7 @@
-"""Defines the examples that tasks tokenise, and `RowSchema`, which builds an example from a file's record."""
+"""Defines the kinds of example that a task can tokenise, such as a text or a chat.
+
+A `RowSchema` builds such an example from one row of a data file.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -36,7 +39,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation. The loss covers its assistant turns."""
+    """A conversation to train on. The loss covers the assistant's turns."""
 
     messages: list[Fields]
     tools: list[Any] | None = None
@@ -49,7 +52,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A row that is tokenised already."""
+    """An example that the data file stores as token ids, so that it needs no tokenising."""
 
     input_ids: list[int]
     labels: list[int] | None
@@ -110,7 +113,7 @@ continued = partial(Pair, target=None, is_prompt=True)
 
 @dataclass(frozen=True)
 class RowSchema:
-    """Says which columns of a source are read, and builds an example from each record."""
+    """Says which columns of a data file are read, and how to build an example, such as a chat, from a row's values."""
 
     description: str
     build: Callable[[Fields], Example]

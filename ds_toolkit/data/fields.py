@@ -1,4 +1,4 @@
-"""Reads single values from a record, and raises `BadRowError` for a value that is not valid."""
+"""Reads and validates single values from a row of a data file. A value that is not valid raises `BadRowError`."""
 
 import ast
 import json
@@ -28,7 +28,7 @@ _LIST_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])
 
 
 class BadRowError(Exception):
-    """A problem with one row. The caller that knows the file name and the line number adds them to the message."""
+    """Raised for a row that cannot be read or used. A caller adds the file name and the line number to the message."""
 
 
 @lru_cache(1024)
@@ -76,9 +76,10 @@ def _is_integer_list(members: list[Any]) -> bool:
 
 
 def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
-    """Return a column's text in Unicode normal form NFC.
+    """Validate the text in one column of a row, and return it in Unicode normal form NFC.
 
-    macOS may store an accent separately from its letter, and tokenizers give different tokens for the two forms.
+    The text is normalised because macOS may store an accent separately from its letter, and a tokenizer would then give
+    other tokens for the same word.
     """
     value = fields.get(column)
     if is_blank(value) and not (may_be_blank and isinstance(value, str)):
@@ -97,10 +98,10 @@ def text_in(fields: Fields, column: str, may_be_blank: bool = False) -> str:
 
 
 def _python_literal(text: str) -> Any:
-    """Parse a list or a dict as Python or NumPy prints it.
+    """Parse the text of a list or a dict, as Python or NumPy prints it.
 
-    NumPy prints no commas, so commas are inserted before parsing. Without them, Python would join neighbouring strings
-    into one.
+    NumPy prints no commas between a list's members, so commas are inserted first. Otherwise Python would join
+    neighbouring strings into one.
     """
     if len(text) > _MAX_LITERAL_LENGTH:
         raise ValueError
@@ -130,7 +131,7 @@ def integers_in(fields: Fields, column: str) -> list[int]:
 
 
 def truth_of(value: Any) -> bool | None:
-    """Return a value that is true, false, 1 or 0 as a bool, also if it is written as text. Otherwise return None."""
+    """Convert true, false, 1 or 0 to a bool, even if it is written as text. Return None for any other value."""
     number = {"true": 1, "false": 0}.get(str(value).strip().lower(), number_of(value))
     return bool(number) if number in (0, 1) else None
 

@@ -61,20 +61,23 @@ def made_up(width: int, height: int) -> RowImage:
 
 
 def moved(images: list[RowImage], by: int) -> list[RowImage]:
-    """Return the images with their token positions shifted by `by`."""
+    """Return a row's images with the start and end of their token ranges shifted by `by` tokens."""
     return [image | {"start": image["start"] + by, "end": image["end"] + by} for image in images]
 
 
 def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
-    """Return the images that lie wholly between token `start` and token `end`, positioned relative to `start`."""
+    """Return the images whose tokens all lie between positions `start` and `end` of a row.
+
+    The token positions in the result are counted from `start`.
+    """
     return moved([image for image in images if start <= image["start"] and image["end"] <= end], -start)
 
 
 @contextmanager
 def recording_stamps() -> Iterator[dict[str, str]]:
-    """Yield a dict that maps the path of each file that `inspect_image` opens, valid or not, to the file's stamp.
+    """Record which image files `inspect_image` opens within this block, whether they are valid or not.
 
-    A stamp is the file's size and modification times.
+    The yielded dict maps each file's path to its stamp: a string with the file's size and modification times.
     """
     token = _recorded_stamps.set(stamps := dict[str, str]())
     try:
@@ -109,7 +112,10 @@ def inspect_image(path: str, max_pixels: int | None) -> RowImage:
 
 
 def pixels_of(image: RowImage) -> Image.Image:
-    """Load an image at the size at which the processor receives it. Refuse a file that has changed."""
+    """Load a row's image from its file, resized to the width and height in `image`.
+
+    Raise `UserError` if the file has changed since the row was tokenised.
+    """
     size, path = (image["width"], image["height"]), image["path"]
     if not path:
         return Image.linear_gradient("L").resize(size).convert("RGB")
@@ -122,9 +128,10 @@ def pixels_of(image: RowImage) -> Image.Image:
 
 
 def require_unchanged(images: Iterable[RowImage]) -> None:
-    """Refuse images that are missing or changed now, rather than later when `pixels_of` loads them for a batch.
+    """Raise `UserError` if the file of any of these images is missing, or has changed since it was tokenised.
 
-    A file is read only if its size or modification times have changed.
+    This reports the problem early, rather than when the image is loaded for a batch. A file is read only if its size or
+    modification times have changed.
     """
     for image in images:
         if _stamp(image["path"]) != image["stamp"]:
@@ -155,10 +162,10 @@ def _stamp(path: str) -> str:
 
 
 def cache_image(data: bytes) -> str:
-    """Write an image that came as bytes to the cache, and return the path of that file.
+    """Write an image that a dataset stores as bytes to a cache file, and return the file's path.
 
-    The image is cached because reading it from the dataset again later would be slow: a source has no random access to
-    its records.
+    The image is needed again when its batch is built. Fetching it from the dataset then would be slow, because a
+    dataset's rows are read only in order.
     """
     name = xxhash.xxh3_128_hexdigest(data)
     path = cache_folder("images") / name[:2] / name
@@ -171,9 +178,10 @@ def cache_image(data: bytes) -> str:
 
 
 def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
-    """Return whether the image files of a cached table still have their recorded size and modification times.
+    """Return whether all image files of a cached table of rows have the same size and modification times as before.
 
-    `left_out` maps the paths of further image files to their recorded values, and those files are checked too.
+    `left_out` lists further image files to check, which are not in the table. It maps each path to the size and times
+    that the file had when the table was written.
     """
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
         paths, stamps = (batch["images"].values.field(name).to_pylist() for name in ("path", "stamp"))

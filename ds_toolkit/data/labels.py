@@ -34,9 +34,9 @@ def _name(value: Any) -> str:
 
 
 def _members(value: Any, separator: str | None) -> list[Any] | None:
-    """Return the labels of a cell that holds several, or None if it holds only one.
+    """Return the labels in a value of a label column as a list, or None if the value is one plain label.
 
-    Such a cell is a list, a list written as text, or text that `separator` divides.
+    Several labels may be stored as a list, as a list written as text, or as text with `separator` between the labels.
     """
     if isinstance(value, ClassName):
         return None
@@ -47,7 +47,7 @@ def _members(value: Any, separator: str | None) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class LabelSpace:
-    """The classes of a label column or, for regression, the range of its values."""
+    """The values that a label column can take: its class names or, for regression, its range of numbers."""
 
     problem: Problem
     names: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class LabelSpace:
         return self._indices.get(name, self._indices.get(name.casefold()))
 
     def indices(self, value: Any) -> list[int]:
-        """Return the sorted class indices of a cell, which holds one label, several labels or a multi-hot list."""
+        """Return the sorted class indices of a row's label value: one label, several labels or a multi-hot list."""
         members = _members(value, self.separator)
         if self.problem == SINGLE or members is None:
             members = [value] if _name(value) or self.problem == SINGLE else []
@@ -119,16 +119,20 @@ class LabelSpace:
 
 @lru_cache(16)
 def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> bool:
-    """Return whether a classification head's class `names` are only indices into the file's `declared` classes.
+    """Return whether a model's class `names`, such as "0" or "LABEL_0", are only indices into the list `declared`.
 
-    Such names look like "0" or "LABEL_0". They do not count as indices if the file's classes have those very names.
+    `declared` holds the class names that the data file stores. The answer is False if those are the same numbers as in
+    `names`, because the numbers are then real class names.
     """
     numbers = {name.removeprefix("LABEL_") for name in names}
     return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
 
 
 def as_negative_and_positive(names: Sequence[str]) -> tuple[str, str] | None:
-    """Return two class names as (negative, positive), or None if the names do not show which is which."""
+    """Order the names of two classes as (negative, positive), such as ("no", "yes").
+
+    Return None if there are not exactly two names, or if the names do not show which class is positive.
+    """
     if len(names) != 2:
         return None
     for no, yes in (names, names[::-1]):
@@ -139,9 +143,10 @@ def as_negative_and_positive(names: Sequence[str]) -> tuple[str, str] | None:
 
 
 def number_in(value: Any) -> float | None:
-    """Return a label as a number, or None if it is not one.
+    """Return a label as a number, or None if the label is not a number.
 
-    A `ClassName` counts as 0 or 1 if its file declares a negative and a positive class, and otherwise as its number.
+    A class name from a `datasets.ClassLabel` column is converted too. If the column has just a negative and a positive
+    class, such as "no" and "yes", these become 0 and 1. Otherwise a name becomes the index of its class.
     """
     if (number := number_of(value)) is not None or not isinstance(value, ClassName):
         return number
@@ -171,9 +176,10 @@ def _is_multi_hot(lists: list[list[Any]]) -> bool:
 def survey(
     values: Iterable[Any], problem: Problem | None, separator: str | None, column: str, known: Sequence[str] = ()
 ) -> LabelSpace:
-    """Infer the `LabelSpace` of a whole column.
+    """Infer from all values of a label column whether it holds single classes, sets of classes or numbers.
 
-    `column` names the column and its file in messages. `known` holds the classes that the model already has.
+    The result also has the class names, or the range of the numbers. `column` names the column and its file in
+    messages. `known` holds the classes that the model already has.
     """
     distinct = {(repr(value), _declared(value)): value for value in values if value is not None and value == value}
     cells = list(distinct.values())
@@ -215,12 +221,15 @@ def survey(
 
 
 def _declared(cell: Any) -> tuple[str, ...] | None:
-    """Return the class names that a cell's file declares, or None if it declares none."""
+    """Return all class names of the `datasets.ClassLabel` column that a label comes from, or None for other labels."""
     return getattr(cell[0] if isinstance(cell, list) and cell else cell, "declared", None)
 
 
 def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[str, ...]:
-    """Return the classes that occur in `values`, in the order that their file declares, or else sorted."""
+    """Return the distinct class names among the labels in `values`.
+
+    Labels from one `datasets.ClassLabel` column keep the order of that column's classes. Other labels are sorted.
+    """
     filled = [value for value in values if _name(value)]
     if not filled:
         raise UserError(f"{column} holds no labels. Name another column with --target_column.")
@@ -235,7 +244,11 @@ def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[
 
 
 def _merge_letter_case(names: set[str], fixed: Iterable[Sequence[str]], column: str) -> list[str]:
-    """Merge names that differ only in letter case, unless a list in `fixed` has them as separate classes."""
+    """Return the class names, keeping only one of any names that differ only in letter case.
+
+    `fixed` holds existing lists of classes, such as the model's. Names stay separate if one of these lists has them as
+    separate classes.
+    """
     case_sensitive = {
         name for classes in fixed for name, count in Counter(map(str.casefold, classes)).items() if count > 1
     }

@@ -18,7 +18,10 @@ _MIXER = 0x2545F4914F6CDD1D
 
 @dataclass(frozen=True)
 class MismatchedRows(Rows):
-    """Rows whose tokens are put together on demand by `take`. The table holds only their sizes and checksums."""
+    """Rows that each join one row's prompt to another row's completion, for KTO's KL estimate.
+
+    The Arrow table stores only their sizes and checksums. `take` builds their tokens on demand.
+    """
 
     matched: Rows
     partners: NDArray[np.int64]

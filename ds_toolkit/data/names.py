@@ -58,13 +58,7 @@ LABELS = (
 )
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
-_OTHERS = ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx")
-_PREFERENCE_COLUMNS = (
-    *ANY_SIDE,
-    "prompt_messages",
-    *VERDICTS,
-    *(f"{name}_ids" for name in (*SIDES, "prompt", "completion")),
-)
+# Every column name that helps to recognise a header line or a row.
 KNOWN = frozenset().union(
     *SOURCE_TARGET_PAIRS,
     *TRIPLETS,
@@ -75,6 +69,8 @@ KNOWN = frozenset().union(
     REPLIES,
     SINGLES,
     SCORES,
-    _OTHERS,
-    _PREFERENCE_COLUMNS,
+    ANY_SIDE,
+    VERDICTS,
+    ("prompt_messages", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"),
+    ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx"),
 )

@@ -1,8 +1,9 @@
-"""Finds the token prefixes that the sequences of a step have in common.
+"""Finds the token prefixes that the sequences of a training step have in common.
 
-Sorting sequences by their tokens lists the leaves of their prefix tree from left to right. This is the "tree order". A
-sequence's "link" is the length of the prefix that it shares with the previous sequence in that order. The prefix that
-any two sequences share is the minimum of the links between them, so the links describe the tree.
+The sequences are sorted by their tokens. This is called the "tree order", because it lists the leaves of their prefix
+tree from left to right. A sequence's "link" is the length of the prefix that it shares with the previous sequence in
+that order. The links describe the whole tree, because any two sequences share as many tokens as the smallest link
+between them.
 """
 
 from itertools import pairwise
@@ -18,9 +19,11 @@ MIN_SHARED, _MIN_SHARED_FRACTION = 8, 1 / 64
 
 
 def tree_order(sequences: list[NDArray[np.int32]]) -> tuple[list[int], Links]:
-    """Return the indices of the sequences when sorted by their tokens (the tree order), and their links.
+    """Sort token sequences so that sequences with a common prefix are neighbours.
 
-    A sequence's link is the length of the prefix that it shares with the previous sequence in that order.
+    Return the sequences' indices in sorted order, and an array of prefix lengths in the same order. Each length says
+    how many leading tokens a sequence shares with the previous sequence. It is 0 if that is too few to be worth
+    sharing.
     """
     root = _root_length(sequences)
     keys = [sequence[root:].tobytes() for sequence in sequences]
@@ -66,10 +69,11 @@ def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 
 
 def links_within(positions: NDArray[np.int64], links: Links | None) -> Links:
-    """For a subset of the sequences, return the length of the prefix that each shares with the previous one (its link).
+    """Select some of the sorted token sequences, and return how many leading tokens each shares with the previous one.
 
-    `positions` gives the subset as ascending positions in the tree order, which sorts sequences by their tokens. It may
-    also be several such subsets, concatenated. The link of each subset's first sequence is then meaningless.
+    `links` has those counts for the full sorted list, as `tree_order` returns them. `positions` gives the selection, as
+    ascending positions in the full list. It may also hold several selections one after another. The count for the first
+    sequence of each selection is then meaningless.
     """
     if links is None or len(positions) < 2:
         return np.zeros(len(positions), np.int64)

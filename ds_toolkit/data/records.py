@@ -1,4 +1,4 @@
-"""Defines a raw row (`Record`), a re-readable stream of them (`Source`), and the options for reading files."""
+"""Defines a raw row of a data file (`Record`), a re-readable stream of such rows (`Source`), and reading options."""
 
 import codecs
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """The options for reading files."""
+    """The options that say how data files are parsed, such as their text encoding and their CSV quoting."""
 
     encoding: str | None = None
     # The column names by which a line is recognised as a header.
@@ -56,14 +56,14 @@ class Reading:
         )
 
     def identity(self) -> object:
-        """Return the options that affect which records a file yields, for use in its digest."""
+        """Return the options that affect which rows are read from a file, for use in the file's checksum."""
         columns = sorted(self.columns - KNOWN)
         return self.encoding, columns, self.languages, self.block_length, self.quoting, self.document_per
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, a dataset or a list whose records can be read any number of times."""
+    """A file, a dataset or a Python list that supplies raw rows. The rows can be read any number of times."""
 
     name: str
     # Yields every record, including the records that have a problem.
@@ -80,7 +80,10 @@ class Source:
 
     @classmethod
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
-        """Concatenate sources. Each record's `place`, such as its line, then starts with its own source's name."""
+        """Return one source that yields the rows of all `parts` in turn.
+
+        Each row's location for messages, such as "line 12", is prefixed with the name of the part that it comes from.
+        """
         if len(parts) == 1:
             return parts[0]
 
@@ -107,7 +110,7 @@ class Source:
         return sorted({name for name in self.encodings() if not codecs.lookup(name).name.startswith("utf-8")})
 
     def read(self) -> Iterator[Record]:
-        """Yield the good records. A bad record is skipped under --skip_bad_rows, and refused otherwise."""
+        """Yield the rows that can be parsed. Any other row raises `UserError`, or is skipped under --skip_bad_rows."""
         for record in self.scan():
             if record.problem is None:
                 yield record
@@ -124,9 +127,9 @@ def columns_of(source: str, fields: Fields) -> str:
 
 
 def require_column(name: str, flag: str, columns: Fields, found: str) -> None:
-    """Refuse a column name that was given with `flag`, if the source has no such column.
+    """Raise `UserError` if the column `name`, which the user gave with `flag`, is not among a file's `columns`.
 
-    `found` is the text from `columns_of`, with which the message begins.
+    The message begins with `found`, a clause that lists the file's columns.
     """
     if name not in columns:
         raise UserError(f"{found}, and {flag} {name!r} is not among them.{suggestion(name, columns)}")

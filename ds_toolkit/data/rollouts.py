@@ -46,9 +46,10 @@ def advantages(rewards: Floats, scaling: str) -> Floats:
 
 
 def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1) -> Rows:
-    """Return `Rows` in which each sequence is a prompt followed by its completion, with labels on the completion only.
+    """Build training rows from prompts and their sampled completions. Only the completions' tokens get labels.
 
-    Every `together` consecutive sequences form one row. The source and the schema are copied from `like`.
+    A prompt and its completion make one sequence, and each row holds `together` consecutive sequences. All other
+    attributes, such as the data source and the schema, are copied from the rows `like`.
     """
     lengths = np.array(
         [(len(prompt), len(completion)) for prompt, completion in zip(prompts, completions, strict=True)]

@@ -81,7 +81,7 @@ class Row(TypedDict):
 
 @dataclass(frozen=True)
 class Rows:
-    """The tokenised rows of one split, with their source and schema."""
+    """The tokenised rows of one split as an Arrow table, with the data source and the columns that they came from."""
 
     source: Source
     schema: RowSchema
@@ -120,7 +120,7 @@ class Rows:
 
     @property
     def labels(self) -> list[str]:
-        """A short, unique name for each source, which is used in the names of its metrics."""
+        """A short, unique name for each data source of these rows. The names of per-source metrics include it."""
         paths = [Path(part.source.name.partition(" (")[0]) for part in self.each_source]
         names = [re.sub(r"\W+", "_", path.name.partition(".")[0]).strip("_") or "source" for path in paths]
         return numbered_repeats(names)
@@ -138,7 +138,7 @@ class Rows:
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def records(self) -> Iterator[Record]:
-        """Yield the raw records from which the rows were made."""
+        """Yield the raw rows of the data source from which these tokenised rows were made."""
         if self.parts:
             return chain.from_iterable(part.records() for part in self.parts)
         numbers = self.column("number")
@@ -147,14 +147,15 @@ class Rows:
         return compress(islice(self.source.scan(), len(is_used)), is_used)
 
     def place_of(self, index: int) -> str:
-        """Return the source and the line or row number of a row, for messages."""
+        """Return where a row came from, for messages: the name of its data source, and its line or row number."""
         part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
         return f"{part.source.name}, {self.table[int(index)]['place']}"
 
     def counted_at(self, chosen: NDArray[np.bool_], which: str = "") -> str:
         """Return a phrase such as "5 rows of train.csv (line 2; line 7; ...)" for the rows in the mask `chosen`.
 
-        Rows that were split from one record count once. `which` is inserted after the source's name.
+        A long document that was split into several rows counts once. The text `which` is inserted after the file's
+        name.
         """
         indices = np.flatnonzero(chosen)
         firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
@@ -184,16 +185,20 @@ class Rows:
         return self.column("learnt" if "learnt" in self.table.column_names else "items")
 
     def learnt_by_sequence(self) -> NDArray[np.int64]:
-        """Estimate, for each sequence, the number of positions at which the output head makes a prediction.
+        """Estimate, for each token sequence, the number of positions at which the output head makes a prediction.
 
-        A row's count (`learnt`) is divided among the row's sequences in proportion to their lengths.
+        This is an estimate because the number is stored per row, and a row such as a preference pair has several
+        sequences. The row's number is divided among them in proportion to their lengths.
         """
         sequences = self.sequences
         shares = np.add(*sequences.sizes.T) / sequences.row_tokens[sequences.rows]
         return np.asarray((self.learnt()[sequences.rows] * shares).round(), np.int64)
 
     def sizes(self) -> NDArray[np.int64]:
-        """Return `source_size` and `target_size` of every row, with the shape (rows, 2)."""
+        """Return an array of the shape (rows, 2) with each row's number of input tokens and of decoder tokens.
+
+        The second number is `Row.target_size`, which counts the decoder tokens of an encoder-decoder.
+        """
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
 
     @cached_property
@@ -201,7 +206,7 @@ class Rows:
         return Sequences(self.table, self.sizes())
 
     def longest(self) -> tuple[int, int]:
-        """Return the largest `source_size` and the largest `target_size` of any sequence."""
+        """Return the most input tokens (`source_size`) and the most decoder tokens (`target_size`) of any sequence."""
         sizes = self.sequences.sizes
         return int(sizes[:, 0].max()), int(sizes[:, 1].max())
 
@@ -230,14 +235,17 @@ class Rows:
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))
 
     def raw_digest(self) -> str:
-        """Return a checksum of the raw records behind the rows. It does not depend on how they were tokenised."""
+        """Return a checksum of these rows as the data files store them. It does not depend on the tokenizer."""
         if "raw" not in self.table.column_names:
             return self.fingerprint
         weights = repr([part.passes for part in self.each_source]).encode()
         return xxhash.xxh3_128_hexdigest(self.column("raw").astype("<i8").tobytes() + weights)
 
     def select(self, indices: NDArray[np.int64]) -> "Rows":
-        """Return the rows with these indices. They stay grouped by source, in the given order within each source."""
+        """Return the rows with these indices.
+
+        Rows of the same data source stay together. Within each source, the rows follow the order of `indices`.
+        """
         if not self.parts:
             return replace(self, table=self.table.select(indices, keep_in_memory=True))
         by_part = [indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self.spans]
@@ -257,7 +265,7 @@ def load_rows(
     limit: int | None = None,
     workers: int = 1,
 ) -> Rows:
-    """Tokenise the first `limit` records of a source, reading each file with its own schema."""
+    """Tokenise a data source, or only its first `limit` rows. Each file's columns are recognised separately."""
     parts, groups = [], group_by_schema(source, recognise)
     # This must follow recognising the schemas, because recognising a chat may give the tokenizer a chat template.
     identity = encoder_identity()

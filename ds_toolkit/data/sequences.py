@@ -1,6 +1,7 @@
 """Indexes the token sequences in a table of rows.
 
-Most rows are one sequence. A preference pair, or a chat with branches, has several.
+Most rows are one sequence. A preference pair has two. A chat has several if its template renders an answer differently
+once other turns follow it.
 """
 
 from collections.abc import Iterable
@@ -37,7 +38,7 @@ def branches_of(row: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class SequenceImages:
-    """The images of a table's sequences, in sequence order. Each array has one entry for each image."""
+    """The images in all token sequences of a table, in sequence order. Each array has one entry for each image."""
 
     sequences: Indices
     # The position of the image's first token in its sequence.
@@ -51,13 +52,14 @@ class SequenceImages:
         return len(self.sequences)
 
     def of(self, number: int) -> slice:
-        """Return the slice of the arrays that holds the images of sequence `number`."""
+        """Return the index range of the images that belong to the sequence with the index `number`."""
         return slice(*self.sequences.searchsorted([number, number + 1]))
 
     def computed_values(self, numbers: Iterable[int], shared: Iterable[int]) -> int:
-        """Count the pixel values that the vision tower gets for these sequences.
+        """Count the pixel values that the vision tower gets for the sequences with the indices `numbers`.
 
-        `shared` has each sequence's number of shared prefix tokens. Images within that prefix are not counted.
+        `shared` gives the length of each sequence's shared prefix. An image in a shared prefix is not counted, because
+        it is computed for an earlier sequence.
         """
         if not len(self):
             return 0
@@ -66,14 +68,14 @@ class SequenceImages:
 
     @cached_property
     def _ids(self) -> Indices:
-        """A negative id for each image, which is equal only for images with equal checksums."""
+        """A negative id for each image. Two images get the same id only if their checksums are equal."""
         return np.asarray(-1 - np.unique(self.checksums, return_inverse=True)[1])
 
     def with_image_ids(self, number: int, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-        """Return a sequence's tokens with each image's first token replaced by that image's id.
+        """Return a sequence's tokens, with the first token of each image replaced by an id for that image's content.
 
-        Different images have the same placeholder tokens. With the ids, a shared prefix ends at the first image that
-        differs.
+        Different images have the same placeholder tokens. Without the ids, two sequences would seem to share a prefix
+        even though their images differ.
         """
         span, marked = self.of(number), tokens.copy()
         marked[self.starts[span]] = self._ids[span]
@@ -81,7 +83,10 @@ class SequenceImages:
 
 
 class Sequences:
-    """An index of a table's sequences, numbered row by row. It reads tokens directly from the mapped Arrow file."""
+    """An index of the token sequences in a table of rows, where a row such as a preference pair has several.
+
+    The sequences are numbered row by row. Their tokens are read directly from the memory-mapped Arrow file.
+    """
 
     def __init__(self, table: datasets.Dataset, row_sizes: Indices) -> None:
         self._table = table
@@ -100,10 +105,11 @@ class Sequences:
         self.sizes[counts[self.rows] > 0, 0] = lengths
 
     def of_step(self, rows: Indices, shares: bool) -> tuple[Indices, Links | None]:
-        """Return the indices of these rows' sequences, and how long a prefix each shares with the previous one.
+        """Return the indices of the sequences in these rows, and the lengths of the prefixes that they share.
 
-        These lengths are called links (see `prefixes.py`). If `shares` is true and some sequences share a prefix, the
-        sequences are sorted by their tokens. Otherwise the links are None.
+        If `shares` is true and some sequences have a common prefix, the sequences are sorted by their tokens. The
+        second value then says how many leading tokens each sequence shares with the previous sequence. Otherwise it is
+        None.
         """
         counts = self._counts[rows]
         numbers = np.repeat(self._firsts[rows] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -114,11 +120,14 @@ class Sequences:
         return numbers, None
 
     def of_whole_rows(self, rows: Indices, count: int, shares: bool) -> tuple[Indices, Indices, Links | None]:
-        """Like `of_step`, for rows whose `count` sequences must stay in one micro-batch.
+        """Find the shared prefixes of rows that each have `count` sequences, which must stay in one micro-batch.
 
-        Return three values: the sequences' indices with the shape (row, sequence), the length of each row's stem, and
-        the length of the prefix that each row shares with the previous row (its link). A row's stem is the prefix that
-        all of its sequences share. Other rows can share only tokens of the stem.
+        A row's "stem" is the prefix that all of its sequences have in common. A row can share only tokens of its stem
+        with other rows. Return three values:
+
+        - the sequences' indices, with the shape (row, sequence);
+        - the length of each row's stem;
+        - the length of the prefix that each row shares with the previous row, or None if no rows share a prefix.
         """
         numbers = self._firsts[rows, None] + np.arange(count)
         if not (shares and self.has_tokens):
@@ -152,7 +161,11 @@ class Sequences:
 
     @cached_property
     def _locations(self) -> tuple[list[NDArray[np.int32]], Indices, Indices]:
-        """The token array of each chunk of the Arrow file, and each sequence's chunk index and start in that chunk."""
+        """Where each sequence's tokens are in the Arrow file.
+
+        The three values are the token array of each Arrow chunk, each sequence's chunk index, and each sequence's start
+        within its chunk.
+        """
         chunks, stored = self._table.data.column("input_ids").chunks, stored_rows(self._table)[self.rows]
         chunk_of_row = np.repeat(np.arange(len(chunks)), [len(chunk) for chunk in chunks])
         row_starts = np.concatenate([chunk.offsets.to_numpy()[:-1] for chunk in chunks])

@@ -1,4 +1,4 @@
-"""Draws seeded permutations of rows, and seeded samples of a source's records."""
+"""Draws seeded permutations of rows, and seeded random samples of a data source's rows."""
 
 from dataclasses import replace
 from itertools import compress
@@ -15,9 +15,9 @@ def seeded_permutation(size: int, seed: int, purpose: str, number: int = 0) -> N
 
 
 def sampled(source: Source, count: int, seed: int) -> Source:
-    """Return a source with `count` randomly chosen records, in their original order.
+    """Return a data source with `count` randomly chosen rows of `source`, in their original order.
 
-    Taking the first records instead would bias --max_eval_samples on a sorted file.
+    The choice is random because the first rows of a sorted file would be a biased sample for --max_eval_samples.
     """
     sizes = [sum(1 for _ in file.scan()) for file in source.files]
     is_chosen = np.zeros(sum(sizes), np.bool_)

@@ -1,7 +1,8 @@
-"""Surveys all rows of each file, recognises the file's schema from that survey, and groups files by schema.
+"""Summarises the columns of each data file, recognises what they mean, and groups files that are read alike.
 
-A survey finds a file's columns and the most common kind of value in each. Schemas and tasks are chosen from the survey,
-so the order of the rows cannot affect that choice. A survey reads the file once, and is cached if the file is long.
+The summary, a `Survey`, has a file's columns and the most common kind of value in each, such as text or number. It
+covers all rows, so their order cannot affect how the file is read or which task is chosen. Making it takes one pass
+over the file, so it is cached if the file is long.
 """
 
 import json
@@ -34,7 +35,7 @@ _EMPTY, _NUMBER, _TEXT = "empty", "number", "text"
 
 @dataclass(frozen=True)
 class Survey:
-    """A summary of a file's readable rows: their columns, and the most common kind of value in each column."""
+    """A summary of a data file's readable rows: their columns, and the most common kind of value in each column."""
 
     rows: int
     # Every column that any row has, with an example value of the column's most common kind.
@@ -48,12 +49,15 @@ _surveys: WeakKeyDictionary[Callable[[], Iterator[Record]], Survey] = WeakKeyDic
 
 
 def nonempty_files(source: Source) -> list[Source]:
-    """Return the files of a source that have at least one record, or the source itself if there are none."""
+    """Return the files of a data source that have at least one row, or just `[source]` if there are no such files."""
     return [file for file in source.parts if next(file.scan(), None)] or [source]
 
 
 def typical_record(source: Source) -> Record:
-    """Return a record that represents the rows of a source. If it has several files, the one with most rows is used."""
+    """Return a made-up row that has every column of a data source, each with a typical value.
+
+    If the source has several files, the columns and values come from the file with the most rows.
+    """
     largest = max(
         map(survey_of, nonempty_files(source)), key=lambda survey: (survey.rows, sorted(survey.kinds.items()))
     )
@@ -61,7 +65,7 @@ def typical_record(source: Source) -> Record:
 
 
 def survey_of(file: Source) -> Survey:
-    """Return the `Survey` of a file's columns and kinds of value. Refuse a file that has no readable row."""
+    """Return a summary of a file's columns and the kinds of value in them. Raise `UserError` if no row is readable."""
     if file.scan not in _surveys:
         records = file.scan()
         survey = _compute_survey(islice(records, _CACHED_FROM_ROWS), file.name)
@@ -76,7 +80,10 @@ def survey_of(file: Source) -> Survey:
 
 
 def _cached_survey(file: Source) -> Survey:
-    """Return a file's `Survey` from the cache. If it is missing, one rank computes it while the other ranks wait."""
+    """Return the summary of a file's columns from the disk cache.
+
+    If the summary is not cached yet, one rank computes it while the other ranks wait.
+    """
     key = xxhash.xxh3_128_hexdigest(f"{file.digest()} {file.encodings()} {package_checksum()}".encode())
     path = cache_folder("rows") / f"{key}.survey"
 
@@ -90,14 +97,14 @@ def _cached_survey(file: Source) -> Survey:
 
 
 def _read_cache(path: Path) -> Survey | None:
-    """Return the survey in a cache file, or None if the file is missing or damaged."""
+    """Return the summary of a data file's columns that is cached at `path`, or None if it is missing or damaged."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return Survey(**json.loads(path.read_bytes()))
     return None
 
 
 def _as_json(value: object) -> object:
-    """Convert a value that JSON cannot store, so that a survey can be cached.
+    """Convert an example value that JSON cannot store, so that the summary of a file's columns can be cached as JSON.
 
     Bytes become a dict with the key "bytes", because such a dict is recognised as an image just as the bytes are.
     """
@@ -105,9 +112,9 @@ def _as_json(value: object) -> object:
 
 
 def _compute_survey(records: Iterable[Record], source: str) -> Survey:
-    """Count the kinds of value in each column, and choose an example value for each column.
+    """Find the most common kind of value in each column, such as text or number, and an example value of that kind.
 
-    The example comes from the row with the smallest hash, so it does not depend on the order of the rows.
+    The example comes from the row with the smallest hash, so that it does not depend on the order of the rows.
     """
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     examples: dict[tuple[str, str], tuple[tuple[bool, int], int, str, Any]] = {}
@@ -137,12 +144,12 @@ def _compute_survey(records: Iterable[Record], source: str) -> Survey:
 
 
 def _most_common(counts: Counter[str]) -> str:
-    """Return the most common kind among a column's non-empty cells."""
+    """Return a column's most common kind of value, given each kind's count. "empty" is chosen only as a last resort."""
     return max(counts, key=lambda kind: (kind != _EMPTY, counts[kind], kind))
 
 
 def _kind(value: Any) -> str:
-    """Classify a cell's value, in as much detail as recognising a schema needs."""
+    """Return the kind of a value in a data file, such as "text", "number" or "turns from user to assistant"."""
     if is_blank(value):
         return _EMPTY
     if isinstance(parsed := structured(value), list | dict):
@@ -157,7 +164,7 @@ def _kind(value: Any) -> str:
 
 
 def _sides_begin_alike(fields: Fields) -> bool:
-    """Return whether the chosen and the rejected text begin with the same two words."""
+    """Return whether the chosen and the rejected text of a preference pair begin with the same two words."""
     sides = (value for name, value in fields.items() if plain_name(str(name)) in ANY_SIDE)
     return len({tuple(str(side).split(maxsplit=2)[:2]) for side in sides}) == 1
 
@@ -165,9 +172,9 @@ def _sides_begin_alike(fields: Fields) -> bool:
 def group_by_schema(
     source: Source, recognise: Callable[[Fields, str], RowSchema]
 ) -> list[tuple[Source, RowSchema, Fields]]:
-    """Join consecutive files that have the same schema, so that thousands of documents make one table.
+    """Join consecutive files whose columns are read in the same way, so that thousands of documents make one table.
 
-    For each group, return the joined source, its schema, and the columns of all its files.
+    For each group, return three values: the files as one `Source`, their `RowSchema`, and all of their column names.
     """
     # Files with the same columns and kinds of value are recognised only once, so that a notice is not repeated.
     schemas: dict[tuple[tuple[str, str], ...], RowSchema] = {}
@@ -194,15 +201,16 @@ def group_by_schema(
 
 
 def _grouping_key(schema: RowSchema) -> object:
-    """Return a key that is equal for two schemas if they read every record in the same way.
+    """Return a key that is equal for two schemas if they read every row in the same way.
 
-    A schema with `takes_stored_names` reads whichever columns a record has, so its columns are not part of the key.
+    The key leaves out the columns of a schema with `takes_stored_names`, because that schema reads whichever columns a
+    row has.
     """
     return schema.description, schema.folder, () if schema.takes_stored_names else schema.columns
 
 
 def _with_layout_check(schema: RowSchema) -> RowSchema:
-    """Wrap a schema so that a row with entirely different columns gets an error that says so.
+    """Wrap a schema so that a row that has none of the expected columns gets an error that lists the row's columns.
 
     Without the wrapper, such a row would be reported as having a missing value.
     """

@@ -24,7 +24,10 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 
 @dataclass(frozen=True)
 class Examples:
-    """The data of a plain module. `content` is a dataset of items or, if `is_columnar`, a pytree of whole columns."""
+    """The data that a user gives for a plain `torch.nn.Module`.
+
+    `content` is a dataset that is indexed by row or, if `is_columnar` is true, a pytree of whole columns.
+    """
 
     content: Any
     count: int
@@ -70,9 +73,9 @@ def _select_rows(indices: list[int], column: Any) -> Any:
 
 
 def columns_of_records(source: Source) -> dict[str, Any]:
-    """Read a source's records into one array for each column.
+    """Read all rows of a data source, and return one array for each column.
 
-    CSV cells are always text, so a column is converted to numbers if every cell parses as a number.
+    A column of text is converted to numbers if every value parses as a number, because CSV files store numbers as text.
     """
     records = list(source.read())
     names = dict.fromkeys(name for record in records for name in record.fields)
@@ -82,7 +85,10 @@ def columns_of_records(source: Source) -> dict[str, Any]:
 
 
 def _numbers(values: list[Any], name: str, source: str, places: list[str]) -> Any:
-    """Return a column as an array of numbers if it is text that parses as numbers, or else as an object array."""
+    """Convert a column to an array of numbers if every value is a number written as text.
+
+    Any other column becomes an object array.
+    """
     filled = [value for value in values if value not in (None, "")]
     if filled and all(isinstance(value, str) and number_of(value) is not None for value in filled):
         if len(filled) < len(values):
@@ -109,7 +115,7 @@ def as_column(values: Any) -> Any:
 
 
 class Item(NamedTuple):
-    """One row of a plain module's data."""
+    """A reference to one row in the data of a plain `torch.nn.Module`: the whole data, and the row's index."""
 
     examples: Examples
     index: int  # type: ignore[assignment]
@@ -117,7 +123,10 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class ExampleRows(Rows):
-    """The data of a plain module as `Rows`. Every row counts as one token, and as one term of the loss."""
+    """Presents the data of a plain `torch.nn.Module` as `Rows`, so that it can be batched like tokenised rows.
+
+    Every row counts as one token, and as one term of the loss.
+    """
 
     examples: Examples
 
@@ -140,9 +149,9 @@ class ExampleRows(Rows):
 
     @property
     def is_digested(self) -> bool:
-        """Whether the digest covers the values of the data.
+        """Whether the checksum from `digest` covers the data's values, rather than only the number of rows.
 
-        A torch dataset may read a file or add random noise for each item, so the digest covers only its length.
+        It is False for a torch dataset, because such a dataset may read a file or add random noise for each item.
         """
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 

@@ -1,12 +1,11 @@
-"""Finds the characters of a rendered chat that belong to each answer, whatever the chat template is.
+"""Finds which characters of a rendered chat belong to each answer, whatever the chat template is.
 
-An answer's prompt is the template's output for all earlier turns, with the generation prompt. The answer's span runs
-from the end of that prompt through the token at which generation stops.
+An answer's prompt is what the template renders for all earlier turns, followed by the generation prompt. The answer
+starts where that prompt ends, and runs through the token at which generation stops.
 """
 
-import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -34,7 +33,7 @@ class ChatText(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """An assistant turn as it is at inference: the model's prompt, and the completion that the model must write."""
+    """The rendered text of an assistant turn, split as at inference: the prompt, and the completion to generate."""
 
     prompt: str
     completion: str
@@ -44,7 +43,7 @@ class _Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerLocator:
-    """Locates the turns of one chat in the text that `render` gives for it."""
+    """Finds the character spans of a chat's turns in the text that the chat template (`render`) makes of the chat."""
 
     render: Renderer
     turns: list[Fields]
@@ -52,16 +51,20 @@ class AnswerLocator:
     special_tokens: Collection[str]
 
     def texts(self, supervised: set[int]) -> list[ChatText]:
-        """Return texts that contain the answers with these turn indices. The first text is the whole conversation.
+        """Render the chat for training, and locate the answers whose turn indices are in `supervised`.
 
-        Further texts are needed only if the template renders an answer differently once other turns follow it.
+        The first text in the result is the whole conversation. More texts follow only if the template renders an answer
+        differently once other turns come after it.
         """
         if len(supervised) > _MOST_ANSWERS_RENDERED_WHOLE and (whole := self._long_chat_text(supervised)):
             return [whole]
         return self._texts_from_whole_prompts(supervised)
 
     def _texts_from_whole_prompts(self, supervised: set[int]) -> list[ChatText]:
-        """Render the whole prompt of each answer. This works for any template, but takes quadratic time."""
+        """Render the chat and locate each supervised answer, by rendering all turns before that answer.
+
+        This works for any chat template, but its time is quadratic in the number of turns.
+        """
         turns, texts = self.turns, []
         if len(turns) - 1 not in supervised:
             texts.append(ChatText(self.render(turns, add_generation_prompt=turns[-1]["role"] != "assistant"), []))
@@ -76,10 +79,11 @@ class AnswerLocator:
         return texts
 
     def _long_chat_text(self, supervised: set[int]) -> ChatText | None:
-        """Locate the answers of a long chat in linear time. Return None unless they all lie in one text.
+        """Render a long chat and locate its answers in linear time, or return None if this method does not work.
 
-        Each answer is rendered after a short context only: the turns before the first answer, and the two exchanges
-        before the answer itself.
+        To save time, each answer is rendered after a short context only: the turns before the chat's first answer, and
+        the two exchanges before the answer itself. The method works only if every answer appears unchanged in the text
+        of the whole chat.
         """
         turns, indices = self.turns, answer_indices(self.turns)
         contexts = [turns[: indices[0]] + turns[indices[max(0, n - 2)] : index] for n, index in enumerate(indices)]
@@ -99,10 +103,12 @@ class AnswerLocator:
         return whole
 
     def _prompt_lengths(self, indices: list[int], contexts: list[list[Fields]], text: str) -> list[int] | None:
-        """Return the length of each answer's prompt, or None if some prompt is not a prefix of `text`.
+        """Return where each answer's prompt ends in the rendered chat `text`, or None if `text` lacks a prompt.
 
-        Whatever an answer's prompt adds to the previous answer's prompt must come next in `text`. The whole prompt is
-        compared too, for answers 1, 2, 4, 8 and so on and for the last, to catch a template that looks further back.
+        Rendering every prompt in full would take quadratic time. So only the text that a prompt adds to the previous
+        prompt is worked out, from the few earlier turns in `contexts`, and that text must come next in `text`. A
+        template could depend on still earlier turns, so the full prompt is also checked for answers 1, 2, 4, 8 and so
+        on, and for the last answer.
         """
         lengths = [len(self.render.prompt(contexts[0]))]
         for (previous, index), context in zip(pairwise(indices), contexts[1:], strict=True):
@@ -116,7 +122,7 @@ class AnswerLocator:
         return lengths
 
     def _last_answer(self, turns: list[Fields]) -> _Answer:
-        """Return the prompt and the completion of the last of these turns."""
+        """Render turns that end with an answer, and split the text into the prompt and the completion to generate."""
         *before, last = turns
         prompt, text = self.render.prompt(before), self.render(turns)
         completion = text[len(prompt) :] if text.startswith(prompt) else self._realigned_completion(turns)
@@ -139,20 +145,22 @@ class AnswerLocator:
         return _Answer(prompt, stripped + (self.render.tokenizer.eos_token or ""))
 
     def _realigned_completion(self, turns: list[Fields]) -> str:
-        """Return the last turn's completion, for a template whose output does not begin with that turn's prompt.
+        """Return the rendered text of the last answer, if the rendered chat does not begin with that answer's prompt.
 
-        Prompt and output are compared only from the previous turn on, because earlier turns may differ as well.
+        The answer is taken to start where the rendered chat and the prompt diverge. The comparison begins after the
+        previous turn's content, because earlier turns may be rendered differently as well.
         """
         marked = [*turns[:-2], turns[-2] | {"content": MARK}, turns[-1]]
         prompt, text = (whole.rpartition(MARK)[2] for whole in (self.render.prompt(marked[:-1]), self.render(marked)))
         # Two different tags may begin with the same characters, so the shared text must not end inside a tag.
-        shared = re.sub(r"<[^<>]*$", "", prompt[: _common_length(prompt, text)])
+        shared = re.sub(r"<[^<>]*$", "", prompt[: common_length(prompt, text)])
         return text[len(shared) :].lstrip() if prompt[-1:].isspace() else text[len(shared) :]
 
     def _next_turn_opener(self, after_tool_call: bool) -> str | None:
-        """Return the text through the special token that opens the turn after an answer, if there is such a token.
+        """Return what the template writes after an answer, through the special token that opens the next turn.
 
-        Some templates have no end-of-turn token. Generation then stops at the token that opens the next turn.
+        Some templates have no end-of-turn token, so generation must stop at that opening token instead. Return None if
+        the next turn does not open with such a token.
         """
         render, turns = replace(self.render, tools=None), [QUESTION, TOOL_CALL if after_tool_call else ANSWER]
         answered, longer = render(turns), render([*turns, TOOL_RESULT if after_tool_call else QUESTION])
@@ -165,9 +173,10 @@ class AnswerLocator:
         return None
 
     def _span_within(self, text: str, start: int, completion: str, reply: Fields) -> Span | None:
-        """Return the span of `completion` in a longer `text`, where its prompt ends at `start`, or None.
+        """Return the character span of an answer's `completion` at position `start` of `text`, or None if it is absent.
 
-        If `reply` has no reasoning, the text may lack the empty reasoning block with which the completion begins.
+        `reply` is the answer's turn. If that turn has no reasoning, `completion` may begin with an empty reasoning
+        block, which `text` is allowed to lack.
         """
         calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
         contents = filter(None, (reply["content"].strip(), *calls))
@@ -182,20 +191,24 @@ class AnswerLocator:
         return None
 
     def span_of_turn(self, index: int, text: str) -> Span:
-        """Return the span of a turn of any role in `text`: its content, reasoning, tool calls and end-of-turn token."""
+        """Return the character span of turn `index` in the rendered chat `text`. The turn may have any role.
+
+        The span covers the turn's content, reasoning, tool calls and end-of-turn token.
+        """
         turns = self.turns
         blank = {key: value for key, value in turns[index].items() if key not in (REASONING, "tool_calls")}
         before, _, after = self.render([*turns[:index], blank | {"content": MARK}, *turns[index + 1 :]]).partition(MARK)
-        start, content = _common_length(before, text), answer_of(turns[index]).strip()
+        start, content = common_length(before, text), answer_of(turns[index]).strip()
         if (found := text.find(content, start)) < 0:
             raise BadRowError("the chat template rewrites a weighted turn, which then cannot be found. Drop its weight")
         end = found + len(content)
         if "tool_calls" in turns[index]:
-            end = max(end, _common_length(self.render(turns[: index + 1]).rstrip(), text))
+            end = max(end, common_length(self.render(turns[: index + 1]).rstrip(), text))
         closer = next((token for token in self.special_tokens if after.startswith(token)), "")
         return start, end + len(closer) if text.startswith(closer, end) else end
 
 
-def _common_length(first: str, second: str) -> int:
-    """Return the length of the prefix that two texts share."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are texts)
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the prefix that two texts or two lists share."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))

@@ -1,8 +1,8 @@
 """Tokenises a conversation, with labels on exactly the tokens that the model must produce at inference.
 
-Each answer is trained after the same prompt that it would get at inference, through the token at which generation
-stops. With most chat templates, all answers lie in one sequence. Some templates rewrite an answer once other turns
-follow it, for example by dropping its reasoning. Such an answer gets a sequence of its own, called a branch.
+Each answer is trained after the same prompt that it would get at inference. Its labels include the token at which
+generation stops. With most chat templates, all answers lie in one sequence. Some templates rewrite an answer once other
+turns follow it, for example by dropping its reasoning. Such an answer gets a separate sequence, called a branch.
 `answer_spans.py` finds the answers in the rendered text.
 """
 
@@ -45,7 +45,7 @@ _BRANCHED = (
 
 
 class Encoded(NamedTuple):
-    """One tokenised sequence."""
+    """One tokenised sequence of any length, with its labels and images."""
 
     tokens: list[int]
     labels: list[int]
@@ -72,17 +72,17 @@ class ChatEncoder:
     user_tokens: Sequence[str] = ()
 
     def encode(self, chat: Chat, learns_all: bool = False) -> list[Encoded]:
-        """Return the sequences of a chat: any branches, and then the whole conversation.
+        """Tokenise a chat into one or more sequences, of which the last is the whole conversation.
 
-        If the chat ends with a question, the last sequence ends with the generation prompt. With `learns_all`, the
-        labels cover the prompts too.
+        An answer gets an extra sequence if the template renders it differently once other turns follow it. If the chat
+        ends with a question, the last sequence ends with the generation prompt. With `learns_all`, the labels cover the
+        prompts too.
         """
         turns = [self._without_end_token(message) for message in chat.messages]
         hidden = replace(chat, messages=self._delimiters.hidden(turns), tools=self._delimiters.hidden(chat.tools))
         *branches, whole = self._sequences(hidden, learns_all, self._delimiters)
         has_control_tokens = (hidden.messages, hidden.tools) != (turns, chat.tools)
-        has_system = turns[0]["role"] == "system" and IMAGE not in turns[0]["content"]
-        system = turns[0]["content"] if has_system else None
+        system = turns[0]["content"] if turns[0]["role"] == "system" and IMAGE not in turns[0]["content"] else None
         return [
             *branches,
             whole._replace(remark=LITERAL_CONTROL_TOKEN if has_control_tokens else whole.remark, system=system),
@@ -95,7 +95,11 @@ class ChatEncoder:
         return message | {"content": without_ending(message["content"], self.endings)}
 
     def _sequences(self, chat: Chat, learns_all: bool = False, delimiters: Delimiters | None = None) -> list[Encoded]:
-        """Render and tokenise a chat. `delimiters` are the control tokens that were replaced by aliases in its text."""
+        """Render a chat with the template, and tokenise it into one or more sequences.
+
+        If the caller has replaced control tokens in the chat's text with private-use characters, it passes the
+        `delimiters` object that did so. Those strings are then tokenised as ordinary text.
+        """
         turns, render, remark = self._prepare(chat)
         locator = AnswerLocator(render, turns, self._special_tokens)
         supervised = {
@@ -117,7 +121,10 @@ class ChatEncoder:
         ]
 
     def _prepare(self, chat: Chat) -> tuple[list[Fields], Renderer, str | None]:
-        """Return the turns with their reasoning where the template expects it, their renderer, and any notice."""
+        """Adapt a chat to the chat template, by moving each turn's reasoning to where the template expects it.
+
+        Return the new turns, a `Renderer` that can write them, and a notice for the user or None.
+        """
         turns, variables, remark = chat.messages, self.variables, None
         if any(map(reasoning_of, turns)) and self._reasoning_variables is not None:
             turns, variables = [*map(with_reasoning_apart, turns)], self._reasoning_variables
@@ -138,7 +145,7 @@ class ChatEncoder:
         return Renderer(self.tokenizer, variables, date=self.date, **options)
 
     def _images_of(self, turns: list[Fields], text: str) -> list[ExpandedImage]:
-        """Validate the image files of a chat, and return each image with its expanded text."""
+        """Validate a chat's image files, and return each image with the text that the processor writes in its place."""
         if not self.images:
             return []
         files = [path for message in turns for path in message.get(IMAGE_FILES, ())]
@@ -158,7 +165,11 @@ class ChatEncoder:
         images: list[ExpandedImage],
         delimiters: Delimiters | None,
     ) -> Encoded:
-        """Tokenise a text, with labels on its answers and on the `added` spans, but not on `removed` or on images."""
+        """Tokenise a rendered chat, and set its labels.
+
+        The labels cover the answers and the character spans in `added`. They leave out the spans in `removed`, and all
+        image tokens.
+        """
         text, answers, image_spans = sequence.text, sequence.answers, list[Span]()
         if self.images and images:
             text, image_spans, shift = _expand_placeholders(text, self.images.placeholder, images)
@@ -212,7 +223,7 @@ class ChatEncoder:
 
     @cached_property
     def endings(self) -> list[str]:
-        """The text of each token that ends an answer. The first ends an ordinary answer, rather than a tool call."""
+        """The text of each token that can end an answer or a tool call. The token for an ordinary answer is first."""
         texts = {token: text for text, token in self._special_tokens.items()}
         ends = dict.fromkeys([*self.stop_tokens(), self.tokenizer.eos_token_id])
         return [texts[token] for token in ends if token in texts]
@@ -249,7 +260,11 @@ class ChatEncoder:
 
     @cached_property
     def _image_placeholder(self) -> str | None:
-        """The placeholder to put into a turn's text for each image, or None if the template renders image parts."""
+        """The placeholder text to put into a turn for each image.
+
+        It is None if the chat template writes the placeholder itself for content parts of the type "image", or if the
+        run takes no images.
+        """
         if not self.images:
             return None
         with suppress(BadRowError):
@@ -260,7 +275,7 @@ class ChatEncoder:
 
     @cached_property
     def _reasoning_variables(self) -> dict[str, Any] | None:
-        """The template variables with which an answer can contain reasoning, or None if the template writes none."""
+        """The chat template variables that make the template write an answer's reasoning, or None if it never does."""
         turns = [QUESTION, ANSWER | {REASONING: MARK}]
         for variables in (self.variables, THINKING_MODE | self.variables):
             render = self._renderer(variables).suited_to([QUESTION, ANSWER])
@@ -273,9 +288,10 @@ class ChatEncoder:
 def _expand_placeholders(
     text: str, placeholder: str, images: list[ExpandedImage]
 ) -> tuple[str, list[Span], Callable[[list[Span]], list[Span]]]:
-    """Replace each image placeholder with the image's expanded text, as the processor does.
+    """Replace each image placeholder in `text` with the text of that image's tokens, as the processor does.
 
-    Return the new text, the span of each image in it, and a function that maps spans of the old text to the new text.
+    Return three values: the new text, the character span of each image in the new text, and a function that converts
+    spans of the old text to spans of the new text.
     """
     (expanded, *rests), spans = text.split(placeholder), []
     for image, rest in zip(images, rests, strict=False):
@@ -293,7 +309,10 @@ def _expand_placeholders(
 
 
 def _labels(tokens: list[int], offsets: list[Span], kept: list[Span], dropped: list[Span]) -> list[int]:
-    """Return labels for the tokens that overlap a `kept` span and no `dropped` span."""
+    """Return one label for each token: the token itself, or -100 if it is left out of the loss.
+
+    A token is in the loss if its characters overlap a span in `kept` and no span in `dropped`.
+    """
     is_kept, is_dropped = _overlap_test(kept), _overlap_test(dropped)
     return [
         token if is_kept(span) and not is_dropped(span) else IGNORED

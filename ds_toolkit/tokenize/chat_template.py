@@ -33,7 +33,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 @dataclass(frozen=True)
 class Renderer:
-    """A chat template, with one row's tools and the message format that the template needs."""
+    """Renders chat turns as text with a chat template. It holds one row's tools, and the message format to use."""
 
     tokenizer: Any
     variables: dict[str, Any] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Renderer:
     # The text to write for each image, if the template cannot render image parts itself.
     placeholder: str | None = None
     # A template to use instead of the tokenizer's, and a date for the template to write instead of today's.
-    template: str | dict[str, str] | None = None
+    template: str | None = None
     date: str | None = None
 
     def __call__(self, turns: list[Fields], add_generation_prompt: bool = False) -> str:
@@ -70,8 +70,6 @@ class Renderer:
         return self(turns, add_generation_prompt=True)
 
     def _template(self) -> str:
-        if isinstance(self.template, dict):
-            return self.template["default"]
         template: str = self.template or self.tokenizer.get_chat_template(tools=self.tools)
         return _dated(template, self.date) if self.date else template
 
@@ -95,9 +93,10 @@ class Renderer:
         return message
 
     def suited_to(self, turns: list[Fields]) -> "Renderer":
-        """Return a renderer whose message format makes the template write all of these turns.
+        """Return a copy of this renderer with a message format in which the template writes all of these turns.
 
-        Templates silently drop what they do not understand, so each format is tried. If none works, the row is refused.
+        Templates differ in the format that they expect, such as content as a string or as a list of parts, and silently
+        drop what they do not understand. So each format is tried in turn. If none works, raise `BadRowError`.
         """
         problems = []
         plain = [turn for turn in turns if turn["role"] != "tool" and "tool_calls" not in turn]
@@ -119,9 +118,10 @@ class Renderer:
         raise problems[0]
 
     def _omissions(self, turns: list[Fields]) -> Iterator[str]:
-        """Yield a description of each part of the turns that the template drops or garbles.
+        """Yield a description of each part of the turns that the chat template drops or garbles.
 
-        Each text is replaced by a unique marker first, because a row's own words may occur more than once.
+        The turns are rendered with a unique marker in place of each text, and the markers are looked for in the output.
+        The real texts would not do, because the same words may occur more than once in a chat.
         """
         marks, marked = dict[str, str](), []
 

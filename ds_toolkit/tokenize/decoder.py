@@ -1,4 +1,4 @@
-"""The encoder for decoder models: each text, pair or chat becomes one sequence of tokens with labels."""
+"""Tokenises data for decoder-only models: each text, prompt with answer, or chat becomes tokens with labels."""
 
 from itertools import groupby
 from pathlib import Path
@@ -20,7 +20,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.chat_template import PLAIN_TEMPLATE
 from ds_toolkit.tokenize.encoder import LEARNT, NO_LIMIT, Encoder
-from ds_toolkit.tokenize.prompting import Prompting
+from ds_toolkit.tokenize.prompt_format import Prompting
 from ds_toolkit.tokenize.rendered import RENDERED
 from ds_toolkit.tokenize.sequences import SequenceEncoder, as_one_row
 from ds_toolkit.tokenize.served_template import for_plain_prompts
@@ -29,7 +29,10 @@ from ds_toolkit.utils.text import first_few
 
 
 class DecoderEncoder(Encoder):
-    """Encodes rows for a decoder. The target tokens are all of a plain text, but only the answers of a pair or chat."""
+    """Tokenises rows for a decoder-only model.
+
+    The loss covers every token of a plain text. In a chat or a prompt with an answer, it covers only the answers.
+    """
 
     prompting: Prompting
     # Whether training on chats gives a chat format to a model that was so far prompted with plain text.
@@ -49,7 +52,11 @@ class DecoderEncoder(Encoder):
         return self.adopt(self.prompting.recognise(fields, source, split))
 
     def adopt(self, schema: RowSchema) -> RowSchema:
-        """Prepare for rows of this schema. Chats need a template, and the model must stop where their turns end."""
+        """Set up the tokenizer for a file that is read with `schema`, and return the schema.
+
+        Only chats need this. The tokenizer gets a chat template if needed, and the template's end-of-turn tokens are
+        noted, so that generation can stop at them.
+        """
         if not schema.is_chat:
             return schema
         settings, stored = self.settings, self.prompting.stored
@@ -87,7 +94,10 @@ class DecoderEncoder(Encoder):
             self._note_plain_rows([part for part in rows.each_source if not part.schema.is_chat])
 
     def _note_plain_rows(self, plain: list[Rows]) -> None:
-        """Tell the user of files that are not read as chats, if the flags suggest that they expect otherwise."""
+        """Tell the user if data files are read as plain text in a way that the user may not expect.
+
+        Examples are a --system_prompt that has no effect, and a .txt file in which each line is a separate row.
+        """
         settings, pairs = self.settings, [part.source.name for part in plain if part.schema.is_pair]
         if plain and settings.applies_chat_template and settings.given & {"apply_chat_template", "system_prompt"}:
             names = first_few([part.source.name for part in plain], 3)
@@ -131,7 +141,7 @@ class DecoderEncoder(Encoder):
 
 
 class SupervisedEncoder(DecoderEncoder):
-    """Encodes rows for next-token prediction. A long document is split into several rows."""
+    """Tokenises rows for next-token prediction. A long document is split into several rows."""
 
     teaches_chat_format = True
 

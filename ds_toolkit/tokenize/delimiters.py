@@ -1,15 +1,19 @@
 """Keeps a user's text from being tokenised as a control token, such as the token that ends a turn.
 
-A tokenizer turns the text `<|im_end|>` into that control token wherever it occurs. So before the chat template runs,
-each such string in the user's text is replaced by an alias of private-use characters, and the template writes the real
-control tokens around it. Aliases and control tokens are then swapped, and a modified copy of the tokenizer reads the
-result. The copy knows the control tokens only by their aliases, so it tokenises the user's strings as ordinary text. An
-alias has as many characters as its token, so all character offsets stay valid.
+A tokenizer turns the text `<|im_end|>` into that control token wherever it occurs. Three steps prevent this:
+
+1. Each such string in the user's text is replaced by an alias, made of private-use characters.
+2. The chat template renders the turns, and writes the real control tokens around them.
+3. Aliases and control tokens are swapped, so the user's strings are back and the template's tokens are aliases.
+
+A modified copy of the tokenizer then reads the result. The copy knows the control tokens only by their aliases, so it
+tokenises the user's strings as ordinary text. An alias has as many characters as its token, so all character offsets
+stay valid.
 """
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +28,7 @@ _FIRST_ALIAS = 0xF0000
 
 
 class Delimiters:
-    """A set of control tokens that a user's text must not be tokenised as."""
+    """Makes a tokenizer read control tokens, such as `<|im_end|>`, as ordinary text where a user has typed them."""
 
     def __init__(self, tokenizer: Any, tokens: Iterable[str | None]) -> None:
         self.tokenizer = tokenizer
@@ -35,7 +39,10 @@ class Delimiters:
         self._token_or_alias = _any_of(self._swaps)
 
     def hidden(self, value: Any) -> Any:
-        """Replace each control token with its alias, in a string or in all strings of nested lists and dicts."""
+        """Replace the text of each control token with an equally long alias of private-use characters.
+
+        `value` is a string, or nested lists and dicts of strings.
+        """
         if isinstance(value, str):
             return self._token.sub(lambda found: self._aliases[found[0]], value)
         if isinstance(value, list):
@@ -48,14 +55,21 @@ class Delimiters:
         return not text.isascii() and any(alias in text for alias in self._aliases.values())
 
     def tokenised(self, text: str) -> tuple[list[int], list[Span]]:
-        """Return the token ids and character offsets of a text that has aliases. No BOS or EOS token is added."""
+        """Return the token ids and character offsets of a text in which `hidden` has replaced a user's control tokens.
+
+        The replaced strings are tokenised as ordinary text, and all other control tokens as usual. No BOS or EOS token
+        is added.
+        """
         swapped = self._token_or_alias.sub(lambda found: self._swaps[found[0]], text)
         encoding = self._aliased_tokenizer.encode(swapped, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     @cached_property
     def _aliased_tokenizer(self) -> Any:
-        """A copy of the backend tokenizer in whose vocabulary each control token is renamed to its alias."""
+        """A copy of the backend tokenizer in which each control token is renamed to a string of private-use characters.
+
+        The copy therefore reads a control token's usual spelling as ordinary text.
+        """
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise BadRowError(
                 "its text contains an end token, which this tokenizer cannot read as ordinary text. Remove the token"
@@ -75,7 +89,7 @@ class Delimiters:
 
 
 class EndToken(Delimiters):
-    """Handles the EOS token in answers that use no chat template, where it must occur only at the end."""
+    """Keeps the EOS token from occurring before the end of an answer that is tokenised without a chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, [tokenizer.eos_token])
@@ -98,9 +112,8 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join([*map(re.escape, texts), "(?!)"]))
 
 
-def without_ending(text: str, endings: Iterable[str | None]) -> str:
+def without_ending(text: str, endings: Collection[str | None]) -> str:
     """Strip the end tokens that a user has put at the end of a text, and any whitespace after them."""
-    tokens = [ending for ending in endings if ending]
-    while ending := next((token for token in tokens if text.rstrip().endswith(token)), None):
+    while ending := next((token for token in endings if token and text.rstrip().endswith(token)), None):
         text = text.rstrip().removesuffix(ending)
     return text

@@ -1,4 +1,4 @@
-"""Defines the encoder: the part of a task that turns a file's records into rows of tokens."""
+"""Defines `Encoder`: the part of a task that turns the rows of a data file into tokens."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.images import ImageEncoder
-from ds_toolkit.tokenize.prompting import Prompting
+from ds_toolkit.tokenize.prompt_format import Prompting
 
 # The default length of the rows into which a plain document is split, of a sequence under --packing, and of the rows
 # that the planner assumes when it has no data.
@@ -32,7 +32,7 @@ BLANK_ANSWER = "An empty answer is learnt from {rows}."
 
 
 class Encoder:
-    """Turns records into rows of tokens. A subclass implements `recognise`, `encode` and `probe_row`."""
+    """Turns the rows of a data file into tokens. A subclass implements `recognise`, `encode` and `probe_row`."""
 
     # The limits on `Row.source_size` and `Row.target_size`.
     max_length = max_target_length = 0
@@ -42,12 +42,18 @@ class Encoder:
     tokenizer_settings: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed)
 
     def __init__(self, source: ModelSource, settings: Settings, head: Head) -> None:
-        """Keep the settings, and the model's source with the task's `head`. A subclass may refine both."""
+        """Store the settings and `source`, the description of the model to load, with its head set to `head`.
+
+        A subclass may change `self.settings` and `self.source` afterwards.
+        """
         self.source, self.settings = replace(source, head=head, sentence=None), settings
         self.images = ImageEncoder(source.processor, settings.max_pixels) if source.processor else None
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
-        """Return the schema of the file named `source`, given the fields of its typical record."""
+        """Work out what the columns of the file named `source` mean, and return the `RowSchema` that reads its rows.
+
+        `fields` has every column of the file, each with a typical value.
+        """
         raise NotImplementedError
 
     def encode(self, example: Example) -> Row:
@@ -71,43 +77,52 @@ class Encoder:
         return [self.probe_row(7), self.probe_row(4)]
 
     def traced_row(self, source_size: int, target_size: int) -> Row:
-        """Return a made-up row of exactly these sizes, for the planner's trace."""
+        """Return a made-up row with `source_size` input tokens and `target_size` decoder tokens.
+
+        The planner traces a forward pass on the row to predict memory use.
+        """
         return self.probe_row(source_size)
 
     def review(self, rows: Rows, split: str) -> None:
-        """Look at all tokenised rows of a split, to refuse them or to log what may surprise the user."""
+        """Inspect a split once all of its rows are tokenised. A subclass may raise `UserError` or show notices here."""
 
     def adapt_generation(self, config: Any) -> None:
-        """Make a generation config start and stop as these rows teach the model to."""
+        """Change a generation config so that generation starts and stops with the same tokens as the training rows."""
 
     def show(self, row: Row) -> str:
-        """Return the row as the model reads it, with the learnt tokens marked by `LEARNT`."""
+        """Decode a row for display. A subclass may put the tokens that the loss covers in the brackets `LEARNT`."""
         return self.spell(row["input_ids"])
 
     def facts(self) -> dict[str, str]:
-        """Return lines for the overview that a run prints."""
+        """Return extra lines, by their headings, for the summary that a run prints before its first step."""
         return {}
 
     def why_unlearnt(self, is_cut: bool) -> str:
-        """Say why rows add nothing to the loss, and the remedy. `is_cut` says whether any of them lost tokens."""
+        """Return the part of a message that says why some rows add nothing to the loss, and how to fix that.
+
+        `is_cut` says whether any of those rows was truncated.
+        """
         if is_cut:
             return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
         return "it has no answer tokens. Check its answers or labels."
 
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
-        """Return a mask of the rows whose answer exceeds the model's position limit, unless a flag asks to cut them.
+        """Return a mask of the rows that were truncated only because they exceed the model's context length.
 
-        This base version marks no row. That suits an encoder model, because its input is cut at inference too.
+        The base class marks no row. That suits a model such as BERT, because its input is truncated at inference too.
         """
         return np.zeros(len(rows), np.bool_)
 
     def longest_target(self) -> int:
-        """Return the largest `Row.target_size` that truncation allows."""
+        """Return the most tokens that a row's target sequence (`Row.target_size`) can have after truncation."""
         return self.max_target_length
 
     @property
     def usual_length(self) -> int:
-        """The sequence length to assume when no row gives one: --max_length, if that is set."""
+        """The sequence length to assume when the data does not determine it.
+
+        It is --max_length if that is set, and otherwise the default length limit, but at most 2,048.
+        """
         return self.settings.max_length or min(self.max_length, USUAL_LENGTH)
 
     @property
@@ -122,13 +137,20 @@ class Encoder:
 
     @cached_property
     def pad_id(self) -> int:
-        """The token that pads a batch. Padding is masked by position, so token 0 serves if the model names none."""
+        """The id of the padding token.
+
+        If the model has none, token 0 is used. Any token will do, because padding is masked by its position and not by
+        its id.
+        """
         owners = (self.source.config.get_text_config(), self.source.tokenizer)
         named = [getattr(owner, "pad_token_id", None) for owner in owners]
         return next((token for token in named if token is not None and 0 <= token < self.vocabulary), 0)
 
     def with_pad_token(self, config: Any) -> Any:
-        """Give a classifier's config a pad token, since a decoder classifies at the last token that is not padding."""
+        """Give a classifier's config a pad token if it has none, and return the config.
+
+        A decoder-only classifier needs a pad token, because it classifies at the last token that is not padding.
+        """
         if getattr(config.get_text_config(), "pad_token_id", None) is None:
             tokenizer = self.source.tokenizer
             if tokenizer is not None and tokenizer.pad_token is None:
@@ -137,14 +159,18 @@ class Encoder:
         return config
 
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
-        """Return a length flag's value, or else the default. Neither may exceed the model's positions."""
+        """Return the value of a length flag such as --max_length, or `default` if the flag is unset.
+
+        The default is lowered to `limit`, which is the model's context length unless given. A flag above that limit
+        raises `UserError`.
+        """
         given, limit = self.settings.value(flag), limit or self.source.position_limit
         if given and limit and given > limit:
             raise UserError(f"--{flag} is {given}, but the model has {limit} positions. Give {limit} or less.")
         return int(given or min(default, limit or default))
 
     def identity(self) -> object:
-        """Return everything that `encode` depends on. It is a part of the token cache's key."""
+        """Return everything that `encode` depends on, such as the tokenizer, for use in the key of the token cache."""
         tokenizer: Any = self.source.tokenizer
         if hasattr(tokenizer, "backend_tokenizer"):
             # The backend remembers the truncation and padding of its last call, which must not change the key.
@@ -171,16 +197,16 @@ class Encoder:
         return self.tokenizer(**texts, truncation=True, max_length=limit), len(encoding["input_ids"]) - limit
 
     def spell(self, tokens: list[int], **options: Any) -> str:
-        """Decode tokens, special ones included. Without a tokenizer, the ids stand for the text."""
+        """Decode tokens to text, including special tokens. If the model has no tokenizer, write out the token ids."""
         tokens = [token for token in tokens if token != IGNORED]
         return self.tokenizer.decode(tokens, **options) if self.source.tokenizer else "".join(f"{t} " for t in tokens)
 
     def decode(self, tokens: list[int]) -> str:
-        """Decode tokens without the special ones."""
+        """Decode tokens to text, leaving out special tokens."""
         return self.spell(tokens, skip_special_tokens=True) if self.source.tokenizer else self.spell(tokens).strip()
 
     def check_vocabulary(self, input_ids: list[int], labels: Iterable[int] = ()) -> None:
-        """Refuse a row with a token that the model does not have."""
+        """Raise `BadRowError` if a token id or a label is outside the model's vocabulary."""
         tokens = [*input_ids, *(label for label in labels if label != IGNORED)]
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocabulary:
@@ -189,6 +215,9 @@ class Encoder:
                 )
 
     def probe_tokens(self, length: int, seed: int) -> list[int]:
-        """Draw ordinary tokens from the middle of the vocabulary, since special tokens sit at either end."""
+        """Return random token ids for a made-up row.
+
+        They come from the middle of the vocabulary, because special tokens usually sit at its start or its end.
+        """
         generator = torch.Generator().manual_seed(seed)
         return torch.randint(self.vocabulary // 4, self.vocabulary // 2, (length,), generator=generator).tolist()

@@ -1,4 +1,4 @@
-"""Runs a model's processor on images: for their tokens when a row is tokenised, and for pixels when it is batched."""
+"""Runs a model's processor on images. It gives their tokens when a row is tokenised, and their pixels for a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,8 @@ _TEXT_OUTPUTS = ("input_ids", "attention_mask", "text_replacement_offsets")
 class Pixels:
     """The processor's output for a batch's images.
 
-    It is held as NumPy arrays, so that it moves to the device only when its forward pass begins.
+    The output is stored as NumPy arrays rather than tensors, so that it is not moved to the device before the batch's
+    forward pass begins.
     """
 
     arrays: dict[str, NDArray[Any]]
@@ -46,7 +47,10 @@ class ExpandedImage(NamedTuple):
 
 
 class ImageEncoder:
-    """Wraps a processor. An image's tokens depend only on its size, so tokenising a row needs no pixels."""
+    """Uses a vision-language model's processor to get the tokens and the pixel values of images.
+
+    An image's tokens depend only on its size, so tokenising a row does not need the image's pixels.
+    """
 
     def __init__(self, processor: Any, max_pixels: int | None) -> None:
         self.processor, self.max_pixels, self.tokenizer = processor, max_pixels, processor.tokenizer
@@ -75,7 +79,10 @@ class ImageEncoder:
         return UserError(f"{type(self.processor).__name__} cannot be used for images: {reason}. Use another model.")
 
     def call(self, by_row: Sequence[Sequence[RowImage]], text: str = "", **options: Any) -> Any:
-        """Run the processor on each row's images, followed by `text`."""
+        """Run the processor on a batch, given each row's images.
+
+        Each row's text is one placeholder for each of its images, followed by `text`.
+        """
         texts = [self.placeholder * len(images) + text for images in by_row]
         pixels = [[*map(pixels_of, images)] for images in by_row]
         # With several texts, ask for tensors only for the pixels, because texts of different lengths cannot form a
@@ -91,7 +98,7 @@ class ImageEncoder:
         ]
 
     def _expand_sizes(self, sizes: tuple[tuple[int, int], ...]) -> list[tuple[str, int]]:
-        """Return the expanded text and the number of pixel values for each image of a row, given the image sizes."""
+        """Given the sizes of a row's images, return each image's tokens as text, and its number of pixel values."""
         try:
             output = self.call([[made_up(*size) for size in sizes]], return_text_replacement_offsets=True)
         except ValueError as error:
@@ -101,10 +108,11 @@ class ImageEncoder:
         return [(text, values * len(text) // len("".join(texts))) for text in texts]
 
     def located(self, image: RowImage, tokens: list[int], positions: list[int]) -> RowImage:
-        """Return the image with its token range, given the `positions` of the tokens that overlap its expanded text.
+        """Return `image` with `start` and `end` set to the range of its tokens in the row `tokens`.
 
-        The range runs from the first to the last of those tokens that is an added token of the tokenizer. Ordinary
-        tokens at either end are left out, because they may have merged with the surrounding text.
+        `positions` are the indices of all tokens that overlap the text that the processor wrote for the image. The
+        range is trimmed to begin and end with one of the tokenizer's added tokens, because an ordinary token at either
+        end may have merged with the surrounding text.
         """
         added = [position for position in positions if tokens[position] in self._added]
         return image | {"start": added[0], "end": added[-1] + 1}
@@ -136,7 +144,10 @@ class ImageEncoder:
 
     @cached_property
     def blank_row(self) -> Row:
-        """The row that a rank without images adds to its batch when all ranks must run the vision tower together."""
+        """A row with one dummy image and no loss.
+
+        When all ranks must run the vision tower together, a rank whose batch has no images adds this row to it.
+        """
         return self.dummy_row(BLANK_SIZE)
 
     def pixels(self, by_row: Sequence[Sequence[RowImage]]) -> Pixels:
@@ -144,7 +155,7 @@ class ImageEncoder:
         return self.pixels_in(self.call([*filter(None, by_row)]))
 
     def pixels_in(self, output: Any) -> Pixels:
-        """Return all of a processor's outputs except the per-token ones, whatever their names are."""
+        """Extract the image inputs from a processor's output, by leaving out the entries that describe text tokens."""
         names = output.keys() - {*_TEXT_OUTPUTS, *self.type_names}
         return Pixels({name: torch.as_tensor(output[name]).numpy().copy() for name in sorted(names)})
 

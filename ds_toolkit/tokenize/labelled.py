@@ -1,4 +1,4 @@
-"""The base of the encoders for classification and for sentence embeddings."""
+"""Defines the base class that tokenises texts with labels or scores, for classification and sentence embeddings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -21,7 +21,7 @@ from ds_toolkit.utils.notices import notify
 
 
 class LabelledEncoder(Encoder):
-    """Encodes texts that have labels or scores."""
+    """The base class for tokenising texts that have class labels or scores."""
 
     space: LabelSpace
 
@@ -39,7 +39,10 @@ class LabelledEncoder(Encoder):
         )
 
     def store_inputs(self) -> None:
-        """Make the tokenizer that is saved read, cut and pad texts as this run does."""
+        """Write this run's input settings, such as the length limit and the padding side, into the tokenizer's config.
+
+        The saved tokenizer then prepares texts at inference as this run does in training.
+        """
         if self.source.tokenizer is None:
             return
         self.tokenizer_settings = self.inputs.entry(self.source.head)
@@ -51,7 +54,10 @@ class LabelledEncoder(Encoder):
         configure_tokenizer(self.source.tokenizer, self.tokenizer_settings)
 
     def columns_in(self, fields: Fields, source: str, is_strict: bool = True) -> Columns:
-        """Return the columns that flags name, or else those that the model was trained on, or else recognised ones."""
+        """Find a file's text, label and score columns.
+
+        Columns that a flag names come first, then the columns that the model was trained on, and then well-known names.
+        """
         settings = naming_columns(self.settings, fields, self.inputs.text_columns, self.inputs.target_column)
         return labelled_columns(fields, settings, source, is_strict)
 
@@ -68,9 +74,9 @@ class LabelledEncoder(Encoder):
         return names if self.space.problem == MULTIPLE else next(iter(names), None)
 
     def text_limit(self, stored: int | None = None) -> int:
-        """Return the most tokens that a text may have: --max_length, or else the length at which inference cuts it.
+        """Return the most tokens that a text may have: --max_length, or else the model's own limit at inference.
 
-        For RoBERTa and its relatives, the position limit is reduced by 2, because their config counts two positions
+        For RoBERTa and its relatives, the context length in the config is reduced by 2, because it counts two positions
         that no token can take.
         """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
@@ -79,24 +85,29 @@ class LabelledEncoder(Encoder):
         return self.length_of("max_length", min(stored or usable or NO_LIMIT, NO_LIMIT), limit)
 
     def choose_target(self, columns: Columns, source: str, prefers_score: bool) -> str | None:
-        """Return the column to learn. If the rows have both a label and a score, tell the user which was chosen."""
-        settings = self.settings
+        """Return the column that the model learns to predict.
+
+        If a file has both a label and a score, tell the user which was chosen.
+        """
         if columns.is_target_named or not (columns.label and columns.score):
             return columns.label or columns.score
         chosen, other = (columns.score, columns.label) if prefers_score else (columns.label, columns.score)
-        if not (settings.value("problem_type") or settings.value("embedding_loss")):
+        if not (self.settings.value("problem_type") or self.settings.value("embedding_loss")):
             notify(f"Learning {chosen} in {source}. To learn {other} instead, add --target_column {other}.")
         return chosen
 
     def survey_column(self, rows: Source, column: str, problem: Problem | None, known: Sequence[str]) -> LabelSpace:
-        """Find the classes in all rows, whatever --max_train_samples says. `known` are the model's own classes."""
+        """Read a whole label column, and return its classes or, for regression, its range.
+
+        All rows are read, even under --max_train_samples. `known` holds the classes that the model already has.
+        """
 
         def values() -> Iterator[Any]:
             for file in (file for file in rows.files if next(file.scan(), None)):
                 name, fields = column, typical_record(file).fields
                 if column not in by_plain_name(fields):
-                    own = self.columns_in(fields, file.name)
-                    name = str(own.score if problem == REGRESSION and own.score else own.label)
+                    found = self.columns_in(fields, file.name)
+                    name = str(found.score if problem == REGRESSION and found.score else found.label)
                 for record in file.read():
                     # A bad row is reported later, when it is encoded.
                     with suppress(BadRowError):
@@ -108,7 +119,7 @@ class LabelledEncoder(Encoder):
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:
-    """Return a row without a target. `sizes` are its `source_size` and `target_size`."""
+    """Return a tokenised row whose label and score are not set yet. `sizes` are its `source_size` and `target_size`."""
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")
     return Row(

@@ -20,14 +20,18 @@ _SPACES = "  "
 
 
 class Alphabet:
-    """Finds the characters that a tokenizer loses. Each character is tested once, when it first occurs."""
+    """Finds the characters that do not survive tokenising and decoding. Each distinct character is tested once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._tried, self._lost, self._unknown = {IMAGE}, set[str](), set[str]()
 
     def marked(self, rows: list[Row], example: Example) -> list[Row]:
-        """Return an example's rows with `lost` and `unknown` set, if the tokenizer loses any of its characters."""
+        """Note in an example's tokenised `rows` which of its characters do not survive tokenising and decoding.
+
+        The key "lost" gets all such characters. The key "unknown" gets the characters of answers that become the
+        unknown token. If no character is lost, the rows are returned unchanged.
+        """
         lost, unknown = set[str](), set[str]()
         for text, is_answer in _texts_of(example):
             in_text = self._lost_in(text)
@@ -94,7 +98,7 @@ def refuse_unknown_tokens(rows: Rows) -> None:
 
 
 def _most_common_characters(characters_by_row: list[str | None]) -> str:
-    """List the lost characters for a message, beginning with those that occur in the most rows."""
+    """List the characters that the tokenizer loses, for a message. Characters that occur in more rows come first."""
     counts = Counter(character for characters in characters_by_row for character in characters or "")
     commonest = sorted(counts, key=lambda character: (-counts[character], character))
     return first_few(["repeated spaces" if char == " " else repr(char) for char in commonest], _NAMED_CHARACTERS)

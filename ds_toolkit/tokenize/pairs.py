@@ -1,8 +1,6 @@
-"""Encodes preference rows. A pair's two sequences make one row, and the loss covers only the last answer of each."""
+"""Tokenises preference pairs. The chosen and the rejected sequence make one row, with labels on their last answers."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from ds_toolkit.data.schemas.generative import has_chosen_and_rejected
 from ds_toolkit.data.schemas.preferences import pair_schema
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.tokenize.answer_spans import common_length
 from ds_toolkit.tokenize.chat import Encoded
 from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.sequences import TokenSequence, joined_images
@@ -25,10 +24,10 @@ OTHER_SIDE = "\n\nrejected: "
 
 
 class PairEncoder(DecoderEncoder):
-    """Encodes pairs of a chosen and a rejected answer. A test file may have bare prompts instead."""
+    """Tokenises pairs of a chosen and a rejected answer. A test file may have prompts without answers instead."""
 
     def __init__(self, source: ModelSource, settings: Settings, learns_prompt: bool = False) -> None:
-        """Set the encoder up. With `learns_prompt`, the chosen answer's prompt counts as learnt too, as in ORPO."""
+        """Set up the encoder. `learns_prompt` says that the loss also covers the chosen answer's prompt, as in ORPO."""
         super().__init__(source, settings)
         self.learns_prompt = learns_prompt
 
@@ -52,14 +51,14 @@ class PairEncoder(DecoderEncoder):
 
 
 def pairs_or_prompts(encoder: DecoderEncoder, fields: Fields, source: str, split: str) -> RowSchema:
-    """Return the schema of a file of pairs, or of a test file that has bare prompts."""
+    """Return the `RowSchema` for a file of preference pairs, or for a test file that has only prompts."""
     if split == "test" and not has_chosen_and_rejected(by_plain_name(fields)):
         return encoder.prompting.recognise(fields, source, split)
     return pair_schema(fields, encoder.prompting.with_prompt_column(fields), source)
 
 
 def answer_in(encoder: DecoderEncoder, example: Example, prompt_turns: int | None = None) -> Encoded:
-    """Tokenise an example, and drop everything after its last target token.
+    """Tokenise a prompt with one answer, and drop everything after the last token that the loss covers.
 
     A chat's prompt is its first `prompt_turns` turns, or by default everything through its last user turn.
     """
@@ -79,25 +78,28 @@ def answer_in(encoder: DecoderEncoder, example: Example, prompt_turns: int | Non
 
 
 def answers_in(encoder: DecoderEncoder, pair: Preference) -> list[Encoded]:
-    """Tokenise both sides of a pair. If the row names no prompt, the prompt is the sides' common beginning."""
+    """Tokenise the chosen and the rejected sequence of a preference pair.
+
+    If the row has no separate prompt, the beginning that both sequences share is taken as the prompt.
+    """
     chosen, rejected, prompt_turns = pair.chosen, pair.rejected, None
     if isinstance(chosen, Chat) and isinstance(rejected, Chat):
-        prompt_turns = _common_length(chosen.messages, rejected.messages)
+        prompt_turns = common_length(chosen.messages, rejected.messages)
         if not prompt_turns:
             raise BadRowError("its two conversations differ from the first turn on. Give them one prompt")
     sides = [answer_in(encoder, side, prompt_turns) for side in (chosen, rejected)]
     if any(side.labels[0] == IGNORED for side in sides):
         return sides
-    prompt = max(1, _common_length(*(side.tokens for side in sides)))
+    prompt = max(1, common_length(*(side.tokens for side in sides)))
     masked = [[IGNORED] * prompt + side.labels[prompt:] for side in sides]
     return [side._replace(labels=labels, answers=labels) for side, labels in zip(sides, masked, strict=True)]
 
 
 def judged_row(encoder: DecoderEncoder, answers: list[Encoded]) -> Row:
-    """Join one or two sequences into a row, each cut to `max_length`.
+    """Build a preference row from a pair's two sequences, or from one sequence. Each is truncated to `max_length`.
 
-    The row counts as one item of the loss. It adds nothing to the loss if the cut leaves a sequence without an answer,
-    or makes both sequences equal.
+    The row is one term of the loss. It adds nothing to the loss if truncation leaves a sequence without an answer, or
+    if both sequences are then equal.
     """
     sides = [encoder.sequences.cut(TokenSequence(answer), encoder.max_length) for answer in answers]
     are_distinct = len({tuple(side["input_ids"]) for side in sides}) == len(sides)
@@ -133,7 +135,3 @@ def why_alike(limit: int, is_cut: bool) -> str:
     if is_cut:
         return f"within {limit} tokens, nothing tells the chosen answer from the rejected one. Raise --max_length."
     return "nothing tells the chosen answer from the rejected one. Check that the two differ, and that both are there."
-
-
-def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    return sum(1 for _ in takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False)))

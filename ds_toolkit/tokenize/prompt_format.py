@@ -1,13 +1,14 @@
 """Stores how a model was prompted in training, so that it is prompted in the same way afterwards.
 
-The format is saved in the tokenizer's files, which go wherever the model goes: into checkpoints, exports and the hub.
-Other programs get the format through the saved chat template (`served_template.py`). The toolkit reads the stored flags
-instead, together with the chat template that training used.
+This prompt format includes the system prompt, the prefix and whether a chat template was applied. It is saved in the
+tokenizer's files, because they go with the model into checkpoints, exports and the hub. The toolkit reads it from there
+as flags, together with the chat template that training used. Other programs know nothing of those flags, so the saved
+chat template has the format built in (`served_template.py`).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
@@ -15,9 +16,10 @@ from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.config.parsing import convert
 from ds_toolkit.config.settings import FLAGS, Settings, flags_with
-from ds_toolkit.data.examples import asked
+from ds_toolkit.data.examples import RowSchema, asked
 from ds_toolkit.data.fields import Fields, by_plain_name, plain_name
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.schemas.generative import recognise
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import is_reward_model
 from ds_toolkit.models.source import ModelSource
@@ -49,7 +51,7 @@ class PromptFormat:
     is_plain: bool = False
 
     def after_training(self, rows: Rows, settings: Settings, is_decoder: bool) -> "PromptFormat":
-        """Return the format that a model with this format has after it is trained on `rows`."""
+        """Return the prompt format to save with a model that had this format, once it has been trained on `rows`."""
         schemas = [part.schema for part in rows.each_source]
         plain_pairs = [schema for schema in schemas if schema.is_pair and not schema.is_chat]
         flags = {name: value for name, value in settings.values_with(Fact.FORMAT).items() if value}
@@ -79,7 +81,7 @@ class PromptFormat:
 
     @classmethod
     def stored_in(cls, source: ModelSource) -> "PromptFormat":
-        """Return the format that is stored with a model. It is empty if another program trained the model."""
+        """Return the prompt format that is saved with a model. It is empty if another program trained the model."""
         if not (source.head.generates or is_reward_model(source.config)):
             return cls()
         stored = cls.from_tokenizer(source.tokenizer)
@@ -119,18 +121,17 @@ class PromptFormat:
         }
 
     def template_for_servers(self, tokenizer: Any) -> served_template.Template | None:
-        """Return the chat template to save with the model, which reproduces this format without any flags."""
+        """Return the chat template to save with the model, so that an inference server prompts it as training did."""
         prefix = self.flags.get("source_prefix", "")
         if self.is_plain:
             return served_template.for_plain_prompts(tokenizer, prefix, adds_line_break=self.prompt_kind == "source")
         if self.prompt_kind != "chat" or not tokenizer.chat_template:
-            template: served_template.Template | None = tokenizer.chat_template
-            return template
+            return cast(served_template.Template | None, tokenizer.chat_template)
         variables = self.flags.get("chat_template_kwargs", {})
         return served_template.with_defaults(tokenizer, self.flags.get("system_prompt"), prefix, variables)
 
     def applied_to(self, settings: Settings) -> Settings:
-        """Return the settings with the stored flags filled in, except for flags that are already set."""
+        """Return `settings` with unset prompt flags, such as --system_prompt, filled in from the model's training."""
         flags = {
             name: value
             for name, value in self.flags.items()
@@ -150,7 +151,11 @@ class PromptFormat:
         return self.is_plain or self.prompt_kind in ("chat", "source")
 
     def naming_columns(self, settings: Settings, fields: Fields, needs_targets: bool) -> Settings:
-        """Return the settings with the stored column flags, if the user named no column and the rows have them."""
+        """Return `settings` with the column flags, such as --source_column, that the model was trained with.
+
+        `settings` is returned unchanged if the user has named a column, or if the row `fields` lacks one of the
+        columns.
+        """
         needed = [column for flag, column in self.columns.items() if needs_targets or flag != "target_column"]
         if (
             settings.given & set(_COLUMN_FLAGS)
@@ -161,10 +166,62 @@ class PromptFormat:
         return settings.updated(self.columns)
 
 
-def restore_training_template(tokenizer: Any) -> None:
-    """Give a saved model's tokenizer the chat template that training used.
+class Prompting:
+    """Prompts a model as it was prompted in training, and stores this run's prompt format for later runs.
 
-    If someone has replaced the saved template since, keep the replacement.
+    `stored` is the format that was saved with the model. `settings` are the run's settings, with unset flags filled in
+    from that format.
+    """
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        self.source, self.stored = source, PromptFormat.stored_in(source)
+        restore_training_template(source.tokenizer)
+        self.settings = settings = self.stored.applied_to(settings)
+        if settings.apply_chat_template is None and not source.config.is_encoder_decoder:
+            has_template = bool(getattr(source.tokenizer, "chat_template", None))
+            self.settings = replace(settings, apply_chat_template=has_template or bool(settings.system_prompt))
+
+    def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
+        """Return the `RowSchema` for a file of texts, prompts with answers, or chats.
+
+        The columns that the model was trained on are tried first.
+        """
+        needs_targets = split != "test"
+        settings = self.stored.naming_columns(self.settings, fields, needs_targets)
+        schema = recognise(fields, settings, source, needs_targets)
+        if settings is self.settings or schema.is_pair or schema.is_chat:
+            return schema
+        # With the stored column names, these rows would be read as plain documents, and any answers in them would be
+        # missed. So try again without those names.
+        try:
+            return recognise(fields, self.settings, source, needs_targets)
+        except UserError:
+            if self.stored.has_prompts and not settings.dataset_text_field:
+                raise
+            return schema
+
+    def with_prompt_column(self, fields: Fields) -> Settings:
+        """Return the settings with --source_column set to the column that held the prompts when the model was trained.
+
+        The answer column of that training is not carried over.
+        """
+        named = self.stored.naming_columns(self.settings, fields, needs_targets=False)
+        return replace(self.settings, source_column=named.source_column)
+
+    def store(self, rows: Rows, split: str) -> None:
+        """Write the prompt format of the training rows into the tokenizer, so that it is saved with the model.
+
+        Rows of other splits are ignored.
+        """
+        if split == "train" and self.source.tokenizer is not None:
+            is_decoder = not self.source.config.is_encoder_decoder
+            self.stored.after_training(rows, self.settings, is_decoder).store_in(self.source.tokenizer)
+
+
+def restore_training_template(tokenizer: Any) -> None:
+    """Give a loaded tokenizer the chat template that training used, in place of the template saved for servers.
+
+    If someone has edited or replaced the saved template since, their version is kept.
     """
     stored = getattr(tokenizer, "init_kwargs", {}).pop(_TEMPLATE_KEY, None)
     if isinstance(stored, dict) and stored.get("saved") == _checksum(tokenizer.chat_template):
@@ -172,7 +229,10 @@ def restore_training_template(tokenizer: Any) -> None:
 
 
 def save_as_served(tokenizer: Any, folder: Path) -> None:
-    """Save a tokenizer with the chat template that prompts the model as in training. The object is left unchanged."""
+    """Save a tokenizer with a chat template that prompts the model as training did.
+
+    Only the saved files get that template. The `tokenizer` object is left unchanged.
+    """
     with (
         patched(tokenizer, "chat_template", tokenizer.chat_template),
         patched(tokenizer, "init_kwargs", dict(tokenizer.init_kwargs)),
@@ -189,6 +249,6 @@ def save_as_served(tokenizer: Any, folder: Path) -> None:
 
 
 def _checksum(template: served_template.Template | None) -> str:
-    """Return a template's checksum, which ignores the kind of line ending and the order of named templates."""
+    """Return a chat template's checksum. It ignores the kind of line ending, and the order of named templates."""
     named = template if isinstance(template, dict) else {"default": template or ""}
     return xxhash.xxh3_64_hexdigest(repr([(name, named[name].splitlines()) for name in sorted(named)]).encode())

@@ -1,4 +1,4 @@
-"""Moves an answer's reasoning between the two places where a turn may hold it: a field, or `<think>` tags."""
+"""Moves an answer's reasoning between a turn's "reasoning_content" key and `<think>` tags in the turn's text."""
 
 import re
 
@@ -17,7 +17,10 @@ def opens_reasoning(prompt: str) -> bool:
 
 
 def _split_content(turn: Fields) -> tuple[str, str]:
-    """Return the reasoning within a turn's text, and the text after it. Only an assistant turn has reasoning there."""
+    """Split an assistant turn's text into the reasoning in `<think>` tags and the answer after it.
+
+    For any other turn, the reasoning is empty.
+    """
     may_reason = turn["role"] == "assistant" and THINK_END in turn["content"]
     inline = _INLINE_REASONING.fullmatch(turn["content"]) if may_reason else None
     return (inline[1].strip(), inline[2]) if inline else ("", turn["content"])
@@ -29,12 +32,15 @@ def answer_of(turn: Fields) -> str:
 
 
 def reasoning_of(turn: Fields) -> str:
-    """Return the reasoning in a turn's field, or else the reasoning in its text."""
+    """Return a turn's reasoning: its "reasoning_content", or else the part of its text in `<think>` tags."""
     return str(turn.get(REASONING) or _split_content(turn)[0]).strip()
 
 
 def with_reasoning_apart(turn: Fields) -> Fields:
-    """Move the reasoning in a turn's text to its field. If the field has other reasoning already, keep both."""
+    """Move the reasoning in `<think>` tags out of a turn's text, and into its "reasoning_content" key.
+
+    If that key has other reasoning already, both are kept.
+    """
     (inline, answer), reasoning = _split_content(turn), turn.get(REASONING, "")
     if inline not in reasoning:
         reasoning = inline if reasoning.strip() in inline else f"{reasoning.strip()}\n\n{inline}"
@@ -42,7 +48,10 @@ def with_reasoning_apart(turn: Fields) -> Fields:
 
 
 def with_reasoning_inline(turn: Fields) -> Fields:
-    """Move the reasoning in a turn's field to its text. If the text has other reasoning already, keep both."""
+    """Move a turn's "reasoning_content" to the start of its text, in `<think>` tags.
+
+    If the text has other reasoning already, both are kept.
+    """
     plain = {key: value for key, value in turn.items() if key != REASONING}
     if REASONING not in turn or (THINK_END in turn["content"] and reasoning_of(turn) in _split_content(turn)[0]):
         return plain

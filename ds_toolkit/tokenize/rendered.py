@@ -1,12 +1,12 @@
 """Recognises text that a chat template has already rendered, so that the template is not applied to it again."""
 
-import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.schemas.chats import turn
+from ds_toolkit.tokenize.answer_spans import ANSWER, common_length
 from ds_toolkit.tokenize.chat_template import MARK, Renderer
 
 RENDERED = "The chat template's own markers are in {rows}, so the template is not applied there again."
@@ -16,7 +16,7 @@ _OPENING_LENGTH = 5
 
 @dataclass(frozen=True)
 class RenderedText:
-    """The strings by which the output of one chat template is recognised."""
+    """Recognises text that a given chat template has already rendered, by strings that the template always writes."""
 
     # The tokenizer's BOS token, and whether the template's output begins with it.
     start: str
@@ -31,25 +31,24 @@ class RenderedText:
         start, question = render.tokenizer.bos_token or "", turn("user", MARK)
         # If the template cannot render a question and an answer, no text is recognised as rendered.
         with suppress(BadRowError):
-            render = render.suited_to([question, turn("assistant", "Answer")])
+            render = render.suited_to([question, ANSWER])
             before, _, asking = render.prompt([question]).partition(MARK)
-            answered = render([question, turn("assistant", "Answer")]).partition(MARK)[2]
-            answer_prefix = os.path.commonprefix([asking, answered])  # noqa: RUF071 (these are texts)
+            answer_prefix = asking[: common_length(asking, render([question, ANSWER]).partition(MARK)[2])]
             opening = before.removeprefix(start).lstrip()[:_OPENING_LENGTH]
             openings = tuple(filter(None, (opening, *delimiters)))
             return cls(start, bool(start) and before.startswith(start), openings, answer_prefix)
         return cls(start, False, (), "")
 
     def matches(self, text: str) -> bool:
-        """Return whether a text begins like a rendered conversation, and contains the prompt for an answer."""
+        """Return whether a text begins like the chat template's output, and has the text that introduces an answer."""
         answer_prefix = self.answer_prefix.strip()
         return bool(answer_prefix) and text.lstrip().startswith(self.openings) and answer_prefix in text
 
     def as_served(self, text: str) -> str:
-        """Return rendered text as a server would render it.
+        """Repair an already rendered chat so that it matches what an inference server would render.
 
-        Add the BOS token if the template writes one, and restore the whitespace of a generation prompt at the text's
-        end.
+        The BOS token is added if the chat template writes one. If the text ends with the generation prompt, that
+        prompt's trailing whitespace is restored.
         """
         if self.writes_start:
             text = self.start + text.lstrip().removeprefix(self.start)

@@ -1,24 +1,27 @@
-"""Tokenising a text as `SentenceTransformer.encode` does, with the same prompt, lower-casing and truncation."""
+"""Tokenises a text as `SentenceTransformer.encode` does, with the same prompt, lower-casing and truncation."""
 
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from tokenizers import normalizers
 
 from ds_toolkit.models.stored.sentence import SentenceRecipe
+from ds_toolkit.tokenize.answer_spans import common_length
 from ds_toolkit.tokenize.encoder import Encoder
 
 
 @dataclass(frozen=True)
 class SentenceTokens:
-    """Tokenises texts by a sentence-transformers model's settings."""
+    """Tokenises texts with the prompts and the length limit that a sentence-transformers model stores."""
 
     encoder: Encoder
     recipe: SentenceRecipe
 
     def of(self, text: str, role: str) -> tuple[list[int], int]:
-        """Return the tokens of a text in this role (query or document), and how many were cut."""
+        """Tokenise a text after the prompt for its `role`, such as "query" or "document".
+
+        Return the tokens, and the number of tokens that truncation removed.
+        """
         prompt, limit = self.recipe.prompts[role], self.encoder.max_length
         if not self.recipe.message_format:
             encoding, cut = self.encoder.tokenise(limit, text=prompt + text)
@@ -29,12 +32,12 @@ class SentenceTokens:
         kept = tokens[-limit:] if self.encoder.tokenizer.truncation_side == "left" else tokens[:limit]
         # Keep the closing tokens that the chat template appends to every text. They are found as the common ending of
         # two different sample texts.
-        endings = zip(*(reversed(self._through_template(prompt, filler)) for filler in ("0", "1 2 3 4")), strict=False)
-        closing = min(len([*takewhile(lambda pair: pair[0] == pair[1], endings)]), limit)
+        backwards = (self._through_template(prompt, filler)[::-1] for filler in ("0", "1 2 3 4"))
+        closing = min(common_length(*backwards), limit)
         return kept[: limit - closing] + tokens[len(tokens) - closing :], len(tokens) - limit
 
     def unpooled(self, role: str) -> int:
-        """Count the tokens at a text's start that pooling skips, because they belong to the prompt."""
+        """Count the prompt tokens that pooling skips at the start of a text with this `role`, such as "query"."""
         prompt = self.recipe.prompts[role]
         if self.recipe.pools_prompts or self.recipe.message_format or not prompt:
             return 0

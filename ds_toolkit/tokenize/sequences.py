@@ -1,4 +1,4 @@
-"""Tokenising a decoder's examples, and cutting or splitting the sequences into rows of a bounded length."""
+"""Tokenises examples for a decoder-only model, and truncates or splits them into rows of a bounded length."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,16 +21,16 @@ _PARTED = "Splitting parts an answer from the start of its prompt in {rows}. To 
 
 
 class TokenSequence(NamedTuple):
-    """An example's tokens, at any length."""
+    """One tokenised sequence of an example, before it is truncated or split to fit the length limit."""
 
     encoded: Encoded
-    # Whether it ends with a prompt that has no answer.
+    # Whether the sequence ends with a prompt that has no answer.
     is_open: bool = False
 
 
 @dataclass(frozen=True)
 class PlainEncoder:
-    """Tokenises plain texts and pairs, without a chat template. `prefix` goes before each row."""
+    """Tokenises plain texts, and prompts with answers, without a chat template. `prefix` goes before each row."""
 
     tokenizer: Any
     prefix: str
@@ -52,11 +52,13 @@ class PlainEncoder:
         return self.end_token.tokens_as_text(text) if self.end_token.is_inside(text) else self.as_written(text)
 
     def as_written(self, text: str) -> list[int]:
-        tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return tokens
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _opening(self, text: str) -> list[int]:
-        """Tokenise a row's start: with one start token, if the tokenizer adds one, and without an added end token."""
+        """Tokenise the text with which a row begins, after `prefix`.
+
+        The result has one BOS token if the tokenizer adds one. Any EOS token that the tokenizer adds is removed.
+        """
         text = self.prefix + text
         if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
             return self.as_written(text)
@@ -70,7 +72,7 @@ class PlainEncoder:
 
 
 class SequenceEncoder:
-    """Encodes examples with an encoder's tokenizer and settings."""
+    """Tokenises texts, prompts with answers, and chats for a decoder-only model, and fits them to a length limit."""
 
     def __init__(self, encoder: Encoder, stored_format: PromptFormat) -> None:
         self.encoder, self.stored_format = encoder, stored_format
@@ -86,14 +88,17 @@ class SequenceEncoder:
         return PlainEncoder(self.encoder.tokenizer, self.encoder.settings.source_prefix)
 
     def is_document(self, example: Example) -> bool:
-        """Whether an example is plain text, which can be split into several rows without loss."""
+        """Return whether an example is plain text, and so can be split into several rows without losing a prompt."""
         return isinstance(example, Text) and not self._is_rendered(example.text)
 
     def _is_rendered(self, text: str) -> bool:
         return bool(self.encoder.tokenizer.chat_template) and self.chats.rendered.matches(text)
 
     def of(self, example: Example) -> list[TokenSequence]:
-        """Return an example's sequences. Only a chat may have several, and its last is the whole conversation."""
+        """Tokenise an example into a list of sequences.
+
+        Only a chat can give more than one sequence. The last sequence is then the whole conversation.
+        """
         if isinstance(example, Chat):
             example = self._rendered_pair(example) or example
         sequences = self._of_chat(example) if isinstance(example, Chat) else [TokenSequence(self._encoded(example))]
@@ -106,7 +111,10 @@ class SequenceEncoder:
         return sequences
 
     def _rendered_pair(self, chat: Chat) -> Pair | None:
-        """Return the source and target that a chat was made from, if the source is already a chat template's output."""
+        """Turn a chat back into a plain prompt and answer if the prompt is already a chat template's output.
+
+        This applies only to a chat that was built from a prompt column and an answer column. Otherwise return None.
+        """
         turns = [turn for turn in chat.messages if turn["role"] != "system"]
         if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in turn for turn in turns):
             return None
@@ -114,7 +122,7 @@ class SequenceEncoder:
         return Pair(source, turns[1]["content"] if turns[1:] else None) if self._is_rendered(source) else None
 
     def _with_prefix(self, chat: Chat) -> Chat:
-        """Put the model's prefix before the last question of a chat that was stored as turns, as a server will."""
+        """Put --source_prefix before a chat's last user message, as the saved chat template does at inference."""
         prefix, turns = self.encoder.settings.source_prefix, list(chat.messages)
         last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
         if not prefix or last is None:
@@ -176,7 +184,10 @@ class SequenceEncoder:
         return Encoded(tokens, tokens if self.encoder.settings.train_on_inputs else answers, answers, remark)
 
     def _rendered_tokens(self, source: str, target: str | None) -> tuple[list[int], list[int]]:
-        """Tokenise a rendered prompt and its answer together, since an answer alone may start with other tokens."""
+        """Return the tokens of a prompt that a chat template has already rendered, and the tokens of its answer.
+
+        The two texts are tokenised together, because an answer by itself may start with different tokens.
+        """
         prompt = self.plain.as_written(source)
         if target is None:
             return prompt, []
@@ -185,9 +196,10 @@ class SequenceEncoder:
         return prompt, whole[len(prompt) :] if is_after_prompt else self.plain.as_written(self._closed(target))
 
     def _closed(self, text: str) -> str:
-        """Make text from a chat template end with exactly one stop token.
+        """Return a rendered chat or an answer with exactly one stop token at its end.
 
-        That is the first of the stop tokens with which the text already ends, or else the template's usual one.
+        If the text ends with stop tokens already, the first of them is kept. Otherwise the chat template's usual stop
+        token is added.
         """
         endings = self.chats.endings
         bare = without_ending(text, endings)
@@ -237,7 +249,11 @@ class SequenceEncoder:
 
 
 def as_one_row(branches: list[Row]) -> Row:
-    """Join the sequences of one chat into one row. The last of the `branches` must be the whole conversation."""
+    """Concatenate a chat's tokenised sequences into one row.
+
+    A chat has extra sequences if its template renders an answer differently once other turns follow it. The last member
+    of `branches` must be the whole conversation.
+    """
     *earlier, whole = branches
     if not earlier:
         return whole
@@ -255,7 +271,7 @@ def as_one_row(branches: list[Row]) -> Row:
 
 
 def joined_images(sequences: list[Row]) -> list[RowImage]:
-    """Return the images of sequences that lie end to end in one row, with their positions in that row."""
+    """Return the images of several sequences, with the token positions that they have once the sequences are joined."""
     starts = accumulate((row["source_size"] for row in sequences), initial=0)
     return [
         image for row, start in zip(sequences, starts, strict=False) for image in moved(row.get("images", []), start)

@@ -1,8 +1,8 @@
-"""Builds the chat template that a model is saved with. It prompts the model as in training, without any flags.
+"""Builds the chat template that is saved with a model, so that other programs prompt the model as training did.
 
 Servers and pipelines read only the chat template, and none of the toolkit's metadata. So the run's system prompt,
-template variables and source prefix become the template's defaults. A model that was trained without a chat template
-gets one that writes its plain prompts.
+template variables and --source_prefix become the template's defaults. A model that was trained without a chat template
+gets a template that reproduces its plain-text prompts.
 """
 
 from typing import Any
@@ -17,9 +17,9 @@ Template = str | dict[str, str]
 
 
 def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variables: dict[str, Any]) -> Template:
-    """Return the tokenizer's chat template with these defaults built in.
+    """Return the tokenizer's chat template with a system prompt, a prefix and variables built in as defaults.
 
-    The new template is tried on a question, and refused unless it gives the same prompt as training did.
+    The new template is tested on a sample question. If it does not give the same prompt as training, raise `UserError`.
     """
     template: Template = tokenizer.chat_template
     if not (system_prompt or prefix or variables):
@@ -38,7 +38,8 @@ def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variab
             served: Template = {name: preamble + source for name, source in template.items()}
         else:
             served = preamble + template
-        render_served = Renderer(tokenizer, wants_parts=render.wants_parts, template=served)
+        default = served["default"] if isinstance(served, dict) else served
+        render_served = Renderer(tokenizer, wants_parts=render.wants_parts, template=default)
         if render_served.prompt([turn("user", "Question")]) == render.prompt(trained):
             return served
         problem = "it then writes another prompt"
@@ -86,7 +87,11 @@ def _system_turn(message: dict[str, Any]) -> str:
 
 
 def for_plain_prompts(tokenizer: Any, prefix: str, adds_line_break: bool) -> str:
-    """Return a chat template that writes turns as training wrote plain rows: the prefix, then one line per turn."""
+    """Return a chat template for a model that was trained on plain text, without role markers.
+
+    The template writes `prefix`, and then each turn's content on its own line. The line break between a question and
+    its answer is written only if `adds_line_break` is true.
+    """
     adds_start = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     opening = (tokenizer.bos_token if adds_start else "") + prefix
     after_question = "\n" if adds_line_break else ""

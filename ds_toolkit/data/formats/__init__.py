@@ -1,1 +1,1 @@
-"""Reads one file as a stream of records. Values are not converted, so "NA" and "007" stay text."""
+"""Reads one data file as a stream of rows. Values are not converted, so "NA" and "007" stay text."""

@@ -53,9 +53,9 @@ def _features(schema: Any) -> dict[str, Any]:
 
 
 def as_written(row: Fields) -> Fields:
-    """Remove the null values from the dicts in a row's cells.
+    """Remove the keys whose value is None from every dict that is nested in a row read from Arrow.
 
-    The nulls are there because Arrow gives every dict in a column the keys of all the other dicts, and fills the
+    The user did not write those keys. Arrow gives each dict in a column the keys of all the other dicts, and fills the
     missing values with null.
     """
     return {name: _without_nulls(value) for name, value in row.items()}
@@ -71,7 +71,8 @@ def _without_nulls(value: Any) -> Any:
 def read_tokens(path: Path, block_length: int) -> Iterator[Record]:
     """Read rows of token ids from a .npy or .npz file.
 
-    Each row of a matrix is one record. A flat array is one long text, and is cut into blocks of `block_length` tokens.
+    Each row of a matrix becomes one row of data. A flat array is one long text, and is cut into rows of `block_length`
+    tokens.
     """
     try:
         with ExitStack() as opened:

@@ -1,4 +1,4 @@
-"""Reads JSON Lines, JSON arrays and pandas exports. All use the same suffixes, so the content decides the format."""
+"""Reads JSON Lines, JSON arrays and pandas' JSON exports. A file's content decides its format, not its suffix."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def _problem(error: Exception, indent: int = 0) -> str:
 
 
 def as_record(value: Any, place: str) -> Record:
-    """Turn a parsed JSON value into a record. A bare string becomes a "text" column."""
+    """Turn a parsed JSON value into a `Record`, one raw row. A bare string becomes a row with a "text" column."""
     if isinstance(value, str):
         return Record(place, {"text": value})
     if not isinstance(value, dict):
@@ -65,9 +65,9 @@ def read_json(file: TextFile) -> Iterator[Record]:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    """Return whether the file is JSON Lines. Such a file is parsed line by line, so a bad line loses only one row.
+    """Return whether the file is JSON Lines, which is parsed line by line so that a bad line loses only one row.
 
-    An indented JSON object is told apart by its first line, which ends in an opening bracket.
+    A file whose first line ends in an opening bracket is indented JSON, and not JSON Lines.
     """
     with file.opened() as text:
         start = text.read(_CHUNK)
@@ -137,8 +137,8 @@ class _Stream:
     def _read_more(self, limit: int) -> bool:
         """Read more text into the buffer, and return whether there was any.
 
-        An incomplete value is parsed from its start after each read, so the buffer doubles until it just exceeds
-        `limit`.
+        Each read roughly doubles the unparsed text, because an incomplete JSON value is parsed from its start again
+        after every read. The doubling stops once that text just exceeds `limit` characters.
         """
         held = len(self.buffer) - self.position
         chunk = self.text.read(max(_CHUNK, min(held, limit - held)))
@@ -231,9 +231,10 @@ def _is_column_name(name: str) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
-    """Return whether an object is a single row, judging by the types in its known columns.
+    """Return whether a JSON object is a single row, rather than a whole table that is stored by column.
 
-    A row whose values are all lists or all objects would otherwise be mistaken for a table that is stored by column.
+    The two look alike if all of the row's values are lists or objects. So this checks the types inside well-known
+    columns: a "messages" list of dicts, for example, belongs to a single row.
     """
     kinds = {**dict.fromkeys((*CHATS, "prompt", "chosen_messages"), dict), "input_ids": int, "translation": str}
     for name, member in value.items():

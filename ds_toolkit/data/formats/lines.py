@@ -34,7 +34,7 @@ class TextFile:
         return open_text(self.path, self.encoding)
 
     def lines(self) -> Iterator[str | None]:
-        """Yield the lines with their line ends. A line that is too long yields None, and is never read whole."""
+        """Yield the lines with their line ends. Yield None in place of a line that is too long to hold in memory."""
         with self.opened() as text:
             for number, line in enumerate(iter(partial(text.readline, MOST_CHARACTERS + 1), ""), 1):
                 if len(line) <= MOST_CHARACTERS:
@@ -62,15 +62,13 @@ class TextFile:
             elif is_fenced and line is not None and line.strip() == ("" if held else "```") and size < _MAX_AFTER_FENCE:
                 held.append(line)
                 size += len(line)
-            elif held:
+            else:
                 yield from (*held, line)
                 held, size = [], 0
-            else:
-                yield line
 
 
 def read_documents(file: TextFile, by_paragraph: bool) -> Iterator[Record]:
-    """Yield the whole file as one record or, if `by_paragraph`, one record for each run of non-blank lines."""
+    """Yield a whole text file as one row or, if `by_paragraph` is true, one row for each run of non-blank lines."""
     numbered = enumerate(file.lines(), 1)
     for is_gap, run in groupby(numbered, lambda entry: by_paragraph and entry[1] is not None and not entry[1].strip()):
         if is_gap:
@@ -88,7 +86,7 @@ def read_documents(file: TextFile, by_paragraph: bool) -> Iterator[Record]:
 
 
 def read_lines(files: dict[str, TextFile]) -> Iterator[Record]:
-    """Yield one record for each line that is not blank. `files` has the file of each column, aligned by line."""
+    """Yield one row for each non-blank line. `files` maps each column name to a text file with one value per line."""
     for number, lines in enumerate(zip_longest(*(file.lines() for file in files.values()), fillvalue=""), 1):
         texts = {name: (line or "").removesuffix("\n") for name, line in zip(files, lines, strict=True)}
         blank = [files[name].path.name for name, text in texts.items() if not text.strip()]

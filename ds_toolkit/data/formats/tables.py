@@ -68,9 +68,9 @@ class Table:
         return cls(file, separator, line + 1, best.names, f"{separator} " in head[line])
 
     def is_certain(self) -> bool:
-        """Return whether the file is surely a table.
+        """Return whether the file is surely a table, rather than plain text.
 
-        It is if its header has known column names, and its rows have as many cells as the header.
+        It counts as a table if its header has known column names, and its rows have as many cells as the header.
         """
         known = len(_known(self.names, self.file))
         if known < (1 if self.separator == "\t" and len(self.names) > 1 else 2):
@@ -80,7 +80,10 @@ class Table:
         return is_as_wide[True] >= is_as_wide[False] if known > 1 else not is_as_wide[False]
 
     def announce(self) -> None:
-        """Tell the user if lines above the header are ignored. Refuse too many columns, and repeated column names."""
+        """Check the header, and tell the user if any lines above it are ignored.
+
+        Raise `UserError` if the header has too many columns or a repeated name.
+        """
         above = islice(self.file.unfenced_lines(), self.header_line - 1)
         if any(line and line.strip(' \t\n,;|"') and not line.lower().startswith("sep=") for line in above):
             notify(f"The header of {self.file.path} is line {self.header_line}. What is above it is left out.")
@@ -137,9 +140,10 @@ class Table:
         size = 0
 
         def measured() -> Iterator[str]:
-            """Yield the lines, and refuse a row that is too long.
+            """Yield the lines below the header, and raise `UserError` if the current row grows too long.
 
-            `csv` limits the size of a cell but not of a row, which quotes can spread over any number of lines.
+            The check is needed because `csv` limits only the size of a cell, and a row with quotes can span any number
+            of lines.
             """
             nonlocal size
             for line in self._body():
@@ -183,7 +187,10 @@ class Table:
 
 
 def _head(file: TextFile) -> Iterator[str]:
-    """Yield the first lines, from which the layout is inferred. Stop early if they are long, to limit memory use."""
+    """Yield a file's first lines, from which its header and separator are inferred.
+
+    Stop early if the lines are long, to limit memory use.
+    """
     size = 0
     for line in islice(file.unfenced_lines(), _HEAD_LINES):
         yield line or "\n"
@@ -206,8 +213,8 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 def _is_always_split(file: TextFile, header_index: int, separator: str) -> bool:
     """Return whether `separator` splits every row below the header into the same number of cells, at least two.
 
-    If it does, a header that seems to have a single column is missing a name. A real single column of prose gives
-    False, because only some of its rows have a comma, and a space follows the comma.
+    If it does, then a header with only one name is missing a name. A real single column of prose gives False, because
+    only some of its rows have a comma, and a space follows the comma.
     """
     widths = Counter[int]()
     for cells in _rows(_below(file, header_index), separator):
@@ -222,7 +229,7 @@ def _known(names: list[str], file: TextFile) -> set[str]:
 
 
 def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
-    """Yield a `_Candidate` for each line of `head` that could be the header under this separator."""
+    """Yield a scored guess for each of a file's first lines (`head`) that could be the header, given `separator`."""
     # Among the lines so far: the most non-empty cells in any line, and the most in a line of known names only.
     widest, all_known = 0, 0
     for index in filled:

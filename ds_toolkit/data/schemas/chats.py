@@ -71,7 +71,7 @@ def holds_turns(value: Any) -> bool:
 
 
 def outer_roles(value: Any) -> tuple[str | None, str | None]:
-    """Return the roles of the first and the last turn in a value that `holds_turns`. An unknown role is None."""
+    """Return the roles of the first and the last turn of a stored chat. An unknown role is None."""
 
     def role(stored: Any) -> str | None:
         names = {plain_name(str(key)): member for key, member in stored.items()} if isinstance(stored, dict) else {}
@@ -145,7 +145,7 @@ def _kind(part: Fields) -> str:
 
 
 def _joined(parts: list[Fields], kind: str) -> str:
-    """Concatenate the text of the content parts of this kind."""
+    """Concatenate the text of those parts of a message's content whose kind is `kind`: "text" or "reasoning"."""
     texts = []
     for part in (part for part in parts if _kind(part) == kind):
         key = next((key for key in ("text", "value", "content", *_REASONING_KEYS) if part.get(key) is not None), "text")
@@ -155,11 +155,12 @@ def _joined(parts: list[Fields], kind: str) -> str:
 
 
 def _weight(owners: list[Fields]) -> dict[str, bool]:
-    """Return `{IS_LEARNT: ...}` if a turn has a loss weight, and otherwise an empty dict.
+    """Read a chat turn's loss weight, which must be 0 or 1, and says whether the loss covers the turn.
 
-    `owners` holds the turn itself or, if its content parts carry the weights, those parts.
+    Return `{IS_LEARNT: bool}`, or an empty dict if no weight is given. `owners` are the dicts that may hold the weight:
+    the turn itself, or each part of its content.
     """
-    # None stands for an owner without a weight.
+    # None stands for a turn or a part without a weight.
     found: set[bool | None] = set()
     for owner in owners:
         if owner.get("train_detail"):

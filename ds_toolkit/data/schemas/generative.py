@@ -22,7 +22,10 @@ _NAME_THE_COLUMNS = "Name the input and the answer with --source_column and --ta
 
 
 def recognise(fields: Fields, settings: Settings, source: str, needs_targets: bool) -> RowSchema:
-    """Return the schema of a source, given the typical record from its `Survey`."""
+    """Work out what a file's columns mean, and return the `RowSchema` that builds examples from its rows.
+
+    `fields` has every column of the file, each with a typical value.
+    """
     columns, found = by_plain_name(fields), columns_of(source, fields)
     schema = _base_schema(columns, settings, found, needs_targets)
     if columns.keys() & {f"{kind}{plural}" for kind in _UNREAD_MEDIA for plural in ("", "s")}:
@@ -48,7 +51,7 @@ def preference_columns(columns: Fields) -> tuple[str, str] | None:
 
 
 def has_answer(columns: Fields) -> bool:
-    """Return whether a file of preference pairs also has an answer that supervised training can use."""
+    """Return whether a file of preference pairs also has a separate answer column or chat for supervised training."""
     chats = (columns[name] for name in CHATS if is_chat(columns.get(name)))
     is_named = columns.keys() & {*REPLIES, "input_ids", "text"} or any(
         columns.keys() >= {*pair} for pair in SOURCE_TARGET_PAIRS
@@ -61,7 +64,10 @@ def ends_in_answer(turns: Any) -> bool:
 
 
 def _without_media(schema: RowSchema, fields: Fields) -> Example:
-    """Build an example. Refuse a row whose text refers to a video or audio file, which the model would never get."""
+    """Build an example from a row with `schema`, after checking that the row needs no video or audio.
+
+    A row whose text refers to such a file raises `BadRowError`, because the model would never get the file.
+    """
     for kind in _UNREAD_MEDIA:
         is_listed = structured(fields.get(kind) or fields.get(f"{kind}s"))
         if is_listed and any(f"<{kind}>" in str(value) for value in fields.values()):
@@ -70,7 +76,7 @@ def _without_media(schema: RowSchema, fields: Fields) -> Example:
 
 
 def _as_chat_schema(schema: RowSchema, settings: Settings) -> RowSchema:
-    """Wrap a schema so that it builds chats, and adds the system prompt to them."""
+    """Wrap a schema so that every example becomes a chat, with the row's or the run's system prompt added."""
 
     def as_chat(example: Example, system: str | None = None) -> Chat:
         if isinstance(example, Pair):
@@ -95,7 +101,7 @@ def _as_chat_schema(schema: RowSchema, settings: Settings) -> RowSchema:
 
 
 def _base_schema(columns: Fields, settings: Settings, found: str, needs_targets: bool) -> RowSchema:
-    """Choose the schema from the column flags if any is given, and otherwise from the column names."""
+    """Choose how a file's rows are read: by flags such as --source_column if any is given, or else by column names."""
     if settings.source_column or settings.target_column:
         return _named_schema(columns, settings, found, needs_targets)
     if settings.dataset_text_field and needs_targets:
@@ -165,7 +171,10 @@ def _text_schema(column: str) -> RowSchema:
 
 
 def _answer_in(fields: Fields, column: str | None, needs_targets: bool) -> str | None:
-    """Return a row's answer. If targets are not needed, as in a test file, return None for a row that has none."""
+    """Return the answer in a row's `column`, or None if `column` is None.
+
+    If `needs_targets` is false, as for a test file, a row without an answer gives None instead of an error.
+    """
     if column is None:
         return None
     # An empty string is an answer. Only None and NaN count as missing.

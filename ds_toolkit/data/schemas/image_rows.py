@@ -1,4 +1,4 @@
-"""Finds the images of a record, and attaches each image to the chat turn that it belongs to."""
+"""Finds the images in a row of a data file, and attaches each image to the chat turn that it belongs to."""
 
 import base64
 import os
@@ -32,11 +32,11 @@ _QUESTIONS = {*PROMPTS, *(source for source, _ in SOURCE_TARGET_PAIRS), "input_i
 
 
 class ImagesFoundError(ToolkitError):
-    """A row has an image, but the run was set up for text only. The caller sets it up again for images."""
+    """A row has an image, but the run was set up for text only. The caller then sets the run up again for images."""
 
 
 def has_images(fields: Fields) -> bool:
-    """Return whether a record has an image content part, or an image column whose value looks like an image."""
+    """Return whether a row has an image, either in a chat turn's content or in an image column."""
     columns, parts = {plain_name(str(name)): value for name, value in fields.items()}, list[Any]()
     _with_marks(columns, parts)
     return bool(parts) or any(map(_looks_like_image, _column_images(columns)))
@@ -61,9 +61,10 @@ def text_only_schema(recognise: Callable[[Fields], RowSchema], fields: Fields) -
 
 
 def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settings: Settings) -> RowSchema:
-    """Return the schema of rows that may have images.
+    """Return a `RowSchema` that reads both the text and the images of each row.
 
-    `recognise` finds the schema of the text. It is called on the record with each image replaced by a text marker.
+    `fields` is a typical row. The function `recognise` works out what its text columns mean, and gets the row with each
+    image replaced by a text marker.
     """
     columns, target = by_plain_name(fields), plain_name(settings.target_column or "")
     read = [name for name in IMAGES if name in columns and any(_column_images({name: columns[name]}))]
@@ -101,9 +102,10 @@ def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settin
 
 
 def _column_images(columns: Fields) -> Iterator[Any]:
-    """Yield the images in a record's image columns.
+    """Yield the images in a row's image columns.
 
-    A text corpus may have a file name column too, so such a column counts only if its value has an image suffix.
+    A "file_name" or "file_names" column counts only if its value has an image suffix, because a text corpus may have
+    such a column too.
     """
     for name in IMAGES:
         values = structured(columns.get(name))
@@ -113,9 +115,10 @@ def _column_images(columns: Fields) -> Iterator[Any]:
 
 
 def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
-    """Return the record with a text marker in place of each image content part.
+    """Return a row in which each image part of a chat turn's content is replaced by a text marker.
 
-    Append to `parts` the image that each part names, or None if the part refers to the next image of an image column.
+    The path or data of each replaced image is appended to `parts`. None is appended for an image part without a path or
+    data, which stands for the next image in the row's image column.
     """
 
     def marked(part: Any) -> Any:
@@ -161,10 +164,10 @@ def _path(value: Any, folder: Path) -> str:
 
 
 def _attach_images(example: Example, listed: list[str], parts: list[str]) -> Example:
-    """Return the example with each image attached to its turn.
+    """Return the example with each image file attached to the chat turn whose text has a marker for it.
 
-    `listed` holds the images from image columns, and `parts` those from content parts. If the text has no markers, the
-    images go at the start of the first user turn.
+    `listed` holds the files from the row's image columns, and `parts` holds the files that were named inside turns. If
+    the text has no image markers, the images go at the start of the first user turn.
     """
     if isinstance(example, Preference):
         chosen, rejected = (_attach_images(side, listed, parts) for side in (example.chosen, example.rejected))

@@ -42,9 +42,10 @@ class Columns:
 
     @property
     def roles(self) -> tuple[str, str]:
-        """The role of the first text, and the role of the other texts.
+        """The embedding role of a row's first text, and the role of its other texts: "query", "document" or "default".
 
-        They are a query and its documents, unless the columns are symmetric, such as sentence1 and sentence2.
+        Usually the first text is a query and the other texts are documents. Symmetric columns, such as sentence1 and
+        sentence2, get "default" for both.
         """
         if len(self.texts) < 2:
             return _ROLE_OF_SINGLE_COLUMN.get("".join(self.texts), PLAIN), PLAIN
@@ -52,9 +53,10 @@ class Columns:
         return (PLAIN, PLAIN) if len(stems) == 1 or self.texts[:2] in _SYMMETRIC_PAIRS else (QUERY, DOCUMENT)
 
     def schema(self, learnt: str | None, compares: bool = False) -> RowSchema:
-        """Return the schema that reads these columns. `learnt` names the target column that every row must fill.
+        """Return the `RowSchema` that reads these columns. `learnt` names the target column, which no row may lack.
 
-        With `compares`, the examples are `Compared`, and every text column but the first may hold a list of texts.
+        If `compares` is true, the examples are for an embedding model. Every text column but the first may then hold a
+        list of texts.
         """
         roles = self.roles
 
@@ -77,7 +79,10 @@ class Columns:
 
 
 def _text(value: object, column: str) -> str:
-    """Validate a text and return it without NFC normalisation, because the tokenizer gets raw text at inference too."""
+    """Validate a text and return it unchanged.
+
+    It gets no Unicode normalisation, because the tokenizer gets raw text at inference too.
+    """
     text_in({column: value}, column)
     return str(value)
 
@@ -92,7 +97,10 @@ def _listed(fields: Fields, column: str) -> list[object] | None:
 
 
 def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str, ...], int]:
-    """Return a row's texts, and how many of the texts after the first are positives."""
+    """Return all texts of a row for an embedding model, and the number of positives among them.
+
+    The texts are in the order anchor, positives, negatives.
+    """
     first, *later = columns
     texts = [_text(fields.get(first), first)]
     positives = _listed(fields, later[0]) if later else None
@@ -108,9 +116,10 @@ def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str
 
 
 def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | None, target: str | None) -> DataSettings:
-    """Return the settings with the columns that the model was trained on, if the rows have those columns.
+    """Fill in the column flags with the names that the model was trained on, and return the new settings.
 
-    Columns that a flag names take precedence.
+    `texts` and `target` are those names. They are used only if the row `fields` has such columns, and the user has not
+    set the flag.
     """
     present = by_plain_name(fields).keys()
     if texts and not (settings.text_columns or settings.source_column) and present >= {*map(plain_name, texts)}:
@@ -136,10 +145,9 @@ def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_str
         require_column(target, "--target_column", columns, found)
     free = columns.keys() - set(texts)
     if target in free:
-        scores = [name for name in SCORES if name in free]
-        if target in scores:
+        if target in SCORES:
             return Columns(texts, None, target, is_target_named=True)
-        return Columns(texts, target, next(iter(scores), None), is_target_named=True)
+        return Columns(texts, target, next((name for name in SCORES if name in free), None), is_target_named=True)
     label = next(filter(None, (_only(names, free, found) for names in (*LABELS, ("target",)))), None)
     return Columns(texts, label, _only(SCORES, free, found))
 
@@ -160,7 +168,7 @@ def looks_labelled(fields: Fields) -> bool:
 
 
 def _only(names: tuple[str, ...], columns: set[str], found: str) -> str | None:
-    """Return the one of `names` that is among the columns, or None. Refuse the file if it has several of them."""
+    """Return whichever of `names` is among a file's columns, or None. Raise `UserError` if several of them are."""
     present = [name for name in names if name in columns]
     if len(present) > 1:
         raise UserError(f"{found}, and the label could be {' or '.join(present)}. Name it with --target_column.")

@@ -26,7 +26,7 @@ from ds_toolkit.errors import UserError
 
 
 def pair_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
-    """Return the schema of a source that has a chosen and a rejected answer in each record."""
+    """Return the `RowSchema` for a file that has a chosen and a rejected answer in each row."""
     columns = by_plain_name(fields)
     if (sides := preference_columns(columns)) is None:
         raise UserError(
@@ -48,7 +48,7 @@ def pair_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
 
 
 def judged_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
-    """Return the schema of a KTO source: each record has one answer, and a label that says whether it is good."""
+    """Return the `RowSchema` for KTO data: each row has one answer, and a label that says whether it is good."""
     columns = by_plain_name(fields)
     if (label := verdict_column(columns)) is None:
         raise UserError(
@@ -82,7 +82,7 @@ def _margin(record: Fields) -> float:
 
 
 def _answer_schema(columns: Fields, settings: Settings, source: str, side: str, sides: tuple[str, str]) -> RowSchema:
-    """Return the schema that reads one answer of a pair (the column `side`) together with its prompt."""
+    """Return a `RowSchema` that reads the prompt and one answer of a preference pair. `side` is the answer's column."""
     if tokens := _tokenised_schema(columns, side):
         return tokens
     # Ignore any answer for supervised training that the file has in addition to the pair.
@@ -115,9 +115,9 @@ def _answer_schema(columns: Fields, settings: Settings, source: str, side: str, 
 
 
 def _with_prompt_inside(whole: RowSchema, side: str) -> RowSchema:
-    """Wrap the schema `whole`, for a column `side` that should hold the prompt's turns as well as the answer.
+    """Wrap the schema `whole` with a check that the column `side` holds a whole chat, including the prompt.
 
-    The wrapped schema refuses a row in which that column has only the answer.
+    A row in which that column has only the answer raises `BadRowError`.
     """
 
     def build(record: Fields) -> Example:
@@ -135,7 +135,7 @@ def _begins_with_answer(turns: object) -> bool:
 
 
 def _may_have_prompt_column(columns: Fields, sides: tuple[str, str]) -> bool:
-    """Return whether the prompt may be in another column.
+    """Return whether a preference pair's prompt may be in an unrecognised column, rather than inside both answers.
 
     That is likely if the two answers begin with different words, and some other column holds text.
     """

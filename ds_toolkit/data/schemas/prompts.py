@@ -16,7 +16,7 @@ from ds_toolkit.errors import UserError
 
 
 def prompt_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
-    """Return the schema of a source whose rows have a prompt, as text or as turns, and any other columns."""
+    """Return the `RowSchema` for GRPO data. Each row has a prompt, as text or as chat turns, and any other columns."""
     columns, found = by_plain_name(fields), columns_of(source, fields)
     answer = next((name for name in ANSWERS if name in columns), None)
     if settings.target_column:
@@ -57,12 +57,12 @@ def prompt_schema(fields: Fields, settings: Settings, source: str) -> RowSchema:
 
 
 def is_continued(record: Fields) -> bool:
-    """Return whether the completion follows a record's prompt directly, with no line break or chat template."""
+    """Return whether the model's completion follows a GRPO prompt directly, with no line break or chat template."""
     columns = by_plain_name(record["columns"])
     texts = (unicodedata.normalize("NFC", str(columns[name])) for name in ("prompt", "text") if name in columns)
     return not record["turns"] and record["prompt"] in texts
 
 
 def is_tokenised(schema: RowSchema) -> bool:
-    """Return whether the prompts of a schema from `prompt_schema` are given as token ids."""
+    """Return whether a GRPO data file that is read with this schema stores its prompts as token ids."""
     return schema.description.partition(",")[0] == "tokenised"

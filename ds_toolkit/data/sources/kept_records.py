@@ -1,7 +1,7 @@
-"""Copies a source's records to a temporary file.
+"""Copies the rows of an input file to a temporary file.
 
-The copy lets each output be written together with its input record as that was first read, even if the input file later
-changes or disappears.
+With the copy, each generated output can be written beside its input row, even if the input file changes or disappears
+in the meantime.
 """
 
 import os
@@ -21,7 +21,7 @@ _BATCH_RECORDS = 100
 
 
 def with_copied_records(source: Source, world: World) -> Source:
-    """Return a source that reads from a copy of the records, made now.
+    """Copy a data source's rows to a temporary file now, and return a source that reads from the copy.
 
     Only rank 0 makes the copy, because only rank 0 writes outputs. The other ranks get `source` unchanged.
     """
@@ -31,7 +31,7 @@ def with_copied_records(source: Source, world: World) -> Source:
 
 
 class _Copy:
-    """Stores records in a temporary file without a name, which leaves nothing behind however the process ends."""
+    """Stores raw rows in a temporary file. The file has no name, so it disappears however the process ends."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -32,7 +32,7 @@ Languages = tuple[str | None, str | None]
 
 
 class DataFile(NamedTuple):
-    """One file of rows and its format."""
+    """The path of one data file, and its format, such as "csv"."""
 
     path: Path
     format: str

@@ -1,4 +1,4 @@
-"""Opens files, `datasets` datasets and Python lists as a `Source` of records."""
+"""Opens files, `datasets` datasets and Python lists as a `Source`: a stream of raw rows that can be read again."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -82,7 +82,7 @@ def _checksum(path: Path) -> str:
 
 
 def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
-    """Detect a file's layout, and return a function that yields its records."""
+    """Work out how to parse a data file, such as a table's separator, and return a function that yields its rows."""
     if file.format == "parquet":
         return partial(binary.read_parquet, file.path)
     if file.format == "tokens":
@@ -105,7 +105,7 @@ def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
 
 
 def _holds_json(text: TextFile) -> bool:
-    """Return whether a .txt file contains JSON in which most rows have a known column."""
+    """Return whether a .txt file contains JSON in which most rows have a recognised column name, such as "text"."""
     starts = [line.lstrip()[0] for line in islice(text.lines(), _GLANCED_LINES) if line and line.strip()]
     if not starts or not (starts[0] in "{[" or 2 * starts.count("{") > len(starts)):
         return False
@@ -121,9 +121,10 @@ def _holds_json(text: TextFile) -> bool:
 def dataset_sources(
     name: str, configuration: str | None, reading: Reading | None = None, named: Mapping[str, str] | None = None
 ) -> dict[str, Source]:
-    """Load a `datasets` name or saved folder, and return a source for each split.
+    """Load a dataset by its `datasets` name or from a saved folder, and return a `Source` of rows for each split.
 
-    `named` maps "train", "validation" or "test" to the dataset's split or slice that should be used for it.
+    `named` overrides which rows are used for "train", "validation" or "test". Its values are split names or slices,
+    such as "train[:20%]".
     """
     path = expanded(name)
     try:
