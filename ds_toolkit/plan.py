@@ -1,9 +1,8 @@
-"""Compute the result of `ds-toolkit plan`: the ranking, the command to run, and remedies if nothing fits."""
+"""Compute the result of `ds-toolkit plan`: the ranked strategies, the command to run, and advice if none fits."""
 
 import json
 import shlex
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -34,7 +33,10 @@ from ds_toolkit.utils.notices import notify
 
 
 def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
-    """Make the job to plan for. Without data, every row has the usual length and a loss on every token."""
+    """Build the `Job` whose memory and speed are to be predicted.
+
+    If the user names no data, the job gets made-up rows of the task's default length, with a loss on every token.
+    """
     quiet_libraries(is_main=True)
     world = World(torch.device("cuda" if cluster.on_gpus else "cpu"))
     if settings.bf16 and cluster.on_gpus and not cluster.has_fast_bf16:
@@ -42,7 +44,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
         raise UserError(f"A {oldest.name} has no bf16. Drop --bf16 (or the DeepSpeed file's), or use --fp16.")
     settings = settings.with_precision(cluster.has_fast_bf16)
     if settings.has_training_rows:
-        return build_job(replace(settings, devices=len(cluster.devices)), strategy, world)
+        return build_job(settings, strategy, world)
     second_model = settings.value("teacher_model_name_or_path") or settings.value("reference_model")
     source = open_model(settings, with_tokenizer=bool(settings.add_tokens or second_model))
     task = choose_task(source, settings)
@@ -58,7 +60,7 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
 
 
 def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
-    """Return the plan as `ds-toolkit plan --json` prints it."""
+    """Rank the strategies for a job, and return the result as `ds-toolkit plan --json` prints it."""
     planner, settings = Planner(job, cluster), job.settings
     given = template if settings.strategy != "auto" else None
     candidates, refusals = _ranking(planner, given)
@@ -102,9 +104,9 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 
 
 def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
-    """Return the ranked candidates, and the reason for each strategy that a run would refuse.
+    """Return the strategies' predictions, best first, and a dict of why a run would refuse each other strategy.
 
-    If `template` gives a DeepSpeed config, only the job's own strategy is planned.
+    If `template` is a DeepSpeed config instead of None, only the job's own strategy is predicted, with that config.
     """
     job = planner.job
     if template is None:
@@ -113,7 +115,10 @@ def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate]
 
 
 def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
-    """Return the best plan with --fp16, and its gain over the best plan in fp32."""
+    """Plan the job again with --fp16, and return the best strategy, its command and its gain over `in_fp32`.
+
+    Return None if the planner cannot trace the model in fp16.
+    """
     other = fp16_planner(planner)
     try:
         best = _ranking(other, template)[0][0]
@@ -125,11 +130,10 @@ def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> d
 
 
 def _record(candidate: Candidate, planner: Planner, template: Config | None) -> dict[str, Any]:
-    """Return one entry of the plan's "candidates"."""
+    """Return the prediction for one strategy, as an entry of "candidates" in `ds-toolkit plan --json`."""
     strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(planner.job)
     # Search for the limits without the options that spend memory on speed, unless the user has set those options.
-    asked = {name: planner.job.settings.value(name) for name in MEMORY_FOR_SPEED}
-    lean = settings.updated(asked)
+    lean = settings.updated({name: planner.job.settings.value(name) for name in MEMORY_FOR_SPEED})
     batch_size = settings.per_device_train_batch_size
     if settings.micro_batch_tokens:
         batch_size = min(batch_size, max(1, candidate.token_budget // planner.row_tokens))
@@ -177,7 +181,7 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
 
 
 def _tokens_to_train(job: Job) -> float | None:
-    """Estimate the tokens that the whole run computes, or return None if the job has no data."""
+    """Estimate how many tokens the whole training run processes, or return None if the job has no data."""
     settings = job.settings
     if not settings.has_training_rows:
         return None
@@ -196,9 +200,9 @@ def _tokens_to_train(job: Job) -> float | None:
 
 
 def _least_bytes(candidate: Candidate, planner: Planner, template: Config | None) -> int:
-    """Return the least device memory with which a strategy can run.
+    """Return the least device memory with which the candidate's strategy can run the job.
 
-    That is with one row per micro-batch, and with activation checkpointing if it lowers the need.
+    The figure assumes one row per micro-batch, and activation checkpointing if that saves memory.
     """
     smallest = with_one_row(planner, candidate.settings)
     recomputing = smallest if smallest.recomputes else smallest.updated({"activation_checkpointing": True})
@@ -212,10 +216,11 @@ def _least_bytes(candidate: Candidate, planner: Planner, template: Config | None
 
 
 def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_placeholders: bool = False) -> str:
-    """Return the command that runs a candidate.
+    """Return the shell command that trains with the candidate's strategy and settings.
 
-    A command without a model or data would train random weights or the sample data. `with_placeholders` adds shell
-    variables for the missing flags, so that the shell refuses the command until the user has set the variables.
+    If the user planned without real weights or data, the command would train random weights or the example data. To
+    prevent that, `with_placeholders` writes shell variables for the missing flags, so that the shell refuses the
+    command until the user has set the variables.
     """
     strategy, settings = candidate.strategy, candidate.settings
     names = given.given - {"devices", "gradient_accumulation_steps"}
@@ -253,7 +258,7 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_place
 
 
 def _flag(name: str, value: Any) -> list[str]:
-    """Return the command-line words that give a flag this value."""
+    """Return the command-line arguments that set the flag `name` to `value`."""
     if value is True:
         return [f"--{name}"]
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""One rank's run from start to finish: set up, train, evaluate, predict, and write the results."""
+"""Carry out `train` or `evaluate` on one rank: set up, train, evaluate, predict, and write the results."""
 
 import shlex
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from ds_toolkit.utils.files import write_atomically, write_json
 
 
 def run(context: RunContext) -> dict[str, Any]:
-    """Train, evaluate and predict, as far as the settings ask for each. Return the last scores."""
+    """Train, evaluate and predict, each if the settings ask for it. Return the final validation and test metrics."""
     settings, world, screen = context.settings, context.world, context.screen
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
@@ -47,7 +47,7 @@ def run(context: RunContext) -> dict[str, Any]:
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
         if checkpoint and (done := world.on_main(lambda: finished_run(folder, job.settings, job.identity, checkpoint))):
             screen.facts({"finished": f"The run in {folder} is complete, and its files stay as they are."})
-            world.on_main(lambda: _forget_tries(folder))
+            world.on_main(lambda: _delete_restart_logs(folder))
             _push(context, repository, folder, done)
             return done.scores
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
@@ -87,7 +87,7 @@ def _push(context: RunContext, repository: Repository | None, folder: Path, done
 
 @contextmanager
 def _saving_before_failure(checkpointer: Checkpointer) -> Iterator[None]:
-    """After a signal or an error between steps, save a checkpoint from which the same command can resume."""
+    """If a signal or an error stops the `with` block between two steps, save a checkpoint to resume from."""
     try:
         yield
     except Exception as error:
@@ -101,7 +101,7 @@ def _saving_before_failure(checkpointer: Checkpointer) -> Iterator[None]:
 
 
 def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
-    """Train, and return the model's sample answer from before training, if one was requested."""
+    """Train the model. If a flag such as --sample_prompt asks for it, return the model's answer before training."""
     job = trainer.job
     samples: dict[str, str] = {}
 
@@ -146,7 +146,7 @@ def _report(
     scores: dict[str, float],
     files: list[Path],
 ) -> dict[str, str]:
-    """Write the run's records, and return its summary."""
+    """Write the run's result files, such as run.json and the model card, and return the summary to print."""
     job = trainer.job
     folder = Path(str(job.settings.output_dir))
     if scores:
@@ -162,7 +162,7 @@ def _report(
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         record = records.run_record(trainer, ranks) | {"plan": plan, "model_files": [*map(str, files)]}
         write_json(folder / output_folder.RUN, record)
-        _forget_tries(folder)
+        _delete_restart_logs(folder)
         summary = overview.summary(trainer, ranks)
         facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
     if job.test is not None:
@@ -170,7 +170,7 @@ def _report(
     return facts
 
 
-def _forget_tries(folder: Path) -> None:
-    """Delete the records of earlier launches and out-of-memory recoveries, which only an unfinished run needs."""
+def _delete_restart_logs(folder: Path) -> None:
+    """Delete the files that log a run's launches and out-of-memory recoveries, since the run is now complete."""
     for name in (resume.LAUNCHES, output_folder.RECOVERIES):
         (folder / name).unlink(missing_ok=True)

@@ -92,9 +92,10 @@ def benchmark(arguments: list[str]) -> int:
 
 
 def _suite(flags: dict[str, Any]) -> Suite:
-    """Build the benchmark's `Suite` from the command line's flags and the suite file.
+    """Build the `Suite`, which lists the jobs to benchmark, from the command line and an optional YAML file.
 
-    A suite file's top level takes the same keys as the command line. The command line overrides the whole file.
+    The file's top level takes the same keys as the command line. A flag on the command line overrides the same key
+    anywhere in the file.
     """
     suite_flags = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
     path = flags.pop("file", None) or take_settings_file(flags)
@@ -130,9 +131,9 @@ def _model_name(model: str) -> str:
 
 
 def _from_file(raw: dict[str, Any], path: str, task: str | None) -> Flags:
-    """Read the flags of one workload (a model and its settings to benchmark) from a suite file.
+    """Parse the flags that a benchmark's YAML file gives for one training job.
 
-    A path among the flags is first looked for in the suite file's folder.
+    A relative path among the flags is first looked for in the YAML file's folder.
     """
     flags = typed_values(
         known_settings({str(key).replace("-", "_"): value for key, value in raw.items()}, path, task), task

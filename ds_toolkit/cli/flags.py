@@ -20,7 +20,6 @@ from ds_toolkit.config.task_flags import flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED, REFUSED
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import notices
-from ds_toolkit.utils.notices import notify
 
 # Repeating one of these flags adds to its values. Repeating any other flag replaces its value.
 _REPEATABLE = ("train_file", "train_weights", "validation_file")
@@ -29,7 +28,11 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", bool: "BOOL"}
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser in which `--some-flag` is `--some_flag`, nothing is abbreviated, and a mistake is one message."""
+    """The argument parser of all `ds-toolkit` commands.
+
+    Unlike argparse's default, the parser reads `--some-flag` as `--some_flag`, accepts no abbreviated flags, and raises
+    `UserError` for a mistake instead of printing the usage.
+    """
 
     def __init__(self, command: str, **options: Any) -> None:
         super().__init__(prog=f"ds-toolkit {command}", description=DESCRIPTIONS[command], allow_abbrev=False, **options)
@@ -38,9 +41,10 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def add_flag(self, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
-        """Add a flag whose value stays text. A flag of no known type may stand alone, like a switch.
+        """Add the flag `name` to the argparse `group`. The flag's value is left as text, to be converted later.
 
-        --help describes the flag in the argument `group` if `shown` is its declaration, and hides it if that is None.
+        A boolean flag, or a flag whose `annotation` is None, may be given without a value. `shown` is the declaration
+        from which --help describes the flag, or None to hide the flag from --help.
         """
         kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
         if kind in (bool, None):
@@ -73,17 +77,20 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(spelt))
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        """Give a notice if a flag overrides an earlier use of itself. argparse has no public hook for that."""
+        """Parse a flag's values, and tell the user if the flag was given earlier with a different value.
+
+        This overrides a private method of argparse, because argparse has no public hook for repeated flags.
+        """
         value = super()._get_values(action, arg_strings)
         if action.option_strings and action.dest not in _REPEATABLE:
             meant = action.const if action.nargs == 0 else value
             if (earlier := self._earlier.setdefault(action.dest, meant)) != meant:
-                notify(f"--{action.dest} is given twice. The later {meant!r} counts, and not {earlier!r}.")
+                notices.notify(f"--{action.dest} is given twice. The later {meant!r} counts, and not {earlier!r}.")
         return value
 
 
 def settings_parser(command: str) -> Parser:
-    """Return a parser for a command that takes a settings file. `add_settings` adds the flags of `Settings` to it."""
+    """Return a parser that takes an optional settings file and --json. Add the other flags with `add_settings`."""
     parser = Parser(
         command,
         usage="%(prog)s [SETTINGS.yaml] [flags]",
@@ -96,7 +103,10 @@ def settings_parser(command: str) -> Parser:
 
 
 def add_settings(parser: Parser, listed: Container[str], task: str | None = None, without: Container[str] = ()) -> None:
-    """Add the flags of `Settings` and of the task, after the command's flags. --help describes the `listed` ones."""
+    """Add the flags of `Settings` and the flags of `task` to a parser, except for those in `without`.
+
+    --help describes only the `listed` flags. Add a command's own flags before calling this function.
+    """
     sections: dict[str, Any] = {}
     for group in reversed(AllGroups.__bases__):
         names, title = list(group.__annotations__), group.__name__.removesuffix("Settings").lower()
@@ -116,14 +126,14 @@ def add_settings(parser: Parser, listed: Container[str], task: str | None = None
 
 
 def read_flags(parser: Parser, command: str, arguments: list[str]) -> dict[str, Any]:
-    """Add the flags of `Settings` to a `settings_parser`, and parse the arguments."""
+    """Add the flags of `Settings` to a parser from `settings_parser`, and return the parsed command line."""
     task = named_task(arguments)
     add_settings(parser, HELP[command].listed(task), task)
     return parser.read(arguments)
 
 
 def read_settings(command: str, arguments: list[str]) -> tuple[Settings, bool]:
-    """Return the settings, and whether --json was given."""
+    """Parse a command's arguments. Return the `Settings`, and whether --json was given."""
     flags = read_flags(settings_parser(command), command, arguments)
     return settings_from(flags), "json" in flags
 
@@ -134,8 +144,7 @@ def named_task(arguments: list[str]) -> str | None:
     This runs before the arguments are parsed, because the task may add flags to the parser.
     """
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    pairs = list(pairwise(["", *words]))
-    if tasks := [word for before, word in pairs if before == "--task" and not word.startswith("--")]:
+    if tasks := [word for before, word in pairwise(words) if before == "--task" and not word.startswith("--")]:
         return tasks[-1]
     for index, word in enumerate(words):
         # The file's mistakes and notices are reported later, when it is read as the settings file.
@@ -149,7 +158,10 @@ def named_task(arguments: list[str]) -> str | None:
 
 
 def take_settings_file(flags: dict[str, Any]) -> str | None:
-    """Remove and return a settings file that argparse has read as one more value of a list flag before it."""
+    """Find a settings file that argparse has mistaken for a value of a list flag, and remove it from `flags`.
+
+    That happens in a command line such as `--train_file a.jsonl run.yaml`. Return the file's path, or None.
+    """
     for values in flags.values():
         if isinstance(values, list) and (path := next(filter(_is_settings_file, values[1:]), None)):
             values.remove(path)
@@ -158,7 +170,10 @@ def take_settings_file(flags: dict[str, Any]) -> str | None:
 
 
 def _is_settings_file(word: str) -> bool:
-    """Return whether a path names a settings file. A JSON file may also hold rows, so its keys decide."""
+    """Return whether a path names a settings file.
+
+    Any YAML file counts. A JSON file could also contain data, so it counts only if at least half of its keys are flags.
+    """
     path = Path(word)
     if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < _LARGEST_SETTINGS_FILE:
         with suppress(UserError):
@@ -168,7 +183,7 @@ def _is_settings_file(word: str) -> bool:
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:
-    """Return the settings of a parsed command line. Its flags override those of its settings file."""
+    """Build `Settings` from a parsed command line and its settings file. The command line overrides the file."""
     path = flags.get("file") or take_settings_file(flags)
     given = {name: value for name, value in flags.items() if name not in ("file", "json")}
     in_file = known_settings(read_mapping(path), path, given.get("task")) if path else {}

@@ -1,6 +1,6 @@
-"""Describe each command, and choose the flags that its --help lists.
+"""Describe each command, and choose the flags that the command's --help lists.
 
-A command also accepts the flags that it does not list, so that one settings file serves all commands.
+A command also accepts flags that its --help does not list, so that the same settings file works for all commands.
 """
 
 from collections.abc import Collection
@@ -26,13 +26,16 @@ DESCRIPTIONS = {
 
 
 class Help(NamedTuple):
-    """The flags that matter to a command, and a remark about the other flags."""
+    """The flags that a command's --help lists, and a closing remark about the flags that are not listed."""
 
     flags: Collection[str]
     remark: str = ""
 
     def listed(self, task: str | None) -> set[str]:
-        """Return the flags to list: the command's flags that every task takes, and the flags of this task."""
+        """Return the flags that --help lists for the command when --task is `task`.
+
+        The flags that `task` declares are included, and flags that only other tasks accept are left out.
+        """
         flags_class = flags_class_of(task)
         hidden = TASK_SPECIFIC.difference(flags_class.accepts if flags_class else ())
         return (set(self.flags) - hidden) | flags_of_task(task).keys()

@@ -1,4 +1,4 @@
-"""Run `ds-toolkit train` and `ds-toolkit evaluate`, and start the ranks of any command."""
+"""Run `ds-toolkit train` and `ds-toolkit evaluate`. Other commands also start their ranks with `on_ranks` here."""
 
 import json
 import os
@@ -28,10 +28,13 @@ def as_json(result: dict[str, Any]) -> str:
 def on_ranks(
     command: str, arguments: list[str], settings: Settings, show: Callable[[Any], str] | None, work: str, **extra: Any
 ) -> int:
-    """Start the ranks, or run as one of them.
+    """Run a command on all ranks, and return the exit status.
 
-    `work` names the function that a rank runs. It is imported late, so that a wrong flag is reported at once. If `show`
-    is given, it formats the function's result, and nothing else is printed to standard output.
+    If --devices asks for ranks that no launcher has started, this process starts them. Otherwise this process is itself
+    a rank, and calls the function that `work` names as "module:function". That function is imported only then, so that
+    a wrong flag is reported without waiting for the import.
+
+    If `show` is given, it formats the function's result, and nothing else is printed to standard output.
     """
     starts_ranks = launch.must_start_ranks(settings.devices)
     # `doctor` without a job does not use the default model and data, so the notice about them is dropped.

@@ -1,1 +1,1 @@
-"""Settings and strategies as plain data. Nothing here imports torch."""
+"""Declare, parse and validate a run's flags and its parallelism strategy, without importing torch."""

@@ -1,12 +1,14 @@
-"""Fill in the flags that the user left unset, in the stages that need no torch.
+"""Fill in the flags that the user left unset, as far as that is possible without importing torch.
 
-Settings are resolved once, in this order. After the last stage, a `Job` holds them and other code only reads them.
+A run's settings are resolved once, in the five stages below. Afterwards the run's `Job` holds the settings, and other
+code only reads them. Each stage is listed with the inputs from which it derives its values.
 
-1. `complete`: from the flags alone.
-2. `choose_strategy`: from the number of ranks and the DeepSpeed file.
-3. `setup.resolve_settings.resolve_inputs`: from the device, the checkpoint, the model and the data files.
-4. `for_task`: from the chosen task. The task's builder then adds the defaults that depend on its model.
-5. `setup.resolve_settings.with_packed_batch`: from the tokenised rows.
+1. `complete`: the flags alone.
+2. `choose_strategy`: the number of ranks and the DeepSpeed file.
+3. `setup.resolve_settings.resolve_inputs`: the device, the checkpoint, the model and the data files. If the rows have
+   images, `setup.images.with_image_defaults` follows.
+4. `for_task`: the chosen task. Building the task then adds the defaults that depend on the model.
+5. `setup.resolve_settings.with_packed_batch`: the tokenised rows.
 """
 
 from dataclasses import replace
@@ -35,7 +37,10 @@ _SUPERVISED_RATE, _SUPERVISED_ADAPTER_RATE, _ADAPTER_FACTOR = 5e-5, 2e-4, 10
 
 
 def complete(settings: Settings, trains: bool) -> Settings:
-    """Fill in the model, the data and whether to train, and refuse flags that would do nothing."""
+    """Fill in the defaults for the model, the data and --do_train, and refuse flags that would do nothing.
+
+    `trains` says whether the command is able to train. It is false for `evaluate`, `generate` and `chat`.
+    """
     for flag in _DATA_FLAGS:
         names = listed(getattr(settings, flag))
         for name in names:
@@ -66,7 +71,7 @@ def complete(settings: Settings, trains: bool) -> Settings:
 
 
 def _sample_run(settings: Settings) -> dict[str, Any]:
-    """Return the flags of a short run on the bundled sample, for a user who names no data."""
+    """Return the flags of a short training run on the package's example data, for a user who names no data."""
     sets_batch = settings.given & {"per_device_train_batch_size", "gradient_accumulation_steps"}
     usual = {
         "validation_file": None if settings.validation_split else str(SAMPLE / "validation.jsonl"),
@@ -110,9 +115,11 @@ def with_early_stopping(settings: Settings) -> Settings:
 
 
 def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> tuple[Settings, Strategy, Config]:
-    """Return the settings with a global batch and any DeepSpeed file's values, the strategy, and its DeepSpeed config.
+    """Choose the parallelism strategy from the flags, the number of ranks and any DeepSpeed file.
 
-    The config may still hold "auto" values. The settings' `strategy` is "auto" if the planner may choose another.
+    Return the updated settings, the strategy and the strategy's DeepSpeed config, which may still contain "auto"
+    values. The updated settings have the global batch size and the DeepSpeed file's values. Their `strategy` field is
+    "auto" if the planner may later replace the returned strategy with a better one.
     """
     require_known_optimizer(settings.optim)
     if settings.expert_parallel and not settings.do_train:
@@ -160,7 +167,11 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
 
 
 def _from_deepspeed_file(settings: Settings, path: str, name: str | None) -> tuple[Settings, Strategy, Config]:
-    """Return the settings with a DeepSpeed file's values, the file's strategy and its content. `name` is --strategy."""
+    """Read the DeepSpeed file at `path`, and refuse it if it contradicts the flags.
+
+    Return the settings with the file's values merged in, the strategy that the file describes, and the file's content.
+    `name` is the value of --strategy, or None if the user chose no strategy.
+    """
     config = user_file.read(path)
     strategy = user_file.strategy_of(config, path)
     named = preset(name) if name else strategy
@@ -197,10 +208,11 @@ def for_task(
     continues_adapter: bool,
     generates: bool,
 ) -> Settings:
-    """Refuse the flags of other tasks, and fill in the chosen task's flags and learning rate.
+    """Fill in the chosen task's flags and learning rate, and refuse flags that belong only to other tasks.
 
-    `task` is the task's value of --task, which is its `name` or its file. `usual_learning_rate` is its rate for a whole
-    model. `generates` says whether evaluation generates text if no flag decides that.
+    `task` is the value of --task that selects the task: either the task's `name` or the path of a Python file.
+    `usual_learning_rate` is the task's default for full fine-tuning. `continues_adapter` says whether the model is an
+    existing LoRA adapter. `generates` is the task's default for --predict_with_generate.
     """
     declared, types = flags_of(flags_class), get_type_hints(flags_class)
     for flag in sorted(TASK_SPECIFIC - {*declared, *flags_class.accepts}):
@@ -219,7 +231,11 @@ def for_task(
 
 
 def learning_rate(settings: Settings, whole_model_rate: float, continues_adapter: bool) -> float:
-    """Return the rate from a flag, a DeepSpeed file or a checkpoint, or else the default for a model or an adapter."""
+    """Return the run's learning rate.
+
+    A rate that comes from a flag, a DeepSpeed file or a checkpoint is returned unchanged. Otherwise full fine-tuning
+    gets `whole_model_rate`, and training a LoRA adapter gets a higher rate that is derived from `whole_model_rate`.
+    """
     if "learning_rate" in settings.forwarded or not (continues_adapter or settings.lora_rank or settings.use_peft):
         return float(settings.forwarded.get("learning_rate", whole_model_rate))
     if whole_model_rate == _SUPERVISED_RATE:

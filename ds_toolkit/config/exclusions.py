@@ -1,8 +1,9 @@
 """List the flags and features that cannot be used together, each with a reason and a remedy.
 
-The commands, `Model`, the planner, recovery and the manual all read this table. Its three parts are checked at
-different times: `EXCLUSIVE_FLAGS` whenever `Settings` are made, `REQUIREMENTS` once a command has its defaults, and
-`EXCLUSIONS` when the strategy or the task is chosen and whenever a `Job` is made.
+The commands, `Model`, the planner, out-of-memory recovery and the manual all rely on the three tables here.
+`EXCLUSIVE_FLAGS` is checked whenever a `Settings` object is made. `REQUIREMENTS` is checked once a command has filled
+in its defaults. `EXCLUSIONS` is checked when the strategy or the task is chosen, whenever a `Job` is made, and wherever
+setting up the model reveals one more feature.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -13,9 +14,10 @@ from ds_toolkit.errors import UserError
 
 
 class FlagValues(Protocol):
-    """The part of `Settings` that the tables in this module read.
+    """The methods and properties of `Settings` that the tables in this module use.
 
-    `Settings` itself cannot be imported here, because its module imports this one.
+    This protocol replaces an import of `Settings`, which would be circular because `config.settings` imports this
+    module.
     """
 
     def value(self, name: str) -> Any: ...
@@ -28,10 +30,11 @@ class FlagValues(Protocol):
 
 
 class Feature(NamedTuple):
-    """Something that a job may use.
+    """A property of a job that may conflict with another property, such as ZeRO-3, LoRA or an encoder model.
 
-    `is_on` tells from the settings and the strategy whether a job uses it. A feature without `is_on` depends on the
-    task, the model or the rows, and the code that knows those passes it to `require_compatible` or `refuse_conflicts`.
+    `is_on` tells from the settings and the strategy whether a job has the feature. `is_on` is None if the settings and
+    the strategy do not suffice, as for a feature of the model. The code that detects such a feature passes it to
+    `require_compatible` or `refuse_conflicts`.
     """
 
     name: str
@@ -39,7 +42,7 @@ class Feature(NamedTuple):
 
 
 class Exclusion(NamedTuple):
-    """A feature, the features that cannot be used with it, the reason, and the advice to the user."""
+    """A rule that `feature` cannot be used with any of `others`, with the reason and the advice to the user."""
 
     feature: Feature
     others: tuple[Feature, ...]
@@ -48,12 +51,12 @@ class Exclusion(NamedTuple):
 
 
 def _flag(name: str, label: str = "") -> Feature:
-    """Return the feature that is on if this flag is set."""
+    """Return a `Feature` that is on whenever the flag `name` is set."""
     return Feature(label or f"--{name}", lambda settings, _: settings.value(name))
 
 
 def _training_flag(name: str) -> Feature:
-    """Return the feature that is on if this flag is set in a run that may train."""
+    """Return a `Feature` that is on whenever the flag `name` is set, unless --do_train is false."""
     return Feature(f"--{name}", lambda settings, _: settings.value("do_train") is not False and settings.value(name))
 
 
@@ -152,6 +155,9 @@ CLASSIFIES = Feature("classification and reward")
 NO_CLASSIFIER = Feature("a model without a class for sequence classification")
 DENSE = Feature("a model without experts")
 NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
+TOWER_PER_IMAGE = Feature("a model that runs its vision tower once for each image")
+CHECKPOINT_BASE = Feature("a checkpoint as the base model")
+ALL_REDUCE_FETCH = Feature('"stage3_use_all_reduce_for_fetch_params" in a DeepSpeed file')
 
 _ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
 _ONE_DEVICE = "Drop --sequence_parallel. --activation_offloading and --tiled_mlp make room for long rows on one device."
@@ -309,42 +315,55 @@ EXCLUSIONS = (
         "ZeRO already divides the optimizer's state among the ranks: drop --optim, or use --strategy ddp.",
     ),
     Exclusion(NOT_ADAMW, (NVME,), "DeepSpeed swaps only Adam's state to NVMe", "Drop --optim, or use zero3-offload."),
+    Exclusion(
+        ZERO_3, (TOWER_PER_IMAGE,), "ranks with fewer images would leave the others waiting", "Use --strategy zero2."
+    ),
+    Exclusion(
+        LORA,
+        (CHECKPOINT_BASE,),
+        "an adapter must find its base again",
+        "Run `ds-toolkit export` on the checkpoint first.",
+    ),
+    Exclusion(
+        FOUR_BITS, (ALL_REDUCE_FETCH,), "that key adds weights up, which destroys those in 4 bits", "Remove the key."
+    ),
 )
 
 
 def conflicts(
     features: Collection[Feature], table: Iterable[Exclusion] = EXCLUSIONS
 ) -> Iterator[tuple[Exclusion, Feature]]:
-    """Yield each exclusion that these features violate, paired with the feature in its `others` that conflicts."""
+    """Yield each rule of `table` that `features` violate, paired with the conflicting member of `rule.others`."""
     return ((row, other) for row in table if row.feature in features for other in row.others if other in features)
 
 
 def _enabled(table: Iterable[Exclusion], settings: FlagValues, strategy: Strategy) -> dict[Feature, str]:
-    """Return the table's features that the settings and the strategy turn on, each with its name."""
+    """Find the features in `table` that the settings and the strategy turn on, and map each to its name."""
     features = (feature for row in table for feature in (row.feature, *row.others))
     return {feature: feature.name for feature in features if feature.is_on and feature.is_on(settings, strategy)}
 
 
 def refuse_exclusive_flags(settings: FlagValues) -> None:
-    """Refuse two flags that contradict each other, whatever the job is."""
-    if found := next(conflicts(_enabled(EXCLUSIVE_FLAGS, settings, Strategy()), EXCLUSIVE_FLAGS), None):
-        row, other = found
+    """Refuse a pair of flags that contradict each other in every job, such as --bf16 and --fp16."""
+    for row, other in conflicts(_enabled(EXCLUSIVE_FLAGS, settings, Strategy()), EXCLUSIVE_FLAGS):
         raise UserError(f"{row.feature.name} and {other.name} exclude each other: {row.reason}. {row.remedy}")
 
 
 def lone_flags(settings: FlagValues) -> dict[str, str]:
-    """Map each flag that is set without a flag that it requires to the name of the missing flag."""
+    """Find the flags that are set without a flag that they require, such as --use_dora without --lora_rank.
+
+    The result maps each such flag's name to the name of the missing flag.
+    """
     missing = {required: names for required, names in REQUIREMENTS.items() if not settings.value(required)}
     return {name: required for required, names in missing.items() for name in names if settings.value(name)}
 
 
 def refuse_idle_flags(settings: FlagValues) -> None:
     """Refuse a flag that would do nothing, because another flag is missing or the run does not train."""
-    lone = lone_flags(settings)
-    if name := next(iter(lone), None):
-        raise UserError(f"--{name} does nothing without --{lone[name]}. Add that, or drop --{name}.")
-    if not settings.value("do_train") and (name := next(filter(settings.value, TRAINING_ONLY), None)):
-        raise UserError(f"--{name} is for training, and this run has none. {TRAINING_ONLY[name]}")
+    for name, required in lone_flags(settings).items():
+        raise UserError(f"--{name} does nothing without --{required}. Add that, or drop --{name}.")
+    if not settings.value("do_train") and (idle := next(filter(settings.value, TRAINING_ONLY), None)):
+        raise UserError(f"--{idle} is for training, and this run has none. {TRAINING_ONLY[idle]}")
 
 
 def refuse_conflicts(features: Mapping[Feature, str]) -> None:
@@ -352,17 +371,16 @@ def refuse_conflicts(features: Mapping[Feature, str]) -> None:
 
     `features` maps each feature to the name that the error message uses for it, such as "a llama model".
     """
-    if found := next(conflicts(features), None):
-        row, other = found
+    for row, other in conflicts(features):
         raise UserError(
             f"A job cannot have both {features[row.feature]} and {features[other]}: {row.reason}. {row.remedy}"
         )
 
 
 def require_compatible(settings: FlagValues, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
-    """Refuse a job whose features exclude each other.
+    """Refuse a job that has two features which cannot be used together, according to `EXCLUSIONS`.
 
-    The features are those that the flags and the strategy turn on, and those in `implied`, which follow from the task,
-    the model and the rows.
+    Most features are detected from the flags and the strategy. `implied` adds the features of the task, the model and
+    the rows, and maps each to its name in the error message.
     """
     refuse_conflicts({**implied, **_enabled(EXCLUSIONS, settings, strategy or Strategy())})

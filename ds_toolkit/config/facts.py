@@ -1,4 +1,4 @@
-"""Declare a flag as a dataclass field, with the properties (`Fact`) that other modules look up."""
+"""Declare a command-line flag as a dataclass field, with its help text, its limits and its `Fact` markers."""
 
 import enum
 import math
@@ -14,7 +14,11 @@ Declarations = dict[str, Field[Any]]
 
 
 class Fact(enum.Flag):
-    """A property of a flag. `settings.flags_with` lists the flags that have a property."""
+    """A marker on a flag's declaration that tells other modules how to treat the flag.
+
+    For example, a resumed run must keep the value of each flag marked `FIXED`. `settings.flags_with` lists the flags
+    that have a marker.
+    """
 
     # The `generate` command takes the flag too.
     GENERATE = enum.auto()
@@ -45,12 +49,12 @@ NO_FACTS = Fact(0)
 def flag(
     default: Any, text: str, facts: Fact = NO_FACTS, at_least: float | None = None, below: float | None = None
 ) -> Any:
-    """Return a dataclass field that is a flag. `text` is its line in --help."""
+    """Return a dataclass field that declares a command-line flag. `text` describes the flag in --help."""
     return field(default=default, metadata={"help": text, "facts": facts, "at_least": at_least, "below": below})
 
 
 def flags_of(group: Any) -> Declarations:
-    """Return the fields of a dataclass that are flags."""
+    """Return the fields of a dataclass that were declared with `flag`, by name."""
     return {declared.name: declared for declared in fields(group) if declared.metadata}
 
 

@@ -1,4 +1,7 @@
-"""List other tools' keys: those that have another name here, are not needed here, or cannot be carried over."""
+"""List keys of other fine-tuning tools' settings files, such as Axolotl's, and what each key means here.
+
+A key either corresponds to one of our flags, is not needed in this toolkit, or is not supported.
+"""
 
 LLAMA_FACTORY = {
     "cutoff_len": "max_length",

@@ -1,6 +1,7 @@
-"""Declare the flags that do not belong to one task, in the groups that --help shows.
+"""Declare the flags that are not specific to a task, as one dataclass for each section of --help.
 
-A function that needs only one group takes that group's class as its type. A task's flags are in the task's file.
+A function that reads the flags of only one section can use that section's dataclass as its parameter's type.
+Task-specific flags are declared in the task's own file.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ Names = list[str] | str | None
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The model to load, and which of its weights to train."""
+    """The flags that say which model to load, and which of its weights to train."""
 
     model_name_or_path: str | None = flag(None, "a hub name, model folder or LoRA adapter folder", GENERATE | PATH)
     config_name: str | None = flag(None, "build a model with random weights from this config, and load none", PATH)
@@ -61,7 +62,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    """The rows, and how they are read and tokenised."""
+    """The flags that name the data, and say how its rows are read and tokenised."""
 
     task: str | None = flag(None, "a task's name or .py file (default: inferred from the model and columns)", CHECKED)
     train_file: Names = flag(
@@ -140,7 +141,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """Rows with images, for vision-language models."""
+    """The flags for vision-language models: how images are read, and which vision layers are trained."""
 
     image_folder: str | None = flag(
         None, "the folder that image paths are relative to (default: the data file's folder)", GENERATE | PATH
@@ -165,7 +166,7 @@ class ImageSettings:
 
 @dataclass(frozen=True)
 class DeviceSettings:
-    """The strategy, the devices and the precision."""
+    """The flags that choose the parallelism strategy, the devices and the precision."""
 
     strategy: str | None = flag(None, f"{', '.join(PRESETS)}, or auto (the default)", GENERATE)
     deepspeed: str | None = flag(None, "a DeepSpeed JSON file, which also sets the strategy")
@@ -205,7 +206,7 @@ class DeviceSettings:
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """The training steps, and where their results go."""
+    """The flags for batch sizes, the optimizer, seeds, resuming, and where a run's results are written."""
 
     output_dir: str | None = flag(None, "the folder for the results (default: a new folder under runs/)", FULL_RUN)
     replace_run: bool = flag(False, "if --output_dir holds an earlier run, move it aside instead of stopping", FULL_RUN)
@@ -264,7 +265,7 @@ class TrainingSettings:
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """Evaluation, predictions and sample answers."""
+    """The flags for evaluation, test predictions, early stopping, and the example answers shown during training."""
 
     do_eval: bool | None = flag(None, "evaluate (default: on if there are validation rows)", FULL_RUN | PER_CALL)
     do_predict: bool = flag(False, "write predictions.jsonl for the test rows", FULL_RUN | PER_CALL)
@@ -297,7 +298,7 @@ class EvaluationSettings:
 # A dataclass takes its last base's fields first, so the groups are listed here in the reverse of their order in --help.
 @dataclass(frozen=True)
 class AllGroups(EvaluationSettings, TrainingSettings, DeviceSettings, ImageSettings, DataSettings, ModelSettings):
-    """The values of a run's flags. `Settings` adds their validation, and the values that follow from them."""
+    """One dataclass with the values of all flags of a run. Its subclass `Settings` validates the values."""
 
     # The values of the task-specific flags that are set. A task reads them with `TaskFlags.of`.
     task_values: dict[str, Any] = field(default_factory=dict)

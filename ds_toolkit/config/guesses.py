@@ -45,13 +45,16 @@ _SYNONYMS = {
 
 
 def synonym(name: str, known: Collection[str]) -> str | None:
-    """Return the `known` name that means the same as this name, or None."""
+    """Return the flag in `known` that means the same as `name`, such as learning_rate for lr, or else None."""
     meant = (ours for ours, others in _SYNONYMS.items() if name.lower() in f"{ours} {others}".split())
     return next((flag for ours in meant for flag in ours.split() if flag in known), None)
 
 
 def guess(name: str, known: Collection[str], dashes: str = "", preferred: Collection[str] = ()) -> str:
-    """Return a sentence that suggests a flag for an unknown name, or "". `preferred` flags are tried first."""
+    """Return a sentence that suggests a `known` flag for the unknown flag `name`, or "" if no flag is similar.
+
+    The `preferred` flags are considered first.
+    """
     exact = LEGACY_FLAGS[name].name if name in LEGACY_FLAGS else RENAMED.get(name)
     for flags in (preferred, known):
         if exact is not None and exact in flags:

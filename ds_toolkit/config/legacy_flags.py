@@ -1,4 +1,4 @@
-"""Translate the flags of older Hugging Face example scripts, and TRL's names for our flags."""
+"""Translate flags of older Hugging Face example scripts, and some of TRL's flags, to this toolkit's flags."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from ds_toolkit.utils.notices import notify
 
 
 class Old(NamedTuple):
-    """What a legacy flag means today."""
+    """How a flag of an older Hugging Face script, or of TRL, is translated to one of this toolkit's flags."""
 
     # The name of today's flag, or None if no flag replaces the legacy flag.
     name: str | None
@@ -84,7 +84,10 @@ _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a
 
 
 def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -> dict[str, Any]:
-    """Return the values under today's flag names, with a notice for each legacy flag. `is_off` recognises false."""
+    """Rename the legacy flags in `raw` to the toolkit's current flags, and tell the user about the new names.
+
+    `is_off` tells whether an unparsed value means false, so that a legacy switch that is turned off can be ignored.
+    """
     values = {name: value for name, value in raw.items() if name not in LEGACY_FLAGS}
     origins = {name: name for name in values}
     for name, value in raw.items():

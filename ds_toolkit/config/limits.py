@@ -14,7 +14,10 @@ _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def whole_number(digits: str) -> int:
-    """Parse an integer. Raise ValueError if it has too many digits to be printed or converted to a float."""
+    """Parse an integer, and raise ValueError if it has more than `MOST_DIGITS` digits.
+
+    The limit exists because Python cannot print a huge integer or convert it to a float.
+    """
     if len(digits) > MOST_DIGITS:
         raise ValueError(f"the number {shortened(digits, 40)} has more than {MOST_DIGITS} digits")
     return int(digits)

@@ -1,4 +1,4 @@
-"""Derive the kind and the size of model parallelism from the flags. Nothing here imports torch."""
+"""Derive from the flags which kind of model parallelism a run uses, and over how many devices."""
 
 import re
 from dataclasses import replace
@@ -15,21 +15,20 @@ from ds_toolkit.utils.notices import notify
 
 
 def read_device_map(text: str) -> Any:
-    """Read a device map from JSON or YAML text, or from a file of that text.
+    """Parse the value of --device_map, which is either JSON or YAML text, or the path of a file with such text.
 
-    Both are parsed as YAML, which allows unquoted numbers as keys.
+    JSON is parsed as YAML too, because YAML allows unquoted numbers as keys.
     """
     name = "Cannot read --device_map"
     if not text.lstrip().startswith("{"):
         require_file(text, "--device_map")
         name, text = f"{name} {text}", read_settings_text(text, MOST_BYTES)
     # JSON allows tabs, and a colon without a space after it. YAML allows neither.
-    spaced = text.replace(":", ": ").replace("\t", " ")
-    return load_yaml(spaced, name, "Write it as {0: [0, 1], 1: [2, 3]}.")
+    return load_yaml(text.replace(":", ": ").replace("\t", " "), name, "Write it as {0: [0, 1], 1: [2, 3]}.")
 
 
 def device_number(key: object) -> int | None:
-    """Return the device index that a device map's key gives as a number or as text, or None if it gives none."""
+    """Convert a key of --device_map, such as 0 or "0", to a device index. Return None for any other kind of key."""
     return int(str(key)) if re.fullmatch(r"\d{1,9}", str(key)) else None
 
 
@@ -41,7 +40,10 @@ def _devices_in(device_map: Any) -> set[str]:
 
 
 def with_split(strategy: Strategy, settings: Settings) -> Strategy:
-    """Add the model parallelism that flags such as --pipeline_stages imply, and refuse conflicting features."""
+    """Return the strategy with the model parallelism that flags such as --pipeline_stages ask for.
+
+    Flags that cannot be used with the resulting strategy are refused.
+    """
     wants_stages = strategy.has_stages or bool(settings.device_map) or (settings.pipeline_stages or 1) > 1
     wants_shards = strategy.shards_tensors or (settings.tensor_parallel or 1) > 1
     strategy = replace(

@@ -31,7 +31,10 @@ _OF_OTHER_TOOLS = {
 
 
 class NamedFunction(str):
-    """A Python function as a flag's value. As a string it is the function's name, which run.json records."""
+    """A string that holds a Python function's name, and keeps the function itself as an attribute.
+
+    With it, a function can be the value of --reward_funcs, while run.json records only the function's name.
+    """
 
     function: Callable[..., Any]
 
@@ -48,16 +51,15 @@ KNOWN = frozenset((*TYPES, *REFUSED, *LEGACY_FLAGS))
 
 
 def typed_values(raw: dict[str, Any], task: object = None) -> dict[str, Any]:
-    """Convert each value to its flag's type, rename legacy flags, and refuse the unsupported flags.
+    """Convert each value to its flag's type, rename legacy flags, and refuse unsupported flags.
 
-    `task` is the run's --task, if that comes from elsewhere than `raw`.
+    The run's task decides the types of task-specific flags. Pass `task` if `raw` does not contain the value of --task.
     """
     values, flags = {}, flags_for(task or raw.get("task"))
     for name, value in translate_legacy_flags(raw, lambda value: _TRUTH.get(str(value).lower()) is False).items():
         if name in REFUSED:
-            refusal = REFUSED[name]
-            if _TRUTH.get(str(value).lower(), value) not in (refusal.harmless, None, ""):
-                raise UserError(f"--{name} is not supported. {refusal.reason}")
+            if _TRUTH.get(str(value).lower(), value) not in (REFUSED[name].harmless, None, ""):
+                raise UserError(f"--{name} is not supported. {REFUSED[name].reason}")
         elif value is not None:
             values[name] = convert(name, value, flags[name].type)
     if values.get("system_prompt", "").startswith("@"):
@@ -70,7 +72,10 @@ def typed_values(raw: dict[str, Any], task: object = None) -> dict[str, Any]:
 
 
 def known_settings(values: dict[str, Any], path: str, task: object = None) -> dict[str, Any]:
-    """Return a settings file's values, and refuse the keys that are no flags. `task` is as in `typed_values`."""
+    """Refuse a settings file that has a key which is not a flag, and otherwise return `values` unchanged.
+
+    The run's task may add flags. Pass `task` if the value of --task comes from outside the file.
+    """
     flags = flags_for(task or values.get("task"))
     if unknown := [name for name in values if name not in KNOWN and name not in flags]:
         advice = "See `ds-toolkit train --help`."
@@ -85,7 +90,10 @@ def known_settings(values: dict[str, Any], path: str, task: object = None) -> di
 def unknown_names(
     names: Iterable[str], known: Collection[str], dashes: str = "", preferred: Collection[str] = ()
 ) -> str:
-    """List unknown names for a message, and suggest a `known` name for each. `preferred` names are tried first."""
+    """Return the part of an error message that lists the unknown `names` and suggests a `known` name for each.
+
+    The `preferred` names are considered first as suggestions.
+    """
     names = list(dict.fromkeys(names))
     shown = {name: shortened(dashes + name if dashes else repr(name)) for name in names[:_MOST_UNKNOWN_NAMES]}
     others = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
@@ -94,7 +102,7 @@ def unknown_names(
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
-    """Convert one flag's value to this type, or refuse the value."""
+    """Convert the value of the flag `name` to the type `annotation`. Raise `UserError` if that is not possible."""
     kind = plain_type(annotation)
     expected = TYPE_NAMES.get(get_origin(kind) or kind, "text")
     try:
@@ -135,9 +143,9 @@ def _whole(number: float) -> int:
 
 
 def _nested(value: Any) -> Any:
-    """Convert the values inside a mapping.
+    """Convert text that spells a number or a boolean to that value, at any depth of a flag's JSON value.
 
-    These values have no declared types, so text that spells a number or a boolean becomes that number or boolean.
+    The types are guessed from the text, because the entries of a JSON value have no declared types.
     """
     if isinstance(value, dict):
         return {key: _nested(item) for key, item in value.items()}

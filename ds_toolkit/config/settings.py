@@ -1,4 +1,4 @@
-"""Hold all flags of a run in `Settings`, with the values that follow from them. Importing this does not import torch.
+"""Define `Settings`, which holds the values of all flags of a run. Importing this module does not import torch.
 
 `config.defaults` and `setup.resolve_settings` fill in the flags that the user left unset.
 """
@@ -34,11 +34,11 @@ def parse_size(text: str, flag: str) -> int:
 
 @dataclass(frozen=True)
 class Settings(AllGroups):
-    """All flags of a run. Making an instance refuses values that are out of range or exclude each other."""
+    """The values of all flags of a run. The constructor refuses values that are out of range or contradictory."""
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
-        """Build settings from flag values that are already converted, and record those flags as given by the user."""
+        """Build settings from flag values that already have their types, and mark those flags as set by the user."""
         values = _with_peft_switch(values)
         if "all-linear" in (targets := values.get("lora_target_modules") or ()):
             if len(targets) > 1:
@@ -47,7 +47,10 @@ class Settings(AllGroups):
         return cls(given=frozenset(values)).updated(values)
 
     def updated(self, values: dict[str, Any]) -> "Settings":
-        """Return a copy with these flag values. They may be general flags, a task's flags or flags for the Trainer."""
+        """Return a copy of the settings in which the flags named in `values` have new values.
+
+        `values` may mix general flags, task-specific flags and flags that are forwarded to `TrainingArguments`.
+        """
         task_flags = TASK_FLAGS | flags_of_task(values.get("task", self.task))
         return replace(
             self,
@@ -57,25 +60,34 @@ class Settings(AllGroups):
         )
 
     def with_defaults(self, values: dict[str, Any]) -> "Settings":
-        """Return a copy with these values, except for the flags that the user has given."""
+        """Return a copy of the settings with `values` applied, except to flags that the user has set."""
         return self.updated({name: value for name, value in values.items() if name not in self.given})
 
     def with_precision(self, has_fast_bf16: bool) -> "Settings":
         return replace(self, bf16=has_fast_bf16 and not self.fp16) if self.bf16 is None else self
 
     def value(self, name: str) -> Any:
-        """Return any flag's value by name, for code that serves all tasks. An unset forwarded flag gives None."""
+        """Return a flag's value by name, whether the flag is general, task-specific or for `TrainingArguments`.
+
+        An unset flag for `TrainingArguments` gives None, and not the default of transformers.
+        """
         if name in vars(self):
             return getattr(self, name)
         return (self.task_values | self.forwarded).get(name, flags_for(self.task)[name].default)
 
     def values_with(self, fact: Fact) -> dict[str, Any]:
-        """Return the values of the flags that are marked with `fact`. Unset flags for the Trainer are left out."""
+        """Return the values of the flags that are marked with `fact`, by name.
+
+        A flag that is only forwarded to `TrainingArguments` is left out if it is unset.
+        """
         names = flags_with(fact, self.task)
         return {name: value for name, value in self.as_dict().items() if name in names}
 
     def as_dict(self) -> dict[str, Any]:
-        """Return each flag's value, as run.json and checkpoints record it. Unset forwarded flags are left out."""
+        """Return the values of all flags by name, as run.json and checkpoints record them.
+
+        A flag that is only forwarded to `TrainingArguments` is left out if it is unset.
+        """
         values, flags = vars(self) | self.task_values, FLAGS | flags_of_task(self.task)
         return {name: values.get(name, flag.default) for name, flag in flags.items()} | self.forwarded
 
@@ -104,7 +116,7 @@ class Settings(AllGroups):
 
     @property
     def row_seed(self) -> int:
-        """The seed for the order of the rows, the mixture of sources and the validation split."""
+        """The seed for shuffling the rows, mixing several data sources and drawing the validation split."""
         return self.seed if self.data_seed is None else self.data_seed
 
     @property
@@ -118,7 +130,7 @@ class Settings(AllGroups):
 
     @property
     def kernel_flag(self) -> str | None:
-        """The flag that replaces the model's kernels in training, or None if no such flag is set."""
+        """The string "--torch_compile" or "--use_liger_kernel" if that flag is set, and otherwise None."""
         return "--torch_compile" if self.torch_compile else "--use_liger_kernel" if self.use_liger_kernel else None
 
     @property
@@ -128,7 +140,10 @@ class Settings(AllGroups):
 
     @property
     def offloads_activations(self) -> bool:
-        """Whether checkpointed blocks keep their inputs in CPU memory, by either TRL's or transformers' option."""
+        """Whether activation checkpointing keeps the blocks' inputs in CPU memory.
+
+        Both --activation_offloading and "offload" in --activation_checkpointing_kwargs turn that on.
+        """
         return bool(self.activation_offloading or (self.recomputes and self._recomputing_options.get("offload")))
 
     @property
@@ -137,15 +152,15 @@ class Settings(AllGroups):
 
     @property
     def recomputed_every(self) -> int:
-        """N if activation checkpointing applies to every Nth block, or 0 if it is off."""
+        """The interval of activation checkpointing: N if every Nth block is checkpointed, or 0 if none is."""
         return int(self._recomputing_options.get("every_n_layers", 1)) if self.recomputes else 0
 
     @property
     def ddp_keeps_buckets(self) -> bool:
-        """Whether DDP keeps its first gradient buckets.
+        """Whether DDP keeps its initial gradient buckets, instead of rebuilding them after the first step.
 
-        DDP rebuilds them after the first step, unless it looks for unused parameters. Reentrant activation
-        checkpointing does not allow that search.
+        DDP keeps the buckets if `find_unused_parameters` is on. The toolkit turns that option on by default, except
+        under reentrant activation checkpointing, which does not support it.
         """
         return bool(self.forwarded.get("ddp_find_unused_parameters", not self.is_reentrant))
 
@@ -196,10 +211,16 @@ def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str
 
 
 def flags_for(task: object) -> Declarations:
-    """Return all flags of a run with this value of --task. The task's own declaration of a flag takes precedence."""
+    """Return the declarations of all flags that a run can have, given `task`, the run's value of --task.
+
+    Where several tasks declare a flag of the same name, the declaration of `task` is used.
+    """
     return ALL_FLAGS | flags_of_task(task)
 
 
 def flags_with(fact: Fact, task: object = None) -> tuple[str, ...]:
-    """Return the names of the flags that are marked with this `Fact`, or any of several, in a run with this --task."""
+    """Return the names of the flags that are marked with `fact`, including the flags of the --task `task`.
+
+    If `fact` combines several markers, a flag needs only one of them.
+    """
     return tuple(name for name, flag in flags_for(task).items() if flag.metadata["facts"] & fact)

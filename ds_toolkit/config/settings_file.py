@@ -1,6 +1,6 @@
-"""Read settings in YAML or JSON, within the limits of `config.limits`.
+"""Read a YAML or JSON settings file, and refuse a file that exceeds the size limits in `config.limits`.
 
-YAML may hold only mappings, lists, strings, numbers, booleans and nulls.
+YAML may contain only mappings, lists, strings, numbers, booleans and nulls.
 """
 
 import json
@@ -32,7 +32,7 @@ _PLAIN_KINDS = ("map", "seq", "str", "int", "float", "bool", "null")
 
 
 def read_mapping(path: str) -> dict[str, Any]:
-    """Return a file's top-level mapping, with underscores for the dashes in its keys."""
+    """Read a YAML or JSON settings file into a dict, and replace dashes in the top-level keys with underscores."""
     if Path(path).suffix.lower() not in SUFFIXES:
         raise UserError(f"{path} follows no flag, and is not a .yaml or .json settings file. Quote values with spaces.")
     require_file(path, "The settings file")
@@ -66,7 +66,10 @@ def _load_json(text: str, path: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """A loader that stops as soon as a limit is exceeded. It refuses a repeated key, where PyYAML keeps the last."""
+    """A YAML loader that stops as soon as the document exceeds a limit on its size or nesting depth.
+
+    The loader also refuses a repeated key, whereas PyYAML would silently keep the last value.
+    """
 
     _levels = _values = 0
 
@@ -83,7 +86,11 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Read a mapping and check its keys. This runs before `<<` merges in keys, which the mapping may override."""
+        """Read a YAML mapping, and refuse a key that is repeated or is not a scalar.
+
+        The check runs before YAML's merge key `<<` adds entries, because a mapping is allowed to override merged
+        entries.
+        """
         node = super().compose_mapping_node(anchor)
         names = set[str]()
         for key, _ in node.value:
@@ -95,7 +102,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Check the document's size with all aliases expanded, because merges and error messages expand them."""
+        """Build the Python value of a YAML document, unless expanding its aliases would make it too large.
+
+        The expanded size is what counts, because merge keys and error messages write the aliases out.
+        """
         pending, values, characters = [node], 0, 0
         while pending:
             members = pending.pop().value
@@ -123,9 +133,9 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TextLoader(_Loader):
-    """A loader that leaves scalars as text.
+    """A YAML loader that leaves scalars as text, so that each flag's declared type can decide how to convert them.
 
-    Otherwise YAML would read `no` as false, `007` as 7 and `1e-4` as a string.
+    Plain YAML would guess the types, and would read `no` as false, `007` as 7 and `1e-4` as a string.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012 (the library's own attribute)

@@ -1,4 +1,7 @@
-"""Describe a strategy as data: what it shards, offloads and splits. Each value of --strategy is a preset."""
+"""Describe a parallelism strategy as plain data: its ZeRO stage, its offloading and its model parallelism.
+
+`PRESETS` maps the values of --strategy to such descriptions.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,9 +9,8 @@ from typing import Literal
 from ds_toolkit.errors import UserError, suggestion
 
 Offload = Literal["none", "cpu", "nvme"]
-# Each optimizer's bytes of state per parameter. ZeRO gives the optimizer flat slices of the parameters, so its result
-# stays the same only for an elementwise optimizer.
-_ELEMENTWISE_OPTIMIZERS = {"adamw_torch_fused": 8, "adamw_torch": 8, "sgd": 0, "adagrad": 4, "rmsprop": 4}
+# The optimizers that read whole tensors, each with its bytes of state per parameter. ZeRO gives an optimizer flat
+# slices of the parameters, so it would change the result of these optimizers.
 WHOLE_TENSOR_OPTIMIZERS = {
     # Adafactor keeps only a row and a column for each matrix, which counts as 0.
     "adafactor": 0,
@@ -16,15 +18,20 @@ WHOLE_TENSOR_OPTIMIZERS = {
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), 2 + 8 / 256),
     "paged_adamw_32bit": 8,
 }
+# All supported optimizers, each with its bytes of state per parameter. The optimizers named here are elementwise.
+_OPTIMIZERS = {"adamw_torch_fused": 8, "adamw_torch": 8, "sgd": 0, "adagrad": 4, "rmsprop": 4} | WHOLE_TENSOR_OPTIMIZERS
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The grid of a job's ranks, and one rank's place in it.
+    """The sizes of a job's data, pipeline, tensor, expert and sequence parallelism, and one rank's number.
 
-    As in DeepSpeed, rank = (stage x data + replica) x tensor + shard. Stages within one process are not in the grid.
-    Each run of `expert` neighbouring replicas together holds one copy of a MoE model's experts. The `sequence` ranks of
-    a replica split its tokens, and each of them holds the whole model.
+    Ranks are numbered as in DeepSpeed: rank = (stage x data + replica) x tensor + shard. If one process runs all stages
+    of the model, `pipeline` is 1.
+
+    Under expert parallelism, each group of `expert` consecutive data-parallel replicas shares one copy of a MoE model's
+    experts. Under sequence parallelism, a replica has `sequence` ranks, which each hold the whole model and process a
+    part of the tokens.
     """
 
     data: int
@@ -36,7 +43,7 @@ class ParallelDims:
 
     @property
     def shards(self) -> int:
-        """The number of ranks that share one stage of a replica, by tensor or sequence parallelism."""
+        """The number of tensor-parallel or sequence-parallel ranks in one pipeline stage of one replica."""
         return self.tensor * self.sequence
 
     @property
@@ -52,7 +59,7 @@ class ParallelDims:
         return self.rank % self.shards
 
     def rank_at(self, stage: int, replica: int) -> int:
-        """Return the rank in the given stage and replica that has the same shard index as this rank."""
+        """Return the rank in the given stage and replica that has this rank's tensor- or sequence-parallel index."""
         return (stage * self.data + replica) * self.shards + self.shard
 
     @property
@@ -138,12 +145,12 @@ class Strategy:
         return self.sequence_size > 1
 
     def with_sizes_of(self, other: "Strategy") -> "Strategy":
-        """Return this strategy with the other strategy's expert-parallel and sequence-parallel sizes."""
+        """Return a copy of this strategy that has the expert-parallel and sequence-parallel sizes of `other`."""
         return replace(self, expert_size=other.expert_size, sequence_size=other.sequence_size)
 
     @property
     def is_pipelined(self) -> bool:
-        """Whether several micro-batches are in flight in the stages at once."""
+        """Whether this is pipeline parallelism, in which the stages work on different micro-batches at once."""
         return self.split == "pipeline"
 
     @property
@@ -165,7 +172,7 @@ class Strategy:
 
     @property
     def size_flag(self) -> str:
-        """The flag that sets `group_size`."""
+        """The name of the flag that sets how many devices share one copy of the model under this strategy."""
         return "tensor_parallel" if self.shards_tensors else "pipeline_stages"
 
     def dims(self, ranks: int, rank: int) -> ParallelDims:
@@ -184,12 +191,15 @@ class Strategy:
 
     @property
     def shards_gradients(self) -> bool:
-        """Whether a rank keeps only its shard of the gradients. By default each micro-batch then reduces them."""
+        """Whether a rank keeps only its shard of the gradients, as under ZeRO-2 and ZeRO-3.
+
+        By default, these ZeRO stages reduce the gradients after every micro-batch.
+        """
         return self.zero_stage >= 2
 
     @property
     def least_micro_batches(self) -> int:
-        """The fewest micro-batches that a step should have.
+        """The fewest micro-batches that a step should have to keep a pipeline busy, or 1 without a pipeline.
 
         With S stages and M micro-batches, a stage is idle in S - 1 of M + S - 1 time slots. So M = 4 S keeps the stages
         busy for more than four fifths of the time.
@@ -228,11 +238,12 @@ def require_nvme(strategy: Strategy) -> None:
 
 
 def require_known_optimizer(name: str) -> None:
-    known = _ELEMENTWISE_OPTIMIZERS | WHOLE_TENSOR_OPTIMIZERS
-    if name not in known:
-        raise UserError(f"--optim {name} is not supported.{suggestion(name, known)} Choose from {', '.join(known)}.")
+    if name not in _OPTIMIZERS:
+        raise UserError(
+            f"--optim {name} is not supported.{suggestion(name, _OPTIMIZERS)} Choose from {', '.join(_OPTIMIZERS)}."
+        )
 
 
 def state_width(optimizer: str) -> float:
     """Return the bytes of optimizer state per trained parameter."""
-    return (_ELEMENTWISE_OPTIMIZERS | WHOLE_TENSOR_OPTIMIZERS)[optimizer]
+    return _OPTIMIZERS[optimizer]

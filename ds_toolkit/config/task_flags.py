@@ -1,8 +1,9 @@
-"""Let a task declare its flags in its own file, and find those declarations without importing that file.
+"""Read the command-line flags that a task declares in its Python file, without importing that file.
 
-Task files import torch, which takes seconds, and flags are parsed before that. So this module executes only a task
-file's top-level `class ...Flags(...)` statements, without their methods. Those statements may use `flag`, the facts
-(`CHECKED`, ...), the names of `typing`, the type aliases of `config.groups` and other flags classes, and nothing else.
+The import is avoided because a task's file imports torch, which would delay the parsing of flags by seconds. Instead,
+this module executes only the file's top-level classes whose names end in `Flags`, with their methods removed. Such a
+class can therefore use only `flag`, markers such as `CHECKED`, the names in `typing`, the type aliases of
+`config.groups`, and other `...Flags` classes.
 """
 
 import ast
@@ -26,7 +27,9 @@ from ds_toolkit.utils.files import require_file
 
 @dataclass_transform(frozen_default=True)
 class TaskFlags:
-    """The base of a task's flags class. Each subclass becomes a frozen dataclass, and so takes no decorator.
+    """The base class for declaring a task's command-line flags.
+
+    Each subclass automatically becomes a frozen dataclass, so do not add a decorator. For example:
 
         class DpoFlags(TaskFlags, task="dpo"):
             accepts = ("system_prompt",)
@@ -46,12 +49,15 @@ class TaskFlags:
 
     @classmethod
     def of(cls, settings: groups.AllGroups) -> Self:
-        """Return the values of this class's flags in a run. A flag that the run does not set has its default."""
+        """Return an instance with the run's values of this class's flags. An unset flag keeps its default."""
         return cls(**{name: settings.task_values[name] for name in settings.task_values.keys() & flags_of(cls)})
 
 
 def _read_classes(sources: Iterable[bytes], known: dict[str, type[TaskFlags]]) -> dict[str, type[TaskFlags]]:
-    """Execute the flags classes in these Python sources, and return them by name. They may use the `known` classes."""
+    """Execute only the `...Flags` classes of these Python files, and return the classes by name.
+
+    `known` has classes that were read earlier, which the new classes may refer to.
+    """
     statements = {
         node.name: node
         for source in sources
@@ -74,7 +80,7 @@ def _read_classes(sources: Iterable[bytes], known: dict[str, type[TaskFlags]]) -
 
 @cache
 def _read_task_file(path: str) -> type[TaskFlags] | None:
-    """Return the last flags class in a user's task file, or None if the file has none."""
+    """Return the last `TaskFlags` subclass in a file that the user gave as --task, or None if the file has none."""
     require_file(path, "--task")
     try:
         classes = list(_read_classes([Path(path).read_bytes()], _BUILT_IN_CLASSES).values())
@@ -91,25 +97,28 @@ def _read_task_file(path: str) -> type[TaskFlags] | None:
 
 
 def flags_class_of(task: object) -> type[TaskFlags] | None:
-    """Return the flags class of the task that a value of --task names, or None if there is no such class.
+    """Return the `TaskFlags` subclass of the task that a value of --task names, or None if there is none.
 
-    The class is a copy without methods. It describes the flags, and a task reads their values through its own class.
+    The result is a copy of the class without methods, and serves only to describe the flags. The task itself reads the
+    flags' values through the original class.
     """
     return _read_task_file(str(task)) if str(task).endswith(".py") else BUILT_IN_TASKS.get(str(task))
 
 
 def flags_of_task(task: object) -> Declarations:
-    """Return the flags that the task with this value of --task declares."""
+    """Return the declarations of a task's own flags, by name. `task` is a value of --task."""
     found = flags_class_of(task)
     return flags_of(found) if found else {}
 
 
 def _for_any_task(name: str) -> Field[Any]:
-    """Return the declaration of a built-in task's flag, merged over all the tasks that declare the flag.
+    """Merge the declarations that the built-in tasks have for the flag `name` into one declaration.
 
-    It is used when a run's task is not known yet, or does not declare the flag. Where the tasks' declarations differ,
-    the flag has no default and no limit, and its value stays text. The merged default must not change, because
-    checkpoints of all tasks record it, and checkpoints of earlier releases would no longer resume.
+    The merged declaration is used while a run's task is not known yet, and for a task that does not declare the flag. A
+    default or a limit on which the tasks disagree is left out. If the tasks disagree on the type, the value stays text.
+
+    The checkpoints of every task record the merged default. So that default must never change, because otherwise
+    existing checkpoints would no longer resume.
     """
 
     def shared(values: Iterable[Any], otherwise: Any = None) -> Any:

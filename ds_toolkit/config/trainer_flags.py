@@ -1,6 +1,7 @@
-"""List the `TrainingArguments` fields that have no flag in `config.groups`: each is forwarded unchanged, or refused.
+"""List the fields of `TrainingArguments` that `config.groups` does not declare as flags.
 
-They are written out here so that parsing flags does not import torch. A test compares both tables with transformers.
+A field in `FORWARDED` is passed to transformers unchanged, and a field in `REFUSED` gives an error. The fields are
+written out by hand so that parsing flags does not import torch. A test compares both tables with transformers.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ from ds_toolkit.config.facts import CHECKED, FULL_RUN, GENERATE, NO_FACTS, PER_C
 
 
 def _typed(kind: Any, facts: Fact = NO_FACTS, text: str = "", **limits: Any) -> Any:
-    """Declare a forwarded flag. --help describes the flag if it has a `text`, and otherwise only lists its name."""
+    """Declare a flag of type `kind` that is passed on to `TrainingArguments`.
+
+    --help shows `text` as the flag's description. Without a `text`, --help lists only the flag's name.
+    """
     declared = flag(None, text, facts, **limits)
     declared.type = kind
     return declared
@@ -75,7 +79,7 @@ FORWARDED: Declarations = {
 
 
 class Refusal(NamedTuple):
-    """Why a flag is refused."""
+    """The reason why a `TrainingArguments` flag is not supported, and any value that is accepted nevertheless."""
 
     reason: str
     # The one value that is accepted, because it describes what the toolkit does anyway.

@@ -1,1 +1,1 @@
-"""From settings to a job, and from a job to its trainer."""
+"""Prepare a run: start the rank, tokenise the data, load the model and build the trainer."""

@@ -29,7 +29,8 @@ def training_arguments(
 ) -> TrainingArguments:
     """Build the `TrainingArguments` from the settings.
 
-    As long as that object exists, transformers applies its DeepSpeed config to every model that it loads.
+    As long as the returned object exists, transformers applies the object's DeepSpeed config to every model that is
+    loaded.
     """
     if settings.optim.endswith(("8bit", "32bit")):
         require_extra("bitsandbytes", "bitsandbytes", f"--optim {settings.optim}")
@@ -76,7 +77,7 @@ def training_arguments(
 
 
 def require_trackers(settings: Settings) -> None:
-    """Refuse a --report_to that is not installed. The Trainer would find that out only once the model has loaded."""
+    """Refuse a --report_to tracker that is not installed, because the Trainer would fail only after loading weights."""
     for target in set(settings.forwarded.get("report_to", ())) - {"none", "all"}:
         if target in ("tensorboard", "wandb", "mlflow"):
             require_extra(target, target, f"--report_to {target}")
@@ -90,7 +91,7 @@ def _stand_in_optimizer() -> torch.optim.Optimizer:
 
 
 def check_deepspeed_config(ds_config: Config, name: str) -> None:
-    """Refuse a config that DeepSpeed cannot parse. `name` is its file or its strategy, for the message."""
+    """Refuse a config that DeepSpeed cannot parse. `name` is the file or strategy that the error message names."""
     init_deepspeed()
     from deepspeed.runtime.config import DeepSpeedConfig
 
@@ -116,7 +117,10 @@ def compile_ops(strategy: Strategy, settings: Settings, world: World) -> None:
 
 
 def file_scheduler(block: Config, arguments: TrainingArguments, path: str) -> SchedulerFactory:
-    """Return a factory for the scheduler that a DeepSpeed file names. The trainer steps it, and the engine does not."""
+    """Return a factory for the learning rate scheduler that the "scheduler" `block` of a DeepSpeed file describes.
+
+    The trainer steps that scheduler, instead of the DeepSpeed engine.
+    """
     from deepspeed.runtime import lr_schedules
 
     kind = str(block.get("type"))

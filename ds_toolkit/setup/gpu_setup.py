@@ -11,7 +11,7 @@ from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
 def set_up_gpu(settings: Settings, world: World) -> None:
-    """Set the allocator's options, and test whether Triton works. All ranks call this."""
+    """Set the CUDA allocator's options, and test whether Triton works. All ranks must call this together."""
     use_expandable_segments(world.device)
     if settings.torch_compile:
         share_triton_cache(world.device)
@@ -19,7 +19,7 @@ def set_up_gpu(settings: Settings, world: World) -> None:
 
 
 def do_without_broken_triton(world: World) -> None:
-    """If Triton cannot launch a kernel, give one notice, and stop torch from using Triton."""
+    """Turn off torch's Triton kernels on each rank where Triton does not work, and tell the user once."""
     reasons = world.gather(triton_disabled_reason(world.device))
     # torch 2.13 computes some matrix products with Triton, such as the one in every rotary embedding.
     if reasons[world.rank] and hasattr(torch.backends, "python_native"):

@@ -24,10 +24,10 @@ _FREEZING, _READING = ("freeze_vision_tower", "freeze_projector"), ("image_folde
 def for_text_or_images(
     build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings, sources: Iterable[Source]
 ) -> T:
-    """Call `build` with the model set up for images if any row has an image, and otherwise for text.
+    """Call `build(model, settings)`, with both set up for images if any row has an image, and otherwise for text.
 
-    The first look at a data file may miss images that only a few rows have. If tokenising then finds an image, `build`
-    is called again, with the model set up for images.
+    The quick scan of the data files may miss images that only a few rows have. If `build` then finds an image while
+    tokenising, `build` is called a second time, with the set-up for images.
     """
     freezing = [name for name in _FREEZING if getattr(settings, name) is not None]
     if freezing and (not model.takes_images or model.adapter):
@@ -45,9 +45,9 @@ def for_text_or_images(
 
 
 def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings) -> T:
-    """Call `build` with a model that the user has loaded, set up for text only.
+    """Call `build(model, settings)` for a model object that the user has passed in, and refuse rows with images.
 
-    Rows with images are refused, because the toolkit cannot set up the vision tower of such a model.
+    Images are refused because the toolkit cannot set up the vision tower of a model that it has not loaded itself.
     """
     remedy = "Only the commands take images, such as `ds-toolkit train`."
     if given := [name for name in (*_FREEZING, *_READING) if name in settings.given]:
@@ -59,14 +59,21 @@ def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSour
 
 
 def can_be_shown_images(model: ModelSource, settings: Settings) -> bool:
-    """Return whether a chat may have images. A model that this toolkit trained on text alone gets only text."""
+    """Return whether the model can be given images in its prompts.
+
+    That needs a decoder-only vision-language model with a processor. The answer is no if this toolkit has fine-tuned
+    the model on text alone.
+    """
     is_for_text = PromptFormat.stored_in(model).prompt_kind and not model.keeps_tower
     is_decoder = not model.config.is_encoder_decoder
     return bool(model.takes_images and is_decoder and not is_for_text and processor_folder(model, settings))
 
 
 def with_image_defaults(model: ModelSource, settings: Settings) -> tuple[ModelSource, Settings]:
-    """Return the model with its processor, and the settings with the defaults of a run with images."""
+    """Prepare for a run with images. Return the model with its processor loaded, and the updated settings.
+
+    The settings get the defaults for images, such as using the chat template and freezing the vision tower.
+    """
     freezing = {"freeze_vision_tower": True, "freeze_projector": bool(settings.lora_rank)}
     defaults = {"apply_chat_template": True} | (freezing if settings.do_train and not model.adapter else {})
     return with_processor(model, settings), settings.with_defaults(defaults)
@@ -79,7 +86,7 @@ def _require_no_reading(settings: Settings, why: str) -> None:
 
 
 def schema_for(task: Task, split: str, fields: Fields, name: str) -> RowSchema:
-    """Return the schema of a source's rows for this task, including any images."""
+    """Return the `RowSchema` that says how the task reads a data file's columns, including any image columns."""
     recognise = partial(task.encoder.recognise, source=name, split=split)
     if task.encoder.images:
         return with_images(recognise, fields, task.settings)

@@ -39,10 +39,11 @@ def build_job(
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Job:
-    """Open the model, choose the task and tokenise the rows. The job's settings are fully resolved.
+    """Read the model's config, choose the task and tokenise the rows. Return a `Job` with all defaults filled in.
 
-    `sources` and `source` replace the data and the model that the settings name. `metrics` are the metric functions
-    that a user gave to `Model`. If the job will resume a `checkpoint`, the rows are encoded as they were for that run.
+    If given, `sources` replaces the data that the settings name, and `source` replaces the model. `metrics` are the
+    metric functions that a user gave to `Model`. If the job will resume a `checkpoint`, the rows are tokenised with the
+    data settings that the checkpoint recorded.
     """
     require_trackers(settings)
     is_loaded = source is not None
@@ -95,7 +96,7 @@ def build_job(
 
 
 def _needed_sources(settings: Settings, sources: Sources) -> dict[str, Sequence[Source]]:
-    """Return the sources of the splits that the run uses, and refuse a run that needs a split without rows."""
+    """Return the data sources of each split that the run uses. Refuse the run if such a split has no data."""
     is_needed = {
         "train": settings.do_train,
         "validation": settings.do_eval or (settings.do_train and _evaluates_while_training(settings)),
@@ -113,16 +114,16 @@ def _needed_sources(settings: Settings, sources: Sources) -> dict[str, Sequence[
 
 
 def _vision_cost(source: ModelSource, settings: Settings) -> float:
-    """Return the vision tower's work for one pixel value, in tokens of the language model."""
+    """Estimate the vision tower's compute per pixel value, as a multiple of the language model's compute per token."""
     model = meta_model(source.auto_class, source.config, trust_remote_code=settings.trust_remote_code)
     return tokens_per_value(model, settings)
 
 
 def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) -> Job:
-    """Return the training job with the checkpoint that it resumes, if any, and with its `identity` filled in.
+    """Return the training job with its `identity` filled in, and with the `checkpoint` that it resumes, if any.
 
-    The identity is the facts that a run must share with a checkpoint to resume it. A checkpoint of a different run is
-    refused.
+    The identity describes the run's model, data and hyperparameters. A checkpoint with a different identity is refused,
+    apart from the differences that --allow_changes permits.
     """
     settings, task, rows = job.settings, job.task, job.rows
     seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
@@ -149,7 +150,7 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
 def note_known_overflow(task: Task, world: World) -> None:
     """Warn if --fp16 is set for a model that is known to overflow in fp16.
 
-    There is no warning for a GPU that is only planned for, because `plan` reports the overflow in its own output.
+    `ds-toolkit plan` gets no warning when it plans for GPUs, because its own output already reports the overflow.
     """
     if task.settings.fp16 and not is_planned_device(world.device) and (overflow := overflow_in(task)):
         remedy = "use --bf16" if hardware.has_fast_bf16(world.device) else "drop --fp16"
@@ -161,7 +162,7 @@ def _evaluates_while_training(settings: Settings) -> bool:
 
 
 def _check_best_metric(settings: Settings, task: Task, validation: Rows | None) -> None:
-    """Refuse a choice of the best model by a metric that the run does not measure."""
+    """Refuse flags that would select the best checkpoint by a metric that the run does not compute."""
     scores = (*task.loss_metrics, *task.score_names, *task.custom_metrics)
     known = ["loss", *(() if settings.prediction_loss_only else scores)]
     if validation is not None and validation.parts:

@@ -16,7 +16,7 @@ _MOST_LEFT_OUT = 0.1
 
 
 def _too_long(rows: Rows, task: Task) -> NDArray[np.bool_]:
-    """Return a mask of the rows to drop."""
+    """Return a boolean mask of the rows that must be dropped because of their length."""
     if task.settings.long_rows == "drop":
         return rows.column("tokens_cut") > 0
     if task.settings.long_rows is None:
@@ -39,7 +39,11 @@ def _remedy(rows: Rows, task: Task) -> str:
 
 
 def require_enough_left(rows: Rows, split: str, task: Task) -> None:
-    """Refuse a source if all its rows would be dropped, or if many would be and the user gave no --long_rows."""
+    """Refuse a data source that would lose too many rows because they exceed the length limit.
+
+    Losing every row is always refused. Losing more than a tenth of the training rows to the model's position limit is
+    refused unless the user gave --long_rows.
+    """
     too_long, name = _too_long(rows, task), rows.source.name
     unasked = int(task.encoder.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0
     if unasked == len(rows) or (split == "train" and unasked > _MOST_LEFT_OUT * len(rows)):
@@ -56,7 +60,10 @@ def require_enough_left(rows: Rows, split: str, task: Task) -> None:
 
 
 def within_length(rows: Rows, task: Task) -> Rows:
-    """Drop the rows that are too long. Report them, and the tokens that truncation removes from other rows."""
+    """Return the rows without those that must be dropped as too long.
+
+    Tell the user how many rows are dropped, and how many tokens truncation removes from the rows that stay.
+    """
     cut, sizes = rows.column("tokens_cut"), rows.sizes().sum(axis=1)
     if not cut.any():
         return rows
@@ -71,7 +78,7 @@ def within_length(rows: Rows, task: Task) -> Rows:
 
 
 def note_long_prompts(rows: Rows, task: Task) -> None:
-    """Report how many prompts generation has to truncate."""
+    """Tell the user how many prompts are too long for text generation, and will therefore be truncated."""
     lengths = rows.column("prompt_size") + np.array([len(end or ()) for end in rows.values("prompt_end")])
     is_cut = rows.column("tokens_cut") > 0 if task.source.config.is_encoder_decoder else False
     if count := int(((lengths > task.generator.longest_whole_prompt) | is_cut).sum()):

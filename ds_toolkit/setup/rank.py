@@ -1,4 +1,7 @@
-"""Start a rank, in the same way for every entry point. Importing this module does not import torch."""
+"""Initialise one process (rank) of a run. All commands and the Python interface use this module.
+
+Importing this module does not import torch.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +30,7 @@ _TRAIN_IN_LESS = (
 
 @dataclass(frozen=True)
 class RunContext:
-    """A started rank: its settings and strategy, its place among the other ranks, and its terminal."""
+    """What an initialised rank works with: the settings, the strategy, the process group and the terminal."""
 
     settings: Settings
     strategy: Strategy
@@ -40,9 +43,10 @@ class RunContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """In the `with` block, show notices, explain out-of-memory errors, and run the watchdog on the other ranks.
+        """Within the `with` block, print notices, explain out-of-memory errors, and watch for ranks that hang.
 
-        After an error the watchdog keeps running, because `launch.fail` uses it.
+        If the block raises an error, the watchdog that detects hangs is left running, because `launch.fail` uses the
+        watchdog.
         """
         with notices.shown(self.screen.notice), self.explaining_out_of_memory():
             launch.start_watchdog(self.world, self.settings.ddp_timeout, self.report_hang)
@@ -51,7 +55,7 @@ class RunContext:
 
     @contextmanager
     def explaining_out_of_memory(self, advice: str = _TRAIN_IN_LESS) -> Iterator[None]:
-        """Turn an out-of-memory error of any allocator into one message with advice."""
+        """Replace an out-of-memory error in the `with` block with an `OutOfMemoryError` that gives `advice`."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -64,7 +68,10 @@ class RunContext:
 def init_rank(
     settings: Settings, is_verbose: bool = True, report_hang: Callable[[str], None] | None = None
 ) -> Iterator[RunContext]:
-    """Choose the strategy, take a device and join the other ranks. The context is active within the `with` block."""
+    """Choose the strategy, select this rank's device, join the process group, and yield the `RunContext`.
+
+    The `with` block runs inside `RunContext.active`, so notices are printed and hanging ranks are detected.
+    """
     with notices.held():
         ranks, gpus = launch.current_rank_info().size, launch.gpus_per_rank(settings)
         settings, strategy, ds_template = defaults.choose_strategy(settings, ranks, gpus)

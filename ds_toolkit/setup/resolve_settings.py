@@ -1,6 +1,6 @@
-"""Fill in the flags that depend on the device, the checkpoint, the model and the rows.
+"""Fill in the unset flags whose defaults depend on the device, the checkpoint, the model or the rows.
 
-These stages need torch. `config.defaults` lists all stages in their order, and has the stages that need no torch.
+These defaults need torch. `config.defaults` fills in all other defaults, and lists the order of both modules' steps.
 """
 
 from dataclasses import replace
@@ -26,22 +26,22 @@ from ds_toolkit.utils.notices import notify
 def resolve_inputs(
     settings: Settings, world: World, source: ModelSource | None, sources: Sources | None, checkpoint: Checkpoint | None
 ) -> tuple[Settings, ModelSource, Sources]:
-    """Open the model and find the data sources, unless they are given, and fill in the settings that depend on them.
+    """Read the model's config, find the data files, and fill in the flags whose defaults depend on them.
 
-    Return the settings, the model and the data sources.
+    If `source` (the model) or `sources` (the data) is given, it is used instead of what the flags name. Return the
+    settings, the model and the data sources.
     """
     settings = with_precision(settings, world)
     if checkpoint:
         settings = with_pinned_commits(checkpoint, settings)
+    # Only a `Model` passes a `source`. It takes the batch size from each `fit` call, and not from the checkpoint.
     if checkpoint and source is None and "global_batch_size" not in settings.given:
-        # A `Model`, which brings its own source, has the batch size of each `fit` call.
-        # The checkpoint's global batch counts rows. If the run began with --packing, that is already applied.
+        # Turn --packing off, because the checkpoint's global batch has already been converted to a number of rows.
         settings = replace(settings, global_batch_size=checkpoint.state["run"]["global_batch_size"], packing=False)
     source = source or open_model(settings)
-    if checkpoint:
-        source = replace(source, resumed=str(checkpoint.path))
     sources = sources or find_sources(settings, source)
     if checkpoint:
+        source = replace(source, resumed=str(checkpoint.path))
         settings = with_checkpoint_defaults(settings, source, checkpoint)
     if settings.do_eval is None:
         settings = replace(settings, do_eval=has_rows(settings, sources, "validation"))
@@ -49,37 +49,43 @@ def resolve_inputs(
 
 
 def has_rows(settings: Settings, sources: Sources, split: str) -> bool:
-    """Return whether a split will have rows: from a data source or, for validation, held out of the training rows."""
+    """Return whether a split will have rows, either from its own data source or through --validation_split."""
     return split in sources or (split == "validation" and bool(settings.do_train and settings.validation_split))
 
 
 def with_precision(settings: Settings, world: World) -> Settings:
-    """Check the precision and kernels against the device, note unused GPUs, and resolve the default of --bf16."""
+    """Return the settings with --bf16 filled in, according to whether all ranks' devices support bf16 natively.
+
+    Also refuse a precision or a kernel that the device cannot run, and tell the user if the run leaves GPUs unused.
+    """
     if not is_planned_device(world.device):
         hardware.require_precision(settings.precision, world.device)
         require_kernels(settings, world.device)
-    names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
-    if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
-        notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
+        names_gpus = settings.devices or settings.strategy == "mp" or settings.device_map
+        if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not names_gpus:
+            notify(f"Using 1 of {torch.cuda.device_count()} GPUs. Add --devices {torch.cuda.device_count()} for all.")
     if settings.bf16 is None:
         return settings.with_precision(all(world.gather(hardware.has_fast_bf16(world.device))))
     return settings
 
 
 def is_planned_device(device: torch.device) -> bool:
-    """Return whether the device only stands for the GPUs that `plan` was told about, which may not exist here."""
+    """Return whether `device` is the placeholder that `ds-toolkit plan` uses for GPUs, which may not exist here."""
     return device.type == "cuda" and device.index is None
 
 
 def with_template_date(settings: Settings, source: ModelSource, world: World) -> Settings:
-    """If the chat template writes today's date, fix one date for all ranks and for the whole run."""
+    """If the chat template inserts today's date, set --template_date, so that all ranks and steps use one date."""
     if settings.template_date or not writes_date(source.tokenizer):
         return settings
     return replace(settings, template_date=world.on_main(lambda: date.today().isoformat()))
 
 
 def with_packed_batch(settings: Settings, rows: Rows | None, max_length: int) -> Settings:
-    """Under --packing, convert the global batch from sequences of `max_length` tokens to rows of average length."""
+    """Under --packing, convert the global batch size from a number of packed sequences to a number of rows.
+
+    The new batch has, on average, as many tokens as the given number of sequences of `max_length` tokens.
+    """
     if not settings.packing or rows is None:
         return settings
     assert settings.global_batch_size

@@ -32,7 +32,7 @@ _BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
 
 
 def reading_for(settings: Settings, model: ModelSource) -> Reading:
-    """Return the options for reading data files, from the flags and from the model's stored prompt format."""
+    """Return the options for reading data files, from the flags and the prompt settings saved with the model."""
     stored = PromptFormat.stored_in(model)
     reading = Reading.of(settings.with_defaults(stored.flags))
     block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
@@ -41,7 +41,10 @@ def reading_for(settings: Settings, model: ModelSource) -> Reading:
 
 
 def find_sources(settings: Settings, model: ModelSource) -> Sources:
-    """Return the sources that the flags name. A split's file flag overrides --dataset_name and --data_dir."""
+    """Return each split's data sources: the files, folders or datasets that the flags name.
+
+    A flag such as --validation_file overrides the same split of --dataset_name or --data_dir.
+    """
     reading, found = reading_for(settings, model), {}
     if settings.dataset_name:
         splits = {"train": settings.dataset_train_split, "validation": settings.dataset_test_split}
@@ -59,9 +62,10 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
 
 
 def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str, Rows]:
-    """Tokenise each split, and hold validation rows out of the training rows if the settings say so.
+    """Tokenise the rows of each split, and apply --validation_split.
 
-    A run that `resumes` has already trained on these rows, so it is not refused if truncation loses too much of them.
+    Data that loses too much in tokenising, such as many overlong rows, is refused. That check is skipped if the run
+    `resumes`, because the run has already trained on this data.
     """
     rows = {split: _tokenised(parts, split, task) for split, parts in sources.items()}
     if "train" in rows and task.settings.validation_split:
@@ -116,7 +120,10 @@ def alphabet_of(task: Task) -> Alphabet | None:
 
 
 def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
-    """Describe which records a --max_..._samples limit has chosen. Return None if there are fewer than the limit."""
+    """Describe which rows a flag such as --max_train_samples has selected, such as "a sample of 100".
+
+    Return None if there is no `limit`, or if the number of `records` in the data is below the limit.
+    """
     if limit is None or records < limit:
         return None
     if settings.sample_rows == "random":
@@ -125,7 +132,10 @@ def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
 
 
 def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
-    """Split the rows at random into training and validation rows. Rows that come from one record stay together."""
+    """Split the rows at random, and return the training rows and the validation rows.
+
+    If a long document was split into several rows, all of those rows go to the same side.
+    """
     starts = [np.diff(part.column("number"), prepend=-1) > 0 for part in rows.each_source]
     record_of = np.concatenate(starts).cumsum() - 1
     total, size = int(record_of[-1]) + 1, settings.validation_split
@@ -152,10 +162,15 @@ def _require_enough_kept(rows: Rows, split: str, task: Task) -> None:
 
 
 def _usable(rows: Rows, split: str, task: Task) -> Rows:
-    """Drop the rows that are too long or add nothing to the loss, and give the notices about the other rows."""
+    """Return a split's rows without those that training cannot use, and tell the user what was lost or changed.
+
+    Overlong rows are dropped from the training and validation splits. Rows that add nothing to the loss are dropped
+    from the training split.
+    """
     if split != "test":
-        for required in rows.each_source if split == "train" else (rows,):
-            _require_items(required, task)
+        for part in rows.each_source if split == "train" else (rows,):
+            if not part.column("items").any():
+                raise UserError(f"No row of {part.source.name} has anything left to learn: {_why_empty(part, task)}")
         kept = [within_length(part, task) for part in rows.each_source]
         rows = Rows.joined([_with_items(part, split, task) for part in kept if len(part)])
     for part in rows.each_source:
@@ -173,10 +188,10 @@ def _usable(rows: Rows, split: str, task: Task) -> Rows:
 
 
 def note_remarks(rows: Rows, split: str) -> None:
-    """Give a notice for each remark that tokenising attached to rows, such as that it changed them.
+    """Show the user the warnings that tokenising attached to rows, such as that a row was changed.
 
-    Validation and test rows get only the notices about literal control tokens and lost characters, because the other
-    remarks concern training.
+    For validation and test rows, only the warnings about control tokens in the text and about lost characters are
+    shown, because the other warnings concern training.
     """
     for remark, chosen in rows.remarks().items():
         if split == "train" or remark == LITERAL_CONTROL_TOKEN:
@@ -186,11 +201,6 @@ def note_remarks(rows: Rows, split: str) -> None:
 
 def _why_empty(rows: Rows, task: Task) -> str:
     return task.encoder.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
-
-
-def _require_items(rows: Rows, task: Task) -> None:
-    if not rows.column("items").any():
-        raise UserError(f"No row of {rows.source.name} has anything left to learn: {_why_empty(rows, task)}")
 
 
 def _with_items(rows: Rows, split: str, task: Task) -> Rows:

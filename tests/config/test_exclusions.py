@@ -25,6 +25,19 @@ def test_refusals(values, phrase):
         choose_strategy(complete(Settings.of(values), trains=True), ranks=2)
 
 
+@pytest.mark.parametrize(
+    ("features", "remedy"),
+    [
+        ((exclusions.ZERO_3, exclusions.TOWER_PER_IMAGE), "Use --strategy zero2"),
+        ((exclusions.LORA, exclusions.CHECKPOINT_BASE), "ds-toolkit export"),
+        ((exclusions.FOUR_BITS, exclusions.ALL_REDUCE_FETCH), "Remove the key"),
+    ],
+)
+def test_conflicts_that_show_only_when_the_model_is_set_up(features, remedy):
+    with pytest.raises(UserError, match=remedy):
+        exclusions.refuse_conflicts({feature: feature.name for feature in features})
+
+
 def test_the_requirements_name_real_flags():
     named = {name for required, names in exclusions.REQUIREMENTS.items() for name in (required, *names)}
     assert named | exclusions.TRAINING_ONLY.keys() <= ALL_FLAGS.keys()

@@ -12,7 +12,7 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sizing:
-    """The sizes of the model and of the device's memory, from which ZeRO's bucket and buffer sizes are computed."""
+    """The model's dimensions and the device's memory, from which ZeRO's bucket and buffer sizes are computed."""
 
     hidden_size: int
     vocab_size: int
@@ -22,7 +22,7 @@ class Sizing:
 
     @classmethod
     def of(cls, model_config: Mapping[str, Any], device_memory: int | None) -> "Sizing | None":
-        """Read the sizes from a model's config.json. Return None if no usual key gives the hidden size."""
+        """Read a model's dimensions from its config.json. Return None if the hidden size cannot be found there."""
         text = model_config.get("text_config") or model_config
         width = next(
             (text[key] for key in ("hidden_size", "d_model", "n_embd", "n_embed", "dim") if text.get(key)), None
@@ -37,7 +37,7 @@ class Sizing:
         return cls(width, text.get("vocab_size") or 0, device_memory, 2 * experts * inner * width) if width else None
 
     def values(self) -> dict[str, int]:
-        """Return the buffer sizes in elements, by their keys under `zero_optimization`."""
+        """Return ZeRO's bucket and buffer sizes, in elements, by their keys in `zero_optimization`."""
         # A block has about 12 * hidden_size^2 parameters. Collectives of that size use nearly all of the bandwidth and
         # still overlap with the next block's compute. At four bytes an element, a bucket takes at most 1/64 of the
         # device.
@@ -112,7 +112,10 @@ def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | 
 
 
 def fill_auto(config: Config, values: Mapping[str, Any]) -> Config:
-    """Return a copy of the config in which each "auto", at any depth, is replaced by its key's entry in `values`."""
+    """Return a copy of a DeepSpeed config in which each `key: "auto"`, at any depth, has `values[key]` instead.
+
+    A key that is missing from `values` stays "auto".
+    """
     return {
         key: fill_auto(value, values) if isinstance(value, dict) else values.get(key, AUTO) if value == AUTO else value
         for key, value in config.items()

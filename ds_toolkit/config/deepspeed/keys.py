@@ -1,4 +1,7 @@
-"""List the keys of a DeepSpeed file, since importing DeepSpeed imports torch. A test compares them with DeepSpeed."""
+"""List the keys that a DeepSpeed config file may have, so that a file can be checked without importing DeepSpeed.
+
+The import is avoided because DeepSpeed imports torch. A test compares these lists with DeepSpeed's own keys.
+"""
 
 _ZERO = "zero_optimization"
 

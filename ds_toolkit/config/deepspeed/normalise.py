@@ -1,6 +1,7 @@
-"""Rewrite a DeepSpeed file in today's spelling, and collect all of its mistakes for one message.
+"""Rename the outdated keys of a user's DeepSpeed config, and collect all of the config's mistakes for one message.
 
-DeepSpeed ignores unknown top-level keys, and transformers ignores old spellings that DeepSpeed still obeys.
+Mistakes are looked for here because DeepSpeed silently ignores unknown top-level keys. Outdated keys are renamed
+because DeepSpeed still obeys them while transformers ignores them.
 """
 
 import re
@@ -20,7 +21,7 @@ _TEXTS = ("device", "nvme_path", "type", "output_path", "job_name", "project", "
 
 @dataclass
 class Findings:
-    """The mistakes in a DeepSpeed file, and the notices about keys that are harmless."""
+    """The results of checking a DeepSpeed file: `problems` stop the run, and `notices` are only shown."""
 
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -64,7 +65,7 @@ def _section(section: Config, path: str, findings: Findings) -> Config:
 
 
 def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -> bool:
-    """Return whether a key stays in the config. If it does not, add the reason to the findings."""
+    """Return whether a key of a DeepSpeed file is known and has an effect. If not, add the reason to `findings`."""
     is_off = _is_off(key, value)
     if dotted in keys.REMOVED and not is_off:
         findings.problems.append(f'DeepSpeed has removed "{dotted}". Remove it. {keys.REMOVED[dotted]}'.strip())
@@ -90,7 +91,7 @@ def _is_off(key: str, value: Any) -> bool:
 
 
 def _with_offload_sections(zero: Config, findings: Findings) -> Config:
-    """Replace old switches such as "cpu_offload" with today's offload sections."""
+    """Replace outdated ZeRO switches such as "cpu_offload" with sections such as "offload_optimizer"."""
     zero = dict(zero)
     pinning = {"pin_memory": zero.pop("cpu_offload_use_pin_memory")} if "cpu_offload_use_pin_memory" in zero else {}
     for old, new in keys.OFFLOAD_SWITCHES.items():

@@ -16,9 +16,10 @@ _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor
 
 
 def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
-    """Fill in a config for the engine.
+    """Return the final config for the DeepSpeed engine: `config` with the run's values, and without any "auto".
 
-    The optimizer and scheduler blocks are left out, because the Trainer builds both in the same way for every strategy.
+    The "optimizer" and "scheduler" blocks are left out, because the Trainer builds the optimizer and the scheduler in
+    the same way for every strategy.
     """
     resolved = {key: value for key, value in config.items() if key not in _TAKEN_OVER}
     zero = fill_auto(config["zero_optimization"], sizing.values() if sizing else {})
@@ -61,7 +62,7 @@ def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizi
 
 
 def nvme_parent(config: Config, settings: Settings) -> Path:
-    """Return the folder in which a run makes its NVMe swap folder."""
+    """Return the folder under which a run creates its temporary folder for NVMe offloading."""
     in_file = (lookup(config, f"zero_optimization.offload_{key}.nvme_path") for key in ("optimizer", "param"))
     named = next((expanded(path) for path in (settings.nvme_path, *in_file) if path not in (None, AUTO)), None)
     if named and not (isdir(named) or (isdir(named.absolute().parent) and len(named.absolute().parts) > 2)):

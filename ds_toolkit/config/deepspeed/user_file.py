@@ -1,4 +1,4 @@
-"""Read a user's DeepSpeed file, and derive a strategy and flags' values from it."""
+"""Read the file given as --deepspeed, and derive the run's strategy and the values of some flags from the file."""
 
 import json
 from collections import Counter
@@ -75,7 +75,7 @@ def read(path: str) -> Config:
 
 
 def lookup(config: Config, key: str) -> Any:
-    """Return the value at a dotted key, or None if the key is absent."""
+    """Return a DeepSpeed config's value at a dotted key such as "bf16.enabled", or None if the key is absent."""
     value: Any = config
     for part in key.split("."):
         value = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
@@ -107,9 +107,9 @@ def _offload(config: Config, path: str, key: str) -> Offload:
 
 
 def merge_into(settings: Settings, config: Config, path: str) -> Settings:
-    """Merge a DeepSpeed file's values into the settings.
+    """Return the settings with the values of a DeepSpeed file's keys that correspond to flags.
 
-    The file's values replace defaults. A value that differs from a flag that the user gave is refused.
+    The file overrides a flag's default. If the file contradicts a flag that the user has set, the run is refused.
     """
     current = settings.as_dict()
     values: dict[str, Any] = {}
@@ -138,9 +138,10 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
 
 
 def _optimizer_problems(config: Config) -> Iterator[str]:
-    """Yield the mistakes in the file's optimizer block.
+    """Yield a message for each mistake in the "optimizer" block of a DeepSpeed file.
 
-    The block becomes flags, so that every strategy builds the same AdamW with the same parameter groups.
+    Only plain AdamW is accepted, because the block is converted to flags from which the Trainer builds the same
+    optimizer for every strategy.
     """
     if not config.get("optimizer"):
         return

@@ -1,4 +1,4 @@
-"""Convert Axolotl's training files."""
+"""Convert an Axolotl settings file to this toolkit's flags."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Track the conversion of one file. Each key ends up as carried over, not needed, or not carried over."""
+"""Track the conversion of another fine-tuning tool's settings file to this toolkit's flags.
+
+Each key of the file ends up in one of three lists: carried over to a flag, not needed here, or not carried over.
+"""
 
 import math
 import os
@@ -32,7 +35,7 @@ _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".md", 
 
 
 class Dataset(NamedTuple):
-    """One entry of a file's list of datasets."""
+    """One dataset that another tool's settings file names: a local file or a dataset on the hub."""
 
     name: str
     is_local: bool = False
@@ -43,7 +46,7 @@ class Dataset(NamedTuple):
 
 @dataclass
 class Conversion:
-    """The state of converting one file."""
+    """The state of converting another tool's settings file: the keys that remain, and the flags made so far."""
 
     tool: str
     # The keys that have not been converted yet.
@@ -61,7 +64,10 @@ class Conversion:
         self.left = {key: value for key, value in self.left.items() if key not in self.needless}
 
     def take(self, key: str, kind: Any = str, default: Any = None) -> Any:
-        """Return a key's value, and mark the key as carried over."""
+        """Remove a key from the unconverted keys, mark it as carried over, and return its value as the type `kind`.
+
+        Return `default` if the key is absent. If `kind` is None, the value is returned as it was read.
+        """
         if key not in self.left:
             return default
         self.carried.append(key)
@@ -69,7 +75,10 @@ class Conversion:
         return value if kind is None else typed(key, value, kind)
 
     def set(self, key: str, **values: Any) -> None:
-        """Add the settings that a key stands for. If a run here would refuse them, the key is not carried over."""
+        """Set the flags in `values`, which replace the other tool's `key`.
+
+        If this toolkit would refuse those flags, they are not set, and `key` is marked as not carried over.
+        """
         try:
             with notices.held():
                 # A system prompt of the form @file stays as it is, so that the run reads the file.
@@ -82,13 +91,13 @@ class Conversion:
             self.drop(key, str(error).rstrip("."))
 
     def assume(self, **defaults: Any) -> None:
-        """Set the other tool's defaults, which differ from ours, for the flags that are still unset."""
+        """Give each flag that is still unset the other tool's default value, which differs from this toolkit's."""
         for name, value in defaults.items():
             if name not in self.settings:
                 self.set(name, **{name: value})
 
     def drop(self, key: str, reason: str, is_needless: bool = False) -> None:
-        """Mark a key as not carried over, or as not needed."""
+        """Record that a key of the other tool's file is not carried over or, with `is_needless`, is not needed."""
         self.left.pop(key, None)
         self.carried = [carried for carried in self.carried if carried != key]
         (self.needless if is_needless else self.dropped)[key] = reason
@@ -99,7 +108,10 @@ class Conversion:
             self.drop(key, reason, is_needless=True)
 
     def drop_rest(self, owner: str, entry: Mapping[str, Any], known: Iterable[str]) -> None:
-        """Mark the keys of a nested entry that are not `known` as not carried over."""
+        """Mark each key of the nested mapping `entry` as not carried over, unless the key is in `known`.
+
+        `owner` is the mapping's name, which the report puts before each key.
+        """
         for key in (key for key in entry if key not in known and entry[key] is not None):
             self.drop(f"{owner}.{key}", "there is no such setting here")
 
@@ -122,7 +134,10 @@ class Conversion:
         self.rename({"loraplus_lr_ratio": "loraplus_lr_ratio"})
 
     def set_4_bits(self, key: str, kind: str, is_nested: bool) -> None:
-        """Carry over a 4-bit base model. `kind` is the other tool's type, and `is_nested` its double quantisation."""
+        """Turn on --load_in_4bit, and note a difference if the other tool quantises in another way.
+
+        `kind` is the other tool's 4-bit data type, and `is_nested` says whether that tool uses double quantisation.
+        """
         self.set(key, load_in_4bit=True)
         if kind.lower() != "nf4" or not is_nested:
             theirs = kind if is_nested else f"{kind} without double quantisation"
@@ -133,7 +148,11 @@ class Conversion:
         return ["q_proj", "v_proj"]
 
     def set_data(self, key: str, datasets: list[Dataset], split: str = "train") -> None:
-        """Set the data flags. A run reads only one dataset from the hub, so several are named as local folders."""
+        """Set the flags that name `datasets` as the training or the validation data.
+
+        A run can read only one dataset from the hub. So if there are several, each is named as a local folder, and the
+        report tells the user to download it.
+        """
         first, settings = datasets[0], self.settings
         named = (settings.get("dataset_name"), settings.get("dataset_config_name"))
         may_use_hub = split == "train" or named == (first.name, first.config)
@@ -162,9 +181,9 @@ class Conversion:
                 self.differences.append(f"All of {name} is read, and not only {chosen}. Name just those files.")
 
     def first_rows(self, dataset: Dataset) -> Dataset:
-        """Replace a dataset's weight below 1 with a slice of that fraction of its first rows, such as train[:20%].
+        """If a dataset's weight is a fraction, replace the weight with a slice of the first rows, such as train[:20%].
 
-        The fraction is rounded to whole percent, because `datasets` takes no other.
+        The fraction is rounded to a whole percent, because the `datasets` library accepts only whole percentages.
         """
         splits = (dataset.split or "train").split("+")
         if not 0 < dataset.weight < 1 or "[" in (dataset.split or ""):
@@ -177,9 +196,10 @@ class Conversion:
         return dataset._replace(split="+".join(f"{split}[:{percent}%]" for split in splits), weight=1.0)
 
     def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
-        """Mark `key` as not carried over if a run might not read `column` from the validation dataset.
+        """Mark `key`, which names a `column` of the validation data, as not carried over if a run might not read it.
 
-        That can happen because a single flag, `flag`, names the column for both the training and the validation rows.
+        The validation data cannot get a column name of its own, because the one flag `flag` names the column for both
+        the training and the validation rows. `is_usual` says whether a run recognises `column` without any flag.
         """
         named = self.settings.get(flag)
         if named and named != column:
@@ -188,7 +208,7 @@ class Conversion:
             self.drop(key, f"{column} is read only if it is recognised; check with --dry_run")
 
     def finish(self) -> None:
-        """Convert the keys that all the tools share, and mark the remaining keys as not carried over."""
+        """Convert the keys that mean the same in all supported tools, and record why each other key is left out."""
         self._attention_and_sharding()
         for key, value in list(self.left.items()):
             legacy, is_off = LEGACY_FLAGS.get(key), str(value).lower() in _OFF
@@ -237,7 +257,7 @@ class Conversion:
 
 
 def typed(key: str, value: Any, kind: Any = str) -> Any:
-    """Convert a key's value to the type that the other tool expects. None stays None."""
+    """Convert the value of a key in another tool's settings file to the type `kind`. None stays None."""
     try:
         return None if value is None else convert(key, value, kind)
     except UserError as error:

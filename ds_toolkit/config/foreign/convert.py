@@ -1,4 +1,4 @@
-"""Implement `ds-toolkit config --from`: detect which tool a file is for, convert it, and write the result."""
+"""Implement `ds-toolkit config --from`, which converts another fine-tuning tool's settings file to our flags."""
 
 import math
 
@@ -41,7 +41,7 @@ def convert_file(path: str) -> Conversion:
 
 
 def report(file: Conversion) -> list[str]:
-    """Return the lines that list the keys that were left out, and the differences that remain."""
+    """Return the lines of a conversion's report: the keys that were left out, and how the run will still differ."""
     sections = {
         "Not carried over": _by_reason(file.dropped),
         "Differences": file.differences,

@@ -1,4 +1,7 @@
-"""Convert the alignment-handbook's `dataset_mixer`, and add the defaults that are built into its scripts."""
+"""Convert the parts of a settings file that are specific to Hugging Face's alignment-handbook.
+
+These are the key `dataset_mixer`, and the defaults that are built into the handbook's training scripts.
+"""
 
 from ds_toolkit.config.foreign.conversion import Conversion, Dataset, is_local, typed
 from ds_toolkit.errors import UserError
@@ -7,18 +10,17 @@ MIXER = "dataset_mixer"
 
 
 def convert_mixer(file: Conversion, evaluates: bool) -> None:
-    """Convert `dataset_mixer`, which gives each dataset a fraction, to the toolkit's data flags.
+    """Convert the alignment-handbook's `dataset_mixer`, which maps each dataset to a fraction, to our data flags.
 
-    Training uses that fraction of each dataset's training splits, from the first row on. Validation uses all rows of
-    the test splits.
+    Training uses that fraction of each dataset's training splits, starting at the first row. Validation uses all rows
+    of the test splits.
     """
     datasets = _datasets(file)
     splits = file.take("dataset_splits", list[str], ["train", "test"])
-    for split in splits:
-        if "train" not in split and "test" not in split:
-            raise UserError(f"dataset_splits has {split!r}, which is named neither train nor test. Remove it.")
     training = [split for split in splits if "train" in split]
     test = [split for split in splits if "train" not in split]
+    if unknown := [split for split in test if "test" not in split]:
+        raise UserError(f"dataset_splits has {unknown[0]!r}, which is named neither train nor test. Remove it.")
     if trained := _in_splits([dataset for dataset in datasets if dataset.weight], training):
         is_one_source = len({dataset.name for dataset in trained}) == 1 and not trained[0].is_local
         file.set_data(MIXER, list(map(file.first_rows, trained)) if is_one_source else trained)

@@ -1,4 +1,4 @@
-"""Convert LLaMA-Factory's training files."""
+"""Convert a LLaMA-Factory settings file to this toolkit's flags."""
 
 import os
 from typing import Any
@@ -44,7 +44,10 @@ def convert(file: Conversion) -> None:
 
 
 def _template(file: Conversion, stage: str) -> None:
-    """Convert the `template` key. Without it, LLaMA-Factory uses the tokenizer's chat template, as a run here does."""
+    """Convert LLaMA-Factory's `template` key, which names a prompt template, to --apply_chat_template.
+
+    A missing key needs no flag, because both tools then use the tokenizer's chat template.
+    """
     template = file.take("template")
     if stage == "pt":
         file.set("template", apply_chat_template=False)

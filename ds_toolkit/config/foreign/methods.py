@@ -25,7 +25,11 @@ _KEYS = {
 
 
 def set_method(file: Conversion, key: str, method: str, loss: str | None = None, loss_key: str = "loss_type") -> None:
-    """Carry over a method other than supervised training. `loss` is the tool's name for a variant of its loss."""
+    """Set --task to a training method such as dpo or grpo, and convert the other tool's keys for that method.
+
+    `key` is the key that chose the method. `loss` is the other tool's name for a variant of the method's loss, such as
+    "ipo", and `loss_key` is the key that gave that name.
+    """
     if method == "ipo" or (method == "dpo" and loss in ("orpo", "simpo")):
         method, loss = ("dpo", method) if method == "ipo" else (str(loss), None)
     file.set(key, task=method)
@@ -48,12 +52,14 @@ def set_method(file: Conversion, key: str, method: str, loss: str | None = None,
 
 
 def drop_idle_settings(file: Conversion) -> None:
-    """Remove the converted settings that this toolkit would refuse for the file's task, and record the reason."""
+    """Remove the converted flags that this toolkit would refuse for the chosen task, and record the reasons."""
     task, settings = file.settings.get("task"), file.settings
     if task not in METHODS:
         return
-    idle = dict.fromkeys(("lora_dropout", "neftune_noise_alpha"), f"{task} runs without noise")
-    idle["router_aux_loss_coef"] = "the balancing loss is for supervised training"
+    idle = {
+        **dict.fromkeys(("lora_dropout", "neftune_noise_alpha"), f"{task} runs without noise"),
+        "router_aux_loss_coef": "the balancing loss is for supervised training",
+    }
     if task != "distillation":
         idle |= dict.fromkeys(("packing", "train_on_inputs"), f"it does not apply to {task}")
     if task == "dpo" and settings.get("loss_type") != "robust":
@@ -79,7 +85,7 @@ def _count_prompts(file: Conversion) -> None:
     prompts, rest = divmod(size * settings.get("gradient_accumulation_steps", 1), group)
     size = math.gcd(size, prompts := prompts + bool(rest))
     settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": prompts // size}
-    file.differences.append(
-        f"Batches count prompts here, so they are divided by num_generations{', rounding up' if rest else ''}."
-    )
-    file.differences.append("Each of reward_funcs must be FILE.py:FUNCTION, a reward model or a built-in reward.")
+    file.differences += [
+        f"Batches count prompts here, so they are divided by num_generations{', rounding up' if rest else ''}.",
+        "Each of reward_funcs must be FILE.py:FUNCTION, a reward model or a built-in reward.",
+    ]
