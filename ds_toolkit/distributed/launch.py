@@ -57,7 +57,10 @@ class RankInfo:
     local_size: int = 1
 
     def environment(self, gpu: int | None = None) -> dict[str, str]:
-        """Return the environment variables that describe this rank to libraries. `gpu` is its GPU's index."""
+        """Return RANK, WORLD_SIZE and the other environment variables from which libraries learn this process's rank.
+
+        `gpu` is the index of the rank's GPU.
+        """
         values = (self.rank, self.size, self.local_rank, self.local_size)
         # DeepSpeed counts CPU devices by LOCAL_SIZE.
         variables = dict(zip(_LAUNCHERS[0], map(str, values), strict=True), LOCAL_SIZE=str(self.local_size))
@@ -93,7 +96,10 @@ def current_rank_info() -> RankInfo:
 
 
 def must_start_ranks(devices: int | None) -> bool:
-    """Return whether --devices requires this process to start ranks. Refuse a count that contradicts a launcher."""
+    """Return whether this process must start the number of ranks that --devices asks for.
+
+    Raise a `UserError` if a launcher such as torchrun has already started the ranks, and --devices contradicts it.
+    """
     launched = current_rank_info().local_size
     if devices is None or devices == launched:
         return False
@@ -112,7 +118,10 @@ def free_port() -> int:
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
-    """Return each rank's environment for a new process group on this machine, free of an outer launcher's variables."""
+    """Return the environment variables for each of `count` new ranks on this machine.
+
+    They are this process's variables, with any launcher's rank variables replaced by those of a new process group.
+    """
     common = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
     common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     # A single rank is a plain process, which creates a process group only if its strategy needs one.
@@ -122,9 +131,10 @@ def rank_environments(count: int) -> list[dict[str, str]]:
 
 
 def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> int:
-    """Run `ds-toolkit ARGUMENTS` as `count` ranks with the `extra` variables, and return the first failure's status.
+    """Run `ds-toolkit ARGUMENTS` as `count` ranks, and return the exit status of the first to fail, or 0.
 
-    torchrun is not used, because it answers a mistyped flag with a page of traceback and status 1.
+    `extra` has additional environment variables for the ranks. torchrun is not used, because after a mistyped flag it
+    prints a page of traceback and exits with status 1.
     """
     command = [sys.executable, "-m", "ds_toolkit", *arguments]
     ranks: list[subprocess.Popen[bytes]] = []
@@ -170,9 +180,9 @@ def start_ranks(arguments: list[str], count: int, extra: Mapping[str, str]) -> i
 
 
 def gpus_per_rank(settings: "DeviceSettings") -> int:
-    """Return the number of GPUs that each rank may spread its model over, or 0 if the strategy does not spread it.
+    """Return the number of GPUs that each rank may spread its model over, under naive model parallelism.
 
-    Only naive model parallelism gives a rank several GPUs, so other strategies avoid importing torch this early.
+    Under any other strategy, return 0 without importing torch.
     """
     if settings.use_cpu or not (settings.strategy == "mp" or settings.device_map):
         return 0
@@ -187,6 +197,7 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
     torch_environment.set_defaults()
     import torch
 
+    from ds_toolkit.compat import startup
     from ds_toolkit.distributed import rank_device
     from ds_toolkit.distributed.world import World
     from ds_toolkit.utils import hardware
@@ -203,17 +214,10 @@ def join_world(settings: "DeviceSettings", strategy: "Strategy") -> "World":
         os.environ["OMP_NUM_THREADS"] = threads
 
     world = World(device, info.rank, info.size, info.local_rank, info.local_size)
-    if strategy.data_parallel:
-        return _join_process_group(world, info, settings, strategy)
-    # If LOCAL_RANK stays set, accelerate wraps a single process in DDP.
-    os.environ.pop("LOCAL_RANK", None)
-    return world
-
-
-def _join_process_group(world: "World", info: RankInfo, settings: "DeviceSettings", strategy: "Strategy") -> "World":
-    from ds_toolkit.compat import startup
-    from ds_toolkit.distributed import rank_device
-    from ds_toolkit.utils import hardware
+    if not strategy.data_parallel:
+        # If LOCAL_RANK stays set, accelerate wraps a single process in DDP.
+        os.environ.pop("LOCAL_RANK", None)
+        return world
 
     spans_machines = info.size > info.local_size
     if spans_machines and "MASTER_ADDR" not in os.environ:
@@ -270,7 +274,8 @@ def leave_world(world: "World") -> None:
 def exit_process(status: int) -> NoReturn:
     """Exit the process. If torch was imported, skip the interpreter's teardown.
 
-    During teardown, a gloo thread that is still releasing a tensor aborts the process, and a finished run would fail.
+    Teardown is skipped because a gloo thread that is still releasing a tensor can abort the process during it. A
+    finished run would then appear to have failed.
     """
     if "torch" not in sys.modules:
         sys.exit(status)
@@ -282,10 +287,11 @@ def exit_process(status: int) -> NoReturn:
 
 
 def fail(report: Callable[[], None], status: int, patience: float = 0) -> int:
-    """Call `report` unless another rank has reported, end the other ranks, and return the status to exit with.
+    """Handle this rank's fatal error: report it, tell the other ranks to exit, and return the status to exit with.
 
-    If this error may only be a consequence of another rank's failure, pass `patience`: the seconds to wait for that
-    rank to end the job before reporting.
+    `report` prints the error, and is called only if no other rank has reported one. If the error may be a mere
+    consequence of another rank's failure, pass `patience`. This rank then first waits that many seconds for the other
+    rank to end the job.
     """
     if patience and _watchdog and (earlier := _watchdog.status_if_ended(patience)):
         return earlier
@@ -302,9 +308,9 @@ def fail(report: Callable[[], None], status: int, patience: float = 0) -> int:
 
 
 def _report_once(report: Callable[[], None]) -> None:
-    """Call `report` only on the rank that fails first.
+    """Call `report`, which prints an error, only on the rank that fails first.
 
-    The other ranks wait until it has reported, because launchers kill all ranks as soon as one exits.
+    The other ranks wait until the error is printed, because launchers kill all ranks as soon as one exits.
     """
     info = current_rank_info()
     if info.size > 1 and _joined_group():

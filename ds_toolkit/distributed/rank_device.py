@@ -13,7 +13,10 @@ from ds_toolkit.utils import hardware, torch_build
 
 
 def unusable_gpu_reason(count: int | None = None) -> str | None:
-    """Return why torch cannot use the first `count` GPUs, with the remedy. None if it can, or if there are no GPUs."""
+    """Return a message that says why torch cannot use this machine's first `count` GPUs, and how to fix that.
+
+    Return None if torch can use them, or if the machine has no GPUs.
+    """
     if torch.version.hip:
         # The checks below cover NVIDIA GPUs only.
         return None
@@ -47,10 +50,9 @@ def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> t
     """
     if not settings.use_cpu:
         require_usable_gpus(local_size)
-    gpus = [] if settings.use_cpu else hardware.visible_gpus()
-    if gpus:
-        torch.cuda.set_device(device := gpus[local_rank % len(gpus)])
-        return device
+        if gpus := hardware.visible_gpus():
+            torch.cuda.set_device(device := gpus[local_rank % len(gpus)])
+            return device
     if settings.ddp_backend == "nccl":
         raise UserError("NCCL needs GPUs, and these ranks run on the CPU. Drop --ddp_backend.")
     os.environ["DS_ACCELERATOR"] = "cpu"
@@ -58,7 +60,7 @@ def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> t
 
 
 def ranks_on_gpu(world: World, backend: str) -> int:
-    """Count the ranks that share this rank's GPU, and refuse a shared GPU under NCCL.
+    """Count the ranks that use this rank's GPU. Under NCCL, raise a `UserError` if any ranks share a GPU.
 
     All ranks call this before NCCL starts, because NCCL would fail on a shared GPU with a page of error output.
     """

@@ -1,4 +1,8 @@
-"""Restart a run's ranks, unless an external launcher started them. Importing this module does not import torch."""
+"""Restart a run's ranks, for example with other settings after an out-of-memory error.
+
+Ranks that an external launcher such as torchrun has started cannot be restarted. Importing this module does not import
+torch.
+"""
 
 import os
 import sys
@@ -17,7 +21,7 @@ _REQUEST, _FOLDER = "DS_TOOLKIT_RESTART_REQUEST", "DS_TOOLKIT_RESTARTED_IN"
 
 
 class RestartError(ToolkitError):
-    """The ranks must exit, and newly started ranks continue the run in `folder`."""
+    """Raised to make all ranks exit, so that newly started ranks continue the run whose output is in `folder`."""
 
     label, exit_status = "note", os.EX_TEMPFAIL
 
@@ -48,7 +52,11 @@ def run_ranks(arguments: list[str], count: int) -> int:
 
 
 def restart_run(error: RestartError, arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
-    """Restart the run. A single process replaces itself; a rank asks its launcher for a restart and raises `error`."""
+    """Restart the command `ds-toolkit ARGUMENTS`, to continue the run in `error.folder`.
+
+    A single process replaces itself with `execve`. One of several ranks leaves a restart request for its launcher, and
+    raises `error` to exit.
+    """
     if launch.current_rank_info().size > 1:
         Path(os.environ[_REQUEST]).write_bytes(os.fsencode(error.folder))
         raise error

@@ -1,4 +1,7 @@
-"""Turn signals and the launcher's death into a request to stop. This module does not import torch."""
+"""Turn signals such as SIGTERM, and the death of the launcher, into a request to stop at the end of a step.
+
+This module does not import torch.
+"""
 
 import multiprocessing
 import os
@@ -40,7 +43,11 @@ def requested() -> int:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Return the signals that ask this process to stop, without those that `nohup` ignores or other code handles."""
+    """Return the signals that this process treats as a request to stop.
+
+    SIGINT and SIGTERM always count. SIGHUP, SIGUSR1 and SIGUSR2 count unless they are ignored, as under `nohup`, or
+    already have a handler.
+    """
     return [*_USUAL_SIGNALS, *(number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL)]
 
 
@@ -49,10 +56,10 @@ def is_deferring() -> bool:
 
 
 def request_stop(signal_number: int) -> None:
-    """Request a stop as if this signal had arrived. This does nothing outside `deferring_signals`.
+    """Record a request to stop, as if this signal had arrived. This does nothing outside `deferring_signals`.
 
-    A rank calls this when another rank got the signal, so that it also gets the time for an orderly stop if the
-    launcher exits.
+    When one rank gets a signal, the other ranks call this. If the launcher then exits, those ranks too are given time
+    to finish their step and save.
     """
     global _request
     if _is_deferring:
@@ -61,10 +68,12 @@ def request_stop(signal_number: int) -> None:
 
 @contextmanager
 def deferring_signals(keeps_running: bool = False) -> Iterator[None]:
-    """Within the block, record each of the `stop_signals` as a request to stop, instead of exiting.
+    """Within the `with` block, record a signal such as SIGTERM or Ctrl-C as a request to stop, instead of exiting.
 
-    A second Ctrl-C exits at once. A second SIGTERM does not, because launchers send one too. After a request, the
-    signals stay ignored beyond the block, unless `keeps_running` says that the process will keep running.
+    A second Ctrl-C exits at once. A second SIGTERM does not, because launchers send one too.
+
+    If a signal has arrived, signals stay ignored after the block, because the process is about to exit. Pass
+    `keeps_running` if the process will go on, so that the earlier signal handlers are restored.
     """
     global _is_deferring, _request
     # Python runs signal handlers in the main thread, which may be stuck in a collective. But it writes each signal's
@@ -138,18 +147,19 @@ def on_parent_exit(on_exit: Callable[[], None]) -> None:
 
 @cache
 def watch_launcher() -> None:
-    """Start a thread that ends this rank if its launcher ends.
+    """Start a thread that ends this rank if the launcher process that started the rank exits.
 
-    A killed launcher leaves its ranks running, and the `deepspeed` launcher does so even on SIGTERM.
+    This is needed because a killed launcher leaves its ranks running. The `deepspeed` launcher does so even on SIGTERM.
     """
     if launchers := _launchers():
         threading.Thread(target=_outlive, args=[launchers], daemon=True).start()
 
 
 def _launchers() -> list[psutil.Process]:
-    """Return the processes of the launcher that started this rank.
+    """Return the launcher processes that started this rank, or an empty list if no known launcher did.
 
-    Only known launchers count, because a shell that started a rank in the background may exit before the rank does.
+    Any other parent process is ignored, because a shell that started a rank in the background may exit before the rank
+    does.
     """
     parents = psutil.Process().parents()[:2]
     with suppress(psutil.Error, IndexError):
@@ -167,12 +177,11 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def _outlive(launchers: list[psutil.Process]) -> None:
     """Wait until a launcher process ends, give the rank time to stop and save, and then exit the process."""
-    global _request
     while all(map(_is_alive, launchers)):
         time.sleep(0.5)
     was_signalled = bool(_request)
     if _is_deferring or was_signalled:
-        _request = _request or signal.SIGHUP
+        request_stop(signal.SIGHUP)
         time.sleep(_SIGNALLED_ORPHAN_SECONDS if was_signalled else _ORPHAN_SECONDS)
     while saving.locked():
         time.sleep(_ORPHAN_SECONDS / 5)

@@ -31,9 +31,9 @@ class Outcome(TypedDict):
 
 
 def core_shares(devices: int) -> list[list[int]]:
-    """Divide the physical cores equally among CPU ranks, and return each rank's CPU numbers, one per core.
+    """Divide the physical cores equally among `devices` ranks, and return a list of CPU numbers for each rank.
 
-    If there are more ranks than cores, ranks share cores.
+    A core with several hardware threads appears only once. If there are more ranks than cores, ranks share cores.
     """
     cores: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
@@ -46,7 +46,7 @@ def core_shares(devices: int) -> list[list[int]]:
 
 
 class Launcher:
-    """Starts new ranks for each function that it runs."""
+    """Runs a function on several ranks of this machine, with newly started processes for each call of `run`."""
 
     def __init__(self, on_gpus: bool, max_devices: int) -> None:
         # Do not fork on GPUs, because CUDA does not survive a fork and importing DeepSpeed initialises CUDA.
@@ -55,9 +55,10 @@ class Launcher:
         self.cores_by_rank = None if on_gpus else core_shares(max_devices)
 
     def run(self, function: str, arguments: Sequence[Any], ranks: int, timeout: float, log: Path) -> Outcome:
-        """Run `function`, given as "module:name", on new ranks. It must return a JSON-serialisable value.
+        """Start `ranks` processes, call `function(*arguments)` in each, and return rank 0's result or the failure.
 
-        The ranks' output goes to `log`, which is kept only after a crash or a timeout.
+        `function` is given as "module:name", and must return a JSON-serialisable value. The ranks' output goes to the
+        file `log`, which is kept only after a crash or a timeout.
         """
         log.write_text("")
         processes = []

@@ -1,8 +1,10 @@
-"""Detect a rank that has died, failed or hung, and end all ranks. Each rank keeps a TCP connection to rank 0.
+"""Detect a rank that has died, failed or hung, and end all ranks.
 
-NCCL waits for a dead rank until its timeout, and neither NCCL nor gloo says which rank it is waiting for. A rank counts
-as dead only when the kernel closes its connection or finds its machine unreachable, so a busy rank is never mistaken
-for a dead one.
+This is needed because NCCL waits for a dead rank until its timeout, and neither NCCL nor gloo says which rank it is
+waiting for.
+
+Each rank keeps a TCP connection to rank 0. A rank counts as dead only when the kernel closes that connection or finds
+the machine unreachable, so a busy rank is never mistaken for a dead one.
 """
 
 import json
@@ -37,7 +39,11 @@ class Watchdog:
     """Threads that exchange heartbeats with the other ranks, and end this rank if another rank dies or hangs."""
 
     def __init__(self, world: World, timeout: float, report: Callable[[str], None] | None) -> None:
-        """Start watching. All ranks call this. `timeout` is how many seconds the ranks may wait for each other."""
+        """Connect to rank 0 and start the heartbeat threads. All ranks call this together.
+
+        `timeout` is how many seconds the ranks may wait for each other before that counts as a hang. `report` is called
+        with the error message if a rank dies or hangs.
+        """
         self.world, self.timeout, self.report = world, timeout, report or _print_error
         self._peers: dict[Connection, int] = {}
         # Each rank's last heartbeat, with the time at which it arrived.
@@ -53,7 +59,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def release(self) -> None:
-        """Stop watching, and tell the other ranks that this rank's exit is no failure."""
+        """Stop monitoring the other ranks, and tell them not to treat this rank's exit as a failure."""
         self._released.set()
         self._send({"released": True})
 
@@ -63,9 +69,9 @@ class Watchdog:
         self._send({"end": status})
 
     def status_if_ended(self, seconds: float) -> int | None:
-        """Return the exit status if another rank ends the job within `seconds`, and otherwise None.
+        """Wait up to `seconds` for another rank to end the job. Return that rank's exit status, or None on a timeout.
 
-        A collective may fail only because another rank has exited, and that rank's failure is reported separately.
+        Call this after a collective fails. If the cause was another rank's exit, this rank need not report an error.
         """
         return self._status if self._ended.wait(seconds) else None
 
@@ -165,7 +171,10 @@ class Watchdog:
         return f"The ranks have waited {self.timeout} s for {seen}."
 
     def _end(self, status: int, message: str | None) -> None:
-        """Report the message, tell the other ranks to exit, and exit this process."""
+        """End the job after another rank has died, failed or hung.
+
+        This reports `message`, tells the other ranks to exit, and exits this process with `status`.
+        """
         if self._released.is_set():
             return
         # Rank 0 reports for all ranks. If rank 0 is the one that died or hangs, rank 1 reports.

@@ -66,7 +66,10 @@ class World:
         return values
 
     def gather_or_raise(self, value: T, error: Exception | None) -> list[T]:
-        """All-gather `value`. If any rank passes an `error`, every rank raises the error of the lowest such rank."""
+        """All-gather `value`, unless some rank passes an `error`. In that case every rank raises an error.
+
+        If several ranks pass an error, the error of the lowest rank is raised.
+        """
         sent = error
         if error is not None and not isinstance(error, ToolkitError):
             # Another library's exception may not survive pickling, and a traceback never does, so send it as text.
@@ -97,7 +100,10 @@ class World:
         return cast(T, self.gather_or_raise(result, None)[0])
 
     def on_main_without_timeout(self, work: Callable[[], T]) -> T:
-        """Like `on_main`, for work that may outlast the hang timeout: the ranks keep running collectives meanwhile."""
+        """Run `work` on rank 0 while the other ranks wait, however long it takes. All ranks return its result.
+
+        The ranks keep running a small collective meanwhile, so that the wait is not mistaken for a hang.
+        """
         pool = ThreadPoolExecutor(1)
         running = [pool.submit(work)] if self.is_main else []
         pool.shutdown(wait=False)
@@ -106,9 +112,9 @@ class World:
         return self.on_main(lambda: running[0].result())
 
     def on_each_machine(self, work: Callable[[], T]) -> T:
-        """Run `work` on each machine's local rank 0, and give that machine's ranks the result.
+        """Run `work` once on each machine, on local rank 0, and return the result to all ranks of that machine.
 
-        Use it for local disks.
+        Use this for work on a machine's local disk.
         """
         host = socket.gethostname()
         outcomes = self.on_every_rank(lambda: (host, work()) if self.local_rank == 0 else None)

@@ -1,4 +1,4 @@
-"""Assign each block to a device: validate a user's device map, or choose a placement that fits in memory."""
+"""Assign each transformer block to a device, either from a user's device map or so that the model fits in memory."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _FORMS = 'Write {0: [0, 1], 1: [2, 3]}, or for an encoder-decoder {"encoder": {0
 
 @dataclass(frozen=True)
 class Footprint:
-    """The assumptions from which the training memory of a span of blocks is estimated."""
+    """The assumptions, such as bytes per weight, for estimating the memory that training some blocks needs."""
 
     # The default is for fp32 weights, gradients and Adam's two moments. Mixed precision needs the same total.
     bytes_per_weight: float = 16
@@ -37,14 +37,14 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Placement:
-    """The device of each of a model's blocks."""
+    """Says which device holds each of a model's transformer blocks."""
 
     anatomy: Anatomy
     # The device of each block, in the order in which they run.
     devices: list[int]
 
     def runs(self) -> list[tuple[int, range]]:
-        """Return the device and the block range of each run of consecutive blocks on one device."""
+        """Group consecutive blocks that are on the same device, and return a (device, block indices) pair per group."""
         runs = [(device, list(run)) for device, run in groupby(range(len(self.devices)), self.devices.__getitem__)]
         return [(device, range(run[0], run[-1] + 1)) for device, run in runs]
 
@@ -53,9 +53,10 @@ class Placement:
         return [block.path for block, owner in zip(self.anatomy.blocks, self.devices, strict=True) if owner != device]
 
     def part_devices(self) -> dict[str, int]:
-        """Return the device of each block, and of each other module with parameters, for a model in one process.
+        """Map the path of each block, and of each other module with parameters, to the number of its device.
 
-        Modules that share a weight all go to the device of the first of them.
+        This is for model parallelism within one process. Modules that share a weight all go to the device of the first
+        such module.
         """
         anatomy = self.anatomy
         homes: dict[str, int] = {}
@@ -149,11 +150,11 @@ def _require_layers(device: object, layers: Any) -> None:
 
 
 def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:
-    """Choose one span of consecutive blocks for each device.
+    """Divide the model's blocks into one range of consecutive blocks for each device.
 
-    A pipeline is as fast as its slowest stage, so among the cuts that fit in memory, choose those that balance compute
-    best. Without pipelining, speed does not depend on the cuts, so choose those that leave the most headroom on the
-    device that is closest to full.
+    `capacities` are the devices' memory sizes. With pipelining, choose the division that fits in memory and balances
+    compute best, because a pipeline is as fast as its slowest stage. Without pipelining, the division does not affect
+    speed, so choose the one in which the fullest device uses the smallest share of its memory.
     """
     count, stages = len(anatomy.blocks), len(capacities)
 
@@ -168,7 +169,7 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
 
     @cache
     def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:
-        """Divide the blocks from `start` on among this and all later stages, minimising the highest stage cost.
+        """Divide the blocks from `start` on among `stage` and all later stages, minimising the highest stage cost.
 
         Return that cost and each stage's range of blocks, or None if the blocks cannot be divided.
         """

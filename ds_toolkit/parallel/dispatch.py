@@ -1,7 +1,8 @@
 """Naive model parallelism in one process: put modules on several devices, and move their inputs with hooks.
 
-accelerate's `dispatch_model` works the same way, but it copies every argument at every module. For a decoder, that
-copies the encoder's whole output once per layer and generated token. These hooks copy a tensor to a device only once.
+accelerate's `dispatch_model` is not used, because it copies every argument at every module. In an encoder-decoder
+model, it would copy the encoder's whole output for each decoder layer and each generated token. The hooks in this file
+copy a tensor to a device only once.
 """
 
 from collections import UserDict
@@ -34,9 +35,11 @@ def parallelize(
 ) -> Module:
     """Spread a Hugging Face model over `devices` (by default every GPU), in place, for training or generation.
 
-    `device_map` gives each device's layers, by its position in `devices`: `{0: [0, 1], 1: [2, 3]}`, or one such map
-    under "encoder" and one under "decoder". Without it, layers are divided by the devices' free memory, with room for
-    training. Inputs may be on any device, and outputs are on `model.main_device`. Create the optimizer afterwards.
+    `device_map` maps an index into `devices` to that device's layers, as in `{0: [0, 1], 1: [2, 3]}`. An
+    encoder-decoder needs one such map under "encoder" and one under "decoder". Without a `device_map`, the layers are
+    divided according to the devices' free memory, leaving room for training.
+
+    Inputs may be on any device, and outputs are on `model.main_device`. Create the optimizer after this call.
     """
     targets = [torch.device(device) for device in devices or ()] or hardware.visible_gpus()
     if not targets:

@@ -22,7 +22,10 @@ _SHARE_IN_FP32, _SHARE_IN_NOISE = 0.95, 0.75
 
 
 def require_divisible_experts(model: Any, size: int) -> None:
-    """Refuse a meta model whose experts AutoEP cannot divide among `size` ranks without changing its results."""
+    """Raise a `UserError` unless DeepSpeed's AutoEP can divide the model's experts among `size` ranks.
+
+    A model whose results AutoEP would change is refused too. `model` may be on the meta device.
+    """
     config, count = model.config, expert_count(model)
     if not count:
         refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {config.model_type} model"})
@@ -45,9 +48,10 @@ def autoep_config(model: Any, size: int, device: torch.device, precision: str) -
 
 
 class ExpertShards:
-    """A record of the layers that AutoEP replaces. Create it before the engine.
+    """Remembers a model's mixture-of-experts layers, which DeepSpeed's AutoEP will replace with sharded layers.
 
-    Afterwards it checks AutoEP's layers against the originals, and maps their tensor names back to the original names.
+    Create this object before the DeepSpeed engine. Afterwards, `verify` checks that the new layers compute the same
+    output, and `original_name` maps their tensors' names back to the original names.
     """
 
     def __init__(self, model: Any) -> None:
@@ -68,7 +72,10 @@ class ExpertShards:
         return states.flatten(0, -2).float().cpu()
 
     def verify(self, comparison: Comparison) -> None:
-        """Refuse AutoEP's layers if their output differs from the original layer's. All ranks must call this."""
+        """Raise a `UserError` unless AutoEP has replaced all expert layers, and the first one's output is unchanged.
+
+        All ranks call this together.
+        """
         if not all(is_autoep_layer(self.model.get_submodule(path)) for path in self._names):
             raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
         # The original layer no longer exists, so the rounding noise is measured on AutoEP's layer.
@@ -97,6 +104,6 @@ def _are_most_close(original: Tensor, replaced: Tensor) -> bool:
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:
-    """Return the parameters that AutoEP will divide, and the options that mark their optimizer group for ZeRO."""
+    """Return the experts' parameters, and the options that make ZeRO treat their optimizer group as experts."""
     divided = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
     return divided, {"moe": True, "name": f"ep_size_{size}"}

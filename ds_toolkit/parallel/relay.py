@@ -1,7 +1,7 @@
-"""Inference on pipeline stages: every rank makes the same call, and each module's owner broadcasts the output.
+"""Run inference on a model that is split into pipeline stages, as if each rank had the whole model.
 
-Inside `relay`, the model behaves on every rank as if the rank had all of it, so evaluation and `generate` work
-unchanged.
+Inside the `relay` context, every rank makes the same call, and the rank that holds a module broadcasts that module's
+output. Evaluation and `generate` therefore work unchanged.
 """
 
 from collections.abc import Iterator
@@ -23,9 +23,10 @@ from ds_toolkit.parallel.stage import Stage, skipped
 
 @contextmanager
 def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> Iterator[None]:
-    """Make the model run inference across all pipeline stages inside the `with` block.
+    """Within the `with` block, make a call of the model run through all pipeline stages and return on every rank.
 
-    `ranks` are the ranks of this replica's stages, in order, and `group` is their process group.
+    This is for inference only. `ranks` lists the rank of each stage of this pipeline, in order, and `group` is their
+    process group.
     """
     anatomy, base = stage.anatomy, base_model(stage.model)
     owners = [number for number, span in enumerate(stage.spans) for _ in span]
@@ -81,10 +82,10 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
 
 
 def _lengthen_cache(slots: dict[Any, Any], layer: int) -> None:
-    """Grow a skipped layer's KV cache to the same length as the other layers' caches.
+    """Append dummy entries to the KV cache of a layer that another pipeline stage runs.
 
-    transformers derives positions and masks from the cache's length, so a skipped layer stores one dummy number per
-    token.
+    transformers derives positions and masks from the cache's length, so a skipped layer's cache must grow like the
+    others. One number per token is enough for that.
     """
     cache = next((value for value in slots.values() if isinstance(value, Cache)), None)
     cache = getattr(cache, "self_attention_cache", cache)

@@ -1,9 +1,10 @@
 """Run one pipeline stage of an unmodified model.
 
 Every stage runs the model's own forward pass, and skips the blocks of earlier stages. At the stage's first block, the
-received tensors replace the arguments that depend on earlier weights. At the next stage's first block, those arguments
-are captured for sending, and the pass ends. Every placeholder for another stage's weights or outputs is NaN, so a use
-by mistake always shows.
+tensors received from the previous stage replace the arguments that the skipped blocks would have computed. When the
+pass reaches the next stage's first block, that block's arguments are captured for sending, and the pass ends.
+
+The weights and outputs of other stages are replaced by NaN, so that using one by mistake shows in the loss.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +30,10 @@ _MAX_DIMENSIONS = 6
 
 
 class Stage(nn.Module):
-    """One pipeline stage of a model. It removes the other stages' parameters, so `parameters()` yields only its own."""
+    """One pipeline stage of a model.
+
+    The other stages' parameters are removed from the model, so that `parameters()` yields only this stage's.
+    """
 
     def __init__(self, model: nn.Module, placement: Placement, index: int, device: torch.device) -> None:
         super().__init__()
@@ -73,7 +77,10 @@ class Stage(nn.Module):
 
     @contextmanager
     def outlined(self) -> Iterator[None]:
-        """Temporarily restore the other stages' parameters, without data, for code that counts or names parameters."""
+        """Within the `with` block, put the other stages' parameters back into the model, as meta tensors.
+
+        This is for code that counts or names all of the model's parameters.
+        """
         for module, slot, placeholder, _ in self._absent:
             setattr(module, slot, placeholder)
         try:
@@ -83,10 +90,10 @@ class Stage(nn.Module):
 
     @contextmanager
     def intercepting(self, call: BlockCall) -> Iterator[None]:
-        """Route the model's calls of its blocks through `call`.
+        """Within the `with` block, make the model run `call(index, block, arguments, options)` in place of each block.
 
-        The blocks are replaced by wrappers and not hooked, because activation checkpointing would run a hook again
-        later, when its micro-batch is gone.
+        The blocks are replaced by wrappers. Hooks would not work, because activation checkpointing would run a hook
+        again in the backward pass, when the hook's micro-batch is no longer the current one.
         """
         base = base_model(self.model)
         with ExitStack() as undo:
@@ -98,7 +105,10 @@ class Stage(nn.Module):
             yield
 
     def forward(self, received: Any) -> Tensor | Parcel:
-        """Run this stage. The last stage returns the loss, and any other stage returns a `Parcel` for the next."""
+        """Run this stage on one micro-batch, given the tensors that were `received` from the previous stage.
+
+        The last stage returns the loss. Any other stage returns the tensors to send to the next stage.
+        """
         replacements: list[tuple[Any, Tensor]] = []
 
         def call(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -136,13 +146,14 @@ def skipped(block: Block, slots: dict[Slot, Any]) -> Any:
 
 
 class _StageEnd(Exception):  # noqa: N818 (control flow, not an error)
-    """Ends a forward pass at the next stage's first block. Its argument is the list of tensors to send."""
+    """Raised to end a forward pass at the next stage's first block. `args[0]` lists the tensors to send on."""
 
 
 class _StandIn(nn.Module):
-    """Replaces a block in its module list, and forwards attribute and submodule lookups to the block.
+    """Takes a transformer block's position in the model, and runs `call` instead of the block's forward pass.
 
-    Models read attributes of their blocks, such as the kind of attention.
+    Attribute and submodule lookups go to the original block, because models read their blocks' attributes, such as the
+    kind of attention.
     """
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:

@@ -36,9 +36,10 @@ def planned_styles(config: Any) -> dict[str, str]:
 
 
 def partition_config(adapted: Any, size: int) -> dict[str, Any]:
-    """Return AutoTP's `partition_config` for a meta model, with or without an adapter.
+    """Return the `partition_config` that tells DeepSpeed's AutoTP how to shard a model over `size` ranks.
 
-    Refuse a model whose results sharding would change.
+    `adapted` is the model on the meta device, with or without an adapter. Raise a `UserError` if sharding would change
+    the model's results.
     """
     model = base_model(adapted)
     config = model.config

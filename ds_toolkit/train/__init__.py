@@ -1,1 +1,4 @@
-"""Run training steps, evaluation and saving around the Hugging Face Trainer. Nothing here knows a concrete task."""
+"""Run training steps, evaluation and saving around the Hugging Face Trainer.
+
+This package works for any task (SFT, DPO and so on), and imports no particular one.
+"""

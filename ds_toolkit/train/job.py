@@ -1,4 +1,8 @@
-"""The job: a task with its rows, settings and strategy, on one rank. It also derives the steps' order and sizes."""
+"""Define `Job`, which holds everything that one rank needs to know about a run.
+
+A job has the task, the tokenised rows, the settings and the parallel strategy. From these it derives which rows each
+optimizer step trains on, and how many tokens a micro-batch may have.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -44,25 +48,28 @@ _USUAL_TARGET_LENGTH = 256
 
 
 def usual_sizes(task: Task) -> tuple[int, int]:
-    """Return the `source_size` and `target_size` to assume for a row when there is no data."""
+    """Return the source length and the target length, in tokens, to assume for a row when there is no data."""
     # For an embedding model, the target is a row's later texts.
     usual = (task.settings.max_target_length or _USUAL_TARGET_LENGTH) if task.generates else task.encoder.usual_length
     return task.encoder.usual_length, min(task.encoder.longest_target(), usual)
 
 
 def overflow_in(task: Task) -> str | None:
-    """Say which of the task's models is known to overflow in fp16, if any is."""
+    """Return a warning if the task's model, teacher or reference model is known to overflow in fp16, or else None."""
     configs = [owner.source.config for owner in (task, task.second_model) if owner]
     return next(filter(None, map(known_overflow, configs)), None)
 
 
 def is_budget_open(settings: Settings) -> bool:
-    """Whether the size of a micro-batch is left to the planner."""
+    """Return whether the user has set no micro-batch size, so that the planner may choose it."""
     return not settings.given & {"per_device_train_batch_size", "micro_batch_tokens"}
 
 
 class Beginning(NamedTuple):
-    """The step and epoch at which a job's learning-rate schedule starts. They are 0 except in a later `Model.fit`."""
+    """The step and epoch at which a job's learning-rate schedule starts.
+
+    Both are 0, unless the job is a second or later `fit` call on the same `Model`.
+    """
 
     step: int = 0
     epoch: int = 0
@@ -70,7 +77,7 @@ class Beginning(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """A task with its rows, on one rank under one strategy."""
+    """One rank's description of a run: the settings, the parallel strategy, the task and the tokenised rows."""
 
     settings: Settings
     strategy: Strategy
@@ -111,7 +118,10 @@ class Job:
 
     @property
     def second_model(self) -> "Job | None":
-        """The job of the teacher or the reference model, on the same rows and devices."""
+        """A copy of this job for the teacher or the reference model, or None if the task has neither.
+
+        The copy has the same rows and devices.
+        """
         if (task := self.task.second_model) is None:
             return None
         settings = second_model_settings(
@@ -120,7 +130,7 @@ class Job:
         return replace(self, task=task, settings=settings, placement=self.second_placement, loaded=self.loaded.second)
 
     def collate(self, rows: list[Any]) -> Batch:
-        """Make a micro-batch of these rows, in the format that the fast paths allow."""
+        """Turn these rows into the tensors of one micro-batch. Rows are packed only if the model supports that."""
         return cast(Batch, self.task.collator(rows, self.loaded.batch_format))
 
     @property
@@ -152,20 +162,27 @@ class Job:
 
     @property
     def devices(self) -> list[torch.device]:
-        """This rank's devices. They start at the rank's own GPU, where the Trainer and NCCL expect it."""
+        """The devices that this rank computes on. There are several only under model parallelism within one process.
+
+        The first is the rank's current GPU, because the Trainer and NCCL expect the model to start there.
+        """
         if not self.strategy.is_in_process:
             return [self.world.device]
         return hardware.visible_gpus()[self.world.local_rank :: self.world.local_size][: self.strategy.group_size]
 
     @property
     def ranks_share_passes(self) -> bool:
-        """Whether a forward pass runs collectives or DeepSpeed's hooks, so that one rank cannot repeat it alone."""
+        """Whether a forward pass runs collectives or DeepSpeed's hooks. If so, one rank cannot retry a pass alone."""
         strategy = self.strategy
         return strategy.shards_parameters or strategy.shards_experts or strategy.ranks_per_replica > 1
 
     @property
     def needs_image_in_each_batch(self) -> bool:
-        """Whether a rank that skipped the vision tower would leave the others waiting for its weights or gradients."""
+        """Whether every micro-batch must run the vision tower, even a micro-batch without images.
+
+        This is so if the ranks gather the tower's weights or wait for its gradients, because a rank that skipped the
+        tower would make the other ranks hang.
+        """
         settings, strategy = self.settings, self.strategy
         is_trained = self.train is not None and not (settings.freeze_vision_tower and settings.freeze_projector)
         awaits_gradients = strategy.uses_deepspeed or (self.world.size > 1 and not settings.ddp_keeps_buckets)
@@ -173,7 +190,10 @@ class Job:
 
     @property
     def coalesces(self) -> bool:
-        """Whether ZeRO keeps whole gradients through a step, to exchange them once."""
+        """Whether ZeRO-2 or ZeRO-3 reduces gradients once per optimizer step, instead of once per micro-batch.
+
+        Each rank then keeps unsharded gradients during the step.
+        """
         return bool(self.settings.coalesce_grad_reduction) and self.strategy.shards_gradients
 
     def capacity(self, device: torch.device) -> int:
@@ -182,9 +202,10 @@ class Job:
         return min(whole, self.settings.memory_limit_bytes or whole)
 
     def with_training_rows(self) -> "Job":
-        """Return the job with the rows that its steps train on.
+        """Return a job whose training rows show how much memory a step can need. For most tasks, that is this job.
 
-        If the task samples its rows during training, as GRPO does, the job gets worst-case rows in their place.
+        A task such as GRPO generates its rows during training. For such a task, the result is a copy of the job with
+        the longest rows that could be generated.
         """
         if self.train is None or not self.task.sampling:
             return self
@@ -192,8 +213,9 @@ class Job:
         return replace(self, train=rows, resumed=None)
 
     def meta_model(self) -> Any:
-        trusted = self.settings.trust_remote_code
-        return traceable_meta_model(self.source.auto_class, self.source.config, trust_remote_code=trusted)
+        return traceable_meta_model(
+            self.source.auto_class, self.source.config, trust_remote_code=self.settings.trust_remote_code
+        )
 
     def step_order(self) -> StepOrder:
         settings = self.settings
@@ -217,18 +239,20 @@ class Job:
         return self.settings.step_limit or math.ceil(epochs * len(self.step_order()))
 
     def token_budget(self, rows: Rows) -> int:
-        """Return the most tokens that a training micro-batch of several rows may have. A longer row runs alone.
+        """Return the most tokens that a training micro-batch may have. A longer row forms a micro-batch by itself.
 
-        Unless the user has set the micro-batch, `planner.budget` chooses `micro_batch_tokens`.
+        The limit is `micro_batch_tokens`, which `planner.budget` chooses if the user has set no micro-batch size.
+        Without that setting, the limit is derived from --per_device_train_batch_size.
         """
         if self.settings.micro_batch_tokens:
             return self.settings.micro_batch_tokens
         return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
 
     def row_sizes(self, rows: Rows) -> tuple[int, int]:
-        """Return the source and target length by which a batch size in rows is converted to a token budget.
+        """Return the source length and the target length that one row is assumed to have.
 
-        These are --max_length and --max_target_length where the user gave them, and otherwise the longest in `rows`.
+        They convert a batch size in rows to a number of tokens. They are --max_length and --max_target_length where the
+        user gave those flags, and otherwise the longest lengths in `rows`.
         """
         source, target = (
             getattr(self.settings, flag) if flag in self.settings.given else None
@@ -238,9 +262,9 @@ class Job:
         return source or longest_source, target or longest_target
 
     def evaluation_budget(self, rows: Rows) -> int:
-        """Return the token budget of an evaluation batch.
+        """Return the most tokens that an evaluation batch may have.
 
-        It is at most the training budget, unless the user has set the evaluation batch size.
+        Unless the user has set the evaluation batch size, the result is at most `micro_batch_tokens`.
         """
         budget = self._budget_of("per_device_eval_batch_size", sum(rows.longest()))
         if self._counts_rows("per_device_eval_batch_size"):
@@ -249,7 +273,7 @@ class Job:
 
     @property
     def prompt_budget(self) -> int | None:
-        """The token budget of a padded batch of prompts, or None if the user has set the batch size in rows."""
+        """The most tokens, with padding, that a batch of prompts may have, or None if batches are sized in rows."""
         if self._counts_rows("per_device_eval_batch_size"):
             return None
         return self.settings.per_device_eval_batch_size * USUAL_LENGTH
@@ -258,7 +282,7 @@ class Job:
         return flag in self.settings.given or not self.task.has_tokens
 
     def _budget_of(self, flag: str, length: int) -> int:
-        """Convert the batch size in `flag` to a token budget, for sequences of `length` tokens.
+        """Convert the batch size in rows that `flag` holds to a number of tokens, for sequences of `length` tokens.
 
         If the user did not set the flag, `length` is first capped at the usual length of a row.
         """
@@ -268,9 +292,9 @@ class Job:
         return batch_size * self.task.sequences_per_row * length
 
     def most_tokens(self, rows: Rows, training: bool) -> int:
-        """Return the most tokens that a micro-batch of these rows can have, in training or in evaluation.
+        """Return an upper bound on the tokens in a micro-batch of these rows, in training or in evaluation.
 
-        Rows above the budget, which run alone, do not count.
+        Rows that exceed the micro-batch's token limit are ignored, because each of them runs by itself.
         """
         budget, index = self.token_budget(rows) if training else self.evaluation_budget(rows), rows.sequences
         tokens = index.sizes.sum(axis=1)
@@ -285,7 +309,7 @@ class Job:
         return min(budget, max(1, largest, int(total)))
 
     def rows_above_budget(self, rows: Rows) -> int:
-        """Count the training rows that exceed the token budget, and so each run alone."""
+        """Count the rows that have more tokens than a training micro-batch may have. Each such row runs by itself."""
         index, budget = rows.sequences, self.token_budget(rows)
         if self.task.sequences_per_row > 1:
             return int((index.row_tokens > budget).sum())
@@ -316,7 +340,10 @@ class Job:
         )
 
     def shared_token_share(self) -> float:
-        """Return the share of the first steps' tokens that shared prefixes would save."""
+        """Return the fraction of tokens that is saved if a prefix that several rows share is computed only once.
+
+        The fraction is estimated from the run's first steps.
+        """
         assert self.train is not None
         budget = self.token_budget(self.train)
         layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()

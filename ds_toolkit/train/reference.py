@@ -19,7 +19,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.identity import model_identity
 from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
 from ds_toolkit.train import verification
-from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
+from ds_toolkit.train.evaluation.evaluator import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.cache_folder import cache_folder
@@ -34,7 +34,7 @@ _BATCH_FLAGS = (
 
 @dataclass
 class ReferencePass:
-    """Runs the reference model on the rows that it has not scored yet."""
+    """Computes the reference model's log-probabilities for losses such as DPO's, and skips rows that have them."""
 
     # Returns a context in which the reference model is loaded. The context yields that model's job.
     open_model: Callable[[], AbstractContextManager[Job]]
@@ -81,9 +81,9 @@ class ReferencePass:
 def _lacking(
     job: Job, splits: Sequence[Rows], scores: ReferenceScores
 ) -> Iterator[tuple[Rows, NDArray[np.int64], bool]]:
-    """Yield each set of rows in which some rows lack reference log-probabilities.
+    """Find the rows that have no reference log-probabilities yet.
 
-    With it come the indices of those rows, and whether they are training rows.
+    For each table with such rows, yield the table, the indices of those rows, and whether the table is training data.
     """
     for split in splits:
         training = split is job.train
@@ -96,7 +96,10 @@ def _lacking(
 
 
 def _cache_path(job: Job) -> Path:
-    """Return the cache file for the job's reference model, rows and floating-point arithmetic."""
+    """Return the path of the file that caches the job's reference log-probabilities.
+
+    The file's name is a hash of the reference model, the rows, and the settings that affect rounding.
+    """
     source, settings = (job.second_model or job).source, job.settings
     files = model_identity(source)
     # The seed initialises any layers that the files lack.
@@ -106,10 +109,11 @@ def _cache_path(job: Job) -> Path:
 
 
 def _arithmetic(job: Job) -> dict[str, Any]:
-    """Return everything that affects the rounding in the reference model's forward pass.
+    """Return the settings and hardware facts that affect the reference model's rounding, for the cache's key.
 
-    In fp32 every layout gives the same values to about 1e-6, so runs share them. In half precision or TF32, the
-    reference must be rounded like the trained model, or the rewards would differ from zero before the first step.
+    In fp32, the strategy and the batch sizes change the log-probabilities only by about 1e-6, so they are left out. In
+    half precision or TF32 they are included, because the reference model must round like the trained model. Otherwise
+    the rewards would differ from zero before the first step.
     """
     settings, device = job.settings, job.world.device
     facts = {"precision": settings.precision, "device": device.type, "versions": hardware.versions()}

@@ -22,7 +22,11 @@ from ds_toolkit.train.job import Job
 
 
 class SecondModel(RankModel):
-    """A loaded teacher or reference model, placed on its devices and checked. It runs only within `inferring`."""
+    """A frozen teacher or reference model on one rank.
+
+    The constructor puts the model on its devices and runs the start-up checks. Call the model only inside a `with
+    inferring()` block.
+    """
 
     def __init__(self, job: Job, model: Any) -> None:
         model.requires_grad_(False).eval()
@@ -48,7 +52,7 @@ class SecondModel(RankModel):
             self.kernels.choose(job, model)
 
     def release(self) -> None:
-        """Free the weights. Dropping the model would not free them, since hooks and engines still refer to it."""
+        """Free the model's weights. Deleting the model is not enough, because hooks and engines still refer to it."""
         for parameter in self.network.parameters():
             for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
@@ -59,7 +63,10 @@ class SecondModel(RankModel):
 
 
 def _shard(job: Job, model: Any) -> None:
-    """Shard the model with ZeRO-3. The engine's hooks on the model gather its weights, so the engine is not kept."""
+    """Shard the model with ZeRO-3, for forward passes only.
+
+    The DeepSpeed engine is not kept, because the hooks that it adds to the model are enough to gather the weights.
+    """
     import deepspeed
 
     assert job.ds_config

@@ -1,7 +1,7 @@
 """The Hugging Face Trainer, adapted so that one dataloader item is one optimizer step of any number of micro-batches.
 
-The Trainer wraps the model, builds the optimizer and the scheduler, and calls callbacks and trackers. Its `StepRunner`
-runs each step (see `StepRunner.train_step`), `Progress` makes the log lines, and the `Checkpointer` saves.
+The Trainer wraps the model, builds the optimizer and the scheduler, and calls callbacks and trackers.
+`StepRunner.train_step` runs each step, `Progress` makes the log lines, and `Checkpointer` saves.
 """
 
 import math
@@ -27,8 +27,7 @@ from ds_toolkit.train.engine.building import adapting_engine
 from ds_toolkit.train.engine.kernels import without_cudnn_attention
 from ds_toolkit.train.engine.parameter_groups import exempt_from_decay, regroup
 from ds_toolkit.train.evaluation.early_stopping import EarlyStopping
-from ds_toolkit.train.evaluation.evaluator import Evaluator
-from ds_toolkit.train.evaluation.passes import Tracker
+from ds_toolkit.train.evaluation.evaluator import Evaluator, Tracker
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.reference import ReferencePass
 from ds_toolkit.train.saving.checkpointer import Checkpointer
@@ -43,7 +42,7 @@ from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
 class StepTrainer(OpenTrainer):
-    """Trains and evaluates a job under any strategy."""
+    """The Trainer subclass that trains and evaluates every task, in one process or under DDP or DeepSpeed."""
 
     optimizer: Any
     reference: ReferencePass
@@ -81,7 +80,10 @@ class StepTrainer(OpenTrainer):
         return Evaluator(self.job, self.track, self._splitter)
 
     def track(self, rounds: range, description: str) -> Iterator[int]:
-        """Show a loop's progress, and check before each round whether the ranks must stop."""
+        """Iterate over `rounds` with a progress bar.
+
+        Before each iteration, all ranks stop together if any rank has failed or has received a stop signal.
+        """
         return self.stopping.rounds(self._track(rounds, description), self.state.global_step)
 
     # Starting.
@@ -101,7 +103,10 @@ class StepTrainer(OpenTrainer):
 
     @contextmanager
     def at_train_begin(self, action: Callable[[], None]) -> Iterator[None]:
-        """Call `action` when training begins inside the `with` block, after the callbacks that were added earlier."""
+        """Within the `with` block, add a callback that calls `action` on `on_train_begin`.
+
+        The callback runs after the callbacks that were added earlier.
+        """
         callback = _AtTrainBegin(action)
         # `add_callback` would warn about a second callback of the same class.
         self.callback_handler.callbacks.append(callback)
@@ -155,7 +160,8 @@ class StepTrainer(OpenTrainer):
         if not self.control.should_training_stop:
             skipped = 0 if epochs_done else len(order) - order.steps_from(order.start)
             for number, loaded in enumerate(self.stopping.sharing_loader_errors(loader), skipped + 1):
-                # Callbacks may draw random numbers too.
+                # Seed for `on_step_begin`, so that callbacks draw the same random numbers after a resume. The runner
+                # seeds again for the step's passes.
                 seed_step(self.job, self.state.global_step)
                 self._notify("on_step_begin")
                 # The previous step has been logged and saved by now, so this is where a run can stop cleanly.
@@ -178,10 +184,10 @@ class StepTrainer(OpenTrainer):
             self._log_evaluate_and_save()
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """Have the runner take one whole step. Unlike in the stock Trainer, this includes the update."""
+        """Run all micro-batches of one optimizer step. Unlike the stock method, this also updates the weights."""
 
         def before_update() -> None:
-            # Until now, the last checkpoint still had the current weights, and a failure would not need another.
+            # The update changes the weights, so from here on the last checkpoint no longer has the current weights.
             self.checkpointer.current = None
             self._notify("on_pre_optimizer_step")
 
@@ -270,7 +276,11 @@ class StepTrainer(OpenTrainer):
         )
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        """Count the epochs that are left and the run's last step. A resume may bring other rows or batch sizes."""
+        """Return the stock method's values, with the number of epochs and the last step corrected for a resumed run.
+
+        Both are counted from the current position in the data, because a resumed run may have other rows or another
+        batch size than its checkpoint had.
+        """
         _, *others, max_steps = super().set_initial_training_values(args, dataloader)
         order, done, began = dataloader.sampler, self.job.steps_done, self.job.began
         done_in_epoch = len(order) - order.steps_from(order.start)
@@ -304,7 +314,7 @@ class StepTrainer(OpenTrainer):
 
 @dataclass(eq=False)
 class TrainerHook(CollectiveCallback):
-    """A callback that has the trainer at hand, and may run collectives."""
+    """A base class for callbacks that need the `StepTrainer`. Such a callback may run collectives."""
 
     trainer: StepTrainer
 

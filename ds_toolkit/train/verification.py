@@ -1,4 +1,7 @@
-"""Run the start-up checks for a job, and keep their result. All ranks call these functions together."""
+"""Test a job's model before training, and record which optimisations, such as packing, leave its results unchanged.
+
+All ranks call these functions together.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,7 +27,10 @@ def passes_of(job: Job) -> Passes:
 
 
 def verify_task(job: Job, model: nn.Module) -> None:
-    """Check the model to train, and find out whether its training passes draw random numbers."""
+    """Run the start-up checks on the model to train, and record whether it has dropout or other random noise.
+
+    Raise a `UserError` if the model has noise and the task needs deterministic outputs.
+    """
     verify_fast_paths(job, model)
     # Ask all ranks, because a pipeline stage sees only the random numbers that its own blocks draw.
     if job.train is None or not any(job.world.gather(has_noise(passes_of(job)))):
@@ -43,7 +49,10 @@ def verify_task(job: Job, model: nn.Module) -> None:
 
 
 def verify_fast_paths(job: Job, model: nn.Module) -> None:
-    """Give the job its placed model, and the fast paths that are exact for that model."""
+    """Test which optimisations, such as packing, leave the model's results unchanged.
+
+    The result and the model are stored in `job.loaded`. The model must already be on its devices.
+    """
     task, job.loaded.module, job.loaded.device = job.task, model, job.world.device
     if task.generates:
         task.encoder.adapt_generation(model.generation_config)
@@ -54,7 +63,10 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
 
 
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
-    """Check the model on the longest row that may run beside another, and on the largest micro-batch."""
+    """Test that the enabled optimisations, such as packing, are still exact at the sizes of these rows.
+
+    The sizes tested are the longest row that may share a batch with another row, and the largest micro-batch.
+    """
     sizes = [
         (_longest_beside_another(job, table, rows is job.train), job.most_tokens(table, rows is job.train))
         for rows in splits
@@ -69,9 +81,9 @@ def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
 
 
 def _keep(job: Job, paths: FastPaths) -> None:
-    """Store the job's fast paths, turning off any that its teacher model cannot use.
+    """Store in the job which optimisations are enabled, after turning off any that its teacher model cannot use.
 
-    Refuse the run if its ranks disagree on the fast paths.
+    Raise a `UserError` if the ranks disagree on which are enabled.
     """
     if job.task.teacher:
         paths = shared_with_teacher(passes_of(job).with_paths(paths), job.loaded.second.paths)

@@ -133,7 +133,7 @@ def test_the_scale_falls_at_once_and_rises_slowly():
     assert (scale.take_log(), scale.take_log()["repeats"]) == ({"loss_scale": 4, "repeats": 1}, 0)
     seen = []
     for _ in range(5):
-        scale.raise_if_due()
+        scale.double_if_due()
         scale.good_steps += 1
         seen.append(scale.scale)
     assert seen == [4, 4, 8, 8, 16]
@@ -142,7 +142,7 @@ def test_the_scale_falls_at_once_and_rises_slowly():
 def test_a_files_limits_hold():
     scale = LossScale.from_config({"loss_scale": 4, "min_loss_scale": 2, "loss_scale_window": 1})
     scale.good_steps = 1
-    scale.raise_if_due()
+    scale.double_if_due()
     assert scale.scale == 4 and scale.can_be_lowered
     scale.lower()
     assert scale.scale == 2 and not scale.can_be_lowered
@@ -155,5 +155,5 @@ def test_a_checkpoint_restores_the_scale():
     assert resumed == scale
     # As DeepSpeed's scaler was stored, with a window longer than ours.
     resumed.restore({"scale": 64, "good_steps": 900, "hysteresis": 1})
-    resumed.raise_if_due()
+    resumed.double_if_due()
     assert (resumed.scale, resumed.repeats) == (128, 0)

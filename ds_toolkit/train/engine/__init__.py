@@ -1,1 +1,1 @@
-"""A rank's model inside its engine (DeepSpeed, DDP or none), with its optimizer state and its kernels."""
+"""Hold a rank's model with its wrapper (a DeepSpeed engine or DDP), its optimizer state and its optional kernels."""

@@ -48,9 +48,10 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
 
 
 def _take_fp32_values(model: RankModel) -> dict[str, torch.Tensor | None] | None:
-    """Return this rank's values of the tensors that the architecture keeps in fp32, which DeepSpeed would round.
+    """Return, by name, the fp32 values of the tensors that the model's architecture must keep in fp32.
 
-    Return None, on all ranks alike, if the model has no such tensors.
+    Call this before DeepSpeed casts the model to half precision. A value is None if this rank does not have it. The
+    whole result is None, on every rank, if DeepSpeed will cast no such tensor.
     """
     job, base = model.job, base_model(model.network)
     is_cast = job.strategy.uses_deepspeed and isinstance(base, PreTrainedModel)
@@ -62,7 +63,10 @@ def _take_fp32_values(model: RankModel) -> dict[str, torch.Tensor | None] | None
 
 @torch.no_grad()
 def _restore_fp32_values(model: RankModel, values: dict[str, torch.Tensor | None]) -> None:
-    """Undo DeepSpeed's cast. A frozen tensor becomes fp32 again, and a trained tensor gets exact master weights."""
+    """Put back the fp32 `values` of tensors that DeepSpeed has cast to half precision.
+
+    A frozen tensor becomes fp32 again. For a trained tensor, the values go into the optimizer's master weights.
+    """
     job, masters = model.job, {}
     # Read the state dict again, because the engine may have replaced layers.
     for path, tensor in model.network.state_dict(keep_vars=True).items():

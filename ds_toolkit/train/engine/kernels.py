@@ -25,15 +25,19 @@ _PROBED_TOKENS = 12
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """Return a context in which SDPA does not use cuDNN, which it prefers on Hopper and later GPUs.
+    """Return a context in which `scaled_dot_product_attention` does not use cuDNN.
 
-    cuDNN is avoided because it builds a plan for each input shape, and our shapes rarely repeat.
+    PyTorch prefers cuDNN on Hopper and later GPUs. It is avoided here because it builds a plan for each new input
+    shape, and the shapes of micro-batches rarely repeat.
     """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def require_kernels(settings: Settings, device: torch.device) -> None:
-    """Refuse the flags that this machine cannot honour, before any weights load."""
+    """Raise a `UserError` if --torch_compile or --use_liger_kernel is given and cannot work on this machine.
+
+    Call this before any weights load.
+    """
     if settings.torch_compile and settings.do_train:
         require_compiler(device)
     if settings.use_liger_kernel and settings.do_train:
@@ -43,8 +47,8 @@ def require_kernels(settings: Settings, device: torch.device) -> None:
 class Kernels:
     """Applies --torch_compile, --use_liger_kernel and --tiled_mlp to a model.
 
-    `choose` decides which of them the model supports. Training passes then run within `applied`. Passes without
-    gradients run within `tiled`, which applies only --tiled_mlp.
+    First call `choose`, which tests which of these options the model supports. Then run training passes inside `with
+    applied()`. Run passes without gradients inside `with tiled()`, which applies only --tiled_mlp.
     """
 
     def __init__(self) -> None:
@@ -57,7 +61,10 @@ class Kernels:
         self._mlps: list[nn.Module] = []
 
     def choose(self, job: Job, model: nn.Module) -> None:
-        """Set up the kernels that the flags ask for. All ranks call this, once the task has verified the model."""
+        """Set up the kernels that the flags ask for, if the model supports them.
+
+        All ranks call this together, after the model has passed the start-up checks.
+        """
         if job.settings.tiled_mlp:
             self._record("tiled_mlp", self._try_tiles(job, model), "The MLPs take all tokens at once")
         if job.train is None or job.settings.do_train is False:
@@ -109,7 +116,10 @@ class Kernels:
 
 
 def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]]) -> bool:
-    """Return whether, on all ranks, the model's last hidden states are the same with and without `change`."""
+    """Return whether the model's last hidden states are the same inside and outside the context `change()`.
+
+    The result is true only if they are the same on all ranks.
+    """
     passes = passes_of(job)
     states = partial(passes.states, [_PROBED_TOKENS])
 

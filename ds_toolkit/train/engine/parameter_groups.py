@@ -10,7 +10,10 @@ from ds_toolkit.train.engine.rank_model import RankModel
 
 
 def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
-    """Return the parameters that the Trainer might give weight decay, though they must have none."""
+    """Return the parameters that must get no weight decay, although the stock Trainer might decay them.
+
+    These are the parameters of norm layers and, under DeepSpeed or with images, those that no forward pass uses.
+    """
     job = model.job
     # The Trainer recognises norms by a few parameter names, and would decay a norm that is called `norm_f`.
     norms = [module for module in model.module.modules() if type(module).__name__.endswith("Norm")]
@@ -26,7 +29,10 @@ def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
 
 
 def regroup(optimizer: Any, model: RankModel) -> None:
-    """Give LoRA+'s B matrices, or sharded experts, groups of their own. The optimizer must have no state yet."""
+    """Move LoRA+'s B matrices, or expert-parallel experts, into separate parameter groups of the optimizer.
+
+    Call this before the optimizer's first step.
+    """
     job = model.job
     if model.stage and not all(job.world.gather(any(group["params"] for group in optimizer.param_groups))):
         raise UserError(

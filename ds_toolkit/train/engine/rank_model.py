@@ -1,6 +1,6 @@
-"""The model as one rank runs it, with its engine, its optimizer and its kernels.
+"""Define `RankModel`, which holds one rank's model with its engine, its optimizer and its optional kernels.
 
-Steps, evaluation and saving all work on a `RankModel`, so none of them needs the Trainer.
+Training steps, evaluation and saving all use a `RankModel`, so that none of them depends on the Trainer.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ Phase = Literal["start", "trial", "passes", "optimizer", "between steps", "evalu
 
 @dataclass(eq=False)
 class RankModel:
-    """One rank's model, and the job that it runs."""
+    """One rank's model, with its wrapper (a DeepSpeed engine or DDP), its optimizer and the run's `Job`."""
 
     # It is replaced when a later `Model.fit` call brings other rows, and when recovery shrinks the micro-batches.
     job: Job
@@ -48,7 +48,10 @@ class RankModel:
     expert_shards: ExpertShards | None = None
 
     def whole_network(self) -> AbstractContextManager[None]:
-        """Return a context in which `network` lists every parameter. Those of other pipeline stages have no data."""
+        """Return a context in which `network` lists all of the model's parameters, even in a pipeline.
+
+        The parameters of other pipeline stages are meta tensors.
+        """
         return self.stage.outlined() if self.stage else nullcontext()
 
     def state(self) -> RankState:
@@ -66,9 +69,9 @@ class RankModel:
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
-        """Return a context in which `network` can be called without gradients.
+        """Return a context for calling the model without gradients, under any strategy.
 
-        In a pipeline, all stages together then act as the whole model.
+        In a pipeline, every stage must make the same call, and every stage gets the whole model's output.
         """
         with torch.no_grad(), ExitStack() as context:
             if self.engine is not None:
@@ -86,7 +89,7 @@ class RankModel:
             yield
 
     def fast_paths(self) -> dict[str, str | None]:
-        """Return, for each fast path, the reason why it is off, or None if it is on."""
+        """Map the name of each optimisation, such as packing, to the reason why it is off, or to None if it is on."""
         gathering = None if blocks_of(self.network) else NO_BLOCKS
         if not self.job.strategy.shards_parameters:
             gathering = "only ZeRO-3 gathers parameters"

@@ -11,7 +11,10 @@ from ds_toolkit.config.strategy import Strategy
 
 
 class RankState:
-    """A rank's parameters and optimizer state. A master is the fp32 tensor that the optimizer updates."""
+    """Gives access to a rank's parameters and optimizer state, in the same way with and without ZeRO.
+
+    In the methods, a "master" is an fp32 tensor that the optimizer updates.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Any, strategy: Strategy) -> None:
         self.model, self.strategy = model, strategy
@@ -21,10 +24,10 @@ class RankState:
         self.inner = getattr(self.outer, "optimizer", self.outer)
 
     def optimizer_shards(self, *, for_writing: bool) -> Iterator[list[shards.OptimizerShard]]:
-        """Yield the fp32 master weights that this rank's optimizer updates, one list at a time.
+        """Yield the fp32 master weights that this rank's optimizer updates, in one or more lists.
 
-        With NVMe offload, a list is in memory only until the next is requested. After writing to the masters, call
-        `copy_masters_to_model`.
+        With NVMe offload, each list stays in memory only until the next list is requested. To change the weights, pass
+        `for_writing=True`, and call `copy_masters_to_model` afterwards.
         """
         if self.strategy.shards_parameters:
             yield from shards.zero3_shards(self.outer, for_writing)
@@ -59,9 +62,10 @@ class RankState:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def offloaded(self) -> dict[int, int]:
-        """Return the size of each storage that is offloaded to the host.
+        """Map the id of each tensor storage that ZeRO has offloaded to host memory to its size in bytes.
 
-        On a CPU rank, this is the only way to tell offloaded tensors from those that would be on a GPU.
+        A rank that runs on the CPU needs this to leave offloaded tensors out of its device memory, because all its
+        tensors are on the same device.
         """
         tensors: list[Tensor] = []
         if self.strategy.offload_optimizer != "none":
@@ -75,9 +79,10 @@ class RankState:
         return storages(tensor for tensor in tensors if tensor.device.type == "cpu")
 
     def byte_counts(self) -> dict[str, int]:
-        """Return the bytes of parameters, of optimizer state and of offloaded tensors.
+        """Return the bytes of this rank's parameters, of its optimizer state, and of its offloaded tensors.
 
-        Each storage counts once: as host memory if it is offloaded, else as a parameter, else as optimizer state.
+        No storage counts twice. An offloaded storage counts only as offloaded, and a storage that the optimizer shares
+        with a parameter counts only as a parameter.
         """
         host = self.offloaded()
         parameters = storages([*self.model.parameters(), *self._zero3_partitions()])

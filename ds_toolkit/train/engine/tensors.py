@@ -1,7 +1,8 @@
 """Write a rank's tensors to a checkpoint and read them back, under any strategy.
 
-A checkpoint stores whole tensors under the names that they have in the unwrapped model. A rank may hold only a slice of
-a tensor, which a `Window` describes, and under ZeRO only a part of that slice's fp32 master and optimizer state.
+A checkpoint stores whole tensors, under the names that they have in the unwrapped model. With tensor or expert
+parallelism, a rank holds only a slice of a tensor, and a `Window` says which slice. ZeRO further divides the slice's
+fp32 master weights and optimizer state among the ranks.
 """
 
 from collections import Counter
@@ -30,7 +31,7 @@ from ds_toolkit.train.engine.rank_model import RankModel
 
 @dataclass
 class Catalogue:
-    """Lists the tensors that one rank wrote, by parameter name."""
+    """Lists the tensors and the optimizer's scalars that one rank wrote to a checkpoint, by parameter name."""
 
     # For each kind of tensor, such as the weight or one of Adam's moments: its whole shape and its dtype.
     tensors: dict[str, dict[str, tuple[tuple[int, ...], str]]] = field(default_factory=dict)
@@ -39,7 +40,7 @@ class Catalogue:
 
 
 class _Held(NamedTuple):
-    """A tensor that this rank holds, its name in a checkpoint, and its place within the whole tensor."""
+    """A tensor or a slice of one on this rank, with its name in a checkpoint and its position in the full tensor."""
 
     name: str
     tensor: Tensor
@@ -47,9 +48,9 @@ class _Held(NamedTuple):
 
 
 def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
-    """Return where this rank's slice lies in the whole tensor.
+    """Return which part of the full tensor `tensor` is, since tensor or expert parallelism may have sliced it.
 
-    `owner` is the module that holds the tensor. It may be a layer of AutoTP or AutoEP.
+    `owner` is the module that holds `tensor`. It may be a layer of DeepSpeed's AutoTP or AutoEP.
     """
     if is_expert_shard(tensor):
         # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
@@ -66,16 +67,16 @@ def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
 
 
 class RankTensors:
-    """Writes this rank's share of a checkpoint's tensors, and reads it back.
+    """Writes this rank's share of the weights and the optimizer state to a checkpoint, and reads that share back.
 
-    For a model with an adapter, these are only the tensors that training changes.
+    For a model with an adapter such as LoRA, only the tensors that training changes are included.
     """
 
     def __init__(self, rank_model: RankModel, across_stages: bool = True) -> None:
         """List the tensors that this rank holds, with their names in a checkpoint.
 
-        With `across_stages`, the names are those of the whole model. Without it, they are those of this rank's pipeline
-        stage.
+        A tied tensor is listed under its first name. With `across_stages`, that is its first name in the whole model.
+        Otherwise it is its first name in this rank's pipeline stage.
         """
         self.state, self.job = rank_model.state(), rank_model.job
         model, experts = rank_model.network, rank_model.expert_shards
@@ -108,17 +109,20 @@ class RankTensors:
         return all(total.isfinite() for total in sums)
 
     def _cohort(self, tensor: Tensor) -> tuple[int, ...]:
-        """Return the ranks over which one copy of this rank's slice of the tensor is sharded."""
+        """Return the ranks that together hold one full copy of this tensor's master weights.
+
+        Under ZeRO, a trained tensor is sharded over a data-parallel group. For any other tensor, return only this rank.
+        """
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
             return (job.world.rank,)
         return job.dims.expert_data_group if is_expert_shard(tensor) else job.dims.data_group
 
     def _choose_copies(self) -> set[int]:
-        """Decide which ranks write each slice of a tensor, since several ranks may hold copies of the same slice.
+        """Return the ids of the tensors that this rank must write to a checkpoint. All ranks call this together.
 
-        All ranks call this together. Each slice goes to the ranks that have been given the fewest elements so far.
-        Return the ids of the tensors that this rank is to write.
+        Several ranks, or groups of ranks, may hold copies of the same tensor, and only one copy is written. To balance
+        the work, each tensor goes to the holder that has been assigned the fewest elements so far.
         """
         own = {(name, window): self._cohort(tensor) for name, tensor, window in self.held.values()}
         candidates: dict[tuple[str, Window], dict[tuple[int, ...], None]] = {}
@@ -132,7 +136,10 @@ class RankTensors:
         return {key for key, (name, _, window) in self.held.items() if own[name, window] == writers[name, window]}
 
     def share_out_writing(self) -> None:
-        """Decide which ranks write which tensors, and gather the frozen ones. All ranks call this together."""
+        """Prepare for `write`: decide which rank writes each tensor, and gather the frozen tensors that ZeRO-3 shards.
+
+        All ranks call this together.
+        """
         self._written = self._choose_copies()
         for key, (name, tensor, window) in self.held.items():
             if not tensor.requires_grad:
@@ -143,7 +150,10 @@ class RankTensors:
                         self._untrained += window.pieces(f"{WEIGHT}/{name}", values.reshape(-1))
 
     def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
-        """Write the tensors that `share_out_writing` gave this rank. Return the files and a list of the tensors."""
+        """Write into `folder` the tensors that `share_out_writing` has assigned to this rank.
+
+        Return the files that were written, and a `Catalogue` of the tensors in them.
+        """
         catalogue, files = Catalogue(), Files()
         for key, (name, tensor, window) in self.held.items():
             if key in self._written and not tensor.requires_grad:
@@ -186,7 +196,7 @@ class RankTensors:
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """Set all weights. All ranks call this together, each with the whole tensors."""
+        """Overwrite the model's weights with `weights`. All ranks call this together, each with the full tensors."""
         for name, tensor, _ in self.held.values():
             if not tensor.requires_grad:
                 with gathered([tensor], write=True):
@@ -208,7 +218,7 @@ class RankTensors:
     def differences_from(self, checkpoint: Checkpoint) -> list[str]:
         """Return the names of the trained tensors whose values in the model differ from those in the checkpoint.
 
-        All ranks call this together. They divide the reading, and gather one tensor at a time.
+        All ranks call this together. They gather one tensor at a time, and take turns to compare it with the files.
         """
         chosen, rank, different = self._choose_copies(), self.job.world.rank, []
         trained = [held for held in self.held.values() if held.tensor.requires_grad]
@@ -271,11 +281,14 @@ class RankTensors:
 
 
 def _is_stored(held: _Held, checkpoint: Checkpoint) -> bool:
-    """Return whether the checkpoint has this rank's slice. A half-precision slice may differ by one rounding."""
-    outline, own = checkpoint.tensor_specs.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
-    if outline is None or outline.shape != held.window.whole_shape:
+    """Return whether the checkpoint has the same values as this rank's tensor `held`.
+
+    If the tensor is in half precision and the checkpoint is in fp32, they may differ by one rounding error.
+    """
+    spec, own = checkpoint.tensor_specs.get(held.name, {}).get(WEIGHT), held.tensor.detach().reshape(-1).cpu()
+    if spec is None or spec.shape != held.window.whole_shape:
         return False
-    stored = torch.empty(len(own), dtype=outline.dtype)
+    stored = torch.empty(len(own), dtype=spec.dtype)
     try:
         for piece in held.window.pieces(f"{WEIGHT}/{held.name}", stored):
             checkpoint.reader.fill(piece)
@@ -294,7 +307,10 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
-    """Return the optimizer's scalars for ZeRO's flat master, which has one step count for all its parameters."""
+    """Return the checkpoint's optimizer scalars, such as the step count, of the parameter with the most steps.
+
+    ZeRO needs one set for all parameters, because it flattens many parameters into one tensor.
+    """
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 
 

@@ -1,6 +1,6 @@
-"""Decide which of a checkpoint's evaluations a resumed run may compare with its own.
+"""Decide whether a resumed run may compare its evaluation scores with the scores logged before the checkpoint.
 
-Scores are comparable only if the validation rows, the generation flags and the objective are the same.
+Scores are comparable only if the validation rows, the generation flags and the loss function are the same.
 """
 
 from typing import Any
@@ -21,9 +21,10 @@ _FOLLOWING_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 
 
 def scoring_record(job: Job) -> dict[str, Any]:
-    """Return the settings and the validation rows' digests that decide a job's scores, for a checkpoint to store.
+    """Return what a job's evaluation scores depend on: the metric, the generation flags and the validation rows.
 
-    A job without validation rows returns the record of the checkpoint that it resumes.
+    A checkpoint stores this dict, so that a resumed run can detect a change. The rows appear as digests. A job without
+    validation rows returns the dict that its resumed checkpoint has stored.
     """
     rows, settings = job.validation, job.settings
     if rows is None:
@@ -34,9 +35,10 @@ def scoring_record(job: Job) -> dict[str, Any]:
 
 
 def set_aside_unlike_scores(job: Job) -> None:
-    """If the job measures scores differently from the run that it resumes, rename the scores in that run's log.
+    """Mark the resumed checkpoint's evaluation scores as outdated, if this job evaluates in a different way.
 
-    The choice of the best model, early stopping and the summary then ignore those scores.
+    The scores' names in the log get the prefix "earlier_". The choice of the best model, early stopping and the final
+    summary then ignore those scores.
     """
     assert job.resumed
     state, flags = job.resumed.state, job.settings.forwarded
@@ -69,14 +71,20 @@ def set_aside_unlike_scores(job: Job) -> None:
 
 
 def _metric(flags: dict[str, Any]) -> str | None:
-    """Return the metric that picks the best model or drives the scheduler, if any. The default is the loss."""
+    """Return the name of the metric that picks the best model or drives the learning-rate scheduler.
+
+    It is --metric_for_best_model if that is given. Otherwise it is "loss" if the run needs such a metric, or else None.
+    """
     follows_loss = flags.get("load_best_model_at_end") or flags.get("lr_scheduler_type") in _FOLLOWING_SCHEDULERS
     metric = flags.get("metric_for_best_model") or ("loss" if follows_loss else None)
     return metric and metric.removeprefix("eval_")
 
 
 def restore_best(state: TrainerState, arguments: TrainingArguments, job: Job) -> None:
-    """Find the best evaluation so far by this run's metric, which may differ from the metric of the resumed run."""
+    """On a resume, set the best score, step and checkpoint in `state` from the logged evaluations.
+
+    They are computed again, because --metric_for_best_model may have changed since the checkpoint was saved.
+    """
     assert job.resumed
     folder, history = job.resumed.path.resolve().parent, state.log_history
     saved_steps = job.world.on_main(lambda: folders.complete_steps_in(folder))

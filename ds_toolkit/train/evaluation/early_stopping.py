@@ -1,4 +1,7 @@
-"""Stop training when evaluations no longer improve. Only the log decides, so a resumed run stops at the same step."""
+"""Stop training when evaluations no longer improve.
+
+The decision depends only on the logged scores, so a resumed run stops at the same step as an uninterrupted run.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +23,11 @@ class Standing(NamedTuple):
 
 
 def standing(arguments: TrainingArguments, history: list[dict[str, Any]], threshold: float = 0.0) -> Standing | None:
-    """Find the best evaluation, as transformers' EarlyStoppingCallback does. An evaluation at step 0 is ignored."""
+    """Return the best evaluation in the log `history`, and how many evaluations have passed without improvement.
+
+    The rules are those of transformers' `EarlyStoppingCallback`. An evaluation at step 0 is ignored. Return None if no
+    evaluation counts.
+    """
     metric = (arguments.metric_for_best_model or "loss").removeprefix("eval_")
     sign, best = 1 if arguments.greater_is_better else -1, None
     for entry in history:
@@ -39,7 +46,7 @@ def standing(arguments: TrainingArguments, history: list[dict[str, Any]], thresh
 
 @dataclass(eq=False)
 class EarlyStopping(TrainerCallback):
-    """Ends training once --early_stopping_patience has run out."""
+    """Ends training after --early_stopping_patience evaluations in a row without an improvement."""
 
     settings: EvaluationSettings
     has_stopped: bool = False

@@ -1,6 +1,9 @@
-"""Compute the loss, the predictions and the scores of a set of rows. The ranks divide the rows, and none repeats."""
+"""Run a model on a set of rows without gradients, to compute the loss, the predictions and the scores.
 
-from collections.abc import Iterable, Sequence
+The ranks divide the rows among them, and each row counts exactly once.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -12,12 +15,45 @@ from torch import nn
 
 from ds_toolkit.batching.batches import Batch, with_terms
 from ds_toolkit.batching.padded_batches import padded_batches
+from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.parts.objective import Loss, StepContext
 from ds_toolkit.train.evaluation.metric_sums import MetricSums, means_of
-from ds_toolkit.train.evaluation.passes import ForwardBatches, Tracker
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils.out_of_memory import BatchSplitter
+
+# Yields the positions of a loop, and shows its progress under the given description.
+Tracker = Callable[[range, str], Iterable[int]]
+# If rows share prefixes, this many batches are scheduled together, so that more rows can share one.
+_BATCHES_SHARING = 8
+
+
+class ForwardBatches:
+    """Builds this rank's micro-batches of `rows`, for forward passes without gradients.
+
+    `training` selects whether a micro-batch has the token limit of training or of evaluation.
+    """
+
+    def __init__(
+        self, job: Job, rows: Rows, training: bool, collate: Callable[[list[Any]], Batch] | None = None
+    ) -> None:
+        budget = job.most_tokens(rows, training=True) if training else job.evaluation_budget(rows)
+        self.rows, self.layout = rows, job.layout(budget, training=False)
+        self.builder = StepBuilder(rows, collate or job.collate, lambda: self.layout, job.dims.replica)
+        usual = job.settings.per_device_eval_batch_size * job.dims.data
+        self.stride = job.step_order().global_batch_size if training else usual
+
+    def of(self, indices: NDArray[np.int64]) -> list[Batch]:
+        return self.builder[indices]["micro_batches"]
+
+    def through(self, indices: NDArray[np.int64], track: Tracker, description: str) -> Iterator[Batch]:
+        """Yield this rank's micro-batches of the rows at `indices`, building only a few batches at a time."""
+        # Rows with a common prefix tend to be neighbours in the file, so sorting by length would separate them.
+        order, stride = indices, _BATCHES_SHARING * self.stride
+        if not self.layout.shares:
+            order, stride = indices[np.argsort(-self.rows.sizes()[indices].sum(axis=1), kind="stable")], self.stride
+        for start in track(range(0, len(order), stride), description):
+            yield from self.of(order[start : start + stride])
 
 
 @dataclass(frozen=True)
@@ -37,7 +73,7 @@ class Evaluator:
     def loss_sums(self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None) -> dict[str, Any]:
         """Sum the loss and its metrics over the rows at `indices`, or over all rows if `indices` is None.
 
-        The result has the format that `MetricSums.totals` returns.
+        The result has "sums", which maps each name to its sum, and "items", the number of target tokens or rows summed.
         """
         job, indices = self.job, np.arange(len(rows)) if indices is None else indices
 
@@ -69,7 +105,10 @@ class Evaluator:
         return rows.column("prompt_size") if self.job.task.generates else rows.sizes().sum(axis=1)
 
     def _prediction_rounds(self, rows: Rows) -> list[list[int]]:
-        """Split the rows into rounds, longest first. In a round, each replica predicts for one batch."""
+        """Group the row indices for prediction, longest rows first.
+
+        The data-parallel replicas process one group at a time, and each takes one batch of the group's rows.
+        """
         job, lengths = self.job, self._prediction_lengths(rows)
         is_alone = rows.sizes().max(axis=1) > (job.loaded.paths.isolation_length or np.inf)
         if job.task.generates:
@@ -105,7 +144,7 @@ class Evaluator:
         return generate or bool((task.score_names or task.custom_metrics) and not task.generates)
 
     def try_largest(self, model: nn.Module, rows: Rows, generate: bool) -> None:
-        """Run evaluation's largest batches, so that a lack of memory shows before `assess` is called.
+        """Run only the largest batches of an evaluation, to find out early whether it would run out of memory.
 
         These are the batch with the longest row, and the batch with the most tokens.
         """
@@ -120,9 +159,10 @@ class Evaluator:
             quiet._local_predictions(rows, _largest(self._prediction_rounds(rows), self._prediction_lengths(rows)))
 
     def assess(self, model: nn.Module, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
-        """Return the rows' scores and predictions. A task that generates text predicts only with `generate`.
+        """Evaluate the model on `rows`, and return the scores by name and the list of predictions.
 
-        Rows from several data sources are scored as a whole, and also by source, under each source's label.
+        A task that generates text makes predictions only if `generate` is true. If the rows come from several datasets,
+        each dataset is also scored separately, with its label as a prefix of the scores' names.
         """
         task, parts = self.job.task, rows.each_source
         sums = [
@@ -153,9 +193,10 @@ class Evaluator:
 
 
 def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
-    """Return these sequences, which were cut out of a micro-batch, in a form that can run as a batch of their own.
+    """Make a slice of a micro-batch's sequences usable as a batch by itself.
 
-    The first sequence loses its shared prefix, because the sequence that it shared the prefix with may be gone.
+    A sequence may be marked as reusing the prefix of the sequence before it. The first sequence loses that mark,
+    because the sequence before it is not in the slice.
     """
     if sequences and isinstance(sequences[0], dict) and "shared" in sequences[0]:
         return [sequences[0] | {"shared": 0}, *sequences[1:]]
@@ -163,9 +204,10 @@ def _standing_alone(sequences: Sequence[Any]) -> list[Any]:
 
 
 def _largest(rounds: list[list[int]], lengths: NDArray[np.int64]) -> list[list[int]]:
-    """Return the group of rows with the longest row, and the group with the most tokens after padding if that differs.
+    """Return the one or two groups of row indices in `rounds` that may need the most memory.
 
-    Each of `rounds` lists the rows that the replicas process at the same time, longest first.
+    These are the group with the longest row, and the group with the most tokens after padding. Each group must list its
+    longest row first.
     """
     longest = max(rounds, key=lambda indices: lengths[indices[0]])
     most_tokens = max(rounds, key=lambda indices: len(indices) * lengths[indices[0]])

@@ -14,16 +14,22 @@ _COUNT = "count of "
 
 
 class MetricSums:
-    """Adds metrics up on the device, so that no step has to wait for them."""
+    """Running sums of the metrics that a task returns with its loss.
+
+    The sums stay on the GPU, so that adding to them never makes the CPU wait.
+    """
 
     def __init__(self, items: int = 0, sums: Mapping[str, float] | None = None) -> None:
-        """Start the sums at zero, or at the `items` and `sums` that an earlier call of `totals` returned."""
+        """Start the sums at zero, or continue from the `items` and `sums` that `totals` has returned.
+
+        `items` is the number of target tokens or rows that the sums cover.
+        """
         self.items = items
         self._earlier = dict(sums or {})
         self._local: dict[str, Tensor] = {}
 
     def merge(self, step: "MetricSums") -> None:
-        """Add one step's sums."""
+        """Add the sums and the count of another `MetricSums`, which covers one optimizer step, to this object's."""
         self.items += step.items
         self.add(step._local, {})
 
@@ -32,7 +38,10 @@ class MetricSums:
             self._local[name] = self._local.get(name, 0) + value.detach().double()
 
     def totals(self, job: Job) -> dict[str, Any]:
-        """Return the number of items and each metric's sum over the replicas. All ranks call this together."""
+        """Sum each metric over the data-parallel replicas. All ranks call this together.
+
+        The result has "sums", which maps each name to its sum, and "items", the number of target tokens or rows summed.
+        """
         local = {name: value.item() for name, value in self._local.items()}
         # In a pipeline, only the last stage may have a metric. The ranks of a replica that have it agree on its value.
         by_replica: dict[int, dict[str, float]] = {}
@@ -48,7 +57,10 @@ class MetricSums:
 
 
 def means_of(totals: Sequence[Mapping[str, Any]], task: Task) -> dict[str, float]:
-    """Return each metric's mean over these results of `MetricSums.totals`. A metric with no items is left out."""
+    """Combine several results of `MetricSums.totals`, and return each metric's mean.
+
+    A metric whose count is zero is left out.
+    """
     sums, items = Counter[str](), sum(total["items"] for total in totals)
     for total in totals:
         sums.update(total["sums"])

@@ -1,1 +1,1 @@
-"""Find a lack of memory before the first step, and recover from out-of-memory errors."""
+"""Test before the first step whether a run fits in memory, and recover from out-of-memory errors."""

@@ -57,7 +57,10 @@ _PLACES = {
 
 
 class Recovery:
-    """Chooses what to change after an out-of-memory error. The changes stay in the output folder until the run ends."""
+    """Chooses which settings to change after an out-of-memory error, such as the micro-batch size.
+
+    The changes are saved in the output folder, so that restarted ranks use them too.
+    """
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.folder, self.path = folder, folder / RECOVERIES
@@ -76,7 +79,10 @@ class Recovery:
         self._longest_predicted: int | None = None
 
     def recall(self, job: Job) -> Job:
-        """Return the job with the changes that earlier attempts at this run made. All ranks call this together."""
+        """Return the job with the settings that earlier attempts at this run changed after running out of memory.
+
+        All ranks call this together.
+        """
 
         def read() -> list[dict[str, Any]]:
             if self.is_on and self.path.exists():
@@ -94,7 +100,10 @@ class Recovery:
         return job
 
     def follow(self, job: Job) -> None:
-        """Start to watch a training job, once the planner has chosen its strategy and its micro-batch size."""
+        """Enable recovery from out-of-memory errors for `job`, if it is a training job.
+
+        Call this once the planner has chosen the job's strategy and micro-batch size.
+        """
         self._planned = job if job.train is not None else None
 
     def _changed(self, job: Job, changes: Changes) -> Job:
@@ -143,14 +152,17 @@ class Recovery:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not (self.is_on and self._planned and is_out_of_memory(error)):
-                raise
-            if self.only_lowers_budget and self._phase not in _IN_A_STEP:
+            may_recover = self.is_on and (self._phase in _IN_A_STEP or not self.only_lowers_budget)
+            if not (may_recover and self._planned and is_out_of_memory(error)):
                 raise
             raise self._restart_error(self._next_changes()) from error
 
     def _restart_error(self, changes: Changes) -> Exception:
-        """Record the changes, and return the error that ends this attempt at the run."""
+        """Save the changed settings, and return the error that ends this attempt at the run.
+
+        The error restarts the ranks if that is possible, and otherwise tells the user how to resume. If `changes` is
+        empty, the error says that the run does not fit.
+        """
         if not changes and self.only_lowers_budget:
             return OutOfMemoryError(
                 f"{self._what_happened()}, and smaller micro-batches would not help. Add --auto_find_batch_size to try "
@@ -196,19 +208,22 @@ class Recovery:
         return f"{_as_flags(changes)}. The model will be the same{caveat}."
 
     def _next_changes(self) -> Changes:
-        """Choose the next change: smaller batches, then activation checkpointing, then more sharding.
+        """Return the flag values to try after an out-of-memory error, or an empty dict if nothing is left to try.
 
-        Sharding comes first if memory ran out while the model loaded or in the update, since neither holds activations.
+        The usual order is smaller batches, then activation checkpointing, then more sharding. Sharding comes first if
+        memory ran out while the model loaded or in the optimizer's update, because no activations exist at those times.
         """
         job, phase = self._job, self._phase
         settings, sharding = job.settings, self._more_sharding()
-        spare = {name: False for name in MEMORY_FOR_SPEED if settings.value(name) and job.strategy.shards_gradients}
+        speed_options_off = {
+            name: False for name in MEMORY_FOR_SPEED if settings.value(name) and job.strategy.shards_gradients
+        }
         # Before the first step, the reference model may be scoring validation or test rows.
         evaluates = phase == "evaluation" or (phase == "start" and bool(job.validation or job.test))
         smaller = {_EVAL_BATCH: settings.per_device_eval_batch_size // 2} if evaluates else {}
         if phase != "evaluation":
             smaller |= self._half_the_micro_batch()
-        smaller = spare | {name: size for name, size in smaller.items() if size}
+        smaller = speed_options_off | {name: size for name, size in smaller.items() if size}
         if self.only_lowers_budget:
             return smaller
         if phase == "optimizer" or self._runner is None:
@@ -219,9 +234,10 @@ class Recovery:
         return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
 
     def _half_the_micro_batch(self) -> dict[str, int]:
-        """Return half the size of the largest micro-batch, or 0 if a smaller size would save no memory.
+        """Return the flag and the value that halve the largest micro-batch. The value is 0 if that would not help.
 
-        The size is in rows if the user gave --per_device_train_batch_size, and otherwise in tokens.
+        The flag is --per_device_train_batch_size if the user has set the size in rows, and otherwise
+        --micro_batch_tokens.
         """
         job = self._job.with_training_rows()
         if _TRAIN_BATCH in job.settings.given and not job.settings.micro_batch_tokens:
@@ -249,7 +265,7 @@ class Recovery:
         return {"activation_checkpointing": True} if may_recompute else self._turning_on("tiled_mlp")
 
     def _turning_on(self, flag: str) -> Changes:
-        """Return the change that enables this flag, if the flag is unset and compatible with the run."""
+        """Return `{flag: True}` if the flag is unset and the run could use it, and otherwise an empty dict."""
         job = self._job
         would_help = flag != "tiled_mlp" or mlps_of(job.meta_model())
         if getattr(job.settings, flag) is None and would_help and _is_accepted(job, job.strategy, {flag: True}):
@@ -257,7 +273,10 @@ class Recovery:
         return {}
 
     def _more_splitting(self) -> Changes:
-        """Return the change to the next larger --sequence_parallel, if there is one that the run accepts."""
+        """Return the flag values that raise --sequence_parallel to the next size that the run supports.
+
+        Return an empty dict if there is no such size.
+        """
         job = self._job
         if not (self.may_split and job.task.is_causal and job.loaded.paths.packs):
             return {}
@@ -268,7 +287,10 @@ class Recovery:
         return {}
 
     def _more_sharding(self) -> Changes:
-        """Return the change to the next strategy that shards or offloads more, if the strategy is `auto`."""
+        """Return `{"strategy": name}` for the next strategy that shards or offloads more than the current one.
+
+        Return an empty dict if there is no such strategy, or if --strategy is not `auto`.
+        """
         job = self._job
         if not self.may_shard:
             return {}

@@ -1,6 +1,7 @@
-"""Try a run's worst case for memory before its first step, so that a run that does not fit fails at once.
+"""Run the batches that need the most memory before training starts, so that a run that does not fit fails at once.
 
-The first micro-batches of the largest step run as in training and exchange their gradients, which are then discarded.
+The first micro-batches of the largest step run forward and backward as in training. Their gradients are reduced across
+the ranks, and then discarded.
 """
 
 import torch
@@ -12,7 +13,7 @@ from ds_toolkit.train.trainer import StepTrainer
 
 
 def try_worst_case(trainer: StepTrainer) -> None:
-    """Run the largest step and each evaluation's largest batch, so that a lack of memory shows before training.
+    """Run the largest training step and the largest evaluation batches, to find an out-of-memory error early.
 
     The weights do not change. All ranks call this together.
     """

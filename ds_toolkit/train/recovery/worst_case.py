@@ -20,7 +20,10 @@ _CANDIDATES = 3
 
 
 class StepsAhead:
-    """The token counts of a job's next `count` steps. For a long run, only about an epoch of steps is examined."""
+    """Finds which of a job's next `count` optimizer steps need the most memory, from their token counts.
+
+    In a long run, only about one epoch of steps is examined.
+    """
 
     def __init__(self, job: Job, count: int) -> None:
         order, index = job.step_order(), job.rows.sequences
@@ -35,7 +38,7 @@ class StepsAhead:
         self._longest = np.maximum.reduceat(undivided[rows], starts)
 
     def worst(self, layout: Layout) -> list[NDArray[np.int64]]:
-        """Return the row indices of each step that may need the most memory.
+        """Return up to three steps that may need the most memory, each as an array of its row indices.
 
         The step with the largest micro-batch is always among them.
         """
@@ -43,7 +46,7 @@ class StepsAhead:
 
         @cache
         def micro_batches(number: int) -> list[list[int]]:
-            """Return the token counts of each replica's micro-batches in a step, largest first."""
+            """Return the token counts of step `number`'s micro-batches: one list for each replica, largest first."""
             plan = plan_step(self._rows, self._steps[number], layout)
             return [[batch.computed_tokens for batch in share] for share in plan]
 

@@ -40,7 +40,7 @@ class Checkpointer(CollectiveCallback):
         self.save(with_optimizer=not args.save_only_model)
 
     def save(self, with_optimizer: bool) -> Checkpoint:
-        """Write the current step's checkpoint unless it exists, and prune older ones."""
+        """Return a checkpoint of the current step. If none exists yet, write it and delete the surplus older ones."""
         job, state = self.model.job, self.progress.state
         path = folders.path_of(self.folder, state.global_step)
         if state.best_global_step == state.global_step:
@@ -54,7 +54,10 @@ class Checkpointer(CollectiveCallback):
         return self.current
 
     def has_work_to_save(self, error: Exception) -> bool:
-        """Return whether this error has left all ranks between two steps, with weights that are worth saving."""
+        """Return whether a checkpoint should be saved after this error.
+
+        It should if the run has made progress, all ranks raised the error together, and training has not diverged.
+        """
         step = self.progress.state.global_step
         if isinstance(error, StoppedError):
             return bool(step)
@@ -114,7 +117,10 @@ class Checkpointer(CollectiveCallback):
         return write_checkpoint(path, job.world, lambda folder: tensors.write(folder, with_optimizer), describe)
 
     def begin(self) -> None:
-        """Before the first step, keep the starting weights if `start_path` is set, and load the resumed checkpoint."""
+        """Load the checkpoint that the job resumes, if any. Call this before the first step.
+
+        If `start_path` is set, the model's initial weights are first saved there.
+        """
         if self._has_starting_weights and self.start_path:
             self._write(self.start_path, with_optimizer=False)
         self._has_starting_weights = False
@@ -136,13 +142,16 @@ class Checkpointer(CollectiveCallback):
         RankTensors(self.model).read(self.current, with_optimizer=False)
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        """Set the weights to values that the caller has changed. The optimizer's state stays."""
+        """Overwrite the model's weights with these full tensors, by name. The optimizer's state is not changed."""
         self.current = None
         RankTensors(self.model).assign(weights)
 
     @contextmanager
     def weights(self) -> Iterator[Checkpoint]:
-        """Yield a checkpoint of the current weights. If one had to be written, it is deleted after the `with` block."""
+        """Yield a checkpoint that has the model's current weights.
+
+        If no such checkpoint exists, a temporary one is written, and is deleted after the `with` block.
+        """
         source = self.current or self._write(self.folder / ".weights", with_optimizer=False)
         try:
             yield source
@@ -172,11 +181,11 @@ class Checkpointer(CollectiveCallback):
             self.model.job.world.barrier()
 
     def save_model(self) -> list[Path]:
-        """Save the final model, and return the paths of its files relative to the folder.
+        """Save the final model in the output folder, and return the paths of its files relative to that folder.
 
-        The ranks write their shards as for a checkpoint, and rank 0 joins them one layer at a time. The shards and the
-        joined model are each read back and checked. If either has wrong values, the trained weights stay in the folder
-        as a checkpoint.
+        The ranks write their shards as for a checkpoint, and rank 0 joins the shards one layer at a time. The shards
+        and the joined model are each read back and checked. If either has wrong values, an error is raised, and the
+        trained weights stay in the folder as a checkpoint.
         """
         model, world = self.model, self.model.job.world
         # Where the weights are kept if saving fails. A resume never looks for this name, because these weights come

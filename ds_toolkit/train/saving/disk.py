@@ -18,7 +18,7 @@ _FP32_BYTES = 4
 
 
 class DiskPlan(NamedTuple):
-    """The number and the size of the files that a run will write into its folder."""
+    """A prediction of how many checkpoints a run will write, and of the sizes of a checkpoint and the final model."""
 
     # The number of checkpoints that the run will write, and the number that the folder already has.
     saves: int
@@ -37,14 +37,21 @@ class DiskPlan(NamedTuple):
 
     @property
     def needed_bytes(self) -> int:
-        """The most that the folder will grow by. A checkpoint is pruned only once the next one is complete."""
+        """The most bytes by which the output folder will grow at any time during the run.
+
+        This may include one checkpoint more than the limit, because an old checkpoint is deleted only after the new one
+        is complete.
+        """
         while_saving = max(1, min(self.saves, self.kept + 1 - self.existing)) if self.saves else 0
         at_the_end = (self.kept - self.existing) * self.checkpoint_bytes + self.model_bytes
         return max(while_saving * self.checkpoint_bytes, at_the_end)
 
 
 def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model: bool = True) -> str:
-    """Refuse a run whose files would not fit, or else describe the space they need. All ranks call this together."""
+    """Raise a `UserError` if the run's checkpoints and final model would not fit on the disk.
+
+    Otherwise return a short text that says how much space they need. All ranks call this together.
+    """
     folder = checkpointer.folder
 
     def check() -> str:
@@ -104,7 +111,7 @@ def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model:
 
 
 def _keeps_best(arguments: TrainingArguments) -> bool:
-    """Return whether pruning may keep the best checkpoint in addition to the latest ones."""
+    """Return whether the best checkpoint may be kept in addition to the latest --save_total_limit checkpoints."""
     return bool(arguments.metric_for_best_model) and arguments.save_strategy != "best"
 
 

@@ -1,1 +1,1 @@
-"""Run optimizer steps: the runners, the sources that feed them, and what is counted and checked between steps."""
+"""Run optimizer steps: build their micro-batches, update the weights, measure them, and stop cleanly between them."""

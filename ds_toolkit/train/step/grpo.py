@@ -1,4 +1,4 @@
-"""GRPO's step source: sample completions of each step's prompts, score them, and serve them as the step's rows."""
+"""Make the training rows of each GRPO step, by sampling completions of the step's prompts and scoring them."""
 
 import time
 from dataclasses import asdict, dataclass, field, replace
@@ -35,7 +35,7 @@ _IDLE_ROLLOUTS = 10
 class Experience:
     """One rollout: the sampled and scored completions that --num_iterations consecutive steps train on.
 
-    A checkpoint that falls between two of those steps stores these fields.
+    A checkpoint that is saved between two of those steps stores the rollout, so that a resumed run can finish it.
     """
 
     # Each of these four lists has one entry for each completion.
@@ -49,7 +49,10 @@ class Experience:
     logs: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     def log_probabilities(self, members: list[int]) -> dict[str, Tensor]:
-        """Return the stored log-probabilities of these completions, concatenated, for each of the two models."""
+        """Return the stored token log-probabilities of the completions whose indices are in `members`.
+
+        The result has one concatenated tensor for the "old" policy and, with a KL term, one for the "reference" model.
+        """
         return {
             name: torch.tensor([value for member in members for value in stored[str(member)]])
             for name, stored in self.logs.items()
@@ -57,9 +60,9 @@ class Experience:
 
 
 class _PromptIndices:
-    """The dataloader's dataset, which returns only the indices of a step's prompts.
+    """GRPO's dataset for the dataloader. An item holds only the row indices of a step's prompts.
 
-    It cannot sample the completions in advance, because sampling must wait for the previous step's update.
+    The dataloader cannot sample the completions in advance, because sampling must wait for the previous step's update.
     """
 
     def __getitem__(self, indices: Any) -> dict[str, list[int]]:
@@ -67,7 +70,7 @@ class _PromptIndices:
 
 
 class RolloutSource(StepSource):
-    """Serves steps whose rows are completions that the current model has sampled."""
+    """Provides GRPO's micro-batches, which hold completions that are sampled from the model during training."""
 
     experience: Experience | None = None
     # The groups that the last step sampled. None if that step reused an earlier rollout.
@@ -100,17 +103,18 @@ class RolloutSource(StepSource):
             self.experience = self._roll_out(loaded["indices"], state)
         self._sampling_seconds += time.perf_counter() - started
         step = self._schedule(self.experience, loaded["indices"])
-        # The log-probabilities that this step computes, by micro-batch. Later steps on the same rollout need them.
-        self._computed: dict[str, list[tuple[Batch, Tensor]]] = {"old": [], "reference": []}
+        # The reference log-probabilities that this step computes, by micro-batch. Later steps on the rollout need them.
+        self._reference_logs: list[tuple[Batch, Tensor]] = []
         return step | {"micro_batches": self._with_log_probabilities(step["micro_batches"], self.experience)}
 
     def advance(self, step: Step, metrics: MetricSums) -> None:
         super().advance(step, metrics)
         assert self.experience
         if self.position.repeat == 1:
-            self._computed["old"] = [(batch, kept.logs) for batch, kept in self._kept]
-            computed = {name: parts for name, parts in self._computed.items() if parts}
-            self.experience.logs = {name: self._gather(parts, self.experience) for name, parts in computed.items()}
+            computed = {"old": [(batch, kept.logs) for batch, kept in self._kept], "reference": self._reference_logs}
+            self.experience.logs = {
+                name: self._gather(parts, self.experience) for name, parts in computed.items() if parts
+            }
         if self.model.job.world.is_main:
             figures = {
                 name: torch.tensor(value, dtype=torch.float64) for name, value in self.experience.figures.items()
@@ -135,7 +139,8 @@ class RolloutSource(StepSource):
     def _roll_out(self, indices: list[int], state: TrainerState) -> Experience:
         """Sample and score a group of completions for each of these prompts."""
         job, settings, rollouts = self.model.job, self.model.job.settings, self._rollouts()
-        # The sampler has seeds of its own. This seed is for reward functions that draw random numbers.
+        # The sampler has seeds of its own. Seed for reward functions, so that their random numbers depend neither on
+        # what callbacks have drawn nor on an earlier attempt at this step that ran out of memory.
         seed_step(job, state.global_step)
         with self.model.during("evaluation"), self.model.inferring(), rollouts.gathered():
             sampled = rollouts.sample(job.rows, indices, settings.value("num_generations"), state.global_step + 1)
@@ -153,9 +158,10 @@ class RolloutSource(StepSource):
         return experience
 
     def _notice_idle_rollouts(self, experience: Experience, total: int) -> None:
-        """Tell the user if every advantage was zero or masked in consecutive rollouts, so that nothing was learnt.
+        """Tell the user if the rewards have given no gradient for several rollouts in a row.
 
-        The notice comes after `_IDLE_ROLLOUTS` such rollouts, or after all `total` rollouts of a shorter run.
+        A rollout gives none if each of its advantages is zero or masked. The notice comes after `_IDLE_ROLLOUTS` such
+        rollouts, or after all `total` rollouts of a shorter run.
         """
         has_advantage = np.any(np.multiply(experience.advantages, experience.is_learnt))
         self._idle_rollouts = 0 if has_advantage else self._idle_rollouts + 1
@@ -190,7 +196,7 @@ class RolloutSource(StepSource):
 
     def _with_log_probabilities(self, batches: list[Batch], experience: Experience) -> list[Batch]:
         """Add the log-probabilities under the reference and the old policy to the micro-batches."""
-        model, computed = self.model, self._computed
+        model = self.model
         if experience.logs:
             return [with_terms(batch, experience.log_probabilities(batch["members"])) for batch in batches]
         if self._reference_weights:
@@ -202,8 +208,8 @@ class RolloutSource(StepSource):
                 for batch in batches:
                     placed = send_to_device(batch, model.job.world.device, non_blocking=True)
                     logs = model.job.task.objective.outputs(model.job.loaded, model.network, placed)
-                    computed["reference"].append((batch, logs))
-            batches = [with_terms(batch, {"reference": logs}) for batch, logs in computed["reference"]]
+                    self._reference_logs.append((batch, logs))
+            batches = [with_terms(batch, {"reference": logs}) for batch, logs in self._reference_logs]
         # In a rollout's first step, the policy is the old policy, so the loss's own pass gives the old values for free.
         self._kept = [(batch, KeptLogs()) for batch in batches]
         return [with_terms(batch, {"kept": kept}) for batch, kept in self._kept]
@@ -219,7 +225,7 @@ class RolloutSource(StepSource):
         return {member: values for share in self.model.job.world.gather(local) for member, values in share.items()}
 
     def verify_lengths(self, *splits: Rows | None) -> None:
-        """Check the model on the longest rows that sampling could make from these prompts."""
+        """Run the start-up length checks on the longest rows that sampling could make from these prompts."""
         for rows in splits:
             if rows is not None:
                 worst_case = replace(self.model.job, train=rows, resumed=None).with_training_rows()
@@ -229,9 +235,11 @@ class RolloutSource(StepSource):
     def assess(
         self, evaluator: Evaluator, rows: Rows, generate: bool, state: TrainerState
     ) -> tuple[dict[str, float], list[Any]]:
-        """Sample completions of these rows, with the same seeds in every evaluation, and return their reward metrics.
+        """Evaluate the model on these prompts, and return the metrics and the predictions.
 
-        With `generate`, return greedy completions as predictions instead.
+        Without `generate`, the metrics are the rewards of sampled completions, and there are no predictions. Every
+        evaluation samples with the same seeds. With `generate`, the predictions are greedy completions, and the only
+        metric is the number of rows.
         """
         self.verify_lengths(rows)
         job, rollouts = self.model.job, self._rollouts()

@@ -1,4 +1,4 @@
-"""A dataloader whose items are whole steps. It builds each step while the previous one trains."""
+"""A dataloader whose items are whole optimizer steps. It builds each step's batches while the previous step trains."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait

@@ -6,24 +6,20 @@ from typing import Any
 
 from ds_toolkit.utils.notices import notify
 
-_FIRST, _LARGEST = 2.0**16, 2.0**24
-# A regression on large targets needs a scale below 1. This is fp16's smallest normal number.
-_SMALLEST = 2.0**-14
-# An overflow repeats one step and skips no rows, so trying a higher scale every 100 steps costs at most 1%.
-_WINDOW = 100
-
 
 @dataclass
 class LossScale:
-    """The factor on a step's mean loss that keeps small gradients from vanishing in fp16.
+    """The factor by which the loss is multiplied in fp16, so that small gradients do not underflow.
 
-    It halves when a gradient overflows, and doubles after `window` steps without an overflow.
+    The factor halves when a gradient overflows, and doubles after `window` steps without an overflow.
     """
 
-    scale: float = _FIRST
-    smallest: float = _SMALLEST
-    largest: float = _LARGEST
-    window: int = _WINDOW
+    scale: float = 2.0**16
+    # A regression on large targets needs a scale below 1. This is fp16's smallest normal number.
+    smallest: float = 2.0**-14
+    largest: float = 2.0**24
+    # An overflow repeats one step and skips no rows, so trying a higher scale every 100 steps costs at most 1%.
+    window: int = 100
     # Steps since the scale last changed.
     good_steps: int = 0
     # The number of repeated steps: in the whole run, and up to the last log line.
@@ -32,15 +28,18 @@ class LossScale:
 
     @classmethod
     def from_config(cls, block: Mapping[str, Any]) -> "LossScale":
-        """Read the "fp16" block of a DeepSpeed config. A fixed "loss_scale" is both the start and the maximum."""
+        """Build a loss scale from the "fp16" block of a DeepSpeed config.
+
+        If the block sets a fixed "loss_scale", that value is both the initial and the largest scale.
+        """
         if block.get("hysteresis", 1) != 1 or block.get("consecutive_hysteresis"):
             notify('"fp16.hysteresis" has no effect: a step that overflows runs again at half the scale.')
         fixed = float(block.get("loss_scale") or 0)
-        first = fixed or (2.0 ** float(block["initial_scale_power"]) if "initial_scale_power" in block else _FIRST)
-        smallest = float(block.get("min_loss_scale") or _SMALLEST)
-        return cls(first, smallest, fixed or max(first, _LARGEST), int(block.get("loss_scale_window") or _WINDOW))
+        first = fixed or (2.0 ** float(block["initial_scale_power"]) if "initial_scale_power" in block else cls.scale)
+        smallest = float(block.get("min_loss_scale") or cls.smallest)
+        return cls(first, smallest, fixed or max(first, cls.largest), int(block.get("loss_scale_window") or cls.window))
 
-    def raise_if_due(self) -> None:
+    def double_if_due(self) -> None:
         if self.good_steps >= self.window:
             self.scale, self.good_steps = min(2 * self.scale, self.largest), 0
 
@@ -53,7 +52,10 @@ class LossScale:
         self.repeats += 1
 
     def take_log(self) -> dict[str, float]:
-        """Return the entries for a log line: the last step's scale, and the repeats since the previous line."""
+        """Return the log entries "loss_scale" and "repeats".
+
+        "repeats" is the number of times that a step was run again after an overflow, since the previous call.
+        """
         repeats, self.logged_repeats = self.repeats - self.logged_repeats, self.repeats
         return {"loss_scale": self.scale, "repeats": repeats}
 

@@ -15,7 +15,7 @@ SchedulerFactory = Callable[[Any, int], Any]
 class Schedule:
     """Steps a learning-rate scheduler and records those steps, so that a resumed run can replay them.
 
-    A replay restores any kind of scheduler, with any parameter groups.
+    Replaying is used instead of a state dict, because it works for any scheduler and any parameter groups.
     """
 
     def __init__(self, scheduler: Any) -> None:
@@ -36,7 +36,10 @@ class Schedule:
             self.steps += 1
 
     def after_evaluation(self, metric: float | None) -> None:
-        """Step a metric-driven scheduler with this score. If `metric` is None, reset its best score instead."""
+        """Step a scheduler such as `ReduceLROnPlateau` with an evaluation's score.
+
+        If `metric` is None, reset the scheduler's best score instead.
+        """
         self.metrics.append(metric)
         if metric is None:
             self.scheduler.best = math.inf if self.scheduler.mode == "min" else -math.inf

@@ -22,7 +22,7 @@ WARM_UP_STEPS = 2
 
 @dataclass
 class Tally:
-    """Counts and time, added up over steps."""
+    """The number of steps, micro-batches, tokens and seconds, each summed over a range of training steps."""
 
     steps: int = 0
     micro_batches: int = 0
@@ -62,9 +62,10 @@ class Meter(TrainerCallback):
 
     @contextmanager
     def watching_set_up(self) -> Iterator[None]:
-        """Watch CPU allocations while the engine is built.
+        """On a CPU rank, track tensor allocations from the start of the `with` block until training begins.
 
-        Engines allocate buffers in C++, which the ledger can see only if it is open at the time.
+        Tracking must start before the DeepSpeed or DDP engine is built, because an engine allocates buffers in C++ that
+        cannot be found afterwards.
         """
         with self._watch:
             self._open_ledger()

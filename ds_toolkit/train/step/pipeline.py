@@ -31,7 +31,10 @@ from ds_toolkit.train.verification import passes_of
 
 
 class StagedModel(PipelineModule):
-    """A `PipelineModule` with one layer for each stage. This rank's layer is its `Stage`, and the others are empty."""
+    """Wraps one pipeline stage of a model as the `PipelineModule` that DeepSpeed's pipeline engine requires.
+
+    The module has one layer for each stage. This rank's layer is its `Stage`, and the other layers are `nn.Identity`.
+    """
 
     def __init__(self, stage: Stage) -> None:
         layers = [stage if index == stage.index else nn.Identity() for index in range(len(stage.spans))]
@@ -83,10 +86,11 @@ class PipelineRunner(ZeroRunner):
         step_optimizer(self.model.engine)
 
     def verify(self) -> None:
-        """Run the start-up checks, adapt the pipeline engine, and check that its loss equals the loss in evaluation.
+        """Run the start-up checks, patch the pipeline engine, and check that the engine computes the right loss.
 
-        The engine sends only the tensors that a trace saw crossing between stages. In evaluation, each stage broadcasts
-        everything that its blocks return. So the two losses differ if the trace missed a tensor.
+        The engine's loss on one row is compared with the loss in evaluation. In evaluation, each stage broadcasts
+        everything that its blocks return. The engine sends only the tensors that were seen to cross between stages when
+        the model was traced. The two losses therefore differ if tracing missed a tensor.
         """
         super().verify()
         job, engine = self.model.job, self.model.engine
@@ -99,9 +103,9 @@ class PipelineRunner(ZeroRunner):
         passes = passes_of(job)
         batch, loss = passes.collate(job.train.take([shortest])), passes.loss
 
+        @self.model.inferring()
         def relayed() -> Tensor:
-            with self.model.inferring():
-                return loss(batch)
+            return loss(batch)
 
         expected = Probe(relayed, relayed())
         found = Probe(lambda: engine.eval_batch(_feed(engine, [batch], loss), num_micro_batches=1).reshape(()))
@@ -119,9 +123,10 @@ class PipelineRunner(ZeroRunner):
 
 
 def _feed(engine: Any, batches: list[Batch], loss: Callable[[Batch], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Queue the micro-batches in this rank's stage, and return a data iterator of placeholders for the engine.
+    """Give the micro-batches directly to this rank's stage, and return an iterator of dummy data for the engine.
 
-    The engine loads data only on the first and the last stage, but every stage needs tokens for masks and positions.
+    The engine's data loading is bypassed because it feeds only the first and the last stage, whereas every stage needs
+    the tokens to compute masks and positions.
     """
 
     def run(batch: Batch) -> Tensor:

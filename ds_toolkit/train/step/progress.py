@@ -1,4 +1,4 @@
-"""How far a run has come: everything that a log line or a checkpoint needs besides the weights and the optimizer."""
+"""Track a run's progress: the losses and metrics to log, and what a checkpoint needs besides weights and optimizer."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,16 +13,19 @@ from ds_toolkit.train.evaluation.earlier_scores import restore_best, scoring_rec
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.step.lr_schedule import Schedule
 from ds_toolkit.train.step.meter import Meter, Tally
-from ds_toolkit.train.step.runner import StepResult, StepRunner
+from ds_toolkit.train.step.runner import StepResult, StepRunner, is_finite
 from ds_toolkit.utils.notices import notify
-from ds_toolkit.utils.waiting import waiting
 
 # The fields of `TrainerState` that a checkpoint keeps.
 _STATE_FIELDS = ("epoch", "log_history", "best_metric", "best_global_step")
 
 
 class Progress(TrainerCallback):
-    """Adds up the steps' results until the next log line, and records and restores the run's progress."""
+    """Sums the losses and metrics of the steps between two log lines.
+
+    It also records the step count, the learning-rate schedule and the loss scale for a checkpoint, and restores them on
+    a resume.
+    """
 
     def __init__(self, runner: StepRunner, meter: Meter) -> None:
         self.model, self.source, self.loss_scale, self.meter = runner.model, runner.source, runner.loss_scale, meter
@@ -47,14 +50,17 @@ class Progress(TrainerCallback):
         control.should_log |= control.should_training_stop and args.logging_strategy != "no"
 
     def add(self, result: StepResult) -> None:
-        """Count a finished step. Sums stay on the device, so this does not wait for the GPU."""
+        """Add a finished step's loss and metrics to the sums. This does not make the CPU wait for the GPU."""
         self.meter.step, self.learning_rate, self.grad_norm = result.step, result.learning_rate, result.grad_norm
         self._metrics.merge(result.metrics)
         self._unlogged_loss += result.loss
         self._sum_of_all += result.loss + result.grad_norm.to(self._sum_of_all)
 
     def take_log(self, arguments: TrainingArguments) -> dict[str, float]:
-        """Return the log line for the steps since the last one. All ranks call this together."""
+        """Return the values to log for the steps since the previous log line, and reset the sums.
+
+        All ranks call this together.
+        """
         loss_sum = nested_gather(self._unlogged_loss, arguments.parallel_mode).mean().item()
         logs = {"loss": loss_sum / (self.state.global_step - self.logged_step)}
         self.logged_step, self._logged_loss = self.state.global_step, self._logged_loss + loss_sum
@@ -80,13 +86,14 @@ class Progress(TrainerCallback):
 
         This is not called after every step, because it waits for the GPU.
         """
-        with waiting():
-            is_finite = bool(self._sum_of_all.isfinite())
-        self.require_finite(is_finite, "The loss or its gradient")
+        self.require_finite(is_finite(self._sum_of_all), "The loss or its gradient")
 
-    def require_finite(self, is_finite: bool, subject: str) -> None:
-        """Raise on all ranks unless `is_finite` is true on every rank. `subject` starts the message."""
-        if self.model.job.world.maximum(not is_finite):
+    def require_finite(self, is_finite_here: bool, subject: str) -> None:
+        """Raise a `NotFiniteError` on all ranks unless `is_finite_here` is true on every rank.
+
+        `subject` names what was tested, such as "The weights", and starts the error's message.
+        """
+        if self.model.job.world.maximum(not is_finite_here):
             advice = "Lower --learning_rate, or train without --fp16" if self.loss_scale else "Lower --learning_rate"
             raise NotFiniteError(
                 f"{subject} stopped being finite by step {self.state.global_step}, and no model was saved after that. "
@@ -94,7 +101,11 @@ class Progress(TrainerCallback):
             )
 
     def record(self) -> dict[str, Any]:
-        """Return the progress, as entries for a checkpoint's state. All ranks call this together."""
+        """Return what a checkpoint must store for the run to continue, apart from weights and optimizer state.
+
+        This includes the log, the learning-rate schedule, the loss scale and the position in the data. All ranks call
+        this together.
+        """
         job = self.model.job
         return {
             "total_steps": self.state.max_steps,
@@ -113,7 +124,10 @@ class Progress(TrainerCallback):
         }
 
     def restore_state(self, state: TrainerState, arguments: TrainingArguments) -> None:
-        """Set the step, the log and the best score in a new `TrainerState`. This needs no engine."""
+        """Set a new `TrainerState`'s step, log history and best score to those of the run that is being continued.
+
+        This can be called before the DeepSpeed or DDP engine exists.
+        """
         job = self.model.job
         state.global_step = job.steps_done
         state.num_train_epochs += self.source.position.epoch

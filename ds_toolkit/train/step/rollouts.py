@@ -1,4 +1,4 @@
-"""Sample and score a group of completions for each prompt. The ranks divide the work, and all get every result."""
+"""Sample and score GRPO's groups of completions. The ranks divide the work, and then all-gather the results."""
 
 import json
 import math
@@ -28,7 +28,7 @@ from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 @dataclass(frozen=True)
 class Sampled:
-    """A prompt's group of completions."""
+    """One prompt, with the group of completions that were sampled for it."""
 
     # What the reward functions are given.
     judged: RewardInput
@@ -38,7 +38,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Scored(Sampled):
-    """A group with its rewards."""
+    """One prompt and its sampled completions, with the rewards that the completions got."""
 
     verdict: Verdict
 
@@ -53,9 +53,10 @@ class Rollouts:
     splitter: BatchSplitter
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Return a context in which ZeRO-3 keeps the whole model gathered, if the run allows that.
+        """Return a context in which ZeRO-3 keeps all weights gathered, so that a pass needs no all-gather.
 
-        Enter it within `inferring`, and call `sample` inside it.
+        The context does nothing if --ds3_gather_for_generation is off and the model is too large to stay gathered
+        anyway. Enter it inside `RankModel.inferring`, and call `sample` inside it.
         """
         return whole_model(self.engine) if self._gathers else nullcontext()
 
@@ -64,7 +65,10 @@ class Rollouts:
         return bool(self.job.settings.value("ds3_gather_for_generation")) or stays_whole(self.engine)
 
     def sample(self, rows: Rows, indices: Sequence[int], size: int, step: int) -> list[Sampled]:
-        """Sample `size` completions for each of these rows. An evaluation's `step` is 0."""
+        """Sample `size` completions for each of the rows at `indices`.
+
+        The random seeds depend on `step`, which is the training step's number, or 0 in an evaluation.
+        """
         taken, seen, requests = rows.take(indices), Counter[int](), []
         for index, row in zip(indices, taken, strict=True):
             # Source weights may put a row into a step several times. Each time it gets other seeds.
@@ -80,7 +84,10 @@ class Rollouts:
         return groups
 
     def score(self, groups: list[Sampled], trainer_state: Any) -> list[Scored]:
-        """Score the groups, dealt round-robin to the ranks. If a reward function fails on one rank, all ranks raise."""
+        """Run the reward functions on each group of completions, and return all groups with their rewards.
+
+        The ranks divide the groups round-robin. If a reward function fails on one rank, all ranks raise the error.
+        """
         world = self.job.world
         local = [group.judged for group in groups[world.rank :: world.size]]
         shares = world.on_every_rank(lambda: self.sampling.rewards.score(local, trainer_state))
@@ -90,7 +97,7 @@ class Rollouts:
         ]
 
     def _completions(self, requests: list[Group]) -> list[list[Completion]]:
-        """Sample this rank's share of the completions, and all-gather them."""
+        """Return the completions of every request. Each rank samples a part of them, and the parts are all-gathered."""
         world, local = self.job.world, dict[tuple[int, int], Completion]()
         sampler = self.sampling.sampler(self.job.loaded.module, world.device)
         share = share_of([len(request.prompt) for request in requests], len(requests[0].seeds), world.rank, world.size)
@@ -118,9 +125,10 @@ class Rollouts:
 
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
-        """Keep the ranks in step while they sample, if each forward pass all-gathers weights.
+        """Make all ranks run the same number of forward passes in the `with` block, if ZeRO-3 gathers in each pass.
 
-        A rank that finishes early then runs dummy forward passes until all ranks have finished.
+        A rank that finishes sampling early runs dummy passes until all ranks have finished, because the other ranks
+        would otherwise hang in an all-gather.
         """
         world, model = self.job.world, base_model(self.job.loaded.module)
         if self._gathers or world.size == 1:
@@ -140,10 +148,11 @@ class Rollouts:
 
 
 def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
-    """Return, for each prompt, which of its `size` completions this rank samples. The longest prompt comes first.
+    """Divide the sampling of `size` completions for each prompt among the ranks, and return this rank's part.
 
-    The ranks get equal numbers of completions, to within one, and prompts of all lengths. Only a few prompts have their
-    completions divided between ranks.
+    `lengths` are the prompts' lengths. The result maps a prompt's index to the numbers of the completions to sample,
+    and lists the longest prompt first. The ranks get equal numbers of completions, to within one, and each rank gets
+    both long and short prompts. Only a few prompts have their completions divided between ranks.
     """
     by_length = sorted(range(len(lengths)), key=lambda group: -lengths[group])
     dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]
@@ -153,7 +162,7 @@ def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, 
 
 
 def rewards_of(groups: Sequence[Scored], sampling: Sampling) -> Floats:
-    """Return the weighted rewards, with shape (groups, completions per group)."""
+    """Return each completion's weighted sum of rewards, as an array of shape (prompts, completions per prompt)."""
     return weighted_rewards(np.array([group.verdict.rewards for group in groups]), sampling.rewards.weights)
 
 
@@ -162,7 +171,10 @@ def advantages_of(groups: Sequence[Scored], sampling: Sampling) -> Floats:
 
 
 def statistics(groups: Sequence[Scored], sampling: Sampling) -> dict[str, float]:
-    """Return the metrics of these groups, under TRL's names. A reward that applies to no row has no metrics."""
+    """Return the reward, length and entropy metrics of these groups of completions, under TRL's names.
+
+    A reward function that scored none of the completions is left out.
+    """
     rewards, by_function = rewards_of(groups, sampling), np.array([group.verdict.rewards for group in groups])
     named = {("reward", "reward_std"): rewards} | {
         (f"rewards/{name}/mean", f"rewards/{name}/std"): by_function[..., index]

@@ -1,7 +1,8 @@
 """Run one optimizer step: the micro-batches, the update, and a retry after an fp16 overflow or an out-of-memory error.
 
-`StepRunner.train_step` is the whole step, under every strategy. A subclass says how its engine accumulates gradients
-and applies them. The two subclasses for data parallelism are in this file, and the one for pipelines is in pipeline.py.
+`StepRunner.train_step` runs the step under every strategy. Each subclass defines how gradients are accumulated and
+applied. The subclasses for plain PyTorch and for ZeRO are in this file, and the subclass for pipelines is in
+pipeline.py.
 """
 
 import math
@@ -38,7 +39,7 @@ from ds_toolkit.utils.waiting import waiting
 
 
 class StepResult(NamedTuple):
-    """What a finished step contributes to the log."""
+    """The loss, gradient norm, learning rate and metrics of a finished optimizer step, for the log."""
 
     step: Step
     # This replica's loss. The mean over the replicas is the step's loss.
@@ -50,7 +51,7 @@ class StepResult(NamedTuple):
 
 
 class StepRunner(ABC):
-    """Trains a model on the steps that a `StepSource` serves."""
+    """Runs optimizer steps: it takes micro-batches from a `StepSource`, accumulates gradients, and updates weights."""
 
     def __init__(self, source: StepSource) -> None:
         self.source, self.model = source, source.model
@@ -68,7 +69,7 @@ class StepRunner(ABC):
     def train_step(
         self, loaded: Step, state: TrainerState, max_grad_norm: float, before_update: Callable[[], None]
     ) -> StepResult:
-        """Train on one item of the dataloader, which is one optimizer step. All ranks call this together.
+        """Run one optimizer step on `loaded`, the dataloader's item for that step. All ranks call this together.
 
         `before_update` is called between the last backward pass and the update. An update that runs out of memory is
         never retried, because it has already changed some of the weights.
@@ -77,13 +78,15 @@ class StepRunner(ABC):
         # Read from the optimizer, because DeepSpeed's schedulers report a wrong rate after a resume.
         learning_rate = float(self.model.optimizer.param_groups[0]["lr"])
         if scale:
-            scale.raise_if_due()
+            scale.double_if_due()
         step = None
         while True:
             try:
                 self.model.phase = "passes"
                 if step is None:
                     step = self.source.next_step(loaded, state)
+                # Seed each attempt, so that dropout depends neither on an earlier attempt at this step nor on the
+                # random numbers that callbacks and reward functions have drawn.
                 seed_step(self.model.job, state.global_step)
                 # The step's loss is the sum over all replicas, divided by the step's items (target tokens or rows).
                 # The engine averages gradients over the replicas, so each replica multiplies its sum by their number.
@@ -100,7 +103,7 @@ class StepRunner(ABC):
             self.model.phase = "optimizer"
             grad_norm = self.update(max_grad_norm, before_update)
             self.model.phase = "between steps"
-            if scale is None or _is_finite(grad_norm):
+            if scale is None or is_finite(grad_norm):
                 break
 
             # The fp16 gradient overflowed, and the weights are unchanged. The step runs again, with the same dropout.
@@ -116,12 +119,14 @@ class StepRunner(ABC):
         return StepResult(step, loss, grad_norm, learning_rate, self.metrics)
 
     def rehearse(self, indices: NDArray[np.int64]) -> None:
-        """Use as much memory as a step on these rows would, without changing the weights.
+        """Use as much memory as a training step on these rows would, without changing the weights.
 
-        This runs the step's first micro-batches, which are its largest, exchanges their gradients and discards them.
+        Only the step's first few micro-batches are run, because they are the largest. Their gradients are reduced
+        across the ranks, and then discarded.
         """
         self.step_rows = indices.tolist()
-        # The second micro-batch runs while the first one's gradients are held. A pipeline holds one for each stage.
+        # Two micro-batches reach the peak, because the second runs while the first one's gradients are in memory. A
+        # pipeline needs more, because it has one micro-batch in flight for each stage.
         count = self.model.job.strategy.stage_count + 1
         while True:
             try:
@@ -133,15 +138,20 @@ class StepRunner(ABC):
             self._make_room()
 
     def verify(self) -> None:
-        """Run the start-up checks of the task's loss and fast paths. Sharded weights need the engine to exist."""
-        model = self.model
-        with model.inferring():
-            verification.verify_task(model.job, model.network)
-            model.kernels.choose(model.job, model.network)
+        """Run the start-up checks of the task's loss and of optimisations such as packing, and choose the kernels.
+
+        Call this after the engine is built, because sharded weights cannot run without it.
+        """
+        with self.model.inferring():
+            verification.verify_task(self.model.job, self.model.network)
+            self.model.kernels.choose(self.model.job, self.model.network)
 
     @abstractmethod
     def accumulate(self, batches: list[Batch], weight: float) -> Tensor:
-        """Run the micro-batches forward and backward, exchange their gradients, and return the sum of their losses."""
+        """Run the micro-batches forward and backward, and reduce their gradients across the ranks.
+
+        Return the sum of the micro-batches' losses, times `weight`.
+        """
 
     @abstractmethod
     def update(self, max_grad_norm: float, before_update: Callable[[], None]) -> Tensor:
@@ -160,32 +170,36 @@ class StepRunner(ABC):
 
     @property
     def backward_scale(self) -> float:
-        """The factor on `weighted_loss` in the backward pass, which is 1 except in fp16.
+        """The factor by which a micro-batch's loss is multiplied for the backward pass. It is 1 except in fp16.
 
-        `weighted_loss` grows with the number of replicas, so the loss scale is divided by that number. A token's scaled
-        gradient is then the same on any layout.
+        In fp16 it is the loss scale divided by the number of data-parallel replicas. `weighted_loss` has multiplied the
+        loss by that number, so the division makes a token's scaled gradient the same on any number of replicas.
         """
         return self.loss_scale.scale / self.model.job.dims.data if self.loss_scale else 1.0
 
     def _forward_backward(self, step: Step, weight: float, count: int | None = None) -> Tensor:
-        """Accumulate the gradients of the step's first `count` micro-batches, or of all."""
+        """Accumulate the gradients of the step's micro-batches, and return their summed loss times `weight`.
+
+        If `count` is given, only the first `count` micro-batches are run.
+        """
         self.metrics = MetricSums(step["items"])
         self.model.engine.train()
         with self.model.kernels.applied():
             return self.accumulate(self.source.micro_batches(step)[:count], weight)
 
     def _can_retry_after(self, error: Exception) -> bool:
-        """Return whether this error of a pass is a lack of memory, after which the step can safely run again.
+        """Return whether `error` is an out-of-memory error after which the step can run again in this process.
 
-        That is safe only in a single process without DeepSpeed, where a pass changes nothing but the gradients.
-        Elsewhere a failed pass leaves collectives and gradient buckets half done, and the ranks must restart.
+        A retry is safe only in a single process without DeepSpeed, where a forward or backward pass changes nothing but
+        the gradients. Otherwise a failed pass leaves collectives and gradient buckets half done, so the ranks must
+        restart.
         """
         job = self.model.job
         is_alone = job.world.size == 1 and not job.strategy.uses_deepspeed
         return self.shrink_micro_batches is not None and is_alone and is_out_of_memory(error)
 
     def _make_room(self) -> None:
-        """Free what a failed pass has left, and continue with smaller micro-batches."""
+        """After an out-of-memory error, free the gradients and cached memory, and switch to smaller micro-batches."""
         assert self.shrink_micro_batches
         self.discard_gradients()
         clear_device_cache(garbage_collection=True)
@@ -193,9 +207,10 @@ class StepRunner(ABC):
         self.source.replan()
 
     def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
-        """Return each buffer of a plain `nn.Module` with a copy of it, if the run is in fp16.
+        """Return a (buffer, copy) pair for each of the model's buffers, to restore them after an fp16 overflow.
 
-        The copies are restored before a step is repeated after an overflow, so that a batch norm counts the step once.
+        Restoring them keeps a batch norm from counting a repeated step twice. The list is empty unless the run is in
+        fp16 and the model is a plain `nn.Module`.
         """
         if self.loss_scale and not self.model.job.task.has_tokens:
             return [(buffer, buffer.clone()) for buffer in self.model.engine.buffers()]
@@ -206,7 +221,7 @@ class StepRunner(ABC):
         assert self.loss_scale
         job, scale = self.model.job, self.loss_scale
         remedy = "Lower --learning_rate, or train without --fp16"
-        if job.world.maximum(not _is_finite(loss)):
+        if job.world.maximum(not is_finite(loss)):
             cause = "its forward pass is not finite, which no loss scale changes"
         elif not scale.can_be_lowered:
             cause = f"its gradient is not finite even at the smallest loss scale, {scale.scale:g}"
@@ -236,7 +251,7 @@ class TorchRunner(StepRunner):
         if self.loss_scale and parameters:
             divide_in_place([parameter.grad for parameter in parameters], self.backward_scale)
         grad_norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf)
-        if self.loss_scale and not _is_finite(grad_norm):
+        if self.loss_scale and not is_finite(grad_norm):
             self.discard_gradients()
             return grad_norm
         # In a step without images, ZeRO updates the vision tower and the projector with zero gradients. Do the same.
@@ -287,6 +302,7 @@ class ZeroRunner(StepRunner):
         discard_gradients(self.model.engine.optimizer)
 
 
-def _is_finite(value: Tensor) -> bool:
-    with waiting():
-        return math.isfinite(value.item())
+@waiting()
+def is_finite(value: Tensor) -> bool:
+    """Return whether a scalar tensor is finite. On a GPU, this waits until the tensor has been computed."""
+    return math.isfinite(value.item())

@@ -1,6 +1,6 @@
-"""The step source, which turns the row indices of each step into this rank's micro-batches for the `StepRunner`.
+"""Turn the row indices of each optimizer step into this rank's micro-batches, which a `StepRunner` then trains on.
 
-`StepSource` serves rows that exist before training. A subclass can make its rows during training, as GRPO's does.
+`StepSource` reads rows that exist before training. A subclass can generate rows during training, as for GRPO.
 """
 
 from collections.abc import Iterator
@@ -17,24 +17,23 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.parts.objective import StepContext
 from ds_toolkit.train import verification
 from ds_toolkit.train.engine.rank_model import RankModel
-from ds_toolkit.train.evaluation.evaluator import Evaluator
+from ds_toolkit.train.evaluation.evaluator import Evaluator, ForwardBatches
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
-from ds_toolkit.train.evaluation.passes import ForwardBatches
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.step.stopping import Stopping
 
 
 def seed_step(job: Job, steps_done: int) -> None:
-    """Seed torch from the step's number, so that a checkpoint needs no random state."""
+    """Seed torch from the run's seed, the step's number and the rank, so that a checkpoint needs no random state."""
     # Ranks get different dropout masks, except for the tensor-parallel ranks of one layer, whose masks must be equal.
     stream = job.world.rank // job.dims.tensor
     torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, steps_done, stream]).generate_state(1)[0]))
 
 
 class StepSource:
-    """Serves the job's training rows one step at a time, and evaluates on stored rows.
+    """Provides the micro-batches of each optimizer step from the job's training rows, and runs evaluations.
 
-    In each step, the runner calls `next_step` and, once the weights are updated, `advance`.
+    In each step, `StepRunner` calls `next_step` to get the batches, and calls `advance` after updating the weights.
     """
 
     def __init__(self, model: RankModel) -> None:
@@ -43,24 +42,30 @@ class StepSource:
         self.position = Position()
 
     def loader_dataset(self) -> Any:
-        """Start at the job's first step, and return the dataset that the dataloader indexes with a step's rows."""
+        """Return the dataset for the dataloader, and move the position in the data to the job's first step.
+
+        Indexing the dataset with a step's row indices builds that step's micro-batches.
+        """
         self.position = self.model.job.step_order().start
         self.replan()
         self._loader_builder = self.builder
         return self.builder
 
     def replan(self) -> None:
-        """Build later steps with the micro-batch size that the job has now."""
+        """Read the job's micro-batch size again, and use it for all steps that are built from now on."""
         job = self.model.job
         budget = job.token_budget(job.rows)
         self.builder: Any = StepBuilder(job.rows, job.collate, lambda: job.layout(budget), job.dims.replica)
         self._forward_batches: ForwardBatches | None = None
 
     def begin(self) -> None:
-        """Prepare for training, before a checkpoint replaces the model's starting weights."""
+        """A hook for subclasses that need the model's initial weights. It runs before any checkpoint is loaded."""
 
     def next_step(self, loaded: Step, state: TrainerState) -> Step:
-        """Return the step to train on, given the dataloader's item. After an out-of-memory error it is called again."""
+        """Return the step to train on, given the dataloader's item `loaded`.
+
+        After an out-of-memory error this is called again, and rebuilds the step with smaller micro-batches.
+        """
         if self.builder is self._loader_builder:
             return loaded
         # The micro-batch size has shrunk, and the dataloader still builds steps with the first size.
@@ -68,7 +73,10 @@ class StepSource:
         return rebuilt
 
     def micro_batches(self, step: Step) -> list[Batch]:
-        """Return the step's micro-batches, after the task has computed any loss terms that span the whole step."""
+        """Return the step's micro-batches, with any values added that the loss computes from the whole step.
+
+        KTO's baseline is an example of such a value.
+        """
         job, indices = self.model.job, np.array(step["indices"])
 
         def batches_of(rows: Rows) -> list[Batch]:
@@ -80,22 +88,28 @@ class StepSource:
         return job.task.objective.prepare_step(job.loaded, step["micro_batches"], context)
 
     def advance(self, step: Step, metrics: MetricSums) -> None:
-        """Move past a step that has updated the weights. A subclass may add to the step's metrics."""
+        """Move the position in the data past a finished step. A subclass may also add to the step's `metrics`."""
         self.position = self.model.job.step_order().after(self.position, step["rows"])
 
     def take_log(self, seconds: float) -> dict[str, float]:
-        """Return this source's entries for a log line, whose steps took `seconds` in all."""
+        """Return extra values for the next log line. The base class has none.
+
+        `seconds` is the time that the steps since the previous log line took.
+        """
         return {}
 
     def record(self) -> dict[str, Any]:
-        """Return this source's entries for a checkpoint's state."""
+        """Return the position in the training data, as a dict for a checkpoint to store."""
         position = self.position._asdict()
         if not self.position.repeat:
             del position["repeat"]
         return {"position": position}
 
     def verify_lengths(self, *splits: Rows | None) -> None:
-        """Check the model at the sequence lengths of these rows. Lengths that have passed are not checked again."""
+        """Test that the enabled optimisations, such as packing, are still exact at the lengths of these rows.
+
+        Lengths that have already been tested are skipped.
+        """
         with self.model.inferring():
             verification.verify_lengths(self.model.job, [rows for rows in splits if rows is not None])
 
@@ -109,7 +123,13 @@ class StepSource:
 
     @contextmanager
     def _evaluating(self, rounds_have_collectives: bool) -> Iterator[None]:
-        """Run an evaluation's forward passes. Where possible, an error on one rank is raised on all ranks."""
-        sharing_errors = self.stopping.sharing_errors(rounds_have_collectives)
-        with self.model.during("evaluation"), self.model.inferring(), sharing_errors:
+        """Put the model in inference mode for the `with` block, to run an evaluation.
+
+        Where possible, an error on one rank is raised on all ranks.
+        """
+        with (
+            self.model.during("evaluation"),
+            self.model.inferring(),
+            self.stopping.sharing_errors(rounds_have_collectives),
+        ):
             yield

@@ -1,7 +1,8 @@
 """Stop a run between two steps, on all ranks together, so that a checkpoint can still be saved.
 
-A rank may fail in work that it does alone, such as a callback or reading an image. It then holds the error until the
-ranks next check whether to stop, and all of them raise it there. A check is an all-reduce of one number on the CPU.
+A rank may fail in work that it does alone, such as running a callback or reading an image. The rank then stores the
+error instead of raising it. Before each step, the ranks all-reduce one number on the CPU to learn whether any of them
+has stored an error. If so, all ranks raise that error.
 """
 
 from collections.abc import Iterable, Iterator
@@ -28,7 +29,7 @@ _PASSED = ("model", "processing_class", "optimizer", "lr_scheduler", "train_data
 class Stopping:
     """Stops all ranks together after an error or a signal on any one of them.
 
-    A rank keeps its error until the ranks next check whether to stop, and all of them raise it there.
+    A rank that fails stores its error. At the next call of `check` or `raise_if_failed`, all ranks raise that error.
     """
 
     world: World
@@ -56,7 +57,10 @@ class Stopping:
             self.hold(error)
 
     def raise_if_failed(self) -> int:
-        """Raise on all ranks if any rank holds an error. Otherwise return the signal that any rank received, or 0."""
+        """If any rank has stored an error, raise that error on all ranks.
+
+        Otherwise return the number of a stop signal that some rank has received, or 0 if there was none.
+        """
         reason = self.world.maximum(signals.requested() if self.failure is None else _FAILED)
         if reason == _FAILED:
             failure, self.failure = self.failure, None
@@ -65,14 +69,15 @@ class Stopping:
         return reason
 
     def check(self, steps_done: int) -> None:
-        """Raise on all ranks if any rank holds an error or has received a signal to stop."""
+        """Raise an error on all ranks if any rank has stored an error or has received a signal to stop."""
         if signal_number := self.raise_if_failed():
             raise StoppedError(f"at step {steps_done}.", signal_number)
 
     def rounds(self, positions: Iterable[int], steps_done: int) -> Iterator[int]:
-        """Yield the positions of a loop that all ranks run.
+        """Yield each of `positions`, for a loop that all ranks run.
 
-        Before each iteration and after the last, the ranks check together whether they must stop.
+        Before each iteration, all ranks stop together if any rank has failed or has received a stop signal. After the
+        last iteration, only a failure stops them.
         """
         for position in positions:
             self.check(steps_done)
@@ -84,10 +89,10 @@ class Stopping:
 
     @contextmanager
     def sharing_errors(self, rounds_have_collectives: bool) -> Iterator[None]:
-        """If the code in the `with` block fails on this rank, raise its error on all ranks where that is possible.
+        """If the code in the `with` block fails on this rank, raise the error on all ranks where that is possible.
 
-        It is possible during an iteration of a `rounds` loop, unless the other ranks may be waiting for this rank in a
-        collective.
+        It is possible only inside a loop over `rounds`, because the other ranks then check for errors after their
+        iteration. It is impossible if `rounds_have_collectives`, because they may be stuck in a collective instead.
         """
         self.is_in_round = False
         try:
@@ -113,9 +118,10 @@ class Stopping:
 
 @dataclass
 class ErrorsAsItems:
-    """Wraps a dataset so that it returns a `ToolkitError` as an item, for `sharing_loader_errors` to raise.
+    """Wraps a dataset, so that indexing it returns a `ToolkitError` instead of raising it.
 
-    If a dataloader's worker process raised the error, torch would bury its message in a traceback.
+    The training loop then raises the error. If a dataloader's worker process raised it, torch would bury the message in
+    a traceback.
     """
 
     dataset: Any
@@ -131,7 +137,11 @@ class ErrorsAsItems:
 
 
 class CollectiveCallback(TrainerCallback):
-    """A callback that may run collectives. Its errors are raised at once, since other ranks may be waiting in one."""
+    """A base class for callbacks that may run collectives.
+
+    An error in an ordinary callback is delayed until all ranks can raise it together. An error in this kind of callback
+    is raised at once, because the other ranks may be waiting in a collective.
+    """
 
 
 class HoldingHandler(CallbackHandler):
